@@ -1,0 +1,5 @@
+import sys
+
+from raybatch.cli import main
+
+sys.exit(main())

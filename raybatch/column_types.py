@@ -1,0 +1,234 @@
+"""Arrow types for Python values, chosen so that no value changes. What has no one type is JSON text."""
+
+import base64
+import datetime
+import decimal
+import json
+import uuid
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from raybatch.errors import Refused, RowError
+
+MAX_NESTING = 100
+_MAX_TYPED_NESTING = 16
+_JSON_TEXT = {b"raybatch": b"json"}
+
+# A shape is a hashable outline of a value: a name, an Arrow type, ("list", shape), or
+# ("struct", ((key, shape), ...)). A "long" is an integer that a float64 cannot hold.
+Shape = Any
+_NAMED = {
+    "null": pa.null(),
+    "bool": pa.bool_(),
+    "int": pa.int64(),
+    "long": pa.int64(),
+    "float": pa.float64(),
+    "string": pa.string(),
+}
+_WIDENED = {frozenset({"int", "long"}): "long", frozenset({"int", "float"}): "float"}
+
+
+def shape_of(value: Any, depth: int = 0) -> Shape:
+    if isinstance(value, str):
+        return "string" if value.isascii() or is_unicode(value) else "json"
+    if value is None:
+        return "null"
+    if isinstance(value, bool):
+        return "bool"
+    if isinstance(value, int):
+        return "int" if abs(value) <= 2**53 else "long" if -(2**63) <= value < 2**63 else "json"
+    if isinstance(value, float):
+        return "float"
+    if not isinstance(value, list | tuple | dict):
+        return pa.scalar(value).type
+    if depth >= MAX_NESTING:
+        raise RowError(f"it is nested deeper than the limit of {MAX_NESTING} levels")
+    if isinstance(value, dict):
+        fields = tuple((key, shape_of(inner, depth + 1)) for key, inner in value.items())
+        typed = fields and all(isinstance(key, str) and is_unicode(key) and of != "json" for key, of in fields)
+        return ("struct", fields) if typed and depth < _MAX_TYPED_NESTING else "json"
+    element = merge_all({shape_of(inner, depth + 1) for inner in value})
+    return ("list", element) if element != "json" and depth < _MAX_TYPED_NESTING else "json"
+
+
+def is_unicode(text: str) -> bool:
+    """False for text with half a surrogate pair, which JSON can spell and UTF-8 cannot."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
+def merge(first: Shape, second: Shape) -> Shape:
+    if first == second or second == "null":
+        return first
+    if first == "null":
+        return second
+    if not (isinstance(first, tuple) and isinstance(second, tuple) and first[0] == second[0]):
+        return _WIDENED.get(frozenset({first, second}), "json")
+    if first[0] == "list":
+        element = merge(first[1], second[1])
+        return "json" if element == "json" else ("list", element)
+    others = dict(second[1])
+    if others.keys() != dict(first[1]).keys():
+        return "json"  # a struct would add nulls to each row for the keys of the others
+    fields = tuple((key, merge(shape, others[key])) for key, shape in first[1])
+    return "json" if any(shape == "json" for _, shape in fields) else ("struct", fields)
+
+
+def merge_all(shapes: Iterable[Shape]) -> Shape:
+    merged = "null"
+    for shape in shapes:
+        merged = merge(merged, shape)
+    return merged
+
+
+def field_of(name: str, shape: Shape) -> pa.Field:
+    return json_field(name) if shape == "json" else pa.field(name, _arrow_type(shape))
+
+
+def _arrow_type(shape: Shape) -> pa.DataType:
+    if isinstance(shape, tuple):
+        if shape[0] == "list":
+            return pa.list_(_arrow_type(shape[1]))
+        return pa.struct([(key, _arrow_type(inner)) for key, inner in shape[1]])
+    return _NAMED.get(shape, shape)
+
+
+def json_field(name: str) -> pa.Field:
+    return pa.field(name, pa.string(), metadata=_JSON_TEXT)
+
+
+def is_json(field: pa.Field) -> bool:
+    return bool(field.metadata == _JSON_TEXT)
+
+
+def merge_fields(first: pa.Field, second: pa.Field) -> pa.Field:
+    """The field that holds one column of two files."""
+    if is_json(first) or is_json(second):
+        return json_field(first.name)
+    if first.type == second.type:
+        return first
+    if {pa.int64(), pa.uint64()} & {first.type, second.type} and any(
+        pa.types.is_floating(field.type) for field in (first, second)
+    ):
+        return json_field(first.name)
+    try:
+        return pa.unify_schemas([pa.schema([first]), pa.schema([second])], promote_options="permissive").field(0)
+    except pa.ArrowException:
+        return json_field(first.name)
+
+
+def null_as_text(kind: pa.DataType) -> pa.DataType:
+    """Text in place of the null type, which Spark cannot read and no later value fits."""
+    if pa.types.is_list(kind):
+        return pa.list_(null_as_text(kind.value_type))
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(null_as_text(field.type)) for field in kind])
+    return pa.string() if pa.types.is_null(kind) else kind
+
+
+def fits(value: Any, kind: pa.DataType) -> bool:
+    """Whether Arrow would store the value unchanged. On its own it drops keys and splits strings."""
+    if value is None:
+        return True
+    if pa.types.is_string(kind) or pa.types.is_large_string(kind):
+        return isinstance(value, str) and is_unicode(value)
+    if pa.types.is_struct(kind):
+        return isinstance(value, dict) and all(
+            key in kind.names and fits(inner, kind.field(key).type) for key, inner in value.items()
+        )
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        return isinstance(value, list | tuple) and all(fits(inner, kind.value_type) for inner in value)
+    if isinstance(value, bool) != pa.types.is_boolean(kind):
+        return False
+    try:
+        stored = pa.scalar(value, kind).as_py()
+    except (pa.ArrowException, TypeError, ValueError, OverflowError):
+        return False
+    return bool(pa.types.is_floating(kind) or pa.types.is_nested(kind) or stored == value)
+
+
+def table(rows: Sequence[dict[str, Any]], schema: pa.Schema) -> pa.Table:
+    columns = []
+    for field in schema:
+        name = field.name
+        values = [row.get(name) for row in rows]
+        if is_json(field):
+            values = [None if value is None else to_json(value).decode() for value in values]
+        columns.append(pa.array(values, field.type))
+    return pa.table(columns, schema=schema)
+
+
+def to_json(value: Any) -> bytes:
+    # A lone surrogate has no UTF-8 form; backslashreplace writes its JSON escape.
+    return _ENCODER.encode(value).encode(errors="backslashreplace")
+
+
+def _json_default(value: Any) -> Any:
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+_ENCODER = json.JSONEncoder(ensure_ascii=False, default=_json_default)
+
+
+def plain(value: Any, depth: int = 0) -> Any:
+    """A hook's value as plain dicts, lists and scalars."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if depth >= MAX_NESTING:
+        raise RowError(f"a value is nested deeper than the limit of {MAX_NESTING} levels")
+    if isinstance(value, dict):
+        return {str(key): plain(inner, depth + 1) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(inner, depth + 1) for inner in value]
+    if value is None or isinstance(value, _SCALARS):
+        return value
+    raise RowError(f"a value of type {type(value).__name__} cannot be stored")
+
+
+_SCALARS = (str, int, float, bytes, datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, uuid.UUID)
+
+
+def declared_schema(declared: Any) -> pa.Schema:
+    """A user's schema: Arrow's own, or names mapped to Arrow types, their aliases, `list<...>` or `json`."""
+    if isinstance(declared, pa.Schema):
+        return declared.remove_metadata()
+    if not isinstance(declared, dict):
+        raise Refused("output_schema must map column names to types, or be a pyarrow schema.")
+    return pa.schema(
+        json_field(name) if kind == "json" else pa.field(name, _declared_type(name, kind))
+        for name, kind in declared.items()
+    )
+
+
+def _declared_type(name: str, kind: Any) -> pa.DataType:
+    if isinstance(kind, pa.DataType):
+        return kind
+    if isinstance(kind, dict):
+        return pa.struct([(key, _declared_type(name, inner)) for key, inner in kind.items()])
+    alias = str(getattr(kind, "__name__", kind)).strip()
+    if alias.startswith("list<") and alias.endswith(">"):
+        return pa.list_(_declared_type(name, alias[5:-1]))
+    try:
+        return _NAMED.get(alias) or pa.type_for_alias(alias)
+    except ValueError:
+        raise Refused(
+            f"output_schema gives '{name}' the unknown type '{alias}'. "
+            "Use string, int64, float64, bool, json, list<...> or another Arrow type."
+        ) from None
+
+
+def schema_to_text(schema: pa.Schema) -> str:
+    return base64.b64encode(schema.serialize().to_pybytes()).decode()
+
+
+def schema_from_text(text: str) -> pa.Schema:
+    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))

@@ -1,0 +1,50 @@
+"""Secrets: how they reach workers, and how they stay out of everything that is written down."""
+
+import os
+import re
+from typing import Any
+
+_SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "HF_TOKEN", "OPENAI_API_KEY")
+_OTHER_VARIABLES = (
+    "AWS_ENDPOINT_URL",
+    "AWS_ENDPOINT_URL_S3",
+    "AWS_S3_ENDPOINT",
+    "FSSPEC_S3_ENDPOINT_URL",
+    "AWS_DEFAULT_REGION",
+    "AWS_REGION",
+    "HF_ENDPOINT",
+)
+_SECRET_NAME = re.compile(r"(^|[_-])(token|key|secret|password|credentials?|authorization|headers)$", re.IGNORECASE)
+HIDDEN = "[hidden]"
+
+
+class Credentials:
+    """The driver's access to storage and models.
+
+    It travels as a task argument, because Ray shows a runtime environment to anyone with the dashboard.
+    """
+
+    def __init__(self) -> None:
+        self._values = {name: os.environ[name] for name in _SECRET_VARIABLES + _OTHER_VARIABLES if name in os.environ}
+
+    def apply(self) -> None:
+        os.environ.update(self._values)
+
+
+def scrub(text: str) -> str:
+    """Hide this process's secrets in a message, which a server may have echoed."""
+    for name in _SECRET_VARIABLES:
+        if len(secret := os.environ.get(name, "")) >= 6:
+            text = text.replace(secret, HIDDEN)
+    return text
+
+
+def is_secret(name: object) -> bool:
+    return bool(_SECRET_NAME.search(str(name)))
+
+
+def redact(value: Any) -> Any:
+    """A copy of nested settings in which those named like secrets are hidden."""
+    if isinstance(value, dict):
+        return {name: HIDDEN if is_secret(name) else redact(inner) for name, inner in value.items()}
+    return scrub(value) if isinstance(value, str) else value

@@ -1,0 +1,1 @@
+"""Three engines behind one contract: a Request in, a Result out."""

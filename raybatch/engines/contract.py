@@ -1,0 +1,54 @@
+"""What an engine promises, and the description from which each replica starts one."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import ray
+
+from raybatch.cluster import Demand
+from raybatch.models import Model
+from raybatch.records import Request, Result
+
+
+class Engine(Protocol):
+    capacity: int  # how many requests it wants at once
+
+    async def generate(self, request: Request) -> Result:
+        """Raise RowError for a bad request, and JobFailed when a restart would not help.
+
+        Any other exception means that the engine is broken, and gets it restarted.
+        """
+
+    async def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a job or a processor asks of its engine."""
+
+    model: Model
+    replicas: int = 1
+    batch_size: int = 32
+    engine_kwargs: dict[str, Any] = field(default_factory=dict, repr=False)
+    sampling: dict[str, Any] = field(default_factory=dict)  # the defaults of all rows, to check early
+    chat_template: str | None = None
+    ray_config: dict[str, Any] = field(default_factory=dict, repr=False)  # more fields of Ray's config class
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    name: str
+    start: Callable[[], Engine] = field(repr=False)  # called in each replica
+    demand: Demand
+    actor_options: dict[str, Any] = field(default_factory=dict, repr=False)
+
+
+def cores_for_one_of(workers: int) -> int:
+    """A CPU worker's share of this node's cores. Replicas reserve none, so that reading never starves."""
+    if not ray.is_initialized():
+        return max(1, (os.cpu_count() or 1) // workers)
+    nodes = {node["NodeID"]: node["Resources"].get("CPU", 1) for node in ray.nodes() if node["Alive"]}
+    cores = min(os.cpu_count() or 1, int(nodes[ray.get_runtime_context().get_node_id()]))
+    return max(1, cores // -(-workers // len(nodes)))

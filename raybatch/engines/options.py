@@ -1,0 +1,59 @@
+"""Which engine_kwargs change only speed or placement, and so may be ignored, or changed at a resume."""
+
+import logging
+from collections.abc import Collection
+from typing import Any
+
+from raybatch.errors import Refused, suggest
+
+log = logging.getLogger(__name__)
+
+SPEED_ONLY = frozenset(
+    {
+        # vLLM
+        "async_scheduling",
+        "attention_backend",
+        "block_size",
+        "compilation_config",
+        "cpu_offload_gb",
+        "disable_custom_all_reduce",
+        "disable_log_stats",
+        "distributed_executor_backend",
+        "download_dir",
+        "enable_chunked_prefill",
+        "enable_expert_parallel",
+        "enable_prefix_caching",
+        "enforce_eager",
+        "gpu_memory_utilization",
+        "kv_cache_memory_bytes",
+        "load_format",
+        "max_num_batched_tokens",
+        "max_num_seqs",
+        "model_loader_extra_config",
+        "num_gpu_blocks_override",
+        "pipeline_parallel_size",
+        "scheduling_policy",
+        "speculative_config",
+        "swap_space",
+        "tensor_parallel_size",
+        # the embedded engine
+        "attn_implementation",
+        "device",
+        # an endpoint
+        "max_retries",
+        "timeout",
+    }
+)
+# A longer context only lets in rows that had failed or were cut off, which is what --retry-failed is for.
+FREE_AT_RESUME = SPEED_ONLY | {"max_model_len", "trust_remote_code", "hf_token"}
+
+
+def take(engine: str, engine_kwargs: dict[str, Any], understood: Collection[str]) -> dict[str, Any]:
+    """The settings that this engine understands. Others are refused, unless they only tune another's speed."""
+    foreign = [name for name in engine_kwargs if name not in understood]
+    for name in foreign:
+        if name not in SPEED_ONLY:
+            raise Refused(f"The {engine} engine cannot honour the setting '{name}'.{suggest(name, understood)}")
+    if foreign:
+        log.warning("Ignored by the %s engine, as they only tune another's speed: %s.", engine, ", ".join(foreign))
+    return {name: value for name, value in engine_kwargs.items() if name in understood}

@@ -1,0 +1,46 @@
+"""The ways in which things fail: one row, a job before it starts, or a job under way."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class RaybatchError(Exception):
+    """A job did not finish. The message is meant for the user as it stands."""
+
+    exit_status = 1
+
+
+class Refused(RaybatchError, ValueError):
+    """The job was turned down before any work."""
+
+    exit_status = 2
+
+
+class JobFailed(RaybatchError):
+    """The job stopped. What it had committed is kept for the rerun."""
+
+
+class Paused(RaybatchError):
+    """A signal stopped the job, after it had committed its finished rows."""
+
+    def __init__(self, message: str, exit_status: int = 130) -> None:
+        super().__init__(message)
+        self.exit_status = exit_status
+
+
+class RowError(Exception):
+    """One row has no answer. The message becomes its `error`."""
+
+
+def describe(error: BaseException, limit: int = 500) -> str:
+    """One line for any exception, safe to store as UTF-8."""
+    text = " ".join(str(error).split())
+    if not isinstance(error, RowError | RaybatchError):
+        text = f"{type(error).__name__}: {text}" if text else type(error).__name__
+    return text[:limit].encode(errors="backslashreplace").decode()
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A "did you mean" sentence to append to a message, or nothing."""
+    nearest = difflib.get_close_matches(name, list(known), n=1)
+    return f" Did you mean '{nearest[0]}'?" if nearest else ""

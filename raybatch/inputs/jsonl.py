@@ -1,0 +1,92 @@
+"""JSON lines: one object on each line."""
+
+import codecs
+import json
+from collections.abc import Iterator
+from typing import IO
+
+from raybatch.column_types import MAX_NESTING, is_unicode, shape_of
+from raybatch.errors import Refused, RowError
+from raybatch.inputs.files import InputFile
+from raybatch.inputs.pieces import MAX_LINE_BYTES, PIECE_BYTES, PIECE_ROWS, Piece, Survey, line_too_long
+from raybatch.records import Item, Row
+
+
+def survey(file: InputFile, start: int = 0, stop: int | None = None) -> Survey:
+    """Count and type the lines that begin in a range of bytes."""
+    found = Survey()
+    with file.open() as stream:
+        offset = start
+        if start:
+            stream.seek(start - 1)
+            offset += len(stream.readline(MAX_LINE_BYTES + 1)) - 1
+        piece = None
+        for raw in _lines(stream):
+            if stop is not None and offset >= stop:
+                break
+            if len(raw) > MAX_LINE_BYTES:
+                raise line_too_long(file, f"byte {offset:,}" if start else f"line {found.lines + 1}")
+            if line := _trim(raw):
+                if not start and piece is None and _opens_an_array(file, line):
+                    raise Refused(f"{file.url} is one JSON array. Save it as JSON lines, one object on each line.")
+                # A compressed file cannot be entered in the middle, so it is one piece.
+                if piece is None or (not file.codec and (piece.rows >= PIECE_ROWS or piece.size >= PIECE_BYTES)):
+                    piece = Piece(start=0 if file.codec else offset, line=0 if file.codec else found.lines)
+                    found.pieces.append(piece)
+                piece.rows += 1
+                piece.size += len(raw)
+                try:
+                    for name, value in _parse(line).items():
+                        found.add_shape(name, shape_of(value))
+                except RowError:
+                    found.bad_rows += 1
+            found.lines += 1
+            offset += len(raw)
+    return found
+
+
+def read(file: InputFile, piece: Piece) -> Iterator[Item]:
+    position = piece.position
+    with file.open() as stream:
+        if piece.start:
+            stream.seek(piece.start)
+        for number, raw in enumerate(_lines(stream), piece.line + 1):
+            if line := _trim(raw):
+                try:
+                    yield Item(position, _parse(line), line)
+                except RowError as error:
+                    yield Item(position, {}, error=f"{file.name}, line {number} cannot be read: {error}.")
+                position += 1
+
+
+def _opens_an_array(file: InputFile, first_line: bytes) -> bool:
+    """In a .jsonl file, a whole array on the first line is only a bad line."""
+    return first_line.startswith(b"[") and (file.name.lower().endswith(".json") or not first_line.endswith(b"]"))
+
+
+def _lines(stream: IO[bytes]) -> Iterator[bytes]:
+    return iter(lambda: stream.readline(MAX_LINE_BYTES + 1), b"")
+
+
+def _trim(raw: bytes) -> bytes:
+    return raw.removeprefix(codecs.BOM_UTF8).strip()
+
+
+def _parse(line: bytes) -> Row:
+    try:
+        row = json.loads(line.decode())
+    except UnicodeDecodeError:
+        raise RowError("it is not UTF-8 text") from None
+    except json.JSONDecodeError as error:
+        raise RowError(f"it is not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})") from None
+    except ValueError:
+        raise RowError("it holds a number with too many digits") from None
+    except RecursionError:
+        raise RowError(f"it is nested deeper than the limit of {MAX_NESTING} levels") from None
+    if not isinstance(row, dict):
+        raise RowError(f"it holds a JSON {'array' if isinstance(row, list) else 'value'}, not an object")
+    if b"\\u" in line and not all(map(is_unicode, row)):
+        raise RowError("a column's name is not valid Unicode")
+    if line.count(b"[") + line.count(b"{") > MAX_NESTING:
+        shape_of(row)  # raises past the limit
+    return row

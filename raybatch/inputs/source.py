@@ -1,0 +1,132 @@
+"""The input as a whole: scanned once for its rows and types, then read piece by piece."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+
+from raybatch.column_types import field_of, merge_fields, null_as_text, schema_from_text, schema_to_text
+from raybatch.errors import JobFailed, Refused, describe
+from raybatch.inputs import jsonl, parquet, spreadsheet
+from raybatch.inputs.files import InputFile
+from raybatch.inputs.pieces import Piece, Survey
+from raybatch.records import Item
+
+SCAN_BYTES = 64 << 20
+_READERS = {"jsonl": jsonl.read, "parquet": parquet.read, "csv": spreadsheet.read}
+
+Scan = Callable[[], Survey]
+
+
+@dataclass
+class Source:
+    files: list[InputFile]
+    pieces: list[Piece]
+    schema: pa.Schema
+
+    @property
+    def rows(self) -> int:
+        return self.pieces[-1].position + self.pieces[-1].rows
+
+    def to_record(self) -> dict[str, Any]:
+        return {
+            "files": [vars(file) for file in self.files],
+            "pieces": [vars(piece) for piece in self.pieces],
+            "schema": schema_to_text(self.schema),
+        }
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "Source":
+        files = [InputFile(**file) for file in record["files"]]
+        return cls(files, [Piece(**piece) for piece in record["pieces"]], schema_from_text(record["schema"]))
+
+
+def in_threads(work: Iterable[Callable[[], Any]], threads: int = 16) -> list[Any]:
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(lambda call: call(), work))
+
+
+def scan(
+    files: list[InputFile], wanted: Collection[str], run: Callable[[list[Scan]], list[Survey]] = in_threads
+) -> Source:
+    """Survey and hash every file. `run` may spread the surveys over processes."""
+    ranges = [(index, start) for index, file in enumerate(files) for start in _range_starts(file)]
+    surveys = run([partial(_survey, files[index], start, wanted) for index, start in ranges])
+    for file, digest in zip(files, in_threads(partial(digest_of, file) for file in files), strict=True):
+        file.digest = digest
+
+    whole, fields = Survey(), dict[str, pa.Field]()
+    position = lines = 0
+    for (index, start), found in zip(ranges, surveys, strict=True):
+        lines = lines if start else 0
+        files[index].dialect = found.dialect
+        for piece in filter(lambda piece: piece.rows, found.pieces):
+            whole.pieces.append(dataclasses.replace(piece, file=index, position=position, line=lines + piece.line))
+            position += piece.rows
+        lines += found.lines
+        whole.bad_rows += found.bad_rows
+        for name, shape in (dict.fromkeys(files[index].partition, "string") | found.shapes).items():
+            if found.schema is None or name not in found.schema.names:
+                whole.add_shape(name, shape)
+        for field in found.schema if found.schema and any(piece.rows for piece in found.pieces) else ():
+            fields[field.name] = merge_fields(fields.get(field.name, field), field)
+    for name, shape in whole.shapes.items():
+        field = field_of(name, shape)
+        fields[name] = merge_fields(fields.get(name, field), field)
+
+    if not position:
+        raise Refused(f"The input has no rows: {files[0].url}{' and the other files' if files[1:] else ''}.")
+    if whole.bad_rows == position:
+        first = whole.pieces[0]
+        raise Refused(f"No row of the input can be read. {next(read(files[first.file], first)).error}")
+    return Source(
+        files, whole.pieces, pa.schema(field.with_type(null_as_text(field.type)) for field in fields.values())
+    )
+
+
+def read(file: InputFile, piece: Piece) -> Iterator[Item]:
+    """Exactly the rows that the scan found in this piece."""
+    if not file.is_untouched() and file.read_digest() != file.digest:
+        raise JobFailed(f"The input changed during the run: {file.url}.")
+    count = 0
+    for item in itertools.islice(_READERS[file.format](file, piece), piece.rows):
+        for name, value in file.partition.items():
+            if name not in item.row:
+                item.row[name], item.line = value, None
+        count += 1
+        yield item
+    if count < piece.rows:
+        raise JobFailed(f"The input changed during the run: {file.url} has lost rows.")
+
+
+def digest_of(file: InputFile) -> str:
+    return str(_guarded(file, file.read_digest))
+
+
+def _range_starts(file: InputFile) -> range:
+    splittable = file.format == "jsonl" and not file.codec
+    return range(0, file.size, SCAN_BYTES if splittable else max(1, file.size))
+
+
+def _survey(file: InputFile, start: int, wanted: Collection[str]) -> Survey:
+    surveys: dict[str, Scan] = {
+        "jsonl": partial(jsonl.survey, file, start, None if file.codec else start + SCAN_BYTES),
+        "parquet": partial(parquet.survey, file),
+        "csv": partial(spreadsheet.survey, file, wanted),
+    }
+    found: Survey = _guarded(file, surveys[file.format])
+    return found
+
+
+def _guarded(file: InputFile, call: Callable[[], Any]) -> Any:
+    try:
+        return call()
+    except Refused:
+        raise
+    except Exception as error:
+        raise Refused(f"Cannot read {file.url}: {describe(error)}") from None

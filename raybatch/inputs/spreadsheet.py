@@ -1,0 +1,109 @@
+"""CSV as spreadsheets save it. Every cell is text, so that an id keeps its leading zeros."""
+
+import csv
+import io
+import itertools
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from raybatch.errors import Refused
+from raybatch.inputs.files import InputFile
+from raybatch.inputs.pieces import MAX_LINE_BYTES, Piece, Survey, line_too_long
+from raybatch.records import Item
+
+_SEPARATORS = ",;\t|"
+_HEADER_SEARCH_LINES = 30
+
+
+def survey(file: InputFile, wanted: Collection[str]) -> Survey:
+    """`wanted` holds the columns that the job reads, which tell the header from a title above it."""
+    dialect = _find_header(file, {name.casefold() for name in wanted})
+    found = Survey(pieces=[Piece(0)], dialect=dialect)
+    if dialect:
+        for name in dialect["names"]:
+            found.add_shape(name, "string")
+        for item in _items(file, dialect, 0):
+            found.pieces[0].rows += 1
+            found.pieces[0].size += sum(len(cell or "") for cell in item.row.values())
+            found.bad_rows += item.error is not None
+    return found
+
+
+def read(file: InputFile, piece: Piece) -> Iterator[Item]:
+    return _items(file, file.dialect, piece.position)
+
+
+@contextmanager
+def _text_lines(file: InputFile) -> Iterator[Iterator[str]]:
+    def lines(text: io.TextIOWrapper) -> Iterator[str]:
+        for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_BYTES + 1), ""), 1):
+            if len(line) > MAX_LINE_BYTES:
+                raise line_too_long(file, f"line {number}")
+            yield line
+
+    csv.field_size_limit(MAX_LINE_BYTES)
+    try:
+        with io.TextIOWrapper(file.open(), encoding="utf-8-sig", newline="") as text:
+            yield lines(text)
+    except UnicodeDecodeError:
+        raise Refused(f"{file.url} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
+
+
+def _find_header(file: InputFile, wanted: set[str]) -> dict[str, Any]:
+    with _text_lines(file) as lines:
+        filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip(_SEPARATORS + ' "\r\n'))
+        texts = dict(itertools.islice(filled, _HEADER_SEARCH_LINES))
+    top = [(number, *_split(line)) for number, line in texts.items()]
+    top = [line for line in top if line[2][0].lower() != "sep="]  # Excel's hint, which _split finds anyway
+    if not top:
+        return {}
+    named = next((line for line in top if wanted & {cell.casefold() for cell in line[2]}), None)
+    number, separator, names = named or top[0]
+    if not named and len(top) > 1 and _filled(names) == 1 < _filled(top[1][2]) and not wanted:
+        raise Refused(
+            f"{file.url}, line {number} has one cell and the next line has more, so it may be a title or the header. "
+            "Remove the title, or put quotes around cells that hold a separator."
+        )
+    while len(names) > 1 and not names[-1]:
+        names.pop()
+    names = [name or f"column_{index + 1}" for index, name in enumerate(names)]
+    if len(set(names)) < len(names):
+        twice = next(name for name in names if names.count(name) > 1)
+        raise Refused(f"{file.url}, line {number}: the header has the column '{twice}' twice.")
+    is_spaced = f"{separator} " in texts[number]  # as in "id, text"
+    return {"separator": separator, "is_spaced": is_spaced, "header_line": number, "names": names}
+
+
+def _split(line: str) -> tuple[str, list[str]]:
+    """The separator that gives a line the most cells, and those cells."""
+    splits = ((mark, next(csv.reader([line], delimiter=mark, skipinitialspace=True))) for mark in _SEPARATORS)
+    separator, cells = max(splits, key=lambda split: len(split[1]))
+    return separator, [cell.strip() for cell in cells]
+
+
+def _filled(cells: Iterable[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _items(file: InputFile, dialect: dict[str, Any], position: int) -> Iterator[Item]:
+    names, skipped = dialect["names"], dialect["header_line"]
+    with _text_lines(file) as lines:
+        body = itertools.islice(lines, skipped, None)
+        records = csv.reader(body, delimiter=dialect["separator"], skipinitialspace=dialect["is_spaced"], strict=True)
+        number = skipped + 1
+        try:
+            for cells in records:
+                if _filled(cells):
+                    item = Item(position, dict(itertools.zip_longest(names, cells[: len(names)])))
+                    if _filled(cells[len(names) :]):
+                        item.error = (
+                            f"{file.name}, line {number} has {len(cells)} cells and the header has {len(names)}; "
+                            "a cell that holds the separator needs quotes."
+                        )
+                    yield item
+                    position += 1
+                number = skipped + records.line_num + 1
+        except csv.Error as error:
+            # After a stray quote, nobody can say where the later rows begin.
+            raise Refused(f"{file.url}, line {number}: a quoted cell is not closed properly ({error}).") from None

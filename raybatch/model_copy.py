@@ -1,0 +1,46 @@
+"""`raybatch copy-model`: a hub model at one commit, copied to a bucket or a folder."""
+
+import logging
+import tempfile
+
+from raybatch import models, storage
+from raybatch.errors import JobFailed, RaybatchError, Refused, describe
+
+log = logging.getLogger(__name__)
+
+_ORIGIN = "_origin"  # holds NAME@COMMIT
+
+
+def copy_model(name: str, target: str, revision: str | None = None) -> str:
+    """Returns the commit. Running it again goes on with the files that are missing."""
+    if models.is_folder(name):
+        raise Refused(f"{name} is not a hub id, such as Qwen/Qwen2.5-7B-Instruct.")
+    try:
+        return _copy(name, target, revision)
+    except RaybatchError:
+        raise
+    except Exception as error:
+        raise JobFailed(f"Cannot copy {name} to {target}: {describe(error)}") from None
+
+
+def _copy(name: str, target: str, revision: str | None) -> str:
+    from huggingface_hub import hf_hub_download, list_repo_files
+
+    fs, root = storage.locate(target)
+    present = storage.list_files(fs, root)
+    begun, _, commit = (fs.cat_file(f"{root}/{_ORIGIN}").decode() if _ORIGIN in present else "").partition("@")
+    if begun != name or revision:
+        wanted = str(models.resolve(name, revision).commit)
+        if present and (begun, commit) != (name, wanted):
+            raise Refused(f"{target} already holds {f'{begun} at {commit}' if begun else 'other files'}.")
+        commit = wanted
+    storage.replace(fs, f"{root}/{_ORIGIN}", f"{name}@{commit}".encode())
+
+    # config.json goes last, so that half a copy is never taken for a model.
+    for file in sorted(models.files_to_load(list_repo_files(name, revision=commit)), key="config.json".__eq__):
+        if file not in present:
+            log.info("Copying %s", file)
+            with tempfile.TemporaryDirectory() as folder:  # so that the disk holds one file at a time
+                local = hf_hub_download(name, file, revision=commit, local_dir=folder)
+                storage.upload(fs, local, f"{root}/{file}")
+    return commit

@@ -1,0 +1,131 @@
+"""Where a model is, and which exact model it is, found without loading its weights."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from raybatch import storage
+from raybatch.caches import cache_folder
+from raybatch.errors import Refused, describe
+
+_MODEL_FILES = (".json", ".safetensors", ".bin", ".pt", ".pth", ".model", ".txt", ".jinja", ".py", ".tiktoken")
+_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth")
+_WHOLE_FILE_BYTES = 16 << 20
+_SAMPLES, _SAMPLE_BYTES = 64, 16 << 10
+
+
+@dataclass(frozen=True)
+class Model:
+    source: str
+    commit: str | None = None  # of a hub model
+    digest: str | None = None  # of a folder
+    config: dict[str, Any] = field(default_factory=dict, repr=False)
+
+    @property
+    def is_remote_folder(self) -> bool:
+        return "://" in self.source
+
+    def setting(self, *names: str) -> Any:
+        """The first of these that the config has; for a model with several parts, that of its language model."""
+        scopes = (self.config.get("text_config") or {}, self.config)
+        return next((scope[name] for scope in scopes for name in names if scope.get(name)), None)
+
+    @property
+    def context(self) -> int | None:
+        return self.setting("max_position_embeddings", "n_positions")  # type: ignore[no-any-return]
+
+    @property
+    def attention_heads(self) -> int | None:
+        return self.setting("num_attention_heads", "n_head")  # type: ignore[no-any-return]
+
+    def local_source(self, weights: bool = True) -> str:
+        """What from_pretrained can load. A remote folder is copied once to each node."""
+        if not self.is_remote_folder:
+            return self.source
+        from filelock import FileLock
+
+        fs, root = storage.locate(self.source)
+        folder = cache_folder() / "models" / str(self.digest)
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{folder}.lock"):
+            for name in _model_files(self.source):
+                target = folder / name
+                if not target.exists() and (weights or not name.endswith(_WEIGHTS)):
+                    partial = folder / ".partial"
+                    fs.get_file(f"{root}/{name}", str(partial))
+                    target.parent.mkdir(exist_ok=True)
+                    shutil.move(partial, target)
+        return str(folder)
+
+
+def is_folder(source: str) -> bool:
+    return "://" in source or os.path.exists(source) or source.startswith((".", "/"))
+
+
+def resolve(source: str, revision: str | None = None) -> Model:
+    if not is_folder(source):
+        return _resolve_hub(source, revision)
+    if revision:
+        raise Refused(f"revision cannot be honoured: {source} is a folder, not a hub model.")
+    try:
+        return _resolve_folder(source)
+    except Refused:
+        raise
+    except Exception as error:
+        raise Refused(f"Cannot read the model {source}: {describe(error)}") from None
+
+
+def _resolve_hub(name: str, revision: str | None) -> Model:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        path = Path(hf_hub_download(name, "config.json", revision=revision))
+        # The hub's cache keeps each file in a folder named after its commit.
+        return Model(name, commit=path.parent.name, config=json.loads(path.read_bytes()))
+    except Exception as error:
+        at = f" at revision '{revision}'" if revision else ""
+        raise Refused(
+            f"The model '{name}'{at} is not a folder, and the hub did not give it ({describe(error, 160)}). "
+            "Check the name; a gated or private model needs HF_TOKEN."
+        ) from None
+
+
+def _model_files(source: str) -> dict[str, int]:
+    fs, root = storage.locate(source)
+    sizes = {name: info["size"] for name, info in sorted(storage.list_files(fs, root).items())}
+    return {name: sizes[name] for name in files_to_load(sizes)}
+
+
+def files_to_load(names: Iterable[str]) -> list[str]:
+    """Leaves out other layouts of the same weights. sentence-transformers keeps its pooling in numbered folders."""
+    names = [name for name in names if name.endswith(_MODEL_FILES) and re.fullmatch(r"(\d+_\w+/)?[^/]+", name)]
+    if any(name.endswith(".safetensors") and "/" not in name for name in names):
+        return [name for name in names if name.endswith(".safetensors") or not name.endswith(_WEIGHTS)]
+    return names
+
+
+def _resolve_folder(source: str) -> Model:
+    fs, root = storage.locate(source)
+    sizes = _model_files(source)
+    if "config.json" not in sizes:
+        raise Refused(f"There is no model at {source}: it has no config.json.")
+    if not any(name.endswith(_WEIGHTS) for name in sizes):
+        raise Refused(f"The model at {source} has no weights, such as model.safetensors.")
+    digest = hashlib.sha256()
+    for name, size in sizes.items():
+        digest.update(f"{name}:{size}".encode())
+        # Reading all the weights would take minutes, and training changes them throughout.
+        starts = [0] if size <= _WHOLE_FILE_BYTES else list(range(0, size, size // _SAMPLES))
+        ends = [size] if size <= _WHOLE_FILE_BYTES else [min(size, start + _SAMPLE_BYTES) for start in starts]
+        for sample in fs.cat_ranges([f"{root}/{name}"] * len(starts), starts, ends) if size else ():
+            if isinstance(sample, Exception):
+                raise sample
+            digest.update(sample)
+    config = json.loads(fs.cat_file(f"{root}/config.json"))
+    return Model(storage.url_of(fs, root), digest=digest.hexdigest()[:32], config=config)

@@ -1,0 +1,51 @@
+"""Sets of row positions, small enough to hold for any input."""
+
+import base64
+import zlib
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+Positions = NDArray[np.int64]
+
+
+def encode(ascending: Sequence[int] | Positions) -> str:
+    steps = np.diff(np.asarray(ascending, np.int64), prepend=0)
+    return base64.b64encode(zlib.compress(steps.astype("<i8").tobytes())).decode()
+
+
+def decode(text: str) -> Positions:
+    return np.frombuffer(zlib.decompress(base64.b64decode(text)), "<i8").cumsum()
+
+
+class Bitmap:
+    """One bit for each row."""
+
+    def __init__(self, size: int) -> None:
+        self._bytes = np.zeros((size + 7) // 8, np.uint8)
+
+    def add(self, positions: Positions) -> None:
+        np.bitwise_or.at(self._bytes, positions >> 3, (1 << (positions & 7)).astype(np.uint8))
+
+    def discard(self, positions: Positions) -> None:
+        np.bitwise_and.at(self._bytes, positions >> 3, ~(1 << (positions & 7)).astype(np.uint8))
+
+    def has(self, positions: Positions) -> NDArray[np.bool_]:
+        return np.asarray((self._bytes[positions >> 3] >> (positions & 7)) & 1, bool)
+
+    def section(self, start: int, count: int) -> "Section":
+        return Section(start >> 3 << 3, start, count, self._bytes[start >> 3 : (start + count + 7) >> 3].tobytes())
+
+
+class Section:
+    """A copy of one stretch of a bitmap, to send to a worker."""
+
+    def __init__(self, origin: int, start: int, count: int, bits: bytes) -> None:
+        self._origin, self._bits = origin, bits
+        within = int.from_bytes(bits, "little") >> (start - origin) & ((1 << count) - 1)
+        self.missing = count - within.bit_count()
+
+    def __contains__(self, position: int) -> bool:
+        offset = position - self._origin
+        return bool(self._bits[offset >> 3] >> (offset & 7) & 1)

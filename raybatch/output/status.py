@@ -1,0 +1,92 @@
+"""How far a run is, read from its output alone."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+from raybatch.errors import Refused
+from raybatch.output.attempts import read_attempts
+from raybatch.output.folder import Folder
+from raybatch.output.parts import PartLog
+
+
+@dataclass(frozen=True)
+class Status:
+    """The state and the totals of a run, over all its attempts. `rows_done` includes `rows_failed`."""
+
+    output: str
+    state: str  # running, paused, interrupted, failed or finished
+    model: str
+    model_commit: str | None
+    format_version: int
+    rows_total: int
+    rows_done: int = 0
+    rows_failed: int = 0
+    rows_cut_off: int = 0
+    rows_merged: int = 0  # which got the answer of an identical request
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0  # prompt tokens that were not computed, those of merged rows included
+    seconds: float = 0.0
+    tokens_per_second: float | None = None  # prompt and completion, from the first replica's start
+    cost_per_1000_rows: float | None = None  # given gpu_hour_price, with the time to start
+    message: str | None = None  # why the last attempt stopped
+    attempts: list[dict[str, Any]] = field(default_factory=list, repr=False)
+
+    def __str__(self) -> str:
+        lines = [
+            f"{self.state.capitalize()}: {self.rows_done:,} of {self.rows_total:,} rows, {self.rows_failed:,} failed, "
+            f"in {self.output}",
+            f"{self.prompt_tokens:,} prompt tokens ({self.cached_tokens:,} cached), "
+            f"{self.completion_tokens:,} completion tokens, {self.rows_merged:,} merged rows, "
+            f"{self.tokens_per_second or 0:,.0f} tokens/s, "
+            f"in {self.seconds:,.0f} s and {len(self.attempts)} attempt(s)",
+        ]
+        if self.cost_per_1000_rows is not None:
+            lines.append(f"1,000 rows cost {self.cost_per_1000_rows:.4g}")
+        if self.rows_cut_off:
+            lines.append(f"{self.rows_cut_off:,} answer(s) were cut off at the token limit (--max-tokens)")
+        causes = (attempt.get("commonest_error") for attempt in reversed(self.attempts))
+        if self.rows_failed and not self.message and (cause := next(filter(None, causes), None)):
+            lines.append(f"The commonest error: {cause}")
+        return "\n".join([*lines, self.message] if self.message else lines)
+
+
+def status(output: str | os.PathLike[str]) -> Status:
+    """Read a run's record, also while it runs. This does not start Ray."""
+    folder = Folder(os.path.expanduser(output))
+    with folder.errors_as(Refused):
+        plan = folder.plan()
+        if plan is None:
+            raise Refused(f"There is no raybatch run at {folder.url}.")
+        finished = folder.is_finished()  # before the parts are read, so that a finished run has them all
+        return summarise(folder, plan, PartLog(folder, plan["id"], plan["format"]).load(), finished)
+
+
+def summarise(folder: Folder, plan: dict[str, Any], parts: PartLog, finished: bool) -> Status:
+    attempts, totals = read_attempts(folder), parts.totals()
+    last = attempts[-1] if attempts else {}
+    if finished and totals["rows_done"] == plan["rows"]:
+        state = "finished"
+    elif any(attempt["state"] == "running" for attempt in attempts):
+        state = "running"
+    else:
+        state = last["state"] if last.get("state") in ("paused", "failed") else "interrupted"
+    working = sum(attempt.get("working_seconds", 0) for attempt in attempts)
+    tokens = sum(attempt.get(name, 0) for attempt in attempts for name in ("prompt_tokens", "completion_tokens"))
+    price = next(filter(None, (attempt["job"].get("gpu_hour_price") for attempt in reversed(attempts))), None)
+    hours = sum(attempt["seconds"] * attempt["billed_units"] for attempt in attempts) / 3600
+    return Status(
+        output=folder.url,
+        state=state,
+        model=plan["model"]["source"],
+        model_commit=plan["model"]["commit"],
+        format_version=plan["format_version"],
+        rows_total=plan["rows"],
+        seconds=round(sum(attempt["seconds"] for attempt in attempts), 1),
+        tokens_per_second=round(tokens / working, 1) if working else None,
+        cost_per_1000_rows=1000 * price * hours / totals["rows_done"] if price and totals["rows_done"] else None,
+        message=last.get("message") if state in ("paused", "failed") else None,
+        attempts=attempts,
+        **totals,
+    )

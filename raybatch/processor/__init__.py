@@ -1,0 +1,1 @@
+"""The way of a row from its input columns to its result columns."""

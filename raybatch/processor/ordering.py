@@ -1,0 +1,148 @@
+"""Within a window of rows: identical requests are asked once, and those that share a prefix travel together."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import pyarrow as pa
+import ray.cloudpickle
+
+from raybatch.records import Item, Request
+
+WINDOW_ROWS = 10_000
+WINDOW_BYTES = 64 << 20
+MAX_PACKET_ROWS = 1024
+PACKETS_PER_REPLICA = 16
+SORT_KEY, SORTED_ITEM = "__raybatch_key", "__raybatch_item"
+_MAX_PACKET_BYTES = 4 << 20
+_STEP = 64  # characters, about one block of an engine's prefix cache
+_MAX_KEY_CHARACTERS = 16_384
+
+
+def window_bytes(window_rows: int) -> int:
+    return WINDOW_BYTES * max(window_rows, WINDOW_ROWS) // WINDOW_ROWS
+
+
+def prompt_text(request: Request | None) -> str:
+    """Two of these share a prefix where the rendered prompts do, so no tokenizer is needed."""
+    if request is None or request.messages is None:
+        return (request and request.prompt) or ""
+    return "".join([f"{each['role']}\0{each.get('content')}\0" for each in request.messages])
+
+
+@dataclass(frozen=True)
+class Arranger:
+    by_prefix: bool = True
+    ask_once: bool = True
+    window_rows: int = WINDOW_ROWS
+    replicas: int = 1
+    smallest: int = 32  # rows to aim for in a packet
+    largest: int = MAX_PACKET_ROWS
+
+    def packets(self, items: Iterable[tuple[Item, int]], rows_left: int) -> Iterator[list[Item]]:
+        """Takes each item with its size in bytes. `rows_left` counts these rows and all later ones."""
+        for window, size in self._windows(items):
+            rows = len(window)
+            rows_left -= rows
+            if self.ask_once:
+                window = _merged(window)
+            order, shared = _grouped(window) if self.by_prefix else (range(len(window)), [0] * len(window))
+            shared.append(min(shared[1:], default=0))  # to end with the window parts only what all rows share
+            later = max(0, rows_left) * len(window) // rows
+            smallest = min(self.smallest, -(-(len(window) + later) // self.replicas))
+            start = 0
+            while start < len(window):
+                # Large packets cost Ray less, and keep groups whole. They shrink, so that replicas finish together.
+                share = (later + len(window) - start) // (PACKETS_PER_REPLICA * self.replicas)
+                limit = max(1, min(len(window) - start, _MAX_PACKET_BYTES * rows // size))
+                aim = min(limit, max(smallest, min(share // 4, self.largest)))
+                most = min(limit, max(aim * 3 // 2, min(share, MAX_PACKET_ROWS)))
+                ends = itertools.chain(range(start + aim, start + most + 1), range(start + aim, start + aim // 2, -1))
+                end = _loosest(ends, shared)
+                yield [window[index] for index in order[start:end]]
+                start = end
+
+    def _windows(self, items: Iterable[tuple[Item, int]]) -> Iterator[tuple[list[Item], int]]:
+        limit = self.window_rows if self.by_prefix or self.ask_once else MAX_PACKET_ROWS
+        most_bytes = window_bytes(limit)
+        window: list[Item] = []
+        size = 1
+        for item, more in items:
+            window.append(item)
+            size += more
+            if len(window) >= limit or size >= most_bytes:
+                yield window, size
+                window, size = [], 1
+        if window:
+            yield window, size
+
+
+def _merged(window: list[Item]) -> list[Item]:
+    """The first row of each determined request, with the others as its twins."""
+    firsts: dict[str, Item] = {}
+    kept = []
+    for item in window:
+        first = item
+        if request := item.request:
+            is_greedy = request.sampling.get("temperature") == 0
+            if is_greedy or request.sampling.get("seed", -1) != -1:  # to vLLM, -1 is no seed
+                settings = sorted(each for each in request.sampling.items() if not (is_greedy and each[0] == "seed"))
+                first = firsts.setdefault(
+                    repr((request.messages, request.prompt, settings, request.template_kwargs)), item
+                )
+        if first is item:
+            kept.append(item)
+        else:
+            item.request = None
+            first.twins.append(item)
+    return kept
+
+
+def _grouped(window: list[Item]) -> tuple[list[int], list[int]]:
+    """A walk over the tree of prefixes, and how many characters each row shares with the one before it.
+
+    Branches come in the order of their first rows, so rows that share nothing keep the input's order.
+    """
+    texts = [prompt_text(item.request) for item in window]
+    order, shared = [], []
+    pending = [(list(range(len(texts))), 0, 0)]
+    while pending:
+        members, depth, with_previous = pending.pop()
+        if len(members) == 1:
+            order.append(members[0])
+            shared.append(with_previous)
+            continue
+        branches: dict[str | int, list[int]] = defaultdict(list)
+        for index in members:
+            step = texts[index][depth : depth + _STEP]
+            branches[step if len(step) == _STEP else index].append(index)
+        first, *others = branches.values()
+        pending += [(branch, depth + _STEP, depth) for branch in reversed(others)]
+        pending.append((first, depth + _STEP, with_previous))
+    return order, shared
+
+
+def _loosest(ends: Iterator[int], shared: list[int]) -> int:
+    """The place to end a packet that parts the shortest prefix. A gain of one step is not worth a larger packet."""
+    best = next(ends)
+    for end in ends:
+        if shared[best] <= shared[-1] + _STEP:
+            break
+        if shared[end] < shared[best] - _STEP:
+            best = end
+    return best
+
+
+def sortable(items: list[Item]) -> dict[str, pa.Array]:
+    """Two columns by which Ray Data can sort items over the whole input."""
+    keys = (prompt_text(item.request)[:_MAX_KEY_CHARACTERS].encode(errors="replace") for item in items)
+    return {
+        SORT_KEY: pa.array(keys, pa.large_string()),
+        SORTED_ITEM: pa.array([ray.cloudpickle.dumps(item) for item in items], pa.large_binary()),
+    }
+
+
+def sorted_items(block: pa.Table) -> Iterator[tuple[Item, int]]:
+    for cell in block[SORTED_ITEM] if block.num_rows else ():
+        yield ray.cloudpickle.loads(data := cell.as_py()), len(data)

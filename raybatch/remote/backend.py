@@ -1,0 +1,37 @@
+"""What a job handle needs from the place where its job runs."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from raybatch.errors import JobFailed
+from raybatch.remote.submission import Submission
+
+ACTIVE = ("pending", "running")
+
+
+class Unreachable(JobFailed):
+    """The cluster does not answer at the moment, which says nothing about the job."""
+
+
+@dataclass(frozen=True)
+class Sighting:
+    submission: Submission
+    state: str  # pending, running, paused, evicted, failed or finished
+    message: str | None = None
+    resubmissions: int = 0
+    exit_code: int | None = None
+
+
+class Backend(Protocol):
+    def look(self, job_id: str) -> Sighting:
+        """Raises Refused for an id that is not known."""
+
+    def look_at_all(self) -> list[Sighting]: ...
+
+    def logs(self, job_id: str) -> str: ...
+
+    def pause(self, job_id: str) -> None: ...
+
+    def resume(self, job_id: str) -> None: ...
+
+    def delete(self, job_id: str) -> None: ...

@@ -1,0 +1,107 @@
+"""From a notebook to a cluster in one call."""
+
+import logging
+import os
+import re
+from typing import Any
+
+import yaml
+
+from raybatch.console import messages
+from raybatch.errors import Refused
+from raybatch.job import validated
+from raybatch.remote import manifest
+from raybatch.remote.connection import Connection
+from raybatch.remote.dashboard import Dashboard
+from raybatch.remote.handle import JobHandle, JobStatus
+from raybatch.remote.options import ClusterSpec
+from raybatch.remote.rayjobs import RayJobs
+from raybatch.remote.submission import Parcel, pack
+
+log = logging.getLogger(__name__)
+
+Path = str | os.PathLike[str]
+
+
+class Client:
+    """Submits to the Ray dashboard at `address`, or makes a cluster for each job in a Kubernetes `namespace`.
+
+    The defaults of `address`, `token` and `ca_cert` are RAYBATCH_ADDRESS, RAYBATCH_TOKEN and RAYBATCH_CA_CERT.
+    """
+
+    def __init__(
+        self,
+        address: str | None = None,
+        *,
+        token: str | None = None,
+        ca_cert: Path | None = None,
+        insecure: bool = False,
+        namespace: str | None = None,
+    ) -> None:
+        self._backend: Dashboard | RayJobs
+        self._place = namespace or address or os.environ.get("RAYBATCH_ADDRESS")
+        if not self._place or (namespace and (address or token or ca_cert or insecure)):
+            raise Refused("Give either --address, a Ray dashboard's URL, or --namespace, for a cluster for each job.")
+        if namespace:
+            self._backend = RayJobs(namespace)
+            return
+        ca_cert = ca_cert or os.environ.get("RAYBATCH_CA_CERT")
+        verify = False if insecure else os.path.expanduser(ca_cert) if ca_cert else True
+        with messages(verbose=False):
+            self._backend = Dashboard(Connection(self._place, token or os.environ.get("RAYBATCH_TOKEN"), verify))
+
+    def __repr__(self) -> str:
+        return f"Client({self._place!r})"
+
+    def submit(self, source: Path | None = None, /, **fields: Any) -> JobHandle:
+        """Submit a job file, an input or a .py script.
+
+        `fields` are the flags of `python -m raybatch.submit`. `preprocess` and `postprocess` may be functions.
+        """
+        with messages(verbose=False):
+            parcel, cluster = self._pack(source, fields)
+            if isinstance(self._backend, Dashboard):
+                self._backend.submit(parcel)
+            elif cluster:
+                self._backend.submit(parcel, cluster)
+        return JobHandle(self._backend, parcel.submission.id)
+
+    def manifest(self, source: Path | None = None, /, **fields: Any) -> str:
+        """The YAML that `submit` would apply in the namespace. This contacts no cluster."""
+        with messages(verbose=False):
+            parcel, cluster = self._pack(source, fields)
+            if cluster is None:
+                raise Refused("A manifest describes a cluster for one job. Give --namespace in place of --address.")
+            if parcel.submission.env:
+                raise Refused("A manifest holds no environment variable's value. Name a Secret with --secrets.")
+            return str(yaml.safe_dump_all(manifest.build(parcel, cluster, str(self._place)), sort_keys=False))
+
+    def _pack(self, source: Path | None, fields: dict[str, Any]) -> tuple[Parcel, ClusterSpec | None]:
+        fields = {name: value for name, value in fields.items() if value is not None}
+        shape = {name: fields.pop(name) for name in ClusterSpec.model_fields if name in fields}
+        if shape and isinstance(self._backend, Dashboard):
+            raise Refused(f"{min(shape)} describes a cluster for one job. Give --namespace in place of --address.")
+        cluster = validated(ClusterSpec, shape) if isinstance(self._backend, RayJobs) else None
+        parcel = pack(None if source is None else os.fspath(source), fields)
+        output = parcel.submission.output
+        is_mounted = cluster and any(f"{output}/".startswith(f"{path.rstrip('/')}/") for path in cluster.volumes)
+        if "://" not in output and not is_mounted:
+            log.warning(
+                "The output %s is a path on the cluster. Unless shared storage is mounted there, "
+                "it is stranded on a pod and lost with it. Prefer s3://.",
+                output,
+            )
+        return parcel, cluster
+
+    def job(self, job_id: str) -> JobHandle:
+        if not re.fullmatch(r"raybatch-[0-9a-f]{10}", job_id):
+            raise Refused(f"'{job_id}' is not a job's id, which looks like raybatch-0123456789.")
+        self._backend.look(job_id)
+        return JobHandle(self._backend, job_id)
+
+    def jobs(self) -> list[JobStatus]:
+        return [JobHandle(self._backend, seen.submission.id)._status(seen) for seen in self._backend.look_at_all()]
+
+    def gpu_count(self) -> int | None:
+        """The GPUs that the cluster has now; None where each job gets its own."""
+        return self._backend.gpu_count() if isinstance(self._backend, Dashboard) else None

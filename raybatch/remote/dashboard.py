@@ -1,0 +1,141 @@
+"""Jobs on a running Ray cluster. Each attempt at one is a Ray job of its own, named ID, ID-2 and so on."""
+
+import json
+import re
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from raybatch.caches import cache_folder
+from raybatch.errors import JobFailed, Refused, describe
+from raybatch.remote.backend import Sighting
+from raybatch.remote.connection import Connection
+from raybatch.remote.launch import ENTRYPOINT, RAY_VERSION
+from raybatch.remote.submission import Parcel, Submission, environment
+
+PAUSE_SECONDS = 30
+_STATES = {"PENDING": "pending", "RUNNING": "running", "STOPPED": "paused", "SUCCEEDED": "finished", "FAILED": "failed"}
+_KILLED = (-9, -15, 137, 143)
+_LOST = ("JOB_SUPERVISOR_ACTOR_DIED", "JOB_SUPERVISOR_ACTOR_UNKNOWN_FAILURE")
+
+
+class Dashboard:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def gpu_count(self) -> int:
+        nodes = self._connection.get("/api/v0/nodes?limit=10000")["data"]["result"]["result"]
+        return int(sum(node["resources_total"].get("GPU", 0) for node in nodes if node["state"] == "ALIVE"))
+
+    def submit(self, parcel: Parcel) -> None:
+        version = str(self._connection.get("/api/version").get("ray_version"))
+        if parcel.job and not version.startswith(f"{RAY_VERSION}."):
+            raise Refused(
+                f"The cluster runs Ray {version}, and a raybatch job needs Ray {RAY_VERSION}. "
+                "Use an image built from deploy/Containerfile."
+            )
+        # Ray drops an upload ten minutes after its job ends, and forgets all jobs with its head.
+        folder = _kept(parcel.submission.id)
+        folder.mkdir(mode=0o700, parents=True)
+        (folder / "files.zip").write_bytes(parcel.archive)
+        self._start(parcel.submission, attempt=1, resubmissions=0, earlier={})
+
+    def _start(self, submission: Submission, attempt: int, resubmissions: int, earlier: dict[str, Any]) -> None:
+        folder = _kept(submission.id)
+        variables = environment(submission.env, earlier.get("env_vars"))
+        runtime_env = {
+            "working_dir": str(folder / "files.zip") if folder.is_dir() else earlier["working_dir"],
+            "env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(PAUSE_SECONDS)} | variables,
+        } | ({"pip": submission.requirements} if submission.requirements else {})
+        record = {"submission": vars(submission), "attempt": attempt, "resubmissions": resubmissions}
+        try:
+            self._connection.jobs.submit_job(
+                entrypoint=f"exec {ENTRYPOINT}",
+                submission_id=submission.id if attempt == 1 else f"{submission.id}-{attempt}",
+                runtime_env=runtime_env,
+                metadata={"raybatch": json.dumps(record)},
+                **{f"entrypoint_{name}": amount for name, amount in submission.resources.items()},
+            )
+        except RuntimeError as error:
+            # A try whose reply was lost, or another handle, has made this attempt already.
+            if "already exists" not in str(error):
+                raise Refused(f"The cluster did not take the job: {str(error).strip().splitlines()[-1]}") from None
+        if folder.is_dir():
+            where = {"address": self._connection.address, "session": self._session()}
+            (folder / "record.tmp").write_text(json.dumps(record | where))
+            (folder / "record.tmp").replace(folder / "record.json")
+
+    def _session(self) -> Any:
+        return self._connection.get("/api/version").get("session_name")
+
+    def _attempts(self) -> dict[str, list[tuple[dict[str, Any], Any]]]:
+        """Each job's records and Ray's details of them, oldest first."""
+        found: dict[str, list[tuple[dict[str, Any], Any]]] = {}
+        for details in sorted(self._call("list_jobs"), key=lambda each: each.start_time or 0):
+            if details.submission_id and "raybatch" in (details.metadata or {}):
+                record = json.loads(details.metadata["raybatch"])
+                found.setdefault(record["submission"]["id"], []).append((record, details))
+        return found
+
+    def _latest(self, job_id: str) -> tuple[dict[str, Any], Any]:
+        """With no details when the cluster has restarted and forgotten the job."""
+        if attempts := self._attempts().get(job_id):
+            return attempts[-1]
+        with suppress(FileNotFoundError):
+            record = json.loads((_kept(job_id) / "record.json").read_bytes())
+            if record["address"] == self._connection.address and record["session"] != self._session():
+                return record, None
+        raise Refused(f"There is no job {job_id} at {self._connection.address}.")
+
+    def look(self, job_id: str) -> Sighting:
+        return _sighting(*self._latest(job_id))
+
+    def look_at_all(self) -> list[Sighting]:
+        return [_sighting(*attempts[-1]) for attempts in self._attempts().values()]
+
+    def logs(self, job_id: str) -> str:
+        texts = []
+        for _, details in self._attempts().get(job_id, ()):
+            with suppress(RuntimeError):  # a log goes with its node
+                texts.append(self._connection.jobs.get_job_logs(details.submission_id))
+        return "".join(texts)
+
+    def pause(self, job_id: str) -> None:
+        if details := self._latest(job_id)[1]:
+            self._call("stop_job", details.submission_id)
+
+    def resume(self, job_id: str) -> None:
+        record, details = self._latest(job_id)
+        seen = _sighting(record, details)
+        resubmissions = seen.resubmissions + (seen.state == "evicted")
+        self._start(seen.submission, record["attempt"] + 1, resubmissions, details.runtime_env if details else {})
+
+    def delete(self, job_id: str) -> None:
+        for _, details in self._attempts().get(job_id, ()):
+            self._call("delete_job", details.submission_id)
+        shutil.rmtree(_kept(job_id), ignore_errors=True)
+
+    def _call(self, method: str, *arguments: str) -> Any:
+        try:
+            return getattr(self._connection.jobs, method)(*arguments)
+        except RuntimeError as error:
+            raise JobFailed(f"{self._connection.address} failed at {method}: {describe(error)}") from None
+
+
+def _kept(job_id: str) -> Path:
+    return cache_folder() / "jobs" / job_id
+
+
+def _sighting(record: dict[str, Any], details: Any) -> Sighting:
+    submission, resubmissions = Submission(**record["submission"]), record["resubmissions"]
+    if details is None:
+        return Sighting(submission, "evicted", "The cluster has restarted, and has lost the job.", resubmissions)
+    state, code = _STATES[details.status.value], details.driver_exit_code
+    if state == "failed" and (code in _KILLED or details.error_type in _LOST):
+        state = "evicted"
+    message = None
+    if state in ("pending", "failed", "evicted"):
+        lines = re.sub(r"(?s)^.*?Running entrypoint for job .*?\n", "", details.message or "").strip().splitlines()
+        message = "\n".join(lines[-20:]) or f"It ended with exit status {code}."
+    return Sighting(submission, state, message, resubmissions, code)

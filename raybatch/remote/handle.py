@@ -1,0 +1,198 @@
+"""A submitted job. The handle holds only its id, so any process can get it back."""
+
+import html
+import logging
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TextIO
+
+import pyarrow as pa
+
+from raybatch import storage
+from raybatch.console import messages
+from raybatch.errors import JobFailed, Paused, Refused, describe
+from raybatch.output.results import read_results
+from raybatch.output.status import status as stored_status
+from raybatch.remote.backend import ACTIVE, Backend, Sighting, Unreachable
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 2.0
+MAX_OUTAGE_SECONDS = 900  # long enough for a head's pod to be replaced
+_MAX_PAUSE_SECONDS = 90
+_PROGRESS = re.compile(r"([\d,]+)(?:/| of )([\d,]+) rows(?:, ([\d,]+) failed)?(?! failed)")
+
+
+@dataclass(frozen=True)
+class JobStatus:
+    """The rows are None for a script, and until a job has begun."""
+
+    id: str
+    name: str
+    state: str  # pending, running, paused, evicted, failed or finished
+    output: str
+    rows_done: int | None = None
+    rows_total: int | None = None
+    rows_failed: int | None = None
+    resubmissions: int = 0
+    message: str | None = None
+
+    @property
+    def headline(self) -> str:
+        rows = f", {self.rows_done:,} of {self.rows_total:,} rows" if self.rows_total else ""
+        rows += f", {self.rows_failed:,} failed" if self.rows_failed else ""
+        again = f", resubmitted {self.resubmissions} time(s)" if self.resubmissions else ""
+        return f"{self.id} ({self.name}): {self.state}{rows}{again}"
+
+    def __str__(self) -> str:
+        return "\n".join(filter(None, [self.headline, f"Output: {self.output}", self.message]))
+
+    def _repr_html_(self) -> str:
+        done, total = (self.rows_done, self.rows_total) if self.rows_total else (int(self.state == "finished"), 1)
+        return (
+            f'<div><progress value="{done}" max="{total}"></progress> <b>{html.escape(self.headline)}</b><br>'
+            f"Output: <code>{html.escape(self.output)}</code>"
+            + (f"<pre>{html.escape(self.message)}</pre></div>" if self.message else "</div>")
+        )
+
+
+class JobHandle:
+    def __init__(self, backend: Backend, job_id: str) -> None:
+        self._backend, self.id = backend, job_id
+
+    def __repr__(self) -> str:
+        return f"JobHandle({self.id!r})"
+
+    def _repr_html_(self) -> str:
+        return self.status()._repr_html_()
+
+    def status(self) -> JobStatus:
+        return self._status(self._backend.look(self.id))
+
+    def _status(self, seen: Sighting, logs: str | None = None) -> JobStatus:
+        job = seen.submission
+        rows: tuple[int, ...] = ()
+        if not job.is_script and seen.state != "pending":
+            rows = () if seen.state == "running" else self._stored_rows(job.output)
+            if not rows and (lines := _PROGRESS.findall(self.logs() if logs is None else logs)):
+                rows = tuple(int(number.replace(",", "") or 0) for number in lines[-1])
+        done, total, failed = rows or (None, None, None)
+        return JobStatus(
+            job.id, job.name, seen.state, job.output, done, total, failed, seen.resubmissions, seen.message
+        )
+
+    def _stored_rows(self, output: str) -> tuple[int, ...]:
+        try:
+            stored = stored_status(output)
+        except Refused:  # not begun, or on storage that only the cluster can read
+            return ()
+        return stored.rows_done, stored.rows_total, stored.rows_failed
+
+    def logs(self) -> str:
+        """Of all attempts so far."""
+        return self._backend.logs(self.id)
+
+    def wait(self, timeout: float | None = None, *, logs: TextIO | None = None) -> JobStatus:
+        """Follow the job to its end, and submit it again after an eviction. `logs` gets its log as it grows.
+
+        Raises JobFailed or Refused with the remote error, Paused, or TimeoutError, after which the job goes on.
+        """
+        show, shown = _display(), ""
+        with messages(verbose=False):
+            for seen, text in self._watch(timeout):
+                status = self._status(seen, text)
+                if logs:
+                    print(text.removeprefix(shown), end="", file=logs, flush=True)
+                    shown = text or shown
+                else:
+                    show(status)
+        if seen.state == "paused":
+            raise Paused(f"{self.id} is paused. Resume it to go on.")
+        if seen.state == "evicted":
+            raise JobFailed(f"{self.id} was evicted, and its {seen.resubmissions} resubmission(s) are used up.")
+        if seen.state == "failed":
+            was_refused = seen.exit_code == 2 and not seen.submission.is_script
+            raise (Refused if was_refused else JobFailed)(f"{self.id} failed: {seen.message}")
+        return status
+
+    def _watch(self, timeout: float | None) -> Iterator[tuple[Sighting, str]]:
+        """Polls, because a log stream can end while its job runs on."""
+        started = answered = time.monotonic()
+        while True:
+            try:
+                seen = self._backend.look(self.id)
+                yield seen, self.logs()
+                answered = time.monotonic()
+                if seen.state == "evicted" and seen.resubmissions < seen.submission.max_resubmissions:
+                    log.warning("%s was evicted. Submitting it again.", self.id)
+                    self._backend.resume(self.id)
+                elif seen.state not in ACTIVE:
+                    return
+            except Unreachable:
+                if time.monotonic() - answered > MAX_OUTAGE_SECONDS:
+                    raise
+            left = POLL_SECONDS if timeout is None else started + timeout - time.monotonic()
+            if left <= 0:
+                raise TimeoutError(f"{self.id} has not ended after {timeout:g} s. It goes on.")
+            time.sleep(min(POLL_SECONDS, left))
+
+    def results(self, *, partial: bool = False) -> pa.Table:
+        """A job's output, read from shared storage. `partial` allows the rows of an unfinished one."""
+        seen = self._backend.look(self.id)
+        if seen.submission.is_script:
+            raise Refused(f"{self.id} is a script. Name the file that it wrote.")
+        if seen.state != "finished" and not partial:
+            raise Refused(f"{self.id} is {seen.state}, not finished. Wait for it, or ask for partial results.")
+        return read_results(seen.submission.output)
+
+    def read(self, name: str) -> bytes:
+        """A file that a script wrote below RAYBATCH_OUTPUT."""
+        url = f"{self._backend.look(self.id).submission.output.rstrip('/')}/{name}"
+        fs, path = storage.locate(url)
+        try:
+            return bytes(fs.cat_file(path))
+        except Exception as error:
+            raise Refused(f"Cannot read {url} from here: {describe(error)}") from None
+
+    def pause(self) -> JobStatus:
+        """Returns once the job has committed its finished rows and stopped."""
+        deadline = time.monotonic() + _MAX_PAUSE_SECONDS
+        if self._backend.look(self.id).state in ACTIVE:
+            self._backend.pause(self.id)
+        while (seen := self._backend.look(self.id)).state in ACTIVE:
+            if time.monotonic() > deadline:
+                raise JobFailed(f"{self.id} was asked to stop, and is still {seen.state}.")
+            time.sleep(0.5)
+        return self._status(seen)
+
+    def resume(self) -> "JobHandle":
+        """Go on with a job that is paused, evicted or failed. For any other, this does nothing."""
+        if self._backend.look(self.id).state not in (*ACTIVE, "finished"):
+            with messages(verbose=False):
+                self._backend.resume(self.id)
+        return self
+
+    def delete(self) -> None:
+        """Stop the job and forget it. Its output stays."""
+        self.pause()
+        self._backend.delete(self.id)
+
+
+def _display() -> Callable[[JobStatus], None]:
+    """One live bar in a notebook, and elsewhere a line at each change."""
+    if "ipykernel" in sys.modules:
+        from IPython.display import HTML, display
+
+        if cell := display(HTML(""), display_id=True):
+            return lambda status: cell.update(status)
+    last = None
+
+    def show(status: JobStatus) -> None:
+        nonlocal last
+        if last != (last := status.headline):
+            print(last, file=sys.stderr, flush=True)
+
+    return show

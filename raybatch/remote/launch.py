@@ -1,0 +1,86 @@
+"""What the cluster runs. Until it has checked the cluster, it needs only the standard library of any Python 3.9."""
+
+import hashlib
+import importlib.metadata
+import importlib.util
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+PRIVATE = "_raybatch"
+INSTRUCTIONS = f"{PRIVATE}/instructions.json"
+ENTRYPOINT = "python -m raybatch.remote.launch"
+RAY_VERSION = "2.58"
+PYTHON_VERSIONS = ("3.11", "3.12")
+_PACKAGES = ("aiohttp", "filelock", "fsspec", "jinja2", "numpy", "pandas", "psutil", "pyarrow", "pydantic", "tqdm")
+
+
+def mismatch(python: str, ray: str) -> str:
+    if python in PYTHON_VERSIONS and ray.startswith(f"{RAY_VERSION}."):
+        return ""
+    return (
+        f"The cluster has Python {python} and Ray {ray}, and a raybatch job needs Python "
+        f"{' or '.join(PYTHON_VERSIONS)} and Ray {RAY_VERSION}. Use an image built from deploy/Containerfile."
+    )
+
+
+def _missing(job: dict[str, Any]) -> str:
+    needed = [*_PACKAGES, *([] if job.get("endpoint") else ["huggingface_hub", "transformers", "torch"])]
+    if any(str(job[name]).startswith("s3://") for name in ("input", "output", "model")):
+        needed.append("s3fs")
+    absent = [name for name in needed if importlib.util.find_spec(name) is None]
+    if not absent:
+        return ""
+    flags = " ".join(f"--requirements {name}" for name in absent)
+    return f"The cluster lacks {', '.join(absent)}. Use an image that has them, or submit with {flags}."
+
+
+def _run_job(instructions: dict[str, Any]) -> int:
+    job = instructions["job"] | {"output": instructions["output"]}
+    python = f"{sys.version_info[0]}.{sys.version_info[1]}"
+    if problem := mismatch(python, importlib.metadata.version("ray")) or _missing(job):
+        print(problem, file=sys.stderr)
+        return 2
+
+    from raybatch.column_types import schema_from_text
+    from raybatch.commands import exit_status
+    from raybatch.job import load_job
+    from raybatch.runner.run import run_job
+
+    if instructions["schema"]:
+        job["output_schema"] = schema_from_text(instructions["schema"])
+
+    def run() -> None:
+        run_job(load_job(job), overwrite_token=instructions["id"])
+
+    return exit_status(run)
+
+
+def _has_started_before(instructions: dict[str, Any]) -> bool:
+    from raybatch import storage
+
+    fs, path = storage.locate(instructions["output"])
+    marker = f"{path}/.started-{hashlib.sha256(instructions['id'].encode()).hexdigest()[:12]}"
+    if fs.exists(marker):
+        return True
+    storage.replace(fs, marker, b"")
+    return False
+
+
+def main() -> int:
+    instructions = json.loads(Path(INSTRUCTIONS).read_bytes())
+    if "job" in instructions:
+        return _run_job(instructions)
+    output, arguments = instructions["output"], instructions["args"]
+    if "://" not in output:
+        os.makedirs(output, exist_ok=True)
+    if "--overwrite" in arguments and _has_started_before(instructions):
+        arguments.remove("--overwrite")
+    words = [sys.executable, os.path.join(".", instructions["script"]), *arguments]
+    os.execve(sys.executable, words, {**os.environ, "RAYBATCH_OUTPUT": output})
+
+
+if __name__ == "__main__":
+    sys.exit(main())

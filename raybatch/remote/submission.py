@@ -1,0 +1,197 @@
+"""What is sent to a cluster: one archive of files, and a few facts about how to run it."""
+
+import io
+import json
+import logging
+import os
+import re
+import uuid
+import zipfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import raybatch
+from raybatch.column_types import declared_schema, schema_to_text
+from raybatch.credentials import is_secret
+from raybatch.errors import Refused, describe
+from raybatch.inputs.files import find_files
+from raybatch.job import HOOK_FIELDS, Job, is_job_file, load_job, validated
+from raybatch.processor.template import Template
+from raybatch.remote import hook_source
+from raybatch.remote.launch import INSTRUCTIONS, PRIVATE
+from raybatch.remote.options import Options
+from raybatch.remote.working_folder import travelling_files
+
+log = logging.getLogger(__name__)
+
+MAX_INPUT_BYTES = 50 << 20
+MAX_ARCHIVE_BYTES = 95 << 20  # Ray's dashboard takes 100 MiB
+
+
+@dataclass
+class Submission:
+    """Holds no secret: `env` has only names."""
+
+    id: str
+    name: str
+    output: str
+    is_script: bool
+    requirements: list[str]
+    env: list[str]
+    resources: dict[str, Any]
+    max_resubmissions: int
+
+
+@dataclass
+class Parcel:
+    submission: Submission
+    archive: bytes = field(repr=False)
+    job: Job | None
+
+
+def pack(source: str | None, fields: dict[str, Any]) -> Parcel:
+    """`source` is a job file, an input or a script. `fields` holds a job's fields and the options above."""
+    for name in ("include", "exclude", "requirements", "env"):
+        if isinstance(fields.get(name), str):
+            fields[name] = [fields[name]]
+    options = validated(Options, {name: fields.pop(name) for name in Options.model_fields if name in fields})
+    is_script = bool(source and source.lower().endswith(".py"))
+    home = Path(source).expanduser().parent if source and (is_script or is_job_file(source)) else Path()
+    root = (options.working_dir or home).expanduser().resolve()
+    job_id = f"raybatch-{uuid.uuid4().hex[:10]}"
+    environment(options.env)
+
+    own: dict[str, Path | bytes] = {}
+    if source and is_script:
+        job, output = None, str(fields.pop("output", f"/tmp/{job_id}"))
+        instructions = _for_script(Path(source).expanduser().resolve(), root, options, fields, own)
+    else:
+        if unusable := options.model_fields_set & {"args", "cpus", "gpus", "memory"}:
+            raise Refused(f"{min(unusable)} is for a script. A job asks through concurrency and tensor_parallel_size.")
+        job = load_job(fields | ({"input": source} if source else {}), also_known=Options.model_fields)
+        output, instructions = job.output, _for_job(job, root, own)
+    output = output if "://" in output else os.path.abspath(output)
+    own[INSTRUCTIONS] = json.dumps(instructions | {"id": job_id, "output": output}).encode()
+
+    results = [f"/{Path(output).relative_to(root)}"] if Path(output).is_relative_to(root) else []
+    theirs = travelling_files(root, options.include, [*options.exclude, *results, "/raybatch/"])
+    package = Path(raybatch.__file__).parent
+    own |= {f"raybatch/{path.relative_to(package).as_posix()}": path for path in sorted(package.rglob("*.py"))}
+    submission = Submission(
+        id=job_id,
+        name=os.path.basename((source or str(fields["input"])).rstrip("/")),
+        output=output,
+        is_script=is_script,
+        requirements=_requirements(options.requirements),
+        env=options.env,
+        resources={"num_cpus": options.cpus, "num_gpus": options.gpus, "memory": _bytes(options.memory)},
+        max_resubmissions=options.max_resubmissions,
+    )
+    return Parcel(submission, _zipped(theirs | own), job)
+
+
+def environment(names: list[str], earlier: dict[str, str] | None = None) -> dict[str, str]:
+    known = (earlier or {}) | dict(os.environ)
+    for name in names:
+        if name not in known:
+            raise Refused(f"The environment variable '{name.partition('=')[0]}' is not set here. Give only its name.")
+    return {name: known[name] for name in names}
+
+
+def _for_script(
+    script: Path, root: Path, options: Options, fields: dict[str, Any], files: dict[str, Path | bytes]
+) -> dict[str, Any]:
+    if fields:
+        raise Refused(f"A script takes no '{min(fields)}'. Its own arguments go in args, or after '--'.")
+    if not (script.is_file() and script.is_relative_to(root)):
+        raise Refused(f"There is no script {script} in the working folder {root}.")
+    name = script.relative_to(root).as_posix()
+    files[name] = script
+    return {"script": name, "args": options.args}
+
+
+def _for_job(job: Job, root: Path, files: dict[str, Path | bytes]) -> dict[str, Any]:
+    """The job's fields, with its paths as the cluster will see them."""
+    if secret := next(filter(is_secret, job.engine_kwargs), None):
+        raise Refused(f"engine_kwargs holds '{secret}'. Send a secret as an environment variable, or in a Secret.")
+    if job.prompt is not None:
+        Template(job.prompt)
+    fields = job.model_dump(exclude_unset=True, exclude={*HOOK_FIELDS, "output", "output_schema"})
+    if functions := {name: getattr(job, name) for name in HOOK_FIELDS if getattr(job, name)}:
+        if job.hooks:
+            raise Refused("Give the hooks either as functions or as a file, not as both.")
+        fields["hooks"] = f"{PRIVATE}/hooks.py"
+        files[fields["hooks"]] = hook_source.as_file(functions).encode()
+    elif job.hooks:
+        fields["hooks"] = _add_hooks_file(Path(job.hooks).resolve(), root, files)
+    if "://" not in job.input:
+        fields["input"] = _add_input(job.input, files)
+    if not job.endpoint and os.path.isdir(job.model):
+        fields["model"] = os.path.abspath(job.model)
+        log.warning("The model does not travel: every node must have it at %s.", fields["model"])
+    return {"job": fields, "schema": job.output_schema and schema_to_text(declared_schema(job.output_schema))}
+
+
+def _add_hooks_file(path: Path, root: Path, files: dict[str, Path | bytes]) -> str:
+    try:
+        compile(path.read_bytes(), path, "exec")  # not run, since its imports may exist only on the cluster
+    except (OSError, SyntaxError, ValueError) as error:
+        raise Refused(f"Cannot load the hooks in {path}: {describe(error)}") from None
+    if path.is_relative_to(root):
+        name = path.relative_to(root).as_posix()
+    else:
+        name = f"{PRIVATE}/hooks/{path.name}"
+        files |= {f"{PRIVATE}/hooks/{each.name}": each for each in path.parent.glob("*.py")}
+    files[name] = path
+    return name
+
+
+def _add_input(source: str, files: dict[str, Path | bytes]) -> str:
+    try:
+        found = find_files(source)
+    except Refused:
+        if os.path.exists(source) or not os.path.isabs(source):
+            raise
+        log.warning("The input %s is not here, so it is taken for a path on the cluster.", source)
+        return source
+    if sum(file.size for file in found) > MAX_INPUT_BYTES:
+        source = os.path.abspath(source)
+        log.warning("The input is over 50 MiB, so it does not travel: the cluster must have it at %s.", source)
+        return source
+    files |= {f"{PRIVATE}/input/{file.name}": Path(file.url) for file in found}
+    return f"{PRIVATE}/input"
+
+
+def _requirements(given: list[str]) -> list[str]:
+    lines = []
+    for each in given:
+        try:
+            lines += Path(each).read_text("utf-8-sig").splitlines() if each.endswith(".txt") else [each]
+        except (OSError, ValueError) as error:
+            raise Refused(f"Cannot read the requirements in {each}: {describe(error)}") from None
+    return [bare for line in lines if (bare := re.sub(r"(^|\s)#.*", "", line).strip())]
+
+
+def _bytes(quantity: str | None) -> int | None:
+    if quantity is None:
+        return None
+    number, unit = quantity.rstrip("KMGTi"), quantity.lstrip("0123456789.")
+    if not unit and float(number) < 1 << 20:
+        raise Refused(f"The memory '{quantity}' needs a unit, as in {quantity}Gi.")
+    return int(float(number) * (1024 if unit.endswith("i") else 1000) ** " KMGT".index(unit[:1]))
+
+
+def _zipped(files: dict[str, Path | bytes]) -> bytes:
+    sizes = {name: each.stat().st_size if isinstance(each, Path) else len(each) for name, each in files.items()}
+    if sum(sizes.values()) > MAX_ARCHIVE_BYTES:
+        largest = ", ".join(sorted(sizes, key=lambda name: -sizes[name])[:3])
+        raise Refused(
+            f"The files to send take {sum(sizes.values()) >> 20:,} MiB, and the limit is {MAX_ARCHIVE_BYTES >> 20}. "
+            f"The largest are {largest}. Use --exclude, or put them on S3."
+        )
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
+        for name, content in files.items():
+            archive.write(content, name) if isinstance(content, Path) else archive.writestr(name, content)
+    return buffer.getvalue()

@@ -1,0 +1,114 @@
+"""The driver's loop: take finished rows, commit them, and start again over lost workers."""
+
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from raybatch import cluster
+from raybatch.console import Progress
+from raybatch.engines.contract import EngineSpec
+from raybatch.errors import JobFailed
+from raybatch.output.attempts import Attempt
+from raybatch.output.folder import Folder
+from raybatch.runner.execution import DELIVERY_SECONDS, Execution, WorkersLost
+from raybatch.runner.ledger import Ledger
+from raybatch.runner.signals import PauseRequest
+
+log = logging.getLogger(__name__)
+
+_MAX_LOST_EXECUTIONS = 3
+_HEALTHY_SECONDS = 1800  # an execution that lasts this long meets evictions, not a fault of its own
+
+
+@dataclass
+class Driver:
+    folder: Folder
+    ledger: Ledger
+    attempt: Attempt
+    pause: PauseRequest
+    engine: EngineSpec
+    max_error_rate: float | None
+    _can_write: bool = True
+    _first_replica_at: float | None = None
+
+    def run(self, start: Callable[[], Execution]) -> None:
+        """Return once every row is committed."""
+        ledger, losses = self.ledger, 0
+        progress = Progress(ledger.rows, ledger.rows_done)
+        try:
+            while ledger.rows_done < ledger.rows:
+                before, begun = ledger.rows_done, time.monotonic()
+                execution = start()
+                try:
+                    self._follow(execution, progress)
+                    if ledger.rows_done == before:
+                        raise JobFailed("Ray finished without giving back the remaining rows.")
+                except WorkersLost as error:
+                    losses = 1 if time.monotonic() - begun > _HEALTHY_SECONDS else losses + 1
+                    if ledger.rows_done == before or losses >= _MAX_LOST_EXECUTIONS:
+                        raise
+                    log.warning("%s Starting the replicas again.", error)
+                finally:
+                    try:
+                        self._commit()
+                    finally:
+                        execution.stop()
+        finally:
+            progress.close()
+
+    def _follow(self, execution: Execution, progress: Progress) -> None:
+        ledger = self.ledger
+        while ledger.rows_done < ledger.rows:
+            if self.pause.signal:
+                self._wind_down(execution)
+            was_running = execution.is_running
+            taken = execution.take()
+            if taken:
+                ledger.admit(*taken)
+            if execution.has_replica:
+                self._first_replica_at = self._first_replica_at or time.monotonic()
+            tokens = ledger.this_attempt["prompt_tokens"] + ledger.this_attempt["completion_tokens"]
+            progress.show(ledger.rows_done, ledger.rows_failed, tokens, self._waiting_for(execution))
+            if ledger.is_time_to_commit or ledger.has_a_full_part:
+                self._commit(everything=ledger.is_time_to_commit)
+            ledger.check_error_rate(self.max_error_rate)
+            if not was_running and not (taken and taken[0]):
+                execution.raise_any_error()
+                return
+
+    def _waiting_for(self, execution: Execution) -> str | None:
+        if execution.has_replica:
+            return None
+        demand = self.engine.demand
+        if not demand.gpus_each:
+            return "the engine to start"
+        return f"a replica to get {demand.gpus_each:g} GPU(s) and load the model ({cluster.gpu_count()} in the cluster)"
+
+    def _wind_down(self, execution: Execution) -> None:
+        self._commit()  # first, because the same signal may be taking Ray down
+        deadline = time.monotonic() + 3 * DELIVERY_SECONDS
+        with suppress(WorkersLost):
+            while time.monotonic() < deadline and (taken := execution.take()):
+                self.ledger.admit(*taken)
+        self.pause.raise_if_asked(f" at {self.ledger.rows_done:,} of {self.ledger.rows:,} rows")
+
+    def _commit(self, everything: bool = True) -> None:
+        if not self._can_write:
+            return
+        self._can_write = False  # and stays so if this raises
+        with self.folder.errors_as():
+            self.attempt.check_standing()
+            self.ledger.commit(everything)
+            if everything:
+                self.attempt.update(**self.figures())
+        self._can_write = True
+
+    def figures(self) -> dict[str, Any]:
+        working = time.monotonic() - self._first_replica_at if self._first_replica_at else 0
+        return dict(self.ledger.this_attempt) | {
+            "working_seconds": round(working, 2),
+            "commonest_error": self.ledger.commonest_error,
+        }

@@ -1,0 +1,127 @@
+"""The driver's account of every row: it admits each position once, and commits what it has admitted."""
+
+import re
+import time
+from collections import Counter
+
+import numpy as np
+
+from raybatch.errors import JobFailed
+from raybatch.output import positions
+from raybatch.output.parts import PartLog, tally
+from raybatch.output.positions import Bitmap
+from raybatch.records import Item
+from raybatch.runner.layout import Layout
+
+COMMIT_SECONDS = 15
+_MAX_PART_BYTES = 32 << 20
+_MAX_ROWS_WITHOUT_A_SCHEMA = 100_000
+_ALL_FAILING_ROWS = 200
+_SMALLEST_SAMPLE = 50
+_MAX_CAUSES = 1000
+
+
+class Ledger:
+    def __init__(self, parts: PartLog, layout: Layout, rows: int, part_rows: int, retry_failed: bool) -> None:
+        self._parts, self._layout, self.rows, self._part_rows = parts, layout, rows, part_rows
+        self.done, self._failed, self._redoing = Bitmap(rows), Bitmap(rows), Bitmap(rows)
+        totals = parts.totals()
+        self.rows_done, self.rows_failed = totals["rows_done"], totals["rows_failed"]
+        for part in parts.parts.values():
+            self.done.add(positions.decode(part.positions))
+            failed = positions.decode(part.failed)
+            if retry_failed:
+                self.done.discard(failed)
+                self._redoing.add(failed)
+            else:
+                self._failed.add(failed)
+        if retry_failed:
+            self.rows_done, self.rows_failed = self.rows_done - self.rows_failed, 0
+        self.this_attempt: Counter[str] = Counter()
+        self._causes: Counter[str] = Counter()
+        self._examples: dict[str, str] = {}
+        self._waiting: list[Item] = []
+        self._waiting_bytes = 0
+        self._last_commit = time.monotonic()
+        self._front = self._front_failed = 0
+
+    def admit(self, items: list[Item], size: int) -> None:
+        """Ray may run a task twice, so a position that is already here is dropped."""
+        places, firsts = np.unique(np.array([item.position for item in items], np.int64), return_index=True)
+        is_new = ~self.done.has(places)
+        new = [items[index] for index in firsts[is_new]]
+        self.done.add(places[is_new])
+        self.rows_done += len(new)
+        self.this_attempt.update(tally(new))
+        self._count_errors([item for item in new if item.error is not None])
+        self._waiting += new
+        self._waiting_bytes += size
+
+    def _count_errors(self, failed: list[Item]) -> None:
+        self.rows_failed += len(failed)
+        self._failed.add(np.array([item.position for item in failed], np.int64))
+        for item in failed:
+            cause = re.sub(r"\d[\d,]*", "#", item.error or "")  # so that line numbers and lengths count as one
+            if cause in self._examples or len(self._examples) < _MAX_CAUSES:
+                self._examples.setdefault(cause, item.error or "")
+                self._causes[cause] += 1
+
+    @property
+    def commonest_error(self) -> str | None:
+        return self._examples[self._causes.most_common(1)[0][0]] if self._causes else None
+
+    @property
+    def is_time_to_commit(self) -> bool:
+        return time.monotonic() - self._last_commit >= COMMIT_SECONDS or self._waiting_bytes >= _MAX_PART_BYTES
+
+    @property
+    def has_a_full_part(self) -> bool:
+        return len(self._waiting) >= self._part_rows
+
+    def commit(self, everything: bool = True) -> None:
+        """Publish the waiting rows, or only those that fill whole parts."""
+        if everything:
+            self._last_commit, self._waiting_bytes = time.monotonic(), 0
+        if self._waiting and not self._layout.settle(self._waiting):
+            if len(self._waiting) > _MAX_ROWS_WITHOUT_A_SCHEMA:
+                raise JobFailed("No good row has shown the columns of postprocess yet. Declare output_schema.")
+            return
+        while self.has_a_full_part or (everything and self._waiting):
+            items = sorted(self._waiting[: self._part_rows], key=lambda item: item.position)
+            was_good = [item for item in items if item.error is None]
+            rows = self._layout.rows(items)
+            misfits = [item for item in was_good if item.error is not None]
+            self._count_errors(misfits)
+            self.this_attempt["rows_failed"] += len(misfits)
+            # Taken off first: after a failed write it is unknown whether they are in the output.
+            left = len(self._waiting) - len(items)
+            self._waiting_bytes = self._waiting_bytes * left // len(self._waiting)
+            del self._waiting[: len(items)]
+            is_redone = self._redoing.has(np.array([item.position for item in items], np.int64))
+            for publish, chosen in ((self._parts.amend, is_redone), (self._parts.append, ~is_redone)):
+                if len(indexes := np.flatnonzero(chosen)):
+                    publish([items[index] for index in indexes], rows.take(indexes))
+
+    def check_error_rate(self, limit: float | None) -> None:
+        """Stop a bad run. Failures come back before answers, so the sample is the unbroken run of first rows."""
+        while self._front < self.rows:
+            ahead = np.arange(self._front, min(self.rows, self._front + 8192))
+            done = self.done.has(ahead)
+            count = len(ahead) if done.all() else int(done.argmin())
+            self._front += count
+            self._front_failed += int(self._failed.has(ahead[:count]).sum())
+            if count < len(ahead):
+                break
+        seen, failed = self._front, self._front_failed
+        cause = f" The commonest cause: {self.commonest_error}" if self.commonest_error else ""
+        if self.rows_failed == self.rows:
+            raise JobFailed(f"Every row failed.{cause}")
+        if limit is None:
+            if seen >= _ALL_FAILING_ROWS and self.rows_failed == self.rows_done:
+                raise JobFailed(f"All of the first {seen:,} rows failed; --max-error-rate 1 goes on regardless.{cause}")
+            return
+        if self.rows_failed > limit * self.rows:
+            seen, failed = self.rows_done, self.rows_failed
+        elif seen < _SMALLEST_SAMPLE or failed <= limit * seen + 4 * (seen * limit * (1 - limit)) ** 0.5:
+            return  # within four standard deviations of what the limit allows
+        raise JobFailed(f"{failed:,} of {seen:,} rows failed, more than --max-error-rate {limit:g} allows.{cause}")

@@ -1,0 +1,174 @@
+"""The plan of a run: made once, and compared with the job at every rerun so that results never mix."""
+
+import dataclasses
+import fnmatch
+import os
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+from raybatch import models, storage
+from raybatch.credentials import redact
+from raybatch.errors import Refused
+from raybatch.inputs import source as inputs
+from raybatch.inputs.files import InputFile, find_files
+from raybatch.inputs.pieces import Survey
+from raybatch.job import HOOK_FIELDS, Job
+from raybatch.models import Model
+from raybatch.output.folder import FORMAT_VERSION, Folder
+from raybatch.runner.recipe import Recipe
+
+ScanRunner = Callable[[list[InputFile], list[inputs.Scan]], list[Survey]]
+
+
+@dataclass
+class Plan:
+    record: dict[str, Any]  # what plan.json holds
+    source: inputs.Source
+    is_stored: bool
+    replaces_a_run: bool
+    is_endpoint: bool
+    model_source: str
+
+    @cached_property
+    def model(self) -> Model:
+        """Always the commit at which the run began, wherever its branch is now."""
+        if self.is_endpoint:
+            return Model(self.model_source)
+        return models.resolve(self.model_source, self.record["model"]["commit"])
+
+
+def make_plan(job: Job, recipe: Recipe, folder: Folder, run_scans: ScanRunner) -> Plan:
+    """The stored plan if the job still matches it, or else a new one. Nothing is written."""
+    kind = folder.file_format or job.format or "parquet"
+    if job.format not in (None, kind):
+        raise Refused(f"The format is {job.format}, but the output's name ends in .{kind}.")
+    files = find_files(job.input)
+    _refuse_overlap(job.input, files, folder)
+    with folder.errors_as(Refused):
+        stored = folder.plan()
+        if stored is None:
+            folder.refuse_foreign_files()
+        has_rows = bool(stored and folder.part_sizes())
+
+    if stored and not job.overwrite:
+        source = inputs.Source.from_record(stored["input"])
+        changes = _setting_changes(
+            stored["fingerprint"] | {"format": stored["format"]}, recipe.fingerprint | {"format": kind}
+        )
+        changes += _model_changes(stored["model"], job, recipe.revision) + _input_changes(source.files, files)
+        if not changes:
+            source.files = [
+                dataclasses.replace(old, url=new.url, stamp=new.stamp)
+                for old, new in zip(source.files, files, strict=True)
+            ]
+            return Plan(stored, source, True, False, bool(job.endpoint), job.model)
+        if has_rows:
+            raise Refused(
+                f"{folder.url} holds results of a different job: {'; '.join(changes)}.\n"
+                "Restore that to go on, choose another output, or start again with --overwrite."
+            )
+
+    model = Model(job.model) if job.endpoint else models.resolve(job.model, recipe.revision)
+    source = inputs.scan(files, recipe.preparer.wanted_columns, lambda scans: run_scans(files, scans))
+    recipe.preparer.check_columns(source.schema.names)
+    record = {
+        "format_version": FORMAT_VERSION,
+        "id": uuid.uuid4().hex[:12],
+        "format": kind,
+        "rows": source.rows,
+        "model": {"source": model.source, "revision": recipe.revision, "commit": model.commit, "digest": model.digest},
+        "fingerprint": recipe.fingerprint,
+        "job": job_record(job),
+        "input": source.to_record(),
+    }
+    plan = Plan(record, source, False, stored is not None, bool(job.endpoint), job.model)
+    plan.model = model
+    return plan
+
+
+def job_record(job: Job) -> dict[str, Any]:
+    functions = {name: getattr(getattr(job, name), "__name__", None) for name in HOOK_FIELDS}
+    record: dict[str, Any] = redact(dict(job) | functions)
+    return record
+
+
+def store_plan(plan: Plan, folder: Folder) -> None:
+    """Write a new plan, in the place of the run that was there when it was made."""
+    if plan.replaces_a_run:
+        folder.clear()
+    try:
+        folder.create("plan.json", plan.record)
+    except FileExistsError:
+        # Another driver got there first. If its job is the same, both work from its plan.
+        other = folder.plan() or {}
+        if _essence(other) != _essence(plan.record):
+            raise Refused(f"Another driver has just begun a different job in {folder.url}.") from None
+        plan.record = other
+
+
+def _essence(record: dict[str, Any]) -> list[Any]:
+    files = [(file["digest"], file["partition"]) for file in record["input"]["files"]]
+    return [record["format"], record["fingerprint"], record["model"], files]
+
+
+def _refuse_overlap(pattern: str, files: list[InputFile], folder: Folder) -> None:
+    def real(url: str) -> str:
+        fs, path = storage.locate(url)
+        return os.path.realpath(path) if storage.is_local(fs) else storage.url_of(fs, path)
+
+    def within(path: str, outer: str) -> bool:
+        return path == outer or path.startswith(outer.rstrip("/") + "/")
+
+    output, source = real(folder.url), real(pattern)
+    written = [output] if folder.file else [output, *(f"{output}/part-000000.{kind}" for kind in ("parquet", "jsonl"))]
+    globbed = any(
+        fnmatch.fnmatchcase(path, source) and ("**" in source or path.count("/") == source.count("/"))
+        for path in (*written, os.path.dirname(output))
+    )
+    if globbed or within(output, source):
+        raise Refused(f"The output {folder.url} is the input, or lies inside it. Choose another output.")
+    if any(within(real(file.url), output) for file in files):
+        raise Refused(f"The input lies inside the output {folder.url}. Choose another output.")
+
+
+def _setting_changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    def shown(value: Any) -> str:
+        return "not set" if value is None else f"{value!r:.60}"
+
+    return [
+        f"the {name} changed" if name.startswith("hooks") else f"the {name} was {shown(was)} and is now {shown(now)}"
+        for name in old | new
+        if (was := old.get(name)) != (now := new.get(name))
+    ]
+
+
+def _model_changes(old: dict[str, Any], job: Job, revision: str | None) -> list[str]:
+    renamed = [] if job.model == old["source"] else [f"the model was {old['source']} and is now {job.model}"]
+    if job.endpoint:
+        return renamed
+    if models.is_folder(job.model):
+        same = models.resolve(job.model, revision).digest == old["digest"]
+        return [] if same else renamed or ["the model's files changed"]
+    if renamed or revision in (old["revision"], old["commit"]):
+        return renamed
+    commit = models.resolve(job.model, revision).commit
+    return [] if commit == old["commit"] else [f"the model's commit was {old['commit']} and is now {commit}"]
+
+
+def _input_changes(old: list[InputFile], new: list[InputFile]) -> list[str]:
+    if len(old) != len(new):
+        name = min({file.name for file in old} ^ {file.name for file in new})
+        return [f"the input had {len(old)} file(s) and now has {len(new)} (see {name})"]
+
+    def differs(was: InputFile, now: InputFile) -> bool:
+        if (was.size, was.format, was.partition) != (now.size, now.format, now.partition):
+            return True
+        is_untouched = now.stamp and (was.url, was.stamp) == (now.url, now.stamp)
+        return not is_untouched and inputs.digest_of(now) != was.digest
+
+    verdicts = inputs.in_threads(partial(differs, was, now) for was, now in zip(old, new, strict=True))
+    changed = [file.name for file, verdict in zip(new, verdicts, strict=True) if verdict]
+    return [f"the input changed ({', '.join(changed[:3])})"] if changed else []

@@ -1,0 +1,87 @@
+"""The tasks that read the rows that are still to do, prepare them, and pack them for the replicas."""
+
+import itertools
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from raybatch.credentials import Credentials
+from raybatch.errors import JobFailed, describe
+from raybatch.inputs import source as inputs
+from raybatch.inputs.files import InputFile
+from raybatch.inputs.pieces import Piece
+from raybatch.output.positions import Bitmap, Section
+from raybatch.processor.ordering import MAX_PACKET_ROWS, WINDOW_ROWS, Arranger, sortable, sorted_items, window_bytes
+from raybatch.processor.prepare import Preparer
+from raybatch.processor.replica import collect_garbage_less_often, pack, unpack
+from raybatch.records import Item, flatten
+
+_SMALL_BYTES = 1 << 20
+
+
+@dataclass
+class ReadTask:
+    pieces: list[tuple[InputFile, Piece, Section]]
+    rows_left: int  # in this task and all later ones
+
+
+def read_tasks(source: inputs.Source, done: Bitmap, window_rows: int) -> list[ReadTask]:
+    """Small files share a task, and a piece with nothing to do is never opened."""
+    sections = ((piece, done.section(piece.position, piece.rows)) for piece in source.pieces)
+    pending = [(piece, section) for piece, section in sections if section.missing]
+    rows_left = sum(section.missing for _, section in pending)
+    tasks: list[ReadTask] = []
+    rows = size = 0
+    for piece, section in pending:
+        if not tasks or rows >= max(WINDOW_ROWS, window_rows) or size >= window_bytes(window_rows):
+            tasks.append(ReadTask([], rows_left))
+            rows = size = 0
+        tasks[-1].pieces.append((source.files[piece.file], piece, section))
+        rows, size, rows_left = rows + piece.rows, size + piece.size, rows_left - section.missing
+    return tasks
+
+
+@dataclass(frozen=True)
+class Reader:
+    preparer: Preparer
+    credentials: Credentials
+    arranger: Arranger
+
+    def read(self, tasks: pa.Table) -> Iterator[pa.Table]:
+        """Where packets end follows from the task alone, as Ray needs when it runs a task again."""
+        for task in unpack(tasks):
+            yield from (pack(flatten(each)) for each in self.arranger.packets(self._items(task), task.rows_left))
+
+    def read_to_sort(self, tasks: pa.Table) -> Iterator[pa.Table]:
+        for task in unpack(tasks):
+            items = (item for item, _ in self._items(task))
+            while some := list(itertools.islice(items, MAX_PACKET_ROWS)):
+                yield pa.table(sortable(some))
+
+    def pack_sorted(self, block: pa.Table) -> Iterator[pa.Table]:
+        yield from (pack(flatten(each)) for each in self.arranger.packets(sorted_items(block), block.num_rows))
+
+    def _items(self, task: ReadTask) -> Iterator[tuple[Item, int]]:
+        self.credentials.apply()
+        collect_garbage_less_often()
+        with ThreadPoolExecutor(16) as pool:  # a window of small files on S3 would take minutes one by one
+            early = [
+                pool.submit(list, _read(file, piece)) if piece.size < _SMALL_BYTES and "://" in file.url else None
+                for file, piece, _ in task.pieces
+            ]
+            for (file, piece, done), fetched in zip(task.pieces, early, strict=True):
+                size = piece.size // piece.rows
+                for item in fetched.result() if fetched else _read(file, piece):
+                    if item.position not in done:
+                        yield self.preparer(item), size
+
+
+def _read(file: InputFile, piece: Piece) -> Iterator[Item]:
+    try:
+        yield from inputs.read(file, piece)
+    except JobFailed:
+        raise
+    except Exception as error:
+        raise JobFailed(f"Cannot read {file.url}: {describe(error)}") from None

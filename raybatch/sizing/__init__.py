@@ -1,0 +1,1 @@
+"""What a job will need and cost, found without loading its weights."""

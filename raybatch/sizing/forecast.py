@@ -1,0 +1,189 @@
+"""`raybatch plan`: what a job needs and will cost."""
+
+import dataclasses
+import os
+import textwrap
+from dataclasses import dataclass, field
+from typing import Any
+
+from raybatch import cluster, models
+from raybatch.console import messages
+from raybatch.errors import Refused
+from raybatch.inputs.files import find_files
+from raybatch.inputs.source import scan
+from raybatch.job import Job, load_job, validated
+from raybatch.output.status import status
+from raybatch.runner.recipe import make_recipe
+from raybatch.sizing import memory, tokens
+from raybatch.sizing.assumptions import GPU_MEMORY, Assumptions
+from raybatch.sizing.memory import GIB
+
+Path = str | os.PathLike[str]
+
+
+@dataclass
+class Forecast:
+    """`estimates` names the fields that are estimates. A field is None when what it needs was not given."""
+
+    rows: int
+    prompts: list[str]
+    prompt_tokens: int
+    longest_prompt_tokens: int
+    completion_tokens: int
+    rows_too_long: int | None
+    rows_failing: int
+    commonest_error: str | None
+    context: int | None
+    replicas: int
+    gpus_per_replica: int
+    gpus_needed: int = 0
+    gpus_in_cluster: int | None = None
+    dtype: str | None = None
+    weight_bytes: int | None = None
+    kv_bytes_per_token: int | None = None
+    gpu_memory_bytes: int | None = None
+    smallest_tensor_parallel_size: int | None = None
+    seconds: float | None = None
+    seconds_per_1000_rows: float | None = None
+    cost: float | None = None
+    cost_per_1000_rows: float | None = None
+    estimates: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        lines = [f"Prompt {n}:\n{textwrap.indent(text, '    ')}" for n, text in enumerate(self.prompts, 1)] + [""]
+        for name, value in dataclasses.asdict(self).items():
+            if isinstance(value, int | float) or (name == "dtype" and value):
+                label = name.replace("_memory", "").replace("_bytes", " memory").replace("_", " ")
+                label = label.replace("gpu", "GPU").replace("kv", "KV")
+                shown = _shown(name, value) + (" (estimate)" if name in self.estimates else "")
+                lines.append(f"{label[0].upper() + label[1:]:<32}{shown}")
+        return "\n".join([*lines, "", *self.notes]).strip()
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+
+def _shown(name: str, value: Any) -> str:
+    if "bytes" in name:
+        return f"{value / GIB:,.2f} GiB" if value >= 1 << 24 else f"{value / 1024:,.1f} KiB"
+    if isinstance(value, float):
+        return f"{value:,.2f}" if value >= 1 else f"{value:.2g}"
+    return f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def plan(input: Path | None = None, output: Path | None = None, **fields: Any) -> Forecast:
+    """Takes the arguments of `run`, and `gpu`, `cluster_gpus`, `tokens_per_second` and `like`. Writes nothing."""
+    fields = {name: value for name, value in {"input": input, **fields}.items() if value is not None}
+    given = {name: fields.pop(name) for name in Assumptions.model_fields if name in fields}
+    assumed = validated(Assumptions, given | ({"like": os.fspath(given["like"])} if "like" in given else {}))
+    job = load_job(fields | {"output": "unused"}, also_known=Assumptions.model_fields)
+    with messages(job.verbose):
+        return _forecast(job, assumed)
+
+
+def _forecast(job: Job, assumed: Assumptions) -> Forecast:
+    recipe, gpu_bytes = make_recipe(job), _gpu_bytes(assumed.gpu)
+    settings = recipe.engine_kwargs
+    source = scan(find_files(job.input), recipe.preparer.wanted_columns)
+    recipe.preparer.check_columns(source.schema.names)
+    model = None if job.endpoint else models.resolve(job.model, recipe.revision)
+    context = prompts = None
+    if model:
+        context = settings.get("max_model_len") or model.context or 2048
+        prompts = tokens.load_prompts(model, context, bool(settings.get("trust_remote_code")))
+    counted = tokens.count(source, recipe.preparer, prompts)
+    scale = source.rows / counted.rows
+    tensor, pipeline = (settings.get(f"{kind}_parallel_size", 1) for kind in ("tensor", "pipeline"))
+    forecast = Forecast(
+        rows=source.rows,
+        prompts=counted.examples,
+        prompt_tokens=round(counted.prompt_tokens * scale),
+        longest_prompt_tokens=counted.longest_prompt,
+        completion_tokens=round(counted.most_completion_tokens * scale),
+        rows_too_long=round(counted.too_long * scale) if prompts else None,
+        rows_failing=round(counted.errors.total() * scale),
+        commonest_error=next((text for text, _ in counted.errors.most_common(1)), None),
+        context=context,
+        replicas=job.concurrency,
+        gpus_per_replica=tensor * pipeline if model else 0,
+        estimates=["completion_tokens", "seconds", "seconds_per_1000_rows", "cost", "cost_per_1000_rows"],
+    )
+    if scale > 1 or not prompts:
+        forecast.estimates += ["prompt_tokens", "longest_prompt_tokens", "rows_too_long"]
+        forecast.estimates += ["rows_failing"] if scale > 1 else []
+        how = "" if prompts else ", at 4 characters for a token"
+        forecast.notes.append(f"Tokens were counted in {counted.rows:,} rows{how}.")
+    if forecast.commonest_error:
+        forecast.notes.append(f"The commonest reason for a failing row: {forecast.commonest_error}")
+    if model:
+        _add_hardware(forecast, model, settings, gpu_bytes, assumed.cluster_gpus)
+    _add_time(forecast, job, assumed)
+    return forecast
+
+
+def _gpu_bytes(gpu: str | None) -> int | None:
+    if gpu is None:
+        return None
+    try:
+        return int(GIB * (GPU_MEMORY.get(gpu.upper()) or float(gpu.upper().rstrip("GIB "))))
+    except (ValueError, OverflowError):
+        raise Refused(f"Unknown GPU '{gpu}'. Give its memory in GiB, or one of {', '.join(GPU_MEMORY)}.") from None
+
+
+def _add_hardware(
+    forecast: Forecast, model: models.Model, settings: dict[str, Any], gpu_bytes: int | None, present: int | None
+) -> None:
+    if present is None:
+        with cluster.connected(verbose=False):
+            present = cluster.gpu_count()
+    forecast.gpus_in_cluster, forecast.gpu_memory_bytes = present, gpu_bytes
+    on_gpu = bool(gpu_bytes or present or forecast.gpus_per_replica > 1)
+    if not on_gpu:
+        forecast.gpus_per_replica = 0
+        forecast.notes.append("This is sized for a CPU. Give --gpu to size it for a GPU.")
+    forecast.gpus_needed = forecast.replicas * forecast.gpus_per_replica
+    if forecast.gpus_needed > present:
+        forecast.notes.append(
+            f"The job asks for {forecast.gpus_needed} GPU(s), {forecast.replicas} replica(s) x "
+            f"{forecast.gpus_per_replica} each, and the cluster has {present}."
+        )
+    forecast.dtype = memory.dtype_of(model, settings, on_gpu)
+    needs = memory.footprint(model, forecast.dtype, settings.get("kv_cache_dtype", "auto"))
+    forecast.weight_bytes, forecast.kv_bytes_per_token = needs.weight_bytes, needs.kv_bytes_per_token
+    forecast.estimates += ["weight_bytes", "smallest_tensor_parallel_size"]
+    tensor, pipeline = (settings.get(f"{kind}_parallel_size", 1) for kind in ("tensor", "pipeline"))
+    if needs.heads % tensor:
+        forecast.notes.append(f"tensor_parallel_size {tensor} does not divide the {needs.heads} attention heads.")
+    if needs.weight_bytes is None:
+        forecast.notes.append("The model has no safetensors files, so the memory of its weights is not known.")
+    elif gpu_bytes:
+        usable = gpu_bytes * settings.get("gpu_memory_utilization", 0.9)
+        smallest = needs.smallest_tensor_parallel_size(usable, pipeline, forecast.context or 0)
+        forecast.smallest_tensor_parallel_size = smallest
+        if smallest is None or tensor < smallest:
+            remedy = f"tensor_parallel_size {smallest}" if smallest else "a larger GPU"
+            forecast.notes.append(f"The model and one full context will not fit. Use {remedy}, or lower max_model_len.")
+
+
+def _add_time(forecast: Forecast, job: Job, assumed: Assumptions) -> None:
+    speed = assumed.tokens_per_second
+    if assumed.like:
+        earlier = status(assumed.like)
+        answered = earlier.rows_done - earlier.rows_failed
+        if not (earlier.tokens_per_second and answered):
+            raise Refused(f"The run at {assumed.like} has no answers yet, so it shows no speed.")
+        speed = speed or earlier.tokens_per_second / earlier.attempts[-1]["job"]["concurrency"]
+        likely = round(earlier.completion_tokens / answered * forecast.rows)
+        forecast.completion_tokens = min(forecast.completion_tokens, likely)
+    else:
+        forecast.notes.append("Completion tokens assume that every answer is as long as it may be.")
+    if not speed:
+        forecast.notes.append("For time and cost, give --tokens-per-second or --like, and --gpu-hour-price.")
+        return
+    forecast.seconds = (forecast.prompt_tokens + forecast.completion_tokens) / (speed * forecast.replicas)
+    forecast.seconds_per_1000_rows = 1000 * forecast.seconds / forecast.rows
+    forecast.notes.append("Time and cost leave out the time to start.")
+    if job.gpu_hour_price is not None:
+        forecast.cost = job.gpu_hour_price * (forecast.gpus_needed or forecast.replicas) * forecast.seconds / 3600
+        forecast.cost_per_1000_rows = 1000 * forecast.cost / forecast.rows

@@ -1,0 +1,82 @@
+"""A job's prompts, rendered and counted: all of them, or a sample of a large input."""
+
+import importlib.util
+import itertools
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+
+from raybatch.engines.prompts import Prompts
+from raybatch.errors import Refused, RowError, describe
+from raybatch.inputs import source as inputs
+from raybatch.models import Model
+from raybatch.processor.prepare import Preparer
+from raybatch.records import Request
+
+SAMPLE_ROWS = 20_000
+_SAMPLE_PIECES = 40
+_CHARACTERS_PER_TOKEN = 4  # of English, for when there is no tokenizer
+
+
+@dataclass
+class TokenCount:
+    """Over the rows that were looked at."""
+
+    rows: int = 0
+    prompt_tokens: int = 0
+    longest_prompt: int = 0
+    most_completion_tokens: int = 0
+    too_long: int = 0
+    errors: Counter[str] = field(default_factory=Counter)
+    examples: list[str] = field(default_factory=list)
+
+
+def load_prompts(model: Model, context: int, trust_remote_code: bool) -> Prompts | None:
+    if importlib.util.find_spec("transformers") is None:
+        return None
+    from transformers import AutoTokenizer
+
+    try:
+        source = model.local_source(weights=False)
+        tokenizer = AutoTokenizer.from_pretrained(source, revision=model.commit, trust_remote_code=trust_remote_code)
+    except Exception as error:
+        raise Refused(f"Cannot load the tokenizer of {model.source}: {describe(error)}") from None
+    return Prompts(tokenizer, context, None)
+
+
+def count(source: inputs.Source, preparer: Preparer, prompts: Prompts | None) -> TokenCount:
+    pieces, share = source.pieces, min(1, SAMPLE_ROWS / source.rows)
+    if share < 1:
+        pieces = pieces[:: max(1, min(int(1 / share), len(pieces) // _SAMPLE_PIECES))]
+        share = min(1, SAMPLE_ROWS / sum(piece.rows for piece in pieces))
+    found = TokenCount()
+    for piece in pieces:
+        for item in itertools.islice(inputs.read(source.files[piece.file], piece), math.ceil(piece.rows * share)):
+            found.rows += 1
+            try:
+                if not preparer(item).request:
+                    raise RowError(item.error)
+                assert item.request
+                _add(found, item.request, prompts)
+            except RowError as error:
+                found.errors[str(error)] += 1
+    return found
+
+
+def _add(found: TokenCount, request: Request, prompts: Prompts | None) -> None:
+    limit = request.sampling.get("max_tokens", 0)
+    if prompts:
+        text, marked_up = prompts.render(request)
+        length = len(prompts.tokenize(text, marked_up))
+        limit = min(limit, prompts.context - length)
+    else:
+        text = request.prompt or "\n".join(f"{each['role']}: {each.get('content')}" for each in request.messages or ())
+        length = -(-len(text) // _CHARACTERS_PER_TOKEN)
+    if len(found.examples) < 3:
+        found.examples.append(text if len(text) <= 1000 else f"{text[:600]} [...] {text[-300:]}")
+    found.longest_prompt = max(found.longest_prompt, length)
+    if prompts and length >= prompts.context:
+        found.too_long += 1
+    else:
+        found.prompt_tokens += length
+        found.most_completion_tokens += limit * request.sampling.get("n", 1)

@@ -1,0 +1,130 @@
+"""Every use of a name that Ray or CodeFlare keeps private. tests/test_upstream.py fails when one of them moves."""
+
+import importlib
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any
+from unittest import mock
+
+_ENGINE_STAGE = "vLLMEngineStage"
+
+
+def vllm_stage(config: Any) -> tuple[type, dict[str, Any], dict[str, Any]]:
+    """Ray Data LLM's engine stage: its class, that class's arguments, and the options of its replicas."""
+    from ray.data.llm import build_processor
+
+    # The usage report would start a process, which imports vLLM while the job waits.
+    with mock.patch("ray.llm._internal.batch.processor.vllm_engine_proc.get_or_create_telemetry_agent"):
+        stage = build_processor(config).get_stage_by_name(_ENGINE_STAGE)
+    options = stage.get_dataset_map_batches_kwargs(batch_size=config.batch_size, data_column="data")
+    arguments = options.pop("fn_constructor_kwargs")
+    return stage.fn, arguments, options
+
+
+def vllm_parts(stage: Any) -> tuple[Any, int]:
+    """A started stage's vLLM engine, whose outputs hold what the stage drops, and its limit on requests."""
+    return stage.llm.engine, stage.max_pending_requests
+
+
+class Executor:
+    """Runs datasets in one thread, and lets another end their tasks and actors."""
+
+    _starting = threading.Lock()
+
+    def __init__(self) -> None:
+        self._running: Any = None
+        self._is_stopped = False
+
+    def blocks(self, dataset: Any) -> Iterator[Any]:
+        """References to the dataset's blocks."""
+        executor = dataset._create_executor()
+        execute = executor.execute
+
+        def start(*arguments: Any, **options: Any) -> Any:
+            with self._starting, _without_native_messages():
+                if self._is_stopped:
+                    raise InterruptedError
+                self._running = executor
+                return execute(*arguments, **options)
+
+        executor.execute = start
+        dataset._create_executor = lambda: executor
+        for bundle in dataset.iter_internal_ref_bundles():
+            yield from bundle.block_refs
+
+    def stop(self) -> None:
+        with self._starting:
+            self._is_stopped = True
+        if self._running:
+            self._running.shutdown(force=True)
+
+
+@contextmanager
+def _without_native_messages() -> Iterator[None]:
+    """Ray's core prints a needless error about each actor pool that Ray Data starts."""
+    saved = os.dup(2)
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+    try:
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
+
+
+@contextmanager
+def without_api_server() -> Iterator[None]:
+    """Keep ray.init from starting the dashboard's process.
+
+    With the dashboard and usage reports off, all it does is ask cloud metadata addresses where it runs.
+    """
+    from ray._private.node import Node
+
+    with mock.patch.object(Node, "start_api_server"):
+        yield
+
+
+def without_worker_errors() -> AbstractContextManager[Any]:
+    """Ray prints a paragraph for each lost worker, whatever log_to_driver says."""
+    return mock.patch("ray._private.worker.print_to_stdstream", lambda *arguments, **options: None)
+
+
+def head_has_autoscaler() -> bool:
+    """Run this on the head node. Ray has no call that says whether a cluster can grow.
+
+    A fixed cluster's monitor has no autoscaling config. KubeRay's autoscaler is a sidecar, and leaves no monitor here.
+    """
+    import psutil
+    import ray
+
+    port = ray.get_runtime_context().gcs_address.rpartition(":")[2]
+    for process in psutil.process_iter(["cmdline"]):
+        words = process.info["cmdline"] or []
+        is_monitor = any("/autoscaler/" in word and word.endswith("monitor.py") for word in words)
+        if is_monitor and any(word.startswith("--gcs-address=") and word.endswith(f":{port}") for word in words):
+            return any(word.startswith("--autoscaling-config") for word in words)
+    return True
+
+
+HEAD_NODE_RESOURCE = "node:__internal_head__"
+
+
+def codeflare() -> Any:
+    """The package, imported without its change to the whole program's logging."""
+    with mock.patch("logging.basicConfig"):
+        return importlib.import_module("codeflare_sdk")
+
+
+def route_requests(job_client: Any, send: Callable[[Callable[..., Any]], Any]) -> None:
+    """Pass each HTTP request of a RayJobClient, as a call that takes the options of requests, through `send`."""
+    own = job_client.rayJobClient._do_request
+    job_client.rayJobClient._do_request = lambda *arguments, **options: send(partial(own, *arguments, **options))
+
+
+def rayjob_manifest(**arguments: Any) -> dict[str, Any]:
+    """What CodeFlare's RayJob would submit. It loads a kubeconfig even when it is given a client."""
+    with mock.patch("kubernetes.config.load_kube_config"):
+        return dict(codeflare().RayJob(**arguments)._build_rayjob_cr())

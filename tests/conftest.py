@@ -1,0 +1,81 @@
+import importlib.util
+import itertools
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.environment import stay_local
+
+stay_local()
+
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+HAS_VLLM = importlib.util.find_spec("vllm") is not None
+
+
+def pytest_ignore_collect(collection_path):
+    """The environment with vLLM lacks what the other tests import."""
+    if HAS_VLLM and collection_path.match("test_*.py"):
+        return "mark.vllm" not in collection_path.read_text() or None
+
+
+def pytest_collection_modifyitems(config, items):
+    """Each environment runs its own tests, so that none is skipped unseen."""
+    others = [item for item in items if bool(item.get_closest_marker("vllm")) != HAS_VLLM]
+    config.hook.pytest_deselected(items=others)
+    items[:] = [item for item in items if item not in others]
+
+
+@pytest.fixture(scope="module")
+def local_ray():
+    """One Ray with two CPUs for a module's tests, which would otherwise each start their own."""
+    import ray
+
+    from raybatch import upstream
+
+    with upstream.without_api_server():
+        ray.init(num_cpus=2, log_to_driver=False)
+    yield
+    ray.shutdown()
+
+
+@pytest.fixture
+def server():
+    from tests.support.openai_server import EchoServer
+
+    echo = EchoServer()
+    yield echo
+    echo.close()
+
+
+@pytest.fixture
+def run(local_ray, server, tmp_path):
+    """raybatch.run on the echo server. Returns the output's rows."""
+    import raybatch
+    from tests.support.helpers import read_rows
+
+    def run(source, output="out.jsonl", **fields):
+        raybatch.run(source, tmp_path / output, **{"model": "echo", "endpoint": server.url} | fields)
+        return read_rows(tmp_path / output)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    from tests.support.s3_server import S3Server
+
+    started = S3Server(tmp_path_factory.mktemp("s3"))
+    yield started
+    started.close()
+
+
+_prefixes = itertools.count()
+
+
+@pytest.fixture
+def s3(s3_server, monkeypatch):
+    """A fresh prefix on the S3 server, which the environment points to."""
+    for name, value in s3_server.environment.items():
+        monkeypatch.setenv(name, value)
+    return f"s3://data/test-{next(_prefixes)}"

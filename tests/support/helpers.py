@@ -1,0 +1,127 @@
+import contextlib
+import json
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pyarrow.parquet as pq
+from huggingface_hub import snapshot_download
+
+import raybatch
+
+ROOT = Path(__file__).parents[2]
+SERVERS = ROOT / ".tools/servers/bin"
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BASE_MODEL = "distilbert/distilgpt2"
+
+
+def write_jsonl(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def numbered(path, count):
+    return write_jsonl(path, ({"id": index, "text": f"row {index}"} for index in range(count)))
+
+
+def read_rows(path):
+    """An output as a user would read it, without raybatch."""
+    path = Path(path)
+    lines = [path] if path.suffix == ".jsonl" else sorted(path.glob("*.jsonl"))
+    if lines:
+        return [json.loads(line) for file in lines for line in file.read_bytes().splitlines()]
+    return pq.read_table(path).to_pylist()
+
+
+def by_id(rows):
+    found = {row["id"]: row for row in rows}
+    assert len(found) == len(rows), "a row is doubled"
+    return found
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"waited {seconds} s in vain"
+        time.sleep(0.1)
+    return value
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def rows_done(output):
+    try:
+        return raybatch.status(output).rows_done
+    except raybatch.Refused:
+        return 0
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "raybatch", *map(str, arguments)]
+
+
+def cli(*arguments, **options):
+    return subprocess.run(command(*arguments), capture_output=True, text=True, timeout=800, **options)
+
+
+@contextlib.contextmanager
+def started(words, **options):
+    """A process that is ended, with all that it started, when the block ends."""
+    process = psutil.Popen(list(map(str, words)), **options)
+    try:
+        yield process
+    finally:
+        kill_tree(process)
+
+
+def kill_tree(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for each in [process, *process.children(recursive=True)]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                each.kill()
+    process.wait()
+
+
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def wait_until_gone(processes, seconds):
+    """Ray's agents hold no work and no GPU, and take minutes to notice that their node is gone."""
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if "".join(process.cmdline()[:1]).startswith(("ray::DashboardAgent", "ray::RuntimeEnvAgent")):
+                process.kill()
+    wait_for(lambda: not any(map(is_alive, processes)), seconds)
+
+
+def replicas_under(process):
+    """The engine actors among a process's descendants."""
+    found = []
+    for child in process.children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if "".join(child.cmdline()[:1]).startswith("ray::MapWorker"):
+                found.append(child)
+    return found
+
+
+def copy_model(name, fs, url):
+    folder = snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*")
+    for file in Path(folder).iterdir():
+        fs.put_file(str(file), f"{url}/{file.name}")
+    return url

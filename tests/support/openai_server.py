@@ -1,0 +1,74 @@
+"""A stand-in for an OpenAI-compatible server, for injecting faults. It echoes the last message."""
+
+import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+def text_of(body):
+    return body["prompt"] if "prompt" in body else body["messages"][-1]["content"]
+
+
+class EchoServer(ThreadingHTTPServer):
+    daemon_threads = True
+    request_queue_size = 512
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}/v1"
+        self.bodies, self.headers = [], []
+        self.fault = lambda body: None  # may sleep, or return (status, headers, message)
+        self.answer = lambda body: f"echo: {text_of(body)}"
+        self.open_requests = self.most_open_requests = 0
+        self.lock = threading.Lock()
+        threading.Thread(target=self.serve_forever, kwargs={"poll_interval": 0.05}, daemon=True).start()
+
+    def handle_error(self, request, client_address):
+        pass  # clients get killed on purpose
+
+    @property
+    def texts(self):
+        return [text_of(body) for body in self.bodies]
+
+    def delay(self, seconds):
+        self.fault = lambda body: time.sleep(seconds)
+
+    def close(self):
+        self.shutdown()
+        self.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_POST(self):
+        server = self.server
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        with server.lock:
+            server.bodies.append(body)
+            server.headers.append(dict(self.headers))
+            server.open_requests += 1
+            server.most_open_requests = max(server.most_open_requests, server.open_requests)
+        fault = server.fault(body)
+        with server.lock:
+            server.open_requests -= 1
+        if fault:
+            status, headers, message = fault
+            return self._reply(status, headers, {"error": {"message": message}})
+        text = server.answer(body)
+        answer = {"message": {"role": "assistant", "content": text}} if "messages" in body else {"text": text}
+        choices = [answer | {"index": index, "finish_reason": "stop"} for index in range(body.get("n", 1))]
+        self._reply(200, {}, {"choices": choices, "usage": {"prompt_tokens": 3, "completion_tokens": 2}})
+
+    def _reply(self, status, headers, content):
+        data = json.dumps(content).encode()
+        self.send_response(status)
+        for name, value in (headers | {"Content-Type": "application/json", "Content-Length": len(data)}).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(data)
+
+    def log_message(self, *arguments):
+        pass

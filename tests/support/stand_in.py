@@ -1,0 +1,79 @@
+"""An engine without a model, for faults and for scale. As a program, it is `raybatch` on that engine.
+
+STAND_IN holds its options as JSON.
+"""
+
+import asyncio
+import json
+import os
+import random
+import sys
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import ray.cloudpickle
+
+from raybatch.cli import main
+from raybatch.cluster import Demand
+from raybatch.engines.contract import EngineSpec
+from raybatch.records import Answer, Result
+
+ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
+
+
+class StandIn:
+    """Answers with the prompt, the process id and a random tag, so that no two computations give the same text."""
+
+    def __init__(self, capacity=32, seconds=0, slow=None, journal=None, fail_at=None, how="raise"):
+        self.capacity, self._seconds, self._slow = capacity, seconds, slow or {}
+        self._fail_at, self._how, self._count = fail_at, how, 0
+        self._journal = journal and Path(journal).open("a", buffering=1)  # noqa: SIM115
+        self._note("start")
+        self._fail_if_due()
+
+    def _note(self, line):
+        if self._journal:
+            self._journal.write(f"{line}\n")
+
+    def _fail_if_due(self):
+        if self._fail_at is not None and self._count >= self._fail_at:
+            if self._how == "exit":
+                os._exit(1)
+            raise RuntimeError("CUDA error: device-side assert triggered")
+
+    async def generate(self, request):
+        text = request.messages[-1]["content"]
+        if seconds := self._slow.get(text, self._seconds):
+            await asyncio.sleep(seconds)
+        self._fail_if_due()
+        self._count += 1
+        self._note(text)
+        return Result([Answer(f"{text}|{os.getpid()}|{random.getrandbits(32)}", "stop")], 3, 2)
+
+    async def close(self):
+        pass
+
+
+def standing_in(module="raybatch.runner.run", /, **options):
+    """A context in which jobs run on the stand-in. They name an endpoint, so that no model is looked up."""
+
+    def choose(settings, *_):
+        if __name__ == "__main__":
+            ray.init(ignore_reinit_error=True)  # as Ray Data LLM does, which replaces the handler of SIGTERM
+        return EngineSpec("stand-in", partial(StandIn, **options), Demand(settings.replicas, 0), {"num_cpus": 0})
+
+    return mock.patch(f"{module}.choose", choose)
+
+
+JOB = {"model": "stand-in", "endpoint": "http://127.0.0.1:9/v1"}
+
+
+def stand_in_command(*arguments):
+    flags = [word for name, value in JOB.items() for word in (f"--{name}", value)]
+    return [sys.executable, __file__, "run", *map(str, arguments), *flags]
+
+
+if __name__ == "__main__":
+    with standing_in(**json.loads(os.environ.get("STAND_IN", "{}"))):
+        sys.exit(main())

@@ -1,0 +1,106 @@
+"""A Ray of several nodes with logical GPUs, on this machine."""
+
+import dataclasses
+import os
+import signal
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+import ray
+from ray.cluster_utils import Cluster
+
+import raybatch
+from raybatch import cluster, models
+from raybatch.engines import vllm
+from raybatch.engines.contract import Settings
+from raybatch.records import Answer, Result
+from tests.support.helpers import BASE_MODEL, by_id, numbered, read_rows, rows_done, wait_for
+from tests.support.stand_in import JOB, StandIn, standing_in
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="class")
+def nodes():
+    """A head that runs no work, as on KubeRay, and two workers with three GPUs each."""
+    started = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, "include_dashboard": False})
+    for _ in range(2):
+        started.add_node(num_cpus=2, num_gpus=3)
+    ray.init(address=started.address, log_to_driver=False)
+    yield started
+    ray.shutdown()
+    started.shutdown()
+
+
+def placed(replicas, **engine_kwargs):
+    return vllm.place(Settings(models.resolve(BASE_MODEL), replicas, engine_kwargs=engine_kwargs), on_cpu=False)
+
+
+class TestFixedSize:
+    def test_n_replicas_at_tensor_parallel_t_reserve_n_times_t_gpus_each_on_one_node(
+        self, nodes, tmp_path, monkeypatch
+    ):
+        class Reporter(StandIn):
+            """Takes vLLM's place in the replicas that Ray Data LLM has laid out."""
+
+            async def generate(self, request):
+                await super().generate(request)
+                context = ray.get_runtime_context()
+                gpus = context.get_accelerator_ids()["GPU"]
+                return Result([Answer(f"{context.get_node_id()} {len(gpus)} {os.getpid()}", "stop")], 1, 1)
+
+        spec = dataclasses.replace(placed(2, tensor_parallel_size=2), start=partial(Reporter, 1, seconds=0.5))
+        monkeypatch.setattr("raybatch.runner.run.choose", lambda *_: spec)
+        with ThreadPoolExecutor() as pool:
+            job = pool.submit(raybatch.run, numbered(tmp_path / "in.jsonl", 32), tmp_path / "out", **JOB)
+            wait_for(lambda: ray.available_resources().get("GPU") == 6 - 2 * 2, 60)
+            job.result()
+        replicas = [text.split() for text in {row["response"] for row in read_rows(tmp_path / "out")}]
+        assert [gpus for _, gpus, _ in replicas] == ["2", "2"] and len({node for node, _, _ in replicas}) == 2
+        wait_for(lambda: ray.available_resources().get("GPU") == 6, 30)
+
+    @pytest.mark.parametrize(("extra", "strategy"), [("distributed_executor_backend", "STRICT_PACK"), (None, "PACK")])
+    def test_with_rays_executor_only_a_pipeline_may_span_nodes(self, nodes, extra, strategy):
+        spec = placed(1, tensor_parallel_size=2, **{extra: "ray"} if extra else {"pipeline_parallel_size": 2})
+        group = spec.actor_options["ray_remote_args_fn"]()["scheduling_strategy"].placement_group
+        assert group.wait(30)
+        table = ray.util.placement_group_table(group)
+        ray.util.remove_placement_group(group)
+        assert (table["strategy"], len(table["bundles"])) == (strategy, spec.demand.gpus_each)
+        assert len(Counter(table["bundles_to_node_id"].values())) == (1 if extra else 2)
+
+    @pytest.mark.parametrize(
+        ("replicas", "size", "message"),
+        [(4, 4, r"needs 16 GPU\(s\), 4 replica\(s\) x 4 each, and the cluster has 6"), (3, 2, "at most 3 on a node")],
+    )
+    def test_more_than_the_cluster_has_is_refused_at_once(self, nodes, replicas, size, message):
+        with pytest.raises(raybatch.Refused, match=message):
+            cluster.check_room(placed(replicas, tensor_parallel_size=size).demand)
+
+    def test_a_lost_worker_and_a_lost_node_need_no_rerun_and_repeat_little(self, nodes, tmp_path):
+        output, journal = tmp_path / "out", tmp_path / "journal"
+        with standing_in(seconds=0.1, capacity=2, journal=journal), ThreadPoolExecutor() as pool:
+            source = numbered(tmp_path / "in.jsonl", 600)
+            job = pool.submit(raybatch.run, source, output, concurrency=3, part_rows=20, **JOB)
+            wait_for(lambda: rows_done(output) >= 60)
+            os.kill(int(read_rows(output)[0]["response"].split("|")[1]), signal.SIGKILL)
+            wait_for(lambda: rows_done(output) >= 200)
+            nodes.remove_node(next(iter(nodes.worker_nodes)), allow_graceful=False)
+            assert len(job.result().attempts) == 1
+        assert sorted(by_id(read_rows(output))) == list(range(600))
+        lines = journal.read_text().splitlines()
+        assert lines.count("start") > 3 and len(lines) < 660
+
+
+def test_on_a_cluster_that_can_grow_the_job_says_what_it_waits_for(caplog):
+    # As on KubeRay, whose autoscaler runs in a container of its own.
+    head = Cluster(initialize_head=True, head_node_args={"include_dashboard": False, "no_monitor": True})
+    ray.init(address=head.address, log_to_driver=False)
+    try:
+        cluster.check_room(cluster.Demand(2, 2))
+    finally:
+        ray.shutdown()
+        head.shutdown()
+    assert "needs 4 GPU(s)" in caplog.text and "Waiting for the autoscaler" in caplog.text

@@ -1,0 +1,132 @@
+"""One suite for all three engines, each on the same real model. One job answers every case."""
+
+import contextlib
+import os
+import subprocess
+import sys
+
+import pytest
+from transformers import AutoTokenizer
+
+from tests.support.helpers import CHAT_MODEL, by_id, cli, free_port, is_listening, read_rows, started, wait_for
+from tests.support.helpers import write_jsonl as write
+
+pytestmark = pytest.mark.slow
+
+CONTEXT = 256
+QUESTION = "What is the capital of France?"
+COUNT = "Count from 1 to 100, with commas."
+
+
+def case(content=QUESTION, **sampling):
+    return {"messages": [{"role": "user", "content": content}], "sampling_params": sampling}
+
+
+CASES = {
+    "plain": case(),
+    "parts": case([{"type": "text", "text": QUESTION}]),
+    "raw": {"raw": "The capital of France is", "sampling_params": {"max_tokens": 3}},
+    "cut off": case(COUNT, max_tokens=5),
+    "other spelling": case(COUNT, max_completion_tokens=5),
+    "longer than 16": case(COUNT),
+    "stop string": case(stop=" is"),
+    "stop list": case(stop=["nowhere", "Fran"]),
+    "two answers": case(COUNT, n=2, temperature=1.5, seed=1, max_tokens=8, logprobs=1),
+    "logprobs": case(logprobs=2, max_tokens=3),
+    "seed a": case(COUNT, temperature=1.5, seed=7, max_tokens=8),
+    "seed b": case(COUNT, temperature=1.5, seed=7, max_tokens=8),
+    "seed c": case(COUNT, temperature=1.5, seed=8, max_tokens=8),
+    "top_k of one": case(temperature=2, top_k=1),
+    "min_tokens": case(min_tokens=12, max_tokens=12),
+    "too long": case("word " * CONTEXT),
+    "empty": case(""),
+    "bad setting": case(top_p=3),
+    "bad type": case(stop_token_ids="x"),
+}
+HOOKS = 'def preprocess(row):\n    return {"prompt": row["raw"]} if "raw" in row else {}\n'
+
+
+@contextlib.contextmanager
+def vllm_server(log):
+    port = free_port()
+    words = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", f"--model={CHAT_MODEL}", f"--port={port}"]
+    words += ["--host=127.0.0.1", "--max-num-batched-tokens=1024"]
+    words += ["--dtype=float32", "--enforce-eager", f"--max-model-len={CONTEXT}", "--generation-config=vllm"]
+    environment = os.environ | {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    environment["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    with log.open("w") as file, started(words, env=environment, stdout=file, stderr=subprocess.STDOUT) as process:
+        wait_for(lambda: is_listening(port) or process.poll() is not None, 600)
+        assert process.poll() is None, log.read_text()[-3000:]
+        yield ["--endpoint", f"http://127.0.0.1:{port}/v1"]
+
+
+@pytest.fixture(
+    scope="module",
+    params=["transformers", *(pytest.param(name, marks=pytest.mark.vllm) for name in ("vllm", "endpoint"))],
+)
+def rows(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    source = write(folder / "in.jsonl", ({"id": name} | row for name, row in CASES.items()))
+    (folder / "hooks.py").write_text(HOOKS)
+    local = contextlib.nullcontext(["--engine-kwargs", f'{{"max_model_len": {CONTEXT}}}'])
+    with vllm_server(folder / "log") if request.param == "endpoint" else local as options:
+        options += ["--model", CHAT_MODEL, "--hooks", folder / "hooks.py", "--temperature", 0, "--max-tokens", 24]
+        done = cli("run", source, "-o", folder / "out.parquet", *options)
+    assert done.returncode == 0, done.stderr
+    assert f"Engine: {request.param}, 1 replica(s), no GPU." in done.stderr
+    assert len([line for line in done.stderr.splitlines() if " rows" not in line]) <= 4, "a log has leaked"
+    return by_id(read_rows(folder / "out.parquet"))
+
+
+def results(row):
+    return [row[name] for name in ("response", "finish_reason", "prompt_tokens", "completion_tokens", "error")]
+
+
+def test_a_greedy_answer_with_its_counts(rows):
+    tokenizer = AutoTokenizer.from_pretrained(CHAT_MODEL)
+    prompt = tokenizer.apply_chat_template(CASES["plain"]["messages"], add_generation_prompt=True)["input_ids"]
+    text = "The capital of France is Paris."
+    assert results(rows["plain"]) == [text, "stop", len(prompt), len(tokenizer.encode(text)) + 1, None]
+    assert results(rows["parts"]) == results(rows["top_k of one"]) == results(rows["plain"])
+
+
+def test_raw_text_gets_no_template(rows):
+    assert rows["raw"]["prompt_tokens"] == 5 and rows["raw"]["response"].startswith(" Paris")
+
+
+def test_token_limits(rows):
+    assert (rows["cut off"]["finish_reason"], rows["cut off"]["completion_tokens"]) == ("length", 5)
+    assert results(rows["other spelling"]) == results(rows["cut off"])
+    assert (rows["longer than 16"]["completion_tokens"], rows["min_tokens"]["completion_tokens"]) == (24, 12)
+
+
+def test_a_stop_string_is_not_in_the_text(rows):
+    assert results(rows["stop string"])[:2] == ["The capital of France", "stop"]
+    assert results(rows["stop list"])[:2] == ["The capital of ", "stop"]
+
+
+def test_n_answers_come_back_in_full(rows):
+    row = rows["two answers"]
+    first, second = row["responses"]
+    assert first["text"] == row["response"] != second["text"]
+    assert len(first["logprobs"]) + len(second["logprobs"]) == row["completion_tokens"]
+
+
+def test_logprobs_come_back_in_full(rows):
+    steps = rows["logprobs"]["logprobs"]
+    assert [step["token"] for step in steps] == ["The", " capital", " of"]
+    for step in steps:
+        best, runner_up = step["top_logprobs"]
+        assert 0 > step["logprob"] == best["logprob"] > runner_up["logprob"]
+    assert rows["plain"]["logprobs"] is None
+
+
+def test_a_seed_decides_a_sampled_answer(rows):
+    assert rows["seed a"]["response"] == rows["seed b"]["response"] != rows["seed c"]["response"]
+
+
+def test_only_the_bad_rows_fail_and_each_names_its_cause(rows):
+    causes = {"too long": str(CONTEXT), "empty": "empty", "bad setting": "top_p", "bad type": "stop_token_ids"}
+    assert {name for name, row in rows.items() if row["error"]} == set(causes)
+    for name, cause in causes.items():
+        assert cause in rows[name]["error"] and results(rows[name])[:4] == [None] * 4

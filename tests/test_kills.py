@@ -1,0 +1,130 @@
+"""Real signals and real failures of storage, against the command line."""
+
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+import raybatch
+from raybatch import storage
+from tests.support.helpers import by_id, numbered, replicas_under, rows_done, started, wait_for, wait_until_gone
+from tests.support.s3_server import Relay
+from tests.support.stand_in import stand_in_command
+
+pytestmark = pytest.mark.slow
+ROWS = 400
+
+
+@pytest.fixture
+def job(tmp_path):
+    source = numbered(tmp_path / "in.jsonl", ROWS)
+
+    def job(output, *flags, seconds=0.1, wrapper=(), **environment):
+        options = json.dumps({"seconds": seconds, "capacity": 2, "journal": str(tmp_path / "journal")})
+        words = [*wrapper, *stand_in_command(source, "-o", output, "--format", "jsonl", *flags)]
+        environment = os.environ | {"STAND_IN": options} | environment
+        return started(words, env=environment, stderr=subprocess.PIPE, text=True, start_new_session=True)
+
+    return job
+
+
+def stored_rows(output):
+    fs, path = storage.locate(str(output))
+    return by_id([json.loads(line) for part in fs.glob(f"{path}/part-*") for line in fs.cat_file(part).splitlines()])
+
+
+def complete(job, output, *flags):
+    before = stored_rows(output)
+    with job(output, *flags, seconds=0) as driver:
+        assert driver.wait(120) == 0, driver.stderr.read()
+    after = stored_rows(output)
+    assert sorted(after) == list(range(ROWS)) and after | before == after
+    assert not any(row["error"] for row in after.values())
+    return before
+
+
+@pytest.mark.parametrize("store", ["disk", "s3"])
+def test_sigkill_at_seeded_moments(job, request, tmp_path, store):
+    output = request.getfixturevalue("s3") if store == "s3" else tmp_path / "out"
+    rng, kept = random.Random(store), {}
+    for victim in ("driver", "group", "replica"):
+        with job(output, "--part-rows", rng.randint(1, 9), "--concurrency", rng.randint(1, 2)) as driver:
+            wait_for(lambda kept=kept: rows_done(output) > len(kept) + 10)
+            time.sleep(rng.random())
+            if victim == "replica":
+                replicas_under(driver)[0].kill()
+                time.sleep(rng.random() * 2)
+            descendants = driver.children(recursive=True)
+            os.killpg(driver.pid, signal.SIGKILL) if victim == "group" else driver.kill()
+            wait_until_gone(descendants, 30)
+        now = stored_rows(output)
+        assert now | kept == now and len(now) < ROWS
+        assert raybatch.status(output).state == "interrupted"
+        kept = now
+    (tmp_path / "journal").unlink()
+    complete(job, output, "--concurrency", 3)
+    asked = [line for line in (tmp_path / "journal").read_text().splitlines() if line != "start"]
+    assert sorted(asked) == sorted(f"row {index}" for index in range(ROWS) if index not in kept)
+
+
+@pytest.mark.parametrize(
+    ("number", "whole_group"), [(signal.SIGTERM, False), (signal.SIGINT, True), (signal.SIGTERM, True)]
+)
+def test_a_pause_commits_what_is_finished_and_leaves_no_process(job, tmp_path, number, whole_group):
+    output, journal = tmp_path / "out", tmp_path / "journal"
+    with job(output) as driver:
+        wait_for(lambda: journal.exists() and journal.read_text().count("row") >= 40)
+        descendants = driver.children(recursive=True)
+        (os.killpg if whole_group else os.kill)(driver.pid, number)
+        assert driver.wait(30) == 128 + number
+        wait_until_gone(descendants, 10)
+        message = driver.stderr.read()
+    assert "Run the same command again" in message and "Traceback" not in message
+    assert raybatch.status(output).state == "paused"
+    assert len(complete(job, output)) >= 30
+
+
+def test_two_drivers_never_double_a_row(job, tmp_path):
+    output = tmp_path / "out"
+    with job(output, "--part-rows", 5) as first, job(output, "--part-rows", 7) as second:
+        statuses = [first.wait(200), second.wait(200)]
+        assert sorted(statuses) == [0, 1]
+        assert "Another driver" in (first if statuses[0] else second).stderr.read()
+    assert sorted(stored_rows(output)) == list(range(ROWS))
+
+
+FULL_DISK = """
+import errno, os, runpy, sys
+sync, calls = os.fsync, iter(range(60))
+def full(descriptor):
+    if next(calls, None) is None:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    sync(descriptor)
+os.fsync, sys.argv = full, sys.argv[2:]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def test_a_full_disk_is_a_clear_error_and_the_rerun_completes(job, tmp_path):
+    output = tmp_path / "out"
+    with job(output, "--part-rows", 5, seconds=0.01, wrapper=[sys.executable, "-c", FULL_DISK]) as driver:
+        assert driver.wait(120) == 1
+        message = driver.stderr.read()
+    assert "No space left on device" in message and "a rerun goes on" in message and "Traceback" not in message
+    assert 0 < len(complete(job, output)) < ROWS
+
+
+def test_an_s3_outage_is_a_clear_error_and_the_rerun_completes(job, s3, s3_server):
+    relay = Relay(s3_server.port)
+    with job(s3, "--part-rows", 5, AWS_ENDPOINT_URL=relay.url, AWS_MAX_ATTEMPTS="1") as driver:
+        wait_for(lambda: rows_done(s3) >= 10)
+        relay.is_cut = True
+        assert driver.wait(400) == 1
+        message = driver.stderr.read()
+    assert f"Cannot use the output {s3}" in message and "a rerun goes on" in message and "Traceback" not in message
+    assert 0 < len(complete(job, s3)) < ROWS

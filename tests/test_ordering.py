@@ -1,0 +1,114 @@
+"""Shared prefixes travel together and repeats are asked once, with no change to the output."""
+
+import itertools
+import random
+
+import pytest
+import ray
+from hypothesis import given
+from hypothesis import strategies as st
+
+import raybatch
+from raybatch.processor.ordering import Arranger
+from raybatch.records import Item, Request
+from tests.support.helpers import BASE_MODEL, by_id, read_rows, write_jsonl
+from tests.support.stand_in import JOB, standing_in
+
+SYSTEM = "Answer from the document alone, and say so when it does not tell. " * 5
+
+
+def questions(documents, each):
+    texts = [f"{document} {'lorem ipsum ' * 40}? {index}" for document in range(documents) for index in range(each)]
+    random.Random(0).shuffle(texts)
+    return texts
+
+
+def packed(texts, sampling=None, **options):
+    chats = ([{"role": "system", "content": SYSTEM}, {"role": "user", "content": text}] for text in texts)
+    items = [(Item(index, {}, request=Request(chat, sampling=sampling or {})), 1) for index, chat in enumerate(chats)]
+    return list(Arranger(**options).packets(items, len(items)))
+
+
+def visits(texts):
+    """How often the sequence turns to a document."""
+    return len(list(itertools.groupby(text.split()[0] for text in texts)))
+
+
+@pytest.mark.parametrize("each", [3, 20, 45])
+def test_a_document_after_a_common_system_prompt_stays_in_one_packet(each):
+    texts = questions(30, each)
+    packets = [[texts[item.position] for item in packet] for packet in packed(texts, replicas=4)]
+    assert sum(map(visits, packets)) == 30 and len(packets) >= 3
+
+
+def test_one_giant_group_is_spread_and_rows_that_share_nothing_keep_their_order():
+    assert max(map(len, packed(questions(1, 1000), replicas=8))) <= 1000 // 16
+    assert [item.position for packet in packed(questions(200, 1)) for item in packet] == list(range(200))
+
+
+@pytest.mark.parametrize(
+    ("sampling", "asked"), [({"temperature": 0}, 2), ({"seed": 0}, 2), ({}, 3), ({"temperature": 1, "seed": -1}, 3)]
+)
+def test_only_determined_requests_are_merged(sampling, asked):
+    assert sum(map(len, packed(["a", "b", "a"], sampling))) == asked
+
+
+@given(
+    st.lists(st.lists(st.sampled_from(["a" * 64, "b" * 100, "c"]), max_size=4).map("".join), max_size=60),
+    st.integers(1, 70),
+    st.integers(1, 9),
+    st.booleans(),
+)
+def test_every_row_is_in_one_packet_within_its_window(texts, window, size, by_prefix):
+    seen = []
+    for packet in packed(texts, {"temperature": 0}, window_rows=window, smallest=size, by_prefix=by_prefix):
+        assert packet and all(texts[twin.position] == texts[item.position] for item in packet for twin in item.twins)
+        seen += [each.position for item in packet for each in (item, *item.twins)]
+    assert sorted(seen) == list(range(len(texts)))
+    assert all(position // window == index // window for index, position in enumerate(seen))
+
+
+@pytest.mark.parametrize(
+    ("fields", "is_grouped"), [({}, True), ({"order": "input"}, False), ({"order": "global", "order_window": 5}, True)]
+)
+@pytest.mark.slow
+def test_an_endpoint_gets_each_document_in_one_go_and_the_output_is_in_input_order(
+    run, server, tmp_path, fields, is_grouped
+):
+    texts = questions(12, 10)
+    source = write_jsonl(tmp_path / "in.jsonl", ({"text": text} for text in texts))
+    rows = run(source, system=SYSTEM, batch_size=1, **fields)
+    assert [row["response"] for row in rows] == [f"echo: {text}" for text in texts]
+    # Packets of one row, and Ray may swap those that it sends at the same moment.
+    assert visits(server.texts) < 45 if is_grouped else visits(server.texts) > 90
+
+
+@pytest.mark.usefixtures("local_ray")
+@pytest.mark.parametrize(("ask_once", "asked"), [(True, 4), (False, 12)])
+def test_repeats_get_one_answer_and_their_own_row(tmp_path, ask_once, asked):
+    source = write_jsonl(tmp_path / "in.jsonl", ({"id": index, "text": f"q{index % 4}"} for index in range(12)))
+    with standing_in():
+        done = raybatch.run(source, tmp_path / "out", temperature=0, seed=1, ask_once=ask_once, **JOB)
+    rows = by_id(read_rows(tmp_path / "out"))
+    assert all(row["response"].startswith(f"q{index % 4}|") for index, row in rows.items())
+    assert len({row["response"] for row in rows.values()}) == asked
+    assert (done.rows_done, done.rows_merged, done.prompt_tokens - done.cached_tokens) == (12, 12 - asked, 3 * asked)
+
+
+@pytest.mark.usefixtures("local_ray")
+@pytest.mark.parametrize("order", ["window", "global"])
+@pytest.mark.slow
+def test_the_processor_groups_and_merges_across_blocks(tmp_path, order):
+    texts, journal = questions(6, 5) * 2, tmp_path / "journal"
+    config = raybatch.vLLMEngineProcessorConfig(model_source=BASE_MODEL, batch_size=8)
+    with standing_in("raybatch.processor.build", journal=journal):
+        processor = raybatch.build_llm_processor(
+            config, lambda row: {"sampling_params": {"temperature": 0}}, order=order
+        )
+    given = ray.data.from_items(
+        [{"id": index, "text": text} for index, text in enumerate(texts)], override_num_blocks=4
+    )
+    rows = by_id(processor(given).take_all())
+    assert [rows[index]["response"].split("|")[0] for index in range(60)] == texts
+    asked = journal.read_text().splitlines()[1:]
+    assert (len(asked), visits(asked)) == (30, 6)

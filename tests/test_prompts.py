@@ -1,0 +1,58 @@
+"""The token ids that vLLM and the embedded engine both get."""
+
+import pytest
+from tokenizers.processors import TemplateProcessing
+from transformers import AutoTokenizer
+
+from raybatch.engines.prompts import Prompts
+from raybatch.errors import RowError
+from raybatch.records import Request
+from tests.support.helpers import BASE_MODEL
+
+HELLO = [{"role": "user", "content": "Hello"}]
+TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}"
+    "{% if message.role == 'system' %}{{ raise_exception('System role not supported') }}{% endif %}"
+    "{{ message.content }}{% endfor %}{% if enable_thinking is false %}<no thinking>{% endif %}"
+)
+
+
+@pytest.fixture
+def prompts():
+    """A real tokenizer that adds a start token, as Llama's and Gemma's do, with a template like theirs."""
+    tokenizer = AutoTokenizer.from_pretrained(BASE_MODEL)
+    start = (tokenizer.bos_token, tokenizer.bos_token_id)
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(f"{start[0]} $A", special_tokens=[start])
+    tokenizer.chat_template = TEMPLATE
+    return Prompts(tokenizer, 20, None)
+
+
+def test_the_start_token_comes_once(prompts):
+    own = prompts.tokenizer.apply_chat_template(HELLO, add_generation_prompt=True)["input_ids"]
+    assert prompts.encode(Request(HELLO)) == own == prompts.encode(Request(prompt="Hello"))
+    assert own.count(prompts.tokenizer.bos_token_id) == 1
+
+
+def test_a_template_switch_shows_in_the_prompt(prompts):
+    assert prompts.render(Request(HELLO, template_kwargs={"enable_thinking": False}))[0].endswith("<no thinking>")
+    assert prompts.render(Request(HELLO))[0].endswith("Hello")
+
+
+def test_a_model_without_a_template_gets_the_raw_text(prompts):
+    prompts.tokenizer.chat_template = None
+    assert prompts.render(Request(HELLO)) == ("Hello", False)
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        (Request([{"role": "system", "content": "x"}]), "chat template rejected.*System role not supported"),
+        (Request([{"role": "user", "content": [{"type": "image_url"}]}]), "image_url"),
+        (Request(prompt="word " * 20), "too long"),
+        (Request(prompt="x" * 2_000_000), "2,000,000 characters"),
+        (Request(prompt="\ud800"), "tokenizer rejected"),
+    ],
+)
+def test_a_prompt_that_cannot_be_used_is_the_rows_error(prompts, given, cause):
+    with pytest.raises(RowError, match=cause):
+        prompts.encode(given)

@@ -1,0 +1,271 @@
+"""The real RayJobClient, over TLS and with a token, against a real Ray head that has no raybatch."""
+
+import json
+import shutil
+import subprocess
+import sys
+import threading
+import zipfile
+
+import nbclient
+import nbformat
+import pytest
+import requests
+
+import raybatch
+from raybatch import cli, submit
+from tests.support.helpers import BASE_MODEL, ROOT, by_id, numbered, read_rows, rows_done, wait_for
+from tests.support.ray_head import TOKEN, Head, Proxy
+
+pytestmark = pytest.mark.slow
+S3_VARIABLES = ["AWS_ENDPOINT_URL", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"]
+
+
+@pytest.fixture(scope="module")
+def head():
+    started = Head()
+    yield started
+    started.close()
+
+
+@pytest.fixture
+def proxy(head, tmp_path_factory, tmp_path, monkeypatch):
+    """Which the environment points to, with an empty working folder."""
+    folder = tmp_path_factory.mktemp("proxy")
+    started = Proxy(head.port, folder)
+    variables = {"RAYBATCH_ADDRESS": started.url, "RAYBATCH_TOKEN": TOKEN, "RAYBATCH_CA_CERT": started.ca_cert}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr("raybatch.remote.dashboard.cache_folder", lambda: folder)
+    monkeypatch.setattr("raybatch.remote.handle.POLL_SECONDS", 0.5)
+    monkeypatch.chdir(tmp_path)
+    yield started
+    started.close()
+
+
+@pytest.fixture
+def client(proxy):
+    return raybatch.Client()
+
+
+def script(folder, text):
+    (folder / "script.py").write_text(text)
+    return str(folder / "script.py")
+
+
+def ray_jobs(head, job_id):
+    listed = requests.get(f"http://127.0.0.1:{head.port}/api/jobs/").json()
+    return [job for job in listed if (job["submission_id"] or "").startswith(job_id)]
+
+
+def test_a_real_model_is_paused_resumed_and_completed_and_overwrites_once(client, head, s3, tmp_path, capsys):
+    assert subprocess.run([head.python, "-c", "import raybatch"], env=head.environment, capture_output=True).returncode
+    job = client.submit(
+        numbered(tmp_path / "in.jsonl", 24),
+        output=f"{s3}/out.parquet",
+        model=BASE_MODEL,
+        postprocess=lambda row: {"id": row["id"], "tokens": row["completion_tokens"]},
+        sampling_params={"min_tokens": 8, "max_tokens": 8},
+        batch_size=1,
+        part_rows=1,
+        overwrite=True,
+        env=S3_VARIABLES,
+    )
+    wait_for(lambda: rows_done(f"{s3}/out.parquet") or job.status().state == "failed")
+    paused = job.pause()
+    assert paused.state == raybatch.status(f"{s3}/out.parquet").state == "paused", job.logs()
+    assert 0 < paused.rows_done < paused.rows_total == 24
+    with pytest.raises(raybatch.Refused, match="paused, not finished"):
+        job.results()
+    assert job.results(partial=True).num_rows == paused.rows_done
+
+    again = raybatch.Client().job(job.id)
+    assert again.resume().wait(300).rows_done == 24
+    assert again.results().to_pandas()[["id", "tokens"]].values.tolist() == [[index, 8] for index in range(24)]
+    attempts = raybatch.status(f"{s3}/out.parquet").attempts
+    assert [attempt["rows_done"] for attempt in attempts] == [paused.rows_done, 24 - paused.rows_done]
+
+    capsys.readouterr()
+    assert cli.main(["jobs", "list"]) == cli.main(["jobs", "logs", job.id]) == 0
+    printed = capsys.readouterr().out
+    assert f"{job.id} (in.jsonl): finished, 24 of 24 rows" in printed and "Paused at" in printed
+    assert cli.main(["jobs", "results", job.id, "-o", "got.jsonl"]) == cli.main(["jobs", "delete", job.id]) == 0
+    assert len(read_rows(tmp_path / "got.jsonl")) == rows_done(f"{s3}/out.parquet") == 24
+    assert not ray_jobs(head, job.id) and cli.main(["jobs", "status", job.id]) == 2
+
+
+def test_a_job_file_with_a_git_ignored_helper_survives_a_killed_driver(client, head, server, tmp_path, capsys):
+    numbered(tmp_path / "in.jsonl", 30)
+    (tmp_path / ".gitignore").write_text("helper.py\n")
+    (tmp_path / "helper.py").write_text("shout = str.upper\n")
+    (tmp_path / "hooks.py").write_text("import helper\npreprocess = lambda row: {'text': helper.shout(row['text'])}\n")
+    fields = {"input": "in.jsonl", "output": "out", "hooks": "hooks.py", "model": "echo", "endpoint": server.url}
+    (tmp_path / "job.yaml").write_text(json.dumps(fields))
+    go_on = threading.Event()
+    server.fault = lambda body: go_on.wait(200) and None if len(server.bodies) > 10 else None
+    job = client.submit("job.yaml", part_rows=1, batch_size=1, format="jsonl")
+    assert "stranded on a pod" in capsys.readouterr().err
+    wait_for(lambda: rows_done(tmp_path / "out") == 10)
+    with pytest.raises(TimeoutError):
+        job.wait(1)
+    committed = server.texts[:10]
+    head.drivers()[0].kill()
+    go_on.set()
+    assert job.wait(200).resubmissions == 1 and all(server.texts.count(text) == 1 for text in committed)
+    rows = by_id(job.results().to_pylist())
+    assert [rows[index]["response"] for index in range(30)] == [f"echo: ROW {index}" for index in range(30)]
+
+
+SCRIPT = """
+import json, os, sys, pathlib, ray, extra
+ray.init()
+secrets = {name: os.environ.get(name) for name in ("HF_TOKEN", "AWS_SECRET_ACCESS_KEY")}
+facts = [sys.argv[1:], secrets, pathlib.Path("model.pt").read_text(), extra.NAME, ray.available_resources()["CPU"]]
+pathlib.Path(os.environ["RAYBATCH_OUTPUT"], "facts.json").write_text(json.dumps(facts))
+"""
+
+
+def test_a_script_gets_its_arguments_files_requirements_and_only_named_variables(proxy, tmp_path, monkeypatch, capfd):
+    wheel = tmp_path / "extra-1-py3-none-any.whl"
+    with zipfile.ZipFile(wheel, "w") as file:
+        file.writestr("extra.py", "NAME = 'installed'")
+        file.writestr("extra-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: extra\nVersion: 1\n")
+        file.writestr("extra-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        file.writestr("extra-1.dist-info/RECORD", "")
+    (tmp_path / "model.pt").write_text("weights")
+    monkeypatch.setenv("HF_TOKEN", "named")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "not named")
+    own = ["--size", "a b; $(touch x) 'c'"]
+    flags = ["--include", "*.pt", "--env", "HF_TOKEN", "--requirements", str(wheel), "--cpus", "1", "--memory", "100Mi"]
+    assert submit.main([script(tmp_path, SCRIPT), *flags, "-o", str(tmp_path / "out"), "--wait", "--", *own]) == 0
+    assert cli.main(["jobs", "results", capfd.readouterr().out.strip(), "facts.json"]) == 0
+    secrets = {"HF_TOKEN": "named", "AWS_SECRET_ACCESS_KEY": None}
+    assert json.loads(capfd.readouterr().out) == [own, secrets, "weights", "installed", 1]
+
+
+def test_when_the_logs_stop_and_the_job_then_fails_the_command_fails_with_the_remote_error(proxy, tmp_path, capsys):
+    proxy.fault = lambda method, path, forward: (500, "text/plain", b"gone") if path.endswith("/logs") else None
+    path = script(tmp_path, "import time\ntime.sleep(2)\nraise ValueError('no such customer')")
+    assert submit.main([path, "--wait"]) == 1
+    assert "ValueError: no such customer" in capsys.readouterr().err
+
+
+def test_a_handle_on_the_command_line(proxy, tmp_path, capsys):
+    def jobs(action, *flags, status=0):
+        assert cli.main(["jobs", action, job_id, *flags]) == status
+        return capsys.readouterr().out
+
+    text = f"import os, time\nwhile not os.path.exists('{tmp_path}/go'):\n    time.sleep(0.1)\nprint('the end')\n"
+    assert submit.main([script(tmp_path, text)]) == 0
+    job_id = capsys.readouterr().out.strip()
+    jobs("wait", "--timeout=5", status=124)
+    assert json.loads(jobs("pause", "--json"))["state"] == "paused" and ": paused" in jobs("status")
+    (tmp_path / "go").touch()
+    jobs("resume")
+    assert jobs("logs", "--follow").count("the end") == 1 and ": finished" in jobs("wait")
+
+
+def test_a_refusal_on_the_cluster_is_a_refusal_here(client, tmp_path):
+    job = client.submit(
+        numbered(tmp_path / "in.jsonl", 1),
+        output="out",
+        model="m",
+        prompt="{{ txet }}",
+        endpoint="http://127.0.0.1:9/v1",
+    )
+    with pytest.raises(raybatch.Refused, match="Did you mean 'text'"):
+        job.wait(120)
+
+
+def test_resubmissions_are_bounded_keep_the_output_and_drop_overwrite(client, tmp_path):
+    text = "import os, sys\nprint(sys.argv[1:], file=open(os.environ['RAYBATCH_OUTPUT'] + '/seen', 'a', 1))\n"
+    path = script(tmp_path, text + "os.kill(os.getpid(), 9)")
+    job = client.submit(path, args=["--overwrite"], output=tmp_path / "out", max_resubmissions=1)
+    with pytest.raises(raybatch.JobFailed, match=r"evicted, and its 1 resubmission\(s\) are used up"):
+        job.wait(120)
+    assert job.read("seen") == b"['--overwrite']\n[]\n"
+
+
+@pytest.mark.parametrize("reaches_ray", [False, True], ids=["dropped", "reply lost"])
+def test_two_503s_make_exactly_one_job(client, proxy, head, tmp_path, reaches_ray):
+    def fault(method, path, forward):
+        if method == "POST" and proxy.seen.count((method, path)) <= 2:
+            assert not reaches_ray or forward()
+            return 503, "text/html", b"<h1>Try later</h1>"
+
+    proxy.fault = fault
+    job = client.submit(script(tmp_path, "pass"))
+    assert job.wait(60).state == "finished" and len(ray_jobs(head, job.id)) == 1
+
+
+@pytest.mark.parametrize(
+    ("variables", "reply", "message"),
+    [
+        ({"RAYBATCH_TOKEN": "stale"}, None, "Authentication failed.*expired"),
+        ({"RAYBATCH_TOKEN": ""}, None, "Authentication failed.*Set RAYBATCH_TOKEN"),
+        ({}, (200, "text/html", b"<form>Log in</form>"), "Authentication failed.*login form"),
+        ({"RAYBATCH_CA_CERT": ""}, None, "certificate.*not trusted"),
+        ({}, (200, "application/json", b'{"ray_version": "2.55.1"}'), "runs Ray 2.55.1.*needs Ray 2.58"),
+    ],
+)
+def test_a_cluster_that_cannot_be_used_is_explained(proxy, tmp_path, monkeypatch, variables, reply, message):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    proxy.fault = lambda *_: reply
+    with pytest.raises(raybatch.Refused, match=message) as refusal:
+        raybatch.Client().submit(numbered(tmp_path / "in.jsonl", 1), output="s3://b/out", model="m")
+    assert TOKEN not in str(refusal.value) and not any(method == "POST" for method, _ in proxy.seen)
+
+
+def test_a_token_that_expires_later_and_verification_that_is_off_are_both_said(proxy, monkeypatch, capsys):
+    monkeypatch.delenv("RAYBATCH_CA_CERT")
+    client = raybatch.Client(insecure=True)
+    assert "TLS verification is off" in capsys.readouterr().err
+    assert client.gpu_count() == 0 and isinstance(client.jobs(), list)
+    proxy.fault = lambda *_: (401, "text/plain", b"expired")
+    with pytest.raises(raybatch.Refused, match="Authentication failed"):
+        client.jobs()
+
+
+def test_the_address_that_is_given_wins_over_rays_variables(proxy, head, tmp_path, monkeypatch):
+    other = Proxy(head.port, tmp_path)
+    for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS", "RAYBATCH_ADDRESS"):
+        monkeypatch.setenv(name, other.url)
+    other.verify_request = lambda *_: other.seen.append("a connection")
+    raybatch.Client(proxy.url).submit(script(tmp_path, "pass")).wait(60)
+    other.close()
+    assert ("POST", "/api/jobs/") in proxy.seen and not other.seen
+
+
+def test_the_example_pipeline_runs_as_a_script(client, tmp_path):
+    job = client.submit(ROOT / "jobs/own_pipeline.py", output=tmp_path / "out")
+    job.wait(300)
+    replies = by_id([json.loads(line) for line in job.read("replies.jsonl").splitlines()])
+    assert len(replies) == 5 and all(row["reply"] and not row["error"] for row in replies.values())
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
+def test_the_notebooks_run(path, proxy, s3, s3_server, tmp_path, monkeypatch):
+    monkeypatch.setenv("AWS_S3_BUCKET", s3.removeprefix("s3://"))
+    monkeypatch.setenv("AWS_S3_ENDPOINT", s3_server.url)
+    monkeypatch.setenv("PATH", f"{sys.prefix}/bin", prepend=":")
+    shutil.copytree(ROOT / "jobs", tmp_path / "jobs")
+    (tmp_path / "notebooks").mkdir()
+    notebook = nbformat.read(path, as_version=4)
+    nbclient.execute(notebook, cwd=tmp_path / "notebooks", timeout=400)
+    pages = [
+        output.get("data", {}).get("text/html", "") for cell in notebook.cells for output in cell.get("outputs", ())
+    ]
+    assert "T-006" in pages[-1] and "VPN" in pages[-1]
+    assert "openshift" not in path.stem or any('<progress value="6" max="6">' in page for page in pages)
+
+
+def test_a_job_outlives_a_head_that_is_evicted_and_has_forgotten_it(client, head, tmp_path):
+    text = "import os, time\nmark = os.environ['RAYBATCH_OUTPUT'] + '/begun'\n"
+    text += "if not os.path.exists(mark):\n    open(mark, 'w').close()\n    time.sleep(600)\n"
+    job = client.submit(script(tmp_path, text), output=tmp_path / "out")
+    wait_for((tmp_path / "out/begun").exists)
+    head.kill()
+    threading.Timer(1, head.start).start()
+    done = job.wait(200)
+    assert (done.state, done.resubmissions) == ("finished", 1)

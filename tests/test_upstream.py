@@ -1,0 +1,61 @@
+"""Fails when one of the private names in raybatch/upstream.py moves."""
+
+import inspect
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import ray
+from ray._private.node import Node
+from ray._private.worker import listen_error_messages
+from ray.data.llm import vLLMEngineProcessorConfig
+from ray.job_submission import JobSubmissionClient
+
+from raybatch import cluster, upstream
+from tests.support.helpers import BASE_MODEL, is_alive, wait_for
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local_ray")]
+
+
+def test_the_engine_stage_and_the_parts_of_it_that_are_used():
+    stage, arguments, options = upstream.vllm_stage(vLLMEngineProcessorConfig(model_source=BASE_MODEL))
+    inspect.signature(stage).bind(**arguments)
+    assert (arguments["model"], options["num_gpus"]) == (BASE_MODEL, 1)
+    source = inspect.getsource(inspect.getmodule(stage))
+    assert all(f"self.{name} = " in source for name in ("llm", "engine", "max_pending_requests"))
+
+
+def test_an_execution_can_be_stopped_from_another_thread(tmp_path):
+    class Sleeper:
+        def __call__(self, row):
+            (tmp_path / "pid").write_text(str(os.getpid()))
+            time.sleep(600)
+
+    executor = upstream.Executor()
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(list, executor.blocks(ray.data.range(1).map(Sleeper)))
+        worker = psutil.Process(int(wait_for(lambda: "".join(file.read_text() for file in tmp_path.iterdir()))))
+        executor.stop()
+        wait_for(lambda: waiting.done() and not is_alive(worker), 30)
+
+
+def test_the_parts_of_codeflare_that_are_used():
+    from codeflare_sdk import RayJob, RayJobClient
+
+    assert "self.rayJobClient = " in inspect.getsource(RayJobClient) and callable(RayJob._build_rayjob_cr)
+    assert "**kwargs" in inspect.getsource(JobSubmissionClient._do_request)
+
+
+def test_the_dashboards_process_is_started_by_the_method_that_is_replaced():
+    assert "self.start_api_server(" in inspect.getsource(Node.start_head_processes)
+
+
+def test_worker_errors_are_printed_by_the_function_that_is_replaced():
+    assert "print_to_stdstream(" in inspect.getsource(listen_error_messages)
+
+
+def test_a_local_ray_is_known_to_be_of_fixed_size():
+    assert upstream.HEAD_NODE_RESOURCE in ray.cluster_resources()
+    assert not cluster.can_grow()

@@ -1,0 +1,86 @@
+"""Real vLLM on the CPU, against vllm.LLM.chat."""
+
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+import ray
+
+import raybatch
+from tests.support import helpers, questions
+from tests.support.helpers import BASE_MODEL, CHAT_MODEL, by_id, cli, command, read_rows, rows_done, wait_for
+from tests.support.questions import MAX_TOKENS, QUESTIONS
+
+pytestmark = [pytest.mark.vllm, pytest.mark.slow]
+ROWS = [{"id": index, "text": question} for index, question in enumerate(QUESTIONS)]
+RESULTS = ("response", "finish_reason", "prompt_tokens", "completion_tokens")
+
+
+def results(rows):
+    found = by_id(rows)
+    return [[found[key][name] for name in RESULTS] for key in sorted(found)]
+
+
+def processed(model, **engine_kwargs):
+    config = raybatch.vLLMEngineProcessorConfig(model_source=model, engine_kwargs=engine_kwargs)
+    sampling = {"sampling_params": {"temperature": 0, "max_tokens": MAX_TOKENS}}
+    processor = raybatch.build_llm_processor(config, preprocess=lambda row: sampling, engine="vllm")
+    return results(processor(ray.data.from_items([row | {"model": "mine"} for row in ROWS])).take_all())
+
+
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory):
+    target = tmp_path_factory.mktemp("reference") / "answers.json"
+    subprocess.run([sys.executable, questions.__file__, CHAT_MODEL, target], check=True)
+    answers = json.loads(target.read_text())
+    assert {reason for _, reason, _, _ in answers} == {"stop", "length"}
+    return answers
+
+
+@pytest.mark.usefixtures("local_ray")
+def test_the_processor_equals_llm_chat(reference):
+    assert processed(CHAT_MODEL) == reference
+
+
+@pytest.mark.usefixtures("local_ray")
+def test_tensor_parallel_2_equals_1_with_the_model_from_s3(s3, s3_server, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    from_s3 = processed(helpers.copy_model(BASE_MODEL, s3_server.fs, f"{s3}/model"))
+    assert len(from_s3) == len(ROWS) and all(text for text, *_ in from_s3)
+    assert processed(BASE_MODEL, tensor_parallel_size=2) == from_s3
+
+
+@pytest.mark.usefixtures("local_ray")
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"tensor_parallel_size": 2}, "does not divide the 9 attention heads"),
+        ({"engine_kwargs": {"max_model_length": 9}}, "Did you mean 'max_model_len'"),
+        ({"sampling_params": {"top_q": 1}}, "sampling setting 'top_q'"),
+        ({"sampling_params": {"n": 2}, "temperature": 0}, "n must be 1"),
+    ],
+)
+def test_bad_settings_are_refused_before_the_engine_starts(tmp_path, fields, message):
+    with pytest.raises(raybatch.Refused, match=message):
+        raybatch.run(helpers.numbered(tmp_path / "in.jsonl", 1), tmp_path / "out", model=CHAT_MODEL, **fields)
+
+
+def test_a_killed_run_leaves_no_engine_and_resumes_to_the_uninterrupted_result(reference, tmp_path):
+    source = helpers.write_jsonl(tmp_path / "in.jsonl", ROWS)
+    job = ["run", source, "--model", CHAT_MODEL, "--temperature", 0, "--max-tokens", MAX_TOKENS, "--part-rows", 1]
+    output = tmp_path / "out.jsonl"
+    with helpers.started(command(*job, "-o", output, "--engine-kwargs", '{"max_num_seqs": 1}')) as driver:
+        wait_for(lambda: rows_done(output) >= 2 or driver.poll() is not None, 600)
+        descendants = driver.children(recursive=True)
+        assert any("EngineCor" in each.name() for each in descendants)
+        driver.send_signal(signal.SIGKILL)
+        helpers.wait_until_gone(descendants, 60)
+    before = rows_done(output)
+    assert 2 <= before < len(ROWS)
+
+    resumed = cli(*job, "-o", output, "--json")
+    assert resumed.returncode == 0, resumed.stderr
+    assert json.loads(resumed.stdout)["attempts"][1]["rows_done"] == len(ROWS) - before
+    assert results(read_rows(output)) == reference
