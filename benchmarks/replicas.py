@@ -39,7 +39,7 @@ class SimulatedEngine:
         while len(list(folder.iterdir())) < replicas:
             time.sleep(0.5)
 
-    async def generate(self, request):
+    async def answer(self, request, on_text=None):
         document = request.messages[-1]["content"].split()[0]
         cached = DOCUMENT_TOKENS if self._cache.pop(document, 0) is None else 0
         self._cache[document] = None

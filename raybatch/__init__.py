@@ -10,8 +10,10 @@ from raybatch.extras import require
 if TYPE_CHECKING:
     from ray.data.llm import vLLMEngineProcessorConfig
 
+    from raybatch.evaluation.comparison import Comparison, compare
+    from raybatch.evaluation.score import Score, evaluate
     from raybatch.output.status import Status, status
-    from raybatch.processor.build import build_llm_processor
+    from raybatch.processor.build import build_llm_processor, build_processor
     from raybatch.remote.client import Client
     from raybatch.remote.handle import JobHandle, JobStatus
     from raybatch.runner.run import run
@@ -22,6 +24,7 @@ move_unwritable_caches()  # here, because every worker imports raybatch too
 __version__ = "0.1.0"
 __all__ = [
     "Client",
+    "Comparison",
     "Forecast",
     "JobFailed",
     "JobHandle",
@@ -29,8 +32,12 @@ __all__ = [
     "Paused",
     "RaybatchError",
     "Refused",
+    "Score",
     "Status",
     "build_llm_processor",
+    "build_processor",
+    "compare",
+    "evaluate",
     "plan",
     "run",
     "status",
@@ -40,6 +47,11 @@ __all__ = [
 # Imported on first use: Ray takes a second, and its config class brings in torch and vLLM.
 _HOMES = {
     "Client": "raybatch.remote.client",
+    "Comparison": "raybatch.evaluation.comparison",
+    "compare": "raybatch.evaluation.comparison",
+    "Score": "raybatch.evaluation.score",
+    "evaluate": "raybatch.evaluation.score",
+    "build_processor": "raybatch.processor.build",
     "Forecast": "raybatch.sizing.forecast",
     "JobHandle": "raybatch.remote.handle",
     "JobStatus": "raybatch.remote.handle",

@@ -11,10 +11,10 @@ from typing import Any
 import pyarrow as pa
 
 from raybatch.errors import Refused, RowError
+from raybatch.records import JSON_TEXT
 
 MAX_NESTING = 100
 _MAX_TYPED_NESTING = 16
-_JSON_TEXT = {b"raybatch": b"json"}
 
 # A shape is a hashable outline of a value: a name, an Arrow type, ("list", shape), or
 # ("struct", ((key, shape), ...)). A "long" is an integer that a float64 cannot hold.
@@ -99,11 +99,11 @@ def _arrow_type(shape: Shape) -> pa.DataType:
 
 
 def json_field(name: str) -> pa.Field:
-    return pa.field(name, pa.string(), metadata=_JSON_TEXT)
+    return pa.field(name, pa.string(), metadata=JSON_TEXT)
 
 
 def is_json(field: pa.Field) -> bool:
-    return bool(field.metadata == _JSON_TEXT)
+    return bool(field.metadata == JSON_TEXT)
 
 
 def merge_fields(first: pa.Field, second: pa.Field) -> pa.Field:
@@ -143,6 +143,8 @@ def fits(value: Any, kind: pa.DataType) -> bool:
         )
     if pa.types.is_list(kind) or pa.types.is_large_list(kind):
         return isinstance(value, list | tuple) and all(fits(inner, kind.value_type) for inner in value)
+    if pa.types.is_fixed_size_list(kind) and hasattr(value, "dtype"):
+        return bool(value.shape == (kind.list_size,))
     if isinstance(value, bool) != pa.types.is_boolean(kind):
         return False
     try:

@@ -40,7 +40,7 @@ class Parser(argparse.ArgumentParser):
 
 def add_flags(parser: Parser, fields: type[BaseModel]) -> None:
     """Only the flags that are given appear in the result, so that they alone override a job file."""
-    for name, field in fields.model_fields.items():
+    for name, field in sorted(fields.model_fields.items(), key=lambda each: not each[1].is_required()):
         if name == "input" or not field.description:
             continue
         is_union = typing.get_origin(field.annotation) in (types.UnionType, typing.Union)
@@ -51,7 +51,7 @@ def add_flags(parser: Parser, fields: type[BaseModel]) -> None:
         elif typing.get_origin(kind) is typing.Literal:
             options = {"choices": typing.get_args(kind)}
         elif typing.get_origin(kind) is dict:
-            options = {"type": _json_object, "metavar": "JSON"}
+            options = {"type": json_object, "metavar": "JSON"}
         elif typing.get_origin(kind) is list:
             options["action"] = "append"
         default = f" Default: {field.default}." if field.default and not field.is_required() else ""
@@ -76,10 +76,10 @@ def given_fields(arguments: argparse.Namespace, *kinds: type[BaseModel]) -> dict
     return {name: value for name, value in vars(arguments).items() if any(name in kind.model_fields for kind in kinds)}
 
 
-def _json_object(text: str) -> Any:
+def json_object(text: str) -> Any:
     try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
+        return dict(**json.loads(text))
+    except (ValueError, TypeError, RecursionError) as error:
         raise argparse.ArgumentTypeError(f"it must be JSON, as in '{{\"name\": 1}}' ({error})") from None
 
 

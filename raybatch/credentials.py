@@ -1,7 +1,9 @@
 """Secrets: how they reach workers, and how they stay out of everything that is written down."""
 
+import ipaddress
 import os
 import re
+from contextlib import suppress
 from typing import Any
 
 _SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "HF_TOKEN", "OPENAI_API_KEY")
@@ -48,3 +50,10 @@ def redact(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: HIDDEN if is_secret(name) else redact(inner) for name, inner in value.items()}
     return scrub(value) if isinstance(value, str) else value
+
+
+def is_loopback(host: str | None) -> bool:
+    """Whether what is sent there stays on this machine."""
+    with suppress(ValueError):
+        return ipaddress.ip_address(host or "").is_loopback
+    return host == "localhost"

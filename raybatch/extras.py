@@ -1,6 +1,10 @@
 """Optional dependencies."""
 
+import importlib.metadata
 import importlib.util
+import json
+import shlex
+import sys
 
 from raybatch.errors import Refused
 
@@ -8,6 +12,18 @@ from raybatch.errors import Refused
 def require(extra: str, *modules: str) -> None:
     for module in modules:
         if importlib.util.find_spec(module) is None:
-            raise Refused(
-                f"This needs {module}, which is not installed. In raybatch's checkout, run: pip install '.[{extra}]'"
-            )
+            raise Refused(f"This needs {module}, which is not installed. Run: {_command(extra)}")
+
+
+def _command(extra: str) -> str:
+    """Names the place that this copy came from, because the name on PyPI is another project's."""
+    records = (each.read_text("direct_url.json") for each in importlib.metadata.distributions(name="raybatch"))
+    origin = json.loads(next(filter(None, records), "{}"))
+    url = origin.get("url")
+    if "vcs_info" in origin:
+        url = f"{origin['vcs_info']['vcs']}+{url}@{origin['vcs_info']['commit_id']}"
+    has_pip = importlib.util.find_spec("pip") is not None
+    installer = (
+        [sys.executable, "-m", "pip", "install"] if has_pip else ["uv", "pip", "install", "--python", sys.executable]
+    )
+    return shlex.join([*installer, f"raybatch[{extra}] @ {url}" if url else f".[{extra}]"])

@@ -3,10 +3,11 @@
 import hashlib
 import json
 import os
+import posixpath
 import re
 import shutil
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ class Model:
     commit: str | None = None  # of a hub model
     digest: str | None = None  # of a folder
     config: dict[str, Any] = field(default_factory=dict, repr=False)
+    is_own: bool = False  # any file or folder, which the user's predictor loads
 
     @property
     def is_remote_folder(self) -> bool:
@@ -44,37 +46,63 @@ class Model:
     def attention_heads(self) -> int | None:
         return self.setting("num_attention_heads", "n_head")  # type: ignore[no-any-return]
 
+    @property
+    def reads_images(self) -> bool:
+        return "vision_config" in self.config
+
+    def is_a(self, *endings: str) -> bool:
+        return any(name.endswith(endings) for name in self.config.get("architectures") or ())
+
+    def read_json(self, name: str) -> Any:
+        """One of the model's files, or None if it has no such file."""
+        from huggingface_hub import constants, errors, hf_hub_download
+
+        try:
+            url = hf_hub_download(self.source, name, revision=self.commit) if self.commit else f"{self.source}/{name}"
+            fs, path = storage.locate(url)
+            return json.loads(fs.cat_file(path))
+        except Exception as error:
+            is_unreachable = isinstance(error, errors.LocalEntryNotFoundError) and not constants.HF_HUB_OFFLINE
+            if isinstance(error, errors.EntryNotFoundError | FileNotFoundError) and not is_unreachable:
+                return None
+            raise Refused(f"Cannot read {name} of the model {self.source}: {describe(error)}") from None
+
     def local_source(self, weights: bool = True) -> str:
         """What from_pretrained can load. A remote folder is copied once to each node."""
+        if self.is_own and self.commit:
+            from huggingface_hub import snapshot_download
+
+            return str(snapshot_download(self.source, revision=self.commit))
         if not self.is_remote_folder:
             return self.source
         from filelock import FileLock
 
-        fs, root = storage.locate(self.source)
+        fs, path = storage.locate(self.source)
+        root, names = _model_files(self.source, self.is_own)
         folder = cache_folder() / "models" / str(self.digest)
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{folder}.lock"):
-            for name in _model_files(self.source):
+            for name in names:
                 target = folder / name
                 if not target.exists() and (weights or not name.endswith(_WEIGHTS)):
                     partial = folder / ".partial"
                     fs.get_file(f"{root}/{name}", str(partial))
-                    target.parent.mkdir(exist_ok=True)
+                    target.parent.mkdir(parents=True, exist_ok=True)
                     shutil.move(partial, target)
-        return str(folder)
+        return str(folder / posixpath.relpath(path, root))
 
 
 def is_folder(source: str) -> bool:
-    return "://" in source or os.path.exists(source) or source.startswith((".", "/"))
+    return "://" in source or os.path.exists(source) or source.startswith((".", "/")) or source.endswith(_WEIGHTS)
 
 
-def resolve(source: str, revision: str | None = None) -> Model:
+def resolve(source: str, revision: str | None = None, is_own: bool = False) -> Model:
     if not is_folder(source):
-        return _resolve_hub(source, revision)
+        return replace(_resolve_hub(source, revision), is_own=is_own)
     if revision:
         raise Refused(f"revision cannot be honoured: {source} is a folder, not a hub model.")
     try:
-        return _resolve_folder(source)
+        return _resolve_folder(source, is_own)
     except Refused:
         raise
     except Exception as error:
@@ -96,10 +124,16 @@ def _resolve_hub(name: str, revision: str | None) -> Model:
         ) from None
 
 
-def _model_files(source: str) -> dict[str, int]:
+def _model_files(source: str, is_own: bool) -> tuple[str, dict[str, int]]:
+    """A folder, and the sizes of the files within it."""
     fs, root = storage.locate(source)
+    if is_own and fs.isfile(root):
+        return posixpath.dirname(root), {posixpath.basename(root): storage.info(fs, root)["size"]}
     sizes = {name: info["size"] for name, info in sorted(storage.list_files(fs, root).items())}
-    return {name: sizes[name] for name in files_to_load(sizes)}
+    names = (
+        [name for name in sizes if not re.search(r"(^|/)(\.|__pycache__)", name)] if is_own else files_to_load(sizes)
+    )
+    return root, {name: sizes[name] for name in names}
 
 
 def files_to_load(names: Iterable[str]) -> list[str]:
@@ -110,12 +144,15 @@ def files_to_load(names: Iterable[str]) -> list[str]:
     return names
 
 
-def _resolve_folder(source: str) -> Model:
-    fs, root = storage.locate(source)
-    sizes = _model_files(source)
-    if "config.json" not in sizes:
-        raise Refused(f"There is no model at {source}: it has no config.json.")
-    if not any(name.endswith(_WEIGHTS) for name in sizes):
+def _resolve_folder(source: str, is_own: bool) -> Model:
+    fs, path = storage.locate(source)
+    root, sizes = _model_files(source, is_own)
+    if is_own and not sizes:
+        raise Refused(f"There is no model at {source}.")
+    if not is_own and "config.json" not in sizes:
+        advice = " A file of weights needs --predictor." if fs.isfile(path) else ""
+        raise Refused(f"There is no model at {source}: it has no config.json.{advice}")
+    if not is_own and not any(name.endswith(_WEIGHTS) for name in sizes):
         raise Refused(f"The model at {source} has no weights, such as model.safetensors.")
     digest = hashlib.sha256()
     for name, size in sizes.items():
@@ -127,5 +164,5 @@ def _resolve_folder(source: str) -> Model:
             if isinstance(sample, Exception):
                 raise sample
             digest.update(sample)
-    config = json.loads(fs.cat_file(f"{root}/config.json"))
-    return Model(storage.url_of(fs, root), digest=digest.hexdigest()[:32], config=config)
+    config = {} if is_own else json.loads(fs.cat_file(f"{root}/config.json"))
+    return Model(storage.url_of(fs, path), digest=digest.hexdigest()[:32], config=config, is_own=is_own)

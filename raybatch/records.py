@@ -3,19 +3,22 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from operator import attrgetter
-from typing import Any
+from typing import Any, Literal
 
 Row = dict[str, Any]
+Task = Literal["generate", "embed", "classify"]
+JSON_TEXT = {b"raybatch": b"json"}  # marks an Arrow field whose text is JSON
 
 
 @dataclass(slots=True)
 class Request:
-    """What every engine takes: `messages` for a chat, or else `prompt` as raw text."""
+    """What every engine takes: `messages` for a chat, `prompt` as raw text, or `inputs` for another task."""
 
     messages: list[Row] | None = None
     prompt: str | None = None
-    sampling: Row = field(default_factory=dict)
+    sampling: Row = field(default_factory=dict)  # or, for another task, its options
     template_kwargs: Row = field(default_factory=dict)
+    inputs: list[Any] | None = None  # texts to embed, or one row to classify
 
 
 @dataclass(slots=True)
@@ -25,6 +28,7 @@ class Answer:
     token_ids: list[int] | None = None
     # For each token: token, logprob, and top_logprobs, a list of token and logprob.
     logprobs: list[Row] | None = None
+    tool_calls: list[Row] | None = None  # each with id, name, and arguments as JSON text
 
 
 @dataclass(slots=True)
@@ -35,6 +39,8 @@ class Result:
     prompt_tokens: int | None
     completion_tokens: int | None
     cached_tokens: int = 0
+    embeddings: list[Any] | None = None  # a float32 array for each input
+    prediction: Row | None = None  # result columns, such as label and score
 
 
 @dataclass(slots=True)

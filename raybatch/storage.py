@@ -123,10 +123,15 @@ def replacing(fs: fsspec.AbstractFileSystem, path: str, staging: str | None = No
 
 def upload(fs: fsspec.AbstractFileSystem, local: str, path: str) -> None:
     if is_local(fs):
-        with open(local, "rb") as source, replacing(fs, path) as file:
-            shutil.copyfileobj(source, file)
+        with open(local, "rb") as source:
+            copy_in(source, fs, path)
     else:
         fs.put_file(local, path)
+
+
+def copy_in(source: IO[bytes], fs: fsspec.AbstractFileSystem, path: str) -> None:
+    with replacing(fs, path) as file:
+        shutil.copyfileobj(source, file)
 
 
 def remove(fs: fsspec.AbstractFileSystem, path: str) -> None:

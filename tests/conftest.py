@@ -1,5 +1,9 @@
+import functools
+import http.server
 import importlib.util
 import itertools
+import shutil
+import threading
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -46,6 +50,26 @@ def server():
     echo = EchoServer()
     yield echo
     echo.close()
+
+
+@pytest.fixture
+def files(tmp_path):
+    """The URL of a web server for tmp_path."""
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as web:
+        threading.Thread(target=web.serve_forever, args=[0.05], daemon=True).start()
+        yield f"http://127.0.0.1:{web.server_port}"
+        web.shutdown()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    quiet = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=path, args=quiet) as launched:
+        yield launched
 
 
 @pytest.fixture

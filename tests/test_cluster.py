@@ -45,8 +45,8 @@ class TestFixedSize:
         class Reporter(StandIn):
             """Takes vLLM's place in the replicas that Ray Data LLM has laid out."""
 
-            async def generate(self, request):
-                await super().generate(request)
+            async def answer(self, request, on_text=None):
+                await super().answer(request)
                 context = ray.get_runtime_context()
                 gpus = context.get_accelerator_ids()["GPU"]
                 return Result([Answer(f"{context.get_node_id()} {len(gpus)} {os.getpid()}", "stop")], 1, 1)

@@ -18,10 +18,10 @@ from raybatch.output import formats
 from raybatch.output.folder import Folder
 from raybatch.output.parts import PartLog
 from raybatch.records import Item
+from raybatch.runner.intake import take_in
 from raybatch.runner.layout import Layout
 from raybatch.runner.ledger import Ledger
 from raybatch.runner.plan import make_plan, store_plan
-from raybatch.runner.recipe import make_recipe
 from raybatch.runner.run import conclude
 from tests.support.helpers import by_id, numbered, read_rows
 from tests.support.stand_in import JOB
@@ -64,12 +64,12 @@ class Session:
 
     def __init__(self, source, output, **fields):
         self.job = load_job({"input": source, "output": output, "part_rows": 3} | JOB | fields)
-        self.folder, recipe = Folder(self.job.output), make_recipe(self.job)
-        plan = make_plan(self.job, recipe, self.folder, lambda files, scans: [scan() for scan in scans])
+        self.folder, intake = Folder(self.job.output), take_in(self.job)
+        plan = make_plan(intake, self.folder, lambda files, scans: [scan() for scan in scans])
         if not plan.is_stored:
             store_plan(plan, self.folder)
         self.parts = PartLog(self.folder, plan.record["id"], plan.record["format"]).load()
-        layout = Layout(plan, recipe, self.folder)
+        layout = Layout(plan, intake.recipe, self.folder)
         self.ledger = Ledger(self.parts, layout, plan.source.rows, self.job.part_rows, self.job.retry_failed)
         if self.ledger.rows_done < ROWS:
             self.folder.mark_unfinished()

@@ -1,6 +1,7 @@
 """One suite for all three engines, each on the same real model. One job answers every case."""
 
 import contextlib
+import json
 import os
 import subprocess
 import sys
@@ -8,13 +9,25 @@ import sys
 import pytest
 from transformers import AutoTokenizer
 
-from tests.support.helpers import CHAT_MODEL, by_id, cli, free_port, is_listening, read_rows, started, wait_for
+from tests.support.helpers import (
+    CHAT_MODEL,
+    TOOLS,
+    WEATHER,
+    by_id,
+    cli,
+    free_port,
+    is_listening,
+    read_rows,
+    started,
+    wait_for,
+)
 from tests.support.helpers import write_jsonl as write
 
 pytestmark = pytest.mark.slow
 
 CONTEXT = 256
 QUESTION = "What is the capital of France?"
+CITIES = ["Lima", "New York"]
 COUNT = "Count from 1 to 100, with commas."
 
 
@@ -42,6 +55,10 @@ CASES = {
     "empty": case(""),
     "bad setting": case(top_p=3),
     "bad type": case(stop_token_ids="x"),
+    **{f"json {n}": case(structured_outputs={"json": WEATHER}, temperature=1.5, seed=n) for n in range(8)},
+    **{f"choice {n}": case(structured_outputs={"choice": CITIES}, temperature=1.5, seed=n) for n in range(4)},
+    "json cut off": case(structured_outputs={"json": WEATHER}, max_tokens=2),
+    "forced call": case(tool_choice={"type": "function", "function": {"name": "weather"}}) | {"tools": TOOLS},
 }
 HOOKS = 'def preprocess(row):\n    return {"prompt": row["raw"]} if "raw" in row else {}\n'
 
@@ -50,7 +67,9 @@ HOOKS = 'def preprocess(row):\n    return {"prompt": row["raw"]} if "raw" in row
 def vllm_server(log):
     port = free_port()
     words = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", f"--model={CHAT_MODEL}", f"--port={port}"]
-    words += ["--host=127.0.0.1", "--max-num-batched-tokens=1024"]
+    words += ["--host=127.0.0.1", "--max-num-batched-tokens=1024", "--tool-call-parser=hermes"]
+    words += ["--enable-auto-tool-choice"]
+    words += ['--structured-outputs-config={"backend": "guidance", "disable_any_whitespace": true}']
     words += ["--dtype=float32", "--enforce-eager", f"--max-model-len={CONTEXT}", "--generation-config=vllm"]
     environment = os.environ | {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
     environment["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
@@ -125,8 +144,19 @@ def test_a_seed_decides_a_sampled_answer(rows):
     assert rows["seed a"]["response"] == rows["seed b"]["response"] != rows["seed c"]["response"]
 
 
+def test_constraints_are_enforced_during_decoding(rows):
+    assert all(json.loads(rows[f"json {n}"]["response"])["city"] in ("Paris", "Oslo") for n in range(8))
+    assert all(rows[f"choice {n}"]["response"] in CITIES for n in range(4))
+    assert "cut off" in rows["json cut off"]["error"] and rows["json cut off"]["response"].startswith("{")
+
+
+def test_a_tool_call_can_be_forced(rows):
+    [call] = rows["forced call"]["tool_calls"]
+    assert call["name"] == "weather" and json.loads(call["arguments"])["city"] in ("Paris", "Oslo")
+
+
 def test_only_the_bad_rows_fail_and_each_names_its_cause(rows):
     causes = {"too long": str(CONTEXT), "empty": "empty", "bad setting": "top_p", "bad type": "stop_token_ids"}
-    assert {name for name, row in rows.items() if row["error"]} == set(causes)
+    assert {name for name, row in rows.items() if row["error"]} == {*causes, "json cut off"}
     for name, cause in causes.items():
         assert cause in rows[name]["error"] and results(rows[name])[:4] == [None] * 4

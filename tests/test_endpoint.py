@@ -16,7 +16,7 @@ def ask(url, text="hi", timeout=30, max_retries=1):
     async def once():
         engine = EndpointEngine(url, "echo", 1, timeout, max_retries)
         try:
-            return await engine.generate(Request([{"role": "user", "content": text}]))
+            return await engine.answer(Request([{"role": "user", "content": text}]))
         finally:
             await engine.close()
 

@@ -17,10 +17,10 @@ import pytest
 
 from raybatch import JobStatus, Refused
 from raybatch.job import load_job
+from raybatch.processor.recipe import make_recipe
 from raybatch.remote import launch
 from raybatch.remote.hook_source import as_file
 from raybatch.remote.submission import pack
-from raybatch.runner.recipe import make_recipe
 from tests.support.helpers import ROOT, numbered
 
 LABELS, DIGITS, LOCK = {"b": (1, 2.5), "a": {"x", "y"}}, re.compile(r"\d+"), threading.Lock()
@@ -121,7 +121,7 @@ def test_mistakes_are_refused_before_submission(folder, source, fields, message)
 
 def test_another_python_or_ray_on_the_cluster_is_explained():
     assert not launch.mismatch("3.12", "2.58.0")
-    assert "has Python 3.9 and Ray 2.58.0" in launch.mismatch("3.9", "2.58.0")
+    assert "runs Python 3.9 and Ray 2.58.0" in launch.mismatch("3.9", "2.58.0")
     assert "Ray 2.5.8" in launch.mismatch("3.11", "2.5.8")
 
 
@@ -151,4 +151,4 @@ def test_every_file_in_jobs_loads(path):
     elif path.suffix == ".json":
         assert json.loads(path.read_text())
     else:
-        assert [json.loads(line) for line in path.read_text().splitlines()]
+        assert path.suffix == ".jsonl" and [json.loads(line) for line in path.read_text().splitlines()]

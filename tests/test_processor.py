@@ -79,7 +79,6 @@ def test_it_is_lazy_and_a_declared_schema_holds_even_when_every_row_fails(tmp_pa
     [
         ({"engine_kwargs": {"quantization": "awq"}}, "quantization"),
         ({"dynamic_lora_loading_path": "s3://adapters"}, "dynamic_lora_loading_path"),
-        ({"prepare_multimodal_stage": True}, "prepare_multimodal_stage"),
         ({"task_type": "score"}, "task_type"),
     ],
 )

@@ -4,10 +4,11 @@ import pytest
 from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer
 
+from raybatch.engines import tool_calls
 from raybatch.engines.prompts import Prompts
 from raybatch.errors import RowError
-from raybatch.records import Request
-from tests.support.helpers import BASE_MODEL
+from raybatch.records import Answer, Request
+from tests.support.helpers import BASE_MODEL, TOOLS
 
 HELLO = [{"role": "user", "content": "Hello"}]
 TEMPLATE = (
@@ -36,6 +37,36 @@ def test_the_start_token_comes_once(prompts):
 def test_a_template_switch_shows_in_the_prompt(prompts):
     assert prompts.render(Request(HELLO, template_kwargs={"enable_thinking": False}))[0].endswith("<no thinking>")
     assert prompts.render(Request(HELLO))[0].endswith("Hello")
+
+
+def test_tool_definitions_and_earlier_calls_reach_the_template(prompts):
+    called = {"role": "assistant", "tool_calls": [{"function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}]}
+    request = Request([*HELLO, called], template_kwargs={"tools": TOOLS})
+    with pytest.raises(RowError, match="tools cannot be honoured"):
+        prompts.render(request)
+    prompts.tokenizer.chat_template = (
+        "{{ tools[0].function.name }} {{ messages[1].tool_calls[0].function.arguments.city }}"
+    )
+    assert prompts.render(request)[0] == "weather Oslo"
+
+
+@pytest.mark.parametrize(
+    ("text", "rest"),
+    [
+        ('Let me see. <tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>', "Let me see."),
+        ('{"name": "weather", "parameters": {"city": "Oslo"}}', ""),
+        (' [{"name": "weather", "arguments": {"city": "Oslo"}}]', ""),
+        ('{"name": "Ada"}', None),
+        ("<tool_call>{broken</tool_call>", None),
+    ],
+)
+def test_tool_calls_are_found_in_an_answer_and_other_text_is_kept(text, rest):
+    answer = tool_calls.extract(Answer(text, "stop"), Request(HELLO, template_kwargs={"tools": TOOLS}))
+    if rest is None:
+        assert answer == Answer(text, "stop")
+    else:
+        assert (answer.text, answer.finish_reason) == (rest, "tool_calls")
+        assert [(call["name"], call["arguments"]) for call in answer.tool_calls] == [("weather", '{"city": "Oslo"}')]
 
 
 def test_a_model_without_a_template_gets_the_raw_text(prompts):

@@ -1,5 +1,6 @@
 """Files become rows, or a clear error. No Ray here."""
 
+import csv
 import gzip
 import io
 import json
@@ -13,14 +14,14 @@ from hypothesis import strategies as st
 from raybatch import Refused
 from raybatch.column_types import is_json, table
 from raybatch.inputs import jsonl, source
-from raybatch.inputs.files import find_files
+from raybatch.job import load_job
 from tests.support.helpers import write_jsonl
 
 CLEAN = [{"id": "007", "text": "Hello, world"}, {"id": "008", "text": "two\nlines; é"}]
 
 
 def load(path, wanted=("text",)):
-    scanned = source.scan(find_files(str(path)), wanted)
+    scanned = source.scan(source.files_of(str(path)), wanted)
     items = [item for piece in scanned.pieces for item in source.read(scanned.files[piece.file], piece)]
     assert [item.position for item in items] == list(range(scanned.rows))
     return scanned, items
@@ -63,7 +64,7 @@ def test_a_csv_row_with_too_many_cells_is_that_rows_error(tmp_path):
         ("a.jsonl", b"", "no rows"),
         ("a.jsonl", b"\n \n", "no rows"),
         ("a.jsonl", b"id,text\n1,x\n", "No row of the input can be read. a.jsonl, line 1"),
-        ("a.json", b'[\n{"text": "a"},\n{"text": "b"}\n]', "one JSON array"),
+        ("a.json", b'[\n{"text": "a"},\n{"text": "b"\n]', "begins as one JSON array.*line 4"),
         ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n' * 99)[:-12], "Cannot read .*a.jsonl.gz"),
         ("a.parquet", b"not parquet", "Cannot read .*a.parquet"),
         ("a.xlsx", b"PK", "Cannot tell the format"),
@@ -87,6 +88,56 @@ def test_jsonl_with_a_bom_crlf_and_blank_lines(tmp_path, codec):
     with pa.output_stream(path, compression=codec) as file:
         file.write(("\ufeff" + "\r\n\r\n".join(map(json.dumps, CLEAN))).encode())
     assert rows_of(path) == CLEAN
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl", "A.JSON.gz"])
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_json_array_in_the_place_of_json_lines(tmp_path, name, indent):
+    with pa.output_stream(tmp_path / name) as file:
+        file.write(("\ufeff" + json.dumps([*CLEAN, 7], indent=indent).replace("\n", "\r\n")).encode())
+    assert rows_of(tmp_path / name) == [
+        *CLEAN,
+        f"{name}, element 3 cannot be read: it holds a JSON value, not an object.",
+    ]
+
+
+def test_a_partitioned_folder_as_spark_writes_it(tmp_path):
+    for folder, row in zip(
+        ("year=2026/team=a%2Fb c", "year=2026/team=__HIVE_DEFAULT_PARTITION__"), CLEAN[::-1], strict=True
+    ):
+        (tmp_path / folder).mkdir(parents=True)
+        pq.write_table(
+            pa.Table.from_pylist([row]), tmp_path / folder / "part-00000-1a2b.c000.snappy.parquet", flavor="spark"
+        )
+        (tmp_path / folder / ".part-00000-1a2b.c000.snappy.parquet.crc").write_bytes(b"crc")
+    (tmp_path / "_SUCCESS").touch()
+    assert rows_of(tmp_path) == [
+        row | {"year": "2026", "team": team} for row, team in zip(CLEAN, (None, "a/b c"), strict=True)
+    ]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_job_file_saved_on_windows(tmp_path, encoding):
+    text = "input: data\\rows.CSV\noutput: .\\out\nmodel: org/m\nprompt: |\n  Résumé:\n  {{ text }}\n"
+    (tmp_path / "Job.YAML").write_text(text, encoding, newline="\r\n")
+    job = load_job({"input": tmp_path / "Job.YAML"})
+    assert (job.input, job.output, job.prompt) == (
+        f"{tmp_path}/data/rows.CSV",
+        f"{tmp_path}/out",
+        "Résumé:\n{{ text }}\n",
+    )
+
+
+cells = st.text(st.characters(codec="utf-8", exclude_characters="\0") | st.sampled_from(',;\t"\r\n '), max_size=5)
+
+
+@settings(max_examples=200)
+@given(st.lists(st.tuples(cells.map("x{}".format), cells), min_size=1, max_size=4), st.sampled_from(",;\t|"))
+def test_any_csv_rows_come_out_unchanged(tmp_path_factory, rows, separator):
+    path = tmp_path_factory.mktemp("csv") / "a.csv"
+    with path.open("w", encoding="utf-8-sig", newline="") as file:
+        csv.writer(file, delimiter=separator).writerows([("id", "text"), *rows])
+    assert [tuple(row.values()) for row in rows_of(path)] == rows
 
 
 def test_a_folder_is_read_in_natural_order_with_its_hive_columns(tmp_path):
@@ -144,6 +195,8 @@ values = st.recursive(
 def test_any_json_rows_pass_through_parquet_unchanged(tmp_path_factory, rows):
     rows = json.loads(json.dumps(rows))  # which joins two halves of a surrogate pair
     scanned, items = load(write_jsonl(tmp_path_factory.mktemp("rows") / "a.jsonl", rows))
+    (array := tmp_path_factory.mktemp("rows") / "a.json").write_text(json.dumps(rows))
+    assert rows_of(array) == [item.row for item in items] == rows
     buffer = io.BytesIO()
     pq.write_table(table([item.row for item in items], scanned.schema), buffer)
     for row, stored in zip(rows, pq.read_table(buffer).to_pylist(), strict=True):
@@ -153,12 +206,12 @@ def test_any_json_rows_pass_through_parquet_unchanged(tmp_path_factory, rows):
 
 
 noise = st.lists(
-    st.sampled_from([b'{"text":"a"}', b"text", *(bytes([c]) for c in b'\n\r",;\t[{}\0\xff1 ')]), max_size=20
+    st.sampled_from([b'{"text":"a"}', b"text", *(bytes([c]) for c in b'\n\r",;\t[]{}\0\xff1 ')]), max_size=20
 )
 
 
 @settings(max_examples=400)
-@given(content=noise.map(b"".join) | st.binary(), suffix=st.sampled_from(["jsonl", "csv", "parquet", "csv.gz"]))
+@given(content=noise.map(b"".join) | st.binary(), suffix=st.sampled_from(["jsonl", "json", "csv", "parquet", "csv.gz"]))
 def test_any_bytes_give_rows_or_a_refusal(tmp_path_factory, content, suffix):
     path = tmp_path_factory.mktemp("bytes") / f"a.{suffix}"
     path.write_bytes(content)

@@ -13,8 +13,9 @@ from raybatch import models
 from raybatch.job import load_job
 from raybatch.output.folder import Folder
 from raybatch.processor import hooks
+from raybatch.processor.recipe import make_recipe
 from raybatch.runner import plan as planning
-from raybatch.runner.recipe import make_recipe
+from raybatch.runner.intake import take_in
 from tests.support.helpers import by_id, numbered, read_rows, write_jsonl
 from tests.support.openai_server import text_of
 
@@ -151,7 +152,7 @@ def planned(tmp_path, **fields):
     """Plans a job, and leaves a part so that the run counts as begun."""
     job = load_job({"input": numbered(tmp_path / "in.jsonl", 1), "output": tmp_path / "out"} | fields)
     folder = Folder(job.output)
-    plan = planning.make_plan(job, make_recipe(job), folder, lambda files, scans: [scan() for scan in scans])
+    plan = planning.make_plan(take_in(job), folder, lambda files, scans: [scan() for scan in scans])
     if not plan.is_stored:
         planning.store_plan(plan, folder)
         (tmp_path / "out/part-000000.parquet").touch()

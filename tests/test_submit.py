@@ -9,12 +9,25 @@ import zipfile
 
 import nbclient
 import nbformat
+import numpy
+import openai
 import pytest
 import requests
 
 import raybatch
 from raybatch import cli, submit
-from tests.support.helpers import BASE_MODEL, ROOT, by_id, numbered, read_rows, rows_done, wait_for
+from tests.support.helpers import (
+    BASE_MODEL,
+    EMBEDDING_MODEL,
+    ROOT,
+    by_id,
+    free_port,
+    is_listening,
+    numbered,
+    read_rows,
+    rows_done,
+    wait_for,
+)
 from tests.support.ray_head import TOKEN, Head, Proxy
 
 pytestmark = pytest.mark.slow
@@ -237,6 +250,35 @@ def test_the_address_that_is_given_wins_over_rays_variables(proxy, head, tmp_pat
     assert ("POST", "/api/jobs/") in proxy.seen and not other.seen
 
 
+def test_a_server_of_two_replicas_is_started_on_the_cluster_and_stopped(client, tmp_path, monkeypatch):
+    port = free_port()
+    monkeypatch.setenv("RAYBATCH_API_KEY", "a-key")
+    place = {"data_dir": tmp_path / "data", "host": "127.0.0.1", "port": port, "env": ["RAYBATCH_API_KEY"]}
+    server = client.serve(model=EMBEDDING_MODEL, task="embed", concurrency=2, timeout=400, **place)
+    api = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="a-key")
+    first, second = api.embeddings.create(model="all-MiniLM-L6-v2", input=["A cat.", "A kitten."]).data
+    assert len(first.embedding) == 384 and 0.5 < numpy.dot(first.embedding, second.embedding) < 0.99
+    with pytest.raises(openai.BadRequestError, match="task generate, and the server's is embed"):
+        api.completions.create(model=EMBEDDING_MODEL, prompt="Hi")
+    assert requests.get(f"http://127.0.0.1:{port}/page.js").ok
+    server.delete()
+    assert not is_listening(port)
+
+
+def test_a_predictor_and_its_weights_travel(client, tmp_path):
+    (tmp_path / "factor.pt").write_text("3")
+    (tmp_path / "own.py").write_text(
+        "class Predictor:\n"
+        "    def __init__(self, path): self.factor = int(open(path).read())\n"
+        "    def predict(self, rows): return [{'label': row['id'] * self.factor, 'notes': [1, 'a']} for row in rows]\n"
+    )
+    fields = {"model": "factor.pt", "predictor": "own.py", "output_schema": {"notes": "json"}}
+    job = client.submit(numbered(tmp_path / "in.jsonl", 3), output="out.parquet", **fields)
+    (tmp_path / "factor.pt").unlink()
+    job.wait(120)
+    assert [(row["label"], row["notes"]) for row in job.results().to_pylist()] == [(n, '[1, "a"]') for n in "036"]
+
+
 def test_the_example_pipeline_runs_as_a_script(client, tmp_path):
     job = client.submit(ROOT / "jobs/own_pipeline.py", output=tmp_path / "out")
     job.wait(300)
@@ -256,7 +298,7 @@ def test_the_notebooks_run(path, proxy, s3, s3_server, tmp_path, monkeypatch):
     pages = [
         output.get("data", {}).get("text/html", "") for cell in notebook.cells for output in cell.get("outputs", ())
     ]
-    assert "T-006" in pages[-1] and "VPN" in pages[-1]
+    assert all(word in pages[-1] for word in (("McNemar", "<svg") if "compare" in path.stem else ("T-006", "VPN")))
     assert "openshift" not in path.stem or any('<progress value="6" max="6">' in page for page in pages)
 
 

@@ -4,7 +4,7 @@ import importlib.metadata
 import logging
 
 from raybatch import cluster
-from raybatch.engines import embedded, endpoint, vllm
+from raybatch.engines import embedded, endpoint, predictor, vllm
 from raybatch.engines.contract import EngineSpec, Settings
 from raybatch.errors import Refused
 
@@ -13,10 +13,17 @@ log = logging.getLogger(__name__)
 
 def choose(settings: Settings, engine: str = "auto", url: str | None = None) -> EngineSpec:
     """Check the settings against the engine and the cluster, before anything loads."""
-    if url:
+    # vLLM has few classifiers, and takes a whole GPU.
+    suits_vllm = settings.task != "classify" and settings.gpus_per_replica is None
+    if settings.predictor:
+        spec = predictor.specify(settings)
+    elif url:
         spec = endpoint.specify(settings, url)
-    elif engine == "vllm" or (engine == "auto" and _vllm_can_run()):
-        spec = vllm.specify(settings, on_cpu=_is_cpu_build())
+    elif engine == "vllm" or (engine == "auto" and suits_vllm and _vllm_can_run()):
+        if not suits_vllm:
+            name = "the task classify" if settings.task == "classify" else "gpus_per_replica"
+            raise Refused(f"The vllm engine cannot honour {name}. Use --engine transformers.")
+        spec = vllm.specify(settings, on_cpu=is_cpu_build())
     else:
         for name in ("tensor_parallel_size", "pipeline_parallel_size"):
             # Under auto, a job written for a cluster also runs on a laptop.
@@ -35,9 +42,9 @@ def _vllm_builds() -> list[str]:
     return [f"{each.name} {each.version}" for each in found]
 
 
-def _is_cpu_build() -> bool:
+def is_cpu_build() -> bool:
     return any("cpu" in build for build in _vllm_builds())
 
 
 def _vllm_can_run() -> bool:
-    return bool(_vllm_builds()) and (_is_cpu_build() or cluster.gpu_count() > 0 or cluster.can_grow())
+    return bool(_vllm_builds()) and (is_cpu_build() or cluster.gpu_count() > 0 or cluster.can_grow())

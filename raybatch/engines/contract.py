@@ -9,13 +9,15 @@ import ray
 
 from raybatch.cluster import Demand
 from raybatch.models import Model
-from raybatch.records import Request, Result
+from raybatch.records import Request, Result, Task
+
+OnText = Callable[[int, str], None]  # takes an answer's index, and the text that it has gained
 
 
 class Engine(Protocol):
     capacity: int  # how many requests it wants at once
 
-    async def generate(self, request: Request) -> Result:
+    async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
         """Raise RowError for a bad request, and JobFailed when a restart would not help.
 
         Any other exception means that the engine is broken, and gets it restarted.
@@ -35,6 +37,11 @@ class Settings:
     sampling: dict[str, Any] = field(default_factory=dict)  # the defaults of all rows, to check early
     chat_template: str | None = None
     ray_config: dict[str, Any] = field(default_factory=dict, repr=False)  # more fields of Ray's config class
+    task: Task = "generate"
+    pooling: str | None = None
+    gpus_per_replica: float | None = None
+    predictor: Callable[..., Any] | None = None  # the user's own class
+    image_column: str | None = None  # which a predictor gets as a decoded image
 
 
 @dataclass(frozen=True)
@@ -43,6 +50,7 @@ class EngineSpec:
     start: Callable[[], Engine] = field(repr=False)  # called in each replica
     demand: Demand
     actor_options: dict[str, Any] = field(default_factory=dict, repr=False)
+    embedding_size: int | None = None  # where the model's files give it
 
 
 def cores_for_one_of(workers: int) -> int:

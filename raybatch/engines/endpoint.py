@@ -1,23 +1,23 @@
 """An OpenAI-compatible server as the engine."""
 
 import asyncio
+import dataclasses
 import email.utils
 import json
 import os
 import random
 import time
 from functools import partial
-from typing import Any
+from urllib.parse import urlsplit
 
 import aiohttp
 
-from raybatch.cluster import Demand
-from raybatch.column_types import to_json
-from raybatch.credentials import scrub
-from raybatch.engines import options
-from raybatch.engines.contract import EngineSpec, Settings
+from raybatch import cluster
+from raybatch.credentials import is_loopback, scrub
+from raybatch.engines import endpoint_format, options
+from raybatch.engines.contract import EngineSpec, OnText, Settings
 from raybatch.errors import JobFailed, Refused, RowError, describe
-from raybatch.records import Answer, Request, Result, Row
+from raybatch.records import Request, Result
 
 DEFAULTS = {"timeout": 600, "max_retries": 6}
 MAX_RETRY_AFTER_SECONDS = 600
@@ -33,7 +33,8 @@ def specify(settings: Settings, url: str) -> EngineSpec:
     if not (isinstance(limits["max_retries"], int) and limits["max_retries"] >= 0):
         raise Refused("The endpoint's max_retries must be a whole number, 0 or more.")
     start = partial(EndpointEngine, url, settings.model.source, settings.batch_size, **limits)
-    return EngineSpec("endpoint", start, Demand(settings.replicas, 0), {"num_cpus": 0})
+    place = cluster.on_this_node() if is_loopback(urlsplit(url).hostname) else {}
+    return EngineSpec("endpoint", start, cluster.Demand(settings.replicas, 0), {"num_cpus": 0} | place)
 
 
 class _TryAgain(Exception):
@@ -48,10 +49,10 @@ class EndpointEngine:
         self.url, self.model, self.capacity = url, model, capacity
         self._timeout, self._max_retries = timeout, max_retries
         self._session: aiohttp.ClientSession | None = None
-        self._known_good = Request([{"role": "user", "content": "Hi"}])
+        self._known_good: Request | None = None
 
-    async def generate(self, request: Request) -> Result:
-        route, body = self._body(request)
+    async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
+        route, body = await endpoint_format.body_of(request, self.model)
         for retries in range(self._max_retries + 1):
             try:
                 result = await self._post(route, body)
@@ -61,30 +62,27 @@ class EndpointEngine:
                     backoff = min(30, 0.5 * 2**retries) * random.uniform(0.75, 1.25)
                     await asyncio.sleep(max(backoff, problem.wait or 0))
             else:
+                if len(result.embeddings or ()) != len(request.inputs or ()):
+                    raise RowError("The server did not give one embedding for each text.")
                 self._known_good = request
                 return result
         cause = f"{failure}, after {self._max_retries + 1} tries"
-        if failure.blames_row and await self._answers_others():
+        if failure.blames_row and await self._answers_others(request):
             raise RowError(f"The server answers other rows, but not this one: {cause}.")
         raise JobFailed(f"The server at {self.url} is not answering: {cause}.")
 
-    async def _answers_others(self) -> bool:
+    async def _answers_others(self, failed: Request) -> bool:
         """Tell a request that the server chokes on, which would block every rerun, from an outage."""
+        if failed.inputs:
+            probe = Request(inputs=["Hi"], sampling=failed.sampling)
+        else:
+            probe = self._known_good or Request([{"role": "user", "content": "Hi"}])
+            probe = dataclasses.replace(probe, sampling=probe.sampling | {"max_tokens": 1})
         try:
-            await self._post(*self._body(self._known_good, max_tokens=1))
+            await self._post(*await endpoint_format.body_of(probe, self.model))
         except (_TryAgain, RowError):
             return False
         return True
-
-    def _body(self, request: Request, max_tokens: int | None = None) -> tuple[str, bytes]:
-        body = request.sampling | {"model": self.model} | ({"max_tokens": max_tokens} if max_tokens else {})
-        if request.messages is None:
-            return "completions", to_json(body | {"prompt": request.prompt})
-        if "logprobs" in body:
-            body |= {"logprobs": True, "top_logprobs": body["logprobs"]}
-        if request.template_kwargs:
-            body["chat_template_kwargs"] = request.template_kwargs
-        return "chat/completions", to_json(body | {"messages": request.messages})
 
     async def _post(self, route: str, body: bytes) -> Result:
         if self._session is None:
@@ -93,7 +91,7 @@ class EndpointEngine:
                 headers={"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {}),
                 timeout=aiohttp.ClientTimeout(total=self._timeout, sock_connect=10),
                 connector=aiohttp.TCPConnector(limit=0),
-                trust_env=True,
+                trust_env=not is_loopback(urlsplit(self.url).hostname),
             )
         try:
             async with self._session.post(f"{self.url}/{route}", data=body, allow_redirects=False) as response:
@@ -108,9 +106,9 @@ class EndpointEngine:
             raise _TryAgain(f"no reply within the timeout of {self._timeout:g} s", blames_row=True) from None
         if response.status == 200:
             try:
-                return _result(json.loads(reply))
+                return endpoint_format.result_of(json.loads(reply))
             except (ValueError, LookupError, TypeError, AttributeError):
-                raise _TryAgain(f"the reply is not a completion: {_message(reply)}", blames_row=True) from None
+                raise _TryAgain(f"the reply is not in OpenAI's format: {_message(reply)}", blames_row=True) from None
         cause = f"HTTP {response.status}: {_message(reply)}"
         if response.status in _FAULT_OF_THE_ROW:
             raise RowError(f"The server rejected the request with {cause}")
@@ -146,42 +144,3 @@ def _message(reply: bytearray) -> str:
     except (ValueError, LookupError, TypeError, AttributeError):
         pass
     return " ".join(scrub(text).split())[:300].rstrip(".")
-
-
-def _result(reply: Row) -> Result:
-    answers = [_answer(choice) for choice in sorted(reply["choices"], key=lambda choice: choice.get("index", 0))]
-    if not answers:
-        raise ValueError("no choices")
-    usage = reply.get("usage") or {}
-    counts = [None if usage.get(name) is None else int(usage[name]) for name in ("prompt_tokens", "completion_tokens")]
-    cached = int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0)
-    return Result(answers, counts[0], counts[1], cached)
-
-
-def _answer(choice: Row) -> Answer:
-    text = choice["message"].get("content") if "message" in choice else choice["text"]
-    if not isinstance(text, str | None):
-        raise TypeError("the content is not text")
-    reason = choice.get("finish_reason")
-    # JSON can spell half a surrogate pair, which Parquet cannot hold.
-    text = (text or "").encode(errors="replace").decode()
-    return Answer(text, None if reason is None else str(reason), logprobs=_logprobs(choice.get("logprobs") or {}))
-
-
-def _logprobs(given: Row) -> list[Row] | None:
-    def entry(token: Any, logprob: Any) -> Row:
-        return {"token": str(token).encode(errors="replace").decode(), "logprob": float(logprob)}
-
-    if given.get("content") is not None:
-        return [
-            entry(each["token"], each["logprob"])
-            | {"top_logprobs": [entry(top["token"], top["logprob"]) for top in each.get("top_logprobs") or ()]}
-            for each in given["content"]
-        ]
-    if given.get("tokens") is None:
-        return None
-    tops = given.get("top_logprobs") or [None] * len(given["tokens"])
-    return [
-        entry(token, logprob) | {"top_logprobs": [entry(*pair) for pair in (top or {}).items()]}
-        for token, logprob, top in zip(given["tokens"], given["token_logprobs"], tops, strict=True)
-    ]

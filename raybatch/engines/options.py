@@ -57,3 +57,16 @@ def take(engine: str, engine_kwargs: dict[str, Any], understood: Collection[str]
     if foreign:
         log.warning("Ignored by the %s engine, as they only tune another's speed: %s.", engine, ", ".join(foreign))
     return {name: value for name, value in engine_kwargs.items() if name in understood}
+
+
+def dtype_in(engine_kwargs: dict[str, Any]) -> str:
+    asked = str(engine_kwargs.get("dtype", "auto"))
+    return {"half": "float16", "float": "float32"}.get(asked, asked)
+
+
+def parallel_sizes(engine_kwargs: dict[str, Any]) -> tuple[int, int]:
+    """Tensor and pipeline."""
+    tensor, pipeline = (engine_kwargs.get(f"{kind}_parallel_size", 1) for kind in ("tensor", "pipeline"))
+    if not all(isinstance(size, int) and size >= 1 for size in (tensor, pipeline)):
+        raise Refused("tensor_parallel_size and pipeline_parallel_size must be whole numbers, 1 or more.")
+    return tensor, pipeline

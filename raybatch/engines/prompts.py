@@ -1,24 +1,43 @@
 """From a request to token ids, in the same way for vLLM and the embedded engine."""
 
+import json
+from contextlib import suppress
 from typing import Any
 
+from raybatch.engines import tool_calls
+from raybatch.engines.messages import is_image
 from raybatch.errors import RowError, describe
 from raybatch.records import Request, Row
 
+DEFAULT_CONTEXT = 2048  # of a model whose config gives none
 _MAX_CHARACTERS_PER_TOKEN = 256
 
 
+def refuse_endless(text: str, context: int) -> None:
+    if len(text) > _MAX_CHARACTERS_PER_TOKEN * context:  # not worth the tokenizer's time
+        raise RowError(f"The prompt has {len(text):,} characters, and the context holds {context:,} tokens.")
+
+
+def token_ids(tokenizer: Any, text: str, **options: Any) -> list[int]:
+    try:
+        return list(tokenizer.encode(text, **options))
+    except Exception as error:
+        raise RowError(f"The tokenizer rejected the prompt: {describe(error)}") from None
+
+
 class Prompts:
-    def __init__(self, tokenizer: Any, context: int, chat_template: str | None) -> None:
-        self.tokenizer = tokenizer
-        self.context = context
-        self.chat_template = chat_template
+    """`processor` is that of a model that also reads images."""
+
+    def __init__(self, tokenizer: Any, context: int, chat_template: str | None, processor: Any = None) -> None:
+        self.tokenizer, self.context, self.processor = tokenizer, context, processor
+        self._chat_template = chat_template or getattr(processor, "chat_template", None)
 
     def encode(self, request: Request) -> list[int]:
         text, marked_up = self.render(request)
-        if len(text) > _MAX_CHARACTERS_PER_TOKEN * self.context:  # not worth the tokenizer's time
-            raise RowError(f"The prompt has {len(text):,} characters, and the context holds {self.context:,} tokens.")
-        ids = self.tokenize(text, marked_up)
+        refuse_endless(text, self.context)
+        return self.fitting(self.tokenize(text, marked_up))
+
+    def fitting(self, ids: list[int]) -> list[int]:
         if not ids:
             raise RowError("The prompt is empty.")
         if len(ids) >= self.context:
@@ -29,35 +48,47 @@ class Prompts:
         return ids
 
     def tokenize(self, text: str, marked_up: bool) -> list[int]:
-        try:
-            # A chat template has already written the special tokens that the model wants.
-            return list(self.tokenizer.encode(text, add_special_tokens=not marked_up))
-        except Exception as error:
-            raise RowError(f"The tokenizer rejected the prompt: {describe(error)}") from None
+        # A chat template has already written the special tokens that the model wants.
+        return token_ids(self.tokenizer, text, add_special_tokens=not marked_up)
 
     def render(self, request: Request) -> tuple[str, bool]:
         """The text that the model reads, and whether a chat template made it."""
         if request.messages is None:
             return request.prompt or "", False
-        messages = [message | {"content": _text_of(message)} for message in request.messages]
-        if not (self.chat_template or self.tokenizer.chat_template):
+        template = str(self._chat_template or self.tokenizer.chat_template or "")
+        messages = [self._message(message, template) for message in request.messages]
+        if request.template_kwargs.get("tools") and "tools" not in template and not tool_calls.is_forced(request):
+            raise RowError("tools cannot be honoured: this model's chat template has no place for them.")
+        if not template:
             return "\n\n".join(message["content"] for message in messages), False
         options = {"add_generation_prompt": not request.template_kwargs.get("continue_final_message")}
         try:
             text = self.tokenizer.apply_chat_template(
-                messages, chat_template=self.chat_template, **options | request.template_kwargs | {"tokenize": False}
+                messages, chat_template=self._chat_template, **options | request.template_kwargs | {"tokenize": False}
             )
         except Exception as error:
             raise RowError(f"The chat template rejected the messages: {describe(error)}") from None
         return text, True
 
-
-def _text_of(message: Row) -> str:
-    content = message.get("content") or ""
-    if isinstance(content, str):
-        return content
-    for part in content:
-        if not isinstance(part, dict) or not isinstance(part.get("text"), str):
-            kind = part.get("type") if isinstance(part, dict) else type(part).__name__
-            raise RowError(f"A message has a content part of type '{kind}', and this engine takes only text.")
-    return "\n".join(part["text"] for part in content)
+    def _message(self, message: Row, template: str) -> Row:
+        content = message.get("content") or ""
+        parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        takes_images = bool(self.processor and template)
+        for part in parts:
+            if not (
+                (isinstance(part, dict) and isinstance(part.get("text"), str)) or (takes_images and is_image(part))
+            ):
+                kind = part.get("type") if isinstance(part, dict) else type(part).__name__
+                raise RowError(f"A message has a content part of type '{kind}', which this model does not take.")
+        if takes_images:
+            made = message | {"content": [{"type": "image"} if is_image(part) else part for part in parts]}
+        else:
+            made = message | {"content": "\n".join(part["text"] for part in parts)}
+        if message["role"] == "developer" and "developer" not in template:
+            made["role"] = "system"
+        with suppress(LookupError, TypeError, ValueError):  # OpenAI has a call's arguments as text, templates as a dict
+            made["tool_calls"] = [
+                call | {"function": call["function"] | {"arguments": json.loads(call["function"]["arguments"])}}
+                for call in message["tool_calls"]
+            ]
+        return made

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
+from raybatch.engines import constraints
 from raybatch.errors import Refused, RowError, suggest
 from raybatch.records import Row
 
@@ -37,6 +38,8 @@ def normalise(given: Any) -> Row:
     """Check settings, and drop the nulls that a Parquet struct adds to them."""
     if not isinstance(given, dict):
         raise RowError(f"sampling_params must be a mapping, not {type(given).__name__}.")
+    if not given:
+        return {}
     params = {_ALIASES.get(name, str(name)): value for name, value in given.items() if value is not None}
     top = params.pop("top_logprobs", None)
     if params.get("logprobs") is False:
@@ -54,10 +57,23 @@ def normalise(given: Any) -> Row:
     stop = params.get("stop", [])
     if not all(isinstance(text, str) and text for text in (stop if isinstance(stop, list) else [stop])):
         raise RowError(f"stop must be a string or a list of strings, none of them empty, not {stop!r}.")
+    if "response_format" in params and (asked := constraints.from_response_format(params.pop("response_format"))):
+        params["structured_outputs"] = asked
+    if "structured_outputs" in params:
+        params["structured_outputs"] = constraints.normalise(params["structured_outputs"])
+    if "logit_bias" in params:
+        params["logit_bias"] = _logit_bias(params["logit_bias"])
     for name in ("prompt_logprobs", "stream"):
         if params.get(name, False) is not False:
             raise RowError(f"The sampling setting '{name}' is not supported.")
     return params
+
+
+def _logit_bias(given: Any) -> dict[int, float]:
+    try:
+        return {int(token): min(100.0, max(-100.0, float(bias))) for token, bias in given.items() if bias is not None}
+    except (AttributeError, TypeError, ValueError, OverflowError):
+        raise RowError("logit_bias must map token ids to numbers.") from None
 
 
 def check_names(engine: str, params: Row, understood: Collection[str]) -> None:

@@ -7,22 +7,28 @@ import re
 import secrets
 import subprocess
 import uuid
+from collections import Counter
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from raybatch import upstream
 from raybatch.cluster import Demand
-from raybatch.engines import options, sampling
-from raybatch.engines.contract import EngineSpec, Settings, cores_for_one_of
+from raybatch.engines import constraints, embedding, images, messages, options, sampling, tool_calls
+from raybatch.engines.contract import EngineSpec, OnText, Settings, cores_for_one_of
 from raybatch.engines.prompts import Prompts
 from raybatch.errors import Refused, RowError, describe
 from raybatch.extras import require
 from raybatch.records import Answer, Request, Result, Row
 
 _STREAMED_FORMATS = ("runai_streamer", "runai_streamer_sharded")
-_CPU_DEFAULTS = {"dtype": "float32", "enforce_eager": True, "max_num_batched_tokens": 1024, "block_size": 32}
+CPU_DEFAULTS = {"dtype": "float32", "enforce_eager": True, "max_num_batched_tokens": 1024, "block_size": 32}
+CPU_DEFAULTS["kv_cache_memory_bytes"] = 2 << 30  # left alone, the cache would claim most of the machine's memory
+# As on the embedded engine. Given the choice, a small model writes blank space until it is cut off.
+_CONSTRAINTS = {"backend": "guidance", "disable_any_whitespace": True}
 _SET_BY_RAYBATCH = ("model", "runner", "convert", "enable_log_requests", "enable_lora", "skip_tokenizer_init")
 
 
@@ -32,18 +38,29 @@ def specify(settings: Settings, on_cpu: bool) -> EngineSpec:
 
     understood = [field.name for field in dataclasses.fields(AsyncEngineArgs) if field.name not in _SET_BY_RAYBATCH]
     engine_kwargs = options.take("vllm", settings.engine_kwargs, understood)
-    sampling.for_the_job(_sampling_params, settings.sampling)
-    return place(dataclasses.replace(settings, engine_kwargs=engine_kwargs), on_cpu)
+    usage = None
+    if settings.task == "embed":
+        usage = embedding.usage_of(settings.model, settings.pooling)
+        if usage.pooling not in ("cls", "mean", "last"):
+            raise Refused(f"The vllm engine cannot honour the pooling '{usage.pooling}'. Use --engine transformers.")
+        # For a plain encoder, vLLM would choose otherwise than sentence-transformers.
+        pooler = {"seq_pooling_type": usage.pooling.upper(), "use_activation": usage.normalises}
+        engine_kwargs["pooler_config"] = pooler | engine_kwargs.get("pooler_config", {})
+    else:
+        defaults = {name: value for name, value in settings.sampling.items() if name not in tool_calls.SETTINGS}
+        sampling.for_the_job(_sampling_params, defaults)
+        if "structured_outputs" in defaults and "structured_outputs_config" not in engine_kwargs:
+            sampling.for_the_job(constraints.grammar, defaults["structured_outputs"])
+        engine_kwargs.setdefault("structured_outputs_config", _CONSTRAINTS)
+    return place(dataclasses.replace(settings, engine_kwargs=engine_kwargs), on_cpu, usage)
 
 
-def place(settings: Settings, on_cpu: bool) -> EngineSpec:
+def place(settings: Settings, on_cpu: bool, usage: embedding.Usage | None = None) -> EngineSpec:
     """Have Ray Data LLM lay out the replicas."""
     from ray.data.llm import vLLMEngineProcessorConfig
 
     model, engine_kwargs, config = settings.model, dict(settings.engine_kwargs), dict(settings.ray_config)
-    tensor, pipeline = (engine_kwargs.get(f"{kind}_parallel_size", 1) for kind in ("tensor", "pipeline"))
-    if not all(isinstance(size, int) and size >= 1 for size in (tensor, pipeline)):
-        raise Refused("tensor_parallel_size and pipeline_parallel_size must be whole numbers, 1 or more.")
+    tensor, pipeline = options.parallel_sizes(engine_kwargs)
     if (heads := model.attention_heads) and heads % tensor:
         raise Refused(f"tensor_parallel_size {tensor} does not divide the {heads} attention heads of {model.source}.")
     if model.commit:
@@ -52,11 +69,9 @@ def place(settings: Settings, on_cpu: bool) -> EngineSpec:
             engine_kwargs.setdefault("tokenizer_revision", model.commit)
 
     if on_cpu:
-        engine_kwargs = _CPU_DEFAULTS | engine_kwargs
+        engine_kwargs = CPU_DEFAULTS | engine_kwargs
         if engine_kwargs["dtype"] == "auto":
             engine_kwargs["dtype"] = "float32"
-        # Left alone, the cache would claim most of the machine's memory.
-        engine_kwargs.setdefault("kv_cache_memory_bytes", 2 << 30)
         engine_kwargs["distributed_executor_backend"] = "uni" if tensor * pipeline == 1 else "mp"
         config["placement_group_config"] = {"bundle_per_worker": {"CPU": 0, "GPU": 0}}
     elif not config.get("placement_group_config") and tensor > 1 and pipeline == 1:
@@ -70,6 +85,7 @@ def place(settings: Settings, on_cpu: bool) -> EngineSpec:
         # Given a bucket, Ray would fetch the tokenizer with an S3 client of its own.
         model_source=model.local_source(weights=False),
         engine_kwargs=engine_kwargs,
+        task_type=settings.task,
         batch_size=settings.batch_size,
         concurrency=(settings.replicas, settings.replicas),
         chat_template_stage=False,
@@ -81,8 +97,9 @@ def place(settings: Settings, on_cpu: bool) -> EngineSpec:
         actor_options.pop(replaced, None)
     actor_options.setdefault("num_cpus", 0)
     cpu_workers = settings.replicas * tensor * pipeline if on_cpu else 0
-    start = partial(VllmEngine, stage_class, arguments, settings, cpu_workers)
-    return EngineSpec("vllm", start, _demand(settings, config, tensor * pipeline, pipeline == 1), actor_options)
+    start = partial(VllmEngine, stage_class, arguments, settings, cpu_workers, usage)
+    demand = _demand(settings, config, tensor * pipeline, pipeline == 1)
+    return EngineSpec("vllm", start, demand, actor_options, usage.size if usage else None)
 
 
 def _demand(settings: Settings, config: Row, workers: int, one_node: bool) -> Demand:
@@ -94,17 +111,21 @@ def _demand(settings: Settings, config: Row, workers: int, one_node: bool) -> De
     return Demand(settings.replicas, gpus, one_node=group.get("strategy") == "STRICT_PACK")
 
 
+def cpu_environment() -> dict[str, str]:
+    """vLLM's own binding leaves no core on a small machine, and it would give one worker a process of its own."""
+    return {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"} | dict(os.environ)
+
+
 class VllmEngine:
-    def __init__(self, stage_class: type, arguments: Row, settings: Settings, cpu_workers: int) -> None:
+    def __init__(
+        self, stage_class: type, arguments: Row, settings: Settings, cpu_workers: int, usage: embedding.Usage | None
+    ) -> None:
         if cpu_workers:
-            # Ray gives an actor one thread, and vLLM's own binding leaves none on a small machine.
-            os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
-            os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")  # or one worker gets a process of its own
-            os.environ["OMP_NUM_THREADS"] = str(cores_for_one_of(cpu_workers))
+            os.environ.update(cpu_environment(), OMP_NUM_THREADS=str(cores_for_one_of(cpu_workers)))  # Ray sets 1
         model = settings.model
         streamed = model.is_remote_folder and settings.engine_kwargs.get("load_format") in _STREAMED_FORMATS
         # vLLM's default of 0 would give every replica and every resume the same samples.
-        arguments = arguments | {"engine_kwargs": {"seed": secrets.randbits(31)} | arguments["engine_kwargs"]}
+        arguments = arguments | {"engine_kwargs": {"seed": secrets.randbits(31)} | _typed(arguments["engine_kwargs"])}
         _end_children_with_this_process()
         try:
             self._stage = stage_class(**arguments | {"model": model.source if streamed else model.local_source()})
@@ -113,31 +134,87 @@ class VllmEngine:
         self._engine, pending = upstream.vllm_parts(self._stage)
         self.capacity = pending if pending > 0 else 1 << 20
         context = self._engine.model_config.max_model_len
-        self._prompts = Prompts(self._engine.get_tokenizer(), context, settings.chat_template)
+        tokenizer = self._engine.get_tokenizer()
+        processor = _processor(settings) if model.reads_images and not usage else None
+        self._prompts = Prompts(tokenizer, context, settings.chat_template, processor)
+        self._texts = embedding.Texts("vllm", tokenizer, usage, context) if usage else None
         self._tokenizing = ThreadPoolExecutor(1)  # one thread keeps the requests in order
+        if processor:
+            self.capacity = min(self.capacity, 2 * settings.batch_size)  # a waiting image takes megabytes
 
-    async def generate(self, request: Request) -> Result:
-        params = _sampling_params(request.sampling)
-        ids = await asyncio.get_running_loop().run_in_executor(self._tokenizing, self._prompts.encode, request)
-        try:
+    async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
+        if self._texts:
+            return await self._embed(self._texts, request)
+        params = _sampling_params(tool_calls.sampling_for(request), is_streamed=bool(on_text))
+        ids = await self._tokenized(self._prompts.encode, request)
+        pictures = [
+            await asyncio.to_thread(images.load, each["url"]) for each in messages.image_slots(request.messages)
+        ]
+        outputs: dict[int, Any] = {}
+        shown: Counter[int] = Counter()
+        with self._blaming():
             prompt = {"type": "token", "prompt_token_ids": ids}
-            outputs = [output async for output in self._engine.generate(prompt, params, uuid.uuid4().hex)]
+            if pictures:
+                given = {"prompt_token_ids": ids, "multi_modal_data": {"image": pictures}}
+                [prompt] = await self._engine.renderer.render_cmpl_async([given])
+            async for final in self._engine.generate(prompt, params, uuid.uuid4().hex):
+                for each in final.outputs:
+                    outputs[each.index] = each
+                    if on_text and len(each.text) > shown[each.index]:
+                        on_text(each.index, each.text[shown[each.index] :])
+                        shown[each.index] = len(each.text)
+        if any(each.finish_reason in ("abort", "error") for each in outputs.values()):
+            raise RuntimeError("vLLM gave up a request")
+        answers = [tool_calls.extract(_answer(outputs[index], params.logprobs), request) for index in sorted(outputs)]
+        generated = sum(len(each.token_ids) for each in outputs.values())
+        return Result(answers, len(final.prompt_token_ids), generated, final.num_cached_tokens or 0)
+
+    async def _embed(self, texts: embedding.Texts, request: Request) -> Result:
+        from vllm import PoolingParams
+
+        async def vector(ids: list[int]) -> Any:
+            prompt, params = {"type": "token", "prompt_token_ids": ids}, PoolingParams(task="embed")
+            with self._blaming():
+                outputs = [output async for output in self._engine.encode(prompt, params, uuid.uuid4().hex)]
+            return outputs[-1].outputs.data.float().numpy()
+
+        encoded = [await self._tokenized(texts.encode, text, request.sampling) for text in request.inputs or ()]
+        return Result([], sum(map(len, encoded)), None, embeddings=await asyncio.gather(*map(vector, encoded)))
+
+    async def _tokenized(self, encode: Callable[..., list[int]], *arguments: Any) -> list[int]:
+        return await asyncio.get_running_loop().run_in_executor(self._tokenizing, encode, *arguments)
+
+    @contextmanager
+    def _blaming(self) -> Iterator[None]:
+        """An error is the row's, unless the engine has died."""
+        try:
+            yield
         except Exception as error:
             if self._engine.errored:
                 raise RuntimeError(_root_cause() or describe(error)) from error
             raise RowError(f"vLLM rejected the request: {describe(error.__cause__ or error)}") from None
-        final = outputs[-1]
-        if any(each.finish_reason in ("abort", "error") for each in final.outputs):
-            raise RuntimeError("vLLM gave up a request")
-        answers = [_answer(each, params.logprobs) for each in sorted(final.outputs, key=lambda each: each.index)]
-        generated = sum(len(each.token_ids) for each in final.outputs)
-        return Result(answers, len(ids), generated, final.num_cached_tokens or 0)
 
     async def close(self) -> None:
         self._engine.shutdown()
 
 
-def _sampling_params(params: Row) -> Any:
+def _typed(engine_kwargs: Row) -> Row:
+    """vLLM takes these two only as instances."""
+    from vllm.config import PoolerConfig, StructuredOutputsConfig
+
+    kinds = {"pooler_config": PoolerConfig, "structured_outputs_config": StructuredOutputsConfig}
+    given = {name: value for name, value in engine_kwargs.items() if name in kinds and isinstance(value, dict)}
+    return engine_kwargs | {name: kinds[name](**value) for name, value in given.items()}
+
+
+def _processor(settings: Settings) -> Any:
+    from transformers import AutoProcessor
+
+    model, trusted = settings.model, bool(settings.engine_kwargs.get("trust_remote_code"))
+    return AutoProcessor.from_pretrained(model.local_source(False), revision=model.commit, trust_remote_code=trusted)
+
+
+def _sampling_params(params: Row, is_streamed: bool = False) -> Any:
     import msgspec
     from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
@@ -146,16 +223,16 @@ def _sampling_params(params: Row) -> Any:
     sampling.check_names("vllm", params, understood)
     try:
         if "structured_outputs" in params:
-            params = params | {"structured_outputs": StructuredOutputsParams(**params["structured_outputs"])}
-        if "logit_bias" in params:
-            params = params | {"logit_bias": {int(token): bias for token, bias in params["logit_bias"].items()}}
+            constraint = constraints.for_decoding(params["structured_outputs"])
+            params = params | {"structured_outputs": StructuredOutputsParams(**constraint)}
         # The engine's process decodes these by type, and one that it cannot decode would end it.
         for name, value in params.items():
             try:
                 msgspec.convert(value, SamplingParams.__annotations__[name])
             except msgspec.ValidationError as error:
                 raise RowError(f"{name}: {error}") from None
-        return SamplingParams(**params, output_kind=RequestOutputKind.FINAL_ONLY)
+        kind = RequestOutputKind.CUMULATIVE if is_streamed else RequestOutputKind.FINAL_ONLY
+        return SamplingParams(**params, output_kind=kind)
     except Exception as error:
         raise RowError(f"vLLM rejected the sampling settings: {describe(error)}") from None
 

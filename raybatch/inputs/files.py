@@ -25,8 +25,9 @@ _FORMATS = {
     ".csv": "csv",
     ".tsv": "csv",
 }
+_IMAGES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff")
 _CODECS = {".gz": "gzip", ".zst": "zstd"}
-_EXPECTED = ".jsonl, .parquet or .csv; text may also be .gz or .zst"
+_EXPECTED = ".jsonl, .json, .parquet, .csv or an image's extension; text may also be .gz or .zst"
 
 
 @dataclass
@@ -76,14 +77,18 @@ def find_files(source: str) -> list[InputFile]:
     if not found:
         raise Refused(f"The input {source} does not exist, or holds no files.")
     files = [_describe(storage.url_of(fs, f"{root}/{name}"), name, found[name]) for name in sorted(found, key=_natural)]
-    readable = [file for file in files if file.format]
+    # Images are rows only where there is no table, which would list them.
+    tables = [file for file in files if file.format not in ("", "image")]
+    readable = tables or [file for file in files if file.format]
     if not readable:
         raise Refused(f"Cannot tell the format of {files[0].url}. The name must end in {_EXPECTED}.")
     if not any(file.size for file in readable):
         raise Refused(f"The input has no rows: {source} is empty.")
     if skipped := [file.name for file in files if not file.format and file.size]:
-        log.warning("Skipping %d file(s) that are not JSONL, Parquet or CSV, such as %s.", len(skipped), skipped[0])
-    return [file for file in readable if file.size]
+        log.warning(
+            "Skipping %d file(s) that are not JSONL, Parquet, CSV or images, such as %s.", len(skipped), skipped[0]
+        )
+    return [file for file in readable if file.size or not tables]
 
 
 def _expand(fs: Any, path: str) -> tuple[str, dict[str, dict[str, Any]]]:
@@ -103,7 +108,7 @@ def _expand(fs: Any, path: str) -> tuple[str, dict[str, dict[str, Any]]]:
 def _describe(url: str, name: str, info: dict[str, Any]) -> InputFile:
     stem, suffix = posixpath.splitext(name.lower())
     codec = _CODECS.get(suffix)
-    kind = _FORMATS.get(posixpath.splitext(stem)[1] if codec else suffix, "")
+    kind = _FORMATS.get(posixpath.splitext(stem)[1] if codec else suffix, "image" if suffix in _IMAGES else "")
     folders = (folder.partition("=") for folder in name.split("/")[:-1])
     partition = {
         unquote(key): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)

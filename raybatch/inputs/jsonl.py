@@ -3,10 +3,11 @@
 import codecs
 import json
 from collections.abc import Iterator
-from typing import IO
+from contextlib import suppress
+from typing import IO, Any
 
 from raybatch.column_types import MAX_NESTING, is_unicode, shape_of
-from raybatch.errors import Refused, RowError
+from raybatch.errors import RowError
 from raybatch.inputs.files import InputFile
 from raybatch.inputs.pieces import MAX_LINE_BYTES, PIECE_BYTES, PIECE_ROWS, Piece, Survey, line_too_long
 from raybatch.records import Item, Row
@@ -27,8 +28,6 @@ def survey(file: InputFile, start: int = 0, stop: int | None = None) -> Survey:
             if len(raw) > MAX_LINE_BYTES:
                 raise line_too_long(file, f"byte {offset:,}" if start else f"line {found.lines + 1}")
             if line := _trim(raw):
-                if not start and piece is None and _opens_an_array(file, line):
-                    raise Refused(f"{file.url} is one JSON array. Save it as JSON lines, one object on each line.")
                 # A compressed file cannot be entered in the middle, so it is one piece.
                 if piece is None or (not file.codec and (piece.rows >= PIECE_ROWS or piece.size >= PIECE_BYTES)):
                     piece = Piece(start=0 if file.codec else offset, line=0 if file.codec else found.lines)
@@ -36,7 +35,7 @@ def survey(file: InputFile, start: int = 0, stop: int | None = None) -> Survey:
                 piece.rows += 1
                 piece.size += len(raw)
                 try:
-                    for name, value in _parse(line).items():
+                    for name, value in parse(line).items():
                         found.add_shape(name, shape_of(value))
                 except RowError:
                     found.bad_rows += 1
@@ -53,15 +52,28 @@ def read(file: InputFile, piece: Piece) -> Iterator[Item]:
         for number, raw in enumerate(_lines(stream), piece.line + 1):
             if line := _trim(raw):
                 try:
-                    yield Item(position, _parse(line), line)
+                    yield Item(position, parse(line), line)
                 except RowError as error:
                     yield Item(position, {}, error=f"{file.name}, line {number} cannot be read: {error}.")
                 position += 1
 
 
-def _opens_an_array(file: InputFile, first_line: bytes) -> bool:
-    """In a .jsonl file, a whole array on the first line is only a bad line."""
-    return first_line.startswith(b"[") and (file.name.lower().endswith(".json") or not first_line.endswith(b"]"))
+def numbered_rows(file: InputFile) -> Iterator[tuple[int, Row]]:
+    """The lines that can be read, with their numbers."""
+    with file.open() as stream:
+        for number, raw in enumerate(_lines(stream), 1):
+            if len(raw) > MAX_LINE_BYTES:
+                raise line_too_long(file, f"line {number}")
+            with suppress(RowError):
+                yield number, parse(_trim(raw))
+
+
+def is_one_array(file: InputFile) -> bool:
+    """A whole array on the first line, with other lines after it, is only a bad line."""
+    with file.open() as stream:
+        filled = filter(None, map(_trim, _lines(stream)))
+        first = next(filled, b"")
+        return first.startswith(b"[") and not (first.endswith(b"]") and next(filled, b"").startswith(b"{"))
 
 
 def _lines(stream: IO[bytes]) -> Iterator[bytes]:
@@ -72,7 +84,7 @@ def _trim(raw: bytes) -> bytes:
     return raw.removeprefix(codecs.BOM_UTF8).strip()
 
 
-def _parse(line: bytes) -> Row:
+def parse(line: bytes) -> Row:
     try:
         row = json.loads(line.decode())
     except UnicodeDecodeError:
@@ -83,10 +95,14 @@ def _parse(line: bytes) -> Row:
         raise RowError("it holds a number with too many digits") from None
     except RecursionError:
         raise RowError(f"it is nested deeper than the limit of {MAX_NESTING} levels") from None
+    is_plain = b"\\u" not in line and (len(line) < MAX_NESTING or line.count(b"[") + line.count(b"{") <= MAX_NESTING)
+    return row if is_plain and isinstance(row, dict) else checked(row)
+
+
+def checked(row: Any) -> Row:
     if not isinstance(row, dict):
         raise RowError(f"it holds a JSON {'array' if isinstance(row, list) else 'value'}, not an object")
-    if b"\\u" in line and not all(map(is_unicode, row)):
+    if not all(map(is_unicode, row)):
         raise RowError("a column's name is not valid Unicode")
-    if line.count(b"[") + line.count(b"{") > MAX_NESTING:
-        shape_of(row)  # raises past the limit
+    shape_of(row)  # raises past the limit of nesting
     return row

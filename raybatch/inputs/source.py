@@ -2,8 +2,10 @@
 
 import dataclasses
 import itertools
+import posixpath
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,13 +14,12 @@ import pyarrow as pa
 
 from raybatch.column_types import field_of, merge_fields, null_as_text, schema_from_text, schema_to_text
 from raybatch.errors import JobFailed, Refused, describe
-from raybatch.inputs import jsonl, parquet, spreadsheet
-from raybatch.inputs.files import InputFile
+from raybatch.inputs import json_array, jsonl, parquet, spreadsheet
+from raybatch.inputs.files import InputFile, find_files
 from raybatch.inputs.pieces import Piece, Survey
-from raybatch.records import Item
+from raybatch.records import Item, Row
 
 SCAN_BYTES = 64 << 20
-_READERS = {"jsonl": jsonl.read, "parquet": parquet.read, "csv": spreadsheet.read}
 
 Scan = Callable[[], Survey]
 
@@ -49,6 +50,25 @@ class Source:
 def in_threads(work: Iterable[Callable[[], Any]], threads: int = 16) -> list[Any]:
     with ThreadPoolExecutor(threads) as pool:
         return list(pool.map(lambda call: call(), work))
+
+
+def files_of(source: str) -> list[InputFile]:
+    """A name does not tell JSON lines from one JSON array, so this looks into the files."""
+    files = find_files(source)
+    texts = [file for file in files if file.format == "jsonl"]
+    verdicts = in_threads(partial(_guarded, file, partial(jsonl.is_one_array, file)) for file in texts)
+    for file in itertools.compress(texts, verdicts):
+        file.format = "array"
+    return files
+
+
+def placed_rows(file: InputFile) -> Iterator[tuple[str, Row]]:
+    """The rows of a JSON file that can be read, each with its place."""
+    with _refusing(file):
+        if file.format == "array":
+            yield from ((f"element {item.position + 1}", item.row) for item in json_array.read(file, Piece(0)))
+        elif file.format == "jsonl":
+            yield from ((f"line {number}", row) for number, row in jsonl.numbered_rows(file))
 
 
 def scan(
@@ -94,7 +114,8 @@ def read(file: InputFile, piece: Piece) -> Iterator[Item]:
     if not file.is_untouched() and file.read_digest() != file.digest:
         raise JobFailed(f"The input changed during the run: {file.url}.")
     count = 0
-    for item in itertools.islice(_READERS[file.format](file, piece), piece.rows):
+    readers = {"jsonl": jsonl.read, "array": json_array.read, "parquet": parquet.read, "csv": spreadsheet.read}
+    for item in itertools.islice(readers.get(file.format, _image_row)(file, piece), piece.rows):
         for name, value in file.partition.items():
             if name not in item.row:
                 item.row[name], item.line = value, None
@@ -102,6 +123,15 @@ def read(file: InputFile, piece: Piece) -> Iterator[Item]:
         yield item
     if count < piece.rows:
         raise JobFailed(f"The input changed during the run: {file.url} has lost rows.")
+
+
+def _image_row(file: InputFile, piece: Piece) -> Iterator[Item]:
+    """The folder of an image is often its class."""
+    yield Item(piece.position, {"name": file.name, "folder": posixpath.dirname(file.name), "image": file.url})
+
+
+def rows_of(source: Source) -> Iterator[Item]:
+    return (item for piece in source.pieces for item in read(source.files[piece.file], piece))
 
 
 def digest_of(file: InputFile) -> str:
@@ -116,6 +146,10 @@ def _range_starts(file: InputFile) -> range:
 def _survey(file: InputFile, start: int, wanted: Collection[str]) -> Survey:
     surveys: dict[str, Scan] = {
         "jsonl": partial(jsonl.survey, file, start, None if file.codec else start + SCAN_BYTES),
+        "array": partial(json_array.survey, file),
+        "image": lambda: Survey(
+            [Piece(0, 1, len(file.url))], shapes=dict.fromkeys(("name", "folder", "image"), "string")
+        ),
         "parquet": partial(parquet.survey, file),
         "csv": partial(spreadsheet.survey, file, wanted),
     }
@@ -124,8 +158,14 @@ def _survey(file: InputFile, start: int, wanted: Collection[str]) -> Survey:
 
 
 def _guarded(file: InputFile, call: Callable[[], Any]) -> Any:
-    try:
+    with _refusing(file):
         return call()
+
+
+@contextmanager
+def _refusing(file: InputFile) -> Iterator[None]:
+    try:
+        yield
     except Refused:
         raise
     except Exception as error:

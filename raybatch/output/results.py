@@ -25,5 +25,4 @@ def read_results(output: str) -> pa.Table:
             return pq.read_table(paths, filesystem=folder.fs, partitioning=None)
         # Arrow's own JSON reader would turn text into dates, and fail on a column of mixed types.
         scanned = source.scan([file for path in paths for file in find_files(storage.url_of(folder.fs, path))], ())
-        rows = [item.row for piece in scanned.pieces for item in source.read(scanned.files[piece.file], piece)]
-        return table(rows, scanned.schema)
+        return table([item.row for item in source.rows_of(scanned)], scanned.schema)

@@ -1,80 +1,69 @@
 """From an engine's result to a row's result columns, or to what postprocess makes of them."""
 
 import copy
-import logging
-from collections.abc import Collection
 from dataclasses import dataclass
 
+import numpy as np
 import pyarrow as pa
 
+from raybatch.column_types import is_json, plain
+from raybatch.engines import constraints
 from raybatch.errors import RowError, describe
+from raybatch.processor import columns
 from raybatch.processor.hooks import Hook
 from raybatch.processor.prepare import call_hook
-from raybatch.records import Item, Result, Row
-
-log = logging.getLogger(__name__)
-
-PREFIX = "raybatch_"
-_TOKEN = [("token", pa.string()), ("logprob", pa.float64())]
-_LOGPROBS = pa.list_(pa.struct([*_TOKEN, ("top_logprobs", pa.list_(pa.struct(_TOKEN)))]))
-
-RESULT_COLUMNS = {
-    "response": pa.string(),
-    "finish_reason": pa.string(),
-    "prompt_tokens": pa.int64(),
-    "completion_tokens": pa.int64(),
-    "error": pa.string(),
-}
-# Filled only for rows that set n or logprobs.
-DETAIL_COLUMNS = {
-    "responses": pa.list_(pa.struct([("text", pa.string()), ("finish_reason", pa.string()), ("logprobs", _LOGPROBS)])),
-    "logprobs": _LOGPROBS,
-}
-RAY_COLUMNS = {
-    "generated_text": pa.string(),
-    "generated_tokens": pa.list_(pa.int64()),
-    "num_input_tokens": pa.int64(),
-    "num_generated_tokens": pa.int64(),
-}
+from raybatch.records import Item, Result, Row, Task
 
 
-def result_names(input_columns: Collection[str]) -> dict[str, str]:
-    """Each result's column. Letter case does not count, because it does not in Spark or DuckDB."""
-    taken = {name.casefold() for name in input_columns}
-    names = {}
-    for name in (*RESULT_COLUMNS, *DETAIL_COLUMNS, *RAY_COLUMNS, "embeddings"):
-        names[name] = name
-        while names[name] in taken:
-            names[name] = PREFIX + names[name]
-    return names
-
-
-def announce_renamed(names: dict[str, str], used: Collection[str]) -> None:
-    for name in used:
-        if names[name] != name:
-            log.warning("The input already has a column '%s', so that result is in '%s'.", name, names[name])
+def count_tokens(item: Item, result: Result) -> None:
+    item.prompt_tokens, item.completion_tokens = result.prompt_tokens or 0, result.completion_tokens or 0
+    item.cached_tokens = item.prompt_tokens if item.is_twin else result.cached_tokens
+    item.cut_off = "length" in [answer.finish_reason for answer in result.answers]
 
 
 @dataclass(frozen=True)
 class Finisher:
-    names: dict[str, str]
+    names: columns.Names
+    task: Task = "generate"
     postprocess: Hook | None = None
+    parsed: pa.Field | None = None
     with_ray_columns: bool = False
 
     def __call__(self, item: Item) -> Item:
-        """Leave the item with an output or an error, and drop what the writer does not need."""
+        """Leave the item with an output, an error or both, and drop what the writer does not need."""
         if result := item.result:
-            item.prompt_tokens, item.completion_tokens = result.prompt_tokens or 0, result.completion_tokens or 0
-            item.cached_tokens = item.prompt_tokens if item.is_twin else result.cached_tokens
-            item.cut_off = any(answer.finish_reason == "length" for answer in result.answers)
+            count_tokens(item, result)
             try:
                 item.output = self._output(item, result)
             except RowError as error:
-                item.error = describe(error)
+                item.error = describe(error, 20_000)
         item.request = item.result = item.hook_keys = None
         return item
 
     def _output(self, item: Item, result: Result) -> Row:
+        values = self._of_answers(item, result) if result.answers else self._of_prediction(result)
+        if self.postprocess or self.with_ray_columns:
+            values |= _as_ray_names_them(self.task, values, result)
+        if not self.postprocess:
+            return {self.names[name]: value for name, value in values.items()}
+        if item.error:
+            raise RowError(f"{item.error} Its text: {values['response']}")
+        unset = dict.fromkeys(("embeddings", *(columns.DETAILS if result.answers else ())))
+        seen = {self.names[name]: value for name, value in (unset | plain(values)).items()}
+        output = call_hook("postprocess", self.postprocess, copy.deepcopy(item.row) | (item.hook_keys or {}) | seen)
+        if error := output.pop(self.names["error"], None):
+            raise RowError(str(error))
+        return output
+
+    def _of_prediction(self, result: Result) -> Row:
+        values = dict.fromkeys(columns.OF_TASK[self.task]) | (result.prediction or {})
+        if result.embeddings:
+            values |= {"embedding": result.embeddings[0], "prompt_tokens": result.prompt_tokens}
+        if self.task == "embed" and (values["embedding"] is None or not np.isfinite(values["embedding"]).all()):
+            raise RowError("The embedding is missing, or holds a number that is not finite.")
+        return values
+
+    def _of_answers(self, item: Item, result: Result) -> Row:
         first = result.answers[0]
         values: Row = {
             "response": first.text,
@@ -83,8 +72,6 @@ class Finisher:
             "completion_tokens": result.completion_tokens,
             "error": None,
         }
-        if self.postprocess:
-            values |= {"responses": None, "logprobs": None, "embeddings": None}
         if len(result.answers) > 1:
             values["responses"] = [
                 {"text": each.text, "finish_reason": each.finish_reason, "logprobs": each.logprobs}
@@ -92,17 +79,35 @@ class Finisher:
             ]
         if first.logprobs is not None:
             values["logprobs"] = first.logprobs
-        if self.postprocess or self.with_ray_columns:
-            values |= {
-                "generated_text": first.text,
-                "generated_tokens": first.token_ids,
-                "num_input_tokens": result.prompt_tokens,
-                "num_generated_tokens": len(first.token_ids) if first.token_ids else result.completion_tokens,
-            }
-        columns = {self.names[name]: value for name, value in values.items()}
-        if not self.postprocess:
-            return columns
-        output = call_hook("postprocess", self.postprocess, copy.deepcopy(item.row) | (item.hook_keys or {}) | columns)
-        if error := output.pop(self.names["error"], None):
-            raise RowError(str(error))
-        return output
+        if first.tool_calls:
+            values["tool_calls"] = first.tool_calls
+        if self.parsed:
+            values["parsed"] = None
+        if item.request and (constraint := item.request.sampling.get("structured_outputs")) and not first.tool_calls:
+            try:
+                value, *_ = [constraints.parse(constraint, each.text, each.finish_reason) for each in result.answers]
+                values |= {"parsed": _as_typed(value, self.parsed)} if self.parsed else {}
+            except RowError as error:
+                item.error = values["error"] = describe(error)
+        return values
+
+
+def _as_typed(value: object, field: pa.Field) -> object:
+    if not is_json(field):
+        try:
+            pa.scalar(value, field.type)
+        except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
+            raise RowError(f"The answer does not fit the type of the parsed column: {describe(error, 200)}") from None
+    return value
+
+
+def _as_ray_names_them(task: Task, values: Row, result: Result) -> Row:
+    tokens = result.answers[0].token_ids if result.answers else None
+    known = {
+        "generated_text": values.get("response"),
+        "generated_tokens": tokens,
+        "num_input_tokens": result.prompt_tokens,
+        "num_generated_tokens": len(tokens) if tokens else result.completion_tokens,
+        "embeddings": values.get("embedding"),
+    }
+    return {name: known[name] for name in columns.OF_RAY[task]}

@@ -20,14 +20,14 @@ Hook = Callable[[dict[str, Any]], Any]
 
 @dataclass(frozen=True)
 class FileHook:
-    """A function of a hooks file. It travels as source, so a worker needs no copy of the file."""
+    """A function or class of the user's file. It travels as source, so a worker needs no copy of the file."""
 
     path: str
     source: str
     name: str
 
-    def __call__(self, row: dict[str, Any]) -> Any:
-        return getattr(_module(self.path, self.source), self.name)(row)
+    def __call__(self, /, *arguments: Any, **options: Any) -> Any:
+        return getattr(_module(self.path, self.source), self.name)(*arguments, **options)
 
 
 @functools.cache
@@ -41,9 +41,8 @@ def _module(path: str, source: str) -> types.ModuleType:
     return module
 
 
-def load_file(path: str) -> dict[str, Any]:
-    """Those of preprocess, postprocess and output_schema that the file defines."""
-    path = os.path.abspath(path)
+def _load(given: str, what: str) -> tuple[str, str, types.ModuleType]:
+    path = os.path.abspath(given)
     try:
         with tokenize.open(path) as file:
             source = file.read()
@@ -51,7 +50,20 @@ def load_file(path: str) -> dict[str, Any]:
     except (Exception, SystemExit) as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == path]
         place = f"{path}, line {lines[-1]}" if lines else path
-        raise Refused(f"Cannot load the hooks in {place}: {describe(error)}") from None
+        raise Refused(f"Cannot load {what} in {place}: {describe(error)}") from None
+    return path, source, module
+
+
+def load_named(path: str, name: str) -> FileHook:
+    path, source, module = _load(path, name)
+    if not callable(getattr(module, name, None)):
+        raise Refused(f"{path} does not define {name}.")
+    return FileHook(path, source, name)
+
+
+def load_file(path: str) -> dict[str, Any]:
+    """Those of preprocess, postprocess and output_schema that the file defines."""
+    path, source, module = _load(path, "the hooks")
     found: dict[str, Any] = {
         name: FileHook(path, source, name)
         for name in ("preprocess", "postprocess")
@@ -62,7 +74,7 @@ def load_file(path: str) -> dict[str, Any]:
     return found | ({"output_schema": module.output_schema} if hasattr(module, "output_schema") else {})
 
 
-def digest(hook: Hook | None) -> str | None:
+def digest(hook: Callable[..., Any] | None) -> str | None:
     """Changes when a file's text does, or a function's code or the values and functions that it refers to."""
     if hook is None:
         return None

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import pyarrow as pa
 import ray.cloudpickle
 
+from raybatch.job import WINDOW_ROWS
 from raybatch.records import Item, Request
 
-WINDOW_ROWS = 10_000
 WINDOW_BYTES = 64 << 20
 MAX_PACKET_ROWS = 1024
 PACKETS_PER_REPLICA = 16
@@ -85,11 +85,11 @@ def _merged(window: list[Item]) -> list[Item]:
     for item in window:
         first = item
         if request := item.request:
-            is_greedy = request.sampling.get("temperature") == 0
+            is_greedy = request.sampling.get("temperature") == 0 or request.inputs is not None
             if is_greedy or request.sampling.get("seed", -1) != -1:  # to vLLM, -1 is no seed
                 settings = sorted(each for each in request.sampling.items() if not (is_greedy and each[0] == "seed"))
                 first = firsts.setdefault(
-                    repr((request.messages, request.prompt, settings, request.template_kwargs)), item
+                    repr((request.messages, request.prompt, settings, request.template_kwargs, request.inputs)), item
                 )
         if first is item:
             kept.append(item)

@@ -3,18 +3,23 @@
 import copy
 import hashlib
 import json
+import os
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
 from raybatch.column_types import plain
-from raybatch.engines import sampling
+from raybatch.engines import images, messages, sampling, tool_calls
 from raybatch.errors import Refused, RowError, describe, suggest
 from raybatch.processor.hooks import Hook
 from raybatch.processor.template import Template, spelled_as
-from raybatch.records import Item, Request, Row
+from raybatch.records import Item, Request, Row, Task
 
-PROMPT_COLUMNS = ("messages", "prompt", "text")
+_DEFAULT_COLUMNS = {
+    "generate": ("messages", "prompt", "text"),
+    "embed": ("prompt", "text"),
+    "classify": ("prompt", "text", "image"),
+}
 
 
 def row_seed(job_seed: int, position: int) -> int:
@@ -44,71 +49,143 @@ class Preparer:
     sampling: Row = field(default_factory=dict)
     template_kwargs: Row = field(default_factory=dict)
     seed: int | None = None
+    task: Task = "generate"
+    image_column: str | None = None
+    gives_rows: bool = False  # whole, to the user's own model
     as_chat: bool = True  # False sends a column's text to the model raw
+    input_folder: str | None = None  # where an image's relative path starts
 
     @property
     def wanted_columns(self) -> Collection[str]:
-        """Columns that the job is known to read; none when only a hook knows."""
-        return self.template.variables if self.template else () if self.preprocess else PROMPT_COLUMNS
+        """Columns that the job is known to read; none when only the user's code knows."""
+        if self.template:
+            named = tuple(self.template.variables)
+        else:
+            named = () if self.preprocess or self.gives_rows else _DEFAULT_COLUMNS[self.task]
+        return (*named, self.image_column) if self.image_column else named
 
     def check_columns(self, columns: Collection[str]) -> None:
         if self.preprocess:
             return
         listed = ", ".join(list(columns)[:20])
-        for name in sorted(self.template.required if self.template else ()):
+        users = dict.fromkeys(sorted(self.template.required if self.template else ()), "The prompt")
+        for name, user in (users | ({self.image_column: "image_column"} if self.image_column else {})).items():
             if not spelled_as(name, columns):
+                raise Refused(f"{user} uses '{name}', and the input's columns are {listed}.{suggest(name, columns)}")
+        if not (self.template or self.gives_rows or (self.image_column and self.task == "classify")):
+            *others, last = usual = _DEFAULT_COLUMNS[self.task]
+            if not any(spelled_as(name, columns) for name in usual):
                 raise Refused(
-                    f"The prompt uses '{name}', and the input's columns are {listed}.{suggest(name, columns)}"
+                    f"The input has no {', '.join(others)} or {last} column; its columns are {listed}. "
+                    "Say what the model reads, as in --prompt '{{ column }}'."
                 )
-        if not self.template and not any(spelled_as(name, columns) for name in PROMPT_COLUMNS):
-            raise Refused(
-                f"The input has no messages, prompt or text column; its columns are {listed}. "
-                "Say what to ask, as in --prompt 'Summarise: {{ column }}'."
-            )
 
     def __call__(self, item: Item) -> Item:
         if item.error is None:
             try:
-                if self.preprocess:
-                    item.hook_keys = call_hook("preprocess", self.preprocess, copy.deepcopy(item.row))
-                item.request = self._request(item.row, item.hook_keys or {}, item.position)
+                self._prepare(item)
             except Exception as error:
                 item.error = describe(error)
         return item
 
-    def _request(self, row: Row, returned: Row, position: int) -> Request:
-        merged = row | returned if returned else row
-        own = _decoded(merged.get("sampling_params")) or {}
-        switches = self.template_kwargs | _mapping(merged.get("chat_template_kwargs"))
-        if isinstance(own, dict) and "chat_template_kwargs" in own:
-            own = dict(own)
-            switches |= _mapping(own.pop("chat_template_kwargs"))
-        params = {"max_tokens": sampling.DEFAULT_MAX_TOKENS} | self.sampling | sampling.normalise(own)
-        if self.seed is not None and "seed" not in params:
-            params["seed"] = row_seed(self.seed, position)
-        request = Request(sampling=params, template_kwargs=switches)
-
-        value: Any
-        if self.template:
-            kind, value = "text", self.template.render(merged)
-        elif returned.get("messages") is not None:
-            kind, value = "messages", returned["messages"]
-        elif "prompt" in returned:
-            kind, value = "raw", returned["prompt"]
+    def _prepare(self, item: Item) -> None:
+        returned: Row = {}
+        if self.preprocess:
+            item.hook_keys = returned = call_hook("preprocess", self.preprocess, copy.deepcopy(item.row))
+        row = item.row | returned if returned else item.row
+        if self.gives_rows:
+            item.request = Request(inputs=[row | {self.image_column: self._image(row)} if self.image_column else row])
+        elif self.task == "generate":
+            item.request = self._seeded(self._to_generate(row, returned), item.position)
         else:
-            present = ((name, merged[column]) for name in PROMPT_COLUMNS if (column := spelled_as(name, merged)))
-            kind, value = next((pair for pair in present if pair[1] is not None), ("", None))
+            item.request = Request(sampling=self.sampling, inputs=[self._to_read(row, returned)])
+
+    def _seeded(self, request: Request, position: int) -> Request:
+        if self.seed is not None:
+            request.sampling.setdefault("seed", row_seed(self.seed, position))
+        return request
+
+    def _asked(self, row: Row, returned: Row) -> tuple[str, Any]:
+        """The prompt, which may be None, and where it came from."""
+        if self.template:
+            return "text", self.template.render(row)
+        if returned.get("messages") is not None:
+            return "messages", returned["messages"]
+        if "prompt" in returned:
+            return "raw", returned["prompt"]
+        usual = [name for name in _DEFAULT_COLUMNS[self.task] if name != "image"]
+        for name in usual:
+            if row.get(name) is not None:
+                return name, row[name]
+        present = ((name, row[column]) for name in usual if (column := spelled_as(name, row)))
+        return next((pair for pair in present if pair[1] is not None), ("", None))
+
+    def _to_read(self, row: Row, returned: Row) -> Any:
+        """A text to embed. To classify, a text and an image, since only the engine knows which its model takes."""
+        text = None if self.image_column else self._asked(row, returned)[1]
+        if self.task == "embed":
+            if text is None:
+                raise RowError("The row has no text: its prompt and text are null or missing.")
+            return messages.text(text)
+        found = {} if text is None else {"text": text}
+        try:
+            return found | {"image": self._image(row)}
+        except RowError:
+            if self.image_column or (not found and spelled_as("image", row)):
+                raise
+            return found
+
+    def _image(self, row: Row) -> str | bytes:
+        return self._located(images.reference(row.get(spelled_as(self.image_column or "image", row) or "")))
+
+    def _located(self, image: str | bytes) -> str | bytes:
+        """A relative path starts beside the input or, if nothing is there, in the current folder."""
+        if isinstance(image, bytes) or "://" in image[:20] or image.startswith("data:"):
+            return image
+        beside = os.path.join(self.input_folder or "", image)
+        return beside if "://" in beside else os.path.abspath(beside if os.path.exists(beside) else image)
+
+    def _to_generate(self, row: Row, returned: Row) -> Request:
+        request = self._settings(row, returned)
+        kind, value = self._asked(row, returned)
         if value is None:
             raise RowError("The row has no prompt: its messages, prompt and text are null or missing.")
-        if kind == "raw" or (kind != "messages" and not self.as_chat):
-            request.prompt = f"{self.system}\n\n{_text(value)}" if self.system else _text(value)
+        if not self.image_column and (kind == "raw" or (kind != "messages" and not self.as_chat)):
+            request.prompt = f"{self.system}\n\n{messages.text(value)}" if self.system else messages.text(value)
             return request
-        # Some datasets keep a conversation in their prompt column.
-        is_conversation = kind == "messages" or isinstance(value, list)
-        request.messages = _messages(value) if is_conversation else [{"role": "user", "content": _text(value)}]
+        if kind == "messages" or isinstance(value, list):  # some datasets keep a conversation in their prompt column
+            request.messages = messages.conversation(_decoded(value))
+            for slot in messages.image_slots(request.messages):
+                slot["url"] = self._located(slot["url"])
+        else:
+            request.messages = [{"role": "user", "content": messages.text(value)}]
+        if self.image_column:
+            content = request.messages[-1].get("content") or []
+            parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+            request.messages[-1]["content"] = [messages.image_part(self._image(row)), *parts]
         if self.system and request.messages[0]["role"] not in ("system", "developer"):
             request.messages.insert(0, {"role": "system", "content": self.system})
         return request
+
+    def _settings(self, row: Row, returned: Row) -> Request:
+        params, switches = {"max_tokens": sampling.DEFAULT_MAX_TOKENS} | self.sampling, self.template_kwargs
+        if given := row.get("chat_template_kwargs"):
+            switches = switches | _mapping(given)
+        if own := _decoded(row.get("sampling_params")):
+            if isinstance(own, dict) and "chat_template_kwargs" in own:
+                own = dict(own)
+                switches = switches | _mapping(own.pop("chat_template_kwargs"))
+            params |= sampling.normalise(own)
+        # A column of that name may well list hammers and saws.
+        if (tools := _decoded(row.get("tools"))) and ("tools" in returned or _defines_functions(tools)):
+            switches = switches | {"tools": tool_calls.checked(tools)}
+        return Request(sampling=params, template_kwargs=switches)
+
+
+def _defines_functions(value: Any) -> bool:
+    return isinstance(value, list) and all(
+        isinstance(each, dict) and ("function" in each or "parameters" in each) for each in value
+    )
 
 
 def _decoded(value: Any) -> Any:
@@ -123,36 +200,4 @@ def _mapping(value: Any) -> Row:
     value = _decoded(value) or {}
     if not isinstance(value, dict):
         raise RowError(f"chat_template_kwargs must be a mapping, not {type(value).__name__}.")
-    return _without_nulls(value)
-
-
-def _without_nulls(value: Row) -> Row:
-    """A Parquet struct gives each row the keys of all the others."""
-    return {key: inner for key, inner in value.items() if inner is not None}
-
-
-def _text(value: Any) -> str:
-    if not isinstance(value, str):
-        raise RowError(f"The prompt must be text, not {type(value).__name__}.")
-    if not value.strip():
-        raise RowError("The prompt is empty.")
-    return value
-
-
-def _messages(value: Any) -> list[Row]:
-    value = _decoded(value)
-    if not isinstance(value, list) or not all(isinstance(each, dict) and each.get("role") for each in value):
-        raise RowError("messages must be a list of objects, each with a role and a content.")
-    messages = [_without_nulls(each) for each in value]
-    for message in messages:
-        content = message.get("content")
-        if isinstance(content, list):
-            message["content"] = [_without_nulls(part) if isinstance(part, dict) else part for part in content]
-        elif content is None and "tool_calls" not in message:
-            raise RowError(f"The prompt is null: a {message['role']} message has no content.")
-        elif not isinstance(content, str | None):
-            raise RowError(f"A message's content must be text or a list of parts, not {type(content).__name__}.")
-    asked = (each.get("content") for each in messages if each["role"] != "system")
-    if not any(content.strip() if isinstance(content, str) else content for content in asked):
-        raise RowError("The prompt is empty.")
-    return messages
+    return messages.without_nulls(value)

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,9 +15,9 @@ import ray.cloudpickle
 from ray.data import ActorPoolStrategy, Dataset
 
 from raybatch.credentials import Credentials, scrub
-from raybatch.engines.contract import Engine, EngineSpec
+from raybatch.engines.contract import Engine, EngineSpec, OnText
 from raybatch.errors import JobFailed, RowError, describe
-from raybatch.records import Item
+from raybatch.records import Item, Request, Result
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +54,7 @@ class Replica:
         self._start = launch.start
         self._failures = 0
         # Raised by the first call: Ray would bury an exception of a constructor in the actor's death.
-        self._fatal: JobFailed | None = None
+        self.fatal: JobFailed | None = None
         # Ray restarts an actor without limit, but retries a call only so often. So a successor starts within a call.
         self.is_successor = ray.get_runtime_context().was_current_actor_reconstructed
         self._engine = None if self.is_successor else self._started()
@@ -66,15 +67,20 @@ class Replica:
     async def answer(self, items: Iterable[Item], done: Callable[[Item], None] = lambda item: None) -> None:
         async with self._restarting:
             self._engine = self._engine or await asyncio.to_thread(self._started)
+        waiting = deque(items)
+
+        async def work() -> None:
+            while waiting:
+                await self._answer(waiting.popleft(), done)
+
         try:
             # One packet after the other, so that rows with one prefix reach the engine together.
             async with asyncio.TaskGroup() as group, self._feeding:
-                for item in items:
-                    if item.error is None:
-                        await self._slots.acquire()
-                        group.create_task(self._answer(item, done)).add_done_callback(self._free_slot)
-                    else:
-                        done(item)
+                for _ in range(len(waiting)):
+                    await self._slots.acquire()
+                    group.create_task(work()).add_done_callback(self._free_slot)
+                    if not waiting:
+                        break
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
 
@@ -82,27 +88,36 @@ class Replica:
         self._slots.release()
 
     async def _answer(self, item: Item, done: Callable[[Item], None]) -> None:
-        assert item.request
-        while item.result is None and item.error is None:
+        if item.request:
+            try:
+                item.result = await self.ask(item.request)
+            except RowError as error:
+                item.error = scrub(describe(error))
+        twins, item.twins = item.twins, []
+        for twin in twins:
+            twin.request, twin.result, twin.error, twin.is_twin = item.request, item.result, item.error, True
+        for each in (item, *twins):
+            done(each)
+
+    async def ask(self, request: Request, on_text: OnText | None = None) -> Result:
+        """Raises RowError, or JobFailed once the engine has failed too often."""
+        while True:
             engine = self._engine
             if engine is None:
                 async with self._restarting:
                     engine = self._engine
-            if self._fatal or not engine:
-                raise JobFailed(str(self._fatal))
+            if self.fatal or not engine:
+                raise JobFailed(str(self.fatal))
             try:
-                item.result = await engine.generate(item.request)
-            except RowError as error:
-                item.error = scrub(describe(error))
+                return await engine.answer(request, on_text)
+            except RowError:
+                raise
             except JobFailed as error:
-                self._fatal = error
+                self.fatal = error
             except Exception as error:
-                await self._restart(engine, error)
-        twins, item.twins = item.twins, []
-        done(item)
-        for twin in twins:
-            twin.result, twin.error, twin.is_twin = item.result, item.error, True
-            done(twin)
+                await asyncio.shield(self._restart(engine, error))
+                if on_text:  # which has had part of an answer that cannot be continued
+                    raise JobFailed(f"The engine failed: {scrub(describe(error))}") from None
 
     async def _restart(self, broken: Engine, error: Exception) -> None:
         async with self._restarting:
@@ -113,7 +128,7 @@ class Replica:
                 self._engine = await asyncio.to_thread(self._started)
 
     def _started(self) -> Engine | None:
-        while not self._fatal:
+        while not self.fatal:
             try:
                 return self._start()
             except Exception as error:
@@ -124,7 +139,7 @@ class Replica:
         log.warning("The engine %s.", what, exc_info=error)
         self._failures += 1
         if self._failures >= MAX_ENGINE_FAILURES:
-            self._fatal = JobFailed(f"The engine {what}, after {self._failures} tries: {scrub(describe(error))}")
+            self.fatal = JobFailed(f"The engine {what}, after {self._failures} tries: {scrub(describe(error))}")
 
 
 def on_replicas(

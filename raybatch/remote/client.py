@@ -17,6 +17,7 @@ from raybatch.remote.handle import JobHandle, JobStatus
 from raybatch.remote.options import ClusterSpec
 from raybatch.remote.rayjobs import RayJobs
 from raybatch.remote.submission import Parcel, pack
+from raybatch.server.options import READY
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +66,20 @@ class Client:
             elif cluster:
                 self._backend.submit(parcel, cluster)
         return JobHandle(self._backend, parcel.submission.id)
+
+    def serve(self, *, timeout: float = 1800, **fields: Any) -> JobHandle:
+        """Start `raybatch serve` on the cluster's head, and return once it answers. `delete` stops it.
+
+        `fields` are its flags, with those of `submit` that say what travels. The cluster must have RAYBATCH_API_KEY.
+        """
+        if not isinstance(self._backend, Dashboard):
+            raise Refused("A server needs a running cluster. Give its dashboard's address in place of a namespace.")
+        with messages(verbose=False):
+            parcel = pack(None, {name: value for name, value in fields.items() if value is not None}, is_server=True)
+            self._backend.submit(parcel)
+            server = JobHandle(self._backend, parcel.submission.id)
+            log.info("%s", server._wait_for_line(READY, timeout))
+        return server
 
     def manifest(self, source: Path | None = None, /, **fields: Any) -> str:
         """The YAML that `submit` would apply in the namespace. This contacts no cluster."""

@@ -1,12 +1,10 @@
 """CodeFlare's RayJobClient, with the time-outs, retries and plain errors that it lacks."""
 
-import ipaddress
 import logging
 import os
 import ssl
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 from unittest import mock
@@ -16,6 +14,7 @@ import requests
 from ray.exceptions import AuthenticationError
 
 from raybatch import upstream
+from raybatch.credentials import is_loopback
 from raybatch.errors import Refused, describe
 from raybatch.remote.backend import Unreachable
 
@@ -45,7 +44,7 @@ class Connection:
                 raise Refused(f"Cannot use {verify} as a CA certificate: {describe(error)}") from None
         if verify is False:
             log.warning("TLS verification is off: anyone on the way to %s can read the token.", self.address)
-        if token and url.scheme == "http" and not _is_loopback(url.hostname):
+        if token and url.scheme == "http" and not is_loopback(url.hostname):
             log.warning("The token goes to %s unencrypted. Use https://.", self.address)
 
     def get(self, route: str) -> Any:
@@ -99,9 +98,3 @@ class Connection:
     def _not_authenticated(self, sign: str) -> Refused:
         advice = "The token may have expired; get a new one" if self._headers else "Set RAYBATCH_TOKEN"
         return Refused(f"Authentication failed at {self.address} ({sign}). {advice}, as from 'oc whoami -t'.")
-
-
-def _is_loopback(host: str) -> bool:
-    with suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host == "localhost"

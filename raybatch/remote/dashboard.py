@@ -11,7 +11,7 @@ from raybatch.caches import cache_folder
 from raybatch.errors import JobFailed, Refused, describe
 from raybatch.remote.backend import Sighting
 from raybatch.remote.connection import Connection
-from raybatch.remote.launch import ENTRYPOINT, RAY_VERSION
+from raybatch.remote.launch import ENTRYPOINT, mismatch
 from raybatch.remote.submission import Parcel, Submission, environment
 
 PAUSE_SECONDS = 30
@@ -30,11 +30,8 @@ class Dashboard:
 
     def submit(self, parcel: Parcel) -> None:
         version = str(self._connection.get("/api/version").get("ray_version"))
-        if parcel.job and not version.startswith(f"{RAY_VERSION}."):
-            raise Refused(
-                f"The cluster runs Ray {version}, and a raybatch job needs Ray {RAY_VERSION}. "
-                "Use an image built from deploy/Containerfile."
-            )
+        if parcel.job and (problem := mismatch(None, version)):
+            raise Refused(problem)
         # Ray drops an upload ten minutes after its job ends, and forgets all jobs with its head.
         folder = _kept(parcel.submission.id)
         folder.mkdir(mode=0o700, parents=True)

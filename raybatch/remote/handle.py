@@ -109,6 +109,17 @@ class JobHandle:
                     shown = text or shown
                 else:
                     show(status)
+        self._raise_unless_finished(seen)
+        return status
+
+    def _wait_for_line(self, start: str, timeout: float) -> str:
+        for seen, text in self._watch(timeout):
+            if seen.state == "running" and (line := re.search(f"^{start}.*", text, re.MULTILINE)):
+                return line[0]
+        self._raise_unless_finished(seen)
+        raise JobFailed(f"{self.id} ended before it was ready.")
+
+    def _raise_unless_finished(self, seen: Sighting) -> None:
         if seen.state == "paused":
             raise Paused(f"{self.id} is paused. Resume it to go on.")
         if seen.state == "evicted":
@@ -116,7 +127,6 @@ class JobHandle:
         if seen.state == "failed":
             was_refused = seen.exit_code == 2 and not seen.submission.is_script
             raise (Refused if was_refused else JobFailed)(f"{self.id} failed: {seen.message}")
-        return status
 
     def _watch(self, timeout: float | None) -> Iterator[tuple[Sighting, str]]:
         """Polls, because a log stream can end while its job runs on."""

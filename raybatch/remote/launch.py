@@ -14,21 +14,37 @@ INSTRUCTIONS = f"{PRIVATE}/instructions.json"
 ENTRYPOINT = "python -m raybatch.remote.launch"
 RAY_VERSION = "2.58"
 PYTHON_VERSIONS = ("3.11", "3.12")
-_PACKAGES = ("aiohttp", "filelock", "fsspec", "jinja2", "numpy", "pandas", "psutil", "pyarrow", "pydantic", "tqdm")
+_PACKAGES = (
+    "aiohttp",
+    "filelock",
+    "fsspec",
+    "jinja2",
+    "jsonschema",
+    "numpy",
+    "pandas",
+    "psutil",
+    "pyarrow",
+    "pydantic",
+    "tqdm",
+)
 
 
-def mismatch(python: str, ray: str) -> str:
-    if python in PYTHON_VERSIONS and ray.startswith(f"{RAY_VERSION}."):
+def mismatch(python: str | None, ray: str) -> str:
+    """The dashboard does not say which Python a cluster has."""
+    if python in (None, *PYTHON_VERSIONS) and ray.startswith(f"{RAY_VERSION}."):
         return ""
     return (
-        f"The cluster has Python {python} and Ray {ray}, and a raybatch job needs Python "
-        f"{' or '.join(PYTHON_VERSIONS)} and Ray {RAY_VERSION}. Use an image built from deploy/Containerfile."
+        f"The cluster runs {f'Python {python} and ' if python else ''}Ray {ray}, and a raybatch job needs "
+        f"Ray {RAY_VERSION} and Python {' or '.join(PYTHON_VERSIONS)}. Use an image built from deploy/Containerfile."
     )
 
 
 def _missing(job: dict[str, Any]) -> str:
-    needed = [*_PACKAGES, *([] if job.get("endpoint") else ["huggingface_hub", "transformers", "torch"])]
-    if any(str(job[name]).startswith("s3://") for name in ("input", "output", "model")):
+    is_own_engine = job.get("endpoint") or job.get("predictor")
+    needed = [*_PACKAGES, *([] if is_own_engine else ["huggingface_hub", "transformers", "torch"])]
+    if "data_dir" in job:
+        needed += ["fastapi", "uvicorn", "python_multipart"]
+    if any(str(job.get(name)).startswith("s3://") for name in ("input", "output", "model")):
         needed.append("s3fs")
     absent = [name for name in needed if importlib.util.find_spec(name) is None]
     if not absent:
@@ -38,17 +54,12 @@ def _missing(job: dict[str, Any]) -> str:
 
 
 def _run_job(instructions: dict[str, Any]) -> int:
-    job = instructions["job"] | {"output": instructions["output"]}
-    python = f"{sys.version_info[0]}.{sys.version_info[1]}"
-    if problem := mismatch(python, importlib.metadata.version("ray")) or _missing(job):
-        print(problem, file=sys.stderr)
-        return 2
-
     from raybatch.column_types import schema_from_text
     from raybatch.commands import exit_status
     from raybatch.job import load_job
     from raybatch.runner.run import run_job
 
+    job = instructions["job"] | {"output": instructions["output"]}
     if instructions["schema"]:
         job["output_schema"] = schema_from_text(instructions["schema"])
 
@@ -56,6 +67,13 @@ def _run_job(instructions: dict[str, Any]) -> int:
         run_job(load_job(job), overwrite_token=instructions["id"])
 
     return exit_status(run)
+
+
+def _serve(fields: dict[str, Any]) -> int:
+    from raybatch.commands import exit_status
+    from raybatch.server.main import serve
+
+    return exit_status(lambda: serve(**fields))
 
 
 def _has_started_before(instructions: dict[str, Any]) -> bool:
@@ -71,8 +89,12 @@ def _has_started_before(instructions: dict[str, Any]) -> bool:
 
 def main() -> int:
     instructions = json.loads(Path(INSTRUCTIONS).read_bytes())
-    if "job" in instructions:
-        return _run_job(instructions)
+    if fields := instructions.get("job") or instructions.get("server"):
+        python = f"{sys.version_info[0]}.{sys.version_info[1]}"
+        if problem := mismatch(python, importlib.metadata.version("ray")) or _missing(fields | instructions):
+            print(problem, file=sys.stderr)
+            return 2
+        return _run_job(instructions) if "job" in instructions else _serve(fields)
     output, arguments = instructions["output"], instructions["args"]
     if "://" not in output:
         os.makedirs(output, exist_ok=True)

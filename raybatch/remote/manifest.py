@@ -2,6 +2,7 @@
 
 import base64
 import json
+import math
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,9 @@ from typing import Any
 from kubernetes import client
 
 from raybatch import upstream
+from raybatch.engines.options import parallel_sizes
 from raybatch.errors import Refused, describe
+from raybatch.job import Work
 from raybatch.remote.launch import ENTRYPOINT
 from raybatch.remote.options import ClusterSpec
 from raybatch.remote.submission import Parcel
@@ -75,10 +78,12 @@ def secret(name: str, namespace: str, values: dict[str, str]) -> dict[str, Any]:
 def _size(parcel: Parcel, spec: ClusterSpec) -> tuple[int, int]:
     """Workers and GPUs for each, which must hold what the job asks for."""
     if job := parcel.job:
-        tensor = 0 if job.endpoint else job.tensor_parallel_size or job.engine_kwargs.get("tensor_parallel_size", 1)
-        groups = 1 if job.endpoint else job.concurrency * job.engine_kwargs.get("pipeline_parallel_size", 1)
+        tensor, pipeline = parallel_sizes(job.engine_kwargs)
+        tensor, groups = job.tensor_parallel_size or tensor, job.concurrency * pipeline
+        if (share := 0 if isinstance(job, Work) and job.endpoint else job.gpus_per_replica) is not None:
+            tensor, groups = math.ceil(share), math.ceil(job.concurrency / max(1, int(1 / share))) if share else 1
     else:
-        tensor, groups = int(-(-(parcel.submission.resources["num_gpus"] or 0) // 1)), 1
+        tensor, groups = math.ceil(parcel.submission.resources["num_gpus"] or 0), 1
     gpus = tensor if spec.worker_gpus is None else spec.worker_gpus
     per_worker = gpus // tensor if tensor and gpus else 1
     workers = spec.workers or -(-groups // max(1, per_worker))

@@ -120,7 +120,9 @@ class RayJobs:
         place = (_KUEUE, version, self.namespace, "workloads")
         found = objects.list_namespaced_custom_object(*place, label_selector=f"{_KUEUE}/job-uid={uid}", **_LIMITED)
         for each in found["items"]:
-            objects.patch_namespaced_custom_object(*place, each["metadata"]["name"], {"spec": {"active": active}})
+            objects.patch_namespaced_custom_object(
+                *place, each["metadata"]["name"], {"spec": {"active": active}}, **_LIMITED
+            )
         return bool(found["items"])
 
     def delete(self, job_id: str) -> None:

@@ -16,12 +16,13 @@ from raybatch.column_types import declared_schema, schema_to_text
 from raybatch.credentials import is_secret
 from raybatch.errors import Refused, describe
 from raybatch.inputs.files import find_files
-from raybatch.job import HOOK_FIELDS, Job, is_job_file, load_job, validated
+from raybatch.job import HOOK_FIELDS, Job, ModelFields, is_job_file, load_job, validated
 from raybatch.processor.template import Template
 from raybatch.remote import hook_source
 from raybatch.remote.launch import INSTRUCTIONS, PRIVATE
 from raybatch.remote.options import Options
 from raybatch.remote.working_folder import travelling_files
+from raybatch.server.options import ServeOptions
 
 log = logging.getLogger(__name__)
 
@@ -47,11 +48,11 @@ class Submission:
 class Parcel:
     submission: Submission
     archive: bytes = field(repr=False)
-    job: Job | None
+    job: ModelFields | None  # of a job or a server
 
 
-def pack(source: str | None, fields: dict[str, Any]) -> Parcel:
-    """`source` is a job file, an input or a script. `fields` holds a job's fields and the options above."""
+def pack(source: str | None, fields: dict[str, Any], is_server: bool = False) -> Parcel:
+    """`source` is a job file, an input or a script. `fields` holds those of a job or a server, and the Options."""
     for name in ("include", "exclude", "requirements", "env"):
         if isinstance(fields.get(name), str):
             fields[name] = [fields[name]]
@@ -63,26 +64,34 @@ def pack(source: str | None, fields: dict[str, Any]) -> Parcel:
     environment(options.env)
 
     own: dict[str, Path | bytes] = {}
+    job: ModelFields | None
     if source and is_script:
         job, output = None, str(fields.pop("output", f"/tmp/{job_id}"))
         instructions = _for_script(Path(source).expanduser().resolve(), root, options, fields, own)
     else:
         if unusable := options.model_fields_set & {"args", "cpus", "gpus", "memory"}:
             raise Refused(f"{min(unusable)} is for a script. A job asks through concurrency and tensor_parallel_size.")
-        job = load_job(fields | ({"input": source} if source else {}), also_known=Options.model_fields)
-        output, instructions = job.output, _for_job(job, root, own)
+        if is_server:
+            job = validated(ServeOptions, {"host": "0.0.0.0"} | fields, also_known=Options.model_fields)
+            output, instructions = job.data_dir, {"server": job.model_dump(exclude_unset=True)}
+        else:
+            job = load_job(fields | ({"input": source} if source else {}), also_known=Options.model_fields)
+            output, instructions = job.output, _for_job(job, root, own)
+        if secret := next(filter(is_secret, job.engine_kwargs), None):
+            raise Refused(f"engine_kwargs holds '{secret}'. Send a secret as an environment variable, or in a Secret.")
     output = output if "://" in output else os.path.abspath(output)
     own[INSTRUCTIONS] = json.dumps(instructions | {"id": job_id, "output": output}).encode()
 
     results = [f"/{Path(output).relative_to(root)}"] if Path(output).is_relative_to(root) else []
     theirs = travelling_files(root, options.include, [*options.exclude, *results, "/raybatch/"])
     package = Path(raybatch.__file__).parent
-    own |= {f"raybatch/{path.relative_to(package).as_posix()}": path for path in sorted(package.rglob("*.py"))}
+    sources = sorted(path for path in package.rglob("*") if path.suffix in (".py", ".html", ".js", ".css"))
+    own |= {f"raybatch/{path.relative_to(package).as_posix()}": path for path in sources}
     submission = Submission(
         id=job_id,
-        name=os.path.basename((source or str(fields["input"])).rstrip("/")),
+        name="server" if is_server else os.path.basename((source or str(fields["input"])).rstrip("/")),
         output=output,
-        is_script=is_script,
+        is_script=is_script or is_server,
         requirements=_requirements(options.requirements),
         env=options.env,
         resources={"num_cpus": options.cpus, "num_gpus": options.gpus, "memory": _bytes(options.memory)},
@@ -113,11 +122,9 @@ def _for_script(
 
 def _for_job(job: Job, root: Path, files: dict[str, Path | bytes]) -> dict[str, Any]:
     """The job's fields, with its paths as the cluster will see them."""
-    if secret := next(filter(is_secret, job.engine_kwargs), None):
-        raise Refused(f"engine_kwargs holds '{secret}'. Send a secret as an environment variable, or in a Secret.")
     if job.prompt is not None:
         Template(job.prompt)
-    fields = job.model_dump(exclude_unset=True, exclude={*HOOK_FIELDS, "output", "output_schema"})
+    fields = job.model_dump(exclude_unset=True, exclude={*HOOK_FIELDS, "output", "output_schema", "predictor"})
     if functions := {name: getattr(job, name) for name in HOOK_FIELDS if getattr(job, name)}:
         if job.hooks:
             raise Refused("Give the hooks either as functions or as a file, not as both.")
@@ -125,9 +132,16 @@ def _for_job(job: Job, root: Path, files: dict[str, Path | bytes]) -> dict[str, 
         files[fields["hooks"]] = hook_source.as_file(functions).encode()
     elif job.hooks:
         fields["hooks"] = _add_hooks_file(Path(job.hooks).resolve(), root, files)
+    if isinstance(job.predictor, type):
+        raise Refused("A class cannot travel as source. Put it in a file, as Predictor, and give that as predictor.")
+    if job.predictor:
+        fields["predictor"] = _add_hooks_file(Path(job.predictor).resolve(), root, files)
     if "://" not in job.input:
         fields["input"] = _add_input(job.input, files)
-    if not job.endpoint and os.path.isdir(job.model):
+    if job.predictor and os.path.isfile(job.model) and os.path.getsize(job.model) <= MAX_INPUT_BYTES:
+        fields["model"] = f"{PRIVATE}/model/{os.path.basename(job.model)}"
+        files[fields["model"]] = Path(job.model)
+    elif not job.endpoint and os.path.exists(job.model):
         fields["model"] = os.path.abspath(job.model)
         log.warning("The model does not travel: every node must have it at %s.", fields["model"])
     return {"job": fields, "schema": job.output_schema and schema_to_text(declared_schema(job.output_schema))}
@@ -137,7 +151,7 @@ def _add_hooks_file(path: Path, root: Path, files: dict[str, Path | bytes]) -> s
     try:
         compile(path.read_bytes(), path, "exec")  # not run, since its imports may exist only on the cluster
     except (OSError, SyntaxError, ValueError) as error:
-        raise Refused(f"Cannot load the hooks in {path}: {describe(error)}") from None
+        raise Refused(f"Cannot load {path}: {describe(error)}") from None
     if path.is_relative_to(root):
         name = path.relative_to(root).as_posix()
     else:

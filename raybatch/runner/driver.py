@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 _MAX_LOST_EXECUTIONS = 3
 _HEALTHY_SECONDS = 1800  # an execution that lasts this long meets evictions, not a fault of its own
 
+Watcher = Callable[[int, int, int], None]  # takes the rows in all, those done and those failed
+
 
 @dataclass
 class Driver:
@@ -31,6 +33,7 @@ class Driver:
     pause: PauseRequest
     engine: EngineSpec
     max_error_rate: float | None
+    watch: Watcher | None = None
     _can_write: bool = True
     _first_replica_at: float | None = None
 
@@ -72,6 +75,8 @@ class Driver:
                 self._first_replica_at = self._first_replica_at or time.monotonic()
             tokens = ledger.this_attempt["prompt_tokens"] + ledger.this_attempt["completion_tokens"]
             progress.show(ledger.rows_done, ledger.rows_failed, tokens, self._waiting_for(execution))
+            if self.watch:
+                self.watch(ledger.rows, ledger.rows_done, ledger.rows_failed)
             if ledger.is_time_to_commit or ledger.has_a_full_part:
                 self._commit(everything=ledger.is_time_to_commit)
             ledger.check_error_rate(self.max_error_rate)

@@ -21,11 +21,9 @@ from raybatch.credentials import Credentials
 from raybatch.engines.contract import EngineSpec
 from raybatch.errors import JobFailed, describe
 from raybatch.inputs.source import Source
-from raybatch.job import Job
 from raybatch.output.positions import Bitmap
-from raybatch.processor.finish import Finisher
 from raybatch.processor.ordering import PACKETS_PER_REPLICA, SORT_KEY, WINDOW_BYTES, Arranger
-from raybatch.processor.prepare import Preparer
+from raybatch.processor.recipe import Recipe
 from raybatch.processor.replica import MAX_WORKER_LOSSES, Launch, Replica, on_replicas, pack, unpack
 from raybatch.records import Item, flatten, restore
 from raybatch.runner.inbox import Inbox
@@ -35,6 +33,8 @@ log = logging.getLogger(__name__)
 
 DELIVERY_SECONDS = 0.25
 _MAX_READERS = 16
+
+Finisher = Callable[[Item], Item]
 
 
 class WorkersLost(JobFailed):
@@ -73,17 +73,16 @@ def _positions(items: list[Item]) -> Any:
 
 
 class Execution:
-    def __init__(
-        self, source: Source, done: Bitmap, preparer: Preparer, engine: EngineSpec, finisher: Finisher, job: Job
-    ) -> None:
+    def __init__(self, source: Source, done: Bitmap, recipe: Recipe, engine: EngineSpec, finisher: Finisher) -> None:
+        job = recipe.work
         tasks = read_tasks(source, done, job.order_window)
         rows = tasks[0].rows_left
         replicas = min(engine.demand.replicas, rows)
         smallest = max(1, min(job.batch_size, rows // (4 * replicas)))
         # With few rows, the first replica to start must leave the others their share.
         packets_each = min(PACKETS_PER_REPLICA, -(-rows // (smallest * replicas)))
-        arranger = Arranger(job.order != "input", job.ask_once, job.order_window, replicas, smallest)
-        reader = Reader(preparer, Credentials(), arranger)
+        arranger = Arranger(job.order != "input", recipe.asks_once, job.order_window, replicas, smallest)
+        reader = Reader(recipe.preparer, Credentials(), arranger)
 
         actor = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1, **cluster.on_this_node())(Inbox)
         self._inbox: Any = actor.remote(source.rows)

@@ -84,7 +84,9 @@ class Ledger:
             self._last_commit, self._waiting_bytes = time.monotonic(), 0
         if self._waiting and not self._layout.settle(self._waiting):
             if len(self._waiting) > _MAX_ROWS_WITHOUT_A_SCHEMA:
-                raise JobFailed("No good row has shown the columns of postprocess yet. Declare output_schema.")
+                raise JobFailed(
+                    "No good row has shown the output's columns yet. For postprocess, declare output_schema."
+                )
             return
         while self.has_a_full_part or (everything and self._waiting):
             items = sorted(self._waiting[: self._part_rows], key=lambda item: item.position)

@@ -13,12 +13,13 @@ from raybatch import models, storage
 from raybatch.credentials import redact
 from raybatch.errors import Refused
 from raybatch.inputs import source as inputs
-from raybatch.inputs.files import InputFile, find_files
+from raybatch.inputs.files import InputFile
 from raybatch.inputs.pieces import Survey
 from raybatch.job import HOOK_FIELDS, Job
 from raybatch.models import Model
 from raybatch.output.folder import FORMAT_VERSION, Folder
-from raybatch.runner.recipe import Recipe
+from raybatch.processor.recipe import Recipe
+from raybatch.runner.intake import Intake, refuse_repeated_ids
 
 ScanRunner = Callable[[list[InputFile], list[inputs.Scan]], list[Survey]]
 
@@ -29,23 +30,20 @@ class Plan:
     source: inputs.Source
     is_stored: bool
     replaces_a_run: bool
-    is_endpoint: bool
-    model_source: str
+    recipe: Recipe
 
     @cached_property
     def model(self) -> Model:
         """Always the commit at which the run began, wherever its branch is now."""
-        if self.is_endpoint:
-            return Model(self.model_source)
-        return models.resolve(self.model_source, self.record["model"]["commit"])
+        return self.recipe.resolve_model(self.record["model"]["commit"])
 
 
-def make_plan(job: Job, recipe: Recipe, folder: Folder, run_scans: ScanRunner) -> Plan:
+def make_plan(intake: Intake, folder: Folder, run_scans: ScanRunner) -> Plan:
     """The stored plan if the job still matches it, or else a new one. Nothing is written."""
+    job, recipe, files = intake.job, intake.recipe, intake.files
     kind = folder.file_format or job.format or "parquet"
     if job.format not in (None, kind):
         raise Refused(f"The format is {job.format}, but the output's name ends in .{kind}.")
-    files = find_files(job.input)
     _refuse_overlap(job.input, files, folder)
     with folder.errors_as(Refused):
         stored = folder.plan()
@@ -58,22 +56,24 @@ def make_plan(job: Job, recipe: Recipe, folder: Folder, run_scans: ScanRunner) -
         changes = _setting_changes(
             stored["fingerprint"] | {"format": stored["format"]}, recipe.fingerprint | {"format": kind}
         )
-        changes += _model_changes(stored["model"], job, recipe.revision) + _input_changes(source.files, files)
+        changes += _model_changes(stored["model"], recipe) + _input_changes(source.files, files)
         if not changes:
             source.files = [
                 dataclasses.replace(old, url=new.url, stamp=new.stamp)
                 for old, new in zip(source.files, files, strict=True)
             ]
-            return Plan(stored, source, True, False, bool(job.endpoint), job.model)
+            return Plan(stored, source, True, False, recipe)
         if has_rows:
             raise Refused(
                 f"{folder.url} holds results of a different job: {'; '.join(changes)}.\n"
                 "Restore that to go on, choose another output, or start again with --overwrite."
             )
 
-    model = Model(job.model) if job.endpoint else models.resolve(job.model, recipe.revision)
+    model = recipe.resolve_model()
     source = inputs.scan(files, recipe.preparer.wanted_columns, lambda scans: run_scans(files, scans))
     recipe.preparer.check_columns(source.schema.names)
+    if recipe.is_batch_file:
+        refuse_repeated_ids(files)
     record = {
         "format_version": FORMAT_VERSION,
         "id": uuid.uuid4().hex[:12],
@@ -84,13 +84,14 @@ def make_plan(job: Job, recipe: Recipe, folder: Folder, run_scans: ScanRunner) -
         "job": job_record(job),
         "input": source.to_record(),
     }
-    plan = Plan(record, source, False, stored is not None, bool(job.endpoint), job.model)
+    plan = Plan(record, source, False, stored is not None, recipe)
     plan.model = model
     return plan
 
 
 def job_record(job: Job) -> dict[str, Any]:
     functions = {name: getattr(getattr(job, name), "__name__", None) for name in HOOK_FIELDS}
+    functions["predictor"] = getattr(job.predictor, "__name__", job.predictor)
     record: dict[str, Any] = redact(dict(job) | functions)
     return record
 
@@ -145,16 +146,17 @@ def _setting_changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     ]
 
 
-def _model_changes(old: dict[str, Any], job: Job, revision: str | None) -> list[str]:
+def _model_changes(old: dict[str, Any], recipe: Recipe) -> list[str]:
+    job, revision = recipe.work, recipe.revision
     renamed = [] if job.model == old["source"] else [f"the model was {old['source']} and is now {job.model}"]
     if job.endpoint:
         return renamed
     if models.is_folder(job.model):
-        same = models.resolve(job.model, revision).digest == old["digest"]
+        same = recipe.resolve_model().digest == old["digest"]
         return [] if same else renamed or ["the model's files changed"]
     if renamed or revision in (old["revision"], old["commit"]):
         return renamed
-    commit = models.resolve(job.model, revision).commit
+    commit = recipe.resolve_model().commit
     return [] if commit == old["commit"] else [f"the model's commit was {old['commit']} and is now {commit}"]
 
 

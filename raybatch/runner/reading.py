@@ -12,8 +12,9 @@ from raybatch.errors import JobFailed, describe
 from raybatch.inputs import source as inputs
 from raybatch.inputs.files import InputFile
 from raybatch.inputs.pieces import Piece
+from raybatch.job import WINDOW_ROWS
 from raybatch.output.positions import Bitmap, Section
-from raybatch.processor.ordering import MAX_PACKET_ROWS, WINDOW_ROWS, Arranger, sortable, sorted_items, window_bytes
+from raybatch.processor.ordering import MAX_PACKET_ROWS, Arranger, sortable, sorted_items, window_bytes
 from raybatch.processor.prepare import Preparer
 from raybatch.processor.replica import collect_garbage_less_often, pack, unpack
 from raybatch.records import Item, flatten

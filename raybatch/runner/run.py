@@ -12,7 +12,6 @@ import ray
 from raybatch import cluster, console
 from raybatch.credentials import Credentials, scrub
 from raybatch.engines.choose import choose
-from raybatch.engines.contract import Settings
 from raybatch.errors import JobFailed, Paused, Refused, describe
 from raybatch.inputs.files import InputFile
 from raybatch.inputs.pieces import Survey
@@ -22,13 +21,12 @@ from raybatch.output.attempts import Attempt
 from raybatch.output.folder import OVERWRITES, Folder
 from raybatch.output.parts import PartLog
 from raybatch.output.status import Status, summarise
-from raybatch.processor.finish import Finisher
-from raybatch.runner.driver import Driver
+from raybatch.runner.driver import Driver, Watcher
 from raybatch.runner.execution import Execution
+from raybatch.runner.intake import take_in
 from raybatch.runner.layout import Layout
 from raybatch.runner.ledger import Ledger
 from raybatch.runner.plan import job_record, make_plan, store_plan
-from raybatch.runner.recipe import make_recipe
 from raybatch.runner.signals import PauseRequest, pause_on_signals
 
 log = logging.getLogger(__name__)
@@ -46,7 +44,7 @@ def run(input: Path | None = None, output: Path | None = None, **fields: Any) ->
     return run_job(load_job(fields))
 
 
-def run_job(job: Job, overwrite_token: str | None = None) -> Status:
+def run_job(job: Job, overwrite_token: str | None = None, watch: Watcher | None = None) -> Status:
     """However often a job with one `overwrite_token` is started, its `overwrite` acts once."""
     with console.messages(job.verbose), pause_on_signals() as pause, ExitStack() as stack:
 
@@ -55,17 +53,21 @@ def run_job(job: Job, overwrite_token: str | None = None) -> Status:
             stack.enter_context(cluster.connected(job.verbose))
             pause.listen()  # Ray has just put in its own handler
 
-        summary = _run(job, connect, pause, overwrite_token)
+        summary = _run(job, connect, pause, overwrite_token, watch)
         log.info("%s", summary)
         return summary
 
 
-def _run(job: Job, connect: Callable[[], None], pause: PauseRequest, overwrite_token: str | None) -> Status:
-    folder, recipe = Folder(job.output), make_recipe(job)
+def _run(
+    job: Job, connect: Callable[[], None], pause: PauseRequest, overwrite_token: str | None, watch: Watcher | None
+) -> Status:
+    folder = Folder(job.output)
     with folder.errors_as(Refused):
         if job.overwrite and overwrite_token and folder.read(f"{OVERWRITES}/{overwrite_token}.json"):
             job = job.model_copy(update={"overwrite": False})
-    plan = make_plan(job, recipe, folder, partial(_run_scans, connect))
+    intake = take_in(job)
+    job, recipe = intake.job, intake.recipe
+    plan = make_plan(intake, folder, partial(_run_scans, connect))
 
     def open_log() -> tuple[PartLog, Ledger]:
         parts = PartLog(folder, plan.record["id"], plan.record["format"])
@@ -83,7 +85,7 @@ def _run(job: Job, connect: Callable[[], None], pause: PauseRequest, overwrite_t
         if not folder.probe():
             log.warning("This store ignores conditional writes: run only one driver on %s at a time.", folder.url)
 
-    settings = Settings(plan.model, job.concurrency, job.batch_size, recipe.engine_kwargs, recipe.preparer.sampling)
+    settings = recipe.settings(plan.model)
     connect()
     engine = choose(settings, job.engine, job.endpoint)
     with folder.errors_as(Refused):
@@ -104,11 +106,11 @@ def _run(job: Job, connect: Callable[[], None], pause: PauseRequest, overwrite_t
     if ledger.rows_done:
         log.info("Resuming: %s of %s rows are already done.", f"{ledger.rows_done:,}", f"{ledger.rows:,}")
 
-    driver = Driver(folder, ledger, attempt, pause, engine, job.max_error_rate)
-    finisher = Finisher(layout.names, recipe.postprocess)
+    driver = Driver(folder, ledger, attempt, pause, engine, job.max_error_rate, watch)
+    finisher = recipe.finisher(layout.names)
     try:
         try:
-            driver.run(lambda: Execution(plan.source, ledger.done, recipe.preparer, engine, finisher, job))
+            driver.run(lambda: Execution(plan.source, ledger.done, recipe, engine, finisher))
         except JobFailed:
             if parts.totals()["rows_done"] < ledger.rows or ledger.rows_done < ledger.rows:
                 raise

@@ -8,12 +8,14 @@ from typing import Any
 
 from raybatch import cluster, models
 from raybatch.console import messages
+from raybatch.engines.embedding import usage_of
+from raybatch.engines.options import parallel_sizes
+from raybatch.engines.prompts import DEFAULT_CONTEXT
 from raybatch.errors import Refused
-from raybatch.inputs.files import find_files
 from raybatch.inputs.source import scan
 from raybatch.job import Job, load_job, validated
 from raybatch.output.status import status
-from raybatch.runner.recipe import make_recipe
+from raybatch.runner.intake import take_in
 from raybatch.sizing import memory, tokens
 from raybatch.sizing.assumptions import GPU_MEMORY, Assumptions
 from raybatch.sizing.memory import GIB
@@ -35,8 +37,8 @@ class Forecast:
     commonest_error: str | None
     context: int | None
     replicas: int
-    gpus_per_replica: int
-    gpus_needed: int = 0
+    gpus_per_replica: float
+    gpus_needed: float = 0
     gpus_in_cluster: int | None = None
     dtype: str | None = None
     weight_bytes: int | None = None
@@ -83,18 +85,20 @@ def plan(input: Path | None = None, output: Path | None = None, **fields: Any) -
 
 
 def _forecast(job: Job, assumed: Assumptions) -> Forecast:
-    recipe, gpu_bytes = make_recipe(job), _gpu_bytes(assumed.gpu)
+    intake, gpu_bytes = take_in(job), _gpu_bytes(assumed.gpu)
+    job, recipe = intake.job, intake.recipe
     settings = recipe.engine_kwargs
-    source = scan(find_files(job.input), recipe.preparer.wanted_columns)
+    source = scan(intake.files, recipe.preparer.wanted_columns)
     recipe.preparer.check_columns(source.schema.names)
-    model = None if job.endpoint else models.resolve(job.model, recipe.revision)
+    model = None if job.endpoint or job.predictor else recipe.resolve_model()
     context = prompts = None
-    if model:
-        context = settings.get("max_model_len") or model.context or 2048
+    if model and not model.is_a("ForImageClassification"):
+        own = usage_of(model, job.pooling).max_tokens if job.task == "embed" else None
+        context = settings.get("max_model_len") or own or model.context or DEFAULT_CONTEXT
         prompts = tokens.load_prompts(model, context, bool(settings.get("trust_remote_code")))
     counted = tokens.count(source, recipe.preparer, prompts)
     scale = source.rows / counted.rows
-    tensor, pipeline = (settings.get(f"{kind}_parallel_size", 1) for kind in ("tensor", "pipeline"))
+    tensor, pipeline = parallel_sizes(settings)
     forecast = Forecast(
         rows=source.rows,
         prompts=counted.examples,
@@ -106,7 +110,7 @@ def _forecast(job: Job, assumed: Assumptions) -> Forecast:
         commonest_error=next((text for text, _ in counted.errors.most_common(1)), None),
         context=context,
         replicas=job.concurrency,
-        gpus_per_replica=tensor * pipeline if model else 0,
+        gpus_per_replica=(tensor * pipeline if model else 0) if job.gpus_per_replica is None else job.gpus_per_replica,
         estimates=["completion_tokens", "seconds", "seconds_per_1000_rows", "cost", "cost_per_1000_rows"],
     )
     if scale > 1 or not prompts:
@@ -116,6 +120,7 @@ def _forecast(job: Job, assumed: Assumptions) -> Forecast:
         forecast.notes.append(f"Tokens were counted in {counted.rows:,} rows{how}.")
     if forecast.commonest_error:
         forecast.notes.append(f"The commonest reason for a failing row: {forecast.commonest_error}")
+    forecast.gpus_needed = forecast.replicas * forecast.gpus_per_replica
     if model:
         _add_hardware(forecast, model, settings, gpu_bytes, assumed.cluster_gpus)
     _add_time(forecast, job, assumed)
@@ -140,9 +145,8 @@ def _add_hardware(
     forecast.gpus_in_cluster, forecast.gpu_memory_bytes = present, gpu_bytes
     on_gpu = bool(gpu_bytes or present or forecast.gpus_per_replica > 1)
     if not on_gpu:
-        forecast.gpus_per_replica = 0
+        forecast.gpus_per_replica = forecast.gpus_needed = 0
         forecast.notes.append("This is sized for a CPU. Give --gpu to size it for a GPU.")
-    forecast.gpus_needed = forecast.replicas * forecast.gpus_per_replica
     if forecast.gpus_needed > present:
         forecast.notes.append(
             f"The job asks for {forecast.gpus_needed} GPU(s), {forecast.replicas} replica(s) x "
@@ -152,7 +156,7 @@ def _add_hardware(
     needs = memory.footprint(model, forecast.dtype, settings.get("kv_cache_dtype", "auto"))
     forecast.weight_bytes, forecast.kv_bytes_per_token = needs.weight_bytes, needs.kv_bytes_per_token
     forecast.estimates += ["weight_bytes", "smallest_tensor_parallel_size"]
-    tensor, pipeline = (settings.get(f"{kind}_parallel_size", 1) for kind in ("tensor", "pipeline"))
+    tensor, pipeline = parallel_sizes(settings)
     if needs.heads % tensor:
         forecast.notes.append(f"tensor_parallel_size {tensor} does not divide the {needs.heads} attention heads.")
     if needs.weight_bytes is None:
@@ -176,7 +180,7 @@ def _add_time(forecast: Forecast, job: Job, assumed: Assumptions) -> None:
         speed = speed or earlier.tokens_per_second / earlier.attempts[-1]["job"]["concurrency"]
         likely = round(earlier.completion_tokens / answered * forecast.rows)
         forecast.completion_tokens = min(forecast.completion_tokens, likely)
-    else:
+    elif forecast.completion_tokens:
         forecast.notes.append("Completion tokens assume that every answer is as long as it may be.")
     if not speed:
         forecast.notes.append("For time and cost, give --tokens-per-second or --like, and --gpu-hour-price.")

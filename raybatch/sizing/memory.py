@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from raybatch import storage
+from raybatch.engines.options import dtype_in
 from raybatch.errors import Refused, describe
 from raybatch.models import Model
 
@@ -39,9 +40,8 @@ class Footprint:
 
 
 def dtype_of(model: Model, engine_kwargs: dict[str, Any], on_gpu: bool) -> str:
-    asked = str(engine_kwargs.get("dtype", "auto"))
-    if asked != "auto":
-        return {"half": "float16", "float": "float32"}.get(asked, asked)
+    if (asked := dtype_in(engine_kwargs)) != "auto":
+        return asked
     stored = model.setting("dtype", "torch_dtype")
     return "float32" if not on_gpu else stored if stored in ("float16", "bfloat16") else "bfloat16"
 

@@ -34,14 +34,15 @@ class TokenCount:
 def load_prompts(model: Model, context: int, trust_remote_code: bool) -> Prompts | None:
     if importlib.util.find_spec("transformers") is None:
         return None
-    from transformers import AutoTokenizer
+    from transformers import AutoProcessor, AutoTokenizer
 
     try:
         source = model.local_source(weights=False)
-        tokenizer = AutoTokenizer.from_pretrained(source, revision=model.commit, trust_remote_code=trust_remote_code)
+        kind = AutoProcessor if model.reads_images else AutoTokenizer
+        loaded = kind.from_pretrained(source, revision=model.commit, trust_remote_code=trust_remote_code)
     except Exception as error:
         raise Refused(f"Cannot load the tokenizer of {model.source}: {describe(error)}") from None
-    return Prompts(tokenizer, context, None)
+    return Prompts(loaded.tokenizer, context, None, loaded) if model.reads_images else Prompts(loaded, context, None)
 
 
 def count(source: inputs.Source, preparer: Preparer, prompts: Prompts | None) -> TokenCount:
@@ -65,17 +66,22 @@ def count(source: inputs.Source, preparer: Preparer, prompts: Prompts | None) ->
 
 def _add(found: TokenCount, request: Request, prompts: Prompts | None) -> None:
     limit = request.sampling.get("max_tokens", 0)
+    if request.inputs:
+        texts = (each if isinstance(each, str) else each.get("text") for each in request.inputs)
+        request = Request(prompt="\n".join(each for each in texts if isinstance(each, str)), sampling=request.sampling)
     if prompts:
         text, marked_up = prompts.render(request)
         length = len(prompts.tokenize(text, marked_up))
-        limit = min(limit, prompts.context - length)
+        limit = max(0, min(limit, prompts.context - length))
     else:
         text = request.prompt or "\n".join(f"{each['role']}: {each.get('content')}" for each in request.messages or ())
         length = -(-len(text) // _CHARACTERS_PER_TOKEN)
     if len(found.examples) < 3:
         found.examples.append(text if len(text) <= 1000 else f"{text[:600]} [...] {text[-300:]}")
     found.longest_prompt = max(found.longest_prompt, length)
-    if prompts and length >= prompts.context:
+    if prompts and request.sampling.get("truncate"):
+        found.prompt_tokens += min(length, prompts.context)
+    elif prompts and length >= prompts.context + ("max_tokens" not in request.sampling):  # an answer needs room
         found.too_long += 1
     else:
         found.prompt_tokens += length

@@ -1,5 +1,7 @@
 import contextlib
+import io
 import json
+import shutil
 import socket
 import subprocess
 import sys
@@ -9,6 +11,7 @@ from pathlib import Path
 import psutil
 import pyarrow.parquet as pq
 from huggingface_hub import snapshot_download
+from PIL import Image
 
 import raybatch
 
@@ -16,6 +19,10 @@ ROOT = Path(__file__).parents[2]
 SERVERS = ROOT / ".tools/servers/bin"
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BASE_MODEL = "distilbert/distilgpt2"
+EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+WEATHER = {"type": "object", "properties": {"city": {"enum": ["Paris", "Oslo"]}}, "required": ["city"]}
+TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": WEATHER}}]
 
 
 def write_jsonl(path, rows):
@@ -120,8 +127,41 @@ def replicas_under(process):
     return found
 
 
+def _model_folder(name):
+    return Path(
+        snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="onnx/*")
+    )
+
+
 def copy_model(name, fs, url):
-    folder = snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*")
-    for file in Path(folder).iterdir():
+    for file in _model_folder(name).glob("*.*"):
         fs.put_file(str(file), f"{url}/{file.name}")
     return url
+
+
+def altered_model(name, folder, **changes):
+    """A copy of a model, in which each named JSON file has other values or, for None, is gone."""
+    shutil.copytree(_model_folder(name), folder, copy_function=lambda source, target: Path(target).symlink_to(source))
+    for stem, values in changes.items():
+        file = folder / f"{stem}.json"
+        before = json.loads(file.read_text())
+        file.unlink()
+        if values is not None:
+            file.write_text(json.dumps(before | values))
+    return str(folder)
+
+
+def quick_vision_model(folder):
+    """It reads an image as one tile, and not as seventeen."""
+    return altered_model(VISION_MODEL, folder, preprocessor_config={"do_image_splitting": False})
+
+
+def picture(colour, size=(64, 64), kind="PNG"):
+    buffer = io.BytesIO()
+    Image.new("RGB", size, colour).save(buffer, kind)
+    return buffer.getvalue()
+
+
+def batch_line(custom_id, text="Hi", **body):
+    body = {"messages": [{"role": "user", "content": text}]} | body
+    return {"custom_id": custom_id, "method": "POST", "url": "/v1/chat/completions", "body": body}

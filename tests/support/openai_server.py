@@ -1,4 +1,7 @@
-"""A stand-in for an OpenAI-compatible server, for injecting faults. It echoes the last message."""
+"""A stand-in for an OpenAI-compatible server, for injecting faults. It echoes the last message.
+
+Its embedding of a text is the text's length, then 1.
+"""
 
 import json
 import threading
@@ -7,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 def text_of(body):
-    return body["prompt"] if "prompt" in body else body["messages"][-1]["content"]
+    return body["messages"][-1]["content"] if "messages" in body else body.get("prompt", body.get("input"))
 
 
 class EchoServer(ThreadingHTTPServer):
@@ -57,9 +60,14 @@ class _Handler(BaseHTTPRequestHandler):
         if fault:
             status, headers, message = fault
             return self._reply(status, headers, {"error": {"message": message}})
-        text = server.answer(body)
-        answer = {"message": {"role": "assistant", "content": text}} if "messages" in body else {"text": text}
-        choices = [answer | {"index": index, "finish_reason": "stop"} for index in range(body.get("n", 1))]
+        if "input" in body:
+            texts = [body["input"]] if isinstance(body["input"], str) else body["input"]
+            data = [{"index": index, "embedding": [len(text), 1]} for index, text in enumerate(texts)]
+            return self._reply(200, {}, {"data": data, "usage": {"prompt_tokens": 3}})
+        answer = text = server.answer(body)  # a text, or the fields of a choice
+        if isinstance(text, str):
+            answer = {"message": {"role": "assistant", "content": text}} if "messages" in body else {"text": text}
+        choices = [{"index": index, "finish_reason": "stop"} | answer for index in range(body.get("n", 1))]
         self._reply(200, {}, {"choices": choices, "usage": {"prompt_tokens": 3, "completion_tokens": 2}})
 
     def _reply(self, status, headers, content):

@@ -42,7 +42,7 @@ class StandIn:
                 os._exit(1)
             raise RuntimeError("CUDA error: device-side assert triggered")
 
-    async def generate(self, request):
+    async def answer(self, request, on_text=None):
         text = request.messages[-1]["content"]
         if seconds := self._slow.get(text, self._seconds):
             await asyncio.sleep(seconds)

@@ -1,24 +1,28 @@
-"""The embedded engine's token loop. Unlike generate(), each row has its own settings and leaves when it is done."""
+"""One answer in the making: how its next token is picked, and when it ends."""
 
-import inspect
-from concurrent.futures import Future
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from raybatch.engines.batcher import Ticket
 from raybatch.engines.prompts import Prompts
+from raybatch.errors import RowError
 from raybatch.records import Answer, Row
 
 _GREEDY_BELOW = 1e-5
 
 
-class Sequence:
-    """One answer in the making. Its settings mean what they mean in vLLM."""
+class Sequence(Ticket):
+    """Its settings mean what they mean in vLLM."""
 
-    def __init__(
-        self, prompt: list[int], params: Row, index: int, prompts: Prompts, ends: set[int], answer: "Future[Answer]"
-    ) -> None:
-        self.prompt, self.answer = prompt, answer
+    def __init__(self, prompt: list[int], params: Row, index: int, prompts: Prompts, ends: set[int]) -> None:
+        super().__init__(len(prompt))
+        self.prompt = prompt
+        self.image_inputs: Row = {}
+        self.matcher: Any = None  # llguidance's, for a constrained answer
+        self.on_text: Callable[[str], Any] | None = None
+        self._shown = 0  # characters that on_text has had
         self.generated: list[int] = []
         self._params, self._tokenizer = params, prompts.tokenizer
         self._max_tokens = min(params["max_tokens"], prompts.context - len(prompt))
@@ -34,16 +38,35 @@ class Sequence:
 
     def step(self, logits: torch.Tensor) -> int | None:
         """Pick the next token. None once the answer is complete."""
-        token = self._pick(self._penalised(logits))
+        if self.outcome.cancelled():
+            return None
+        allowed = self._adjusted(logits)
+        if allowed.max() == -torch.inf or (self.matcher and self.matcher.is_error()):
+            self.settle(RowError("No token can follow under this row's constraint and sampling settings."))
+            return None
+        token = self._pick(allowed)
         self.generated.append(token)
+        if self.matcher:
+            self.matcher.consume_token(token)
         if self._logprobs is not None:
             self._logprobs.append(self._logprob_entry(logits, token))
         text, reason = self._ending(token)
+        if self.on_text:
+            self._show(self.on_text, text if reason else self._settled_text())
         if reason is None:
             return token
-        if not self.answer.done():
-            self.answer.set_result(Answer(text, reason, self.generated, self._logprobs))
+        self.settle(Answer(text, reason, self.generated, self._logprobs))
         return None
+
+    def _settled_text(self) -> str:
+        """Without half a character, or what may become a stop string."""
+        text = self._text(self.generated).rstrip("\ufffd")
+        return text[: max(0, len(text) - max(map(len, self._stop_strings), default=0))]
+
+    def _show(self, on_text: Callable[[str], Any], text: str) -> None:
+        if len(text) > self._shown:
+            on_text(text[self._shown :])
+            self._shown = len(text)
 
     def _ending(self, token: int) -> tuple[str, str | None]:
         keep_stop = self._params.get("include_stop_str_in_output")
@@ -64,7 +87,7 @@ class Sequence:
     def _text(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=self._params.get("skip_special_tokens", True)))
 
-    def _penalised(self, raw: torch.Tensor) -> torch.Tensor:
+    def _adjusted(self, raw: torch.Tensor) -> torch.Tensor:
         params, logits = self._params, raw.clone()
         if (penalty := params.get("repetition_penalty", 1)) != 1:
             seen = torch.tensor(self.prompt + self.generated).unique()
@@ -74,6 +97,11 @@ class Sequence:
             logits[seen] -= params.get("presence_penalty", 0) + params.get("frequency_penalty", 0) * counts
         if len(self.generated) < params.get("min_tokens", 0):
             logits[[token for token in self._end_tokens if 0 <= token < len(logits)]] = -torch.inf
+        for token, bias in params.get("logit_bias", {}).items():
+            logits[token] += bias
+        if self.matcher:
+            allowed = torch.frombuffer(bytearray(self.matcher.compute_logit_bias()), dtype=torch.uint8)
+            logits[allowed[: len(logits)] == 0] = -torch.inf
         return logits
 
     def _pick(self, logits: torch.Tensor) -> int:
@@ -98,31 +126,3 @@ class Sequence:
 
         top = logprobs.topk(self._params["logprobs"]).indices.tolist()
         return entry(token) | {"top_logprobs": [entry(each) for each in top]}
-
-
-@torch.inference_mode()
-def decode(model: Any, batch: list[Sequence]) -> None:
-    """Complete every sequence, padded on the left."""
-    longest = max(len(sequence.prompt) for sequence in batch)
-    padding = [longest - len(sequence.prompt) for sequence in batch]
-    ids = torch.tensor([[0] * pad + each.prompt for pad, each in zip(padding, batch, strict=True)], device=model.device)
-    mask = torch.tensor([[0] * pad + [1] * (longest - pad) for pad in padding], device=model.device)
-    positions = (mask.cumsum(-1) - 1).clamp(min=0)
-    # transformers is renaming this argument, and a model with its own code may have either name.
-    cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-    cache = None
-    while True:
-        inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": positions, cache_name: cache}
-        output = model(**inputs, use_cache=True, logits_to_keep=1)
-        cache = getattr(output, cache_name)
-        tokens = [each.step(logits) for each, logits in zip(batch, output.logits[:, -1].float().cpu(), strict=True)]
-        going = [index for index, token in enumerate(tokens) if token is not None]
-        if not going:
-            return
-        if len(going) < len(batch):
-            kept = torch.tensor(going, device=model.device)
-            cache.reorder_cache(kept)
-            batch, mask, positions = [batch[index] for index in going], mask[kept], positions[kept]
-        ids = torch.tensor([[tokens[index]] for index in going], device=model.device)
-        mask = torch.nn.functional.pad(mask, (0, 1), value=1)
-        positions = positions[:, -1:] + 1

@@ -1,0 +1,4 @@
+input: tickets.jsonl
+output: ../results/ticket-vectors.parquet
+model: sentence-transformers/all-MiniLM-L6-v2
+task: embed

@@ -1,0 +1,3 @@
+input: openai-batch.jsonl
+output: ../results/openai-batch.jsonl
+model: HuggingFaceTB/SmolLM2-135M-Instruct

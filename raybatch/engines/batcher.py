@@ -1,0 +1,122 @@
+"""Single requests, gathered into batches for a model that runs in a thread of its own."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+from raybatch.errors import RowError, describe
+
+_ARRIVAL_SECONDS = 0.01
+_LONGEST_GATHERING = 10  # times that
+
+
+@dataclass(eq=False)
+class Ticket:
+    length: int
+    outcome: "Future[Any]" = field(default_factory=Future, kw_only=True)
+
+    def settle(self, result: Any) -> None:
+        with suppress(InvalidStateError):  # whoever asked has gone
+            (self.outcome.set_exception if isinstance(result, Exception) else self.outcome.set_result)(result)
+
+
+_Ticket = TypeVar("_Ticket", bound=Ticket)
+
+
+class Waiting(Generic[_Ticket]):
+    def __init__(self) -> None:
+        self.tickets: list[_Ticket] = []
+        self.is_closed = False
+        self._changed = threading.Condition()
+
+    async def submit(self, tickets: list[_Ticket]) -> list[Any]:
+        with self._changed:
+            self.tickets += tickets
+            self._changed.notify()
+        return await asyncio.gather(*(asyncio.wrap_future(each.outcome) for each in tickets))
+
+    def close(self) -> None:
+        with self._changed:
+            self.is_closed = True
+            self._changed.notify()
+
+    def wait(self, enough: int) -> None:
+        """For a first ticket, and then briefly for those that arrive with it."""
+        with self._changed:
+            self._changed.wait_for(lambda: self.tickets or self.is_closed)
+            for _ in range(_LONGEST_GATHERING):
+                before = len(self.tickets)
+                self._changed.wait_for(lambda: len(self.tickets) >= enough, _ARRIVAL_SECONDS)
+                if len(self.tickets) == before:
+                    break
+
+    def take(self, count: int) -> list[_Ticket]:
+        """The oldest, so that none starves, and those nearest to it in length. Shortest first."""
+        with self._changed:
+            length = self.tickets[0].length if self.tickets else 0
+            taken = sorted(self.tickets, key=lambda each: abs(each.length - length))[:count]
+            chosen = set(taken)
+            self.tickets = [each for each in self.tickets if each not in chosen]
+        return sorted((each for each in taken if not each.outcome.cancelled()), key=lambda each: each.length)
+
+
+def alike(tickets: list[_Ticket], most_tokens: int) -> list[list[_Ticket]]:
+    """Splits tickets, given shortest first, into groups that need little padding."""
+    groups: list[list[_Ticket]] = []
+    tokens = 0
+    for ticket in tickets:
+        padded = ticket.length * (len(groups[-1]) + 1) if groups else 0
+        tokens += ticket.length
+        if not groups or padded > min(most_tokens, 1.1 * tokens + 64):
+            groups.append([])
+            tokens = ticket.length
+        groups[-1].append(ticket)
+    return groups
+
+
+@dataclass(eq=False)
+class _Input(Ticket):
+    value: Any
+
+
+class Batcher:
+    """Calls `predict` with lists of values. A batch that raises is halved until the bad value stands alone."""
+
+    def __init__(self, predict: Callable[[list[Any]], list[Any]], batch_size: int, capacity: int) -> None:
+        self._predict, self._batch_size, self._capacity = predict, batch_size, capacity
+        self._waiting: Waiting[_Input] = Waiting()
+        threading.Thread(target=self._serve, daemon=True).start()
+
+    async def __call__(self, values: list[Any], length: Callable[[Any], int] = lambda value: 0) -> list[Any]:
+        return await self._waiting.submit([_Input(length(value), value) for value in values])
+
+    def close(self) -> None:
+        self._waiting.close()
+
+    def _serve(self) -> None:
+        while not self._waiting.is_closed:
+            if len(self._waiting.tickets) < self._batch_size:
+                self._waiting.wait(self._capacity)
+            for group in alike(self._waiting.take(self._batch_size), most_tokens=1 << 16):
+                self._run(group)
+
+    def _run(self, batch: list[_Input]) -> None:
+        try:
+            outcomes = self._predict([each.value for each in batch])
+        except (Exception, SystemExit) as error:
+            if "CUDA error" in str(error):  # after which the device fails every row, until a restart
+                outcomes = [error] * len(batch)
+            elif len(batch) == 1:
+                outcomes = [error if isinstance(error, RowError) else RowError(f"The model raised {describe(error)}")]
+            else:
+                outcomes = None
+        if outcomes is None:  # outside the handler, whose traceback would keep the batch's memory
+            self._run(batch[: len(batch) // 2])
+            self._run(batch[len(batch) // 2 :])
+        else:
+            for each, outcome in zip(batch, outcomes, strict=True):
+                each.settle(outcome)

@@ -1,0 +1,153 @@
+"""Constrained output, in vLLM's spelling: `structured_outputs`, with a JSON schema kept as text."""
+
+import functools
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import jsonschema
+import referencing
+
+from raybatch.errors import RowError, describe
+from raybatch.records import Row
+
+MAX_SCHEMA_CHARACTERS = 100_000
+_KINDS = ("json", "json_object", "choice", "regex", "grammar")
+_MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+
+
+def from_response_format(given: Any) -> Row | None:
+    match given:
+        case {"type": "text"}:
+            return None
+        case {"type": "json_object"}:
+            return {"json_object": True}
+        case {"type": "json_schema", "json_schema": {"schema": schema}} | {"type": "json_schema", "schema": schema}:
+            return {"json": schema}
+    raise RowError("response_format must have the type text, json_object, or json_schema with a schema.")
+
+
+def normalise(given: Any) -> Row:
+    asked = {kind: value for kind, value in given.items() if value is not None} if isinstance(given, dict) else {}
+    if len(asked) != 1 or not asked.keys() <= set(_KINDS):
+        raise RowError(f"structured_outputs must hold exactly one of {', '.join(_KINDS)}.")
+    [(kind, value)] = asked.items()
+    if kind == "json":
+        value = value if isinstance(value, str) else json.dumps(value)
+        _validator(value)
+    elif kind == "choice":
+        if not (isinstance(value, list) and value and all(isinstance(each, str) and each for each in value)):
+            raise RowError("The choices must be a list of texts, none of them empty.")
+    elif not (value is True if kind == "json_object" else isinstance(value, str)):
+        raise RowError(f"structured_outputs has a bad value for {kind}: {value!r:.60}.")
+    return {kind: value}
+
+
+@functools.lru_cache(256)
+def _validator(text: str) -> Any:
+    if len(text) > MAX_SCHEMA_CHARACTERS:
+        raise RowError(f"The JSON schema is longer than the limit of {MAX_SCHEMA_CHARACTERS:,} characters.")
+    try:
+        schema = json.loads(text)
+        if not isinstance(schema, dict):
+            raise RowError("The JSON schema must be an object.")
+        kind = jsonschema.validators.validator_for(schema)
+        kind.check_schema(schema)
+    except jsonschema.SchemaError as error:
+        raise RowError(f"The JSON schema is not valid at {error.json_path}: {error.message:.200}.") from None
+    except (ValueError, TypeError, RecursionError) as error:
+        raise RowError(f"The JSON schema cannot be read: {describe(error, 200)}") from None
+    for inner in _schemas_in(schema):
+        if not inner.get("$ref", "#").startswith("#"):
+            raise RowError(f"The JSON schema refers to {inner['$ref']:.100}. Put that definition in its $defs.")
+    return kind(schema, registry=referencing.Registry())  # an empty registry never fetches
+
+
+def _schemas_in(schema: Any) -> Iterator[Row]:
+    if isinstance(schema, list):
+        for each in schema:
+            yield from _schemas_in(each)
+    elif isinstance(schema, dict):
+        yield schema
+        yield from _schemas_in([schema.get(name) for name in _SCHEMAS])
+        yield from _schemas_in([each for name in _MAPS_OF_SCHEMAS for each in schema.get(name, {}).values()])
+
+
+def for_decoding(constraint: Row) -> Row:
+    return {"json": _closed(constraint["json"])} if "json" in constraint else constraint
+
+
+@functools.lru_cache(256)
+def _closed(text: str) -> str:
+    """JSON Schema allows other keys unless told not to, and a model would invent them until it is cut off."""
+    schema = json.loads(text)
+    schemas = list(_schemas_in(schema))
+    if not any("allOf" in each for each in schemas):  # whose branches would shut out each other's keys
+        for each in schemas:
+            if each.get("properties") and set(each.get("required", ())) <= each["properties"].keys():
+                each.setdefault("additionalProperties", False)
+    return json.dumps(schema)
+
+
+def for_a_server(constraint: Row) -> Row:
+    """The fields of a request's body. OpenAI has none for choices, so those keep vLLM's."""
+    if "json_object" in constraint:
+        return {"response_format": {"type": "json_object"}}
+    if "json" not in constraint:
+        return {"structured_outputs": constraint}
+    schema = json.loads(constraint["json"])
+    # OpenAI enforces only a strict schema, and rejects a strict one that has an open object or an optional key.
+    is_strict = all(
+        each.get("additionalProperties") is False and set(each.get("required", ())) == each["properties"].keys()
+        for each in _schemas_in(schema)
+        if "properties" in each
+    )
+    named = {"name": "answer", "schema": schema, "strict": is_strict}
+    return {"response_format": {"type": "json_schema", "json_schema": named}}
+
+
+def parse(constraint: Row, text: str, finish_reason: str | None) -> Any:
+    """The value of an answer that keeps its constraint. A server may have ignored it."""
+    if "choice" in constraint and text in constraint["choice"] and finish_reason != "length":
+        return text
+    if finish_reason == "length":
+        raise RowError("The constrained answer was cut off at the token limit. Raise max_tokens.")
+    if "choice" in constraint:
+        raise RowError("The answer is not one of the choices.")
+    if not constraint.keys() & {"json", "json_object"}:
+        return text
+    try:
+        value = json.loads(text)
+        if "json" in constraint:
+            _validator(constraint["json"]).validate(value)
+    except jsonschema.ValidationError as error:
+        raise RowError(f"The answer breaks the JSON schema at {error.json_path}: {error.message:.200}.") from None
+    except (ValueError, RecursionError, referencing.exceptions.Unresolvable) as error:
+        raise RowError(f"The answer is not valid JSON: {describe(error, 200)}") from None
+    return value
+
+
+def grammar(constraint: Row) -> str:
+    """For llguidance, which both local engines use."""
+    return _grammar(*((kind, json.dumps(value)) for kind, value in for_decoding(constraint).items()))
+
+
+@functools.lru_cache(256)
+def _grammar(constraint: tuple[str, str]) -> str:
+    from llguidance import LLMatcher, grammar_from
+
+    kind, value = constraint[0], json.loads(constraint[1])
+    try:
+        if kind in ("json", "json_object"):
+            schema = value if kind == "json" else {"type": "object"}
+            # Given the choice, a small model writes blank space until it is cut off.
+            made = LLMatcher.grammar_from_json_schema(schema, defaults={"whitespace_flexible": False})
+        else:
+            made = grammar_from(kind, constraint[1] if kind == "choice" else value)  # type: ignore[arg-type]
+        problem = LLMatcher.validate_grammar(made)
+    except Exception as error:
+        problem = str(error)
+    if problem:
+        raise RowError(f"This constraint cannot be enforced: {' '.join(problem.split()):.300}")
+    return made

@@ -1,0 +1,105 @@
+"""The embedded engine for models that read an input once: embeddings and classifiers."""
+
+import asyncio
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from raybatch.engines import images, messages
+from raybatch.engines.batcher import Batcher
+from raybatch.engines.contract import OnText, Settings
+from raybatch.engines.embedded.loading import Loader
+from raybatch.engines.embedding import Texts, Usage
+from raybatch.errors import RowError
+from raybatch.records import Request, Result, Row
+
+_BATCHES_TO_SORT = 32  # among which texts of similar length are found
+
+
+def _padded(batch: list[list[int]], pad: int | None, device: str) -> dict[str, torch.Tensor]:
+    ids = np.full((len(batch), max(map(len, batch))), pad or 0)
+    mask = np.zeros_like(ids)
+    for index, row in enumerate(batch):
+        ids[index, : len(row)], mask[index, : len(row)] = row, 1
+    return {"input_ids": torch.from_numpy(ids).to(device), "attention_mask": torch.from_numpy(mask).to(device)}
+
+
+class Embedder:
+    def __init__(self, settings: Settings, usage: Usage) -> None:
+        from sentence_transformers import SentenceTransformer
+
+        loader = Loader(settings)
+        self._device = loader.device
+        self._model = SentenceTransformer(
+            loader.source, device=loader.device, model_kwargs=loader.for_weights, **loader.common
+        ).eval()
+        for module in self._model:
+            if settings.pooling and hasattr(module, "pooling_mode"):
+                module.pooling_mode = {"last": "lasttoken"}.get(settings.pooling, settings.pooling)
+            if not getattr(module, "include_prompt", True) and any(usage.prompts.values()):
+                raise NotImplementedError("this model leaves its prompt out of the pooling")
+        self._texts = Texts("transformers", self._model.tokenizer, usage, loader.context)
+        self.capacity = _BATCHES_TO_SORT * settings.batch_size
+        self._batcher = Batcher(self._embed, settings.batch_size, self.capacity)
+
+    async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
+        texts = [self._texts.encode(text, request.sampling) for text in request.inputs or ()]
+        return Result([], sum(map(len, texts)), None, embeddings=await self._batcher(texts, len))
+
+    @torch.inference_mode()
+    def _embed(self, batch: list[list[int]]) -> list[Any]:
+        features = _padded(batch, self._texts.tokenizer.pad_token_id, self._device)
+        return list(self._model(features)["sentence_embedding"].float().cpu().numpy())
+
+    async def close(self) -> None:
+        self._batcher.close()
+
+
+class Classifier:
+    def __init__(self, settings: Settings) -> None:
+        loader = Loader(settings)
+        self._device, self._texts = loader.device, None
+        if settings.model.is_a("ForImageClassification"):
+            self._model = loader.model(transformers.AutoModelForImageClassification)
+            self._images = loader.part(transformers.AutoImageProcessor)
+        else:
+            self._model = loader.model(transformers.AutoModelForSequenceClassification)
+            self._texts = Texts("transformers", loader.part(transformers.AutoTokenizer), Usage(), loader.context)
+        self.capacity = (_BATCHES_TO_SORT if self._texts else 2) * settings.batch_size
+        self._batcher = Batcher(self._classify, settings.batch_size, self.capacity)
+
+    async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
+        [given] = request.inputs or ()
+        if self._texts:
+            if "text" not in given:
+                raise RowError("The row has no text, which this model needs.")
+            ids = self._texts.encode(messages.text(given["text"]), request.sampling)
+            return Result([], len(ids), None, prediction=(await self._batcher([ids], len))[0])
+        pixels = await asyncio.to_thread(self._pixels, images.reference(given.get("image")))
+        return Result([], None, None, prediction=(await self._batcher([pixels]))[0])
+
+    def _pixels(self, source: str | bytes) -> torch.Tensor:
+        image = images.load(source)
+        if max(image.size) > 200 * min(image.size):  # scaling its short side up would take gigabytes
+            raise RowError(f"The image is too narrow to classify: {image.width} x {image.height} pixels.")
+        return self._images(images=image, return_tensors="pt", input_data_format="channels_first")["pixel_values"]
+
+    @torch.inference_mode()
+    def _classify(self, batch: list[Any]) -> list[Row]:
+        config = self._model.config
+        if self._texts:
+            inputs = _padded(batch, config.pad_token_id, self._device)
+        else:
+            inputs = {"pixel_values": torch.cat(batch).to(self._device, self._model.dtype)}
+        scores = self._model(**inputs).logits.float()
+        if config.problem_type != "regression":  # as in transformers' pipeline
+            is_independent = config.problem_type == "multi_label_classification" or config.num_labels == 1
+            scores = scores.sigmoid() if is_independent else scores.softmax(-1)
+        best = scores.max(-1)
+        pairs = zip(best.indices.tolist(), best.values.tolist(), strict=True)
+        return [{"label": config.id2label[index], "score": score} for index, score in pairs]
+
+    async def close(self) -> None:
+        self._batcher.close()

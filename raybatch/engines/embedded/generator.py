@@ -1,0 +1,131 @@
+"""The embedded engine for text generation."""
+
+import asyncio
+import threading
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+import transformers
+
+from raybatch.engines import constraints, images, messages, tool_calls
+from raybatch.engines.batcher import Waiting, alike
+from raybatch.engines.contract import OnText, Settings
+from raybatch.engines.embedded import check_sampling
+from raybatch.engines.embedded.batch import Batch
+from raybatch.engines.embedded.loading import Loader
+from raybatch.engines.embedded.sequence import Sequence
+from raybatch.engines.prompts import DEFAULT_CONTEXT, Prompts, refuse_endless
+from raybatch.errors import RowError, describe
+from raybatch.records import Request, Result, Row
+
+_MAX_PADDED_PROMPT_TOKENS = 16_384  # that are read in one step, which bounds its memory
+
+
+class Generator:
+    """One thread steps a running batch, and gives the places of finished rows to waiting ones."""
+
+    def __init__(self, settings: Settings) -> None:
+        loader, sees = Loader(settings), settings.model.reads_images
+        self._model = loader.model(
+            transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+        )
+        processor = loader.part(transformers.AutoProcessor) if sees else None
+        tokenizer = processor.tokenizer if processor else loader.part(transformers.AutoTokenizer)
+        self._prompts = Prompts(tokenizer, loader.context or DEFAULT_CONTEXT, settings.chat_template, processor)
+        ends = self._model.generation_config.eos_token_id
+        self._end_tokens = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
+        self._vocabulary_size = self._model.get_output_embeddings().weight.shape[0]
+        self._batch_size = settings.batch_size
+        self.capacity = (1 if sees else 8) * settings.batch_size  # a waiting image takes megabytes
+        self._can_join = not sees
+        self._waiting: Waiting[Sequence] = Waiting()
+        threading.Thread(target=self._serve, daemon=True).start()
+
+    async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
+        params = tool_calls.sampling_for(request)
+        check_sampling(params)
+        if any(not 0 <= token < self._vocabulary_size for token in params.get("logit_bias", ())):
+            raise RowError(f"logit_bias names a token outside the vocabulary of {self._vocabulary_size:,}.")
+        ids, image_inputs = await self._inputs(request)
+        sequences = [
+            Sequence(ids, params, index, self._prompts, self._end_tokens) for index in range(params.get("n", 1))
+        ]
+        for index, sequence in enumerate(sequences):
+            sequence.image_inputs = image_inputs
+            sequence.matcher = self._matcher(params["structured_outputs"]) if "structured_outputs" in params else None
+            if on_text:
+                sequence.on_text = partial(asyncio.get_running_loop().call_soon_threadsafe, on_text, index)
+        answers = [tool_calls.extract(answer, request) for answer in await self._waiting.submit(sequences)]
+        return Result(answers, len(ids), sum(len(each.generated) for each in sequences))
+
+    async def _inputs(self, request: Request) -> tuple[list[int], Row]:
+        if not (slots := list(messages.image_slots(request.messages))):
+            return self._prompts.encode(request), {}
+        text, _ = self._prompts.render(request)
+        refuse_endless(text, self._prompts.context)
+        pictures = [await asyncio.to_thread(images.load, slot["url"]) for slot in slots]
+        try:
+            made = self._prompts.processor(
+                text=[text], images=[pictures], add_special_tokens=False, return_tensors="pt"
+            )
+        except Exception as error:
+            raise RowError(f"The model's processor rejected the images: {describe(error)}") from None
+        inputs = dict(made.to(self._model.dtype))
+        del inputs["attention_mask"]
+        return self._prompts.fitting(inputs.pop("input_ids")[0].tolist()), inputs
+
+    @cached_property
+    def _vocabulary(self) -> Any:
+        from llguidance.hf import from_tokenizer
+
+        size = max(self._vocabulary_size, len(self._prompts.tokenizer))
+        return from_tokenizer(self._prompts.tokenizer, size, sorted(self._end_tokens))
+
+    def _matcher(self, constraint: Row) -> Any:
+        from llguidance import LLMatcher
+
+        return LLMatcher(self._vocabulary, constraints.grammar(constraint), log_level=0)
+
+    async def close(self) -> None:
+        self._waiting.close()
+
+    @torch.inference_mode()
+    def _serve(self) -> None:
+        batch: Batch | None = None
+        while not self._waiting.is_closed:
+            running = list(batch.sequences) if batch else []
+            if not running:
+                batch = None
+                self._waiting.wait(self.capacity)
+            newcomers = self._newcomers(len(running))
+            try:
+                batch = self._joined(batch, newcomers)
+                if batch and batch.sequences:
+                    batch.step()
+            except Exception as error:
+                batch = None
+                for sequence in running + newcomers:
+                    sequence.settle(error)
+        for sequence in (batch.sequences if batch else []) + self._waiting.tickets:
+            sequence.settle(RuntimeError("the engine was closed"))
+
+    def _newcomers(self, running: int) -> list[Sequence]:
+        free = self._batch_size - running
+        # Reading prompts takes a step of its own, so it waits until several places are free.
+        is_worth_it = self._can_join and free >= min(len(self._waiting.tickets), self._batch_size // 8)
+        return self._waiting.take(free) if is_worth_it or not running else []
+
+    def _joined(self, batch: Batch | None, newcomers: list[Sequence]) -> Batch | None:
+        groups = [[each] for each in newcomers if each.image_inputs]
+        groups += alike([each for each in newcomers if not each.image_inputs], _MAX_PADDED_PROMPT_TOKENS)
+        batches = [batch] if batch else []
+        for group in groups:
+            started = Batch(self._model, group)
+            self._can_join &= started.is_plain
+            while started.sequences and not self._can_join:  # then it runs to its end alone
+                started.step()
+            batches += [started] if started.sequences else []
+        if len(batches) > 1:
+            batches[0].absorb(batches[1:])
+        return batches[0] if batches else None

@@ -1,0 +1,28 @@
+"""A model on its device."""
+
+from typing import Any
+
+import torch
+
+from raybatch.engines import options
+from raybatch.engines.contract import Settings, cores_for_one_of
+
+
+class Loader:
+    def __init__(self, settings: Settings) -> None:
+        chosen = settings.engine_kwargs
+        self.device = chosen.get("device") or ("cuda" if torch.cuda.is_available() else "cpu")
+        dtype = options.dtype_in(chosen)
+        if self.device == "cpu":
+            dtype = "float32" if dtype == "auto" else dtype
+            torch.set_num_threads(cores_for_one_of(settings.replicas))
+        self.source = settings.model.local_source()
+        self.common = {"revision": settings.model.commit, "trust_remote_code": bool(chosen.get("trust_remote_code"))}
+        self.for_weights = {"dtype": dtype, "attn_implementation": chosen.get("attn_implementation")}
+        self.context = chosen.get("max_model_len") or settings.model.context
+
+    def part(self, kind: Any) -> Any:
+        return kind.from_pretrained(self.source, **self.common)
+
+    def model(self, kind: Any) -> Any:
+        return kind.from_pretrained(self.source, **self.common, **self.for_weights).to(self.device).eval()

@@ -1,0 +1,107 @@
+"""The answers of an output, streamed. Any table that `run` can read will do."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow.parquet as pq
+
+from raybatch.column_types import is_json
+from raybatch.errors import Refused, describe, suggest
+from raybatch.evaluation import metrics
+from raybatch.evaluation.options import Scoring
+from raybatch.inputs import source
+from raybatch.output.folder import Folder
+from raybatch.output.status import Status, status
+from raybatch.processor.columns import PREFIX
+from raybatch.processor.template import spelled_as
+from raybatch.records import Row
+
+
+@dataclass(slots=True)
+class Verdict:
+    row: Row
+    answer: Any
+    error: Any
+    is_cut_off: bool
+    reference: Any
+    is_correct: bool
+
+
+class Answers:
+    def __init__(self, output: str | os.PathLike[str], scoring: Scoring) -> None:
+        self.url = os.path.expanduser(output)
+        self._metric = metrics.choose(scoring.metric)
+        self.status, self.plan = _record(self.url)
+        if self.status and self.status.state != "finished" and Folder(self.url).file:
+            raise Refused(f"The run at {self.url} is {self.status.state}, so its file is not written yet.")
+        files = source.files_of(self.url)
+        self._source = source.scan(files, [scoring.reference] if scoring.reference else [])
+        self.columns = self._source.schema.names
+        self._json_columns: list[str] = []
+        if files[0].format == "parquet":
+            with files[0].open() as file:
+                self._json_columns = [field.name for field in pq.read_schema(file) if is_json(field)]
+        self._reference = self.path(scoring.reference) if scoring.reference else None
+        answer = scoring.column or self._result("response", "label", apart_from=self._reference)
+        if answer is None:
+            raise Refused(f"{self.url} has no response or label column. Name the answers with --column.")
+        self._answer = self.path(answer)
+        self._error, self._reason = self._result("error"), self._result("finish_reason")
+
+    def _result(self, *names: str, apart_from: list[str] | None = None) -> str | None:
+        """Results follow the input's columns, and take a prefix where the input had their name."""
+        pattern = re.compile(f"({PREFIX})*({'|'.join(names)})")
+        return next((name for name in reversed(self.columns) if pattern.fullmatch(name) and [name] != apart_from), None)
+
+    def path(self, name: str) -> list[str]:
+        """A column, or a dotted path into one."""
+        first, *rest = [name] if spelled_as(name, self.columns) else name.split(".")
+        if not (column := spelled_as(first, self.columns)):
+            listed = ", ".join(self.columns[:20])
+            raise Refused(f"{self.url} has no column '{name}'; it has {listed}.{suggest(name, self.columns)}")
+        return [column, *rest]
+
+    @property
+    def rows_missing(self) -> int:
+        return self.status.rows_total - self.status.rows_done if self.status else 0
+
+    def __iter__(self) -> Iterator[Verdict]:
+        has_answers = has_failures = False
+        for item in source.rows_of(self._source):
+            row = item.row | {name: json.loads(item.row.get(name) or "null") for name in self._json_columns}
+            answer, error = at(row, self._answer), item.error or row.get(self._error or "") or None
+            reference = at(row, self._reference) if self._reference else None
+            try:
+                is_scored = error is None and answer is not None and reference is not None
+                is_correct = is_scored and bool(self._metric(answer, reference))
+            except Exception as problem:
+                raise Refused(
+                    f"The metric raised {describe(problem)}, at row {item.position + 1} of {self.url}."
+                ) from None
+            has_answers, has_failures = has_answers or answer is not None, has_failures or error is not None
+            yield Verdict(row, answer, error, row.get(self._reason or "") == "length", reference, is_correct)
+        if not (has_answers or has_failures):
+            raise Refused(f"No row of {self.url} has a value at '{'.'.join(self._answer)}'.")
+
+
+def at(value: Any, path: list[str]) -> Any:
+    for step in path:
+        if isinstance(value, list) and step.isdecimal() and int(step) < len(value):
+            value = value[int(step)]
+        else:
+            value = value.get(step) if isinstance(value, dict) else None
+    return value
+
+
+def _record(url: str) -> tuple[Status | None, Row | None]:
+    try:
+        folder = Folder(url)
+    except Refused:  # a name that no run writes, such as a CSV
+        return None, None
+    with folder.errors_as(Refused):
+        plan = folder.plan()
+    return (status(url), plan) if plan else (None, None)

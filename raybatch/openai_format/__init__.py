@@ -1,0 +1,1 @@
+"""OpenAI's requests and replies, for batch files and for the server."""

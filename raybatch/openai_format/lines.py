@@ -1,0 +1,52 @@
+"""The lines of a batch file, and those of its output."""
+
+from typing import Any
+
+from raybatch.errors import RowError
+from raybatch.openai_format import calls
+from raybatch.openai_format.replies import new_id
+from raybatch.records import Request, Row, Task
+
+
+def is_line(row: Row) -> bool:
+    return "custom_id" in row and "body" in row and ("url" in row or isinstance(row["body"], dict))
+
+
+def route_of(line: Row) -> str:
+    return "/" + str(line.get("url")).lstrip("/")
+
+
+def id_of(line: Row) -> str | None:
+    """As text, so that 7 and "7" count as the same."""
+    given = line.get("custom_id")
+    return str(given) if isinstance(given, str | int) and not isinstance(given, bool) and given != "" else None
+
+
+def parse(line: Row, task: Task, model_names: tuple[str, ...], defaults: Request) -> calls.Call:
+    if id_of(line) is None:
+        raise RowError("custom_id must be a text or a whole number.")
+    if str(line.get("method", "POST")).upper() != "POST":
+        raise RowError(f"The method must be POST, not {line['method']!r:.40}.")
+    if (route := route_of(line)) not in calls.TASKS:
+        raise RowError(f"The url {line.get('url')!r:.100} is not one of {', '.join(calls.TASKS)}.")
+    if calls.TASKS[route] != task:
+        raise RowError(f"The url {route} is for the task {calls.TASKS[route]}, and this model's is {task}.")
+    body = line.get("body")
+    if isinstance(body, dict):
+        if None not in (named := (line.get("model"), body.get("model"))) and named[0] != named[1]:
+            raise RowError("The line names one model beside its body, and another within it.")
+        body = body | {name: line[name] for name in ("model", "extra_body") if name in line and not body.get(name)}
+    call = calls.parse(route, body, model_names, defaults)
+    if len(call.requests) > 1:
+        raise RowError("A list of prompts cannot be honoured in a batch: give each prompt its own line.")
+    return call
+
+
+def answered(custom_id: Any, body: Row) -> Row:
+    response = {"status_code": 200, "request_id": new_id("req_"), "body": body}
+    return {"id": new_id("batch_req_"), "custom_id": custom_id, "response": response, "error": None}
+
+
+def failed(custom_id: Any, message: str, code: str = "invalid_request_error") -> Row:
+    error = {"code": code, "message": message}
+    return {"id": new_id("batch_req_"), "custom_id": custom_id, "response": None, "error": error}

@@ -1,0 +1,1 @@
+"""`raybatch serve`: one loaded model for OpenAI batches and live requests."""

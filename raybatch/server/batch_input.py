@@ -1,0 +1,32 @@
+"""A batch's input that is already on S3 or a mounted share, below a root that the operator has listed."""
+
+import os
+
+from raybatch import storage
+from raybatch.errors import describe
+from raybatch.server.exchange import ApiError
+
+
+def is_elsewhere(input_file_id: str) -> bool:
+    return "/" in input_file_id
+
+
+def check(given: str, roots: list[str]) -> str:
+    """The file's real place. Nothing outside the roots is opened, so a refusal does not tell what is there."""
+    # fsspec reads "::" as a chain of file systems, and some stores resolve "..".
+    is_plain = given.isprintable() and "::" not in given and ".." not in given.split("/")
+    url = _real(given) if is_plain and ("://" in given or os.path.isabs(given)) else ""
+    if not url.startswith(tuple(f"{_real(root).rstrip('/')}/" for root in roots)):
+        raise ApiError(403, "That input is not below a root that the operator has listed.", param="input_file_id")
+    try:
+        fs, path = storage.locate(url)
+        is_file = fs.isfile(path)
+    except Exception as error:
+        raise ApiError(400, f"Cannot read {given}: {describe(error)}", param="input_file_id") from None
+    if not is_file:
+        raise ApiError(404, f"There is no file {given}.", "not_found", "input_file_id")
+    return url
+
+
+def _real(place: str) -> str:
+    return place if "://" in place else os.path.realpath(os.path.expanduser(place))

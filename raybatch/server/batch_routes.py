@@ -1,0 +1,114 @@
+"""OpenAI's Batches API, with pause, resume and delete."""
+
+import asyncio
+import re
+import time
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query, Request, Response
+
+from raybatch.openai_format import calls
+from raybatch.records import Row
+from raybatch.server import batch_input
+from raybatch.server.exchange import ApiError, as_json, json_of, page
+from raybatch.server.options import ServeOptions
+from raybatch.server.scheduler import Scheduler
+from raybatch.server.store import Store, new_id
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+_TIMES = ("in_progress", "finalizing", "completed", "failed", "expired", "cancelling", "cancelled")
+
+
+def routes(store: Store, scheduler: Scheduler, options: ServeOptions) -> APIRouter:
+    router = APIRouter(prefix="/v1/batches")
+
+    @router.post("")
+    async def create(request: Request) -> Response:
+        batch = _new_batch(await json_of(request), options)
+        if batch_input.is_elsewhere(given := batch["input_file_id"]):
+            await asyncio.to_thread(batch_input.check, given, options.input_root)
+        elif store.get("file", given)["purpose"] != "batch":
+            raise ApiError(400, "That file is the output of a batch, not an input.", param="input_file_id")
+        if len(store.active_batches()) >= options.max_batches:
+            raise ApiError(429, f"That is past the limit of {options.max_batches:,} unfinished batches.", "queue_full")
+        return as_json(store.put("batch", batch))
+
+    @router.get("")
+    async def list_batches(limit: Annotated[int, Query(ge=1, le=100)] = 20, after: str | None = None) -> Response:
+        return page(lambda count: store.listed("batch", count, after), limit)
+
+    @router.get("/{batch_id}")
+    async def retrieve(batch_id: str) -> Response:
+        return as_json(store.get("batch", batch_id))
+
+    def change(batch_id: str, verb: str, also_in: tuple[str, ...] = (), **changes: Any) -> Row | None:
+        batch = store.get("batch", batch_id)
+        if batch["status"] in also_in:
+            return batch
+        if batch["status"] not in ("validating", "in_progress"):
+            raise ApiError(409, f"Cannot {verb} a batch that is {batch['status']}.")
+        return store.update(batch_id, **changes)
+
+    @router.post("/{batch_id}/cancel")
+    async def cancel(batch_id: str) -> Response:
+        return as_json(change(batch_id, "cancel", ("cancelling", "cancelled"), status="cancelling", paused=False))
+
+    @router.post("/{batch_id}/pause")
+    async def pause(batch_id: str) -> Response:
+        # OpenAI's clients know no such status, so it is a field of its own.
+        change(batch_id, "pause", paused=True)
+        await scheduler.stop_work_on(batch_id)
+        return as_json(store.get("batch", batch_id))
+
+    @router.post("/{batch_id}/resume")
+    async def resume(batch_id: str) -> Response:
+        return as_json(change(batch_id, "resume", paused=False))
+
+    @router.delete("/{batch_id}")
+    async def delete(batch_id: str) -> Response:
+        batch = store.get("batch", batch_id)
+        store.delete("batch", batch_id)
+        for file_id in filter(None, (batch["output_file_id"], batch["error_file_id"])):
+            store.delete("file", file_id)
+        await scheduler.stop_work_on(batch_id)
+        await asyncio.to_thread(store.remove_run, batch_id)
+        return as_json({"id": batch_id, "object": "batch", "deleted": True})
+
+    return router
+
+
+def _new_batch(body: Any, options: ServeOptions) -> Row:
+    if not isinstance(body, dict) or not isinstance(body.get("input_file_id"), str):
+        raise ApiError(400, "The body must be an object with an input_file_id.", param="input_file_id")
+    known = ("input_file_id", "endpoint", "completion_window", "metadata")
+    if unknown := [name for name, value in body.items() if name not in known and value is not None]:
+        raise ApiError(400, f"{unknown[0]!r:.60} cannot be honoured.")
+    routes = [route for route, task in calls.TASKS.items() if task == options.task]
+    if (endpoint := "/" + str(body.get("endpoint")).lstrip("/")) not in routes:
+        choices = f"one of {', '.join(routes)}" if routes else "one of OpenAI's, which has none"
+        raise ApiError(400, f"For the task {options.task}, the endpoint must be {choices}.", "wrong_task", "endpoint")
+    window = re.fullmatch(r"([1-9][0-9]{0,4})([smhd])", str(body.get("completion_window", "24h")))
+    if not window:
+        raise ApiError(400, "The completion_window must look like 24h, 90m or 7d.", param="completion_window")
+    metadata = body.get("metadata") or {}
+    is_small = isinstance(metadata, dict) and len(metadata) <= 16
+    if not (is_small and all(isinstance(v, str) and len(k) <= 64 and len(v) <= 512 for k, v in metadata.items())):
+        raise ApiError(400, "metadata holds up to 16 texts of 512 characters, under keys of 64.", param="metadata")
+    now = int(time.time())
+    return {
+        "id": new_id("batch_"),
+        "object": "batch",
+        "endpoint": endpoint,
+        "model": options.served_model_name or options.model,
+        "input_file_id": body["input_file_id"],
+        "completion_window": window[0],
+        "status": "validating",
+        "paused": False,
+        "created_at": now,
+        "expires_at": now + int(window[1]) * _SECONDS[window[2]],
+        "request_counts": {"total": 0, "completed": 0, "failed": 0},
+        "metadata": metadata or None,
+        **dict.fromkeys(
+            ("errors", "output_file_id", "error_file_id", "model_version", *(f"{name}_at" for name in _TIMES))
+        ),
+    }

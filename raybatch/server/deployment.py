@@ -1,0 +1,106 @@
+"""The model's replicas on Ray Serve."""
+
+import asyncio
+import logging
+import re
+import sys
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from ray import serve
+from ray.serve.config import RequestRouterConfig
+
+from raybatch.credentials import Credentials
+from raybatch.engines.contract import EngineSpec, OnText
+from raybatch.errors import JobFailed, Refused, RowError, describe
+from raybatch.processor.replica import Launch, Replica
+from raybatch.records import Request, Result, Row
+
+Outcome = Result | RowError | JobFailed  # errors travel as values, or Serve would log each with a traceback
+_ACTOR_OPTIONS = ("num_cpus", "num_gpus", "resources", "accelerator_type", "runtime_env")
+
+
+class ModelReplica:
+    """The first argument of a request is for Serve's router, which reads its `prompt`."""
+
+    def __init__(self, launch: Launch) -> None:
+        self._replica = Replica(launch)
+        self.check_health()
+
+    def check_health(self) -> None:
+        if self._replica.fatal:
+            raise self._replica.fatal
+
+    async def answer(self, routing: Any, request: Request, on_text: OnText | None = None) -> Outcome:
+        try:
+            return await self._replica.ask(request, on_text)
+        except (RowError, JobFailed) as error:
+            return error
+
+    async def stream(self, routing: Any, request: Request) -> AsyncIterator[tuple[int, str] | Outcome]:
+        pieces: asyncio.Queue[tuple[int, str] | None] = asyncio.Queue()
+        answering = asyncio.ensure_future(self.answer(routing, request, lambda *piece: pieces.put_nowait(piece)))
+        answering.add_done_callback(lambda _: pieces.put_nowait(None))
+        try:
+            while piece := await pieces.get():
+                yield piece
+            yield answering.result()
+        finally:
+            answering.cancel()  # the client has gone
+
+    async def gpus(self, routing: Any) -> list[Row]:
+        cuda = getattr(sys.modules.get("torch"), "cuda", None)
+        if not (cuda and cuda.is_available()):
+            return []
+        found = []
+        for index in range(cuda.device_count()):
+            free, total = cuda.mem_get_info(index)
+            found.append(
+                {"name": cuda.get_device_name(index), "memory_bytes": total, "memory_used_bytes": total - free}
+            )
+        return found
+
+
+@contextmanager
+def deployed(engine: EngineSpec, name: str, most_requests: int, verbose: bool) -> Iterator[Any]:
+    """A handle to the replicas. They take the place of any that a killed server left under this name."""
+    if "ray_remote_args_fn" in engine.actor_options:
+        raise Refused("The server cannot honour pipeline parallelism or vLLM's Ray executor: a replica has one node.")
+    routing = {}
+    if engine.demand.replicas > 1:
+        router = "ray.serve.llm.request_router.PrefixCacheAffinityRouter"
+        # By default it ignores load, and keeps every prompt for ever.
+        tuning = {"imbalanced_threshold": 8, "do_eviction": True}
+        routing["request_router_config"] = RequestRouterConfig(
+            request_router_class=router, request_router_kwargs=tuning
+        )
+    logs = {"enable_access_log": False, "log_level": logging.INFO if verbose else logging.ERROR}
+    deployment = serve.deployment(
+        ModelReplica,
+        num_replicas=engine.demand.replicas,
+        ray_actor_options={
+            key: value for key in _ACTOR_OPTIONS if (value := engine.actor_options.get(key)) is not None
+        },
+        max_ongoing_requests=most_requests,
+        max_constructor_retry_count=1,  # a replica has tried three times by then
+        graceful_shutdown_timeout_s=1,
+        graceful_shutdown_wait_loop_s=0.2,
+        health_check_timeout_s=120,
+        **routing,
+    )
+    serve.start(proxy_location="Disabled", logging_config=logs)
+    if name in serve.status().applications:
+        serve.delete(name)  # first, because those hold the GPUs
+    try:
+        try:
+            handle = serve.run(
+                deployment.bind(Launch(engine.start, Credentials())), name=name, route_prefix=None, logging_config=logs
+            )
+        except RuntimeError as error:
+            causes = re.findall(r"raybatch\.errors\.JobFailed: (.+)", str(error))
+            raise JobFailed(causes[-1] if causes else f"The model did not start: {describe(error)}") from None
+        yield handle
+    finally:
+        with suppress(Exception):  # Ray itself may be gone
+            serve.delete(name)

@@ -1,0 +1,45 @@
+"""What all routes share: bodies in, and JSON and errors out, in OpenAI's shape."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from fastapi import Request, Response
+
+from raybatch.column_types import shape_of, to_json
+from raybatch.errors import RowError, describe
+from raybatch.records import Row
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        kind = "server_error" if status >= 500 else _TYPES.get(status, "invalid_request_error")
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+    def response(self) -> Response:
+        headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(self.status)
+        return as_json(self.body, self.status, headers)
+
+
+def as_json(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(to_json(body), status, headers, "application/json")
+
+
+async def json_of(request: Request) -> Any:
+    try:
+        body = json.loads(await request.body())
+        shape_of(body)  # raises past the limit of nesting
+    except (ValueError, RecursionError, RowError) as error:
+        raise ApiError(400, f"The body cannot be read as JSON: {describe(error, 200)}") from None
+    return body
+
+
+def page(fetch: Callable[[int], list[Row]], limit: int) -> Response:
+    found = fetch(limit + 1)
+    data = found[:limit]
+    ends = {"first_id": data[0]["id"], "last_id": data[-1]["id"]} if data else {"first_id": None, "last_id": None}
+    return as_json({"object": "list", "data": data, "has_more": len(found) > limit} | ends)

@@ -1,0 +1,134 @@
+"""The routes that answer at once."""
+
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+from fastapi import APIRouter, Response
+from fastapi import Request as HttpRequest
+from fastapi.responses import StreamingResponse
+
+from raybatch.engines import images
+from raybatch.errors import RowError
+from raybatch.openai_format import calls, replies
+from raybatch.records import Request, Result, Row, Task
+from raybatch.server.exchange import ApiError, as_json, json_of
+from raybatch.server.model import Model
+from raybatch.server.options import ServeOptions
+from raybatch.server.streaming import events
+
+
+def routes(model: Model, options: ServeOptions) -> APIRouter:
+    router, started = APIRouter(), int(time.time())
+    names = calls.model_names(options.model, options.served_model_name)
+    card = {"id": names[0], "object": "model", "created": started, "owned_by": "raybatch"}
+
+    async def body_for(task: Task, request: HttpRequest) -> Any:
+        if task != options.task:
+            raise ApiError(400, f"This route is for the task {task}, and the server's is {options.task}.", "wrong_task")
+        return await json_of(request)
+
+    async def openai_route(request: HttpRequest) -> Response:
+        route = request.scope["path"]
+        body = await body_for(calls.TASKS[route], request)
+        is_streamed = route in (calls.CHAT, calls.COMPLETIONS) and isinstance(body, dict) and body.get("stream") is True
+        if not is_streamed:
+            call = calls.parse(route, body, names, Request())
+            return as_json(replies.reply(call, await model.answer(call.requests, request.scope["is_batch"])))
+        asked = body.pop("stream_options", None)
+        call = calls.parse(route, body | {"stream": False}, names, Request())
+        if len(call.requests) > 1:
+            raise RowError("A list of prompts cannot be streamed.")
+        stream = events(
+            call, model.stream(call.requests[0]), isinstance(asked, dict) and bool(asked.get("include_usage"))
+        )
+        first = await anext(stream)  # so that a bad request still gets its status
+
+        async def whole() -> AsyncIterator[bytes]:
+            try:
+                yield first
+                async for event in stream:
+                    yield event
+            finally:
+                await stream.aclose()
+
+        return StreamingResponse(whole(), media_type="text/event-stream")
+
+    for route in calls.TASKS:
+        router.post(route)(openai_route)
+
+    @router.get("/v1/models")
+    async def list_models() -> Response:
+        return as_json({"object": "list", "data": [card]})
+
+    @router.get("/v1/models/{name:path}")
+    async def get_model(name: str) -> Response:
+        calls.check_model(name, names)
+        return as_json(card)
+
+    def timed(outputs: list[Any], begun: float) -> Row:
+        return {
+            "outputs": outputs,
+            "processing_time_ms": round(1000 * (time.monotonic() - begun), 1),
+            "model": names[0],
+        }
+
+    @router.post("/generate")
+    async def generate(request: HttpRequest) -> Response:
+        begun = time.monotonic()
+        return as_json(timed(_texts(await model.answer(_requests(await body_for("generate", request), names))), begun))
+
+    @router.post("/batch")
+    async def batch(request: HttpRequest) -> Response:
+        """A bad entry gets an error in its place."""
+        begun, body = time.monotonic(), await body_for("generate", request)
+        if not (isinstance(body, list) and 0 < len(body) <= calls.MAX_INPUTS):
+            raise RowError(f"The body must be a list of 1 to {calls.MAX_INPUTS:,} requests to /generate.")
+        groups: list[list[Request] | RowError] = []
+        for entry in body:
+            try:
+                groups.append(_requests(entry, names))
+            except RowError as error:
+                groups.append(error)
+        outcomes = iter(await model.answer_all([each for group in groups if isinstance(group, list) for each in group]))
+        made = []
+        for group in groups:
+            own = [next(outcomes) for _ in group] if isinstance(group, list) else [group]
+            errors = [ApiError(400, str(each)).body for each in own if isinstance(each, RowError)]
+            made.append(
+                errors[0] if errors else timed(_texts([each for each in own if isinstance(each, Result)]), begun)
+            )
+        return as_json(made)
+
+    @router.post("/classify")
+    async def classify(request: HttpRequest) -> Response:
+        begun, body = time.monotonic(), _entry(await body_for("classify", request), names)
+        inputs = calls.texts("inputs", body.get("inputs"))
+        given = [{"image": images.reference(each)} if model.classifies_images else {"text": each} for each in inputs]
+        results = await model.answer([Request(sampling=body["parameters"], inputs=[each]) for each in given])
+        return as_json(timed([result.prediction for result in results], begun))
+
+    return router
+
+
+def _entry(body: Any, names: tuple[str, ...]) -> Row:
+    if not (isinstance(body, dict) and isinstance(parameters := body.get("parameters") or {}, dict)):
+        raise RowError('A request must look like {"inputs": "text", "parameters": {}}.')
+    if unknown := body.keys() - {"inputs", "parameters", "model"}:
+        raise RowError(f"The field {min(unknown)!r:.60} cannot be honoured. Settings go in parameters.")
+    calls.check_model(body.get("model") or names[0], names)
+    return body | {"parameters": {name: value for name, value in parameters.items() if value is not None}}
+
+
+def _requests(body: Any, names: tuple[str, ...]) -> list[Request]:
+    """As in transformers, an answer is greedy unless sampling is asked for."""
+    body = _entry(body, names)
+    params = body["parameters"]
+    if not params.pop("do_sample", params.keys() & {"temperature", "top_p", "top_k"}):
+        params["temperature"] = 0
+    chats = ([{"role": "user", "content": text}] for text in calls.texts("inputs", body.get("inputs")))
+    return [calls.parse(calls.CHAT, params | {"messages": chat}, names, Request()).requests[0] for chat in chats]
+
+
+def _texts(results: list[Result]) -> list[str]:
+    return [answer.text for result in results for answer in result.answers]

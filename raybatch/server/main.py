@@ -1,0 +1,97 @@
+"""A server from start to end."""
+
+import hashlib
+import logging
+import os
+import secrets
+import signal
+import socket
+import threading
+from contextlib import ExitStack, closing, suppress
+from typing import Any
+
+import ray
+import uvicorn
+
+from raybatch import cluster, console
+from raybatch.credentials import is_loopback
+from raybatch.engines.choose import choose
+from raybatch.errors import Refused, describe
+from raybatch.job import ModelFields, Work, validated
+from raybatch.processor.recipe import make_recipe
+from raybatch.server import app
+from raybatch.server.deployment import deployed
+from raybatch.server.metrics import Metrics
+from raybatch.server.model import Model
+from raybatch.server.options import KEY_VARIABLE, READY, ServeOptions
+from raybatch.server.scheduler import Scheduler
+from raybatch.server.store import Store
+
+log = logging.getLogger(__name__)
+
+_VLLM_PLACES = 256  # its smallest default for max_num_seqs on a GPU
+
+
+def serve(**fields: Any) -> None:
+    """Serve until SIGTERM or Ctrl-C. `fields` are the flags of `raybatch serve`."""
+    options = validated(ServeOptions, {name: value for name, value in fields.items() if value is not None})
+    key = os.environ.get(KEY_VARIABLE, "").strip() or None
+    if not (key or is_loopback(options.host)):
+        raise Refused(f"Serving at {options.host} needs a key. Set {KEY_VARIABLE}, or leave out --host.")
+    recipe = make_recipe(Work(**{name: getattr(options, name) for name in ModelFields.model_fields}))
+    with console.messages(options.verbose), suppress(KeyboardInterrupt), ExitStack() as stack:
+        store = stack.enter_context(closing(Store(options.data_dir)))
+        # The second is for the server's own batches.
+        public, own = (
+            stack.enter_context(_bound(*place)) for place in ((options.host, options.port), ("127.0.0.1", 0))
+        )
+        settings = recipe.settings(recipe.resolve_model())
+        stack.enter_context(cluster.connected(options.verbose))
+        engine = choose(settings, options.engine)
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, signal.default_int_handler)  # after Ray has put in its own
+        places = (
+            options.engine_kwargs.get("max_num_seqs", _VLLM_PLACES) if engine.name == "vllm" else options.batch_size
+        )
+        name = f"raybatch-{hashlib.sha256(os.fsencode(store.folder)).hexdigest()[:10]}"
+        log.info("Loading %s.", options.model)
+        handle = stack.enter_context(deployed(engine, name, options.max_queue + places, options.verbose))
+
+        metrics, batch_key = Metrics(), secrets.token_urlsafe(32)
+        model = Model(
+            handle, options, places * options.concurrency, metrics, settings.model.is_a("ForImageClassification")
+        )
+        job = {name: getattr(options, name) for name in ("model", "served_model_name", "task")} | {
+            "endpoint": f"http://127.0.0.1:{own.getsockname()[1]}/v1",
+            "batch_size": model.batch_share,
+            "engine_kwargs": {"timeout": 86_400},  # live requests may hold batch work back for any time
+            "max_error_rate": 1,
+        }
+        environment = {"OPENAI_API_KEY": batch_key, "RAY_ADDRESS": ray.get_runtime_context().gcs_address}
+        scheduler = Scheduler(store, options, str(settings.model.commit or settings.model.digest), job, environment)
+        config = uvicorn.Config(
+            app.build(options, store, model, scheduler, metrics, (key, batch_key)),
+            log_level="info" if options.verbose else "critical",
+            timeout_graceful_shutdown=3,
+            timeout_keep_alive=75,  # longer than clients keep a connection, so that none is reused as it closes
+            ws="none",
+        )
+        for each in (public, own):
+            each.listen(config.backlog)
+        host = f"[{options.host}]" if ":" in options.host else options.host
+        log.info(
+            "%s %s at http://%s:%d", READY, options.served_model_name or options.model, host, public.getsockname()[1]
+        )
+        uvicorn.Server(config).run([public, own])
+
+
+def _bound(host: str, port: int) -> socket.socket:
+    """Bound before the model loads, so that a port in use is refused early. It listens only once the model has."""
+    made = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
+    try:
+        made.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        made.bind((host, port))
+    except OSError as error:
+        made.close()
+        raise Refused(f"Cannot listen at {host}:{port}: {describe(error)}") from None
+    return made

@@ -1,0 +1,113 @@
+"""The model as the routes see it. Live requests go straight to a replica, and batch work waits for room."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+
+from raybatch.engines import images, messages
+from raybatch.errors import JobFailed, RowError, describe
+from raybatch.processor.ordering import prompt_text
+from raybatch.records import Request, Result, Row
+from raybatch.server.exchange import ApiError
+from raybatch.server.metrics import Metrics
+from raybatch.server.options import ServeOptions
+
+_ROUTED_CHARACTERS = 8192
+
+
+class Model:
+    def __init__(
+        self, handle: Any, options: ServeOptions, places: int, metrics: Metrics, classifies_images: bool
+    ) -> None:
+        """`places` is how many requests the engines run at once. Batches leave a quarter of them free."""
+        self._handle, self._options, self._metrics = handle, options, metrics
+        self.classifies_images = classifies_images
+        self.batch_share = max(1, places * 3 // 4)
+        self.live = self.batch = 0
+        self._freed = asyncio.Event()
+        for source in ("live", "batch"):
+            metrics.in_flight.labels(source).set_function(lambda source=source: getattr(self, source))  # type: ignore[misc]
+
+    async def answer_all(self, requests: list[Request], is_batch: bool = False) -> list[Result | RowError]:
+        while is_batch and self.live + self.batch >= self.batch_share:
+            self._freed.clear()
+            await self._freed.wait()
+        with self._admitted(len(requests), is_batch):
+            return await asyncio.gather(*map(self._answer, requests))
+
+    async def answer(self, requests: list[Request], is_batch: bool = False) -> list[Result]:
+        outcomes = await self.answer_all(requests, is_batch)
+        for outcome in outcomes:
+            if isinstance(outcome, RowError):
+                raise outcome
+        return [each for each in outcomes if isinstance(each, Result)]
+
+    async def stream(self, request: Request) -> AsyncIterator[tuple[int, str] | Result]:
+        with self._admitted(1, is_batch=False):
+            await self._fetch_images(request)
+            pieces = self._handle.options(stream=True).stream.remote(_routing(request), request)
+            try:
+                async for piece in pieces:
+                    yield piece if isinstance(piece, tuple) else self._counted(piece)
+            finally:
+                pieces.cancel()
+
+    async def gpus(self) -> list[Row] | None:
+        """Those of one replica, or None if no replica answers."""
+        try:
+            async with asyncio.timeout(10):
+                return list(await self._handle.gpus.remote(_routing(Request())))
+        except (TimeoutError, RayError, RayServeException):
+            return None
+
+    @contextmanager
+    def _admitted(self, count: int, is_batch: bool) -> Iterator[None]:
+        limit = self._options.max_queue
+        if not is_batch and self.live + count > limit:
+            status, advice = (413, "Send fewer") if count > limit else (429, "Try again shortly")
+            raise ApiError(status, f"That is past the limit of {limit:,} prompts at a time. {advice}.", "queue_full")
+        self._add(count, is_batch)
+        try:
+            yield
+        except (JobFailed, RayError, RayServeException) as error:
+            raise ApiError(503, f"The model is not available: {describe(error, 300)}") from None
+        finally:
+            self._add(-count, is_batch)
+            self._freed.set()
+
+    def _add(self, count: int, is_batch: bool) -> None:
+        self.batch += count * is_batch
+        self.live += count * (not is_batch)
+
+    async def _answer(self, request: Request) -> Result | RowError:
+        try:
+            await self._fetch_images(request)
+            return self._counted(await self._handle.answer.remote(_routing(request), request))
+        except RowError as error:
+            return error
+
+    def _counted(self, outcome: Result | Exception) -> Result:
+        if isinstance(outcome, Exception):
+            raise outcome
+        self._metrics.count_tokens(outcome)
+        return outcome
+
+    async def _fetch_images(self, request: Request) -> None:
+        """A replica gets only bytes, so it never opens a path or a URL for a client."""
+        origins = tuple(f"{origin.rstrip('/')}/" for origin in self._options.image_origin)
+        slots = [(slot, "url") for slot in messages.image_slots(request.messages)]
+        slots += [(each, "image") for each in request.inputs or () if isinstance(each, dict) and "image" in each]
+        for holder, name in slots:
+            url = holder[name]
+            if not (url.startswith("data:") or (url.startswith(images.WEB) and url.startswith(origins))):
+                raise RowError("An image must be a data URL, or come from an origin that the operator has listed.")
+            holder[name] = await asyncio.to_thread(images.read, url, follow_redirects=False)
+
+
+def _routing(request: Request) -> SimpleNamespace:
+    return SimpleNamespace(prompt=prompt_text(request)[:_ROUTED_CHARACTERS])

@@ -1,0 +1,181 @@
+"""Takes the batches one at a time, oldest first. All that it knows is in the store, so a restart goes on."""
+
+import asyncio
+import json
+import logging
+import os
+import sys
+import time
+from collections import Counter
+from contextlib import suppress
+
+from raybatch.errors import Refused, describe
+from raybatch.output.status import status
+from raybatch.records import Row
+from raybatch.server import batch_input, batch_results
+from raybatch.server.exchange import ApiError
+from raybatch.server.options import ServeOptions
+from raybatch.server.store import Store
+
+log = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.2
+_STOP_SECONDS = 20
+_MAX_FRUITLESS_TRIES = 3
+
+
+class Scheduler:
+    """`job` holds the fields of every batch's job, and `environment` what its process needs to run it."""
+
+    def __init__(
+        self, store: Store, options: ServeOptions, model_version: str, job: Row, environment: dict[str, str]
+    ) -> None:
+        self._store, self._options, self._model_version = store, options, model_version
+        self._job, self._environment = job, environment
+        self._working: tuple[str, asyncio.Task[None]] | None = None
+        self._tries: Counter[str] = Counter()
+
+    async def run(self) -> None:
+        try:
+            while True:
+                try:
+                    await self._tick()
+                except Exception as error:  # such as a full disk, which the operator can mend
+                    log.warning("The batches cannot go on at the moment: %s", describe(error))
+                    await asyncio.sleep(10)
+                await asyncio.sleep(_TICK_SECONDS)
+        finally:
+            if self._working:
+                await self.stop_work_on(self._working[0])
+
+    async def stop_work_on(self, batch_id: str) -> None:
+        """Returns once its finished lines are committed."""
+        if self._working and self._working[0] == batch_id:
+            task = self._working[1]
+            if not task.cancelling():
+                task.cancel()
+            await asyncio.wait([task])
+
+    async def _tick(self) -> None:
+        if self._working and (task := self._working[1]).done():
+            self._working = None
+            if not task.cancelled():
+                task.result()
+        for batch in self._store.active_batches():
+            ending = _ending(batch)
+            if ending:
+                await self.stop_work_on(batch["id"])
+                await self._conclude(batch, ending)
+                return  # the others may have changed meanwhile
+            if not (self._working or batch["paused"]):
+                self._working = batch["id"], asyncio.create_task(self._work(batch))
+
+    def _source(self, batch: Row) -> str:
+        given = batch["input_file_id"]
+        if batch_input.is_elsewhere(given):
+            return batch_input.check(
+                given, self._options.input_root
+            )  # again, since a link or the roots may have changed
+        return str(self._store.path_of_file(given))
+
+    async def _work(self, batch: Row) -> None:
+        key, run = batch["id"], self._store.path_of_run(batch["id"])
+        if batch["model_version"] not in (None, self._model_version):
+            return self._fail(
+                key, "The server has restarted with another model, and results never mix.", "model_changed"
+            )
+        try:
+            source = await asyncio.to_thread(self._source, batch)
+        except ApiError as error:
+            return self._fail(key, str(error), "invalid_input")
+        self._store.update(key, model_version=self._model_version)
+        before = await asyncio.to_thread(_counts, str(run))
+        try:
+            last = await self._run_process(key, self._job | {"input": source, "output": str(run)})
+        finally:
+            if counts := await asyncio.to_thread(_counts, str(run)):
+                self._store.update(key, request_counts=counts)
+        message = last.get("error", "Its process died.").replace(f"{self._store.folder}/files/", "")
+        self._tries[key] = self._tries[key] + 1 if counts == before else 1
+        if counts and counts["completed"] + counts["failed"] == counts["total"]:
+            self._advance(key, "finalizing")
+        elif last.get("is_refusal") or self._tries[key] >= _MAX_FRUITLESS_TRIES:
+            self._fail(key, message, "invalid_input" if last.get("is_refusal") else "server_error")
+        else:
+            log.warning("%s stopped, and starts again: %s", key, message)
+
+    async def _run_process(self, key: str, job: Row) -> Row:
+        """Returns its last report."""
+        process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-m", "raybatch.server.batch_process", json.dumps(job)),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=None if self._options.verbose else asyncio.subprocess.DEVNULL,
+            env=os.environ | self._environment,
+        )
+        assert process.stdout
+        last: Row = {}
+        try:
+            async for line in process.stdout:
+                if (report := json.loads(line)) != last and "counts" in report:
+                    self._advance(key, "in_progress", request_counts=report["counts"])
+                last = report
+            await process.wait()
+        finally:
+            for end in (process.terminate, process.kill):
+                with suppress(ProcessLookupError, TimeoutError):
+                    end()
+                    await asyncio.wait_for(process.wait(), _STOP_SECONDS)
+        return last
+
+    def _advance(self, key: str, state: str, **changes: object) -> None:
+        """Unless the batch has been cancelled or deleted meanwhile."""
+        if (self._store.find("batch", key) or {}).get("status") in ("validating", "in_progress"):
+            self._store.update(key, status=state, **changes)
+
+    def _fail(self, key: str, message: str, code: str) -> None:
+        problem = {"code": code, "message": message, "line": None, "param": None}
+        self._advance(key, "finalizing", errors={"object": "list", "data": [problem]})
+
+    async def _conclude(self, batch: Row, ending: str) -> None:
+        """The files' ids follow from the batch's, so doing this again after a kill changes nothing."""
+        key, store = batch["id"], self._store
+        ids = {kind: f"file-{key.removeprefix('batch_')}-{kind}" for kind in ("output", "error")}
+        source = None
+        with suppress(ApiError):
+            source = await asyncio.to_thread(self._source, batch)
+        paths = [store.path_of_file(each) for each in ids.values()]
+        try:
+            counts = await asyncio.to_thread(
+                batch_results.write, store.path_of_run(key), source, paths[0], paths[1], ending
+            )
+        except (Refused, FileNotFoundError) as error:  # its run is damaged, or has just been deleted
+            problem = {"code": "server_error", "message": describe(error), "line": None, "param": None}
+            store.update(key, status="failed", errors={"object": "list", "data": [problem]})
+            return
+        files = {}
+        for (kind, file_id), path in zip(ids.items(), paths, strict=True):
+            if path.stat().st_size and store.find("batch", key):
+                files[f"{kind}_file_id"] = store.add_file(file_id, f"{key}_{kind}.jsonl", "batch_output")["id"]
+            else:
+                path.unlink()
+        store.update(key, status=ending, paused=False, request_counts=counts, **files)
+        self._tries.pop(key, None)
+        log.info("%s is %s: %s of %s requests were answered.", key, ending, counts["completed"], counts["total"])
+        await asyncio.to_thread(store.remove_run, key)
+
+
+def _ending(batch: Row) -> str | None:
+    if batch["status"] == "finalizing":
+        return "failed" if batch["errors"] else "completed"
+    if batch["status"] == "cancelling":
+        return "cancelled"
+    return "expired" if time.time() >= batch["expires_at"] else None
+
+
+def _counts(run: str) -> Row | None:
+    try:
+        found = status(run)
+    except Refused:
+        return None
+    return {"total": found.rows_total, "completed": found.rows_done - found.rows_failed, "failed": found.rows_failed}

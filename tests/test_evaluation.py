@@ -1,0 +1,125 @@
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from scipy import stats
+
+import raybatch
+from raybatch.cli import main
+from raybatch.evaluation import metrics
+from tests.support.helpers import write_jsonl
+
+MARKUP = '<img src=x onerror="document.title=1"></td><script>document.title=1</script>'
+
+
+def output(path, *answers, **columns):
+    rows = [
+        {"id": n, "gold": "yes", "response": each, "finish_reason": "stop", "error": None}
+        for n, each in enumerate(answers)
+    ]
+    return write_jsonl(
+        path, [row | {name: values[n] for name, values in columns.items()} for n, row in enumerate(rows)]
+    )
+
+
+@pytest.mark.parametrize(
+    ("metric", "answer", "reference", "is_right"),
+    [
+        ("exact", "Paris", "paris", False),
+        ("exact", "3", 3.0, True),
+        ("normalised", "  PARIS. ", "Paris", True),
+        ("normalised", "-1.5", "15", False),
+        ("normalised", "?", "!", False),
+        ("number", "So 3 cost $1,200.50.", "First 2 + 2\n#### 1200.5", True),
+        ("number", "It is 10-7", 7, True),
+        ("number", "It falls to -7", 7, False),
+        ("number", "1,2,3", "3", True),
+        ("number", "none", "none", False),
+    ],
+)
+def test_metrics(metric, answer, reference, is_right):
+    assert metrics.choose(metric)(answer, reference) is is_right
+
+
+@pytest.mark.parametrize(("part", "whole"), [(0, 7), (3, 10), (5, 10), (480, 1000), (100_000, 201_000)])
+def test_the_statistics_equal_scipys(part, whole):
+    test = stats.binomtest(part, whole)
+    assert metrics.wilson_interval(part, whole) == pytest.approx(tuple(test.proportion_ci(method="wilson")), abs=1e-6)
+    assert metrics.mcnemar(part, whole - part) == pytest.approx(test.pvalue, rel=1e-6)
+
+
+def test_failed_and_cut_off_rows_stay_in_the_denominator(tmp_path, capsys):
+    columns = {"gold": ["yes", "no", "no", "yes", "yes"], "error": [None, None, None, "broke", None]}
+    path = output(
+        tmp_path / "a.jsonl", "yes", "no", "yes", "yes", "ye", finish_reason=["stop"] * 4 + ["length"], **columns
+    )
+    assert main(["eval", str(path), "--reference", "Gold", "--json"]) == 0
+    score = json.loads(capsys.readouterr().out)
+    assert [score[name] for name in ("rows", "correct", "accuracy", "rows_failed", "rows_cut_off")] == [5, 2, 0.4, 1, 1]
+    assert score["by_label"]["no"] == {"rows": 2, "correct": 1, "accuracy": 0.5}
+    (tmp_path / "own.py").write_text("def score(answer, reference):\n    return reference.startswith(answer)\n")
+    assert main(["eval", str(path), "--reference", "gold", "--metric", str(tmp_path / "own.py")]) == 0
+    assert "Accuracy 60.0%: 3 of 5" in capsys.readouterr().out
+
+
+def test_the_result_is_told_from_an_input_column_of_the_same_name(tmp_path):
+    columns = {"label": [1, 0], "error": ["mine", None], "raybatch_label": ["1", "1"], "raybatch_error": [None, None]}
+    pq.write_table(pa.table(columns | {"parsed": [{"n": 1}, {"n": 0}]}), path := tmp_path / "a.parquet")
+    assert (raybatch.evaluate(path, "label").correct, raybatch.evaluate(path, "label", column="parsed.n").correct) == (
+        1,
+        2,
+    )
+
+
+def test_two_runs_are_joined_by_id_with_their_records(run, server, tmp_path):
+    source = write_jsonl(
+        tmp_path / "in.jsonl", [{"id": 1, "text": "1", "gold": 1}, {"id": "b", "text": "x", "gold": "x"}]
+    )
+    server.answer = lambda body: body["messages"][0]["content"]
+    run(source, "a", prompt="{{ text }}!")
+    run(source, "b.jsonl", prompt="{{ text }}")
+    found = raybatch.compare(tmp_path / "a", tmp_path / "b.jsonl", reference="gold")
+    assert (found.same, found.changed, found.fixed, found.broken, found.p_value) == (0, 2, 2, 0, pytest.approx(0.5))
+    assert found.differences == {"prompt": ["{{ text }}!", "{{ text }}"]}
+
+
+@pytest.fixture
+def pair(tmp_path):
+    a = output(tmp_path / "a.jsonl", "yes", "no", "yes", "no", None, "yes", error=[None] * 4 + ["broke", None])
+    b = output(tmp_path / "b.jsonl", "yes", "x", "yes", MARKUP, "yes", "\ud800", "x", id=[4, 9, 1, 2, 0, 3, 8])
+    return [str(a), str(b)]
+
+
+def test_same_changed_only_in_one_fixed_and_broken(pair, capsys):
+    assert main(["compare", *pair, "--reference", "gold", "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert [found[name] for name in ("same", "changed", "only_a", "only_b", "fixed", "broken")] == [1, 4, 1, 2, 2, 1]
+    assert raybatch.compare(pair[0], pair[0]).same == 6
+
+
+@pytest.mark.slow
+def test_in_a_browser_the_page_needs_nothing_else_and_markup_is_text(pair, tmp_path, browser):
+    raybatch.compare(*pair, reference="gold", html=tmp_path / "page.html")
+    page, requests = browser.new_page(), []
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto((tmp_path / "page.html").as_uri())
+    assert MARKUP in page.locator("td").all_inner_texts() and page.title() == "raybatch compare"
+    assert page.locator("svg rect").count() == 6 and len(requests) == 1
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["eval", "a.jsonl"], "give --reference"),
+        (["eval", "a.jsonl", "--reference", "golf"], "Did you mean 'gold'"),
+        (["eval", "a.jsonl", "--reference", "gold", "--metric", "numbr"], "Did you mean 'number'"),
+        (["eval", "a.jsonl", "--reference", "gold.x"], "No row"),
+        (["eval", "nowhere", "--reference", "gold"], "does not exist"),
+        (["compare", "a.jsonl", "b.jsonl", "--id-column", "gold"], "duplicate id: 'yes' is the gold of rows 1 and 6"),
+        (["compare", "a.jsonl", "b.jsonl", "--html", "a.jsonl"], "must end in .html"),
+    ],
+)
+def test_mistakes_are_refused(pair, tmp_path, monkeypatch, capsys, words, message):
+    monkeypatch.chdir(tmp_path)
+    assert main(words) == 2 and message in capsys.readouterr().err

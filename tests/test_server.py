@@ -1,0 +1,337 @@
+"""`raybatch serve` on a real small model, through the official client and a real browser. The tests share a server."""
+
+import json
+import os
+import re
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import openai
+import pytest
+from openai.types import Completion
+from openai.types.chat import ChatCompletion
+from openai.types.responses import Response
+from playwright.sync_api import expect
+
+from raybatch.cli import main
+from tests.support import helpers
+from tests.support.helpers import CHAT_MODEL, ROOT, TOOLS, WEATHER, batch_line, wait_for, write_jsonl
+from tests.support.served import KEY, Served
+
+pytestmark = pytest.mark.slow
+QUESTION, ANSWER = "What is the capital of France?", "The capital of France is Paris."
+CHAT = {"model": CHAT_MODEL, "messages": [{"role": "user", "content": QUESTION}], "temperature": 0, "max_tokens": 20}
+ENDED = ("completed", "failed", "cancelled", "expired")
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory, s3_server):
+    folder = tmp_path_factory.mktemp("server")
+    (folder / "share").mkdir()
+    flags = ["--model", CHAT_MODEL, "--batch-size=8", "--input-root", folder / "share", "--input-root=s3://data/inbox"]
+    flags += ["--max-upload-mb=2", "--max-body-mb=1", "--max-queue=12", "--max-batches=3"]
+    started = Served(folder, *flags, "--cors-origin=https://app.example", **s3_server.environment)
+    yield started
+    started.close()
+
+
+def lines(count, max_tokens=4):
+    body = {"max_tokens": max_tokens, "min_tokens": max_tokens}
+    return [
+        {"custom_id": f"c{n}", "method": "POST", "url": "/v1/completions", "body": body | {"prompt": f"{n},"}}
+        for n in range(count)
+    ]
+
+
+def create(served, given, window="24h"):
+    if isinstance(given, list):
+        content = "\n".join(map(json.dumps, given)).encode()
+        given = served.client.files.create(file=("in.jsonl", content), purpose="batch").id
+    return served.client.batches.create(input_file_id=given, endpoint="/v1/completions", completion_window=window).id
+
+
+def until(served, key, condition=lambda batch: batch.status in ENDED):
+    return wait_for(lambda: condition(batch := served.client.batches.retrieve(key)) and batch, 300)
+
+
+def content(served, file_id):
+    return [json.loads(line) for line in served.client.files.content(file_id).content.splitlines()]
+
+
+def test_live_routes_answer_in_openais_types(served):
+    client = served.client
+    assert [model.id for model in client.models.list()] == [client.models.retrieve(CHAT_MODEL).id] == [CHAT_MODEL]
+    chat = client.chat.completions.create(**CHAT, logprobs=True, top_logprobs=2)
+    assert (
+        chat.choices[0].message.content == ANSWER
+        and len(chat.choices[0].logprobs.content) == chat.usage.completion_tokens
+    )
+    assert client.responses.create(model=CHAT_MODEL, input=QUESTION, temperature=0).output_text == ANSWER
+    prompts = ["The capital of France is", "One, two, three,"]
+    texts = client.completions.create(model=CHAT_MODEL, prompt=prompts, max_tokens=1, temperature=0, logprobs=1).choices
+    assert [each.text for each in texts] == [" Paris", " four"] and texts[0].logprobs.tokens == [" Paris"]
+    wanted = {"type": "json_schema", "json_schema": {"name": "w", "schema": WEATHER}}
+    assert json.loads(client.chat.completions.create(**CHAT, response_format=wanted).choices[0].message.content)["city"]
+
+
+def test_streams_add_up_to_the_whole_answer(served):
+    *chunks, last = served.client.chat.completions.create(
+        **CHAT, stream=True, stream_options={"include_usage": True}, stop=" Paris"
+    )
+    assert "".join(each.choices[0].delta.content for each in chunks) == "The capital of France is" and len(chunks) > 2
+    assert chunks[-1].choices[0].finish_reason == "stop" and last.usage.completion_tokens == 6
+    *_, called = served.client.chat.completions.create(**CHAT, stream=True, tools=TOOLS, tool_choice="required")
+    assert called.choices[0].delta.tool_calls[0].function.name == "weather"
+    # The client's own type has no place for the null finish_reason of a completion's chunk.
+    lenient = openai.OpenAI(base_url=served.client.base_url, api_key=KEY)
+    stream = lenient.completions.create(model=CHAT_MODEL, prompt="One, two,", max_tokens=3, temperature=0, stream=True)
+    assert "".join(each.choices[0].text for each in stream) == " three, four"
+
+
+def test_a_client_that_leaves_a_stream_frees_its_place(served):
+    with served.client.chat.completions.create(
+        **CHAT | {"max_tokens": 4000}, stream=True, extra_body={"ignore_eos": True}
+    ) as stream:
+        next(stream)
+    wait_for(lambda: served.http.get("/health").json()["prompts_in_flight"]["live"] == 0, 10)
+
+
+def test_concurrent_requests_keep_their_own_parameters(served):
+    def generate(count):
+        return served.http.post("/generate", json={"inputs": QUESTION, "parameters": {"max_new_tokens": count}}).json()
+
+    with ThreadPoolExecutor(6) as pool:
+        replies = list(pool.map(generate, range(1, 7)))
+    assert [each["outputs"] for each in replies] == [[" ".join(ANSWER[:-1].split()[:count])] for count in range(1, 7)]
+    assert replies[0]["model"] == CHAT_MODEL and replies[0]["processing_time_ms"] > 0
+    entries = [
+        {"inputs": [QUESTION] * 2, "parameters": {"do_sample": False}},
+        {"inputs": "x", "parameters": {"num_beams": 2}},
+        7,
+    ]
+    good, bad, worse = served.http.post("/batch", json=entries).json()
+    assert good["outputs"] == [ANSWER] * 2 and "num_beams" in bad["error"]["message"] and worse["error"]
+
+
+def test_a_killed_server_carries_on_and_each_custom_id_comes_out_once(served):
+    key = create(served, lines(150))
+    until(served, key, lambda batch: batch.request_counts.completed >= 12)
+    paused = served.http.post(f"/v1/batches/{key}/pause").json()
+    kept = {line for part in served.data_dir.glob(f"batches/{key}/part-*") for line in part.read_text().splitlines()}
+    assert paused["paused"] and 12 <= paused["request_counts"]["completed"] == len(kept) < 150
+    assert not served.http.post(f"/v1/batches/{key}/resume").json()["paused"]
+    until(served, key, lambda batch: batch.request_counts.completed > len(kept))
+    assert served.client.completions.create(model=CHAT_MODEL, prompt="Hi", max_tokens=1).choices
+    assert served.client.batches.retrieve(key).status == "in_progress"
+
+    descendants = served.process.children(recursive=True)
+    served.process.kill()
+    helpers.wait_until_gone(descendants, 90)
+    served.start()
+    batch = until(served, key)
+    assert (batch.status, batch.request_counts.completed, batch.error_file_id) == ("completed", 150, None)
+    output = content(served, batch.output_file_id)
+    assert sorted(row["custom_id"] for row in output) == sorted(f"c{n}" for n in range(150))
+    assert all(json.loads(line) in output for line in kept)
+    assert all(Completion.model_validate(row["response"]["body"]).usage.completion_tokens == 4 for row in output)
+
+
+def test_the_example_from_s3_with_lines_that_cannot_be_honoured(served, s3_server):
+    bad = {
+        "stream": batch_line("a", stream=True),
+        "/v2": batch_line("b") | {"url": "/v2"},
+        "gpt": batch_line("c", model="gpt"),
+    }
+    bad["verbosity"] = batch_line("d", verbosity="low")
+    bad["origin"] = batch_line("e", [{"type": "image_url", "image_url": {"url": f"{served.url}/livez"}}])
+    text = (ROOT / "jobs/openai-batch.jsonl").read_text() + "\n".join(map(json.dumps, bad.values()))
+    s3_server.fs.pipe_file("data/inbox/in.jsonl", text.encode())
+    batch = until(served, create(served, "s3://data/inbox/in.jsonl"))
+    assert batch.request_counts.model_dump() == {"total": 8, "completed": 3, "failed": 5}
+    bodies = {row["custom_id"]: row["response"]["body"] for row in content(served, batch.output_file_id)}
+    assert ChatCompletion.model_validate(bodies["chat"]).choices[0].message.content == ANSWER
+    assert Response.model_validate(bodies["response"]).output_text == ANSWER
+    errors = {row["custom_id"]: row["error"]["message"] for row in content(served, batch.error_file_id)}
+    assert all(cause in errors[line["custom_id"]] for cause, line in bad.items())
+
+
+def test_cancel_expiry_delete_and_the_limit_on_batches(served):
+    running = create(served, lines(200))
+    until(served, running, lambda batch: batch.request_counts.completed)
+    waiting, brief = create(served, lines(2)), create(served, lines(3), "2s")
+    with pytest.raises(openai.RateLimitError, match="limit of 3"):
+        create(served, lines(1))
+    with pytest.raises(openai.ConflictError):
+        served.client.files.delete(served.client.batches.retrieve(running).input_file_id)
+    expired = until(served, brief)
+    assert (
+        expired.expired_at
+        and [row["error"]["code"] for row in content(served, expired.error_file_id)] == ["batch_expired"] * 3
+    )
+    assert served.http.delete(f"/v1/batches/{waiting}").json()["deleted"]
+    assert served.client.batches.cancel(running).status == "cancelling"
+    batch = until(served, running)
+    both = content(served, batch.output_file_id) + content(served, batch.error_file_id)
+    assert batch.status == "cancelled" and sorted(row["custom_id"] for row in both) == sorted(
+        f"c{n}" for n in range(200)
+    )
+    assert served.http.post(f"/v1/batches/{running}/resume").status_code == 409
+    assert served.http.get(f"/v1/batches/{waiting}").status_code == 404
+    assert [each.id for each in served.client.batches.list(limit=1)][:2] == [brief, running]
+
+
+@pytest.mark.parametrize(
+    ("rows", "cause"), [(lines(1) * 2, "line 1, and at .* line 2"), ([{"text": "a"}], "not a batch file")]
+)
+def test_a_file_that_is_no_valid_batch_fails_with_the_cause(served, rows, cause):
+    batch = until(served, create(served, write_jsonl(served.data_dir.parent / "share/in.jsonl", rows).as_posix()))
+    assert batch.status == "failed" and re.search(cause, batch.errors.data[0].message)
+
+
+def test_files_are_listed_in_pages_read_and_deleted(served):
+    files = served.client.files
+    made = [files.create(file=(f"../é {n}.jsonl", b"{}"), purpose="batch") for n in range(3)]
+    assert [each.id for each in files.list(limit=2, order="asc", purpose="batch")][-3:] == [each.id for each in made]
+    assert files.retrieve(made[0].id) == made[0] and files.content(made[0].id).content == b"{}"
+    assert files.delete(made[2].id).deleted and files.list(after=made[2].id, limit=1).data == [made[1]]
+    with pytest.raises(openai.NotFoundError):
+        files.content(made[2].id)
+
+
+def test_an_input_outside_the_listed_roots_is_refused(served):
+    folder = served.data_dir.parent
+    secret = write_jsonl(folder / "share-not/in.jsonl", lines(1))
+    (folder / "share/link.jsonl").symlink_to(secret)
+    places = [
+        secret,
+        folder / "share/link.jsonl",
+        folder / "share/../share-not/in.jsonl",
+        f"file://{secret}",
+        "share/x",
+    ]
+    for place in [*places, "s3://data/inbox-not/a.jsonl", "s3://data/inbox/../a.jsonl", f"s3://data/inbox/a::{secret}"]:
+        with pytest.raises(openai.PermissionDeniedError, match="root"):
+            create(served, str(place))
+
+
+def test_every_route_but_liveness_and_the_page_needs_the_key(served):
+    routes = json.loads((ROOT / "tests/stored/interface.json").read_text())["routes"]
+    is_open = {"GET /", "GET /page.js", "GET /page.css", "GET /livez"}
+    for route in routes:
+        method, path = route.split()
+        for headers in ({}, {"Authorization": "Bearer wrong"}, {"X-API-Key": KEY + "x"}, {"Authorization": KEY}):
+            reply = httpx.request(method, served.url + re.sub(r"{.*}", "x", path), headers=headers)
+            assert reply.status_code == (200 if route in is_open else 401), route
+            assert route in is_open or reply.json()["error"]["code"] == "invalid_api_key"
+    assert is_open < set(routes) and KEY not in served.log
+
+
+def test_cors_is_only_for_the_listed_origin(served):
+    for origin, allowed in (("https://app.example", "https://app.example"), ("https://other.example", None)):
+        reply = served.http.get("/v1/models", headers={"Origin": origin})
+        assert reply.headers.get("access-control-allow-origin") == allowed
+
+
+def test_the_limits_on_uploads_bodies_and_the_queue(served):
+    def status(path, **request):
+        reply = served.http.post(path, **request)
+        assert reply.is_success or "limit" in reply.json()["error"]["message"]
+        return reply.status_code
+
+    form = {"data": {"purpose": "batch"}}
+    assert [status("/v1/files", files={"file": b"x" * (size << 20)}, **form) for size in (2, 3)] == [200, 413]
+    assert (
+        status("/generate", content=b" " * (1 << 21))
+        == status("/generate", content=iter([b" " * (1 << 19)] * 3))
+        == 413
+    )
+    assert status("/generate", content=b"[" * 200 + b"]" * 200) == 400
+    assert status("/generate", json={"inputs": ["Hi"] * 13}) == 413
+    with ThreadPoolExecutor() as pool:
+        full = pool.submit(status, "/generate", json={"inputs": ["Hi"] * 12, "parameters": {"max_new_tokens": 4}})
+        wait_for(lambda: served.http.get("/health").json()["prompts_in_flight"]["live"] == 12)
+        assert (status("/generate", json={"inputs": "Hi"}), full.result()) == (429, 200)
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "status", "cause"),
+    [
+        ("/v1/embeddings", {"input": "a"}, 400, "task embed"),
+        ("/classify", {"inputs": "a"}, 400, "task classify"),
+        ("/v1/batches", {"input_file_id": "x", "endpoint": "/v1/embeddings"}, 400, "endpoint"),
+        ("/v1/chat/completions", CHAT | {"model": "gpt-4o"}, 404, "gpt-4o"),
+        ("/v1/chat/completions", CHAT | {"stream": True, "top_q": 1}, 400, "top_q"),
+        ("/v1/chat/completions", CHAT | {"tools": TOOLS}, 400, "tools cannot be honoured"),
+        ("/v1/chat/completions", batch_line(0, [{"type": "image", "image": "/a.png"}])["body"], 400, "data URL"),
+        ("/v1/chat/completions", [], 400, "JSON objects"),
+        ("/v1/nowhere", {}, 404, "Not Found"),
+    ],
+)
+def test_errors_have_openais_shape(served, path, body, status, cause):
+    reply = served.http.post(path, json=body)
+    assert reply.status_code == status and cause in reply.json()["error"]["message"]
+    assert reply.json()["error"].keys() == {"message", "type", "param", "code"}
+
+
+def test_health_and_metrics(served):
+    served.client.chat.completions.create(**CHAT | {"max_tokens": 1})
+    health, metrics = served.http.get("/health").json(), served.http.get("/metrics").text
+    assert health["model_loaded"] and health["gpus"] == [] and health["requests"] > 0 < health["uptime_seconds"]
+    assert 'raybatch_requests_total{route="/v1/chat/completions",status="200"}' in metrics and "nowhere" not in metrics
+
+
+def test_in_a_browser_from_upload_to_download(served, browser, tmp_path):
+    """Set SCREENSHOTS to a folder to keep them."""
+    shots, page = (
+        Path(os.environ.get("SCREENSHOTS", tmp_path)),
+        browser.new_page(viewport={"width": 1200, "height": 700}),
+    )
+    expect.set_options(timeout=200_000)
+    page.on("dialog", lambda dialog: dialog.accept())
+    page.goto(served.url)
+    for key in ("wrong", KEY):
+        page.get_by_label("API key").fill(key)
+        page.get_by_role("button", name="Sign in").click()
+        expect(page.get_by_text("That key is wrong." if key != KEY else CHAT_MODEL)).to_be_visible()
+    source = write_jsonl(tmp_path / "<b>mine.jsonl", [*lines(60), batch_line("<i>bad</i>", stream=True)])
+    page.get_by_label("OpenAI batch file").set_input_files(source)
+    page.get_by_role("button", name="Upload and run").click()
+    row = page.get_by_role("row").filter(has_text="<b>mine.jsonl")
+    expect(row).to_contain_text(re.compile(r"[1-9]\d* of 61 answered"))
+    row.get_by_role("button", name="Pause").click()
+    expect(row).to_contain_text("paused")
+    page.screenshot(path=shots / "paused.png")
+    row.get_by_role("button", name="Resume").click()
+    expect(row).to_contain_text("completed")
+    with page.expect_download() as download:
+        row.get_by_role("button", name="Download results").click()
+    assert len(Path(download.value.path()).read_text().splitlines()) == 60
+    row.get_by_role("button", name="Read errors").click()
+    expect(page.get_by_role("listitem")).to_contain_text("<i>bad</i>: stream")
+    page.screenshot(path=shots / "errors.png")
+    page.get_by_role("button", name="Close").click()
+    row.get_by_role("button", name="Delete").click()
+    expect(row).to_have_count(0)
+
+
+def test_what_is_refused_before_a_model_loads(served, tmp_path, capsys):
+    port = served.url.rpartition(":")[2]
+    cases = {
+        "needs a key": ["--host=0.0.0.0"],
+        "Another server": ["--data-dir", served.data_dir],
+        "Cannot listen": ["--port", port],
+    }
+    for message, flags in cases.items():
+        assert main(["serve", "--model=none", f"--data-dir={tmp_path}", *map(str, flags)]) == 2
+        assert message in capsys.readouterr().err
+
+
+def test_sigterm_stops_it_within_the_grace_period_and_leaves_no_process(served):
+    until(served, key := create(served, lines(200)), lambda batch: batch.request_counts.completed)
+    descendants = served.process.children(recursive=True)
+    served.process.send_signal(signal.SIGTERM)
+    assert served.process.wait(30) == 0 and "Traceback" not in served.log
+    helpers.wait_until_gone(descendants, 15)
+    assert list(served.data_dir.glob(f"batches/{key}/part-*"))
