@@ -48,13 +48,13 @@ def _asked(texts: list[str], system: str | None = None) -> list[list[dict[str, s
     return [[*first, {"role": "user", "content": text}] for text in texts]
 
 
-def _event(rng: random.Random) -> str:
+def event(rng: random.Random) -> str:
     return f"the {rng.choice(_THINGS)} in {rng.choice(_PLACES)} {rng.choice(_EVENTS)} on day {rng.randrange(365)}"
 
 
 def _documents(rng: random.Random, count: int, questions: int, cache_tokens: int) -> Workload:
-    logs = [f"Log {number}: " + "; ".join(_event(rng) for _ in range(40)) for number in range(count)]
-    texts = [f"{log}.\n\nQuestion {n}: say whether {_event(rng)}." for log in logs for n in range(questions)]
+    logs = [f"Log {number}: " + "; ".join(event(rng) for _ in range(40)) for number in range(count)]
+    texts = [f"{log}.\n\nQuestion {n}: say whether {event(rng)}." for log in logs for n in range(questions)]
     rng.shuffle(texts)
     return Workload(_asked(texts, SYSTEM), 4, cache_tokens, count)
 
@@ -67,14 +67,14 @@ def make(name: str, scale: int, gsm8k: Path | None) -> Workload:
     if name == "documents-cached":
         return _documents(rng, 8 * scale, 8, cache_tokens=20_000 * scale)
     if name == "repeats":
-        texts = [f"Write a long story in which {_event(rng)}." for _ in range(48 * scale)] * 2
+        texts = [f"Write a long story in which {event(rng)}." for _ in range(48 * scale)] * 2
         rng.shuffle(texts)
         return Workload(_asked(texts), 64, 20_000 * scale)
     if name == "gsm8k":
         assert gsm8k, "give --gsm8k"
         lines = gsm8k.read_text().splitlines()[: 64 * scale]
         return Workload(_asked([json.loads(line)["question"] for line in lines]), 48, 20_000 * scale)
-    return Workload(_asked([f"Explain why {_event(rng)}." for _ in range(100)]), 16, 20_000)
+    return Workload(_asked([f"Explain why {event(rng)}." for _ in range(100)]), 16, 20_000)
 
 
 NAMES = ("documents", "documents-cached", "repeats", "gsm8k", "short")

@@ -3,6 +3,7 @@ import http.server
 import importlib.util
 import itertools
 import shutil
+import sys
 import threading
 
 import pytest
@@ -28,19 +29,30 @@ def pytest_collection_modifyitems(config, items):
     others = [item for item in items if bool(item.get_closest_marker("vllm")) != HAS_VLLM]
     config.hook.pytest_deselected(items=others)
     items[:] = [item for item in items if item not in others]
+    sharing = _sharing_ray(items)
+    items.sort(key=lambda item: item.module not in sharing)
+
+
+def _sharing_ray(items):
+    return {item.module for item in items if "local_ray" in item.fixturenames}
 
 
 @pytest.fixture(scope="module")
 def local_ray():
-    """One Ray with two CPUs for a module's tests, which would otherwise each start their own."""
+    """One Ray with two CPUs. It serves all the modules that use it, which run first."""
     import ray
 
     from raybatch import upstream
 
-    with upstream.without_api_server():
-        ray.init(num_cpus=2, log_to_driver=False)
-    yield
-    ray.shutdown()
+    if not ray.is_initialized():
+        with upstream.without_api_server():
+            ray.init(num_cpus=2, log_to_driver=False)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_ray_for_other_modules(request):
+    if "ray" in sys.modules and request.module not in _sharing_ray(request.session.items):
+        sys.modules["ray"].shutdown()
 
 
 @pytest.fixture

@@ -61,6 +61,19 @@ class TestFixedSize:
         assert [gpus for _, gpus, _ in replicas] == ["2", "2"] and len({node for node, _, _ in replicas}) == 2
         wait_for(lambda: ray.available_resources().get("GPU") == 6, 30)
 
+    def test_replicas_of_a_predictor_share_a_gpu(self, nodes, tmp_path):
+        class Reporter:
+            def __init__(self, path):
+                pass
+
+            def predict(self, rows):
+                return [ray.get_runtime_context().get_assigned_resources()["GPU"]] * len(rows)
+
+        source = numbered(tmp_path / "in.jsonl", 2)
+        raybatch.run(source, tmp_path / "out", model=source, predictor=Reporter, concurrency=2, gpus_per_replica=0.25)
+        assert [row["label"] for row in read_rows(tmp_path / "out")] == ["0.25"] * 2
+        wait_for(lambda: ray.available_resources().get("GPU") == 6, 30)
+
     @pytest.mark.parametrize(("extra", "strategy"), [("distributed_executor_backend", "STRICT_PACK"), (None, "PACK")])
     def test_with_rays_executor_only_a_pipeline_may_span_nodes(self, nodes, extra, strategy):
         spec = placed(1, tensor_parallel_size=2, **{extra: "ray"} if extra else {"pipeline_parallel_size": 2})

@@ -13,6 +13,7 @@ import pytest
 import yaml
 
 import raybatch
+from raybatch.server.options import ServeOptions
 from tests.support.helpers import ROOT
 from tests.support.kubernetes_api import KubernetesApi
 
@@ -32,6 +33,20 @@ def kubernetes(tmp_path_factory):
 def client(kubernetes, monkeypatch):
     monkeypatch.setenv("KUBECONFIG", str(kubernetes.kubeconfig))
     return raybatch.Client(namespace="team")
+
+
+def test_the_servers_service_is_accepted_and_its_route_leads_to_it(kubernetes):
+    service, route = yaml.safe_load_all((ROOT / "deploy/server.yaml").read_text())
+    made = kubernetes.core.create_namespaced_service("team", service, dry_run="All", field_validation="Strict")
+    [port] = made.spec.ports
+    assert (route["spec"]["to"]["name"], route["spec"]["port"]["targetPort"]) == (made.metadata.name, port.name)
+    assert port.target_port == ServeOptions.model_fields["port"].default
+
+
+def test_replicas_with_a_fraction_of_a_gpu_share_a_worker(client):
+    fields = {"output": "s3://b/out", "model": "org/m", "concurrency": 6, "gpus_per_replica": 0.25, "image": "raybatch"}
+    _, rayjob = yaml.safe_load_all(client.manifest(JOB_FILE, tensor_parallel_size=1, **fields))
+    assert rayjob["spec"]["rayClusterSpec"]["workerGroupSpecs"][0]["replicas"] == 2
 
 
 def test_the_rayjob_is_accepted_and_its_pods_are_valid(client, kubernetes, monkeypatch):

@@ -61,7 +61,7 @@ def test_mistakes_in_the_command(refusal, arguments, message):
     [
         (["--model", "./nope"], "There is no model at ./nope"),
         (["--model", "not a hub id"], "the hub did not give it"),
-        (["--engine", "vllm"], "pip install '.[vllm]'"),
+        (["--engine", "vllm"], "'raybatch[vllm] @ file://"),
         (["--engine-kwargs", '{"quantization": "awq"}'], "cannot honour the setting 'quantization'"),
         (["--sampling-params", '{"bad_words": ["x"]}'], "cannot honour the sampling setting 'bad_words'"),
         (["--engine", "transformers", "--tensor-parallel-size", "2"], "cannot honour tensor_parallel_size"),
@@ -96,7 +96,7 @@ def test_a_job_file_from_windows_has_paths_relative_to_itself_and_yields_to_flag
     (tmp_path / "job.YML").write_bytes(text.encode())
     job = load_job({"input": tmp_path / "job.YML", "temperature": 0})
     assert (job.input, job.output) == (str(tmp_path / "data/in.jsonl"), "s3://b/out")
-    assert job.sampling == {"max_tokens": 5, "temperature": 0}
+    assert (job.max_tokens, job.temperature) == (5, 0)
 
 
 @pytest.mark.parametrize(

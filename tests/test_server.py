@@ -7,7 +7,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import httpx
+import httpx2
 import openai
 import pytest
 from openai.types import Completion
@@ -219,10 +219,11 @@ def test_an_input_outside_the_listed_roots_is_refused(served):
 def test_every_route_but_liveness_and_the_page_needs_the_key(served):
     routes = json.loads((ROOT / "tests/stored/interface.json").read_text())["routes"]
     is_open = {"GET /", "GET /page.js", "GET /page.css", "GET /livez"}
+    keyless = httpx2.Client(base_url=served.url)
     for route in routes:
         method, path = route.split()
         for headers in ({}, {"Authorization": "Bearer wrong"}, {"X-API-Key": KEY + "x"}, {"Authorization": KEY}):
-            reply = httpx.request(method, served.url + re.sub(r"{.*}", "x", path), headers=headers)
+            reply = keyless.request(method, re.sub(r"{.*}", "x", path), headers=headers)
             assert reply.status_code == (200 if route in is_open else 401), route
             assert route in is_open or reply.json()["error"]["code"] == "invalid_api_key"
     assert is_open < set(routes) and KEY not in served.log

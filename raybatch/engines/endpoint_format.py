@@ -13,7 +13,7 @@ from raybatch.records import Answer, Request, Result, Row
 
 async def body_of(request: Request, model: str) -> tuple[str, bytes]:
     """The route below /v1, and the body."""
-    body = request.sampling | {"model": model}
+    body: Row = request.sampling | {"model": model}
     if request.inputs:
         if body.pop("truncate", False):
             body["truncate_prompt_tokens"] = -1  # vLLM's spelling of "to the model's length"

@@ -36,7 +36,7 @@ class PredictorEngine:
         self._batcher = Batcher(self._predict, settings.batch_size, self.capacity)
 
     async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
-        [row] = request.inputs or ()
+        [row] = request.inputs or []
         if column := self._image_column:
             row = row | {column: await asyncio.to_thread(images.load, row[column])}
         [prediction] = await self._batcher([row])

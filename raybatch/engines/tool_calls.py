@@ -47,7 +47,7 @@ def sampling_for(request: Request) -> Row:
         raise RowError("tool_choice asks for a function that tools does not define.")
     if "structured_outputs" in params:
         raise RowError("A forced tool call and a constrained answer cannot both be honoured.")
-    calls, definitions = [], {}
+    calls, definitions = [], dict[str, Any]()
     for function in functions:
         arguments = function.get("parameters") or {"type": "object", "additionalProperties": False}
         definitions |= json.loads(constraints.normalise({"json": arguments})["json"]).get("$defs", {})

@@ -140,7 +140,7 @@ def digest_of(file: InputFile) -> str:
 
 def _range_starts(file: InputFile) -> range:
     splittable = file.format == "jsonl" and not file.codec
-    return range(0, file.size, SCAN_BYTES if splittable else max(1, file.size))
+    return range(0, max(1, file.size), SCAN_BYTES if splittable else max(1, file.size))
 
 
 def _survey(file: InputFile, start: int, wanted: Collection[str]) -> Survey:

@@ -21,7 +21,7 @@ async def events(call: Call, pieces: Any, with_usage: bool) -> AsyncGenerator[by
     sent: Counter[int] = Counter()
 
     def event(index: int, text: str, ending: Row) -> bytes:
-        choice = {"index": index, "finish_reason": None, "logprobs": None} | ending
+        choice: Row = {"index": index, "finish_reason": None, "logprobs": None} | ending
         message = choice.pop("message", {})
         if call.route == CHAT:
             choice["delta"] = ({} if index in sent else {"role": "assistant"}) | {"content": text}

@@ -3,7 +3,7 @@
 import os
 import subprocess
 
-import httpx
+import httpx2
 import openai
 import psutil
 
@@ -21,7 +21,7 @@ class Served:
         self.client = openai.OpenAI(
             base_url=f"{self.url}/v1", api_key=KEY, max_retries=0, _strict_response_validation=True
         )
-        self.http = httpx.Client(base_url=self.url, headers={"X-API-Key": KEY}, timeout=300)
+        self.http = httpx2.Client(base_url=self.url, headers={"X-API-Key": KEY}, timeout=300)
         self.start()
 
     def start(self):

@@ -71,7 +71,7 @@ class Classifier:
         self._batcher = Batcher(self._classify, settings.batch_size, self.capacity)
 
     async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
-        [given] = request.inputs or ()
+        [given] = request.inputs or []
         if self._texts:
             if "text" not in given:
                 raise RowError("The row has no text, which this model needs.")

@@ -51,11 +51,12 @@ class Generator:
         sequences = [
             Sequence(ids, params, index, self._prompts, self._end_tokens) for index in range(params.get("n", 1))
         ]
+        in_this_thread: Any = asyncio.get_running_loop().call_soon_threadsafe
         for index, sequence in enumerate(sequences):
             sequence.image_inputs = image_inputs
             sequence.matcher = self._matcher(params["structured_outputs"]) if "structured_outputs" in params else None
             if on_text:
-                sequence.on_text = partial(asyncio.get_running_loop().call_soon_threadsafe, on_text, index)
+                sequence.on_text = partial(in_this_thread, on_text, index)
         answers = [tool_calls.extract(answer, request) for answer in await self._waiting.submit(sequences)]
         return Result(answers, len(ids), sum(len(each.generated) for each in sequences))
 

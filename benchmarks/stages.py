@@ -1,0 +1,74 @@
+"""Where a row's time goes without a model: each stage of the runner in turn, in one process, in microseconds."""
+
+import asyncio
+import gc
+import json
+import pickle
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+from benchmarks.scale import write_input
+from raybatch.credentials import Credentials
+from raybatch.inputs.source import in_threads, rows_of
+from raybatch.job import load_job
+from raybatch.output.folder import Folder
+from raybatch.output.parts import PartLog
+from raybatch.processor.ordering import Arranger
+from raybatch.processor.replica import Launch, Replica
+from raybatch.records import flatten, restore
+from raybatch.runner.intake import take_in
+from raybatch.runner.layout import Layout
+from raybatch.runner.ledger import Ledger
+from raybatch.runner.plan import make_plan
+from tests.support.stand_in import JOB, StandIn
+
+ROWS = 200_000
+
+
+def main(folder: Path) -> None:
+    found = {}
+
+    def timed(name: str, work: Callable):
+        begun = time.process_time()
+        result = work()
+        found[name] = round(1e6 * (time.process_time() - begun) / ROWS, 1)
+        return result
+
+    def sent(packets: list) -> list:
+        return [restore(pickle.loads(pickle.dumps(flatten(packet)))) for packet in packets]
+
+    async def answer(packets: list) -> None:
+        with mock.patch("ray.get_runtime_context"):
+            replica = Replica(Launch(partial(StandIn, 256), Credentials()))
+        for packet in packets:
+            await replica.answer(packet)
+
+    def commit(packets: list) -> None:
+        for packet in packets:
+            ledger.admit(packet, 0)
+            ledger.commit(everything=False)
+
+    intake = take_in(load_job({"input": write_input(folder / "in", ROWS), "output": folder / "out", "temperature": 0} | JOB))
+    output, recipe = Folder(intake.job.output), intake.recipe
+    plan = timed("scan for types", lambda: make_plan(intake, output, lambda files, scans: in_threads(scans)))
+    layout = Layout(plan, recipe, output)
+    ledger, finish = Ledger(PartLog(output, "run", "parquet"), layout, ROWS, 10_000, False), recipe.finisher(layout.names)
+    gc.disable()  # or the time would grow with all that this one process holds
+    items = timed("parse", lambda: list(rows_of(plan.source)))
+    items = timed("prepare", lambda: [(recipe.preparer(item), 60) for item in items])
+    packets = timed("merge and order", lambda: list(Arranger().packets(items, ROWS)))
+    packets = timed("pickle for the replica", lambda: sent(packets))
+    timed("the stand-in and its queue", lambda: asyncio.run(answer(packets)))
+    packets = timed("finish", lambda: [list(map(finish, packet)) for packet in packets])
+    packets = timed("pickle for the driver", lambda: sent(packets))
+    timed("admit and commit", lambda: commit(packets))
+    print(json.dumps(found | {"in all": round(sum(found.values()), 1)}, indent=2))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as name:
+        main(Path(name))

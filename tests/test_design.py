@@ -1,0 +1,70 @@
+"""The shape of the package and its manual."""
+
+import ast
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from raybatch import cli, submit
+from tests.support import reference
+from tests.support.helpers import ROOT
+
+# Each may import only from the rows below its own, and the last row from itself.
+LAYERS = [
+    "__main__",
+    "cli submit",
+    "remote gpu_check model_copy",
+    "server sizing evaluation",
+    "runner",
+    "processor",
+    "openai_format",
+    "engines",
+    "output",
+    "inputs",
+    "caches cluster column_types commands console credentials errors extras job models records storage upstream",
+]
+DEPTHS = {name: depth for depth, names in enumerate(LAYERS) for name in names.split()}
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def imported_parts(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            assert not getattr(node, "level", 0), "a relative import would pass unseen"
+            names = (f"{getattr(node, 'module', '')}.{alias.name}".strip(".") for alias in node.names)
+            yield from (name.split(".")[1] for name in names if name.startswith("raybatch."))
+
+
+def test_imports_point_one_way():
+    for path in set(ROOT.glob("raybatch/**/*.py")) - {ROOT / "raybatch/__init__.py"}:
+        own = path.relative_to(ROOT / "raybatch").parts[0].removesuffix(".py")
+        for other in set(imported_parts(path)) - {own}:
+            assert DEPTHS[other] > DEPTHS[own] or DEPTHS[other] == len(LAYERS) - 1, f"{path} imports {other}"
+
+
+def test_help_imports_nothing_that_is_slow():
+    code = "import sys, raybatch.cli; raybatch.cli.build_parser().format_help(); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "argparse" in loaded and not {"ray", "torch", "vllm", "pyarrow", "numpy", "fastapi", "duckdb"} & set(loaded)
+
+
+def test_the_command_reference_is_up_to_date():
+    assert reference.PAGE.read_text() == reference.text(), "run: python -m tests.support.reference"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def test_the_manuals_links_lead_somewhere_and_its_examples_parse(page):
+    text = page.read_text()
+    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / target).exists(), target
+    for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        assert ast.parse(code).body
+    for line in "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)).replace("\\\n", "").splitlines():
+        match shlex.split(line.partition(" -- ")[0], comments=True):
+            case ["raybatch", *words]:
+                assert cli.build_parser().parse_args(words).handler
+            case ["python", "-m", "raybatch.submit", *words]:
+                assert submit.build_parser().parse_args(words).source

@@ -1,0 +1,90 @@
+"""What a release has promised. Nothing in tests/stored is ever changed or removed; a new format gets a new folder."""
+
+import asyncio
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+
+import pytest
+import ray
+
+import raybatch
+from raybatch.output.folder import FORMAT_VERSION
+from raybatch.server.options import ServeOptions
+from raybatch.server.scheduler import Scheduler
+from raybatch.server.store import SCHEMA_VERSION, Store
+from tests.support import interface
+from tests.support.helpers import ROOT, by_id, read_rows
+
+STORED = ROOT / "tests/stored"
+JOB = {"model": "echo", "prompt": "Say {{ text }}", "seed": 1, "max_tokens": 9}
+
+
+def test_every_public_name_flag_and_route_is_still_there_and_a_new_one_is_pinned():
+    pinned = json.loads(interface.PINNED.read_text())
+    for kind, names in interface.current().items():
+        assert not set(pinned[kind]) - names, "this breaks a promise"
+        assert not names - set(pinned[kind]), "to promise these too, run: python -m tests.support.interface"
+
+
+def test_todays_formats_have_their_fixtures():
+    assert (STORED / f"runs-{FORMAT_VERSION}").is_dir() and (STORED / f"server-{SCHEMA_VERSION}").is_dir()
+
+
+@pytest.fixture(params=sorted(STORED.glob("runs-*")), ids=lambda path: path.name)
+def runs(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path / "runs")
+
+
+def test_a_finished_run_opens_and_has_nothing_to_do(runs, server):
+    before = read_rows(runs / "finished.parquet")
+    done = raybatch.run(runs / "in.jsonl", runs / "finished.parquet", endpoint=server.url, **JOB)
+    assert (done.state, done.rows_done, done.rows_failed, done.prompt_tokens) == ("finished", 6, 1, 15)
+    assert read_rows(runs / "finished.parquet") == before and not server.bodies
+    assert raybatch.compare(runs / "finished.parquet", runs / "interrupted").same == 3
+
+
+def test_an_interrupted_run_resumes_with_its_hooks_and_seeds(runs, server, local_ray):
+    assert raybatch.status(runs / "interrupted").state == "interrupted"
+    server.answer = lambda body: f"{body['messages'][0]['content']} {body['seed']}"
+    raybatch.run(runs / "in.jsonl", runs / "interrupted", endpoint=server.url, hooks=runs / "hooks.txt", **JOB)
+    expected = {key: row["response"] for key, row in by_id(read_rows(runs / "finished.parquet")).items()}
+    assert {key: row["response"] for key, row in by_id(read_rows(runs / "interrupted")).items()} == expected
+    assert len(server.bodies) == 3
+
+
+def work_off(store, url, until):
+    """The server's own scheduler, with the echo server in the place of its replicas."""
+
+    async def watch():
+        job = {"model": "echo", "endpoint": url, "batch_size": 1, "max_error_rate": 1}
+        environment = {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
+        options = ServeOptions(model="echo", data_dir=str(store.folder))
+        running = asyncio.create_task(Scheduler(store, options, "version", job, environment).run())
+        while not until():
+            await asyncio.sleep(0.1)
+        running.cancel()
+        await asyncio.wait([running])
+
+    asyncio.run(asyncio.wait_for(watch(), 120))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stored", sorted(STORED.glob("server-*")), ids=lambda path: path.name)
+def test_a_servers_data_folder_opens_and_its_batch_resumes(stored, server, local_ray, tmp_path):
+    with closing(Store(shutil.copytree(stored, tmp_path / "data"))) as store:
+        assert [each["status"] for each in store.listed("batch", 9, None)] == ["in_progress", "completed"]
+        work_off(store, server.url, lambda: not store.active_batches())
+        for batch in store.listed("batch", 9, None):
+            assert batch["request_counts"] == {"total": 4, "completed": 4, "failed": 0}
+            rows = read_rows(store.path_of_file(store.get("file", batch["output_file_id"])["id"]))
+            assert sorted(row["custom_id"] for row in rows) == list("abcd")
+    assert sorted(server.texts) == ["b", "d"]
+
+
+def test_a_newer_data_folder_is_refused_plainly(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "server.db")) as database:
+        database.execute(f"PRAGMA user_version = {SCHEMA_VERSION + 1}")
+    with pytest.raises(raybatch.Refused, match="Upgrade raybatch"):
+        Store(tmp_path)
