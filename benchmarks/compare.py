@@ -19,7 +19,10 @@ def write_output(folder: Path, seed: int) -> Path:
     rng = np.random.default_rng(seed)
     folder.mkdir()
     for part, ids in enumerate(rng.permutation(ROWS).reshape(-1, PART_ROWS)):
-        answers = [f"{f'Step for row {n}. ' * 22}So it is {guess}." for n, guess in zip(ids, rng.integers(3, size=len(ids)), strict=True)]
+        answers = [
+            f"{f'Step for row {n}. ' * 22}So it is {guess}."
+            for n, guess in zip(ids, rng.integers(3, size=len(ids)), strict=True)
+        ]
         columns = {"id": [f"row-{n:032}" for n in ids], "gold": ids % 3, "response": answers}
         pq.write_table(pa.table(columns), folder / f"part-{part:06}.parquet")
     return folder

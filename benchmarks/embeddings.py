@@ -26,8 +26,16 @@ def peer(texts: list[str]) -> tuple[float, np.ndarray]:
 
 def embedded(texts: list[str]) -> tuple[float, np.ndarray]:
     with tempfile.TemporaryDirectory() as name, connected(verbose=False):
-        source, output = write_jsonl(Path(name, "in.jsonl"), ({"text": text} for text in texts)), Path(name, "o.parquet")
-        job = {"model": EMBEDDING_MODEL, "engine": "transformers", "engine_kwargs": {"device": "cpu"}, "ask_once": False}
+        source, output = (
+            write_jsonl(Path(name, "in.jsonl"), ({"text": text} for text in texts)),
+            Path(name, "o.parquet"),
+        )
+        job = {
+            "model": EMBEDDING_MODEL,
+            "engine": "transformers",
+            "engine_kwargs": {"device": "cpu"},
+            "ask_once": False,
+        }
         done = raybatch.run(source, output, task="embed", batch_size=32, **job)
         return done.attempts[-1]["working_seconds"], np.array([row["embedding"] for row in read_rows(output)])
 
@@ -40,7 +48,11 @@ def main() -> None:
     runs = [(peer(texts), embedded(texts)) for _ in range(parser.parse_args().runs)]
     theirs, ours = (len(texts) / statistics.median(run[side][0] for run in runs) for side in (0, 1))
     cosine = min((first * second).sum(1).min() for (_, first), (_, second) in runs)
-    print(json.dumps({"rows a second": {"encode": theirs, "embedded": ours}, "ratio": ours / theirs, "lowest cosine": cosine}))
+    print(
+        json.dumps(
+            {"rows a second": {"encode": theirs, "embedded": ours}, "ratio": ours / theirs, "lowest cosine": cosine}
+        )
+    )
 
 
 if __name__ == "__main__":

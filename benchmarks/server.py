@@ -44,10 +44,14 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name, closing(Served(Path(name), "--model", arguments.model)) as served:
         load(served, 1, 1, 0)
-        found = {f"{count} clients": load(served, count, total, arguments.hour_price) for count, total in ((1, 8), (32, 96))}
+        found = {
+            f"{count} clients": load(served, count, total, arguments.hour_price) for count, total in ((1, 8), (32, 96))
+        }
         lines = "\n".join(json.dumps(batch_line(n, f"Write about the number {n}.", **ANSWER)) for n in range(50_000))
         upload = served.client.files.create(file=("in.jsonl", lines.encode()), purpose="batch")
-        batch = served.client.batches.create(input_file_id=upload.id, endpoint="/v1/chat/completions", completion_window="24h")
+        batch = served.client.batches.create(
+            input_file_id=upload.id, endpoint="/v1/chat/completions", completion_window="24h"
+        )
         wait_for(lambda: served.client.batches.retrieve(batch.id).request_counts.completed)
         found["1 client beside a batch"] = load(served, 1, 3, arguments.hour_price)
         assert served.client.batches.retrieve(batch.id).status == "in_progress"

@@ -52,11 +52,16 @@ def main(folder: Path) -> None:
             ledger.admit(packet, 0)
             ledger.commit(everything=False)
 
-    intake = take_in(load_job({"input": write_input(folder / "in", ROWS), "output": folder / "out", "temperature": 0} | JOB))
+    intake = take_in(
+        load_job({"input": write_input(folder / "in", ROWS), "output": folder / "out", "temperature": 0} | JOB)
+    )
     output, recipe = Folder(intake.job.output), intake.recipe
     plan = timed("scan for types", lambda: make_plan(intake, output, lambda files, scans: in_threads(scans)))
     layout = Layout(plan, recipe, output)
-    ledger, finish = Ledger(PartLog(output, "run", "parquet"), layout, ROWS, 10_000, False), recipe.finisher(layout.names)
+    ledger, finish = (
+        Ledger(PartLog(output, "run", "parquet"), layout, ROWS, 10_000, False),
+        recipe.finisher(layout.names),
+    )
     gc.disable()  # or the time would grow with all that this one process holds
     items = timed("parse", lambda: list(rows_of(plan.source)))
     items = timed("prepare", lambda: [(recipe.preparer(item), 60) for item in items])

@@ -23,7 +23,7 @@ from tests.support.helpers import (
 )
 from tests.support.helpers import write_jsonl as write
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.model]
 
 CONTEXT = 256
 QUESTION = "What is the capital of France?"
@@ -81,7 +81,11 @@ def vllm_server(log):
 
 @pytest.fixture(
     scope="module",
-    params=["transformers", *(pytest.param(name, marks=pytest.mark.vllm) for name in ("vllm", "endpoint"))],
+    params=[
+        "transformers",
+        pytest.param("vllm", marks=pytest.mark.vllm),
+        pytest.param("endpoint", marks=[pytest.mark.vllm, pytest.mark.release]),
+    ],
 )
 def rows(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)

@@ -50,6 +50,7 @@ def assert_a_real_model_answers():
     assert [row["completion_tokens"] for row in read_rows("real.jsonl")] == [2, 2]
 
 
+@pytest.mark.model
 def test_the_wheel_needs_no_torch_for_an_endpoint_and_names_the_command_that_adds_it(source, server):
     execute(UV, "build", "--quiet", "--wheel", "--out-dir", "dist", source)
     [wheel] = Path("dist").absolute().glob("*.whl")
@@ -70,7 +71,11 @@ def test_the_wheel_needs_no_torch_for_an_endpoint_and_names_the_command_that_add
 
 @pytest.mark.release
 def test_from_a_git_url(source):
-    for words in (["init", "-q"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=test", "commit", "-qm", "All"]):
+    for words in (
+        ["init", "-q"],
+        ["add", "."],
+        ["-c", "user.name=test", "-c", "user.email=test", "commit", "-qm", "All"],
+    ):
         execute("git", "-C", source, *words)
     installed(f"raybatch[embedded] @ git+{source.as_uri()}")
     assert_a_real_model_answers()
@@ -80,5 +85,7 @@ def test_from_a_git_url(source):
 @pytest.mark.release
 def test_from_environment_yml(source, tmp_path):
     conda = shutil.which("micromamba") or shutil.which("mamba") or shutil.which("conda")
-    execute(conda, "env", "create", "--quiet", "--yes", "--prefix", tmp_path / "env", "--file", source / "environment.yml")
+    execute(
+        conda, "env", "create", "--quiet", "--yes", "--prefix", tmp_path / "env", "--file", source / "environment.yml"
+    )
     assert_a_real_model_answers()

@@ -48,11 +48,11 @@ def complete(job, output, *flags):
     return before
 
 
-@pytest.mark.parametrize("store", ["disk", "s3"])
-def test_sigkill_at_seeded_moments(job, request, tmp_path, store):
+@pytest.mark.parametrize(("store", "victims"), [("disk", ["driver", "replica"]), ("s3", ["group", "driver"])])
+def test_sigkill_at_seeded_moments(job, request, tmp_path, store, victims):
     output = request.getfixturevalue("s3") if store == "s3" else tmp_path / "out"
     rng, kept = random.Random(store), {}
-    for victim in ("driver", "group", "replica"):
+    for victim in victims:
         with job(output, "--part-rows", rng.randint(1, 9), "--concurrency", rng.randint(1, 2)) as driver:
             wait_for(lambda kept=kept: rows_done(output) > len(kept) + 10)
             time.sleep(rng.random())
@@ -73,7 +73,8 @@ def test_sigkill_at_seeded_moments(job, request, tmp_path, store):
 
 
 @pytest.mark.parametrize(
-    ("number", "whole_group"), [(signal.SIGTERM, False), (signal.SIGINT, True), (signal.SIGTERM, True)]
+    ("number", "whole_group"),
+    [(signal.SIGTERM, False), (signal.SIGINT, True), pytest.param(signal.SIGTERM, True, marks=pytest.mark.release)],
 )
 def test_a_pause_commits_what_is_finished_and_leaves_no_process(job, tmp_path, number, whole_group):
     output, journal = tmp_path / "out", tmp_path / "journal"

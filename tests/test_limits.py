@@ -57,9 +57,14 @@ def test_input_past_each_limit_is_refused_under_a_cap_on_memory(tmp_path):
         "Refused.*job file.*1 MiB": table("large.yaml", size=4 << 30),
         "Refused.*aliases": table("aliases.yaml", b"a: &a [1]\nb: [*a, *a]"),
         "Refused.*json_schema.*1 MiB": ("job", {"input": "in.jsonl", "json_schema": file("large.json", size=4 << 30)}),
-        "Refused.*100,000 characters": ("job", {"input": "in.jsonl", "json_schema": file("s.json", b'{"title": "%s"}' % deep)}),
+        "Refused.*100,000 characters": (
+            "job",
+            {"input": "in.jsonl", "json_schema": file("s.json", b'{"title": "%s"}' % deep)},
+        ),
         "n must be.*128": table("n.jsonl", b'{"text": "a", "sampling_params": {"n": 1000000000}}'),
-        "2,048 texts": table("b.jsonl", json.dumps({"custom_id": 1, "url": "/v1/embeddings", "body": {"input": ["a"] * 2049}}).encode()),
+        "2,048 texts": table(
+            "b.jsonl", json.dumps({"custom_id": 1, "url": "/v1/embeddings", "body": {"input": ["a"] * 2049}}).encode()
+        ),
         "RowError.*32 MiB": ("image", file("large.png", size=4 << 30)),
         "RowError.*50,000,000 pixels": ("image", file("huge.png", huge)),
     }

@@ -39,6 +39,7 @@ def test_rows_prompts_tokens_gpus_time_and_cost(source, capsys):
 
 @pytest.mark.parametrize("model", [CHAT_MODEL, BASE_MODEL])
 @pytest.mark.slow
+@pytest.mark.model
 def test_the_weights_memory_is_that_of_the_loaded_model(source, model):
     loaded = AutoModelForCausalLM.from_pretrained(model, dtype="float32").get_memory_footprint()
     assert raybatch.plan(source, model=model, cluster_gpus=0).weight_bytes == pytest.approx(loaded, rel=0.01)

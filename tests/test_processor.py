@@ -10,7 +10,7 @@ from raybatch import build_llm_processor, vLLMEngineProcessorConfig
 from tests.support.helpers import BASE_MODEL, CHAT_MODEL, by_id
 from tests.support.questions import MAX_TOKENS, QUESTIONS
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local_ray")]
+pytestmark = [pytest.mark.slow, pytest.mark.model, pytest.mark.usefixtures("local_ray")]
 GREEDY = {"temperature": 0, "max_tokens": MAX_TOKENS}
 
 
@@ -27,7 +27,7 @@ def one_at_a_time(name):
         yield [tokenizer.decode(tokens, skip_special_tokens=True), tokens, length]
 
 
-@pytest.mark.parametrize("model", [CHAT_MODEL, BASE_MODEL])
+@pytest.mark.parametrize("model", [CHAT_MODEL, pytest.param(BASE_MODEL, marks=pytest.mark.release)])
 def test_a_script_for_ray_data_llm_equals_generate_one_row_at_a_time(model, caplog):
     kwargs = {"tensor_parallel_size": 2, "max_model_len": 512}
     config = vLLMEngineProcessorConfig(model_source=model, batch_size=8, concurrency=2, engine_kwargs=kwargs)

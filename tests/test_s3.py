@@ -13,6 +13,7 @@ from tests.support.s3_server import ONE_PREFIX
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local_ray")]
 
 
+@pytest.mark.model
 def test_the_input_the_model_and_the_output_are_all_on_s3(s3, s3_server, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     fs = s3_server.fs

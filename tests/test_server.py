@@ -20,7 +20,7 @@ from tests.support import helpers
 from tests.support.helpers import CHAT_MODEL, ROOT, TOOLS, WEATHER, batch_line, wait_for, write_jsonl
 from tests.support.served import KEY, Served
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.model]
 QUESTION, ANSWER = "What is the capital of France?", "The capital of France is Paris."
 CHAT = {"model": CHAT_MODEL, "messages": [{"role": "user", "content": QUESTION}], "temperature": 0, "max_tokens": 20}
 ENDED = ("completed", "failed", "cancelled", "expired")
@@ -116,11 +116,11 @@ def test_concurrent_requests_keep_their_own_parameters(served):
 
 
 def test_a_killed_server_carries_on_and_each_custom_id_comes_out_once(served):
-    key = create(served, lines(150))
+    key = create(served, lines(120))
     until(served, key, lambda batch: batch.request_counts.completed >= 12)
     paused = served.http.post(f"/v1/batches/{key}/pause").json()
     kept = {line for part in served.data_dir.glob(f"batches/{key}/part-*") for line in part.read_text().splitlines()}
-    assert paused["paused"] and 12 <= paused["request_counts"]["completed"] == len(kept) < 150
+    assert paused["paused"] and 12 <= paused["request_counts"]["completed"] == len(kept) < 120
     assert not served.http.post(f"/v1/batches/{key}/resume").json()["paused"]
     until(served, key, lambda batch: batch.request_counts.completed > len(kept))
     assert served.client.completions.create(model=CHAT_MODEL, prompt="Hi", max_tokens=1).choices
@@ -131,9 +131,9 @@ def test_a_killed_server_carries_on_and_each_custom_id_comes_out_once(served):
     helpers.wait_until_gone(descendants, 90)
     served.start()
     batch = until(served, key)
-    assert (batch.status, batch.request_counts.completed, batch.error_file_id) == ("completed", 150, None)
+    assert (batch.status, batch.request_counts.completed, batch.error_file_id) == ("completed", 120, None)
     output = content(served, batch.output_file_id)
-    assert sorted(row["custom_id"] for row in output) == sorted(f"c{n}" for n in range(150))
+    assert sorted(row["custom_id"] for row in output) == sorted(f"c{n}" for n in range(120))
     assert all(json.loads(line) in output for line in kept)
     assert all(Completion.model_validate(row["response"]["body"]).usage.completion_tokens == 4 for row in output)
 

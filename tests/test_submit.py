@@ -71,6 +71,7 @@ def ray_jobs(head, job_id):
     return [job for job in listed if (job["submission_id"] or "").startswith(job_id)]
 
 
+@pytest.mark.model
 def test_a_real_model_is_paused_resumed_and_completed_and_overwrites_once(client, head, s3, tmp_path, capsys):
     assert subprocess.run([head.python, "-c", "import raybatch"], env=head.environment, capture_output=True).returncode
     job = client.submit(
@@ -250,6 +251,7 @@ def test_the_address_that_is_given_wins_over_rays_variables(proxy, head, tmp_pat
     assert ("POST", "/api/jobs/") in proxy.seen and not other.seen
 
 
+@pytest.mark.release
 def test_a_server_of_two_replicas_is_started_on_the_cluster_and_stopped(client, tmp_path, monkeypatch):
     port = free_port()
     monkeypatch.setenv("RAYBATCH_API_KEY", "a-key")
@@ -279,6 +281,7 @@ def test_a_predictor_and_its_weights_travel(client, tmp_path):
     assert [(row["label"], row["notes"]) for row in job.results().to_pylist()] == [(n, '[1, "a"]') for n in "036"]
 
 
+@pytest.mark.model
 def test_the_example_pipeline_runs_as_a_script(client, tmp_path):
     job = client.submit(ROOT / "jobs/own_pipeline.py", output=tmp_path / "out")
     job.wait(300)
@@ -287,6 +290,7 @@ def test_the_example_pipeline_runs_as_a_script(client, tmp_path):
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
+@pytest.mark.model
 def test_the_notebooks_run(path, proxy, s3, s3_server, tmp_path, monkeypatch):
     monkeypatch.setenv("AWS_S3_BUCKET", s3.removeprefix("s3://"))
     monkeypatch.setenv("AWS_S3_ENDPOINT", s3_server.url)

@@ -23,7 +23,7 @@ from tests.support import helpers
 from tests.support.helpers import BASE_MODEL, EMBEDDING_MODEL, ROOT, picture, read_rows, write_jsonl
 from tests.support.questions import QUESTIONS
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local_ray")]
+pytestmark = [pytest.mark.slow, pytest.mark.model, pytest.mark.usefixtures("local_ray")]
 JOBS = ROOT / "jobs"
 ON_BOTH = ["transformers", pytest.param("vllm", marks=[pytest.mark.vllm, pytest.mark.release])]
 LONG = "The printer jams. " * 100

@@ -67,6 +67,7 @@ def test_bad_settings_are_refused_before_the_engine_starts(tmp_path, fields, mes
         raybatch.run(helpers.numbered(tmp_path / "in.jsonl", 1), tmp_path / "out", model=CHAT_MODEL, **fields)
 
 
+@pytest.mark.release
 def test_a_killed_run_leaves_no_engine_and_resumes_to_the_uninterrupted_result(reference, tmp_path):
     source = helpers.write_jsonl(tmp_path / "in.jsonl", ROWS)
     job = ["run", source, "--model", CHAT_MODEL, "--temperature", 0, "--max-tokens", MAX_TOKENS, "--part-rows", 1]

@@ -39,6 +39,7 @@ class Head:
         words += [f"--temp-dir={self._folder}/ray", "--num-cpus=2", "--node-ip-address=127.0.0.1"]
         words += [f"--{name}={free_port()}" for name in ("port", "dashboard-agent-listen-port")]
         words += [f"--dashboard-port={self.port}", f"--ray-client-server-port={free_port()}"]
+        words += ["--min-worker-port=0", "--max-worker-port=0"]  # any, since another head may be running
         with (self._folder / "log").open("w") as log:
             options = {"env": self.environment, "cwd": self._folder, "stdout": log, "stderr": subprocess.STDOUT}
             self._process = psutil.Popen(list(map(str, words)), **options)

@@ -27,7 +27,9 @@ def text():
         elif len(own := [row for row in rows if row not in of_run]) < len(rows) - 20:
             rows, summary = own, f"{summary} It also takes the flags of `raybatch run`."
         if rows:
-            sections.append("\n".join([f"## {parser.prog}\n\n{summary}\n", "| Argument | Meaning |\n|---|---|", *rows, ""]))
+            sections.append(
+                "\n".join([f"## {parser.prog}\n\n{summary}\n", "| Argument | Meaning |\n|---|---|", *rows, ""])
+            )
     return "\n".join(sections)
 
 
