@@ -1,4 +1,4 @@
-"""`--task embed` on the embedded engine beside SentenceTransformer.encode, in steady state, on texts of mixed lengths."""
+"""`--task embed` on the embedded engine beside SentenceTransformer.encode, on texts of mixed lengths."""
 
 import argparse
 import json

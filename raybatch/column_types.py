@@ -112,14 +112,20 @@ def merge_fields(first: pa.Field, second: pa.Field) -> pa.Field:
         return json_field(first.name)
     if first.type == second.type:
         return first
-    if {pa.int64(), pa.uint64()} & {first.type, second.type} and any(
-        pa.types.is_floating(field.type) for field in (first, second)
-    ):
+    if _would_round(first.type, second.type) or _would_round(second.type, first.type):
         return json_field(first.name)
     try:
         return pa.unify_schemas([pa.schema([first]), pa.schema([second])], promote_options="permissive").field(0)
     except pa.ArrowException:
         return json_field(first.name)
+
+
+def _would_round(exact: pa.DataType, other: pa.DataType) -> bool:
+    if pa.types.is_struct(exact) and pa.types.is_struct(other):
+        return any(_would_round(each.type, other.field(each.name).type) for each in exact if each.name in other.names)
+    if hasattr(exact, "value_type") and hasattr(other, "value_type"):
+        return _would_round(exact.value_type, other.value_type)
+    return bool((exact in (pa.int64(), pa.uint64()) or pa.types.is_decimal(exact)) and pa.types.is_floating(other))
 
 
 def null_as_text(kind: pa.DataType) -> pa.DataType:
@@ -137,14 +143,14 @@ def fits(value: Any, kind: pa.DataType) -> bool:
         return True
     if pa.types.is_string(kind) or pa.types.is_large_string(kind):
         return isinstance(value, str) and is_unicode(value)
+    if hasattr(value, "dtype"):  # an embedding
+        return len(value) == getattr(kind, "list_size", len(value))
     if pa.types.is_struct(kind):
         return isinstance(value, dict) and all(
             key in kind.names and fits(inner, kind.field(key).type) for key, inner in value.items()
         )
     if pa.types.is_list(kind) or pa.types.is_large_list(kind):
         return isinstance(value, list | tuple) and all(fits(inner, kind.value_type) for inner in value)
-    if pa.types.is_fixed_size_list(kind) and hasattr(value, "dtype"):
-        return bool(value.shape == (kind.list_size,))
     if isinstance(value, bool) != pa.types.is_boolean(kind):
         return False
     try:

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import io
 import json
 import sys
 import types
@@ -88,6 +89,8 @@ def print_json(record: Any) -> None:
 
 
 def exit_status(command: Callable[[], int | None]) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a user's text may not suit the terminal's encoding
     try:
         return command() or 0
     except RaybatchError as error:

@@ -1,7 +1,8 @@
 """The ways in which things fail: one row, a job before it starts, or a job under way."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class RaybatchError(Exception):
@@ -30,6 +31,17 @@ class Paused(RaybatchError):
 
 class RowError(Exception):
     """One row has no answer. The message becomes its `error`."""
+
+
+@contextmanager
+def blaming_the_row(what: str) -> Iterator[None]:
+    """For work on a row's own values. In an engine, any other exception would count as the engine's failure."""
+    try:
+        yield
+    except RowError:
+        raise
+    except Exception as error:
+        raise RowError(f"{what}: {describe(error, 300)}") from None
 
 
 def describe(error: BaseException, limit: int = 500) -> str:

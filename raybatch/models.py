@@ -7,7 +7,7 @@ import posixpath
 import re
 import shutil
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -98,7 +98,7 @@ def is_folder(source: str) -> bool:
 
 def resolve(source: str, revision: str | None = None, is_own: bool = False) -> Model:
     if not is_folder(source):
-        return replace(_resolve_hub(source, revision), is_own=is_own)
+        return _resolve_hub(source, revision, is_own)
     if revision:
         raise Refused(f"revision cannot be honoured: {source} is a folder, not a hub model.")
     try:
@@ -109,10 +109,12 @@ def resolve(source: str, revision: str | None = None, is_own: bool = False) -> M
         raise Refused(f"Cannot read the model {source}: {describe(error)}") from None
 
 
-def _resolve_hub(name: str, revision: str | None) -> Model:
-    from huggingface_hub import hf_hub_download
+def _resolve_hub(name: str, revision: str | None, is_own: bool) -> Model:
+    from huggingface_hub import hf_hub_download, model_info
 
     try:
+        if is_own:  # which need not have a config
+            return Model(name, commit=model_info(name, revision=revision).sha, is_own=True)
         path = Path(hf_hub_download(name, "config.json", revision=revision))
         # The hub's cache keeps each file in a folder named after its commit.
         return Model(name, commit=path.parent.name, config=json.loads(path.read_bytes()))

@@ -71,6 +71,7 @@ def test_a_line_that_cannot_be_honoured_gets_an_error_under_its_custom_id(run, s
         "gpt-4o": batch_line(2, model="gpt-4o"),
         "GET": batch_line(3) | {"method": "GET"},
         "task embed": batch_line(4) | {"url": "/v1/embeddings"},
+        "beside the body": batch_line(8) | {"temperature": 0},
         "store": batch_line(5, store=True),
         "data URL": batch_line(6, image),
         "JSON objects": batch_line(7) | {"body": "text"},
@@ -79,10 +80,10 @@ def test_a_line_that_cannot_be_honoured_gets_an_error_under_its_custom_id(run, s
     source = write_jsonl(tmp_path / "in.jsonl", [*lines.values(), batch_line("good")])
     source.write_text(source.read_text() + '{"custom_id": "cut')
     run(source, "out")
-    *bad, good, cut = sorted(read_rows(tmp_path / "out"), key=lambda row: "line 11" in str(row["error"]))
+    *bad, good, cut = sorted(read_rows(tmp_path / "out"), key=lambda row: "line 12" in str(row["error"]))
     for (cause, line), row in zip(lines.items(), bad, strict=True):
         assert row["custom_id"] == line["custom_id"] and cause in row["error"]["message"] and row["response"] is None
-    assert body_of(good) and "line 11" in cut["error"]["message"] and len(server.bodies) == 1
+    assert body_of(good) and "line 12" in cut["error"]["message"] and len(server.bodies) == 1
 
 
 def test_embedding_lines_pick_their_task_and_take_lists(run, server, tmp_path):

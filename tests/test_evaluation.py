@@ -1,3 +1,4 @@
+import datetime
 import json
 
 import pyarrow as pa
@@ -8,6 +9,7 @@ from scipy import stats
 import raybatch
 from raybatch.cli import main
 from raybatch.evaluation import metrics
+from raybatch.openai_format import lines
 from tests.support.helpers import write_jsonl
 
 MARKUP = '<img src=x onerror="document.title=1"></td><script>document.title=1</script>'
@@ -28,6 +30,8 @@ def output(path, *answers, **columns):
     [
         ("exact", "Paris", "paris", False),
         ("exact", "3", 3.0, True),
+        ("exact", "2020-01-02", datetime.date(2020, 1, 2), True),
+        ("exact", {"a": 1.0, "b": [2]}, {"b": [2], "a": 1}, True),
         ("normalised", "  PARIS. ", "Paris", True),
         ("normalised", "-1.5", "15", False),
         ("normalised", "?", "!", False),
@@ -82,6 +86,14 @@ def test_two_runs_are_joined_by_id_with_their_records(run, server, tmp_path):
     found = raybatch.compare(tmp_path / "a", tmp_path / "b.jsonl", reference="gold")
     assert (found.same, found.changed, found.fixed, found.broken, found.p_value) == (0, 2, 2, 0, pytest.approx(0.5))
     assert found.differences == {"prompt": ["{{ text }}!", "{{ text }}"]}
+
+
+def test_the_outputs_of_a_batch_file_are_joined_by_custom_id(tmp_path):
+    for name, texts in {"a": "xy", "b": "xz"}.items():
+        bodies = [{"choices": [{"message": {"content": text}}]} for text in texts]
+        write_jsonl(tmp_path / f"{name}.jsonl", [lines.answered(n, body) for n, body in enumerate(bodies)])
+    found = raybatch.compare(tmp_path / "a.jsonl", tmp_path / "b.jsonl")
+    assert (found.same, found.changed) == (1, 1)
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import pytest
 from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer
 
-from raybatch.engines import tool_calls
+from raybatch.engines import constraints, tool_calls
 from raybatch.engines.prompts import Prompts
 from raybatch.errors import RowError
 from raybatch.records import Answer, Request
@@ -67,6 +67,22 @@ def test_tool_calls_are_found_in_an_answer_and_other_text_is_kept(text, rest):
     else:
         assert (answer.text, answer.finish_reason) == (rest, "tool_calls")
         assert [(call["name"], call["arguments"]) for call in answer.tool_calls] == [("weather", '{"city": "Oslo"}')]
+
+
+def test_each_forced_tool_keeps_its_own_definitions():
+    def tool(kind):
+        parameters = {"properties": {"a": {"$ref": "#/$defs/A"}}, "$defs": {"A": {"type": kind}}}
+        return {"function": {"name": kind, "parameters": parameters}}
+
+    request = Request(
+        HELLO, sampling={"tool_choice": "required"}, template_kwargs={"tools": [tool("integer"), tool("string")]}
+    )
+    constraint = tool_calls.sampling_for(request)["structured_outputs"]
+    assert constraints.grammar(constraint) and constraints.parse(
+        constraint, '{"name": "integer", "arguments": {"a": 1}}', "stop"
+    )
+    with pytest.raises(RowError, match="breaks the JSON schema"):
+        constraints.parse(constraint, '{"name": "string", "arguments": {"a": 1}}', "stop")
 
 
 def test_a_model_without_a_template_gets_the_raw_text(prompts):

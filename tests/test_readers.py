@@ -49,6 +49,22 @@ def test_csv_as_people_save_it(tmp_path, text):
     assert rows_of(path) == CLEAN
 
 
+def test_a_header_may_hold_a_line_break_and_a_row_is_never_taken_for_it(tmp_path):
+    (path := tmp_path / "a.csv").write_text('The 5" disks\nid,"Customer\nname",text\n1,a,b\n')
+    assert rows_of(path) == [{"id": "1", "Customer\nname": "a", "text": "b"}]
+    path.write_text("id,kind,body\n1,mail,hello\n2,text,hi\n")
+    assert [row["kind"] for row in rows_of(path)] == ["mail", "text"]
+
+
+def test_parquet_values_that_python_or_another_shard_cannot_hold(tmp_path):
+    when = pa.array([0, 253402300800000000], pa.timestamp("us"))
+    pq.write_table(pa.table({"n": [[2**60 + 1], []], "when": when}), tmp_path / "a.parquet")
+    pq.write_table(pa.table({"n": [[0.5]]}), tmp_path / "b.parquet")
+    scanned, items = load(tmp_path)
+    assert [bool(item.error) for item in items] == [False, True, False] and "'when'" in items[1].error
+    assert table([item.row for item in items], scanned.schema)["n"].to_pylist() == [f"[{2**60 + 1}]", "[]", "[0.5]"]
+
+
 def test_a_csv_row_with_too_many_cells_is_that_rows_error(tmp_path):
     (tmp_path / "a.csv").write_text("id,text\n1,fine\n2,not, quoted\n")
     assert rows_of(tmp_path / "a.csv")[1].startswith("a.csv, line 3 has 3 cells and the header has 2")

@@ -90,11 +90,13 @@ def test_streams_add_up_to_the_whole_answer(served):
     assert "".join(each.choices[0].text for each in stream) == " three, four"
 
 
-def test_a_client_that_leaves_a_stream_frees_its_place(served):
+def test_a_client_that_leaves_frees_its_place(served):
     with served.client.chat.completions.create(
         **CHAT | {"max_tokens": 4000}, stream=True, extra_body={"ignore_eos": True}
     ) as stream:
         next(stream)
+    with pytest.raises(openai.APITimeoutError):
+        served.client.chat.completions.create(**CHAT | {"max_tokens": 4000}, timeout=1, extra_body={"ignore_eos": True})
     wait_for(lambda: served.http.get("/health").json()["prompts_in_flight"]["live"] == 0, 10)
 
 
@@ -190,6 +192,11 @@ def test_a_file_that_is_no_valid_batch_fails_with_the_cause(served, rows, cause)
     assert batch.status == "failed" and re.search(cause, batch.errors.data[0].message)
 
 
+def test_a_job_file_is_no_input(served):
+    (path := served.data_dir.parent / "share/job.yaml").write_text(f"input: {ROOT}/jobs/openai-batch.jsonl")
+    assert "Cannot tell the format" in until(served, create(served, str(path))).errors.data[0].message
+
+
 def test_files_are_listed_in_pages_read_and_deleted(served):
     files = served.client.files
     made = [files.create(file=(f"../é {n}.jsonl", b"{}"), purpose="batch") for n in range(3)]
@@ -266,6 +273,9 @@ def test_the_limits_on_uploads_bodies_and_the_queue(served):
         ("/v1/chat/completions", CHAT | {"stream": True, "top_q": 1}, 400, "top_q"),
         ("/v1/chat/completions", CHAT | {"tools": TOOLS}, 400, "tools cannot be honoured"),
         ("/v1/chat/completions", batch_line(0, [{"type": "image", "image": "/a.png"}])["body"], 400, "data URL"),
+        ("/v1/chat/completions", CHAT | {"skip_special_tokens": "false"}, 400, "true or false"),
+        ("/v1/chat/completions", CHAT | {"max_completion_tokens": 5}, 400, "contradicts"),
+        ("/v1/chat/completions", CHAT | {"structured_outputs": {"json": {"$schema": 5}}}, 400, "JSON schema"),
         ("/v1/chat/completions", [], 400, "JSON objects"),
         ("/v1/nowhere", {}, 404, "Not Found"),
     ],

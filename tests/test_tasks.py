@@ -18,6 +18,7 @@ import raybatch
 from raybatch import models
 from raybatch.engines import embedded, images, messages
 from raybatch.engines.contract import Settings
+from raybatch.job import read_job_file
 from raybatch.records import Request
 from tests.support import helpers
 from tests.support.helpers import BASE_MODEL, EMBEDDING_MODEL, ROOT, picture, read_rows, write_jsonl
@@ -30,7 +31,7 @@ LONG = "The printer jams. " * 100
 
 
 def example(name, tmp_path, source=None, **fields):
-    job = raybatch.job.read_job_file(JOBS / f"{name}.yaml") | ({"input": source} if source else {})
+    job = read_job_file(JOBS / f"{name}.yaml") | ({"input": source} if source else {})
     raybatch.run(**job | {"output": tmp_path / "out.parquet"} | fields)
     return read_rows(tmp_path / "out.parquet")
 
@@ -140,13 +141,22 @@ def test_a_pt_classifiers_accuracy_equals_that_of_a_plain_loop(tmp_path):
 
 @pytest.mark.parametrize("engine", ON_BOTH)
 def test_an_image_in_a_chat_equals_generate(tmp_path, engine):
-    model, clock = helpers.quick_vision_model(tmp_path / "model"), str(JOBS / "images/clock.png")
+    # By default it reads an image as seventeen tiles. vLLM cannot start with fewer than five.
+    size = {"size": {"longest_edge": 1024 if engine == "vllm" else 512}}
+    model = helpers.altered_model(helpers.VISION_MODEL, tmp_path / "model", preprocessor_config=size)
+    clock = str(JOBS / "images/clock.png")
     question = {"type": "text", "text": "What is this?"}
     chats = [[{"role": "user", "content": [messages.image_part(each), question]}] for each in (clock, "/no/such.png")]
     greedy = {"temperature": 0, "max_tokens": 6}
     if engine == "vllm":
         source = write_jsonl(tmp_path / "in.jsonl", ({"messages": chat} for chat in chats))
-        raybatch.run(source, tmp_path / "out.jsonl", model=model, engine_kwargs={"max_model_len": 512}, **greedy)
+        raybatch.run(
+            source,
+            tmp_path / "out.jsonl",
+            model=model,
+            engine_kwargs={"max_model_len": 512, "limit_mm_per_prompt": {"image": 1}},
+            **greedy,
+        )
         good, bad = read_rows(tmp_path / "out.jsonl")
         text, error = good["response"], bad["error"]
     else:

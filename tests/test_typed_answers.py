@@ -101,6 +101,8 @@ def test_a_predictor_fails_only_its_bad_rows_and_keeps_its_own_columns(local_ray
     "schema",
     [
         {"type": "object"},
+        {"properties": {"a": {"type": "string"}}, "anyOf": [{"properties": {"b": {"type": "string"}}}]},
+        {"properties": {"a": {"$ref": "#/required/0"}}, "required": ["a"]},
         {"type": ["string", "integer"]},
         {"type": "object", "properties": {"next": {"$ref": "#"}}},
         {"$defs": {"n": {"properties": {"a": {"$ref": "#/$defs/n"}, "b": {"$ref": "#/$defs/n"}}}}, "$ref": "#/$defs/n"},

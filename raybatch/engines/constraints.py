@@ -8,7 +8,7 @@ from typing import Any
 import jsonschema
 import referencing
 
-from raybatch.errors import RowError, describe
+from raybatch.errors import RowError, blaming_the_row, describe
 from raybatch.records import Row
 
 MAX_SCHEMA_CHARACTERS = 100_000
@@ -45,6 +45,7 @@ def normalise(given: Any) -> Row:
 
 
 @functools.lru_cache(256)
+@blaming_the_row("The JSON schema cannot be read")
 def _validator(text: str) -> Any:
     if len(text) > MAX_SCHEMA_CHARACTERS:
         raise RowError(f"The JSON schema is longer than the limit of {MAX_SCHEMA_CHARACTERS:,} characters.")
@@ -56,8 +57,6 @@ def _validator(text: str) -> Any:
         kind.check_schema(schema)
     except jsonschema.SchemaError as error:
         raise RowError(f"The JSON schema is not valid at {error.json_path}: {error.message:.200}.") from None
-    except (ValueError, TypeError, RecursionError) as error:
-        raise RowError(f"The JSON schema cannot be read: {describe(error, 200)}") from None
     for inner in _schemas_in(schema):
         if not inner.get("$ref", "#").startswith("#"):
             raise RowError(f"The JSON schema refers to {inner['$ref']:.100}. Put that definition in its $defs.")
@@ -83,11 +82,24 @@ def _closed(text: str) -> str:
     """JSON Schema allows other keys unless told not to, and a model would invent them until it is cut off."""
     schema = json.loads(text)
     schemas = list(_schemas_in(schema))
-    if not any("allOf" in each for each in schemas):  # whose branches would shut out each other's keys
+    if not any(map(has_keys_in_branches, schemas)):  # which would shut out each other's keys
         for each in schemas:
             if each.get("properties") and set(each.get("required", ())) <= each["properties"].keys():
                 each.setdefault("additionalProperties", False)
     return json.dumps(schema)
+
+
+def has_keys_in_branches(schema: Row) -> bool:
+    return "allOf" in schema or ("properties" in schema and bool(schema.keys() & {"anyOf", "oneOf"}))
+
+
+def moved(schema: Row, place: str) -> Row:
+    """A copy whose references hold once it lies at `place` in another schema."""
+    made: Row = json.loads(normalise({"json": schema})["json"])
+    for each in _schemas_in(made):
+        if "$ref" in each:
+            each["$ref"] = place + each["$ref"][1:]
+    return made
 
 
 def for_a_server(constraint: Row) -> Row:
@@ -123,7 +135,7 @@ def parse(constraint: Row, text: str, finish_reason: str | None) -> Any:
             _validator(constraint["json"]).validate(value)
     except jsonschema.ValidationError as error:
         raise RowError(f"The answer breaks the JSON schema at {error.json_path}: {error.message:.200}.") from None
-    except (ValueError, RecursionError, referencing.exceptions.Unresolvable) as error:
+    except Exception as error:  # such as a reference that leads nowhere
         raise RowError(f"The answer is not valid JSON: {describe(error, 200)}") from None
     return value
 

@@ -3,7 +3,6 @@
 import asyncio
 import copy
 import os
-from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -44,9 +43,13 @@ class PredictorEngine:
 
     def _predict(self, rows: list[Row]) -> list[Any]:
         returned = self._own.predict(copy.deepcopy(rows))  # a batch that fails is tried again in halves
-        if isinstance(returned, Mapping | str) or not hasattr(returned, "__len__") or len(returned) != len(rows):
+        if hasattr(returned, "iterrows"):
+            returned = returned.to_dict("records")
+        elif hasattr(returned, "tolist"):
+            returned = returned.tolist()
+        if not isinstance(returned, list | tuple) or len(returned) != len(rows):
             raise RowError("predict must return a list with one prediction for each row.")
-        return list(returned.tolist() if hasattr(returned, "tolist") else returned)
+        return list(returned)
 
     def _columns(self, prediction: Any) -> Row:
         prediction = plain(prediction)

@@ -6,7 +6,7 @@ from typing import Any
 
 from raybatch.engines import tool_calls
 from raybatch.engines.messages import is_image
-from raybatch.errors import RowError, describe
+from raybatch.errors import RowError, blaming_the_row
 from raybatch.records import Request, Row
 
 DEFAULT_CONTEXT = 2048  # of a model whose config gives none
@@ -19,10 +19,8 @@ def refuse_endless(text: str, context: int) -> None:
 
 
 def token_ids(tokenizer: Any, text: str, **options: Any) -> list[int]:
-    try:
+    with blaming_the_row("The tokenizer rejected the prompt"):
         return list(tokenizer.encode(text, **options))
-    except Exception as error:
-        raise RowError(f"The tokenizer rejected the prompt: {describe(error)}") from None
 
 
 class Prompts:
@@ -51,6 +49,7 @@ class Prompts:
         # A chat template has already written the special tokens that the model wants.
         return token_ids(self.tokenizer, text, add_special_tokens=not marked_up)
 
+    @blaming_the_row("The chat template rejected the messages")
     def render(self, request: Request) -> tuple[str, bool]:
         """The text that the model reads, and whether a chat template made it."""
         if request.messages is None:
@@ -62,13 +61,8 @@ class Prompts:
         if not template:
             return "\n\n".join(message["content"] for message in messages), False
         options = {"add_generation_prompt": not request.template_kwargs.get("continue_final_message")}
-        try:
-            text = self.tokenizer.apply_chat_template(
-                messages, chat_template=self._chat_template, **options | request.template_kwargs | {"tokenize": False}
-            )
-        except Exception as error:
-            raise RowError(f"The chat template rejected the messages: {describe(error)}") from None
-        return text, True
+        options |= request.template_kwargs | {"tokenize": False}
+        return self.tokenizer.apply_chat_template(messages, chat_template=self._chat_template, **options), True
 
     def _message(self, message: Row, template: str) -> Row:
         content = message.get("content") or ""

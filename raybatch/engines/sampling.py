@@ -15,7 +15,9 @@ _ALIASES = {
     "max_completion_tokens": "max_tokens",
     "max_new_tokens": "max_tokens",
     "guided_decoding": "structured_outputs",
+    "response_format": "structured_outputs",
 }
+_SWITCHES = ("skip_special_tokens", "ignore_eos", "include_stop_str_in_output", "parallel_tool_calls")
 _INTEGERS = {
     "max_tokens": (1, 2**31),
     "min_tokens": (0, 2**31),
@@ -40,9 +42,16 @@ def normalise(given: Any) -> Row:
         raise RowError(f"sampling_params must be a mapping, not {type(given).__name__}.")
     if not given:
         return {}
-    params = {_ALIASES.get(name, str(name)): value for name, value in given.items() if value is not None}
+    params: Row = {}
+    for name, value in given.items():
+        if name == "response_format" and value is not None:
+            value = constraints.from_response_format(value)
+        if value is not None and params.setdefault(known := _ALIASES.get(name, str(name)), value) != value:
+            raise RowError(f"{name} contradicts another spelling of {known}. Give only one.")
     top = params.pop("top_logprobs", None)
     if params.get("logprobs") is False:
+        if top:
+            raise RowError("top_logprobs needs logprobs to be true.")
         del params["logprobs"]
     elif params.get("logprobs") is True or top is not None:  # OpenAI's spelling
         params["logprobs"] = top or 0
@@ -54,11 +63,11 @@ def normalise(given: Any) -> Row:
                 kind = "a whole number" if name in _INTEGERS else "a number"
                 raise RowError(f"{name} must be {kind} from {low:g} to {high:g}, not {value!r}.")
             params[name] = int(value) if name in _INTEGERS else value
+        elif name in _SWITCHES and not isinstance(value, bool):
+            raise RowError(f"{name} must be true or false, not {value!r:.40}.")
     stop = params.get("stop", [])
     if not all(isinstance(text, str) and text for text in (stop if isinstance(stop, list) else [stop])):
         raise RowError(f"stop must be a string or a list of strings, none of them empty, not {stop!r}.")
-    if "response_format" in params and (asked := constraints.from_response_format(params.pop("response_format"))):
-        params["structured_outputs"] = asked
     if "structured_outputs" in params:
         params["structured_outputs"] = constraints.normalise(params["structured_outputs"])
     if "logit_bias" in params:

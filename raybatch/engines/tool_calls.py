@@ -47,13 +47,13 @@ def sampling_for(request: Request) -> Row:
         raise RowError("tool_choice asks for a function that tools does not define.")
     if "structured_outputs" in params:
         raise RowError("A forced tool call and a constrained answer cannot both be honoured.")
-    calls, definitions = [], dict[str, Any]()
-    for function in functions:
-        arguments = function.get("parameters") or {"type": "object", "additionalProperties": False}
-        definitions |= json.loads(constraints.normalise({"json": arguments})["json"]).get("$defs", {})
+    calls = []
+    for index, function in enumerate(functions):
+        given = function.get("parameters") or {"type": "object", "additionalProperties": False}
+        arguments = constraints.moved(given, f"#/anyOf/{index}/properties/arguments")
         properties = {"name": {"const": function["name"]}, "arguments": arguments}
         calls.append({"type": "object", "properties": properties, "required": list(properties)})
-    return params | {"structured_outputs": constraints.normalise({"json": {"anyOf": calls, "$defs": definitions}})}
+    return params | {"structured_outputs": constraints.normalise({"json": {"anyOf": calls}})}
 
 
 def extract(answer: Answer, request: Request) -> Answer:

@@ -46,16 +46,29 @@ class Answers:
             with files[0].open() as file:
                 self._json_columns = [field.name for field in pq.read_schema(file) if is_json(field)]
         self._reference = self.path(scoring.reference) if scoring.reference else None
-        answer = scoring.column or self._result("response", "label", apart_from=self._reference)
+        self.is_batch_output = set(self.columns) == {"id", "custom_id", "response", "error"}
+        is_classified = self.plan and self.plan["fingerprint"]["task"] == "classify"
+        answer = scoring.column or self._result(*("label", "response")[:: 1 if is_classified else -1])
         if answer is None:
             raise Refused(f"{self.url} has no response or label column. Name the answers with --column.")
-        self._answer = self.path(answer)
-        self._error, self._reason = self._result("error"), self._result("finish_reason")
+        self._answer, self._error = self.path(answer), self._result("error")
+        self._reason = self.path(reason) if (reason := self._result("finish_reason")) else None
+        if self.is_batch_output and not scoring.column:
+            choice = ["response", "body", "choices", "0"]
+            self._answer, self._reason = [*choice, "message", "content"], [*choice, "finish_reason"]
 
-    def _result(self, *names: str, apart_from: list[str] | None = None) -> str | None:
-        """Results follow the input's columns, and take a prefix where the input had their name."""
-        pattern = re.compile(f"({PREFIX})*({'|'.join(names)})")
-        return next((name for name in reversed(self.columns) if pattern.fullmatch(name) and [name] != apart_from), None)
+    def _result(self, *names: str) -> str | None:
+        """The column of the first of these that has one. A result takes a prefix where the input had its name."""
+        for name in names:
+            found = [each for each in self.columns if re.fullmatch(f"({PREFIX})*{name}", each)]
+            if found and [column := max(found, key=len)] != self._reference:
+                return column
+        return None
+
+    @property
+    def rows_cut_off_unseen(self) -> int:
+        """From the run's record, where postprocess has left finish_reason out."""
+        return self.status.rows_cut_off if self.status and not self._reason else 0
 
     def path(self, name: str) -> list[str]:
         """A column, or a dotted path into one."""
@@ -83,7 +96,7 @@ class Answers:
                     f"The metric raised {describe(problem)}, at row {item.position + 1} of {self.url}."
                 ) from None
             has_answers, has_failures = has_answers or answer is not None, has_failures or error is not None
-            yield Verdict(row, answer, error, row.get(self._reason or "") == "length", reference, is_correct)
+            yield Verdict(row, answer, error, at(row, self._reason or []) == "length", reference, is_correct)
         if not (has_answers or has_failures):
             raise Refused(f"No row of {self.url} has a value at '{'.'.join(self._answer)}'.")
 

@@ -126,7 +126,9 @@ def compare(a: Output, b: Output, **fields: Any) -> Comparison:
 
 
 def _load(database: Any, name: str, answers: Answers, id_column: str | None, folder: Path) -> int:
-    id_column = id_column or next((each for each in ("id", "custom_id") if spelled_as(each, answers.columns)), None)
+    id_column = id_column or next(
+        (each for each in ("custom_id", "id")[not answers.is_batch_output :] if spelled_as(each, answers.columns)), None
+    )
     if id_column is None:
         raise Refused(f"{answers.url} has no id column. Give --id-column, one of {', '.join(answers.columns[:20])}.")
     id_path, path = answers.path(id_column), folder / f"{name}.parquet"

@@ -1,5 +1,6 @@
 """Whether one answer is right, and what a count of right answers shows."""
 
+import json
 import math
 import re
 import unicodedata
@@ -18,9 +19,19 @@ _Z = 1.959964  # for 95%
 
 def as_text(value: Any) -> str:
     """So that 3, 3.0 and "3" are one answer, whichever type a file gave them."""
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else to_json(value).decode()
+    if isinstance(value, str):
+        return value.encode(errors="backslashreplace").decode()
+    text = to_json(_canonical(value)).decode()
+    return as_text(json.loads(text)) if text.startswith('"') else text  # such as a date
+
+
+def _canonical(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _canonical(value[key]) for key in sorted(value)}
+    if isinstance(value, list):
+        return [_canonical(each) for each in value]
+    is_whole = isinstance(value, float | Decimal) and math.isfinite(value) and value == int(value)
+    return int(value) if is_whole else value
 
 
 def normalised(value: Any) -> str:

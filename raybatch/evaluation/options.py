@@ -24,5 +24,7 @@ class EvalOptions(Scoring):
 
 
 class CompareOptions(Scoring):
-    id_column: str | None = Field(None, description="The column that joins the runs; by default id or custom_id.")
+    id_column: str | None = Field(
+        None, description="The column that joins the runs; by default id, or a batch's custom_id."
+    )
     html: Path | None = Field(None, description="Write a page with a chart and the changed answers to this file.")

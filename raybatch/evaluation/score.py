@@ -79,6 +79,7 @@ def evaluate(output: str | os.PathLike[str], reference: str | None = None, **fie
         if len(rows) <= MAX_LABELS:
             rows[label := metrics.as_text(at(each.row, by))[:200]] += 1
             correct[label] += each.is_correct
+    counts["rows_cut_off"] += answers.rows_cut_off_unseen
     if counts["rows_without_reference"] == counts["rows"]:
         raise Refused(f"No row of {answers.url} has a value at '{options.reference}'.")
     return Score(

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raybatch.errors import Refused
+from raybatch.errors import Refused, describe
 from raybatch.inputs.files import InputFile
 from raybatch.inputs.pieces import Piece, Survey
 from raybatch.records import Item
@@ -33,6 +33,19 @@ def read(file: InputFile, piece: Piece) -> Iterator[Item]:
     with file.open() as stream:
         source = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
         for batch in source.iter_batches(batch_rows, row_groups=[piece.start], use_threads=False):
-            for row in batch.to_pylist():
-                yield Item(position, row)
-                position += 1
+            try:
+                yield from [Item(position + index, row) for index, row in enumerate(batch.to_pylist())]
+            except (OverflowError, ValueError):
+                yield from (_cell_by_cell(file, batch, index, position + index) for index in range(len(batch)))
+            position += len(batch)
+
+
+def _cell_by_cell(file: InputFile, batch: pa.RecordBatch, index: int, position: int) -> Item:
+    """Arrow holds values that Python cannot, such as a date after the year 9999."""
+    item = Item(position, dict.fromkeys(batch.column_names))
+    for name in item.row:
+        try:
+            item.row[name] = batch[name][index].as_py()
+        except (OverflowError, ValueError) as error:
+            item.error = f"In {file.name}, this row's '{name}' cannot be read: {describe(error)}."
+    return item

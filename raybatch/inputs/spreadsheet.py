@@ -52,13 +52,16 @@ def _text_lines(file: InputFile) -> Iterator[Iterator[str]]:
 
 def _find_header(file: InputFile, wanted: set[str]) -> dict[str, Any]:
     with _text_lines(file) as lines:
-        filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip(_SEPARATORS + ' "\r\n'))
+        filled = ((number, line) for number, line in _records(lines) if line.strip(_SEPARATORS + ' "\r\n'))
         texts = dict(itertools.islice(filled, _HEADER_SEARCH_LINES))
     top = [(number, *_split(line)) for number, line in texts.items()]
     top = [line for line in top if line[2][0].lower() != "sep="]  # Excel's hint, which _split finds anyway
     if not top:
         return {}
     named = next((line for line in top if wanted & {cell.casefold() for cell in line[2]}), None)
+    if named and named is not top[0] and _filled(top[0][2]) >= _filled(named[2]):
+        # That first line is as wide as a header. Unless a gap sets it apart as a title, this one is a row of data.
+        named = named if named is top[1] and named[0] > top[0][0] + 1 else None
     number, separator, names = named or top[0]
     if not named and len(top) > 1 and _filled(names) == 1 < _filled(top[1][2]) and not wanted:
         raise Refused(
@@ -73,6 +76,20 @@ def _find_header(file: InputFile, wanted: set[str]) -> dict[str, Any]:
         raise Refused(f"{file.url}, line {number}: the header has the column '{twice}' twice.")
     is_spaced = f"{separator} " in texts[number]  # as in "id, text"
     return {"separator": separator, "is_spaced": is_spaced, "header_line": number, "names": names}
+
+
+def _records(lines: Iterator[str]) -> Iterator[tuple[int, str]]:
+    """Each with the number of its last line, since a quoted cell may hold line breaks."""
+    numbered = enumerate(lines, 1)
+    for number, record in numbered:
+        is_open = (
+            record.count('"') % 2 and f",{record}".replace('""', "").rpartition('"')[0].rstrip(" ")[-1] in _SEPARATORS
+        )
+        for _, line in itertools.islice(numbered, _HEADER_SEARCH_LINES if is_open else 0):
+            number, record = number + 1, record + line
+            if record.count('"') % 2 == 0:
+                break
+        yield number, record
 
 
 def _split(line: str) -> tuple[str, list[str]]:

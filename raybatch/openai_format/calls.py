@@ -72,7 +72,10 @@ _ECHOED = {
 
 
 def _sampling(body: Row, defaults: Request) -> Row:
-    return {"max_tokens": sampling.DEFAULT_MAX_TOKENS} | defaults.sampling | sampling.normalise(body)
+    usual = {"max_tokens": sampling.DEFAULT_MAX_TOKENS} | defaults.sampling
+    if "response_format" in body:  # which may ask for plain text
+        usual.pop("structured_outputs", None)
+    return usual | sampling.normalise(body)
 
 
 def texts(name: str, value: Any) -> list[str]:
@@ -110,7 +113,7 @@ def _chat(body: Row, defaults: Request) -> Request:
     if not isinstance(switches, dict):
         raise RowError("chat_template_kwargs must be a JSON object.")
     switches = defaults.template_kwargs | switches
-    if tools := body.pop("tools", None) or switches.pop("tools", None):
+    if tools := body.pop("tools", switches.pop("tools", None)):
         switches["tools"] = tool_calls.checked(tools)
     return Request(conversation, sampling=_sampling(body, defaults), template_kwargs=switches)
 

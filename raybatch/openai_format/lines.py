@@ -2,10 +2,12 @@
 
 from typing import Any
 
-from raybatch.errors import RowError
+from raybatch.errors import RowError, blaming_the_row
 from raybatch.openai_format import calls
 from raybatch.openai_format.replies import new_id
 from raybatch.records import Request, Row, Task
+
+_KEYS = ("custom_id", "method", "url", "body", "model", "extra_body", "metadata", "id")
 
 
 def is_line(row: Row) -> bool:
@@ -31,11 +33,15 @@ def parse(line: Row, task: Task, model_names: tuple[str, ...], defaults: Request
         raise RowError(f"The url {line.get('url')!r:.100} is not one of {', '.join(calls.TASKS)}.")
     if calls.TASKS[route] != task:
         raise RowError(f"The url {route} is for the task {calls.TASKS[route]}, and this model's is {task}.")
+    if beside := [name for name, value in line.items() if name not in _KEYS and value is not None]:
+        raise RowError(f"{beside[0]!r:.60} cannot be honoured beside the body. A parameter goes within it.")
     body = line.get("body")
     if isinstance(body, dict):
         if None not in (named := (line.get("model"), body.get("model"))) and named[0] != named[1]:
             raise RowError("The line names one model beside its body, and another within it.")
-        body = body | {name: line[name] for name in ("model", "extra_body") if name in line and not body.get(name)}
+        with blaming_the_row("extra_body must be a JSON object"):
+            extra = (line.get("extra_body") or {}) | (body.get("extra_body") or {})
+        body = body | {"model": body.get("model") or line.get("model"), "extra_body": extra}
     call = calls.parse(route, body, model_names, defaults)
     if len(call.requests) > 1:
         raise RowError("A list of prompts cannot be honoured in a batch: give each prompt its own line.")

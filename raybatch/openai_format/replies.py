@@ -5,6 +5,9 @@ import itertools
 import time
 import uuid
 
+import numpy as np
+
+from raybatch.errors import RowError
 from raybatch.openai_format.calls import CHAT, EMBEDDINGS, RESPONSES, Call
 from raybatch.records import Answer, Result, Row
 
@@ -76,6 +79,8 @@ def _older_logprobs(steps: list[Row]) -> Row:
 
 
 def _embeddings(call: Call, result: Result) -> Row:
+    if not all(np.isfinite(vector).all() for vector in result.embeddings or ()):
+        raise RowError("The embedding holds a number that is not finite.")
     is_packed = call.echoed.get("encoding_format") == "base64"
     vectors = (
         base64.b64encode(vector.astype("<f4").tobytes()).decode() if is_packed else vector.tolist()

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from raybatch.errors import describe
+from raybatch.errors import RowError, describe
 from raybatch.openai_format import lines, replies
 from raybatch.processor.finish import count_tokens
 from raybatch.processor.prepare import Preparer
@@ -34,8 +34,8 @@ def finish_line(item: Item) -> Item:
         count_tokens(item, item.result)
         try:
             item.output = lines.answered(custom_id, replies.reply(item.hook_keys["call"], [item.result]))
-        except ValueError as error:
-            item.error = f"The engine's answer does not suit the line's url: {describe(error)}"
+        except (RowError, ValueError) as error:
+            item.error = describe(error)
     item.output = item.output or lines.failed(custom_id, str(item.error))
     item.request = item.result = item.hook_keys = None
     return item

@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from raybatch.column_types import json_field
+from raybatch.engines.constraints import has_keys_in_branches
 from raybatch.records import Row
 
 log = logging.getLogger(__name__)
@@ -68,11 +69,11 @@ def parsed_field(schema_text: str) -> pa.Field:
 
 
 def _type_of(schema: Any, root: Row, depth: int) -> pa.DataType | None:
-    if not isinstance(schema, dict) or depth > _MAX_TYPED_NESTING:
+    if not isinstance(schema, dict) or depth > _MAX_TYPED_NESTING or has_keys_in_branches(schema):
         return None
     if "$ref" in schema:
         group, _, name = schema["$ref"].removeprefix("#/").partition("/")
-        return _type_of(root.get(group, {}).get(name), root, depth + 1)
+        return _type_of(root.get(group, {}).get(name), root, depth + 1) if group in ("$defs", "definitions") else None
     if "type" not in schema and (branches := schema.get("anyOf") or schema.get("oneOf")):
         types = set()
         for each in branches:

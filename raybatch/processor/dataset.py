@@ -39,7 +39,7 @@ def process(
         packets = dataset.map_batches(partial(_prepare_block, recipe.preparer, arranger), **window | before)
     packets = packets.repartition(target_num_rows_per_block=1)
     answered = on_replicas(packets, _PacketReplica, engine, pool=pool, packets_each=packets_each)
-    finish = partial(_finish_block, recipe, with_ray_columns, engine.embedding_size)
+    finish = partial(_finish_block, recipe, with_ray_columns, engine.embedding_size or -1)
     return answered.map_batches(finish, **options | after)
 
 
@@ -82,7 +82,7 @@ class _PacketReplica(Replica):
         return pack((inputs, everyone))
 
 
-def _finish_block(recipe: Recipe, with_ray_columns: bool, size: int | None, packets: pa.Table) -> Iterator[pa.Table]:
+def _finish_block(recipe: Recipe, with_ray_columns: bool, size: int, packets: pa.Table) -> Iterator[pa.Table]:
     for inputs, items in unpack(packets):
         outline = Outline(recipe, inputs.schema, with_ray_columns, size)
         items = list(map(recipe.finisher(outline.names, with_ray_columns), items))

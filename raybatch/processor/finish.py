@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from raybatch.column_types import is_json, plain
+from raybatch.column_types import fits, is_json, plain
 from raybatch.engines import constraints
 from raybatch.errors import RowError, describe
 from raybatch.processor import columns
@@ -59,7 +59,8 @@ class Finisher:
         values = dict.fromkeys(columns.OF_TASK[self.task]) | (result.prediction or {})
         if result.embeddings:
             values |= {"embedding": result.embeddings[0], "prompt_tokens": result.prompt_tokens}
-        if self.task == "embed" and (values["embedding"] is None or not np.isfinite(values["embedding"]).all()):
+        vector = values.get("embedding")
+        if self.task == "embed" and not (vector is not None and len(vector) and np.isfinite(vector).all()):
             raise RowError("The embedding is missing, or holds a number that is not finite.")
         return values
 
@@ -93,11 +94,8 @@ class Finisher:
 
 
 def _as_typed(value: object, field: pa.Field) -> object:
-    if not is_json(field):
-        try:
-            pa.scalar(value, field.type)
-        except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
-            raise RowError(f"The answer does not fit the type of the parsed column: {describe(error, 200)}") from None
+    if not (is_json(field) or fits(value, field.type)):
+        raise RowError(f"The answer does not fit the parsed column, whose type is {field.type!s:.200}.")
     return value
 
 

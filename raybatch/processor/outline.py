@@ -18,7 +18,7 @@ class Outline:
     recipe: Recipe
     inputs: pa.Schema
     with_ray_columns: bool = False
-    embedding_size: int | None = None
+    embedding_size: int | None = None  # None takes it from the first good row, and -1 leaves it open
 
     def __post_init__(self) -> None:
         self.names = columns.Names(self.inputs.names)
@@ -37,7 +37,7 @@ class Outline:
         asked = {
             "responses": rows_choose or preparer.sampling.get("n", 1) > 1,
             "logprobs": rows_choose or "logprobs" in preparer.sampling,
-            "tool_calls": preparer.preprocess or "tools" in given or "tools" in preparer.template_kwargs,
+            "tool_calls": rows_choose or {"tools", "chat_template_kwargs"} & {*given, *preparer.template_kwargs},
         }
         return [name for name in columns.DETAILS if asked[name]]
 
@@ -67,7 +67,9 @@ class Outline:
         if self.recipe.parsed and name == "parsed":
             return self.recipe.parsed.with_name(column)
         if name in ("embedding", "embeddings"):
-            size = self.embedding_size or next((len(each[column]) for _, each in good if column in each), -1)
+            size = self.embedding_size or next(
+                (len(each[column]) for _, each in good if each.get(column) is not None), -1
+            )
             return pa.field(column, pa.list_(pa.float32(), size))
         return pa.field(column, columns.TYPES[name])
 
@@ -77,7 +79,9 @@ class Outline:
         if name in self.inputs.names and all(_same(row.get(name), output.get(name)) for row, output in good):
             return self.inputs.field(name)
         own = name.removeprefix(columns.PREFIX)
-        is_vector = own in ("embedding", "embeddings") and all(hasattr(value, "__len__") for value in values)
+        is_vector = own in ("embedding", "embeddings") and all(
+            hasattr(value, "__len__") and len(value) for value in values
+        )
         if self.names[own] == name and (is_vector or own in columns.TYPES or own in self.always):
             field = self._field(own, good if is_vector else [])
             if is_json(field) or all(fits(value, field.type) for value in values):

@@ -178,7 +178,9 @@ class Preparer:
             params |= sampling.normalise(own)
         # A column of that name may well list hammers and saws.
         if (tools := _decoded(row.get("tools"))) and ("tools" in returned or _defines_functions(tools)):
-            switches = switches | {"tools": tool_calls.checked(tools)}
+            switches = switches | {"tools": tools}
+        if switches is not self.template_kwargs and "tools" in switches:
+            switches["tools"] = tool_calls.checked(switches["tools"])
         return Request(sampling=params, template_kwargs=switches)
 
 

@@ -23,7 +23,7 @@ from raybatch.processor.columns import Names, parsed_field
 from raybatch.processor.finish import Finisher
 from raybatch.processor.prepare import Preparer
 from raybatch.processor.template import Template
-from raybatch.records import Item, Row
+from raybatch.records import Item
 
 _TO_GENERATE = ("system", "max_tokens", "temperature", "seed", "sampling_params", "chat_template_kwargs")
 _TASKS_OF_A_FIELD = {
@@ -91,8 +91,8 @@ def make_recipe(work: Work, seed: int | None = None) -> Recipe:
         engine_kwargs["tensor_parallel_size"] = size
     defaults = sampling.for_the_job(sampling.normalise, _defaults(work))
     switches = dict(work.chat_template_kwargs)
-    if work.tools:
-        switches["tools"] = sampling.for_the_job(tool_calls.checked, work.tools)
+    if tools := work.tools or switches.pop("tools", None):
+        switches["tools"] = sampling.for_the_job(tool_calls.checked, tools)
     preparer = Preparer(
         given.get("preprocess"),
         None if work.prompt is None else Template(work.prompt),
@@ -132,13 +132,14 @@ def with_preparer(recipe: Recipe, **changes: Any) -> Recipe:
     return dataclasses.replace(recipe, preparer=dataclasses.replace(recipe.preparer, **changes))
 
 
-def _defaults(work: Work) -> Row:
+def _defaults(work: Work) -> Any:
     constraint = (
         {"json": work.json_schema} if work.json_schema is not None else work.choices and {"choice": work.choices}
     )
     named = {name: getattr(work, name) for name in ("max_tokens", "temperature", "input_type")}
     named |= {"structured_outputs": constraint, "truncate": work.truncate or None}
-    return work.sampling_params | {name: value for name, value in named.items() if value is not None}
+    general = sampling.for_the_job(sampling.normalise, work.sampling_params)
+    return general | {name: value for name, value in named.items() if value is not None}
 
 
 def _refuse_what_does_not_apply(work: Work) -> None:

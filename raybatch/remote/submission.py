@@ -73,6 +73,8 @@ def pack(source: str | None, fields: dict[str, Any], is_server: bool = False) ->
             raise Refused(f"{min(unusable)} is for a script. A job asks through concurrency and tensor_parallel_size.")
         if is_server:
             job = validated(ServeOptions, {"host": "0.0.0.0"} | fields, also_known=Options.model_fields)
+            if not os.path.isabs(job.data_dir):
+                raise Refused("data_dir must be an absolute path on the cluster, best on a volume.")
             output, instructions = job.data_dir, {"server": job.model_dump(exclude_unset=True)}
         else:
             job = load_job(fields | ({"input": source} if source else {}), also_known=Options.model_fields)

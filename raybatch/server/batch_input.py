@@ -20,9 +20,11 @@ def check(given: str, roots: list[str]) -> str:
         raise ApiError(403, "That input is not below a root that the operator has listed.", param="input_file_id")
     try:
         fs, path = storage.locate(url)
-        is_file = fs.isfile(path)
+        is_file = storage.info(fs, path)["type"] == "file"
+    except FileNotFoundError:
+        is_file = False
     except Exception as error:
-        raise ApiError(400, f"Cannot read {given}: {describe(error)}", param="input_file_id") from None
+        raise ApiError(503, f"Cannot read {given}: {describe(error)}", param="input_file_id") from None
     if not is_file:
         raise ApiError(404, f"There is no file {given}.", "not_found", "input_file_id")
     return url

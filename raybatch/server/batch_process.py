@@ -10,7 +10,7 @@ from typing import Any
 
 from raybatch.errors import RaybatchError, Refused
 from raybatch.inputs.source import files_of
-from raybatch.job import load_job
+from raybatch.job import Job, validated
 from raybatch.runner.intake import batch_lines_at_the_top
 from raybatch.runner.run import run_job
 
@@ -40,7 +40,7 @@ def main() -> None:
     orphaned = threading.Event()
     threading.Thread(target=pause_when_the_server_ends, daemon=True).start()
     try:
-        job = load_job(json.loads(sys.argv[1]))
+        job = validated(Job, json.loads(sys.argv[1]))
         # The rows of a plain table could name local files.
         if not batch_lines_at_the_top(files_of(job.input)[0]):
             raise Refused("This is not a batch file: each line must be a JSON object with custom_id, url and body.")

@@ -1,8 +1,9 @@
 """What all routes share: bodies in, and JSON and errors out, in OpenAI's shape."""
 
+import asyncio
 import json
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
 
 from fastapi import Request, Response
 
@@ -10,6 +11,7 @@ from raybatch.column_types import shape_of, to_json
 from raybatch.errors import RowError, describe
 from raybatch.records import Row
 
+_Outcome = TypeVar("_Outcome")
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
@@ -36,6 +38,19 @@ async def json_of(request: Request) -> Any:
     except (ValueError, RecursionError, RowError) as error:
         raise ApiError(400, f"The body cannot be read as JSON: {describe(error, 200)}") from None
     return body
+
+
+async def while_connected(request: Request, work: Awaitable[_Outcome]) -> _Outcome:
+    """No token is computed for a client that has gone. Once the body is read, all that can arrive is its leaving."""
+    working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
+    try:
+        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise ApiError(499, "The client has closed the connection.")
+        return working.result()
+    finally:
+        working.cancel()
+        leaving.cancel()
 
 
 def page(fetch: Callable[[int], list[Row]], limit: int) -> Response:

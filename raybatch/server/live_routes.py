@@ -12,7 +12,7 @@ from raybatch.engines import images
 from raybatch.errors import RowError
 from raybatch.openai_format import calls, replies
 from raybatch.records import Request, Result, Row, Task
-from raybatch.server.exchange import ApiError, as_json, json_of
+from raybatch.server.exchange import ApiError, as_json, json_of, while_connected
 from raybatch.server.model import Model
 from raybatch.server.options import ServeOptions
 from raybatch.server.streaming import events
@@ -34,7 +34,11 @@ def routes(model: Model, options: ServeOptions) -> APIRouter:
         is_streamed = route in (calls.CHAT, calls.COMPLETIONS) and isinstance(body, dict) and body.get("stream") is True
         if not is_streamed:
             call = calls.parse(route, body, names, Request())
-            return as_json(replies.reply(call, await model.answer(call.requests, request.scope["is_batch"])))
+            return as_json(
+                replies.reply(
+                    call, await while_connected(request, model.answer(call.requests, request.scope["is_batch"]))
+                )
+            )
         asked = body.pop("stream_options", None)
         call = calls.parse(route, body | {"stream": False}, names, Request())
         if len(call.requests) > 1:
@@ -75,8 +79,8 @@ def routes(model: Model, options: ServeOptions) -> APIRouter:
 
     @router.post("/generate")
     async def generate(request: HttpRequest) -> Response:
-        begun = time.monotonic()
-        return as_json(timed(_texts(await model.answer(_requests(await body_for("generate", request), names))), begun))
+        begun, requests = time.monotonic(), _requests(await body_for("generate", request), names)
+        return as_json(timed(_texts(await while_connected(request, model.answer(requests))), begun))
 
     @router.post("/batch")
     async def batch(request: HttpRequest) -> Response:
@@ -90,7 +94,8 @@ def routes(model: Model, options: ServeOptions) -> APIRouter:
                 groups.append(_requests(entry, names))
             except RowError as error:
                 groups.append(error)
-        outcomes = iter(await model.answer_all([each for group in groups if isinstance(group, list) for each in group]))
+        requests = [each for group in groups if isinstance(group, list) for each in group]
+        outcomes = iter(await while_connected(request, model.answer_all(requests)))
         made = []
         for group in groups:
             own = [next(outcomes) for _ in group] if isinstance(group, list) else [group]
@@ -104,6 +109,10 @@ def routes(model: Model, options: ServeOptions) -> APIRouter:
     async def classify(request: HttpRequest) -> Response:
         begun, body = time.monotonic(), _entry(await body_for("classify", request), names)
         inputs = calls.texts("inputs", body.get("inputs"))
+        if body["parameters"] not in (
+            [{}] if model.classifies_images else [{}, {"truncate": True}, {"truncate": False}]
+        ):
+            raise RowError("The only parameter that can be honoured is truncate, as true or false, for a text.")
         given = [{"image": images.reference(each)} if model.classifies_images else {"text": each} for each in inputs]
         results = await model.answer([Request(sampling=body["parameters"], inputs=[each]) for each in given])
         return as_json(timed([result.prediction for result in results], begun))

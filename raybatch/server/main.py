@@ -1,6 +1,7 @@
 """A server from start to end."""
 
 import hashlib
+import json
 import logging
 import os
 import secrets
@@ -68,7 +69,11 @@ def serve(**fields: Any) -> None:
             "max_error_rate": 1,
         }
         environment = {"OPENAI_API_KEY": batch_key, "RAY_ADDRESS": ray.get_runtime_context().gcs_address}
-        scheduler = Scheduler(store, options, str(settings.model.commit or settings.model.digest), job, environment)
+        affecting = {name: value for name, value in recipe.fingerprint.items() if value}
+        version = hashlib.sha256(
+            json.dumps([settings.model.commit, settings.model.digest, affecting], sort_keys=True).encode()
+        )
+        scheduler = Scheduler(store, options, version.hexdigest()[:16], job, environment)
         config = uvicorn.Config(
             app.build(options, store, model, scheduler, metrics, (key, batch_key)),
             log_level="info" if options.verbose else "critical",

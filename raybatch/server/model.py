@@ -37,7 +37,7 @@ class Model:
         while is_batch and self.live + self.batch >= self.batch_share:
             self._freed.clear()
             await self._freed.wait()
-        with self._admitted(len(requests), is_batch):
+        with self._admitted(sum(map(_places, requests)), is_batch):
             return await asyncio.gather(*map(self._answer, requests))
 
     async def answer(self, requests: list[Request], is_batch: bool = False) -> list[Result]:
@@ -48,7 +48,7 @@ class Model:
         return [each for each in outcomes if isinstance(each, Result)]
 
     async def stream(self, request: Request) -> AsyncIterator[tuple[int, str] | Result]:
-        with self._admitted(1, is_batch=False):
+        with self._admitted(_places(request), is_batch=False):
             await self._fetch_images(request)
             pieces = self._handle.options(stream=True).stream.remote(_routing(request), request)
             try:
@@ -87,7 +87,12 @@ class Model:
     async def _answer(self, request: Request) -> Result | RowError:
         try:
             await self._fetch_images(request)
-            return self._counted(await self._handle.answer.remote(_routing(request), request))
+            asked = self._handle.answer.remote(_routing(request), request)
+            try:
+                return self._counted(await asked)
+            except asyncio.CancelledError:
+                asked.cancel()
+                raise
         except RowError as error:
             return error
 
@@ -107,6 +112,10 @@ class Model:
             if not (url.startswith("data:") or (url.startswith(images.WEB) and url.startswith(origins))):
                 raise RowError("An image must be a data URL, or come from an origin that the operator has listed.")
             holder[name] = await asyncio.to_thread(images.read, url, follow_redirects=False)
+
+
+def _places(request: Request) -> int:
+    return len(request.inputs) if request.inputs else request.sampling.get("n", 1)
 
 
 def _routing(request: Request) -> SimpleNamespace:

@@ -1,6 +1,6 @@
 """What `raybatch serve` takes."""
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from raybatch.job import ModelFields
 
@@ -22,3 +22,10 @@ class ServeOptions(ModelFields):
     max_queue: int = Field(2048, ge=1, description="The most live prompts that run or wait.")
     max_batches: int = Field(100, ge=1, description="The most batches that have not ended.")
     verbose: bool = Field(False, description="Show the logs of Ray and the engine.")
+
+    @field_validator("data_dir")
+    @classmethod
+    def _on_a_disk(cls, value: str) -> str:
+        if "://" in value:
+            raise ValueError("it must be a folder on a disk or a volume, since it holds a database")
+        return value

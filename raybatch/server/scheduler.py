@@ -82,11 +82,13 @@ class Scheduler:
         key, run = batch["id"], self._store.path_of_run(batch["id"])
         if batch["model_version"] not in (None, self._model_version):
             return self._fail(
-                key, "The server has restarted with another model, and results never mix.", "model_changed"
+                key, "The server has restarted with another model or settings, and results never mix.", "model_changed"
             )
         try:
             source = await asyncio.to_thread(self._source, batch)
         except ApiError as error:
+            if error.status >= 500:  # an outage of the store, which the batch waits out until it expires
+                raise
             return self._fail(key, str(error), "invalid_input")
         self._store.update(key, model_version=self._model_version)
         before = await asyncio.to_thread(_counts, str(run))

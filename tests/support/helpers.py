@@ -151,11 +151,6 @@ def altered_model(name, folder, **changes):
     return str(folder)
 
 
-def quick_vision_model(folder):
-    """It reads an image as one tile, and not as seventeen."""
-    return altered_model(VISION_MODEL, folder, preprocessor_config={"do_image_splitting": False})
-
-
 def picture(colour, size=(64, 64), kind="PNG"):
     buffer = io.BytesIO()
     Image.new("RGB", size, colour).save(buffer, kind)

@@ -16,7 +16,7 @@ from raybatch.engines.embedded.batch import Batch
 from raybatch.engines.embedded.loading import Loader
 from raybatch.engines.embedded.sequence import Sequence
 from raybatch.engines.prompts import DEFAULT_CONTEXT, Prompts, refuse_endless
-from raybatch.errors import RowError, describe
+from raybatch.errors import RowError, blaming_the_row
 from raybatch.records import Request, Result, Row
 
 _MAX_PADDED_PROMPT_TOKENS = 16_384  # that are read in one step, which bounds its memory
@@ -66,12 +66,10 @@ class Generator:
         text, _ = self._prompts.render(request)
         refuse_endless(text, self._prompts.context)
         pictures = [await asyncio.to_thread(images.load, slot["url"]) for slot in slots]
-        try:
+        with blaming_the_row("The model's processor rejected the images"):
             made = self._prompts.processor(
                 text=[text], images=[pictures], add_special_tokens=False, return_tensors="pt"
             )
-        except Exception as error:
-            raise RowError(f"The model's processor rejected the images: {describe(error)}") from None
         inputs = dict(made.to(self._model.dtype))
         del inputs["attention_mask"]
         return self._prompts.fitting(inputs.pop("input_ids")[0].tolist()), inputs

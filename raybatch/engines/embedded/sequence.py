@@ -7,7 +7,7 @@ import torch
 
 from raybatch.engines.batcher import Ticket
 from raybatch.engines.prompts import Prompts
-from raybatch.errors import RowError
+from raybatch.errors import RowError, describe
 from raybatch.records import Answer, Row
 
 _GREEDY_BELOW = 1e-5
@@ -38,12 +38,16 @@ class Sequence(Ticket):
 
     def step(self, logits: torch.Tensor) -> int | None:
         """Pick the next token. None once the answer is complete."""
-        if self.outcome.cancelled():
+        try:
+            return None if self.outcome.cancelled() else self._step(logits)
+        except Exception as error:  # the model has done its part, so the cause is in this row's settings
+            self.settle(RowError(f"No token can follow under this row's settings: {describe(error)}"))
             return None
+
+    def _step(self, logits: torch.Tensor) -> int | None:
         allowed = self._adjusted(logits)
         if allowed.max() == -torch.inf or (self.matcher and self.matcher.is_error()):
-            self.settle(RowError("No token can follow under this row's constraint and sampling settings."))
-            return None
+            raise RowError("its constraint allows none.")
         token = self._pick(allowed)
         self.generated.append(token)
         if self.matcher:
