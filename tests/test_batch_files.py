@@ -44,7 +44,7 @@ def test_each_route_gives_openais_shape_also_as_other_platforms_write_it(run, se
         },
     ]
     server.answer = lambda body, answer=server.answer: "{}" if "response_format" in body else answer(body)
-    rows = run(write_jsonl(tmp_path / "in.jsonl", lines), max_tokens=9, batch_size=1, order="input")
+    rows = run(write_jsonl(tmp_path / "in.jsonl", lines), max_tokens=9)
     assert [row["custom_id"] for row in rows] == ["chat", 7, "r", "tools", "rt"]
     kinds = (ChatCompletion, Completion, Response, ChatCompletion, Response)
     chat, completion, response, called, responded = (
@@ -53,14 +53,15 @@ def test_each_route_gives_openais_shape_also_as_other_platforms_write_it(run, se
     assert [each.message.content for each in chat.choices] == ["echo: a"] * 2 and chat.usage.total_tokens == 5
     assert (completion.choices[0].text, response.output_text) == ("echo: b", "{}")
     assert called.choices[0].message.tool_calls[0].function.name == responded.output[0].name == "weather"
-    assert server.bodies[0] == {
+    assert {
         "model": "echo",
         "messages": lines[0]["body"]["messages"],
         "max_tokens": 9,
         "n": 2,
         "top_k": 3,
-    }
-    assert server.bodies[2]["messages"][0] == {"role": "system", "content": "Be brief."}
+    } in server.bodies
+    [constrained] = [body for body in server.bodies if "response_format" in body]
+    assert constrained["messages"][0] == {"role": "system", "content": "Be brief."}
 
 
 def test_a_line_that_cannot_be_honoured_gets_an_error_under_its_custom_id(run, server, tmp_path):
@@ -79,8 +80,7 @@ def test_a_line_that_cannot_be_honoured_gets_an_error_under_its_custom_id(run, s
     }
     source = write_jsonl(tmp_path / "in.jsonl", [*lines.values(), batch_line("good")])
     source.write_text(source.read_text() + '{"custom_id": "cut')
-    run(source, "out")
-    *bad, good, cut = sorted(read_rows(tmp_path / "out"), key=lambda row: "line 12" in str(row["error"]))
+    *bad, good, cut = run(source)
     for (cause, line), row in zip(lines.items(), bad, strict=True):
         assert row["custom_id"] == line["custom_id"] and cause in row["error"]["message"] and row["response"] is None
     assert body_of(good) and "line 12" in cut["error"]["message"] and len(server.bodies) == 1
@@ -88,7 +88,7 @@ def test_a_line_that_cannot_be_honoured_gets_an_error_under_its_custom_id(run, s
 
 def test_embedding_lines_pick_their_task_and_take_lists(run, server, tmp_path):
     body = {"input": ["a", "bcd"], "extra_body": {"input_type": "query"}}
-    [row] = run(write_jsonl(tmp_path / "in.jsonl", [{"custom_id": 1, "url": "v1/embeddings", "body": body}]))
+    [row] = run(write_jsonl(tmp_path / "in.jsonl", [{"custom_id": 1, "url": "v1/embeddings", "body": body}]), "out")
     assert [each.embedding for each in CreateEmbeddingResponse.model_validate(body_of(row)).data] == [[1, 1], [3, 1]]
     assert server.bodies[0]["input_type"] == "query"
 
@@ -113,6 +113,7 @@ def test_what_concerns_the_whole_file_is_refused(tmp_path, monkeypatch, fields, 
 @pytest.mark.vllm
 @pytest.mark.release
 def test_greedy_answers_and_token_counts_equal_those_of_vllm_run_batch(tmp_path):
+    """The command cannot find the version of the CPU build, so this runs its module."""
     lines = [
         batch_line(f"q{n}", text, model=CHAT_MODEL, temperature=0, max_tokens=MAX_TOKENS)
         for n, text in enumerate(QUESTIONS)
@@ -124,8 +125,7 @@ def test_greedy_answers_and_token_counts_equal_those_of_vllm_run_batch(tmp_path)
     words = [
         sys.executable,
         "-m",
-        "vllm.entrypoints.cli.main",
-        "run-batch",
+        "vllm.entrypoints.openai.run_batch",
         "-i",
         source,
         "-o",

@@ -65,8 +65,9 @@ def test_a_changed_job_is_refused_by_name_and_an_unchanged_one_goes_on(interrupt
     source.write_text(text)
     copy = shutil.move(source, tmp_path / "renamed.jsonl")
     server.bodies.clear()
+    left = set(range(20)) - by_id(read_rows(tmp_path / "out")).keys()
     assert sorted(by_id(interrupted(copy, concurrency=2, batch_size=5, part_rows=4))) == list(range(20))
-    assert sorted(server.texts) == sorted(f"row {index}" for index in range(8, 20))
+    assert sorted(server.texts) == sorted(f"row {index}" for index in left) and len(left) == 12
 
     server.bodies.clear()
     capsys.readouterr()
