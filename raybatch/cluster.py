@@ -2,9 +2,10 @@
 
 import logging
 import os
+import threading
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,6 +46,18 @@ def connected(verbose: bool) -> Iterator[None]:
             yield
     finally:
         ray.shutdown()
+
+
+def briefly(clean_up: Callable[[], object]) -> None:
+    """For work at the end, when the same signal may have taken Ray down and a call to it would wait a minute."""
+
+    def attempt() -> None:
+        with suppress(Exception):
+            clean_up()
+
+    thread = threading.Thread(target=attempt, daemon=True)
+    thread.start()
+    thread.join(10)
 
 
 def on_this_node() -> dict[str, Any]:

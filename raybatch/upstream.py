@@ -110,6 +110,8 @@ def head_has_autoscaler() -> bool:
 
 
 HEAD_NODE_RESOURCE = "node:__internal_head__"
+# Its public name, in ray.serve.llm, cannot be imported without vLLM.
+PREFIX_ROUTER = "ray.llm._internal.serve.routing_policies.prefix_aware.prefix_aware_router.PrefixCacheAffinityRouter"
 
 
 def codeflare() -> Any:

@@ -86,6 +86,7 @@ def test_a_line_that_cannot_be_honoured_gets_an_error_under_its_custom_id(run, s
     assert body_of(good) and "line 12" in cut["error"]["message"] and len(server.bodies) == 1
 
 
+@pytest.mark.slow
 def test_embedding_lines_pick_their_task_and_take_lists(run, server, tmp_path):
     body = {"input": ["a", "bcd"], "extra_body": {"input_type": "query"}}
     [row] = run(write_jsonl(tmp_path / "in.jsonl", [{"custom_id": 1, "url": "v1/embeddings", "body": body}]), "out")

@@ -67,12 +67,14 @@ def test_one_request_that_chokes_the_server_is_told_from_an_outage(server, troub
         ask(server.url, timeout=1, max_retries=0)
 
 
+@pytest.mark.slow
 def test_open_requests_are_bounded_by_replicas_times_batch_size(run, server, tmp_path):
     server.delay(0.1)
     assert len(run(numbered(tmp_path / "in.jsonl", 60), concurrency=2, batch_size=3)) == 60
     assert 3 <= server.most_open_requests <= 6
 
 
+@pytest.mark.slow
 def test_a_failure_of_the_job_marks_no_row_and_the_rerun_completes(run, server, tmp_path):
     server.fault = lambda body: (401, {}, "expired") if len(server.bodies) > 10 else None
     source = numbered(tmp_path / "in.jsonl", 30)

@@ -76,6 +76,7 @@ def test_the_result_is_told_from_an_input_column_of_the_same_name(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_two_runs_are_joined_by_id_with_their_records(run, server, tmp_path):
     source = write_jsonl(
         tmp_path / "in.jsonl", [{"id": 1, "text": "1", "gold": 1}, {"id": "b", "text": "x", "gold": "x"}]

@@ -50,8 +50,8 @@ def assert_a_real_model_answers():
     assert [row["completion_tokens"] for row in read_rows("real.jsonl")] == [2, 2]
 
 
-@pytest.mark.model
-def test_the_wheel_needs_no_torch_for_an_endpoint_and_names_the_command_that_adds_it(source, server):
+@pytest.mark.parametrize("adds_torch", [False, pytest.param(True, marks=pytest.mark.release)])
+def test_the_wheel_needs_no_torch_for_an_endpoint_and_names_the_command_that_adds_it(source, server, adds_torch):
     execute(UV, "build", "--quiet", "--wheel", "--out-dir", "dist", source)
     [wheel] = Path("dist").absolute().glob("*.whl")
     assert {"raybatch/py.typed", "raybatch/server/static/page.js"} <= set(zipfile.ZipFile(wheel).namelist())
@@ -65,8 +65,9 @@ def test_the_wheel_needs_no_torch_for_an_endpoint_and_names_the_command_that_add
     assert "raybatch[server] @ " in raybatch("serve", "--model=m", "--data-dir=d").stderr
     refused = raybatch("run", "in.jsonl", "-o", "real.jsonl", "--model", BASE_MODEL)
     assert refused.returncode == 2 and "raybatch[embedded] @ " in refused.stderr
-    execute(*shlex.split(refused.stderr.partition("Run: ")[2]), PATH=f"{UV.parent}:{ONLINE['PATH']}", **LOCKED)
-    assert_a_real_model_answers()
+    if adds_torch:
+        execute(*shlex.split(refused.stderr.partition("Run: ")[2]), PATH=f"{UV.parent}:{ONLINE['PATH']}", **LOCKED)
+        assert_a_real_model_answers()
 
 
 @pytest.mark.release

@@ -257,7 +257,7 @@ def test_a_server_of_two_replicas_is_started_on_the_cluster_and_stopped(client, 
     monkeypatch.setenv("RAYBATCH_API_KEY", "a-key")
     place = {"data_dir": tmp_path / "data", "host": "127.0.0.1", "port": port, "env": ["RAYBATCH_API_KEY"]}
     server = client.serve(model=EMBEDDING_MODEL, task="embed", concurrency=2, timeout=400, **place)
-    api = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="a-key")
+    api = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="a-key", timeout=60, max_retries=0)
     first, second = api.embeddings.create(model="all-MiniLM-L6-v2", input=["A cat.", "A kitten."]).data
     assert len(first.embedding) == 384 and 0.5 < numpy.dot(first.embedding, second.embedding) < 0.99
     with pytest.raises(openai.BadRequestError, match="task generate, and the server's is embed"):

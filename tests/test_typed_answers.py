@@ -49,6 +49,7 @@ def test_a_json_answer_arrives_typed_and_a_bad_one_keeps_its_text(run, server, t
         run(source, "out.parquet", json_schema=Item, temperature=0)
 
 
+@pytest.mark.slow
 def test_choices_tools_and_images_reach_a_server(run, server, tmp_path):
     call = {"id": "c", "type": "function", "function": {"name": "weather", "arguments": "{}"}}
     answers = {"a": "yes", "b": "maybe", "c": {"message": {"content": None, "tool_calls": [call]}}}
@@ -65,6 +66,7 @@ def test_choices_tools_and_images_reach_a_server(run, server, tmp_path):
     assert text_of(body)[0]["image_url"]["url"] == f"data:image/png;base64,{base64.b64encode(picture('red')).decode()}"
 
 
+@pytest.mark.slow
 def test_embeddings_from_a_server_are_fixed_size_float32_lists(run, server, tmp_path):
     source = write_jsonl(tmp_path / "in.jsonl", ({"text": text} for text in ("", "abc", "abc", "abcde")))
     rows = run(source, "out.parquet", task="embed", input_type="query")

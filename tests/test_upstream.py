@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import pkgutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -39,6 +40,12 @@ def test_an_execution_can_be_stopped_from_another_thread(tmp_path):
         worker = psutil.Process(int(wait_for(lambda: "".join(file.read_text() for file in tmp_path.iterdir()))))
         executor.stop()
         wait_for(lambda: waiting.done() and not is_alive(worker), 30)
+
+
+def test_the_prefix_router_takes_its_settings_and_reads_a_prompt():
+    router = pkgutil.resolve_name(upstream.PREFIX_ROUTER)
+    assert {"imbalanced_threshold", "do_eviction"} <= inspect.signature(router.initialize_state).parameters.keys()
+    assert "arg.prompt" in inspect.getsource(router)
 
 
 def test_the_parts_of_codeflare_that_are_used():

@@ -40,7 +40,7 @@ class Answers:
             raise Refused(f"The run at {self.url} is {self.status.state}, so its file is not written yet.")
         files = source.files_of(self.url)
         self._source = source.scan(files, [scoring.reference] if scoring.reference else [])
-        self.columns = self._source.schema.names
+        self.columns: list[str] = self._source.schema.names
         self._json_columns: list[str] = []
         if files[0].format == "parquet":
             with files[0].open() as file:
@@ -52,7 +52,7 @@ class Answers:
         if answer is None:
             raise Refused(f"{self.url} has no response or label column. Name the answers with --column.")
         self._answer, self._error = self.path(answer), self._result("error")
-        self._reason = self.path(reason) if (reason := self._result("finish_reason")) else None
+        self._reason: list[str] | None = self.path(reason) if (reason := self._result("finish_reason")) else None
         if self.is_batch_output and not scoring.column:
             choice = ["response", "body", "choices", "0"]
             self._answer, self._reason = [*choice, "message", "content"], [*choice, "finish_reason"]

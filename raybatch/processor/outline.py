@@ -1,6 +1,6 @@
 """One set of columns for all the rows of an output, whether they are good or failed."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass
 
 import pyarrow as pa

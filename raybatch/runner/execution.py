@@ -166,9 +166,7 @@ class Execution:
                 ray.kill(self._inbox)
             self._thread.join()  # Ray ends the whole process if a thread calls it after ray.shutdown
 
-        ending = threading.Thread(target=end, daemon=True)
-        ending.start()
-        ending.join(10)
+        cluster.briefly(end)
 
 
 def _configured(dataset: ray.data.Dataset) -> ray.data.Dataset:

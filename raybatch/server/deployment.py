@@ -5,24 +5,26 @@ import logging
 import re
 import sys
 from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 
+from raybatch import cluster
 from raybatch.credentials import Credentials
 from raybatch.engines.contract import EngineSpec, OnText
 from raybatch.errors import JobFailed, Refused, RowError, describe
 from raybatch.processor.replica import Launch, Replica
 from raybatch.records import Request, Result, Row
+from raybatch.upstream import PREFIX_ROUTER
 
 Outcome = Result | RowError | JobFailed  # errors travel as values, or Serve would log each with a traceback
 _ACTOR_OPTIONS = ("num_cpus", "num_gpus", "resources", "accelerator_type", "runtime_env")
 
 
 class ModelReplica:
-    """The first argument of a request is for Serve's router, which reads its `prompt`."""
+    """A positional argument is only for Serve's router, which reads its `prompt`."""
 
     def __init__(self, launch: Launch) -> None:
         self._replica = Replica(launch)
@@ -32,15 +34,15 @@ class ModelReplica:
         if self._replica.fatal:
             raise self._replica.fatal
 
-    async def answer(self, routing: Any, request: Request, on_text: OnText | None = None) -> Outcome:
+    async def answer(self, *routing: Any, request: Request, on_text: OnText | None = None) -> Outcome:
         try:
             return await self._replica.ask(request, on_text)
         except (RowError, JobFailed) as error:
             return error
 
-    async def stream(self, routing: Any, request: Request) -> AsyncIterator[tuple[int, str] | Outcome]:
+    async def stream(self, *routing: Any, request: Request) -> AsyncIterator[tuple[int, str] | Outcome]:
         pieces: asyncio.Queue[tuple[int, str] | None] = asyncio.Queue()
-        answering = asyncio.ensure_future(self.answer(routing, request, lambda *piece: pieces.put_nowait(piece)))
+        answering = asyncio.ensure_future(self.answer(request=request, on_text=lambda *piece: pieces.put_nowait(piece)))
         answering.add_done_callback(lambda _: pieces.put_nowait(None))
         try:
             while piece := await pieces.get():
@@ -49,7 +51,7 @@ class ModelReplica:
         finally:
             answering.cancel()  # the client has gone
 
-    async def gpus(self, routing: Any) -> list[Row]:
+    async def gpus(self) -> list[Row]:
         cuda = getattr(sys.modules.get("torch"), "cuda", None)
         if not (cuda and cuda.is_available()):
             return []
@@ -69,11 +71,10 @@ def deployed(engine: EngineSpec, name: str, most_requests: int, verbose: bool) -
         raise Refused("The server cannot honour pipeline parallelism or vLLM's Ray executor: a replica has one node.")
     routing = {}
     if engine.demand.replicas > 1:
-        router = "ray.serve.llm.request_router.PrefixCacheAffinityRouter"
         # By default it ignores load, and keeps every prompt for ever.
         tuning = {"imbalanced_threshold": 8, "do_eviction": True}
         routing["request_router_config"] = RequestRouterConfig(
-            request_router_class=router, request_router_kwargs=tuning
+            request_router_class=PREFIX_ROUTER, request_router_kwargs=tuning
         )
     logs = {"enable_access_log": False, "log_level": logging.INFO if verbose else logging.ERROR}
     deployment = serve.deployment(
@@ -102,5 +103,4 @@ def deployed(engine: EngineSpec, name: str, most_requests: int, verbose: bool) -
             raise JobFailed(causes[-1] if causes else f"The model did not start: {describe(error)}") from None
         yield handle
     finally:
-        with suppress(Exception):  # Ray itself may be gone
-            serve.delete(name)
+        cluster.briefly(lambda: serve.delete(name))

@@ -50,7 +50,7 @@ class Model:
     async def stream(self, request: Request) -> AsyncIterator[tuple[int, str] | Result]:
         with self._admitted(_places(request), is_batch=False):
             await self._fetch_images(request)
-            pieces = self._handle.options(stream=True).stream.remote(_routing(request), request)
+            pieces = self._handle.options(stream=True).stream.remote(*_routing(request), request=request)
             try:
                 async for piece in pieces:
                     yield piece if isinstance(piece, tuple) else self._counted(piece)
@@ -61,7 +61,7 @@ class Model:
         """Those of one replica, or None if no replica answers."""
         try:
             async with asyncio.timeout(10):
-                return list(await self._handle.gpus.remote(_routing(Request())))
+                return list(await self._handle.gpus.remote())
         except (TimeoutError, RayError, RayServeException):
             return None
 
@@ -87,7 +87,7 @@ class Model:
     async def _answer(self, request: Request) -> Result | RowError:
         try:
             await self._fetch_images(request)
-            asked = self._handle.answer.remote(_routing(request), request)
+            asked = self._handle.answer.remote(*_routing(request), request=request)
             try:
                 return self._counted(await asked)
             except asyncio.CancelledError:
@@ -118,5 +118,7 @@ def _places(request: Request) -> int:
     return len(request.inputs) if request.inputs else request.sampling.get("n", 1)
 
 
-def _routing(request: Request) -> SimpleNamespace:
-    return SimpleNamespace(prompt=prompt_text(request)[:_ROUTED_CHARACTERS])
+def _routing(request: Request) -> list[SimpleNamespace]:
+    """Without an argument the router goes by load. Given an empty prompt, it would never answer."""
+    text = prompt_text(request)[:_ROUTED_CHARACTERS]
+    return [SimpleNamespace(prompt=text)] if text else []
