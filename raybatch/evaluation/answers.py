@@ -52,10 +52,12 @@ class Answers:
         if answer is None:
             raise Refused(f"{self.url} has no response or label column. Name the answers with --column.")
         self._answer, self._error = self.path(answer), self._result("error")
-        self._reason: list[str] | None = self.path(reason) if (reason := self._result("finish_reason")) else None
+        reason = self._result("finish_reason")
+        self._reason: list[str] = [reason] if reason else []
         if self.is_batch_output and not scoring.column:
             choice = ["response", "body", "choices", "0"]
-            self._answer, self._reason = [*choice, "message", "content"], [*choice, "finish_reason"]
+            self._answer = [*choice, "message", "content"]
+            self._reason = [*choice, "finish_reason"]
 
     def _result(self, *names: str) -> str | None:
         """The column of the first of these that has one. A result takes a prefix where the input had its name."""
@@ -96,7 +98,7 @@ class Answers:
                     f"The metric raised {describe(problem)}, at row {item.position + 1} of {self.url}."
                 ) from None
             has_answers, has_failures = has_answers or answer is not None, has_failures or error is not None
-            yield Verdict(row, answer, error, at(row, self._reason or []) == "length", reference, is_correct)
+            yield Verdict(row, answer, error, at(row, self._reason) == "length", reference, is_correct)
         if not (has_answers or has_failures):
             raise Refused(f"No row of {self.url} has a value at '{'.'.join(self._answer)}'.")
 

@@ -80,7 +80,7 @@ class Outline:
             return self.inputs.field(name)
         own = name.removeprefix(columns.PREFIX)
         is_vector = own in ("embedding", "embeddings") and all(
-            hasattr(value, "__len__") and len(value) for value in values
+            isinstance(value, Sized) and len(value) for value in values
         )
         if self.names[own] == name and (is_vector or own in columns.TYPES or own in self.always):
             field = self._field(own, good if is_vector else [])
