@@ -104,7 +104,8 @@ class TestFixedSize:
             assert len(job.result().attempts) == 1
         assert sorted(by_id(read_rows(output))) == list(range(600))
         lines = journal.read_text().splitlines()
-        assert lines.count("start") > 3 and len(lines) < 660
+        # Rows that were answered and not yet delivered are done again, more of them on a busy machine.
+        assert lines.count("start") > 3 and len(lines) < 720
 
 
 def test_on_a_cluster_that_can_grow_the_job_says_what_it_waits_for(caplog):

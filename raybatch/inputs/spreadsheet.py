@@ -94,7 +94,8 @@ def _records(lines: Iterator[str]) -> Iterator[tuple[int, str]]:
 
 def _split(line: str) -> tuple[str, list[str]]:
     """The separator that gives a line the most cells, and those cells."""
-    splits = ((mark, next(csv.reader([line], delimiter=mark, skipinitialspace=True))) for mark in _SEPARATORS)
+    lines = list(io.StringIO(line, newline=""))
+    splits = ((mark, next(csv.reader(lines, delimiter=mark, skipinitialspace=True))) for mark in _SEPARATORS)
     separator, cells = max(splits, key=lambda split: len(split[1]))
     return separator, [cell.strip() for cell in cells]
 
