@@ -112,3 +112,9 @@ def test_the_processor_groups_and_merges_across_blocks(tmp_path, order):
     assert [rows[index]["response"].split("|")[0] for index in range(60)] == texts
     asked = journal.read_text().splitlines()[1:]
     assert (len(asked), visits(asked)) == (30, 6)
+
+
+def test_texts_to_embed_travel_with_those_of_similar_length():
+    items = [Item(n, {}, request=Request(inputs=["x" * length])) for n, length in enumerate((1, 90, 2, 80))]
+    packets = Arranger(smallest=2, largest=2).packets(((item, 1) for item in items), 4)
+    assert [[item.position for item in packet] for packet in packets] == [[1, 3], [2, 0]]

@@ -47,6 +47,8 @@ class Arranger:
             rows_left -= rows
             if self.ask_once:
                 window = _merged(window)
+            if self.by_prefix and next((item.request.inputs for item in window if item.request), None):
+                window.sort(key=_text_length, reverse=True)  # an encoder shares no prefix, and pays for padding
             order, shared = _grouped(window) if self.by_prefix else (range(len(window)), [0] * len(window))
             shared.append(min(shared[1:], default=0))  # to end with the window parts only what all rows share
             later = max(0, rows_left) * len(window) // rows
@@ -97,6 +99,12 @@ def _merged(window: list[Item]) -> list[Item]:
             item.request = None
             first.twins.append(item)
     return kept
+
+
+def _text_length(item: Item) -> int:
+    inputs = (item.request and item.request.inputs) or ()
+    texts = (each.get("text") if isinstance(each, dict) else each for each in inputs)
+    return sum(len(each) for each in texts if isinstance(each, str))
 
 
 def _grouped(window: list[Item]) -> tuple[list[int], list[int]]:
