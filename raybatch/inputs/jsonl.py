@@ -95,14 +95,16 @@ def parse(line: bytes) -> Row:
         raise RowError("it holds a number with too many digits") from None
     except RecursionError:
         raise RowError(f"it is nested deeper than the limit of {MAX_NESTING} levels") from None
-    is_plain = b"\\u" not in line and (len(line) < MAX_NESTING or line.count(b"[") + line.count(b"{") <= MAX_NESTING)
-    return row if is_plain and isinstance(row, dict) else checked(row)
+    may_be_deep = len(line) > MAX_NESTING and line.count(b"[") + line.count(b"{") > MAX_NESTING
+    return checked(row, b"\\u" in line, may_be_deep)
 
 
-def checked(row: Any) -> Row:
+def checked(row: Any, has_escapes: bool = True, may_be_deep: bool = True) -> Row:
+    """A row's text can rule out either check, which spares a walk over its values."""
     if not isinstance(row, dict):
         raise RowError(f"it holds a JSON {'array' if isinstance(row, list) else 'value'}, not an object")
-    if not all(map(is_unicode, row)):
+    if has_escapes and not all(map(is_unicode, row)):
         raise RowError("a column's name is not valid Unicode")
-    shape_of(row)  # raises past the limit of nesting
+    if may_be_deep:
+        shape_of(row)  # raises past the limit of nesting
     return row
