@@ -17,7 +17,7 @@ from raybatch.inputs.source import in_threads, rows_of
 from raybatch.job import load_job
 from raybatch.output.folder import Folder
 from raybatch.output.parts import PartLog
-from raybatch.processor.ordering import Arranger
+from raybatch.processor.ordering import MAX_PACKET_ROWS, Arranger
 from raybatch.processor.replica import Launch, Replica
 from raybatch.records import flatten, restore
 from raybatch.runner.intake import take_in
@@ -38,9 +38,6 @@ def main(folder: Path) -> None:
         found[name] = round(1e6 * (time.process_time() - begun) / ROWS, 1)
         return result
 
-    def sent(packets: list) -> list:
-        return [restore(pickle.loads(pickle.dumps(flatten(packet)))) for packet in packets]
-
     async def answer(packets: list) -> None:
         with mock.patch("ray.get_runtime_context"):
             replica = Replica(Launch(partial(StandIn, 256), Credentials()))
@@ -49,7 +46,7 @@ def main(folder: Path) -> None:
 
     def commit(packets: list) -> None:
         for packet in packets:
-            ledger.admit(packet, 0)
+            ledger.admit([pickle.loads(packet)], 0)
             ledger.commit(everything=False)
 
     intake = take_in(
@@ -57,7 +54,8 @@ def main(folder: Path) -> None:
     )
     output, recipe = Folder(intake.job.output), intake.recipe
     plan = timed("scan for types", lambda: make_plan(intake, output, lambda files, scans: in_threads(scans)))
-    layout = Layout(plan, recipe, output)
+    layout = Layout(plan, recipe)
+    layout.settle(output)
     ledger, finish = (
         Ledger(PartLog(output, "run", "parquet"), layout, ROWS, 10_000, False),
         recipe.finisher(layout.names),
@@ -65,11 +63,11 @@ def main(folder: Path) -> None:
     gc.disable()  # or the time would grow with all that this one process holds
     items = timed("parse", lambda: list(rows_of(plan.source)))
     items = timed("prepare", lambda: [(recipe.preparer(item), 60) for item in items])
-    packets = timed("merge and order", lambda: list(Arranger().packets(items, ROWS)))
-    packets = timed("pickle for the replica", lambda: sent(packets))
+    packets = timed("merge and order", lambda: list(Arranger(smallest=MAX_PACKET_ROWS).packets(items, ROWS)))
+    packets = timed("pickle", lambda: [restore(pickle.loads(pickle.dumps(flatten(packet)))) for packet in packets])
     timed("the stand-in and its queue", lambda: asyncio.run(answer(packets)))
     packets = timed("finish", lambda: [list(map(finish, packet)) for packet in packets])
-    packets = timed("pickle for the driver", lambda: sent(packets))
+    packets = timed("lay out", lambda: [pickle.dumps(layout.finished(packet)) for packet in packets])
     timed("admit and commit", lambda: commit(packets))
     print(json.dumps(found | {"in all": round(sum(found.values()), 1)}, indent=2))
 

@@ -1,6 +1,7 @@
 """The ways in which things fail: one row, a job before it starts, or a job under way."""
 
 import difflib
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -50,6 +51,12 @@ def describe(error: BaseException, limit: int = 500) -> str:
     if not isinstance(error, RowError | RaybatchError):
         text = f"{type(error).__name__}: {text}" if text else type(error).__name__
     return text[:limit].encode(errors="backslashreplace").decode()
+
+
+def failure_within(text: str) -> JobFailed | None:
+    """Ray wraps a worker's exception in its own, and keeps only the text of the cause."""
+    causes = re.findall(r"raybatch\.errors\.JobFailed: (.+)", text)
+    return JobFailed(causes[-1]) if causes else None
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -1,6 +1,6 @@
 """What travels between the stages. Ray sees these only as pickled bytes, so Arrow never reshapes them."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from operator import attrgetter
 from typing import Any, Literal
@@ -8,6 +8,11 @@ from typing import Any, Literal
 Row = dict[str, Any]
 Task = Literal["generate", "embed", "classify"]
 JSON_TEXT = {b"raybatch": b"json"}  # marks an Arrow field whose text is JSON
+
+
+def without_nulls(values: Row) -> Row:
+    """None stands for "not given": in arguments, and in a Parquet struct, which has the keys of all rows."""
+    return {name: value for name, value in values.items() if value is not None}
 
 
 @dataclass(slots=True)
@@ -51,29 +56,40 @@ class Item:
     row: Row
     line: bytes | None = None  # a JSONL row's own text, which JSONL output repeats
     hook_keys: Row | None = None  # what preprocess returned, for postprocess to see
-    result: Result | None = None
     error: str | None = None
+    twins: "Sequence[Item]" = ()  # rows with the same request, which get this one's result
+    request: Request | None = None
+    # The engine and the finisher set the rest.
+    result: Result | None = None
     output: Row | None = None  # the result columns, or what postprocess returned
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cached_tokens: int = 0
     cut_off: bool = False
     is_twin: bool = False
-    twins: "list[Item]" = field(default_factory=list)  # rows with the same request, which get this one's result
-    request: Request | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Item, _OF_AN_ITEM(self)  # several times as fast as the default
 
 
-_BEFORE_THE_REQUEST = attrgetter(*(each.name for each in fields(Item)[:-1]))
-_OF_A_REQUEST = attrgetter(*(each.name for each in fields(Request)))
+_OF_AN_ITEM = attrgetter(*(each.name for each in fields(Item)))
+_OF_A_PREPARED_ITEM = list(map(attrgetter, ("position", "row", "line", "hook_keys", "error", "twins")))
+_OF_A_REQUEST = [attrgetter(each.name) for each in fields(Request)]
 
 
-def flatten(items: Iterable[Item]) -> list[Any]:
-    """As tuples, which pickle several times as fast as instances."""
-    return [(_BEFORE_THE_REQUEST(item), item.request and _OF_A_REQUEST(item.request)) for item in items]
+def flatten(items: Sequence[Item]) -> tuple[Any, ...]:
+    """Items that wait for an engine, as a list for each field, which pickles faster still."""
+    requests = [item.request or Request() for item in items]
+    return (
+        [list(map(value_of, items)) for value_of in _OF_A_PREPARED_ITEM],
+        [list(map(value_of, requests)) for value_of in _OF_A_REQUEST],
+        [index for index, item in enumerate(items) if item.request is None],
+    )
 
 
-def restore(flat: list[Any]) -> list[Item]:
-    items = [Item(*values) for values, _ in flat]
-    for item, (_, request) in zip(items, flat, strict=True):
-        item.request = request and Request(*request)
+def restore(flat: tuple[Any, ...]) -> list[Item]:
+    of_items, of_requests, without_a_request = flat
+    items = list(map(Item, *of_items, map(Request, *of_requests)))
+    for index in without_a_request:
+        items[index].request = None
     return items

@@ -62,6 +62,11 @@ class Executor:
             self._running.shutdown(force=True)
 
 
+def let_tasks_run_ahead(context: Any, blocks: int) -> None:
+    """Ray Data stops a task that has two blocks waiting, and collects them only ten times a second."""
+    context._max_num_blocks_in_streaming_gen_buffer = blocks
+
+
 @contextmanager
 def _without_native_messages() -> Iterator[None]:
     """Ray's core prints a needless error about each actor pool that Ray Data starts."""

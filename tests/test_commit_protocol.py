@@ -69,7 +69,7 @@ class Session:
         if not plan.is_stored:
             store_plan(plan, self.folder)
         self.parts = PartLog(self.folder, plan.record["id"], plan.record["format"]).load()
-        layout = Layout(plan, intake.recipe, self.folder)
+        self.layout = layout = Layout(plan, intake.recipe)
         self.ledger = Ledger(self.parts, layout, plan.source.rows, self.job.part_rows, self.job.retry_failed)
         if self.ledger.rows_done < ROWS:
             self.folder.mark_unfinished()
@@ -78,7 +78,7 @@ class Session:
         for position in positions:
             item = Item(position, {"id": 0 if anonymous else position, "text": "t"})
             item.error, item.output = ("no", None) if position in failing else (None, {"response": tag, "error": None})
-            self.ledger.admit([item, item], 1)
+            self.ledger.admit([self.layout.finished([item, item])], 1)
         self.ledger.commit()
 
     def complete(self, rng, tag, failing=()):

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from raybatch import Refused
 from raybatch.column_types import is_json, table
+from raybatch.errors import RowError
 from raybatch.inputs import jsonl, source
 from raybatch.job import load_job
 from tests.support.helpers import write_jsonl
@@ -219,6 +220,24 @@ def test_any_json_rows_pass_through_parquet_unchanged(tmp_path_factory, rows):
         for field in scanned.schema:
             value = stored[field.name]
             assert (json.loads(value) if is_json(field) and value is not None else value) == row.get(field.name)
+
+
+spellings = st.sampled_from(
+    [*'-+.eE0159"\\,[] \t\x7f\x01é', "NaN", "Infinity", "null", "true", "9" * 20, "400", "\\ud83d", "\\ude00", "\\u00e9"]
+)
+
+
+@settings(max_examples=1000)
+@given(st.lists(spellings, max_size=6).map("".join) | st.floats().map("{:.25e}".format), st.booleans())
+def test_a_line_means_what_it_means_to_pythons_parser(value, is_quoted):
+    line = f'{{"a": 0, "a": "{value}"}}' if is_quoted else f'{{"a": 0, "a": {value}}}'
+    try:
+        expected = json.loads(line)
+    except ValueError:
+        with pytest.raises(RowError, match="not valid JSON"):
+            jsonl.parse(line.encode())
+    else:
+        assert repr(jsonl.parse(line.encode())) == repr(expected)
 
 
 noise = st.lists(

@@ -11,6 +11,7 @@ import pytest
 import ray
 from ray._private.node import Node
 from ray._private.worker import listen_error_messages
+from ray.data._internal.execution.operators.task_pool_map_operator import TaskPoolMapOperator
 from ray.data.llm import vLLMEngineProcessorConfig
 from ray.job_submission import JobSubmissionClient
 
@@ -40,6 +41,14 @@ def test_an_execution_can_be_stopped_from_another_thread(tmp_path):
         worker = psutil.Process(int(wait_for(lambda: "".join(file.read_text() for file in tmp_path.iterdir()))))
         executor.stop()
         wait_for(lambda: waiting.done() and not is_alive(worker), 30)
+
+
+def test_a_task_may_have_more_than_two_blocks_waiting():
+    context = ray.data.DataContext()
+    before = dict(vars(context))
+    upstream.let_tasks_run_ahead(context, 7)
+    [changed] = [name for name, value in before.items() if getattr(context, name) is not value]
+    assert f"2 * self.data_context.{changed}" in inspect.getsource(TaskPoolMapOperator)
 
 
 def test_the_prefix_router_takes_its_settings_and_reads_a_prompt():

@@ -9,7 +9,7 @@ import jsonschema
 import referencing
 
 from raybatch.errors import RowError, blaming_the_row, describe
-from raybatch.records import Row
+from raybatch.records import Row, without_nulls
 
 MAX_SCHEMA_CHARACTERS = 100_000
 _KINDS = ("json", "json_object", "choice", "regex", "grammar")
@@ -29,7 +29,7 @@ def from_response_format(given: Any) -> Row | None:
 
 
 def normalise(given: Any) -> Row:
-    asked = {kind: value for kind, value in given.items() if value is not None} if isinstance(given, dict) else {}
+    asked = without_nulls(given) if isinstance(given, dict) else {}
     if len(asked) != 1 or not asked.keys() <= set(_KINDS):
         raise RowError(f"structured_outputs must hold exactly one of {', '.join(_KINDS)}.")
     [(kind, value)] = asked.items()

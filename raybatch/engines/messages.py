@@ -5,7 +5,7 @@ from typing import Any
 
 from raybatch.engines import images
 from raybatch.errors import RowError
-from raybatch.records import Row
+from raybatch.records import Row, without_nulls
 
 
 def text(value: Any) -> str:
@@ -58,8 +58,3 @@ def image_slots(messages: list[Row] | None) -> Iterator[Row]:
     for message in messages or ():
         if isinstance(content := message.get("content"), list):
             yield from (part["image_url"] for part in content if is_image(part))
-
-
-def without_nulls(value: Row) -> Row:
-    """A Parquet struct gives each row the keys of all the others."""
-    return {key: inner for key, inner in value.items() if inner is not None}

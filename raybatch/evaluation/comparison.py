@@ -18,7 +18,7 @@ from raybatch.evaluation.answers import Answers, Verdict, at
 from raybatch.evaluation.options import CompareOptions
 from raybatch.job import validated
 from raybatch.processor.template import spelled_as
-from raybatch.records import Row
+from raybatch.records import Row, without_nulls
 
 MAX_EXAMPLES = 200
 _SHOWN_CHARACTERS = 4000
@@ -91,7 +91,7 @@ class Comparison:
 
 def compare(a: Output, b: Output, **fields: Any) -> Comparison:
     """Join two outputs by id. `fields` are the flags of `raybatch compare`."""
-    options = validated(CompareOptions, {name: value for name, value in fields.items() if value is not None})
+    options = validated(CompareOptions, without_nulls(fields))
     if options.html and options.html.suffix.lower() not in (".html", ".htm"):
         raise Refused(f"The page's name must end in .html, and {options.html} does not.")
     sides = {"a": Answers(a, options), "b": Answers(b, options)}

@@ -4,7 +4,10 @@ import codecs
 import json
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from typing import IO, Any
+
+from pydantic_core import from_json
 
 from raybatch.column_types import MAX_NESTING, is_unicode, shape_of
 from raybatch.errors import RowError
@@ -36,7 +39,8 @@ def survey(file: InputFile, start: int = 0, stop: int | None = None) -> Survey:
                 piece.size += len(raw)
                 try:
                     for name, value in parse(line).items():
-                        found.add_shape(name, shape_of(value))
+                        if (shape := shape_of(value)) != found.shapes.get(name):
+                            found.add_shape(name, shape)
                 except RowError:
                     found.bad_rows += 1
             found.lines += 1
@@ -77,7 +81,7 @@ def is_one_array(file: InputFile) -> bool:
 
 
 def _lines(stream: IO[bytes]) -> Iterator[bytes]:
-    return iter(lambda: stream.readline(MAX_LINE_BYTES + 1), b"")
+    return iter(partial(stream.readline, MAX_LINE_BYTES + 1), b"")
 
 
 def _trim(raw: bytes) -> bytes:
@@ -86,7 +90,17 @@ def _trim(raw: bytes) -> bytes:
 
 def parse(line: bytes) -> Row:
     try:
-        row = json.loads(line.decode())
+        row = from_json(line, cache_strings="keys")
+    except ValueError:
+        return checked(_parse_doubtful(line))
+    may_be_deep = len(line) > MAX_NESTING and line.count(b"[") + line.count(b"{") > MAX_NESTING
+    return row if type(row) is dict and not may_be_deep else checked(row)
+
+
+def _parse_doubtful(line: bytes) -> Any:
+    """Python's parser is slower, but it tells the causes apart, and keeps a row that has half a surrogate pair."""
+    try:
+        return json.loads(line.decode())
     except UnicodeDecodeError:
         raise RowError("it is not UTF-8 text") from None
     except json.JSONDecodeError as error:
@@ -95,16 +109,12 @@ def parse(line: bytes) -> Row:
         raise RowError("it holds a number with too many digits") from None
     except RecursionError:
         raise RowError(f"it is nested deeper than the limit of {MAX_NESTING} levels") from None
-    may_be_deep = len(line) > MAX_NESTING and line.count(b"[") + line.count(b"{") > MAX_NESTING
-    return checked(row, b"\\u" in line, may_be_deep)
 
 
-def checked(row: Any, has_escapes: bool = True, may_be_deep: bool = True) -> Row:
-    """A row's text can rule out either check, which spares a walk over its values."""
+def checked(row: Any) -> Row:
     if not isinstance(row, dict):
         raise RowError(f"it holds a JSON {'array' if isinstance(row, list) else 'value'}, not an object")
-    if has_escapes and not all(map(is_unicode, row)):
+    if not all(map(is_unicode, row)):
         raise RowError("a column's name is not valid Unicode")
-    if may_be_deep:
-        shape_of(row)  # raises past the limit of nesting
+    shape_of(row)  # raises past the limit of nesting
     return row

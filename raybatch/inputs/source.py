@@ -56,7 +56,7 @@ def files_of(source: str) -> list[InputFile]:
     """A name does not tell JSON lines from one JSON array, so this looks into the files."""
     files = find_files(source)
     texts = [file for file in files if file.format == "jsonl"]
-    verdicts = in_threads(partial(_guarded, file, partial(jsonl.is_one_array, file)) for file in texts)
+    verdicts = in_threads(partial(_refusing(file)(jsonl.is_one_array), file) for file in texts)
     for file in itertools.compress(texts, verdicts):
         file.format = "array"
     return files
@@ -135,7 +135,8 @@ def rows_of(source: Source) -> Iterator[Item]:
 
 
 def digest_of(file: InputFile) -> str:
-    return str(_guarded(file, file.read_digest))
+    with _refusing(file):
+        return file.read_digest()
 
 
 def _range_starts(file: InputFile) -> range:
@@ -153,13 +154,8 @@ def _survey(file: InputFile, start: int, wanted: Collection[str]) -> Survey:
         "parquet": partial(parquet.survey, file),
         "csv": partial(spreadsheet.survey, file, wanted),
     }
-    found: Survey = _guarded(file, surveys[file.format])
-    return found
-
-
-def _guarded(file: InputFile, call: Callable[[], Any]) -> Any:
     with _refusing(file):
-        return call()
+        return surveys[file.format]()
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from typing import Any
 
 from raybatch.engines import images, messages, sampling, tool_calls
 from raybatch.errors import RowError
-from raybatch.records import Request, Row, Task
+from raybatch.records import Request, Row, Task, without_nulls
 
 CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses"
 TASKS: dict[str, Task] = {CHAT: "generate", COMPLETIONS: "generate", RESPONSES: "generate", EMBEDDINGS: "embed"}
@@ -40,7 +40,7 @@ def check_model(asked: Any, names: tuple[str, ...]) -> None:
 def parse(route: str, given: Any, names: tuple[str, ...], defaults: Request) -> Call:
     if not isinstance(given, dict) or not isinstance(given.get("extra_body") or {}, dict):
         raise RowError("The body, and its extra_body, must be JSON objects.")
-    body = messages.without_nulls(given | (given.get("extra_body") or {}))
+    body = without_nulls(given | (given.get("extra_body") or {}))
     echoed = {name: body[name] for name in _ECHOED.get(route, ()) if name in body}
     check_model(model := body.pop("model", names[0]), names)
     for name in ("extra_body", *_LABELS):

@@ -5,7 +5,7 @@ import hashlib
 import io
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -15,9 +15,9 @@ import pyarrow as pa
 from raybatch import storage
 from raybatch.errors import JobFailed, Refused
 from raybatch.output import formats, positions
+from raybatch.output.finished import Finished
 from raybatch.output.folder import Folder
 from raybatch.output.positions import Positions
-from raybatch.records import Item
 
 _ASSEMBLY_BYTES = 32 << 20
 
@@ -32,25 +32,13 @@ class Part:
     size: int = 0
 
 
-def tally(items: Sequence[Item]) -> dict[str, int]:
-    return {
-        "rows_done": len(items),
-        "rows_failed": sum(item.error is not None for item in items),
-        "rows_cut_off": sum(item.cut_off for item in items if item.error is None),
-        "rows_merged": sum(item.is_twin for item in items),
-        "prompt_tokens": sum(item.prompt_tokens for item in items),
-        "completion_tokens": sum(item.completion_tokens for item in items),
-        "cached_tokens": sum(item.cached_tokens for item in items),
-    }
-
-
 def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
 
 
 class PartLog:
     def __init__(self, folder: Folder, run_id: str, kind: str) -> None:
-        self._folder, self._group, self.kind = folder, f"parts/{run_id}", kind
+        self.folder, self._group, self.kind = folder, f"parts/{run_id}", kind
         self.parts: dict[int, Part] = {}
 
     def load(self) -> "PartLog":
@@ -61,21 +49,21 @@ class PartLog:
         return self
 
     def _load(self) -> None:
-        sizes = self._folder.part_sizes()
+        sizes = self.folder.part_sizes()
         if len(sizes) <= max(sizes, default=-1):  # a listing can miss a file that appears while it runs
-            sizes = self._folder.part_sizes()
+            sizes = self.folder.part_sizes()
         candidates = defaultdict(list)
-        for name in self._folder.record_names(self._group):
+        for name in self.folder.record_names(self._group):
             candidates[int(name.rpartition("/")[2].partition("-")[0])].append(name)
 
         def identify(number: int) -> Part:
             names = candidates[number]
             if len(names) > 1:  # a kill left the record of a part that was never published
                 names = [self._record_name(number, _digest(self._bytes(number)))]
-            record = self._folder.read(names[0]) if names else None
+            record = self.folder.read(names[0]) if names else None
             if record is None or record["size"] != sizes[number]:
                 raise Refused(
-                    f"{self._folder.part_path(number, self.kind)} is not as raybatch wrote it. "
+                    f"{self.folder.part_path(number, self.kind)} is not as raybatch wrote it. "
                     "Delete that file, and a rerun does its rows again."
                 )
             return Part(**record)
@@ -89,44 +77,42 @@ class PartLog:
             totals.update(part.counts)
         return totals
 
-    def append(self, items: Sequence[Item], rows: pa.Table) -> None:
+    def append(self, new: Finished) -> None:
         """Commit new rows, given in ascending order."""
-        failed = [item.position for item in items if item.error is not None]
         number = max(self.parts, default=-1) + 1
-        held = positions.encode([item.position for item in items])
-        part, data = self._announce(Part(number, held, positions.encode(failed), tally(items)), rows)
+        held, failed = positions.encode(new.positions), positions.encode(new.positions[new.is_failed])
+        part, data = self._announce(Part(number, held, failed, new.tally()), new.rows)
         try:
-            storage.create(self._folder.fs, self._folder.part_path(number, self.kind), data)
+            storage.create(self.folder.fs, self.folder.part_path(number, self.kind), data)
         except FileExistsError:
             raise JobFailed(
-                f"Another driver is writing to {self._folder.url}, so this one has stopped. No row was doubled."
+                f"Another driver is writing to {self.folder.url}, so this one has stopped. No row was doubled."
             ) from None
         self.parts[number] = part
 
-    def amend(self, items: Sequence[Item], rows: pa.Table) -> None:
+    def amend(self, redone: Finished) -> None:
         """Put new results, in ascending order, in the place of failed rows."""
-        redone = np.array([item.position for item in items])
         for old in [part for part in self.parts.values() if part.counts["rows_failed"]]:
             held, failed = positions.decode(old.positions), positions.decode(old.failed)
-            mine: list[int] = np.flatnonzero(np.isin(redone, failed)).tolist()
+            mine = redone[np.flatnonzero(np.isin(redone.positions, failed))]
             if not mine:
                 continue
             order = np.arange(len(held))
-            order[np.searchsorted(held, redone[mine])] = len(held) + np.array(mine)
-            merged = pa.concat_tables([self._rows(old.number).cast(rows.schema), rows]).take(order)
-            failed = np.setdiff1d(failed, [redone[index] for index in mine if items[index].error is None])
-            counts = {name: old.counts[name] + more for name, more in tally([items[index] for index in mine]).items()}
+            order[np.searchsorted(held, mine.positions)] = len(held) + np.arange(len(mine))
+            merged = pa.concat_tables([self._rows(old.number).cast(mine.rows.schema), mine.rows]).take(order)
+            failed = np.setdiff1d(failed, mine.positions[~mine.is_failed])
+            counts = {name: old.counts[name] + more for name, more in mine.tally().items()}
             counts |= {"rows_done": len(held), "rows_failed": len(failed)}
             part, data = self._announce(Part(old.number, old.positions, positions.encode(failed), counts), merged)
             if part.digest != old.digest:
-                storage.replace(self._folder.fs, self._folder.part_path(part.number, self.kind), data)
-                self._folder.remove(self._record_name(old.number, old.digest))
+                storage.replace(self.folder.fs, self.folder.part_path(part.number, self.kind), data)
+                self.folder.remove(self._record_name(old.number, old.digest))
                 self.parts[part.number] = part
 
     def assemble(self) -> None:
         """Write the single output file, in input order."""
-        assert self._folder.file
-        with storage.replacing(self._folder.fs, self._folder.file, staging=self._folder.root) as file:
+        assert self.folder.file
+        with storage.replacing(self.folder.fs, self.folder.file, staging=self.folder.root) as file:
             formats.write(self.kind, self._in_order(), file)
 
     def _in_order(self) -> Iterator[pa.Table]:
@@ -155,10 +141,10 @@ class PartLog:
             part = dataclasses.replace(part, digest=_digest(data), size=len(data))
             name = self._record_name(part.number, part.digest)
             try:
-                self._folder.create(name, vars(part))
+                self.folder.create(name, vars(part))
             except FileExistsError:
                 # Equal rows at other positions give equal bytes, and one name must not mean both.
-                if (self._folder.read(name) or {}).get("positions") != part.positions:
+                if (self.folder.read(name) or {}).get("positions") != part.positions:
                     continue
             break
         return part, data
@@ -167,7 +153,7 @@ class PartLog:
         return f"{self._group}/{number:06d}-{digest}.json"
 
     def _bytes(self, number: int) -> bytes:
-        return bytes(self._folder.fs.cat_file(self._folder.part_path(number, self.kind)))
+        return bytes(self.folder.fs.cat_file(self.folder.part_path(number, self.kind)))
 
     def _rows(self, number: int) -> pa.Table:
         return formats.read(self.kind, self._bytes(number))

@@ -14,7 +14,7 @@ from raybatch.job import Work, validated
 from raybatch.processor.dataset import process
 from raybatch.processor.hooks import Hook
 from raybatch.processor.recipe import make_recipe, with_preparer
-from raybatch.records import Row
+from raybatch.records import Row, without_nulls
 
 if TYPE_CHECKING:
     from ray.data.llm import vLLMEngineProcessorConfig
@@ -35,7 +35,7 @@ def build_processor(**fields: Any) -> Callable[[Dataset], Dataset]:
 
     `fields` are those of `run`, apart from the ones about files, resuming and the job's seed.
     """
-    recipe = make_recipe(validated(Work, {name: value for name, value in fields.items() if value is not None}))
+    recipe = make_recipe(validated(Work, without_nulls(fields)))
     settings = recipe.settings(recipe.resolve_model())
     if not ray.is_initialized():
         ray.init()

@@ -47,13 +47,19 @@ class Names(dict[str, str]):
 
     def __init__(self, input_columns: Collection[str] = ()) -> None:
         self._taken = {name.casefold() for name in input_columns}
+        self._unchanged: set[str] = set()
 
     def __missing__(self, name: str) -> str:
         column = name
         while column.casefold() in self._taken:
             column = PREFIX + column
         self[name] = column
+        if column == name:
+            self._unchanged.add(name)
         return column
+
+    def applied_to(self, values: Row) -> Row:
+        return values if self._unchanged.issuperset(values) else {self[name]: value for name, value in values.items()}
 
     def announce(self, used: Iterable[str]) -> None:
         for name in used:

@@ -18,7 +18,8 @@ from raybatch.records import Item, Result, Row, Task
 def count_tokens(item: Item, result: Result) -> None:
     item.prompt_tokens, item.completion_tokens = result.prompt_tokens or 0, result.completion_tokens or 0
     item.cached_tokens = item.prompt_tokens if item.is_twin else result.cached_tokens
-    item.cut_off = "length" in [answer.finish_reason for answer in result.answers]
+    for answer in result.answers:
+        item.cut_off |= answer.finish_reason == "length"
 
 
 @dataclass(frozen=True)
@@ -45,11 +46,11 @@ class Finisher:
         if self.postprocess or self.with_ray_columns:
             values |= _as_ray_names_them(self.task, values, result)
         if not self.postprocess:
-            return {self.names[name]: value for name, value in values.items()}
+            return self.names.applied_to(values)
         if item.error:
             raise RowError(f"{item.error} Its text: {values['response']}")
         unset = dict.fromkeys(("embeddings", *(columns.DETAILS if result.answers else ())))
-        seen = {self.names[name]: value for name, value in (unset | plain(values)).items()}
+        seen = self.names.applied_to(unset | plain(values))
         output = call_hook("postprocess", self.postprocess, copy.deepcopy(item.row) | (item.hook_keys or {}) | seen)
         if error := output.pop(self.names["error"], None):
             raise RowError(str(error))

@@ -1,7 +1,7 @@
 """Within a window of rows: identical requests are asked once, and those that share a prefix travel together."""
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ from raybatch.job import WINDOW_ROWS
 from raybatch.records import Item, Request
 
 WINDOW_BYTES = 64 << 20
-MAX_PACKET_ROWS = 1024
+MAX_PACKET_ROWS = 4096
 PACKETS_PER_REPLICA = 16
 SORT_KEY, SORTED_ITEM = "__raybatch_key", "__raybatch_item"
 _MAX_PACKET_BYTES = 4 << 20
@@ -45,11 +45,7 @@ class Arranger:
         for window, size in self._windows(items):
             rows = len(window)
             rows_left -= rows
-            if self.ask_once:
-                window = _merged(window)
-            if self.by_prefix and next((item.request.inputs for item in window if item.request), None):
-                window.sort(key=_text_length, reverse=True)  # an encoder shares no prefix, and pays for padding
-            order, shared = _grouped(window) if self.by_prefix else (range(len(window)), [0] * len(window))
+            window, shared = self._arranged(window)
             shared.append(min(shared[1:], default=0))  # to end with the window parts only what all rows share
             later = max(0, rows_left) * len(window) // rows
             smallest = min(self.smallest, -(-(len(window) + later) // self.replicas))
@@ -62,8 +58,21 @@ class Arranger:
                 most = min(limit, max(aim * 3 // 2, min(share, MAX_PACKET_ROWS)))
                 ends = itertools.chain(range(start + aim, start + most + 1), range(start + aim, start + aim // 2, -1))
                 end = _loosest(ends, shared)
-                yield [window[index] for index in order[start:end]]
+                yield window[start:end]
                 start = end
+
+    def _arranged(self, window: list[Item]) -> tuple[list[Item], list[int]]:
+        """The rows to ask, in order, and how many characters each shares with the one before it."""
+        texts = [prompt_text(item.request) for item in window] if self.by_prefix or self.ask_once else []
+        if self.ask_once and len(set(texts)) < len(texts):
+            window, texts = _merged(window, texts)
+        if not self.by_prefix:
+            return window, [0] * len(window)
+        if next((item.request.inputs for item in window if item.request), None):
+            # An encoder shares no prefix, and pays for padding.
+            return sorted(window, key=_text_length, reverse=True), [0] * len(window)
+        order, shared = _grouped(texts)
+        return [window[index] for index in order], shared
 
     def _windows(self, items: Iterable[tuple[Item, int]]) -> Iterator[tuple[list[Item], int]]:
         limit = self.window_rows if self.by_prefix or self.ask_once else MAX_PACKET_ROWS
@@ -80,25 +89,26 @@ class Arranger:
             yield window, size
 
 
-def _merged(window: list[Item]) -> list[Item]:
-    """The first row of each determined request, with the others as its twins."""
-    firsts: dict[str, Item] = {}
-    kept = []
-    for item in window:
-        first = item
-        if request := item.request:
-            is_greedy = request.sampling.get("temperature") == 0 or request.inputs is not None
-            if is_greedy or request.sampling.get("seed", -1) != -1:  # to vLLM, -1 is no seed
-                settings = sorted(each for each in request.sampling.items() if not (is_greedy and each[0] == "seed"))
-                first = firsts.setdefault(
-                    repr((request.messages, request.prompt, settings, request.template_kwargs, request.inputs)), item
-                )
-        if first is item:
-            kept.append(item)
-        else:
-            item.request = None
-            first.twins.append(item)
-    return kept
+def _merged(window: list[Item], texts: list[str]) -> tuple[list[Item], list[str]]:
+    """The first row of each determined request, with the others as its twins, and the texts of those first rows."""
+    counts = Counter(texts)
+    alike: dict[str | int, list[int]] = defaultdict(list)
+    for index, (item, text) in enumerate(zip(window, texts, strict=True)):
+        alike[(counts[text] > 1 and item.request and _identity(item.request)) or index].append(index)
+    for first, *others in (each for each in alike.values() if len(each) > 1):
+        window[first].twins = [window[index] for index in others]
+        for twin in window[first].twins:
+            twin.request = None
+    return [window[each[0]] for each in alike.values()], [texts[each[0]] for each in alike.values()]
+
+
+def _identity(request: Request) -> str | None:
+    """The same for requests that must get the same answer, and None where chance decides it."""
+    is_greedy = request.sampling.get("temperature") == 0 or request.inputs is not None
+    if not is_greedy and request.sampling.get("seed", -1) == -1:  # to vLLM, -1 is no seed
+        return None
+    settings = sorted(each for each in request.sampling.items() if not (is_greedy and each[0] == "seed"))
+    return repr((request.messages, request.prompt, settings, request.template_kwargs, request.inputs))
 
 
 def _text_length(item: Item) -> int:
@@ -107,23 +117,22 @@ def _text_length(item: Item) -> int:
     return sum(len(each) for each in texts if isinstance(each, str))
 
 
-def _grouped(window: list[Item]) -> tuple[list[int], list[int]]:
+def _grouped(texts: list[str]) -> tuple[list[int], list[int]]:
     """A walk over the tree of prefixes, and how many characters each row shares with the one before it.
 
     Branches come in the order of their first rows, so rows that share nothing keep the input's order.
     """
-    texts = [prompt_text(item.request) for item in window]
     order, shared = [], []
     pending = [(list(range(len(texts))), 0, 0)]
     while pending:
         members, depth, with_previous = pending.pop()
-        if len(members) == 1:
-            order.append(members[0])
-            shared.append(with_previous)
+        steps = [texts[index][depth : depth + _STEP] for index in members]
+        if len(set(steps)) == len(steps):
+            order += members
+            shared += [with_previous, *[depth] * (len(members) - 1)]
             continue
         branches: dict[str | int, list[int]] = defaultdict(list)
-        for index in members:
-            step = texts[index][depth : depth + _STEP]
+        for index, step in zip(members, steps, strict=True):
             branches[step if len(step) == _STEP else index].append(index)
         first, *others = branches.values()
         pending += [(branch, depth + _STEP, depth) for branch in reversed(others)]

@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from raybatch.column_types import plain
@@ -13,13 +14,15 @@ from raybatch.engines import images, messages, sampling, tool_calls
 from raybatch.errors import Refused, RowError, describe, suggest
 from raybatch.processor.hooks import Hook
 from raybatch.processor.template import Template, spelled_as
-from raybatch.records import Item, Request, Row, Task
+from raybatch.records import Item, Request, Row, Task, without_nulls
 
-_DEFAULT_COLUMNS = {
+_PROMPT_COLUMNS = {
     "generate": ("messages", "prompt", "text"),
     "embed": ("prompt", "text"),
-    "classify": ("prompt", "text", "image"),
+    "classify": ("prompt", "text"),
 }
+_DEFAULT_COLUMNS = _PROMPT_COLUMNS | {"classify": ("prompt", "text", "image")}
+_SETTING_COLUMNS = frozenset({"sampling_params", "chat_template_kwargs", "tools"})
 
 
 def row_seed(job_seed: int, position: int) -> int:
@@ -102,7 +105,7 @@ class Preparer:
 
     def _seeded(self, request: Request, position: int) -> Request:
         if self.seed is not None:
-            request.sampling.setdefault("seed", row_seed(self.seed, position))
+            request.sampling = {"seed": row_seed(self.seed, position)} | request.sampling
         return request
 
     def _asked(self, row: Row, returned: Row) -> tuple[str, Any]:
@@ -113,7 +116,7 @@ class Preparer:
             return "messages", returned["messages"]
         if "prompt" in returned:
             return "raw", returned["prompt"]
-        usual = [name for name in _DEFAULT_COLUMNS[self.task] if name != "image"]
+        usual = _PROMPT_COLUMNS[self.task]
         for name in usual:
             if row.get(name) is not None:
                 return name, row[name]
@@ -167,15 +170,22 @@ class Preparer:
             request.messages.insert(0, {"role": "system", "content": self.system})
         return request
 
+    @cached_property
+    def _usual_sampling(self) -> Row:
+        """One object for all the rows that set nothing, which is therefore never changed."""
+        return {"max_tokens": sampling.DEFAULT_MAX_TOKENS} | self.sampling
+
     def _settings(self, row: Row, returned: Row) -> Request:
-        params, switches = {"max_tokens": sampling.DEFAULT_MAX_TOKENS} | self.sampling, self.template_kwargs
+        params, switches = self._usual_sampling, self.template_kwargs
+        if row.keys().isdisjoint(_SETTING_COLUMNS):
+            return Request(None, None, params, switches)
         if given := row.get("chat_template_kwargs"):
             switches = switches | _mapping(given)
         if own := _decoded(row.get("sampling_params")):
             if isinstance(own, dict) and "chat_template_kwargs" in own:
                 own = dict(own)
                 switches = switches | _mapping(own.pop("chat_template_kwargs"))
-            params |= sampling.normalise(own)
+            params = params | sampling.normalise(own)
         # A column of that name may well list hammers and saws.
         if (tools := _decoded(row.get("tools"))) and ("tools" in returned or _defines_functions(tools)):
             switches = switches | {"tools": tools}
@@ -202,4 +212,4 @@ def _mapping(value: Any) -> Row:
     value = _decoded(value) or {}
     if not isinstance(value, dict):
         raise RowError(f"chat_template_kwargs must be a mapping, not {type(value).__name__}.")
-    return messages.without_nulls(value)
+    return without_nulls(value)

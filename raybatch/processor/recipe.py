@@ -23,7 +23,7 @@ from raybatch.processor.columns import Names, parsed_field
 from raybatch.processor.finish import Finisher
 from raybatch.processor.prepare import Preparer
 from raybatch.processor.template import Template
-from raybatch.records import Item
+from raybatch.records import Item, without_nulls
 
 _TO_GENERATE = ("system", "max_tokens", "temperature", "seed", "sampling_params", "chat_template_kwargs")
 _TASKS_OF_A_FIELD = {
@@ -139,7 +139,7 @@ def _defaults(work: Work) -> Any:
     named = {name: getattr(work, name) for name in ("max_tokens", "temperature", "input_type")}
     named |= {"structured_outputs": constraint, "truncate": work.truncate or None}
     general = sampling.for_the_job(sampling.normalise, work.sampling_params)
-    return general | {name: value for name, value in named.items() if value is not None}
+    return general | without_nulls(named)
 
 
 def _refuse_what_does_not_apply(work: Work) -> None:

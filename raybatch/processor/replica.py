@@ -17,7 +17,7 @@ from ray.data import ActorPoolStrategy, Dataset
 from raybatch.credentials import Credentials, scrub
 from raybatch.engines.contract import Engine, EngineSpec, OnText
 from raybatch.errors import JobFailed, RowError, describe
-from raybatch.records import Item, Request, Result
+from raybatch.records import Item, Request, Result, without_nulls
 
 log = logging.getLogger(__name__)
 
@@ -65,9 +65,10 @@ class Replica:
         return asyncio.Semaphore(self._engine.capacity if self._engine else 1)
 
     async def answer(self, items: Iterable[Item], done: Callable[[Item], None] = lambda item: None) -> None:
+        """`items` is read only when its turn has come."""
         async with self._restarting:
             self._engine = self._engine or await asyncio.to_thread(self._started)
-        waiting = deque(items)
+        waiting: deque[Item] = deque()
 
         async def work() -> None:
             while waiting:
@@ -76,11 +77,11 @@ class Replica:
         try:
             # One packet after the other, so that rows with one prefix reach the engine together.
             async with asyncio.TaskGroup() as group, self._feeding:
-                for _ in range(len(waiting)):
+                waiting += items
+                while waiting:
                     await self._slots.acquire()
                     group.create_task(work()).add_done_callback(self._free_slot)
-                    if not waiting:
-                        break
+                    await asyncio.sleep(0)  # so that the next worker starts only if this one has to wait
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
 
@@ -93,11 +94,11 @@ class Replica:
                 item.result = await self.ask(item.request)
             except RowError as error:
                 item.error = scrub(describe(error))
-        twins, item.twins = item.twins, []
+        twins, item.twins = item.twins, ()
+        done(item)
         for twin in twins:
             twin.request, twin.result, twin.error, twin.is_twin = item.request, item.result, item.error, True
-        for each in (item, *twins):
-            done(each)
+            done(twin)
 
     async def ask(self, request: Request, on_text: OnText | None = None) -> Result:
         """Raises RowError, or JobFailed once the engine has failed too often."""
@@ -151,7 +152,7 @@ def on_replicas(
     packets_each: int,
 ) -> Dataset:
     """Send each packet to one replica, which works on up to `packets_each` at a time."""
-    options = {name: value for name, value in engine.actor_options.items() if value is not None}
+    options = without_nulls(engine.actor_options)
     return packets.map_batches(
         replica,
         fn_constructor_args=(Launch(engine.start, Credentials()), *arguments),

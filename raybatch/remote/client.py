@@ -10,6 +10,7 @@ import yaml
 from raybatch.console import messages
 from raybatch.errors import Refused
 from raybatch.job import validated
+from raybatch.records import without_nulls
 from raybatch.remote import manifest
 from raybatch.remote.connection import Connection
 from raybatch.remote.dashboard import Dashboard
@@ -75,7 +76,7 @@ class Client:
         if not isinstance(self._backend, Dashboard):
             raise Refused("A server needs a running cluster. Give its dashboard's address in place of a namespace.")
         with messages(verbose=False):
-            parcel = pack(None, {name: value for name, value in fields.items() if value is not None}, is_server=True)
+            parcel = pack(None, without_nulls(fields), is_server=True)
             self._backend.submit(parcel)
             server = JobHandle(self._backend, parcel.submission.id)
             log.info("%s", server._wait_for_line(READY, timeout))
@@ -92,7 +93,7 @@ class Client:
             return str(yaml.safe_dump_all(manifest.build(parcel, cluster, str(self._place)), sort_keys=False))
 
     def _pack(self, source: Path | None, fields: dict[str, Any]) -> tuple[Parcel, ClusterSpec | None]:
-        fields = {name: value for name, value in fields.items() if value is not None}
+        fields = without_nulls(fields)
         shape = {name: fields.pop(name) for name in ClusterSpec.model_fields if name in fields}
         if shape and isinstance(self._backend, Dashboard):
             raise Refused(f"{min(shape)} describes a cluster for one job. Give --namespace in place of --address.")

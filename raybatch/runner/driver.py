@@ -13,7 +13,8 @@ from raybatch.engines.contract import EngineSpec
 from raybatch.errors import JobFailed
 from raybatch.output.attempts import Attempt
 from raybatch.output.folder import Folder
-from raybatch.runner.execution import DELIVERY_SECONDS, Execution, WorkersLost
+from raybatch.runner.delivery import DELIVERY_SECONDS
+from raybatch.runner.execution import Execution, WorkersLost
 from raybatch.runner.ledger import Ledger
 from raybatch.runner.signals import PauseRequest
 
@@ -36,6 +37,7 @@ class Driver:
     watch: Watcher | None = None
     _can_write: bool = True
     _first_replica_at: float | None = None
+    _last_commit_at: float = 0
 
     def run(self, start: Callable[[], Execution]) -> None:
         """Return once every row is committed."""
@@ -107,12 +109,13 @@ class Driver:
         with self.folder.errors_as():
             self.attempt.check_standing()
             self.ledger.commit(everything)
+            self._last_commit_at = time.monotonic()
             if everything:
                 self.attempt.update(**self.figures())
         self._can_write = True
 
     def figures(self) -> dict[str, Any]:
-        working = time.monotonic() - self._first_replica_at if self._first_replica_at else 0
+        working = max(0, self._last_commit_at - self._first_replica_at) if self._first_replica_at else 0
         return dict(self.ledger.this_attempt) | {
             "working_seconds": round(working, 2),
             "commonest_error": self.ledger.commonest_error,

@@ -6,6 +6,7 @@ from contextlib import suppress
 import pyarrow as pa
 
 from raybatch.column_types import schema_from_text, schema_to_text, table, to_json
+from raybatch.output.finished import Finished
 from raybatch.output.folder import Folder
 from raybatch.output.formats import lines_table
 from raybatch.processor.outline import Outline
@@ -15,41 +16,50 @@ from raybatch.runner.plan import Plan
 
 
 class Layout:
-    def __init__(self, plan: Plan, recipe: Recipe, folder: Folder) -> None:
-        self._folder, self._recipe = folder, recipe
+    """Each replica has a copy, and lays out its own rows if the schema was settled before it started."""
+
+    def __init__(self, plan: Plan, recipe: Recipe) -> None:
+        self._recipe = recipe
         self._inputs = plan.source.schema
-        self._is_jsonl = plan.record["format"] == "jsonl"
+        self.is_jsonl = plan.record["format"] == "jsonl"
         self._outline = Outline(recipe, self._inputs)
         self.names = self._outline.names
         self._no_results = {self.names[name]: None for name in self._outline.always}
         self._kept = [] if recipe.postprocess else list(self._inputs)  # the columns before the job's own
         self._schema: pa.Schema = None
 
-    def settle(self, items: Sequence[Item]) -> bool:
+    @property
+    def is_settled(self) -> bool:
+        return self._schema is not None or self._recipe.is_batch_file
+
+    def settle(self, folder: Folder, items: Sequence[Item] = ()) -> bool:
         """Fix and store the schema. False while it still waits for a good row to show the columns."""
-        if self._schema is None and not self._recipe.is_batch_file:
-            stored = self._folder.read("schema.json")
+        if not self.is_settled:
+            stored = folder.read("schema.json")
             if stored is None:
                 is_declared = self._recipe.postprocess and self._recipe.declared
                 if self._outline.is_open and not is_declared and all(item.output is None for item in items):
                     return False
                 proposed = pa.schema([*self._kept, *self._outline.schema(items)])
                 with suppress(FileExistsError):  # then that of the other driver holds
-                    self._folder.create("schema.json", {"arrow": schema_to_text(proposed)})
-                return self.settle(items)
+                    folder.create("schema.json", {"arrow": schema_to_text(proposed)})
+                return self.settle(folder)
             self._schema = schema_from_text(stored["arrow"])
         return True
 
-    def rows(self, items: Sequence[Item]) -> pa.Table:
+    def finished(self, items: Sequence[Item]) -> Finished:
         """An item whose output does not fit gets an error here."""
+        return Finished.of(items, self._rows(items) if self.is_settled else None)
+
+    def _rows(self, items: Sequence[Item]) -> pa.Table:
         if self._recipe.is_batch_file:
             return lines_table([to_json(item.output) for item in items])
         own = pa.schema(list(self._schema)[len(self._kept) :])
         if self._outline.is_open:
-            results = self._outline.rows(items, own, typed=not self._is_jsonl or self._recipe.declared is not None)
+            results = self._outline.rows(items, own, typed=not self.is_jsonl or self._recipe.declared is not None)
         else:
             results = [item.output or self._no_results | {self._outline.error: item.error} for item in items]
-        if not self._is_jsonl:
+        if not self.is_jsonl:
             columns = table([item.row for item in items], pa.schema(self._kept)).columns + table(results, own).columns
             return pa.table(columns, schema=self._schema)
         if self._recipe.postprocess:

@@ -5,12 +5,13 @@ import time
 from collections import Counter
 
 import numpy as np
+from numpy.typing import NDArray
 
 from raybatch.errors import JobFailed
 from raybatch.output import positions
-from raybatch.output.parts import PartLog, tally
+from raybatch.output.finished import Finished
+from raybatch.output.parts import PartLog
 from raybatch.output.positions import Bitmap
-from raybatch.records import Item
 from raybatch.runner.layout import Layout
 
 COMMIT_SECONDS = 15
@@ -40,30 +41,32 @@ class Ledger:
         self.this_attempt: Counter[str] = Counter()
         self._causes: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
-        self._waiting: list[Item] = []
-        self._waiting_bytes = 0
+        self._waiting: list[Finished] = []
+        self._waiting_rows = self._waiting_bytes = 0
         self._last_commit = time.monotonic()
         self._front = self._front_failed = 0
 
-    def admit(self, items: list[Item], size: int) -> None:
+    def admit(self, deliveries: list[Finished], size: int) -> None:
         """Ray may run a task twice, so a position that is already here is dropped."""
-        places, firsts = np.unique(np.array([item.position for item in items], np.int64), return_index=True)
-        is_new = ~self.done.has(places)
-        new = [items[index] for index in firsts[is_new]]
-        self.done.add(places[is_new])
-        self.rows_done += len(new)
-        self.this_attempt.update(tally(new))
-        self._count_errors([item for item in new if item.error is not None])
-        self._waiting += new
+        for delivery in deliveries:
+            places, firsts = np.unique(delivery.positions, return_index=True)
+            firsts = firsts[~self.done.has(places)]
+            if new := delivery if len(firsts) == len(delivery) else delivery[firsts]:
+                self.done.add(new.positions)
+                self.rows_done += len(new)
+                self.this_attempt.update(new.tally())
+                self._count_errors(new, new.is_failed)
+                self._waiting.append(new)
+                self._waiting_rows += len(new)
         self._waiting_bytes += size
 
-    def _count_errors(self, failed: list[Item]) -> None:
-        self.rows_failed += len(failed)
-        self._failed.add(np.array([item.position for item in failed], np.int64))
-        for item in failed:
-            cause = re.sub(r"\d[\d,]*", "#", item.error or "")  # so that line numbers and lengths count as one
+    def _count_errors(self, rows: Finished, is_newly_failed: NDArray[np.bool_]) -> None:
+        self._failed.add(rows.positions[is_newly_failed])
+        for error in rows.errors[is_newly_failed]:
+            self.rows_failed += 1
+            cause = re.sub(r"\d[\d,]*", "#", error)  # so that line numbers and lengths count as one
             if cause in self._examples or len(self._examples) < _MAX_CAUSES:
-                self._examples.setdefault(cause, item.error or "")
+                self._examples.setdefault(cause, error)
                 self._causes[cause] += 1
 
     @property
@@ -76,33 +79,40 @@ class Ledger:
 
     @property
     def has_a_full_part(self) -> bool:
-        return len(self._waiting) >= self._part_rows
+        return self._waiting_rows >= self._part_rows
 
     def commit(self, everything: bool = True) -> None:
         """Publish the waiting rows, or only those that fill whole parts."""
         if everything:
             self._last_commit, self._waiting_bytes = time.monotonic(), 0
-        if self._waiting and not self._layout.settle(self._waiting):
-            if len(self._waiting) > _MAX_ROWS_WITHOUT_A_SCHEMA:
-                raise JobFailed(
-                    "No good row has shown the output's columns yet. For postprocess, declare output_schema."
-                )
+        if not (self._waiting and self._settle()):
             return
-        while self.has_a_full_part or (everything and self._waiting):
-            items = sorted(self._waiting[: self._part_rows], key=lambda item: item.position)
-            was_good = [item for item in items if item.error is None]
-            rows = self._layout.rows(items)
-            misfits = [item for item in was_good if item.error is not None]
-            self._count_errors(misfits)
-            self.this_attempt["rows_failed"] += len(misfits)
+        self._waiting = [waiting := Finished.joined([self._laid_out(each) for each in self._waiting])]
+        while self.has_a_full_part or (everything and waiting):
+            rows, waiting = waiting[: self._part_rows], waiting[self._part_rows :]
             # Taken off first: after a failed write it is unknown whether they are in the output.
-            left = len(self._waiting) - len(items)
-            self._waiting_bytes = self._waiting_bytes * left // len(self._waiting)
-            del self._waiting[: len(items)]
-            is_redone = self._redoing.has(np.array([item.position for item in items], np.int64))
+            self._waiting_bytes = self._waiting_bytes * len(waiting) // self._waiting_rows
+            self._waiting, self._waiting_rows = [waiting] if waiting else [], len(waiting)
+            ascending = rows.positions.argsort()
+            is_redone = self._redoing.has(rows.positions[ascending])
             for publish, chosen in ((self._parts.amend, is_redone), (self._parts.append, ~is_redone)):
-                if len(indexes := np.flatnonzero(chosen)):
-                    publish([items[index] for index in indexes], rows.take(indexes))
+                if chosen.any():
+                    publish(rows[ascending[chosen]])
+
+    def _settle(self) -> bool:
+        items = [item for each in self._waiting if not each.is_laid_out for item in each.rows]
+        if not self._layout.settle(self._parts.folder, items) and len(items) > _MAX_ROWS_WITHOUT_A_SCHEMA:
+            raise JobFailed("No good row has shown the output's columns yet. For postprocess, declare output_schema.")
+        return self._layout.is_settled
+
+    def _laid_out(self, given: Finished) -> Finished:
+        if given.is_laid_out:
+            return given
+        made = self._layout.finished(given.rows.tolist())
+        is_misfit = made.is_failed & ~given.is_failed
+        self._count_errors(made, is_misfit)
+        self.this_attempt["rows_failed"] += int(is_misfit.sum())
+        return made
 
     def check_error_rate(self, limit: float | None) -> None:
         """Stop a bad run. Failures come back before answers, so the sample is the unbroken run of first rows."""

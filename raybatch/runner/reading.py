@@ -20,6 +20,7 @@ from raybatch.processor.replica import collect_garbage_less_often, pack, unpack
 from raybatch.records import Item, flatten
 
 _SMALL_BYTES = 1 << 20
+_MAX_WINDOWS_PER_TASK = 5
 
 
 @dataclass
@@ -28,15 +29,17 @@ class ReadTask:
     rows_left: int  # in this task and all later ones
 
 
-def read_tasks(source: inputs.Source, done: Bitmap, window_rows: int) -> list[ReadTask]:
+def read_tasks(source: inputs.Source, done: Bitmap, window_rows: int, readers: int) -> list[ReadTask]:
     """Small files share a task, and a piece with nothing to do is never opened."""
     sections = ((piece, done.section(piece.position, piece.rows)) for piece in source.pieces)
     pending = [(piece, section) for piece, section in sections if section.missing]
     rows_left = sum(section.missing for _, section in pending)
     tasks: list[ReadTask] = []
+    # Ray takes a tenth of a second to follow one task with the next, so in a large job each reads several windows.
+    windows = min(_MAX_WINDOWS_PER_TASK, 1 + rows_left // (8 * readers * max(WINDOW_ROWS, window_rows)))
     rows = size = 0
     for piece, section in pending:
-        if not tasks or rows >= max(WINDOW_ROWS, window_rows) or size >= window_bytes(window_rows):
+        if not tasks or rows >= windows * max(WINDOW_ROWS, window_rows) or size >= window_bytes(window_rows):
             tasks.append(ReadTask([], rows_left))
             rows = size = 0
         tasks[-1].pieces.append((source.files[piece.file], piece, section))
@@ -49,6 +52,7 @@ class Reader:
     preparer: Preparer
     credentials: Credentials
     arranger: Arranger
+    keeps_lines: bool  # which only JSONL output needs
 
     def read(self, tasks: pa.Table) -> Iterator[pa.Table]:
         """Where packets end follows from the task alone, as Ray needs when it runs a task again."""
@@ -73,9 +77,11 @@ class Reader:
                 for file, piece, _ in task.pieces
             ]
             for (file, piece, done), fetched in zip(task.pieces, early, strict=True):
-                size = piece.size // piece.rows
+                size, is_all_to_do = piece.size // piece.rows, done.missing == piece.rows
                 for item in fetched.result() if fetched else _read(file, piece):
-                    if item.position not in done:
+                    if is_all_to_do or item.position not in done:
+                        if not self.keeps_lines:
+                            item.line = None
                         yield self.preparer(item), size
 
 

@@ -21,6 +21,7 @@ from raybatch.output.attempts import Attempt
 from raybatch.output.folder import OVERWRITES, Folder
 from raybatch.output.parts import PartLog
 from raybatch.output.status import Status, summarise
+from raybatch.records import without_nulls
 from raybatch.runner.driver import Driver, Watcher
 from raybatch.runner.execution import Execution
 from raybatch.runner.intake import take_in
@@ -40,7 +41,7 @@ def run(input: Path | None = None, output: Path | None = None, **fields: Any) ->
     `input` is a dataset or a YAML job file, and `fields` are the flags of `raybatch run`. `preprocess` and
     `postprocess` may be functions. Raises Refused before any work, and JobFailed or Paused during it.
     """
-    fields = {name: value for name, value in {"input": input, "output": output, **fields}.items() if value is not None}
+    fields = without_nulls({"input": input, "output": output, **fields})
     return run_job(load_job(fields))
 
 
@@ -75,7 +76,7 @@ def _run(
             parts.load()
         return parts, Ledger(parts, layout, plan.source.rows, job.part_rows, job.retry_failed)
 
-    layout = Layout(plan, recipe, folder)
+    layout = Layout(plan, recipe)
     with folder.errors_as(Refused):
         parts, ledger = open_log()
         if ledger.rows_done == ledger.rows:
@@ -95,6 +96,7 @@ def _run(
             folder.replace(f"{OVERWRITES}/{overwrite_token}.json", {"plan": plan.record["id"]})
         parts, ledger = open_log()  # again, because starting took a while
         folder.mark_unfinished()
+        layout.settle(folder)
         pause.defer()
         attempt = Attempt(
             folder,
@@ -107,10 +109,9 @@ def _run(
         log.info("Resuming: %s of %s rows are already done.", f"{ledger.rows_done:,}", f"{ledger.rows:,}")
 
     driver = Driver(folder, ledger, attempt, pause, engine, job.max_error_rate, watch)
-    finisher = recipe.finisher(layout.names)
     try:
         try:
-            driver.run(lambda: Execution(plan.source, ledger.done, recipe, engine, finisher))
+            driver.run(lambda: Execution(plan.source, ledger.done, recipe, engine, layout))
         except JobFailed:
             if parts.totals()["rows_done"] < ledger.rows or ledger.rows_done < ledger.rows:
                 raise

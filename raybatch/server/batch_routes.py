@@ -13,7 +13,7 @@ from raybatch.server import batch_input
 from raybatch.server.exchange import ApiError, as_json, json_of, page
 from raybatch.server.options import ServeOptions
 from raybatch.server.scheduler import Scheduler
-from raybatch.server.store import Store, new_id
+from raybatch.server.store import Store, sortable_id
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 _TIMES = ("in_progress", "finalizing", "completed", "failed", "expired", "cancelling", "cancelled")
@@ -96,7 +96,7 @@ def _new_batch(body: Any, options: ServeOptions) -> Row:
         raise ApiError(400, "metadata holds up to 16 texts of 512 characters, under keys of 64.", param="metadata")
     now = int(time.time())
     return {
-        "id": new_id("batch_"),
+        "id": sortable_id("batch_"),
         "object": "batch",
         "endpoint": endpoint,
         "model": options.served_model_name or options.model,

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import re
 import sys
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
@@ -14,7 +13,7 @@ from ray.serve.config import RequestRouterConfig
 from raybatch import cluster
 from raybatch.credentials import Credentials
 from raybatch.engines.contract import EngineSpec, OnText
-from raybatch.errors import JobFailed, Refused, RowError, describe
+from raybatch.errors import JobFailed, Refused, RowError, describe, failure_within
 from raybatch.processor.replica import Launch, Replica
 from raybatch.records import Request, Result, Row
 from raybatch.upstream import PREFIX_ROUTER
@@ -99,8 +98,7 @@ def deployed(engine: EngineSpec, name: str, most_requests: int, verbose: bool) -
                 deployment.bind(Launch(engine.start, Credentials())), name=name, route_prefix=None, logging_config=logs
             )
         except RuntimeError as error:
-            causes = re.findall(r"raybatch\.errors\.JobFailed: (.+)", str(error))
-            raise JobFailed(causes[-1] if causes else f"The model did not start: {describe(error)}") from None
+            raise failure_within(str(error)) or JobFailed(f"The model did not start: {describe(error)}") from None
         yield handle
     finally:
         cluster.briefly(lambda: serve.delete(name))

@@ -9,7 +9,7 @@ from starlette.datastructures import UploadFile
 
 from raybatch import storage
 from raybatch.server.exchange import ApiError, as_json, page
-from raybatch.server.store import Store, new_id
+from raybatch.server.store import Store, sortable_id
 
 
 def routes(store: Store) -> APIRouter:
@@ -24,7 +24,7 @@ def routes(store: Store) -> APIRouter:
                 raise ApiError(400, "The purpose must be 'batch'.", param="purpose")
             if unknown := form.keys() - {"file", "purpose"}:
                 raise ApiError(400, f"{min(unknown)!r:.60} cannot be honoured: a file stays until it is deleted.")
-            file_id = new_id("file-")
+            file_id = sortable_id("file-")
             await asyncio.to_thread(storage.copy_in, file.file, *storage.locate(str(store.path_of_file(file_id))))
         return as_json(store.add_file(file_id, (file.filename or "batch.jsonl")[:255], "batch"))
 

@@ -11,7 +11,7 @@ from fastapi.responses import StreamingResponse
 from raybatch.engines import images
 from raybatch.errors import RowError
 from raybatch.openai_format import calls, replies
-from raybatch.records import Request, Result, Row, Task
+from raybatch.records import Request, Result, Row, Task, without_nulls
 from raybatch.server.exchange import ApiError, as_json, json_of, while_connected
 from raybatch.server.model import Model
 from raybatch.server.options import ServeOptions
@@ -126,7 +126,7 @@ def _entry(body: Any, names: tuple[str, ...]) -> Row:
     if unknown := body.keys() - {"inputs", "parameters", "model"}:
         raise RowError(f"The field {min(unknown)!r:.60} cannot be honoured. Settings go in parameters.")
     calls.check_model(body.get("model") or names[0], names)
-    return body | {"parameters": {name: value for name, value in parameters.items() if value is not None}}
+    return body | {"parameters": without_nulls(parameters)}
 
 
 def _requests(body: Any, names: tuple[str, ...]) -> list[Request]:

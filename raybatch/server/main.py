@@ -17,9 +17,11 @@ import uvicorn
 from raybatch import cluster, console
 from raybatch.credentials import is_loopback
 from raybatch.engines.choose import choose
+from raybatch.engines.contract import Settings
 from raybatch.errors import Refused, describe
 from raybatch.job import ModelFields, Work, validated
-from raybatch.processor.recipe import make_recipe
+from raybatch.processor.recipe import Recipe, make_recipe
+from raybatch.records import Row, without_nulls
 from raybatch.server import app
 from raybatch.server.deployment import deployed
 from raybatch.server.metrics import Metrics
@@ -35,7 +37,7 @@ _VLLM_PLACES = 256  # its smallest default for max_num_seqs on a GPU
 
 def serve(**fields: Any) -> None:
     """Serve until SIGTERM or Ctrl-C. `fields` are the flags of `raybatch serve`."""
-    options = validated(ServeOptions, {name: value for name, value in fields.items() if value is not None})
+    options = validated(ServeOptions, without_nulls(fields))
     key = os.environ.get(KEY_VARIABLE, "").strip() or None
     if not (key or is_loopback(options.host)):
         raise Refused(f"Serving at {options.host} needs a key. Set {KEY_VARIABLE}, or leave out --host.")
@@ -62,32 +64,41 @@ def serve(**fields: Any) -> None:
         model = Model(
             handle, options, places * options.concurrency, metrics, settings.model.is_a("ForImageClassification")
         )
-        job = {name: getattr(options, name) for name in ("model", "served_model_name", "task")} | {
-            "endpoint": f"http://127.0.0.1:{own.getsockname()[1]}/v1",
-            "batch_size": model.batch_share,
-            "engine_kwargs": {"timeout": 86_400},  # live requests may hold batch work back for any time
-            "max_error_rate": 1,
-        }
-        environment = {"OPENAI_API_KEY": batch_key, "RAY_ADDRESS": ray.get_runtime_context().gcs_address}
-        affecting = {name: value for name, value in recipe.fingerprint.items() if value}
-        version = hashlib.sha256(
-            json.dumps([settings.model.commit, settings.model.digest, affecting], sort_keys=True).encode()
-        )
-        scheduler = Scheduler(store, options, version.hexdigest()[:16], job, environment)
-        config = uvicorn.Config(
-            app.build(options, store, model, scheduler, metrics, (key, batch_key)),
-            log_level="info" if options.verbose else "critical",
-            timeout_graceful_shutdown=3,
-            timeout_keep_alive=75,  # longer than clients keep a connection, so that none is reused as it closes
-            ws="none",
-        )
-        for each in (public, own):
-            each.listen(config.backlog)
-        host = f"[{options.host}]" if ":" in options.host else options.host
-        log.info(
-            "%s %s at http://%s:%d", READY, options.served_model_name or options.model, host, public.getsockname()[1]
-        )
-        uvicorn.Server(config).run([public, own])
+        scheduler = Scheduler(store, options, _version(recipe, settings), *_batch_job(options, model, own, batch_key))
+        _answer_requests(app.build(options, store, model, scheduler, metrics, (key, batch_key)), options, public, own)
+
+
+def _version(recipe: Recipe, settings: Settings) -> str:
+    """Changes with whatever changes an answer. Stored batches hold it, so its formula must stay."""
+    affecting = {name: value for name, value in recipe.fingerprint.items() if value}
+    text = json.dumps([settings.model.commit, settings.model.digest, affecting], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _batch_job(options: ServeOptions, model: Model, own: socket.socket, key: str) -> tuple[Row, dict[str, str]]:
+    """The fields and the environment of a job that asks this server."""
+    job = {name: getattr(options, name) for name in ("model", "served_model_name", "task")} | {
+        "endpoint": f"http://127.0.0.1:{own.getsockname()[1]}/v1",
+        "batch_size": model.batch_share,
+        "engine_kwargs": {"timeout": 86_400},  # live requests may hold batch work back for any time
+        "max_error_rate": 1,
+    }
+    return job, {"OPENAI_API_KEY": key, "RAY_ADDRESS": ray.get_runtime_context().gcs_address}
+
+
+def _answer_requests(application: Any, options: ServeOptions, public: socket.socket, own: socket.socket) -> None:
+    config = uvicorn.Config(
+        application,
+        log_level="info" if options.verbose else "critical",
+        timeout_graceful_shutdown=3,
+        timeout_keep_alive=75,  # longer than clients keep a connection, so that none is reused as it closes
+        ws="none",
+    )
+    for each in (public, own):
+        each.listen(config.backlog)
+    host = f"[{options.host}]" if ":" in options.host else options.host
+    log.info("%s %s at http://%s:%d", READY, options.served_model_name or options.model, host, public.getsockname()[1])
+    uvicorn.Server(config).run([public, own])
 
 
 def _bound(host: str, port: int) -> socket.socket:

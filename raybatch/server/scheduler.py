@@ -136,8 +136,7 @@ class Scheduler:
             self._store.update(key, status=state, **changes)
 
     def _fail(self, key: str, message: str, code: str) -> None:
-        problem = {"code": code, "message": message, "line": None, "param": None}
-        self._advance(key, "finalizing", errors={"object": "list", "data": [problem]})
+        self._advance(key, "finalizing", errors=_errors(code, message))
 
     async def _conclude(self, batch: Row, ending: str) -> None:
         """The files' ids follow from the batch's, so doing this again after a kill changes nothing."""
@@ -152,8 +151,7 @@ class Scheduler:
                 batch_results.write, store.path_of_run(key), source, paths[0], paths[1], ending
             )
         except (Refused, FileNotFoundError) as error:  # its run is damaged, or has just been deleted
-            problem = {"code": "server_error", "message": describe(error), "line": None, "param": None}
-            store.update(key, status="failed", errors={"object": "list", "data": [problem]})
+            store.update(key, status="failed", errors=_errors("server_error", describe(error)))
             return
         files = {}
         for (kind, file_id), path in zip(ids.items(), paths, strict=True):
@@ -165,6 +163,10 @@ class Scheduler:
         self._tries.pop(key, None)
         log.info("%s is %s: %s of %s requests were answered.", key, ending, counts["completed"], counts["total"])
         await asyncio.to_thread(store.remove_run, key)
+
+
+def _errors(code: str, message: str) -> Row:
+    return {"object": "list", "data": [{"code": code, "message": message, "line": None, "param": None}]}
 
 
 def _ending(batch: Row) -> str | None:

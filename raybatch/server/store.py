@@ -28,7 +28,7 @@ COMMIT;
 Kind = Literal["file", "batch"]
 
 
-def new_id(prefix: str) -> str:
+def sortable_id(prefix: str) -> str:
     """Sorts by time, so that a page can follow an id that has since been deleted."""
     return f"{prefix}{time.time_ns():016x}{secrets.token_hex(4)}"
 

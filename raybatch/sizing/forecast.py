@@ -15,6 +15,7 @@ from raybatch.errors import Refused
 from raybatch.inputs.source import scan
 from raybatch.job import Job, load_job, validated
 from raybatch.output.status import status
+from raybatch.records import without_nulls
 from raybatch.runner.intake import take_in
 from raybatch.sizing import memory, tokens
 from raybatch.sizing.assumptions import GPU_MEMORY, Assumptions
@@ -76,7 +77,7 @@ def _shown(name: str, value: Any) -> str:
 
 def plan(input: Path | None = None, output: Path | None = None, **fields: Any) -> Forecast:
     """Takes the arguments of `run`, and `gpu`, `cluster_gpus`, `tokens_per_second` and `like`. Writes nothing."""
-    fields = {name: value for name, value in {"input": input, **fields}.items() if value is not None}
+    fields = without_nulls({"input": input, **fields})
     given = {name: fields.pop(name) for name in Assumptions.model_fields if name in fields}
     assumed = validated(Assumptions, given | ({"like": os.fspath(given["like"])} if "like" in given else {}))
     job = load_job(fields | {"output": "unused"}, also_known=Assumptions.model_fields)

@@ -1,0 +1,66 @@
+"""Finished rows, held in columns so that the driver does no work for each one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from raybatch.output.positions import Positions
+from raybatch.records import Item
+
+_COUNTED = {
+    "rows_cut_off": "cut_off",
+    "rows_merged": "is_twin",
+    **{name: name for name in ("prompt_tokens", "completion_tokens", "cached_tokens")},
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Finished:
+    positions: Positions
+    errors: NDArray[np.object_]
+    counts: NDArray[np.int64]  # a line for each of _COUNTED
+    rows: Any  # a table as in a part or, while the output's columns are unknown, an array of the items
+
+    @classmethod
+    def of(cls, items: Sequence[Item], rows: pa.Table | None = None) -> "Finished":
+        def column(name: str, kind: type = np.int64) -> NDArray[Any]:
+            return np.fromiter(map(attrgetter(name), items), kind, len(items))
+
+        counts = np.array([column(name) for name in _COUNTED.values()])
+        held = np.fromiter(items, object, len(items)) if rows is None else rows
+        return cls(column("position"), column("error", object), counts, held)
+
+    @classmethod
+    def joined(cls, several: "Sequence[Finished]") -> "Finished":
+        return cls(
+            np.concatenate([each.positions for each in several]),
+            np.concatenate([each.errors for each in several]),
+            np.concatenate([each.counts for each in several], axis=1),
+            pa.concat_tables(each.rows for each in several),
+        )
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def __getitem__(self, which: slice | NDArray[np.intp]) -> "Finished":
+        rows = self.rows[which] if isinstance(which, slice) else self.rows.take(which)
+        return Finished(self.positions[which], self.errors[which], self.counts[:, which], rows)
+
+    @property
+    def is_laid_out(self) -> bool:
+        return isinstance(self.rows, pa.Table)
+
+    @property
+    def is_failed(self) -> NDArray[np.bool_]:
+        return np.asarray(np.not_equal(self.errors, np.array(None)), bool)
+
+    def tally(self) -> dict[str, int]:
+        is_failed = self.is_failed
+        sums = dict(zip(_COUNTED, self.counts.sum(axis=1).tolist(), strict=True))
+        sums["rows_cut_off"] -= int(self.counts[0, is_failed].sum())
+        return {"rows_done": len(self), "rows_failed": int(is_failed.sum())} | sums
