@@ -1,9 +1,10 @@
 """raybatch beside vllm.LLM.chat and Ray Data LLM, on the same vLLM, model, settings and cores. Uses a GPU if vLLM does.
 
-Each finished run is kept in --results, so the command goes on where it was stopped.
+Each finished run is kept in --results, so the command goes on where it was stopped, unless the code has changed.
 """
 
 import argparse
+import hashlib
 import json
 import os
 import statistics
@@ -18,8 +19,9 @@ from benchmarks import workloads
 from benchmarks.contenders import CONTENDERS
 from raybatch import models
 from raybatch.engines.choose import is_cpu_build
+from raybatch.engines.vllm_engine import cpu_environment
 from raybatch.sizing import memory
-from tests.support.helpers import CHAT_MODEL, started, write_jsonl
+from tests.support.helpers import CHAT_MODEL, ROOT, started, write_jsonl
 
 PEERS = ("vllm", "ray-data-llm")
 ON_CPU = is_cpu_build()
@@ -33,12 +35,15 @@ def settings(model: str, workload: workloads.Workload) -> dict:
     engine = {"dtype": dtype, "max_model_len": 1024, "kv_cache_memory_bytes": cache_bytes, "block_size": BLOCK}
     if ON_CPU:
         engine |= {"enforce_eager": True, "max_num_batched_tokens": 1024}
+    else:  # Ray Data LLM's defaults are far smaller than those of the other two
+        engine |= {"max_num_seqs": 256, "max_num_batched_tokens": 8192}
     sampling = {"temperature": 0, "max_tokens": workload.max_tokens}
     return {"model": model, "sampling": sampling, "engine": engine, "on_cpu": ON_CPU}
 
 
 def run_once(contender: str, workload: workloads.Workload, chosen: dict) -> dict:
-    cores = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(os.cpu_count())} if ON_CPU else {}
+    # What raybatch sets for itself on a CPU spares vLLM a process, so the peers get it too.
+    cores = cpu_environment() | {"OMP_NUM_THREADS": str(os.cpu_count())} if ON_CPU else {}
     with tempfile.TemporaryDirectory() as name, Path(name, "log").open("w") as log:
         folder = Path(name)
         write_jsonl(folder / "in.jsonl", ({"id": n, "messages": chat} for n, chat in enumerate(workload.chats)))
@@ -66,7 +71,8 @@ def summarise(runs: list[dict], model: str, workload: workloads.Workload) -> dic
         found[name] = {
             "runs": len(own),
             "start-up": round(statistics.median(run["whole"] - run["steady"] for run in own), 1),
-            **{key: round(statistics.median(run[key] for run in own), 1) for key in ("steady", "whole")},
+            **{key: round(statistics.median(run[key] for run in own), 2) for key in ("steady", "whole")},
+            "steady, each run": [round(run["steady"], 2) for run in own],
             "answers that differ": max(sum(map(str.__ne__, run["answers"], reference)) for run in own),
         }
     for key in ("steady", "whole"):
@@ -77,6 +83,17 @@ def summarise(runs: list[dict], model: str, workload: workloads.Workload) -> dic
             fewest = fewest_prompt_tokens(model, workload, block)
             found[f"computed / fewest prompt tokens, in blocks of {block}"] = round(computed / fewest, 3)
     return found
+
+
+def version_of_the_code() -> str:
+    files = sorted([*ROOT.glob("raybatch/**/*.py"), *ROOT.glob("benchmarks/*.py")])
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:8]
+
+
+def answers_agree(found: dict) -> bool:
+    """Half precision on a GPU changes some greedy answers with the batch, in every contender."""
+    allowed = 0 if ON_CPU else max(found["rows"] // 4, 2 * found["ray-data-llm"]["answers that differ"])
+    return found["raybatch"]["answers that differ"] <= allowed
 
 
 def main() -> int:
@@ -90,7 +107,7 @@ def main() -> int:
     arguments = parser.parse_args()
     names = [name for name in arguments.workloads if name != "gsm8k" or arguments.gsm8k]
     made = {name: workloads.make(name, arguments.scale, arguments.gsm8k) for name in names}
-    folder = arguments.results / f"{Path(arguments.model).name}-x{arguments.scale}"
+    folder = arguments.results / f"{Path(arguments.model).name}-x{arguments.scale}-{version_of_the_code()}"
     runs: dict[str, list] = {name: [] for name in names}
     for number in range(arguments.runs):  # outermost, so that a slow spell of the machine meets all alike
         for name, workload in made.items():
@@ -103,8 +120,7 @@ def main() -> int:
                 print(f"{path.stem}: {run['steady']:.1f} s of {run['whole']:.1f} s", file=sys.stderr)
     summary = {name: summarise(runs[name], arguments.model, made[name]) for name in names}
     print(json.dumps({"device": "CPU" if ON_CPU else "GPU", "cores": os.cpu_count(), "workloads": summary}, indent=2))
-    # Half precision on a GPU changes some greedy answers with the batch, in every contender.
-    return int(ON_CPU and any(each["raybatch"]["answers that differ"] for each in summary.values()))
+    return int(not all(map(answers_agree, summary.values())))
 
 
 if __name__ == "__main__":

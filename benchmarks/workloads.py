@@ -63,7 +63,7 @@ def make(name: str, scale: int, gsm8k: Path | None) -> Workload:
     """`scale` multiplies the rows, for hardware that is faster than two cores."""
     rng = random.Random(name)
     if name == "documents":
-        return _documents(rng, 16 * scale, 16, cache_tokens=2304)
+        return _documents(rng, 16 * scale, 16, cache_tokens=2304 * scale)
     if name == "documents-cached":
         return _documents(rng, 8 * scale, 8, cache_tokens=20_000 * scale)
     if name == "repeats":

@@ -128,12 +128,16 @@ def _would_round(exact: pa.DataType, other: pa.DataType) -> bool:
     return bool((exact in (pa.int64(), pa.uint64()) or pa.types.is_decimal(exact)) and pa.types.is_floating(other))
 
 
-def null_as_text(kind: pa.DataType) -> pa.DataType:
-    """Text in place of the null type, which Spark cannot read and no later value fits."""
-    if pa.types.is_list(kind):
-        return pa.list_(null_as_text(kind.value_type))
+def storable(kind: pa.DataType) -> pa.DataType:
+    """Without the null type, which Spark cannot read and no later value fits, and views, which Arrow cannot reorder."""
+    if pa.types.is_list(kind) or pa.types.is_list_view(kind):
+        return pa.list_(storable(kind.value_type))
+    if pa.types.is_large_list(kind) or pa.types.is_large_list_view(kind):
+        return pa.large_list(storable(kind.value_type))
     if pa.types.is_struct(kind):
-        return pa.struct([field.with_type(null_as_text(field.type)) for field in kind])
+        return pa.struct([field.with_type(storable(field.type)) for field in kind])
+    if pa.types.is_string_view(kind) or pa.types.is_binary_view(kind):
+        return pa.large_string() if pa.types.is_string_view(kind) else pa.large_binary()
     return pa.string() if pa.types.is_null(kind) else kind
 
 

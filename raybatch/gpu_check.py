@@ -16,6 +16,7 @@ import psutil
 
 from raybatch import cluster, models
 from raybatch.engines import choose, vllm
+from raybatch.engines.vllm_engine import cpu_environment
 from raybatch.errors import JobFailed, Refused
 from raybatch.extras import require
 from raybatch.output.results import read_results
@@ -149,7 +150,7 @@ class _Trial:
     def _execute(self, *arguments: str, kill_when: Callable[[], bool] = lambda: False) -> None:
         deadline, path = time.monotonic() + _STEP_SECONDS, self._folder / "log"
         with path.open("wb") as file:
-            environment = vllm.cpu_environment() if self._report.device == "CPU" else None
+            environment = cpu_environment() if self._report.device == "CPU" else None
             process = psutil.Popen([sys.executable, *arguments], stdout=file, stderr=subprocess.STDOUT, env=environment)
         try:
             while process.poll() is None:

@@ -1,4 +1,4 @@
-"""Every use of a name that Ray or CodeFlare keeps private. tests/test_upstream.py fails when one of them moves."""
+"""Every use of a name that Ray, vLLM or CodeFlare keeps private. A test fails when one of them moves."""
 
 import importlib
 import os
@@ -12,16 +12,47 @@ from unittest import mock
 _ENGINE_STAGE = "vLLMEngineStage"
 
 
-def vllm_stage(config: Any) -> tuple[type, dict[str, Any], dict[str, Any]]:
-    """Ray Data LLM's engine stage: its class, that class's arguments, and the options of its replicas."""
+def vllm_actor_options(config: Any) -> dict[str, Any]:
+    """How Ray Data LLM would place a replica of its engine stage."""
     from ray.data.llm import build_processor
 
     # The usage report would start a process, which imports vLLM while the job waits.
     with mock.patch("ray.llm._internal.batch.processor.vllm_engine_proc.get_or_create_telemetry_agent"):
         stage = build_processor(config).get_stage_by_name(_ENGINE_STAGE)
     options = stage.get_dataset_map_batches_kwargs(batch_size=config.batch_size, data_column="data")
-    arguments = options.pop("fn_constructor_kwargs")
-    return stage.fn, arguments, options
+    of_ray_data = ("fn_constructor_kwargs", "compute", "batch_size", "max_concurrency", "zero_copy_batch")
+    return {name: value for name, value in options.items() if name not in of_ray_data}
+
+
+def vllm_stage_class() -> Any:
+    from ray.llm._internal.batch.stages.vllm_engine_stage import vLLMEngineStageUDF
+
+    return vLLMEngineStageUDF
+
+
+def start_vllm_stage(model: str, task: str, engine_kwargs: dict[str, Any], config: dict[str, Any]) -> Any:
+    """Ray Data LLM's engine stage, in this process. `config` holds fields of Ray's config class."""
+    chosen = {name: config[name] for name in ("max_pending_requests", "log_engine_metrics") if name in config}
+    # Ray uses these only to call the stage, which raybatch never does, and to warn of a small batch.
+    unused = {"data_column": "", "expected_input_keys": [], "batch_size": 1 << 20, "max_concurrent_batches": 1}
+    with with_offline_batch_sizes():
+        return vllm_stage_class()(
+            model=model, task_type=task, engine_kwargs=engine_kwargs | {"task_type": task}, **chosen | unused
+        )
+
+
+def with_offline_batch_sizes() -> AbstractContextManager[Any]:
+    """Have vLLM choose the batch sizes of its LLM class for this device.
+
+    Ray does not tell it how it is used, which leaves every GPU with 128 requests and 2,048 tokens a step.
+    """
+    from vllm import AsyncEngineArgs
+    from vllm.usage.usage_lib import UsageContext
+
+    create = AsyncEngineArgs.create_engine_config
+    return mock.patch.object(
+        AsyncEngineArgs, "create_engine_config", lambda self, *_: create(self, UsageContext.LLM_CLASS)
+    )
 
 
 def vllm_parts(stage: Any) -> tuple[Any, int]:

@@ -10,7 +10,8 @@ from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
 import raybatch
-from raybatch.engines.vllm import CPU_DEFAULTS, cpu_environment
+from raybatch.engines.vllm import CPU_DEFAULTS
+from raybatch.engines.vllm_engine import cpu_environment
 from tests.support.helpers import CHAT_MODEL, TOOLS, WEATHER, batch_line, cli, read_rows, write_jsonl
 from tests.support.questions import MAX_TOKENS, QUESTIONS
 

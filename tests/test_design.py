@@ -51,6 +51,18 @@ def test_help_imports_nothing_that_is_slow():
     assert "argparse" in loaded and not {"ray", "torch", "vllm", "pyarrow", "numpy", "fastapi", "duckdb"} & set(loaded)
 
 
+def test_the_driver_of_a_usual_job_imports_neither_vllm_nor_torch():
+    code = (
+        "import sys, raybatch.runner.run; from raybatch.models import Model\n"
+        "from raybatch.engines import contract, vllm\n"
+        "vllm.require = lambda *names: None\n"
+        "usual = contract.Settings(Model('m'), 3, 32, {'tensor_parallel_size': 2}, {'temperature': 0})\n"
+        "assert vllm.specify(usual, on_cpu=False).actor_options['num_gpus'] == 2; print(*sys.modules)"
+    )
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "ray" in loaded and not {"torch", "vllm", "transformers"} & set(loaded)
+
+
 def test_the_command_reference_is_up_to_date():
     assert reference.PAGE.read_text() == reference.text(), "run: python -m tests.support.reference"
 

@@ -4,8 +4,10 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import ray
 
 import raybatch
+from raybatch.processor.recipe import Recipe
 from tests.support.helpers import by_id, numbered, read_rows, rows_done, wait_for
 from tests.support.stand_in import JOB, standing_in
 
@@ -33,6 +35,30 @@ def test_a_process_that_keeps_dying_is_not_retried_for_ever(tmp_path, where):
     with standing_in(fail_at=fail_at, how="exit"), pytest.raises(raybatch.JobFailed, match="kept dying"):
         raybatch.run(numbered(tmp_path / "in.jsonl", 2000), tmp_path / "out", **JOB, **hooks)
     assert raybatch.status(tmp_path / "out").rows_failed == 0
+
+
+def test_a_replica_needs_nothing_of_preprocess(tmp_path):
+    class OnlyForReaders:
+        def __call__(self, row):
+            return {}
+
+        def __reduce__(self):
+            def load():
+                assert not ray.get_runtime_context().get_actor_id(), "a replica has loaded preprocess"
+                return lambda row: {"prompt": None, "messages": [{"role": "user", "content": "from the hook"}]}
+
+            return load, ()
+
+    with standing_in():
+        raybatch.run(numbered(tmp_path / "in.jsonl", 1), tmp_path / "out", preprocess=OnlyForReaders(), **JOB)
+    assert read_rows(tmp_path / "out")[0]["response"].startswith("from the hook|")
+
+
+def test_results_that_cannot_be_written_end_the_job_at_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(Recipe, "finisher", lambda *_: lambda item: 1 / 0)
+    with standing_in(seconds=1, capacity=1), pytest.raises(raybatch.JobFailed, match="Cannot write the results: Zero"):
+        raybatch.run(numbered(tmp_path / "in.jsonl", 4000), tmp_path / "out", **JOB)
+    assert raybatch.status(tmp_path / "out").rows_done == 0
 
 
 def test_two_replicas_share_a_small_file_and_a_slow_row_holds_up_no_other(tmp_path):

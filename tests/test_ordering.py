@@ -3,6 +3,7 @@
 import itertools
 import random
 
+import pyarrow as pa
 import pytest
 import ray
 from hypothesis import given
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 
 import raybatch
 from raybatch.processor.ordering import Arranger
+from raybatch.processor.sorting import SORT_KEY, sortable, sorted_items
 from raybatch.records import Item, Request
 from tests.support.helpers import BASE_MODEL, by_id, read_rows, write_jsonl
 from tests.support.stand_in import JOB, standing_in
@@ -44,6 +46,52 @@ def test_a_document_after_a_common_system_prompt_stays_in_one_packet(each):
 def test_one_giant_group_is_spread_and_rows_that_share_nothing_keep_their_order():
     assert max(map(len, packed(questions(1, 1000), replicas=8))) <= 1000 // 16
     assert [item.position for packet in packed(questions(200, 1)) for item in packet] == list(range(200))
+
+
+def arranged(requests, **options):
+    items = [(Item(index, {}, request=request), 1) for index, request in enumerate(requests)]
+    return [[item.position for item in packet] for packet in Arranger(**options).packets(items, len(items))]
+
+
+def test_rows_are_grouped_by_their_tools_and_by_the_text_of_their_parts():
+    def chat(content, tool=None):
+        return Request([{"role": "user", "content": content}], template_kwargs={"tools": [tool * 200]} if tool else {})
+
+    assert arranged([chat(f"q{index}", tool) for index, tool in enumerate("abab")]) == [[0, 2, 1, 3]]
+    parts = [{"type": "text", "text": "a" * 200 + " isn't it?"}]
+    assert arranged([chat("a" * 200), chat("b" * 200), chat(parts)]) == [[0, 2, 1]]
+
+
+def test_long_prompts_of_short_rows_fill_a_packet_and_a_long_document_still_stays_whole():
+    assert max(map(len, arranged([Request(prompt=f"{index}{'x' * 100_000}") for index in range(100)]))) <= 42
+    requests = [Request(prompt=f"{index % 4}{'x' * 100_000}{index}") for index in range(240)]
+    items = [(Item(index, {}, request=request), 1) for index, request in enumerate(requests)]
+    assert [len(packet) for packet in Arranger(replicas=2).packets(items, 100_000)] == [60] * 4
+
+
+def test_merging_leaves_enough_packets_for_every_replica():
+    requests = [Request(prompt=f"{index % 200}", sampling={"temperature": 0}) for index in range(2000)]
+    assert len(arranged(requests, replicas=8, fair=2000 / 64)) >= 50
+
+
+def test_the_global_order_sees_past_a_long_common_prefix():
+    texts = [SYSTEM * 100 + text for text in questions(6, 5)]
+    block = pa.table(sortable([Item(index, {}, request=Request(prompt=text)) for index, text in enumerate(texts)]))
+    ordered = [item.request.prompt.removeprefix(SYSTEM * 100) for item, _ in sorted_items(block.sort_by(SORT_KEY))]
+    assert visits(ordered) == 6 and len(block[SORT_KEY].unique()) == 30
+
+
+@pytest.mark.usefixtures("local_ray")
+@pytest.mark.slow
+def test_files_that_fill_a_window_and_a_bit_are_one_window_and_the_record_has_the_rates(tmp_path):
+    for name in "ab":
+        write_jsonl(tmp_path / "in" / f"{name}.jsonl", ({"text": f"q{index}"} for index in range(6000)))
+    with standing_in():
+        done = raybatch.run(tmp_path / "in", tmp_path / "out", temperature=0, gpu_hour_price=2, **JOB)
+    [attempt] = done.attempts
+    assert attempt["rows_merged"] == done.rows_merged == 6000
+    assert attempt["tokens_per_second"] == done.tokens_per_second > 0
+    assert attempt["cost_per_1000_rows"] == done.cost_per_1000_rows > 0
 
 
 @pytest.mark.parametrize(

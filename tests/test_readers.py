@@ -223,7 +223,18 @@ def test_any_json_rows_pass_through_parquet_unchanged(tmp_path_factory, rows):
 
 
 spellings = st.sampled_from(
-    [*'-+.eE0159"\\,[] \t\x7f\x01é', "NaN", "Infinity", "null", "true", "9" * 20, "400", "\\ud83d", "\\ude00", "\\u00e9"]
+    [
+        *'-+.eE0159"\\,[] \t\x7f\x01é',
+        "NaN",
+        "Infinity",
+        "null",
+        "true",
+        "9" * 20,
+        "400",
+        "\\ud83d",
+        "\\ude00",
+        "\\u00e9",
+    ]
 )
 
 

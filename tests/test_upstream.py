@@ -5,6 +5,7 @@ import os
 import pkgutil
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -16,15 +17,16 @@ from ray.data.llm import vLLMEngineProcessorConfig
 from ray.job_submission import JobSubmissionClient
 
 from raybatch import cluster, upstream
+from raybatch.records import without_nulls
 from tests.support.helpers import BASE_MODEL, is_alive, wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local_ray")]
 
 
 def test_the_engine_stage_and_the_parts_of_it_that_are_used():
-    stage, arguments, options = upstream.vllm_stage(vLLMEngineProcessorConfig(model_source=BASE_MODEL))
-    inspect.signature(stage).bind(**arguments)
-    assert (arguments["model"], options["num_gpus"]) == (BASE_MODEL, 1)
+    options = upstream.vllm_actor_options(vLLMEngineProcessorConfig(model_source=BASE_MODEL))
+    assert without_nulls(options) == {"num_gpus": 1}
+    stage = upstream.vllm_stage_class()
     source = inspect.getsource(inspect.getmodule(stage))
     assert all(f"self.{name} = " in source for name in ("llm", "engine", "max_pending_requests"))
 
@@ -44,10 +46,9 @@ def test_an_execution_can_be_stopped_from_another_thread(tmp_path):
 
 
 def test_a_task_may_have_more_than_two_blocks_waiting():
-    context = ray.data.DataContext()
-    before = dict(vars(context))
+    context = SimpleNamespace()
     upstream.let_tasks_run_ahead(context, 7)
-    [changed] = [name for name, value in before.items() if getattr(context, name) is not value]
+    [changed] = vars(context)
     assert f"2 * self.data_context.{changed}" in inspect.getsource(TaskPoolMapOperator)
 
 

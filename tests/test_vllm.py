@@ -1,14 +1,20 @@
 """Real vLLM on the CPU, against vllm.LLM.chat."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import ray
 
 import raybatch
+from raybatch import upstream
+from raybatch.engines import vllm
+from raybatch.engines.sampling import normalise
+from raybatch.engines.vllm_engine import sampling_params
 from tests.support import helpers, questions
 from tests.support.helpers import BASE_MODEL, CHAT_MODEL, by_id, cli, command, read_rows, rows_done, wait_for
 from tests.support.questions import MAX_TOKENS, QUESTIONS
@@ -59,12 +65,35 @@ def test_tensor_parallel_2_equals_1_with_the_model_from_s3(s3, s3_server, tmp_pa
         ({"tensor_parallel_size": 2}, "does not divide the 9 attention heads"),
         ({"engine_kwargs": {"max_model_length": 9}}, "Did you mean 'max_model_len'"),
         ({"sampling_params": {"top_q": 1}}, "sampling setting 'top_q'"),
+        ({"temperature": 2.5}, "temperature must be"),
         ({"sampling_params": {"n": 2}, "temperature": 0}, "n must be 1"),
     ],
 )
 def test_bad_settings_are_refused_before_the_engine_starts(tmp_path, fields, message):
     with pytest.raises(raybatch.Refused, match=message):
         raybatch.run(helpers.numbered(tmp_path / "in.jsonl", 1), tmp_path / "out", model=CHAT_MODEL, **fields)
+
+
+def test_what_the_driver_lets_through_without_importing_vllm_is_taken_by_vllm():
+    assert vllm.all_settings() > vllm.USUAL_SETTINGS
+    names = ("max_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "stop", "repetition_penalty")
+    assert set(names) == vllm.USUAL_SAMPLING
+    for extremes in ((1, 0, 1e-9, -1, 0, -(2**63), "x", 1e-9), (2**31, vllm.HOTTEST, 1, 2**31, 1, 2**63 - 1, [], 100)):
+        assert sampling_params(normalise(dict(zip(names, extremes, strict=True)))).max_tokens == extremes[0]
+
+
+def test_vllm_gets_the_batch_sizes_of_its_llm_class():
+    from vllm import AsyncEngineArgs
+    from vllm.usage.usage_lib import UsageContext
+
+    def sizes(*context):
+        chosen = AsyncEngineArgs(model=CHAT_MODEL, dtype="float32").create_engine_config(*context).scheduler_config
+        return chosen.max_num_seqs, chosen.max_num_batched_tokens
+
+    with mock.patch.dict(os.environ):  # which vLLM changes
+        as_ray_asks, offline = sizes(), sizes(UsageContext.LLM_CLASS)
+        with upstream.with_offline_batch_sizes():
+            assert sizes() == offline != as_ray_asks
 
 
 @pytest.mark.release

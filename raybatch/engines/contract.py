@@ -51,6 +51,7 @@ class EngineSpec:
     demand: Demand
     actor_options: dict[str, Any] = field(default_factory=dict, repr=False)
     embedding_size: int | None = None  # where the model's files give it
+    most_running: int = 0  # requests that a replica may run at once, where that is more than its batch size
 
 
 def cores_for_one_of(workers: int) -> int:

@@ -12,7 +12,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from raybatch.column_types import field_of, merge_fields, null_as_text, schema_from_text, schema_to_text
+from raybatch.column_types import field_of, merge_fields, schema_from_text, schema_to_text, storable
 from raybatch.errors import JobFailed, Refused, describe
 from raybatch.inputs import json_array, jsonl, parquet, spreadsheet
 from raybatch.inputs.files import InputFile, find_files
@@ -104,9 +104,7 @@ def scan(
     if whole.bad_rows == position:
         first = whole.pieces[0]
         raise Refused(f"No row of the input can be read. {next(read(files[first.file], first)).error}")
-    return Source(
-        files, whole.pieces, pa.schema(field.with_type(null_as_text(field.type)) for field in fields.values())
-    )
+    return Source(files, whole.pieces, pa.schema(field.with_type(storable(field.type)) for field in fields.values()))
 
 
 def read(file: InputFile, piece: Piece) -> Iterator[Item]:

@@ -27,7 +27,7 @@ class Attempt:
         versions = {
             each.name: each.version for name in _LIBRARIES for each in importlib.metadata.distributions(name=name)
         }
-        self._record = {
+        self._record: dict[str, Any] = {
             "state": "running",
             "started": _now(),
             "updated": _now(),
@@ -45,7 +45,19 @@ class Attempt:
     def update(self, **details: Any) -> None:
         self.check_standing()
         self._record |= details | {"updated": _now(), "seconds": round(time.monotonic() - self._started, 1)}
-        self._folder.replace(self._name, self._record)
+        self._folder.replace(self._name, self._record | rates([self._record], self._record.get("rows_done", 0)))
+
+
+def rates(attempts: list[dict[str, Any]], rows_done: int) -> dict[str, Any]:
+    """The speed and the cost of some attempts together, at the latest price that any of them was given."""
+    working = sum(attempt.get("working_seconds", 0) for attempt in attempts)
+    tokens = sum(attempt.get(name, 0) for attempt in attempts for name in ("prompt_tokens", "completion_tokens"))
+    price = next(filter(None, (attempt["job"].get("gpu_hour_price") for attempt in reversed(attempts))), None)
+    hours = sum(attempt["seconds"] * attempt["billed_units"] for attempt in attempts) / 3600
+    return {
+        "tokens_per_second": round(tokens / working, 1) if working else None,
+        "cost_per_1000_rows": 1000 * price * hours / rows_done if price and rows_done else None,
+    }
 
 
 def read_attempts(folder: Folder) -> list[dict[str, Any]]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from raybatch.errors import Refused
-from raybatch.output.attempts import read_attempts
+from raybatch.output.attempts import rates, read_attempts
 from raybatch.output.folder import Folder
 from raybatch.output.parts import PartLog
 
@@ -72,10 +72,6 @@ def summarise(folder: Folder, plan: dict[str, Any], parts: PartLog, finished: bo
         state = "running"
     else:
         state = last["state"] if last.get("state") in ("paused", "failed") else "interrupted"
-    working = sum(attempt.get("working_seconds", 0) for attempt in attempts)
-    tokens = sum(attempt.get(name, 0) for attempt in attempts for name in ("prompt_tokens", "completion_tokens"))
-    price = next(filter(None, (attempt["job"].get("gpu_hour_price") for attempt in reversed(attempts))), None)
-    hours = sum(attempt["seconds"] * attempt["billed_units"] for attempt in attempts) / 3600
     return Status(
         output=folder.url,
         state=state,
@@ -84,9 +80,8 @@ def summarise(folder: Folder, plan: dict[str, Any], parts: PartLog, finished: bo
         format_version=plan["format_version"],
         rows_total=plan["rows"],
         seconds=round(sum(attempt["seconds"] for attempt in attempts), 1),
-        tokens_per_second=round(tokens / working, 1) if working else None,
-        cost_per_1000_rows=1000 * price * hours / totals["rows_done"] if price and totals["rows_done"] else None,
         message=last.get("message") if state in ("paused", "failed") else None,
         attempts=attempts,
+        **rates(attempts, totals["rows_done"]),
         **totals,
     )

@@ -40,7 +40,8 @@ def build_processor(**fields: Any) -> Callable[[Dataset], Dataset]:
     if not ray.is_initialized():
         ray.init()
     engine = choose(settings, recipe.work.engine, recipe.work.endpoint)
-    return lambda dataset: process(dataset, recipe, engine, (settings.replicas,) * 2, _PACKETS_EACH)
+    packets_each = max(_PACKETS_EACH, 3 * engine.most_running // (2 * settings.batch_size))
+    return lambda dataset: process(dataset, recipe, engine, (settings.replicas,) * 2, packets_each)
 
 
 def build_llm_processor(

@@ -9,12 +9,15 @@ from ray.data import Dataset
 
 from raybatch.column_types import table
 from raybatch.engines.contract import EngineSpec
-from raybatch.processor.ordering import SORT_KEY, SORTED_ITEM, Arranger, sortable, sorted_items
+from raybatch.processor.ordering import Arranger
 from raybatch.processor.outline import Outline
 from raybatch.processor.prepare import Preparer
 from raybatch.processor.recipe import Recipe
 from raybatch.processor.replica import MAX_WORKER_LOSSES, Replica, on_replicas, pack, unpack
+from raybatch.processor.sorting import SORT_KEY, SORTED_ITEM, sortable, sorted_items
 from raybatch.records import Item, Row
+
+_ROWS_AT_ONCE = 256
 
 
 def process(
@@ -43,8 +46,10 @@ def process(
     return answered.map_batches(finish, **options | after)
 
 
-def _prepared(preparer: Preparer, block: pa.Table) -> list[Item]:
-    return [preparer(Item(index, row)) for index, row in enumerate(block.to_pylist())]
+def _prepared(preparer: Preparer, block: pa.Table) -> Iterator[Item]:
+    """Bit by bit, so that no more than a window of the rows are Python objects at once."""
+    rows = (row for batch in block.to_batches(_ROWS_AT_ONCE) for row in batch.to_pylist())
+    return (preparer(Item(index, row)) for index, row in enumerate(rows))
 
 
 def _prepare_block(preparer: Preparer, arranger: Arranger, block: pa.Table) -> Iterator[pa.Table]:
@@ -52,21 +57,23 @@ def _prepare_block(preparer: Preparer, arranger: Arranger, block: pa.Table) -> I
 
 
 def _keyed(preparer: Preparer, block: pa.Table) -> pa.Table:
-    for name, column in sortable(_prepared(preparer, block)).items():
+    for name, column in sortable(list(_prepared(preparer, block))).items():
         block = block.append_column(name, column)
     return block
 
 
 def _pack_sorted(arranger: Arranger, block: pa.Table) -> Iterator[pa.Table]:
     if block.num_rows:
-        items = [dataclasses.replace(item, position=index) for index, (item, _) in enumerate(sorted_items(block))]
+        items = (dataclasses.replace(item, position=index) for index, (item, _) in enumerate(sorted_items(block)))
         yield from _packets(arranger, block.drop_columns([SORT_KEY, SORTED_ITEM]), items)
 
 
-def _packets(arranger: Arranger, block: pa.Table, items: list[Item]) -> Iterator[pa.Table]:
+def _packets(arranger: Arranger, block: pa.Table, items: Iterator[Item]) -> Iterator[pa.Table]:
     """Each holds its rows as Arrow too, which keeps the types of the user's columns."""
-    size = block.nbytes // max(1, len(items))
-    for packet in arranger.packets(((item, size) for item in items), len(items)):
+    size = block.nbytes // max(1, len(block))
+    # A dataset does not tell how many rows are to come. After a full window there are likely to be several more.
+    rows_left = len(block) * (4 if len(block) >= arranger.window_rows else 1)
+    for packet in arranger.packets(((item, size) for item in items), rows_left):
         yield pack((block.take([item.position for item in _with_twins(packet)]), packet))
 
 

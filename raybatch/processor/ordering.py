@@ -1,12 +1,11 @@
 """Within a window of rows: identical requests are asked once, and those that share a prefix travel together."""
 
 import itertools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-
-import pyarrow as pa
-import ray.cloudpickle
+from typing import Any
 
 from raybatch.job import WINDOW_ROWS
 from raybatch.records import Item, Request
@@ -14,10 +13,9 @@ from raybatch.records import Item, Request
 WINDOW_BYTES = 64 << 20
 MAX_PACKET_ROWS = 4096
 PACKETS_PER_REPLICA = 16
-SORT_KEY, SORTED_ITEM = "__raybatch_key", "__raybatch_item"
-_MAX_PACKET_BYTES = 4 << 20
+_PACKET_BYTES = 4 << 20
+_GROUP_BYTES = 32 << 20  # to which a packet may grow to keep a group whole
 _STEP = 64  # characters, about one block of an engine's prefix cache
-_MAX_KEY_CHARACTERS = 16_384
 
 
 def window_bytes(window_rows: int) -> int:
@@ -26,9 +24,23 @@ def window_bytes(window_rows: int) -> int:
 
 def prompt_text(request: Request | None) -> str:
     """Two of these share a prefix where the rendered prompts do, so no tokenizer is needed."""
-    if request is None or request.messages is None:
-        return (request and request.prompt) or ""
-    return "".join([f"{each['role']}\0{each.get('content')}\0" for each in request.messages])
+    if request is None:
+        return ""
+    if request.messages is None:
+        return request.prompt or "".join(map(_text_of, request.inputs or ()))
+    text = repr(request.template_kwargs["tools"]) if "tools" in request.template_kwargs else ""  # which come first
+    for message in request.messages:
+        content = message.get("content")
+        text += f"{message['role']}\0{content if isinstance(content, str) else ''.join(map(_text_of, content or ()))}\0"
+    return text
+
+
+def _text_of(part: Any) -> str:
+    """Of a message's part, or of an input to embed or classify. An image counts as its address or its bytes."""
+    if isinstance(part, dict):
+        slot = part.get("image_url")
+        part = slot.get("url") if isinstance(slot, dict) else part.get("text") or part.get("image")
+    return part if isinstance(part, str) else part.decode("latin-1") if isinstance(part, bytes) else ""
 
 
 @dataclass(frozen=True)
@@ -39,54 +51,58 @@ class Arranger:
     replicas: int = 1
     smallest: int = 32  # rows to aim for in a packet
     largest: int = MAX_PACKET_ROWS
+    fair: float = math.inf  # rows, merged ones too, in packets that are just enough to fill all replicas
 
     def packets(self, items: Iterable[tuple[Item, int]], rows_left: int) -> Iterator[list[Item]]:
-        """Takes each item with its size in bytes. `rows_left` counts these rows and all later ones."""
-        for window, size in self._windows(items):
+        """Takes each item with its row's size in bytes. `rows_left` counts these rows and all later ones."""
+        for window, texts, size in self._windows(items):
             rows = len(window)
             rows_left -= rows
-            window, shared = self._arranged(window)
+            window, shared = self._arranged(window, texts)
             shared.append(min(shared[1:], default=0))  # to end with the window parts only what all rows share
             later = max(0, rows_left) * len(window) // rows
-            smallest = min(self.smallest, -(-(len(window) + later) // self.replicas))
+            smallest = math.ceil(
+                min(self.smallest, self.fair * len(window) / rows, (len(window) + later) / self.replicas)
+            )
             start = 0
             while start < len(window):
                 # Large packets cost Ray less, and keep groups whole. They shrink, so that replicas finish together.
-                share = (later + len(window) - start) // (PACKETS_PER_REPLICA * self.replicas)
-                limit = max(1, min(len(window) - start, _MAX_PACKET_BYTES * rows // size))
-                aim = min(limit, max(smallest, min(share // 4, self.largest)))
-                most = min(limit, max(aim * 3 // 2, min(share, MAX_PACKET_ROWS)))
+                left = len(window) - start
+                share = (later + left) // (PACKETS_PER_REPLICA * self.replicas)
+                aim = max(1, min(left, _PACKET_BYTES * rows // size, max(smallest, min(share // 4, self.largest))))
+                most = min(left, _GROUP_BYTES * rows // size, max(aim * 3 // 2, min(share, MAX_PACKET_ROWS)))
                 ends = itertools.chain(range(start + aim, start + most + 1), range(start + aim, start + aim // 2, -1))
                 end = _loosest(ends, shared)
                 yield window[start:end]
                 start = end
 
-    def _arranged(self, window: list[Item]) -> tuple[list[Item], list[int]]:
+    def _arranged(self, window: list[Item], texts: list[str]) -> tuple[list[Item], list[int]]:
         """The rows to ask, in order, and how many characters each shares with the one before it."""
-        texts = [prompt_text(item.request) for item in window] if self.by_prefix or self.ask_once else []
         if self.ask_once and len(set(texts)) < len(texts):
             window, texts = _merged(window, texts)
         if not self.by_prefix:
             return window, [0] * len(window)
         if next((item.request.inputs for item in window if item.request), None):
             # An encoder shares no prefix, and pays for padding.
-            return sorted(window, key=_text_length, reverse=True), [0] * len(window)
-        order, shared = _grouped(texts)
+            order, shared = sorted(range(len(texts)), key=lambda index: -len(texts[index])), [0] * len(texts)
+        else:
+            order, shared = _grouped(texts)
         return [window[index] for index in order], shared
 
-    def _windows(self, items: Iterable[tuple[Item, int]]) -> Iterator[tuple[list[Item], int]]:
+    def _windows(self, items: Iterable[tuple[Item, int]]) -> Iterator[tuple[list[Item], list[str], int]]:
+        """Each with the texts of its prompts, and its size in bytes."""
         limit = self.window_rows if self.by_prefix or self.ask_once else MAX_PACKET_ROWS
         most_bytes = window_bytes(limit)
-        window: list[Item] = []
-        size = 1
+        window, texts, size = list[Item](), list[str](), 1
         for item, more in items:
             window.append(item)
-            size += more
+            texts.append(text := prompt_text(item.request))
+            size += max(more, len(text))  # a template or a hook may make a long prompt of a short row
             if len(window) >= limit or size >= most_bytes:
-                yield window, size
-                window, size = [], 1
+                yield window, texts, size
+                window, texts, size = [], [], 1
         if window:
-            yield window, size
+            yield window, texts, size
 
 
 def _merged(window: list[Item], texts: list[str]) -> tuple[list[Item], list[str]]:
@@ -109,12 +125,6 @@ def _identity(request: Request) -> str | None:
         return None
     settings = sorted(each for each in request.sampling.items() if not (is_greedy and each[0] == "seed"))
     return repr((request.messages, request.prompt, settings, request.template_kwargs, request.inputs))
-
-
-def _text_length(item: Item) -> int:
-    inputs = (item.request and item.request.inputs) or ()
-    texts = (each.get("text") if isinstance(each, dict) else each for each in inputs)
-    return sum(len(each) for each in texts if isinstance(each, str))
 
 
 def _grouped(texts: list[str]) -> tuple[list[int], list[int]]:
@@ -149,17 +159,3 @@ def _loosest(ends: Iterator[int], shared: list[int]) -> int:
         if shared[end] < shared[best] - _STEP:
             best = end
     return best
-
-
-def sortable(items: list[Item]) -> dict[str, pa.Array]:
-    """Two columns by which Ray Data can sort items over the whole input."""
-    keys = (prompt_text(item.request)[:_MAX_KEY_CHARACTERS].encode(errors="replace") for item in items)
-    return {
-        SORT_KEY: pa.array(keys, pa.large_string()),
-        SORTED_ITEM: pa.array([ray.cloudpickle.dumps(item) for item in items], pa.large_binary()),
-    }
-
-
-def sorted_items(block: pa.Table) -> Iterator[tuple[Item, int]]:
-    for cell in block[SORTED_ITEM] if block.num_rows else ():
-        yield ray.cloudpickle.loads(data := cell.as_py()), len(data)

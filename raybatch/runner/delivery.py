@@ -1,7 +1,8 @@
 """The runner's replica, which finishes its rows and leaves them in the inbox as they come."""
 
 import asyncio
-from collections.abc import Iterable, Iterator
+import pickle
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -11,7 +12,6 @@ import ray.cloudpickle
 
 from raybatch.errors import JobFailed, describe
 from raybatch.output.positions import Positions
-from raybatch.processor.recipe import Recipe
 from raybatch.processor.replica import Launch, Replica, unpack
 from raybatch.records import Item, restore
 from raybatch.runner.layout import Layout
@@ -20,11 +20,11 @@ DELIVERY_SECONDS = 0.25
 
 
 class DeliveringReplica(Replica):
-    def __init__(self, launch: Launch, recipe: Recipe, layout: Layout, inbox: Any) -> None:
+    def __init__(self, launch: Launch, finisher: Callable[[Item], Item], layout: Layout, inbox: Any) -> None:
         super().__init__(launch)
-        self._finisher, self._layout, self._inbox = recipe.finisher(layout.names), layout, inbox
+        self._finisher, self._layout, self._inbox = finisher, layout, inbox
         # A hook may wait for something, which must not stop the engine, and it need not be thread-safe.
-        self._hook_thread = ThreadPoolExecutor(1) if recipe.postprocess else None
+        self._hook_thread = ThreadPoolExecutor(1) if layout.has_postprocess else None
         self._answered: list[Item] = []  # of all packets, so that the inbox gets few and large deliveries
         self._deliveries: set[asyncio.Task[None]] = set()
         self._clock: asyncio.Task[None] | None = None
@@ -73,7 +73,8 @@ class DeliveringReplica(Replica):
     def _finish(self, items: list[Item]) -> tuple[Positions, bytes]:
         try:
             finished = self._layout.finished(list(map(self._finisher, items)))
-            return finished.positions, ray.cloudpickle.dumps(finished)
+            # Ray's own way with a table knows fewer of Arrow's types.
+            return finished.positions, (pickle if finished.is_laid_out else ray.cloudpickle).dumps(finished)
         except Exception as error:
             raise JobFailed(f"Cannot write the results: {describe(error)}") from None
 

@@ -1,11 +1,13 @@
 """One Ray Data execution over the rows that are still to do."""
 
 import logging
+import math
 import pickle
 import re
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import ray
@@ -19,9 +21,10 @@ from raybatch.errors import JobFailed, describe, failure_within
 from raybatch.inputs.source import Source
 from raybatch.output.finished import Finished
 from raybatch.output.positions import Bitmap
-from raybatch.processor.ordering import MAX_PACKET_ROWS, PACKETS_PER_REPLICA, SORT_KEY, WINDOW_BYTES, Arranger
+from raybatch.processor.ordering import MAX_PACKET_ROWS, PACKETS_PER_REPLICA, WINDOW_BYTES, Arranger
 from raybatch.processor.recipe import Recipe
 from raybatch.processor.replica import MAX_WORKER_LOSSES, on_replicas, pack
+from raybatch.processor.sorting import SORT_KEY
 from raybatch.runner.delivery import DELIVERY_SECONDS, DeliveringReplica
 from raybatch.runner.inbox import Inbox
 from raybatch.runner.layout import Layout
@@ -43,12 +46,14 @@ class Execution:
         tasks = read_tasks(source, done, job.order_window, readers)
         rows = tasks[0].rows_left
         replicas = min(engine.demand.replicas, rows)
-        smallest = max(1, min(job.batch_size, rows // (4 * replicas)))
-        # With few rows, the first replica to start must leave the others their share.
+        # A replica holds twice what its engine can run, and the first to start leaves the others their share.
+        wanted = max(job.batch_size, 2 * engine.most_running // PACKETS_PER_REPLICA)
+        smallest = max(1, min(wanted, rows // (4 * replicas)))
         packets_each = min(PACKETS_PER_REPLICA, -(-rows // (smallest * replicas)))
+        fair = rows / (packets_each * replicas)
         if replicas == 1:  # then there is no work to spread evenly
-            smallest = MAX_PACKET_ROWS
-        arranger = Arranger(job.order != "input", recipe.asks_once, job.order_window, replicas, smallest)
+            smallest, fair = MAX_PACKET_ROWS, math.inf
+        arranger = Arranger(job.order != "input", recipe.asks_once, job.order_window, replicas, smallest, fair=fair)
         reader = Reader(recipe.preparer, Credentials(), arranger, layout.is_jsonl)
 
         actor = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1, **cluster.on_this_node())(Inbox)
@@ -72,10 +77,10 @@ class Execution:
                 dataset = dataset.map_batches(reader.read_to_sort, **reading).sort(SORT_KEY)
                 dataset.context.target_max_block_size = WINDOW_BYTES
                 dataset = _configured(ray.data.from_arrow_refs(list(self._executor.blocks(dataset))))
-                packets = dataset.map_batches(reader.pack_sorted, **options)
+                packets = dataset.map_batches(partial(reader.pack_sorted, rows), **options)
             else:
                 packets = dataset.map_batches(reader.read, **reading)
-            pool, given = (replicas, replicas), (recipe, layout, self._inbox)
+            pool, given = (replicas, replicas), (recipe.finisher(layout.names), layout, self._inbox)
             return on_replicas(packets, DeliveringReplica, engine, *given, pool=pool, packets_each=packets_each)
 
         self.has_replica, self._starts_known = False, replicas

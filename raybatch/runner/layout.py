@@ -19,7 +19,8 @@ class Layout:
     """Each replica has a copy, and lays out its own rows if the schema was settled before it started."""
 
     def __init__(self, plan: Plan, recipe: Recipe) -> None:
-        self._recipe = recipe
+        self.has_postprocess, self._is_batch_file = bool(recipe.postprocess), recipe.is_batch_file
+        self._is_declared = recipe.declared is not None
         self._inputs = plan.source.schema
         self.is_jsonl = plan.record["format"] == "jsonl"
         self._outline = Outline(recipe, self._inputs)
@@ -30,14 +31,14 @@ class Layout:
 
     @property
     def is_settled(self) -> bool:
-        return self._schema is not None or self._recipe.is_batch_file
+        return self._schema is not None or self._is_batch_file
 
     def settle(self, folder: Folder, items: Sequence[Item] = ()) -> bool:
         """Fix and store the schema. False while it still waits for a good row to show the columns."""
         if not self.is_settled:
             stored = folder.read("schema.json")
             if stored is None:
-                is_declared = self._recipe.postprocess and self._recipe.declared
+                is_declared = self.has_postprocess and self._is_declared
                 if self._outline.is_open and not is_declared and all(item.output is None for item in items):
                     return False
                 proposed = pa.schema([*self._kept, *self._outline.schema(items)])
@@ -52,17 +53,17 @@ class Layout:
         return Finished.of(items, self._rows(items) if self.is_settled else None)
 
     def _rows(self, items: Sequence[Item]) -> pa.Table:
-        if self._recipe.is_batch_file:
+        if self._is_batch_file:
             return lines_table([to_json(item.output) for item in items])
         own = pa.schema(list(self._schema)[len(self._kept) :])
         if self._outline.is_open:
-            results = self._outline.rows(items, own, typed=not self.is_jsonl or self._recipe.declared is not None)
+            results = self._outline.rows(items, own, typed=not self.is_jsonl or self._is_declared)
         else:
             results = [item.output or self._no_results | {self._outline.error: item.error} for item in items]
         if not self.is_jsonl:
             columns = table([item.row for item in items], pa.schema(self._kept)).columns + table(results, own).columns
             return pa.table(columns, schema=self._schema)
-        if self._recipe.postprocess:
+        if self.has_postprocess:
             return lines_table([to_json(row) for row in results])
         return lines_table([self._line(item, row) for item, row in zip(items, results, strict=True)])
 

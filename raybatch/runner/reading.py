@@ -1,6 +1,8 @@
 """The tasks that read the rows that are still to do, prepare them, and pack them for the replicas."""
 
+import dataclasses
 import itertools
+import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -14,9 +16,10 @@ from raybatch.inputs.files import InputFile
 from raybatch.inputs.pieces import Piece
 from raybatch.job import WINDOW_ROWS
 from raybatch.output.positions import Bitmap, Section
-from raybatch.processor.ordering import MAX_PACKET_ROWS, Arranger, sortable, sorted_items, window_bytes
+from raybatch.processor.ordering import MAX_PACKET_ROWS, Arranger, window_bytes
 from raybatch.processor.prepare import Preparer
 from raybatch.processor.replica import collect_garbage_less_often, pack, unpack
+from raybatch.processor.sorting import sortable, sorted_items
 from raybatch.records import Item, flatten
 
 _SMALL_BYTES = 1 << 20
@@ -57,7 +60,11 @@ class Reader:
     def read(self, tasks: pa.Table) -> Iterator[pa.Table]:
         """Where packets end follows from the task alone, as Ray needs when it runs a task again."""
         for task in unpack(tasks):
-            yield from (pack(flatten(each)) for each in self.arranger.packets(self._items(task), task.rows_left))
+            # Windows of equal size, because a short last one would find little to group.
+            rows = sum(section.missing for _, _, section in task.pieces)
+            window_rows = max(self.arranger.window_rows, math.ceil(rows / max(1, rows // self.arranger.window_rows)))
+            arranger = dataclasses.replace(self.arranger, window_rows=window_rows)
+            yield from (pack(flatten(each)) for each in arranger.packets(self._items(task), task.rows_left))
 
     def read_to_sort(self, tasks: pa.Table) -> Iterator[pa.Table]:
         for task in unpack(tasks):
@@ -65,8 +72,9 @@ class Reader:
             while some := list(itertools.islice(items, MAX_PACKET_ROWS)):
                 yield pa.table(sortable(some))
 
-    def pack_sorted(self, block: pa.Table) -> Iterator[pa.Table]:
-        yield from (pack(flatten(each)) for each in self.arranger.packets(sorted_items(block), block.num_rows))
+    def pack_sorted(self, rows: int, block: pa.Table) -> Iterator[pa.Table]:
+        rows_left = max(block.num_rows, rows // 2)  # on average, since a block does not know its place
+        yield from (pack(flatten(each)) for each in self.arranger.packets(sorted_items(block), rows_left))
 
     def _items(self, task: ReadTask) -> Iterator[tuple[Item, int]]:
         self.credentials.apply()

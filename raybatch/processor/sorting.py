@@ -1,0 +1,33 @@
+"""Items as two columns, by which Ray Data can sort them over the whole input."""
+
+import zlib
+from collections.abc import Iterator
+
+import pyarrow as pa
+import ray.cloudpickle
+
+from raybatch.processor.ordering import prompt_text
+from raybatch.records import Item
+
+SORT_KEY, SORTED_ITEM = "__raybatch_key", "__raybatch_item"
+_STEP = 256  # bytes of a prompt for each checksum in its key
+
+
+def sortable(items: list[Item]) -> dict[str, pa.Array]:
+    return {
+        SORT_KEY: pa.array(map(_key, items), pa.large_string()),
+        SORTED_ITEM: pa.array([ray.cloudpickle.dumps(item) for item in items], pa.large_binary()),
+    }
+
+
+def sorted_items(block: pa.Table) -> Iterator[tuple[Item, int]]:
+    for cell in block[SORTED_ITEM] if block.num_rows else ():
+        yield ray.cloudpickle.loads(data := cell.as_py()), len(data)
+
+
+def _key(item: Item) -> str:
+    """Far shorter than the prompt, and yet two keys begin alike where their prompts do."""
+    text = prompt_text(item.request).encode(errors="replace")
+    length = f"{len(text):09x}" if item.request and item.request.inputs else ""  # which is what an encoder cares for
+    sums = "".join([f"{zlib.crc32(text[start : start + _STEP]):08x}" for start in range(0, len(text), _STEP)])
+    return f"{length}{sums} {item.position:x}"  # Ray would put all equal keys into one block
