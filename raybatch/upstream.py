@@ -35,14 +35,12 @@ def start_vllm_stage(model: str, task: str, engine_kwargs: dict[str, Any], confi
     chosen = {name: config[name] for name in ("max_pending_requests", "log_engine_metrics") if name in config}
     # Ray uses these only to call the stage, which raybatch never does, and to warn of a small batch.
     unused = {"data_column": "", "expected_input_keys": [], "batch_size": 1 << 20, "max_concurrent_batches": 1}
-    with with_offline_batch_sizes():
-        return vllm_stage_class()(
-            model=model, task_type=task, engine_kwargs=engine_kwargs | {"task_type": task}, **chosen | unused
-        )
+    engine_kwargs = engine_kwargs | {"task_type": task}
+    return vllm_stage_class()(model=model, task_type=task, engine_kwargs=engine_kwargs, **chosen | unused)
 
 
-def with_offline_batch_sizes() -> AbstractContextManager[Any]:
-    """Have vLLM choose the batch sizes of its LLM class for this device.
+def with_vllms_batch_sizes(is_serving: bool) -> AbstractContextManager[Any]:
+    """Have vLLM choose the batch sizes for this device that its own server or its LLM class would get.
 
     Ray does not tell it how it is used, which leaves every GPU with 128 requests and 2,048 tokens a step.
     """
@@ -50,9 +48,8 @@ def with_offline_batch_sizes() -> AbstractContextManager[Any]:
     from vllm.usage.usage_lib import UsageContext
 
     create = AsyncEngineArgs.create_engine_config
-    return mock.patch.object(
-        AsyncEngineArgs, "create_engine_config", lambda self, *_: create(self, UsageContext.LLM_CLASS)
-    )
+    use = UsageContext.OPENAI_API_SERVER if is_serving else UsageContext.LLM_CLASS
+    return mock.patch.object(AsyncEngineArgs, "create_engine_config", lambda self, *_: create(self, use))
 
 
 def vllm_parts(stage: Any) -> tuple[Any, int]:

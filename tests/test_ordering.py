@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import raybatch
-from raybatch.processor.ordering import Arranger
+from raybatch.processor.ordering import Arranger, shares
 from raybatch.processor.sorting import SORT_KEY, sortable, sorted_items
 from raybatch.records import Item, Request
 from tests.support.helpers import BASE_MODEL, by_id, read_rows, write_jsonl
@@ -69,9 +69,17 @@ def test_long_prompts_of_short_rows_fill_a_packet_and_a_long_document_still_stay
     assert [len(packet) for packet in Arranger(replicas=2).packets(items, 100_000)] == [60] * 4
 
 
-def test_merging_leaves_enough_packets_for_every_replica():
-    requests = [Request(prompt=f"{index % 200}", sampling={"temperature": 0}) for index in range(2000)]
-    assert len(arranged(requests, replicas=8, fair=2000 / 64)) >= 50
+@pytest.mark.parametrize(("documents", "each", "times"), [(8192, 1, 1), (46, 180, 1), (200, 1, 10), (13, 1, 1)])
+def test_the_replicas_that_start_first_cannot_hold_all_the_packets(documents, each, times):
+    requests = [Request(prompt=text, sampling={"temperature": 0}) for text in questions(documents, each) * times]
+    smallest, packets_each, fair = shares(len(requests), 500, 8, 32, 1024)
+    assert len(arranged(requests, replicas=8, smallest=smallest, fair=fair)) > 6 * packets_each
+
+
+def test_a_replica_holds_enough_to_fill_its_engine():
+    smallest, packets_each, _ = shares(1_000_000, 500, 8, 32, 1024)
+    assert smallest * packets_each == 2048
+    assert shares(4096, 1 << 20, 8, 32, 1024)[:2] == (4, 16)
 
 
 def test_the_global_order_sees_past_a_long_common_prefix():

@@ -13,8 +13,10 @@ import ray
 import raybatch
 from raybatch import upstream
 from raybatch.engines import vllm
+from raybatch.engines.contract import Settings
 from raybatch.engines.sampling import normalise
-from raybatch.engines.vllm_engine import sampling_params
+from raybatch.engines.vllm_engine import VllmEngine, sampling_params
+from raybatch.models import Model
 from tests.support import helpers, questions
 from tests.support.helpers import BASE_MODEL, CHAT_MODEL, by_id, cli, command, read_rows, rows_done, wait_for
 from tests.support.questions import MAX_TOKENS, QUESTIONS
@@ -92,8 +94,26 @@ def test_vllm_gets_the_batch_sizes_of_its_llm_class():
 
     with mock.patch.dict(os.environ):  # which vLLM changes
         as_ray_asks, offline = sizes(), sizes(UsageContext.LLM_CLASS)
-        with upstream.with_offline_batch_sizes():
+        with upstream.with_vllms_batch_sizes(is_serving=False):
             assert sizes() == offline != as_ray_asks
+
+
+def test_after_a_failed_start_the_batches_are_small(monkeypatch):
+    from vllm import AsyncEngineArgs
+
+    own, were_small = AsyncEngineArgs.create_engine_config, []
+
+    def start(*_):
+        were_small.append(AsyncEngineArgs.create_engine_config is own)
+        raise RuntimeError("out of memory")
+
+    monkeypatch.setattr(upstream, "start_vllm_stage", start)
+    monkeypatch.setattr(VllmEngine, "_has_failed_to_start", False)
+    monkeypatch.setattr("raybatch.engines.vllm_engine._end_children_with_this_process", lambda: None)
+    for _ in range(2):
+        with pytest.raises(RuntimeError):
+            VllmEngine(Settings(Model(CHAT_MODEL)), 0, None)
+    assert were_small == [False, True]
 
 
 @pytest.mark.release

@@ -42,6 +42,7 @@ class Settings:
     gpus_per_replica: float | None = None
     predictor: Callable[..., Any] | None = None  # the user's own class
     image_column: str | None = None  # which a predictor gets as a decoded image
+    is_serving: bool = False  # live requests, whose latency counts
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,8 @@ def cpu_environment() -> dict[str, str]:
 
 
 class VllmEngine:
+    _has_failed_to_start = False  # in this process. The next try has Ray's small batches, which need less memory
+
     def __init__(self, settings: Settings, cpu_workers: int, usage: embedding.Usage | None) -> None:
         if cpu_workers:
             os.environ.update(cpu_environment(), OMP_NUM_THREADS=str(cores_for_one_of(cpu_workers)))  # Ray sets 1
@@ -40,8 +42,10 @@ class VllmEngine:
         _end_children_with_this_process()
         try:
             source = model.source if streamed else model.local_source()
-            self._stage = upstream.start_vllm_stage(source, settings.task, engine_kwargs, settings.ray_config)
+            with nullcontext() if self._has_failed_to_start else upstream.with_vllms_batch_sizes(settings.is_serving):
+                self._stage = upstream.start_vllm_stage(source, settings.task, engine_kwargs, settings.ray_config)
         except RuntimeError as error:
+            VllmEngine._has_failed_to_start = True
             raise RuntimeError(_root_cause() or str(error)) from error
         self._engine, pending = upstream.vllm_parts(self._stage)
         self.capacity = pending if pending > 0 else 1 << 20

@@ -13,6 +13,7 @@ from raybatch.errors import Refused
 from raybatch.job import Work, validated
 from raybatch.processor.dataset import process
 from raybatch.processor.hooks import Hook
+from raybatch.processor.ordering import PACKETS_PER_REPLICA
 from raybatch.processor.recipe import make_recipe, with_preparer
 from raybatch.records import Row, without_nulls
 
@@ -40,7 +41,9 @@ def build_processor(**fields: Any) -> Callable[[Dataset], Dataset]:
     if not ray.is_initialized():
         ray.init()
     engine = choose(settings, recipe.work.engine, recipe.work.endpoint)
-    packets_each = max(_PACKETS_EACH, 3 * engine.most_running // (2 * settings.batch_size))
+    # Of several replicas, the first to start could take the whole of a small dataset.
+    most = 64 if settings.replicas == 1 else PACKETS_PER_REPLICA
+    packets_each = min(most, max(_PACKETS_EACH, 2 * engine.most_running // settings.batch_size))
     return lambda dataset: process(dataset, recipe, engine, (settings.replicas,) * 2, packets_each)
 
 

@@ -15,11 +15,26 @@ MAX_PACKET_ROWS = 4096
 PACKETS_PER_REPLICA = 16
 _PACKET_BYTES = 4 << 20
 _GROUP_BYTES = 32 << 20  # to which a packet may grow to keep a group whole
+_GROWTH = 1.5  # by which any packet may grow for that
 _STEP = 64  # characters, about one block of an engine's prefix cache
 
 
 def window_bytes(window_rows: int) -> int:
     return WINDOW_BYTES * max(window_rows, WINDOW_ROWS) // WINDOW_ROWS
+
+
+def shares(rows: int, row_bytes: int, replicas: int, batch_size: int, most_running: int) -> tuple[int, int, float]:
+    """For a job of known size: an Arranger's `smallest`, the packets that a replica holds, and its `fair`.
+
+    A replica holds twice what its engine can run, but the first to start must leave the others their share.
+    """
+    if replicas == 1:
+        return MAX_PACKET_ROWS, PACKETS_PER_REPLICA, math.inf
+    wanted = max(batch_size, 2 * most_running // PACKETS_PER_REPLICA)
+    smallest = max(1, min(wanted, rows // (4 * replicas), _PACKET_BYTES // max(1, row_bytes)))
+    room = rows / (replicas * _GROWTH)
+    packets_each = min(PACKETS_PER_REPLICA, math.ceil(room / smallest))
+    return smallest, packets_each, room / packets_each
 
 
 def prompt_text(request: Request | None) -> str:
@@ -51,7 +66,7 @@ class Arranger:
     replicas: int = 1
     smallest: int = 32  # rows to aim for in a packet
     largest: int = MAX_PACKET_ROWS
-    fair: float = math.inf  # rows, merged ones too, in packets that are just enough to fill all replicas
+    fair: float = math.inf  # the most rows, merged ones too, to aim for if there are to be packets for all replicas
 
     def packets(self, items: Iterable[tuple[Item, int]], rows_left: int) -> Iterator[list[Item]]:
         """Takes each item with its row's size in bytes. `rows_left` counts these rows and all later ones."""
@@ -70,7 +85,7 @@ class Arranger:
                 left = len(window) - start
                 share = (later + left) // (PACKETS_PER_REPLICA * self.replicas)
                 aim = max(1, min(left, _PACKET_BYTES * rows // size, max(smallest, min(share // 4, self.largest))))
-                most = min(left, _GROUP_BYTES * rows // size, max(aim * 3 // 2, min(share, MAX_PACKET_ROWS)))
+                most = min(left, _GROUP_BYTES * rows // size, max(int(aim * _GROWTH), min(share, MAX_PACKET_ROWS)))
                 ends = itertools.chain(range(start + aim, start + most + 1), range(start + aim, start + aim // 2, -1))
                 end = _loosest(ends, shared)
                 yield window[start:end]

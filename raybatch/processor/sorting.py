@@ -28,6 +28,7 @@ def sorted_items(block: pa.Table) -> Iterator[tuple[Item, int]]:
 def _key(item: Item) -> str:
     """Far shorter than the prompt, and yet two keys begin alike where their prompts do."""
     text = prompt_text(item.request).encode(errors="replace")
-    length = f"{len(text):09x}" if item.request and item.request.inputs else ""  # which is what an encoder cares for
+    # An encoder cares only for length. The longest go first, so that they leave no tail.
+    length = f"{2**36 - 1 - len(text):09x}" if item.request and item.request.inputs else ""
     sums = "".join([f"{zlib.crc32(text[start : start + _STEP]):08x}" for start in range(0, len(text), _STEP)])
     return f"{length}{sums} {item.position:x}"  # Ray would put all equal keys into one block

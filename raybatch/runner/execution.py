@@ -1,7 +1,6 @@
 """One Ray Data execution over the rows that are still to do."""
 
 import logging
-import math
 import pickle
 import re
 import threading
@@ -21,7 +20,7 @@ from raybatch.errors import JobFailed, describe, failure_within
 from raybatch.inputs.source import Source
 from raybatch.output.finished import Finished
 from raybatch.output.positions import Bitmap
-from raybatch.processor.ordering import MAX_PACKET_ROWS, PACKETS_PER_REPLICA, WINDOW_BYTES, Arranger
+from raybatch.processor.ordering import PACKETS_PER_REPLICA, WINDOW_BYTES, Arranger, shares
 from raybatch.processor.recipe import Recipe
 from raybatch.processor.replica import MAX_WORKER_LOSSES, on_replicas, pack
 from raybatch.processor.sorting import SORT_KEY
@@ -46,13 +45,8 @@ class Execution:
         tasks = read_tasks(source, done, job.order_window, readers)
         rows = tasks[0].rows_left
         replicas = min(engine.demand.replicas, rows)
-        # A replica holds twice what its engine can run, and the first to start leaves the others their share.
-        wanted = max(job.batch_size, 2 * engine.most_running // PACKETS_PER_REPLICA)
-        smallest = max(1, min(wanted, rows // (4 * replicas)))
-        packets_each = min(PACKETS_PER_REPLICA, -(-rows // (smallest * replicas)))
-        fair = rows / (packets_each * replicas)
-        if replicas == 1:  # then there is no work to spread evenly
-            smallest, fair = MAX_PACKET_ROWS, math.inf
+        row_bytes = sum(piece.size for piece in source.pieces) // source.rows
+        smallest, packets_each, fair = shares(rows, row_bytes, replicas, job.batch_size, engine.most_running)
         arranger = Arranger(job.order != "input", recipe.asks_once, job.order_window, replicas, smallest, fair=fair)
         reader = Reader(recipe.preparer, Credentials(), arranger, layout.is_jsonl)
 

@@ -1,5 +1,6 @@
 """A server from start to end."""
 
+import dataclasses
 import hashlib
 import json
 import logging
@@ -48,7 +49,7 @@ def serve(**fields: Any) -> None:
         public, own = (
             stack.enter_context(_bound(*place)) for place in ((options.host, options.port), ("127.0.0.1", 0))
         )
-        settings = recipe.settings(recipe.resolve_model())
+        settings = dataclasses.replace(recipe.settings(recipe.resolve_model()), is_serving=True)
         stack.enter_context(cluster.connected(options.verbose))
         engine = choose(settings, options.engine)
         if threading.current_thread() is threading.main_thread():
