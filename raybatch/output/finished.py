@@ -41,7 +41,7 @@ class Finished:
             np.concatenate([each.positions for each in several]),
             np.concatenate([each.errors for each in several]),
             np.concatenate([each.counts for each in several], axis=1),
-            pa.concat_tables(each.rows for each in several),
+            pa.concat_tables(each.rows for each in several).combine_chunks(),
         )
 
     def __len__(self) -> int:

@@ -49,7 +49,8 @@ class DeliveringReplica(Replica):
     async def _deliver_regularly(self) -> None:
         while True:
             await asyncio.sleep(DELIVERY_SECONDS)
-            self._begin_delivery()
+            if not self._deliveries:  # so that there is at most one more of them than of packets
+                self._begin_delivery()
 
     def _begin_delivery(self) -> None:
         if self._answered:
@@ -70,11 +71,12 @@ class DeliveringReplica(Replica):
         del items  # far larger than their bytes
         await self._inbox.put.remote(*finished)
 
-    def _finish(self, items: list[Item]) -> tuple[Positions, bytes]:
+    def _finish(self, items: list[Item]) -> tuple[Positions, bytes, bool]:
         try:
             finished = self._layout.finished(list(map(self._finisher, items)))
             # Ray's own way with a table knows fewer of Arrow's types.
-            return finished.positions, (pickle if finished.is_laid_out else ray.cloudpickle).dumps(finished)
+            data = (pickle if finished.is_laid_out else ray.cloudpickle).dumps(finished)
+            return finished.positions, data, finished.is_laid_out
         except Exception as error:
             raise JobFailed(f"Cannot write the results: {describe(error)}") from None
 

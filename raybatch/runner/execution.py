@@ -25,7 +25,7 @@ from raybatch.processor.recipe import Recipe
 from raybatch.processor.replica import MAX_WORKER_LOSSES, on_replicas, pack
 from raybatch.processor.sorting import SORT_KEY
 from raybatch.runner.delivery import DELIVERY_SECONDS, DeliveringReplica
-from raybatch.runner.inbox import Inbox
+from raybatch.runner.inbox import Inbox, calls_at_once
 from raybatch.runner.layout import Layout
 from raybatch.runner.reading import Reader, read_tasks
 
@@ -51,7 +51,7 @@ class Execution:
         reader = Reader(recipe.preparer, Credentials(), arranger, layout.is_jsonl)
 
         actor = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1, **cluster.on_this_node())(Inbox)
-        self._inbox: Any = actor.remote(source.rows)
+        self._inbox: Any = actor.options(max_concurrency=calls_at_once(replicas * packets_each)).remote(source.rows)
         options = {
             "batch_size": None,
             "batch_format": "pyarrow",

@@ -6,17 +6,24 @@ actor costs the rows in it and nothing else.
 """
 
 import asyncio
+import pickle
 from contextlib import suppress
 
+from raybatch.output.finished import Finished
 from raybatch.output.positions import Bitmap, Positions
 
 _MAX_WAITING_BYTES = 4 << 20
 
 
+def calls_at_once(packets_in_flight: int) -> int:
+    """Deliveries that wait must never take all of the actor's places, or the driver could not make room."""
+    return 1000 + 4 * packets_in_flight
+
+
 class Inbox:
     def __init__(self, rows: int) -> None:
         self._delivered = Bitmap(rows)
-        self._waiting: list[bytes] = []
+        self._waiting: list[tuple[bytes, bool]] = []
         self._size = 0
         self._changed = asyncio.Condition()
         self._starts = 0
@@ -24,13 +31,13 @@ class Inbox:
     async def announce_replica(self) -> None:
         self._starts += 1
 
-    async def put(self, positions: Positions, items: bytes) -> None:
+    async def put(self, positions: Positions, finished: bytes, is_laid_out: bool) -> None:
         """Waits while the driver is behind, which in turn holds back the replica."""
         async with self._changed:
             await self._changed.wait_for(lambda: self._size < _MAX_WAITING_BYTES)
             self._delivered.add(positions)
-            self._waiting.append(items)
-            self._size += len(items)
+            self._waiting.append((finished, is_laid_out))
+            self._size += len(finished)
             self._changed.notify_all()
 
     async def delivered(self, positions: Positions) -> list[bool]:
@@ -44,4 +51,7 @@ class Inbox:
                     await self._changed.wait_for(lambda: self._waiting)
             taken, self._waiting, self._size = self._waiting, [], 0
             self._changed.notify_all()
-        return taken, self._starts
+        tables = [data for data, is_laid_out in taken if is_laid_out]
+        if len(tables) > 1:  # here, because the driver shares its interpreter with Ray Data's busy scheduler
+            tables = [pickle.dumps(Finished.joined([pickle.loads(data) for data in tables]))]
+        return tables + [data for data, is_laid_out in taken if not is_laid_out], self._starts

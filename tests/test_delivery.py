@@ -1,0 +1,65 @@
+"""A driver that falls behind holds the replicas back, and can always catch up."""
+
+import asyncio
+import pickle
+from functools import partial
+from unittest import mock
+
+import pyarrow as pa
+import pytest
+import ray
+
+from raybatch.credentials import Credentials
+from raybatch.output.finished import Finished
+from raybatch.processor.replica import Launch, pack
+from raybatch.records import Item, Request, flatten
+from raybatch.runner.delivery import DeliveringReplica
+from raybatch.runner.inbox import Inbox, calls_at_once
+from tests.support.stand_in import StandIn
+
+
+def laid_out(items, text=""):
+    return Finished.of(items, pa.table({"text": [text] * len(items)}))
+
+
+def test_a_replica_gathers_its_rows_while_the_inbox_is_full(monkeypatch):
+    monkeypatch.setattr("raybatch.runner.delivery.DELIVERY_SECONDS", 0.001)
+    monkeypatch.setattr("raybatch.processor.replica.collect_garbage_less_often", lambda: None)
+    monkeypatch.setattr(ray, "get_runtime_context", lambda: mock.Mock(was_current_actor_reconstructed=False))
+    items = [Item(index, {}, request=Request([{"content": "q"}])) for index in range(50)]
+    sent = []
+
+    async def deliver():
+        has_room = asyncio.Event()
+
+        async def put(positions, *_):
+            sent.append(positions.tolist())
+            if sum(map(len, sent)) == len(items):
+                has_room.set()
+            await has_room.wait()
+
+        launch = Launch(partial(StandIn, capacity=1, seconds=0.002), Credentials())
+        layout = mock.Mock(finished=laid_out, has_postprocess=False)
+        await DeliveringReplica(launch, lambda item: item, layout, mock.Mock(**{"put.remote": put}))(
+            pack(flatten(items))
+        )
+
+    asyncio.run(deliver())
+    assert len(sent) == 2 and sent[0] + sent[1] == list(range(50))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("local_ray")
+def test_the_driver_reaches_an_inbox_at_which_all_deliveries_of_64_replicas_wait():
+    count = 64 * 17
+    inbox = ray.remote(num_cpus=0, max_concurrency=calls_at_once(64 * 16))(Inbox).remote(count)
+    for position in range(count):
+        finished = laid_out([Item(position, {})], "" if position else "x" * (5 << 20))
+        inbox.put.remote(finished.positions, pickle.dumps(finished), True)
+    taken = []
+    while len(taken) < count:
+        deliveries, _ = ray.get(inbox.take.remote(1), timeout=60)
+        assert len(deliveries) <= 1
+        taken += [position for each in deliveries for position in pickle.loads(each).positions]
+    assert sorted(taken) == list(range(count))
+    ray.kill(inbox)
