@@ -53,6 +53,7 @@ def test_the_processor_equals_llm_chat(reference):
 
 
 @pytest.mark.usefixtures("local_ray")
+@pytest.mark.timeout(1500)  # two engine starts, one of three processes, beside the other tests
 def test_tensor_parallel_2_equals_1_with_the_model_from_s3(s3, s3_server, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     from_s3 = processed(helpers.copy_model(BASE_MODEL, s3_server.fs, f"{s3}/model"))
