@@ -5,6 +5,7 @@ import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import ray
 
 from raybatch import upstream
+from raybatch.console import Shared
 from raybatch.errors import Refused, describe
 
 log = logging.getLogger(__name__)
@@ -29,23 +31,36 @@ class Demand:
         return self.replicas * (self.gpus_each or 1)
 
 
+@Shared
 @contextmanager
 def connected(verbose: bool) -> Iterator[None]:
     """Use the Ray that this process has, else the cluster that it runs in, else a new local one."""
     if ray.is_initialized():
         yield
         return
+    # Ray's processes die with the thread that started them, and this one may end before another's job does.
+    with ThreadPoolExecutor(1) as keeper:
+        is_main = threading.current_thread() is threading.main_thread()
+        _start(verbose) if is_main else keeper.submit(_start, verbose).result()
+        try:
+            with nullcontext() if verbose else upstream.without_worker_errors():
+                yield
+        finally:
+            ray.shutdown()
+
+
+def _start(verbose: bool) -> None:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    loggers = [logging.getLogger(name) for name in ("ray", "ray.data")]
+    levels = [each.level for each in loggers]
     try:
         with upstream.without_api_server():
             ray.init(log_to_driver=verbose, logging_level=logging.INFO if verbose else logging.CRITICAL)
     except (ConnectionError, RuntimeError, ValueError) as error:
         raise Refused(f"Cannot reach Ray: {describe(error)}") from None
-    try:
-        with nullcontext() if verbose else upstream.without_worker_errors():
-            yield
     finally:
-        ray.shutdown()
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)  # `console.messages` keeps Ray quiet, and only for as long as a job runs
 
 
 def briefly(clean_up: Callable[[], object]) -> None:

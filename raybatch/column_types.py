@@ -4,8 +4,9 @@ import base64
 import datetime
 import decimal
 import json
+import re
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -112,6 +113,7 @@ def merge_fields(first: pa.Field, second: pa.Field) -> pa.Field:
         return json_field(first.name)
     if first.type == second.type:
         return first
+    first, second = (field.with_type(with_types(field.type, _in_plain_layout)) for field in (first, second))
     if _would_round(first.type, second.type) or _would_round(second.type, first.type):
         return json_field(first.name)
     try:
@@ -128,17 +130,45 @@ def _would_round(exact: pa.DataType, other: pa.DataType) -> bool:
     return bool((exact in (pa.int64(), pa.uint64()) or pa.types.is_decimal(exact)) and pa.types.is_floating(other))
 
 
+def with_types(kind: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
+    """`kind` with each type in it changed, from the inside out."""
+
+    def inner(field: pa.Field) -> pa.Field:
+        return field.with_type(with_types(field.type, change))
+
+    if pa.types.is_struct(kind):
+        kind = pa.struct(map(inner, kind))
+    elif pa.types.is_map(kind):
+        kind = pa.map_(inner(kind.key_field), inner(kind.item_field))
+    elif pa.types.is_fixed_size_list(kind):
+        kind = pa.list_(inner(kind.value_field), kind.list_size)
+    elif pa.types.is_list(kind) or pa.types.is_list_view(kind):
+        kind = pa.list_(inner(kind.value_field).type)
+    elif pa.types.is_large_list(kind) or pa.types.is_large_list_view(kind):
+        kind = pa.large_list(inner(kind.value_field).type)
+    return change(kind)
+
+
+def _without_views(kind: pa.DataType) -> pa.DataType:
+    return {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}.get(kind, kind)
+
+
+def _in_plain_layout(kind: pa.DataType) -> pa.DataType:
+    """Tools differ in how they hold the same values."""
+    if isinstance(kind, pa.BaseExtensionType):
+        return kind.storage_type if isinstance(kind, pa.JsonType) else kind
+    return _without_views(kind.value_type if pa.types.is_dictionary(kind) else kind)
+
+
 def storable(kind: pa.DataType) -> pa.DataType:
     """Without the null type, which Spark cannot read and no later value fits, and views, which Arrow cannot reorder."""
-    if pa.types.is_list(kind) or pa.types.is_list_view(kind):
-        return pa.list_(storable(kind.value_type))
-    if pa.types.is_large_list(kind) or pa.types.is_large_list_view(kind):
-        return pa.large_list(storable(kind.value_type))
-    if pa.types.is_struct(kind):
-        return pa.struct([field.with_type(storable(field.type)) for field in kind])
-    if pa.types.is_string_view(kind) or pa.types.is_binary_view(kind):
-        return pa.large_string() if pa.types.is_string_view(kind) else pa.large_binary()
-    return pa.string() if pa.types.is_null(kind) else kind
+
+    def change(each: pa.DataType) -> pa.DataType:
+        if isinstance(each, pa.BaseExtensionType):
+            return each
+        return pa.string() if pa.types.is_null(each) else _without_views(each)
+
+    return with_types(kind, change)
 
 
 def fits(value: Any, kind: pa.DataType) -> bool:
@@ -164,20 +194,72 @@ def fits(value: Any, kind: pa.DataType) -> bool:
     return bool(pa.types.is_floating(kind) or pa.types.is_nested(kind) or stored == value)
 
 
-def table(rows: Sequence[dict[str, Any]], schema: pa.Schema) -> pa.Table:
+def table(rows: Sequence[dict[str, Any]], schema: pa.Schema, misfits: dict[int, str] | None = None) -> pa.Table:
+    """Given `misfits`, a value that its column cannot hold is left null, and is described there by its row's index."""
     columns = []
     for field in schema:
         name = field.name
         values = [row.get(name) for row in rows]
         if is_json(field):
-            values = [None if value is None else to_json(value).decode() for value in values]
-        columns.append(pa.array(values, field.type))
+            values = [None if value is None else _as_json_cell(value) for value in values]
+        try:
+            columns.append(pa.array(values, field.type))
+        except _MISFITS:
+            if misfits is None:
+                raise
+            for index, value in enumerate(values):
+                try:
+                    pa.array([value], field.type)
+                except _MISFITS:
+                    misfits[index] = f"The column '{name}' is a {field.type}, and cannot hold {value!r:.200}."
+                    values[index] = None
+            columns.append(pa.array(values, field.type))
     return pa.table(columns, schema=schema)
 
 
+_MISFITS = (pa.ArrowException, TypeError, ValueError, OverflowError)
+_TEXT_OR_NOT_FINITE = re.compile(rb'("(?:[^"\\]++|\\.)*+")|NaN|-?Infinity')
+
+
 def to_json(value: Any) -> bytes:
-    # A lone surrogate has no UTF-8 form; backslashreplace writes its JSON escape.
-    return _ENCODER.encode(value).encode(errors="backslashreplace")
+    return as_valid_json(_encoded(value))
+
+
+def as_valid_json(text: bytes) -> bytes:
+    """Python writes NaN and Infinity, which JSON does not have. Each becomes null."""
+    if b"NaN" not in text and b"Infinity" not in text:
+        return text
+    return _TEXT_OR_NOT_FINITE.sub(lambda found: found[1] or b"null", text)
+
+
+def _as_json_cell(value: Any) -> str:
+    """A column that is stored as JSON text keeps its infinities, as numbers too large for a float."""
+    text = _encoded(value)
+    if b"Infinity" in text:
+        text = _TEXT_OR_NOT_FINITE.sub(lambda found: found[1] or found[0].replace(b"Infinity", b"1e999"), text)
+    return as_valid_json(text).decode()
+
+
+def _encoded(value: Any) -> bytes:
+    try:
+        text = _ENCODER.encode(value)
+    except TypeError:  # Parquet's maps may have dates or bytes for keys
+        text = _ENCODER.encode(_with_text_keys(value))
+    return text.encode(errors="backslashreplace")  # a lone surrogate has no UTF-8 form; this writes its JSON escape
+
+
+def _with_text_keys(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(as_text(key)): _with_text_keys(inner) for key, inner in value.items()}
+    return list(map(_with_text_keys, value)) if isinstance(value, list | tuple) else value
+
+
+def as_text(value: Any) -> Any:
+    """Bytes that are UTF-8 as text, and anything else as it is. Some tools store their strings as plain binary."""
+    try:
+        return value.decode() if isinstance(value, bytes) else value
+    except UnicodeDecodeError:
+        return value
 
 
 def _json_default(value: Any) -> Any:
@@ -198,14 +280,18 @@ def plain(value: Any, depth: int = 0) -> Any:
     if depth >= MAX_NESTING:
         raise RowError(f"a value is nested deeper than the limit of {MAX_NESTING} levels")
     if isinstance(value, dict):
-        return {str(key): plain(inner, depth + 1) for key, inner in value.items()}
+        return {str(as_text(key)): plain(inner, depth + 1) for key, inner in value.items()}
     if isinstance(value, list | tuple):
         return [plain(inner, depth + 1) for inner in value]
+    for kind, exact in _EXACT.items():  # of a class of the user's, which no other process knows
+        if isinstance(value, kind) and type(value) not in (kind, bool):
+            return exact(value)
     if value is None or isinstance(value, _SCALARS):
         return value
     raise RowError(f"a value of type {type(value).__name__} cannot be stored")
 
 
+_EXACT: dict[type, Any] = {str: str.__str__, int: int.__int__, float: float.__float__, bytes: bytes}
 _SCALARS = (str, int, float, bytes, datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, uuid.UUID)
 
 

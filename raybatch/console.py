@@ -2,12 +2,16 @@
 
 import logging
 import sys
+import threading
 import time
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
 
 from tqdm import tqdm
+
+from raybatch.credentials import scrub
 
 _LINE_SECONDS = 10
 _NOISY_LOGGERS = (
@@ -25,16 +29,56 @@ _NOISY_LOGGERS = (
 
 class _AboveTheBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        tqdm.write(record.getMessage(), file=sys.stderr)
+        tqdm.write(scrub(record.getMessage()), file=sys.stderr)
+
+
+class Shared:
+    """A change to the whole process, which the first thread to need it makes and the last one undoes."""
+
+    def __init__(self, change: Callable[..., AbstractContextManager[Any]]) -> None:
+        self._change, self._lock, self._users, self._stack = change, threading.Lock(), 0, ExitStack()
+
+    @contextmanager
+    def __call__(self, *arguments: Any, **options: Any) -> Iterator[None]:
+        with self._lock:
+            if not self._users:
+                self._stack.enter_context(self._change(*arguments, **options))
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self._stack.close()
 
 
 @contextmanager
 def messages(verbose: bool) -> Iterator[None]:
+    with _own_messages(), nullcontext() if verbose else _quiet_libraries():
+        yield
+
+
+@Shared
+@contextmanager
+def _own_messages() -> Iterator[None]:
     own, handler = logging.getLogger("raybatch"), _AboveTheBar()
-    level, propagate, make_record = own.level, own.propagate, logging.getLogRecordFactory()
+    level, propagate = own.level, own.propagate
     own.addHandler(handler)
     own.setLevel(logging.INFO)
     own.propagate = False
+    try:
+        yield
+    finally:
+        own.removeHandler(handler)
+        own.setLevel(level)
+        own.propagate = propagate
+
+
+@Shared
+@contextmanager
+def _quiet_libraries() -> Iterator[None]:
+    make_record = logging.getLogRecordFactory()
 
     def demoted(name: str, *arguments: object, **keywords: object) -> logging.LogRecord:
         # These libraries set their own levels as they are imported, so a level set here would not last.
@@ -43,17 +87,12 @@ def messages(verbose: bool) -> Iterator[None]:
             record.levelno = -1
         return record
 
+    logging.setLogRecordFactory(demoted)
     try:
-        with warnings.catch_warnings():
-            if not verbose:
-                warnings.simplefilter("ignore")
-                logging.setLogRecordFactory(demoted)
+        with warnings.catch_warnings(action="ignore"):
             yield
     finally:
         logging.setLogRecordFactory(make_record)
-        own.removeHandler(handler)
-        own.setLevel(level)
-        own.propagate = propagate
 
 
 class Progress:

@@ -14,9 +14,16 @@ _OTHER_VARIABLES = (
     "FSSPEC_S3_ENDPOINT_URL",
     "AWS_DEFAULT_REGION",
     "AWS_REGION",
+    "AWS_REQUEST_CHECKSUM_CALCULATION",
     "HF_ENDPOINT",
+    "RAYBATCH_STORE_PATIENCE",
 )
 _SECRET_NAME = re.compile(r"(^|[_-])(token|key|secret|password|credentials?|authorization|headers)$", re.IGNORECASE)
+_CREDENTIAL_NAME = re.compile(
+    r"^token$|(^|[_-])((api|access|secret|private)[_-]?key|(hf|hub|api|auth|access|session|bearer|refresh)[_-]token"
+    r"|secret|password|credentials?|authorization|headers)$",
+    re.IGNORECASE,
+)
 HIDDEN = "[hidden]"
 
 
@@ -42,7 +49,13 @@ def scrub(text: str) -> str:
 
 
 def is_secret(name: object) -> bool:
+    """Whether it may be one."""
     return bool(_SECRET_NAME.search(str(name)))
+
+
+def is_credential(name: object) -> bool:
+    """Whether it surely is one."""
+    return bool(_CREDENTIAL_NAME.search(str(name)))
 
 
 def redact(value: Any) -> Any:

@@ -1,7 +1,9 @@
 """The ways in which things fail: one row, a job before it starts, or a job under way."""
 
 import difflib
+import os
 import re
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -51,6 +53,17 @@ def describe(error: BaseException, limit: int = 500) -> str:
     if not isinstance(error, RowError | RaybatchError):
         text = f"{type(error).__name__}: {text}" if text else type(error).__name__
     return text[:limit].encode(errors="backslashreplace").decode()
+
+
+def line_of(error: BaseException) -> str:
+    """Where the user's own code raised it, to append to a message. Libraries' lines would say less."""
+    own = (os.path.dirname(__file__) + os.sep, os.path.dirname(os.__file__) + os.sep)
+    stack = traceback.extract_tb(error.__traceback__)
+    frames = [each for each in stack if not each.filename.startswith(own) and "-packages" not in each.filename]
+    if not frames:
+        return ""
+    last = frames[-1]
+    return f", at {os.path.basename(last.filename)}, line {last.lineno}" + (f": {last.line:.200}" if last.line else "")
 
 
 def failure_within(text: str) -> JobFailed | None:

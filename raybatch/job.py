@@ -67,6 +67,9 @@ class Work(ModelFields):
     output_schema: dict[str, Any] | None = Field(
         None, description='The types of the columns of postprocess, such as {"id": "int64", "tags": "list<string>"}.'
     )
+    row_timeout: float | None = Field(
+        None, gt=0, description="Seconds after which a hook or predictor that is stuck on a row makes it an error."
+    )
     max_tokens: int | None = Field(None, ge=1, description="The longest answer, in tokens; 512 by default.")
     temperature: float | None = Field(None, ge=0, description="0 is greedy; 1 by default.")
     sampling_params: dict[str, Any] = Field({}, description="Other sampling defaults, such as top_p, stop or n.")
@@ -138,6 +141,9 @@ class Job(Work):
         min_length=1, description="A .jsonl or .parquet file, in input order, or else a folder of parts."
     )
     format: Literal["parquet", "jsonl"] | None = Field(None, description="A folder's parts; parquet by default.")
+    quoting: Literal["csv", "none"] | None = Field(
+        None, description="Whether quotes enclose a TSV's cells, where the file does not show it."
+    )
     seed: int | None = Field(None, description="Gives each row a seed, from this one and the row's position.")
     served_model_name: str | None = Field(None, description="Another name by which batch lines may ask for the model.")
     gpu_hour_price: float | None = Field(None, ge=0, description="The price of a GPU for an hour, to report cost.")

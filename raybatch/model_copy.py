@@ -16,7 +16,8 @@ def copy_model(name: str, target: str, revision: str | None = None) -> str:
     if models.is_folder(name):
         raise Refused(f"{name} is not a hub id, such as Qwen/Qwen2.5-7B-Instruct.")
     try:
-        return _copy(name, target, revision)
+        with storage.outlasting_outages():
+            return _copy(name, target, revision)
     except RaybatchError:
         raise
     except Exception as error:
@@ -28,7 +29,7 @@ def _copy(name: str, target: str, revision: str | None) -> str:
 
     fs, root = storage.locate(target)
     present = storage.list_files(fs, root)
-    begun, _, commit = (fs.cat_file(f"{root}/{_ORIGIN}").decode() if _ORIGIN in present else "").partition("@")
+    begun, _, commit = (storage.read(fs, f"{root}/{_ORIGIN}").decode() if _ORIGIN in present else "").partition("@")
     if begun != name or revision:
         wanted = str(models.resolve(name, revision).commit)
         if present and (begun, commit) != (name, wanted):

@@ -7,13 +7,15 @@ import posixpath
 import re
 import shutil
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from raybatch import storage
 from raybatch.caches import cache_folder
-from raybatch.errors import Refused, describe
+from raybatch.errors import JobFailed, Refused, describe
 
 _MODEL_FILES = (".json", ".safetensors", ".bin", ".pt", ".pth", ".model", ".txt", ".jinja", ".py", ".tiktoken")
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth")
@@ -60,7 +62,7 @@ class Model:
         try:
             url = hf_hub_download(self.source, name, revision=self.commit) if self.commit else f"{self.source}/{name}"
             fs, path = storage.locate(url)
-            return json.loads(fs.cat_file(path))
+            return json.loads(storage.read(fs, path))
         except Exception as error:
             is_unreachable = isinstance(error, errors.LocalEntryNotFoundError) and not constants.HF_HUB_OFFLINE
             if isinstance(error, errors.EntryNotFoundError | FileNotFoundError) and not is_unreachable:
@@ -74,22 +76,37 @@ class Model:
 
             return str(snapshot_download(self.source, revision=self.commit))
         if not self.is_remote_folder:
+            if weights and self.digest and not self.is_own:  # a predictor may keep files of its own there
+                self._check(self.source)
             return self.source
         from filelock import FileLock
 
         fs, path = storage.locate(self.source)
-        root, names = _model_files(self.source, self.is_own)
+        root, sizes = _model_files(self.source, self.is_own)
         folder = cache_folder() / "models" / str(self.digest)
         folder.mkdir(parents=True, exist_ok=True)
+        local = str(folder / posixpath.relpath(path, root))
         with FileLock(f"{folder}.lock"):
-            for name in names:
+            for name, size in sizes.items():
                 target = folder / name
                 if not target.exists() and (weights or not name.endswith(_WEIGHTS)):
-                    partial = folder / ".partial"
-                    fs.get_file(f"{root}/{name}", str(partial))
+                    unfinished = folder / ".partial"
+                    storage.download(fs, f"{root}/{name}", size, str(unfinished))
                     target.parent.mkdir(parents=True, exist_ok=True)
-                    shutil.move(partial, target)
-        return str(folder / posixpath.relpath(path, root))
+                    shutil.move(unfinished, target)
+            if weights and self.digest and not (checked := folder / ".checked").exists():
+                try:
+                    self._check(local)
+                except JobFailed:
+                    shutil.rmtree(folder)  # other jobs would take it for the model with this digest
+                    raise
+                checked.touch()
+        return local
+
+    def _check(self, folder: str) -> None:
+        """A replica may load the model hours after the job began."""
+        if _resolve_folder(folder, self.is_own).digest != self.digest:
+            raise JobFailed(f"The model's files changed during the run: {self.source}.")
 
 
 def is_folder(source: str) -> bool:
@@ -129,7 +146,7 @@ def _resolve_hub(name: str, revision: str | None, is_own: bool) -> Model:
 def _model_files(source: str, is_own: bool) -> tuple[str, dict[str, int]]:
     """A folder, and the sizes of the files within it."""
     fs, root = storage.locate(source)
-    if is_own and fs.isfile(root):
+    if is_own and storage.is_file(fs, root):
         return posixpath.dirname(root), {posixpath.basename(root): storage.info(fs, root)["size"]}
     sizes = {name: info["size"] for name, info in sorted(storage.list_files(fs, root).items())}
     names = (
@@ -152,7 +169,7 @@ def _resolve_folder(source: str, is_own: bool) -> Model:
     if is_own and not sizes:
         raise Refused(f"There is no model at {source}.")
     if not is_own and "config.json" not in sizes:
-        advice = " A file of weights needs --predictor." if fs.isfile(path) else ""
+        advice = " A file of weights needs --predictor." if storage.is_file(fs, path) else ""
         raise Refused(f"There is no model at {source}: it has no config.json.{advice}")
     if not is_own and not any(name.endswith(_WEIGHTS) for name in sizes):
         raise Refused(f"The model at {source} has no weights, such as model.safetensors.")
@@ -162,9 +179,8 @@ def _resolve_folder(source: str, is_own: bool) -> Model:
         # Reading all the weights would take minutes, and training changes them throughout.
         starts = [0] if size <= _WHOLE_FILE_BYTES else list(range(0, size, size // _SAMPLES))
         ends = [size] if size <= _WHOLE_FILE_BYTES else [min(size, start + _SAMPLE_BYTES) for start in starts]
-        for sample in fs.cat_ranges([f"{root}/{name}"] * len(starts), starts, ends) if size else ():
-            if isinstance(sample, Exception):
-                raise sample
-            digest.update(sample)
-    config = {} if is_own else json.loads(fs.cat_file(f"{root}/config.json"))
+        with ThreadPoolExecutor(16) as pool:
+            for sample in pool.map(partial(storage.read, fs, f"{root}/{name}"), starts, ends) if size else ():
+                digest.update(sample)
+    config = {} if is_own else json.loads(storage.read(fs, f"{root}/config.json"))
     return Model(storage.url_of(fs, path), digest=digest.hexdigest()[:32], config=config, is_own=is_own)

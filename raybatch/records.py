@@ -15,6 +15,17 @@ def without_nulls(values: Row) -> Row:
     return {name: value for name, value in values.items() if value is not None}
 
 
+def weight(value: Any) -> int:
+    """About how many bytes a value takes in memory. A list of numbers is judged by its length."""
+    if isinstance(value, str | bytes):
+        return len(value)
+    if isinstance(value, dict):
+        return sum(map(weight, value.values())) + 32 * len(value)
+    if isinstance(value, list | tuple):
+        return 32 * len(value) + (0 if value and isinstance(value[0], int | float) else sum(map(weight, value)))
+    return 0
+
+
 @dataclass(slots=True)
 class Request:
     """What every engine takes: `messages` for a chat, `prompt` as raw text, or `inputs` for another task."""
@@ -32,6 +43,7 @@ class Answer:
     finish_reason: str | None
     token_ids: list[int] | None = None
     # For each token: token, logprob, and top_logprobs, a list of token and logprob.
+    # Where a token's text is not all of it, as for half a character, an entry has its bytes too.
     logprobs: list[Row] | None = None
     tool_calls: list[Row] | None = None  # each with id, name, and arguments as JSON text
 
@@ -57,6 +69,8 @@ class Item:
     line: bytes | None = None  # a JSONL row's own text, which JSONL output repeats
     hook_keys: Row | None = None  # what preprocess returned, for postprocess to see
     error: str | None = None
+    size: int = 0  # about how many bytes of memory it takes
+    struct_columns: frozenset[str] = frozenset()  # in which Arrow has given each row the keys of all rows
     twins: "Sequence[Item]" = ()  # rows with the same request, which get this one's result
     request: Request | None = None
     # The engine and the finisher set the rest.
@@ -73,7 +87,9 @@ class Item:
 
 
 _OF_AN_ITEM = attrgetter(*(each.name for each in fields(Item)))
-_OF_A_PREPARED_ITEM = list(map(attrgetter, ("position", "row", "line", "hook_keys", "error", "twins")))
+_OF_A_PREPARED_ITEM = list(
+    map(attrgetter, ("position", "row", "line", "hook_keys", "error", "size", "struct_columns", "twins"))
+)
 _OF_A_REQUEST = [attrgetter(each.name) for each in fields(Request)]
 
 

@@ -110,18 +110,22 @@ def test_a_stop_at_every_step(tmp_path, name, flag):
     for step in range(200):
         output, rng, was_stopped = tmp_path / str(step) / name, random.Random(step), True
         if flag:
-            Session(source, output).complete(rng, "first", failing={1, 4, 8})
+            (first := Session(source, output)).complete(rng, "first", failing={1, 4, 8})
         with killed_at(step):
             Session(source, output, **{flag: True} if flag else {}).complete(rng, "stopped")
             was_stopped = False
         kept = {key: row for key, row in committed(output).items() if row["error"] is None}
-        if flag == "retry_failed":
+        is_discarded = flag and first.folder.plan()["id"] != first.parts.run_id
+        if is_discarded:
+            kept = {key: row for key, row in kept.items() if row["response"] != "first"}
+        elif flag:
             assert len(committed(output)) == ROWS and [row["response"] for row in kept.values()].count("first") == 6
         if output.is_file() or (output / "_SUCCESS").exists():
             assert len(read_rows(output)) == ROWS
         Session(source, output, retry_failed=True).complete(rng, "last")
         final = check_whole(output)
         assert final | kept == final and not any(row["error"] for row in final.values())
+        assert [row["response"] for row in final.values()].count("first") == (6 if flag and not is_discarded else 0)
         if not was_stopped:
             assert step > 10
             return

@@ -120,9 +120,9 @@ def test_a_full_disk_is_a_clear_error_and_the_rerun_completes(job, tmp_path):
     assert 0 < len(complete(job, output)) < ROWS
 
 
-def test_an_s3_outage_is_a_clear_error_and_the_rerun_completes(job, s3, s3_server):
+def test_an_s3_outage_that_does_not_end_is_a_clear_error_and_the_rerun_completes(job, s3, s3_server):
     relay = Relay(s3_server.port)
-    with job(s3, "--part-rows", 5, AWS_ENDPOINT_URL=relay.url, AWS_MAX_ATTEMPTS="1") as driver:
+    with job(s3, "--part-rows", 5, AWS_ENDPOINT_URL=relay.url, RAYBATCH_STORE_PATIENCE="3") as driver:
         wait_for(lambda: rows_done(s3) >= 10)
         relay.is_cut = True
         assert driver.wait(400) == 1

@@ -12,7 +12,7 @@ import raybatch
 from raybatch import models
 from raybatch.job import load_job
 from raybatch.output.folder import Folder
-from raybatch.processor import hooks
+from raybatch.processor import code_digest
 from raybatch.processor.recipe import make_recipe
 from raybatch.runner import plan as planning
 from raybatch.runner.intake import take_in
@@ -189,7 +189,7 @@ def test_a_model_folder_may_move_but_not_be_retrained(tmp_path):
 
 
 PROGRAM = """
-from raybatch.processor.hooks import digest
+from raybatch.processor.code_digest import digest
 LABELS, PREFIX = {"a", "b", "c"}, %r
 def helper(text):
     return %s + text
@@ -204,4 +204,4 @@ def test_a_functions_digest_follows_its_helpers_and_constants_and_nothing_else()
     original = digest("Say ", "PREFIX")
     assert original == digest("Say ", "PREFIX", "# moved down a line\n")
     assert original not in (digest("Shout ", "PREFIX"), digest("Say ", "PREFIX.lower()"))
-    assert hooks.digest(None) is None
+    assert code_digest.digest(None) is None

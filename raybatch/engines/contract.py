@@ -42,6 +42,8 @@ class Settings:
     gpus_per_replica: float | None = None
     predictor: Callable[..., Any] | None = None  # the user's own class
     image_column: str | None = None  # which a predictor gets as a decoded image
+    row_timeout: float | None = None  # for a call of the predictor
+    is_persistent: bool = False  # whether the job goes on however many rows fail
     is_serving: bool = False  # live requests, whose latency counts
 
 

@@ -23,6 +23,8 @@ class Usage:
     size: int | None = None
     max_tokens: int | None = None
     prompts: dict[str | None, str] = field(default_factory=dict)  # by input_type
+    lower_case: bool = False
+    beyond_pooling: str | None = None  # a step that only sentence-transformers takes
 
 
 def usage_of(model: Model, pooling: str | None) -> Usage:
@@ -45,8 +47,19 @@ def usage_of(model: Model, pooling: str | None) -> Usage:
     prompts: dict[str | None, str] = {None: named.get(extras.get("default_prompt_name"), "")}
     for kind, names in _PROMPT_NAMES.items():
         prompts[kind] = next((named[name] for name in names if named.get(name)), prompts[None])
-    longest = (model.read_json("sentence_bert_config.json") or {}).get("max_seq_length")
-    return Usage("+".join(_POOLINGS.get(mode, mode) for mode in modes), "Normalize" in modules, size, longest, prompts)
+    reading = model.read_json("sentence_bert_config.json") or {}
+    others = [f"{name} layer" for name in modules if name not in ("Transformer", "Pooling", "Normalize")]
+    if config.get("include_prompt") is False and any(prompts.values()):
+        others.append("pooling without its prompt")
+    return Usage(
+        pooling="+".join(_POOLINGS.get(mode, mode) for mode in modes),
+        normalises="Normalize" in modules,
+        size=size,
+        max_tokens=reading.get("max_seq_length"),
+        prompts=prompts,
+        lower_case=bool(reading.get("do_lower_case")),
+        beyond_pooling=next(iter(others), None),
+    )
 
 
 class Texts:
@@ -64,6 +77,7 @@ class Texts:
         if options.get("dimensions", self._usage.size) != self._usage.size:
             raise RowError(f"dimensions cannot be honoured: this model's vectors have {self._usage.size}.")
         text = self.prompt_for(options) + text
+        text = text.lower() if self._usage.lower_case else text
         if options.get("truncate"):
             return token_ids(self.tokenizer, text[: 256 * self.limit], truncation=True, max_length=self.limit)
         refuse_endless(text, self.limit)

@@ -2,7 +2,7 @@
 
 import asyncio
 import dataclasses
-import email.utils
+import itertools
 import json
 import os
 import random
@@ -13,17 +13,21 @@ from urllib.parse import urlsplit
 import aiohttp
 
 from raybatch import cluster
-from raybatch.credentials import is_loopback, scrub
+from raybatch.credentials import is_loopback
 from raybatch.engines import endpoint_format, options
 from raybatch.engines.contract import EngineSpec, OnText, Settings
+from raybatch.engines.endpoint_errors import RateLimited, Rejected, Trouble, error_of, message_in
 from raybatch.errors import JobFailed, Refused, RowError, describe
 from raybatch.records import Request, Result
 
 DEFAULTS = {"timeout": 600, "max_retries": 6}
-MAX_RETRY_AFTER_SECONDS = 600
 MAX_REPLY_BYTES = 256 << 20
-_FAULT_OF_THE_ROW = (400, 413, 422)
-_WORTH_A_RETRY = (408, 409, 425, 429)
+# A rate limit is waited out by the clock, since it counts minutes. These are for each of max_retries.
+LIMIT_SECONDS = 100  # with no answer at all, before the job fails
+QUIET_SECONDS = 15  # with no sign of a limit on other rows, before a row counts as the cause
+_ROUNDS_TO_BLAME = 2  # in which another request is answered, and then this one is not
+_PROBE_TOKENS = 16
+_LONGEST_WAIT = 30
 
 
 def specify(settings: Settings, url: str) -> EngineSpec:
@@ -37,52 +41,90 @@ def specify(settings: Settings, url: str) -> EngineSpec:
     return EngineSpec("endpoint", start, cluster.Demand(settings.replicas, 0), {"num_cpus": 0} | place)
 
 
-class _TryAgain(Exception):
-    def __init__(self, cause: str, wait: float | None = None, blames_row: bool = False) -> None:
-        super().__init__(cause)
-        self.wait = wait
-        self.blames_row = blames_row
-
-
 class EndpointEngine:
     def __init__(self, url: str, model: str, capacity: int, timeout: float, max_retries: int) -> None:
         self.url, self.model, self.capacity = url, model, capacity
         self._timeout, self._max_retries = timeout, max_retries
         self._session: aiohttp.ClientSession | None = None
         self._known_good: Request | None = None
+        self._limit_name = "max_tokens"  # which every server knows, apart from OpenAI for its reasoning models
+        self._answered_at = self._limited_at = -float("inf")
 
     async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
-        route, body = await endpoint_format.body_of(request, self.model)
-        for retries in range(self._max_retries + 1):
+        begun, failures, rounds, was_limited = time.monotonic(), 0, 0, False
+        for tries in itertools.count(1):
             try:
-                result = await self._post(route, body)
-            except _TryAgain as problem:
-                failure = problem
-                if retries < self._max_retries:
-                    backoff = min(30, 0.5 * 2**retries) * random.uniform(0.75, 1.25)
-                    await asyncio.sleep(max(backoff, problem.wait or 0))
+                result = await self._ask(request)
+                break
+            except Trouble as error:
+                trouble = error
+            now, cause = time.monotonic(), f"{trouble}, after {tries} tries"
+            is_limited = isinstance(trouble, RateLimited)
+            was_limited |= is_limited
+            failures += not is_limited
+            if is_limited:
+                is_in_doubt = now - max(begun, self._limited_at) >= QUIET_SECONDS * self._max_retries
             else:
-                if len(result.embeddings or ()) != len(request.inputs or ()):
-                    raise RowError("The server did not give one embedding for each text.")
-                self._known_good = request
-                return result
-        cause = f"{failure}, after {self._max_retries + 1} tries"
-        if failure.blames_row and await self._answers_others(request):
-            raise RowError(f"The server answers other rows, but not this one: {cause}.")
-        raise JobFailed(f"The server at {self.url} is not answering: {cause}.")
+                is_in_doubt = bool(trouble.advice) or failures > self._max_retries
+            if not is_in_doubt:
+                rounds = 0
+            elif rounds >= _ROUNDS_TO_BLAME:
+                raise RowError(f"The server answers other rows, but not this one: {cause}.")
+            elif await self._answers_others(request, in_full=is_limited):
+                rounds += 1
+                continue
+            elif trouble.advice:
+                raise JobFailed(f"The server at {self.url} answered {trouble}. {trouble.advice}.")
+            elif is_limited:
+                self._limited_at, rounds = time.monotonic(), 0
+            elif self._answered_at < now - _LONGEST_WAIT or self._answered_at < begun or tries > 3 * self._max_retries:
+                raise JobFailed(f"The server at {self.url} is not answering: {cause}.")
+            if is_limited and now - max(begun, self._answered_at) >= LIMIT_SECONDS * self._max_retries + (
+                trouble.wait or 0
+            ):
+                raise JobFailed(f"The server at {self.url} is not answering: {cause}.")
+            backoff = min(_LONGEST_WAIT / (1 + is_limited), 0.25 * 2 ** min(tries, 10)) * random.uniform(0.75, 1.25)
+            await asyncio.sleep(max(backoff, trouble.wait or 0))
+        self._known_good, self._answered_at = request, time.monotonic()
+        if was_limited:  # so a limit is at work, and a row that waits may only be unlucky
+            self._limited_at = self._answered_at
+        return result
 
-    async def _answers_others(self, failed: Request) -> bool:
-        """Tell a request that the server chokes on, which would block every rerun, from an outage."""
+    async def _answers_others(self, failed: Request, in_full: bool) -> bool:
+        """Tell a request that the server chokes on, which would block every rerun, from an outage.
+
+        A limit on tokens would let a short request through, so there the probe goes `in_full`.
+        """
         if failed.inputs:
-            probe = Request(inputs=["Hi"], sampling=failed.sampling)
+            probe = self._known_good or Request(inputs=["Hi"], sampling=failed.sampling)
         else:
-            probe = self._known_good or Request([{"role": "user", "content": "Hi"}])
-            probe = dataclasses.replace(probe, sampling=probe.sampling | {"max_tokens": 1})
+            greeting = Request(prompt="Hi") if failed.messages is None else Request([{"role": "user", "content": "Hi"}])
+            probe = self._known_good or greeting
+            if not (in_full and self._known_good):
+                probe = dataclasses.replace(probe, sampling=probe.sampling | {"max_tokens": _PROBE_TOKENS})
         try:
-            await self._post(*await endpoint_format.body_of(probe, self.model))
-        except (_TryAgain, RowError):
+            await self._ask(probe)
+        except Trouble:
             return False
+        except RowError:  # which is an answer too
+            pass
         return True
+
+    async def _ask(self, request: Request) -> Result:
+        name = self._limit_name
+        try:
+            result = await self._post(*await endpoint_format.body_of(request, self.model, name))
+        except Rejected as error:
+            if not (error.is_of_max_tokens and request.messages):
+                raise
+            name = "max_completion_tokens" if name == "max_tokens" else "max_tokens"
+            result = await self._post(*await endpoint_format.body_of(request, self.model, name))
+            self._limit_name = name
+        if len(result.embeddings or ()) != len(request.inputs or ()):
+            raise RowError("The server did not give one embedding for each text.")
+        if not request.inputs and len(result.answers) < (asked := request.sampling.get("n", 1)):
+            raise RowError(f"The server gave {len(result.answers)} answer(s), and n asks for {asked}.")
+        return result
 
     async def _post(self, route: str, body: bytes) -> Result:
         if self._session is None:
@@ -101,46 +143,16 @@ class EndpointEngine:
                     if len(reply) > MAX_REPLY_BYTES:
                         raise RowError(f"The server's reply is past the limit of {MAX_REPLY_BYTES >> 20} MiB.")
         except aiohttp.ClientError as error:
-            raise _TryAgain(describe(error)) from None
+            raise Trouble(describe(error)) from None
         except TimeoutError:
-            raise _TryAgain(f"no reply within the timeout of {self._timeout:g} s", blames_row=True) from None
-        if response.status == 200:
-            try:
-                return endpoint_format.result_of(json.loads(reply))
-            except (ValueError, LookupError, TypeError, AttributeError):
-                raise _TryAgain(f"the reply is not in OpenAI's format: {_message(reply)}", blames_row=True) from None
-        cause = f"HTTP {response.status}: {_message(reply)}"
-        if response.status in _FAULT_OF_THE_ROW:
-            raise RowError(f"The server rejected the request with {cause}")
-        if response.status in _WORTH_A_RETRY or response.status >= 500:
-            wait = _retry_after(response.headers.get("Retry-After"))
-            if wait is None or wait <= MAX_RETRY_AFTER_SECONDS:
-                raise _TryAgain(cause, wait, blames_row=response.status == 500)
-            raise JobFailed(f"The server at {self.url} asks for a wait of {wait:.0f} s ({cause}).")
-        advice = (
-            "Check OPENAI_API_KEY" if response.status in (401, 403) else "Check the model and that the URL ends in /v1"
-        )
-        raise JobFailed(f"The server at {self.url} answered {cause}. {advice}.")
+            raise Trouble(f"no reply within the timeout of {self._timeout:g} s") from None
+        if response.status != 200:
+            raise error_of(self.url, response.status, response.headers, reply)
+        try:
+            return endpoint_format.result_of(json.loads(reply))
+        except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
+            raise Trouble(f"the reply is not in OpenAI's format: {message_in(reply)}") from None
 
     async def close(self) -> None:
         if self._session:
             await self._session.close()
-
-
-def _retry_after(header: str | None) -> float | None:
-    """The header holds seconds or a date."""
-    try:
-        return float(header or "")
-    except ValueError:
-        date = email.utils.parsedate_tz(header or "")
-        return email.utils.mktime_tz(date) - time.time() if date else None
-
-
-def _message(reply: bytearray) -> str:
-    text = reply[:10_000].decode(errors="replace")
-    try:
-        body = json.loads(text)
-        text = str(body.get("error", body)["message"])
-    except (ValueError, LookupError, TypeError, AttributeError):
-        pass
-    return " ".join(scrub(text).split())[:300].rstrip(".")

@@ -4,10 +4,12 @@ import base64
 import io
 import time
 import urllib.request
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from raybatch import storage
-from raybatch.errors import RowError, describe
+from raybatch.column_types import as_text
+from raybatch.errors import JobFailed, RowError, describe
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -17,15 +19,23 @@ MAX_PIXELS = 50_000_000
 WEB = ("http://", "https://")
 _FETCH_SECONDS = 30
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
+_PLAIN_MODES = ("RGB", "L", "P", "1", "CMYK")
 
 
 def reference(value: Any) -> str | bytes:
     """Hugging Face's datasets keep an image as a struct of its bytes and its path."""
     if isinstance(value, dict):
         value = value.get("bytes") or value.get("url") or value.get("path")
+    if isinstance(value, bytes) and isinstance(text := as_text(value), str) and _is_a_place(text):
+        value = text
     if not (isinstance(value, str | bytes) and value):
         raise RowError("The row has no image: it must be a path, a URL or bytes.")
     return value
+
+
+def _is_a_place(text: str) -> bool:
+    """For a path or a URL in a column of plain binary."""
+    return text.isprintable() and ("/" in text or "." in text)
 
 
 def load(source: str | bytes) -> "Image":
@@ -33,11 +43,17 @@ def load(source: str | bytes) -> "Image":
 
 
 def as_url(source: str | bytes) -> str:
-    """What another server can take."""
-    if isinstance(source, str) and source.startswith((*WEB, "data:")):
+    """What another server can take, and shows its model as a viewer would."""
+    if isinstance(source, str) and source.startswith(WEB):
         return source
-    data = read(source)
-    kind = _decoded(data, source).info["type"]
+    if isinstance(source, str) and source.startswith("data:"):
+        with suppress(RowError):  # the server may know more formats
+            return as_url(read(source))
+        return source
+    image = _decoded(data := read(source), source)
+    if not (kind := image.info["type"]):
+        image.save(buffer := io.BytesIO(), "PNG", compress_level=1)
+        kind, data = "image/png", buffer.getvalue()
     return f"data:{kind};base64,{base64.b64encode(data).decode()}"
 
 
@@ -51,7 +67,9 @@ def read(source: str | bytes, follow_redirects: bool = True) -> bytes:
             data = _fetch(source, follow_redirects)
         else:
             fs, path = storage.locate(source)
-            data = fs.cat_file(path, start=0, end=MAX_BYTES + 1)
+            data = storage.read(fs, path, 0, MAX_BYTES + 1)
+    except storage.Outage as error:  # which is no fault of the row
+        raise JobFailed(f"Cannot read {_name(source)}: {error}") from None
     except Exception as error:
         raise RowError(f"Cannot read {_name(source)}: {describe(error, 200)}") from None
     if len(data) > MAX_BYTES:
@@ -82,14 +100,34 @@ def _decoded(data: bytes, source: str | bytes) -> "Image":
         opened = Image.open(io.BytesIO(data), formats=_FORMATS)
         if opened.width * opened.height > MAX_PIXELS:
             raise Image.DecompressionBombError
-        image = ImageOps.exif_transpose(opened).convert("RGB")
+        image = _as_shown(ImageOps.exif_transpose(opened))
     except Image.DecompressionBombError:
         raise RowError(f"Cannot use {_name(source)}: it has more than the limit of {MAX_PIXELS:,} pixels.") from None
     except Exception as error:
         cause = f"it is none of {', '.join(_FORMATS)}" if isinstance(error, UnidentifiedImageError) else describe(error)
         raise RowError(f"Cannot read {_name(source)}: {cause}.") from None
-    image.info["type"] = opened.get_format_mimetype()
+    is_plain = opened.format not in ("BMP", "TIFF") and opened.mode in _PLAIN_MODES and not opened.has_transparency_data
+    image.info = {"type": opened.get_format_mimetype() if is_plain else None}  # in which its bytes can be sent on
     return image
+
+
+def _as_shown(image: "Image") -> "Image":
+    """Pillow's own conversion drops transparency, which leaves black, and clips 16 bits to white."""
+    import numpy as np
+    from PIL import Image
+
+    if image.mode.startswith(("I", "F")):
+        values = np.nan_to_num(np.asarray(image, np.float32))
+        full = (
+            65535
+            if image.mode.startswith("I;16")
+            else next(top for top in (1, 255, 65535, values.max()) if top >= values.max())
+        )
+        is_clear = values == image.info.get("transparency", -1)
+        image = Image.fromarray(np.where(is_clear, 255, (values * (255 / full)).round().clip(0, 255)).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
 
 
 def _name(source: str | bytes) -> str:

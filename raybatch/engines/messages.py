@@ -3,13 +3,17 @@
 from collections.abc import Iterator
 from typing import Any
 
+from raybatch.column_types import as_text
 from raybatch.engines import images
 from raybatch.errors import RowError
 from raybatch.records import Row, without_nulls
 
+# Fields of a chat request's body that vLLM's server hands to the chat template.
+TEMPLATE_FIELDS = ("add_generation_prompt", "continue_final_message", "documents")
+
 
 def text(value: Any) -> str:
-    if not isinstance(value, str):
+    if not isinstance(value := as_text(value), str):
         raise RowError(f"The prompt must be text, not {type(value).__name__}.")
     if not value.strip():
         raise RowError("The prompt is empty.")
@@ -42,7 +46,7 @@ def _part(part: Any) -> Any:
     if part.get("type") not in ("image", "image_url", "input_image"):
         return part
     given = part.get("image_url") or part.get("image") or part
-    return image_part(given, given.get("detail") if isinstance(given, dict) else None)
+    return image_part(given, (given if isinstance(given, dict) else part).get("detail"))
 
 
 def image_part(image: Any, detail: Any = None) -> Row:

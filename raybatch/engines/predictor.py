@@ -1,22 +1,27 @@
 """The user's own model: a class that loads once and predicts a batch of rows."""
 
 import asyncio
-import copy
+import math
 import os
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
+from ray import cloudpickle
 
 from raybatch import cluster
-from raybatch.column_types import plain, to_json
+from raybatch.column_types import to_json
 from raybatch.engines import images
 from raybatch.engines.batcher import Batcher
 from raybatch.engines.contract import EngineSpec, OnText, Settings, cores_for_one_of
+from raybatch.engines.isolation import Isolated, Lost
+from raybatch.engines.predictor_process import load
 from raybatch.errors import RowError
 from raybatch.records import Request, Result, Row
 
 _MAIN_COLUMN = {"classify": "label", "embed": "embedding", "generate": "response"}
+_MOST_LOSSES = 5  # each of which loads the model twice
 
 
 def specify(settings: Settings) -> EngineSpec:
@@ -29,7 +34,14 @@ class PredictorEngine:
     def __init__(self, settings: Settings) -> None:
         assert settings.predictor
         os.environ["OMP_NUM_THREADS"] = str(cores_for_one_of(settings.replicas))  # Ray gives an actor one thread
-        self._own = settings.predictor(settings.model.local_source(), **settings.engine_kwargs)
+        self._start = partial(
+            load, settings.predictor, settings.model.local_source(), cloudpickle.dumps(settings.engine_kwargs)
+        )
+        self._process = Isolated(
+            "The predictor", settings.row_timeout, math.inf if settings.is_persistent else _MOST_LOSSES
+        )
+        self._process.ready(self._start)
+        self._good_row: Row | None = None
         self._main, self._image_column = _MAIN_COLUMN[settings.task], settings.image_column
         self.capacity = 2 * settings.batch_size
         self._batcher = Batcher(self._predict, settings.batch_size, self.capacity)
@@ -42,17 +54,34 @@ class PredictorEngine:
         return Result([], None, None, prediction=self._columns(prediction))
 
     def _predict(self, rows: list[Row]) -> list[Any]:
-        returned = self._own.predict(copy.deepcopy(rows))  # a batch that fails is tried again in halves
-        if hasattr(returned, "iterrows"):
-            returned = returned.to_dict("records")
-        elif hasattr(returned, "tolist"):
-            returned = returned.tolist()
-        if not isinstance(returned, list | tuple) or len(returned) != len(rows):
-            raise RowError("predict must return a list with one prediction for each row.")
-        return list(returned)
+        """A RowError has the batch halved. After a crash each row goes alone, which loads the model less often."""
+        try:
+            if len(rows) > 1:
+                with suppress(Lost):
+                    [outcome] = self._process.attempt(self._start, [rows], _label)
+                    return self._taken(outcome, rows)
+            return [self._alone(row) for row in rows]
+        except RowError:
+            raise
+        except Exception as error:  # the engine's, such as a model that no longer loads
+            return [error] * len(rows)
+
+    def _alone(self, row: Row) -> Any:
+        [outcome] = self._process.map(self._start, [[row]], _label)
+        if isinstance(outcome, Lost) and outcome.is_crash and self._good_row is not None:
+            try:
+                list(self._process.attempt(self._start, [[self._good_row]], _label))
+            except Lost as loss:
+                raise RuntimeError(f"Also for a row that it had answered: {loss}") from None
+        return outcome if isinstance(outcome, RowError) else self._taken(outcome, [row])[0]
+
+    def _taken(self, outcome: list[Any] | RowError, rows: list[Row]) -> list[Any]:
+        if isinstance(outcome, RowError):
+            raise outcome
+        self._good_row = rows[0]
+        return outcome
 
     def _columns(self, prediction: Any) -> Row:
-        prediction = plain(prediction)
         columns = prediction if isinstance(prediction, dict) else {self._main: prediction}
         if error := columns.pop("error", None):
             raise RowError(str(error))
@@ -67,3 +96,8 @@ class PredictorEngine:
 
     async def close(self) -> None:
         self._batcher.close()
+        self._process.close()
+
+
+def _label(rows: list[Row]) -> str:
+    return f"the row {rows[0]!r:.120}" if len(rows) == 1 else f"a batch of {len(rows)} rows: {rows!r:.1000}"

@@ -72,6 +72,8 @@ def normalise(given: Any) -> Row:
         params["structured_outputs"] = constraints.normalise(params["structured_outputs"])
     if "logit_bias" in params:
         params["logit_bias"] = _logit_bias(params["logit_bias"])
+    for name in params.keys() & {"model", "messages", "prompt", "input"}:
+        raise RowError(f"'{name}' is not a sampling setting, and cannot be honoured among them.")
     for name in ("prompt_logprobs", "stream"):
         if params.get(name, False) is not False:
             raise RowError(f"The sampling setting '{name}' is not supported.")

@@ -40,6 +40,11 @@ def specify(settings: Settings, on_cpu: bool) -> EngineSpec:
         usage = embedding.usage_of(settings.model, settings.pooling)
         if usage.pooling not in ("cls", "mean", "last"):
             raise Refused(f"The vllm engine cannot honour the pooling '{usage.pooling}'. Use --engine transformers.")
+        if usage.beyond_pooling:
+            raise Refused(
+                f"The vllm engine cannot honour the {usage.beyond_pooling} of {settings.model.source}, so its vectors "
+                "would not be the model's. Use --engine transformers."
+            )
         # For a plain encoder, vLLM would choose otherwise than sentence-transformers.
         pooler = {"seq_pooling_type": usage.pooling.upper(), "use_activation": usage.normalises}
         engine_kwargs["pooler_config"] = pooler | engine_kwargs.get("pooler_config", {})

@@ -1,22 +1,19 @@
 """The answers of an output, streamed. Any table that `run` can read will do."""
 
-import json
 import os
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import pyarrow.parquet as pq
-
-from raybatch.column_types import is_json
 from raybatch.errors import Refused, describe, suggest
 from raybatch.evaluation import metrics
+from raybatch.evaluation.batch_output import said_in
 from raybatch.evaluation.options import Scoring
 from raybatch.inputs import source
 from raybatch.output.folder import Folder
+from raybatch.output.results import result_files
 from raybatch.output.status import Status, status
-from raybatch.processor.columns import PREFIX
+from raybatch.processor.columns import generation_of
 from raybatch.processor.template import spelled_as
 from raybatch.records import Row
 
@@ -28,7 +25,8 @@ class Verdict:
     error: Any
     is_cut_off: bool
     reference: Any
-    is_correct: bool
+    score: float  # 1 or 0, unless the metric gives numbers
+    whole: Any  # the answer with what came beside it, such as tool calls and further answers
 
 
 class Answers:
@@ -38,13 +36,9 @@ class Answers:
         self.status, self.plan = _record(self.url)
         if self.status and self.status.state != "finished" and Folder(self.url).file:
             raise Refused(f"The run at {self.url} is {self.status.state}, so its file is not written yet.")
-        files = source.files_of(self.url)
+        files = result_files(Folder(self.url)) if self.plan else source.files_of(self.url)
         self._source = source.scan(files, [scoring.reference] if scoring.reference else [])
         self.columns: list[str] = self._source.schema.names
-        self._json_columns: list[str] = []
-        if files[0].format == "parquet":
-            with files[0].open() as file:
-                self._json_columns = [field.name for field in pq.read_schema(file) if is_json(field)]
         self._reference = self.path(scoring.reference) if scoring.reference else None
         self.is_batch_output = set(self.columns) == {"id", "custom_id", "response", "error"}
         is_classified = self.plan and self.plan["fingerprint"]["task"] == "classify"
@@ -54,16 +48,14 @@ class Answers:
         self._answer, self._error = self.path(answer), self._result("error")
         reason = self._result("finish_reason")
         self._reason: list[str] = [reason] if reason else []
-        if self.is_batch_output and not scoring.column:
-            choice = ["response", "body", "choices", "0"]
-            self._answer = [*choice, "message", "content"]
-            self._reason = [*choice, "finish_reason"]
+        self._reads_replies = self.is_batch_output and not scoring.column
+        self._beside = [] if scoring.column else list(filter(None, map(self._result, ("tool_calls", "responses"))))
 
     def _result(self, *names: str) -> str | None:
         """The column of the first of these that has one. A result takes a prefix where the input had its name."""
         for name in names:
-            found = [each for each in self.columns if re.fullmatch(f"({PREFIX})*{name}", each)]
-            if found and [column := max(found, key=len)] != self._reference:
+            generation, column = max((generation_of(each, name), each) for each in self.columns)
+            if generation and [column] != self._reference:
                 return column
         return None
 
@@ -87,20 +79,36 @@ class Answers:
     def __iter__(self) -> Iterator[Verdict]:
         has_answers = has_failures = False
         for item in source.rows_of(self._source):
-            row = item.row | {name: json.loads(item.row.get(name) or "null") for name in self._json_columns}
+            row = item.row
             answer, error = at(row, self._answer), item.error or row.get(self._error or "") or None
+            is_cut_off, whole = at(row, self._reason) == "length", self._with_the_rest(answer, row)
+            if self._reads_replies:
+                answer, whole, is_cut_off, refusal = said_in(row.get("response"))
+                error = error or refusal
             reference = at(row, self._reference) if self._reference else None
             try:
                 is_scored = error is None and answer is not None and reference is not None
-                is_correct = is_scored and bool(self._metric(answer, reference))
+                score = metrics.as_score(self._metric(answer, reference)) if is_scored else 0
             except Exception as problem:
                 raise Refused(
                     f"The metric raised {describe(problem)}, at row {item.position + 1} of {self.url}."
                 ) from None
-            has_answers, has_failures = has_answers or answer is not None, has_failures or error is not None
-            yield Verdict(row, answer, error, at(row, self._reason) == "length", reference, is_correct)
+            has_answers, has_failures = has_answers or whole is not None, has_failures or error is not None
+            yield Verdict(row, answer, error, is_cut_off, reference, score, whole)
         if not (has_answers or has_failures):
             raise Refused(f"No row of {self.url} has a value at '{'.'.join(self._answer)}'.")
+
+    def _with_the_rest(self, answer: Any, row: Row) -> Any:
+        """Ids differ at every run, and logprobs with the hardware."""
+        rest = [
+            {name: each[name] for name in ("name", "arguments", "text") if name in each}
+            if isinstance(each, dict)
+            else each
+            for column in self._beside
+            if isinstance(row.get(column), list)
+            for each in row[column]
+        ]
+        return [answer, *rest] if rest else answer
 
 
 def at(value: Any, path: list[str]) -> Any:

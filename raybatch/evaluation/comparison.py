@@ -1,6 +1,6 @@
 """`raybatch compare`. DuckDB joins the two runs, on disk where they are large."""
 
-import itertools
+import logging
 import os
 import tempfile
 from dataclasses import dataclass, field
@@ -17,33 +17,40 @@ from raybatch.evaluation import metrics, pages
 from raybatch.evaluation.answers import Answers, Verdict, at
 from raybatch.evaluation.options import CompareOptions
 from raybatch.job import validated
+from raybatch.processor.fingerprint import VERSION_KEY
 from raybatch.processor.template import spelled_as
 from raybatch.records import Row, without_nulls
 
+log = logging.getLogger(__name__)
+
 MAX_EXAMPLES = 200
 _SHOWN_CHARACTERS = 4000
+_WRITTEN_BYTES = 8 << 20
 _TEXTS = ("id", "answer", "error", "reference")
-_SIDE = pa.schema([("place", pa.int64()), *((name, pa.large_string()) for name in _TEXTS), ("correct", pa.bool_())])
+_SIDE = pa.schema([("place", pa.int64()), *((name, pa.large_string()) for name in _TEXTS), ("score", pa.float64())])
 _FIRST_DUPLICATE = """
 SELECT id, min(place), max(place) FROM {} WHERE id IS NOT NULL GROUP BY id HAVING count(*) > 1 ORDER BY 2 LIMIT 1
 """
-_PAIRS = """
+_HASHED = (
+    "SELECT id, place, score, md5_number(answer) AS said, md5_number(reference) AS wanted, error IS NOT NULL AS failed"
+)
+_PAIRS = f"""
 CREATE TABLE pairs AS
-SELECT a.place AS in_a, b.place AS in_b, a.correct AS was_right, b.correct AS is_right,
-       a.digest IS DISTINCT FROM b.digest OR a.failed != b.failed AS differs
-FROM (SELECT id, place, correct, md5_number(answer) AS digest, error IS NOT NULL AS failed FROM a) a
-JOIN (SELECT id, place, correct, md5_number(answer) AS digest, error IS NOT NULL AS failed FROM b) b USING (id)
+SELECT a.place AS in_a, b.place AS in_b, a.score AS was, b.score AS now,
+       a.said IS DISTINCT FROM b.said OR a.failed != b.failed AS differs,
+       a.wanted IS DISTINCT FROM b.wanted AS reference_differs
+FROM ({_HASHED} FROM a) a JOIN ({_HASHED} FROM b) b USING (id)
 """
 _COUNTS = """
-SELECT count(*), count(*) FILTER (differs), count(*) FILTER (is_right AND NOT was_right),
-       count(*) FILTER (was_right AND NOT is_right), count(*) FILTER (was_right), count(*) FILTER (is_right)
+SELECT count(*), count(*) FILTER (differs), count(*) FILTER (now > was), count(*) FILTER (now < was),
+       avg(was), avg(now), count(*) FILTER (reference_differs), bool_or(was NOT IN (0, 1) OR now NOT IN (0, 1))
 FROM pairs
 """
 _EXAMPLES = f"""
-WITH shown AS (SELECT * FROM pairs WHERE differs ORDER BY was_right = is_right, in_a LIMIT {MAX_EXAMPLES})
+WITH shown AS (SELECT * FROM pairs WHERE differs ORDER BY was = now, in_a LIMIT {MAX_EXAMPLES})
 SELECT {", ".join(f"left({side}.{name}, {_SHOWN_CHARACTERS}) AS {name}_{side}" for side in "ab" for name in _TEXTS)},
-       CASE WHEN was_right = is_right THEN 'changed' WHEN is_right THEN 'fixed' ELSE 'broken' END AS verdict
-FROM shown JOIN a ON a.place = in_a JOIN b ON b.place = in_b ORDER BY was_right = is_right, in_a
+       CASE WHEN was = now THEN 'changed' WHEN now > was THEN 'fixed' ELSE 'broken' END AS verdict
+FROM shown JOIN a ON a.place = in_a JOIN b ON b.place = in_b ORDER BY was = now, in_a
 """
 
 Output = str | os.PathLike[str]
@@ -60,24 +67,33 @@ class Comparison:
     only_a: int
     only_b: int
     differences: dict[str, list[Any]] | None  # between the run records, as [a, b]; None if one has no record
-    fixed: int | None = None  # wrong in a, and right in b
+    fixed: int | None = None  # wrong in a and right in b or, where the metric gives numbers, higher in b
     broken: int | None = None
     accuracy_a: float | None = None
     accuracy_b: float | None = None
     p_value: float | None = None  # of McNemar's exact test
     examples: list[Row] = field(default_factory=list, repr=False)  # up to 200 changed rows, fixed and broken first
+    references_differ: int | None = None  # rows whose reference in b is not that in a
+    is_mean: bool = False  # whether the metric gave numbers other than 0 and 1
 
     @property
     def _summary(self) -> list[str]:
         lines = [f"{self.same:,} same, {self.changed:,} changed, {self.only_a:,} only in A, {self.only_b:,} only in B."]
         if self.p_value is not None:
             verdict = "more than" if self.p_value < 0.05 else "no more than"
+            what, form = ("The mean", ".4g") if self.is_mean else ("Accuracy", ".1%")
             lines += [
-                f"Accuracy goes from {self.accuracy_a:.1%} to {self.accuracy_b:.1%}: "
+                f"{what} goes from {self.accuracy_a:{form}} to {self.accuracy_b:{form}}: "
                 f"{self.fixed:,} fixed, {self.broken:,} broken.",
                 f"That is {verdict} chance would give (p = {self.p_value:.2g}, McNemar's exact test).",
             ]
+        if self.references_differ:
+            lines.append(f"Warning: {self._warning}")
         return lines
+
+    @property
+    def _warning(self) -> str:
+        return f"the references differ in {self.references_differ:,} row(s), and each run is scored against its own."
 
     def __str__(self) -> str:
         differences = [f"{name}: {a!r:.70} -> {b!r:.70}" for name, (a, b) in (self.differences or {}).items()]
@@ -105,16 +121,19 @@ def compare(a: Output, b: Output, **fields: Any) -> Comparison:
         with duckdb.connect(config=limits) as database:  # type: ignore[arg-type]
             database.execute("SET enable_progress_bar = false")
             rows = [_load(database, name, side, options.id_column, Path(folder)) for name, side in sides.items()]
-            [(both, changed, fixed, broken, right_a, right_b)] = database.execute(_PAIRS).execute(_COUNTS).fetchall()
+            [(both, changed, *scored)] = database.execute(_PAIRS).execute(_COUNTS).fetchall()
             examples = pa.table(database.sql(_EXAMPLES)).to_pylist()
     scores: Row = {}
     if options.reference and both:
-        scores = {"fixed": fixed, "broken": broken, "accuracy_a": right_a / both, "accuracy_b": right_b / both}
-        scores["p_value"] = metrics.mcnemar(fixed, broken)
+        names = ("fixed", "broken", "accuracy_a", "accuracy_b", "references_differ", "is_mean")
+        scores = dict(zip(names, scored, strict=True))
+        scores["p_value"] = metrics.mcnemar(scores["fixed"], scores["broken"])
     counts = (both - changed, changed, rows[0] - both, rows[1] - both)
     found = Comparison(
         sides["a"].url, sides["b"].url, *counts, _differences(*sides.values()), examples=examples, **scores
     )
+    if found.references_differ:
+        log.warning("In %s and %s, %s", found.a, found.b, found._warning)
     if options.html:
         try:
             storage.replace(
@@ -134,14 +153,18 @@ def _load(database: Any, name: str, answers: Answers, id_column: str | None, fol
     id_path, path = answers.path(id_column), folder / f"{name}.parquet"
 
     def values(place: int, each: Verdict) -> tuple[Any, ...]:
-        texts = (at(each.row, id_path), each.answer, each.error, each.reference)
-        return place, *[None if value is None else metrics.as_text(value) for value in texts], each.is_correct
+        texts = (at(each.row, id_path), each.whole, each.error, each.reference)
+        return place, *[None if value is None else metrics.as_text(value) for value in texts], each.score
 
-    rows, count = itertools.starmap(values, enumerate(answers)), 0
+    some, size, count = [], 0, 0
     with pq.ParquetWriter(path, _SIDE) as writer:
-        while some := list(itertools.islice(rows, 5000)):
+        for count, each in enumerate(answers, 1):
+            some.append(row := values(count - 1, each))
+            if (size := size + 500 + sum(len(text or "") for text in row[1:-1])) >= _WRITTEN_BYTES:
+                writer.write_table(pa.table(list(zip(*some, strict=True)), schema=_SIDE))
+                some, size = [], 0
+        if some:
             writer.write_table(pa.table(list(zip(*some, strict=True)), schema=_SIDE))
-            count += len(some)
     database.read_parquet(str(path)).create_view(name)
     for repeated, first, last in database.execute(_FIRST_DUPLICATE.format(name)).fetchall():
         raise Refused(
@@ -161,7 +184,7 @@ def _differences(a: Answers, b: Answers) -> dict[str, list[Any]] | None:
             "input": [file["digest"][:12] for file in side.plan["input"]["files"]],
             "state": side.status.state,
             "engine": last.get("engine"),
-            **side.plan["fingerprint"],
+            **{name: value for name, value in side.plan["fingerprint"].items() if name != VERSION_KEY},
             **{f"{name} version": version for name, version in last.get("versions", {}).items()},
         }
 

@@ -2,24 +2,36 @@
 
 import json
 import math
+import numbers
 import re
 import unicodedata
 from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
+from raybatch import column_types
 from raybatch.column_types import to_json
 from raybatch.errors import Refused, suggest
 
 Metric = Callable[[Any, Any], Any]
 
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?\$?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
+_NUMBER = re.compile(
+    r"(?:(?<![\w)}])-)?\$?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][-+]?\d{1,3}\b)?"
+    r"(?:/\d{1,15}(?![\d/]|\.\d))?"
+)
+_SPELLINGS = {
+    r"(?<=\d)(?:\{,\}|,\\!|\\[,; ]|[\u00a0\u2009\u202f])(?=\d{3}(?!\d))": ",",  # between thousands
+    r"\\[dt]?frac\{(-?[\d,]+)\}\{(\d+)\}": r"\1/\2",
+    r"\{\.\}": ".",
+    r"\\\$": "$",
+    "\N{MINUS SIGN}": "-",
+}
 _Z = 1.959964  # for 95%
 
 
 def as_text(value: Any) -> str:
     """So that 3, 3.0 and "3" are one answer, whichever type a file gave them."""
-    if isinstance(value, str):
+    if isinstance(value := column_types.as_text(value), str):
         return value.encode(errors="backslashreplace").decode()
     text = to_json(_canonical(value)).decode()
     return as_text(json.loads(text)) if text.startswith('"') else text  # such as a date
@@ -47,8 +59,26 @@ def normalised(value: Any) -> str:
 def last_number(value: Any) -> Decimal | None:
     if isinstance(value, float):
         return Decimal(str(value))
-    found = _NUMBER.findall(as_text(value).replace("\N{MINUS SIGN}", "-"))
-    return Decimal(re.sub("[$,]", "", found[-1])) if found else None
+    text = as_text(value)
+    for spelling, usual in _SPELLINGS.items():
+        text = re.sub(spelling, usual, text)
+    if not (found := list(_NUMBER.finditer(text))):
+        return None
+    above, _, below = re.sub("[$,]", "", found[-1][0]).partition("/")
+    if not below:
+        return Decimal(above)
+    is_a_fraction = int(below) and not text[: found[-1].start()].endswith("/")  # and not the end of a date
+    return Decimal(above) / int(below) if is_a_fraction else Decimal(below)
+
+
+def as_score(returned: Any) -> float:
+    """A number counts as it is, and anything else by its truth."""
+    returned = returned.item() if hasattr(returned, "item") else returned
+    if isinstance(returned, bool) or not isinstance(returned, numbers.Real | Decimal):
+        return int(bool(returned))
+    if not math.isfinite(returned):
+        raise ValueError(f"it returned {returned}")
+    return returned if isinstance(returned, int) else float(returned)
 
 
 def _equal_as(key: Callable[[Any], Any]) -> Metric:
@@ -73,6 +103,13 @@ def choose(metric: str | Metric) -> Metric:
 def wilson_interval(correct: int, rows: int) -> tuple[float, float]:
     middle, spread = correct + _Z**2 / 2, _Z * math.sqrt(correct * (rows - correct) / rows + _Z**2 / 4)
     return max(0.0, (middle - spread) / (rows + _Z**2)), min(1.0, (middle + spread) / (rows + _Z**2))
+
+
+def mean_interval(total: float, of_squares: float, rows: int) -> tuple[float, float]:
+    """At 95%, by the normal approximation."""
+    mean = total / rows
+    spread = _Z * math.sqrt(max(0.0, of_squares - total * mean) / max(1, rows - 1) / rows)
+    return mean - spread, mean + spread
 
 
 def mcnemar(fixed: int, broken: int) -> float:

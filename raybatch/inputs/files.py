@@ -1,6 +1,5 @@
 """Which files an input names, and what identifies each of them."""
 
-import hashlib
 import io
 import logging
 import posixpath
@@ -13,6 +12,7 @@ import pyarrow as pa
 
 from raybatch import storage
 from raybatch.errors import Refused, describe
+from raybatch.inputs.steady import InputChanged, SteadyFile, hashes_of
 
 log = logging.getLogger(__name__)
 
@@ -43,23 +43,41 @@ class InputFile:
     dialect: dict[str, Any] = field(default_factory=dict)
 
     def open(self) -> IO[bytes]:
-        """The file's bytes, decompressed."""
-        fs, path = storage.locate(self.url)
-        raw = fs.open(path, "rb")
-        # fsspec's own files cannot limit a readline.
-        return io.BufferedReader(pa.CompressedInputStream(raw, self.codec) if self.codec else raw, 1 << 16)
+        """The file's bytes, decompressed. Reading raises InputChanged before it gives any that `digest` is not of."""
+        stored = self._open_stored()
+        return io.BufferedReader(pa.CompressedInputStream(stored, self.codec), 1 << 16) if self.codec else stored
+
+    def _open_stored(self) -> IO[bytes]:
+        ahead = 8 << 20 if self.digest and "://" in self.url else 1 << 18
+        return io.BufferedReader(
+            SteadyFile(self.url, self.size, self.stamp, self.digest), max(1, min(ahead, self.size))
+        )
+
+    def fetched(self) -> "InputFile":
+        """The same file, held in memory."""
+        with self._open_stored() as stream:
+            return _HeldFile(**vars(self), content=stream.read())
 
     def read_digest(self) -> str:
-        fs, path = storage.locate(self.url)
-        digest = hashlib.sha256()
-        with fs.open(path, "rb") as raw:
-            while block := raw.read(1 << 20):
-                digest.update(block)
-        return digest.hexdigest()
+        digest, size, _ = hashes_of(self.url)
+        if size != self.size:
+            raise InputChanged(self.url)
+        return digest
 
-    def is_untouched(self) -> bool:
-        fs, path = storage.locate(self.url)
-        return _stamp(storage.info(fs, path)) == self.stamp
+    def has_changed(self) -> bool:
+        """Since it was hashed. A file that has gone has not."""
+        now = storage.look(*storage.locate(self.url))
+        if now is None or (self.stamp and storage.stamp_of(now) == self.stamp):
+            return False
+        return now["size"] != self.size or hashes_of(self.url)[0] != self.digest
+
+
+@dataclass
+class _HeldFile(InputFile):
+    content: bytes = b""
+
+    def _open_stored(self) -> IO[bytes]:
+        return io.BytesIO(self.content)
 
 
 def find_files(source: str) -> list[InputFile]:
@@ -67,7 +85,7 @@ def find_files(source: str) -> list[InputFile]:
     fs, path = storage.locate(source)
     try:
         # A name that exists is never a pattern, so "rows [1].csv" is just a file.
-        if fs.isfile(path):
+        if storage.is_file(fs, path):
             root = posixpath.dirname(path)
             found = {posixpath.basename(path): storage.info(fs, path)}
         else:
@@ -76,7 +94,12 @@ def find_files(source: str) -> list[InputFile]:
         raise Refused(f"Cannot read the input {source}: {describe(error)}") from None
     if not found:
         raise Refused(f"The input {source} does not exist, or holds no files.")
-    files = [_describe(storage.url_of(fs, f"{root}/{name}"), name, found[name]) for name in sorted(found, key=_natural)]
+    urls = {name: storage.url_of(fs, posixpath.join(root, name)) for name in sorted(found, key=_natural)}
+    files = [describe_file(url, name, found[name]) for name, url in urls.items()]
+    for file in files:
+        # Without an extension it may stand for a folder, as on a share that is not mounted.
+        if found[file.name]["type"] == "lost" and (file.format or not posixpath.splitext(file.name)[1]):
+            raise Refused(f"Cannot read the input {file.url}: it is a link to something that is not there.")
     # Images are rows only where there is no table, which would list them.
     tables = [file for file in files if file.format not in ("", "image")]
     readable = tables or [file for file in files if file.format]
@@ -92,20 +115,14 @@ def find_files(source: str) -> list[InputFile]:
 
 
 def _expand(fs: Any, path: str) -> tuple[str, dict[str, dict[str, Any]]]:
-    root, found = path, storage.list_files(fs, path)
-    if not found and (magic := re.search(r"[*?\[]", path)):
-        root = posixpath.dirname(path[: magic.start()])
-        for match, info in fs.glob(path, detail=True).items():
-            name = posixpath.relpath(match, root)
-            info = storage.info(fs, match) if info.get("islink") else info
-            if info["type"] == "directory":
-                found |= {f"{name}/{inner}": each for inner, each in storage.list_files(fs, match).items()}
-            else:
-                found[name] = info
-    return root, {name: info for name, info in found.items() if not storage.is_hidden(name)}
+    magic = re.search(r"[*?\[]", path)
+    if not magic or storage.look(fs, path):
+        return path, storage.list_files(fs, path, hidden=False)
+    root = posixpath.dirname(path[: magic.start()])
+    return root, storage.glob(fs, root, posixpath.relpath(path, root))
 
 
-def _describe(url: str, name: str, info: dict[str, Any]) -> InputFile:
+def describe_file(url: str, name: str, info: dict[str, Any]) -> InputFile:
     stem, suffix = posixpath.splitext(name.lower())
     codec = _CODECS.get(suffix)
     kind = _FORMATS.get(posixpath.splitext(stem)[1] if codec else suffix, "image" if suffix in _IMAGES else "")
@@ -115,13 +132,7 @@ def _describe(url: str, name: str, info: dict[str, Any]) -> InputFile:
         for key, equals, value in folders
         if equals
     }
-    return InputFile(url, name, info["size"], _stamp(info), kind, codec, partition=partition)
-
-
-def _stamp(info: dict[str, Any]) -> str:
-    """Empty where the store offers nothing that tells of a write."""
-    marks = [info.get(key) for key in ("ETag", "etag", "mtime", "created", "ino")]
-    return ":".join(str(mark) for mark in marks if mark is not None)
+    return InputFile(url, name, info["size"], storage.stamp_of(info), kind, codec, partition=partition)
 
 
 def _natural(name: str) -> tuple[list[Any], str]:

@@ -1,6 +1,7 @@
 """JSON lines: one object on each line."""
 
 import codecs
+import itertools
 import json
 from collections.abc import Iterator
 from contextlib import suppress
@@ -56,16 +57,16 @@ def read(file: InputFile, piece: Piece) -> Iterator[Item]:
         for number, raw in enumerate(_lines(stream), piece.line + 1):
             if line := _trim(raw):
                 try:
-                    yield Item(position, parse(line), line)
+                    yield Item(position, parse(line), line, size=len(line))
                 except RowError as error:
                     yield Item(position, {}, error=f"{file.name}, line {number} cannot be read: {error}.")
                 position += 1
 
 
-def numbered_rows(file: InputFile) -> Iterator[tuple[int, Row]]:
+def numbered_rows(file: InputFile, most_lines: int | None = None) -> Iterator[tuple[int, Row]]:
     """The lines that can be read, with their numbers."""
     with file.open() as stream:
-        for number, raw in enumerate(_lines(stream), 1):
+        for number, raw in enumerate(itertools.islice(_lines(stream), most_lines), 1):
             if len(raw) > MAX_LINE_BYTES:
                 raise line_too_long(file, f"line {number}")
             with suppress(RowError):

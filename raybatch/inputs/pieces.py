@@ -18,7 +18,7 @@ MAX_COLUMNS = 10_000
 class Piece:
     start: int  # a byte offset in JSONL, a row group in Parquet
     rows: int = 0
-    size: int = 0  # of its rows once decompressed, in bytes
+    size: int = 0  # in bytes, once decompressed; in Parquet the rows may be far larger once decoded
     line: int = 0  # how many lines come before it
     file: int = 0
     position: int = 0
@@ -38,9 +38,13 @@ class Survey:
     def add_shape(self, name: str, shape: Shape) -> None:
         known = self.shapes.get(name)
         if known is None and len(self.shapes) >= MAX_COLUMNS:
-            raise Refused(f"The input has more than the limit of {MAX_COLUMNS:,} columns.")
+            raise too_many_columns()
         if known != shape:
             self.shapes[name] = merge(known or "null", shape)
+
+
+def too_many_columns() -> Refused:
+    return Refused(f"The input has more than the limit of {MAX_COLUMNS:,} columns.")
 
 
 def line_too_long(file: InputFile, place: str) -> Refused:

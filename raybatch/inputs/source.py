@@ -1,5 +1,6 @@
 """The input as a whole: scanned once for its rows and types, then read piece by piece."""
 
+import codecs
 import dataclasses
 import itertools
 import posixpath
@@ -12,14 +13,17 @@ from typing import Any
 
 import pyarrow as pa
 
-from raybatch.column_types import field_of, merge_fields, schema_from_text, schema_to_text, storable
-from raybatch.errors import JobFailed, Refused, describe
+from raybatch.column_types import as_text, field_of, merge_fields, schema_from_text, schema_to_text, storable
+from raybatch.errors import Refused, describe
 from raybatch.inputs import json_array, jsonl, parquet, spreadsheet
 from raybatch.inputs.files import InputFile, find_files
-from raybatch.inputs.pieces import Piece, Survey
+from raybatch.inputs.pieces import MAX_COLUMNS, Piece, Survey, too_many_columns
+from raybatch.inputs.steady import InputChanged
 from raybatch.records import Item, Row
 
 SCAN_BYTES = 64 << 20
+_HEAD_BYTES = 1 << 16
+_BLANK = codecs.BOM_UTF8 + b" \t\r\n"
 
 Scan = Callable[[], Survey]
 
@@ -33,6 +37,11 @@ class Source:
     @property
     def rows(self) -> int:
         return self.pieces[-1].position + self.pieces[-1].rows
+
+    @property
+    def unmarked_texts(self) -> set[str]:
+        """Binary columns that hold text."""
+        return {name for file in self.files for name in file.dialect.get("texts", ())}
 
     def to_record(self) -> dict[str, Any]:
         return {
@@ -53,32 +62,47 @@ def in_threads(work: Iterable[Callable[[], Any]], threads: int = 16) -> list[Any
 
 
 def files_of(source: str) -> list[InputFile]:
-    """A name does not tell JSON lines from one JSON array, so this looks into the files."""
+    """A name does not tell JSON lines from one JSON array, or text from other bytes, so this looks into the files."""
     files = find_files(source)
-    texts = [file for file in files if file.format == "jsonl"]
-    verdicts = in_threads(partial(_refusing(file)(jsonl.is_one_array), file) for file in texts)
-    for file in itertools.compress(texts, verdicts):
-        file.format = "array"
+    in_threads(partial(_refusing(file)(_look_into), file) for file in files if file.format in ("jsonl", "csv"))
     return files
 
 
-def placed_rows(file: InputFile) -> Iterator[tuple[str, Row]]:
+def _look_into(file: InputFile) -> None:
+    with file.open() as stream:
+        head = stream.read(_HEAD_BYTES)
+    # Text that is merely damaged has no NUL before its first row, and only its bad lines fail.
+    before, nul, _ = head.partition(b"\0")
+    if nul and not (
+        _has_a_row(before) if file.format == "jsonl" else b"\n" in before and as_text(before) is not before
+    ):
+        advice = "Save it as 'CSV UTF-8'" if file.format == "csv" else "It is binary, or in another encoding"
+        raise Refused(f"{file.url} is not UTF-8 text. {advice}.")
+    if file.format == "jsonl" and head.lstrip(_BLANK)[:1] != b"{" and jsonl.is_one_array(file):
+        file.format = "array"
+
+
+def _has_a_row(head: bytes) -> bool:
+    return any(line.lstrip(_BLANK).startswith(b'{"') for line in head.splitlines())
+
+
+def placed_rows(file: InputFile, most_lines: int | None = None) -> Iterator[tuple[str, Row]]:
     """The rows of a JSON file that can be read, each with its place."""
     with _refusing(file):
         if file.format == "array":
             yield from ((f"element {item.position + 1}", item.row) for item in json_array.read(file, Piece(0)))
         elif file.format == "jsonl":
-            yield from ((f"line {number}", row) for number, row in jsonl.numbered_rows(file))
+            yield from ((f"line {number}", row) for number, row in jsonl.numbered_rows(file, most_lines))
 
 
 def scan(
     files: list[InputFile], wanted: Collection[str], run: Callable[[list[Scan]], list[Survey]] = in_threads
 ) -> Source:
-    """Survey and hash every file. `run` may spread the surveys over processes."""
-    ranges = [(index, start) for index, file in enumerate(files) for start in _range_starts(file)]
-    surveys = run([partial(_survey, files[index], start, wanted) for index, start in ranges])
+    """Hash every file, and survey those very bytes. `run` may spread the surveys over processes."""
     for file, digest in zip(files, in_threads(partial(digest_of, file) for file in files), strict=True):
         file.digest = digest
+    ranges = [(index, start) for index, file in enumerate(files) for start in _range_starts(file)]
+    surveys = run([partial(_survey, files[index], start, wanted) for index, start in ranges])
 
     whole, fields = Survey(), dict[str, pa.Field]()
     position = lines = 0
@@ -99,6 +123,8 @@ def scan(
         field = field_of(name, shape)
         fields[name] = merge_fields(fields.get(name, field), field)
 
+    if len(fields) > MAX_COLUMNS:
+        raise too_many_columns()
     if not position:
         raise Refused(f"The input has no rows: {files[0].url}{' and the other files' if files[1:] else ''}.")
     if whole.bad_rows == position:
@@ -109,8 +135,6 @@ def scan(
 
 def read(file: InputFile, piece: Piece) -> Iterator[Item]:
     """Exactly the rows that the scan found in this piece."""
-    if not file.is_untouched() and file.read_digest() != file.digest:
-        raise JobFailed(f"The input changed during the run: {file.url}.")
     count = 0
     readers = {"jsonl": jsonl.read, "array": json_array.read, "parquet": parquet.read, "csv": spreadsheet.read}
     for item in itertools.islice(readers.get(file.format, _image_row)(file, piece), piece.rows):
@@ -120,7 +144,7 @@ def read(file: InputFile, piece: Piece) -> Iterator[Item]:
         count += 1
         yield item
     if count < piece.rows:
-        raise JobFailed(f"The input changed during the run: {file.url} has lost rows.")
+        raise InputChanged(file.url)
 
 
 def _image_row(file: InputFile, piece: Piece) -> Iterator[Item]:
@@ -162,5 +186,7 @@ def _refusing(file: InputFile) -> Iterator[None]:
         yield
     except Refused:
         raise
+    except InputChanged:
+        raise Refused(f"The input changed while it was being read: {file.url}. Run again once it is whole.") from None
     except Exception as error:
         raise Refused(f"Cannot read {file.url}: {describe(error)}") from None

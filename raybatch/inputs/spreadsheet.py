@@ -3,17 +3,20 @@
 import csv
 import io
 import itertools
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from raybatch.errors import Refused
+from raybatch.inputs import tabs
 from raybatch.inputs.files import InputFile
 from raybatch.inputs.pieces import MAX_LINE_BYTES, Piece, Survey, line_too_long
 from raybatch.records import Item
 
 _SEPARATORS = ",;\t|"
 _HEADER_SEARCH_LINES = 30
+_HEADER_SEARCH_CHARACTERS = 4 << 20
 
 
 def survey(file: InputFile, wanted: Collection[str]) -> Survey:
@@ -23,15 +26,45 @@ def survey(file: InputFile, wanted: Collection[str]) -> Survey:
     if dialect:
         for name in dialect["names"]:
             found.add_shape(name, "string")
+        dialect["quoting"] = file.dialect.get("quoting") or _quoting(file, dialect)
         for item in _items(file, dialect, 0):
             found.pieces[0].rows += 1
-            found.pieces[0].size += sum(len(cell or "") for cell in item.row.values())
+            found.pieces[0].size += item.size
             found.bad_rows += item.error is not None
     return found
 
 
 def read(file: InputFile, piece: Piece) -> Iterator[Item]:
     return _items(file, file.dialect, piece.position)
+
+
+def _is_tsv(file: InputFile) -> bool:
+    return ".tsv" in file.name.lower()[-8:]
+
+
+def _quoting(file: InputFile, dialect: dict[str, Any]) -> str:
+    """CSV has quoting. TSV has none, unless the file shows that it has."""
+    if dialect["separator"] != "\t":
+        return "csv"
+    with _text_lines(file) as first, _text_lines(file) as second:
+        readings = _body(first, dialect | {"quoting": "none"}), _body(second, dialect)
+        verdict = tabs.has_quoting(*readings, len(dialect["names"]), not _is_tsv(file), dialect["is_header_quoted"])
+    if verdict is None:
+        raise Refused(
+            f"{file.url} has cells that begin with a quote, which may enclose the cell or be part of its text. "
+            "Give --quoting csv if a spreadsheet or pandas wrote it, and --quoting none if each line is one row."
+        )
+    return "csv" if verdict else "none"
+
+
+def _body(lines: Iterator[str], dialect: dict[str, Any]) -> Any:
+    return csv.reader(
+        itertools.islice(lines, dialect["header_line"], None),
+        delimiter=dialect["separator"],
+        skipinitialspace=dialect["is_spaced"],
+        quoting=csv.QUOTE_NONE if dialect.get("quoting") == "none" else csv.QUOTE_MINIMAL,
+        strict=True,
+    )
 
 
 @contextmanager
@@ -52,8 +85,12 @@ def _text_lines(file: InputFile) -> Iterator[Iterator[str]]:
 
 def _find_header(file: InputFile, wanted: set[str]) -> dict[str, Any]:
     with _text_lines(file) as lines:
-        filled = ((number, line) for number, line in _records(lines) if line.strip(_SEPARATORS + ' "\r\n'))
-        texts = dict(itertools.islice(filled, _HEADER_SEARCH_LINES))
+        texts, size = {}, 0
+        for number, line in _records(lines):
+            if line.strip(_SEPARATORS + ' "\r\n'):
+                texts[number], size = line, size + len(line)
+                if len(texts) >= _HEADER_SEARCH_LINES or size >= _HEADER_SEARCH_CHARACTERS:
+                    break
     top = [(number, *_split(line)) for number, line in texts.items()]
     top = [line for line in top if line[2][0].lower() != "sep="]  # Excel's hint, which _split finds anyway
     if not top:
@@ -68,14 +105,17 @@ def _find_header(file: InputFile, wanted: set[str]) -> dict[str, Any]:
             f"{file.url}, line {number} has one cell and the next line has more, so it may be a title or the header. "
             "Remove the title, or put quotes around cells that hold a separator."
         )
+    if len(names) == 1 and _is_tsv(file):
+        separator = "\t"  # and so its one column may hold commas
     while len(names) > 1 and not names[-1]:
         names.pop()
     names = [name or f"column_{index + 1}" for index, name in enumerate(names)]
     if len(set(names)) < len(names):
-        twice = next(name for name in names if names.count(name) > 1)
+        twice = Counter(names).most_common(1)[0][0]
         raise Refused(f"{file.url}, line {number}: the header has the column '{twice}' twice.")
     is_spaced = f"{separator} " in texts[number]  # as in "id, text"
-    return {"separator": separator, "is_spaced": is_spaced, "header_line": number, "names": names}
+    found = {"separator": separator, "is_spaced": is_spaced, "header_line": number, "names": names}
+    return found | {"is_header_quoted": any(cell.startswith('"') for cell in texts[number].split(separator))}
 
 
 def _records(lines: Iterator[str]) -> Iterator[tuple[int, str]]:
@@ -107,13 +147,13 @@ def _filled(cells: Iterable[str]) -> int:
 def _items(file: InputFile, dialect: dict[str, Any], position: int) -> Iterator[Item]:
     names, skipped = dialect["names"], dialect["header_line"]
     with _text_lines(file) as lines:
-        body = itertools.islice(lines, skipped, None)
-        records = csv.reader(body, delimiter=dialect["separator"], skipinitialspace=dialect["is_spaced"], strict=True)
+        records = _body(lines, dialect)
         number = skipped + 1
         try:
             for cells in records:
                 if _filled(cells):
                     item = Item(position, dict(itertools.zip_longest(names, cells[: len(names)])))
+                    item.size = sum(map(len, cells)) + 32 * len(names)
                     if _filled(cells[len(names) :]):
                         item.error = (
                             f"{file.name}, line {number} has {len(cells)} cells and the header has {len(names)}; "

@@ -13,6 +13,10 @@ TASKS: dict[str, Task] = {CHAT: "generate", COMPLETIONS: "generate", RESPONSES: 
 MAX_INPUTS = 2048
 _LABELS = ("user", "safety_identifier", "prompt_cache_key", "metadata", "service_tier")  # which change no answer
 _ONLY_AS = {"store": False, "background": False, "echo": False, "best_of": 1, "truncation": "disabled"}
+_GROUPED = {
+    "text": {"format": "response_format", "verbosity": "verbosity"},
+    "reasoning": {"effort": "reasoning_effort"},
+}
 
 
 class WrongModel(RowError):
@@ -63,6 +67,7 @@ _ECHOED = {
         "max_output_tokens",
         "metadata",
         "parallel_tool_calls",
+        "reasoning",
         "temperature",
         "tool_choice",
         "tools",
@@ -113,6 +118,10 @@ def _chat(body: Row, defaults: Request) -> Request:
     if not isinstance(switches, dict):
         raise RowError("chat_template_kwargs must be a JSON object.")
     switches = defaults.template_kwargs | switches
+    switches |= {name: body.pop(name) for name in messages.TEMPLATE_FIELDS if name in body}
+    flags = [switches.get(name, False) for name in ("add_generation_prompt", "continue_final_message")]
+    if all(flags) or not all(flag in (True, False, None) for flag in flags):
+        raise RowError("add_generation_prompt and continue_final_message must be true or false, and not both true.")
     if tools := body.pop("tools", switches.pop("tools", None)):
         switches["tools"] = tool_calls.checked(tools)
     return Request(conversation, sampling=_sampling(body, defaults), template_kwargs=switches)
@@ -122,15 +131,25 @@ def _as_chat(body: Row) -> Row:
     """A body of the responses route, in the names of the chat route."""
     given = body.pop("input", None)
     chat = [{"role": "system", "content": body.pop("instructions")}] if "instructions" in body else []
-    chat += map(_message, given) if isinstance(given, list) else [{"role": "user", "content": messages.text(given)}]
+    for message in map(
+        _message, given if isinstance(given, list) else [{"role": "user", "content": messages.text(given)}]
+    ):
+        if "tool_calls" in message and chat and chat[-1]["role"] == "assistant":  # the chat route has them in one turn
+            chat[-1]["tool_calls"] = chat[-1].get("tool_calls", []) + message["tool_calls"]
+        else:
+            chat.append(message)
     if "max_output_tokens" in body:
         body["max_tokens"] = body.pop("max_output_tokens")
     if body.get("include") in ([], ["message.output_text.logprobs"]) and body.pop("include"):
         body["logprobs"] = True
-    match body.get("text"):
-        case {"format": wanted, **others} if not others:
-            body["response_format"] = wanted
-            del body["text"]
+    for group, names in _GROUPED.items():
+        if not isinstance(members := body.pop(group, {}), dict):
+            raise RowError(f"{group} must be a JSON object.")
+        for name, value in without_nulls(members).items():
+            if name in names:
+                body[names[name]] = value
+            elif (group, name, value) != ("reasoning", "summary", "auto"):  # which allows none
+                raise RowError(f"{group}.{name} cannot be honoured here.")
     match body.get("tool_choice"):
         case {"type": "function", "name": name}:
             body["tool_choice"] = {"type": "function", "function": {"name": name}}

@@ -63,7 +63,8 @@ def choice(call: Call, index: int, answer: Answer) -> Row:
 def _logprobs(steps: list[Row]) -> list[Row]:
     def entry(each: Row) -> Row:
         token = each["token"]
-        return {"token": token, "logprob": max(_LOWEST_LOGPROB, each["logprob"]), "bytes": list(token.encode())}
+        encoded = each["bytes"] if "bytes" in each else list(token.encode())
+        return {"token": token, "logprob": max(_LOWEST_LOGPROB, each["logprob"]), "bytes": encoded}
 
     return [entry(step) | {"top_logprobs": [entry(each) for each in step["top_logprobs"]]} for step in steps]
 

@@ -59,6 +59,10 @@ class Finished:
     def is_failed(self) -> NDArray[np.bool_]:
         return np.asarray(np.not_equal(self.errors, np.array(None)), bool)
 
+    @property
+    def is_merged(self) -> NDArray[np.bool_]:
+        return np.asarray(self.counts[list(_COUNTED).index("rows_merged")], bool)
+
     def tally(self) -> dict[str, int]:
         is_failed = self.is_failed
         sums = dict(zip(_COUNTED, self.counts.sum(axis=1).tolist(), strict=True))

@@ -8,15 +8,32 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from pydantic import BaseModel
+
 from raybatch import storage
 from raybatch.column_types import to_json
 from raybatch.errors import JobFailed, RaybatchError, Refused, describe
+from raybatch.output.records import PlanRecord, Versioned
 
 FORMAT_VERSION = 1
 RECORDS = "_raybatch"
 OVERWRITES = "overwrites"  # a record for each submitted job whose --overwrite has acted
 _PART = re.compile(r"part-(\d{6,})\.(parquet|jsonl)")
+_RECORD = re.compile(r"[\w.-]*[0-9a-f]{6}\.json")
 _MISLEADING_SUFFIXES = (".csv", ".tsv", ".json", ".ndjson", ".xlsx", ".gz", ".zst")
+
+
+class Damaged(Refused):
+    """A file of the output is not as raybatch wrote it."""
+
+
+class Superseded(JobFailed):
+    """Another run has taken this one's place."""
+
+
+def schema_name(plan: dict[str, Any]) -> str:
+    """A run that took another's place shares no file with it, so that nothing left or late can count as its own."""
+    return f"schema-{plan['id']}.json" if "first_part" in plan else "schema.json"
 
 
 class Folder:
@@ -39,19 +56,36 @@ class Folder:
     def part_path(self, number: int, kind: str) -> str:
         return self.path(f"part-{number:06d}.{kind}")
 
-    def part_sizes(self) -> dict[int, int]:
+    def part_files(self) -> dict[tuple[int, str], dict[str, Any]]:
+        """By number and format, with those that a discarded run has left."""
         names = storage.list_files(self.fs, self.root, recursive=False)
-        return {int(match[1]): info["size"] for name, info in names.items() if (match := _PART.fullmatch(name))}
+        return {(int(match[1]), match[2]): info for name, info in names.items() if (match := _PART.fullmatch(name))}
 
-    def read(self, name: str) -> dict[str, Any] | None:
-        path = self.path(RECORDS, name)
+    def part_sizes(self) -> dict[int, int]:
+        return {number: info["size"] for (number, _), info in self.part_files().items()}
+
+    def read_bytes(self, name: str) -> bytes | None:
         try:
-            record: dict[str, Any] = json.loads(self.fs.cat_file(path))
+            return storage.read(self.fs, self.path(RECORDS, name))
         except (FileNotFoundError, NotADirectoryError):
             return None
-        except ValueError as error:
-            raise Refused(f"The record {path} is damaged: {describe(error)}") from None
+
+    def read(self, name: str, shape: type[BaseModel] | None = None, way_out: str = "") -> dict[str, Any] | None:
+        data = self.read_bytes(name)
+        return None if data is None else self._parsed(name, data, shape, way_out)
+
+    def _parsed(self, name: str, data: bytes, shape: type[BaseModel] | None, way_out: str = "") -> dict[str, Any]:
+        try:
+            record: dict[str, Any] = json.loads(data)
+            if shape:
+                shape.model_validate(record)
+        except Exception as error:
+            raise self.damaged(name, f"is damaged ({describe(error, 120)})", way_out) from None
         return record
+
+    def damaged(self, name: str, how: str, way_out: str = "") -> Damaged:
+        way_out = way_out or "Restore it, choose another output, or start again with --overwrite."
+        return Damaged(f"The record {storage.url_of(self.fs, self.path(RECORDS, name))} {how}. {way_out}")
 
     def create(self, name: str, record: dict[str, Any]) -> None:
         storage.create(self.fs, self.path(RECORDS, name), to_json(record))
@@ -59,29 +93,49 @@ class Folder:
     def replace(self, name: str, record: dict[str, Any]) -> None:
         storage.replace(self.fs, self.path(RECORDS, name), to_json(record))
 
+    def swap(self, name: str, old: bytes, record: dict[str, Any]) -> None:
+        storage.swap(self.fs, self.path(RECORDS, name), old, to_json(record))
+
     def remove(self, name: str) -> None:
         storage.remove(self.fs, self.path(RECORDS, name))
 
     def record_names(self, group: str) -> list[str]:
-        names = storage.list_files(self.fs, self.path(RECORDS, group))
-        return sorted(f"{group}/{name}" for name in names if not storage.is_hidden(name))
+        """Other programs leave files too, such as Thumbs.db and conflicted copies."""
+        names = storage.list_files(self.fs, self.path(RECORDS, group), hidden=False)
+        return sorted(f"{group}/{name}" for name in names if _RECORD.fullmatch(posixpath.basename(name)))
 
     def plan(self) -> dict[str, Any] | None:
-        plan = self.read("plan.json")
-        if plan is not None and plan["format_version"] > FORMAT_VERSION:
+        data = self.read_bytes("plan.json")
+        if data is None:
+            return None
+        if (version := self._parsed("plan.json", data, Versioned)["format_version"]) > FORMAT_VERSION:
             raise Refused(
-                f"{self.url} was written in format version {plan['format_version']}, and this raybatch reads "
+                f"{self.url} was written in format version {version}, and this raybatch reads "
                 f"up to version {FORMAT_VERSION}. Upgrade raybatch."
             )
-        return plan
+        return self._parsed("plan.json", data, PlanRecord)
+
+    def check_run(self, run_id: str) -> None:
+        """Raises unless the output still belongs to this run. A plan's id is among its first bytes."""
+        message = f"{self.url} was removed or started again by someone else, so this driver stopped."
+        try:
+            head = storage.read(self.fs, self.path(RECORDS, "plan.json"), 0, 128)
+        except FileNotFoundError:
+            raise JobFailed(message) from None
+        if run_id.encode() not in head:
+            if (plan := self.plan()) is None:
+                raise JobFailed(message)
+            if plan["id"] != run_id:
+                raise Superseded(message)
 
     def is_finished(self) -> bool:
-        return bool(self.fs.exists(self.path("_SUCCESS")) and (not self.file or self.fs.exists(self.file)))
+        return all(storage.is_file(self.fs, path) for path in (self.path("_SUCCESS"), self.file) if path)
 
     def mark_finished(self) -> None:
-        for name in storage.list_files(self.fs, self.root):
-            if posixpath.basename(name).startswith(storage.TEMPORARY_PREFIX):  # left by a kill
-                storage.remove(self.fs, self.path(name))
+        for folder in (self.root, self.path(RECORDS)) if storage.is_local(self.fs) else ():
+            for name in storage.list_files(self.fs, folder, recursive=folder != self.root):
+                if posixpath.basename(name).startswith(storage.TEMPORARY_PREFIX):  # left by a kill
+                    storage.remove(self.fs, posixpath.join(folder, name))
         storage.replace(self.fs, self.path("_SUCCESS"), b"")
 
     def mark_unfinished(self) -> None:
@@ -89,29 +143,18 @@ class Folder:
 
     def refuse_foreign_files(self) -> None:
         """For an output that has no plan, so that whatever is there belongs to someone else."""
+        if self.record_names("parts") and self.part_files():
+            raise self.damaged("plan.json", "is missing")
+        found = storage.look(self.fs, self.file or self.root)
         if self.file:
-            if self.fs.isdir(self.file) or (self.fs.exists(self.file) and self.fs.size(self.file)):
+            if found and (found["type"] != "file" or found["size"]):
                 raise Refused(f"{self.url} exists, and raybatch has no record of writing it. Choose another output.")
-        elif self.fs.isfile(self.root):
+        elif found and found["type"] == "file":
             raise Refused(f"The output {self.url} is a file. Name a folder, or a file ending in .jsonl or .parquet.")
-        elif others := [name for name in storage.list_files(self.fs, self.root) if not storage.is_hidden(name)]:
+        elif others := storage.list_files(self.fs, self.root, hidden=False):
             raise Refused(
-                f"{self.url} holds files that raybatch did not write, such as {others[0]}. Choose another output."
+                f"{self.url} holds files that raybatch did not write, such as {min(others)}. Choose another output."
             )
-
-    def clear(self) -> None:
-        """Remove what raybatch wrote, in an order that leaves a run that can be resumed at every step."""
-        self.mark_unfinished()
-        for name in self.record_names("attempts"):  # which stops any driver that is still running
-            self.remove(name)
-        if self.file:
-            storage.remove(self.fs, self.file)
-        names = sorted(storage.list_files(self.fs, self.root), reverse=True)
-        parts = [name for name in names if _PART.fullmatch(name)]
-        kept = (f"{RECORDS}/plan.json", f"{RECORDS}/{OVERWRITES}/")
-        records = [name for name in names if name.startswith(f"{RECORDS}/") and not name.startswith(kept)]
-        for name in (*parts, *records, f"{RECORDS}/plan.json"):
-            storage.remove(self.fs, self.path(name))
 
     def probe(self) -> bool:
         """Write once, which raises if that is not allowed, and say whether the store refuses to write twice."""

@@ -1,14 +1,16 @@
 """The bytes of a part. In memory both formats are tables; that of JSONL has one column, the line."""
 
 import io
-import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import IO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raybatch.column_types import is_json, to_json
+from raybatch.column_types import to_json
+from raybatch.inputs import arrow_rows, parquet
+
+_SLICE_BYTES = 8 << 20
 
 
 def lines_table(lines: list[bytes]) -> pa.Table:
@@ -36,12 +38,32 @@ def read(kind: str, data: bytes) -> pa.Table:
     return pq.ParquetFile(pa.BufferReader(data)).read()
 
 
+def schema_of(kind: str, data: bytes) -> pa.Schema:
+    return lines_table([]).schema if kind == "jsonl" else pq.read_schema(pa.BufferReader(data))
+
+
+def read_in_slices(kind: str, data: bytes) -> Iterator[pa.Table]:
+    """Of a bounded size once decoded, and so without dictionaries."""
+    if kind == "jsonl":
+        yield read(kind, data)
+        return
+    source = pq.ParquetFile(pa.BufferReader(data))
+    dense = pa.schema(field.with_type(arrow_rows.without_dictionaries(field.type)) for field in source.schema_arrow)
+    batches, size = list[pa.RecordBatch](), 0
+    for group in range(source.num_row_groups):
+        for batch in parquet.small_batches(source, group):
+            batches.append(batch if batch.schema == dense else batch.cast(dense))
+            if (size := size + batches[-1].get_total_buffer_size()) >= _SLICE_BYTES:
+                yield pa.Table.from_batches(batches).combine_chunks()
+                batches, size = [], 0
+    if batches:
+        yield pa.Table.from_batches(batches).combine_chunks()
+
+
 def export(kind: str, rows: pa.Table) -> bytes:
     """Any table as the bytes of one file."""
     if kind == "jsonl":
-        texts = [field.name for field in rows.schema if is_json(field)]
-        decoded = (row | {name: json.loads(row[name] or "null") for name in texts} for row in rows.to_pylist())
-        rows = lines_table([to_json(row) for row in decoded])
+        rows = lines_table([to_json(item.row) for item in arrow_rows.items_of(rows)])
     buffer = io.BytesIO()
     write(kind, [rows], buffer)
     return buffer.getvalue()

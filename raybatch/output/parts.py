@@ -4,22 +4,26 @@ import dataclasses
 import hashlib
 import io
 import itertools
+import posixpath
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from raybatch import storage
-from raybatch.errors import JobFailed, Refused
+from raybatch.errors import JobFailed
 from raybatch.output import formats, positions
 from raybatch.output.finished import Finished
-from raybatch.output.folder import Folder
-from raybatch.output.positions import Positions
+from raybatch.output.folder import Damaged, Folder, Superseded
+from raybatch.output.positions import Bitmap, Positions
+from raybatch.output.records import CheckedRecord, PartRecord
 
-_ASSEMBLY_BYTES = 32 << 20
+_HASHED_AT_ONCE = 32 << 20
+_MADE_OF = "the parts of the single file"
 
 
 @dataclass(frozen=True)
@@ -36,40 +40,136 @@ def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
 
 
+def number_in(record_name: str) -> int:
+    number = posixpath.basename(record_name).partition("-")[0]
+    return int(number) if number.isdecimal() else -1
+
+
+def checked_name(run_id: str) -> str:
+    return f"checked-{run_id}.json"
+
+
 class PartLog:
     def __init__(self, folder: Folder, run_id: str, kind: str) -> None:
-        self.folder, self._group, self.kind = folder, f"parts/{run_id}", kind
+        self.folder, self.run_id, self._group, self.kind = folder, run_id, f"parts/{run_id}", kind
         self.parts: dict[int, Part] = {}
+        self._next_number = 0
+        self._records: dict[str, Part] = {}  # which never change
+        # A file whose stamp is the same as when its bytes were hashed need not be read again.
+        self._checked: dict[str, tuple[str, str]] = {}
+        self._stored_checks: dict[str, tuple[str, str]] = {}
+        self._failures: tuple[Positions, Positions] | None = None
 
-    def load(self) -> "PartLog":
+    def load(self, thorough: bool = True) -> "PartLog":
+        """Unless `thorough`, a part that has never been hashed is taken by its size."""
+        with suppress(Damaged):  # then the parts are read again
+            stored = self.folder.read(checked_name(self.run_id), CheckedRecord) or {"files": {}}
+            self._stored_checks = {name: (digest, stamp) for name, (digest, stamp) in stored["files"].items()}
+            self._checked = self._stored_checks | self._checked
         try:
-            self._load()
-        except (Refused, FileNotFoundError):  # or a running driver moved on between two of these reads
-            self._load()
+            self._load(thorough)
+        except (Damaged, FileNotFoundError):  # or a running driver moved on between two of these reads
+            self._load(thorough)
         return self
 
-    def _load(self) -> None:
-        sizes = self.folder.part_sizes()
-        if len(sizes) <= max(sizes, default=-1):  # a listing can miss a file that appears while it runs
-            sizes = self.folder.part_sizes()
+    def _load(self, thorough: bool) -> None:
+        plan = self.folder.plan() or {"rows": 0}
+        first = plan.get("first_part", 0)
+        files = {number: info for (number, kind), info in self.folder.part_files().items() if kind == self.kind}
         candidates = defaultdict(list)
         for name in self.folder.record_names(self._group):
-            candidates[int(name.rpartition("/")[2].partition("-")[0])].append(name)
+            candidates[number_in(name)].append(name)
 
-        def identify(number: int) -> Part:
-            names = candidates[number]
-            if len(names) > 1:  # a kill left the record of a part that was never published
-                names = [self._record_name(number, _digest(self._bytes(number)))]
-            record = self.folder.read(names[0]) if names else None
-            if record is None or record["size"] != sizes[number]:
-                raise Refused(
-                    f"{self.folder.part_path(number, self.kind)} is not as raybatch wrote it. "
-                    "Delete that file, and a rerun does its rows again."
+        def identify(number: int) -> Part | None:
+            # A listing can miss a file, and the rows of a part that was missed would be done twice.
+            info = files.get(number) or storage.look(self.folder.fs, self.path(number))
+            return self._identified(number, info, candidates[number], thorough) if info else None
+
+        numbers = sorted(number for number in files.keys() | candidates.keys() if number >= first)
+        with ThreadPoolExecutor(8) as pool:
+            found = {part.number: part for part in pool.map(identify, numbers) if part}
+        if found or self.parts:
+            self.folder.check_run(self.run_id)
+        self._refuse_overlaps(found, plan["rows"])
+        self.parts, self._failures = found, None
+        self._next_number = max(found, default=first - 1) + 1
+
+    def _identified(self, number: int, info: dict[str, Any], names: list[str], thorough: bool) -> Part:
+        path = self.path(number)
+        # There are several records after a kill, or a lost race, between a record and its part.
+        if thorough or len(names) != 1 or posixpath.basename(path) in self._checked:
+            names = [self._record_name(number, self._digest_of(path, info))]
+        if names[0] not in self._records:
+            way_out = f"Delete {storage.url_of(self.folder.fs, path)}, and a rerun does its rows again."
+            if record := self.folder.read(names[0], PartRecord, way_out):
+                self._records[names[0]] = Part(*(record[each.name] for each in dataclasses.fields(Part)))
+        part = self._records.get(names[0])
+        if part is None or part.size != info["size"]:
+            raise self._not_as_written(path, "a rerun does its rows again")
+        return part
+
+    def _digest_of(self, path: str, info: dict[str, Any]) -> str:
+        name, stamp = posixpath.basename(path), storage.stamp_of(info)
+        if not stamp or self._checked.get(name, ("", ""))[1] != stamp:
+            digest = hashlib.sha256()
+            for start in range(0, info["size"], _HASHED_AT_ONCE):
+                digest.update(storage.read(self.folder.fs, path, start, min(info["size"], start + _HASHED_AT_ONCE)))
+            if stamp != storage.stamp_of(storage.info(self.folder.fs, path)):
+                stamp = ""  # those may have been the bytes of another version
+            self._checked[name] = digest.hexdigest()[:32], stamp
+        return self._checked[name][0]
+
+    def _not_as_written(self, path: str, then: str) -> Damaged:
+        self.folder.check_run(self.run_id)  # which would explain it better
+        url = storage.url_of(self.folder.fs, path)
+        return Damaged(f"{url} is not as raybatch wrote it. Delete that file, and {then}.")
+
+    def _refuse_overlaps(self, parts: dict[int, Part], rows: int) -> None:
+        """As when a part comes back from a backup after its rows were done again."""
+        seen = Bitmap(rows)
+        for number, part in parts.items():
+            if (held := positions.decode(part.positions))[-1] >= rows or seen.has(held).any():
+                raise Damaged(
+                    f"{storage.url_of(self.folder.fs, self.path(number))} holds rows that an earlier part holds too. "
+                    "Delete that file, and a rerun does any others again."
                 )
-            return Part(**record)
+            seen.add(held)
 
-        with ThreadPoolExecutor(16) as pool:
-            self.parts = {part.number: part for part in pool.map(identify, sorted(sizes))}
+    def verify(self) -> None:
+        """Look again at every part, and name one that has gone or changed."""
+        known = set(self.parts)
+        self.load()
+        if (gone := known - self.parts.keys()) and self.totals()["rows_done"] < (self.folder.plan() or {})["rows"]:
+            url = storage.url_of(self.folder.fs, self.path(min(gone)))
+            raise Damaged(f"{url} was deleted during the run. A rerun does its rows again.")
+
+    @property
+    def contents(self) -> str:
+        return _digest("".join(self.parts[number].digest for number in sorted(self.parts)).encode())
+
+    @property
+    def is_file_outdated(self) -> bool:
+        """Whether the single output file is known to have been made of other parts."""
+        return self._checked.get(_MADE_OF, (self.contents,))[0] != self.contents
+
+    def verify_file(self) -> None:
+        """The single output file, where its hash is known."""
+        path = str(self.folder.file)
+        known = self._checked.get(name := posixpath.basename(path))
+        if known and self._digest_of(path, storage.info(self.folder.fs, path)) != known[0]:
+            self._checked[name] = known
+            raise self._not_as_written(path, "a rerun writes it again, with no model")
+
+    def note_file(self, digest: str) -> None:
+        path = str(self.folder.file)
+        self._checked[posixpath.basename(path)] = digest[:32], storage.stamp_of(storage.info(self.folder.fs, path))
+        self._checked[_MADE_OF] = self.contents, ""
+
+    def store_checks(self) -> None:
+        if self._checked != self._stored_checks:
+            with suppress(OSError):  # they only save time, and a finished output may be read-only
+                self.folder.replace(checked_name(self.run_id), {"files": self._checked})
+            self._stored_checks = dict(self._checked)
 
     def totals(self) -> Counter[str]:
         totals: Counter[str] = Counter()
@@ -79,58 +179,72 @@ class PartLog:
 
     def append(self, new: Finished) -> None:
         """Commit new rows, given in ascending order."""
-        number = max(self.parts, default=-1) + 1
+        number, path = self._next_number, self.path(self._next_number)
         held, failed = positions.encode(new.positions), positions.encode(new.positions[new.is_failed])
         part, data = self._announce(Part(number, held, failed, new.tally()), new.rows)
         try:
-            storage.create(self.folder.fs, self.folder.part_path(number, self.kind), data)
+            stamp = storage.create(self.folder.fs, path, data)
         except FileExistsError:
-            raise JobFailed(
-                f"Another driver is writing to {self.folder.url}, so this one has stopped. No row was doubled."
-            ) from None
-        self.parts[number] = part
+            raise self._lost_race() from None
+        try:
+            self.folder.check_run(self.run_id)
+        except Superseded:
+            # Unless the new run has written the very same bytes, they came too late and are in its way.
+            if not self.folder.read(f"parts/{(self.folder.plan() or {})['id']}/{number:06d}-{part.digest}.json"):
+                storage.remove(self.folder.fs, path)
+            raise
+        self._published(part, stamp)
+        self._next_number += 1
 
     def amend(self, redone: Finished) -> None:
         """Put new results, in ascending order, in the place of failed rows."""
-        for old in [part for part in self.parts.values() if part.counts["rows_failed"]]:
-            held, failed = positions.decode(old.positions), positions.decode(old.failed)
-            mine = redone[np.flatnonzero(np.isin(redone.positions, failed))]
-            if not mine:
-                continue
-            order = np.arange(len(held))
-            order[np.searchsorted(held, mine.positions)] = len(held) + np.arange(len(mine))
-            merged = pa.concat_tables([self._rows(old.number).cast(mine.rows.schema), mine.rows]).take(order)
-            failed = np.setdiff1d(failed, mine.positions[~mine.is_failed])
-            counts = {name: old.counts[name] + more for name, more in mine.tally().items()}
-            counts |= {"rows_done": len(held), "rows_failed": len(failed)}
-            part, data = self._announce(Part(old.number, old.positions, positions.encode(failed), counts), merged)
-            if part.digest != old.digest:
-                storage.replace(self.folder.fs, self.folder.part_path(part.number, self.kind), data)
-                self.folder.remove(self._record_name(old.number, old.digest))
-                self.parts[part.number] = part
+        if self._failures is None:
+            self._failures = self._failed_rows()
+        failed, holders = self._failures
+        numbers = holders[np.searchsorted(failed, redone.positions)]
+        by_part = numbers.argsort(kind="stable")
+        for mine in np.split(by_part, np.flatnonzero(np.diff(numbers[by_part])) + 1):
+            self._amend(self.parts[int(numbers[mine[0]])], redone[mine])
 
-    def assemble(self) -> None:
-        """Write the single output file, in input order."""
-        assert self.folder.file
-        with storage.replacing(self.folder.fs, self.folder.file, staging=self.folder.root) as file:
-            formats.write(self.kind, self._in_order(), file)
+    def _failed_rows(self) -> tuple[Positions, Positions]:
+        """In ascending order, and the part that holds each."""
+        each = [positions.decode(part.failed) for part in self.parts.values()]
+        failed, holders = np.concatenate(each), np.repeat(list(self.parts), list(map(len, each)))
+        order = failed.argsort()
+        return failed[order], holders[order]
 
-    def _in_order(self) -> Iterator[pa.Table]:
-        """One window of positions at a time, so that memory does not grow with the output."""
-        rows = self.totals()["rows_done"]
-        size = sum(part.size for part in self.parts.values()) * (4 if self.kind == "parquet" else 1)
-        step = max(1, min(50_000, _ASSEMBLY_BYTES * rows // size))
-        spans = {number: positions.decode(part.positions)[[0, -1]] for number, part in self.parts.items()}
-        for start in range(0, rows, step):
-            tables, places = [], list[Positions]()
-            for number, (first, last) in spans.items():
-                if first < start + step and last >= start:
-                    held = positions.decode(self.parts[number].positions)
-                    inside = np.flatnonzero((held >= start) & (held < start + step))
-                    if len(inside):
-                        tables.append(self._rows(number).take(inside))
-                        places.append(held[inside])
-            yield pa.concat_tables(tables).take(np.concatenate(places).argsort())
+    def _amend(self, old: Part, mine: Finished) -> None:
+        try:
+            before = self.read(old.number)
+        except (Damaged, FileNotFoundError):
+            self.verify()  # which names it, unless it is another driver's work
+            raise self._lost_race() from None
+        held = positions.decode(old.positions)
+        order = np.arange(len(held))
+        order[np.searchsorted(held, mine.positions)] = len(held) + np.arange(len(mine))
+        merged = pa.concat_tables([formats.read(self.kind, before).cast(mine.rows.schema), mine.rows]).take(order)
+        failed = np.setdiff1d(positions.decode(old.failed), mine.positions[~mine.is_failed])
+        counts = {name: old.counts[name] + more for name, more in mine.tally().items()}
+        counts |= {"rows_done": len(held), "rows_failed": len(failed)}
+        part, data = self._announce(Part(old.number, old.positions, positions.encode(failed), counts), merged)
+        if part.digest == old.digest:
+            return
+        try:
+            storage.swap(self.folder.fs, self.path(part.number), before, data)
+        except FileExistsError:
+            raise self._lost_race() from None
+        if len(failed) < old.counts["rows_failed"]:  # otherwise another driver could come back to those bytes
+            self.folder.remove(self._record_name(old.number, old.digest))
+        self._published(part, "")
+
+    def _published(self, part: Part, stamp: str) -> None:
+        self.parts[part.number] = self._records[self._record_name(part.number, part.digest)] = part
+        self._checked[posixpath.basename(self.path(part.number))] = part.digest, stamp
+
+    def _lost_race(self) -> JobFailed:
+        return JobFailed(
+            f"Another driver is writing to {self.folder.url}, so this one has stopped. No row was doubled."
+        )
 
     def _announce(self, part: Part, rows: pa.Table) -> tuple[Part, bytes]:
         """Store which rows these bytes hold, under a name that follows from the bytes."""
@@ -142,18 +256,23 @@ class PartLog:
             name = self._record_name(part.number, part.digest)
             try:
                 self.folder.create(name, vars(part))
+                break
             except FileExistsError:
                 # Equal rows at other positions give equal bytes, and one name must not mean both.
-                if (self.folder.read(name) or {}).get("positions") != part.positions:
-                    continue
-            break
+                with suppress(Damaged):
+                    if (self.folder.read(name, PartRecord) or {}).get("positions") == part.positions:
+                        break
         return part, data
 
     def _record_name(self, number: int, digest: str) -> str:
         return f"{self._group}/{number:06d}-{digest}.json"
 
-    def _bytes(self, number: int) -> bytes:
-        return bytes(self.folder.fs.cat_file(self.folder.part_path(number, self.kind)))
+    def path(self, number: int) -> str:
+        return self.folder.part_path(number, self.kind)
 
-    def _rows(self, number: int) -> pa.Table:
-        return formats.read(self.kind, self._bytes(number))
+    def read(self, number: int) -> bytes:
+        """The bytes that were committed, and no others."""
+        data = storage.read(self.folder.fs, self.path(number))
+        if _digest(data) != self.parts[number].digest:
+            raise self._not_as_written(self.path(number), "a rerun does its rows again")
+        return data

@@ -1,28 +1,37 @@
 """The rows of an output, read back."""
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from raybatch import storage
 from raybatch.column_types import table
 from raybatch.errors import Refused
 from raybatch.inputs import source
-from raybatch.inputs.files import find_files
+from raybatch.inputs.files import InputFile, describe_file
+from raybatch.output import formats
 from raybatch.output.folder import Folder
+from raybatch.output.parts import PartLog
+
+
+def result_files(folder: Folder) -> list[InputFile]:
+    """The single file if it is there, and otherwise the parts so far: nothing stray, damaged or of an older run."""
+    with folder.errors_as(Refused):
+        plan = folder.plan()
+        parts = PartLog(folder, plan["id"], plan["format"]).load() if plan else None
+        if not (parts and parts.parts):
+            raise Refused(f"No results can be seen at {folder.url} from here. Is it on storage that both sides share?")
+        paths = [folder.file] if folder.file and folder.is_finished() else map(parts.path, sorted(parts.parts))
+        return [
+            describe_file(storage.url_of(folder.fs, path), path.rpartition("/")[2], storage.info(folder.fs, path))
+            for path in paths
+        ]
 
 
 def read_results(output: str) -> pa.Table:
-    """The single file if it is there, and otherwise the parts so far."""
     folder = Folder(output)
-    with folder.errors_as(Refused):
-        plan = folder.plan()
-        if plan is None or not (parts := folder.part_sizes()):
-            raise Refused(f"No results can be seen at {output} from here. Is it on storage that both sides share?")
-        paths = [folder.part_path(number, plan["format"]) for number in sorted(parts)]
-        if folder.file and folder.is_finished():
-            paths = [folder.file]
-        if plan["format"] == "parquet":
-            return pq.read_table(paths, filesystem=folder.fs, partitioning=None)
-        # Arrow's own JSON reader would turn text into dates, and fail on a column of mixed types.
-        scanned = source.scan([file for path in paths for file in find_files(storage.url_of(folder.fs, path))], ())
-        return table([item.row for item in source.rows_of(scanned)], scanned.schema)
+    files = result_files(folder)
+    if files[0].format == "parquet":
+        with folder.errors_as(Refused):
+            return pa.concat_tables(formats.read("parquet", storage.read(*storage.locate(each.url))) for each in files)
+    # Arrow's own JSON reader would turn text into dates, and fail on a column of mixed types.
+    scanned = source.scan(files, ())
+    return table([item.row for item in source.rows_of(scanned)], scanned.schema)

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
-from raybatch.errors import Refused
+from raybatch.errors import JobFailed, Refused
 from raybatch.output.attempts import rates, read_attempts
 from raybatch.output.folder import Folder
 from raybatch.output.parts import PartLog
@@ -24,9 +24,9 @@ class Status:
     rows_failed: int = 0
     rows_cut_off: int = 0
     rows_merged: int = 0  # which got the answer of an identical request
-    prompt_tokens: int = 0
+    prompt_tokens: int = 0  # like the other counts, of the requests that an engine got, and so not of merged rows
     completion_tokens: int = 0
-    cached_tokens: int = 0  # prompt tokens that were not computed, those of merged rows included
+    cached_tokens: int = 0  # prompt tokens that were not computed
     seconds: float = 0.0
     tokens_per_second: float | None = None  # prompt and completion, from the first replica's start
     cost_per_1000_rows: float | None = None  # given gpu_hour_price, with the time to start
@@ -60,11 +60,15 @@ def status(output: str | os.PathLike[str]) -> Status:
         if plan is None:
             raise Refused(f"There is no raybatch run at {folder.url}.")
         finished = folder.is_finished()  # before the parts are read, so that a finished run has them all
-        return summarise(folder, plan, PartLog(folder, plan["id"], plan["format"]).load(), finished)
+        try:
+            parts = PartLog(folder, plan["id"], plan["format"]).load(thorough=False)
+        except JobFailed:  # another run has taken its place meanwhile
+            return status(output)
+        return summarise(folder, plan, parts, finished)
 
 
 def summarise(folder: Folder, plan: dict[str, Any], parts: PartLog, finished: bool) -> Status:
-    attempts, totals = read_attempts(folder), parts.totals()
+    attempts, totals = read_attempts(folder, plan), parts.totals()
     last = attempts[-1] if attempts else {}
     if finished and totals["rows_done"] == plan["rows"]:
         state = "finished"

@@ -9,15 +9,17 @@ from ray.data import Dataset
 
 from raybatch.column_types import table
 from raybatch.engines.contract import EngineSpec
+from raybatch.inputs.arrow_rows import Converter
+from raybatch.processor.guard import Guard
 from raybatch.processor.ordering import Arranger
 from raybatch.processor.outline import Outline
 from raybatch.processor.prepare import Preparer
 from raybatch.processor.recipe import Recipe
 from raybatch.processor.replica import MAX_WORKER_LOSSES, Replica, on_replicas, pack, unpack
 from raybatch.processor.sorting import SORT_KEY, SORTED_ITEM, sortable, sorted_items
-from raybatch.records import Item, Row
+from raybatch.records import Item, Row, weight
 
-_ROWS_AT_ONCE = 256
+_ROWS_AT_ONCE = 64
 
 
 def process(
@@ -36,28 +38,33 @@ def process(
     arranger = Arranger(by_prefix, merges, work.order_window, pool[1], smallest=size, largest=size)
     window = options | {"batch_size": work.order_window if by_prefix or merges else None}
     if by_prefix and work.order == "global":
-        keyed = dataset.map_batches(partial(_keyed, recipe.preparer), **options | before)
+        keyed = dataset.map_batches(partial(_keyed, recipe.before, recipe.preparer), **options | before)
         packets = keyed.sort(SORT_KEY).map_batches(partial(_pack_sorted, arranger), **window)
     else:
-        packets = dataset.map_batches(partial(_prepare_block, recipe.preparer, arranger), **window | before)
+        packets = dataset.map_batches(
+            partial(_prepare_block, recipe.before, recipe.preparer, arranger), **window | before
+        )
     packets = packets.repartition(target_num_rows_per_block=1)
     answered = on_replicas(packets, _PacketReplica, engine, pool=pool, packets_each=packets_each)
-    finish = partial(_finish_block, recipe, with_ray_columns, engine.embedding_size or -1)
+    finish = partial(_finish_block, recipe.for_workers(), with_ray_columns, engine.embedding_size or -1)
     return answered.map_batches(finish, **options | after)
 
 
-def _prepared(preparer: Preparer, block: pa.Table) -> Iterator[Item]:
+def _items(block: pa.Table) -> Iterator[Item]:
     """Bit by bit, so that no more than a window of the rows are Python objects at once."""
-    rows = (row for batch in block.to_batches(_ROWS_AT_ONCE) for row in batch.to_pylist())
-    return (preparer(Item(index, row)) for index, row in enumerate(rows))
+    convert = Converter(block.schema)
+    for start in range(0, len(block), _ROWS_AT_ONCE):
+        for item in convert(block.slice(start, _ROWS_AT_ONCE), start):
+            item.size = weight(item.row)
+            yield item
 
 
-def _prepare_block(preparer: Preparer, arranger: Arranger, block: pa.Table) -> Iterator[pa.Table]:
-    yield from _packets(arranger, block, _prepared(preparer, block))
+def _prepare_block(guard: Guard, preparer: Preparer, arranger: Arranger, block: pa.Table) -> Iterator[pa.Table]:
+    yield from _packets(arranger, block, guard.map(preparer, _items(block)))
 
 
-def _keyed(preparer: Preparer, block: pa.Table) -> pa.Table:
-    for name, column in sortable(list(_prepared(preparer, block))).items():
+def _keyed(guard: Guard, preparer: Preparer, block: pa.Table) -> pa.Table:
+    for name, column in sortable(list(guard.map(preparer, _items(block)))).items():
         block = block.append_column(name, column)
     return block
 
@@ -70,10 +77,9 @@ def _pack_sorted(arranger: Arranger, block: pa.Table) -> Iterator[pa.Table]:
 
 def _packets(arranger: Arranger, block: pa.Table, items: Iterator[Item]) -> Iterator[pa.Table]:
     """Each holds its rows as Arrow too, which keeps the types of the user's columns."""
-    size = block.nbytes // max(1, len(block))
     # A dataset does not tell how many rows are to come. After a full window there are likely to be several more.
     rows_left = len(block) * (4 if len(block) >= arranger.window_rows else 1)
-    for packet in arranger.packets(((item, size) for item in items), rows_left):
+    for packet in arranger.packets(((item, item.size) for item in items), rows_left):
         yield pack((block.take([item.position for item in _with_twins(packet)]), packet))
 
 
@@ -92,7 +98,7 @@ class _PacketReplica(Replica):
 def _finish_block(recipe: Recipe, with_ray_columns: bool, size: int, packets: pa.Table) -> Iterator[pa.Table]:
     for inputs, items in unpack(packets):
         outline = Outline(recipe, inputs.schema, with_ray_columns, size)
-        items = list(map(recipe.finisher(outline.names, with_ray_columns), items))
+        items = list(recipe.after.map(recipe.finisher(outline.names, with_ray_columns), items))
         schema = outline.schema(items)
         made = table(outline.rows(items, schema), schema)
         if recipe.postprocess:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from raybatch.column_types import fits, is_json, plain
+from raybatch.column_types import fits, is_json, plain, to_json
 from raybatch.engines import constraints
 from raybatch.errors import RowError, describe
 from raybatch.processor import columns
@@ -14,10 +14,32 @@ from raybatch.processor.hooks import Hook
 from raybatch.processor.prepare import call_hook
 from raybatch.records import Item, Result, Row, Task
 
+ANSWER_FOLLOWS = " Its text: "
+
+
+class _Declined(RowError):
+    """postprocess has returned an error of its own."""
+
+
+def _answer_text(result: Result) -> str | None:
+    if not result.answers:
+        return None
+    first = result.answers[0]
+    return first.text + (to_json(first.tool_calls).decode() if first.tool_calls else "")
+
+
+def _without_bytes(steps: list[Row] | None) -> list[Row] | None:
+    def entry(each: Row) -> Row:
+        return {"token": each["token"], "logprob": each["logprob"]}
+
+    return steps and [entry(step) | {"top_logprobs": list(map(entry, step["top_logprobs"]))} for step in steps]
+
 
 def count_tokens(item: Item, result: Result) -> None:
-    item.prompt_tokens, item.completion_tokens = result.prompt_tokens or 0, result.completion_tokens or 0
-    item.cached_tokens = item.prompt_tokens if item.is_twin else result.cached_tokens
+    """What the engine did, which for a merged row is nothing."""
+    if not item.is_twin:
+        item.prompt_tokens, item.completion_tokens = result.prompt_tokens or 0, result.completion_tokens or 0
+        item.cached_tokens = result.cached_tokens
     for answer in result.answers:
         item.cut_off |= answer.finish_reason == "length"
 
@@ -35,9 +57,17 @@ class Finisher:
         if result := item.result:
             count_tokens(item, result)
             try:
+                if item.error:  # postprocess has crashed or hung on it
+                    raise RowError(item.error)
                 item.output = self._output(item, result)
             except RowError as error:
                 item.error = describe(error, 20_000)
+                if (
+                    self.postprocess
+                    and not isinstance(error, _Declined)
+                    and (answer := _answer_text(result)) is not None
+                ):  # which was paid for
+                    item.error += ANSWER_FOLLOWS + answer
         item.request = item.result = item.hook_keys = None
         return item
 
@@ -48,12 +78,12 @@ class Finisher:
         if not self.postprocess:
             return self.names.applied_to(values)
         if item.error:
-            raise RowError(f"{item.error} Its text: {values['response']}")
+            raise RowError(item.error)
         unset = dict.fromkeys(("embeddings", *(columns.DETAILS if result.answers else ())))
         seen = self.names.applied_to(unset | plain(values))
         output = call_hook("postprocess", self.postprocess, copy.deepcopy(item.row) | (item.hook_keys or {}) | seen)
         if error := output.pop(self.names["error"], None):
-            raise RowError(str(error))
+            raise _Declined(str(error))
         return output
 
     def _of_prediction(self, result: Result) -> Row:
@@ -76,11 +106,11 @@ class Finisher:
         }
         if len(result.answers) > 1:
             values["responses"] = [
-                {"text": each.text, "finish_reason": each.finish_reason, "logprobs": each.logprobs}
+                {"text": each.text, "finish_reason": each.finish_reason, "logprobs": _without_bytes(each.logprobs)}
                 for each in result.answers
             ]
         if first.logprobs is not None:
-            values["logprobs"] = first.logprobs
+            values["logprobs"] = _without_bytes(first.logprobs)
         if first.tool_calls:
             values["tool_calls"] = first.tool_calls
         if self.parsed:

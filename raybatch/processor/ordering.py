@@ -1,5 +1,6 @@
 """Within a window of rows: identical requests are asked once, and those that share a prefix travel together."""
 
+import bisect
 import itertools
 import math
 from collections import Counter, defaultdict
@@ -16,6 +17,7 @@ PACKETS_PER_REPLICA = 16
 _PACKET_BYTES = 4 << 20
 _GROUP_BYTES = 32 << 20  # to which a packet may grow to keep a group whole
 _GROWTH = 1.5  # by which any packet may grow for that
+_WORTH_SHARING = 1024  # bytes
 _STEP = 64  # characters, about one block of an engine's prefix cache
 
 
@@ -70,10 +72,11 @@ class Arranger:
 
     def packets(self, items: Iterable[tuple[Item, int]], rows_left: int) -> Iterator[list[Item]]:
         """Takes each item with its row's size in bytes. `rows_left` counts these rows and all later ones."""
-        for window, texts, size in self._windows(items):
+        for window, texts in self._windows(items):
             rows = len(window)
             rows_left -= rows
             window, shared = self._arranged(window, texts)
+            sizes = list(itertools.accumulate(map(_packed_size, window), initial=0))
             shared.append(min(shared[1:], default=0))  # to end with the window parts only what all rows share
             later = max(0, rows_left) * len(window) // rows
             smallest = math.ceil(
@@ -84,8 +87,8 @@ class Arranger:
                 # Large packets cost Ray less, and keep groups whole. They shrink, so that replicas finish together.
                 left = len(window) - start
                 share = (later + left) // (PACKETS_PER_REPLICA * self.replicas)
-                aim = max(1, min(left, _PACKET_BYTES * rows // size, max(smallest, min(share // 4, self.largest))))
-                most = min(left, _GROUP_BYTES * rows // size, max(int(aim * _GROWTH), min(share, MAX_PACKET_ROWS)))
+                aim = min(_fitting(sizes, start, _PACKET_BYTES), max(1, smallest, min(share // 4, self.largest)))
+                most = min(_fitting(sizes, start, _GROUP_BYTES), max(int(aim * _GROWTH), min(share, MAX_PACKET_ROWS)))
                 ends = itertools.chain(range(start + aim, start + most + 1), range(start + aim, start + aim // 2, -1))
                 end = _loosest(ends, shared)
                 yield window[start:end]
@@ -104,20 +107,30 @@ class Arranger:
             order, shared = _grouped(texts)
         return [window[index] for index in order], shared
 
-    def _windows(self, items: Iterable[tuple[Item, int]]) -> Iterator[tuple[list[Item], list[str], int]]:
-        """Each with the texts of its prompts, and its size in bytes."""
+    def _windows(self, items: Iterable[tuple[Item, int]]) -> Iterator[tuple[list[Item], list[str]]]:
+        """Each with the texts of its prompts."""
         limit = self.window_rows if self.by_prefix or self.ask_once else MAX_PACKET_ROWS
         most_bytes = window_bytes(limit)
         window, texts, size = list[Item](), list[str](), 1
         for item, more in items:
             window.append(item)
             texts.append(text := prompt_text(item.request))
-            size += max(more, len(text))  # a template or a hook may make a long prompt of a short row
+            item.size = max(more, len(text))  # a template or a hook may make a long prompt of a short row
+            size += item.size
             if len(window) >= limit or size >= most_bytes:
-                yield window, texts, size
+                yield window, texts
                 window, texts, size = [], [], 1
         if window:
-            yield window, texts, size
+            yield window, texts
+
+
+def _packed_size(item: Item) -> int:
+    return item.size + sum(twin.size for twin in item.twins) if item.twins else item.size
+
+
+def _fitting(sizes: list[int], start: int, most_bytes: int) -> int:
+    """How many rows from `start` on fit, and at least one. `sizes` are running totals."""
+    return max(1, bisect.bisect_right(sizes, sizes[start] + most_bytes) - 1 - start)
 
 
 def _merged(window: list[Item], texts: list[str]) -> tuple[list[Item], list[str]]:
@@ -125,15 +138,25 @@ def _merged(window: list[Item], texts: list[str]) -> tuple[list[Item], list[str]
     counts = Counter(texts)
     alike: dict[str | int, list[int]] = defaultdict(list)
     for index, (item, text) in enumerate(zip(window, texts, strict=True)):
-        alike[(counts[text] > 1 and item.request and _identity(item.request)) or index].append(index)
+        alike[(counts[text] > 1 and item.request and identity(item.request)) or index].append(index)
     for first, *others in (each for each in alike.values() if len(each) > 1):
         window[first].twins = [window[index] for index in others]
         for twin in window[first].twins:
             twin.request = None
+            if twin.size > _WORTH_SHARING:
+                _share_values(twin, window[first])
     return [window[each[0]] for each in alike.values()], [texts[each[0]] for each in alike.values()]
 
 
-def _identity(request: Request) -> str | None:
+def _share_values(twin: Item, first: Item) -> None:
+    """Pickle sends one object once."""
+    for own, other in ((twin.row, first.row), (twin.hook_keys or {}, first.hook_keys or {})):
+        for name, value in own.items():
+            if isinstance(value, str | bytes) and value == other.get(name):
+                own[name] = other[name]
+
+
+def identity(request: Request) -> str | None:
     """The same for requests that must get the same answer, and None where chance decides it."""
     is_greedy = request.sampling.get("temperature") == 0 or request.inputs is not None
     if not is_greedy and request.sampling.get("seed", -1) == -1:  # to vLLM, -1 is no seed

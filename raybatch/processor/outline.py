@@ -18,11 +18,16 @@ class Outline:
     """
 
     def __init__(
-        self, recipe: Recipe, inputs: pa.Schema, with_ray_columns: bool = False, embedding_size: int | None = None
+        self,
+        recipe: Recipe,
+        inputs: pa.Schema,
+        with_ray_columns: bool = False,
+        embedding_size: int | None = None,
+        repeats_prefix: bool = False,
     ) -> None:
         self._inputs, self._embedding_size = inputs, embedding_size
         self._has_postprocess, self._declared, self._parsed = bool(recipe.postprocess), recipe.declared, recipe.parsed
-        self.names = columns.Names(inputs.names)
+        self.names = columns.Names(inputs.names, repeats_prefix)
         self.error = self.names["error"]
         task = recipe.preparer.task
         # Whether it takes rows to know the columns, and so a later row may not fit.
@@ -60,9 +65,11 @@ class Outline:
     def _inferred(self, name: str, good: list[tuple[Row, Row]]) -> pa.Field:
         values = [output.get(name) for _, output in good]
         # For a column that is only passed on, more is known than these few rows show.
-        if name in self._inputs.names and all(_same(row.get(name), output.get(name)) for row, output in good):
+        if self._inputs.get_field_index(name) >= 0 and all(
+            _same(row.get(name), output.get(name)) for row, output in good
+        ):
             return self._inputs.field(name)
-        own = name.removeprefix(columns.PREFIX)
+        own = next((each for each in (*columns.TYPES, *self.always) if self.names[each] == name), name)
         is_vector = own in ("embedding", "embeddings") and all(
             isinstance(value, Sized) and len(value) for value in values
         )
@@ -112,4 +119,4 @@ def _details(recipe: Recipe, given: list[str]) -> list[str]:
 
 
 def _same(first: object, second: object) -> bool:
-    return type(first) is type(second) and (first == second) is True
+    return type(first) is type(second) and ((first == second) is True or (first != first and second != second))

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from raybatch.column_types import plain
+from raybatch.column_types import as_text, plain
 from raybatch.engines import images, messages, sampling, tool_calls
-from raybatch.errors import Refused, RowError, describe, suggest
+from raybatch.errors import Refused, RowError, describe, line_of, suggest
 from raybatch.processor.hooks import Hook
 from raybatch.processor.template import Template, spelled_as
-from raybatch.records import Item, Request, Row, Task, without_nulls
+from raybatch.records import Item, Request, Row, Task, weight, without_nulls
 
 _PROMPT_COLUMNS = {
     "generate": ("messages", "prompt", "text"),
@@ -23,6 +23,7 @@ _PROMPT_COLUMNS = {
 }
 _DEFAULT_COLUMNS = _PROMPT_COLUMNS | {"classify": ("prompt", "text", "image")}
 _SETTING_COLUMNS = frozenset({"sampling_params", "chat_template_kwargs", "tools"})
+_REQUEST_COLUMNS = _SETTING_COLUMNS | {"messages", "prompt"}
 
 
 def row_seed(job_seed: int, position: int) -> int:
@@ -34,7 +35,7 @@ def call_hook(name: str, hook: Hook, row: Row) -> Row:
     try:
         returned = hook(row)
     except (Exception, SystemExit) as error:
-        raise RowError(f"{name} raised {describe(error)}") from None
+        raise RowError(f"{name} raised {describe(error)}{line_of(error)}") from None
     if not isinstance(returned, dict):
         raise RowError(f"{name} must return a dict, not {type(returned).__name__}.")
     try:
@@ -88,14 +89,19 @@ class Preparer:
             try:
                 self._prepare(item)
             except Exception as error:
-                item.error = describe(error)
+                item.error = describe(error, 1000)
         return item
 
     def _prepare(self, item: Item) -> None:
         returned: Row = {}
         if self.preprocess:
             item.hook_keys = returned = call_hook("preprocess", self.preprocess, copy.deepcopy(item.row))
+            item.size += weight(returned)
         row = item.row | returned if returned else item.row
+        if item.struct_columns and self.task == "generate" and not self.gives_rows:
+            padded = _REQUEST_COLUMNS.intersection(name.casefold() for name in (*item.struct_columns, *returned))
+            row = row | {name: _unpadded(value) for name, value in row.items() if name.casefold() in padded}
+            returned = {name: row[name] for name in returned}
         if self.gives_rows:
             item.request = Request(inputs=[row | {self.image_column: self._image(row)} if self.image_column else row])
         elif self.task == "generate":
@@ -130,7 +136,7 @@ class Preparer:
             if text is None:
                 raise RowError("The row has no text: its prompt and text are null or missing.")
             return messages.text(text)
-        found = {} if text is None else {"text": text}
+        found = {} if text is None else {"text": as_text(text)}
         try:
             return found | {"image": self._image(row)}
         except RowError:
@@ -194,6 +200,17 @@ class Preparer:
         return Request(sampling=params, template_kwargs=switches)
 
 
+def _unpadded(value: Any) -> Any:
+    """As JSON lines would give it. A Parquet struct has the keys of all rows, at every depth."""
+    if isinstance(value, dict):
+        kept = without_nulls(value).items()
+        return {
+            as_text(key): inner if key in ("bytes", "image") and isinstance(inner, bytes) else _unpadded(inner)
+            for key, inner in kept
+        }
+    return list(map(_unpadded, value)) if isinstance(value, list) else as_text(value)
+
+
 def _defines_functions(value: Any) -> bool:
     return isinstance(value, list) and all(
         isinstance(each, dict) and ("function" in each or "parameters" in each) for each in value
@@ -201,9 +218,9 @@ def _defines_functions(value: Any) -> bool:
 
 
 def _decoded(value: Any) -> Any:
-    """CSV has only text, and Parquet keeps a column of mixed types as JSON text."""
+    """CSV has only text, and other tools keep JSON as text in Parquet too."""
     try:
-        return json.loads(value) if isinstance(value, str) else value
+        return json.loads(value) if isinstance(value, str | bytes) else value
     except ValueError:
         return value
 

@@ -1,27 +1,27 @@
 """What a job does to each row, and the fingerprint of everything in that which changes an answer."""
 
 import dataclasses
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
-import ray.cloudpickle
 
 from raybatch import models
-from raybatch.column_types import declared_schema, is_json, to_json
-from raybatch.credentials import is_secret
+from raybatch.column_types import declared_schema, is_json
 from raybatch.engines import sampling, tool_calls
 from raybatch.engines.contract import Settings
-from raybatch.engines.options import FREE_AT_RESUME
-from raybatch.errors import Refused, describe
+from raybatch.errors import Refused
 from raybatch.job import HOOK_FIELDS, Work
 from raybatch.processor import hooks
 from raybatch.processor.batch_lines import finish_line
 from raybatch.processor.columns import Names, parsed_field
+from raybatch.processor.fingerprint import Fingerprint
 from raybatch.processor.finish import Finisher
+from raybatch.processor.guard import Guard
 from raybatch.processor.prepare import Preparer
+from raybatch.processor.shipping import Shipped
 from raybatch.processor.template import Template
 from raybatch.records import Item, without_nulls
 
@@ -44,12 +44,23 @@ class Recipe:
     parsed: pa.Field | None
     revision: str | None
     engine_kwargs: dict[str, Any]
-    fingerprint: dict[str, Any]
+    identity: Fingerprint
+    before: Guard  # runs the preparer
+    after: Guard  # runs the finisher
     is_batch_file: bool = False
+
+    @cached_property
+    def fingerprint(self) -> dict[str, Any]:
+        return self.identity.current()
 
     @property
     def asks_once(self) -> bool:
         return self.work.ask_once and not self.predictor  # whose answers may be random
+
+    def for_workers(self) -> "Recipe":
+        """Without the user's code as it was given, which a worker may be unable to unpickle."""
+        work = self.work.model_copy(update=dict.fromkeys(self.identity.code))
+        return dataclasses.replace(self, work=work, identity=dataclasses.replace(self.identity, code={}))
 
     def resolve_model(self, revision: str | None = None) -> models.Model:
         if self.work.endpoint:
@@ -58,7 +69,9 @@ class Recipe:
 
     def settings(self, model: models.Model) -> Settings:
         work = self.work
-        shared = {name: getattr(work, name) for name in ("task", "pooling", "gpus_per_replica", "image_column")}
+        names = ("task", "pooling", "gpus_per_replica", "image_column", "row_timeout")
+        shared = {name: getattr(work, name) for name in names}
+        shared["is_persistent"] = self.before.is_persistent
         sizes = (work.concurrency, work.batch_size)
         return Settings(model, *sizes, self.engine_kwargs, self.preparer.sampling, predictor=self.predictor, **shared)
 
@@ -75,11 +88,11 @@ def make_recipe(work: Work, seed: int | None = None) -> Recipe:
         if hook := getattr(work, name):
             if name in given:
                 raise Refused(f"{name} is given twice: as a function, and in {work.hooks}.")
-            given[name] = _travelling(name, hook)
+            given[name] = hook
     own = work.predictor
-    predictor = (
-        hooks.load_named(own, "Predictor") if isinstance(own, str) else _travelling("predictor", own) if own else None
-    )
+    code = {name: given.get(name) for name in HOOK_FIELDS}
+    code["predictor"] = hooks.load_named(own, "Predictor") if isinstance(own, str) else own
+    preprocess, postprocess, predictor = (_travelling(name, each) for name, each in code.items())
     schema = work.output_schema or given.get("output_schema")
     if schema and not ("postprocess" in given or predictor):
         raise Refused("output_schema describes the rows of postprocess, and the job has no postprocess.")
@@ -94,7 +107,7 @@ def make_recipe(work: Work, seed: int | None = None) -> Recipe:
     if tools := work.tools or switches.pop("tools", None):
         switches["tools"] = sampling.for_the_job(tool_calls.checked, tools)
     preparer = Preparer(
-        given.get("preprocess"),
+        preprocess,
         None if work.prompt is None else Template(work.prompt),
         work.system,
         defaults,
@@ -106,26 +119,19 @@ def make_recipe(work: Work, seed: int | None = None) -> Recipe:
     )
 
     limit = {"max_tokens": sampling.DEFAULT_MAX_TOKENS} if work.task == "generate" else {}
-    fingerprint = {
+    settings = {
         **{name: getattr(work, name) for name in ("task", "prompt", "system", "pooling", "image_column")},
         "seed": seed,
         "chat_template_kwargs": switches,
         "output_schema": declared and [f"{each.name}: {'json' if is_json(each) else each.type}" for each in declared],
-        **{f"hooks ({name})": hooks.digest(given.get(name)) for name in HOOK_FIELDS},
-        "hooks (predictor)": hooks.digest(predictor),
         **{f"sampling {name}": value for name, value in (limit | defaults).items()},
-        **{
-            f"engine setting {name}": value
-            for name, value in engine_kwargs.items()
-            if name not in FREE_AT_RESUME and not is_secret(name)
-        },
-    }
+    } | without_nulls({"quoting": getattr(work, "quoting", None)})
     json_schema = defaults.get("structured_outputs", {}).get("json")
     parsed = parsed_field(json_schema) if json_schema else None
-    fingerprint = json.loads(to_json(fingerprint))
-    return Recipe(
-        work, preparer, given.get("postprocess"), predictor, declared, parsed, revision, engine_kwargs, fingerprint
-    )
+    identity = Fingerprint(settings, code, engine_kwargs)
+    limits = (work.row_timeout, getattr(work, "max_error_rate", None) == 1)
+    guards = Guard("preprocess", preprocess, *limits), Guard("postprocess", postprocess, *limits)
+    return Recipe(work, preparer, postprocess, predictor, declared, parsed, revision, engine_kwargs, identity, *guards)
 
 
 def with_preparer(recipe: Recipe, **changes: Any) -> Recipe:
@@ -164,9 +170,5 @@ def _one_of(field: Any, in_engine_kwargs: Any, name: str) -> Any:
     return in_engine_kwargs if field is None else field
 
 
-def _travelling(name: str, code: Callable[..., Any]) -> Callable[..., Any]:
-    try:
-        ray.cloudpickle.dumps(code)
-    except Exception as error:
-        raise Refused(f"{name} cannot be sent to the workers: {describe(error)}") from None
-    return code
+def _travelling(name: str, code: Callable[..., Any] | None) -> Callable[..., Any] | None:
+    return code if code is None or isinstance(code, hooks.FileHook) else Shipped(name, code)

@@ -14,6 +14,7 @@ import ray
 import ray.cloudpickle
 from ray.data import ActorPoolStrategy, Dataset
 
+from raybatch import storage
 from raybatch.credentials import Credentials, scrub
 from raybatch.engines.contract import Engine, EngineSpec, OnText
 from raybatch.errors import JobFailed, RowError, describe
@@ -50,6 +51,7 @@ class Replica:
 
     def __init__(self, launch: Launch) -> None:
         launch.credentials.apply()
+        storage.outlast_outages_from_now_on()
         collect_garbage_less_often()
         self._start = launch.start
         self._failures = 0
@@ -93,7 +95,7 @@ class Replica:
             try:
                 item.result = await self.ask(item.request)
             except RowError as error:
-                item.error = scrub(describe(error))
+                item.error = scrub(describe(error, 2000))
         twins, item.twins = item.twins, ()
         done(item)
         for twin in twins:
@@ -132,6 +134,8 @@ class Replica:
         while not self.fatal:
             try:
                 return self._start()
+            except JobFailed as error:
+                self.fatal = error
             except Exception as error:
                 self._count_failure("failed to start", error)
         return None

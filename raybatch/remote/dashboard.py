@@ -7,6 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import tenacity
+
 from raybatch.caches import cache_folder
 from raybatch.errors import JobFailed, Refused, describe
 from raybatch.remote.backend import Sighting
@@ -15,6 +17,7 @@ from raybatch.remote.launch import ENTRYPOINT, mismatch
 from raybatch.remote.submission import Parcel, Submission, environment
 
 PAUSE_SECONDS = 30
+_AGENT_SECONDS = 180
 _STATES = {"PENDING": "pending", "RUNNING": "running", "STOPPED": "paused", "SUCCEEDED": "finished", "FAILED": "failed"}
 _KILLED = (-9, -15, 137, 143)
 _LOST = ("JOB_SUPERVISOR_ACTOR_DIED", "JOB_SUPERVISOR_ACTOR_UNKNOWN_FAILURE")
@@ -46,8 +49,16 @@ class Dashboard:
             "env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(PAUSE_SECONDS)} | variables,
         } | ({"pip": submission.requirements} if submission.requirements else {})
         record = {"submission": vars(submission), "attempt": attempt, "resubmissions": resubmissions}
+        patiently = tenacity.Retrying(
+            # A head that has just started answers before its agent does. The id makes a second job impossible.
+            retry=tenacity.retry_if_exception(lambda error: "No available agent" in str(error)),
+            wait=tenacity.wait_exponential(0.5, max=10),
+            stop=tenacity.stop_after_delay(_AGENT_SECONDS),
+            reraise=True,
+        )
         try:
-            self._connection.jobs.submit_job(
+            patiently(
+                self._connection.jobs.submit_job,
                 entrypoint=f"exec {ENTRYPOINT}",
                 submission_id=submission.id if attempt == 1 else f"{submission.id}-{attempt}",
                 runtime_env=runtime_env,

@@ -163,7 +163,7 @@ class JobHandle:
         url = f"{self._backend.look(self.id).submission.output.rstrip('/')}/{name}"
         fs, path = storage.locate(url)
         try:
-            return bytes(fs.cat_file(path))
+            return storage.read(fs, path)
         except Exception as error:
             raise Refused(f"Cannot read {url} from here: {describe(error)}") from None
 

@@ -8,7 +8,8 @@ import types
 from typing import Any
 
 from raybatch.errors import Refused
-from raybatch.processor.hooks import Hook, referred_to
+from raybatch.processor.code_digest import referred_to
+from raybatch.processor.hooks import Hook
 
 _Definition = ast.FunctionDef | ast.Lambda
 

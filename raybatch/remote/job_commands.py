@@ -12,6 +12,8 @@ from raybatch.errors import JobFailed, Refused, describe
 if TYPE_CHECKING:
     from raybatch.remote.handle import JobHandle
 
+_FORMATS = dict.fromkeys(("", ".jsonl", ".ndjson", ".txt"), "jsonl") | dict.fromkeys((".parquet", ".pq"), "parquet")
+
 
 def add_to(parser: Parser) -> None:
     actions = parser.add_subparsers(required=True, metavar="ACTION", parser_class=Parser)
@@ -72,7 +74,9 @@ def _results(job: "JobHandle", arguments: argparse.Namespace) -> None:
     if arguments.name:
         data = job.read(arguments.name)
     else:
-        kind = "parquet" if str(arguments.output).lower().endswith(".parquet") else "jsonl"
+        kind = _FORMATS.get(Path(arguments.output or "").suffix.lower())
+        if kind is None:
+            raise Refused(f"Cannot write {arguments.output}: results go to a .jsonl or a .parquet file.")
         data = formats.export(kind, job.results(partial=arguments.partial))
     if not arguments.output:
         sys.stdout.buffer.write(data)

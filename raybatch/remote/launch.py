@@ -25,6 +25,7 @@ _PACKAGES = (
     "psutil",
     "pyarrow",
     "pydantic",
+    "tenacity",
     "tqdm",
 )
 
@@ -81,9 +82,10 @@ def _has_started_before(instructions: dict[str, Any]) -> bool:
 
     fs, path = storage.locate(instructions["output"])
     marker = f"{path}/.started-{hashlib.sha256(instructions['id'].encode()).hexdigest()[:12]}"
-    if fs.exists(marker):
-        return True
-    storage.replace(fs, marker, b"")
+    with storage.outlasting_outages():
+        if storage.look(fs, marker):
+            return True
+        storage.replace(fs, marker, b"")
     return False
 
 

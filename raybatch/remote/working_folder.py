@@ -25,7 +25,7 @@ def travelling_files(root: Path, include: Sequence[str], exclude: Sequence[str])
     included, excluded = GitIgnoreSpec.from_lines(include), GitIgnoreSpec.from_lines(exclude)
     ignore_files: list[tuple[Path, GitIgnoreSpec]] = []
     files, left, seen = {}, [], 0
-    for current, folders, names in os.walk(root):
+    for current, folders, names in os.walk(root, onerror=_left_behind):
         folder = Path(current)
         folders[:] = sorted(name for name in folders if _is_worth_a_look(folder / name, root, include, excluded))
         if ".gitignore" in names:
@@ -50,6 +50,10 @@ def travelling_files(root: Path, include: Sequence[str], exclude: Sequence[str])
         more = f" and {len(left) - 5:,} more" if left[5:] else ""
         log.warning("Large or git-ignored, and left behind unless you --include them: %s%s.", ", ".join(left[:5]), more)
     return files
+
+
+def _left_behind(error: OSError) -> None:
+    log.warning("%s cannot be listed (%s), so its files do not travel.", error.filename, error.strerror)
 
 
 def _is_worth_a_look(folder: Path, root: Path, include: Sequence[str], excluded: GitIgnoreSpec) -> bool:

@@ -2,8 +2,10 @@
 
 import asyncio
 import pickle
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,18 +13,34 @@ import pyarrow as pa
 import ray.cloudpickle
 
 from raybatch.errors import JobFailed, describe
-from raybatch.output.positions import Positions
+from raybatch.output.finished import Finished
+from raybatch.processor.guard import Guard, in_lots
 from raybatch.processor.replica import Launch, Replica, unpack
-from raybatch.records import Item, restore
+from raybatch.records import Item, restore, weight
+from raybatch.runner.inbox import forward_notices
 from raybatch.runner.layout import Layout
+from raybatch.runner.trial import Trial
 
 DELIVERY_SECONDS = 0.25
+_DELIVERY_ROWS, _DELIVERY_BYTES = 100_000, 8 << 20
+_NO_HOOK = Guard("postprocess", None)
 
 
 class DeliveringReplica(Replica):
-    def __init__(self, launch: Launch, finisher: Callable[[Item], Item], layout: Layout, inbox: Any) -> None:
+    def __init__(
+        self,
+        launch: Launch,
+        finisher: Callable[[Item], Item],
+        layout: Layout,
+        inbox: Any,
+        guard: Guard = _NO_HOOK,
+        is_on_trial: bool = False,
+    ) -> None:
+        forward_notices(inbox)
         super().__init__(launch)
-        self._finisher, self._layout, self._inbox = finisher, layout, inbox
+        self._finisher, self._layout, self._inbox, self._guard = finisher, layout, inbox, guard
+        self._trial = Trial(inbox) if is_on_trial else None
+        self._laying_out = asyncio.Semaphore(2)  # a table may be far larger than the rows that share their values
         # A hook may wait for something, which must not stop the engine, and it need not be thread-safe.
         self._hook_thread = ThreadPoolExecutor(1) if layout.has_postprocess else None
         self._answered: list[Item] = []  # of all packets, so that the inbox gets few and large deliveries
@@ -35,12 +53,15 @@ class DeliveringReplica(Replica):
         items: Iterable[Item] = _items_of(packets)
         if self.is_successor:  # Ray sends it the whole of each packet that the lost replica had begun
             items = await self._undelivered(list(items))
+        await (self._trial.answer(items, self._answer_all) if self._trial else self._answer_all(items))
+        return pa.table({"packets": [1]})
+
+    async def _answer_all(self, items: Iterable[Item]) -> None:
         try:
             await self.answer(items, self._answered.append)
         finally:
             self._begin_delivery()
             await asyncio.gather(*self._deliveries)
-        return pa.table({"packets": [1]})
 
     async def _undelivered(self, items: list[Item]) -> list[Item]:
         delivered = await self._inbox.delivered.remote(np.array([item.position for item in items]))
@@ -66,19 +87,36 @@ class DeliveringReplica(Replica):
             self._deliveries.remove(delivery)
 
     async def _deliver(self, items: list[Item]) -> None:
-        thread = self._hook_thread
-        finished = await asyncio.wrap_future(thread.submit(self._finish, items)) if thread else self._finish(items)
-        del items  # far larger than their bytes
-        await self._inbox.put.remote(*finished)
+        thread, lots = self._hook_thread, deque(in_lots(map(_weighed, items), _DELIVERY_ROWS, _DELIVERY_BYTES))
+        items.clear()  # far larger than their bytes
+        while lots:
+            async with self._laying_out:
+                finish = partial(self._finish, lots.popleft())
+                finished, data = await asyncio.wrap_future(thread.submit(finish)) if thread else finish()
+                if self._trial:
+                    self._trial.witness(finished)
+                delivery = self._inbox.put.remote(finished.positions, data, finished.is_laid_out)
+                del finish, finished, data
+                await delivery
 
-    def _finish(self, items: list[Item]) -> tuple[Positions, bytes, bool]:
+    def _finish(self, items: list[Item]) -> tuple[Finished, bytes]:
         try:
-            finished = self._layout.finished(list(map(self._finisher, items)))
+            finished = self._layout.finished(list(self._guard.map(self._finisher, items)))
             # Ray's own way with a table knows fewer of Arrow's types.
-            data = (pickle if finished.is_laid_out else ray.cloudpickle).dumps(finished)
-            return finished.positions, data, finished.is_laid_out
+            return finished, (pickle if finished.is_laid_out else ray.cloudpickle).dumps(finished)
+        except JobFailed:
+            raise
         except Exception as error:
             raise JobFailed(f"Cannot write the results: {describe(error)}") from None
+
+
+def _weighed(item: Item) -> Item:
+    if result := item.result:
+        for answer in result.answers:
+            item.size += len(answer.text) + (weight(answer.logprobs) if answer.logprobs else 0)
+        if result.embeddings or result.prediction:
+            item.size += weight(result.prediction) + sum(8 * len(each) for each in result.embeddings or ())
+    return item
 
 
 def _items_of(packets: pa.Table) -> Iterator[Item]:

@@ -39,7 +39,15 @@ class WorkersLost(JobFailed):
 
 
 class Execution:
-    def __init__(self, source: Source, done: Bitmap, recipe: Recipe, engine: EngineSpec, layout: Layout) -> None:
+    def __init__(
+        self,
+        source: Source,
+        done: Bitmap,
+        recipe: Recipe,
+        engine: EngineSpec,
+        layout: Layout,
+        is_on_trial: bool = False,
+    ) -> None:
         job = recipe.work
         readers = min(_MAX_READERS, engine.demand.replicas + 1)
         tasks = read_tasks(source, done, job.order_window, readers)
@@ -48,10 +56,10 @@ class Execution:
         row_bytes = sum(piece.size for piece in source.pieces) // source.rows
         smallest, packets_each, fair = shares(rows, row_bytes, replicas, job.batch_size, engine.most_running)
         arranger = Arranger(job.order != "input", recipe.asks_once, job.order_window, replicas, smallest, fair=fair)
-        reader = Reader(recipe.preparer, Credentials(), arranger, layout.is_jsonl)
 
         actor = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1, **cluster.on_this_node())(Inbox)
         self._inbox: Any = actor.options(max_concurrency=calls_at_once(replicas * packets_each)).remote(source.rows)
+        reader = Reader(recipe.preparer, Credentials(), arranger, layout.is_jsonl, recipe.before, self._inbox)
         options = {
             "batch_size": None,
             "batch_format": "pyarrow",
@@ -74,7 +82,8 @@ class Execution:
                 packets = dataset.map_batches(partial(reader.pack_sorted, rows), **options)
             else:
                 packets = dataset.map_batches(reader.read, **reading)
-            pool, given = (replicas, replicas), (recipe.finisher(layout.names), layout, self._inbox)
+            pool = (replicas, replicas)
+            given = (recipe.finisher(layout.names), layout, self._inbox, recipe.after, is_on_trial)
             return on_replicas(packets, DeliveringReplica, engine, *given, pool=pool, packets_each=packets_each)
 
         self.has_replica, self._starts_known = False, replicas
@@ -96,14 +105,16 @@ class Execution:
 
     def take(self, timeout: float = 1) -> tuple[list[Finished], int] | None:
         """The rows that have finished and their size in bytes, or None if the inbox has not answered yet."""
-        self._request = self._request or self._inbox.take.remote(DELIVERY_SECONDS)
+        self._request = self._request or self._inbox.news.remote(DELIVERY_SECONDS)
         try:
-            deliveries, starts = ray.get(self._request, timeout=timeout)
+            deliveries, starts, notices = ray.get(self._request, timeout=timeout)
         except GetTimeoutError:
             return None
         except RayError as error:
             raise WorkersLost(f"Ray has failed: {describe(error)}") from None
         self._request = None
+        for line in notices:
+            log.warning("%s", line)
         self.has_replica |= starts > 0
         if starts > self._starts_known:
             self._starts_known = starts

@@ -6,9 +6,12 @@ actor costs the rows in it and nothing else.
 """
 
 import asyncio
+import logging
 import pickle
 from contextlib import suppress
+from typing import Any
 
+from raybatch.credentials import scrub
 from raybatch.output.finished import Finished
 from raybatch.output.positions import Bitmap, Positions
 
@@ -20,6 +23,24 @@ def calls_at_once(packets_in_flight: int) -> int:
     return 1000 + 4 * packets_in_flight
 
 
+class _Forwarding(logging.Handler):
+    inbox: Any = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(Exception):
+            self.inbox.notify.remote(scrub(record.getMessage()))
+
+
+_FORWARDING = _Forwarding()
+
+
+def forward_notices(inbox: Any) -> None:
+    """For a worker, whose log nobody sees: what it waits for goes to the driver."""
+    _FORWARDING.inbox = inbox
+    for name in ("raybatch.storage", "raybatch.engines.isolation"):
+        logging.getLogger(name).addHandler(_FORWARDING)
+
+
 class Inbox:
     def __init__(self, rows: int) -> None:
         self._delivered = Bitmap(rows)
@@ -27,6 +48,16 @@ class Inbox:
         self._size = 0
         self._changed = asyncio.Condition()
         self._starts = 0
+        self._notices: list[str] = []
+        self._has_passed_trial = False
+
+    async def notify(self, line: str) -> None:
+        self._notices = [*self._notices[-20:], line]
+
+    async def pass_trial(self, has_passed: bool) -> bool:
+        """Whether postprocess has worked on any replica."""
+        self._has_passed_trial |= has_passed
+        return self._has_passed_trial
 
     async def announce_replica(self) -> None:
         self._starts += 1
@@ -42,6 +73,11 @@ class Inbox:
 
     async def delivered(self, positions: Positions) -> list[bool]:
         return list(self._delivered.has(positions).tolist())
+
+    async def news(self, wait: float) -> tuple[list[bytes], int, list[str]]:
+        deliveries, starts = await self.take(wait)
+        notices, self._notices = self._notices, []
+        return deliveries, starts, notices
 
     async def take(self, wait: float) -> tuple[list[bytes], int]:
         """What has arrived, and how often a replica has started."""

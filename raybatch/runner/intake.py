@@ -18,7 +18,7 @@ from raybatch.processor.batch_lines import LinePreparer
 from raybatch.processor.recipe import Recipe, make_recipe, with_preparer
 from raybatch.records import Row
 
-_LINES_TO_RECOGNISE = 20
+_LINES_TO_RECOGNISE, _MOST_LINES_TO_TRY = 20, 1000
 _TREAT_IT_AS_A_TABLE = ("prompt", "hooks", "predictor", *HOOK_FIELDS)
 
 
@@ -31,6 +31,9 @@ class Intake:
 
 def take_in(job: Job) -> Intake:
     files = inputs.files_of(job.input)
+    for file in files:
+        if job.quoting and file.format == "csv":
+            file.dialect = {"quoting": job.quoting}
     if not any(getattr(job, name) for name in _TREAT_IT_AS_A_TABLE) and (first := batch_lines_at_the_top(files[0])):
         return _batch_file(job, files, first)
     if files[0].format == "image" and not job.image_column:
@@ -42,7 +45,8 @@ def take_in(job: Job) -> Intake:
 def batch_lines_at_the_top(file: InputFile) -> list[Row]:
     if file.format not in ("jsonl", "array"):
         return []
-    return [row for _, row in itertools.islice(inputs.placed_rows(file), _LINES_TO_RECOGNISE) if lines.is_line(row)]
+    rows = itertools.islice(inputs.placed_rows(file, _MOST_LINES_TO_TRY), _LINES_TO_RECOGNISE)
+    return [row for _, row in rows if lines.is_line(row)]
 
 
 def _batch_file(job: Job, files: list[InputFile], first: list[Row]) -> Intake:
@@ -56,10 +60,9 @@ def _batch_file(job: Job, files: list[InputFile], first: list[Row]) -> Intake:
     job = job.model_copy(update={"format": "jsonl", "task": task})
     recipe = make_recipe(job, job.seed)
     preparer = LinePreparer(**vars(recipe.preparer), model_names=calls.model_names(job.model, job.served_model_name))
-    fingerprint = recipe.fingerprint | {"kind of input": "OpenAI batch lines"}
-    return Intake(
-        job, dataclasses.replace(recipe, preparer=preparer, fingerprint=fingerprint, is_batch_file=True), files
-    )
+    settings = recipe.identity.settings | {"kind of input": "OpenAI batch lines"}
+    identity = dataclasses.replace(recipe.identity, settings=settings)
+    return Intake(job, dataclasses.replace(recipe, preparer=preparer, identity=identity, is_batch_file=True), files)
 
 
 def refuse_repeated_ids(files: list[InputFile]) -> None:

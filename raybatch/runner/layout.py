@@ -5,10 +5,11 @@ from contextlib import suppress
 
 import pyarrow as pa
 
-from raybatch.column_types import schema_from_text, schema_to_text, table, to_json
+from raybatch.column_types import as_text, as_valid_json, schema_from_text, schema_to_text, table, to_json
 from raybatch.output.finished import Finished
-from raybatch.output.folder import Folder
+from raybatch.output.folder import Folder, schema_name
 from raybatch.output.formats import lines_table
+from raybatch.output.records import SchemaRecord
 from raybatch.processor.outline import Outline
 from raybatch.processor.recipe import Recipe
 from raybatch.records import Item, Row
@@ -23,27 +24,32 @@ class Layout:
         self._is_declared = recipe.declared is not None
         self._inputs = plan.source.schema
         self.is_jsonl = plan.record["format"] == "jsonl"
-        self._outline = Outline(recipe, self._inputs)
+        self._outline = Outline(recipe, self._inputs, repeats_prefix=plan.is_of_the_first_release)
+        self._texts = plan.source.unmarked_texts
         self.names = self._outline.names
         self._no_results = {self.names[name]: None for name in self._outline.always}
         self._kept = [] if recipe.postprocess else list(self._inputs)  # the columns before the job's own
         self._schema: pa.Schema = None
+        self._schema_name = ""
 
     @property
     def is_settled(self) -> bool:
         return self._schema is not None or self._is_batch_file
 
-    def settle(self, folder: Folder, items: Sequence[Item] = ()) -> bool:
+    def settle(self, folder: Folder, items: Sequence[Item] = (), has_parts: bool = False) -> bool:
         """Fix and store the schema. False while it still waits for a good row to show the columns."""
         if not self.is_settled:
-            stored = folder.read("schema.json")
+            self._schema_name = self._schema_name or schema_name(folder.plan() or {})
+            stored = folder.read(self._schema_name, SchemaRecord)
+            if stored is None and self._outline.is_open and has_parts:  # new columns might not be theirs
+                raise folder.damaged(self._schema_name, "is missing")
             if stored is None:
                 is_declared = self.has_postprocess and self._is_declared
                 if self._outline.is_open and not is_declared and all(item.output is None for item in items):
                     return False
                 proposed = pa.schema([*self._kept, *self._outline.schema(items)])
                 with suppress(FileExistsError):  # then that of the other driver holds
-                    folder.create("schema.json", {"arrow": schema_to_text(proposed)})
+                    folder.create(self._schema_name, {"arrow": schema_to_text(proposed)})
                 return self.settle(folder)
             self._schema = schema_from_text(stored["arrow"])
         return True
@@ -61,14 +67,26 @@ class Layout:
         else:
             results = [item.output or self._no_results | {self._outline.error: item.error} for item in items]
         if not self.is_jsonl:
-            columns = table([item.row for item in items], pa.schema(self._kept)).columns + table(results, own).columns
-            return pa.table(columns, schema=self._schema)
+            return self._table(items, results, own)
         if self.has_postprocess:
-            return lines_table([to_json(row) for row in results])
+            return lines_table(list(map(self._json, results)))
         return lines_table([self._line(item, row) for item, row in zip(items, results, strict=True)])
+
+    def _table(self, items: Sequence[Item], results: list[Row], own: pa.Schema) -> pa.Table:
+        """A value that the shards' common type cannot hold fails its row, which would otherwise stop every rerun."""
+        misfits: dict[int, str] = {}
+        kept = table([item.row for item in items], pa.schema(self._kept), misfits)
+        made = table(results, own, misfits)
+        for index, cause in misfits.items():
+            items[index].error = items[index].error or cause
+            results[index] = results[index] | {self._outline.error: items[index].error}
+        return pa.table(kept.columns + (table(results, own, {}) if misfits else made).columns, schema=self._schema)
 
     def _line(self, item: Item, results: Row) -> bytes:
         if item.line and item.row:
             # The input's own text keeps what parsing would change, such as the digits of 0.10000000000000000001.
-            return item.line[:-1] + b", " + to_json(results)[1:]
-        return to_json((item.row or dict.fromkeys(self._inputs.names)) | results)
+            return as_valid_json(item.line)[:-1] + b", " + to_json(results)[1:]
+        return self._json((item.row or dict.fromkeys(self._inputs.names)) | results)
+
+    def _json(self, row: Row) -> bytes:
+        return to_json(row | {name: as_text(row[name]) for name in self._texts if name in row})

@@ -12,11 +12,12 @@ from raybatch.output import positions
 from raybatch.output.finished import Finished
 from raybatch.output.parts import PartLog
 from raybatch.output.positions import Bitmap
+from raybatch.processor.finish import ANSWER_FOLLOWS
 from raybatch.runner.layout import Layout
 
 COMMIT_SECONDS = 15
 _MAX_PART_BYTES = 32 << 20
-_MAX_ROWS_WITHOUT_A_SCHEMA = 100_000
+_MAX_ROWS_WITHOUT_A_SCHEMA, _MAX_BYTES_WITHOUT_A_SCHEMA = 100_000, 256 << 20
 _ALL_FAILING_ROWS = 200
 _SMALLEST_SAMPLE = 50
 _MAX_CAUSES = 1000
@@ -64,9 +65,11 @@ class Ledger:
         self._failed.add(rows.positions[is_newly_failed])
         for error in rows.errors[is_newly_failed]:
             self.rows_failed += 1
-            cause = re.sub(r"\d[\d,]*", "#", error)  # so that line numbers and lengths count as one
+            cause = re.sub(
+                r"\d[\d,]*", "#", error.partition(ANSWER_FOLLOWS)[0]
+            )  # line numbers and lengths count as one
             if cause in self._examples or len(self._examples) < _MAX_CAUSES:
-                self._examples.setdefault(cause, error)
+                self._examples.setdefault(cause, error[:3000])
                 self._causes[cause] += 1
 
     @property
@@ -101,8 +104,13 @@ class Ledger:
 
     def _settle(self) -> bool:
         items = [item for each in self._waiting if not each.is_laid_out for item in each.rows]
-        if not self._layout.settle(self._parts.folder, items) and len(items) > _MAX_ROWS_WITHOUT_A_SCHEMA:
-            raise JobFailed("No good row has shown the output's columns yet. For postprocess, declare output_schema.")
+        if not self._layout.settle(self._parts.folder, items) and (
+            len(items) > _MAX_ROWS_WITHOUT_A_SCHEMA or sum(item.size for item in items) > _MAX_BYTES_WITHOUT_A_SCHEMA
+        ):
+            raise JobFailed(
+                "No good row has shown the output's columns yet. For postprocess, declare output_schema. "
+                f"The commonest error: {self.commonest_error}"
+            )
         return self._layout.is_settled
 
     def _laid_out(self, given: Finished) -> Finished:

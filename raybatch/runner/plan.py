@@ -17,7 +17,9 @@ from raybatch.inputs.files import InputFile
 from raybatch.inputs.pieces import Survey
 from raybatch.job import HOOK_FIELDS, Job
 from raybatch.models import Model
-from raybatch.output.folder import FORMAT_VERSION, Folder
+from raybatch.output import discarding
+from raybatch.output.folder import FORMAT_VERSION, Damaged, Folder
+from raybatch.processor import fingerprint
 from raybatch.processor.recipe import Recipe
 from raybatch.runner.intake import Intake, refuse_repeated_ids
 
@@ -29,8 +31,13 @@ class Plan:
     record: dict[str, Any]  # what plan.json holds
     source: inputs.Source
     is_stored: bool
-    replaces_a_run: bool
+    replaces: dict[str, Any] | None  # the plan that is stored now; empty if that is damaged or lost
     recipe: Recipe
+    may_discard_results: bool = False
+
+    @property
+    def is_of_the_first_release(self) -> bool:
+        return fingerprint.VERSION_KEY not in self.record["fingerprint"]
 
     @cached_property
     def model(self) -> Model:
@@ -46,31 +53,31 @@ def make_plan(intake: Intake, folder: Folder, run_scans: ScanRunner) -> Plan:
         raise Refused(f"The format is {job.format}, but the output's name ends in .{kind}.")
     _refuse_overlap(job.input, files, folder)
     with folder.errors_as(Refused):
-        stored = folder.plan()
-        if stored is None:
-            folder.refuse_foreign_files()
-        has_rows = bool(stored and folder.part_sizes())
+        stored = _stored_plan(folder, job.overwrite)
 
     if stored and not job.overwrite:
         source = inputs.Source.from_record(stored["input"])
-        changes = _setting_changes(
-            stored["fingerprint"] | {"format": stored["format"]}, recipe.fingerprint | {"format": kind}
-        )
+        was = fingerprint.as_stored(stored["fingerprint"])
+        now = recipe.fingerprint if fingerprint.VERSION_KEY in was else recipe.identity.first_version()
+        changes = _setting_changes(was | {"format": stored["format"]}, now | {"format": kind})
         changes += _model_changes(stored["model"], recipe) + _input_changes(source.files, files)
         if not changes:
             source.files = [
                 dataclasses.replace(old, url=new.url, stamp=new.stamp)
                 for old, new in zip(source.files, files, strict=True)
             ]
-            return Plan(stored, source, True, False, recipe)
-        if has_rows:
+            return Plan(stored, source, True, None, recipe)
+        with folder.errors_as(Refused):
+            has_results = discarding.holds_results(folder, stored)
+        if has_results:
             raise Refused(
                 f"{folder.url} holds results of a different job: {'; '.join(changes)}.\n"
                 "Restore that to go on, choose another output, or start again with --overwrite."
             )
 
     model = recipe.resolve_model()
-    source = inputs.scan(files, recipe.preparer.wanted_columns, lambda scans: run_scans(files, scans))
+    with storage.outlasting_outages():
+        source = inputs.scan(files, recipe.preparer.wanted_columns, lambda scans: run_scans(files, scans))
     recipe.preparer.check_columns(source.schema.names)
     if recipe.is_batch_file:
         refuse_repeated_ids(files)
@@ -84,9 +91,20 @@ def make_plan(intake: Intake, folder: Folder, run_scans: ScanRunner) -> Plan:
         "job": job_record(job),
         "input": source.to_record(),
     }
-    plan = Plan(record, source, False, stored is not None, recipe)
+    plan = Plan(record, source, False, stored, recipe, job.overwrite)
     plan.model = model
     return plan
+
+
+def _stored_plan(folder: Folder, overwrite: bool) -> dict[str, Any] | None:
+    try:
+        if (stored := folder.plan()) is None:
+            folder.refuse_foreign_files()
+    except Damaged:
+        if not overwrite:
+            raise
+        return {}
+    return stored
 
 
 def job_record(job: Job) -> dict[str, Any]:
@@ -98,16 +116,19 @@ def job_record(job: Job) -> dict[str, Any]:
 
 def store_plan(plan: Plan, folder: Folder) -> None:
     """Write a new plan, in the place of the run that was there when it was made."""
-    if plan.replaces_a_run:
-        folder.clear()
     try:
-        folder.create("plan.json", plan.record)
+        if plan.replaces is None:
+            folder.create("plan.json", plan.record)
+        else:
+            discarding.supersede(folder, plan.replaces, plan.record, plan.may_discard_results)
     except FileExistsError:
         # Another driver got there first. If its job is the same, both work from its plan.
         other = folder.plan() or {}
-        if _essence(other) != _essence(plan.record):
+        is_new = other and other["id"] != (plan.replaces or {}).get("id")
+        if not is_new or _essence(other) != _essence(plan.record):
             raise Refused(f"Another driver has just begun a different job in {folder.url}.") from None
         plan.record = other
+    discarding.sweep(folder, plan.record)
 
 
 def _essence(record: dict[str, Any]) -> list[Any]:
@@ -171,6 +192,7 @@ def _input_changes(old: list[InputFile], new: list[InputFile]) -> list[str]:
         is_untouched = now.stamp and (was.url, was.stamp) == (now.url, now.stamp)
         return not is_untouched and inputs.digest_of(now) != was.digest
 
-    verdicts = inputs.in_threads(partial(differs, was, now) for was, now in zip(old, new, strict=True))
+    with storage.outlasting_outages():
+        verdicts = inputs.in_threads(partial(differs, was, now) for was, now in zip(old, new, strict=True))
     changed = [file.name for file, verdict in zip(new, verdicts, strict=True) if verdict]
     return [f"the input changed ({', '.join(changed[:3])})"] if changed else []

@@ -1,14 +1,15 @@
 """The tasks that read the rows that are still to do, prepare them, and pack them for the replicas."""
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
 import pyarrow as pa
 
+from raybatch import storage
 from raybatch.credentials import Credentials
 from raybatch.errors import JobFailed, describe
 from raybatch.inputs import source as inputs
@@ -16,13 +17,16 @@ from raybatch.inputs.files import InputFile
 from raybatch.inputs.pieces import Piece
 from raybatch.job import WINDOW_ROWS
 from raybatch.output.positions import Bitmap, Section
-from raybatch.processor.ordering import MAX_PACKET_ROWS, Arranger, window_bytes
+from raybatch.processor.guard import Guard, in_lots
+from raybatch.processor.ordering import MAX_PACKET_ROWS, Arranger, prompt_text, window_bytes
 from raybatch.processor.prepare import Preparer
 from raybatch.processor.replica import collect_garbage_less_often, pack, unpack
 from raybatch.processor.sorting import sortable, sorted_items
 from raybatch.records import Item, flatten
+from raybatch.runner.inbox import forward_notices
 
 _SMALL_BYTES = 1 << 20
+_SORTED_BYTES = 16 << 20
 _MAX_WINDOWS_PER_TASK = 5
 
 
@@ -56,6 +60,8 @@ class Reader:
     credentials: Credentials
     arranger: Arranger
     keeps_lines: bool  # which only JSONL output needs
+    guard: Guard
+    inbox: Any
 
     def read(self, tasks: pa.Table) -> Iterator[pa.Table]:
         """Where packets end follows from the task alone, as Ray needs when it runs a task again."""
@@ -64,39 +70,43 @@ class Reader:
             rows = sum(section.missing for _, _, section in task.pieces)
             window_rows = max(self.arranger.window_rows, math.ceil(rows / max(1, rows // self.arranger.window_rows)))
             arranger = dataclasses.replace(self.arranger, window_rows=window_rows)
-            yield from (pack(flatten(each)) for each in arranger.packets(self._items(task), task.rows_left))
+            sized = ((item, item.size) for item in self._prepared(task))
+            yield from (pack(flatten(each)) for each in arranger.packets(sized, task.rows_left))
 
     def read_to_sort(self, tasks: pa.Table) -> Iterator[pa.Table]:
         for task in unpack(tasks):
-            items = (item for item, _ in self._items(task))
-            while some := list(itertools.islice(items, MAX_PACKET_ROWS)):
+            for some in in_lots(map(_with_its_prompt, self._prepared(task)), MAX_PACKET_ROWS, _SORTED_BYTES):
                 yield pa.table(sortable(some))
 
     def pack_sorted(self, rows: int, block: pa.Table) -> Iterator[pa.Table]:
         rows_left = max(block.num_rows, rows // 2)  # on average, since a block does not know its place
         yield from (pack(flatten(each)) for each in self.arranger.packets(sorted_items(block), rows_left))
 
-    def _items(self, task: ReadTask) -> Iterator[tuple[Item, int]]:
+    def _prepared(self, task: ReadTask) -> Iterator[Item]:
         self.credentials.apply()
+        storage.outlast_outages_from_now_on()
+        forward_notices(self.inbox)
         collect_garbage_less_often()
+        return self.guard.map(self.preparer, self._items(task))
+
+    def _items(self, task: ReadTask) -> Iterator[Item]:
+        small = {file.url: file for file, _, _ in task.pieces if file.size < _SMALL_BYTES and "://" in file.url}
         with ThreadPoolExecutor(16) as pool:  # a window of small files on S3 would take minutes one by one
-            early = [
-                pool.submit(list, _read(file, piece)) if piece.size < _SMALL_BYTES and "://" in file.url else None
-                for file, piece, _ in task.pieces
-            ]
-            for (file, piece, done), fetched in zip(task.pieces, early, strict=True):
-                size, is_all_to_do = piece.size // piece.rows, done.missing == piece.rows
-                for item in fetched.result() if fetched else _read(file, piece):
-                    if is_all_to_do or item.position not in done:
-                        if not self.keeps_lines:
-                            item.line = None
-                        yield self.preparer(item), size
+            early = {url: pool.submit(file.fetched) for url, file in small.items() if file.format != "image"}
+            for file, piece, done in task.pieces:
+                is_all_to_do = done.missing == piece.rows
+                try:
+                    for item in inputs.read(early[file.url].result() if file.url in early else file, piece):
+                        if is_all_to_do or item.position not in done:
+                            if not self.keeps_lines:
+                                item.line = None
+                            yield item
+                except Exception as error:
+                    pool.shutdown(cancel_futures=True)
+                    is_told = isinstance(error, JobFailed)
+                    raise JobFailed(str(error) if is_told else f"Cannot read {file.url}: {describe(error)}") from None
 
 
-def _read(file: InputFile, piece: Piece) -> Iterator[Item]:
-    try:
-        yield from inputs.read(file, piece)
-    except JobFailed:
-        raise
-    except Exception as error:
-        raise JobFailed(f"Cannot read {file.url}: {describe(error)}") from None
+def _with_its_prompt(item: Item) -> Item:
+    item.size = max(item.size, len(prompt_text(item.request)))
+    return item

@@ -9,7 +9,7 @@ from typing import Any
 
 import ray
 
-from raybatch import cluster, console
+from raybatch import cluster, console, storage
 from raybatch.credentials import Credentials, scrub
 from raybatch.engines.choose import choose
 from raybatch.errors import JobFailed, Paused, Refused, describe
@@ -17,17 +17,19 @@ from raybatch.inputs.files import InputFile
 from raybatch.inputs.pieces import Survey
 from raybatch.inputs.source import SCAN_BYTES, Scan, in_threads
 from raybatch.job import Job, load_job
+from raybatch.output import discarding
 from raybatch.output.attempts import Attempt
-from raybatch.output.folder import OVERWRITES, Folder
+from raybatch.output.folder import OVERWRITES, Damaged, Folder
 from raybatch.output.parts import PartLog
 from raybatch.output.status import Status, summarise
 from raybatch.records import without_nulls
+from raybatch.runner.conclusion import conclude, unfinished_if_damaged
 from raybatch.runner.driver import Driver, Watcher
 from raybatch.runner.execution import Execution
 from raybatch.runner.intake import take_in
 from raybatch.runner.layout import Layout
 from raybatch.runner.ledger import Ledger
-from raybatch.runner.plan import job_record, make_plan, store_plan
+from raybatch.runner.plan import Plan, job_record, make_plan, store_plan
 from raybatch.runner.signals import PauseRequest, pause_on_signals
 
 log = logging.getLogger(__name__)
@@ -54,31 +56,45 @@ def run_job(job: Job, overwrite_token: str | None = None, watch: Watcher | None 
             stack.enter_context(cluster.connected(job.verbose))
             pause.listen()  # Ray has just put in its own handler
 
-        summary = _run(job, connect, pause, overwrite_token, watch)
+        folder = Folder(job.output)
+        with storage.at_first_contact():
+            job, plan = _planned(job, folder, connect, overwrite_token)
+        with storage.outlasting_outages():
+            summary = _run(job, folder, plan, connect, pause, overwrite_token, watch)
         log.info("%s", summary)
         return summary
 
 
-def _run(
-    job: Job, connect: Callable[[], None], pause: PauseRequest, overwrite_token: str | None, watch: Watcher | None
-) -> Status:
-    folder = Folder(job.output)
+def _planned(job: Job, folder: Folder, connect: Callable[[], None], overwrite_token: str | None) -> tuple[Job, Plan]:
     with folder.errors_as(Refused):
-        if job.overwrite and overwrite_token and folder.read(f"{OVERWRITES}/{overwrite_token}.json"):
+        if job.overwrite and overwrite_token and folder.read_bytes(f"{OVERWRITES}/{overwrite_token}.json") is not None:
             job = job.model_copy(update={"overwrite": False})
     intake = take_in(job)
-    job, recipe = intake.job, intake.recipe
-    plan = make_plan(intake, folder, partial(_run_scans, connect))
+    return intake.job, make_plan(intake, folder, partial(_run_scans, connect))
 
-    def open_log() -> tuple[PartLog, Ledger]:
-        parts = PartLog(folder, plan.record["id"], plan.record["format"])
-        if plan.is_stored:
-            parts.load()
-        return parts, Ledger(parts, layout, plan.source.rows, job.part_rows, job.retry_failed)
 
-    layout = Layout(plan, recipe)
+def _run(
+    job: Job,
+    folder: Folder,
+    plan: Plan,
+    connect: Callable[[], None],
+    pause: PauseRequest,
+    overwrite_token: str | None,
+    watch: Watcher | None,
+) -> Status:
+    recipe = plan.recipe
+
+    def ledger_of(parts: PartLog) -> Ledger:
+        return Ledger(parts, layout, plan.source.rows, job.part_rows, job.retry_failed)
+
+    layout, parts = Layout(plan, recipe), PartLog(folder, plan.record["id"], plan.record["format"])
     with folder.errors_as(Refused):
-        parts, ledger = open_log()
+        if plan.is_stored:
+            with unfinished_if_damaged(folder):
+                parts.load().store_checks()
+            if parts.totals()["rows_done"] < plan.source.rows:
+                folder.mark_unfinished()
+        ledger = ledger_of(parts)
         if ledger.rows_done == ledger.rows:
             log.info("Nothing to do: all %s rows are already done, so no model is loaded.", f"{ledger.rows:,}")
             conclude(folder, parts, ledger, job)
@@ -92,14 +108,19 @@ def _run(
     with folder.errors_as(Refused):
         if not plan.is_stored:
             store_plan(plan, folder)
+            parts = PartLog(folder, plan.record["id"], plan.record["format"])
+        else:
+            discarding.sweep(folder, plan.record)
         if job.overwrite and overwrite_token:
             folder.replace(f"{OVERWRITES}/{overwrite_token}.json", {"plan": plan.record["id"]})
-        parts, ledger = open_log()  # again, because starting took a while
-        folder.mark_unfinished()
-        layout.settle(folder)
+        ledger = ledger_of(parts.load())  # again, because starting took a while
+        layout.settle(folder, has_parts=bool(parts.parts))
+        if ledger.rows_done < ledger.rows:
+            folder.mark_unfinished()
         pause.defer()
         attempt = Attempt(
             folder,
+            plan.record["id"],
             engine=engine.name,
             job=job_record(job),
             hardware=cluster.hardware(),
@@ -108,18 +129,25 @@ def _run(
     if ledger.rows_done:
         log.info("Resuming: %s of %s rows are already done.", f"{ledger.rows_done:,}", f"{ledger.rows:,}")
 
+    def start() -> Execution:
+        is_on_trial = bool(recipe.postprocess) and job.max_error_rate != 1 and ledger.rows_done == ledger.rows_failed
+        return Execution(plan.source, ledger.done, recipe, engine, layout, is_on_trial)
+
     driver = Driver(folder, ledger, attempt, pause, engine, job.max_error_rate, watch)
     try:
         try:
-            driver.run(lambda: Execution(plan.source, ledger.done, recipe, engine, layout))
+            driver.run(start)
         except JobFailed:
             if parts.totals()["rows_done"] < ledger.rows or ledger.rows_done < ledger.rows:
                 raise
-        conclude(folder, parts, ledger, job)
+        conclude(folder, parts, ledger, job, plan.source.files)
     except Exception as error:
         state = "paused" if isinstance(error, Paused) or pause.signal else "failed"
-        with suppress(Exception):  # the store may be the very thing that failed
-            attempt.update(state=state, message=scrub(describe(error, 1000)), **driver.figures())
+        if not isinstance(error.__cause__, storage.Outage):
+            with suppress(Exception):  # the store may be the very thing that failed
+                attempt.update(state=state, message=scrub(describe(error, 1000)), **driver.figures())
+        if isinstance(error, Damaged):  # which is no refusal once there has been work
+            raise JobFailed(str(error)) from None
         if isinstance(error, JobFailed) and 0 < (kept := parts.totals()["rows_done"]) < ledger.rows:
             raise JobFailed(
                 f"{error}\n{kept:,} of {ledger.rows:,} rows are committed; a rerun goes on from there."
@@ -128,17 +156,6 @@ def _run(
     with folder.errors_as():
         attempt.update(state="finished", **driver.figures())
         return summarise(folder, plan.record, parts, finished=True)
-
-
-def conclude(folder: Folder, parts: PartLog, ledger: Ledger, job: Job) -> None:
-    """With every row committed. The output is written even when too many rows failed, since it says why."""
-    with folder.errors_as():
-        was_finished = folder.is_finished()
-        if folder.file and not was_finished and parts.totals()["rows_done"] == ledger.rows:
-            parts.assemble()
-        ledger.check_error_rate(job.max_error_rate)
-        if not was_finished:
-            folder.mark_finished()
 
 
 def _run_scans(connect: Callable[[], None], files: list[InputFile], scans: list[Scan]) -> list[Survey]:
@@ -159,6 +176,7 @@ def _run_scans(connect: Callable[[], None], files: list[InputFile], scans: list[
 
 def _scan(scan: Scan, credentials: Credentials) -> Survey | Refused:
     credentials.apply()
+    storage.outlast_outages_from_now_on()
     try:
         return scan()
     except Refused as error:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
+from raybatch import storage
 from raybatch.errors import Paused
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -34,6 +35,7 @@ class PauseRequest:
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         is_impatient = self.signal == number == signal.SIGINT
         self.signal = number
+        storage.hurry()
         if is_impatient or not self._deferred:
             self.raise_if_asked()
 

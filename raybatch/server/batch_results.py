@@ -17,13 +17,14 @@ def write(run: Path, source: str | None, output: Path, errors: Path, status: str
     """Returns the counts. Each line of `source` that has no result gets an error that names `status`."""
     folder, counts = Folder(str(run)), {"total": 0, "completed": 0, "failed": 0}
     plan = folder.plan()
-    parts = PartLog(folder, plan["id"], "jsonl").load().parts if plan else {}
+    log = PartLog(folder, plan["id"] if plan else "", "jsonl")
+    parts = log.load().parts if plan else {}
     done = positions.Bitmap(plan["rows"] if plan else 0)
     fs, _ = storage.locate(str(output))
     with storage.replacing(fs, str(output)) as good, storage.replacing(fs, str(errors)) as bad:
         for number, part in parts.items():
             done.add(positions.decode(part.positions))
-            for line in Path(folder.part_path(number, "jsonl")).read_bytes().splitlines():
+            for line in log.read(number).splitlines():
                 is_good = json.loads(line)["error"] is None
                 (good if is_good else bad).write(line.rstrip() + b"\n")
                 counts["completed" if is_good else "failed"] += 1

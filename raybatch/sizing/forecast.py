@@ -97,7 +97,7 @@ def _forecast(job: Job, assumed: Assumptions) -> Forecast:
         own = usage_of(model, job.pooling).max_tokens if job.task == "embed" else None
         context = settings.get("max_model_len") or own or model.context or DEFAULT_CONTEXT
         prompts = tokens.load_prompts(model, context, bool(settings.get("trust_remote_code")))
-    counted = tokens.count(source, recipe.preparer, prompts)
+    counted = tokens.count(source, recipe.preparer, prompts, job.order_window if recipe.asks_once else 0)
     scale = source.rows / counted.rows
     tensor, pipeline = parallel_sizes(settings)
     forecast = Forecast(
@@ -124,7 +124,10 @@ def _forecast(job: Job, assumed: Assumptions) -> Forecast:
     forecast.gpus_needed = forecast.replicas * forecast.gpus_per_replica
     if model:
         _add_hardware(forecast, model, settings, gpu_bytes, assumed.cluster_gpus)
-    _add_time(forecast, job, assumed)
+    merged_share = counted.merged_tokens / max(1, counted.prompt_tokens + counted.most_completion_tokens)
+    if merged_share:
+        forecast.notes.append(f"{merged_share:.0%} of the tokens are in repeated requests, and take no time.")
+    _add_time(forecast, job, assumed, 1 - merged_share)
     return forecast
 
 
@@ -171,7 +174,7 @@ def _add_hardware(
             forecast.notes.append(f"The model and one full context will not fit. Use {remedy}, or lower max_model_len.")
 
 
-def _add_time(forecast: Forecast, job: Job, assumed: Assumptions) -> None:
+def _add_time(forecast: Forecast, job: Job, assumed: Assumptions, computed_share: float) -> None:
     speed = assumed.tokens_per_second
     if assumed.like:
         earlier = status(assumed.like)
@@ -179,14 +182,15 @@ def _add_time(forecast: Forecast, job: Job, assumed: Assumptions) -> None:
         if not (earlier.tokens_per_second and answered):
             raise Refused(f"The run at {assumed.like} has no answers yet, so it shows no speed.")
         speed = speed or earlier.tokens_per_second / earlier.attempts[-1]["job"]["concurrency"]
-        likely = round(earlier.completion_tokens / answered * forecast.rows)
+        likely = round(earlier.completion_tokens / max(1, answered - earlier.rows_merged) * forecast.rows)
         forecast.completion_tokens = min(forecast.completion_tokens, likely)
     elif forecast.completion_tokens:
         forecast.notes.append("Completion tokens assume that every answer is as long as it may be.")
     if not speed:
         forecast.notes.append("For time and cost, give --tokens-per-second or --like, and --gpu-hour-price.")
         return
-    forecast.seconds = (forecast.prompt_tokens + forecast.completion_tokens) / (speed * forecast.replicas)
+    computed = (forecast.prompt_tokens + forecast.completion_tokens) * computed_share
+    forecast.seconds = computed / (speed * forecast.replicas)
     forecast.seconds_per_1000_rows = 1000 * forecast.seconds / forecast.rows
     forecast.notes.append("Time and cost leave out the time to start.")
     if job.gpu_hour_price is not None:

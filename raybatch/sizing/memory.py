@@ -91,6 +91,6 @@ def _tensors(model: Model) -> Iterator[tuple[str, str, list[int]]]:
     fs, root = storage.locate(model.source)
     names = [name for name in storage.list_files(fs, root, recursive=False) if name.endswith(".safetensors")]
     for name in [name for name in names if name.startswith("model")] or names:  # some folders hold a second layout
-        size = min(_MAX_HEADER_BYTES, int.from_bytes(fs.cat_file(f"{root}/{name}", start=0, end=8), "little"))
-        header = json.loads(fs.cat_file(f"{root}/{name}", start=8, end=8 + size))
+        size = min(_MAX_HEADER_BYTES, int.from_bytes(storage.read(fs, f"{root}/{name}", 0, 8), "little"))
+        header = json.loads(storage.read(fs, f"{root}/{name}", 8, 8 + size))
         yield from ((key, each["dtype"], each["shape"]) for key, each in header.items() if key != "__metadata__")

@@ -10,6 +10,7 @@ from raybatch.engines.prompts import Prompts
 from raybatch.errors import Refused, RowError, describe
 from raybatch.inputs import source as inputs
 from raybatch.models import Model
+from raybatch.processor.ordering import identity
 from raybatch.processor.prepare import Preparer
 from raybatch.records import Request
 
@@ -26,6 +27,7 @@ class TokenCount:
     prompt_tokens: int = 0
     longest_prompt: int = 0
     most_completion_tokens: int = 0
+    merged_tokens: int = 0  # of both kinds, in rows that will get the answer of an identical request
     too_long: int = 0
     errors: Counter[str] = field(default_factory=Counter)
     examples: list[str] = field(default_factory=list)
@@ -45,12 +47,13 @@ def load_prompts(model: Model, context: int, trust_remote_code: bool) -> Prompts
     return Prompts(loaded.tokenizer, context, None, loaded) if model.reads_images else Prompts(loaded, context, None)
 
 
-def count(source: inputs.Source, preparer: Preparer, prompts: Prompts | None) -> TokenCount:
+def count(source: inputs.Source, preparer: Preparer, prompts: Prompts | None, window_rows: int = 0) -> TokenCount:
+    """Identical requests within `window_rows` count as merged."""
     pieces, share = source.pieces, min(1, SAMPLE_ROWS / source.rows)
     if share < 1:
         pieces = pieces[:: max(1, min(int(1 / share), len(pieces) // _SAMPLE_PIECES))]
         share = min(1, SAMPLE_ROWS / sum(piece.rows for piece in pieces))
-    found = TokenCount()
+    found, asked = TokenCount(), set[tuple[int, int]]()
     for piece in pieces:
         for item in itertools.islice(inputs.read(source.files[piece.file], piece), math.ceil(piece.rows * share)):
             found.rows += 1
@@ -58,7 +61,12 @@ def count(source: inputs.Source, preparer: Preparer, prompts: Prompts | None) ->
                 if not preparer(item).request:
                     raise RowError(item.error)
                 assert item.request
+                before = found.prompt_tokens + found.most_completion_tokens
                 _add(found, item.request, prompts)
+                if window_rows and (same := identity(item.request)):
+                    if (key := (item.position // window_rows, hash(same))) in asked:
+                        found.merged_tokens += found.prompt_tokens + found.most_completion_tokens - before
+                    asked.add(key)
             except RowError as error:
                 found.errors[str(error)] += 1
     return found

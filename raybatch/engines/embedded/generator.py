@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -55,6 +56,9 @@ class Generator:
         for index, sequence in enumerate(sequences):
             sequence.image_inputs = image_inputs
             sequence.matcher = self._matcher(params["structured_outputs"]) if "structured_outputs" in params else None
+            if "logprobs" in params:
+                with suppress(ValueError):  # a tokenizer that llguidance does not know
+                    sequence.vocabulary = self._vocabulary
             if on_text:
                 sequence.on_text = partial(in_this_thread, on_text, index)
         answers = [tool_calls.extract(answer, request) for answer in await self._waiting.submit(sequences)]

@@ -21,6 +21,7 @@ class Sequence(Ticket):
         self.prompt = prompt
         self.image_inputs: Row = {}
         self.matcher: Any = None  # llguidance's, for a constrained answer
+        self.vocabulary: Any = None  # llguidance's, which knows the bytes of a token that splits a character
         self.on_text: Callable[[str], Any] | None = None
         self._shown = 0  # characters that on_text has had
         self.generated: list[int] = []
@@ -126,7 +127,10 @@ class Sequence(Ticket):
         logprobs = logits.log_softmax(-1)
 
         def entry(token: int) -> Row:
-            return {"token": self._tokenizer.decode([token]), "logprob": float(logprobs[token])}
+            made = {"token": self._tokenizer.decode([token]), "logprob": float(logprobs[token])}
+            if made["token"] and not self._text([token]):  # and so no part of the answer
+                return made | {"bytes": []}
+            return made | {"bytes": list(self.vocabulary.decode_bytes([token]))} if self.vocabulary else made
 
         top = logprobs.topk(self._params["logprobs"]).indices.tolist()
         return entry(token) | {"top_logprobs": [entry(each) for each in top]}

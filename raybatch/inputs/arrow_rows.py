@@ -1,0 +1,87 @@
+"""Arrow's rows as the values that a person sees in them, and that the same table as JSON lines would give."""
+
+import json
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from typing import Any
+
+import pyarrow as pa
+
+from raybatch.column_types import is_json, with_types
+from raybatch.errors import describe
+from raybatch.records import Item
+
+_UNREADABLE = (OverflowError, ValueError, KeyError, TypeError)
+
+
+def without_dictionaries(kind: pa.DataType) -> pa.DataType:
+    return with_types(kind, lambda each: each.value_type if pa.types.is_dictionary(each) else each)
+
+
+def items_of(rows: pa.Table) -> list[Item]:
+    return Converter(rows.schema)(rows, 0)
+
+
+class Converter:
+    """`json_columns` hold JSON text; by default they are those that the schema marks so."""
+
+    def __init__(self, schema: pa.Schema, json_columns: Collection[str] | None = None, place: str = "") -> None:
+        self._place = place
+        self._names = schema.names
+        self._structs = frozenset(field.name for field in schema if _holds(field.type, pa.types.is_struct))
+        self._json = [field.name for field in schema if is_json(field)] if json_columns is None else json_columns
+        self._has_maps = [_holds(field.type, pa.types.is_map) for field in schema]
+        self._has_short_floats = [_holds(field.type, pa.types.is_float32) for field in schema]
+
+    def __call__(self, batch: pa.RecordBatch | pa.Table, position: int) -> list[Item]:
+        errors: dict[int, str] = {}
+        columns = [self._values(index, column, errors) for index, column in enumerate(batch.columns)]
+        rows = [dict(zip(self._names, values, strict=True)) for values in zip(*columns, strict=True)]
+        for name in self._json:
+            for row in rows:
+                with suppress(TypeError, ValueError, RecursionError):  # a null, or text that another tool put there
+                    row[name] = json.loads(row[name])
+        return [
+            Item(position + index, row, error=errors.get(index), struct_columns=self._structs)
+            for index, row in enumerate(rows)
+        ]
+
+    def _values(self, index: int, column: Any, errors: dict[int, str]) -> list[Any]:
+        if self._has_short_floats[index]:
+            column = _as_printed(column)
+        options = {"maps_as_pydicts": "strict"} if self._has_maps[index] else {}
+        with suppress(*_UNREADABLE):
+            return list(column.to_pylist(**options))
+        values = []
+        for row, cell in enumerate(column):  # Arrow holds values that Python cannot, such as a date after 9999
+            try:
+                values.append(_cell(cell, options))
+            except _UNREADABLE as error:
+                errors[row] = f"{self._place}this row's '{self._names[index]}' cannot be read: {describe(error)}."
+                values.append(None)
+        return values
+
+
+def _cell(cell: pa.Scalar, options: dict[str, str]) -> Any:
+    try:
+        return cell.as_py(**options)
+    except (KeyError, TypeError):  # a map that has a key twice stays a list of pairs
+        return cell.as_py()
+
+
+def _holds(kind: pa.DataType, is_wanted: Callable[[pa.DataType], bool]) -> bool:
+    if pa.types.is_map(kind):
+        return is_wanted(kind) or _holds(kind.item_type, is_wanted)
+    return is_wanted(kind) or any(_holds(kind.field(index).type, is_wanted) for index in range(kind.num_fields))
+
+
+def _as_printed(column: Any) -> Any:
+    """Widened bit by bit, the float32 0.1 would read 0.10000000149011612. Its shortest text narrows back to itself."""
+
+    def having(other: pa.DataType) -> pa.DataType:
+        return with_types(column.type, lambda each: other if pa.types.is_float32(each) else each)
+
+    try:
+        return column.cast(having(pa.string())).cast(having(pa.float64()))
+    except pa.ArrowException:
+        return column

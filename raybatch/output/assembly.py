@@ -1,0 +1,107 @@
+"""The single output file: all parts in input order. Each part is read once, and memory holds a bounded share."""
+
+import hashlib
+import itertools
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+
+import numpy as np
+import pyarrow as pa
+
+from raybatch import storage
+from raybatch.output import formats, positions
+from raybatch.output.parts import PartLog
+
+MEMORY_BYTES = 96 << 20  # of decoded rows
+_FAN_OUT = 64
+_POSITION = -1  # the index of the column that travels with the rows
+
+# Rows, and a position that no later rows lie below.
+_Stretch = tuple[pa.Table, int]
+
+
+def assemble(parts: PartLog) -> None:
+    folder = parts.folder
+    assert folder.file
+    spill_folder = folder.root if storage.is_local(folder.fs) else None
+    schema = formats.schema_of(parts.kind, parts.read(min(parts.parts)))
+    with storage.replacing(folder.fs, folder.file, staging=folder.root) as file:
+        ordered = _in_order(_stretches(parts), 0, parts.totals()["rows_done"], spill_folder)
+        formats.write(parts.kind, (pa.table(each.columns[:_POSITION], schema=schema) for each in ordered), file)
+        file.seek(0)
+        digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
+        folder.check_run(parts.run_id)
+    parts.note_file(digest)
+
+
+def _stretches(parts: PartLog) -> Iterator[_Stretch]:
+    firsts = sorted((int(positions.decode(part.positions)[0]), number) for number, part in parts.parts.items())
+    for first, number in firsts:
+        held = positions.decode(parts.parts[number].positions)
+        for rows in formats.read_in_slices(parts.kind, parts.read(number)):
+            yield rows.append_column("position", pa.array(held[: len(rows)])), first
+            held = held[len(rows) :]
+
+
+def _sorted(tables: list[pa.Table]) -> pa.Table:
+    whole = pa.concat_tables(tables)
+    return whole.take(whole.column(_POSITION).to_numpy().argsort())
+
+
+def _in_order(stretches: Iterator[_Stretch], low: int, high: int, spill_folder: str | None) -> Iterator[pa.Table]:
+    """Rows usually come nearly in order, and then nothing goes to disk."""
+    waiting, size = list[pa.Table](), 0
+    for rows, floor in stretches:
+        waiting.append(rows)
+        size += rows.nbytes
+        if size >= MEMORY_BYTES and high - low > 1:
+            rows = _sorted(waiting)
+            ready = int(np.searchsorted(rows.column(_POSITION).to_numpy(), floor))
+            if ready:
+                yield rows[:ready]
+            waiting, low = [rows[ready:]], low + ready
+            if (size := waiting[0].nbytes) >= MEMORY_BYTES // 2:
+                rest = itertools.chain(_drained(waiting), (table for table, _ in stretches))
+                del rows
+                yield from _through_disk(rest, low, high, spill_folder)
+                return
+    if size:
+        yield _sorted(waiting)
+
+
+def _drained(tables: list[pa.Table]) -> Iterator[pa.Table]:
+    while tables:
+        yield tables.pop()
+
+
+def _through_disk(tables: Iterator[pa.Table], low: int, high: int, spill_folder: str | None) -> Iterator[pa.Table]:
+    """Deal the rows into files by ranges of positions, and order each range on its own."""
+    edges = np.unique(np.linspace(low, high, _FAN_OUT + 1).astype(np.int64))
+    options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
+    with ExitStack() as stack:
+        files = [stack.enter_context(tempfile.TemporaryFile(dir=spill_folder)) for _ in edges[1:]]
+        writers: list[pa.ipc.RecordBatchStreamWriter] = []
+        for rows in _gathered(tables):
+            writers = writers or [pa.ipc.new_stream(file, rows.schema, options=options) for file in files]
+            cuts = np.searchsorted(rows.column(_POSITION).to_numpy(), edges)
+            for writer, (start, stop) in zip(writers, itertools.pairwise(cuts), strict=True):
+                writer.write_table(rows[start:stop])
+        for writer, file, (start, stop) in zip(writers, files, itertools.pairwise(edges), strict=True):
+            writer.close()
+            file.seek(0)
+            dealt = ((pa.table(batch), int(start)) for batch in pa.ipc.open_stream(file))
+            yield from _in_order(dealt, int(start), int(stop), spill_folder)
+            file.close()
+
+
+def _gathered(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """Small parts together, since each table costs a write to every file."""
+    waiting, size = list[pa.Table](), 0
+    for rows in tables:
+        waiting.append(rows)
+        if (size := size + rows.nbytes) >= MEMORY_BYTES // 4:
+            yield _sorted(waiting)
+            waiting, size = [], 0
+    if waiting:
+        yield _sorted(waiting)

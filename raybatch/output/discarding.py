@@ -1,0 +1,65 @@
+"""Putting a new run in the place of an old one.
+
+One write decides it: that of the new plan. The new run's parts go on from the old one's numbers, so what is left of
+the old run never counts, and an old driver that is still alive meets the new one at the same number.
+"""
+
+import json
+import posixpath
+from contextlib import suppress
+from typing import Any
+
+from raybatch import storage
+from raybatch.output.attempts import is_of
+from raybatch.output.folder import RECORDS, Damaged, Folder, schema_name
+from raybatch.output.parts import checked_name, number_in
+from raybatch.output.records import AttemptRecord
+
+
+def holds_results(folder: Folder, plan: dict[str, Any]) -> bool:
+    """An empty listing is not enough to say no, so each part that may be there is asked for by name."""
+    first = plan.get("first_part", 0)
+    if any(number >= first for number in folder.part_sizes()):
+        return True
+    numbers = {first, *map(number_in, folder.record_names(f"parts/{plan['id']}"))}
+    paths = [folder.part_path(number, plan["format"]) for number in numbers] + [folder.file] * bool(folder.file)
+    return any((storage.look(folder.fs, str(path)) or {}).get("size") for path in paths)
+
+
+def supersede(folder: Folder, replaced: dict[str, Any], record: dict[str, Any], with_results: bool) -> None:
+    """Raises FileExistsError if another driver has stored a plan, or results that may not be discarded, meanwhile."""
+    old = folder.read_bytes("plan.json")
+    if replaced and old is not None and json.loads(old)["id"] != replaced["id"]:
+        raise FileExistsError
+    record["first_part"] = replaced.get("first_part", 0)
+    if with_results:
+        folder.mark_unfinished()
+        if folder.file:
+            storage.remove(folder.fs, folder.file)  # the parts still hold all of it
+        record["first_part"] = max([record["first_part"], *(number + 1 for number in folder.part_sizes())])
+    elif holds_results(folder, replaced):
+        raise FileExistsError
+    if old is None:
+        folder.create("plan.json", record)
+    else:
+        folder.swap("plan.json", old, record)
+    folder.mark_unfinished()  # again, in case the old run's driver has just finished
+
+
+def sweep(folder: Folder, plan: dict[str, Any]) -> None:
+    """Remove what the runs before this one have left. Any driver may do so, at any time."""
+    if "first_part" not in plan:
+        return
+    parts = [folder.part_path(number, kind) for number, kind in folder.part_files() if number < plan["first_part"]]
+    records = [name for name in folder.record_names("parts") if posixpath.dirname(name) != f"parts/{plan['id']}"]
+    for name in storage.list_files(folder.fs, folder.path(RECORDS), recursive=False):
+        if name.startswith(("schema", "checked")) and name not in (schema_name(plan), checked_name(plan["id"])):
+            records.append(name)
+    for name in folder.record_names("attempts"):
+        with suppress(Damaged):
+            attempt = folder.read(name, AttemptRecord)
+            records += [name] if attempt and not is_of(attempt, plan) else []
+    if parts or records:
+        folder.check_run(plan["id"])  # after the listings, so that they hold nothing of a later run
+    for path in (*parts, *(folder.path(RECORDS, name) for name in records)):
+        storage.remove(folder.fs, path)

@@ -1,0 +1,67 @@
+"""Hooks and predictors that were given as objects, as bytes for the process that runs them."""
+
+import functools
+import io
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+from raybatch.errors import JobFailed, Refused, describe
+
+_CACHED = type(functools.cache(len))
+
+
+class Shipped:
+    """Workers pass it on unopened, so they need none of the user's imports."""
+
+    _code: Callable[..., Any] | None
+
+    def __init__(self, name: str, code: Callable[..., Any]) -> None:
+        import ray.cloudpickle
+
+        handles: list[object] = []
+
+        class Pickler(ray.cloudpickle.CloudPickler):  # type: ignore[misc]
+            def reducer_override(self, value: Any) -> Any:
+                if isinstance(value, ray.ObjectRef | ray.actor.ActorHandle):
+                    handles.append(value)
+                if isinstance(value, _CACHED) and _is_of_a_script(value):  # pickle would send only its name
+                    return _cached, (value.__wrapped__, value.cache_parameters())
+                return super().reducer_override(value)
+
+        try:
+            Pickler(buffer := io.BytesIO()).dump(code)
+        except Exception as error:
+            raise Refused(f"{name} cannot be sent to the workers: {describe(error)}") from None
+        self._name, self._data, self._needs_ray = name, buffer.getvalue(), bool(handles)
+        self._code = code
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_code": None}
+
+    def load(self) -> Callable[..., Any]:
+        if self._code is None:
+            try:
+                if self._needs_ray:
+                    import ray
+
+                    ray.init(ignore_reinit_error=True, log_to_driver=False, logging_level="ERROR")
+                self._code = pickle.loads(self._data)
+            except Exception as error:
+                raise JobFailed(f"A worker cannot load {self._name}: {describe(error)}") from None
+        assert self._code is not None
+        return self._code
+
+    def __call__(self, /, *arguments: Any, **options: Any) -> Any:
+        return self.load()(*arguments, **options)
+
+
+def _is_of_a_script(function: Any) -> bool:
+    import ray.cloudpickle
+
+    by_value = {"__main__", *ray.cloudpickle.list_registry_pickle_by_value()}
+    return function.__module__ in by_value or "<" in function.__qualname__
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Callable[..., Any]:
+    return functools.lru_cache(**parameters)(function)

@@ -1,0 +1,76 @@
+"""The end of a run. `_SUCCESS` is written only after a fresh look has found the output whole."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from raybatch.errors import JobFailed
+from raybatch.inputs.files import InputFile
+from raybatch.inputs.source import in_threads
+from raybatch.job import Job
+from raybatch.output import discarding
+from raybatch.output.assembly import assemble
+from raybatch.output.folder import Damaged, Folder, Superseded
+from raybatch.output.parts import PartLog
+from raybatch.runner.ledger import Ledger
+
+
+def conclude(folder: Folder, parts: PartLog, ledger: Ledger, job: Job, files: Sequence[InputFile] = ()) -> None:
+    """With every row committed. The output is written even when too many rows failed, since it says why."""
+    with folder.errors_as(), unfinished_if_damaged(folder):
+        is_unchanged = folder.is_finished() and not ledger.this_attempt
+        parts.verify()
+        discarding.sweep(folder, folder.plan() or {})
+        is_whole = parts.totals()["rows_done"] == ledger.rows
+        if folder.file and is_whole:
+            if is_unchanged and not parts.is_file_outdated:
+                parts.verify_file()
+            else:
+                _write_file(parts)
+                is_unchanged = False
+        parts.store_checks()
+        ledger.check_error_rate(job.max_error_rate)
+        if not is_whole:
+            raise JobFailed(
+                f"No good row has shown the output's columns. The commonest error: {ledger.commonest_error}"
+            )
+        _refuse_a_changed_input(files)
+        if not is_unchanged:
+            _mark_finished(folder, parts.run_id)
+
+
+def _write_file(parts: PartLog) -> None:
+    """Again if another driver has mended rows meanwhile, whose file this one may have replaced."""
+    while True:
+        assemble(parts)
+        parts.verify()
+        if not parts.is_file_outdated:
+            return
+
+
+def _refuse_a_changed_input(files: Sequence[InputFile]) -> None:
+    for file, has_changed in zip(files, in_threads(file.has_changed for file in files), strict=True):
+        if has_changed:
+            raise JobFailed(
+                f"The input changed during the run: {file.url}. Every row is committed, and is of the input as it was. "
+                "Restore that and rerun to finish, or start again with --overwrite."
+            )
+
+
+def _mark_finished(folder: Folder, run_id: str) -> None:
+    folder.check_run(run_id)
+    folder.mark_finished()
+    try:
+        folder.check_run(run_id)
+    except Superseded:
+        folder.mark_unfinished()
+        raise
+
+
+@contextmanager
+def unfinished_if_damaged(folder: Folder) -> Iterator[None]:
+    try:
+        yield
+    except Damaged:
+        with suppress(OSError):
+            folder.mark_unfinished()
+        raise

@@ -1,0 +1,62 @@
+"""Until postprocess has worked once, a replica asks for only a few answers. A broken hook would waste them all."""
+
+import asyncio
+import random
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any
+
+from raybatch.errors import JobFailed
+from raybatch.output.finished import Finished
+from raybatch.records import Item
+
+TRIAL_ROWS = 20
+_OF_THE_HOOK = ("postprocess ", "In what postprocess")
+
+
+class Trial:
+    def __init__(self, inbox: Any) -> None:
+        self._inbox = inbox
+        self._passed, self._turn = asyncio.Event(), asyncio.Lock()
+        self._failures: list[str] = []
+        self._chance = random.Random(0)
+
+    def witness(self, finished: Finished) -> None:
+        if self._passed.is_set():
+            return
+        if not finished.is_failed.all():
+            self._pass()
+        errors = finished.errors[finished.is_failed & ~finished.is_merged]
+        self._failures += [error for error in errors if error.startswith(_OF_THE_HOOK)]
+
+    def _pass(self) -> None:
+        self._passed.set()
+        self._inbox.pass_trial.remote(True)
+
+    async def answer(self, items: Iterable[Item], ask: Callable[[Iterable[Item]], Coroutine[Any, Any, None]]) -> None:
+        """`ask` returns once its rows have been witnessed."""
+        pending = []
+        async with self._turn:
+            while not self._passed.is_set() and (items := list(items)):
+                if len(self._failures) >= TRIAL_ROWS:
+                    await self._stop_unless_it_works_elsewhere()
+                    break
+                # From all over the packet, because rows that lie together often fail together.
+                chosen = set(self._chance.sample(range(len(items)), min(len(items), TRIAL_ROWS - len(self._failures))))
+                asking = asyncio.create_task(ask([items[index] for index in sorted(chosen)]))
+                items = [item for index, item in enumerate(items) if index not in chosen]
+                passing = asyncio.create_task(self._passed.wait())
+                await asyncio.wait([asking, passing], return_when=asyncio.FIRST_COMPLETED)
+                passing.cancel()
+                if asking.done():
+                    asking.result()
+                else:
+                    pending.append(asking)
+        await asyncio.gather(ask(items), *pending)
+
+    async def _stop_unless_it_works_elsewhere(self) -> None:
+        if not await self._inbox.pass_trial.remote(False):
+            raise JobFailed(
+                f"postprocess failed on each of the first {len(self._failures)} answers, so no more are asked for; "
+                f"--max-error-rate 1 goes on regardless. {' '.join(self._failures[0][:3000].split())}"
+            )
+        self._pass()

@@ -1,0 +1,191 @@
+"""Writes that appear whole or not at all."""
+
+import errno
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import IO, Any
+
+from raybatch.storage.locations import FileSystem, is_local, is_s3
+from raybatch.storage.outages import may_pass, patiently, status_of
+from raybatch.storage.reading import ABSENT, look, stamp_of
+
+TEMPORARY_PREFIX = ".raybatch-tmp-"
+_NO_HARD_LINKS = (errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP)
+_ONE_REQUEST = {"chunksize": 1 << 31}  # an upload in parts would lose its condition
+
+
+def create(fs: FileSystem, path: str, data: bytes) -> str:
+    """Publish `data` unless the path is taken by other bytes, which raises FileExistsError.
+
+    Returns the new file's stamp, or "" where that is not known for sure.
+    """
+
+    def attempt() -> str:
+        try:
+            return _create(fs, path, data)
+        except Exception as error:
+            # A refusal, a lost reply and a real failure can look alike, so see what is there.
+            present = _present(fs, path, error)
+            if present == data:
+                return ""
+            if present is not None:
+                raise FileExistsError(path) from None
+            if status_of(error) == 501:  # it knows no conditions, which the probe at the start of a run reports
+                return _stamp_in(fs.pipe_file(path, data))
+            if isinstance(error, FileExistsError) and not is_local(fs):
+                raise OSError(errno.EBUSY, f"{path} was there, and is not") from None
+            raise
+
+    return patiently(fs, attempt)
+
+
+def _create(fs: FileSystem, path: str, data: bytes) -> str:
+    if not is_local(fs):
+        return _stamp_in(fs.pipe_file(path, data, mode="create"))
+    with _staged(path) as (file, temporary):
+        file.write(data)
+        _sync(file)
+        _link(temporary, path)
+    return stamp_of(look(fs, path) or {})
+
+
+def _stamp_in(reply: Any) -> str:
+    return stamp_of(reply) if isinstance(reply, dict) else ""
+
+
+def _present(fs: FileSystem, path: str, after: Exception | None = None) -> bytes | None:
+    """One look, within a try of the caller's. If it fails for good, the write that it came `after` says more."""
+    try:
+        return bytes(fs.cat_file(path))
+    except ABSENT:
+        return None
+    except Exception as error:
+        raise error if after is None or may_pass(error) else after from None
+
+
+def swap(fs: FileSystem, path: str, old: bytes, new: bytes) -> None:
+    """Replace a file only if it still holds `old`. Raises FileExistsError if it holds something else, or is gone."""
+
+    def attempt() -> None:
+        tag = fs.info(path).get("ETag") if is_s3(fs) else None  # first, so that it is no newer than the bytes
+        present = _present(fs, path)
+        if present == new:  # an earlier try, whose reply was lost
+            return
+        if present != old:
+            raise FileExistsError(path)
+        if tag:
+            try:
+                fs.pipe_file(path, new, IfMatch=tag, **_ONE_REQUEST)
+                return
+            except OSError as error:
+                if status_of(error) not in (412, 501):
+                    raise
+            if (present := _present(fs, path)) not in (old, new):
+                raise FileExistsError(path)
+        _replace(fs, path, new)  # the store has no such condition, or refuses one that holds
+
+    try:
+        with _locked(fs, path):
+            patiently(fs, attempt)
+    except FileNotFoundError:
+        raise FileExistsError(path) from None
+
+
+@contextmanager
+def _locked(fs: FileSystem, path: str) -> Iterator[None]:
+    """The kernel drops this lock with its process, so it never goes stale."""
+    if not is_local(fs) or os.name != "posix":
+        yield
+        return
+    import fcntl
+
+    with open(path, "r+b") as file:
+        with suppress(OSError):  # some network file systems have no locks
+            fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+def replace(fs: FileSystem, path: str, data: bytes) -> None:
+    patiently(fs, lambda: _replace(fs, path, data))
+
+
+def _replace(fs: FileSystem, path: str, data: bytes) -> None:
+    if is_local(fs):
+        with replacing(fs, path) as file:
+            file.write(data)
+    else:
+        fs.pipe_file(path, data)
+
+
+@contextmanager
+def replacing(fs: FileSystem, path: str, staging: str | None = None) -> Iterator[IO[bytes]]:
+    """Stream a file of any size, which takes the path's place only if the block ends well."""
+    if is_local(fs):
+        with _staged(path, staging) as (file, temporary):
+            yield file
+            _sync(file)
+            os.replace(temporary, path)
+    else:
+        # fs.open would upload a half-written file when the block raises.
+        with tempfile.NamedTemporaryFile() as spool:
+            yield spool
+            spool.flush()
+            upload(fs, spool.name, path)
+
+
+def upload(fs: FileSystem, local: str, path: str) -> None:
+    if is_local(fs):
+        with open(local, "rb") as source:
+            copy_in(source, fs, path)
+    else:
+        few_parts = {"max_concurrency": 3} if is_s3(fs) else {}  # each takes 50 MB of memory, or more
+        patiently(fs, lambda: fs.put_file(local, path, **few_parts))
+
+
+def copy_in(source: IO[bytes], fs: FileSystem, path: str) -> None:
+    with replacing(fs, path) as file:
+        shutil.copyfileobj(source, file)
+
+
+def remove(fs: FileSystem, path: str) -> None:
+    with suppress(FileNotFoundError):
+        patiently(fs, lambda: fs.rm_file(path))
+
+
+@contextmanager
+def _staged(path: str, staging: str | None = None) -> Iterator[tuple[IO[bytes], str]]:
+    folder = os.path.dirname(path)
+    os.makedirs(folder, exist_ok=True)
+    temporary = os.path.join(staging or folder, TEMPORARY_PREFIX + uuid.uuid4().hex)
+    try:
+        with open(temporary, "x+b") as file:
+            yield file, temporary
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(temporary)
+    # The new name must outlast a power cut before any later file may rely on it.
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # some network file systems cannot sync a folder
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _sync(file: IO[bytes]) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def _link(temporary: str, path: str) -> None:
+    try:
+        os.link(temporary, path)
+    except OSError as error:
+        if error.errno not in _NO_HARD_LINKS:
+            raise
+        # Atomic but not exclusive, which the probe at the start of a run reports.
+        os.replace(temporary, path)
