@@ -1,4 +1,7 @@
-"""Kill the drivers, workers and nodes of a Ray cluster on this machine, and check every row after each kill."""
+"""Kill the drivers, workers and nodes of a Ray cluster on this machine, and check every row after each kill.
+
+With --store s3, the faults are those of a store and of several drivers instead.
+"""
 
 import argparse
 import json
@@ -9,14 +12,16 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
 from ray.cluster_utils import Cluster
 
 from tests.support.helpers import is_alive, kill_tree, wait_for, write_jsonl
+from tests.support.s3_server import S3Server
 from tests.support.stand_in import stand_in_command
+from tests.support.store_chaos import StoreChaos
 
 ROWS = 6000
 VICTIMS = {"driver": 3, "replica": 4, "reader or inbox": 1, "node": 2}  # by weight
@@ -97,11 +102,27 @@ def strike(victim: str, job: Job, cluster: Cluster, rng: random.Random) -> bool:
     return True
 
 
+def on_s3(faults: int, seed: int) -> int:
+    head = {"num_cpus": 2, "include_dashboard": False, "object_store_memory": 200 << 20}
+    with tempfile.TemporaryDirectory() as folder, closing(S3Server(Path(folder))) as server:
+        cluster = Cluster(initialize_head=True, head_node_args=head)
+        try:
+            found = StoreChaos(server, Path(folder), cluster.address, seed).run(faults)
+        finally:
+            cluster.shutdown()
+    print(json.dumps(found, indent=2))
+    return int(any(found["harm"].values()))
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--store", choices=["disk", "s3"], default="disk")
+    parser.add_argument("--faults", type=int, default=1500, help="With --store s3, at least this many.")
     arguments = parser.parse_args()
+    if arguments.store == "s3":
+        return on_s3(arguments.faults, arguments.seed)
     rng, kills, totals, started = random.Random(arguments.seed), Counter(), Counter(), time.monotonic()
     # Ray would take half a minute to believe that a node is dead.
     quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500, "health_check_failure_threshold": 6}

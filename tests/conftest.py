@@ -106,6 +106,17 @@ def s3_server(tmp_path_factory):
     started.close()
 
 
+@pytest.fixture
+def faulty(s3, s3_server, monkeypatch):
+    """A proxy before the S3 server, which the environment points to."""
+    from tests.support.s3_proxy import FaultyProxy
+
+    proxy = FaultyProxy(s3_server.port)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
+    yield proxy
+    proxy.close()
+
+
 _prefixes = itertools.count()
 
 

@@ -71,7 +71,7 @@ class Session:
         self.parts = PartLog(self.folder, plan.record["id"], plan.record["format"]).load()
         self.layout = layout = Layout(plan, intake.recipe)
         self.ledger = Ledger(self.parts, layout, plan.source.rows, self.job.part_rows, self.job.retry_failed)
-        if self.ledger.rows_done < ROWS:
+        if self.ledger.rows_done < self.ledger.rows:
             self.folder.mark_unfinished()
 
     def answer(self, positions, tag, failing=(), anonymous=False):

@@ -40,6 +40,12 @@ def output(path, *answers, **columns):
         ("number", "It falls to -7", 7, False),
         ("number", "1,2,3", "3", True),
         ("number", "none", "none", False),
+        ("number", r"So \boxed{1{,}000}.", "1000", True),
+        ("number", r"-\$12\,500", -12500, True),
+        ("number", r"\boxed{\frac{3}{4}}", 0.75, True),
+        ("number", "3/4", "1/4", False),
+        ("number", "1.5e3", 1500, True),
+        ("number", "On 1/2/2020", 2020, True),
     ],
 )
 def test_metrics(metric, answer, reference, is_right):
@@ -95,6 +101,48 @@ def test_the_outputs_of_a_batch_file_are_joined_by_custom_id(tmp_path):
         write_jsonl(tmp_path / f"{name}.jsonl", [lines.answered(n, body) for n, body in enumerate(bodies)])
     found = raybatch.compare(tmp_path / "a.jsonl", tmp_path / "b.jsonl")
     assert (found.same, found.changed) == (1, 1)
+
+
+def test_a_metric_that_gives_numbers_gives_their_mean(tmp_path):
+    path = output(tmp_path / "a.jsonl", "a", "b")
+    score = raybatch.evaluate(path, "gold", metric=lambda answer, reference: 0.3)
+    assert score.accuracy == pytest.approx(0.3) and str(score).startswith("Mean 0.3: over 2 rows")
+    found = raybatch.compare(
+        path, output(tmp_path / "b.jsonl", "aaa", "b"), reference="gold", metric=lambda a, _: len(a)
+    )
+    assert (found.accuracy_a, found.accuracy_b, found.fixed) == (1, 2, 1) and "The mean goes from 1 to 2" in str(found)
+    with pytest.raises(raybatch.Refused, match=r"returned nan, at row 1"):
+        raybatch.evaluate(path, "gold", metric=lambda answer, reference: float("nan"))
+
+
+@pytest.mark.parametrize("kind", ["completions", "responses", "calls", "responses' calls", "second answer", "vectors"])
+def test_batch_outputs_of_every_route_differ_by_their_answers_and_not_by_their_ids(tmp_path, kind):
+    def body(text):
+        call = {"id": lines.new_id("call_"), "name": "f", "arguments": text}
+        return {
+            "completions": {"choices": [{"text": text}]},
+            "responses": {"output": [{"type": "message", "content": [{"type": "output_text", "text": text}]}]},
+            "calls": {
+                "choices": [{"message": {"content": None, "tool_calls": [{"id": call["id"], "function": call}]}}]
+            },
+            "responses' calls": {"output": [call | {"type": "function_call"}]},
+            "second answer": {"choices": [{"message": {"content": each}} for each in ("same", text)]},
+            "vectors": {"data": [{"embedding": [ord(text)]}]},
+        }[kind]
+
+    for name, texts in {"a": "xy", "b": "xz"}.items():
+        answered = [lines.answered(n, body(text)) for n, text in enumerate(texts)]
+        write_jsonl(tmp_path / f"{name}.jsonl", [*answered, lines.failed(2, "no")])
+    found = raybatch.compare(tmp_path / "a.jsonl", tmp_path / "b.jsonl")
+    assert (found.same, found.changed) == (2, 1)
+
+
+def test_tables_differ_by_their_tool_calls_and_differing_references_are_counted(tmp_path):
+    for name, texts in {"a": "xy", "b": "xz"}.items():
+        calls = [[{"id": name, "name": "f", "arguments": text}] for text in texts]
+        output(tmp_path / f"{name}.jsonl", "", "", tool_calls=calls, gold=texts)
+    found = raybatch.compare(tmp_path / "a.jsonl", tmp_path / "b.jsonl", reference="gold")
+    assert "Warning: the references differ in 1 row(s)" in str(found) and (found.same, found.changed) == (1, 1)
 
 
 @pytest.fixture

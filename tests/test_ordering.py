@@ -149,6 +149,10 @@ def test_repeats_get_one_answer_and_their_own_row(tmp_path, ask_once, asked):
     assert all(row["response"].startswith(f"q{index % 4}|") for index, row in rows.items())
     assert len({row["response"] for row in rows.values()}) == asked
     assert (done.rows_done, done.rows_merged, done.prompt_tokens - done.cached_tokens) == (12, 12 - asked, 3 * asked)
+    assert done.completion_tokens == 2 * asked and all(row["completion_tokens"] == 2 for row in rows.values())
+    assert done.tokens_per_second == round(5 * asked / done.attempts[0]["working_seconds"], 1)
+    forecast = raybatch.plan(source, temperature=0, ask_once=ask_once, tokens_per_second=1, **JOB)
+    assert forecast.seconds == pytest.approx((forecast.prompt_tokens + forecast.completion_tokens) * asked / 12)
 
 
 @pytest.mark.usefixtures("local_ray")

@@ -200,6 +200,22 @@ def test_resubmissions_are_bounded_keep_the_output_and_drop_overwrite(client, tm
     assert job.read("seen") == b"['--overwrite']\n[]\n"
 
 
+def test_a_head_whose_agent_is_not_up_yet_gets_exactly_one_job(client, proxy, head, tmp_path):
+    replies = [(500, "text/plain", b"No available agent to submit job, please try again later.")] * 2
+    proxy.fault = lambda method, path, forward: replies.pop() if method == "POST" and replies else None
+    job = client.submit(script(tmp_path, "pass"))
+    assert not replies and len(ray_jobs(head, job.id)) == 1
+
+
+def test_results_are_never_written_under_the_name_of_another_format(client, server, tmp_path, capsys):
+    job = client.submit(numbered(tmp_path / "in.jsonl", 1), output=tmp_path / "out", model="echo", endpoint=server.url)
+    job.wait()
+    assert cli.main(["jobs", "results", job.id, "-o", "x.csv"]) == 2 and not (tmp_path / "x.csv").exists()
+    assert "a .jsonl or a .parquet file" in capsys.readouterr().err
+    assert cli.main(["jobs", "results", job.id, "-o", "x.PARQUET"]) == 0
+    assert read_rows(tmp_path / "x.PARQUET")[0]["response"] == "echo: row 0"
+
+
 @pytest.mark.parametrize("reaches_ray", [False, True], ids=["dropped", "reply lost"])
 def test_two_503s_make_exactly_one_job(client, proxy, head, tmp_path, reaches_ray):
     def fault(method, path, forward):

@@ -12,13 +12,15 @@ import pytest
 import ray
 import torch
 from sentence_transformers import SentenceTransformer
+from sentence_transformers.models import Dense
 from transformers import AutoModel, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer, pipeline
 
 import raybatch
 from raybatch import models
-from raybatch.engines import embedded, images, messages
+from raybatch.engines import embedded, images, messages, vllm
 from raybatch.engines.contract import Settings
 from raybatch.job import read_job_file
+from raybatch.openai_format import calls, replies
 from raybatch.records import Request
 from tests.support import helpers
 from tests.support.helpers import BASE_MODEL, EMBEDDING_MODEL, ROOT, picture, read_rows, write_jsonl
@@ -97,6 +99,28 @@ def test_input_type_picks_the_models_own_prompt(tmp_path):
     results = ask(model, [Request(inputs=["cats"], sampling=kind) for kind in kinds], task="embed")
     expected = SentenceTransformer(EMBEDDING_MODEL).encode(["query: cats", "passage: cats", "cats"])
     assert np.array([result.embeddings[0] for result in results]) == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_model_with_a_dense_layer_gives_the_vectors_of_encode_or_is_refused(tmp_path, monkeypatch):
+    model = SentenceTransformer(EMBEDDING_MODEL)
+    model.append(Dense(384, 64))
+    model.save(folder := str(tmp_path / "dense"))
+    [result] = ask(folder, [Request(inputs=["cats"])], task="embed")
+    assert result.embeddings[0] == pytest.approx(model.encode("cats"), abs=1e-5)
+    monkeypatch.setattr(vllm, "require", lambda *names: None)
+    with pytest.raises(raybatch.Refused, match=r"cannot honour the Dense layer.*--engine transformers"):
+        vllm.specify(Settings(models.resolve(folder), task="embed"), on_cpu=True)
+
+
+def test_a_lines_logprobs_join_to_its_answer_and_it_may_continue_its_last_message():
+    chinese = {"messages": [{"role": "user", "content": "Hi"}], "structured_outputs": {"choice": ["你好龘世界"]}}
+    begun = [{"role": "user", "content": "Count."}, {"role": "assistant", "content": "one, two, three,"}]
+    bodies = [chinese | {"logprobs": True}, {"messages": begun, "continue_final_message": True, "max_tokens": 1}]
+    asked = [calls.parse(calls.CHAT, body | {"temperature": 0}, ("m",), Request()) for body in bodies]
+    greeting, count = ask(helpers.CHAT_MODEL, [call.requests[0] for call in asked])
+    [choice] = replies.reply(asked[0], [greeting])["choices"]
+    joined = bytes(byte for step in choice["logprobs"]["content"] for byte in step["bytes"])
+    assert joined.decode() == choice["message"]["content"] == "你好龘世界" and count.answers[0].text == " four"
 
 
 def assert_labels_as_the_pipeline(rows, expected):

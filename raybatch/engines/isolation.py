@@ -4,7 +4,6 @@ The worker that starts the process keeps its engine, its rows and their answers.
 """
 
 import faulthandler
-import fcntl
 import logging
 import os
 import pickle
@@ -26,6 +25,7 @@ from raybatch.errors import JobFailed, RowError, describe
 log = logging.getLogger(__name__)
 
 WARNING_SECONDS = 60
+_NAMESPACE = "RAYBATCH_RAY_NAMESPACE"
 _LAST_WORDS = b"Ended by: "
 _CHILD = "import sys; sys.path[:] = sys.argv[3:]; from raybatch.engines.isolation import serve; serve()"
 
@@ -206,7 +206,16 @@ def _environment() -> dict[str, str]:
         return dict(os.environ)
     context = ray.get_runtime_context()
     inherited = {name: value for name, value in os.environ.items() if name not in ("RAY_JOB_ID", "RAY_RAYLET_PID")}
-    return inherited | {"RAY_ADDRESS": context.gcs_address, "RAY_NAMESPACE": context.namespace}
+    return inherited | {"RAY_ADDRESS": context.gcs_address, _NAMESPACE: context.namespace}
+
+
+def join_ray() -> None:
+    """For code that uses Ray, as it could in the worker. Others are spared the second that this takes."""
+    if _NAMESPACE in os.environ:
+        import ray
+
+        options = {"ignore_reinit_error": True, "log_to_driver": False, "logging_level": logging.ERROR}
+        ray.init(namespace=os.environ[_NAMESPACE], **options)
 
 
 def serve() -> None:
@@ -241,6 +250,8 @@ def end_process(cause: str) -> NoReturn:
 
 def _die_with_the_parent() -> None:
     """Its death closes the pipe on our standard input. On Linux the SIGIO of that ends even a process that is stuck."""
+    import fcntl  # here, because a job may be submitted from Windows
+
     lifeline = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())

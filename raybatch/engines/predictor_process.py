@@ -12,8 +12,8 @@ from raybatch.errors import RowError, describe, line_of
 from raybatch.records import Row
 
 
-def load(predictor: Callable[..., Any], path: str, pickled_settings: bytes) -> Callable[[list[Row]], Any]:
-    return partial(_predict, predictor(path, **pickle.loads(pickled_settings)))
+def load(predictor: Any, path: str, pickled_settings: bytes) -> Callable[[list[Row]], Any]:
+    return partial(_predict, predictor.load()(path, **pickle.loads(pickled_settings)))
 
 
 def _predict(own: Any, rows: list[Row]) -> list[Any] | RowError:

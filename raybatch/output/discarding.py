@@ -5,7 +5,6 @@ the old run never counts, and an old driver that is still alive meets the new on
 """
 
 import json
-import posixpath
 from contextlib import suppress
 from typing import Any
 
@@ -51,7 +50,8 @@ def sweep(folder: Folder, plan: dict[str, Any]) -> None:
     if "first_part" not in plan:
         return
     parts = [folder.part_path(number, kind) for number, kind in folder.part_files() if number < plan["first_part"]]
-    records = [name for name in folder.record_names("parts") if posixpath.dirname(name) != f"parts/{plan['id']}"]
+    # A record of a higher number may yet show that a part which comes late is not this run's.
+    records = [name for name in folder.record_names("parts") if number_in(name) < plan["first_part"]]
     for name in storage.list_files(folder.fs, folder.path(RECORDS), recursive=False):
         if name.startswith(("schema", "checked")) and name not in (schema_name(plan), checked_name(plan["id"])):
             records.append(name)

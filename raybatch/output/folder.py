@@ -163,7 +163,7 @@ class Folder:
         try:
             self.create(name, {"write": 2})
         except FileExistsError:
-            return True
+            return not storage.rejects_conditions(self.fs)
         finally:
             self.remove(name)
         return False

@@ -86,6 +86,8 @@ class PartLog:
             return self._identified(number, info, candidates[number], thorough) if info else None
 
         numbers = sorted(number for number in files.keys() | candidates.keys() if number >= first)
+        if numbers == [first] and first in files and "first_part" in plan and self._is_late(first):
+            numbers = []
         with ThreadPoolExecutor(8) as pool:
             found = {part.number: part for part in pool.map(identify, numbers) if part}
         if found or self.parts:
@@ -183,18 +185,37 @@ class PartLog:
         held, failed = positions.encode(new.positions), positions.encode(new.positions[new.is_failed])
         part, data = self._announce(Part(number, held, failed, new.tally()), new.rows)
         try:
-            stamp = storage.create(self.folder.fs, path, data)
+            stamp = self._create(number, data)
         except FileExistsError:
+            self.folder.check_run(self.run_id)
             raise self._lost_race() from None
         try:
             self.folder.check_run(self.run_id)
         except Superseded:
-            # Unless the new run has written the very same bytes, they came too late and are in its way.
-            if not self.folder.read(f"parts/{(self.folder.plan() or {})['id']}/{number:06d}-{part.digest}.json"):
+            if number < (self.folder.plan() or {}).get("first_part", 0):  # where the new run no longer looks
                 storage.remove(self.folder.fs, path)
             raise
         self._published(part, stamp)
         self._next_number += 1
+
+    def _create(self, number: int, data: bytes) -> str:
+        try:
+            return storage.create(self.folder.fs, self.path(number), data)
+        except FileExistsError:
+            if self.parts or not self._is_late(number):
+                raise
+        self.folder.check_run(self.run_id)
+        storage.remove(self.folder.fs, self.path(number))
+        return storage.create(self.folder.fs, self.path(number), data)
+
+    def _is_late(self, number: int) -> bool:
+        """Whether a discarded run's driver wrote this part, as that run's own record of these very bytes shows."""
+        names = [name for name in self.folder.record_names("parts") if number_in(name) == number]
+        if all(name.startswith(self._group) for name in names):
+            return False
+        ending = f"-{_digest(storage.read(self.folder.fs, self.path(number)))}.json"
+        owners = {posixpath.dirname(name) for name in names if name.endswith(ending)}
+        return bool(owners) and self._group not in owners
 
     def amend(self, redone: Finished) -> None:
         """Put new results, in ascending order, in the place of failed rows."""

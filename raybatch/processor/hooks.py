@@ -12,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from raybatch.engines.isolation import join_ray
 from raybatch.errors import JobFailed, Refused, describe
 
 Hook = Callable[[dict[str, Any]], Any]
@@ -27,12 +28,14 @@ class FileHook:
 
     def load(self) -> Any:
         try:
+            if "get_actor(" in self.source:  # any other call joins Ray by itself, but not in the job's namespace
+                join_ray()
             return getattr(_module(self.path, self.source), self.name)
         except (Exception, SystemExit) as error:
             raise JobFailed(f"A worker cannot load {self.path}: {describe(error)}") from None
 
     def __call__(self, /, *arguments: Any, **options: Any) -> Any:
-        return self.load()(*arguments, **options)
+        return getattr(_module(self.path, self.source), self.name)(*arguments, **options)
 
 
 @functools.cache

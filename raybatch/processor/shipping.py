@@ -6,6 +6,7 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
+from raybatch.engines.isolation import join_ray
 from raybatch.errors import JobFailed, Refused, describe
 
 _CACHED = type(functools.cache(len))
@@ -14,17 +15,15 @@ _CACHED = type(functools.cache(len))
 class Shipped:
     """Workers pass it on unopened, so they need none of the user's imports."""
 
-    _code: Callable[..., Any] | None
-
     def __init__(self, name: str, code: Callable[..., Any]) -> None:
         import ray.cloudpickle
 
-        handles: list[object] = []
+        of_ray: list[object] = []
 
         class Pickler(ray.cloudpickle.CloudPickler):  # type: ignore[misc]
             def reducer_override(self, value: Any) -> Any:
-                if isinstance(value, ray.ObjectRef | ray.actor.ActorHandle):
-                    handles.append(value)
+                if value is ray or isinstance(value, ray.ObjectRef | ray.actor.ActorHandle) or value is ray.get_actor:
+                    of_ray.append(value)
                 if isinstance(value, _CACHED) and _is_of_a_script(value):  # pickle would send only its name
                     return _cached, (value.__wrapped__, value.cache_parameters())
                 return super().reducer_override(value)
@@ -33,23 +32,20 @@ class Shipped:
             Pickler(buffer := io.BytesIO()).dump(code)
         except Exception as error:
             raise Refused(f"{name} cannot be sent to the workers: {describe(error)}") from None
-        self._name, self._data, self._needs_ray = name, buffer.getvalue(), bool(handles)
-        self._code = code
+        self._name, self._data, self._needs_ray = name, buffer.getvalue(), bool(of_ray)
+        self._code: Any = code
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_code": None}
 
-    def load(self) -> Callable[..., Any]:
+    def load(self) -> Any:
         if self._code is None:
             try:
                 if self._needs_ray:
-                    import ray
-
-                    ray.init(ignore_reinit_error=True, log_to_driver=False, logging_level="ERROR")
+                    join_ray()
                 self._code = pickle.loads(self._data)
             except Exception as error:
                 raise JobFailed(f"A worker cannot load {self._name}: {describe(error)}") from None
-        assert self._code is not None
         return self._code
 
     def __call__(self, /, *arguments: Any, **options: Any) -> Any:

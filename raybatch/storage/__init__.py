@@ -10,7 +10,17 @@ from raybatch.storage.outages import (
     outlasting_outages,
 )
 from raybatch.storage.reading import download, info, is_file, look, read, stamp_of
-from raybatch.storage.writing import TEMPORARY_PREFIX, copy_in, create, remove, replace, replacing, swap, upload
+from raybatch.storage.writing import (
+    TEMPORARY_PREFIX,
+    copy_in,
+    create,
+    rejects_conditions,
+    remove,
+    replace,
+    replacing,
+    swap,
+    upload,
+)
 
 __all__ = [
     "TEMPORARY_PREFIX",
@@ -31,6 +41,7 @@ __all__ = [
     "outlast_outages_from_now_on",
     "outlasting_outages",
     "read",
+    "rejects_conditions",
     "remove",
     "replace",
     "replacing",

@@ -78,7 +78,7 @@ def patiently(fs: FileSystem, call: Callable[[], _Result]) -> _Result:
     retrying = tenacity.Retrying(
         retry=tenacity.retry_if_exception(may_pass),
         wait=tenacity.wait_random_exponential(0.2, max=8),
-        stop=lambda state: (state.seconds_since_start or 0) >= _seconds(),
+        stop=lambda state: state.attempt_number > 1 and (state.seconds_since_start or 0) >= _seconds(),
         before_sleep=_announce,
         retry_error_callback=_give_up,
     )

@@ -17,6 +17,13 @@ TEMPORARY_PREFIX = ".raybatch-tmp-"
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP)
 _ONE_REQUEST = {"chunksize": 1 << 31}  # an upload in parts would lose its condition
 
+_without_conditions: set[FileSystem] = set()
+
+
+def rejects_conditions(fs: FileSystem) -> bool:
+    """Whether `create` has met a 501 there, and so has only looked before it wrote."""
+    return fs in _without_conditions
+
 
 def create(fs: FileSystem, path: str, data: bytes) -> str:
     """Publish `data` unless the path is taken by other bytes, which raises FileExistsError.
@@ -29,12 +36,14 @@ def create(fs: FileSystem, path: str, data: bytes) -> str:
             return _create(fs, path, data)
         except Exception as error:
             # A refusal, a lost reply and a real failure can look alike, so see what is there.
+            if status_of(error) == 501:
+                _without_conditions.add(fs)
             present = _present(fs, path, error)
             if present == data:
                 return ""
             if present is not None:
                 raise FileExistsError(path) from None
-            if status_of(error) == 501:  # it knows no conditions, which the probe at the start of a run reports
+            if status_of(error) == 501:
                 return _stamp_in(fs.pipe_file(path, data))
             if isinstance(error, FileExistsError) and not is_local(fs):
                 raise OSError(errno.EBUSY, f"{path} was there, and is not") from None

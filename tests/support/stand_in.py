@@ -17,6 +17,7 @@ import ray.cloudpickle
 from raybatch.cli import main
 from raybatch.cluster import Demand
 from raybatch.engines.contract import EngineSpec
+from raybatch.errors import RowError
 from raybatch.records import Answer, Result
 
 ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
@@ -25,9 +26,10 @@ ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
 class StandIn:
     """Answers with the prompt, the process id and a random tag, so that no two computations give the same text."""
 
-    def __init__(self, capacity=32, seconds=0, slow=None, journal=None, fail_at=None, how="raise"):
+    def __init__(self, capacity=32, seconds=0, slow=None, journal=None, fail_at=None, how="raise", refuses=0):
         self.capacity, self._seconds, self._slow = capacity, seconds, slow or {}
         self._fail_at, self._how, self._count = fail_at, how, 0
+        self._refuses = refuses  # a share of the rows, by chance
         self._journal = journal and Path(journal).open("a", buffering=1)  # noqa: SIM115
         self._note("start")
         self._fail_if_due()
@@ -47,6 +49,8 @@ class StandIn:
         if seconds := self._slow.get(text, self._seconds):
             await asyncio.sleep(seconds)
         self._fail_if_due()
+        if self._refuses and random.random() < self._refuses:
+            raise RowError(f"Refused by chance, {random.getrandbits(32)}.")
         self._count += 1
         self._note(text)
         return Result([Answer(f"{text}|{os.getpid()}|{random.getrandbits(32)}", "stop")], 3, 2)
