@@ -3,6 +3,7 @@
 The worker that starts the process keeps its engine, its rows and their answers.
 """
 
+import copy
 import faulthandler
 import logging
 import os
@@ -15,10 +16,11 @@ import sys
 import tempfile
 import threading
 import time
+import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
-from typing import Any, NoReturn
+from typing import Any
 
 from raybatch.errors import JobFailed, RowError, describe
 
@@ -122,6 +124,24 @@ class Isolated:
         if self._process:
             self._process.end()
         self._process = None
+
+
+class _InTheWorker(Isolated):
+    """For code that asks Ray about the worker that it runs in, which no other process could answer."""
+
+    def ready(self, start: Start) -> Any:
+        if self._started is not start:
+            self._function, self._started = start(), start
+        return self._function
+
+    def attempt(self, start: Start, values: Sequence[Any], label: Callable[[Any], str]) -> Iterator[Any]:
+        return map(self.ready(start), map(copy.deepcopy, values))
+
+
+def place_for(code: Any, name: str, timeout: float | None, most_losses: float) -> Isolated:
+    """`code` is a FileHook or a Shipped."""
+    stays = not timeout and (code.mentions("get_runtime_context") or code.mentions("get_gpu_ids"))
+    return (_InTheWorker if stays else Isolated)(name, timeout, most_losses)
 
 
 class _Process:
@@ -233,19 +253,18 @@ def serve() -> None:
             return
         if isinstance(message, list):
             for value in message:
-                connection.send_bytes(pickle.dumps(function(value), pickle.HIGHEST_PROTOCOL))
+                try:
+                    connection.send_bytes(pickle.dumps(function(value), pickle.HIGHEST_PROTOCOL))
+                except BaseException as error:  # it cannot go on, and other threads must not keep it alive
+                    traceback.print_exc()
+                    os.write(stacks, _LAST_WORDS + describe(error, 200).encode())
+                    os._exit(1)
             continue
         try:
             function = message()
             connection.send(None)
         except (Exception, SystemExit) as error:
             connection.send(error if type(error) is JobFailed else RuntimeError(describe(error)))
-
-
-def end_process(cause: str) -> NoReturn:
-    """From within it, when it cannot go on."""
-    os.write(int(sys.argv[2]), _LAST_WORDS + cause.encode())
-    os._exit(1)
 
 
 def _die_with_the_parent() -> None:

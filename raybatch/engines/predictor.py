@@ -15,7 +15,7 @@ from raybatch.column_types import to_json
 from raybatch.engines import images
 from raybatch.engines.batcher import Batcher
 from raybatch.engines.contract import EngineSpec, OnText, Settings, cores_for_one_of
-from raybatch.engines.isolation import Isolated, Lost
+from raybatch.engines.isolation import Lost, place_for
 from raybatch.engines.predictor_process import load
 from raybatch.errors import RowError
 from raybatch.records import Request, Result, Row
@@ -37,8 +37,11 @@ class PredictorEngine:
         self._start = partial(
             load, settings.predictor, settings.model.local_source(), cloudpickle.dumps(settings.engine_kwargs)
         )
-        self._process = Isolated(
-            "The predictor", settings.row_timeout, math.inf if settings.is_persistent else _MOST_LOSSES
+        self._process = place_for(
+            settings.predictor,
+            "The predictor",
+            settings.row_timeout,
+            math.inf if settings.is_persistent else _MOST_LOSSES,
         )
         self._process.ready(self._start)
         self._good_row: Row | None = None

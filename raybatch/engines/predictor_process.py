@@ -1,13 +1,11 @@
 """What runs in a predictor's own process."""
 
 import pickle
-import traceback
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from raybatch.column_types import plain
-from raybatch.engines.isolation import end_process
 from raybatch.errors import RowError, describe, line_of
 from raybatch.records import Row
 
@@ -26,8 +24,7 @@ def _predict(own: Any, rows: list[Row]) -> list[Any] | RowError:
             returned = returned.tolist()
     except (Exception, SystemExit) as error:
         if "CUDA error" in str(error):  # after which the device fails every row of this process
-            traceback.print_exc()
-            end_process(describe(error, 200))
+            raise
         return RowError(f"The model raised {describe(error)}{line_of(error)}")
     if not isinstance(returned, list | tuple) or len(returned) != len(rows):
         return RowError("predict must return a list with one prediction for each row.")

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from raybatch.engines.isolation import Isolated, Lost
+from raybatch.engines.isolation import Isolated, Lost, place_for
 from raybatch.errors import describe
 from raybatch.records import Item
 
@@ -35,7 +35,7 @@ class Guard:
     def _isolated(self, stage: Stage, items: Iterator[Item]) -> Iterator[Item]:
         if _processes.get(self.name, ("", None))[0] != self._job:
             most_losses = math.inf if self.is_persistent else _MOST_LOSSES
-            _processes[self.name] = self._job, Isolated(self.name, self.timeout, most_losses)
+            _processes[self.name] = self._job, place_for(self.hook, self.name, self.timeout, most_losses)
         process, start = _processes[self.name][1], partial(_loaded, self.hook, stage)
         for some in in_lots(items, _ROWS_AT_ONCE, _BYTES_AT_ONCE):
             for item, made in zip(some, process.map(start, some, _label), strict=True):

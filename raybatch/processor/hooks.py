@@ -26,9 +26,12 @@ class FileHook:
     source: str
     name: str
 
+    def mentions(self, name: str) -> bool:
+        return name in self.source
+
     def load(self) -> Any:
         try:
-            if "get_actor(" in self.source:  # any other call joins Ray by itself, but not in the job's namespace
+            if self.mentions("get_actor"):  # any other call joins Ray by itself, but not in the job's namespace
                 join_ray()
             return getattr(_module(self.path, self.source), self.name)
         except (Exception, SystemExit) as error:

@@ -1,9 +1,11 @@
 """Hooks and predictors that were given as objects, as bytes for the process that runs them."""
 
 import functools
+import inspect
 import io
 import pickle
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from raybatch.engines.isolation import join_ray
@@ -15,15 +17,17 @@ _CACHED = type(functools.cache(len))
 class Shipped:
     """Workers pass it on unopened, so they need none of the user's imports."""
 
+    _source = ""
+
     def __init__(self, name: str, code: Callable[..., Any]) -> None:
         import ray.cloudpickle
 
-        of_ray: list[object] = []
+        handles: list[object] = []
 
         class Pickler(ray.cloudpickle.CloudPickler):  # type: ignore[misc]
             def reducer_override(self, value: Any) -> Any:
-                if value is ray or isinstance(value, ray.ObjectRef | ray.actor.ActorHandle) or value is ray.get_actor:
-                    of_ray.append(value)
+                if isinstance(value, ray.ObjectRef | ray.actor.ActorHandle):
+                    handles.append(value)
                 if isinstance(value, _CACHED) and _is_of_a_script(value):  # pickle would send only its name
                     return _cached, (value.__wrapped__, value.cache_parameters())
                 return super().reducer_override(value)
@@ -32,8 +36,13 @@ class Shipped:
             Pickler(buffer := io.BytesIO()).dump(code)
         except Exception as error:
             raise Refused(f"{name} cannot be sent to the workers: {describe(error)}") from None
-        self._name, self._data, self._needs_ray = name, buffer.getvalue(), bool(of_ray)
+        self._name, self._data, self._has_handles = name, buffer.getvalue(), bool(handles)
         self._code: Any = code
+        with suppress(OSError, TypeError):  # what can be imported is pickled as a name alone
+            self._source = inspect.getsource(code)
+
+    def mentions(self, name: str) -> bool:
+        return name in self._source or name.encode() in self._data
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_code": None}
@@ -41,7 +50,7 @@ class Shipped:
     def load(self) -> Any:
         if self._code is None:
             try:
-                if self._needs_ray:
+                if self._has_handles or self.mentions("get_actor"):
                     join_ray()
                 self._code = pickle.loads(self._data)
             except Exception as error:

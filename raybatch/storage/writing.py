@@ -73,7 +73,9 @@ def _present(fs: FileSystem, path: str, after: Exception | None = None) -> bytes
     except ABSENT:
         return None
     except Exception as error:
-        raise error if after is None or may_pass(error) else after from None
+        if after is None or may_pass(error):
+            raise
+    raise after
 
 
 def swap(fs: FileSystem, path: str, old: bytes, new: bytes) -> None:

@@ -26,7 +26,14 @@ ROWS = 400
 FAULT_SHARE = 0.06
 OUTPUTS = {"out": "jsonl", "out.parquet": "parquet", "parts": "parquet", "out.jsonl": "jsonl"}
 EVENTS = ["kill", "second driver", "retry-failed", "overwrite"]
-HARMS = ["lost", "doubled", "changed", "_SUCCESS on an output that is not whole", "unfinished"]
+HARMS = [
+    "lost",
+    "doubled",
+    "changed",
+    "_SUCCESS on an output that is not whole",
+    "unfinished",
+    "drivers that a fault ended",
+]
 
 
 class Witness:
@@ -110,6 +117,9 @@ class StoreChaos:
             finally:
                 for driver in self._drivers:
                     kill_tree(driver)
+        self._harm[HARMS[-1]] = len(
+            re.findall("Cannot (use|read)|Traceback", (self._folder / "drivers.log").read_text())
+        )
         counts = {"store faults": dict(self._faults), "events": dict(self._done), "jobs": jobs}
         return {"harm": dict(self._harm)} | counts | {"seconds": round(time.monotonic() - begun)}
 
