@@ -68,8 +68,8 @@ def retried_parts(folder: Path, times: int) -> list:
     return [*words, "--retry-failed"]
 
 
-def globally_ordered(folder: Path, times: int) -> list:
-    chance, documents = random.Random(0), [prose(2000, seed) for seed in range(500)]
+def globally_ordered(folder: Path, times: int, size: int = 200) -> list:
+    chance, documents = random.Random(0), [prose(size, seed) for seed in range(500)]
     rows = ({"id": index, "text": f"{chance.choice(documents)} {index}?"} for index in range(30_000 * times))
     return [write_jsonl(folder / "in.jsonl", rows), "-o", folder / "out.jsonl", "--order=global"]
 
@@ -89,6 +89,7 @@ CASES: dict[str, Callable[[Path, int], list]] = {
     "binary-file": binary_file,
     "retried-parts": retried_parts,
     "globally-ordered": globally_ordered,
+    "globally-ordered-long": partial(globally_ordered, size=2000),
     "row-groups": row_groups,
 }
 

@@ -112,7 +112,8 @@ def merge_fields(first: pa.Field, second: pa.Field) -> pa.Field:
     if is_json(first) or is_json(second):
         return json_field(first.name)
     if first.type == second.type:
-        return first
+        # Each file has categories of its own, and together they may be too many for pandas' narrow index.
+        return first if first is second else first.with_type(with_types(first.type, _with_a_wide_index))
     first, second = (field.with_type(with_types(field.type, _in_plain_layout)) for field in (first, second))
     if _would_round(first.type, second.type) or _would_round(second.type, first.type):
         return json_field(first.name)
@@ -151,6 +152,11 @@ def with_types(kind: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) 
 
 def _without_views(kind: pa.DataType) -> pa.DataType:
     return {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}.get(kind, kind)
+
+
+def _with_a_wide_index(kind: pa.DataType) -> pa.DataType:
+    is_narrow = pa.types.is_dictionary(kind) and kind.index_type.bit_width < 32
+    return pa.dictionary(pa.int32(), kind.value_type, kind.ordered) if is_narrow else kind
 
 
 def _in_plain_layout(kind: pa.DataType) -> pa.DataType:
@@ -267,6 +273,8 @@ def _json_default(value: Any) -> Any:
         return value.isoformat()
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
+    if isinstance(value, decimal.Decimal):
+        return format(value, "f")
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 

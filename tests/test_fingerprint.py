@@ -13,7 +13,7 @@ from tests.support.stand_in import JOB
 from tests.test_resume import planned
 
 PROGRAM = """
-import dataclasses, datetime, enum, functools, logging, string, numpy, neighbour
+import argparse, collections, dataclasses, datetime, enum, functools, logging, os, string, jinja2, numpy, neighbour
 
 @functools.cache
 def cached(text):
@@ -49,10 +49,15 @@ class Kind(enum.Enum):
 tools, log = Tools(), logging.getLogger("hooks")
 tools.slot = "<slot>"
 OTHERS = [Config("<dataclass>"), Kind.ONE, string.Template("<template>"), numpy.array(["<array>"]), "<bound>".format]
-OTHERS += [datetime.date(2000 + len("<date>"), 1, 1), {"b", "a", "c"}]
+OTHERS += [datetime.date(2000 + len("<date>"), 1, 1), {"b", "a", "c"}, {Base(), Base(), Tools()}]
+OTHERS += [jinja2.Template("<jinja>"), collections.defaultdict(lambda: "<factory>")]
+A, B = [1], [2]
+OTHERS += [A, B, A if "<repeat>".startswith("<") else B]
+arguments = argparse.Namespace(style="<argument>", replicas=os.urandom(8))
 
 def preprocess(row):
-    log.debug(row)
+    import late
+    log.debug(arguments.style)
     return {"text": [cached("a"), tools, OTHERS, neighbour.WORD, neighbour.helper()]}
 """
 NEIGHBOUR = 'WORD = "<module>"\ndef helper():\n    return "<helper>"\n'
@@ -63,7 +68,7 @@ EDITS = (
 
 def fingerprint(folder, monkeypatch, edit="none", as_file=False):
     folder.mkdir(exist_ok=True)
-    for name, text in {"program": PROGRAM, "neighbour": NEIGHBOUR}.items():
+    for name, text in {"program": PROGRAM, "neighbour": NEIGHBOUR, "late": "# <late>"}.items():
         (folder / f"{name}.py").write_text(text.replace(f"<{edit}>", "something else"))
         monkeypatch.delitem(sys.modules, name, raising=False)
     monkeypatch.syspath_prepend(folder)
@@ -71,7 +76,7 @@ def fingerprint(folder, monkeypatch, edit="none", as_file=False):
     return make_recipe(load_job({"input": "a", "output": "b"} | JOB | hooks)).fingerprint
 
 
-@pytest.mark.parametrize("edit", EDITS.split())
+@pytest.mark.parametrize("edit", [*EDITS.split(), "jinja", "factory", "repeat", "argument", "late"])
 def test_an_edit_to_anything_that_a_function_hook_uses_counts(tmp_path, monkeypatch, edit):
     original = fingerprint(tmp_path / "first", monkeypatch)
     assert (

@@ -12,7 +12,7 @@ import raybatch
 from raybatch import storage
 from raybatch.inputs import source as inputs
 from raybatch.runner.run import conclude
-from tests.support.helpers import by_id, numbered, read_rows, write_jsonl
+from tests.support.helpers import by_id, numbered, picture, read_rows, write_jsonl
 from tests.support.s3_proxy import error
 from tests.support.stand_in import JOB
 from tests.test_commit_protocol import ROWS, Session, killed_at
@@ -188,6 +188,24 @@ def test_a_finished_output_that_was_altered_is_named_and_no_longer_finished(sour
     with pytest.raises(raybatch.Refused, match=f"{name} is not as raybatch wrote it. Delete"):
         raybatch.run(source, output, format="jsonl", **JOB)
     assert not list(tmp_path.rglob("_SUCCESS"))
+    with pytest.raises(raybatch.Refused, match="not as raybatch wrote it"):
+        raybatch.run(source, output, format="jsonl", **JOB)
+    assert b"wrong" in (tmp_path / name).read_bytes()
+
+
+def test_an_image_that_is_replaced_during_a_run_is_not_asked_about(tmp_path):
+    (tmp_path / "a.png").write_bytes(picture("red"))
+    scanned = inputs.scan(inputs.files_of(str(tmp_path)), ())
+    (tmp_path / "a.png").write_bytes(picture("blue"))
+    with pytest.raises(raybatch.JobFailed, match=r"input changed during the run: .*a\.png"):
+        list(inputs.rows_of(scanned))
+
+
+def test_rights_to_what_is_in_a_folder_suffice(source, s3, s3_server, faulty):
+    s3_server.fs.put_file(str(source), f"{s3}/in/rows.jsonl")
+    faulty.fault = lambda call: error(403, "AccessDenied") if call.key.endswith(("/in", "/out")) else None
+    finished(f"{s3}/in", f"{s3}/out", format="jsonl")
+    assert answers_on(s3_server, f"{s3}/out") == ["first"] * ROWS
 
 
 def test_a_part_that_comes_back_after_its_rows_were_redone_is_named(source, tmp_path):

@@ -4,6 +4,7 @@ import asyncio
 import json
 import shutil
 import sqlite3
+import sys
 from contextlib import closing
 
 import pytest
@@ -52,6 +53,25 @@ def test_an_interrupted_run_resumes_with_its_hooks_and_seeds(runs, server, local
     expected = {key: row["response"] for key, row in by_id(read_rows(runs / "finished.parquet")).items()}
     assert {key: row["response"] for key, row in by_id(read_rows(runs / "interrupted")).items()} == expected
     assert len(server.bodies) == 3
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="to a function's digest, another Python is a change")
+def test_a_run_with_function_hooks_and_a_doubled_prefix_resumes_and_then_has_nothing_to_do(server, local_ray, tmp_path):
+    folder = shutil.copytree(STORED / "function-hooks-1", tmp_path / "run")
+
+    def rerun(text):
+        exec(compile(text, "program", "exec"), program := {"__name__": "__main__"})
+        hooks = {name: program[name] for name in ("preprocess", "postprocess")}
+        job = {"model": "echo", "endpoint": server.url, "format": "jsonl"}
+        return raybatch.run(folder / "in.jsonl", folder / "interrupted", **job | hooks)
+
+    text = (folder / "program.txt").read_text()
+    with pytest.raises(raybatch.Refused, match=r"hooks \(preprocess\) changed"):
+        rerun(text.replace("Say", "Shout"))
+    assert rerun(text).state == rerun(text).state == "finished" and len(server.bodies) == 3
+    answers = {key: row["answer"] for key, row in by_id(read_rows(folder / "interrupted")).items()}
+    assert answers == {n: f"> echo: Say ROW {n}!" for n in range(6)}
 
 
 def work_off(store, url, until):

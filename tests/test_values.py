@@ -77,7 +77,7 @@ USES += [
     "x | tojson",
     "[x]",
     "o.x | title",
-    "o",
+    "x | map('upper') | join",
     "row.x | trim",
     "l | join(', ')",
     "o.get('y') | trim",
@@ -93,6 +93,7 @@ def test_a_null_is_the_rows_error_however_it_is_used_unless_it_is_handled(null):
             pytest.fail(f"{use} gives {Template(f'{{{{ {use} }}}}').render(row)!r}")
     handled = ["x | default('-')", "x or '-'", "x if x else '-'", "'-' if x is none", "x.y | d('-')", "'-' if x != 'a'"]
     assert [Template(f"{{{{ {use} }}}}").render(row) for use in handled] == ["-"] * len(handled)
+    assert Template("{{ o }} {{ l }} {{ x | int(7) }}").render(row) == "{'x': null} ['a', null] 7"
     assert Template("{{ l | select | join }} {{ o | tojson }}").render(row) == 'a {"x": null}'
 
 
@@ -105,6 +106,8 @@ def test_values_are_shown_as_they_are():
     )
     assert Template("{{ days.pop().year }} {% for k, v in o.items() %}{{ k }}{% endfor %}").render(row) == "2024 city"
     assert row["days"]
+    pairs = Template("{% for k, v in m %}{{ k }}={{ v }}{% endfor %} {{ l | map('int') | select('odd') | join }}")
+    assert pairs.render({"m": {"en": Decimal("0E-9")}, "l": ["1", "2"]}) == "en=0.000000000 1"
 
 
 def test_json_lines_out_are_valid_json(tmp_path):
@@ -188,6 +191,13 @@ def test_shards_that_hold_text_in_other_ways_give_text(tmp_path, other):
         )
     rows = read_rows(run_through(tmp_path / "in", tmp_path / "out.parquet"))
     assert [(row["text"], row["l"]) for row in rows] == [("a", ["a"]), ("b", ["b"])]
+
+
+def test_shards_may_have_more_categories_together_than_the_index_of_each_holds(tmp_path):
+    for name in "ab":
+        kinds = pa.array([f"{name}{n}" for n in range(100)], pa.dictionary(pa.int8(), pa.string()))
+        parquet(tmp_path / f"in/{name}.parquet", {"kind": kinds})
+    assert len({row["kind"] for row in read_rows(run_through(tmp_path / "in", tmp_path / "out.parquet"))}) == 200
 
 
 def test_a_value_that_the_shards_common_type_cannot_hold_fails_its_row_alone(tmp_path):

@@ -70,7 +70,7 @@ class EndpointEngine:
                 rounds = 0
             elif rounds >= _ROUNDS_TO_BLAME:
                 raise RowError(f"The server answers other rows, but not this one: {cause}.")
-            elif await self._answers_others(request, in_full=is_limited):
+            elif await self._answers_others(request, in_full=is_limited or bool(trouble.advice)):
                 rounds += 1
                 continue
             elif trouble.advice:
@@ -100,8 +100,8 @@ class EndpointEngine:
         else:
             greeting = Request(prompt="Hi") if failed.messages is None else Request([{"role": "user", "content": "Hi"}])
             probe = self._known_good or greeting
-            if not (in_full and self._known_good):
-                probe = dataclasses.replace(probe, sampling=probe.sampling | {"max_tokens": _PROBE_TOKENS})
+            limit = failed.sampling.get("max_tokens", _PROBE_TOKENS) if in_full else _PROBE_TOKENS
+            probe = dataclasses.replace(probe, sampling=probe.sampling | {"max_tokens": limit})
         try:
             await self._ask(probe)
         except Trouble:

@@ -43,7 +43,7 @@ def error_of(url: str, status: int, headers: Mapping[str, str], reply: bytearray
     if status == 401:
         return JobFailed(f"The server at {url} answered {cause}. Check OPENAI_API_KEY.")
     if status == 402 or b"insufficient_quota" in reply[:10_000]:
-        return Trouble(cause, advice="Check the account's credit")
+        return JobFailed(f"The server at {url} answered {cause}. Check the account's credit.")
     if status == 429 or status in _WORTH_A_RETRY or status >= 500:
         wait = _retry_after(headers)
         if wait is not None and wait > MAX_RETRY_AFTER_SECONDS:

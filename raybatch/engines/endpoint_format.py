@@ -72,8 +72,8 @@ def _storable(text: Any) -> str:
 
 def _answer(choice: Row) -> Answer:
     reason = None if choice.get("finish_reason") is None else str(choice["finish_reason"])
-    if reason in ("error", "abort"):
-        raise Trouble(f"the server gave the request up (finish_reason: {reason})")
+    if reason in ("error", "abort", "insufficient_system_resource") or choice.get("error"):
+        raise Trouble(f"the server gave the request up ({choice.get('error') or reason!s:.200})")
     message = choice.get("message") or {}
     text, refusal = _content(message) if message else (choice.get("text"), None)
     if not isinstance(text, str | None) or not (message or "text" in choice or reason):
@@ -92,7 +92,7 @@ def _answer(choice: Row) -> Answer:
     if not (text or calls):
         if reason == "length" and message:
             raise RowError("The answer was cut off before any text, as when reasoning takes all of max_tokens.")
-        if text is None:
+        if text is None or reason not in (None, "stop", "length", "eos", "eos_token", "stop_sequence"):
             raise RowError(f"The server's reply has no content (finish_reason: {reason}).")
     return Answer(_storable(text or ""), reason, None, _logprobs(choice.get("logprobs") or {}), calls or None)
 

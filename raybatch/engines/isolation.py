@@ -59,7 +59,6 @@ class Isolated:
             try:
                 for result in self.attempt(start, values[index:], label):
                     index += 1
-                    self._losses_left = float("inf")
                     yield result
             except Lost as loss:
                 if loss.is_crash and crashed_at != index:
@@ -82,7 +81,7 @@ class Isolated:
             process.send(list(values))
             for value in values:
                 result = self._receive(process, value, label)
-                left -= 1
+                left, self._losses_left = left - 1, float("inf")
                 yield result
         finally:
             if left:  # its later results must not be taken for those of other values
@@ -139,8 +138,7 @@ class _InTheWorker(Isolated):
 
 
 def place_for(code: Any, name: str, timeout: float | None, most_losses: float) -> Isolated:
-    """`code` is a FileHook or a Shipped."""
-    stays = not timeout and (code.mentions("get_runtime_context") or code.mentions("get_gpu_ids"))
+    stays = code.asks_about_its_worker and not timeout
     return (_InTheWorker if stays else Isolated)(name, timeout, most_losses)
 
 

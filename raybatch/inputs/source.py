@@ -149,6 +149,8 @@ def read(file: InputFile, piece: Piece) -> Iterator[Item]:
 
 def _image_row(file: InputFile, piece: Piece) -> Iterator[Item]:
     """The folder of an image is often its class."""
+    if file.digest and file.has_changed():
+        raise InputChanged(file.url)
     yield Item(piece.position, {"name": file.name, "folder": posixpath.dirname(file.name), "image": file.url})
 
 

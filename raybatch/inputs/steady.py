@@ -97,6 +97,8 @@ class SteadyFile(io.RawIOBase):
             if isinstance(error, storage.Outage) or storage.info(self._fs, self._path)["size"] == self._size:
                 raise
             raise InputChanged(self._url) from None  # a store refuses a range past the end
-        if len(data) != end - start:
+        if len(data) > end - start:
+            raise OSError("the server does not give ranges of a file")
+        if len(data) < end - start:
             raise InputChanged(self._url)
         return data

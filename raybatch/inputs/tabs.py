@@ -35,12 +35,12 @@ def _signs(rows: Iterable[list[str]], width: int) -> Counter[str]:
     signs: Counter[str] = Counter()
     for cells in rows:
         if any(cell.strip() for cell in cells):
-            signs["rows"] += 1
+            signs["rows"] += any(cell.strip() not in ("", '""') for cell in cells)
             signs["ragged"] += len(cells) < width or any(cell.strip() for cell in cells[width:])
             for cell in (each for each in cells if '"' in each):
                 signs["starts with a quote"] += cell.startswith('"')
                 is_enclosed = bool(_ENCLOSED.fullmatch(cell))
                 signs["bare"] += not is_enclosed
-                signs["doubled"] += is_enclosed and '""' in cell[1:-1]
+                signs["doubled"] += is_enclosed and ('""' in cell[1:-1] or cell == '""')
                 signs["comma"] += is_enclosed and "," in cell
     return signs

@@ -13,7 +13,7 @@ from raybatch import storage
 from raybatch.output import formats, positions
 from raybatch.output.parts import PartLog
 
-MEMORY_BYTES = 96 << 20  # of decoded rows
+MEMORY_BYTES = 64 << 20  # of decoded rows
 _FAN_OUT = 64
 _POSITION = -1  # the index of the column that travels with the rows
 

@@ -145,7 +145,12 @@ class Folder:
         """For an output that has no plan, so that whatever is there belongs to someone else."""
         if self.record_names("parts") and self.part_files():
             raise self.damaged("plan.json", "is missing")
-        found = storage.look(self.fs, self.file or self.root)
+        try:
+            found = storage.look(self.fs, self.file or self.root)
+        except PermissionError:  # rights to out/* give none to the key out, and the listing below tells enough
+            if self.file:
+                raise
+            found = None
         if self.file:
             if found and (found["type"] != "file" or found["size"]):
                 raise Refused(f"{self.url} exists, and raybatch has no record of writing it. Choose another output.")

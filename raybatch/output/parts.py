@@ -150,6 +150,10 @@ class PartLog:
         return _digest("".join(self.parts[number].digest for number in sorted(self.parts)).encode())
 
     @property
+    def knows_the_file(self) -> bool:
+        return _MADE_OF in self._checked
+
+    @property
     def is_file_outdated(self) -> bool:
         """Whether the single output file is known to have been made of other parts."""
         return self._checked.get(_MADE_OF, (self.contents,))[0] != self.contents

@@ -1,5 +1,6 @@
 """The hash of a hook or a predictor: its code, and the user's own values and code that it refers to."""
 
+import argparse
 import ast
 import collections
 import dataclasses
@@ -10,6 +11,7 @@ import enum
 import fractions
 import functools
 import hashlib
+import importlib.util
 import operator
 import os
 import pathlib
@@ -18,7 +20,7 @@ import string
 import sys
 import types
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, KeysView, Mapping, ValuesView
 from contextlib import suppress
 from typing import Any
 
@@ -41,12 +43,27 @@ def digest(hook: Callable[..., Any] | None) -> str | None:
     if hook is None:
         return None
     if isinstance(hook, FileHook):
-        return hashed(hook.source + "".join(_neighbours(os.path.dirname(hook.path), hook.source, {hook.path})))
-    return hashed(repr(_Outliner(hook).outline(hook, 0)))
+        return hashed(hook.source + "".join(_beside(hook)))
+    return hashed(repr(_Outliner(hook, names_in(hook)).outline(hook, 0)))
 
 
-def _neighbours(folder: str, source: str | bytes, seen: set[str], package: str = "") -> Iterator[str]:
-    """The hashes of the modules beside a file that it imports."""
+def names_in(hook: Callable[..., Any]) -> set[str]:
+    """The names and attributes that a hook, and the user's code that it reaches, may use."""
+    if isinstance(hook, FileHook):
+        return set(re.findall(r"\w+", " ".join([hook.source, *_beside(hook)])))
+    names, known = set[str](), -1
+    while known < len(names):  # a name may lead into a module, and so to more code
+        known = len(names)
+        _Outliner(hook, names).outline(hook, 0)
+    return names
+
+
+def _beside(hook: FileHook) -> Iterator[str]:
+    return _neighbours(os.path.dirname(hook.path), hook.source, {hook.path})
+
+
+def _neighbours(folder: str, source: str, seen: set[str], package: str = "") -> Iterator[str]:
+    """The text of the modules beside a file that it imports."""
     for node in ast.walk(ast.parse(source)):
         if not isinstance(node, ast.Import | ast.ImportFrom):
             continue
@@ -58,22 +75,24 @@ def _neighbours(folder: str, source: str | bytes, seen: set[str], package: str =
             for path in (stem + ending for stem in stems for ending in (".py", f"{os.sep}__init__.py")):
                 if path not in seen and os.path.isfile(path) and not path.startswith(_RAYBATCH):
                     seen.add(path)
-                    yield hashlib.sha256(text := pathlib.Path(path).read_bytes()).hexdigest()
-                    with suppress(SyntaxError):
+                    with suppress(SyntaxError, ValueError):
+                        yield (text := importlib.util.decode_source(pathlib.Path(path).read_bytes()))
                         yield from _neighbours(folder, text, seen, os.path.dirname(path))
 
 
 class _Outliner:
     """Leaves out what differs between two runs of the same program: addresses, line numbers and the order of sets."""
 
-    def __init__(self, hook: Any) -> None:
+    def __init__(self, hook: Any, names: set[str]) -> None:
+        """Of a module or a script's arguments, only the attributes in `names` count. It adds those that it meets."""
+        self.names = names
         while isinstance(hook, functools.partial):
             hook = hook.func
         self._homes = {"__main__", getattr(hook, "__module__", "")}
         files = (getattr(sys.modules.get(name), "__file__", None) for name in self._homes)
         # A notebook has no file, and finds its modules in the current folder.
         self._folders = tuple(os.path.join(os.path.dirname(os.path.abspath(file or "x")), "") for file in files)
-        self._seen: dict[int, Any] = {}
+        self._seen: dict[int, tuple[int, Any]] = {}
 
     def _is_the_users(self, module: Any) -> bool:
         file = getattr(sys.modules.get(module), "__file__", None) or ""
@@ -90,27 +109,36 @@ class _Outliner:
             return self.outline(each, depth + 1)
 
         if isinstance(value, set | frozenset):
-            return sorted(repr(inner(each)) for each in sorted(value, key=repr))
+            return sorted(repr(self._apart(each, depth + 1)) for each in value)
         if isinstance(value, tuple):  # equal ones are one object or several, as the interpreter pleases
-            return [inner(each) for each in value]
-        if isinstance(value, _SHOWN_WHOLE):
+            return [getattr(value, "_fields", None), *map(inner, value)]
+        if isinstance(value, _SHOWN_WHOLE) or type(value).__module__ in ("typing", "zoneinfo"):
             return repr(value)
         if id(value) in self._seen:
-            return getattr(value, "__qualname__", "...")
-        self._seen[id(value)] = value  # which keeps its id from being used again
-        if isinstance(value, list | collections.deque):
-            return [inner(each) for each in value]
+            return "the same as", self._seen[id(value)][0]
+        self._seen[id(value)] = len(self._seen), value  # which keeps its id from being used again
+        if isinstance(value, list | collections.deque | ValuesView | KeysView):
+            return [inner(type(value)), *map(inner, value)]
         if isinstance(value, Mapping) and value is not os.environ:
-            return [(inner(key), inner(each)) for key, each in value.items()]
+            return inner([type(value), getattr(value, "default_factory", None), *value.items()])
         return inner(self._contents(value))
+
+    def _apart(self, value: Any, depth: int) -> Any:
+        """For a member of a set, so that the order of the members leaves no trace."""
+        count, outline = len(self._seen), self.outline(value, depth)
+        while len(self._seen) > count:
+            self._seen.popitem()
+        return outline
 
     def _contents(self, value: Any) -> Any:
         if isinstance(value, types.CodeType):
             return value.co_code, value.co_names, value.co_consts, value.co_exceptiontable
         if isinstance(value, types.FunctionType):
             return self._of_a_function(value)
-        if isinstance(value, types.ModuleType):
+        if isinstance(value, types.ModuleType) and not self._is_the_users(value.__name__):
             return value.__name__
+        if isinstance(value, types.ModuleType | argparse.Namespace):
+            return {name: each for name, each in sorted(vars(value).items()) if name in self.names and name[:2] != "__"}
         if isinstance(value, type):
             return self._of_a_class(value) if self._is_the_users(value.__module__) else value.__name__
         if isinstance(value, functools.partial | functools.partialmethod):
@@ -133,16 +161,13 @@ class _Outliner:
             # A library's decorator holds the user's function, and state of its own.
             closed = (used.get(name) for name in function.__code__.co_freevars)
             own = [each for each in closed if callable(each) and self._is_the_users(getattr(each, "__module__", ""))]
-            return function.__name__, getattr(function, "__wrapped__", None), own
-        names = _names_in(function.__code__)
-        modules = [each for each in used.values() if isinstance(each, types.ModuleType)]
-        attributes = [
-            {name: vars(module)[name] for name in names if name in vars(module) and not name.startswith("__")}
-            for module in modules
-            if self._is_the_users(module.__name__)
-        ]
+            return function.__name__, *(getattr(function, name, None) for name in ("__wrapped__", "registry")), own
+        self.names.update(_words_in(function.__code__))
         used.pop("__file__", None)  # the program may move
-        return function.__code__, function.__defaults__, function.__kwdefaults__, used, attributes, vars(function)
+        imports = "".join(f"{line}\n" for line in _imports_in(function.__code__))
+        imported = [list(_neighbours(folder, imports, set())) for folder in self._folders]
+        defaults = function.__defaults__, function.__kwdefaults__
+        return function.__code__, defaults, used, vars(function), sorted({text for each in imported for text in each})
 
     def _of_a_class(self, kind: type) -> Any:
         members = {name: each for name, each in vars(kind).items() if not name.startswith("__") or callable(each)}
@@ -155,24 +180,42 @@ class _Outliner:
         kind, library = type(value), type(value).__module__.partition(".")[0]
         if library in ("builtins", "functools") and (names := [n for n in _WRAPPED_IN if hasattr(value, n)]):
             return getattr(value, names[0])
-        if library == "pandas" and hasattr(value, "to_csv"):
-            return hashed(value.to_csv())
+        if library == "jinja2" and hasattr(value, "root_render_func"):  # a template keeps no source
+            return value.root_render_func.__code__
+        if library == "pydantic" and hasattr(value, "json_schema"):
+            return value.json_schema()
         if library == "numpy" and hasattr(value, "tobytes") and not value.dtype.hasobject:
             return value.shape, hashlib.sha256(value.tobytes()).hexdigest()
+        if library == "pandas" and hasattr(value, "axes"):
+            return [axis.tolist() for axis in value.axes], value.to_numpy()
         if library in ("numpy", "pandas", "torch", "pyarrow", "polars"):
             method = next((name for name in ("to_pylist", "to_dicts", "tolist") if hasattr(value, name)), None)
-            return hashed(repr(getattr(value, method)())) if method else kind.__name__
+            return getattr(value, method)() if method else str(value) if hasattr(value, "equals") else kind.__name__
         is_a_record = dataclasses.is_dataclass(value) or hasattr(kind, "model_fields")
-        if is_a_record or kind.__name__.endswith("Namespace") or self._is_the_users(kind.__module__):
+        if is_a_record or library in ("types", "textwrap") or self._is_the_users(kind.__module__):
             slots = [name for name in dir(kind) if isinstance(getattr(kind, name, None), types.MemberDescriptorType)]
             held = {name: getattr(value, name, None) for name in slots if not name.startswith("__")}
             return kind, getattr(value, "__dict__", None), held
         return kind.__name__  # a client, a lock or a model, whose state would differ at every run
 
 
-def _names_in(code: types.CodeType) -> list[str]:
-    nested = (name for each in code.co_consts if isinstance(each, types.CodeType) for name in _names_in(each))
-    return [*code.co_names, *nested]
+def _words_in(code: types.CodeType) -> Iterator[str]:
+    """With its texts, which may be given to getattr."""
+    yield from code.co_names
+    for each in code.co_consts:
+        yield from _words_in(each) if isinstance(each, types.CodeType) else [each] * isinstance(each, str)
+
+
+def _imports_in(code: types.CodeType) -> Iterator[str]:
+    """Code for Ray often imports inside a function."""
+    module = ""
+    for step in dis.get_instructions(code):
+        if step.opname == "IMPORT_NAME" and (module := step.argval):
+            yield f"import {module}"
+        elif step.opname == "IMPORT_FROM" and module:
+            yield f"import {module}.{step.argval}"
+    for each in code.co_consts:
+        yield from _imports_in(each) if isinstance(each, types.CodeType) else ()
 
 
 def referred_to(function: types.FunctionType) -> dict[str, Any]:

@@ -24,7 +24,7 @@ _processes: dict[str, tuple[str, Isolated]] = {}  # by the hook's name. One outl
 @dataclass(frozen=True)
 class Guard:
     name: str
-    hook: Any  # a FileHook or a Shipped; without one, a stage runs in the worker
+    hook: Any  # a Shipped; without one, a stage runs in the worker
     timeout: float | None = None
     is_persistent: bool = False
     _job: str = field(default_factory=lambda: uuid.uuid4().hex)

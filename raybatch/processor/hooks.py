@@ -12,8 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from raybatch.engines.isolation import join_ray
-from raybatch.errors import JobFailed, Refused, describe
+from raybatch.errors import Refused, describe
 
 Hook = Callable[[dict[str, Any]], Any]
 
@@ -26,19 +25,11 @@ class FileHook:
     source: str
     name: str
 
-    def mentions(self, name: str) -> bool:
-        return name in self.source
-
     def load(self) -> Any:
-        try:
-            if self.mentions("get_actor"):  # any other call joins Ray by itself, but not in the job's namespace
-                join_ray()
-            return getattr(_module(self.path, self.source), self.name)
-        except (Exception, SystemExit) as error:
-            raise JobFailed(f"A worker cannot load {self.path}: {describe(error)}") from None
+        return getattr(_module(self.path, self.source), self.name)
 
     def __call__(self, /, *arguments: Any, **options: Any) -> Any:
-        return getattr(_module(self.path, self.source), self.name)(*arguments, **options)
+        return self.load()(*arguments, **options)
 
 
 @functools.cache

@@ -92,7 +92,7 @@ def make_recipe(work: Work, seed: int | None = None) -> Recipe:
     own = work.predictor
     code = {name: given.get(name) for name in HOOK_FIELDS}
     code["predictor"] = hooks.load_named(own, "Predictor") if isinstance(own, str) else own
-    preprocess, postprocess, predictor = (_travelling(name, each) for name, each in code.items())
+    preprocess, postprocess, predictor = (None if each is None else Shipped(name, each) for name, each in code.items())
     schema = work.output_schema or given.get("output_schema")
     if schema and not ("postprocess" in given or predictor):
         raise Refused("output_schema describes the rows of postprocess, and the job has no postprocess.")
@@ -129,7 +129,8 @@ def make_recipe(work: Work, seed: int | None = None) -> Recipe:
     json_schema = defaults.get("structured_outputs", {}).get("json")
     parsed = parsed_field(json_schema) if json_schema else None
     identity = Fingerprint(settings, code, engine_kwargs)
-    limits = (work.row_timeout, getattr(work, "max_error_rate", None) == 1)
+    # Rows that are tried again have all failed before, so their failing says nothing of the code.
+    limits = (work.row_timeout, getattr(work, "max_error_rate", None) == 1 or getattr(work, "retry_failed", False))
     guards = Guard("preprocess", preprocess, *limits), Guard("postprocess", postprocess, *limits)
     return Recipe(work, preparer, postprocess, predictor, declared, parsed, revision, engine_kwargs, identity, *guards)
 
@@ -168,7 +169,3 @@ def _one_of(field: Any, in_engine_kwargs: Any, name: str) -> Any:
     if None not in (field, in_engine_kwargs) and field != in_engine_kwargs:
         raise Refused(f"{name} is {field}, but {in_engine_kwargs} in engine_kwargs. Give it once.")
     return in_engine_kwargs if field is None else field
-
-
-def _travelling(name: str, code: Callable[..., Any] | None) -> Callable[..., Any] | None:
-    return code if code is None or isinstance(code, hooks.FileHook) else Shipped(name, code)

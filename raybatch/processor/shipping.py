@@ -1,23 +1,21 @@
-"""Hooks and predictors that were given as objects, as bytes for the process that runs them."""
+"""A hook or a predictor, as bytes for the process that runs them."""
 
 import functools
-import inspect
 import io
 import pickle
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from raybatch.engines.isolation import join_ray
 from raybatch.errors import JobFailed, Refused, describe
+from raybatch.processor.code_digest import names_in
+from raybatch.processor.hooks import FileHook
 
 _CACHED = type(functools.cache(len))
 
 
 class Shipped:
     """Workers pass it on unopened, so they need none of the user's imports."""
-
-    _source = ""
 
     def __init__(self, name: str, code: Callable[..., Any]) -> None:
         import ray.cloudpickle
@@ -36,13 +34,11 @@ class Shipped:
             Pickler(buffer := io.BytesIO()).dump(code)
         except Exception as error:
             raise Refused(f"{name} cannot be sent to the workers: {describe(error)}") from None
-        self._name, self._data, self._has_handles = name, buffer.getvalue(), bool(handles)
+        self._name, self._data = name, buffer.getvalue()
         self._code: Any = code
-        with suppress(OSError, TypeError):  # what can be imported is pickled as a name alone
-            self._source = inspect.getsource(code)
-
-    def mentions(self, name: str) -> bool:
-        return name in self._source or name.encode() in self._data
+        names = names_in(code)
+        self._needs_ray = bool(handles) or "get_actor" in names  # any other call joins Ray by itself
+        self.asks_about_its_worker = not names.isdisjoint(("get_runtime_context", "get_gpu_ids"))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_code": None}
@@ -50,10 +46,11 @@ class Shipped:
     def load(self) -> Any:
         if self._code is None:
             try:
-                if self._has_handles or self.mentions("get_actor"):
+                if self._needs_ray:
                     join_ray()
-                self._code = pickle.loads(self._data)
-            except Exception as error:
+                code = pickle.loads(self._data)
+                self._code = code.load() if isinstance(code, FileHook) else code
+            except (Exception, SystemExit) as error:
                 raise JobFailed(f"A worker cannot load {self._name}: {describe(error)}") from None
         return self._code
 
@@ -65,8 +62,8 @@ def _is_of_a_script(function: Any) -> bool:
     import ray.cloudpickle
 
     by_value = {"__main__", *ray.cloudpickle.list_registry_pickle_by_value()}
-    return function.__module__ in by_value or "<" in function.__qualname__
+    return bool(function.__module__ in by_value or "<" in function.__qualname__)
 
 
-def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Callable[..., Any]:
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)

@@ -21,6 +21,7 @@ from raybatch.records import Row
 WHOLE_ROW = "row"
 _OWN = "_raybatch_"  # before the names that are moved out of a column's way
 _NULL = "a value that it uses is null"
+_BINARY = "a value that it uses is binary"
 
 
 class _Missing(jinja2.ChainableUndefined):
@@ -34,17 +35,33 @@ class _Missing(jinja2.ChainableUndefined):
         return other is None or isinstance(other, _Missing)
 
 
-def _seen(value: Any) -> Any:
+class _InnerNull(_Missing):
+    """Where a list or a mapping is shown whole, a null in it is part of what a person sees."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return "null"
+
+
+class _Decimal(Decimal):
+    def __str__(self) -> str:
+        return format(self, "f")  # and never 0E-18
+
+
+def _seen(value: Any, null: type[_Missing] = _Missing) -> Any:
     """A copy, so that a template cannot change the row either."""
     if isinstance(value, str):
         return value
     if isinstance(value, dict):
-        return {as_text(key): _seen(inner) for key, inner in value.items()}
+        return {as_text(key): _seen(inner, _InnerNull) for key, inner in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_seen, value))
+        return [_seen(inner, _InnerNull) for inner in value]
     if isinstance(value, bytes):
-        return _Missing("a value that it uses is binary") if (text := as_text(value)) is value else text
-    return _Missing(_NULL) if value is None or value != value else value
+        return _Missing(_BINARY) if (text := as_text(value)) is value else text
+    if value is None or value != value:
+        return null(_NULL)
+    return _Decimal(value) if isinstance(value, Decimal) else value
 
 
 def _printed(value: Any, is_inner: bool = False) -> Any:
@@ -67,7 +84,7 @@ def _tojson(value: Any, indent: int | None = None) -> str:
 
     def other(inner: Any) -> Any:
         if isinstance(inner, _Missing):
-            return None
+            return str(inner) if inner._undefined_hint == _BINARY else None  # the first raises
         if isinstance(inner, Decimal):
             return float(inner) if Decimal(str(float(inner))) == inner else str(inner)
         return json.loads(to_json(inner)) if isinstance(inner, datetime.date) else _printed(inner, True)
@@ -98,10 +115,29 @@ class _Environment(SandboxedEnvironment):
         return _Missing(_NULL) if returned is None else returned
 
 
+def _minding_nulls(name: str, original: Any) -> Any:
+    """These filters would take a null for an empty list, or fail at one in spite of a default."""
+
+    @functools.wraps(original)
+    def checked(*arguments: Any, **options: Any) -> Any:
+        value, *others = arguments[hasattr(original, "jinja_pass_arg") :]
+        if not isinstance(value, _Missing):
+            return original(*arguments, **options)
+        return original(None, *others, **options) if name in ("int", "float") and (others or options) else str(value)
+
+    return checked
+
+
+def _pairs(value: Any) -> Any:
+    return value.items() if isinstance(value, dict) else value
+
+
 def _environment() -> _Environment:
     made = _Environment(undefined=_Missing, finalize=lambda value: _printed(value), keep_trailing_newline=True)
     made.globals = {_OWN + name: function for name, function in made.globals.items()}
-    made.filters |= {"tojson": _tojson, f"{_OWN}method": made.method}
+    made.filters |= {"tojson": _tojson, f"{_OWN}method": made.method, f"{_OWN}pairs": _pairs}
+    for name in ("map", "select", "reject", "selectattr", "rejectattr", "items", "int", "float"):
+        made.filters[name] = _minding_nulls(name, made.filters[name])
     made.tests["none"] = lambda value: value is None or isinstance(value, _Missing)
     return made
 
@@ -123,6 +159,13 @@ class _ColumnsFirst(NodeTransformer):
         elif isinstance(called, nodes.Getattr):
             call.node = nodes.Filter(called.node, f"{_OWN}method", [nodes.Const(called.attr)], [], None, None)
         return call
+
+    def visit_For(self, loop: nodes.For) -> nodes.For:
+        """Without this, {% for key, value in map %} would split each key into its letters."""
+        self.generic_visit(loop)
+        if isinstance(loop.target, nodes.Tuple):
+            loop.iter = nodes.Filter(loop.iter, f"{_OWN}pairs", [], [], None, None)
+        return loop
 
     def visit_Name(self, name: nodes.Name) -> nodes.Name:
         return nodes.Name(f"{_OWN}self", name.ctx) if name.name == "self" else name

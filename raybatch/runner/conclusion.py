@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
+from raybatch import storage
 from raybatch.errors import JobFailed
 from raybatch.inputs.files import InputFile
 from raybatch.inputs.source import in_threads
@@ -22,7 +23,8 @@ def conclude(folder: Folder, parts: PartLog, ledger: Ledger, job: Job, files: Se
         discarding.sweep(folder, folder.plan() or {})
         is_whole = parts.totals()["rows_done"] == ledger.rows
         if folder.file and is_whole:
-            if is_unchanged and not parts.is_file_outdated:
+            is_there = is_unchanged or (parts.knows_the_file and storage.is_file(folder.fs, folder.file))
+            if is_there and not parts.is_file_outdated:
                 parts.verify_file()
             else:
                 _write_file(parts)
@@ -49,6 +51,8 @@ def _write_file(parts: PartLog) -> None:
 
 def _refuse_a_changed_input(files: Sequence[InputFile]) -> None:
     for file, has_changed in zip(files, in_threads(file.has_changed for file in files), strict=True):
+        if has_changed and file.format == "image":  # which an engine opens by itself, at some time
+            raise JobFailed(f"The input changed during the run: {file.url}. Start again with --overwrite.")
         if has_changed:
             raise JobFailed(
                 f"The input changed during the run: {file.url}. Every row is committed, and is of the input as it was. "

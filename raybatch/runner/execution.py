@@ -11,6 +11,7 @@ from typing import Any
 
 import ray
 import ray.data
+from ray.data import ExecutionResources
 from ray.exceptions import GetTimeoutError, RayError
 
 from raybatch import cluster, upstream
@@ -32,6 +33,7 @@ from raybatch.runner.reading import Reader, read_tasks
 log = logging.getLogger(__name__)
 
 _MAX_READERS = 16
+_BYTES_AHEAD, _BYTES_AHEAD_EACH = 192 << 20, 192 << 20  # for the job, and for each replica
 
 
 class WorkersLost(JobFailed):
@@ -82,6 +84,9 @@ class Execution:
                 packets = dataset.map_batches(partial(reader.pack_sorted, rows), **options)
             else:
                 packets = dataset.map_batches(reader.read, **reading)
+            # Left alone, the readers would run ahead until half of the object store is full.
+            ahead = _BYTES_AHEAD + replicas * _BYTES_AHEAD_EACH
+            packets.context.execution_options.resource_limits = ExecutionResources.for_limits(object_store_memory=ahead)
             pool = (replicas, replicas)
             given = (recipe.finisher(layout.names), layout, self._inbox, recipe.after, is_on_trial)
             return on_replicas(packets, DeliveringReplica, engine, *given, pool=pool, packets_each=packets_each)

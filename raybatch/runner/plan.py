@@ -2,11 +2,13 @@
 
 import dataclasses
 import fnmatch
+import logging
 import os
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
+from pathlib import PurePosixPath
 from typing import Any
 
 from raybatch import models, storage
@@ -22,6 +24,8 @@ from raybatch.output.folder import FORMAT_VERSION, Damaged, Folder
 from raybatch.processor import fingerprint
 from raybatch.processor.recipe import Recipe
 from raybatch.runner.intake import Intake, refuse_repeated_ids
+
+log = logging.getLogger(__name__)
 
 ScanRunner = Callable[[list[InputFile], list[inputs.Scan]], list[Survey]]
 
@@ -58,13 +62,14 @@ def make_plan(intake: Intake, folder: Folder, run_scans: ScanRunner) -> Plan:
     if stored and not job.overwrite:
         source = inputs.Source.from_record(stored["input"])
         was = fingerprint.as_stored(stored["fingerprint"])
+        seen = files if fingerprint.VERSION_KEY in was else _without_new_links(source.files, files)
         now = recipe.fingerprint if fingerprint.VERSION_KEY in was else recipe.identity.first_version()
         changes = _setting_changes(was | {"format": stored["format"]}, now | {"format": kind})
-        changes += _model_changes(stored["model"], recipe) + _input_changes(source.files, files)
+        changes += _model_changes(stored["model"], recipe) + _input_changes(source.files, seen)
         if not changes:
             source.files = [
                 dataclasses.replace(old, url=new.url, stamp=new.stamp)
-                for old, new in zip(source.files, files, strict=True)
+                for old, new in zip(source.files, seen, strict=True)
             ]
             return Plan(stored, source, True, None, recipe)
         with folder.errors_as(Refused):
@@ -179,6 +184,20 @@ def _model_changes(old: dict[str, Any], recipe: Recipe) -> list[str]:
         return renamed
     commit = recipe.resolve_model().commit
     return [] if commit == old["commit"] else [f"the model's commit was {old['commit']} and is now {commit}"]
+
+
+def _without_new_links(old: list[InputFile], new: list[InputFile]) -> list[InputFile]:
+    """The first release passed over linked folders, and its runs go on as they began."""
+
+    def is_linked(file: InputFile) -> bool:
+        root = file.url.removesuffix(file.name)
+        return any(os.path.islink(os.path.join(root, each)) for each in PurePosixPath(file.name).parents[:-1])
+
+    known = {file.name for file in old}
+    left_out = {file.name for file in new if file.name not in known and is_linked(file)}
+    if left_out:
+        log.warning("This run began without %d file(s) in linked folders, such as %s.", len(left_out), min(left_out))
+    return [file for file in new if file.name not in left_out]
 
 
 def _input_changes(old: list[InputFile], new: list[InputFile]) -> list[str]:

@@ -10,6 +10,7 @@ from raybatch.output.finished import Finished
 from raybatch.records import Item
 
 TRIAL_ROWS = 20
+_FROM_EACH_PACKET = 5
 _OF_THE_HOOK = ("postprocess ", "In what postprocess")
 
 
@@ -18,7 +19,7 @@ class Trial:
         self._inbox = inbox
         self._passed, self._turn = asyncio.Event(), asyncio.Lock()
         self._failures: list[str] = []
-        self._chance = random.Random(0)
+        self._chance, self._at_once = random.Random(0), _FROM_EACH_PACKET
 
     def witness(self, finished: Finished) -> None:
         if self._passed.is_set():
@@ -34,24 +35,28 @@ class Trial:
 
     async def answer(self, items: Iterable[Item], ask: Callable[[Iterable[Item]], Coroutine[Any, Any, None]]) -> None:
         """`ask` returns once its rows have been witnessed."""
-        pending = []
-        async with self._turn:
-            while not self._passed.is_set() and (items := list(items)):
-                if len(self._failures) >= TRIAL_ROWS:
+        pending: list[asyncio.Task[None]] = []
+        while True:
+            async with self._turn:  # the packets take turns, because rows that lie together often fail together
+                if not self._passed.is_set() and len(self._failures) >= TRIAL_ROWS:
                     await self._stop_unless_it_works_elsewhere()
+                if not self._passed.is_set() and (items := list(items)):
+                    chosen = set(self._chance.sample(range(len(items)), min(len(items), self._at_once)))
+                    pending.append(asyncio.create_task(ask([items[index] for index in sorted(chosen)])))
+                    items = [item for index, item in enumerate(items) if index not in chosen]
+                    await self._await_a_verdict(pending[-1])
+                if self._passed.is_set() or not items:
                     break
-                # From all over the packet, because rows that lie together often fail together.
-                chosen = set(self._chance.sample(range(len(items)), min(len(items), TRIAL_ROWS - len(self._failures))))
-                asking = asyncio.create_task(ask([items[index] for index in sorted(chosen)]))
-                items = [item for index, item in enumerate(items) if index not in chosen]
-                passing = asyncio.create_task(self._passed.wait())
-                await asyncio.wait([asking, passing], return_when=asyncio.FIRST_COMPLETED)
-                passing.cancel()
-                if asking.done():
-                    asking.result()
-                else:
-                    pending.append(asking)
         await asyncio.gather(ask(items), *pending)
+
+    async def _await_a_verdict(self, asking: asyncio.Task[None]) -> None:
+        known, passing = len(self._failures), asyncio.create_task(self._passed.wait())
+        await asyncio.wait([asking, passing], return_when=asyncio.FIRST_COMPLETED)
+        passing.cancel()
+        if asking.done():
+            asking.result()
+        # Rows that fail before the hook say nothing of it.
+        self._at_once = _FROM_EACH_PACKET if len(self._failures) > known else 2 * self._at_once
 
     async def _stop_unless_it_works_elsewhere(self) -> None:
         if not await self._inbox.pass_trial.remote(False):

@@ -5,6 +5,7 @@ import os
 import posixpath
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import PurePosixPath
 
 from fsspec.utils import glob_translate
@@ -26,14 +27,19 @@ def is_hidden(relative_path: str) -> bool:
 
 
 def list_files(fs: FileSystem, folder: str, recursive: bool = True, hidden: bool = True) -> dict[str, Details]:
-    """Every file below a folder, by its path within the folder. A link that leads nowhere has the type "lost"."""
+    """Every file below a folder, by its path within the folder.
+
+    Without `hidden`, it is a table's files. Then links to folders are followed, and one to nowhere has the type "lost".
+    """
     if not recursive:
         found: _Found = (entry for entry in _entries(fs, folder) if entry[1]["type"] != "directory")
     elif is_s3(fs):  # where one flat listing does it
-        found = _within(folder, _listed(fs, folder, lambda: list(fs.find(folder, detail=True).values())))
+        bucket, _, key = folder.partition("/")
+        find = partial(fs.find, bucket, prefix=key and f"{key}/", detail=True)  # which needs no right to the key itself
+        found = _within(folder, _listed(fs, folder, lambda: list(find().values())))
     else:
-        found = _walk(fs, folder, hidden, {os.path.realpath(folder)})
-    return {name: details for name, details in found if hidden or not is_hidden(name)}
+        found = _walk(fs, folder, None if hidden else [os.path.realpath(folder)])
+    return {name: each for name, each in found if (each["type"] == "file" if hidden else not is_hidden(name))}
 
 
 def glob(fs: FileSystem, root: str, pattern: str) -> dict[str, Details]:
@@ -59,19 +65,31 @@ def glob(fs: FileSystem, root: str, pattern: str) -> dict[str, Details]:
     return found
 
 
-def _walk(fs: FileSystem, folder: str, hidden: bool, covered: set[str]) -> _Found:
-    """`covered` holds the folders that are listed anyway. A link into one, such as `latest`, would double its files."""
-    for name, details in _entries(fs, folder):
+def _walk(fs: FileSystem, folder: str, covered: list[str] | None) -> _Found:
+    """Links are followed only with `covered`: the root, and then the targets that have been entered."""
+    for name, details in sorted(_entries(fs, folder), key=lambda entry: entry[0]):
         path = posixpath.join(folder, name)
         if details["type"] != "directory":
             yield name, details
-        elif hidden or not is_hidden(name):
-            if is_local(fs) and os.path.islink(path):
-                real = PurePosixPath(os.path.realpath(path))
-                if any(real.is_relative_to(each) or PurePosixPath(each).is_relative_to(real) for each in covered):
-                    continue
-                covered.add(str(real))
-            yield from ((f"{name}/{inner}", each) for inner, each in _walk(fs, path, hidden, covered))
+        elif covered is None:
+            if not (name.startswith(".") or name == "lost+found" or (is_local(fs) and os.path.islink(path))):
+                yield from ((f"{name}/{inner}", each) for inner, each in _walk(fs, path, None))
+        elif not is_hidden(name) and (not is_local(fs) or _is_new(path, covered)):
+            yield from ((f"{name}/{inner}", each) for inner, each in _walk(fs, path, covered))
+
+
+def _is_new(path: str, covered: list[str]) -> bool:
+    """A link such as `latest` leads to a folder that is listed anyway, and would double its files."""
+    real = PurePosixPath(os.path.realpath(path))
+    if not os.path.islink(path):
+        return str(real) not in covered
+    is_listed = any(
+        real.is_relative_to(each) and not is_hidden("/".join(real.relative_to(each).parts)) for each in covered
+    )
+    if is_listed or PurePosixPath(covered[0]).is_relative_to(real):
+        return False
+    covered.append(str(real))
+    return True
 
 
 def _entries(fs: FileSystem, folder: str) -> _Found:

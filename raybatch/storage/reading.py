@@ -1,6 +1,7 @@
 """One file's details and bytes. Only a store's own "no such file" means absent; any other failure is raised."""
 
 import os
+from contextlib import suppress
 from typing import Any
 
 from raybatch.storage.locations import FileSystem, is_local
@@ -26,7 +27,13 @@ def look(fs: FileSystem, path: str) -> Details | None:
 
 
 def is_file(fs: FileSystem, path: str) -> bool:
-    return (look(fs, path) or {}).get("type") == "file"
+    try:
+        return (look(fs, path) or {}).get("type") == "file"
+    except PermissionError:  # rights to data/* give none to the key data
+        with suppress(OSError):
+            if patiently(fs, lambda: fs.ls(path)) not in ([], [path]):
+                return False
+        raise
 
 
 def stamp_of(details: Details) -> str:
