@@ -6,29 +6,24 @@ Its embedding of a text is the text's length, then 1.
 import json
 import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
+
+from tests.support.loopback import LoopbackServer
 
 
 def text_of(body):
     return body["messages"][-1]["content"] if "messages" in body else body.get("prompt", body.get("input"))
 
 
-class EchoServer(ThreadingHTTPServer):
-    daemon_threads = True
-    request_queue_size = 512
-
+class EchoServer(LoopbackServer):
     def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
+        super().__init__(_Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.bodies, self.headers = [], []
         self.fault = lambda body: None  # may sleep, or return (status, headers, message)
         self.answer = lambda body: f"echo: {text_of(body)}"
         self.open_requests = self.most_open_requests = 0
         self.lock = threading.Lock()
-        threading.Thread(target=self.serve_forever, kwargs={"poll_interval": 0.05}, daemon=True).start()
-
-    def handle_error(self, request, client_address):
-        pass  # clients get killed on purpose
 
     @property
     def texts(self):
@@ -36,10 +31,6 @@ class EchoServer(ThreadingHTTPServer):
 
     def delay(self, seconds):
         self.fault = lambda body: time.sleep(seconds)
-
-    def close(self):
-        self.shutdown()
-        self.server_close()
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -3,10 +3,11 @@
 import http.client
 import socket
 import struct
-import threading
 from dataclasses import dataclass
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from urllib.parse import parse_qs, unquote, urlsplit
+
+from tests.support.loopback import LoopbackServer
 
 RESET = "reset"
 
@@ -30,22 +31,11 @@ class Call:
     forward: object  # sends it on, and returns the status, the headers and the body
 
 
-class FaultyProxy(ThreadingHTTPServer):
-    daemon_threads = True
-    request_queue_size = 512
-
+class FaultyProxy(LoopbackServer):
     def __init__(self, target):
-        super().__init__(("127.0.0.1", 0), _Handler)
+        super().__init__(_Handler)
         self.target, self.url = target, f"http://127.0.0.1:{self.server_port}"
         self.fault = lambda call: None  # may return a reply or RESET, with or without having called forward
-        threading.Thread(target=self.serve_forever, kwargs={"poll_interval": 0.05}, daemon=True).start()
-
-    def handle_error(self, request, client_address):
-        pass  # clients get killed on purpose
-
-    def close(self):
-        self.shutdown()
-        self.server_close()
 
 
 class _Handler(BaseHTTPRequestHandler):

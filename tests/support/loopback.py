@@ -1,0 +1,20 @@
+import threading
+from http.server import ThreadingHTTPServer
+
+
+class LoopbackServer(ThreadingHTTPServer):
+    """Serves from a thread of its own, on a free port."""
+
+    daemon_threads = True
+    request_queue_size = 512
+
+    def __init__(self, handler):
+        super().__init__(("127.0.0.1", 0), handler)
+        threading.Thread(target=self.serve_forever, kwargs={"poll_interval": 0.05}, daemon=True).start()
+
+    def handle_error(self, request, client_address):
+        pass  # clients get killed on purpose
+
+    def close(self):
+        self.shutdown()
+        self.server_close()
