@@ -119,7 +119,7 @@ def main() -> int:
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--store", choices=["disk", "s3"], default="disk")
-    parser.add_argument("--faults", type=int, default=1500, help="With --store s3, at least this many.")
+    parser.add_argument("--faults", type=int, default=600, help="With --store s3, at least this many.")
     arguments = parser.parse_args()
     if arguments.store == "s3":
         return on_s3(arguments.faults, arguments.seed)

@@ -238,6 +238,24 @@ def test_a_driver_of_an_overwritten_run_leaves_nothing_in_the_new_one(source, tm
     assert [row["response"] for row in read_rows(tmp_path / "out")] == ["new"] * ROWS
 
 
+@pytest.mark.parametrize("name", ["out", "out.jsonl"])
+def test_a_success_that_is_on_its_way_does_not_land_on_an_overwritten_run(source, s3, s3_server, faulty, name):
+    landed = []
+
+    def overtake(call):
+        if call.kind == "PUT" and call.key.endswith("/_SUCCESS"):
+            faulty.fault = lambda call: None
+            Session(source, f"{s3}/{name}", overwrite=True)
+            reply = call.forward()
+            landed.append([path for path in s3_server.fs.find(s3) if path.endswith("/_SUCCESS")])
+            return reply
+
+    faulty.fault = overtake
+    with pytest.raises(raybatch.JobFailed, match="started again"):
+        finished(source, f"{s3}/{name}")
+    assert landed == [[]]
+
+
 def test_stray_files_are_passed_over(source, tmp_path):
     (output := tmp_path / "out").mkdir()
     (output / "Thumbs.db").write_bytes(b"\xd0\xcf")

@@ -32,9 +32,7 @@ def supersede(folder: Folder, replaced: dict[str, Any], record: dict[str, Any], 
         raise FileExistsError
     record["first_part"] = replaced.get("first_part", 0)
     if with_results:
-        folder.mark_unfinished()
-        if folder.file:
-            storage.remove(folder.fs, folder.file)  # the parts still hold all of it
+        folder.break_seals(record["id"])
         record["first_part"] = max([record["first_part"], *(number + 1 for number in folder.part_sizes())])
     elif holds_results(folder, replaced):
         raise FileExistsError
@@ -42,7 +40,15 @@ def supersede(folder: Folder, replaced: dict[str, Any], record: dict[str, Any], 
         folder.create("plan.json", record)
     else:
         folder.swap("plan.json", old, record)
-    folder.mark_unfinished()  # again, in case the old run's driver has just finished
+    if with_results:
+        _withdraw(folder, record)
+
+
+def _withdraw(folder: Folder, plan: dict[str, Any]) -> None:
+    """Before any old part is removed. A later seal is never used, since its driver then sees the new plan."""
+    folder.break_seals(plan["id"])
+    if folder.file:
+        storage.remove(folder.fs, folder.file)
 
 
 def sweep(folder: Folder, plan: dict[str, Any]) -> None:
@@ -61,5 +67,7 @@ def sweep(folder: Folder, plan: dict[str, Any]) -> None:
             records += [name] if attempt and not is_of(attempt, plan) else []
     if parts or records:
         folder.check_run(plan["id"])  # after the listings, so that they hold nothing of a later run
+    if parts:
+        _withdraw(folder, plan)
     for path in (*parts, *(folder.path(RECORDS, name) for name in records)):
         storage.remove(folder.fs, path)

@@ -131,12 +131,27 @@ class Folder:
     def is_finished(self) -> bool:
         return all(storage.is_file(self.fs, path) for path in (self.path("_SUCCESS"), self.file) if path)
 
-    def mark_finished(self) -> None:
+    def make_seal(self, run_id: str) -> str:
+        """The file that becomes _SUCCESS. Whoever discards the run removes it, so that a late request fails."""
+        storage.replace(self.fs, seal := self.path(RECORDS, f"seal-{run_id}-{uuid.uuid4().hex[:6]}"), b"")
+        return seal
+
+    def break_seals(self, new_run_id: str) -> None:
+        """After this, no _SUCCESS of another run stands or is on its way."""
+        for name in storage.list_files(self.fs, self.path(RECORDS), recursive=False):
+            if name.startswith("seal-") and not name.startswith(f"seal-{new_run_id}"):
+                self.remove(name)
+        self.mark_unfinished()
+
+    def mark_finished(self, seal: str) -> None:
         for folder in (self.root, self.path(RECORDS)) if storage.is_local(self.fs) else ():
             for name in storage.list_files(self.fs, folder, recursive=folder != self.root):
                 if posixpath.basename(name).startswith(storage.TEMPORARY_PREFIX):  # left by a kill
                     storage.remove(self.fs, posixpath.join(folder, name))
-        storage.replace(self.fs, self.path("_SUCCESS"), b"")
+        try:
+            storage.rename_empty(self.fs, seal, self.path("_SUCCESS"))
+        except FileNotFoundError:
+            raise Superseded(f"{self.url} is being started again by someone else, so this driver stopped.") from None
 
     def mark_unfinished(self) -> None:
         storage.remove(self.fs, self.path("_SUCCESS"))

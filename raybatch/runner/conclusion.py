@@ -10,7 +10,7 @@ from raybatch.inputs.source import in_threads
 from raybatch.job import Job
 from raybatch.output import discarding
 from raybatch.output.assembly import assemble
-from raybatch.output.folder import Damaged, Folder, Superseded
+from raybatch.output.folder import Damaged, Folder
 from raybatch.output.parts import PartLog
 from raybatch.runner.ledger import Ledger
 
@@ -18,9 +18,11 @@ from raybatch.runner.ledger import Ledger
 def conclude(folder: Folder, parts: PartLog, ledger: Ledger, job: Job, files: Sequence[InputFile] = ()) -> None:
     """With every row committed. The output is written even when too many rows failed, since it says why."""
     with folder.errors_as(), unfinished_if_damaged(folder):
-        is_unchanged = folder.is_finished() and not ledger.this_attempt
-        parts.verify()
         discarding.sweep(folder, folder.plan() or {})
+        is_unchanged = folder.is_finished() and not ledger.this_attempt
+        # Before the last look, so that whoever discards the run after that look finds the seal.
+        seal = None if is_unchanged else folder.make_seal(parts.run_id)
+        parts.verify()
         is_whole = parts.totals()["rows_done"] == ledger.rows
         if folder.file and is_whole:
             is_there = is_unchanged or (parts.knows_the_file and storage.is_file(folder.fs, folder.file))
@@ -28,7 +30,6 @@ def conclude(folder: Folder, parts: PartLog, ledger: Ledger, job: Job, files: Se
                 parts.verify_file()
             else:
                 _write_file(parts)
-                is_unchanged = False
         parts.store_checks()
         ledger.check_error_rate(job.max_error_rate)
         if not is_whole:
@@ -36,8 +37,9 @@ def conclude(folder: Folder, parts: PartLog, ledger: Ledger, job: Job, files: Se
                 f"No good row has shown the output's columns. The commonest error: {ledger.commonest_error}"
             )
         _refuse_a_changed_input(files)
-        if not is_unchanged:
-            _mark_finished(folder, parts.run_id)
+        if seal:
+            folder.check_run(parts.run_id)
+            folder.mark_finished(seal)
 
 
 def _write_file(parts: PartLog) -> None:
@@ -58,16 +60,6 @@ def _refuse_a_changed_input(files: Sequence[InputFile]) -> None:
                 f"The input changed during the run: {file.url}. Every row is committed, and is of the input as it was. "
                 "Restore that and rerun to finish, or start again with --overwrite."
             )
-
-
-def _mark_finished(folder: Folder, run_id: str) -> None:
-    folder.check_run(run_id)
-    folder.mark_finished()
-    try:
-        folder.check_run(run_id)
-    except Superseded:
-        folder.mark_unfinished()
-        raise
 
 
 @contextmanager

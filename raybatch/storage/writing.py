@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 from raybatch.storage.locations import FileSystem, is_local, is_s3
-from raybatch.storage.outages import may_pass, patiently, status_of
-from raybatch.storage.reading import ABSENT, look, stamp_of
+from raybatch.storage.outages import Outage, may_pass, patiently, status_of
+from raybatch.storage.reading import ABSENT, info, look, stamp_of
 
 TEMPORARY_PREFIX = ".raybatch-tmp-"
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP)
@@ -160,6 +160,21 @@ def upload(fs: FileSystem, local: str, path: str) -> None:
 def copy_in(source: IO[bytes], fs: FileSystem, path: str) -> None:
     with replacing(fs, path) as file:
         shutil.copyfileobj(source, file)
+
+
+def rename_empty(fs: FileSystem, source: str, path: str) -> None:
+    """Raises FileNotFoundError, and writes nothing, if the source is gone by the time that the store acts."""
+    if is_local(fs):
+        os.replace(source, path)
+        return
+    try:
+        patiently(fs, lambda: fs.cp_file(source, path))
+    except (FileNotFoundError, Outage):
+        raise
+    except (OSError, ValueError, NotImplementedError):  # the store cannot copy
+        info(fs, source)
+        replace(fs, path, b"")
+    remove(fs, source)
 
 
 def remove(fs: FileSystem, path: str) -> None:

@@ -9,6 +9,7 @@ import os
 import random
 import re
 import subprocess
+import sys
 import threading
 import time
 import uuid
@@ -85,7 +86,9 @@ class Witness:
         if self.is_finished:
             shown = self._files.get(self._file, []) if self._file else [row for rows in parts.values() for row in rows]
             is_whole = sorted(row["id"] for row in shown) == list(range(ROWS)) and all(map(self._is_its_answer, shown))
-            self._harm[HARMS[3]] += not is_whole
+            if not is_whole:
+                self._harm[HARMS[3]] += 1
+                print(f"Not whole, with the first part {plan.get('first_part')}: {list(self._files)}", file=sys.stderr)
 
     @property
     def is_finished(self):
