@@ -40,7 +40,7 @@ def test_packets_are_small_however_small_the_file_is(tmp_path, kind):
     reader = Reader(recipe.preparer, Credentials(), Arranger(smallest=4096), False, recipe.before, None)
     [task] = read_tasks(source, Bitmap(source.rows), 10_000, 1)
     with pytest.MonkeyPatch.context() as patch:  # what a worker does to its own process
-        for name in ("forward_notices", "collect_garbage_less_often", "storage.outlast_outages_from_now_on"):
+        for name in ("forward_notices", "collect_garbage_less_often"):
             patch.setattr(f"raybatch.runner.reading.{name}", lambda *_: None)
         assert max(packet.nbytes for packet in reader.read(pack(task))) < 8 << 20
 

@@ -51,7 +51,6 @@ class Replica:
 
     def __init__(self, launch: Launch) -> None:
         launch.credentials.apply()
-        storage.outlast_outages_from_now_on()
         collect_garbage_less_often()
         self._start = launch.start
         self._failures = 0
@@ -78,12 +77,13 @@ class Replica:
 
         try:
             # One packet after the other, so that rows with one prefix reach the engine together.
-            async with asyncio.TaskGroup() as group, self._feeding:
-                waiting += items
-                while waiting:
-                    await self._slots.acquire()
-                    group.create_task(work()).add_done_callback(self._free_slot)
-                    await asyncio.sleep(0)  # so that the next worker starts only if this one has to wait
+            with storage.outlasting_outages():  # for images
+                async with asyncio.TaskGroup() as group, self._feeding:
+                    waiting += items
+                    while waiting:
+                        await self._slots.acquire()
+                        group.create_task(work()).add_done_callback(self._free_slot)
+                        await asyncio.sleep(0)  # so that the next worker starts only if this one has to wait
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
 
@@ -133,7 +133,8 @@ class Replica:
     def _started(self) -> Engine | None:
         while not self.fatal:
             try:
-                return self._start()
+                with storage.outlasting_outages():
+                    return self._start()
             except JobFailed as error:
                 self.fatal = error
             except Exception as error:

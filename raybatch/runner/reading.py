@@ -84,10 +84,10 @@ class Reader:
 
     def _prepared(self, task: ReadTask) -> Iterator[Item]:
         self.credentials.apply()
-        storage.outlast_outages_from_now_on()
         forward_notices(self.inbox)
         collect_garbage_less_often()
-        return self.guard.map(self.preparer, self._items(task))
+        with storage.outlasting_outages():
+            yield from self.guard.map(self.preparer, self._items(task))
 
     def _items(self, task: ReadTask) -> Iterator[Item]:
         small = {file.url: file for file, _, _ in task.pieces if file.size < _SMALL_BYTES and "://" in file.url}

@@ -176,8 +176,8 @@ def _run_scans(connect: Callable[[], None], files: list[InputFile], scans: list[
 
 def _scan(scan: Scan, credentials: Credentials) -> Survey | Refused:
     credentials.apply()
-    storage.outlast_outages_from_now_on()
     try:
-        return scan()
+        with storage.outlasting_outages():
+            return scan()
     except Refused as error:
         return error  # as a value, so that Ray does not wrap it in a traceback

@@ -6,7 +6,6 @@ from raybatch.storage.outages import (
     Outage,
     at_first_contact,
     hurry,
-    outlast_outages_from_now_on,
     outlasting_outages,
 )
 from raybatch.storage.reading import download, info, is_file, look, read, stamp_of
@@ -39,7 +38,6 @@ __all__ = [
     "list_files",
     "locate",
     "look",
-    "outlast_outages_from_now_on",
     "outlasting_outages",
     "read",
     "rejects_conditions",

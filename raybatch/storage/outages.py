@@ -57,11 +57,6 @@ def outlasting_outages() -> AbstractContextManager[None]:
     return _waiting(_job_seconds())
 
 
-def outlast_outages_from_now_on() -> None:
-    """For a worker."""
-    _patience["worker"] = _job_seconds()
-
-
 def hurry() -> None:
     """A process that was told to stop has only seconds left."""
     _patience.update({key: min(seconds, _BRIEF_SECONDS) for key, seconds in _patience.copy().items()})
