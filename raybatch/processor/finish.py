@@ -81,7 +81,8 @@ class Finisher:
             raise RowError(item.error)
         unset = dict.fromkeys(("embeddings", *(columns.DETAILS if result.answers else ())))
         seen = self.names.applied_to(unset | plain(values))
-        output = call_hook("postprocess", self.postprocess, copy.deepcopy(item.row) | (item.hook_keys or {}) | seen)
+        answered = copy.deepcopy(item.row) | (item.hook_keys or {}) | seen
+        output = call_hook("postprocess", self.postprocess, answered, with_line=True)
         if error := output.pop(self.names["error"], None):
             raise _Declined(str(error))
         return output

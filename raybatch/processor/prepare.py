@@ -31,11 +31,11 @@ def row_seed(job_seed: int, position: int) -> int:
     return int.from_bytes(hashlib.sha256(f"{job_seed}:{position}".encode()).digest()[:4], "big") >> 1
 
 
-def call_hook(name: str, hook: Hook, row: Row) -> Row:
+def call_hook(name: str, hook: Hook, row: Row, *, with_line: bool = False) -> Row:
     try:
         returned = hook(row)
     except (Exception, SystemExit) as error:
-        raise RowError(f"{name} raised {describe(error)}{line_of(error)}") from None
+        raise RowError(f"{name} raised {describe(error)}{line_of(error) if with_line else ''}") from None
     if not isinstance(returned, dict):
         raise RowError(f"{name} must return a dict, not {type(returned).__name__}.")
     try:

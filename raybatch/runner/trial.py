@@ -41,13 +41,19 @@ class Trial:
                 if not self._passed.is_set() and len(self._failures) >= TRIAL_ROWS:
                     await self._stop_unless_it_works_elsewhere()
                 if not self._passed.is_set() and (items := list(items)):
-                    chosen = set(self._chance.sample(range(len(items)), min(len(items), self._at_once)))
+                    chosen = self._chosen(len(items))
                     pending.append(asyncio.create_task(ask([items[index] for index in sorted(chosen)])))
                     items = [item for index, item in enumerate(items) if index not in chosen]
                     await self._await_a_verdict(pending[-1])
                 if self._passed.is_set() or not items:
                     break
         await asyncio.gather(ask(items), *pending)
+
+    def _chosen(self, count: int) -> set[int]:
+        """From all over the packet. One that the trial could use up keeps its order."""
+        if count <= max(TRIAL_ROWS, self._at_once):
+            return set(range(min(count, self._at_once)))
+        return set(self._chance.sample(range(count), self._at_once))
 
     async def _await_a_verdict(self, asking: asyncio.Task[None]) -> None:
         known, passing = len(self._failures), asyncio.create_task(self._passed.wait())
