@@ -5,6 +5,7 @@ import gzip
 import json
 import os
 import random
+import string
 import subprocess
 import sys
 import tempfile
@@ -29,6 +30,11 @@ MOST_GROWTH, MOST_MEGABYTES = 12, 1500
 def prose(size: int, seed: int = 0) -> str:
     words = random.Random(seed).choices(["printer", "jam", "invoice", "late", "the", "is", "again"], k=size // 3)
     return " ".join(words)[:size]
+
+
+def made_up_words(size: int, seed: int) -> str:
+    """Harder to compress than real text, where `prose` is far easier."""
+    return "".join(random.Random(seed).choices(string.ascii_lowercase + " " * 5, k=size))
 
 
 def repeated(folder: Path, rows: int, texts: list[str], as_dictionary: bool = False) -> Path:
@@ -69,7 +75,7 @@ def retried_parts(folder: Path, times: int) -> list:
 
 
 def globally_ordered(folder: Path, times: int, size: int = 200) -> list:
-    chance, documents = random.Random(0), [prose(size, seed) for seed in range(500)]
+    chance, documents = random.Random(0), [made_up_words(size, seed) for seed in range(500)]
     rows = ({"id": index, "text": f"{chance.choice(documents)} {index}?"} for index in range(30_000 * times))
     return [write_jsonl(folder / "in.jsonl", rows), "-o", folder / "out.jsonl", "--order=global"]
 

@@ -11,18 +11,27 @@ from raybatch.records import Item
 
 SORT_KEY, SORTED_ITEM = "__raybatch_key", "__raybatch_item"
 _STEP = 256  # bytes of a prompt for each checksum in its key
+_SIZE_BYTES = 8
 
 
 def sortable(items: list[Item]) -> dict[str, pa.Array]:
     return {
         SORT_KEY: pa.array(map(_key, items), pa.large_string()),
-        SORTED_ITEM: pa.array([ray.cloudpickle.dumps(item) for item in items], pa.large_binary()),
+        SORTED_ITEM: pa.array(map(_packed, items), pa.large_binary()),
     }
 
 
 def sorted_items(block: pa.Table) -> Iterator[tuple[Item, int]]:
     for cell in block[SORTED_ITEM] if block.num_rows else ():
-        yield ray.cloudpickle.loads(data := cell.as_py()), len(data)
+        packed = cell.as_py()
+        size = int.from_bytes(packed[:_SIZE_BYTES], "big")
+        yield ray.cloudpickle.loads(pa.decompress(packed[_SIZE_BYTES:], size, "zstd", asbytes=True)), size
+
+
+def _packed(item: Item) -> bytes:
+    """Ray's sort keeps three copies of an item, which may itself hold a text as its line, its row and its request."""
+    data = ray.cloudpickle.dumps(item)
+    return len(data).to_bytes(_SIZE_BYTES, "big") + bytes(pa.compress(data, "zstd"))
 
 
 def _key(item: Item) -> str:
