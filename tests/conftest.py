@@ -2,6 +2,7 @@ import functools
 import http.server
 import importlib.util
 import itertools
+import os
 import shutil
 import sys
 import threading
@@ -12,6 +13,7 @@ from hypothesis import HealthCheck, settings
 from tests.support.environment import stay_local
 
 stay_local()
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112  # at Ray's own 15, a busy machine starves the workers
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")

@@ -103,8 +103,10 @@ def check_whole(output):
     return by_id(rows)
 
 
-@pytest.mark.parametrize("name", ["out", "out.jsonl", "out.parquet"])
-@pytest.mark.parametrize("flag", [None, "retry_failed", "overwrite"])
+@pytest.mark.parametrize(
+    "name", ["out", *(pytest.param(name, marks=pytest.mark.slow) for name in ("out.jsonl", "out.parquet"))]
+)
+@pytest.mark.parametrize("flag", [None, "retry_failed", pytest.param("overwrite", marks=pytest.mark.slow)])
 def test_a_stop_at_every_step(tmp_path, name, flag):
     source = numbered(tmp_path / "in.jsonl", ROWS)
     for step in range(200):
@@ -132,6 +134,7 @@ def test_a_stop_at_every_step(tmp_path, name, flag):
     pytest.fail("the protocol never ended")
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(stops=st.lists(st.tuples(st.integers(0, 30), st.booleans()), max_size=6), seed=st.integers(0, 99))
 def test_any_series_of_stops(tmp_path_factory, stops, seed):

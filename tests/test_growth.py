@@ -45,6 +45,7 @@ def test_packets_are_small_however_small_the_file_is(tmp_path, kind):
         assert max(packet.nbytes for packet in reader.read(pack(task))) < 8 << 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["out.parquet", "out.jsonl"])
 @pytest.mark.parametrize("is_shuffled", [False, True])
 def test_a_single_file_is_made_in_bounded_memory_and_reads_each_part_once(tmp_path, monkeypatch, name, is_shuffled):

@@ -44,6 +44,7 @@ def as_if_empty(call):
     return 200, [("Content-Length", len(body))], body
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reply", [lambda call: error(503, "Busy"), as_if_empty], ids=["503", "empty"])
 def test_a_listing_that_fails_deletes_nothing(source, s3, s3_server, faulty, monkeypatch, reply):
     monkeypatch.setenv("RAYBATCH_STORE_PATIENCE", "0")
@@ -217,6 +218,7 @@ def test_a_part_that_comes_back_after_its_rows_were_redone_is_named(source, tmp_
         raybatch.run(source, tmp_path / "out", **JOB)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["out", "out.jsonl"])
 def test_after_a_killed_overwrite_the_old_run_is_whole_or_none_of_it_counts(source, tmp_path, name):
     outcomes = set()

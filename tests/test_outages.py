@@ -64,6 +64,7 @@ def test_a_run_outlasts_an_outage_with_its_engine_and_says_so(s3, s3_server, fau
     assert is_over.is_set() and len(asked) == len(set(asked)) == 201 and len(answers_on(s3_server, f"{s3}/out")) == 200
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_every_kind_of_call_gets_through_a_fault(s3, s3_server, faulty, tmp_path, clock, fault):
     s3_server.fs.put_file(str(numbered(tmp_path / "in.jsonl", ROWS)), source := f"{s3}/in.jsonl")

@@ -238,6 +238,7 @@ TEMPLATES = ["{{ x }}.", "{{ range | tojson }}", "{{ x | default('-') | trim }}.
 TEMPLATES += ["{% if range %}{{ range.items | default(range) }}{% endif %}."]
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(tables, st.booleans())
 def test_a_table_gives_the_same_requests_in_any_format_and_after_any_run(tmp_path_factory, rows, omits_nulls):
