@@ -26,6 +26,8 @@ _CREDENTIAL_NAME = re.compile(
 )
 HIDDEN = "[hidden]"
 
+_workers_own: dict[str, str | None] = {}  # of the variables that a job has replaced
+
 
 class Credentials:
     """The driver's access to storage and models.
@@ -37,7 +39,15 @@ class Credentials:
         self._values = {name: os.environ[name] for name in _SECRET_VARIABLES + _OTHER_VARIABLES if name in os.environ}
 
     def apply(self) -> None:
-        os.environ.update(self._values)
+        """Ray reuses a worker, which must not keep an earlier job's endpoint or token."""
+        for name, value in self._values.items():
+            if os.environ.get(name) != value:
+                _workers_own.setdefault(name, os.environ.get(name))
+        for name, wanted in (_workers_own | self._values).items():
+            if wanted is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = wanted
 
 
 def scrub(text: str) -> str:

@@ -1,12 +1,15 @@
 """A real S3 server. The Ray here started before the credentials were set, as a cluster's does."""
 
 import json
+import os
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import ray
 
 import raybatch
+from raybatch.credentials import Credentials
 from tests.support.helpers import BASE_MODEL, by_id, copy_model
 from tests.support.s3_server import ONE_PREFIX
 
@@ -43,3 +46,17 @@ def test_credentials_for_one_prefix_suffice_and_an_unwritable_output_is_refused(
     assert [json.loads(line)["response"] for line in lines] == ["echo: a", "echo: b"]
     assert not any(b"secret-value" in data for data in s3_server.fs.cat(s3_server.fs.find("data/team")).values())
     assert raybatch.run(output="s3://data/team/out.jsonl", overwrite=True, **job).rows_done == 2
+
+
+def test_a_reused_worker_keeps_nothing_of_an_earlier_jobs_store(monkeypatch):
+    earlier = {"AWS_ENDPOINT_URL": "http://127.0.0.1:9", "AWS_SESSION_TOKEN": "expired", "AWS_REGION": "earlier"}
+    with monkeypatch.context() as patch:
+        for name, value in earlier.items():
+            patch.setenv(name, value)
+        first = Credentials()
+
+    @ray.remote(num_cpus=0, runtime_env={"env_vars": {"AWS_REGION": "the-pods-own"}})
+    def seen_by(jobs):
+        return [(job.apply(), [os.environ.get(name) for name in earlier])[1] for job in jobs]
+
+    assert ray.get(seen_by.remote([first, Credentials()])) == [list(earlier.values()), [None, None, "the-pods-own"]]
