@@ -8,15 +8,19 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
+import tenacity
 
 from raybatch import upstream
 from raybatch.console import Shared
 from raybatch.errors import Refused, describe
 
 log = logging.getLogger(__name__)
+
+_STARTS = 3
+_Started = TypeVar("_Started")
 
 
 @dataclass(frozen=True)
@@ -55,12 +59,37 @@ def _start(verbose: bool) -> None:
     levels = [each.level for each in loggers]
     try:
         with upstream.without_api_server():
-            ray.init(log_to_driver=verbose, logging_level=logging.INFO if verbose else logging.CRITICAL)
+            starting(ray.init, log_to_driver=verbose, logging_level=logging.INFO if verbose else logging.CRITICAL)
+    except Refused:
+        raise
     except (ConnectionError, RuntimeError, ValueError) as error:
         raise Refused(f"Cannot reach Ray: {describe(error)}") from None
     finally:
         for logger, level in zip(loggers, levels, strict=True):
             logger.setLevel(level)  # `console.messages` keeps Ray quiet, and only for as long as a job runs
+
+
+def starting(start: Callable[..., _Started], **options: Any) -> _Started:
+    """Call what starts a Ray node, and again if the machine was too slow for it."""
+
+    def clear_away(state: tenacity.RetryCallState) -> None:
+        if error := state.outcome and state.outcome.exception():
+            upstream.end_half_started_node(error)
+
+    def give_up(state: tenacity.RetryCallState) -> None:
+        raise Refused(
+            f"Ray timed out in each of {_STARTS} starts. This machine may be too busy, or short of memory. "
+            "The cause is in raylet.err, among Ray's logs (usually in /tmp/ray/session_latest/logs)."
+        )
+
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(upstream.is_late_start),
+        stop=tenacity.stop_after_attempt(_STARTS),
+        after=clear_away,
+        before_sleep=lambda _: log.warning("Ray timed out as it started. Trying again."),
+        retry_error_callback=give_up,
+    )
+    return retrying(start, **options)
 
 
 def briefly(clean_up: Callable[[], object]) -> None:

@@ -3,6 +3,7 @@
 import importlib
 import os
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -118,6 +119,20 @@ def without_api_server() -> Iterator[None]:
 
     with mock.patch.object(Node, "start_api_server"):
         yield
+
+
+def is_late_start(error: BaseException) -> bool:
+    """A new node gives up if its agents need more than 15 s to load, as on a busy machine. No setting changes that."""
+    return "node timed out during startup" in str(error)
+
+
+def end_half_started_node(error: BaseException) -> None:
+    """ray.shutdown does not know of a node whose start raised `error`, and leaves its processes running."""
+    from ray._private.node import Node
+
+    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
+    if node := next((owner for owner in owners if isinstance(owner, Node)), None):
+        node.kill_all_processes(check_alive=False, wait=True)
 
 
 def without_worker_errors() -> AbstractContextManager[Any]:

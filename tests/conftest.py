@@ -44,11 +44,11 @@ def local_ray():
     """One Ray with two CPUs. It serves all the modules that use it, which run first."""
     import ray
 
-    from raybatch import upstream
+    from raybatch import cluster, upstream
 
     if not ray.is_initialized():
         with upstream.without_api_server():
-            ray.init(num_cpus=2, log_to_driver=False)
+            cluster.starting(ray.init, num_cpus=2, log_to_driver=False)
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -22,12 +22,16 @@ from tests.support.stand_in import JOB, StandIn, standing_in
 pytestmark = pytest.mark.slow
 
 
+def headed(**options):
+    return cluster.starting(Cluster, initialize_head=True, head_node_args={"include_dashboard": False} | options)
+
+
 @pytest.fixture(scope="class")
 def nodes():
     """A head that runs no work, as on KubeRay, and two workers with three GPUs each."""
-    started = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, "include_dashboard": False})
+    started = headed(num_cpus=0)
     for _ in range(2):
-        started.add_node(num_cpus=2, num_gpus=3)
+        cluster.starting(started.add_node, num_cpus=2, num_gpus=3)
     ray.init(address=started.address, log_to_driver=False)
     yield started
     ray.shutdown()
@@ -110,7 +114,7 @@ class TestFixedSize:
 
 def test_on_a_cluster_that_can_grow_the_job_says_what_it_waits_for(caplog):
     # As on KubeRay, whose autoscaler runs in a container of its own.
-    head = Cluster(initialize_head=True, head_node_args={"include_dashboard": False, "no_monitor": True})
+    head = headed(no_monitor=True)
     ray.init(address=head.address, log_to_driver=False)
     try:
         cluster.check_room(cluster.Demand(2, 2))

@@ -12,7 +12,16 @@ import pytest
 
 import raybatch
 from raybatch import storage
-from tests.support.helpers import by_id, numbered, replicas_under, rows_done, started, wait_for, wait_until_gone
+from tests.support.helpers import (
+    HANG_SECONDS,
+    by_id,
+    numbered,
+    replicas_under,
+    rows_done,
+    started,
+    wait_for,
+    wait_until_gone,
+)
 from tests.support.s3_server import Relay
 from tests.support.stand_in import stand_in_command
 
@@ -41,7 +50,7 @@ def stored_rows(output):
 def complete(job, output, *flags):
     before = stored_rows(output)
     with job(output, *flags, seconds=0) as driver:
-        assert driver.wait(120) == 0, driver.stderr.read()
+        assert driver.wait(HANG_SECONDS) == 0, driver.stderr.read()
     after = stored_rows(output)
     assert sorted(after) == list(range(ROWS)) and after | before == after
     assert not any(row["error"] for row in after.values())
@@ -93,7 +102,7 @@ def test_a_pause_commits_what_is_finished_and_leaves_no_process(job, tmp_path, n
 def test_two_drivers_never_double_a_row(job, tmp_path):
     output = tmp_path / "out"
     with job(output, "--part-rows", 5) as first, job(output, "--part-rows", 7) as second:
-        statuses = [first.wait(200), second.wait(200)]
+        statuses = [first.wait(HANG_SECONDS), second.wait(HANG_SECONDS)]
         assert sorted(statuses) == [0, 1]
         assert "Another driver" in (first if statuses[0] else second).stderr.read()
     assert sorted(stored_rows(output)) == list(range(ROWS))
@@ -114,7 +123,7 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 def test_a_full_disk_is_a_clear_error_and_the_rerun_completes(job, tmp_path):
     output = tmp_path / "out"
     with job(output, "--part-rows", 5, seconds=0.01, wrapper=[sys.executable, "-c", FULL_DISK]) as driver:
-        assert driver.wait(120) == 1
+        assert driver.wait(HANG_SECONDS) == 1
         message = driver.stderr.read()
     assert "No space left on device" in message and "a rerun goes on" in message and "Traceback" not in message
     assert 0 < len(complete(job, output)) < ROWS

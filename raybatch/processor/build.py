@@ -8,6 +8,7 @@ import pyarrow as pa
 import ray
 from ray.data import Dataset
 
+from raybatch import cluster
 from raybatch.engines.choose import choose
 from raybatch.errors import Refused
 from raybatch.job import Work, validated
@@ -39,7 +40,7 @@ def build_processor(**fields: Any) -> Callable[[Dataset], Dataset]:
     recipe = make_recipe(validated(Work, without_nulls(fields)))
     settings = recipe.settings(recipe.resolve_model())
     if not ray.is_initialized():
-        ray.init()
+        cluster.starting(ray.init)
     engine = choose(settings, recipe.work.engine, recipe.work.endpoint)
     # Of several replicas, the first to start could take the whole of a small dataset.
     most = 64 if settings.replicas == 1 else PACKETS_PER_REPLICA
@@ -84,7 +85,7 @@ def build_llm_processor(
         ray_config={name: getattr(config, name) for name in _FOR_RAY_DATA_LLM},
     )
     if not ray.is_initialized():
-        ray.init(runtime_env=config.runtime_env)
+        cluster.starting(ray.init, runtime_env=config.runtime_env)
     engine = choose(settings, recipe.work.engine, recipe.work.endpoint)
     packets_each = config.max_tasks_in_flight_per_actor or config.max_concurrent_batches
     map_kwargs = (preprocess_map_kwargs or {}, postprocess_map_kwargs or {})

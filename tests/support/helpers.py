@@ -17,6 +17,7 @@ import raybatch
 
 ROOT = Path(__file__).parents[2]
 SERVERS = ROOT / ".tools/servers/bin"
+HANG_SECONDS = 300  # no promise of speed: on a busy machine, Ray may need a second start
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BASE_MODEL = "distilbert/distilgpt2"
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -56,7 +57,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def wait_for(condition, seconds=120):
+def wait_for(condition, seconds=HANG_SECONDS):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"waited {seconds} s in vain"

@@ -16,6 +16,7 @@ import psutil
 import requests
 import trustme
 
+from raybatch import cluster
 from tests.support.helpers import free_port, is_listening, kill_tree, wait_for
 
 TOKEN = "sha256~a-token-for-tests"
@@ -35,6 +36,9 @@ class Head:
         self.start()
 
     def start(self):
+        cluster.starting(self._start_once)
+
+    def _start_once(self):
         words = [self.python, "-m", "ray.scripts.scripts", "start", "--head", "--block", "--disable-usage-stats"]
         words += [f"--temp-dir={self._folder}/ray", "--num-cpus=2", "--node-ip-address=127.0.0.1"]
         words += [f"--{name}={free_port()}" for name in ("port", "dashboard-agent-listen-port")]
@@ -44,7 +48,7 @@ class Head:
             options = {"env": self.environment, "cwd": self._folder, "stdout": log, "stderr": subprocess.STDOUT}
             self._process = psutil.Popen(list(map(str, words)), **options)
         wait_for(lambda: "Ray runtime started" in (self._folder / "log").read_text() or self._process.poll())
-        assert is_listening(self.port), (self._folder / "log").read_text()
+        assert self._process.poll() is None and is_listening(self.port), (self._folder / "log").read_text()
         wait_for(lambda: requests.get(f"http://127.0.0.1:{self.port}/api/jobs/").ok)
 
     def drivers(self):
