@@ -17,9 +17,16 @@ import requests
 import trustme
 
 from raybatch import cluster
-from tests.support.helpers import free_port, is_listening, kill_tree, wait_for
+from tests.support.helpers import HANG_SECONDS, free_port, is_listening, kill_tree, wait_for
 
 TOKEN = "sha256~a-token-for-tests"
+_DASHBOARD_DEADLINES = ("RAY_DASHBOARD_STARTUP_TIMEOUT_S", "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT")
+# Ray's Client server waits only 30 s for its node, and its failure ends the head. No flag leaves it out.
+_WITHOUT_CLIENT_SERVER = """
+import os, sys
+if sys.orig_argv[1:3] == ["-m", "ray.util.client.server"]:
+    os._exit(0)
+"""
 
 
 class Head:
@@ -29,10 +36,12 @@ class Head:
         # This names the packages of the tests, but does not follow their own .pth files, one of which is raybatch.
         [packages] = self._folder.glob("env/lib/*/site-packages")
         (packages / "others.pth").write_text(sysconfig.get_path("purelib"))
+        (packages / "sitecustomize.py").write_text(_WITHOUT_CLIENT_SERVER)
         self.python, self.port = self._folder / "env/bin/python", free_port()
         dropped = ("PYTHONPATH", "RAY_ADDRESS", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_ENDPOINT_URL")
         self.environment = {name: value for name, value in os.environ.items() if name not in dropped}
         self.environment |= {"PATH": f"{self.python.parent}:{os.environ['PATH']}", "PIP_NO_INDEX": "1"}
+        self.environment |= dict.fromkeys(_DASHBOARD_DEADLINES, str(HANG_SECONDS))
         self.start()
 
     def start(self):
@@ -42,7 +51,7 @@ class Head:
         words = [self.python, "-m", "ray.scripts.scripts", "start", "--head", "--block", "--disable-usage-stats"]
         words += [f"--temp-dir={self._folder}/ray", "--num-cpus=2", "--node-ip-address=127.0.0.1"]
         words += [f"--{name}={free_port()}" for name in ("port", "dashboard-agent-listen-port")]
-        words += [f"--dashboard-port={self.port}", f"--ray-client-server-port={free_port()}"]
+        words += [f"--dashboard-port={self.port}"]
         words += ["--min-worker-port=0", "--max-worker-port=0"]  # any, since another head may be running
         with (self._folder / "log").open("w") as log:
             options = {"env": self.environment, "cwd": self._folder, "stdout": log, "stderr": subprocess.STDOUT}
@@ -66,8 +75,10 @@ class Head:
         kill_tree(self._process)
 
     def close(self):
+        has_failed, log = self._process.poll() == 1, (self._folder / "log").read_text()
         self.kill()
         shutil.rmtree(self._folder, ignore_errors=True)
+        assert not has_failed, log
 
 
 class Proxy(ThreadingHTTPServer):
