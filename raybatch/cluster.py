@@ -6,14 +6,14 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import ray
 import tenacity
 
-from raybatch import upstream
+from raybatch import leftovers, upstream
 from raybatch.console import Shared
 from raybatch.errors import Refused, describe
 
@@ -43,10 +43,13 @@ def connected(verbose: bool) -> Iterator[None]:
         yield
         return
     # Ray's processes die with the thread that started them, and this one may end before another's job does.
-    with ThreadPoolExecutor(1) as keeper:
+    with ThreadPoolExecutor(1) as keeper, ExitStack() as afterwards:
         is_main = threading.current_thread() is threading.main_thread()
+        of_others = leftovers.raylets()
         _start(verbose) if is_main else keeper.submit(_start, verbose).result()
         try:
+            for raylet in leftovers.raylets() - of_others:
+                afterwards.enter_context(leftovers.ended_afterwards(raylet, ray.get_runtime_context().get_node_id()))
             with nullcontext() if verbose else upstream.without_worker_errors():
                 yield
         finally:

@@ -24,7 +24,8 @@ LAYERS = [
     "engines",
     "output",
     "inputs",
-    "caches cluster column_types commands console credentials errors extras job models records storage upstream",
+    "caches cluster column_types commands console credentials errors extras job leftovers models records storage "
+    "upstream",
 ]
 DEPTHS = {name: depth for depth, names in enumerate(LAYERS) for name in names.split()}
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

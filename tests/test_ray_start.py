@@ -1,5 +1,6 @@
-"""A local Ray on a machine that is too busy for Ray's own deadline."""
+"""A local Ray's start on a machine that is too busy for Ray's own deadline, and its end."""
 
+import json
 import os
 import subprocess
 
@@ -7,7 +8,16 @@ import pytest
 import ray
 
 import raybatch
-from tests.support.helpers import by_id, is_alive, numbered, read_rows, started, wait_for
+from tests.support.helpers import (
+    by_id,
+    is_alive,
+    numbered,
+    read_rows,
+    replicas_under,
+    started,
+    wait_for,
+    wait_until_gone,
+)
 from tests.support.stand_in import JOB, stand_in_command
 
 # The first agent to start loads for as long as its raylet waits for it.
@@ -21,6 +31,28 @@ if "dashboard/agent.py" in " ".join(sys.orig_argv[:3]) and not (seen := Path(__f
         time.sleep(0.1)
     os._exit(0)
 """
+# Once the job's engine has started, the next worker never ends its own start.
+STUCK_WORKER = """
+import sys, time
+from pathlib import Path
+if "default_worker.py" in " ".join(sys.orig_argv[:2]) and Path(__file__).with_name("journal").exists():
+    Path(__file__).with_name("stuck").touch()
+    time.sleep(900)
+"""
+
+
+@pytest.mark.slow
+def test_a_killed_driver_leaves_no_agent_and_no_worker_that_was_starting(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(STUCK_WORKER)
+    options = json.dumps({"seconds": 600, "journal": str(tmp_path / "journal")})
+    words = stand_in_command(numbered(tmp_path / "in.jsonl", 5), "-o", tmp_path / "out.jsonl")
+    with started(words, env=os.environ | {"PYTHONPATH": str(tmp_path), "STAND_IN": options}) as driver:
+        wait_for((tmp_path / "journal").exists)
+        replicas_under(driver)[0].kill()
+        wait_for((tmp_path / "stuck").exists)
+        descendants = driver.children(recursive=True)
+        driver.kill()
+        wait_until_gone(descendants, 30)
 
 
 @pytest.mark.slow
