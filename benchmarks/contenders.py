@@ -10,16 +10,20 @@ import time
 from pathlib import Path
 
 
-def plain_vllm(folder: Path, rows: list, model: str, sampling: dict, engine: dict, on_cpu: bool) -> dict:
+def plain_vllm(
+    folder: Path, rows: list, model: str, commit: str | None, sampling: dict, engine: dict, on_cpu: bool
+) -> dict:
     from vllm import LLM, SamplingParams
 
-    llm = LLM(model, **engine)
+    llm = LLM(model, revision=commit, **engine)
     begun = time.monotonic()
     outputs = llm.chat([row["messages"] for row in rows], SamplingParams(**sampling), use_tqdm=False)
     return {"steady": time.monotonic() - begun, "answers": [each.outputs[0].text for each in outputs]}
 
 
-def ray_data_llm(folder: Path, rows: list, model: str, sampling: dict, engine: dict, on_cpu: bool) -> dict:
+def ray_data_llm(
+    folder: Path, rows: list, model: str, commit: str | None, sampling: dict, engine: dict, on_cpu: bool
+) -> dict:
     import ray
     from ray.data.llm import build_processor, vLLMEngineProcessorConfig
 
@@ -28,6 +32,7 @@ def ray_data_llm(folder: Path, rows: list, model: str, sampling: dict, engine: d
     with without_api_server():
         ray.init(num_cpus=max(8, os.cpu_count() or 1))  # each of its stages reserves one
     placement = {"placement_group_config": {"bundle_per_worker": {"CPU": 1, "GPU": 0}}} if on_cpu else {}
+    engine = engine | {"revision": commit}
     processor = build_processor(
         vLLMEngineProcessorConfig(model_source=model, engine_kwargs=engine, concurrency=1, batch_size=32, **placement),
         preprocess=lambda row: {"messages": row["messages"], "sampling_params": sampling},
@@ -43,11 +48,14 @@ def ray_data_llm(folder: Path, rows: list, model: str, sampling: dict, engine: d
     return {"steady": steady, "answers": [row["text"] for row in done]}
 
 
-def with_raybatch(folder: Path, rows: list, model: str, sampling: dict, engine: dict, on_cpu: bool) -> dict:
+def with_raybatch(
+    folder: Path, rows: list, model: str, commit: str | None, sampling: dict, engine: dict, on_cpu: bool
+) -> dict:
     import raybatch
 
     output = folder / "out.jsonl"
-    done = raybatch.run(folder / "in.jsonl", output, model=model, engine="vllm", engine_kwargs=engine, **sampling)
+    job = {"model": model, "revision": commit, "engine": "vllm", "engine_kwargs": engine}
+    done = raybatch.run(folder / "in.jsonl", output, **job, **sampling)
     return {
         "steady": done.attempts[-1]["working_seconds"],
         "answers": [json.loads(line)["response"] for line in output.read_text().splitlines()],

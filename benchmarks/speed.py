@@ -38,7 +38,7 @@ def settings(model: str, workload: workloads.Workload) -> dict:
     else:  # Ray Data LLM's defaults are far smaller than those of the other two
         engine |= {"max_num_seqs": 256, "max_num_batched_tokens": 8192}
     sampling = {"temperature": 0, "max_tokens": workload.max_tokens}
-    return {"model": model, "sampling": sampling, "engine": engine, "on_cpu": ON_CPU}
+    return {"model": model, "commit": resolved.commit, "sampling": sampling, "engine": engine, "on_cpu": ON_CPU}
 
 
 def run_once(contender: str, workload: workloads.Workload, chosen: dict) -> dict:

@@ -12,7 +12,7 @@ from openai.types.responses import Response
 import raybatch
 from raybatch.engines.vllm import CPU_DEFAULTS
 from raybatch.engines.vllm_engine import cpu_environment
-from tests.support.helpers import CHAT_MODEL, TOOLS, WEATHER, batch_line, cli, read_rows, write_jsonl
+from tests.support.helpers import CHAT_MODEL, TOOLS, WEATHER, batch_line, cli, commit_of, read_rows, write_jsonl
 from tests.support.questions import MAX_TOKENS, QUESTIONS
 
 
@@ -134,6 +134,7 @@ def test_greedy_answers_and_token_counts_equal_those_of_vllm_run_batch(tmp_path)
         theirs,
         "--model",
         CHAT_MODEL,
+        f"--revision={commit_of(CHAT_MODEL)}",
     ]
     subprocess.run([*words, *flags], env=cpu_environment(), check=True)
     done = cli("run", source, "-o", ours, "--model", CHAT_MODEL, "--engine", "vllm")

@@ -15,6 +15,7 @@ from tests.support.helpers import (
     WEATHER,
     by_id,
     cli,
+    commit_of,
     free_port,
     is_listening,
     read_rows,
@@ -68,7 +69,7 @@ def vllm_server(log):
     port = free_port()
     words = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", f"--model={CHAT_MODEL}", f"--port={port}"]
     words += ["--host=127.0.0.1", "--max-num-batched-tokens=1024", "--tool-call-parser=hermes"]
-    words += ["--enable-auto-tool-choice"]
+    words += ["--enable-auto-tool-choice", f"--revision={commit_of(CHAT_MODEL)}"]
     words += ['--structured-outputs-config={"backend": "guidance", "disable_any_whitespace": true}']
     words += ["--dtype=float32", "--enforce-eager", f"--max-model-len={CONTEXT}", "--generation-config=vllm"]
     environment = os.environ | {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}

@@ -41,7 +41,7 @@ def processed(model, **engine_kwargs):
 @pytest.fixture(scope="module")
 def reference(tmp_path_factory):
     target = tmp_path_factory.mktemp("reference") / "answers.json"
-    subprocess.run([sys.executable, questions.__file__, CHAT_MODEL, target], check=True)
+    subprocess.run([sys.executable, questions.__file__, CHAT_MODEL, helpers.commit_of(CHAT_MODEL), target], check=True)
     answers = json.loads(target.read_text())
     assert {reason for _, reason, _, _ in answers} == {"stop", "length"}
     return answers

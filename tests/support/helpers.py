@@ -14,6 +14,7 @@ from huggingface_hub import snapshot_download
 from PIL import Image
 
 import raybatch
+from raybatch import models
 
 ROOT = Path(__file__).parents[2]
 SERVERS = ROOT / ".tools/servers/bin"
@@ -110,11 +111,6 @@ def is_alive(process):
 
 
 def wait_until_gone(processes, seconds):
-    """Ray's agents hold no work and no GPU, and take minutes to notice that their node is gone."""
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            if "".join(process.cmdline()[:1]).startswith(("ray::DashboardAgent", "ray::RuntimeEnvAgent")):
-                process.kill()
     wait_for(lambda: not any(map(is_alive, processes)), seconds)
 
 
@@ -128,10 +124,14 @@ def replicas_under(process):
     return found
 
 
+def commit_of(name):
+    """The one that raybatch loads. A mirror may name a later one as its main, and have no files for it."""
+    return models.resolve(name).commit
+
+
 def _model_folder(name):
-    return Path(
-        snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="onnx/*")
-    )
+    wanted = ["*.json", "*.txt", "model.safetensors"]
+    return Path(snapshot_download(name, revision=commit_of(name), allow_patterns=wanted, ignore_patterns="onnx/*"))
 
 
 def copy_model(name, fs, url):

@@ -21,8 +21,8 @@ if __name__ == "__main__":
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     from vllm import LLM, SamplingParams
 
-    model, target = sys.argv[1:]
-    outputs = LLM(model, dtype="float32", enforce_eager=True, max_model_len=512).chat(
+    model, commit, target = sys.argv[1:]
+    outputs = LLM(model, revision=commit, dtype="float32", enforce_eager=True, max_model_len=512).chat(
         [[{"role": "user", "content": question}] for question in QUESTIONS],
         SamplingParams(temperature=0, max_tokens=MAX_TOKENS),
     )
