@@ -69,11 +69,13 @@ def vllm_server(log):
     port = free_port()
     words = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", f"--model={CHAT_MODEL}", f"--port={port}"]
     words += ["--host=127.0.0.1", "--max-num-batched-tokens=1024", "--tool-call-parser=hermes"]
-    words += ["--enable-auto-tool-choice", f"--revision={commit_of(CHAT_MODEL)}"]
-    words += ['--structured-outputs-config={"backend": "guidance", "disable_any_whitespace": true}']
+    words += ["--enable-auto-tool-choice", "--log-error-stack", f"--revision={commit_of(CHAT_MODEL)}"]
+    as_local_engines = {"backend": "guidance", "disable_any_whitespace": True, "disable_additional_properties": True}
+    words += [f"--structured-outputs-config={json.dumps(as_local_engines)}"]
     words += ["--dtype=float32", "--enforce-eager", f"--max-model-len={CONTEXT}", "--generation-config=vllm"]
     environment = os.environ | {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
     environment["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    environment["VLLM_ENFORCE_STRICT_TOOL_CALLING"] = "0"  # whose grammars crash vLLM's own guidance backend
     with log.open("w") as file, started(words, env=environment, stdout=file, stderr=subprocess.STDOUT) as process:
         wait_for(lambda: is_listening(port) or process.poll() is not None, 600)
         assert process.poll() is None, log.read_text()[-3000:]
