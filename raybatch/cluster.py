@@ -45,11 +45,12 @@ def connected(verbose: bool) -> Iterator[None]:
     # Ray's processes die with the thread that started them, and this one may end before another's job does.
     with ThreadPoolExecutor(1) as keeper, ExitStack() as afterwards:
         is_main = threading.current_thread() is threading.main_thread()
-        of_others = leftovers.raylets()
+        of_others = upstream.own_raylets()
         _start(verbose) if is_main else keeper.submit(_start, verbose).result()
         try:
-            for raylet in leftovers.raylets() - of_others:
-                afterwards.enter_context(leftovers.ended_afterwards(raylet, ray.get_runtime_context().get_node_id()))
+            for raylet in upstream.own_raylets() - of_others:
+                worker_flag = upstream.starting_worker_flag(ray.get_runtime_context().get_node_id())
+                afterwards.enter_context(leftovers.ended_afterwards(raylet, worker_flag))
             with nullcontext() if verbose else upstream.without_worker_errors():
                 yield
         finally:

@@ -12,19 +12,13 @@ from contextlib import contextmanager, suppress
 import psutil
 
 
-def raylets() -> set[psutil.Process]:
-    """Those that this process has started."""
-    everyone = psutil.process_iter(["name", "ppid"])
-    return {each for each in everyone if each.info == {"name": "raylet", "ppid": os.getpid()}}
-
-
 @contextmanager
-def ended_afterwards(raylet: psutil.Process, node_id: str) -> Iterator[None]:
-    """They are ended when the block ends or this process dies."""
+def ended_afterwards(raylet: psutil.Process, worker_flag: str) -> Iterator[None]:
+    """When the block ends or this process dies, end the raylet's present children and the workers with that flag."""
     agents = [str(child.pid) for child in raylet.children()]
     # -P keeps this package's modules from hiding the standard ones, and a session keeps a group's signal away.
     watcher = subprocess.Popen(
-        [sys.executable, "-P", __file__, node_id, *agents], stdin=subprocess.PIPE, start_new_session=True
+        [sys.executable, "-P", __file__, worker_flag, *agents], stdin=subprocess.PIPE, start_new_session=True
     )
     try:
         yield
@@ -32,11 +26,11 @@ def ended_afterwards(raylet: psutil.Process, node_id: str) -> Iterator[None]:
         watcher.communicate(b"\n")
 
 
-def _watch(node_id: str, *pids: str) -> None:
+def _watch(worker_flag: str, *pids: str) -> None:
     agents = [each for each in psutil.process_iter() if str(each.pid) in pids]
     sys.stdin.readline()
-    everyone = psutil.process_iter(["cmdline"])
-    starting = [each for each in everyone if f"--node-id={node_id}" in (each.info["cmdline"] or ())]
+    others = (each for each in psutil.process_iter(["cmdline"]) if each.pid != os.getpid())  # this one has the flag too
+    starting = [each for each in others if worker_flag in (each.info["cmdline"] or ())]
     for process in agents + starting:
         with suppress(psutil.Error):
             process.kill()

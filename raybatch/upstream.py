@@ -10,6 +10,8 @@ from functools import partial
 from typing import Any
 from unittest import mock
 
+import psutil
+
 _ENGINE_STAGE = "vLLMEngineStage"
 
 
@@ -135,6 +137,17 @@ def end_half_started_node(error: BaseException) -> None:
         node.kill_all_processes(check_alive=False, wait=True)
 
 
+def own_raylets() -> set[psutil.Process]:
+    """Those that this process has started."""
+    everyone = psutil.process_iter(["name", "ppid"])
+    return {each for each in everyone if each.info == {"name": "raylet", "ppid": os.getpid()}}
+
+
+def starting_worker_flag(node_id: str) -> str:
+    """What the command line of a node's worker holds, until the worker has joined and takes another title."""
+    return f"--node-id={node_id}"
+
+
 def without_worker_errors() -> AbstractContextManager[Any]:
     """Ray prints a paragraph for each lost worker, whatever log_to_driver says."""
     return mock.patch("ray._private.worker.print_to_stdstream", lambda *arguments, **options: None)
@@ -145,7 +158,6 @@ def head_has_autoscaler() -> bool:
 
     A fixed cluster's monitor has no autoscaling config. KubeRay's autoscaler is a sidecar, and leaves no monitor here.
     """
-    import psutil
     import ray
 
     port = ray.get_runtime_context().gcs_address.rpartition(":")[2]

@@ -2,13 +2,13 @@
 
 import contextlib
 import json
-import os
 import subprocess
 import sys
 
 import pytest
 from transformers import AutoTokenizer
 
+from raybatch.engines.vllm_engine import cpu_environment
 from tests.support.helpers import (
     CHAT_MODEL,
     TOOLS,
@@ -73,8 +73,7 @@ def vllm_server(log):
     as_local_engines = {"backend": "guidance", "disable_any_whitespace": True, "disable_additional_properties": True}
     words += [f"--structured-outputs-config={json.dumps(as_local_engines)}"]
     words += ["--dtype=float32", "--enforce-eager", f"--max-model-len={CONTEXT}", "--generation-config=vllm"]
-    environment = os.environ | {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-    environment["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    environment = cpu_environment() | {"VLLM_CPU_KVCACHE_SPACE": "1"}
     environment["VLLM_ENFORCE_STRICT_TOOL_CALLING"] = "0"  # whose grammars crash vLLM's own guidance backend
     with log.open("w") as file, started(words, env=environment, stdout=file, stderr=subprocess.STDOUT) as process:
         wait_for(lambda: is_listening(port) or process.poll() is not None, 600)

@@ -125,7 +125,7 @@ def replicas_under(process):
 
 
 def commit_of(name):
-    """The one that raybatch loads. A mirror may name a later one as its main, and have no files for it."""
+    """The one that raybatch loads. A mirror may name a later one as its main, and not list its files."""
     return models.resolve(name).commit
 
 
