@@ -13,7 +13,7 @@ from sentence_transformers import SentenceTransformer
 
 import raybatch
 from benchmarks.workloads import event
-from raybatch.cluster import connected
+from raybatch.runtime.cluster import connected
 from tests.support.helpers import EMBEDDING_MODEL, read_rows, write_jsonl
 
 

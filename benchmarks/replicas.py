@@ -16,9 +16,9 @@ from unittest import mock
 import ray
 
 import raybatch
-from raybatch.cluster import Demand, connected
 from raybatch.engines.contract import EngineSpec
 from raybatch.records import Answer, Result
+from raybatch.runtime.cluster import Demand, connected
 from tests.support.helpers import read_rows, write_jsonl
 from tests.support.stand_in import JOB
 

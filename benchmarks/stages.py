@@ -12,18 +12,18 @@ from pathlib import Path
 from unittest import mock
 
 from benchmarks.scale import write_input
-from raybatch.credentials import Credentials
 from raybatch.inputs.source import in_threads, rows_of
 from raybatch.job import load_job
 from raybatch.output.folder import Folder
 from raybatch.output.parts import PartLog
-from raybatch.processor.ordering import MAX_PACKET_ROWS, Arranger
-from raybatch.processor.replica import Launch, Replica
+from raybatch.pipeline.ordering import MAX_PACKET_ROWS, Arranger
+from raybatch.pipeline.replica import Launch, Replica
 from raybatch.records import flatten, restore
 from raybatch.runner.intake import take_in
 from raybatch.runner.layout import Layout
 from raybatch.runner.ledger import Ledger
 from raybatch.runner.plan import make_plan
+from raybatch.runtime.credentials import Credentials
 from tests.support.stand_in import JOB, StandIn
 
 ROWS = 200_000

@@ -3,9 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from raybatch.caches import move_unwritable_caches
 from raybatch.errors import JobFailed, Paused, RaybatchError, Refused
-from raybatch.extras import require
+from raybatch.runtime.caches import move_unwritable_caches
+from raybatch.runtime.extras import require
 
 if TYPE_CHECKING:
     from ray.data.llm import vLLMEngineProcessorConfig
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from raybatch.evaluation.comparison import Comparison, compare
     from raybatch.evaluation.score import Score, evaluate
     from raybatch.output.status import Status, status
-    from raybatch.processor.build import build_llm_processor, build_processor
+    from raybatch.pipeline.build import build_llm_processor, build_processor
     from raybatch.remote.client import Client
     from raybatch.remote.handle import JobHandle, JobStatus
     from raybatch.runner.run import run
@@ -51,13 +51,13 @@ _HOMES = {
     "compare": "raybatch.evaluation.comparison",
     "Score": "raybatch.evaluation.score",
     "evaluate": "raybatch.evaluation.score",
-    "build_processor": "raybatch.processor.build",
+    "build_processor": "raybatch.pipeline.build",
     "Forecast": "raybatch.sizing.forecast",
     "JobHandle": "raybatch.remote.handle",
     "JobStatus": "raybatch.remote.handle",
     "plan": "raybatch.sizing.forecast",
     "Status": "raybatch.output.status",
-    "build_llm_processor": "raybatch.processor.build",
+    "build_llm_processor": "raybatch.pipeline.build",
     "run": "raybatch.runner.run",
     "status": "raybatch.output.status",
     "vLLMEngineProcessorConfig": "ray.data.llm",

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from raybatch import storage
-from raybatch.caches import cache_folder
 from raybatch.errors import JobFailed, Refused, describe
+from raybatch.runtime.caches import cache_folder
 
 _MODEL_FILES = (".json", ".safetensors", ".bin", ".pt", ".pth", ".model", ".txt", ".jinja", ".py", ".tiktoken")
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth")

@@ -4,9 +4,10 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from raybatch.commands import Parser, add_cluster_flags, add_flags, client_of, exit_status, given_fields
+from raybatch.cli.flags import Parser, add_cluster_flags, add_flags, client_of, given_fields
 from raybatch.job import Job
 from raybatch.remote.options import ClusterSpec, Options
+from raybatch.runtime.console import exit_status
 
 
 def build_parser() -> Parser:

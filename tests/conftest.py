@@ -44,7 +44,8 @@ def local_ray():
     """One Ray with two CPUs. It serves all the modules that use it, which run first."""
     import ray
 
-    from raybatch import cluster, upstream
+    from raybatch import upstream
+    from raybatch.runtime import cluster
 
     if not ray.is_initialized():
         with upstream.without_api_server():

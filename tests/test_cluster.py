@@ -12,10 +12,11 @@ import ray
 from ray.cluster_utils import Cluster
 
 import raybatch
-from raybatch import cluster, models
+from raybatch import models
 from raybatch.engines import vllm
 from raybatch.engines.contract import Settings
 from raybatch.records import Answer, Result
+from raybatch.runtime import cluster
 from tests.support.helpers import BASE_MODEL, by_id, numbered, read_rows, rows_done, wait_for
 from tests.support.stand_in import JOB, StandIn, standing_in
 

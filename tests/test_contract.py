@@ -8,7 +8,7 @@ import sys
 import pytest
 from transformers import AutoTokenizer
 
-from raybatch.engines.vllm_engine import cpu_environment
+from raybatch.engines.vllm.engine import cpu_environment
 from tests.support.helpers import (
     CHAT_MODEL,
     TOOLS,

@@ -9,12 +9,12 @@ import pyarrow as pa
 import pytest
 import ray
 
-from raybatch.credentials import Credentials
 from raybatch.output.finished import Finished
-from raybatch.processor.replica import Launch, pack
+from raybatch.pipeline.replica import Launch, pack
 from raybatch.records import Item, Request, flatten
 from raybatch.runner.delivery import DeliveringReplica
 from raybatch.runner.inbox import Inbox, calls_at_once
+from raybatch.runtime.credentials import Credentials
 from tests.support.stand_in import StandIn
 
 
@@ -24,7 +24,7 @@ def laid_out(items, text=""):
 
 def test_a_replica_gathers_its_rows_while_the_inbox_is_full(monkeypatch):
     monkeypatch.setattr("raybatch.runner.delivery.DELIVERY_SECONDS", 0.001)
-    monkeypatch.setattr("raybatch.processor.replica.collect_garbage_less_often", lambda: None)
+    monkeypatch.setattr("raybatch.pipeline.replica.collect_garbage_less_often", lambda: None)
     monkeypatch.setattr(ray, "get_runtime_context", lambda: mock.Mock(was_current_actor_reconstructed=False))
     items = [Item(index, {}, request=Request([{"content": "q"}])) for index in range(50)]
     sent = []

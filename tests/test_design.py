@@ -14,18 +14,20 @@ from tests.support.helpers import ROOT
 
 # Each may import only from the rows below its own, and the last row from itself.
 LAYERS = [
-    "__main__",
-    "cli submit",
-    "remote gpu_check model_copy",
+    "__main__ submit",
+    "cli",
+    "remote",
     "server sizing evaluation",
     "runner",
-    "processor",
-    "openai_format",
+    "pipeline",
     "engines",
+    "tasks",
+    "job",
+    "openai_format user_code",
+    "request",
     "output",
     "inputs",
-    "caches cluster column_types commands console credentials errors extras job leftovers models records storage "
-    "upstream",
+    "column_types errors models records registry runtime storage upstream",
 ]
 DEPTHS = {name: depth for depth, names in enumerate(LAYERS) for name in names.split()}
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

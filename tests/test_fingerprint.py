@@ -7,7 +7,7 @@ import pytest
 
 import raybatch
 from raybatch.job import load_job
-from raybatch.processor.recipe import make_recipe
+from raybatch.pipeline.recipe import make_recipe
 from tests.support.helpers import numbered
 from tests.support.stand_in import JOB
 from tests.test_resume import planned
@@ -91,7 +91,7 @@ def test_an_edit_to_a_module_beside_a_hooks_file_counts(tmp_path, monkeypatch):
 
 def test_another_process_gives_the_same_fingerprint_also_once_the_hook_has_been_used(tmp_path, monkeypatch):
     expected = fingerprint(tmp_path, monkeypatch)["hooks (preprocess)"]
-    code = "from program import preprocess as f; import raybatch.processor.code_digest as d; f({}); print(d.digest(f))"
+    code = "from program import preprocess as f; import raybatch.user_code.code_digest as d; f({}); print(d.digest(f))"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True).strip() == expected
 
 

@@ -10,15 +10,15 @@ import pyarrow.parquet as pq
 import pytest
 
 import raybatch
-from raybatch.credentials import Credentials
 from raybatch.inputs import source as inputs
 from raybatch.job import load_job
 from raybatch.output import formats, positions
 from raybatch.output.positions import Bitmap
-from raybatch.processor.ordering import Arranger
-from raybatch.processor.replica import pack
+from raybatch.pipeline.ordering import Arranger
+from raybatch.pipeline.replica import pack
 from raybatch.runner.intake import take_in
 from raybatch.runner.reading import Reader, read_tasks
+from raybatch.runtime.credentials import Credentials
 from tests.support.helpers import numbered, read_rows
 from tests.support.stand_in import JOB
 from tests.test_commit_protocol import Session

@@ -7,7 +7,7 @@ import pytest
 import ray
 
 import raybatch
-from raybatch.processor.recipe import Recipe
+from raybatch.pipeline.recipe import Recipe
 from tests.support.helpers import by_id, numbered, read_rows, rows_done, wait_for
 from tests.support.stand_in import JOB, standing_in
 

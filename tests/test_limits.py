@@ -20,7 +20,7 @@ import json, resource, sys
 resource.setrlimit(resource.RLIMIT_DATA, (1 << 30,) * 2)
 resource.setrlimit(resource.RLIMIT_CPU, (30,) * 2)
 import raybatch
-from raybatch.engines import images
+from raybatch.request import images
 
 def cause(kind, given):
     try:

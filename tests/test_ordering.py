@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import raybatch
-from raybatch.processor.ordering import Arranger, shares
-from raybatch.processor.sorting import SORT_KEY, sortable, sorted_items
+from raybatch.pipeline.ordering import Arranger, shares
+from raybatch.pipeline.sorting import SORT_KEY, sortable, sorted_items
 from raybatch.records import Item, Request
 from tests.support.helpers import BASE_MODEL, by_id, read_rows, write_jsonl
 from tests.support.stand_in import JOB, standing_in
@@ -161,7 +161,7 @@ def test_repeats_get_one_answer_and_their_own_row(tmp_path, ask_once, asked):
 def test_the_processor_groups_and_merges_across_blocks(tmp_path, order):
     texts, journal = questions(6, 5) * 2, tmp_path / "journal"
     config = raybatch.vLLMEngineProcessorConfig(model_source=BASE_MODEL, batch_size=8)
-    with standing_in("raybatch.processor.build", journal=journal):
+    with standing_in("raybatch.pipeline.build", journal=journal):
         processor = raybatch.build_llm_processor(
             config, lambda row: {"sampling_params": {"temperature": 0}}, order=order
         )

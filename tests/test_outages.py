@@ -10,7 +10,7 @@ import ray
 
 import raybatch
 from raybatch import models, storage
-from raybatch.engines import images
+from raybatch.request import images
 from tests.support.helpers import numbered, picture, wait_for
 from tests.support.s3_proxy import RESET, cut_short, error
 from tests.support.stand_in import JOB, standing_in

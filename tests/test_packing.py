@@ -17,7 +17,7 @@ import pytest
 
 from raybatch import JobStatus, Refused
 from raybatch.job import load_job
-from raybatch.processor.recipe import make_recipe
+from raybatch.pipeline.recipe import make_recipe
 from raybatch.remote import launch
 from raybatch.remote.hook_source import as_file
 from raybatch.remote.submission import pack

@@ -4,10 +4,10 @@ import pytest
 from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer
 
-from raybatch.engines import constraints, tool_calls
 from raybatch.engines.prompts import Prompts
 from raybatch.errors import RowError
 from raybatch.records import Answer, Request
+from raybatch.request import constraints, tool_calls
 from tests.support.helpers import BASE_MODEL, TOOLS
 
 HELLO = [{"role": "user", "content": "Hello"}]

@@ -12,10 +12,10 @@ import raybatch
 from raybatch import models
 from raybatch.job import load_job
 from raybatch.output.folder import Folder
-from raybatch.processor import code_digest
-from raybatch.processor.recipe import make_recipe
+from raybatch.pipeline.recipe import make_recipe
 from raybatch.runner import plan as planning
 from raybatch.runner.intake import take_in
+from raybatch.user_code import code_digest
 from tests.support.helpers import by_id, numbered, read_rows, write_jsonl
 from tests.support.openai_server import text_of
 
@@ -189,7 +189,7 @@ def test_a_model_folder_may_move_but_not_be_retrained(tmp_path):
 
 
 PROGRAM = """
-from raybatch.processor.code_digest import digest
+from raybatch.user_code.code_digest import digest
 LABELS, PREFIX = {"a", "b", "c"}, %r
 def helper(text):
     return %s + text

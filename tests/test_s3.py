@@ -9,7 +9,7 @@ import pytest
 import ray
 
 import raybatch
-from raybatch.credentials import Credentials
+from raybatch.runtime.credentials import Credentials
 from tests.support.helpers import BASE_MODEL, by_id, copy_model
 from tests.support.s3_server import ONE_PREFIX
 

@@ -17,11 +17,12 @@ from transformers import AutoModel, AutoModelForImageTextToText, AutoProcessor, 
 
 import raybatch
 from raybatch import models
-from raybatch.engines import embedded, images, messages, vllm
+from raybatch.engines import embedded, vllm
 from raybatch.engines.contract import Settings
 from raybatch.job import read_job_file
 from raybatch.openai_format import calls, replies
 from raybatch.records import Request
+from raybatch.request import images, messages
 from tests.support import helpers
 from tests.support.helpers import BASE_MODEL, EMBEDDING_MODEL, ROOT, picture, read_rows, write_jsonl
 from tests.support.questions import QUESTIONS

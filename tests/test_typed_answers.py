@@ -12,9 +12,9 @@ from pydantic import BaseModel
 import raybatch
 from raybatch.cli import main
 from raybatch.column_types import is_json
-from raybatch.engines import images
 from raybatch.errors import RowError
-from raybatch.processor.columns import parsed_field
+from raybatch.pipeline.columns import parsed_field
+from raybatch.request import images
 from tests.support.helpers import TOOLS, numbered, picture, write_jsonl
 from tests.support.openai_server import text_of
 

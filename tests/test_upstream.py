@@ -16,8 +16,9 @@ from ray.data._internal.execution.operators.task_pool_map_operator import TaskPo
 from ray.data.llm import vLLMEngineProcessorConfig
 from ray.job_submission import JobSubmissionClient
 
-from raybatch import cluster, upstream
+from raybatch import upstream
 from raybatch.records import without_nulls
+from raybatch.runtime import cluster
 from tests.support.helpers import BASE_MODEL, is_alive, wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local_ray")]

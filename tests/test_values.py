@@ -17,12 +17,12 @@ from PIL import Image
 
 import raybatch
 from raybatch.column_types import is_json
-from raybatch.engines import images
 from raybatch.errors import RowError
 from raybatch.inputs import source as inputs
 from raybatch.job import load_job
-from raybatch.processor.template import Template
 from raybatch.records import Answer, Result
+from raybatch.request import images
+from raybatch.request.template import Template
 from raybatch.runner.intake import take_in
 from raybatch.runner.run import conclude
 from tests.support.helpers import read_rows, write_jsonl

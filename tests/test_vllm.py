@@ -14,9 +14,9 @@ import raybatch
 from raybatch import upstream
 from raybatch.engines import vllm
 from raybatch.engines.contract import Settings
-from raybatch.engines.sampling import normalise
-from raybatch.engines.vllm_engine import VllmEngine, sampling_params
+from raybatch.engines.vllm.engine import VllmEngine, sampling_params
 from raybatch.models import Model
+from raybatch.request.sampling import normalise
 from tests.support import helpers, questions
 from tests.support.helpers import BASE_MODEL, CHAT_MODEL, by_id, cli, command, read_rows, rows_done, wait_for
 from tests.support.questions import MAX_TOKENS, QUESTIONS
@@ -110,7 +110,7 @@ def test_after_a_failed_start_the_batches_are_small(monkeypatch):
 
     monkeypatch.setattr(upstream, "start_vllm_stage", start)
     monkeypatch.setattr(VllmEngine, "_has_failed_to_start", False)
-    monkeypatch.setattr("raybatch.engines.vllm_engine._end_children_with_this_process", lambda: None)
+    monkeypatch.setattr("raybatch.engines.vllm.engine._end_children_with_this_process", lambda: None)
     for _ in range(2):
         with pytest.raises(RuntimeError):
             VllmEngine(Settings(Model(CHAT_MODEL)), 0, None)

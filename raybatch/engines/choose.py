@@ -3,10 +3,10 @@
 import importlib.metadata
 import logging
 
-from raybatch import cluster
 from raybatch.engines import embedded, endpoint, predictor, vllm
 from raybatch.engines.contract import EngineSpec, Settings
 from raybatch.errors import Refused
+from raybatch.runtime import cluster
 
 log = logging.getLogger(__name__)
 

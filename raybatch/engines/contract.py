@@ -7,9 +7,9 @@ from typing import Any, Protocol
 
 import ray
 
-from raybatch.cluster import Demand
 from raybatch.models import Model
 from raybatch.records import Request, Result, Task
+from raybatch.runtime.cluster import Demand
 
 OnText = Callable[[int, str], None]  # takes an answer's index, and the text that it has gained
 

@@ -4,11 +4,11 @@ import logging
 from dataclasses import dataclass, field
 from typing import Any
 
-from raybatch.engines import sampling
 from raybatch.engines.prompts import refuse_endless, token_ids
 from raybatch.errors import RowError
 from raybatch.models import Model
 from raybatch.records import Row
+from raybatch.request import sampling
 
 log = logging.getLogger(__name__)
 

@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 from ray import cloudpickle
 
-from raybatch import cluster
 from raybatch.column_types import to_json
-from raybatch.engines import images
 from raybatch.engines.batcher import Batcher
 from raybatch.engines.contract import EngineSpec, OnText, Settings, cores_for_one_of
-from raybatch.engines.isolation import Lost, place_for
-from raybatch.engines.predictor_process import load
 from raybatch.errors import RowError
 from raybatch.records import Request, Result, Row
+from raybatch.request import images
+from raybatch.runtime import cluster
+from raybatch.user_code.isolation import Lost, place_for
+from raybatch.user_code.predictor import load
 
 _MAIN_COLUMN = {"classify": "label", "embed": "embedding", "generate": "response"}
 _MOST_LOSSES = 5  # each of which loads the model twice

@@ -4,10 +4,10 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from raybatch.engines import tool_calls
-from raybatch.engines.messages import is_image
 from raybatch.errors import RowError, blaming_the_row
 from raybatch.records import Request, Row
+from raybatch.request import tool_calls
+from raybatch.request.messages import is_image
 
 DEFAULT_CONTEXT = 2048  # of a model whose config gives none
 _MAX_CHARACTERS_PER_TOKEN = 256

@@ -13,9 +13,9 @@ from raybatch.inputs import source
 from raybatch.output.folder import Folder
 from raybatch.output.results import result_files
 from raybatch.output.status import Status, status
-from raybatch.processor.columns import generation_of
-from raybatch.processor.template import spelled_as
+from raybatch.pipeline.columns import generation_of
 from raybatch.records import Row
+from raybatch.request.template import spelled_as
 
 
 @dataclass(slots=True)

@@ -17,9 +17,9 @@ from raybatch.evaluation import metrics, pages
 from raybatch.evaluation.answers import Answers, Verdict, at
 from raybatch.evaluation.options import CompareOptions
 from raybatch.job import validated
-from raybatch.processor.fingerprint import VERSION_KEY
-from raybatch.processor.template import spelled_as
+from raybatch.job.fingerprint import VERSION_KEY
 from raybatch.records import Row, without_nulls
+from raybatch.request.template import spelled_as
 
 log = logging.getLogger(__name__)
 

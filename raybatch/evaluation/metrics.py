@@ -95,7 +95,7 @@ def choose(metric: str | Metric) -> Metric:
         return _equal_as(_NAMED[metric])
     if not metric.lower().endswith(".py"):
         raise Refused(f"The metric must be exact, normalised, number or a .py file.{suggest(metric, _NAMED)}")
-    from raybatch.processor.hooks import load_named
+    from raybatch.user_code.hooks import load_named
 
     return load_named(metric, "score")
 

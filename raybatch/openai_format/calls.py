@@ -4,9 +4,9 @@ import posixpath
 from dataclasses import dataclass, field
 from typing import Any
 
-from raybatch.engines import images, messages, sampling, tool_calls
 from raybatch.errors import RowError
 from raybatch.records import Request, Row, Task, without_nulls
+from raybatch.request import images, messages, sampling, tool_calls
 
 CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses"
 TASKS: dict[str, Task] = {CHAT: "generate", COMPLETIONS: "generate", RESPONSES: "generate", EMBEDDINGS: "embed"}

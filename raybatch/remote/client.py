@@ -7,7 +7,6 @@ from typing import Any
 
 import yaml
 
-from raybatch.console import messages
 from raybatch.errors import Refused
 from raybatch.job import validated
 from raybatch.records import without_nulls
@@ -18,6 +17,7 @@ from raybatch.remote.handle import JobHandle, JobStatus
 from raybatch.remote.options import ClusterSpec
 from raybatch.remote.rayjobs import RayJobs
 from raybatch.remote.submission import Parcel, pack
+from raybatch.runtime.console import messages
 from raybatch.server.options import READY
 
 log = logging.getLogger(__name__)

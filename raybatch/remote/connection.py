@@ -14,9 +14,9 @@ import requests
 from ray.exceptions import AuthenticationError
 
 from raybatch import upstream
-from raybatch.credentials import is_loopback
 from raybatch.errors import Refused, describe
 from raybatch.remote.backend import Unreachable
+from raybatch.runtime.credentials import is_loopback
 
 log = logging.getLogger(__name__)
 

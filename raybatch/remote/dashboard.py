@@ -9,12 +9,12 @@ from typing import Any
 
 import tenacity
 
-from raybatch.caches import cache_folder
 from raybatch.errors import JobFailed, Refused, describe
 from raybatch.remote.backend import Sighting
 from raybatch.remote.connection import Connection
 from raybatch.remote.launch import ENTRYPOINT, mismatch
 from raybatch.remote.submission import Parcel, Submission, environment
+from raybatch.runtime.caches import cache_folder
 
 PAUSE_SECONDS = 30
 _AGENT_SECONDS = 180

@@ -12,11 +12,11 @@ from typing import TextIO
 import pyarrow as pa
 
 from raybatch import storage
-from raybatch.console import messages
 from raybatch.errors import JobFailed, Paused, Refused, describe
 from raybatch.output.results import read_results
 from raybatch.output.status import status as stored_status
 from raybatch.remote.backend import ACTIVE, Backend, Sighting, Unreachable
+from raybatch.runtime.console import messages
 
 log = logging.getLogger(__name__)
 

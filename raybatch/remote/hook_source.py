@@ -8,8 +8,8 @@ import types
 from typing import Any
 
 from raybatch.errors import Refused
-from raybatch.processor.code_digest import referred_to
-from raybatch.processor.hooks import Hook
+from raybatch.user_code.code_digest import referred_to
+from raybatch.user_code.hooks import Hook
 
 _Definition = ast.FunctionDef | ast.Lambda
 

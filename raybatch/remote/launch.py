@@ -56,9 +56,9 @@ def _missing(job: dict[str, Any]) -> str:
 
 def _run_job(instructions: dict[str, Any]) -> int:
     from raybatch.column_types import schema_from_text
-    from raybatch.commands import exit_status
     from raybatch.job import load_job
     from raybatch.runner.run import run_job
+    from raybatch.runtime.console import exit_status
 
     job = instructions["job"] | {"output": instructions["output"]}
     if instructions["schema"]:
@@ -71,7 +71,7 @@ def _run_job(instructions: dict[str, Any]) -> int:
 
 
 def _serve(fields: dict[str, Any]) -> int:
-    from raybatch.commands import exit_status
+    from raybatch.runtime.console import exit_status
     from raybatch.server.main import serve
 
     return exit_status(lambda: serve(**fields))

@@ -10,9 +10,9 @@ from typing import Any
 from kubernetes import client
 
 from raybatch import upstream
-from raybatch.engines.options import parallel_sizes
 from raybatch.errors import Refused, describe
 from raybatch.job import Work
+from raybatch.job.engine_options import parallel_sizes
 from raybatch.remote.launch import ENTRYPOINT
 from raybatch.remote.options import ClusterSpec
 from raybatch.remote.submission import Parcel

@@ -13,15 +13,15 @@ from typing import Any
 
 import raybatch
 from raybatch.column_types import declared_schema, schema_to_text
-from raybatch.credentials import is_secret
 from raybatch.errors import Refused, describe
 from raybatch.inputs.files import find_files
 from raybatch.job import HOOK_FIELDS, Job, ModelFields, is_job_file, load_job, validated
-from raybatch.processor.template import Template
 from raybatch.remote import hook_source
 from raybatch.remote.launch import INSTRUCTIONS, PRIVATE
 from raybatch.remote.options import Options
 from raybatch.remote.working_folder import travelling_files
+from raybatch.request.template import Template
+from raybatch.runtime.credentials import is_secret
 from raybatch.server.options import ServeOptions
 
 log = logging.getLogger(__name__)

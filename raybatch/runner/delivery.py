@@ -14,8 +14,8 @@ import ray.cloudpickle
 
 from raybatch.errors import JobFailed, describe
 from raybatch.output.finished import Finished
-from raybatch.processor.guard import Guard, in_lots
-from raybatch.processor.replica import Launch, Replica, unpack
+from raybatch.pipeline.guard import Guard, in_lots
+from raybatch.pipeline.replica import Launch, Replica, unpack
 from raybatch.records import Item, restore, weight
 from raybatch.runner.inbox import forward_notices
 from raybatch.runner.layout import Layout

@@ -7,8 +7,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from raybatch import cluster
-from raybatch.console import Progress
 from raybatch.engines.contract import EngineSpec
 from raybatch.errors import JobFailed
 from raybatch.output.attempts import Attempt
@@ -17,6 +15,8 @@ from raybatch.runner.delivery import DELIVERY_SECONDS
 from raybatch.runner.execution import Execution, WorkersLost
 from raybatch.runner.ledger import Ledger
 from raybatch.runner.signals import PauseRequest
+from raybatch.runtime import cluster
+from raybatch.runtime.console import Progress
 
 log = logging.getLogger(__name__)
 

@@ -14,21 +14,22 @@ import ray.data
 from ray.data import ExecutionResources
 from ray.exceptions import GetTimeoutError, RayError
 
-from raybatch import cluster, upstream
-from raybatch.credentials import Credentials
+from raybatch import upstream
 from raybatch.engines.contract import EngineSpec
 from raybatch.errors import JobFailed, describe, failure_within
 from raybatch.inputs.source import Source
 from raybatch.output.finished import Finished
 from raybatch.output.positions import Bitmap
-from raybatch.processor.ordering import PACKETS_PER_REPLICA, WINDOW_BYTES, Arranger, shares
-from raybatch.processor.recipe import Recipe
-from raybatch.processor.replica import MAX_WORKER_LOSSES, on_replicas, pack
-from raybatch.processor.sorting import SORT_KEY
+from raybatch.pipeline.ordering import PACKETS_PER_REPLICA, WINDOW_BYTES, Arranger, shares
+from raybatch.pipeline.recipe import Recipe
+from raybatch.pipeline.replica import MAX_WORKER_LOSSES, on_replicas, pack
+from raybatch.pipeline.sorting import SORT_KEY
 from raybatch.runner.delivery import DELIVERY_SECONDS, DeliveringReplica
 from raybatch.runner.inbox import Inbox, calls_at_once
 from raybatch.runner.layout import Layout
 from raybatch.runner.reading import Reader, read_tasks
+from raybatch.runtime import cluster
+from raybatch.runtime.credentials import Credentials
 
 log = logging.getLogger(__name__)
 

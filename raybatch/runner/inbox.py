@@ -11,9 +11,9 @@ import pickle
 from contextlib import suppress
 from typing import Any
 
-from raybatch.credentials import scrub
 from raybatch.output.finished import Finished
 from raybatch.output.positions import Bitmap, Positions
+from raybatch.runtime.credentials import scrub
 
 _MAX_WAITING_BYTES = 4 << 20
 
@@ -37,7 +37,7 @@ _FORWARDING = _Forwarding()
 def forward_notices(inbox: Any) -> None:
     """For a worker, whose log nobody sees: what it waits for goes to the driver."""
     _FORWARDING.inbox = inbox
-    for name in ("raybatch.storage", "raybatch.engines.isolation"):
+    for name in ("raybatch.storage", "raybatch.user_code.isolation"):
         logging.getLogger(name).addHandler(_FORWARDING)
 
 

@@ -14,8 +14,8 @@ from raybatch.inputs import source as inputs
 from raybatch.inputs.files import InputFile
 from raybatch.job import HOOK_FIELDS, Job
 from raybatch.openai_format import calls, lines
-from raybatch.processor.batch_lines import LinePreparer
-from raybatch.processor.recipe import Recipe, make_recipe, with_preparer
+from raybatch.pipeline.batch_lines import LinePreparer
+from raybatch.pipeline.recipe import Recipe, make_recipe, with_preparer
 from raybatch.records import Row
 
 _LINES_TO_RECOGNISE, _MOST_LINES_TO_TRY = 20, 1000

@@ -10,8 +10,8 @@ from raybatch.output.finished import Finished
 from raybatch.output.folder import Folder, schema_name
 from raybatch.output.formats import lines_table
 from raybatch.output.records import SchemaRecord
-from raybatch.processor.outline import Outline
-from raybatch.processor.recipe import Recipe
+from raybatch.pipeline.outline import Outline
+from raybatch.pipeline.recipe import Recipe
 from raybatch.records import Item, Row
 from raybatch.runner.plan import Plan
 

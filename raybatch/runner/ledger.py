@@ -12,7 +12,7 @@ from raybatch.output import positions
 from raybatch.output.finished import Finished
 from raybatch.output.parts import PartLog
 from raybatch.output.positions import Bitmap
-from raybatch.processor.finish import ANSWER_FOLLOWS
+from raybatch.pipeline.finish import ANSWER_FOLLOWS
 from raybatch.runner.layout import Layout
 
 COMMIT_SECONDS = 15

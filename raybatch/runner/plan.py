@@ -12,18 +12,17 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from raybatch import models, storage
-from raybatch.credentials import redact
 from raybatch.errors import Refused
 from raybatch.inputs import source as inputs
 from raybatch.inputs.files import InputFile
 from raybatch.inputs.pieces import Survey
-from raybatch.job import HOOK_FIELDS, Job
+from raybatch.job import HOOK_FIELDS, Job, fingerprint
 from raybatch.models import Model
 from raybatch.output import discarding
 from raybatch.output.folder import FORMAT_VERSION, Damaged, Folder
-from raybatch.processor import fingerprint
-from raybatch.processor.recipe import Recipe
+from raybatch.pipeline.recipe import Recipe
 from raybatch.runner.intake import Intake, refuse_repeated_ids
+from raybatch.runtime.credentials import redact
 
 log = logging.getLogger(__name__)
 

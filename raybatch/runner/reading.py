@@ -10,20 +10,20 @@ from typing import Any
 import pyarrow as pa
 
 from raybatch import storage
-from raybatch.credentials import Credentials
 from raybatch.errors import JobFailed, describe
 from raybatch.inputs import source as inputs
 from raybatch.inputs.files import InputFile
 from raybatch.inputs.pieces import Piece
 from raybatch.job import WINDOW_ROWS
 from raybatch.output.positions import Bitmap, Section
-from raybatch.processor.guard import Guard, in_lots
-from raybatch.processor.ordering import MAX_PACKET_ROWS, Arranger, prompt_text, window_bytes
-from raybatch.processor.prepare import Preparer
-from raybatch.processor.replica import collect_garbage_less_often, pack, unpack
-from raybatch.processor.sorting import sortable, sorted_items
+from raybatch.pipeline.guard import Guard, in_lots
+from raybatch.pipeline.ordering import MAX_PACKET_ROWS, Arranger, prompt_text, window_bytes
+from raybatch.pipeline.prepare import Preparer
+from raybatch.pipeline.replica import collect_garbage_less_often, pack, unpack
+from raybatch.pipeline.sorting import sortable, sorted_items
 from raybatch.records import Item, flatten
 from raybatch.runner.inbox import forward_notices
+from raybatch.runtime.credentials import Credentials
 
 _SMALL_BYTES = 1 << 20
 _SORTED_BYTES = 16 << 20

@@ -9,8 +9,7 @@ from typing import Any
 
 import ray
 
-from raybatch import cluster, console, storage
-from raybatch.credentials import Credentials, scrub
+from raybatch import storage
 from raybatch.engines.choose import choose
 from raybatch.errors import JobFailed, Paused, Refused, describe
 from raybatch.inputs.files import InputFile
@@ -31,6 +30,8 @@ from raybatch.runner.layout import Layout
 from raybatch.runner.ledger import Ledger
 from raybatch.runner.plan import Plan, job_record, make_plan, store_plan
 from raybatch.runner.signals import PauseRequest, pause_on_signals
+from raybatch.runtime import cluster, console
+from raybatch.runtime.credentials import Credentials, scrub
 
 log = logging.getLogger(__name__)
 

@@ -10,12 +10,12 @@ from typing import Any
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 
-from raybatch import cluster
-from raybatch.credentials import Credentials
 from raybatch.engines.contract import EngineSpec, OnText
 from raybatch.errors import JobFailed, Refused, RowError, describe, failure_within
-from raybatch.processor.replica import Launch, Replica
+from raybatch.pipeline.replica import Launch, Replica
 from raybatch.records import Request, Result, Row
+from raybatch.runtime import cluster
+from raybatch.runtime.credentials import Credentials
 from raybatch.upstream import PREFIX_ROUTER
 
 Outcome = Result | RowError | JobFailed  # errors travel as values, or Serve would log each with a traceback

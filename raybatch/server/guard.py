@@ -6,8 +6,8 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from raybatch.credentials import is_loopback
 from raybatch.openai_format.calls import TASKS
+from raybatch.runtime.credentials import is_loopback
 from raybatch.server.exchange import ApiError
 from raybatch.server.options import ServeOptions
 

@@ -8,10 +8,10 @@ from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
 from fastapi.responses import StreamingResponse
 
-from raybatch.engines import images
 from raybatch.errors import RowError
 from raybatch.openai_format import calls, replies
 from raybatch.records import Request, Result, Row, Task, without_nulls
+from raybatch.request import images
 from raybatch.server.exchange import ApiError, as_json, json_of, while_connected
 from raybatch.server.model import Model
 from raybatch.server.options import ServeOptions

@@ -15,14 +15,14 @@ from typing import Any
 import ray
 import uvicorn
 
-from raybatch import cluster, console
-from raybatch.credentials import is_loopback
 from raybatch.engines.choose import choose
 from raybatch.engines.contract import Settings
 from raybatch.errors import Refused, describe
 from raybatch.job import ModelFields, Work, validated
-from raybatch.processor.recipe import Recipe, make_recipe
+from raybatch.pipeline.recipe import Recipe, make_recipe
 from raybatch.records import Row, without_nulls
+from raybatch.runtime import cluster, console
+from raybatch.runtime.credentials import is_loopback
 from raybatch.server import app
 from raybatch.server.deployment import deployed
 from raybatch.server.metrics import Metrics

@@ -9,10 +9,10 @@ from typing import Any
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
-from raybatch.engines import images, messages
 from raybatch.errors import JobFailed, RowError, describe
-from raybatch.processor.ordering import prompt_text
+from raybatch.pipeline.ordering import prompt_text
 from raybatch.records import Request, Result, Row
+from raybatch.request import images, messages
 from raybatch.server.exchange import ApiError
 from raybatch.server.metrics import Metrics
 from raybatch.server.options import ServeOptions

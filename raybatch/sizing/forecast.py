@@ -6,17 +6,18 @@ import textwrap
 from dataclasses import dataclass, field
 from typing import Any
 
-from raybatch import cluster, models
-from raybatch.console import messages
+from raybatch import models
 from raybatch.engines.embedding import usage_of
-from raybatch.engines.options import parallel_sizes
 from raybatch.engines.prompts import DEFAULT_CONTEXT
 from raybatch.errors import Refused
 from raybatch.inputs.source import scan
 from raybatch.job import Job, load_job, validated
+from raybatch.job.engine_options import parallel_sizes
 from raybatch.output.status import status
 from raybatch.records import without_nulls
 from raybatch.runner.intake import take_in
+from raybatch.runtime import cluster
+from raybatch.runtime.console import messages
 from raybatch.sizing import memory, tokens
 from raybatch.sizing.assumptions import GPU_MEMORY, Assumptions
 from raybatch.sizing.memory import GIB

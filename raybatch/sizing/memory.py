@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from raybatch import storage
-from raybatch.engines.options import dtype_in
 from raybatch.errors import Refused, describe
+from raybatch.job.engine_options import dtype_in
 from raybatch.models import Model
 
 GIB = 1 << 30

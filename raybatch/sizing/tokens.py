@@ -10,8 +10,8 @@ from raybatch.engines.prompts import Prompts
 from raybatch.errors import Refused, RowError, describe
 from raybatch.inputs import source as inputs
 from raybatch.models import Model
-from raybatch.processor.ordering import identity
-from raybatch.processor.prepare import Preparer
+from raybatch.pipeline.ordering import identity
+from raybatch.pipeline.prepare import Preparer
 from raybatch.records import Request
 
 SAMPLE_ROWS = 20_000

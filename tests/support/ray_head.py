@@ -16,7 +16,7 @@ import psutil
 import requests
 import trustme
 
-from raybatch import cluster
+from raybatch.runtime import cluster
 from tests.support.helpers import HANG_SECONDS, free_port, is_listening, kill_tree, wait_for
 
 TOKEN = "sha256~a-token-for-tests"

@@ -15,10 +15,10 @@ from unittest import mock
 import ray.cloudpickle
 
 from raybatch.cli import main
-from raybatch.cluster import Demand
 from raybatch.engines.contract import EngineSpec
 from raybatch.errors import RowError
 from raybatch.records import Answer, Result
+from raybatch.runtime.cluster import Demand
 
 ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
 

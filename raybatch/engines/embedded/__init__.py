@@ -4,12 +4,14 @@ import dataclasses
 import importlib
 from functools import partial
 
-from raybatch import cluster
-from raybatch.engines import constraints, embedding, options, sampling, tool_calls
+from raybatch.engines import embedding
 from raybatch.engines.contract import Engine, EngineSpec, Settings
 from raybatch.errors import Refused, RowError
-from raybatch.extras import require
+from raybatch.job import engine_options
 from raybatch.records import Row
+from raybatch.request import constraints, sampling, tool_calls
+from raybatch.runtime import cluster
+from raybatch.runtime.extras import require
 
 _DTYPES = ("auto", "float16", "bfloat16", "float32")
 _ENGINE_KWARGS = ("dtype", "max_model_len", "trust_remote_code", "device", "attn_implementation")
@@ -23,9 +25,9 @@ _CLASSES = {"generate": "generator.Generator", "embed": "encoders.Embedder", "cl
 
 def specify(settings: Settings) -> EngineSpec:
     require("embedded", "torch", "transformers", *["sentence_transformers"] * (settings.task == "embed"))
-    chosen = options.take("transformers", settings.engine_kwargs, _ENGINE_KWARGS)
+    chosen = engine_options.take("transformers", settings.engine_kwargs, _ENGINE_KWARGS)
     _check_task(settings)
-    if options.dtype_in(chosen) not in _DTYPES:
+    if engine_options.dtype_in(chosen) not in _DTYPES:
         raise Refused(f"The transformers engine cannot honour dtype '{chosen['dtype']}'. Use one of {list(_DTYPES)}.")
     if chosen.get("device", "cpu") not in ("cpu", "cuda", "mps"):
         raise Refused("The transformers engine's device must be cpu, cuda or mps.")

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 import transformers
 
-from raybatch.engines import images, messages
 from raybatch.engines.batcher import Batcher
 from raybatch.engines.contract import OnText, Settings
 from raybatch.engines.embedded.loading import Loader
 from raybatch.engines.embedding import Texts, Usage
 from raybatch.errors import RowError
 from raybatch.records import Request, Result, Row
+from raybatch.request import images, messages
 
 _BATCHES_TO_SORT = 32  # among which texts of similar length are found
 

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import transformers
 
-from raybatch.engines import constraints, images, messages, tool_calls
 from raybatch.engines.batcher import Waiting, alike
 from raybatch.engines.contract import OnText, Settings
 from raybatch.engines.embedded import check_sampling
@@ -19,6 +18,7 @@ from raybatch.engines.embedded.sequence import Sequence
 from raybatch.engines.prompts import DEFAULT_CONTEXT, Prompts, refuse_endless
 from raybatch.errors import RowError, blaming_the_row
 from raybatch.records import Request, Result, Row
+from raybatch.request import constraints, images, messages, tool_calls
 
 _MAX_PADDED_PROMPT_TOKENS = 16_384  # that are read in one step, which bounds its memory
 

@@ -4,15 +4,15 @@ from typing import Any
 
 import torch
 
-from raybatch.engines import options
 from raybatch.engines.contract import Settings, cores_for_one_of
+from raybatch.job import engine_options
 
 
 class Loader:
     def __init__(self, settings: Settings) -> None:
         chosen = settings.engine_kwargs
         self.device = chosen.get("device") or ("cuda" if torch.cuda.is_available() else "cpu")
-        dtype = options.dtype_in(chosen)
+        dtype = engine_options.dtype_in(chosen)
         if self.device == "cpu":
             dtype = "float32" if dtype == "auto" else dtype
             torch.set_num_threads(cores_for_one_of(settings.replicas))

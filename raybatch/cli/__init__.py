@@ -1,0 +1,132 @@
+"""The raybatch command."""
+
+import argparse
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
+from typing import Any
+
+import raybatch
+from raybatch.cli import jobs
+from raybatch.cli.flags import (
+    Parser,
+    add_cluster_flags,
+    add_flags,
+    client_of,
+    given_fields,
+    json_object,
+    print_json,
+)
+from raybatch.evaluation.options import CompareOptions, EvalOptions
+from raybatch.job import Job
+from raybatch.runtime.console import exit_status, messages
+from raybatch.runtime.extras import require
+from raybatch.server.options import KEY_VARIABLE, SERVER_MODULES, ServeOptions
+from raybatch.sizing.assumptions import Assumptions
+
+_INPUT = "A file, folder or glob of JSONL, JSON, Parquet, CSV or images, or a JOB.yaml."
+_Handler = Callable[[argparse.Namespace], Any]
+
+
+def build_parser() -> Parser:
+    parser = Parser(prog="raybatch", description=raybatch.__doc__)
+    parser.add_argument("--version", action="version", version=raybatch.__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=Parser)
+
+    def command(name: str, handler: _Handler, summary: str, show: Callable[[Any], None] = print) -> Parser:
+        added = commands.add_parser(name, help=summary, description=summary)
+        added.set_defaults(handler=lambda arguments: _report(handler, arguments, show))
+        added.add_argument("--json", action="store_true", help="Print the result as JSON, to standard output.")
+        return added
+
+    # A run shows its own summary, with its other messages.
+    run = command("run", _run, "Give each row of a dataset an answer. Run it again to resume.", lambda summary: None)
+    run.add_argument("input", metavar="INPUT", help=_INPUT)
+    add_flags(run, Job)
+
+    plan = command("plan", _plan, "Say what a job needs and will cost, without loading its weights.")
+    plan.add_argument("input", metavar="INPUT", help=_INPUT)
+    add_flags(plan, Assumptions)
+    add_cluster_flags(plan)
+    add_flags(plan, Job)
+
+    status = command("status", lambda given: raybatch.status(given.output), "Say how far a run is, also while it runs.")
+    status.add_argument("output", metavar="OUTPUT", help="The output of the run.")
+
+    score = command("eval", _eval, "Score an output against a reference column.")
+    score.add_argument("output", metavar="OUTPUT", help="The output of a run.")
+    add_flags(score, EvalOptions)
+
+    compare = command("compare", _compare, "Join two runs by id, and say what changed.")
+    compare.add_argument("a", metavar="A", help="The output of the earlier run.")
+    compare.add_argument("b", metavar="B", help="The output of the later run.")
+    add_flags(compare, CompareOptions)
+
+    summary = f"Serve a model to OpenAI's clients, for batches and live requests. The key is {KEY_VARIABLE}."
+    serve = commands.add_parser("serve", help=summary, description=summary)
+    serve.set_defaults(handler=_serve)
+    add_flags(serve, ServeOptions)
+
+    check = command("check", _check, "Try one replica, tensor parallelism and a kill on your GPUs, beside plain vLLM.")
+    check.add_argument("--model", metavar="TEXT", help="A model that fits on one GPU; by default a small one.")
+    check.add_argument("--tensor-parallel-size", type=int, default=2, metavar="N", help="The size to try. Default: 2.")
+    check.add_argument("--engine-kwargs", type=json_object, default={}, metavar="JSON", help="Anything else for vLLM.")
+
+    copy = command("copy-model", _copy_model, "Copy a hub model to S3 or a folder, at one commit, which is printed.")
+    copy.add_argument("model", metavar="MODEL", help="A hub id.")
+    copy.add_argument("target", metavar="TARGET", help="An empty prefix or folder.")
+    copy.add_argument("--revision", metavar="TEXT", help="A branch, tag or commit.")
+
+    summary = "List, follow, pause, resume and delete submitted jobs, and fetch their results."
+    jobs.add_to(commands.add_parser("jobs", help=summary, description=summary))
+    return parser
+
+
+def _report(handler: _Handler, arguments: argparse.Namespace, show: Callable[[Any], None]) -> int:
+    with redirect_stdout(sys.stderr):  # libraries and hooks print too, and standard output is for the result
+        result = handler(arguments)
+    (print_json if arguments.json else show)(result)
+    return getattr(result, "exit_status", 0)
+
+
+def _run(arguments: argparse.Namespace) -> Any:
+    return raybatch.run(**given_fields(arguments, Job))
+
+
+def _eval(arguments: argparse.Namespace) -> Any:
+    return raybatch.evaluate(arguments.output, **given_fields(arguments, EvalOptions))
+
+
+def _compare(arguments: argparse.Namespace) -> Any:
+    return raybatch.compare(arguments.a, arguments.b, **given_fields(arguments, CompareOptions))
+
+
+def _serve(arguments: argparse.Namespace) -> None:
+    require("server", *SERVER_MODULES)
+    from raybatch.server.main import serve
+
+    serve(**given_fields(arguments, ServeOptions))
+
+
+def _check(arguments: argparse.Namespace) -> Any:
+    from raybatch.cli.check import check
+
+    with messages(verbose=False):
+        return check(arguments.model, arguments.tensor_parallel_size, arguments.engine_kwargs)
+
+
+def _plan(arguments: argparse.Namespace) -> Any:
+    asked: dict[str, Any] = {"cluster_gpus": client_of(arguments).gpu_count()} if arguments.address else {}
+    return raybatch.plan(**asked | given_fields(arguments, Job, Assumptions))
+
+
+def _copy_model(arguments: argparse.Namespace) -> str:
+    from raybatch.cli.copy_model import copy_model
+
+    with messages(verbose=False):
+        return copy_model(arguments.model, arguments.target, arguments.revision)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = build_parser().parse_args(argv)
+    return exit_status(lambda: arguments.handler(arguments))

@@ -1,0 +1,84 @@
+"""What the command lines share: a job's fields as flags, and errors as plain lines with an exit status."""
+
+import argparse
+import dataclasses
+import json
+import types
+import typing
+from typing import Any, NoReturn
+
+from pydantic import BaseModel
+
+import raybatch
+from raybatch.errors import suggest
+
+
+class Parser(argparse.ArgumentParser):
+    """Says what is wrong in one line, with the nearest known flag."""
+
+    def __init__(self, **options: Any) -> None:
+        self.flags: list[str] = []
+        options["allow_abbrev"] = False
+        super().__init__(**options)
+
+    def add_argument(self, *names: str, **options: Any) -> argparse.Action:
+        self.flags += [name for name in names if name.startswith("--")]
+        return super().add_argument(*names, **options)
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        parsed, unknown = super().parse_known_args(args, namespace)
+        if unknown:
+            self.error(f"unknown argument {unknown[0]}.{suggest(unknown[0].partition('=')[0], self.flags)}")
+        return parsed, unknown
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}\nSee '{self.prog} --help'.\n")
+
+
+def add_flags(parser: Parser, fields: type[BaseModel]) -> None:
+    """Only the flags that are given appear in the result, so that they alone override a job file."""
+    for name, field in sorted(fields.model_fields.items(), key=lambda each: not each[1].is_required()):
+        if name == "input" or not field.description:
+            continue
+        is_union = typing.get_origin(field.annotation) in (types.UnionType, typing.Union)
+        kind = typing.get_args(field.annotation)[0] if is_union else field.annotation
+        options: dict[str, Any] = {"metavar": "N" if kind in (int, float) else "TEXT"}
+        if kind is bool:
+            options = {"action": argparse.BooleanOptionalAction if field.default else "store_true"}
+        elif typing.get_origin(kind) is typing.Literal:
+            options = {"choices": typing.get_args(kind)}
+        elif typing.get_origin(kind) is dict:
+            options = {"type": json_object, "metavar": "JSON"}
+        elif typing.get_origin(kind) is list:
+            options["action"] = "append"
+        default = f" Default: {field.default}." if field.default and not field.is_required() else ""
+        repeats = " May be repeated." if options.get("action") == "append" else ""
+        flags = ["-o", "--output"] if name == "output" else [f"--{name.replace('_', '-')}"]
+        parser.add_argument(*flags, default=argparse.SUPPRESS, help=field.description + repeats + default, **options)
+
+
+def add_cluster_flags(parser: Parser) -> None:
+    parser.add_argument("--address", metavar="URL", help="A Ray dashboard. The token, if any, is RAYBATCH_TOKEN.")
+    parser.add_argument("--ca-cert", metavar="FILE", help="The certificate of the CA that signed the dashboard's.")
+    parser.add_argument("--insecure", action="store_true", help="Do not verify the dashboard's certificate.")
+    parser.add_argument("--namespace", metavar="NAME", help="A Kubernetes namespace, for a cluster for each job.")
+
+
+def client_of(arguments: argparse.Namespace) -> "raybatch.Client":
+    names = ("address", "ca_cert", "insecure", "namespace")
+    return raybatch.Client(**{name: getattr(arguments, name) for name in names})
+
+
+def given_fields(arguments: argparse.Namespace, *kinds: type[BaseModel]) -> dict[str, Any]:
+    return {name: value for name, value in vars(arguments).items() if any(name in kind.model_fields for kind in kinds)}
+
+
+def json_object(text: str) -> Any:
+    try:
+        return dict(**json.loads(text))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"it must be JSON, as in '{{\"name\": 1}}' ({error})") from None
+
+
+def print_json(record: Any) -> None:
+    print(json.dumps(record, indent=2, default=dataclasses.asdict))

@@ -1,0 +1,88 @@
+"""`raybatch jobs`: a job handle on the command line."""
+
+import argparse
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from raybatch.cli.flags import Parser, add_cluster_flags, client_of, print_json
+from raybatch.errors import JobFailed, Refused, describe
+
+if TYPE_CHECKING:
+    from raybatch.remote.handle import JobHandle
+
+_FORMATS = dict.fromkeys(("", ".jsonl", ".ndjson", ".txt"), "jsonl") | dict.fromkeys((".parquet", ".pq"), "parquet")
+
+
+def add_to(parser: Parser) -> None:
+    actions = parser.add_subparsers(required=True, metavar="ACTION", parser_class=Parser)
+
+    def action(name: str, act: Callable[["JobHandle", argparse.Namespace], Any] | None, summary: str) -> Parser:
+        added = actions.add_parser(name, help=summary, description=summary)
+        added.set_defaults(handler=_act if act else _list, act=act)
+        if act:
+            added.add_argument("id", metavar="ID", help="The id that submitting printed.")
+        add_cluster_flags(added)
+        added.add_argument("--json", action="store_true", help="Print a status as JSON.")
+        return added
+
+    action("list", None, "List the jobs.")
+    action("status", lambda job, _: job.status(), "Show a job's state and rows.")
+    logs = action("logs", _logs, "Print a job's log.")
+    logs.add_argument("--follow", action="store_true", help="Go on until the job ends, and exit as it does.")
+    wait = action("wait", _wait, "Wait until a job ends, submitting it again after an eviction, and exit as it does.")
+    wait.add_argument("--timeout", type=float, metavar="SECONDS", help="Give up waiting, with exit status 124.")
+    results = action("results", _results, "Fetch a job's rows, or a file that a script wrote.")
+    results.add_argument("name", nargs="?", metavar="NAME", help="A file below a script's RAYBATCH_OUTPUT.")
+    results.add_argument("-o", "--output", metavar="FILE", help="A new file; by default standard output, as JSONL.")
+    results.add_argument("--partial", action="store_true", help="Allow the rows of an unfinished job.")
+    action("pause", lambda job, _: job.pause(), "Commit the finished rows, and stop.")
+    action("resume", lambda job, _: job.resume().status(), "Go on with a paused, evicted or failed job.")
+    action("delete", lambda job, _: job.delete(), "Stop a job and forget it. Its output stays.")
+
+
+def _list(arguments: argparse.Namespace) -> None:
+    jobs = client_of(arguments).jobs()
+    print_json(jobs) if arguments.json else print("\n".join(job.headline for job in jobs) or "No jobs.")
+
+
+def _act(arguments: argparse.Namespace) -> None:
+    if status := arguments.act(client_of(arguments).job(arguments.id), arguments):
+        (print_json if arguments.json else print)(status)
+
+
+def _logs(job: "JobHandle", arguments: argparse.Namespace) -> None:
+    if arguments.follow:
+        job.wait(logs=sys.stdout)
+    else:
+        print(job.logs(), end="")
+
+
+def _wait(job: "JobHandle", arguments: argparse.Namespace) -> Any:
+    try:
+        return job.wait(arguments.timeout)
+    except TimeoutError as error:
+        timed_out = JobFailed(str(error))
+        timed_out.exit_status = 124
+        raise timed_out from None
+
+
+def _results(job: "JobHandle", arguments: argparse.Namespace) -> None:
+    from raybatch.output import formats
+
+    if arguments.name:
+        data = job.read(arguments.name)
+    else:
+        kind = _FORMATS.get(Path(arguments.output or "").suffix.lower())
+        if kind is None:
+            raise Refused(f"Cannot write {arguments.output}: results go to a .jsonl or a .parquet file.")
+        data = formats.export(kind, job.results(partial=arguments.partial))
+    if not arguments.output:
+        sys.stdout.buffer.write(data)
+        return
+    try:
+        with Path(arguments.output).open("xb") as file:
+            file.write(data)
+    except OSError as error:
+        raise Refused(f"Cannot write {arguments.output}: {describe(error)}") from None

@@ -1,0 +1,159 @@
+"""An OpenAI-compatible server as the engine."""
+
+import asyncio
+import dataclasses
+import itertools
+import json
+import os
+import random
+import time
+from functools import partial
+from urllib.parse import urlsplit
+
+import aiohttp
+
+from raybatch.engines.contract import EngineSpec, OnText, Settings
+from raybatch.engines.endpoint import bodies
+from raybatch.engines.endpoint.errors import RateLimited, Rejected, Trouble, error_of, message_in
+from raybatch.errors import JobFailed, Refused, RowError, describe
+from raybatch.job import engine_options
+from raybatch.records import Request, Result
+from raybatch.runtime import cluster
+from raybatch.runtime.credentials import is_loopback
+
+DEFAULTS = {"timeout": 600, "max_retries": 6}
+MAX_REPLY_BYTES = 256 << 20
+# A rate limit is waited out by the clock, since it counts minutes. These are for each of max_retries.
+LIMIT_SECONDS = 100  # with no answer at all, before the job fails
+QUIET_SECONDS = 15  # with no sign of a limit on other rows, before a row counts as the cause
+_ROUNDS_TO_BLAME = 2  # in which another request is answered, and then this one is not
+_PROBE_TOKENS = 16
+_LONGEST_WAIT = 30
+
+
+def specify(settings: Settings, url: str) -> EngineSpec:
+    limits = DEFAULTS | engine_options.take("endpoint", settings.engine_kwargs, DEFAULTS)
+    if not (isinstance(limits["timeout"], int | float) and limits["timeout"] > 0):
+        raise Refused("The endpoint's timeout must be a number of seconds above 0.")
+    if not (isinstance(limits["max_retries"], int) and limits["max_retries"] >= 0):
+        raise Refused("The endpoint's max_retries must be a whole number, 0 or more.")
+    start = partial(EndpointEngine, url, settings.model.source, settings.batch_size, **limits)
+    place = cluster.on_this_node() if is_loopback(urlsplit(url).hostname) else {}
+    return EngineSpec("endpoint", start, cluster.Demand(settings.replicas, 0), {"num_cpus": 0} | place)
+
+
+class EndpointEngine:
+    def __init__(self, url: str, model: str, capacity: int, timeout: float, max_retries: int) -> None:
+        self.url, self.model, self.capacity = url, model, capacity
+        self._timeout, self._max_retries = timeout, max_retries
+        self._session: aiohttp.ClientSession | None = None
+        self._known_good: Request | None = None
+        self._limit_name = "max_tokens"  # which every server knows, apart from OpenAI for its reasoning models
+        self._answered_at = self._limited_at = -float("inf")
+
+    async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
+        begun, failures, rounds, was_limited = time.monotonic(), 0, 0, False
+        for tries in itertools.count(1):
+            try:
+                result = await self._ask(request)
+                break
+            except Trouble as error:
+                trouble = error
+            now, cause = time.monotonic(), f"{trouble}, after {tries} tries"
+            is_limited = isinstance(trouble, RateLimited)
+            was_limited |= is_limited
+            failures += not is_limited
+            if is_limited:
+                is_in_doubt = now - max(begun, self._limited_at) >= QUIET_SECONDS * self._max_retries
+            else:
+                is_in_doubt = bool(trouble.advice) or failures > self._max_retries
+            if not is_in_doubt:
+                rounds = 0
+            elif rounds >= _ROUNDS_TO_BLAME:
+                raise RowError(f"The server answers other rows, but not this one: {cause}.")
+            elif await self._answers_others(request, in_full=is_limited or bool(trouble.advice)):
+                rounds += 1
+                continue
+            elif trouble.advice:
+                raise JobFailed(f"The server at {self.url} answered {trouble}. {trouble.advice}.")
+            elif is_limited:
+                self._limited_at, rounds = time.monotonic(), 0
+            elif self._answered_at < now - _LONGEST_WAIT or self._answered_at < begun or tries > 3 * self._max_retries:
+                raise JobFailed(f"The server at {self.url} is not answering: {cause}.")
+            if is_limited and now - max(begun, self._answered_at) >= LIMIT_SECONDS * self._max_retries + (
+                trouble.wait or 0
+            ):
+                raise JobFailed(f"The server at {self.url} is not answering: {cause}.")
+            backoff = min(_LONGEST_WAIT / (1 + is_limited), 0.25 * 2 ** min(tries, 10)) * random.uniform(0.75, 1.25)
+            await asyncio.sleep(max(backoff, trouble.wait or 0))
+        self._known_good, self._answered_at = request, time.monotonic()
+        if was_limited:  # so a limit is at work, and a row that waits may only be unlucky
+            self._limited_at = self._answered_at
+        return result
+
+    async def _answers_others(self, failed: Request, in_full: bool) -> bool:
+        """Tell a request that the server chokes on, which would block every rerun, from an outage.
+
+        A limit on tokens would let a short request through, so there the probe goes `in_full`.
+        """
+        if failed.inputs:
+            probe = self._known_good or Request(inputs=["Hi"], sampling=failed.sampling)
+        else:
+            greeting = Request(prompt="Hi") if failed.messages is None else Request([{"role": "user", "content": "Hi"}])
+            probe = self._known_good or greeting
+            limit = failed.sampling.get("max_tokens", _PROBE_TOKENS) if in_full else _PROBE_TOKENS
+            probe = dataclasses.replace(probe, sampling=probe.sampling | {"max_tokens": limit})
+        try:
+            await self._ask(probe)
+        except Trouble:
+            return False
+        except RowError:  # which is an answer too
+            pass
+        return True
+
+    async def _ask(self, request: Request) -> Result:
+        name = self._limit_name
+        try:
+            result = await self._post(*await bodies.body_of(request, self.model, name))
+        except Rejected as error:
+            if not (error.is_of_max_tokens and request.messages):
+                raise
+            name = "max_completion_tokens" if name == "max_tokens" else "max_tokens"
+            result = await self._post(*await bodies.body_of(request, self.model, name))
+            self._limit_name = name
+        if len(result.embeddings or ()) != len(request.inputs or ()):
+            raise RowError("The server did not give one embedding for each text.")
+        if not request.inputs and len(result.answers) < (asked := request.sampling.get("n", 1)):
+            raise RowError(f"The server gave {len(result.answers)} answer(s), and n asks for {asked}.")
+        return result
+
+    async def _post(self, route: str, body: bytes) -> Result:
+        if self._session is None:
+            key = os.environ.get("OPENAI_API_KEY", "").strip()
+            self._session = aiohttp.ClientSession(
+                headers={"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {}),
+                timeout=aiohttp.ClientTimeout(total=self._timeout, sock_connect=10),
+                connector=aiohttp.TCPConnector(limit=0),
+                trust_env=not is_loopback(urlsplit(self.url).hostname),
+            )
+        try:
+            async with self._session.post(f"{self.url}/{route}", data=body, allow_redirects=False) as response:
+                reply = bytearray()
+                async for chunk in response.content.iter_any():
+                    reply += chunk
+                    if len(reply) > MAX_REPLY_BYTES:
+                        raise RowError(f"The server's reply is past the limit of {MAX_REPLY_BYTES >> 20} MiB.")
+        except aiohttp.ClientError as error:
+            raise Trouble(describe(error)) from None
+        except TimeoutError:
+            raise Trouble(f"no reply within the timeout of {self._timeout:g} s") from None
+        if response.status != 200:
+            raise error_of(self.url, response.status, response.headers, reply)
+        try:
+            return bodies.result_of(json.loads(reply))
+        except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
+            raise Trouble(f"the reply is not in OpenAI's format: {message_in(reply)}") from None
+
+    async def close(self) -> None:
+        if self._session:
+            await self._session.close()

@@ -1,0 +1,130 @@
+"""A request as the body that an OpenAI-compatible server takes, and its reply as a result."""
+
+import asyncio
+import base64
+import copy
+import uuid
+from typing import Any
+
+import numpy as np
+
+from raybatch.column_types import to_json
+from raybatch.engines.endpoint.errors import Trouble
+from raybatch.errors import RowError
+from raybatch.records import Answer, Request, Result, Row
+from raybatch.request import constraints, images, messages
+
+
+async def body_of(request: Request, model: str, limit_name: str = "max_tokens") -> tuple[str, bytes]:
+    """The route below /v1, and the body."""
+    body: Row = request.sampling | {"model": model}
+    if request.inputs:
+        if body.pop("truncate", False):
+            body["truncate_prompt_tokens"] = -1  # vLLM's spelling of "to the model's length"
+        given = request.inputs[0] if len(request.inputs) == 1 else request.inputs
+        return "embeddings", to_json(body | {"input": given, "encoding_format": "float"})
+    if "structured_outputs" in body:
+        body |= constraints.for_a_server(body.pop("structured_outputs"))
+    if request.messages is None:
+        return "completions", to_json(body | {"prompt": request.prompt})
+    if "max_tokens" in body:
+        body[limit_name] = body.pop("max_tokens")
+    if "logprobs" in body:
+        body |= {"logprobs": True, "top_logprobs": body["logprobs"]}
+    switches = dict(request.template_kwargs)
+    if tools := switches.pop("tools", None):
+        body["tools"] = tools
+    if switches.get("continue_final_message"):
+        switches.setdefault("add_generation_prompt", False)
+    # vLLM's server puts these, or their defaults, over the template's switches.
+    body |= {name: switches.pop(name) for name in messages.TEMPLATE_FIELDS if name in switches}
+    if switches:
+        body["chat_template_kwargs"] = switches
+    body["messages"] = copy.deepcopy(request.messages)
+    for slot in messages.image_slots(body["messages"]):
+        slot["url"] = await asyncio.to_thread(images.as_url, slot["url"])
+    return "chat/completions", to_json(body)
+
+
+def result_of(reply: Row) -> Result:
+    usage = reply.get("usage") or {}
+    counts = [None if usage.get(name) is None else int(usage[name]) for name in ("prompt_tokens", "completion_tokens")]
+    entries = sorted(reply["choices" if "choices" in reply else "data"], key=lambda each: each.get("index", 0))
+    if not entries:
+        raise ValueError("no choices")
+    if "choices" not in reply:
+        vectors = [_vector(each["embedding"]) for each in entries]
+        return Result([], counts[0], None, embeddings=vectors)
+    cached = int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0)
+    return Result([_answer(choice) for choice in entries], counts[0], counts[1], cached)
+
+
+def _vector(given: Any) -> Any:
+    if isinstance(given, str):
+        return np.frombuffer(base64.b64decode(given), "<f4")
+    return np.array(given, np.float32).reshape(len(given))
+
+
+def _storable(text: Any) -> str:
+    """JSON can spell half a surrogate pair, which Parquet cannot hold."""
+    return (text if isinstance(text, str) else to_json(text).decode()).encode(errors="replace").decode()
+
+
+def _answer(choice: Row) -> Answer:
+    reason = None if choice.get("finish_reason") is None else str(choice["finish_reason"])
+    if reason in ("error", "abort", "insufficient_system_resource") or choice.get("error"):
+        raise Trouble(f"the server gave the request up ({choice.get('error') or reason!s:.200})")
+    message = choice.get("message") or {}
+    text, refusal = _content(message) if message else (choice.get("text"), None)
+    if not isinstance(text, str | None) or not (message or "text" in choice or reason):
+        raise TypeError("the content is not text")
+    if refusal:
+        raise RowError(f"The model refused: {refusal}")
+    if reason in ("content_filter", "refusal"):
+        raise RowError(
+            f"The server withheld the answer (finish_reason: {reason}).{f' Its text: {text}' if text else ''}"
+        )
+    calls = [
+        {"id": _storable(call.get("id") or f"call_{uuid.uuid4().hex[:24]}")}
+        | {name: _storable(call["function"][name]) for name in ("name", "arguments")}
+        for call in message.get("tool_calls") or ()
+    ]
+    if not (text or calls):
+        if reason == "length" and message:
+            raise RowError("The answer was cut off before any text, as when reasoning takes all of max_tokens.")
+        if text is None or reason not in (None, "stop", "length", "eos", "eos_token", "stop_sequence"):
+            raise RowError(f"The server's reply has no content (finish_reason: {reason}).")
+    return Answer(_storable(text or ""), reason, None, _logprobs(choice.get("logprobs") or {}), calls or None)
+
+
+def _content(message: Row) -> tuple[Any, Any]:
+    """The text and the refusal. Other parts, such as a model's thinking, are no answer."""
+    content = message.get("content")
+    if not isinstance(content, list):
+        return content, message.get("refusal")
+    parts = [{"text": part} if isinstance(part, str) else part for part in content]
+    texts = [part["text"] for part in parts if part.get("type", "text") in ("text", "output_text")]
+    refusals = [part.get("refusal") or "no reason was given" for part in parts if part.get("type") == "refusal"]
+    return "".join(texts) if texts else None, message.get("refusal") or " ".join(refusals)
+
+
+def _logprobs(given: Row) -> list[Row] | None:
+    def entry(token: Any, logprob: Any, encoded: Any = None) -> Row:
+        made = {"token": _storable(token), "logprob": -np.inf if logprob is None else float(logprob)}
+        return made if encoded is None else made | {"bytes": list(bytes(list(encoded)))}
+
+    def chat_entry(each: Row) -> Row:
+        return entry(each["token"], each["logprob"], each.get("bytes"))
+
+    if given.get("content") is not None:
+        return [
+            chat_entry(each) | {"top_logprobs": list(map(chat_entry, each.get("top_logprobs") or ()))}
+            for each in given["content"]
+        ]
+    if given.get("tokens") is None:
+        return None
+    tops = given.get("top_logprobs") or [None] * len(given["tokens"])
+    return [
+        entry(token, logprob) | {"top_logprobs": [entry(*pair) for pair in (top or {}).items()]}
+        for token, logprob, top in zip(given["tokens"], given["token_logprobs"], tops, strict=True)
+    ]

@@ -1,0 +1,72 @@
+"""What a server's refusal or failure means, by the errors that OpenAI and vLLM document."""
+
+import email.utils
+import json
+import re
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+
+from raybatch.errors import JobFailed, RowError
+from raybatch.runtime.credentials import scrub
+
+MAX_RETRY_AFTER_SECONDS = 600
+_FAULT_OF_THE_ROW = (400, 413, 422)
+_WORTH_A_RETRY = (408, 409, 425)
+_NEVER_FITS = re.compile(r"request too large", re.IGNORECASE)  # OpenAI's 429 for more than a minute's tokens
+_UNKNOWN_NAME = re.compile(r"unsupported|not supported|instead|deprecated|unknown|unrecogni[sz]ed|not permitted", re.I)
+
+
+class Trouble(Exception):
+    """It may be the request's or the server's. Only other requests can tell."""
+
+    def __init__(self, cause: str, wait: float | None = None, advice: str = "") -> None:
+        """With `advice`, time alone will not mend it."""
+        super().__init__(cause)
+        self.wait, self.advice = wait, advice
+
+
+class RateLimited(Trouble):
+    pass
+
+
+class Rejected(RowError):
+    @property
+    def is_of_max_tokens(self) -> bool:
+        return bool(re.search("max_(completion_)?tokens", str(self)) and _UNKNOWN_NAME.search(str(self)))
+
+
+def error_of(url: str, status: int, headers: Mapping[str, str], reply: bytearray) -> Exception:
+    cause = f"HTTP {status}: {message_in(reply)}"
+    if status in _FAULT_OF_THE_ROW or (status == 429 and _NEVER_FITS.search(cause)):
+        return Rejected(f"The server rejected the request with {cause}")
+    if status == 401:
+        return JobFailed(f"The server at {url} answered {cause}. Check OPENAI_API_KEY.")
+    if status == 402 or b"insufficient_quota" in reply[:10_000]:
+        return JobFailed(f"The server at {url} answered {cause}. Check the account's credit.")
+    if status == 429 or status in _WORTH_A_RETRY or status >= 500:
+        wait = _retry_after(headers)
+        if wait is not None and wait > MAX_RETRY_AFTER_SECONDS:
+            return Trouble(cause, advice=f"It asks for a wait of {wait:.0f} s")
+        return (RateLimited if status == 429 else Trouble)(cause, wait)
+    # A firewall or a moderation service may refuse one row for its text.
+    return Trouble(
+        cause, advice="Check OPENAI_API_KEY" if status == 403 else "Check the model and that the URL ends in /v1"
+    )
+
+
+def _retry_after(headers: Mapping[str, str]) -> float | None:
+    """In milliseconds, in seconds or as a date."""
+    for name, unit in (("retry-after-ms", 1000), ("Retry-After", 1)):
+        with suppress(ValueError):
+            return float(headers.get(name, "")) / unit
+    date = email.utils.parsedate_tz(headers.get("Retry-After", ""))
+    return email.utils.mktime_tz(date) - time.time() if date else None
+
+
+def message_in(reply: bytearray) -> str:
+    text = reply[:10_000].decode(errors="replace")
+    with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        body = json.loads(text)
+        text = str(body.get("error", body)["message"])
+    return " ".join(scrub(text).split())[:300].rstrip(".")

@@ -1,0 +1,170 @@
+"""One copy of the model, as a Ray Data actor, and the packets that carry rows to it."""
+
+import asyncio
+import gc
+import logging
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import pyarrow as pa
+import ray
+import ray.cloudpickle
+from ray.data import ActorPoolStrategy, Dataset
+
+from raybatch import storage
+from raybatch.engines.contract import Engine, EngineSpec, OnText
+from raybatch.errors import JobFailed, RowError, describe
+from raybatch.records import Item, Request, Result, without_nulls
+from raybatch.runtime.credentials import Credentials, scrub
+
+log = logging.getLogger(__name__)
+
+MAX_ENGINE_FAILURES = 3  # of one replica; each but the last gets the engine restarted
+MAX_WORKER_LOSSES = 5  # during one packet or task, which Ray would otherwise retry for ever
+
+
+def collect_garbage_less_often() -> None:
+    """For raybatch's own workers. At Python's default, scanning rows for cycles takes nearly half of their time."""
+    gc.set_threshold(100_000)
+
+
+def pack(contents: Any) -> pa.Table:
+    """A table of one opaque cell. A packet goes to one replica as a whole."""
+    return pa.table({"packet": pa.array([ray.cloudpickle.dumps(contents)], pa.large_binary())})
+
+
+def unpack(table: pa.Table) -> list[Any]:
+    return [ray.cloudpickle.loads(cell.as_py()) for cell in table["packet"]] if table.num_rows else []
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    start: Callable[[], Engine]
+    credentials: Credentials
+
+
+class Replica:
+    """Keeps its engine fed with single requests, so that a slow row holds up no other."""
+
+    def __init__(self, launch: Launch) -> None:
+        launch.credentials.apply()
+        collect_garbage_less_often()
+        self._start = launch.start
+        self._failures = 0
+        # Raised by the first call: Ray would bury an exception of a constructor in the actor's death.
+        self.fatal: JobFailed | None = None
+        # Ray restarts an actor without limit, but retries a call only so often. So a successor starts within a call.
+        self.is_successor = ray.get_runtime_context().was_current_actor_reconstructed
+        self._engine = None if self.is_successor else self._started()
+        self._restarting, self._feeding = asyncio.Lock(), asyncio.Lock()
+
+    @cached_property
+    def _slots(self) -> asyncio.Semaphore:
+        return asyncio.Semaphore(self._engine.capacity if self._engine else 1)
+
+    async def answer(self, items: Iterable[Item], done: Callable[[Item], None] = lambda item: None) -> None:
+        """`items` is read only when its turn has come."""
+        async with self._restarting:
+            self._engine = self._engine or await asyncio.to_thread(self._started)
+        waiting: deque[Item] = deque()
+
+        async def work() -> None:
+            while waiting:
+                await self._answer(waiting.popleft(), done)
+
+        try:
+            # One packet after the other, so that rows with one prefix reach the engine together.
+            with storage.outlasting_outages():  # for images
+                async with asyncio.TaskGroup() as group, self._feeding:
+                    waiting += items
+                    while waiting:
+                        await self._slots.acquire()
+                        group.create_task(work()).add_done_callback(self._free_slot)
+                        await asyncio.sleep(0)  # so that the next worker starts only if this one has to wait
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+
+    def _free_slot(self, task: object) -> None:
+        self._slots.release()
+
+    async def _answer(self, item: Item, done: Callable[[Item], None]) -> None:
+        if item.request:
+            try:
+                item.result = await self.ask(item.request)
+            except RowError as error:
+                item.error = scrub(describe(error, 2000))
+        twins, item.twins = item.twins, ()
+        done(item)
+        for twin in twins:
+            twin.request, twin.result, twin.error, twin.is_twin = item.request, item.result, item.error, True
+            done(twin)
+
+    async def ask(self, request: Request, on_text: OnText | None = None) -> Result:
+        """Raises RowError, or JobFailed once the engine has failed too often."""
+        while True:
+            engine = self._engine
+            if engine is None:
+                async with self._restarting:
+                    engine = self._engine
+            if self.fatal or not engine:
+                raise JobFailed(str(self.fatal))
+            try:
+                return await engine.answer(request, on_text)
+            except RowError:
+                raise
+            except JobFailed as error:
+                self.fatal = error
+            except Exception as error:
+                await asyncio.shield(self._restart(engine, error))
+                if on_text:  # which has had part of an answer that cannot be continued
+                    raise JobFailed(f"The engine failed: {scrub(describe(error))}") from None
+
+    async def _restart(self, broken: Engine, error: Exception) -> None:
+        async with self._restarting:
+            if self._engine is broken:  # all of its requests fail together, and count once
+                self._engine = None
+                self._count_failure("failed", error)
+                await broken.close()
+                self._engine = await asyncio.to_thread(self._started)
+
+    def _started(self) -> Engine | None:
+        while not self.fatal:
+            try:
+                with storage.outlasting_outages():
+                    return self._start()
+            except JobFailed as error:
+                self.fatal = error
+            except Exception as error:
+                self._count_failure("failed to start", error)
+        return None
+
+    def _count_failure(self, what: str, error: Exception) -> None:
+        log.warning("The engine %s.", what, exc_info=error)
+        self._failures += 1
+        if self._failures >= MAX_ENGINE_FAILURES:
+            self.fatal = JobFailed(f"The engine {what}, after {self._failures} tries: {scrub(describe(error))}")
+
+
+def on_replicas(
+    packets: Dataset,
+    replica: type[Replica],
+    engine: EngineSpec,
+    *arguments: Any,
+    pool: tuple[int, int],
+    packets_each: int,
+) -> Dataset:
+    """Send each packet to one replica, which works on up to `packets_each` at a time."""
+    options = without_nulls(engine.actor_options)
+    return packets.map_batches(
+        replica,
+        fn_constructor_args=(Launch(engine.start, Credentials()), *arguments),
+        batch_size=1,
+        batch_format="pyarrow",
+        compute=ActorPoolStrategy(min_size=pool[0], max_size=pool[1], max_tasks_in_flight_per_actor=packets_each),
+        max_concurrency=packets_each,
+        max_task_retries=MAX_WORKER_LOSSES,
+        **options,
+    )

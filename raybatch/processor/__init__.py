@@ -1,1 +1,0 @@
-"""The way of a row from its input columns to its result columns."""

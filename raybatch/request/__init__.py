@@ -1,0 +1,1 @@
+"""What a request may hold, each thing in one spelling: prompts, messages, images, sampling, constraints and tools."""

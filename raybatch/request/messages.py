@@ -1,0 +1,64 @@
+"""A conversation in one shape, OpenAI's, whichever way a row wrote it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from raybatch.column_types import as_text
+from raybatch.errors import RowError
+from raybatch.records import Row, without_nulls
+from raybatch.request import images
+
+# Fields of a chat request's body that vLLM's server hands to the chat template.
+TEMPLATE_FIELDS = ("add_generation_prompt", "continue_final_message", "documents")
+
+
+def text(value: Any) -> str:
+    if not isinstance(value := as_text(value), str):
+        raise RowError(f"The prompt must be text, not {type(value).__name__}.")
+    if not value.strip():
+        raise RowError("The prompt is empty.")
+    return value
+
+
+def conversation(value: Any) -> list[Row]:
+    is_list = isinstance(value, list)
+    if not (is_list and all(isinstance(each, dict) and isinstance(each.get("role"), str) for each in value)):
+        raise RowError("messages must be a list of objects, each with a role and a content.")
+    messages = [without_nulls(each) for each in value]
+    for message in messages:
+        content = message.get("content")
+        if isinstance(content, list):
+            message["content"] = [_part(part) for part in content]
+        elif content is None and "tool_calls" not in message:
+            raise RowError(f"The prompt is null: a {message['role']} message has no content.")
+        elif not isinstance(content, str | None):
+            raise RowError(f"A message's content must be text or a list of parts, not {type(content).__name__}.")
+    asked = (each.get("content") for each in messages if each["role"] != "system")
+    if not any(content.strip() if isinstance(content, str) else content for content in asked):
+        raise RowError("The prompt is empty.")
+    return messages
+
+
+def _part(part: Any) -> Any:
+    if not isinstance(part, dict):
+        return part
+    part = without_nulls(part)
+    if part.get("type") not in ("image", "image_url", "input_image"):
+        return part
+    given = part.get("image_url") or part.get("image") or part
+    return image_part(given, (given if isinstance(given, dict) else part).get("detail"))
+
+
+def image_part(image: Any, detail: Any = None) -> Row:
+    return {"type": "image_url", "image_url": without_nulls({"url": images.reference(image), "detail": detail})}
+
+
+def is_image(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "image_url"
+
+
+def image_slots(messages: list[Row] | None) -> Iterator[Row]:
+    """For each image, the object whose `url` holds it."""
+    for message in messages or ():
+        if isinstance(content := message.get("content"), list):
+            yield from (part["image_url"] for part in content if is_image(part))

@@ -1,0 +1,103 @@
+"""Sampling settings in one spelling, vLLM's, whichever way a row or a job wrote them."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from raybatch.errors import Refused, RowError, suggest
+from raybatch.records import Row
+from raybatch.request import constraints
+
+DEFAULT_MAX_TOKENS = 512
+MAX_ANSWERS = 128
+MAX_LOGPROBS = 20
+
+_ALIASES = {
+    "max_completion_tokens": "max_tokens",
+    "max_new_tokens": "max_tokens",
+    "guided_decoding": "structured_outputs",
+    "response_format": "structured_outputs",
+}
+_SWITCHES = ("skip_special_tokens", "ignore_eos", "include_stop_str_in_output", "parallel_tool_calls")
+_INTEGERS = {
+    "max_tokens": (1, 2**31),
+    "min_tokens": (0, 2**31),
+    "n": (1, MAX_ANSWERS),
+    "logprobs": (0, MAX_LOGPROBS),
+    "top_k": (-1, 2**31),
+    "seed": (-(2**63), 2**63 - 1),
+}
+_NUMBERS = {
+    "temperature": (0, 100),
+    "top_p": (1e-9, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (1e-9, 100),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+}
+
+
+def normalise(given: Any) -> Row:
+    """Check settings, and drop the nulls that a Parquet struct adds to them."""
+    if not isinstance(given, dict):
+        raise RowError(f"sampling_params must be a mapping, not {type(given).__name__}.")
+    if not given:
+        return {}
+    params: Row = {}
+    for name, value in given.items():
+        if name == "response_format" and value is not None:
+            value = constraints.from_response_format(value)
+        if value is not None and params.setdefault(known := _ALIASES.get(name, str(name)), value) != value:
+            raise RowError(f"{name} contradicts another spelling of {known}. Give only one.")
+    top = params.pop("top_logprobs", None)
+    if params.get("logprobs") is False:
+        if top:
+            raise RowError("top_logprobs needs logprobs to be true.")
+        del params["logprobs"]
+    elif params.get("logprobs") is True or top is not None:  # OpenAI's spelling
+        params["logprobs"] = top or 0
+    for name, value in params.items():
+        if bounds := _INTEGERS.get(name) or _NUMBERS.get(name):
+            low, high = bounds
+            valid = isinstance(value, int | float) and not isinstance(value, bool) and low <= value <= high
+            if not valid or (name in _INTEGERS and value != int(value)):
+                kind = "a whole number" if name in _INTEGERS else "a number"
+                raise RowError(f"{name} must be {kind} from {low:g} to {high:g}, not {value!r}.")
+            params[name] = int(value) if name in _INTEGERS else value
+        elif name in _SWITCHES and not isinstance(value, bool):
+            raise RowError(f"{name} must be true or false, not {value!r:.40}.")
+    stop = params.get("stop", [])
+    if not all(isinstance(text, str) and text for text in (stop if isinstance(stop, list) else [stop])):
+        raise RowError(f"stop must be a string or a list of strings, none of them empty, not {stop!r}.")
+    if "structured_outputs" in params:
+        params["structured_outputs"] = constraints.normalise(params["structured_outputs"])
+    if "logit_bias" in params:
+        params["logit_bias"] = _logit_bias(params["logit_bias"])
+    for name in params.keys() & {"model", "messages", "prompt", "input"}:
+        raise RowError(f"'{name}' is not a sampling setting, and cannot be honoured among them.")
+    for name in ("prompt_logprobs", "stream"):
+        if params.get(name, False) is not False:
+            raise RowError(f"The sampling setting '{name}' is not supported.")
+    return params
+
+
+def _logit_bias(given: Any) -> dict[int, float]:
+    try:
+        return {int(token): min(100.0, max(-100.0, float(bias))) for token, bias in given.items() if bias is not None}
+    except (AttributeError, TypeError, ValueError, OverflowError):
+        raise RowError("logit_bias must map token ids to numbers.") from None
+
+
+def check_names(engine: str, params: Row, understood: Collection[str]) -> None:
+    for name in params:
+        if name not in understood:
+            raise RowError(
+                f"The {engine} engine cannot honour the sampling setting '{name}'.{suggest(name, understood)}"
+            )
+
+
+def for_the_job(check: Callable[[Row], Any], params: Row) -> Any:
+    """Apply a row's check to the job's defaults, where a mistake would fail every row."""
+    try:
+        return check(params)
+    except RowError as error:
+        raise Refused(str(error)) from None

@@ -1,0 +1,82 @@
+"""Tool calls on the local engines: forcing one, and finding them in an answer's text."""
+
+import json
+import re
+import uuid
+from typing import Any
+
+from raybatch.errors import RowError
+from raybatch.records import Answer, Request, Row
+from raybatch.request import constraints
+
+SETTINGS = ("tool_choice", "parallel_tool_calls")
+_TAGGED = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
+
+
+def checked(tools: Any) -> list[Row]:
+    """Definitions in the shape of the chat route. That of the responses route has no inner object."""
+    if not isinstance(tools, list):
+        raise RowError("tools must be a list of function definitions.")
+    found = []
+    for tool in tools:
+        function = tool.get("function", tool) if isinstance(tool, dict) else None
+        is_function = isinstance(function, dict) and tool.get("type", "function") == "function"
+        if not (function and is_function and isinstance(function.get("name"), str)):
+            raise RowError(f"Only functions with a name can be tools, not {tool!r:.80}.")
+        kept = {name: value for name, value in function.items() if name != "type" and value is not None}
+        found.append({"type": "function", "function": kept})
+    return found
+
+
+def is_forced(request: Request) -> bool:
+    return request.sampling.get("tool_choice", "auto") not in ("auto", "none")
+
+
+def sampling_for(request: Request) -> Row:
+    """The request's sampling settings, with a forced call turned into a constraint."""
+    params = {name: value for name, value in request.sampling.items() if name not in SETTINGS}
+    if not is_forced(request):
+        return params
+    functions = [tool["function"] for tool in request.template_kwargs.get("tools", ())]
+    match choice := request.sampling["tool_choice"]:
+        case {"function": {"name": name}} | {"name": name}:
+            functions = [function for function in functions if function["name"] == name]
+        case _ if choice != "required":
+            raise RowError("tool_choice must be none, auto, required or one function.")
+    if not functions:
+        raise RowError("tool_choice asks for a function that tools does not define.")
+    if "structured_outputs" in params:
+        raise RowError("A forced tool call and a constrained answer cannot both be honoured.")
+    calls = []
+    for index, function in enumerate(functions):
+        given = function.get("parameters") or {"type": "object", "additionalProperties": False}
+        arguments = constraints.moved(given, f"#/anyOf/{index}/properties/arguments")
+        properties = {"name": {"const": function["name"]}, "arguments": arguments}
+        calls.append({"type": "object", "properties": properties, "required": list(properties)})
+    return params | {"structured_outputs": constraints.normalise({"json": {"anyOf": calls}})}
+
+
+def extract(answer: Answer, request: Request) -> Answer:
+    """Reads <tool_call> tags, as Qwen and Hermes write them, or bare JSON, as Llama, Mistral and Granite do."""
+    names = [tool["function"]["name"] for tool in request.template_kwargs.get("tools", ())]
+    if not names or request.sampling.get("tool_choice") == "none":
+        return answer
+    tagged = _TAGGED.findall(answer.text)
+    try:
+        values = [json.loads(text) for text in tagged or [answer.text.strip().removeprefix("<|tool_call|>")]]
+    except (ValueError, RecursionError):
+        return answer
+    calls = [call for value in values for call in (value if isinstance(value, list) else [value])]
+    if not (calls and all(isinstance(call, dict) and call.get("name") in names for call in calls)):
+        return answer
+    answer.tool_calls = [
+        {
+            "id": f"call_{uuid.uuid4().hex[:24]}",
+            "name": call["name"],
+            "arguments": json.dumps(call.get("arguments", call.get("parameters", {}))),
+        }
+        for call in (calls[:1] if request.sampling.get("parallel_tool_calls") is False else calls)
+    ]
+    answer.text = _TAGGED.sub("", answer.text).strip() if tagged else ""
+    answer.finish_reason = "tool_calls" if answer.finish_reason == "stop" else answer.finish_reason
+    return answer

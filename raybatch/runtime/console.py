@@ -1,0 +1,144 @@
+"""What a run shows: raybatch's own messages and one progress bar, in place of Ray's and vLLM's logs."""
+
+import io
+import logging
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+from tqdm import tqdm
+
+from raybatch.errors import RaybatchError
+from raybatch.runtime.credentials import scrub
+
+_LINE_SECONDS = 10
+_NOISY_LOGGERS = (
+    "ray",
+    "vllm",
+    "transformers",
+    "huggingface_hub",
+    "torch",
+    "s3fs",
+    "fsspec",
+    "codeflare_sdk",
+    "asyncio",
+)
+
+
+class _AboveTheBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tqdm.write(scrub(record.getMessage()), file=sys.stderr)
+
+
+class Shared:
+    """A change to the whole process, which the first thread to need it makes and the last one undoes."""
+
+    def __init__(self, change: Callable[..., AbstractContextManager[Any]]) -> None:
+        self._change, self._lock, self._users, self._stack = change, threading.Lock(), 0, ExitStack()
+
+    @contextmanager
+    def __call__(self, *arguments: Any, **options: Any) -> Iterator[None]:
+        with self._lock:
+            if not self._users:
+                self._stack.enter_context(self._change(*arguments, **options))
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self._stack.close()
+
+
+@contextmanager
+def messages(verbose: bool) -> Iterator[None]:
+    with _own_messages(), nullcontext() if verbose else _quiet_libraries():
+        yield
+
+
+@Shared
+@contextmanager
+def _own_messages() -> Iterator[None]:
+    own, handler = logging.getLogger("raybatch"), _AboveTheBar()
+    level, propagate = own.level, own.propagate
+    own.addHandler(handler)
+    own.setLevel(logging.INFO)
+    own.propagate = False
+    try:
+        yield
+    finally:
+        own.removeHandler(handler)
+        own.setLevel(level)
+        own.propagate = propagate
+
+
+@Shared
+@contextmanager
+def _quiet_libraries() -> Iterator[None]:
+    make_record = logging.getLogRecordFactory()
+
+    def demoted(name: str, *arguments: object, **keywords: object) -> logging.LogRecord:
+        # These libraries set their own levels as they are imported, so a level set here would not last.
+        record = make_record(name, *arguments, **keywords)
+        if name and name.partition(".")[0] in _NOISY_LOGGERS:
+            record.levelno = -1
+        return record
+
+    logging.setLogRecordFactory(demoted)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.setLogRecordFactory(make_record)
+
+
+class Progress:
+    """A bar on a terminal or in a notebook, and otherwise a plain line now and then."""
+
+    def __init__(self, total: int, done: int) -> None:
+        self._total, self._first = total, done
+        self._working_since: float | None = None
+        self._last_line = time.monotonic()
+        is_live = sys.stderr.isatty() or "ipykernel" in sys.modules
+        self._bar = tqdm(total=total, initial=done, bar_format="{percentage:3.0f}% |{bar}| {desc}") if is_live else None
+
+    def show(self, done: int, failed: int, tokens: int, waiting_for: str | None) -> None:
+        now = time.monotonic()
+        text = f"{done:,}/{self._total:,} rows" + (f", {failed:,} failed" if failed else "")
+        if waiting_for:
+            text += f", waiting for {waiting_for}"
+        else:
+            self._working_since = self._working_since or now
+            if done > self._first and (seconds := now - self._working_since) > 0:
+                left = seconds * (self._total - done) / (done - self._first)
+                text += f", {tokens / seconds:,.0f} tokens/s, {tqdm.format_interval(left)} left"
+        if self._bar is not None:
+            self._bar.n = done
+            self._bar.set_description_str(text, refresh=False)
+            if now - self._last_line >= 0.2 or done == self._total:
+                self._last_line = now
+                self._bar.refresh()
+        elif now - self._last_line >= _LINE_SECONDS:
+            self._last_line = now
+            print(text, file=sys.stderr, flush=True)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+def exit_status(command: Callable[[], int | None]) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a user's text may not suit the terminal's encoding
+    try:
+        return command() or 0
+    except RaybatchError as error:
+        print(scrub(str(error)), file=sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,276 @@
+"""The user's code in a process of its own, so that a crash or a hang costs one row, and names it.
+
+The worker that starts the process keeps its engine, its rows and their answers.
+"""
+
+import copy
+import faulthandler
+import logging
+import os
+import pickle
+import select
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import traceback
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.connection import Connection
+from typing import Any
+
+from raybatch.errors import JobFailed, RowError, describe
+
+log = logging.getLogger(__name__)
+
+WARNING_SECONDS = 60
+_NAMESPACE = "RAYBATCH_RAY_NAMESPACE"
+_LAST_WORDS = b"Ended by: "
+_CHILD = "import sys; sys.path[:] = sys.argv[3:]; from raybatch.user_code.isolation import serve; serve()"
+
+Start = Callable[[], Callable[[Any], Any]]  # called in the process, and gives the function to call for each value
+
+
+class Lost(RowError):
+    """A call crashed its process, or was stopped for taking too long."""
+
+    is_crash = True
+
+
+class Isolated:
+    """For one thread at a time. `timeout` is for each call.
+
+    If the first `most_losses` values all crash, the fault is the code's and not theirs, and the job fails.
+    """
+
+    def __init__(self, name: str, timeout: float | None, most_losses: float) -> None:
+        self._name, self._timeout = name, timeout
+        self._most_losses = self._losses_left = most_losses
+        self._process: _Process | None = None
+        self._started: Start | None = None
+
+    def map(self, start: Start, values: Sequence[Any], label: Callable[[Any], str]) -> Iterator[Any]:
+        """For each value, its result or a Lost. A crash may be chance, so that value gets a second try."""
+        index, crashed_at = 0, None
+        while index < len(values):
+            try:
+                for result in self.attempt(start, values[index:], label):
+                    index += 1
+                    yield result
+            except Lost as loss:
+                if loss.is_crash and crashed_at != index:
+                    crashed_at = index
+                    continue
+                self._losses_left -= loss.is_crash
+                if not self._losses_left:
+                    raise JobFailed(
+                        f"A process kept dying, at each of the first {self._most_losses} rows; "
+                        f"--max-error-rate 1 goes on regardless. At {label(values[index])}, {loss}"
+                    ) from None
+                index += 1
+                yield loss
+
+    def attempt(self, start: Start, values: Sequence[Any], label: Callable[[Any], str]) -> Iterator[Any]:
+        """One try. Raises Lost for the first value that has no result."""
+        process = self.ready(start)
+        left = len(values)
+        try:
+            process.send(list(values))
+            for value in values:
+                result = self._receive(process, value, label)
+                left, self._losses_left = left - 1, float("inf")
+                yield result
+        finally:
+            if left:  # its later results must not be taken for those of other values
+                self.close()
+
+    def ready(self, start: Start) -> "_Process":
+        if self._process is None or not self._process.is_alive:
+            self._process, self._started = _Process(), None
+        if self._started is not start:
+            self._process.send(start)
+            try:
+                problem = self._process.receive()
+            except EOFError:
+                problem = RuntimeError(f"{self._name} crashed its process as it was loaded ({self._process.ending()})")
+            if problem:
+                self.close()
+                raise problem
+            self._started = start
+        return self._process
+
+    def _receive(self, process: "_Process", value: Any, label: Callable[[Any], str]) -> Any:
+        begun, warning_at, limit = time.monotonic(), WARNING_SECONDS, self._timeout or float("inf")
+        while not process.has_news(min(warning_at, limit) - (time.monotonic() - begun)):
+            if limit <= warning_at:
+                loss = Lost(f"{self._name} timed out after {limit:g} s (--row-timeout), {process.stack()}.")
+                loss.is_crash = False
+                raise loss
+            advice = "" if self._timeout else " --row-timeout makes such a row an error."
+            log.warning(
+                "%s has been at %s for %d s, %s.%s", self._name, label(value), warning_at, process.stack(), advice
+            )
+            warning_at *= 2
+        try:
+            return process.receive()
+        except EOFError:
+            raise Lost(f"{self._name} crashed its process ({process.ending()}).") from None
+
+    def close(self) -> None:
+        if self._process:
+            self._process.end()
+        self._process = None
+
+
+class _InTheWorker(Isolated):
+    """For code that asks Ray about the worker that it runs in, which no other process could answer."""
+
+    def ready(self, start: Start) -> Any:
+        if self._started is not start:
+            self._function, self._started = start(), start
+        return self._function
+
+    def attempt(self, start: Start, values: Sequence[Any], label: Callable[[Any], str]) -> Iterator[Any]:
+        return map(self.ready(start), map(copy.deepcopy, values))
+
+
+def place_for(code: Any, name: str, timeout: float | None, most_losses: float) -> Isolated:
+    stays = code.asks_about_its_worker and not timeout
+    return (_InTheWorker if stays else Isolated)(name, timeout, most_losses)
+
+
+class _Process:
+    def __init__(self) -> None:
+        ours, theirs = socket.socketpair()
+        self._stacks = tempfile.TemporaryFile("a+b")  # noqa: SIM115
+        with theirs:
+            descriptors = (theirs.fileno(), self._stacks.fileno())
+            words = [sys.executable, "-c", _CHILD, *map(str, descriptors), *sys.path]
+            self._child = subprocess.Popen(words, stdin=subprocess.PIPE, pass_fds=descriptors, env=_environment())
+        self._connection = Connection(ours.detach())
+        self._poll = select.poll()
+        self._poll.register(self._connection, select.POLLIN)
+        self.end = weakref.finalize(self, _end, self._child, self._stacks)
+
+    @property
+    def is_alive(self) -> bool:
+        return self._child.poll() is None
+
+    def send(self, value: Any) -> None:
+        try:
+            self._connection.send_bytes(pickle.dumps(value, pickle.HIGHEST_PROTOCOL))
+        except OSError:  # it has died, which the next receive finds
+            self._child.kill()
+
+    def has_news(self, seconds: float) -> bool:
+        """Of a result or of its death. A process that it has forked may keep the socket open."""
+        deadline = time.monotonic() + seconds
+        while not self._poll.poll(1000 * max(0, min(1, deadline - time.monotonic()))) and self.is_alive:
+            if time.monotonic() >= deadline:
+                return False
+        return True
+
+    def receive(self) -> Any:
+        self.has_news(float("inf"))
+        try:
+            if self._poll.poll(0):
+                return pickle.loads(self._connection.recv_bytes())
+        except OSError:
+            pass
+        raise EOFError
+
+    def ending(self) -> str:
+        try:
+            status = self._child.wait(10)
+        except subprocess.TimeoutExpired:
+            return "it closed its connection"
+        if status >= 0:
+            return self._dump().partition(_LAST_WORDS)[2].decode(errors="replace") or f"exit status {status}"
+        cause = {signal.SIGKILL: "SIGKILL, as when memory runs out"}.get(-status, signal.Signals(-status).name)  # type: ignore[call-overload]
+        return f"{cause}, {frames}" if (frames := self._frames()) else str(cause)
+
+    def stack(self) -> str:
+        """It comes from a signal handler in C, and so also while a regular expression holds the interpreter."""
+        self._stacks.truncate(0)
+        self._child.send_signal(signal.SIGUSR1)
+        deadline = time.monotonic() + 2
+        while b" in serve" not in self._dump() and time.monotonic() < deadline:
+            time.sleep(0.02)
+        return self._frames() or "with no stack to show"
+
+    def _dump(self) -> bytes:
+        return os.pread(self._stacks.fileno(), 1 << 16, 0)
+
+    def _frames(self) -> str:
+        lines = [line.strip() for line in self._dump().decode(errors="replace").splitlines() if "  File " in line]
+        own = os.path.dirname(os.path.dirname(__file__))
+        frames = [line for line in lines if f'"{own}{os.sep}' not in line and not line.endswith("line 1 in <module>")]
+        shown = frames if len(frames) <= 6 else [*frames[:3], "...", *frames[-3:]]
+        return "in " + " < ".join(shown) if shown else ""
+
+
+def _end(child: "subprocess.Popen[bytes]", stacks: Any) -> None:
+    with child, stacks:
+        child.kill()
+
+
+def _environment() -> dict[str, str]:
+    """Code that calls Ray must reach this cluster, and not start one."""
+    ray = sys.modules.get("ray")
+    if not (ray and ray.is_initialized()):
+        return dict(os.environ)
+    context = ray.get_runtime_context()
+    inherited = {name: value for name, value in os.environ.items() if name not in ("RAY_JOB_ID", "RAY_RAYLET_PID")}
+    return inherited | {"RAY_ADDRESS": context.gcs_address, _NAMESPACE: context.namespace}
+
+
+def join_ray() -> None:
+    """For code that uses Ray, as it could in the worker. Others are spared the second that this takes."""
+    if _NAMESPACE in os.environ:
+        import ray
+
+        options = {"ignore_reinit_error": True, "log_to_driver": False, "logging_level": logging.ERROR}
+        ray.init(namespace=os.environ[_NAMESPACE], **options)
+
+
+def serve() -> None:
+    connection, stacks = Connection(int(sys.argv[1])), int(sys.argv[2])
+    faulthandler.enable(stacks, all_threads=False)
+    faulthandler.register(signal.SIGUSR1, stacks, all_threads=False)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the driver's
+    _die_with_the_parent()
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    function: Any = None
+    while True:
+        try:
+            message = pickle.loads(connection.recv_bytes())
+        except EOFError:
+            return
+        if isinstance(message, list):
+            for value in message:
+                try:
+                    connection.send_bytes(pickle.dumps(function(value), pickle.HIGHEST_PROTOCOL))
+                except BaseException as error:  # it cannot go on, and other threads must not keep it alive
+                    traceback.print_exc()
+                    os.write(stacks, _LAST_WORDS + describe(error, 200).encode())
+                    os._exit(1)
+            continue
+        try:
+            function = message()
+            connection.send(None)
+        except (Exception, SystemExit) as error:
+            connection.send(error if type(error) is JobFailed else RuntimeError(describe(error)))
+
+
+def _die_with_the_parent() -> None:
+    """Its death closes the pipe on our standard input. On Linux the SIGIO of that ends even a process that is stuck."""
+    import fcntl  # here, because a job may be submitted from Windows
+
+    lifeline = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    threading.Thread(target=lambda: os.read(lifeline, 1) or os._exit(1), daemon=True).start()
