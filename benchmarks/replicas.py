@@ -17,8 +17,9 @@ import ray
 
 import raybatch
 from raybatch.engines.contract import EngineSpec
+from raybatch.job.demand import Demand
 from raybatch.records import Answer, Result
-from raybatch.runtime.cluster import Demand, connected
+from raybatch.runtime.cluster import connected
 from tests.support.helpers import read_rows, write_jsonl
 from tests.support.stand_in import JOB
 

@@ -12,18 +12,18 @@ from pathlib import Path
 from unittest import mock
 
 from benchmarks.scale import write_input
-from raybatch.inputs.source import in_threads, rows_of
-from raybatch.job import load_job
+from raybatch.inputs.source import rows_of
+from raybatch.job.fields import load_job
 from raybatch.output.folder import Folder
 from raybatch.output.parts import PartLog
-from raybatch.pipeline.ordering import MAX_PACKET_ROWS, Arranger
+from raybatch.pipeline.hooks import finish_row, prepare_row
+from raybatch.pipeline.ordering import MAX_PACKET_ROWS, Packer
+from raybatch.pipeline.packets import Batch, opened
 from raybatch.pipeline.replica import Launch, Replica
-from raybatch.records import flatten, restore
 from raybatch.runner.intake import take_in
 from raybatch.runner.layout import Layout
 from raybatch.runner.ledger import Ledger
 from raybatch.runner.plan import make_plan
-from raybatch.runtime.credentials import Credentials
 from tests.support.stand_in import JOB, StandIn
 
 ROWS = 200_000
@@ -40,7 +40,7 @@ def main(folder: Path) -> None:
 
     async def answer(packets: list) -> None:
         with mock.patch("ray.get_runtime_context"):
-            replica = Replica(Launch(partial(StandIn, 256), Credentials()))
+            replica = Replica(Launch(partial(StandIn, 256)))
         for packet in packets:
             await replica.answer(packet)
 
@@ -49,22 +49,18 @@ def main(folder: Path) -> None:
             ledger.admit([pickle.loads(packet)], 0)
             ledger.commit(everything=False)
 
-    intake = take_in(
-        load_job({"input": write_input(folder / "in", ROWS), "output": folder / "out", "temperature": 0} | JOB)
-    )
-    output, recipe = Folder(intake.job.output), intake.recipe
-    plan = timed("scan for types", lambda: make_plan(intake, output, lambda files, scans: in_threads(scans)))
-    layout = Layout(plan, recipe)
+    job = load_job({"input": write_input(folder / "in", ROWS), "output": folder / "out", "temperature": 0} | JOB)
+    output, (recipe, files) = Folder(job.output), take_in(job)
+    plan = timed("scan for types", lambda: make_plan(recipe, files, output))
+    layout = Layout(plan)
     layout.settle(output)
-    ledger, finish = (
-        Ledger(PartLog(output, "run", "parquet"), layout, ROWS, 10_000, False),
-        recipe.finisher(layout.names),
-    )
+    ledger = Ledger(PartLog(output, "run", "parquet"), layout, ROWS, job)
+    finish = partial(finish_row, recipe.task, None, layout.columns.names)
     gc.disable()  # or the time would grow with all that this one process holds
     items = timed("parse", lambda: list(rows_of(plan.source)))
-    items = timed("prepare", lambda: [(recipe.preparer(item), 60) for item in items])
-    packets = timed("merge and order", lambda: list(Arranger(smallest=MAX_PACKET_ROWS).packets(items, ROWS)))
-    packets = timed("pickle", lambda: [restore(pickle.loads(pickle.dumps(flatten(packet)))) for packet in packets])
+    items = timed("prepare", lambda: [prepare_row(recipe.task, None, item) for item in items])
+    packets = timed("merge and order", lambda: list(Packer(smallest=MAX_PACKET_ROWS).packets(items, ROWS)))
+    packets = timed("pickle", lambda: [opened(Batch(packet, 0).packet(packet))[0] for packet in packets])
     timed("the stand-in and its queue", lambda: asyncio.run(answer(packets)))
     packets = timed("finish", lambda: [list(map(finish, packet)) for packet in packets])
     packets = timed("lay out", lambda: [pickle.dumps(layout.finished(packet)) for packet in packets])

@@ -13,7 +13,7 @@ _THINGS = [
     "server",
     "monitor",
     "invoice",
-    "parcel",
+    "package",
     "contract",
     "licence",
     "camera",

@@ -1,7 +1,7 @@
 """Batch LLM inference on Ray: one answer for each row, through evictions."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from raybatch.errors import JobFailed, Paused, RaybatchError, Refused
 from raybatch.runtime.caches import move_unwritable_caches
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from raybatch.evaluation.comparison import Comparison, compare
     from raybatch.evaluation.score import Score, evaluate
     from raybatch.output.status import Status, status
-    from raybatch.pipeline.build import build_llm_processor, build_processor
+    from raybatch.pipeline.processor import build_llm_processor, build_processor
     from raybatch.remote.client import Client
     from raybatch.remote.handle import JobHandle, JobStatus
     from raybatch.runner.run import run
@@ -46,29 +46,24 @@ __all__ = [
 
 # Imported on first use: Ray takes a second, and its config class brings in torch and vLLM.
 _HOMES = {
-    "Client": "raybatch.remote.client",
-    "Comparison": "raybatch.evaluation.comparison",
-    "compare": "raybatch.evaluation.comparison",
-    "Score": "raybatch.evaluation.score",
-    "evaluate": "raybatch.evaluation.score",
-    "build_processor": "raybatch.pipeline.build",
-    "Forecast": "raybatch.sizing.forecast",
-    "JobHandle": "raybatch.remote.handle",
-    "JobStatus": "raybatch.remote.handle",
-    "plan": "raybatch.sizing.forecast",
-    "Status": "raybatch.output.status",
-    "build_llm_processor": "raybatch.pipeline.build",
-    "run": "raybatch.runner.run",
-    "status": "raybatch.output.status",
-    "vLLMEngineProcessorConfig": "ray.data.llm",
+    "raybatch.evaluation.comparison": ("Comparison", "compare"),
+    "raybatch.evaluation.score": ("Score", "evaluate"),
+    "raybatch.output.status": ("Status", "status"),
+    "raybatch.pipeline.processor": ("build_llm_processor", "build_processor"),
+    "raybatch.remote.client": ("Client",),
+    "raybatch.remote.handle": ("JobHandle", "JobStatus"),
+    "raybatch.runner.run": ("run",),
+    "raybatch.sizing.forecast": ("Forecast", "plan"),
+    "ray.data.llm": ("vLLMEngineProcessorConfig",),
 }
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'raybatch' has no attribute '{name}'")
+def __getattr__(name: str) -> object:
     if name == "vLLMEngineProcessorConfig":
         require("embedded", "torch", "transformers")
     if name == "Client":
         require("codeflare", "codeflare_sdk", "pathspec")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(module), name)
+    raise AttributeError(f"module 'raybatch' has no attribute '{name}'")

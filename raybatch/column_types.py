@@ -12,10 +12,10 @@ from typing import Any
 import pyarrow as pa
 
 from raybatch.errors import Refused, RowError
-from raybatch.records import JSON_TEXT
+from raybatch.records import JSON_TEXT, Row
 
 MAX_NESTING = 100
-_MAX_TYPED_NESTING = 16
+MAX_TYPED_NESTING = 16
 
 # A shape is a hashable outline of a value: a name, an Arrow type, ("list", shape), or
 # ("struct", ((key, shape), ...)). A "long" is an integer that a float64 cannot hold.
@@ -49,9 +49,9 @@ def shape_of(value: Any, depth: int = 0) -> Shape:
     if isinstance(value, dict):
         fields = tuple((key, shape_of(inner, depth + 1)) for key, inner in value.items())
         typed = fields and all(isinstance(key, str) and is_unicode(key) and of != "json" for key, of in fields)
-        return ("struct", fields) if typed and depth < _MAX_TYPED_NESTING else "json"
+        return ("struct", fields) if typed and depth < MAX_TYPED_NESTING else "json"
     element = merge_all({shape_of(inner, depth + 1) for inner in value})
-    return ("list", element) if element != "json" and depth < _MAX_TYPED_NESTING else "json"
+    return ("list", element) if element != "json" and depth < MAX_TYPED_NESTING else "json"
 
 
 def is_unicode(text: str) -> bool:
@@ -200,7 +200,7 @@ def fits(value: Any, kind: pa.DataType) -> bool:
     return bool(pa.types.is_floating(kind) or pa.types.is_nested(kind) or stored == value)
 
 
-def table(rows: Sequence[dict[str, Any]], schema: pa.Schema, misfits: dict[int, str] | None = None) -> pa.Table:
+def table(rows: Sequence[Row], schema: pa.Schema, misfits: dict[int, str] | None = None) -> pa.Table:
     """Given `misfits`, a value that its column cannot hold is left null, and is described there by its row's index."""
     columns = []
     for field in schema:

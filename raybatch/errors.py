@@ -6,6 +6,7 @@ import re
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 
 class RaybatchError(Exception):
@@ -45,6 +46,21 @@ def blaming_the_row(what: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise RowError(f"{what}: {describe(error, 300)}") from None
+
+
+@contextmanager
+def reported_as(kind: type[RaybatchError], what: str, *causes: type[Exception]) -> Iterator[None]:
+    """Turn another library's exception, or only one of `causes`, into a plain message that begins with `what`."""
+    causes = causes or (Exception,)
+    try:
+        yield
+    except RaybatchError:
+        raise
+    except causes as error:
+        raise kind(f"{what}: {describe(error)}") from None
+
+
+refusing = partial(reported_as, Refused)
 
 
 def describe(error: BaseException, limit: int = 500) -> str:

@@ -1,13 +1,17 @@
 """What travels between the stages. Ray sees these only as pickled bytes, so Arrow never reshapes them."""
 
-from collections.abc import Sequence
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from operator import attrgetter
-from typing import Any, Literal
+from typing import Any, TypeVar
 
-Row = dict[str, Any]
-Task = Literal["generate", "embed", "classify"]
+Row = dict[str, Any]  # of a table, or any other JSON object
+Fields = dict[str, Any]  # settings, by the names that a user or a library gives them
+Location = str | os.PathLike[str]  # a path or a URL
 JSON_TEXT = {b"raybatch": b"json"}  # marks an Arrow field whose text is JSON
+_Value = TypeVar("_Value")
 
 
 def without_nulls(values: Row) -> Row:
@@ -24,6 +28,21 @@ def weight(value: Any) -> int:
     if isinstance(value, list | tuple):
         return 32 * len(value) + (0 if value and isinstance(value[0], int | float) else sum(map(weight, value)))
     return 0
+
+
+def in_lots(
+    values: Iterable[_Value], size_of: Callable[[_Value], int], most_bytes: int, most_values: float = math.inf
+) -> Iterator[list[_Value]]:
+    """A lot ends with the value that takes it to either limit."""
+    lot, size = [], 0
+    for value in values:
+        lot.append(value)
+        size += size_of(value)
+        if size >= most_bytes or len(lot) >= most_values:
+            yield lot
+            lot, size = [], 0
+    if lot:
+        yield lot
 
 
 @dataclass(slots=True)
@@ -71,41 +90,20 @@ class Item:
     error: str | None = None
     size: int = 0  # about how many bytes of memory it takes
     struct_columns: frozenset[str] = frozenset()  # in which Arrow has given each row the keys of all rows
-    twins: "Sequence[Item]" = ()  # rows with the same request, which get this one's result
+    duplicates: "Sequence[Item]" = ()  # rows with the same request, which get this one's result
     request: Request | None = None
-    # The engine and the finisher set the rest.
+    # The stages answer and finish set the rest.
     result: Result | None = None
     output: Row | None = None  # the result columns, or what postprocess returned
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cached_tokens: int = 0
     cut_off: bool = False
-    is_twin: bool = False
+    is_duplicate: bool = False
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Item, _OF_AN_ITEM(self)  # several times as fast as the default
 
 
 _OF_AN_ITEM = attrgetter(*(each.name for each in fields(Item)))
-_OF_A_PREPARED_ITEM = list(
-    map(attrgetter, ("position", "row", "line", "hook_keys", "error", "size", "struct_columns", "twins"))
-)
-_OF_A_REQUEST = [attrgetter(each.name) for each in fields(Request)]
-
-
-def flatten(items: Sequence[Item]) -> tuple[Any, ...]:
-    """Items that wait for an engine, as a list for each field, which pickles faster still."""
-    requests = [item.request or Request() for item in items]
-    return (
-        [list(map(value_of, items)) for value_of in _OF_A_PREPARED_ITEM],
-        [list(map(value_of, requests)) for value_of in _OF_A_REQUEST],
-        [index for index, item in enumerate(items) if item.request is None],
-    )
-
-
-def restore(flat: tuple[Any, ...]) -> list[Item]:
-    of_items, of_requests, without_a_request = flat
-    items = list(map(Item, *of_items, map(Request, *of_requests)))
-    for index in without_a_request:
-        items[index].request = None
-    return items
+size_of_item: Callable[[Item], int] = attrgetter("size")

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from raybatch.cli.flags import Parser, add_cluster_flags, add_flags, client_of, given_fields
-from raybatch.job import Job
+from raybatch.job.fields import Job
 from raybatch.remote.options import ClusterSpec, Options
 from raybatch.runtime.console import exit_status
 

@@ -1,63 +1,52 @@
 """Every use of a name that Ray, vLLM or CodeFlare keeps private. A test fails when one of them moves."""
 
+import copy
 import importlib
+import logging
 import os
 import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from functools import cache, partial
+from types import ModuleType
 from typing import Any
-from unittest import mock
 
 import psutil
 
-_ENGINE_STAGE = "vLLMEngineStage"
+from raybatch.records import Fields
 
 
-def vllm_actor_options(config: Any) -> dict[str, Any]:
-    """How Ray Data LLM would place a replica of its engine stage."""
-    from ray.data.llm import build_processor
-
-    # The usage report would start a process, which imports vLLM while the job waits.
-    with mock.patch("ray.llm._internal.batch.processor.vllm_engine_proc.get_or_create_telemetry_agent"):
-        stage = build_processor(config).get_stage_by_name(_ENGINE_STAGE)
-    options = stage.get_dataset_map_batches_kwargs(batch_size=config.batch_size, data_column="data")
-    of_ray_data = ("fn_constructor_kwargs", "compute", "batch_size", "max_concurrency", "zero_copy_batch")
-    return {name: value for name, value in options.items() if name not in of_ray_data}
-
-
-def vllm_stage_class() -> Any:
-    from ray.llm._internal.batch.stages.vllm_engine_stage import vLLMEngineStageUDF
-
-    return vLLMEngineStageUDF
+@contextmanager
+def _silenced(owner: object, name: str) -> Iterator[None]:
+    """While the block runs, that function does nothing."""
+    own = getattr(owner, name)
+    setattr(owner, name, lambda *arguments, **options: None)
+    try:
+        yield
+    finally:
+        setattr(owner, name, own)
 
 
-def start_vllm_stage(model: str, task: str, engine_kwargs: dict[str, Any], config: dict[str, Any]) -> Any:
-    """Ray Data LLM's engine stage, in this process. `config` holds fields of Ray's config class."""
-    chosen = {name: config[name] for name in ("max_pending_requests", "log_engine_metrics") if name in config}
-    # Ray uses these only to call the stage, which raybatch never does, and to warn of a small batch.
-    unused = {"data_column": "", "expected_input_keys": [], "batch_size": 1 << 20, "max_concurrent_batches": 1}
-    engine_kwargs = engine_kwargs | {"task_type": task}
-    return vllm_stage_class()(model=model, task_type=task, engine_kwargs=engine_kwargs, **chosen | unused)
+def vllm_actor_options(engine_kwargs: Fields, config: Fields) -> Fields:
+    """How Ray Data LLM would place a replica. `config` holds fields of its config class.
 
-
-def with_vllms_batch_sizes(is_serving: bool) -> AbstractContextManager[Any]:
-    """Have vLLM choose the batch sizes for this device that its own server or its LLM class would get.
-
-    Ray does not tell it how it is used, which leaves every GPU with 128 requests and 2,048 tokens a step.
+    Its public builder would also fetch the model, and start a process for a usage report while the job waits.
     """
-    from vllm import AsyncEngineArgs
-    from vllm.usage.usage_lib import UsageContext
+    from ray.llm._internal.batch.stages.vllm_engine_stage import vLLMEngineStage
 
-    create = AsyncEngineArgs.create_engine_config
-    use = UsageContext.OPENAI_API_SERVER if is_serving else UsageContext.LLM_CLASS
-    return mock.patch.object(AsyncEngineArgs, "create_engine_config", lambda self, *_: create(self, use))
+    described = {
+        "engine_kwargs": dict(engine_kwargs),
+        "placement_group_config": copy.deepcopy(config.get("placement_group_config")),
+    }
+    options = {name: config.get(name) for name in ("accelerator_type", "runtime_env")}
+    return dict(vLLMEngineStage(fn_constructor_kwargs=described, map_batches_kwargs=options).map_batches_kwargs)
 
 
-def vllm_parts(stage: Any) -> tuple[Any, int]:
-    """A started stage's vLLM engine, whose outputs hold what the stage drops, and its limit on requests."""
-    return stage.llm.engine, stage.max_pending_requests
+def vllm_metrics_for_ray() -> type:
+    from vllm.v1.metrics.ray_wrappers import RayPrometheusStatLogger
+
+    return RayPrometheusStatLogger  # type: ignore[no-any-return]
 
 
 class Executor:
@@ -74,7 +63,7 @@ class Executor:
         executor = dataset._create_executor()
         execute = executor.execute
 
-        def start(*arguments: Any, **options: Any) -> Any:
+        def start(*arguments: object, **options: object) -> Any:
             with self._starting, _without_native_messages():
                 if self._is_stopped:
                     raise InterruptedError
@@ -111,16 +100,14 @@ def _without_native_messages() -> Iterator[None]:
         os.close(saved)
 
 
-@contextmanager
-def without_api_server() -> Iterator[None]:
+def without_api_server() -> AbstractContextManager[None]:
     """Keep ray.init from starting the dashboard's process.
 
     With the dashboard and usage reports off, all it does is ask cloud metadata addresses where it runs.
     """
     from ray._private.node import Node
 
-    with mock.patch.object(Node, "start_api_server"):
-        yield
+    return _silenced(Node, "start_api_server")
 
 
 def is_late_start(error: BaseException) -> bool:
@@ -148,9 +135,9 @@ def starting_worker_flag(node_id: str) -> str:
     return f"--node-id={node_id}"
 
 
-def without_worker_errors() -> AbstractContextManager[Any]:
+def without_worker_errors() -> AbstractContextManager[None]:
     """Ray prints a paragraph for each lost worker, whatever log_to_driver says."""
-    return mock.patch("ray._private.worker.print_to_stdstream", lambda *arguments, **options: None)
+    return _silenced(importlib.import_module("ray._private.worker"), "print_to_stdstream")
 
 
 def head_has_autoscaler() -> bool:
@@ -174,10 +161,14 @@ HEAD_NODE_RESOURCE = "node:__internal_head__"
 PREFIX_ROUTER = "ray.llm._internal.serve.routing_policies.prefix_aware.prefix_aware_router.PrefixCacheAffinityRouter"
 
 
-def codeflare() -> Any:
+@cache
+def codeflare() -> ModuleType:
     """The package, imported without its change to the whole program's logging."""
-    with mock.patch("logging.basicConfig"):
+    logging.root.addHandler(placeholder := logging.NullHandler())  # with which basicConfig does nothing
+    try:
         return importlib.import_module("codeflare_sdk")
+    finally:
+        logging.root.removeHandler(placeholder)
 
 
 def route_requests(job_client: Any, send: Callable[[Callable[..., Any]], Any]) -> None:
@@ -186,7 +177,7 @@ def route_requests(job_client: Any, send: Callable[[Callable[..., Any]], Any]) -
     job_client.rayJobClient._do_request = lambda *arguments, **options: send(partial(own, *arguments, **options))
 
 
-def rayjob_manifest(**arguments: Any) -> dict[str, Any]:
+def rayjob_manifest(**arguments: object) -> Fields:
     """What CodeFlare's RayJob would submit. It loads a kubeconfig even when it is given a client."""
-    with mock.patch("kubernetes.config.load_kube_config"):
+    with _silenced(importlib.import_module("kubernetes.config"), "load_kube_config"):
         return dict(codeflare().RayJob(**arguments)._build_rayjob_cr())

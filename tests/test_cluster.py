@@ -12,12 +12,12 @@ import ray
 from ray.cluster_utils import Cluster
 
 import raybatch
-from raybatch import models
 from raybatch.engines import vllm
-from raybatch.engines.contract import Settings
+from raybatch.engines.choose import check_room
+from raybatch.job.demand import Demand
 from raybatch.records import Answer, Result
 from raybatch.runtime import cluster
-from tests.support.helpers import BASE_MODEL, by_id, numbered, read_rows, rows_done, wait_for
+from tests.support.helpers import BASE_MODEL, by_id, numbered, read_rows, rows_done, settings_of, wait_for
 from tests.support.stand_in import JOB, StandIn, standing_in
 
 pytestmark = pytest.mark.slow
@@ -40,7 +40,7 @@ def nodes():
 
 
 def placed(replicas, **engine_kwargs):
-    return vllm.place(Settings(models.resolve(BASE_MODEL), replicas, engine_kwargs=engine_kwargs), on_cpu=False)
+    return vllm.place(settings_of(BASE_MODEL, concurrency=replicas), engine_kwargs)
 
 
 class TestFixedSize:
@@ -95,7 +95,7 @@ class TestFixedSize:
     )
     def test_more_than_the_cluster_has_is_refused_at_once(self, nodes, replicas, size, message):
         with pytest.raises(raybatch.Refused, match=message):
-            cluster.check_room(placed(replicas, tensor_parallel_size=size).demand)
+            check_room(placed(replicas, tensor_parallel_size=size).demand)
 
     def test_a_lost_worker_and_a_lost_node_need_no_rerun_and_repeat_little(self, nodes, tmp_path):
         output, journal = tmp_path / "out", tmp_path / "journal"
@@ -118,7 +118,7 @@ def test_on_a_cluster_that_can_grow_the_job_says_what_it_waits_for(caplog):
     head = headed(no_monitor=True)
     ray.init(address=head.address, log_to_driver=False)
     try:
-        cluster.check_room(cluster.Demand(2, 2))
+        check_room(Demand(2, 2))
     finally:
         ray.shutdown()
         head.shutdown()

@@ -13,16 +13,16 @@ from hypothesis import strategies as st
 
 import raybatch
 from raybatch import storage
-from raybatch.job import load_job
+from raybatch.job.fields import load_job
 from raybatch.output import formats
 from raybatch.output.folder import Folder
 from raybatch.output.parts import PartLog
 from raybatch.records import Item
+from raybatch.runner.conclusion import conclude
 from raybatch.runner.intake import take_in
 from raybatch.runner.layout import Layout
 from raybatch.runner.ledger import Ledger
 from raybatch.runner.plan import make_plan, store_plan
-from raybatch.runner.run import conclude
 from tests.support.helpers import by_id, numbered, read_rows
 from tests.support.stand_in import JOB
 
@@ -64,13 +64,13 @@ class Session:
 
     def __init__(self, source, output, **fields):
         self.job = load_job({"input": source, "output": output, "part_rows": 3} | JOB | fields)
-        self.folder, intake = Folder(self.job.output), take_in(self.job)
-        plan = make_plan(intake, self.folder, lambda files, scans: [scan() for scan in scans])
+        self.folder, (self.recipe, files) = Folder(self.job.output), take_in(self.job)
+        self.plan = plan = make_plan(self.recipe, files, self.folder)
         if not plan.is_stored:
             store_plan(plan, self.folder)
-        self.parts = PartLog(self.folder, plan.record["id"], plan.record["format"]).load()
-        self.layout = layout = Layout(plan, intake.recipe)
-        self.ledger = Ledger(self.parts, layout, plan.source.rows, self.job.part_rows, self.job.retry_failed)
+        self.parts = PartLog(self.folder, plan.record.id, plan.record.format).load()
+        self.layout = layout = Layout(plan)
+        self.ledger = Ledger(self.parts, layout, plan.source.rows, self.job)
         if self.ledger.rows_done < self.ledger.rows:
             self.folder.mark_unfinished()
 
@@ -85,7 +85,7 @@ class Session:
         order = rng.sample(range(ROWS), ROWS)
         for chunk in (order[:2], order[2:]):
             self.answer(chunk, tag, failing)
-        conclude(self.folder, self.parts, self.ledger, self.job)
+        conclude(self.ledger)
 
 
 def committed(output):
@@ -117,7 +117,7 @@ def test_a_stop_at_every_step(tmp_path, name, flag):
             Session(source, output, **{flag: True} if flag else {}).complete(rng, "stopped")
             was_stopped = False
         kept = {key: row for key, row in committed(output).items() if row["error"] is None}
-        is_discarded = flag and first.folder.plan()["id"] != first.parts.run_id
+        is_discarded = flag and first.folder.plan().id != first.parts.run_id
         if is_discarded:
             kept = {key: row for key, row in kept.items() if row["response"] != "first"}
         elif flag:

@@ -10,11 +10,11 @@ import pytest
 import ray
 
 from raybatch.output.finished import Finished
-from raybatch.pipeline.replica import Launch, pack
-from raybatch.records import Item, Request, flatten
+from raybatch.pipeline.packets import Batch
+from raybatch.pipeline.replica import Launch
+from raybatch.records import Item, Request
 from raybatch.runner.delivery import DeliveringReplica
 from raybatch.runner.inbox import Inbox, calls_at_once
-from raybatch.runtime.credentials import Credentials
 from tests.support.stand_in import StandIn
 
 
@@ -38,11 +38,10 @@ def test_a_replica_gathers_its_rows_while_the_inbox_is_full(monkeypatch):
                 has_room.set()
             await has_room.wait()
 
-        launch = Launch(partial(StandIn, capacity=1, seconds=0.002), Credentials())
-        layout = mock.Mock(finished=laid_out, has_postprocess=False)
-        await DeliveringReplica(launch, lambda item: item, layout, mock.Mock(**{"put.remote": put}))(
-            pack(flatten(items))
-        )
+        launch = Launch(partial(StandIn, capacity=1, seconds=0.002))
+        layout = mock.Mock(finished=laid_out, **{"columns.has_postprocess": False})
+        replica = DeliveringReplica(launch, list, layout, mock.Mock(**{"put.remote": put}), is_on_trial=False)
+        await replica(Batch(items, 0).packet(items))
 
     asyncio.run(deliver())
     assert len(sent) == 2 and sent[0] + sent[1] == list(range(50))
@@ -58,7 +57,7 @@ def test_the_driver_reaches_an_inbox_at_which_all_deliveries_of_64_replicas_wait
         inbox.put.remote(finished.positions, pickle.dumps(finished), True)
     taken = []
     while len(taken) < count:
-        deliveries, _ = ray.get(inbox.take.remote(1), timeout=60)
+        deliveries, *_ = ray.get(inbox.news.remote(1), timeout=60)
         assert len(deliveries) <= 1
         taken += [position for each in deliveries for position in pickle.loads(each).positions]
     assert sorted(taken) == list(range(count))

@@ -57,12 +57,12 @@ def test_help_imports_nothing_that_is_slow():
 def test_the_driver_of_a_usual_job_imports_neither_vllm_nor_torch():
     code = (
         "import sys, raybatch.runner.run; from raybatch.models import Model\n"
-        "from raybatch.engines import contract, vllm\n"
+        "from raybatch.engines import vllm; from tests.support.helpers import settings_of\n"
         "vllm.require = lambda *names: None\n"
-        "usual = contract.Settings(Model('m'), 3, 32, {'tensor_parallel_size': 2}, {'temperature': 0})\n"
-        "assert vllm.specify(usual, on_cpu=False).actor_options['num_gpus'] == 2; print(*sys.modules)"
+        "usual = settings_of(Model('m'), concurrency=3, tensor_parallel_size=2, temperature=0)\n"
+        "assert vllm.MODELS['generator'](usual).actor_options['num_gpus'] == 2; print(*sys.modules)"
     )
-    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=ROOT).split()
     assert "ray" in loaded and not {"torch", "vllm", "transformers"} & set(loaded)
 
 

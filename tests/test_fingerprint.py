@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import raybatch
-from raybatch.job import load_job
+from raybatch.job.fields import load_job
 from raybatch.pipeline.recipe import make_recipe
 from tests.support.helpers import numbered
 from tests.support.stand_in import JOB
@@ -73,7 +73,7 @@ def fingerprint(folder, monkeypatch, edit="none", as_file=False):
         monkeypatch.delitem(sys.modules, name, raising=False)
     monkeypatch.syspath_prepend(folder)
     hooks = {"hooks": folder / "program.py"} if as_file else {"preprocess": __import__("program").preprocess}
-    return make_recipe(load_job({"input": "a", "output": "b"} | JOB | hooks)).fingerprint
+    return make_recipe(load_job({"input": "a", "output": "b"} | JOB | hooks)).fingerprint()
 
 
 @pytest.mark.parametrize("edit", [*EDITS.split(), "jinja", "factory", "repeat", "argument", "late"])

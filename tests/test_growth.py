@@ -11,14 +11,13 @@ import pytest
 
 import raybatch
 from raybatch.inputs import source as inputs
-from raybatch.job import load_job
+from raybatch.job.fields import load_job
 from raybatch.output import formats, positions
 from raybatch.output.positions import Bitmap
-from raybatch.pipeline.ordering import Arranger
-from raybatch.pipeline.replica import pack
+from raybatch.pipeline.ordering import Packer
+from raybatch.pipeline.packets import pack
 from raybatch.runner.intake import take_in
-from raybatch.runner.reading import Reader, read_tasks
-from raybatch.runtime.credentials import Credentials
+from raybatch.runner.reading import FilePipeline, read_tasks
 from tests.support.helpers import numbered, read_rows
 from tests.support.stand_in import JOB
 from tests.test_commit_protocol import Session
@@ -35,14 +34,15 @@ def test_packets_are_small_however_small_the_file_is(tmp_path, kind):
         notes = pa.DictionaryArray.from_arrays([0, 1] * 100, long)
         table = pa.table({"text": ["a"] * 200, "notes": notes})
         pq.write_table(table, path := tmp_path / "in.parquet", store_schema=kind == "dictionary type")
-    intake = take_in(load_job({"input": path, "output": "unused"} | JOB))
-    source, recipe = inputs.scan(intake.files, ()), intake.recipe
-    reader = Reader(recipe.preparer, Credentials(), Arranger(smallest=4096), False, recipe.before, None)
+    recipe, files = take_in(load_job({"input": path, "output": "unused"} | JOB))
+    source = inputs.scan(files, ())
+    pipeline = FilePipeline(recipe, Packer(smallest=4096), {}, {}, None, keeps_lines=False)
     [task] = read_tasks(source, Bitmap(source.rows), 10_000, 1)
     with pytest.MonkeyPatch.context() as patch:  # what a worker does to its own process
         for name in ("forward_notices", "collect_garbage_less_often"):
             patch.setattr(f"raybatch.runner.reading.{name}", lambda *_: None)
-        assert max(packet.nbytes for packet in reader.read(pack(task))) < 8 << 20
+        packets = pipeline.order(pipeline.prepare(pipeline.read(pack(task))))
+        assert max(packet.nbytes for packet in packets) < 8 << 20
 
 
 @pytest.mark.slow

@@ -7,7 +7,6 @@ import pytest
 import ray
 
 import raybatch
-from raybatch.pipeline.recipe import Recipe
 from tests.support.helpers import by_id, numbered, read_rows, rows_done, wait_for
 from tests.support.stand_in import JOB, standing_in
 
@@ -55,7 +54,7 @@ def test_a_replica_needs_nothing_of_preprocess(tmp_path):
 
 
 def test_results_that_cannot_be_written_end_the_job_at_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(Recipe, "finisher", lambda *_: lambda item: 1 / 0)
+    monkeypatch.setattr("raybatch.runner.execution.partial", lambda *_, **__: lambda items: 1 / 0)  # finish
     with standing_in(seconds=1, capacity=1), pytest.raises(raybatch.JobFailed, match="Cannot write the results: Zero"):
         raybatch.run(numbered(tmp_path / "in.jsonl", 4000), tmp_path / "out", **JOB)
     assert raybatch.status(tmp_path / "out").rows_done == 0

@@ -11,7 +11,7 @@ import pytest
 import raybatch
 from raybatch import storage
 from raybatch.inputs import source as inputs
-from raybatch.runner.run import conclude
+from raybatch.runner.conclusion import conclude
 from tests.support.helpers import by_id, numbered, picture, read_rows, write_jsonl
 from tests.support.s3_proxy import error
 from tests.support.stand_in import JOB
@@ -31,7 +31,7 @@ def finished(source, output, tag="first", failing=(), **fields):
 
 
 def finish(session):
-    conclude(session.folder, session.parts, session.ledger, session.job)
+    conclude(session.ledger)
 
 
 def answers_on(s3_server, url):

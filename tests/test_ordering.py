@@ -3,15 +3,15 @@
 import itertools
 import random
 
-import pyarrow as pa
 import pytest
 import ray
 from hypothesis import given
 from hypothesis import strategies as st
 
 import raybatch
-from raybatch.pipeline.ordering import Arranger, shares
-from raybatch.pipeline.sorting import SORT_KEY, sortable, sorted_items
+from raybatch.pipeline import sorting
+from raybatch.pipeline.ordering import Packer, shares
+from raybatch.pipeline.packets import Batch
 from raybatch.records import Item, Request
 from tests.support.helpers import BASE_MODEL, by_id, read_rows, write_jsonl
 from tests.support.stand_in import JOB, standing_in
@@ -27,8 +27,8 @@ def questions(documents, each):
 
 def packed(texts, sampling=None, **options):
     chats = ([{"role": "system", "content": SYSTEM}, {"role": "user", "content": text}] for text in texts)
-    items = [(Item(index, {}, request=Request(chat, sampling=sampling or {})), 1) for index, chat in enumerate(chats)]
-    return list(Arranger(**options).packets(items, len(items)))
+    items = [Item(index, {}, request=Request(chat, sampling=sampling or {})) for index, chat in enumerate(chats)]
+    return list(Packer(**options).packets(items, len(items)))
 
 
 def visits(texts):
@@ -49,8 +49,8 @@ def test_one_giant_group_is_spread_and_rows_that_share_nothing_keep_their_order(
 
 
 def arranged(requests, **options):
-    items = [(Item(index, {}, request=request), 1) for index, request in enumerate(requests)]
-    return [[item.position for item in packet] for packet in Arranger(**options).packets(items, len(items))]
+    items = [Item(index, {}, request=request) for index, request in enumerate(requests)]
+    return [[item.position for item in packet] for packet in Packer(**options).packets(items, len(items))]
 
 
 def test_rows_are_grouped_by_their_tools_and_by_the_text_of_their_parts():
@@ -65,8 +65,8 @@ def test_rows_are_grouped_by_their_tools_and_by_the_text_of_their_parts():
 def test_long_prompts_of_short_rows_fill_a_packet_and_a_long_document_still_stays_whole():
     assert max(map(len, arranged([Request(prompt=f"{index}{'x' * 100_000}") for index in range(100)]))) <= 42
     requests = [Request(prompt=f"{index % 4}{'x' * 100_000}{index}") for index in range(240)]
-    items = [(Item(index, {}, request=request), 1) for index, request in enumerate(requests)]
-    assert [len(packet) for packet in Arranger(replicas=2).packets(items, 100_000)] == [60] * 4
+    items = [Item(index, {}, request=request) for index, request in enumerate(requests)]
+    assert [len(packet) for packet in Packer(replicas=2).packets(items, 100_000)] == [60] * 4
 
 
 @pytest.mark.parametrize(("documents", "each", "times"), [(8192, 1, 1), (46, 180, 1), (200, 1, 10), (13, 1, 1)])
@@ -84,9 +84,13 @@ def test_a_replica_holds_enough_to_fill_its_engine():
 
 def test_the_global_order_sees_past_a_long_common_prefix():
     texts = [SYSTEM * 100 + text for text in questions(6, 5)]
-    block = pa.table(sortable([Item(index, {}, request=Request(prompt=text)) for index, text in enumerate(texts)]))
-    ordered = [item.request.prompt.removeprefix(SYSTEM * 100) for item, _ in sorted_items(block.sort_by(SORT_KEY))]
-    assert visits(ordered) == 6 and len(block[SORT_KEY].unique()) == 30
+    items = [Item(index, {}, request=Request(prompt=text)) for index, text in enumerate(texts)]
+    [block] = sorting.with_keys(Batch(items, 30))
+    ordered = [
+        item.request.prompt.removeprefix(SYSTEM * 100)
+        for item in sorting.batch_of(block.sort_by(sorting.KEY), 30).items
+    ]
+    assert visits(ordered) == 6 and len(block[sorting.KEY].unique()) == 30
 
 
 @pytest.mark.usefixtures("local_ray")
@@ -117,9 +121,13 @@ def test_only_determined_requests_are_merged(sampling, asked):
 )
 def test_every_row_is_in_one_packet_within_its_window(texts, window, size, by_prefix):
     seen = []
-    for packet in packed(texts, {"temperature": 0}, window_rows=window, smallest=size, by_prefix=by_prefix):
-        assert packet and all(texts[twin.position] == texts[item.position] for item in packet for twin in item.twins)
-        seen += [each.position for item in packet for each in (item, *item.twins)]
+    for packet in packed(
+        texts, {"temperature": 0}, window_rows=window, smallest=size, order="window" if by_prefix else "input"
+    ):
+        assert packet and all(
+            texts[duplicate.position] == texts[item.position] for item in packet for duplicate in item.duplicates
+        )
+        seen += [each.position for item in packet for each in (item, *item.duplicates)]
     assert sorted(seen) == list(range(len(texts)))
     assert all(position // window == index // window for index, position in enumerate(seen))
 
@@ -161,7 +169,7 @@ def test_repeats_get_one_answer_and_their_own_row(tmp_path, ask_once, asked):
 def test_the_processor_groups_and_merges_across_blocks(tmp_path, order):
     texts, journal = questions(6, 5) * 2, tmp_path / "journal"
     config = raybatch.vLLMEngineProcessorConfig(model_source=BASE_MODEL, batch_size=8)
-    with standing_in("raybatch.pipeline.build", journal=journal):
+    with standing_in("raybatch.pipeline.processor", journal=journal):
         processor = raybatch.build_llm_processor(
             config, lambda row: {"sampling_params": {"temperature": 0}}, order=order
         )
@@ -176,5 +184,5 @@ def test_the_processor_groups_and_merges_across_blocks(tmp_path, order):
 
 def test_texts_to_embed_travel_with_those_of_similar_length():
     items = [Item(n, {}, request=Request(inputs=["x" * length])) for n, length in enumerate((1, 90, 2, 80))]
-    packets = Arranger(smallest=2, largest=2).packets(((item, 1) for item in items), 4)
+    packets = Packer(smallest=2, largest=2).packets(items, 4)
     assert [[item.position for item in packet] for packet in packets] == [[1, 3], [2, 0]]

@@ -16,7 +16,7 @@ from textwrap import shorten as short
 import pytest
 
 from raybatch import JobStatus, Refused
-from raybatch.job import load_job
+from raybatch.job.fields import load_job
 from raybatch.pipeline.recipe import make_recipe
 from raybatch.remote import launch
 from raybatch.remote.hook_source import as_file
@@ -145,7 +145,7 @@ def test_a_remote_error_stays_text_in_a_notebook():
 @pytest.mark.parametrize("path", sorted((ROOT / "jobs").glob("*.*")), ids=lambda path: path.name)
 def test_every_file_in_jobs_loads(path):
     if path.suffix == ".yaml":
-        assert make_recipe(load_job({"input": path})).fingerprint
+        assert make_recipe(load_job({"input": path})).fingerprint()
     elif path.suffix == ".py":
         assert any(map(callable, runpy.run_path(path).values()))
     elif path.suffix == ".json":

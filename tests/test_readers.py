@@ -15,7 +15,7 @@ from raybatch import Refused
 from raybatch.column_types import is_json, table
 from raybatch.errors import RowError
 from raybatch.inputs import jsonl, source
-from raybatch.job import load_job
+from raybatch.job.fields import load_job
 from tests.support.helpers import write_jsonl
 
 CLEAN = [{"id": "007", "text": "Hello, world"}, {"id": "008", "text": "two\nlines; é"}]
@@ -194,6 +194,7 @@ def test_byte_ranges_meet_without_a_gap_or_an_overlap(tmp_path_factory, lengths,
     expected = rows_of(path)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(source, "SCAN_BYTES", step)
+        patch.setattr(jsonl, "SCAN_BYTES", step)
         patch.setattr(jsonl, "PIECE_ROWS", 3)
         assert rows_of(path) == expected
     assert len(expected) == sum(map(bool, lines))

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from raybatch.cli import main
-from raybatch.job import load_job
+from raybatch.job.fields import load_job
 from tests.support.helpers import BASE_MODEL, cli, numbered
 
 ECHO = ["--model", "echo", "--endpoint", "http://127.0.0.1:9/v1"]

@@ -10,11 +10,12 @@ import pytest
 
 import raybatch
 from raybatch import models
-from raybatch.job import load_job
+from raybatch.job.fields import load_job
 from raybatch.output.folder import Folder
 from raybatch.pipeline.recipe import make_recipe
 from raybatch.runner import plan as planning
 from raybatch.runner.intake import take_in
+from raybatch.runtime.credentials import redact
 from raybatch.user_code import code_digest
 from tests.support.helpers import by_id, numbered, read_rows, write_jsonl
 from tests.support.openai_server import text_of
@@ -146,14 +147,14 @@ def test_the_run_record_holds_the_facts_and_no_secret(run, server, tmp_path, mon
     assert (attempt["state"], attempt["completion_tokens"], attempt["hardware"]["cpus"]) == ("finished", 4, 2)
     assert attempt["versions"]["ray"] and attempt["seconds"] > 0
     job = load_job({"input": "a", "output": "b", "model": "m", "engine_kwargs": {"hf_token": "hf_secret"}})
-    assert "hf_secret" not in f"{job!r} {planning.job_record(job)} {make_recipe(job).fingerprint}"
+    assert "hf_secret" not in f"{job!r} {redact(dict(job))} {make_recipe(job).fingerprint()}"
 
 
 def planned(tmp_path, **fields):
     """Plans a job, and leaves a part so that the run counts as begun."""
     job = load_job({"input": numbered(tmp_path / "in.jsonl", 1), "output": tmp_path / "out"} | fields)
     folder = Folder(job.output)
-    plan = planning.make_plan(take_in(job), folder, lambda files, scans: [scan() for scan in scans])
+    plan = planning.make_plan(*take_in(job), folder)
     if not plan.is_stored:
         planning.store_plan(plan, folder)
         (tmp_path / "out/part-000000.parquet").touch()

@@ -16,10 +16,8 @@ from sentence_transformers.models import Dense
 from transformers import AutoModel, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer, pipeline
 
 import raybatch
-from raybatch import models
 from raybatch.engines import embedded, vllm
-from raybatch.engines.contract import Settings
-from raybatch.job import read_job_file
+from raybatch.job.files import read_job_file
 from raybatch.openai_format import calls, replies
 from raybatch.records import Request
 from raybatch.request import images, messages
@@ -39,9 +37,10 @@ def example(name, tmp_path, source=None, **fields):
     return read_rows(tmp_path / "out.parquet")
 
 
-def ask(model, requests, **settings):
+def ask(model, requests, **fields):
     """The embedded engine in this process, which spares a replica's start."""
-    engine = embedded.specify(Settings(models.resolve(model), **settings)).start()
+    settings = helpers.settings_of(model, **fields)
+    engine = embedded.MODELS[settings.task.model_kind](settings).start()
 
     async def ask_all():
         results = await asyncio.gather(*map(engine.answer, requests), return_exceptions=True)
@@ -110,7 +109,7 @@ def test_a_model_with_a_dense_layer_gives_the_vectors_of_encode_or_is_refused(tm
     assert result.embeddings[0] == pytest.approx(model.encode("cats"), abs=1e-5)
     monkeypatch.setattr(vllm, "require", lambda *names: None)
     with pytest.raises(raybatch.Refused, match=r"cannot honour the Dense layer.*--engine transformers"):
-        vllm.specify(Settings(models.resolve(folder), task="embed"), on_cpu=True)
+        vllm.MODELS["embedder"](helpers.settings_of(folder, task="embed"))
 
 
 def test_a_lines_logprobs_join_to_its_answer_and_it_may_continue_its_last_message():

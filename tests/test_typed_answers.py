@@ -13,8 +13,8 @@ import raybatch
 from raybatch.cli import main
 from raybatch.column_types import is_json
 from raybatch.errors import RowError
-from raybatch.pipeline.columns import parsed_field
 from raybatch.request import images
+from raybatch.request.answer_types import parsed_field
 from tests.support.helpers import TOOLS, numbered, picture, write_jsonl
 from tests.support.openai_server import text_of
 
@@ -39,9 +39,9 @@ def test_a_json_answer_arrives_typed_and_a_bad_one_keeps_its_text(run, server, t
     cut_off = {"message": {"content": texts[3]}, "finish_reason": "length"}
     server.answer = lambda body: cut_off if text_of(body) == texts[3] else text_of(body)
     source = write_jsonl(tmp_path / "in.jsonl", ({"text": text, "parsed": "mine"} for text in [*texts, texts[1]]))
-    good, invalid, broken, cut, twin = rows = run(source, "out.parquet", json_schema=Order, temperature=0)
+    good, invalid, broken, cut, duplicate = rows = run(source, "out.parquet", json_schema=Order, temperature=0)
     assert good["raybatch_parsed"] == {"state": "new", "items": [{"name": "pen", "price": 2.0}]} and not good["error"]
-    assert [row["response"] for row in rows[:4]] == texts and twin == invalid
+    assert [row["response"] for row in rows[:4]] == texts and duplicate == invalid
     assert "schema at $.state" in invalid["error"] and "not valid JSON" in broken["error"] and "cut off" in cut["error"]
     assert server.bodies[0]["response_format"]["json_schema"]["schema"] == Order.model_json_schema()
     assert raybatch.status(tmp_path / "out.parquet").rows_failed == 4

@@ -15,6 +15,7 @@ from ray._private.worker import listen_error_messages
 from ray.data._internal.execution.operators.task_pool_map_operator import TaskPoolMapOperator
 from ray.data.llm import vLLMEngineProcessorConfig
 from ray.job_submission import JobSubmissionClient
+from ray.llm._internal.batch.processor.vllm_engine_proc import build_vllm_engine_processor
 
 from raybatch import upstream
 from raybatch.records import without_nulls
@@ -24,12 +25,14 @@ from tests.support.helpers import BASE_MODEL, is_alive, wait_for
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local_ray")]
 
 
-def test_the_engine_stage_and_the_parts_of_it_that_are_used():
-    options = upstream.vllm_actor_options(vLLMEngineProcessorConfig(model_source=BASE_MODEL))
-    assert without_nulls(options) == {"num_gpus": 1}
-    stage = upstream.vllm_stage_class()
-    source = inspect.getsource(inspect.getmodule(stage))
-    assert all(f"self.{name} = " in source for name in ("llm", "engine", "max_pending_requests"))
+def test_ray_data_llms_stage_places_a_replica_as_its_public_builder_would():
+    assert without_nulls(upstream.vllm_actor_options({}, {})) == {"num_gpus": 1}
+    group = {"bundle_per_worker": {"GPU": 1, "CPU": 2}}
+    config = vLLMEngineProcessorConfig(model_source=BASE_MODEL, accelerator_type="A100", placement_group_config=group)
+    engine_kwargs = {"tensor_parallel_size": 2, "distributed_executor_backend": "mp"}
+    options = upstream.vllm_actor_options(engine_kwargs, dict(config))
+    assert without_nulls(options) == {"num_gpus": 2, "num_cpus": 4, "accelerator_type": "A100"}
+    assert "vLLMEngineStage(" in inspect.getsource(build_vllm_engine_processor)
 
 
 def test_an_execution_can_be_stopped_from_another_thread(tmp_path):

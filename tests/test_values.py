@@ -19,12 +19,13 @@ import raybatch
 from raybatch.column_types import is_json
 from raybatch.errors import RowError
 from raybatch.inputs import source as inputs
-from raybatch.job import load_job
+from raybatch.job.fields import load_job
+from raybatch.pipeline.hooks import finish_row, prepare_row
 from raybatch.records import Answer, Result
 from raybatch.request import images
 from raybatch.request.template import Template
+from raybatch.runner.conclusion import conclude
 from raybatch.runner.intake import take_in
-from raybatch.runner.run import conclude
 from tests.support.helpers import read_rows, write_jsonl
 from tests.support.stand_in import JOB
 from tests.test_commit_protocol import Session
@@ -33,8 +34,10 @@ from tests.test_readers import rows_of
 
 def requests(path, **fields):
     """For each row, what an engine would get, or None where the row fails."""
-    intake = take_in(load_job({"input": path, "output": "unused"} | JOB | fields))
-    return [intake.recipe.preparer(item).request for item in inputs.rows_of(inputs.scan(intake.files, ()))]
+    recipe, files = take_in(load_job({"input": path, "output": "unused"} | JOB | fields))
+    return [
+        prepare_row(recipe.task, recipe.preprocess, item).request for item in inputs.rows_of(inputs.scan(files, ()))
+    ]
 
 
 def prompts(path, prompt=None):
@@ -44,13 +47,13 @@ def prompts(path, prompt=None):
 def run_through(source, output):
     """A whole run, without Ray, in which every row gets the answer "a"."""
     session = Session(source, output, prompt="Hi")
-    intake = take_in(session.job)
-    items = list(inputs.rows_of(inputs.scan(intake.files, ())))
+    items = list(inputs.rows_of(session.plan.source))
     for item in items:
         item.result = None if item.error else Result([Answer("a", "stop")], 1, 1)
-    session.ledger.admit([session.layout.finished(list(map(intake.recipe.finisher(session.layout.names), items)))], 1)
+    finished = [finish_row(session.recipe.task, None, session.layout.columns.names, item) for item in items]
+    session.ledger.admit([session.layout.finished(finished)], 1)
     session.ledger.commit()
-    conclude(session.folder, session.parts, session.ledger, session.job)
+    conclude(session.ledger)
     return output
 
 

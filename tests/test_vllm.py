@@ -13,9 +13,7 @@ import ray
 import raybatch
 from raybatch import upstream
 from raybatch.engines import vllm
-from raybatch.engines.contract import Settings
 from raybatch.engines.vllm.engine import VllmEngine, sampling_params
-from raybatch.models import Model
 from raybatch.request.sampling import normalise
 from tests.support import helpers, questions
 from tests.support.helpers import BASE_MODEL, CHAT_MODEL, by_id, cli, command, read_rows, rows_done, wait_for
@@ -85,36 +83,30 @@ def test_what_the_driver_lets_through_without_importing_vllm_is_taken_by_vllm():
         assert sampling_params(normalise(dict(zip(names, extremes, strict=True)))).max_tokens == extremes[0]
 
 
-def test_vllm_gets_the_batch_sizes_of_its_llm_class():
-    from vllm import AsyncEngineArgs
+def test_vllm_gets_the_batch_sizes_of_its_llm_class_and_after_a_failed_start_small_ones(monkeypatch):
+    from vllm import AsyncEngineArgs, AsyncLLMEngine
     from vllm.usage.usage_lib import UsageContext
 
-    def sizes(*context):
-        chosen = AsyncEngineArgs(model=CHAT_MODEL, dtype="float32").create_engine_config(*context).scheduler_config
+    def sizes(arguments, *use):
+        chosen = arguments.create_engine_config(*use).scheduler_config
         return chosen.max_num_seqs, chosen.max_num_batched_tokens
 
-    with mock.patch.dict(os.environ):  # which vLLM changes
-        as_ray_asks, offline = sizes(), sizes(UsageContext.LLM_CLASS)
-        with upstream.with_vllms_batch_sizes(is_serving=False):
-            assert sizes() == offline != as_ray_asks
-
-
-def test_after_a_failed_start_the_batches_are_small(monkeypatch):
-    from vllm import AsyncEngineArgs
-
-    own, were_small = AsyncEngineArgs.create_engine_config, []
-
-    def start(*_):
-        were_small.append(AsyncEngineArgs.create_engine_config is own)
+    def start(arguments, usage_context, stat_loggers):
+        assert stat_loggers == [upstream.vllm_metrics_for_ray()]
+        seen.append(sizes(arguments, usage_context))
         raise RuntimeError("out of memory")
 
-    monkeypatch.setattr(upstream, "start_vllm_stage", start)
+    seen, settings = [], helpers.settings_of(CHAT_MODEL)
+    plain = {"dtype": "float32", "revision": settings.model.commit}
+    monkeypatch.setattr(AsyncLLMEngine, "from_engine_args", start)
     monkeypatch.setattr(VllmEngine, "_has_failed_to_start", False)
     monkeypatch.setattr("raybatch.engines.vllm.engine._end_children_with_this_process", lambda: None)
-    for _ in range(2):
-        with pytest.raises(RuntimeError):
-            VllmEngine(Settings(Model(CHAT_MODEL)), 0, None)
-    assert were_small == [False, True]
+    with mock.patch.dict(os.environ):  # which vLLM changes
+        for _ in range(2):
+            with pytest.raises(RuntimeError):
+                VllmEngine(settings, plain, 0, None)
+        offline, small = (sizes(AsyncEngineArgs(CHAT_MODEL, **plain), *use) for use in ([UsageContext.LLM_CLASS], []))
+    assert seen == [offline, small] and offline != small
 
 
 @pytest.mark.release

@@ -18,7 +18,8 @@ from raybatch.cli.flags import (
     print_json,
 )
 from raybatch.evaluation.options import CompareOptions, EvalOptions
-from raybatch.job import Job
+from raybatch.job.fields import Job
+from raybatch.records import Fields
 from raybatch.runtime.console import exit_status, messages
 from raybatch.runtime.extras import require
 from raybatch.server.options import KEY_VARIABLE, SERVER_MODULES, ServeOptions
@@ -116,7 +117,7 @@ def _check(arguments: argparse.Namespace) -> Any:
 
 
 def _plan(arguments: argparse.Namespace) -> Any:
-    asked: dict[str, Any] = {"cluster_gpus": client_of(arguments).gpu_count()} if arguments.address else {}
+    asked: Fields = {"cluster_gpus": client_of(arguments).gpu_count()} if arguments.address else {}
     return raybatch.plan(**asked | given_fields(arguments, Job, Assumptions))
 
 

@@ -10,16 +10,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import psutil
 
 from raybatch import models
-from raybatch.engines import choose, vllm
+from raybatch.engines import vllm
 from raybatch.engines.vllm.engine import cpu_environment
 from raybatch.errors import JobFailed, Refused
 from raybatch.output.results import read_results
 from raybatch.output.status import status
+from raybatch.records import Fields
 from raybatch.runtime import cluster
 from raybatch.runtime.extras import require
 
@@ -55,7 +55,7 @@ class Step:
 class Report:
     model: str
     device: str
-    hardware: dict[str, Any]
+    hardware: Fields
     steps: list[Step] = field(default_factory=list)
 
     @property
@@ -70,9 +70,9 @@ class Report:
         )
 
 
-def check(model: str | None, tensor_parallel_size: int, engine_kwargs: dict[str, Any]) -> Report:
+def check(model: str | None, tensor_parallel_size: int, engine_kwargs: Fields) -> Report:
     require("vllm", "vllm")
-    device = "CPU" if choose.is_cpu_build() else "GPU"
+    device = "CPU" if vllm.is_cpu_build() else "GPU"
     with cluster.connected(verbose=False):
         report = Report(model or _MODELS[device], device, cluster.hardware())
     if device == "GPU" and not report.hardware["gpus"]:
@@ -104,7 +104,7 @@ def check(model: str | None, tensor_parallel_size: int, engine_kwargs: dict[str,
 class _Trial:
     """Each step is a process of its own, as a user's job is, and gives its GPUs back."""
 
-    def __init__(self, folder: Path, report: Report, engine_kwargs: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, report: Report, engine_kwargs: Fields) -> None:
         self._folder, self._report, self._engine_kwargs = folder, report, engine_kwargs
         self._reference: list[str] = []
         rows = (json.dumps({"id": index, "text": text}) for index, text in enumerate(_QUESTIONS))
@@ -139,7 +139,7 @@ class _Trial:
             raise JobFailed(f"The kill came at {kept} rows, and the rerun did not do exactly the others.")
         return f"Killed at {kept} rows. {detail}"
 
-    def _job(self, name: str, engine_kwargs: dict[str, Any]) -> list[str]:
+    def _job(self, name: str, engine_kwargs: Fields) -> list[str]:
         settings = {"engine-kwargs": self._engine_kwargs | engine_kwargs, "sampling-params": _SAMPLING}
         flags = [
             f"--model={self._report.model}",

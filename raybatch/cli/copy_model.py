@@ -4,7 +4,7 @@ import logging
 import tempfile
 
 from raybatch import models, storage
-from raybatch.errors import JobFailed, RaybatchError, Refused, describe
+from raybatch.errors import JobFailed, Refused, reported_as
 
 log = logging.getLogger(__name__)
 
@@ -15,13 +15,8 @@ def copy_model(name: str, target: str, revision: str | None = None) -> str:
     """Returns the commit. Running it again goes on with the files that are missing."""
     if models.is_folder(name):
         raise Refused(f"{name} is not a hub id, such as Qwen/Qwen2.5-7B-Instruct.")
-    try:
-        with storage.outlasting_outages():
-            return _copy(name, target, revision)
-    except RaybatchError:
-        raise
-    except Exception as error:
-        raise JobFailed(f"Cannot copy {name} to {target}: {describe(error)}") from None
+    with reported_as(JobFailed, f"Cannot copy {name} to {target}"), storage.outlasting_outages():
+        return _copy(name, target, revision)
 
 
 def _copy(name: str, target: str, revision: str | None) -> str:

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 
 import raybatch
 from raybatch.errors import suggest
+from raybatch.records import Fields
 
 
 class Parser(argparse.ArgumentParser):
@@ -42,7 +43,7 @@ def add_flags(parser: Parser, fields: type[BaseModel]) -> None:
             continue
         is_union = typing.get_origin(field.annotation) in (types.UnionType, typing.Union)
         kind = typing.get_args(field.annotation)[0] if is_union else field.annotation
-        options: dict[str, Any] = {"metavar": "N" if kind in (int, float) else "TEXT"}
+        options: Fields = {"metavar": "N" if kind in (int, float) else "TEXT"}
         if kind is bool:
             options = {"action": argparse.BooleanOptionalAction if field.default else "store_true"}
         elif typing.get_origin(kind) is typing.Literal:
@@ -69,7 +70,7 @@ def client_of(arguments: argparse.Namespace) -> "raybatch.Client":
     return raybatch.Client(**{name: getattr(arguments, name) for name in names})
 
 
-def given_fields(arguments: argparse.Namespace, *kinds: type[BaseModel]) -> dict[str, Any]:
+def given_fields(arguments: argparse.Namespace, *kinds: type[BaseModel]) -> Fields:
     return {name: value for name, value in vars(arguments).items() if any(name in kind.model_fields for kind in kinds)}
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from raybatch.cli.flags import Parser, add_cluster_flags, client_of, print_json
-from raybatch.errors import JobFailed, Refused, describe
+from raybatch.errors import JobFailed, Refused, refusing
 
 if TYPE_CHECKING:
     from raybatch.remote.handle import JobHandle
@@ -81,8 +81,5 @@ def _results(job: "JobHandle", arguments: argparse.Namespace) -> None:
     if not arguments.output:
         sys.stdout.buffer.write(data)
         return
-    try:
-        with Path(arguments.output).open("xb") as file:
-            file.write(data)
-    except OSError as error:
-        raise Refused(f"Cannot write {arguments.output}: {describe(error)}") from None
+    with refusing(f"Cannot write {arguments.output}", OSError), Path(arguments.output).open("xb") as file:
+        file.write(data)

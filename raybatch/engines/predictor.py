@@ -1,8 +1,8 @@
 """The user's own model: a class that loads once and predicts a batch of rows."""
 
 import asyncio
-import math
 import os
+from collections import defaultdict
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -12,42 +12,42 @@ from ray import cloudpickle
 
 from raybatch.column_types import to_json
 from raybatch.engines.batcher import Batcher
-from raybatch.engines.contract import EngineSpec, OnText, Settings, cores_for_one_of
+from raybatch.engines.contract import EngineSpec, OnText, Settings
 from raybatch.errors import RowError
+from raybatch.job.demand import demand_of
 from raybatch.records import Request, Result, Row
 from raybatch.request import images
 from raybatch.runtime import cluster
-from raybatch.user_code.isolation import Lost, place_for
+from raybatch.tasks.base import VECTOR
+from raybatch.user_code.isolation import Lost
 from raybatch.user_code.predictor import load
 
-_MAIN_COLUMN = {"classify": "label", "embed": "embedding", "generate": "response"}
 _MOST_LOSSES = 5  # each of which loads the model twice
 
 
-def specify(settings: Settings) -> EngineSpec:
-    gpus = float(cluster.gpu_count() > 0) if settings.gpus_per_replica is None else settings.gpus_per_replica
-    demand, start = cluster.Demand(settings.replicas, gpus), partial(PredictorEngine, settings)
-    return EngineSpec("predictor", start, demand, {"num_cpus": 0, "num_gpus": gpus})
+def _specify(settings: Settings) -> EngineSpec:
+    demand = demand_of(settings.job, {}, has_gpus=cluster.gpu_count() > 0)
+    return EngineSpec(
+        "predictor", partial(PredictorEngine, settings), demand, {"num_cpus": 0, "num_gpus": demand.gpus_each}
+    )
+
+
+MODELS = defaultdict[str, object](lambda: _specify)  # it can be any kind
 
 
 class PredictorEngine:
     def __init__(self, settings: Settings) -> None:
         assert settings.predictor
-        os.environ["OMP_NUM_THREADS"] = str(cores_for_one_of(settings.replicas))  # Ray gives an actor one thread
-        self._start = partial(
-            load, settings.predictor, settings.model.local_source(), cloudpickle.dumps(settings.engine_kwargs)
-        )
-        self._process = place_for(
-            settings.predictor,
-            "The predictor",
-            settings.row_timeout,
-            math.inf if settings.is_persistent else _MOST_LOSSES,
-        )
+        job = settings.job
+        os.environ["OMP_NUM_THREADS"] = str(cluster.cores_for_one_of(job.concurrency))  # Ray gives an actor one thread
+        arguments = cloudpickle.dumps(job.engine_settings)
+        self._start = partial(load, settings.predictor, settings.model.local_source(), arguments)
+        self._process = settings.predictor.process("The predictor", _MOST_LOSSES)
         self._process.ready(self._start)
         self._good_row: Row | None = None
-        self._main, self._image_column = _MAIN_COLUMN[settings.task], settings.image_column
-        self.capacity = 2 * settings.batch_size
-        self._batcher = Batcher(self._predict, settings.batch_size, self.capacity)
+        self._main, self._image_column = settings.task.columns.field(0), job.image_column
+        self.capacity = 2 * job.batch_size
+        self._batcher = Batcher(self._predict, job.batch_size, self.capacity)
 
     async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
         [row] = request.inputs or []
@@ -85,15 +85,16 @@ class PredictorEngine:
         return outcome
 
     def _columns(self, prediction: Any) -> Row:
-        columns = prediction if isinstance(prediction, dict) else {self._main: prediction}
+        name = self._main.name
+        columns = prediction if isinstance(prediction, dict) else {name: prediction}
         if error := columns.pop("error", None):
             raise RowError(str(error))
-        if (value := columns.get(self._main)) is None:
+        if (value := columns.get(name)) is None:
             return columns
-        if self._main != "embedding":
-            return columns | {self._main: value if isinstance(value, str) else to_json(value).decode()}
+        if self._main.type != VECTOR:
+            return columns | {name: value if isinstance(value, str) else to_json(value).decode()}
         try:
-            return columns | {"embedding": np.array(value, np.float32).reshape(len(value))}
+            return columns | {name: np.array(value, np.float32).reshape(len(value))}
         except (TypeError, ValueError):
             raise RowError("An embedding must be a flat list of numbers.") from None
 

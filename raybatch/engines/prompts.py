@@ -5,9 +5,10 @@ from contextlib import suppress
 from typing import Any
 
 from raybatch.errors import RowError, blaming_the_row
+from raybatch.models.embedding import EmbeddingConfig
 from raybatch.records import Request, Row
-from raybatch.request import tool_calls
-from raybatch.request.messages import is_image
+from raybatch.request import sampling, tool_calls
+from raybatch.request.messages import is_image, parts_of
 
 DEFAULT_CONTEXT = 2048  # of a model whose config gives none
 _MAX_CHARACTERS_PER_TOKEN = 256
@@ -18,7 +19,7 @@ def refuse_endless(text: str, context: int) -> None:
         raise RowError(f"The prompt has {len(text):,} characters, and the context holds {context:,} tokens.")
 
 
-def token_ids(tokenizer: Any, text: str, **options: Any) -> list[int]:
+def token_ids(tokenizer: Any, text: str, **options: object) -> list[int]:
     with blaming_the_row("The tokenizer rejected the prompt"):
         return list(tokenizer.encode(text, **options))
 
@@ -65,13 +66,11 @@ class Prompts:
         return self.tokenizer.apply_chat_template(messages, chat_template=self._chat_template, **options), True
 
     def _message(self, message: Row, template: str) -> Row:
-        content = message.get("content") or ""
-        parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        parts = parts_of(message.get("content") or "")
         takes_images = bool(self.processor and template)
         for part in parts:
-            if not (
-                (isinstance(part, dict) and isinstance(part.get("text"), str)) or (takes_images and is_image(part))
-            ):
+            is_text = isinstance(part, dict) and isinstance(part.get("text"), str)
+            if not (is_text or (takes_images and is_image(part))):
                 kind = part.get("type") if isinstance(part, dict) else type(part).__name__
                 raise RowError(f"A message has a content part of type '{kind}', which this model does not take.")
         if takes_images:
@@ -86,3 +85,28 @@ class Prompts:
                 for call in message["tool_calls"]
             ]
         return made
+
+
+class Texts:
+    """For models that read a text whole. It is cut to fit only where the request says so."""
+
+    def __init__(self, engine: str, tokenizer: Any, config: EmbeddingConfig, *limits: int | None) -> None:
+        self._engine, self.tokenizer, self._config = engine, tokenizer, config
+        self.limit = min(filter(None, (config.max_tokens, tokenizer.model_max_length, *limits)))
+
+    def encode(self, text: str, options: Row) -> list[int]:
+        sampling.check_names(self._engine, options, ("truncate", "input_type", "dimensions"))
+        if options.get("dimensions", self._config.size) != self._config.size:
+            raise RowError(f"dimensions cannot be honoured: this model's vectors have {self._config.size}.")
+        text = self._config.prompts.get(options.get("input_type"), "") + text
+        text = text.lower() if self._config.lower_case else text
+        if options.get("truncate"):
+            return token_ids(self.tokenizer, text[: 256 * self.limit], truncation=True, max_length=self.limit)
+        refuse_endless(text, self.limit)
+        ids = token_ids(self.tokenizer, text)
+        if len(ids) > self.limit:
+            raise RowError(
+                f"The text is too long: it has {len(ids):,} tokens, and the model reads {self.limit:,}. "
+                "Ask for truncate to cut it."
+            )
+        return ids

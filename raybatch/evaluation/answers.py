@@ -5,21 +5,24 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from raybatch import tasks
 from raybatch.errors import Refused, describe, suggest
 from raybatch.evaluation import metrics
-from raybatch.evaluation.batch_output import said_in
+from raybatch.evaluation.batch_output import reply_in
 from raybatch.evaluation.options import Scoring
 from raybatch.inputs import source
 from raybatch.output.folder import Folder
+from raybatch.output.records import RunRecord
 from raybatch.output.results import result_files
 from raybatch.output.status import Status, status
 from raybatch.pipeline.columns import generation_of
-from raybatch.records import Row
+from raybatch.records import Location, Row
 from raybatch.request.template import spelled_as
+from raybatch.tasks.base import Task
 
 
 @dataclass(slots=True)
-class Verdict:
+class ScoredRow:
     row: Row
     answer: Any
     error: Any
@@ -30,7 +33,7 @@ class Verdict:
 
 
 class Answers:
-    def __init__(self, output: str | os.PathLike[str], scoring: Scoring) -> None:
+    def __init__(self, output: Location, scoring: Scoring) -> None:
         self.url = os.path.expanduser(output)
         self._metric = metrics.choose(scoring.metric)
         self.status, self.plan = _record(self.url)
@@ -41,8 +44,8 @@ class Answers:
         self.columns: list[str] = self._source.schema.names
         self._reference = self.path(scoring.reference) if scoring.reference else None
         self.is_batch_output = set(self.columns) == {"id", "custom_id", "response", "error"}
-        is_classified = self.plan and self.plan["fingerprint"]["task"] == "classify"
-        answer = scoring.column or self._result(*("label", "response")[:: 1 if is_classified else -1])
+        task = tasks.by_name().get(self.plan.fingerprint["task"], Task) if self.plan else Task
+        answer = scoring.column or self._result(*task.answer_columns)
         if answer is None:
             raise Refused(f"{self.url} has no response or label column. Name the answers with --column.")
         self._answer, self._error = self.path(answer), self._result("error")
@@ -76,14 +79,14 @@ class Answers:
     def rows_missing(self) -> int:
         return self.status.rows_total - self.status.rows_done if self.status else 0
 
-    def __iter__(self) -> Iterator[Verdict]:
+    def __iter__(self) -> Iterator[ScoredRow]:
         has_answers = has_failures = False
         for item in source.rows_of(self._source):
             row = item.row
             answer, error = at(row, self._answer), item.error or row.get(self._error or "") or None
             is_cut_off, whole = at(row, self._reason) == "length", self._with_the_rest(answer, row)
             if self._reads_replies:
-                answer, whole, is_cut_off, refusal = said_in(row.get("response"))
+                answer, whole, is_cut_off, refusal = reply_in(row.get("response"))
                 error = error or refusal
             reference = at(row, self._reference) if self._reference else None
             try:
@@ -94,19 +97,16 @@ class Answers:
                     f"The metric raised {describe(problem)}, at row {item.position + 1} of {self.url}."
                 ) from None
             has_answers, has_failures = has_answers or whole is not None, has_failures or error is not None
-            yield Verdict(row, answer, error, is_cut_off, reference, score, whole)
+            yield ScoredRow(row, answer, error, is_cut_off, reference, score, whole)
         if not (has_answers or has_failures):
             raise Refused(f"No row of {self.url} has a value at '{'.'.join(self._answer)}'.")
 
     def _with_the_rest(self, answer: Any, row: Row) -> Any:
         """Ids differ at every run, and logprobs with the hardware."""
+        beside = [each for column in self._beside if isinstance(row.get(column), list) for each in row[column]]
+        kept = ("name", "arguments", "text")
         rest = [
-            {name: each[name] for name in ("name", "arguments", "text") if name in each}
-            if isinstance(each, dict)
-            else each
-            for column in self._beside
-            if isinstance(row.get(column), list)
-            for each in row[column]
+            {name: each[name] for name in kept if name in each} if isinstance(each, dict) else each for each in beside
         ]
         return [answer, *rest] if rest else answer
 
@@ -120,7 +120,7 @@ def at(value: Any, path: list[str]) -> Any:
     return value
 
 
-def _record(url: str) -> tuple[Status | None, Row | None]:
+def _record(url: str) -> tuple[Status | None, RunRecord | None]:
     try:
         folder = Folder(url)
     except Refused:  # a name that no run writes, such as a CSV

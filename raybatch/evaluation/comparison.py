@@ -1,7 +1,7 @@
 """`raybatch compare`. DuckDB joins the two runs, on disk where they are large."""
 
+import itertools
 import logging
-import os
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,13 +12,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raybatch import storage
-from raybatch.errors import Refused, describe
+from raybatch.errors import Refused, refusing
 from raybatch.evaluation import metrics, pages
-from raybatch.evaluation.answers import Answers, Verdict, at
+from raybatch.evaluation.answers import Answers, ScoredRow, at
 from raybatch.evaluation.options import CompareOptions
-from raybatch.job import validated
+from raybatch.job.fields import validated
 from raybatch.job.fingerprint import VERSION_KEY
-from raybatch.records import Row, without_nulls
+from raybatch.records import Location, Row, in_lots, without_nulls
 from raybatch.request.template import spelled_as
 
 log = logging.getLogger(__name__)
@@ -52,8 +52,6 @@ SELECT {", ".join(f"left({side}.{name}, {_SHOWN_CHARACTERS}) AS {name}_{side}" f
        CASE WHEN was = now THEN 'changed' WHEN now > was THEN 'fixed' ELSE 'broken' END AS verdict
 FROM shown JOIN a ON a.place = in_a JOIN b ON b.place = in_b ORDER BY was = now, in_a
 """
-
-Output = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -105,7 +103,7 @@ class Comparison:
         return pages.render("comparison.html", found=self, summary=self._summary, bars=bars)
 
 
-def compare(a: Output, b: Output, **fields: Any) -> Comparison:
+def compare(a: Location, b: Location, **fields: object) -> Comparison:
     """Join two outputs by id. `fields` are the flags of `raybatch compare`."""
     options = validated(CompareOptions, without_nulls(fields))
     if options.html and options.html.suffix.lower() not in (".html", ".htm"):
@@ -135,36 +133,28 @@ def compare(a: Output, b: Output, **fields: Any) -> Comparison:
     if found.references_differ:
         log.warning("In %s and %s, %s", found.a, found.b, found._warning)
     if options.html:
-        try:
-            storage.replace(
-                *storage.locate(str(options.html)), pages.whole(found._repr_html_()).encode(errors="replace")
-            )
-        except OSError as error:
-            raise Refused(f"Cannot write {options.html}: {describe(error)}") from None
+        page = pages.whole(found._repr_html_()).encode(errors="replace")
+        with refusing(f"Cannot write {options.html}", OSError):
+            storage.replace(*storage.locate(str(options.html)), page)
     return found
 
 
-def _load(database: Any, name: str, answers: Answers, id_column: str | None, folder: Path) -> int:
-    id_column = id_column or next(
-        (each for each in ("custom_id", "id")[not answers.is_batch_output :] if spelled_as(each, answers.columns)), None
-    )
+def _load(database: duckdb.DuckDBPyConnection, name: str, answers: Answers, id_column: str | None, folder: Path) -> int:
+    usual = ("custom_id", "id") if answers.is_batch_output else ("id",)
+    id_column = id_column or next((each for each in usual if spelled_as(each, answers.columns)), None)
     if id_column is None:
         raise Refused(f"{answers.url} has no id column. Give --id-column, one of {', '.join(answers.columns[:20])}.")
     id_path, path = answers.path(id_column), folder / f"{name}.parquet"
 
-    def values(place: int, each: Verdict) -> tuple[Any, ...]:
+    def values(place: int, each: ScoredRow) -> tuple[Any, ...]:
         texts = (at(each.row, id_path), each.whole, each.error, each.reference)
         return place, *[None if value is None else metrics.as_text(value) for value in texts], each.score
 
-    some, size, count = [], 0, 0
+    rows, count = itertools.starmap(values, enumerate(answers)), 0
     with pq.ParquetWriter(path, _SIDE) as writer:
-        for count, each in enumerate(answers, 1):
-            some.append(row := values(count - 1, each))
-            if (size := size + 500 + sum(len(text or "") for text in row[1:-1])) >= _WRITTEN_BYTES:
-                writer.write_table(pa.table(list(zip(*some, strict=True)), schema=_SIDE))
-                some, size = [], 0
-        if some:
+        for some in in_lots(rows, lambda row: 500 + sum(len(text or "") for text in row[1:-1]), _WRITTEN_BYTES):
             writer.write_table(pa.table(list(zip(*some, strict=True)), schema=_SIDE))
+            count += len(some)
     database.read_parquet(str(path)).create_view(name)
     for repeated, first, last in database.execute(_FIRST_DUPLICATE.format(name)).fetchall():
         raise Refused(
@@ -177,14 +167,14 @@ def _differences(a: Answers, b: Answers) -> dict[str, list[Any]] | None:
     def facts(side: Answers) -> Row:
         assert side.plan and side.status
         last = side.status.attempts[-1] if side.status.attempts else {}
-        model = side.plan["model"]
+        model = side.plan.model
         return {
-            "model": model["source"],
-            "model version": model["commit"] or model["digest"],
-            "input": [file["digest"][:12] for file in side.plan["input"]["files"]],
+            "model": model.source,
+            "model version": model.commit or model.digest,
+            "input": [file.digest[:12] for file in side.plan.input.files],
             "state": side.status.state,
             "engine": last.get("engine"),
-            **{name: value for name, value in side.plan["fingerprint"].items() if name != VERSION_KEY},
+            **{name: value for name, value in side.plan.fingerprint.items() if name != VERSION_KEY},
             **{f"{name} version": version for name, version in last.get("versions", {}).items()},
         }
 

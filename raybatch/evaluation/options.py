@@ -2,17 +2,16 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
+
+from raybatch.job.fields import Group
 
 
-class Scoring(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
+class Scoring(Group):
     reference: str | None = Field(None, description="The column with the right answers.")
     column: str | None = Field(None, description="The answers, as in parsed.label; by default response or label.")
-    metric: str | Callable[[Any, Any], Any] = Field(
+    metric: str | Callable[..., object] = Field(
         "exact",
         description="exact, normalised, number (the last in the text), or a file with score(answer, reference).",
     )

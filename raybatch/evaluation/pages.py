@@ -1,14 +1,12 @@
 """Scores and comparisons as HTML, for a notebook or a file. Every value is escaped, and there is no script."""
 
-from typing import Any
-
 import jinja2
 from markupsafe import Markup
 
 _TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader("raybatch.evaluation"), autoescape=True, trim_blocks=True)
 
 
-def render(name: str, **values: Any) -> str:
+def render(name: str, **values: object) -> str:
     return _TEMPLATES.get_template(name).render(values)
 
 

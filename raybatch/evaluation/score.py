@@ -1,15 +1,14 @@
 """`raybatch eval`."""
 
-import os
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from typing import Any
 
 from raybatch.errors import Refused
 from raybatch.evaluation import metrics, pages
 from raybatch.evaluation.answers import Answers, at
 from raybatch.evaluation.options import EvalOptions
-from raybatch.job import validated
+from raybatch.job.fields import validated
+from raybatch.records import Location
 
 MAX_LABELS = 1000
 _SHOWN_LABELS = 20
@@ -47,9 +46,9 @@ class Score:
             f"Among these, {self.rows_failed:,} failed, {self.rows_cut_off:,} were cut off, "
             f"and {self.rows_without_reference:,} have no reference.",
         ]
-        return lines + [f"The run is not finished: {self.rows_missing:,} more rows are to come."] * bool(
-            self.rows_missing
-        )
+        if self.rows_missing:
+            lines.append(f"The run is not finished: {self.rows_missing:,} more rows are to come.")
+        return lines
 
     @property
     def _labels(self) -> list[tuple[str, dict[str, float]]]:
@@ -68,7 +67,7 @@ class Score:
         return pages.render("score.html", summary=self._summary, labels=self._labels, shown=self._shown)
 
 
-def evaluate(output: str | os.PathLike[str], reference: str | None = None, **fields: Any) -> Score:
+def evaluate(output: Location, reference: str | None = None, **fields: object) -> Score:
     """Score an output against its `reference` column. `fields` are the flags of `raybatch eval`.
 
     `metric` may be a function of the answer and the reference that says whether the answer is right, or scores it.

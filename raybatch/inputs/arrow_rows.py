@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from raybatch.column_types import is_json, with_types
 from raybatch.errors import describe
-from raybatch.records import Item
+from raybatch.records import Item, weight
 
 _UNREADABLE = (OverflowError, ValueError, KeyError, TypeError)
 
@@ -42,7 +42,7 @@ class Converter:
                 with suppress(TypeError, ValueError, RecursionError):  # a null, or text that another tool put there
                     row[name] = json.loads(row[name])
         return [
-            Item(position + index, row, error=errors.get(index), struct_columns=self._structs)
+            Item(position + index, row, error=errors.get(index), size=weight(row), struct_columns=self._structs)
             for index, row in enumerate(rows)
         ]
 

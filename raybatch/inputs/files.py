@@ -5,29 +5,20 @@ import logging
 import posixpath
 import re
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import IO
 from urllib.parse import unquote
 
 import pyarrow as pa
 
 from raybatch import storage
-from raybatch.errors import Refused, describe
+from raybatch.errors import Refused, refusing
+from raybatch.inputs import formats
 from raybatch.inputs.steady import InputChanged, SteadyFile, hashes_of
+from raybatch.records import Fields
 
 log = logging.getLogger(__name__)
 
-_FORMATS = {
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".json": "jsonl",
-    ".parquet": "parquet",
-    ".pq": "parquet",
-    ".csv": "csv",
-    ".tsv": "csv",
-}
-_IMAGES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff")
 _CODECS = {".gz": "gzip", ".zst": "zstd"}
-_EXPECTED = ".jsonl, .json, .parquet, .csv or an image's extension; text may also be .gz or .zst"
 
 
 @dataclass
@@ -40,7 +31,11 @@ class InputFile:
     codec: str | None = None
     digest: str = ""
     partition: dict[str, str | None] = field(default_factory=dict)
-    dialect: dict[str, Any] = field(default_factory=dict)
+    dialect: Fields = field(default_factory=dict)
+
+    @property
+    def kind(self) -> formats.Format:
+        return formats.by_name()[self.format]
 
     def open(self) -> IO[bytes]:
         """The file's bytes, decompressed. Reading raises InputChanged before it gives any that `digest` is not of."""
@@ -83,15 +78,13 @@ class _HeldFile(InputFile):
 def find_files(source: str) -> list[InputFile]:
     """The files of a file, folder or glob, in the order in which their rows are numbered."""
     fs, path = storage.locate(source)
-    try:
+    with refusing(f"Cannot read the input {source}"):
         # A name that exists is never a pattern, so "rows [1].csv" is just a file.
         if storage.is_file(fs, path):
             root = posixpath.dirname(path)
             found = {posixpath.basename(path): storage.info(fs, path)}
         else:
             root, found = _expand(fs, path)
-    except Exception as error:
-        raise Refused(f"Cannot read the input {source}: {describe(error)}") from None
     if not found:
         raise Refused(f"The input {source} does not exist, or holds no files.")
     urls = {name: storage.url_of(fs, posixpath.join(root, name)) for name in sorted(found, key=_natural)}
@@ -101,10 +94,16 @@ def find_files(source: str) -> list[InputFile]:
         if found[file.name]["type"] == "lost" and (file.format or not posixpath.splitext(file.name)[1]):
             raise Refused(f"Cannot read the input {file.url}: it is a link to something that is not there.")
     # Images are rows only where there is no table, which would list them.
-    tables = [file for file in files if file.format not in ("", "image")]
-    readable = tables or [file for file in files if file.format]
-    if not readable:
-        raise Refused(f"Cannot tell the format of {files[0].url}. The name must end in {_EXPECTED}.")
+    known = [file for file in files if file.format]
+    tables = [file for file in known if not file.kind.is_one_image]
+    if not (readable := tables or known):
+        endings = ", ".join(
+            each for kind in formats.by_name().values() if not kind.is_one_image for each in kind.suffixes
+        )
+        raise Refused(
+            f"Cannot tell the format of {files[0].url}. The name must end in {endings} or an image's extension; "
+            "text may also be .gz or .zst."
+        )
     if not any(file.size for file in readable):
         raise Refused(f"The input has no rows: {source} is empty.")
     if skipped := [file.name for file in files if not file.format and file.size]:
@@ -114,7 +113,7 @@ def find_files(source: str) -> list[InputFile]:
     return [file for file in readable if file.size or not tables]
 
 
-def _expand(fs: Any, path: str) -> tuple[str, dict[str, dict[str, Any]]]:
+def _expand(fs: storage.FileSystem, path: str) -> tuple[str, dict[str, storage.Details]]:
     magic = re.search(r"[*?\[]", path)
     if not magic or storage.look(fs, path):
         return path, storage.list_files(fs, path, hidden=False)
@@ -122,19 +121,24 @@ def _expand(fs: Any, path: str) -> tuple[str, dict[str, dict[str, Any]]]:
     return root, storage.glob(fs, root, posixpath.relpath(path, root))
 
 
-def describe_file(url: str, name: str, info: dict[str, Any]) -> InputFile:
+def describe_file(url: str, name: str, info: storage.Details) -> InputFile:
     stem, suffix = posixpath.splitext(name.lower())
     codec = _CODECS.get(suffix)
-    kind = _FORMATS.get(posixpath.splitext(stem)[1] if codec else suffix, "image" if suffix in _IMAGES else "")
+    suffix = posixpath.splitext(stem)[1] if codec else suffix
+    suited = (
+        name
+        for name, kind in formats.by_name().items()
+        if suffix in kind.suffixes and not (codec and kind.is_one_image)
+    )
     folders = (folder.partition("=") for folder in name.split("/")[:-1])
     partition = {
         unquote(key): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
         for key, equals, value in folders
         if equals
     }
-    return InputFile(url, name, info["size"], storage.stamp_of(info), kind, codec, partition=partition)
+    return InputFile(url, name, info["size"], storage.stamp_of(info), next(suited, ""), codec, partition=partition)
 
 
-def _natural(name: str) -> tuple[list[Any], str]:
+def _natural(name: str) -> tuple[list[int | str], str]:
     """Sorts shard-2 before shard-10."""
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))], name

@@ -2,30 +2,29 @@
 
 import json
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
-from raybatch.column_types import MAX_NESTING, shape_of
+from raybatch.column_types import MAX_NESTING
 from raybatch.errors import Refused, RowError
 from raybatch.inputs import jsonl
 from raybatch.inputs.files import InputFile
-from raybatch.inputs.pieces import Piece, Survey
-from raybatch.records import Item, weight
+from raybatch.inputs.formats import FileStats, Format, Piece
+from raybatch.records import Item, Row, weight
 
 MAX_BYTES = 64 << 20
 
 _parsing = threading.Lock()  # an array takes ten times its size, and threads would parse no faster
 
 
-def survey(file: InputFile) -> Survey:
+def scan(file: InputFile, wanted: Collection[str], start: int) -> FileStats:
     data = _bytes(file)
     with _parsing:
         elements = _elements(file, data)
-        found = Survey(pieces=[Piece(0, len(elements), len(data))])
+        found = FileStats(pieces=[Piece(0, len(elements), len(data))])
         for item in _items(file, elements, 0):
             found.bad_rows += item.error is not None
-            for name, value in item.row.items():
-                found.add_shape(name, shape_of(value))
+            found.add_row(item.row)
         del elements
     return found
 
@@ -57,3 +56,10 @@ def _elements(file: InputFile, data: bytes) -> list[Any]:
         raise Refused(f"{file.url} is nested deeper than the limit of {MAX_NESTING} levels.") from None
     except ValueError as error:
         raise Refused(f"{file.url} begins as one JSON array, and is not valid JSON: {error}.") from None
+
+
+def _placed_rows(file: InputFile, most_lines: int | None) -> Iterator[tuple[str, Row]]:
+    return ((f"element {item.position + 1}", item.row) for item in read(file, Piece(0)))
+
+
+FORMAT = Format((), scan, read, placed_rows=_placed_rows)  # jsonl.py finds such files among its own

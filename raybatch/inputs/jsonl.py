@@ -3,7 +3,8 @@
 import codecs
 import itertools
 import json
-from collections.abc import Iterator
+import math
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import IO, Any
@@ -11,15 +12,39 @@ from typing import IO, Any
 from pydantic_core import from_json
 
 from raybatch.column_types import MAX_NESTING, is_unicode, shape_of
-from raybatch.errors import RowError
+from raybatch.errors import Refused, RowError
 from raybatch.inputs.files import InputFile
-from raybatch.inputs.pieces import MAX_LINE_BYTES, PIECE_BYTES, PIECE_ROWS, Piece, Survey, line_too_long
+from raybatch.inputs.formats import (
+    MAX_LINE_BYTES,
+    PIECE_BYTES,
+    PIECE_ROWS,
+    SCAN_BYTES,
+    FileStats,
+    Format,
+    Piece,
+    line_too_long,
+)
 from raybatch.records import Item, Row
 
+_HEAD_BYTES = 1 << 16
+_BLANK = codecs.BOM_UTF8 + b" \t\r\n"
 
-def survey(file: InputFile, start: int = 0, stop: int | None = None) -> Survey:
+
+def _inspect(file: InputFile) -> None:
+    """A name does not tell JSON lines from one JSON array, or text from other bytes."""
+    with file.open() as stream:
+        head = stream.read(_HEAD_BYTES)
+    # Text that is merely damaged has no NUL before its first row, and only its bad lines fail.
+    before, nul, _ = head.partition(b"\0")
+    if nul and not any(line.lstrip(_BLANK).startswith(b'{"') for line in before.splitlines()):
+        raise Refused(f"{file.url} is not UTF-8 text. It is binary, or in another encoding.")
+    if head.lstrip(_BLANK)[:1] != b"{" and _is_one_array(file):
+        file.format = "array"
+
+
+def scan(file: InputFile, wanted: Collection[str], start: int) -> FileStats:
     """Count and type the lines that begin in a range of bytes."""
-    found = Survey()
+    found, stop = FileStats(), math.inf if file.codec else start + SCAN_BYTES
     with file.open() as stream:
         offset = start
         if start:
@@ -27,7 +52,7 @@ def survey(file: InputFile, start: int = 0, stop: int | None = None) -> Survey:
             offset += len(stream.readline(MAX_LINE_BYTES + 1)) - 1
         piece = None
         for raw in _lines(stream):
-            if stop is not None and offset >= stop:
+            if offset >= stop:
                 break
             if len(raw) > MAX_LINE_BYTES:
                 raise line_too_long(file, f"byte {offset:,}" if start else f"line {found.lines + 1}")
@@ -39,9 +64,7 @@ def survey(file: InputFile, start: int = 0, stop: int | None = None) -> Survey:
                 piece.rows += 1
                 piece.size += len(raw)
                 try:
-                    for name, value in parse(line).items():
-                        if (shape := shape_of(value)) != found.shapes.get(name):
-                            found.add_shape(name, shape)
+                    found.add_row(parse(line))
                 except RowError:
                     found.bad_rows += 1
             found.lines += 1
@@ -63,17 +86,16 @@ def read(file: InputFile, piece: Piece) -> Iterator[Item]:
                 position += 1
 
 
-def numbered_rows(file: InputFile, most_lines: int | None = None) -> Iterator[tuple[int, Row]]:
-    """The lines that can be read, with their numbers."""
+def _placed_rows(file: InputFile, most_lines: int | None) -> Iterator[tuple[str, Row]]:
     with file.open() as stream:
         for number, raw in enumerate(itertools.islice(_lines(stream), most_lines), 1):
             if len(raw) > MAX_LINE_BYTES:
                 raise line_too_long(file, f"line {number}")
             with suppress(RowError):
-                yield number, parse(_trim(raw))
+                yield f"line {number}", parse(_trim(raw))
 
 
-def is_one_array(file: InputFile) -> bool:
+def _is_one_array(file: InputFile) -> bool:
     """A whole array on the first line, with other lines after it, is only a bad line."""
     with file.open() as stream:
         filled = filter(None, map(_trim, _lines(stream)))
@@ -119,3 +141,6 @@ def checked(row: Any) -> Row:
         raise RowError("a column's name is not valid Unicode")
     shape_of(row)  # raises past the limit of nesting
     return row
+
+
+FORMAT = Format((".jsonl", ".ndjson", ".json"), scan, read, _inspect, _placed_rows, is_splittable=True)

@@ -1,6 +1,6 @@
 """Parquet, whose footer gives the counts and the types."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import IO
 
 import pyarrow as pa
@@ -10,8 +10,8 @@ from raybatch.column_types import is_json, json_field
 from raybatch.errors import Refused
 from raybatch.inputs.arrow_rows import Converter
 from raybatch.inputs.files import InputFile
-from raybatch.inputs.pieces import MAX_COLUMNS, Piece, Survey, too_many_columns
-from raybatch.records import Item, weight
+from raybatch.inputs.formats import MAX_COLUMNS, FileStats, Format, Piece, too_many_columns
+from raybatch.records import Item
 
 _BATCH_BYTES = 64 << 20
 _FEW_ROWS, _MANY_ROWS = 8, 1024
@@ -26,7 +26,7 @@ def _opened(stream: IO[bytes], footer: pq.FileMetaData | None = None) -> pq.Parq
     return pq.ParquetFile(stream, metadata=footer, **options)
 
 
-def survey(file: InputFile) -> Survey:
+def scan(file: InputFile, wanted: Collection[str], start: int) -> FileStats:
     with file.open() as stream:
         source = _opened(stream)
         groups = [source.metadata.row_group(index) for index in range(source.num_row_groups)]
@@ -36,7 +36,7 @@ def survey(file: InputFile) -> Survey:
         if len(set(schema.names)) < len(schema):
             raise Refused(f"{file.url} has two columns with the same name.")
         noted = {"json": [field.name for field in schema if is_json(field)], "texts": _unmarked_texts(source)}
-    return Survey(
+    return FileStats(
         pieces=[Piece(index, group.num_rows, group.total_byte_size) for index, group in enumerate(groups)],
         # A failed row or another file may leave any column null.
         schema=pa.schema(
@@ -87,7 +87,8 @@ def read(file: InputFile, piece: Piece) -> Iterator[Item]:
         _last_footer = {file.digest: source.metadata} if file.digest else {}
         convert = Converter(source.schema_arrow, file.dialect.get("json", ()), f"In {file.name}, ")
         for batch in small_batches(source, piece.start):
-            for item in convert(batch, position):
-                item.size = weight(item.row)
-                yield item
+            yield from convert(batch, position)
             position += len(batch)
+
+
+FORMAT = Format((".parquet", ".pq"), scan, read, is_slow_to_scan=False)

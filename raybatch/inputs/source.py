@@ -1,31 +1,26 @@
 """The input as a whole: scanned once for its rows and types, then read piece by piece."""
 
-import codecs
 import dataclasses
 import itertools
-import posixpath
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
 import pyarrow as pa
 
-from raybatch.column_types import as_text, field_of, merge_fields, schema_from_text, schema_to_text, storable
+from raybatch.column_types import field_of, merge_fields, storable
 from raybatch.errors import Refused, describe
-from raybatch.inputs import json_array, jsonl, parquet, spreadsheet
 from raybatch.inputs.files import InputFile, find_files
-from raybatch.inputs.pieces import MAX_COLUMNS, Piece, Survey, too_many_columns
+from raybatch.inputs.formats import MAX_COLUMNS, SCAN_BYTES, FileStats, Piece, too_many_columns
 from raybatch.inputs.steady import InputChanged
 from raybatch.records import Item, Row
 
-SCAN_BYTES = 64 << 20
-_HEAD_BYTES = 1 << 16
-_BLANK = codecs.BOM_UTF8 + b" \t\r\n"
-
-Scan = Callable[[], Survey]
+_Made = TypeVar("_Made")
+Scan = Callable[[], FileStats]
+ScanRunner = Callable[[list[Scan]], list[FileStats]]
 
 
 @dataclass
@@ -43,70 +38,33 @@ class Source:
         """Binary columns that hold text."""
         return {name for file in self.files for name in file.dialect.get("texts", ())}
 
-    def to_record(self) -> dict[str, Any]:
-        return {
-            "files": [vars(file) for file in self.files],
-            "pieces": [vars(piece) for piece in self.pieces],
-            "schema": schema_to_text(self.schema),
-        }
 
-    @classmethod
-    def from_record(cls, record: dict[str, Any]) -> "Source":
-        files = [InputFile(**file) for file in record["files"]]
-        return cls(files, [Piece(**piece) for piece in record["pieces"]], schema_from_text(record["schema"]))
-
-
-def in_threads(work: Iterable[Callable[[], Any]], threads: int = 16) -> list[Any]:
+def in_threads(work: Iterable[Callable[[], _Made]], threads: int = 16) -> list[_Made]:
     with ThreadPoolExecutor(threads) as pool:
         return list(pool.map(lambda call: call(), work))
 
 
 def files_of(source: str) -> list[InputFile]:
-    """A name does not tell JSON lines from one JSON array, or text from other bytes, so this looks into the files."""
     files = find_files(source)
-    in_threads(partial(_refusing(file)(_look_into), file) for file in files if file.format in ("jsonl", "csv"))
+    in_threads(partial(_refusing(file)(file.kind.inspect), file) for file in files if file.kind.inspect)
     return files
 
 
-def _look_into(file: InputFile) -> None:
-    with file.open() as stream:
-        head = stream.read(_HEAD_BYTES)
-    # Text that is merely damaged has no NUL before its first row, and only its bad lines fail.
-    before, nul, _ = head.partition(b"\0")
-    if nul and not (
-        _has_a_row(before) if file.format == "jsonl" else b"\n" in before and as_text(before) is not before
-    ):
-        advice = "Save it as 'CSV UTF-8'" if file.format == "csv" else "It is binary, or in another encoding"
-        raise Refused(f"{file.url} is not UTF-8 text. {advice}.")
-    if file.format == "jsonl" and head.lstrip(_BLANK)[:1] != b"{" and jsonl.is_one_array(file):
-        file.format = "array"
-
-
-def _has_a_row(head: bytes) -> bool:
-    return any(line.lstrip(_BLANK).startswith(b'{"') for line in head.splitlines())
-
-
 def placed_rows(file: InputFile, most_lines: int | None = None) -> Iterator[tuple[str, Row]]:
-    """The rows of a JSON file that can be read, each with its place."""
     with _refusing(file):
-        if file.format == "array":
-            yield from ((f"element {item.position + 1}", item.row) for item in json_array.read(file, Piece(0)))
-        elif file.format == "jsonl":
-            yield from ((f"line {number}", row) for number, row in jsonl.numbered_rows(file, most_lines))
+        yield from file.kind.placed_rows(file, most_lines)
 
 
-def scan(
-    files: list[InputFile], wanted: Collection[str], run: Callable[[list[Scan]], list[Survey]] = in_threads
-) -> Source:
-    """Hash every file, and survey those very bytes. `run` may spread the surveys over processes."""
+def scan(files: list[InputFile], wanted: Collection[str], run: ScanRunner = in_threads) -> Source:
+    """Hash every file, and scan those very bytes. `run` may spread the scans over processes."""
     for file, digest in zip(files, in_threads(partial(digest_of, file) for file in files), strict=True):
         file.digest = digest
     ranges = [(index, start) for index, file in enumerate(files) for start in _range_starts(file)]
-    surveys = run([partial(_survey, files[index], start, wanted) for index, start in ranges])
+    stats = run([partial(_scan_range, files[index], start, wanted) for index, start in ranges])
 
-    whole, fields = Survey(), dict[str, pa.Field]()
+    whole, fields = FileStats(), dict[str, pa.Field]()
     position = lines = 0
-    for (index, start), found in zip(ranges, surveys, strict=True):
+    for (index, start), found in zip(ranges, stats, strict=True):
         lines = lines if start else 0
         files[index].dialect = found.dialect
         for piece in filter(lambda piece: piece.rows, found.pieces):
@@ -136,8 +94,7 @@ def scan(
 def read(file: InputFile, piece: Piece) -> Iterator[Item]:
     """Exactly the rows that the scan found in this piece."""
     count = 0
-    readers = {"jsonl": jsonl.read, "array": json_array.read, "parquet": parquet.read, "csv": spreadsheet.read}
-    for item in itertools.islice(readers.get(file.format, _image_row)(file, piece), piece.rows):
+    for item in itertools.islice(file.kind.read(file, piece), piece.rows):
         for name, value in file.partition.items():
             if name not in item.row:
                 item.row[name], item.line = value, None
@@ -145,13 +102,6 @@ def read(file: InputFile, piece: Piece) -> Iterator[Item]:
         yield item
     if count < piece.rows:
         raise InputChanged(file.url)
-
-
-def _image_row(file: InputFile, piece: Piece) -> Iterator[Item]:
-    """The folder of an image is often its class."""
-    if file.digest and file.has_changed():
-        raise InputChanged(file.url)
-    yield Item(piece.position, {"name": file.name, "folder": posixpath.dirname(file.name), "image": file.url})
 
 
 def rows_of(source: Source) -> Iterator[Item]:
@@ -164,22 +114,13 @@ def digest_of(file: InputFile) -> str:
 
 
 def _range_starts(file: InputFile) -> range:
-    splittable = file.format == "jsonl" and not file.codec
+    splittable = file.kind.is_splittable and not file.codec
     return range(0, max(1, file.size), SCAN_BYTES if splittable else max(1, file.size))
 
 
-def _survey(file: InputFile, start: int, wanted: Collection[str]) -> Survey:
-    surveys: dict[str, Scan] = {
-        "jsonl": partial(jsonl.survey, file, start, None if file.codec else start + SCAN_BYTES),
-        "array": partial(json_array.survey, file),
-        "image": lambda: Survey(
-            [Piece(0, 1, len(file.url))], shapes=dict.fromkeys(("name", "folder", "image"), "string")
-        ),
-        "parquet": partial(parquet.survey, file),
-        "csv": partial(spreadsheet.survey, file, wanted),
-    }
+def _scan_range(file: InputFile, start: int, wanted: Collection[str]) -> FileStats:
     with _refusing(file):
-        return surveys[file.format]()
+        return file.kind.scan(file, wanted, start)
 
 
 @contextmanager

@@ -8,21 +8,34 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from raybatch.column_types import as_text
 from raybatch.errors import Refused
 from raybatch.inputs import tabs
 from raybatch.inputs.files import InputFile
-from raybatch.inputs.pieces import MAX_LINE_BYTES, Piece, Survey, line_too_long
-from raybatch.records import Item
+from raybatch.inputs.formats import MAX_LINE_BYTES, FileStats, Format, Piece, line_too_long
+from raybatch.records import Fields, Item, in_lots
 
 _SEPARATORS = ",;\t|"
+_HEAD_BYTES = 1 << 16
 _HEADER_SEARCH_LINES = 30
 _HEADER_SEARCH_CHARACTERS = 4 << 20
 
 
-def survey(file: InputFile, wanted: Collection[str]) -> Survey:
+def _inspect(file: InputFile) -> None:
+    with file.open() as stream:
+        before, nul, _ = stream.read(_HEAD_BYTES).partition(b"\0")
+    if nul and not (b"\n" in before and as_text(before) is not before):  # damaged text has a line before its first NUL
+        raise _not_text(file)
+
+
+def _not_text(file: InputFile) -> Refused:
+    return Refused(f"{file.url} is not UTF-8 text. Save it as 'CSV UTF-8'.")
+
+
+def scan(file: InputFile, wanted: Collection[str], start: int) -> FileStats:
     """`wanted` holds the columns that the job reads, which tell the header from a title above it."""
     dialect = _find_header(file, {name.casefold() for name in wanted})
-    found = Survey(pieces=[Piece(0)], dialect=dialect)
+    found = FileStats(pieces=[Piece(0)], dialect=dialect)
     if dialect:
         for name in dialect["names"]:
             found.add_shape(name, "string")
@@ -42,7 +55,7 @@ def _is_tsv(file: InputFile) -> bool:
     return ".tsv" in file.name.lower()[-8:]
 
 
-def _quoting(file: InputFile, dialect: dict[str, Any]) -> str:
+def _quoting(file: InputFile, dialect: Fields) -> str:
     """CSV has quoting. TSV has none, unless the file shows that it has."""
     if dialect["separator"] != "\t":
         return "csv"
@@ -57,7 +70,7 @@ def _quoting(file: InputFile, dialect: dict[str, Any]) -> str:
     return "csv" if verdict else "none"
 
 
-def _body(lines: Iterator[str], dialect: dict[str, Any]) -> Any:
+def _body(lines: Iterator[str], dialect: Fields) -> Any:
     return csv.reader(
         itertools.islice(lines, dialect["header_line"], None),
         delimiter=dialect["separator"],
@@ -80,17 +93,15 @@ def _text_lines(file: InputFile) -> Iterator[Iterator[str]]:
         with io.TextIOWrapper(file.open(), encoding="utf-8-sig", newline="") as text:
             yield lines(text)
     except UnicodeDecodeError:
-        raise Refused(f"{file.url} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
+        raise _not_text(file) from None
 
 
-def _find_header(file: InputFile, wanted: set[str]) -> dict[str, Any]:
+def _find_header(file: InputFile, wanted: set[str]) -> Fields:
     with _text_lines(file) as lines:
-        texts, size = {}, 0
-        for number, line in _records(lines):
-            if line.strip(_SEPARATORS + ' "\r\n'):
-                texts[number], size = line, size + len(line)
-                if len(texts) >= _HEADER_SEARCH_LINES or size >= _HEADER_SEARCH_CHARACTERS:
-                    break
+        filled = (each for each in _records(lines) if each[1].strip(_SEPARATORS + ' "\r\n'))
+        texts = dict(
+            next(in_lots(filled, lambda each: len(each[1]), _HEADER_SEARCH_CHARACTERS, _HEADER_SEARCH_LINES), [])
+        )
     top = [(number, *_split(line)) for number, line in texts.items()]
     top = [line for line in top if line[2][0].lower() != "sep="]  # Excel's hint, which _split finds anyway
     if not top:
@@ -122,9 +133,10 @@ def _records(lines: Iterator[str]) -> Iterator[tuple[int, str]]:
     """Each with the number of its last line, since a quoted cell may hold line breaks."""
     numbered = enumerate(lines, 1)
     for number, record in numbered:
-        is_open = (
-            record.count('"') % 2 and f",{record}".replace('""', "").rpartition('"')[0].rstrip(" ")[-1] in _SEPARATORS
-        )
+        is_open = False
+        if record.count('"') % 2:
+            before_the_quote = f",{record}".replace('""', "").rpartition('"')[0].rstrip(" ")
+            is_open = before_the_quote[-1] in _SEPARATORS
         for _, line in itertools.islice(numbered, _HEADER_SEARCH_LINES if is_open else 0):
             number, record = number + 1, record + line
             if record.count('"') % 2 == 0:
@@ -144,7 +156,7 @@ def _filled(cells: Iterable[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def _items(file: InputFile, dialect: dict[str, Any], position: int) -> Iterator[Item]:
+def _items(file: InputFile, dialect: Fields, position: int) -> Iterator[Item]:
     names, skipped = dialect["names"], dialect["header_line"]
     with _text_lines(file) as lines:
         records = _body(lines, dialect)
@@ -165,3 +177,6 @@ def _items(file: InputFile, dialect: dict[str, Any], position: int) -> Iterator[
         except csv.Error as error:
             # After a stray quote, nobody can say where the later rows begin.
             raise Refused(f"{file.url}, line {number}: a quoted cell is not closed properly ({error}).") from None
+
+
+FORMAT = Format((".csv", ".tsv"), scan, read, _inspect)

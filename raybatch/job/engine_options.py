@@ -2,9 +2,9 @@
 
 import logging
 from collections.abc import Collection
-from typing import Any
 
 from raybatch.errors import Refused, suggest
+from raybatch.records import Fields
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ SPEED_ONLY = frozenset(
 FREE_AT_RESUME = SPEED_ONLY | {"max_model_len", "trust_remote_code", "hf_token"}
 
 
-def take(engine: str, engine_kwargs: dict[str, Any], understood: Collection[str]) -> dict[str, Any]:
+def take(engine: str, engine_kwargs: Fields, understood: Collection[str]) -> Fields:
     """The settings that this engine understands. Others are refused, unless they only tune another's speed."""
     foreign = [name for name in engine_kwargs if name not in understood]
     for name in foreign:
@@ -59,12 +59,12 @@ def take(engine: str, engine_kwargs: dict[str, Any], understood: Collection[str]
     return {name: value for name, value in engine_kwargs.items() if name in understood}
 
 
-def dtype_in(engine_kwargs: dict[str, Any]) -> str:
+def dtype_in(engine_kwargs: Fields) -> str:
     asked = str(engine_kwargs.get("dtype", "auto"))
     return {"half": "float16", "float": "float32"}.get(asked, asked)
 
 
-def parallel_sizes(engine_kwargs: dict[str, Any]) -> tuple[int, int]:
+def parallel_sizes(engine_kwargs: Fields) -> tuple[int, int]:
     """Tensor and pipeline."""
     tensor, pipeline = (engine_kwargs.get(f"{kind}_parallel_size", 1) for kind in ("tensor", "pipeline"))
     if not all(isinstance(size, int) and size >= 1 for size in (tensor, pipeline)):

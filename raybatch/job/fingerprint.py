@@ -4,80 +4,72 @@ import functools
 import json
 import re
 import types
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
 from raybatch.column_types import to_json
 from raybatch.job.engine_options import FREE_AT_RESUME
+from raybatch.job.fields import Job
+from raybatch.records import Fields
 from raybatch.runtime.credentials import is_credential, is_secret
 from raybatch.user_code import code_digest
 from raybatch.user_code.code_digest import hashed, referred_to
-from raybatch.user_code.hooks import FileHook
+from raybatch.user_code.hooks import Code, FileHook
 
 VERSION_KEY, VERSION = "fingerprint version", 2
+# Run format 1 stores these even at their defaults. Any other field is left out there, so a new one refuses no old run.
+_ALWAYS_STORED = ("task", "prompt", "system", "pooling", "image_column", "seed")
 
 
-@dataclass(frozen=True)
-class Fingerprint:
-    """A run is compared by the rules under which it began, so a stricter version refuses no older run."""
+def fingerprint(job: Job, indirect: Fields, code: Mapping[str, Code | None], is_first_version: bool = False) -> Fields:
+    """`indirect` holds what the fields of that kind stand for, and `code` the hooks and the predictor.
 
-    settings: dict[str, Any]
-    code: Mapping[str, Callable[..., Any] | None]  # by the names preprocess, postprocess and predictor
-    engine_kwargs: dict[str, Any]
-
-    def current(self) -> dict[str, Any]:
-        # Nothing is known of a predictor's settings. With truncate, the context decides what a model reads.
-        free = set() if self.code["predictor"] else set(FREE_AT_RESUME)
-        free -= {"max_model_len"} if self.settings.get("sampling truncate") else set()
-        counted = {name: value for name, value in _without_secrets(self.engine_kwargs).items() if name not in free}
-        return self._joined(code_digest.digest, counted) | {VERSION_KEY: VERSION}
-
-    def first_version(self) -> dict[str, Any]:
-        counted = {
-            name: value
-            for name, value in self.engine_kwargs.items()
-            if name not in FREE_AT_RESUME and not is_secret(name)
-        }
-        return self._joined(_first_digest, counted)
-
-    def _joined(self, digest: Callable[[Any], str | None], engine_kwargs: dict[str, Any]) -> dict[str, Any]:
-        hooks = {f"hooks ({name})": digest(code) for name, code in self.code.items()}
-        engine = {f"engine setting {name}": value for name, value in engine_kwargs.items()}
-        return as_stored(self.settings | hooks | engine)
+    A run is compared by the rules under which it began, so a stricter version refuses no older run.
+    """
+    if is_first_version:
+        digest, free = _first_digest, FREE_AT_RESUME
+        engine_kwargs = {name: value for name, value in job.engine_settings.items() if not is_secret(name)}
+    else:
+        digest, free = code_digest.digest, FREE_AT_RESUME
+        engine_kwargs = _without_secrets(job.engine_settings)
+        if job.predictor:  # of whose settings nothing is known
+            free = frozenset()
+        elif indirect.get("sampling truncate"):  # then the context decides what the model reads
+            free -= {"max_model_len"}
+    found = {name: getattr(job, name) for name in _ALWAYS_STORED} | job.given("direct") | indirect
+    found |= {f"hooks ({name})": digest(each) for name, each in code.items()}
+    found |= {f"engine setting {name}": value for name, value in engine_kwargs.items() if name not in free}
+    found |= {} if is_first_version else {VERSION_KEY: VERSION}
+    return dict(json.loads(to_json(found)))
 
 
-def as_stored(fingerprint: dict[str, Any]) -> dict[str, Any]:
-    return dict(json.loads(to_json(fingerprint)))
-
-
-def _without_secrets(value: Any) -> Any:
+def _without_secrets(settings: Fields) -> Fields:
     """A credential changes no answer. A name such as label_key only looks like one, and counts by a short hash."""
-    if not isinstance(value, dict):
-        return value
-    return {
-        name: f"[hash {hashed(repr(inner))[:8]}]" if is_secret(name) else _without_secrets(inner)
-        for name, inner in value.items()
-        if not is_credential(name)
-    }
+    kept = {name: value for name, value in settings.items() if not is_credential(name)}
+    for name, value in kept.items():
+        if is_secret(name):
+            kept[name] = f"[hash {hashed(repr(value))[:8]}]"
+        elif isinstance(value, dict):
+            kept[name] = _without_secrets(value)
+    return kept
 
 
-def _first_digest(hook: Callable[..., Any] | None) -> str | None:
-    """Stored runs depend on this and on _outline, exactly as they are."""
+def _first_digest(hook: Code | None) -> str | None:
+    """Stored runs depend on this and on _first_essence, exactly as they are."""
     if hook is None:
         return None
     return hashed(
-        hook.source if isinstance(hook, FileHook) else repr(_outline(hook, getattr(hook, "__module__", ""), ()))
+        hook.source if isinstance(hook, FileHook) else repr(_first_essence(hook, getattr(hook, "__module__", ""), ()))
     )
 
 
-def _outline(value: Any, home: str, path: tuple[int, ...]) -> Any:
+def _first_essence(value: Any, home: str, path: tuple[int, ...]) -> Any:
     """Leaves out what differs between two runs of the same program: addresses, line numbers and the order of sets."""
     if value is None or isinstance(value, str | bytes | int | float):
         return value
     if id(value) in path or len(path) > 12:
         return "..."
-    inner = functools.partial(_outline, home=home, path=(*path, id(value)))
+    inner = functools.partial(_first_essence, home=home, path=(*path, id(value)))
     if isinstance(value, list | tuple):
         return [inner(each) for each in value]
     if isinstance(value, set | frozenset):
@@ -89,7 +81,7 @@ def _outline(value: Any, home: str, path: tuple[int, ...]) -> Any:
     if isinstance(value, types.CodeType):
         return value.co_code, value.co_names, inner(value.co_consts)
     if isinstance(value, functools.partial):
-        return _outline([value.func, value.args, value.keywords], value.func.__module__, (*path, id(value)))
+        return _first_essence([value.func, value.args, value.keywords], value.func.__module__, (*path, id(value)))
     if isinstance(value, types.MethodType):
         return inner([value.__func__, value.__self__])
     if isinstance(value, types.FunctionType) and value.__module__ == home:

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from raybatch.errors import RowError
-from raybatch.records import Request, Row, Task, without_nulls
+from raybatch.records import Request, Row, without_nulls
 from raybatch.request import images, messages, sampling, tool_calls
 
 CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses"
-TASKS: dict[str, Task] = {CHAT: "generate", COMPLETIONS: "generate", RESPONSES: "generate", EMBEDDINGS: "embed"}
+ROUTES = (CHAT, COMPLETIONS, RESPONSES, EMBEDDINGS)
 MAX_INPUTS = 2048
 _LABELS = ("user", "safety_identifier", "prompt_cache_key", "metadata", "service_tier")  # which change no answer
 _ONLY_AS = {"store": False, "background": False, "echo": False, "best_of": 1, "truncation": "disabled"}

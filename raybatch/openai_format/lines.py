@@ -5,7 +5,7 @@ from typing import Any
 from raybatch.errors import RowError, blaming_the_row
 from raybatch.openai_format import calls
 from raybatch.openai_format.replies import new_id
-from raybatch.records import Request, Row, Task
+from raybatch.records import Request, Row
 
 _KEYS = ("custom_id", "method", "url", "body", "model", "extra_body", "metadata", "id")
 
@@ -24,15 +24,17 @@ def id_of(line: Row) -> str | None:
     return str(given) if isinstance(given, str | int) and not isinstance(given, bool) and given != "" else None
 
 
-def parse(line: Row, task: Task, model_names: tuple[str, ...], defaults: Request) -> calls.Call:
+def checked_route(line: Row) -> str:
     if id_of(line) is None:
         raise RowError("custom_id must be a text or a whole number.")
     if str(line.get("method", "POST")).upper() != "POST":
         raise RowError(f"The method must be POST, not {line['method']!r:.40}.")
-    if (route := route_of(line)) not in calls.TASKS:
-        raise RowError(f"The url {line.get('url')!r:.100} is not one of {', '.join(calls.TASKS)}.")
-    if calls.TASKS[route] != task:
-        raise RowError(f"The url {route} is for the task {calls.TASKS[route]}, and this model's is {task}.")
+    if (route := route_of(line)) not in calls.ROUTES:
+        raise RowError(f"The url {line.get('url')!r:.100} is not one of {', '.join(calls.ROUTES)}.")
+    return route
+
+
+def parse(line: Row, model_names: tuple[str, ...], defaults: Request) -> calls.Call:
     if beside := [name for name, value in line.items() if name not in _KEYS and value is not None]:
         raise RowError(f"{beside[0]!r:.60} cannot be honoured beside the body. A parameter goes within it.")
     body = line.get("body")
@@ -42,7 +44,7 @@ def parse(line: Row, task: Task, model_names: tuple[str, ...], defaults: Request
         with blaming_the_row("extra_body must be a JSON object"):
             extra = (line.get("extra_body") or {}) | (body.get("extra_body") or {})
         body = body | {"model": body.get("model") or line.get("model"), "extra_body": extra}
-    call = calls.parse(route, body, model_names, defaults)
+    call = calls.parse(route_of(line), body, model_names, defaults)
     if len(call.requests) > 1:
         raise RowError("A list of prompts cannot be honoured in a batch: give each prompt its own line.")
     return call

@@ -3,8 +3,9 @@
 import hashlib
 import itertools
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
+from operator import attrgetter
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,7 @@ import pyarrow as pa
 from raybatch import storage
 from raybatch.output import formats, positions
 from raybatch.output.parts import PartLog
+from raybatch.records import in_lots
 
 MEMORY_BYTES = 64 << 20  # of decoded rows
 _FAN_OUT = 64
@@ -82,7 +84,9 @@ def _through_disk(tables: Iterator[pa.Table], low: int, high: int, spill_folder:
     with ExitStack() as stack:
         files = [stack.enter_context(tempfile.TemporaryFile(dir=spill_folder)) for _ in edges[1:]]
         writers: list[pa.ipc.RecordBatchStreamWriter] = []
-        for rows in _gathered(tables):
+        for rows in map(
+            _sorted, in_lots(tables, attrgetter("nbytes"), MEMORY_BYTES // 4)
+        ):  # each costs a write to every file
             writers = writers or [pa.ipc.new_stream(file, rows.schema, options=options) for file in files]
             cuts = np.searchsorted(rows.column(_POSITION).to_numpy(), edges)
             for writer, (start, stop) in zip(writers, itertools.pairwise(cuts), strict=True):
@@ -93,15 +97,3 @@ def _through_disk(tables: Iterator[pa.Table], low: int, high: int, spill_folder:
             dealt = ((pa.table(batch), int(start)) for batch in pa.ipc.open_stream(file))
             yield from _in_order(dealt, int(start), int(stop), spill_folder)
             file.close()
-
-
-def _gathered(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    """Small parts together, since each table costs a write to every file."""
-    waiting, size = list[pa.Table](), 0
-    for rows in tables:
-        waiting.append(rows)
-        if (size := size + rows.nbytes) >= MEMORY_BYTES // 4:
-            yield _sorted(waiting)
-            waiting, size = [], 0
-    if waiting:
-        yield _sorted(waiting)

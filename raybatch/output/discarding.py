@@ -6,67 +6,68 @@ the old run never counts, and an old driver that is still alive meets the new on
 
 import json
 from contextlib import suppress
-from typing import Any
 
 from raybatch import storage
-from raybatch.output.attempts import is_of
-from raybatch.output.folder import RECORDS, Damaged, Folder, schema_name
+from raybatch.output.folder import RECORDS, Damaged, Folder
 from raybatch.output.parts import checked_name, number_in
-from raybatch.output.records import AttemptRecord
+from raybatch.output.records import AttemptRecord, RunRecord
 
 
-def holds_results(folder: Folder, plan: dict[str, Any]) -> bool:
+def holds_results(folder: Folder, plan: RunRecord) -> bool:
     """An empty listing is not enough to say no, so each part that may be there is asked for by name."""
-    first = plan.get("first_part", 0)
+    first = plan.first_part
     if any(number >= first for number in folder.part_sizes()):
         return True
-    numbers = {first, *map(number_in, folder.record_names(f"parts/{plan['id']}"))}
-    paths = [folder.part_path(number, plan["format"]) for number in numbers] + [folder.file] * bool(folder.file)
+    numbers = {first, *map(number_in, folder.record_names(f"parts/{plan.id}"))}
+    paths = [folder.part_path(number, plan.format) for number in numbers] + [folder.file] * bool(folder.file)
     return any((storage.look(folder.fs, str(path)) or {}).get("size") for path in paths)
 
 
-def supersede(folder: Folder, replaced: dict[str, Any], record: dict[str, Any], with_results: bool) -> None:
-    """Raises FileExistsError if another driver has stored a plan, or results that may not be discarded, meanwhile."""
+def supersede(folder: Folder, replaced: RunRecord | None, record: RunRecord, with_results: bool) -> None:
+    """Raises FileExistsError if another driver has stored a plan, or results that may not be discarded, meanwhile.
+
+    `replaced` is None where that plan is damaged or lost.
+    """
     old = folder.read_bytes("plan.json")
-    if replaced and old is not None and json.loads(old)["id"] != replaced["id"]:
+    if replaced and old is not None and json.loads(old)["id"] != replaced.id:
         raise FileExistsError
-    record["first_part"] = replaced.get("first_part", 0)
+    record.first_part = replaced.first_part if replaced else 0
     if with_results:
-        folder.break_seals(record["id"])
-        record["first_part"] = max([record["first_part"], *(number + 1 for number in folder.part_sizes())])
-    elif holds_results(folder, replaced):
+        folder.break_seals(record.id)
+        record.first_part = max([record.first_part, *(number + 1 for number in folder.part_sizes())])
+    elif replaced and holds_results(folder, replaced):
         raise FileExistsError
     if old is None:
-        folder.create("plan.json", record)
+        folder.create("plan.json", record.as_stored())
     else:
-        folder.swap("plan.json", old, record)
+        folder.swap("plan.json", old, record.as_stored())
     if with_results:
         _withdraw(folder, record)
 
 
-def _withdraw(folder: Folder, plan: dict[str, Any]) -> None:
+def _withdraw(folder: Folder, plan: RunRecord) -> None:
     """Before any old part is removed. A later seal is never used, since its driver then sees the new plan."""
-    folder.break_seals(plan["id"])
+    folder.break_seals(plan.id)
     if folder.file:
         storage.remove(folder.fs, folder.file)
 
 
-def sweep(folder: Folder, plan: dict[str, Any]) -> None:
+def sweep(folder: Folder, plan: RunRecord | None) -> None:
     """Remove what the runs before this one have left. Any driver may do so, at any time."""
-    if "first_part" not in plan:
+    if not (plan and plan.is_a_successor):
         return
-    parts = [folder.part_path(number, kind) for number, kind in folder.part_files() if number < plan["first_part"]]
+    parts = [folder.part_path(number, kind) for number, kind in folder.part_files() if number < plan.first_part]
     # A record of a higher number may yet show that a part which comes late is not this run's.
-    records = [name for name in folder.record_names("parts") if number_in(name) < plan["first_part"]]
+    records = [name for name in folder.record_names("parts") if number_in(name) < plan.first_part]
     for name in storage.list_files(folder.fs, folder.path(RECORDS), recursive=False):
-        if name.startswith(("schema", "checked")) and name not in (schema_name(plan), checked_name(plan["id"])):
+        if name.startswith(("schema", "checked")) and name not in (plan.schema_name, checked_name(plan.id)):
             records.append(name)
     for name in folder.record_names("attempts"):
         with suppress(Damaged):
             attempt = folder.read(name, AttemptRecord)
-            records += [name] if attempt and not is_of(attempt, plan) else []
+            records += [name] if attempt and not attempt.is_of(plan) else []
     if parts or records:
-        folder.check_run(plan["id"])  # after the listings, so that they hold nothing of a later run
+        folder.check_run(plan.id)  # after the listings, so that they hold nothing of a later run
     if parts:
         _withdraw(folder, plan)
     for path in (*parts, *(folder.path(RECORDS, name) for name in records)):

@@ -14,7 +14,7 @@ from raybatch.records import Item
 
 _COUNTED = {
     "rows_cut_off": "cut_off",
-    "rows_merged": "is_twin",
+    "rows_merged": "is_duplicate",
     **{name: name for name in ("prompt_tokens", "completion_tokens", "cached_tokens")},
 }
 

@@ -4,16 +4,14 @@ import json
 import posixpath
 import re
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
-
-from pydantic import BaseModel
+from contextlib import AbstractContextManager
+from typing import TypeVar
 
 from raybatch import storage
 from raybatch.column_types import to_json
-from raybatch.errors import JobFailed, RaybatchError, Refused, describe
-from raybatch.output.records import PlanRecord, Versioned
+from raybatch.errors import JobFailed, RaybatchError, Refused, describe, reported_as
+from raybatch.output.records import Record, RunRecord, Versioned
+from raybatch.records import Row
 
 FORMAT_VERSION = 1
 RECORDS = "_raybatch"
@@ -21,6 +19,7 @@ OVERWRITES = "overwrites"  # a record for each submitted job whose --overwrite h
 _PART = re.compile(r"part-(\d{6,})\.(parquet|jsonl)")
 _RECORD = re.compile(r"[\w.-]*[0-9a-f]{6}\.json")
 _MISLEADING_SUFFIXES = (".csv", ".tsv", ".json", ".ndjson", ".xlsx", ".gz", ".zst")
+_Record = TypeVar("_Record", bound=Record)
 
 
 class Damaged(Refused):
@@ -29,11 +28,6 @@ class Damaged(Refused):
 
 class Superseded(JobFailed):
     """Another run has taken this one's place."""
-
-
-def schema_name(plan: dict[str, Any]) -> str:
-    """A run that took another's place shares no file with it, so that nothing left or late can count as its own."""
-    return f"schema-{plan['id']}.json" if "first_part" in plan else "schema.json"
 
 
 class Folder:
@@ -56,7 +50,7 @@ class Folder:
     def part_path(self, number: int, kind: str) -> str:
         return self.path(f"part-{number:06d}.{kind}")
 
-    def part_files(self) -> dict[tuple[int, str], dict[str, Any]]:
+    def part_files(self) -> dict[tuple[int, str], storage.Details]:
         """By number and format, with those that a discarded run has left."""
         names = storage.list_files(self.fs, self.root, recursive=False)
         return {(int(match[1]), match[2]): info for name, info in names.items() if (match := _PART.fullmatch(name))}
@@ -70,30 +64,27 @@ class Folder:
         except (FileNotFoundError, NotADirectoryError):
             return None
 
-    def read(self, name: str, shape: type[BaseModel] | None = None, way_out: str = "") -> dict[str, Any] | None:
+    def read(self, name: str, kind: type[_Record], way_out: str = "") -> _Record | None:
         data = self.read_bytes(name)
-        return None if data is None else self._parsed(name, data, shape, way_out)
+        return None if data is None else self._parsed(name, data, kind, way_out)
 
-    def _parsed(self, name: str, data: bytes, shape: type[BaseModel] | None, way_out: str = "") -> dict[str, Any]:
+    def _parsed(self, name: str, data: bytes, kind: type[_Record], way_out: str = "") -> _Record:
         try:
-            record: dict[str, Any] = json.loads(data)
-            if shape:
-                shape.model_validate(record)
+            return kind.model_validate(json.loads(data))
         except Exception as error:
             raise self.damaged(name, f"is damaged ({describe(error, 120)})", way_out) from None
-        return record
 
     def damaged(self, name: str, how: str, way_out: str = "") -> Damaged:
         way_out = way_out or "Restore it, choose another output, or start again with --overwrite."
         return Damaged(f"The record {storage.url_of(self.fs, self.path(RECORDS, name))} {how}. {way_out}")
 
-    def create(self, name: str, record: dict[str, Any]) -> None:
+    def create(self, name: str, record: Row) -> None:
         storage.create(self.fs, self.path(RECORDS, name), to_json(record))
 
-    def replace(self, name: str, record: dict[str, Any]) -> None:
+    def replace(self, name: str, record: Row) -> None:
         storage.replace(self.fs, self.path(RECORDS, name), to_json(record))
 
-    def swap(self, name: str, old: bytes, record: dict[str, Any]) -> None:
+    def swap(self, name: str, old: bytes, record: Row) -> None:
         storage.swap(self.fs, self.path(RECORDS, name), old, to_json(record))
 
     def remove(self, name: str) -> None:
@@ -104,16 +95,16 @@ class Folder:
         names = storage.list_files(self.fs, self.path(RECORDS, group), hidden=False)
         return sorted(f"{group}/{name}" for name in names if _RECORD.fullmatch(posixpath.basename(name)))
 
-    def plan(self) -> dict[str, Any] | None:
+    def plan(self) -> RunRecord | None:
         data = self.read_bytes("plan.json")
         if data is None:
             return None
-        if (version := self._parsed("plan.json", data, Versioned)["format_version"]) > FORMAT_VERSION:
+        if (version := self._parsed("plan.json", data, Versioned).format_version) > FORMAT_VERSION:
             raise Refused(
                 f"{self.url} was written in format version {version}, and this raybatch reads "
                 f"up to version {FORMAT_VERSION}. Upgrade raybatch."
             )
-        return self._parsed("plan.json", data, PlanRecord)
+        return self._parsed("plan.json", data, RunRecord)
 
     def check_run(self, run_id: str) -> None:
         """Raises unless the output still belongs to this run. A plan's id is among its first bytes."""
@@ -125,7 +116,7 @@ class Folder:
         if run_id.encode() not in head:
             if (plan := self.plan()) is None:
                 raise JobFailed(message)
-            if plan["id"] != run_id:
+            if plan.id != run_id:
                 raise Superseded(message)
 
     def is_finished(self) -> bool:
@@ -188,12 +179,5 @@ class Folder:
             self.remove(name)
         return False
 
-    @contextmanager
-    def errors_as(self, kind: type[RaybatchError] = JobFailed) -> Iterator[None]:
-        """Each store has its own exceptions. Turn them into one plain message."""
-        try:
-            yield
-        except RaybatchError:
-            raise
-        except Exception as error:
-            raise kind(f"Cannot use the output {self.url}: {describe(error)}") from error
+    def errors_as(self, kind: type[RaybatchError] = JobFailed) -> AbstractContextManager[None]:
+        return reported_as(kind, f"Cannot use the output {self.url}")

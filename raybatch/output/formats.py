@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 
 from raybatch.column_types import to_json
 from raybatch.inputs import arrow_rows, parquet
+from raybatch.records import in_lots
 
 _SLICE_BYTES = 8 << 20
 
@@ -49,15 +50,10 @@ def read_in_slices(kind: str, data: bytes) -> Iterator[pa.Table]:
         return
     source = pq.ParquetFile(pa.BufferReader(data))
     dense = pa.schema(field.with_type(arrow_rows.without_dictionaries(field.type)) for field in source.schema_arrow)
-    batches, size = list[pa.RecordBatch](), 0
-    for group in range(source.num_row_groups):
-        for batch in parquet.small_batches(source, group):
-            batches.append(batch if batch.schema == dense else batch.cast(dense))
-            if (size := size + batches[-1].get_total_buffer_size()) >= _SLICE_BYTES:
-                yield pa.Table.from_batches(batches).combine_chunks()
-                batches, size = [], 0
-    if batches:
-        yield pa.Table.from_batches(batches).combine_chunks()
+    stored = (batch for group in range(source.num_row_groups) for batch in parquet.small_batches(source, group))
+    batches = (batch if batch.schema == dense else batch.cast(dense) for batch in stored)
+    for some in in_lots(batches, lambda batch: batch.get_total_buffer_size(), _SLICE_BYTES):
+        yield pa.Table.from_batches(some).combine_chunks()
 
 
 def export(kind: str, rows: pa.Table) -> bytes:

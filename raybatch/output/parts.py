@@ -1,6 +1,5 @@
 """The commit protocol. Publishing a part is the commit, and its record is written first."""
 
-import dataclasses
 import hashlib
 import io
 import itertools
@@ -8,8 +7,6 @@ import posixpath
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -20,20 +17,10 @@ from raybatch.output import formats, positions
 from raybatch.output.finished import Finished
 from raybatch.output.folder import Damaged, Folder, Superseded
 from raybatch.output.positions import Bitmap, Positions
-from raybatch.output.records import CheckedRecord, PartRecord
+from raybatch.output.records import CheckedRecord, Part
 
 _HASHED_AT_ONCE = 32 << 20
 _MADE_OF = "the parts of the single file"
-
-
-@dataclass(frozen=True)
-class Part:
-    number: int
-    positions: str  # of its rows, which are in ascending order
-    failed: str
-    counts: dict[str, int]
-    digest: str = ""
-    size: int = 0
 
 
 def _digest(data: bytes) -> str:
@@ -63,8 +50,8 @@ class PartLog:
     def load(self, thorough: bool = True) -> "PartLog":
         """Unless `thorough`, a part that has never been hashed is taken by its size."""
         with suppress(Damaged):  # then the parts are read again
-            stored = self.folder.read(checked_name(self.run_id), CheckedRecord) or {"files": {}}
-            self._stored_checks = {name: (digest, stamp) for name, (digest, stamp) in stored["files"].items()}
+            stored = self.folder.read(checked_name(self.run_id), CheckedRecord)
+            self._stored_checks = stored.files if stored else {}
             self._checked = self._stored_checks | self._checked
         try:
             self._load(thorough)
@@ -73,8 +60,8 @@ class PartLog:
         return self
 
     def _load(self, thorough: bool) -> None:
-        plan = self.folder.plan() or {"rows": 0}
-        first = plan.get("first_part", 0)
+        plan = self.folder.plan()
+        first = plan.first_part if plan else 0
         files = {number: info for (number, kind), info in self.folder.part_files().items() if kind == self.kind}
         candidates = defaultdict(list)
         for name in self.folder.record_names(self._group):
@@ -86,31 +73,31 @@ class PartLog:
             return self._identified(number, info, candidates[number], thorough) if info else None
 
         numbers = sorted(number for number in files.keys() | candidates.keys() if number >= first)
-        if numbers == [first] and first in files and "first_part" in plan and self._is_late(first):
+        if numbers == [first] and first in files and plan and plan.is_a_successor and self._is_late(first):
             numbers = []
         with ThreadPoolExecutor(8) as pool:
             found = {part.number: part for part in pool.map(identify, numbers) if part}
         if found or self.parts:
             self.folder.check_run(self.run_id)
-        self._refuse_overlaps(found, plan["rows"])
+        self._refuse_overlaps(found, plan.rows if plan else 0)
         self.parts, self._failures = found, None
         self._next_number = max(found, default=first - 1) + 1
 
-    def _identified(self, number: int, info: dict[str, Any], names: list[str], thorough: bool) -> Part:
+    def _identified(self, number: int, info: storage.Details, names: list[str], thorough: bool) -> Part:
         path = self.path(number)
         # There are several records after a kill, or a lost race, between a record and its part.
         if thorough or len(names) != 1 or posixpath.basename(path) in self._checked:
             names = [self._record_name(number, self._digest_of(path, info))]
         if names[0] not in self._records:
             way_out = f"Delete {storage.url_of(self.folder.fs, path)}, and a rerun does its rows again."
-            if record := self.folder.read(names[0], PartRecord, way_out):
-                self._records[names[0]] = Part(*(record[each.name] for each in dataclasses.fields(Part)))
+            if record := self.folder.read(names[0], Part, way_out):
+                self._records[names[0]] = record
         part = self._records.get(names[0])
         if part is None or part.size != info["size"]:
             raise self._not_as_written(path, "a rerun does its rows again")
         return part
 
-    def _digest_of(self, path: str, info: dict[str, Any]) -> str:
+    def _digest_of(self, path: str, info: storage.Details) -> str:
         name, stamp = posixpath.basename(path), storage.stamp_of(info)
         if not stamp or self._checked.get(name, ("", ""))[1] != stamp:
             digest = hashlib.sha256()
@@ -141,7 +128,8 @@ class PartLog:
         """Look again at every part, and name one that has gone or changed."""
         known = set(self.parts)
         self.load()
-        if (gone := known - self.parts.keys()) and self.totals()["rows_done"] < (self.folder.plan() or {})["rows"]:
+        gone = known - self.parts.keys()
+        if gone and (plan := self.folder.plan()) and self.totals()["rows_done"] < plan.rows:
             url = storage.url_of(self.folder.fs, self.path(min(gone)))
             raise Damaged(f"{url} was deleted during the run. A rerun does its rows again.")
 
@@ -187,7 +175,7 @@ class PartLog:
         """Commit new rows, given in ascending order."""
         number, path = self._next_number, self.path(self._next_number)
         held, failed = positions.encode(new.positions), positions.encode(new.positions[new.is_failed])
-        part, data = self._announce(Part(number, held, failed, new.tally()), new.rows)
+        part, data = self._announce(number, held, failed, new.tally(), new.rows)
         try:
             stamp = self._create(number, data)
         except FileExistsError:
@@ -196,7 +184,7 @@ class PartLog:
         try:
             self.folder.check_run(self.run_id)
         except Superseded:
-            if number < (self.folder.plan() or {}).get("first_part", 0):  # where the new run no longer looks
+            if (plan := self.folder.plan()) and number < plan.first_part:  # where the new run no longer looks
                 storage.remove(self.folder.fs, path)
             raise
         self._published(part, stamp)
@@ -251,7 +239,7 @@ class PartLog:
         failed = np.setdiff1d(positions.decode(old.failed), mine.positions[~mine.is_failed])
         counts = {name: old.counts[name] + more for name, more in mine.tally().items()}
         counts |= {"rows_done": len(held), "rows_failed": len(failed)}
-        part, data = self._announce(Part(old.number, old.positions, positions.encode(failed), counts), merged)
+        part, data = self._announce(old.number, old.positions, positions.encode(failed), counts, merged)
         if part.digest == old.digest:
             return
         try:
@@ -271,21 +259,25 @@ class PartLog:
             f"Another driver is writing to {self.folder.url}, so this one has stopped. No row was doubled."
         )
 
-    def _announce(self, part: Part, rows: pa.Table) -> tuple[Part, bytes]:
+    def _announce(
+        self, number: int, held: str, failed: str, counts: dict[str, int], rows: pa.Table
+    ) -> tuple[Part, bytes]:
         """Store which rows these bytes hold, under a name that follows from the bytes."""
         for salt in itertools.count():
             buffer = io.BytesIO()
             formats.write(self.kind, [rows], buffer, salt)
             data = buffer.getvalue()
-            part = dataclasses.replace(part, digest=_digest(data), size=len(data))
+            part = Part.model_construct(
+                number=number, positions=held, failed=failed, counts=counts, digest=_digest(data), size=len(data)
+            )
             name = self._record_name(part.number, part.digest)
             try:
-                self.folder.create(name, vars(part))
+                self.folder.create(name, part.as_stored())
                 break
             except FileExistsError:
                 # Equal rows at other positions give equal bytes, and one name must not mean both.
                 with suppress(Damaged):
-                    if (self.folder.read(name, PartRecord) or {}).get("positions") == part.positions:
+                    if (other := self.folder.read(name, Part)) and other.positions == held:
                         break
         return part, data
 

@@ -1,87 +1,126 @@
-"""The shapes of the stored records, by which a damaged one is told from a whole one."""
+"""The records of a run, as they are stored. One that does not fit its type is damaged."""
 
-from typing import Annotated, Any, Literal
+from datetime import datetime
+from typing import Annotated, Literal
 
-from pydantic import AfterValidator, AwareDatetime, BaseModel, NonNegativeInt, PositiveInt, model_validator
+import pyarrow as pa
+from pydantic import (
+    AwareDatetime,
+    BaseModel,
+    Field,
+    NonNegativeInt,
+    PlainSerializer,
+    PlainValidator,
+    PositiveInt,
+    model_validator,
+)
 
-from raybatch.column_types import schema_from_text
+from raybatch.column_types import schema_from_text, schema_to_text
 from raybatch.inputs.files import InputFile
-from raybatch.inputs.pieces import Piece
+from raybatch.inputs.formats import Piece
 from raybatch.output import positions
+from raybatch.records import Fields, Row
 
-_Schema = Annotated[str, AfterValidator(schema_from_text)]
-_Positions = Annotated[str, AfterValidator(positions.decode)]
+_Schema = Annotated[
+    pa.Schema,
+    PlainValidator(lambda given: given if isinstance(given, pa.Schema) else schema_from_text(given)),
+    PlainSerializer(schema_to_text),
+]
+_Time = Annotated[AwareDatetime, PlainSerializer(lambda time: datetime.isoformat(time, timespec="seconds"))]
 
 
-class Versioned(BaseModel):
+class Record(BaseModel):
+    def as_stored(self) -> Row:
+        return self.model_dump(by_alias=True, exclude_unset=True)
+
+
+class Versioned(Record):
     format_version: int
 
 
-class _Model(BaseModel):
+class ModelRecord(Record):
     source: str
     revision: str | None
     commit: str | None
     digest: str | None
 
 
-class _Input(BaseModel):
+class InputRecord(Record):
     files: list[InputFile]
     pieces: list[Piece]
-    arrow: _Schema
-
-    @model_validator(mode="before")
-    @classmethod
-    def _renamed(cls, given: Any) -> Any:
-        return given | {"arrow": given["schema"]}  # pydantic has a "schema" of its own
+    arrow: _Schema = Field(alias="schema")  # pydantic has a "schema" of its own
 
 
-class PlanRecord(Versioned):
-    id: str
+class RunRecord(Versioned):
+    """plan.json. A run that took another's place has a `first_part`, and shares no file with the other."""
+
+    id: str  # among the first bytes, where a driver looks for it
     format: Literal["parquet", "jsonl"]
     rows: PositiveInt
-    model: _Model
-    fingerprint: dict[str, Any]
-    input: _Input
+    model: ModelRecord
+    fingerprint: Fields
+    job: Fields = {}
+    input: InputRecord
     first_part: NonNegativeInt = 0
 
+    @property
+    def is_a_successor(self) -> bool:
+        return "first_part" in self.model_fields_set
+
+    @property
+    def schema_name(self) -> str:
+        return f"schema-{self.id}.json" if self.is_a_successor else "schema.json"
+
     @model_validator(mode="after")
-    def _rows_add_up(self) -> "PlanRecord":
+    def _rows_add_up(self) -> "RunRecord":
         if sum(piece.rows for piece in self.input.pieces) != self.rows:
             raise ValueError("its rows do not add up")
         return self
 
 
-class SchemaRecord(BaseModel):
+class SchemaRecord(Record):
     arrow: _Schema
 
 
-class PartRecord(BaseModel):
+class Part(Record):
     number: int
-    positions: _Positions
-    failed: _Positions
+    positions: str  # of its rows, which are in ascending order
+    failed: str
     counts: dict[str, int]
     digest: str
     size: int
 
     @model_validator(mode="after")
-    def _counts_add_up(self) -> "PartRecord":
-        if (len(self.positions), len(self.failed)) != (self.counts["rows_done"], self.counts["rows_failed"]):
+    def _counts_add_up(self) -> "Part":
+        held, failed = positions.decode(self.positions), positions.decode(self.failed)
+        if (len(held), len(failed)) != (self.counts["rows_done"], self.counts["rows_failed"]):
             raise ValueError("its counts do not add up")
         return self
 
 
-class AttemptRecord(BaseModel):
+class AttemptRecord(Record, extra="allow"):
+    """With the fields that raybatch reads again. The others are for people."""
+
+    run: str | None = None  # the first release named none
     state: str
-    started: AwareDatetime
-    updated: AwareDatetime
+    started: _Time
+    updated: _Time
     seconds: float
     host: str
     pid: int
-    job: dict[str, Any]
-    billed_units: float
+    job: Fields
+    billed_units: int | float
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    rows_done: int = 0
+    working_seconds: int | float = 0
+    message: str | None = None
+
+    def is_of(self, run: RunRecord) -> bool:
+        return self.run == run.id if self.run else not run.is_a_successor
 
 
-class CheckedRecord(BaseModel):
+class CheckedRecord(Record):
     """For each file by its name, the hash that its bytes had, and its stamp at the time."""
 
     files: dict[str, tuple[str, str]]

@@ -16,7 +16,7 @@ def result_files(folder: Folder) -> list[InputFile]:
     """The single file if it is there, and otherwise the parts so far: nothing stray, damaged or of an older run."""
     with folder.errors_as(Refused):
         plan = folder.plan()
-        parts = PartLog(folder, plan["id"], plan["format"]).load() if plan else None
+        parts = PartLog(folder, plan.id, plan.format).load() if plan else None
         if not (parts and parts.parts):
             raise Refused(f"No results can be seen at {folder.url} from here. Is it on storage that both sides share?")
         paths = [folder.file] if folder.file and folder.is_finished() else map(parts.path, sorted(parts.parts))

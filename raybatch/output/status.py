@@ -2,12 +2,13 @@
 
 import os
 from dataclasses import dataclass, field
-from typing import Any
 
 from raybatch.errors import JobFailed, Refused
 from raybatch.output.attempts import rates, read_attempts
 from raybatch.output.folder import Folder
 from raybatch.output.parts import PartLog
+from raybatch.output.records import RunRecord
+from raybatch.records import Location, Row
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Status:
     tokens_per_second: float | None = None  # prompt and completion, from the first replica's start
     cost_per_1000_rows: float | None = None  # given gpu_hour_price, with the time to start
     message: str | None = None  # why the last attempt stopped
-    attempts: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    attempts: list[Row] = field(default_factory=list, repr=False)
 
     def __str__(self) -> str:
         lines = [
@@ -52,7 +53,7 @@ class Status:
         return "\n".join([*lines, self.message] if self.message else lines)
 
 
-def status(output: str | os.PathLike[str]) -> Status:
+def status(output: Location) -> Status:
     """Read a run's record, also while it runs. This does not start Ray."""
     folder = Folder(os.path.expanduser(output))
     with folder.errors_as(Refused):
@@ -61,31 +62,31 @@ def status(output: str | os.PathLike[str]) -> Status:
             raise Refused(f"There is no raybatch run at {folder.url}.")
         finished = folder.is_finished()  # before the parts are read, so that a finished run has them all
         try:
-            parts = PartLog(folder, plan["id"], plan["format"]).load(thorough=False)
+            parts = PartLog(folder, plan.id, plan.format).load(thorough=False)
         except JobFailed:  # another run has taken its place meanwhile
             return status(output)
         return summarise(folder, plan, parts, finished)
 
 
-def summarise(folder: Folder, plan: dict[str, Any], parts: PartLog, finished: bool) -> Status:
+def summarise(folder: Folder, plan: RunRecord, parts: PartLog, finished: bool) -> Status:
     attempts, totals = read_attempts(folder, plan), parts.totals()
-    last = attempts[-1] if attempts else {}
-    if finished and totals["rows_done"] == plan["rows"]:
+    stop = attempts[-1] if attempts and attempts[-1].state in ("paused", "failed") else None
+    if finished and totals["rows_done"] == plan.rows:
         state = "finished"
-    elif any(attempt["state"] == "running" for attempt in attempts):
+    elif any(attempt.state == "running" for attempt in attempts):
         state = "running"
     else:
-        state = last["state"] if last.get("state") in ("paused", "failed") else "interrupted"
+        state = stop.state if stop else "interrupted"
     return Status(
         output=folder.url,
         state=state,
-        model=plan["model"]["source"],
-        model_commit=plan["model"]["commit"],
-        format_version=plan["format_version"],
-        rows_total=plan["rows"],
-        seconds=round(sum(attempt["seconds"] for attempt in attempts), 1),
-        message=last.get("message") if state in ("paused", "failed") else None,
-        attempts=attempts,
+        model=plan.model.source,
+        model_commit=plan.model.commit,
+        format_version=plan.format_version,
+        rows_total=plan.rows,
+        seconds=round(sum(attempt.seconds for attempt in attempts), 1),
+        message=stop.message if stop and stop.state == state else None,
+        attempts=[attempt.as_stored() for attempt in attempts],
         **rates(attempts, totals["rows_done"]),
         **totals,
     )

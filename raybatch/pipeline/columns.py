@@ -1,46 +1,20 @@
-"""The result columns of each task: their names beside the input's, and their types."""
+"""One set of columns for all the rows of an output, whether they are good or failed. The task says which it adds."""
 
-import json
 import logging
 import re
-from collections.abc import Collection, Iterable
-from typing import Any
+from collections.abc import Collection, Iterable, Sequence, Sized
 
 import pyarrow as pa
 
-from raybatch.column_types import json_field
-from raybatch.records import Row
-from raybatch.request.constraints import has_keys_in_branches
+from raybatch import tasks
+from raybatch.column_types import field_of, fits, is_json, merge_all, shape_of, storable
+from raybatch.pipeline.recipe import Recipe
+from raybatch.records import Item, Row
+from raybatch.tasks.base import VECTOR
 
 log = logging.getLogger(__name__)
 
 PREFIX = "raybatch_"
-_TOKEN = [("token", pa.string()), ("logprob", pa.float64())]
-_LOGPROBS = pa.list_(pa.struct([*_TOKEN, ("top_logprobs", pa.list_(pa.struct(_TOKEN)))]))
-
-OF_TASK = {
-    "generate": ("response", "finish_reason", "prompt_tokens", "completion_tokens", "error"),
-    "embed": ("embedding", "prompt_tokens", "error"),
-    "classify": ("label", "score", "error"),
-}
-DETAILS = ("responses", "logprobs", "tool_calls")  # filled only for rows that set n, logprobs or tools
-OF_RAY = {
-    "generate": ("generated_text", "generated_tokens", "num_input_tokens", "num_generated_tokens"),
-    "embed": ("embeddings", "num_input_tokens"),
-    "classify": (),
-}
-TYPES = {
-    **dict.fromkeys(("response", "finish_reason", "label", "error", "generated_text"), pa.string()),
-    **dict.fromkeys(("prompt_tokens", "completion_tokens", "num_input_tokens", "num_generated_tokens"), pa.int64()),
-    **dict.fromkeys(("embedding", "embeddings"), pa.list_(pa.float32())),  # of a fixed size once that is known
-    "score": pa.float64(),
-    "responses": pa.list_(pa.struct([("text", pa.string()), ("finish_reason", pa.string()), ("logprobs", _LOGPROBS)])),
-    "logprobs": _LOGPROBS,
-    "tool_calls": pa.list_(pa.struct([(name, pa.string()) for name in ("id", "name", "arguments")])),
-    "generated_tokens": pa.list_(pa.int64()),
-}
-_SCALARS = {"string": pa.string(), "integer": pa.int64(), "number": pa.float64(), "boolean": pa.bool_()}
-_MAX_TYPED_NESTING = 16
 
 
 class Names(dict[str, str]):
@@ -77,38 +51,89 @@ def generation_of(column: str, name: str) -> int:
     return 0 if not found else 1 + (int(found[2]) if found[2] else found[1].count(PREFIX))
 
 
-def parsed_field(schema_text: str) -> pa.Field:
-    """The column for answers that follow a JSON schema. It is JSON text where no one type holds them all."""
-    schema = json.loads(schema_text)
-    kind = _type_of(schema, schema, 0)
-    return json_field("parsed") if kind is None else pa.field("parsed", kind)
+class OutputColumns:
+    """The columns that a job adds to its input or, with postprocess, puts in the input's place.
+
+    A `vector_size` of None is taken from the first good row, and -1 leaves it open.
+    """
+
+    def __init__(
+        self, recipe: Recipe, inputs: pa.Schema, vector_size: int | None = None, repeats_prefix: bool = False
+    ) -> None:
+        task = recipe.task
+        self._inputs, self._vector_size = inputs, vector_size
+        self.has_postprocess, self.declared = bool(recipe.postprocess), recipe.declared
+        self.names = Names(() if task.writes_lines else inputs.names, repeats_prefix)
+        self.error = self.names["error"]
+        # Whether it takes rows to know the columns, and so a later row may not fit.
+        self.is_open = self.has_postprocess or task.gives_rows or task.has_open_columns
+        self._added = [*task.columns.names, *task.details_for(inputs.names, bool(recipe.preprocess))]
+        self._added += task.ray_columns.names if task.adds_ray_columns else []
+        # A column of postprocess that is named like any task's result gets that result's type.
+        schemas = [each for kind in tasks.by_name().values() for each in (kind.columns, kind.details, kind.ray_columns)]
+        self._known = {field.name: field for schema in (*schemas, task.columns, task.details) for field in schema}
+        if not self.has_postprocess:
+            self.names.announce(self._added)
+
+    def schema(self, items: Sequence[Item]) -> pa.Schema:
+        """As far as the good ones of these items show it."""
+        good = [(item.row, item.output) for item in items if item.output is not None] if self.is_open else []
+        returned = dict.fromkeys(name for _, output in good for name in output)
+        shown = self.declared or [self._inferred(name, good) for name in returned]
+        fields = {field.name: field.with_type(storable(field.type)) for field in shown}
+        if self.has_postprocess:
+            fields = fields or {field.name: field for field in self._inputs}
+            fields.pop(self.error, None)
+            return pa.schema([*fields.values(), (self.error, pa.string())])
+        if self.declared:
+            fields = {self.names[name]: field.with_name(self.names[name]) for name, field in fields.items()}
+        added = {self.names[name]: self._field(name, good) for name in self._added}
+        return pa.schema([*added.values(), *(field for name, field in fields.items() if name not in added)])
+
+    def _field(self, result: str, good: list[tuple[Row, Row]]) -> pa.Field:
+        field = self._known[result].with_name(self.names[result])
+        if field.type != VECTOR:
+            return field
+        sizes = (len(output[field.name]) for _, output in good if output.get(field.name) is not None)
+        return field.with_type(pa.list_(pa.float32(), self._vector_size or next(sizes, -1)))
+
+    def _inferred(self, name: str, good: list[tuple[Row, Row]]) -> pa.Field:
+        values = [output.get(name) for _, output in good]
+        is_passed_on = all(_same(row.get(name), output.get(name)) for row, output in good)
+        if is_passed_on and self._inputs.get_field_index(name) >= 0:
+            return self._inputs.field(name)  # of which more is known than these few rows show
+        if result := next((each for each in self._known if self.names[each] == name), None):
+            are_vectors = all(isinstance(value, Sized) and len(value) for value in values)
+            field = self._field(result, good if are_vectors else [])
+            if is_json(field) or all(fits(value, field.type) for value in values):
+                return field
+        return field_of(name, merge_all({shape_of(value) for value in values}))
+
+    def rows(self, items: Sequence[Item], schema: pa.Schema, typed: bool = True) -> list[Row]:
+        """Each item's values for `schema`. When `typed`, an item that does not fit becomes a failed row."""
+        kinds = {field.name: None if is_json(field) or not typed else field.type for field in schema}
+
+        def holds(name: str, value: object) -> bool:
+            return name in kinds and (kinds[name] is None or fits(value, kinds[name]))
+
+        made = []
+        for item in items:
+            for name, value in item.output.items() if typed and self.is_open and item.output else ():
+                if not holds(name, value):
+                    problem = f"is not a {kinds[name]}" if name in kinds else "is not one of the output's columns"
+                    item.output = None
+                    item.error = (
+                        f"{'postprocess' if self.has_postprocess else 'The model'} returned a row that does not "
+                        f"fit: '{name}' {problem} ({value!r:.80}). "
+                        "Declare output_schema to set the columns and their types."
+                    )
+                    break
+            values = item.output
+            if values is None:
+                values = {name: value for name, value in item.row.items() if holds(name, value)}
+            made.append(dict.fromkeys(kinds) | values | {self.error: item.error})
+        return made
 
 
-def _type_of(schema: Any, root: Row, depth: int) -> pa.DataType | None:
-    if not isinstance(schema, dict) or depth > _MAX_TYPED_NESTING or has_keys_in_branches(schema):
-        return None
-    if "$ref" in schema:
-        group, _, name = schema["$ref"].removeprefix("#/").partition("/")
-        return _type_of(root.get(group, {}).get(name), root, depth + 1) if group in ("$defs", "definitions") else None
-    if "type" not in schema and (branches := schema.get("anyOf") or schema.get("oneOf")):
-        types = set()
-        for each in branches:
-            types |= set() if each == {"type": "null"} else {_type_of(each, root, depth + 1)}
-            if None in types:
-                return None
-        return types.pop() if len(types) == 1 else None
-    values = schema.get("enum") or ([schema["const"]] if "const" in schema else [])
-    names = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
-    given = schema.get("type") or [names.get(type(value), "other") for value in values]
-    kinds = set([given] if isinstance(given, str) else given) - {"null"}
-    if kinds == {"array"} and "prefixItems" not in schema:
-        element = _type_of(schema.get("items"), root, depth + 1)
-        return element and pa.list_(element)
-    if kinds <= {"object"} and schema.get("properties") and not schema.get("additionalProperties"):
-        fields = []
-        for name, inner in schema["properties"].items():
-            fields.append((name, kind := _type_of(inner, root, depth + 1)))
-            if kind is None:
-                return None
-        return pa.struct(fields)
-    return _SCALARS.get(kinds.pop()) if len(kinds) == 1 else None
+def _same(first: object, second: object) -> bool:
+    return type(first) is type(second) and ((first == second) is True or (first != first and second != second))

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from raybatch.job import WINDOW_ROWS
-from raybatch.records import Item, Request
+from raybatch.job.fields import WINDOW_ROWS
+from raybatch.records import Item, Request, in_lots
 
 WINDOW_BYTES = 64 << 20
 MAX_PACKET_ROWS = 4096
@@ -26,7 +26,7 @@ def window_bytes(window_rows: int) -> int:
 
 
 def shares(rows: int, row_bytes: int, replicas: int, batch_size: int, most_running: int) -> tuple[int, int, float]:
-    """For a job of known size: an Arranger's `smallest`, the packets that a replica holds, and its `fair`.
+    """For a job of known size: a Packer's `smallest`, the packets that a replica holds, and its `fair`.
 
     A replica holds twice what its engine can run, but the first to start must leave the others their share.
     """
@@ -48,7 +48,8 @@ def prompt_text(request: Request | None) -> str:
     text = repr(request.template_kwargs["tools"]) if "tools" in request.template_kwargs else ""  # which come first
     for message in request.messages:
         content = message.get("content")
-        text += f"{message['role']}\0{content if isinstance(content, str) else ''.join(map(_text_of, content or ()))}\0"
+        said = content if isinstance(content, str) else "".join(map(_text_of, content or ()))
+        text += f"{message['role']}\0{said}\0"
     return text
 
 
@@ -57,48 +58,68 @@ def _text_of(part: Any) -> str:
     if isinstance(part, dict):
         slot = part.get("image_url")
         part = slot.get("url") if isinstance(slot, dict) else part.get("text") or part.get("image")
-    return part if isinstance(part, str) else part.decode("latin-1") if isinstance(part, bytes) else ""
+    if isinstance(part, bytes):
+        return part.decode("latin-1")
+    return part if isinstance(part, str) else ""
 
 
 @dataclass(frozen=True)
-class Arranger:
-    by_prefix: bool = True
+class Packer:
+    order: str = "window"
     ask_once: bool = True
     window_rows: int = WINDOW_ROWS
     replicas: int = 1
     smallest: int = 32  # rows to aim for in a packet
     largest: int = MAX_PACKET_ROWS
     fair: float = math.inf  # the most rows, merged ones too, to aim for if there are to be packets for all replicas
+    rows: int | None = None  # of the whole job, which a dataset does not tell
 
-    def packets(self, items: Iterable[tuple[Item, int]], rows_left: int) -> Iterator[list[Item]]:
-        """Takes each item with its row's size in bytes. `rows_left` counts these rows and all later ones."""
-        for window, texts in self._windows(items):
-            rows = len(window)
-            rows_left -= rows
-            window, shared = self._arranged(window, texts)
-            sizes = list(itertools.accumulate(map(_packed_size, window), initial=0))
-            shared.append(min(shared[1:], default=0))  # to end with the window parts only what all rows share
-            later = max(0, rows_left) * len(window) // rows
-            smallest = math.ceil(
-                min(self.smallest, self.fair * len(window) / rows, (len(window) + later) / self.replicas)
-            )
-            start = 0
-            while start < len(window):
-                # Large packets cost Ray less, and keep groups whole. They shrink, so that replicas finish together.
-                left = len(window) - start
-                share = (later + left) // (PACKETS_PER_REPLICA * self.replicas)
-                aim = min(_fitting(sizes, start, _PACKET_BYTES), max(1, smallest, min(share // 4, self.largest)))
-                most = min(_fitting(sizes, start, _GROUP_BYTES), max(int(aim * _GROWTH), min(share, MAX_PACKET_ROWS)))
-                ends = itertools.chain(range(start + aim, start + most + 1), range(start + aim, start + aim // 2, -1))
-                end = _loosest(ends, shared)
-                yield window[start:end]
-                start = end
+    @property
+    def sorts_everything(self) -> bool:
+        return self.order == "global"
+
+    @property
+    def needs_windows(self) -> bool:
+        return self.order != "input" or self.ask_once
+
+    def rows_left_at(self, block_rows: int) -> int:
+        """A guess, for a block that does not know its place. After a full window there are likely to be more."""
+        if self.rows is None:
+            return block_rows * (4 if block_rows >= self.window_rows else 1)
+        return max(block_rows, self.rows // 2)
+
+    def packets(self, items: Iterable[Item], rows_left: int, window_rows: int = 0) -> Iterator[list[Item]]:
+        """`rows_left` counts these rows and all later ones."""
+        limit = (window_rows or self.window_rows) if self.needs_windows else MAX_PACKET_ROWS
+        for window, texts in _windows(items, limit):
+            rows_left -= len(window)
+            asked, shared = self._arranged(window, texts)
+            yield from self._cut(asked, shared, len(asked) / len(window), max(0, rows_left))
+
+    def _cut(self, asked: list[Item], shared: list[int], asked_share: float, later_rows: int) -> Iterator[list[Item]]:
+        sizes = list(itertools.accumulate(map(_packed_size, asked), initial=0))
+        shared.append(min(shared[1:], default=0))  # to end with the window parts only what all rows share
+        later = int(later_rows * asked_share)
+        one_for_each_replica = (len(asked) + later) / self.replicas
+        smallest = max(1, math.ceil(min(self.smallest, self.fair * asked_share, one_for_each_replica)))
+        start = 0
+        while start < len(asked):
+            # Large packets cost Ray less, and keep groups whole. They shrink, so that replicas finish together.
+            share = (later + len(asked) - start) // (PACKETS_PER_REPLICA * self.replicas)
+            wanted = max(smallest, min(share // 4, self.largest))
+            aim = min(wanted, _fitting(sizes, start, _PACKET_BYTES))
+            allowed = max(int(aim * _GROWTH), min(share, MAX_PACKET_ROWS))
+            most = min(allowed, _fitting(sizes, start, _GROUP_BYTES))
+            longer, shorter = range(start + aim, start + most + 1), range(start + aim, start + aim // 2, -1)
+            end = _loosest(itertools.chain(longer, shorter), shared)
+            yield asked[start:end]
+            start = end
 
     def _arranged(self, window: list[Item], texts: list[str]) -> tuple[list[Item], list[int]]:
         """The rows to ask, in order, and how many characters each shares with the one before it."""
         if self.ask_once and len(set(texts)) < len(texts):
             window, texts = _merged(window, texts)
-        if not self.by_prefix:
+        if self.order == "input":
             return window, [0] * len(window)
         if next((item.request.inputs for item in window if item.request), None):
             # An encoder shares no prefix, and pays for padding.
@@ -107,25 +128,23 @@ class Arranger:
             order, shared = _grouped(texts)
         return [window[index] for index in order], shared
 
-    def _windows(self, items: Iterable[tuple[Item, int]]) -> Iterator[tuple[list[Item], list[str]]]:
-        """Each with the texts of its prompts."""
-        limit = self.window_rows if self.by_prefix or self.ask_once else MAX_PACKET_ROWS
-        most_bytes = window_bytes(limit)
-        window, texts, size = list[Item](), list[str](), 1
-        for item, more in items:
-            window.append(item)
-            texts.append(text := prompt_text(item.request))
-            item.size = max(more, len(text))  # a template or a hook may make a long prompt of a short row
-            size += item.size
-            if len(window) >= limit or size >= most_bytes:
-                yield window, texts
-                window, texts, size = [], [], 1
-        if window:
-            yield window, texts
+
+def _windows(items: Iterable[Item], most_rows: int) -> Iterator[tuple[list[Item], list[str]]]:
+    """Each with the texts of its prompts."""
+    texts: list[str] = []
+
+    def weigh(item: Item) -> int:
+        texts.append(text := prompt_text(item.request))
+        item.size = max(item.size, len(text))  # a template or a hook may make a long prompt of a short row
+        return item.size
+
+    for window in in_lots(items, weigh, window_bytes(most_rows), most_rows):
+        yield window, texts
+        texts = []
 
 
 def _packed_size(item: Item) -> int:
-    return item.size + sum(twin.size for twin in item.twins) if item.twins else item.size
+    return item.size + sum(duplicate.size for duplicate in item.duplicates) if item.duplicates else item.size
 
 
 def _fitting(sizes: list[int], start: int, most_bytes: int) -> int:
@@ -134,23 +153,24 @@ def _fitting(sizes: list[int], start: int, most_bytes: int) -> int:
 
 
 def _merged(window: list[Item], texts: list[str]) -> tuple[list[Item], list[str]]:
-    """The first row of each determined request, with the others as its twins, and the texts of those first rows."""
+    """The first row of each determined request, with the others as its duplicates, and those rows' texts."""
     counts = Counter(texts)
     alike: dict[str | int, list[int]] = defaultdict(list)
     for index, (item, text) in enumerate(zip(window, texts, strict=True)):
-        alike[(counts[text] > 1 and item.request and identity(item.request)) or index].append(index)
+        same = identity(item.request) if counts[text] > 1 and item.request else None
+        alike[same or index].append(index)
     for first, *others in (each for each in alike.values() if len(each) > 1):
-        window[first].twins = [window[index] for index in others]
-        for twin in window[first].twins:
-            twin.request = None
-            if twin.size > _WORTH_SHARING:
-                _share_values(twin, window[first])
+        window[first].duplicates = [window[index] for index in others]
+        for duplicate in window[first].duplicates:
+            duplicate.request = None
+            if duplicate.size > _WORTH_SHARING:
+                _share_values(duplicate, window[first])
     return [window[each[0]] for each in alike.values()], [texts[each[0]] for each in alike.values()]
 
 
-def _share_values(twin: Item, first: Item) -> None:
+def _share_values(duplicate: Item, first: Item) -> None:
     """Pickle sends one object once."""
-    for own, other in ((twin.row, first.row), (twin.hook_keys or {}, first.hook_keys or {})):
+    for own, other in ((duplicate.row, first.row), (duplicate.hook_keys or {}, first.hook_keys or {})):
         for name, value in own.items():
             if isinstance(value, str | bytes) and value == other.get(name):
                 own[name] = other[name]

@@ -1,15 +1,13 @@
-"""One copy of the model, as a Ray Data actor, and the packets that carry rows to it."""
+"""One copy of the model, as a Ray Data actor, and the pool of them."""
 
 import asyncio
 import gc
 import logging
 from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
-import pyarrow as pa
 import ray
 import ray.cloudpickle
 from ray.data import ActorPoolStrategy, Dataset
@@ -31,19 +29,10 @@ def collect_garbage_less_often() -> None:
     gc.set_threshold(100_000)
 
 
-def pack(contents: Any) -> pa.Table:
-    """A table of one opaque cell. A packet goes to one replica as a whole."""
-    return pa.table({"packet": pa.array([ray.cloudpickle.dumps(contents)], pa.large_binary())})
-
-
-def unpack(table: pa.Table) -> list[Any]:
-    return [ray.cloudpickle.loads(cell.as_py()) for cell in table["packet"]] if table.num_rows else []
-
-
 @dataclass(frozen=True, eq=False)
 class Launch:
     start: Callable[[], Engine]
-    credentials: Credentials
+    credentials: Credentials = field(default_factory=Credentials)
 
 
 class Replica:
@@ -96,11 +85,16 @@ class Replica:
                 item.result = await self.ask(item.request)
             except RowError as error:
                 item.error = scrub(describe(error, 2000))
-        twins, item.twins = item.twins, ()
+        duplicates, item.duplicates = item.duplicates, ()
         done(item)
-        for twin in twins:
-            twin.request, twin.result, twin.error, twin.is_twin = item.request, item.result, item.error, True
-            done(twin)
+        for duplicate in duplicates:
+            duplicate.request, duplicate.result, duplicate.error, duplicate.is_duplicate = (
+                item.request,
+                item.result,
+                item.error,
+                True,
+            )
+            done(duplicate)
 
     async def ask(self, request: Request, on_text: OnText | None = None) -> Result:
         """Raises RowError, or JobFailed once the engine has failed too often."""
@@ -148,23 +142,23 @@ class Replica:
             self.fatal = JobFailed(f"The engine {what}, after {self._failures} tries: {scrub(describe(error))}")
 
 
-def on_replicas(
-    packets: Dataset,
-    replica: type[Replica],
-    engine: EngineSpec,
-    *arguments: Any,
-    pool: tuple[int, int],
-    packets_each: int,
-) -> Dataset:
-    """Send each packet to one replica, which works on up to `packets_each` at a time."""
-    options = without_nulls(engine.actor_options)
-    return packets.map_batches(
-        replica,
-        fn_constructor_args=(Launch(engine.start, Credentials()), *arguments),
-        batch_size=1,
-        batch_format="pyarrow",
-        compute=ActorPoolStrategy(min_size=pool[0], max_size=pool[1], max_tasks_in_flight_per_actor=packets_each),
-        max_concurrency=packets_each,
-        max_task_retries=MAX_WORKER_LOSSES,
-        **options,
-    )
+@dataclass(frozen=True)
+class ReplicaPool:
+    engine: EngineSpec
+    sizes: tuple[int, int]  # the fewest and the most replicas
+    packets_each: int  # on which a replica works at a time
+    kind: type[Replica]  # whose __call__ takes a packet
+    arguments: tuple[object, ...] = ()  # of its constructor, after the launch
+
+    def answer(self, packets: Dataset) -> Dataset:
+        fewest, most = self.sizes
+        return packets.map_batches(
+            self.kind,
+            fn_constructor_args=(Launch(self.engine.start), *self.arguments),
+            batch_size=1,
+            batch_format="pyarrow",
+            compute=ActorPoolStrategy(min_size=fewest, max_size=most, max_tasks_in_flight_per_actor=self.packets_each),
+            max_concurrency=self.packets_each,
+            max_task_retries=MAX_WORKER_LOSSES,
+            **without_nulls(self.engine.actor_options),
+        )

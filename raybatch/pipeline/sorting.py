@@ -6,26 +6,43 @@ from collections.abc import Iterator
 import pyarrow as pa
 import ray.cloudpickle
 
-from raybatch.pipeline.ordering import prompt_text
-from raybatch.records import Item
+from raybatch.pipeline.ordering import MAX_PACKET_ROWS, prompt_text
+from raybatch.pipeline.packets import Batch
+from raybatch.records import Item, in_lots
 
-SORT_KEY, SORTED_ITEM = "__raybatch_key", "__raybatch_item"
+KEY, _ITEM = "__raybatch_key", "__raybatch_item"
 _STEP = 256  # bytes of a prompt for each checksum in its key
 _SIZE_BYTES = 8
+_LOT_BYTES = 16 << 20
 
 
-def sortable(items: list[Item]) -> dict[str, pa.Array]:
-    return {
-        SORT_KEY: pa.array(map(_key, items), pa.large_string()),
-        SORTED_ITEM: pa.array(map(_packed, items), pa.large_binary()),
-    }
+def with_keys(batch: Batch) -> Iterator[pa.Table]:
+    for items in in_lots(
+        batch.items, lambda item: max(item.size, len(prompt_text(item.request))), _LOT_BYTES, MAX_PACKET_ROWS
+    ):
+        keys, packed = pa.array(map(_key, items), pa.large_string()), pa.array(map(_packed, items), pa.large_binary())
+        if batch.table is None:
+            yield pa.table({KEY: keys, _ITEM: packed})
+        else:
+            yield (
+                batch.table.take([item.position for item in items])
+                .append_column(KEY, keys)
+                .append_column(_ITEM, packed)
+            )
 
 
-def sorted_items(block: pa.Table) -> Iterator[tuple[Item, int]]:
-    for cell in block[SORTED_ITEM] if block.num_rows else ():
-        packed = cell.as_py()
-        size = int.from_bytes(packed[:_SIZE_BYTES], "big")
-        yield ray.cloudpickle.loads(pa.decompress(packed[_SIZE_BYTES:], size, "zstd", asbytes=True)), size
+def batch_of(block: pa.Table, rows_left: int) -> Batch:
+    table = block.drop_columns([KEY, _ITEM]) if block.num_columns > 2 else None
+
+    def items() -> Iterator[Item]:
+        for index, cell in enumerate(block[_ITEM]):
+            packed = cell.as_py()
+            size = int.from_bytes(packed[:_SIZE_BYTES], "big")
+            item = ray.cloudpickle.loads(pa.decompress(packed[_SIZE_BYTES:], size, "zstd", asbytes=True))
+            item.size, item.position = size, item.position if table is None else index
+            yield item
+
+    return Batch(items(), rows_left, table=table)
 
 
 def _packed(item: Item) -> bytes:

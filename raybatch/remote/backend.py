@@ -14,7 +14,7 @@ class Unreachable(JobFailed):
 
 
 @dataclass(frozen=True)
-class Sighting:
+class JobState:
     submission: Submission
     state: str  # pending, running, paused, evicted, failed or finished
     message: str | None = None
@@ -23,10 +23,10 @@ class Sighting:
 
 
 class Backend(Protocol):
-    def look(self, job_id: str) -> Sighting:
+    def look(self, job_id: str) -> JobState:
         """Raises Refused for an id that is not known."""
 
-    def look_at_all(self) -> list[Sighting]: ...
+    def look_at_all(self) -> list[JobState]: ...
 
     def logs(self, job_id: str) -> str: ...
 

@@ -3,26 +3,23 @@
 import logging
 import os
 import re
-from typing import Any
 
 import yaml
 
 from raybatch.errors import Refused
-from raybatch.job import validated
-from raybatch.records import without_nulls
+from raybatch.job.fields import taken, validated
+from raybatch.records import Fields, Location, without_nulls
 from raybatch.remote import manifest
 from raybatch.remote.connection import Connection
 from raybatch.remote.dashboard import Dashboard
 from raybatch.remote.handle import JobHandle, JobStatus
 from raybatch.remote.options import ClusterSpec
 from raybatch.remote.rayjobs import RayJobs
-from raybatch.remote.submission import Parcel, pack
+from raybatch.remote.submission import Package, pack
 from raybatch.runtime.console import messages
 from raybatch.server.options import READY
 
 log = logging.getLogger(__name__)
-
-Path = str | os.PathLike[str]
 
 
 class Client:
@@ -36,7 +33,7 @@ class Client:
         address: str | None = None,
         *,
         token: str | None = None,
-        ca_cert: Path | None = None,
+        ca_cert: Location | None = None,
         insecure: bool = False,
         namespace: str | None = None,
     ) -> None:
@@ -55,20 +52,20 @@ class Client:
     def __repr__(self) -> str:
         return f"Client({self._place!r})"
 
-    def submit(self, source: Path | None = None, /, **fields: Any) -> JobHandle:
+    def submit(self, source: Location | None = None, /, **fields: object) -> JobHandle:
         """Submit a job file, an input or a .py script.
 
         `fields` are the flags of `python -m raybatch.submit`. `preprocess` and `postprocess` may be functions.
         """
         with messages(verbose=False):
-            parcel, cluster = self._pack(source, fields)
+            package, cluster = self._pack(source, fields)
             if isinstance(self._backend, Dashboard):
-                self._backend.submit(parcel)
+                self._backend.submit(package)
             elif cluster:
-                self._backend.submit(parcel, cluster)
-        return JobHandle(self._backend, parcel.submission.id)
+                self._backend.submit(package, cluster)
+        return JobHandle(self._backend, package.submission.id)
 
-    def serve(self, *, timeout: float = 1800, **fields: Any) -> JobHandle:
+    def serve(self, *, timeout: float = 1800, **fields: object) -> JobHandle:
         """Start `raybatch serve` on the cluster's head, and return once it answers. `delete` stops it.
 
         `fields` are its flags, with those of `submit` that say what travels. The cluster must have RAYBATCH_API_KEY.
@@ -76,30 +73,30 @@ class Client:
         if not isinstance(self._backend, Dashboard):
             raise Refused("A server needs a running cluster. Give its dashboard's address in place of a namespace.")
         with messages(verbose=False):
-            parcel = pack(None, without_nulls(fields), is_server=True)
-            self._backend.submit(parcel)
-            server = JobHandle(self._backend, parcel.submission.id)
+            package = pack(None, without_nulls(fields), is_server=True)
+            self._backend.submit(package)
+            server = JobHandle(self._backend, package.submission.id)
             log.info("%s", server._wait_for_line(READY, timeout))
         return server
 
-    def manifest(self, source: Path | None = None, /, **fields: Any) -> str:
+    def manifest(self, source: Location | None = None, /, **fields: object) -> str:
         """The YAML that `submit` would apply in the namespace. This contacts no cluster."""
         with messages(verbose=False):
-            parcel, cluster = self._pack(source, fields)
+            package, cluster = self._pack(source, fields)
             if cluster is None:
                 raise Refused("A manifest describes a cluster for one job. Give --namespace in place of --address.")
-            if parcel.submission.env:
+            if package.submission.env:
                 raise Refused("A manifest holds no environment variable's value. Name a Secret with --secrets.")
-            return str(yaml.safe_dump_all(manifest.build(parcel, cluster, str(self._place)), sort_keys=False))
+            return str(yaml.safe_dump_all(manifest.build(package, cluster, str(self._place)), sort_keys=False))
 
-    def _pack(self, source: Path | None, fields: dict[str, Any]) -> tuple[Parcel, ClusterSpec | None]:
+    def _pack(self, source: Location | None, fields: Fields) -> tuple[Package, ClusterSpec | None]:
         fields = without_nulls(fields)
-        shape = {name: fields.pop(name) for name in ClusterSpec.model_fields if name in fields}
+        shape = taken(ClusterSpec, fields)
         if shape and isinstance(self._backend, Dashboard):
             raise Refused(f"{min(shape)} describes a cluster for one job. Give --namespace in place of --address.")
         cluster = validated(ClusterSpec, shape) if isinstance(self._backend, RayJobs) else None
-        parcel = pack(None if source is None else os.fspath(source), fields)
-        output = parcel.submission.output
+        package = pack(None if source is None else os.fspath(source), fields)
+        output = package.submission.output
         is_mounted = cluster and any(f"{output}/".startswith(f"{path.rstrip('/')}/") for path in cluster.volumes)
         if "://" not in output and not is_mounted:
             log.warning(
@@ -107,7 +104,7 @@ class Client:
                 "it is stranded on a pod and lost with it. Prefer s3://.",
                 output,
             )
-        return parcel, cluster
+        return package, cluster
 
     def job(self, job_id: str) -> JobHandle:
         if not re.fullmatch(r"raybatch-[0-9a-f]{10}", job_id):

@@ -3,27 +3,39 @@
 import logging
 import os
 import ssl
-import time
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Any
-from unittest import mock
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import requests
+import tenacity
 from ray.exceptions import AuthenticationError
 
 from raybatch import upstream
-from raybatch.errors import Refused, describe
+from raybatch.errors import Refused, describe, refusing
 from raybatch.remote.backend import Unreachable
 from raybatch.runtime.credentials import is_loopback
 
 log = logging.getLogger(__name__)
 
+_Made = TypeVar("_Made")
 _TRIES = 5
 _TIMEOUTS = (10, 120)  # to connect, and between two bytes
 _WORTH_A_RETRY = (429, 502, 503, 504)
 _OVERRIDING_VARIABLES = ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS")
+
+
+class _MayPass(Exception):
+    pass
+
+
+_patiently = tenacity.retry(
+    retry=tenacity.retry_if_exception_type(_MayPass),
+    wait=tenacity.wait_exponential(0.5),
+    stop=tenacity.stop_after_attempt(_TRIES),
+    reraise=True,
+)
 
 
 class Connection:
@@ -38,10 +50,8 @@ class Connection:
         self._headers = {"Authorization": f"Bearer {token}"} if token else {}
         self._verify = verify
         if isinstance(verify, str):
-            try:
+            with refusing(f"Cannot use {verify} as a CA certificate", OSError):
                 ssl.create_default_context(cafile=verify)
-            except OSError as error:
-                raise Refused(f"Cannot use {verify} as a CA certificate: {describe(error)}") from None
         if verify is False:
             log.warning("TLS verification is off: anyone on the way to %s can read the token.", self.address)
         if token and url.scheme == "http" and not is_loopback(url.hostname):
@@ -56,44 +66,48 @@ class Connection:
 
     @cached_property
     def jobs(self) -> Any:
-        connect = upstream.codeflare().RayJobClient
-        for tries_left in reversed(range(_TRIES)):
-            self.get("/api/version")  # the constructor asks too, with no time-out and no plain error
-            with mock.patch.dict(os.environ):
-                for name in _OVERRIDING_VARIABLES:  # these would get the job and the token instead
-                    os.environ.pop(name, None)
-                try:
-                    client = connect(self.address, headers=dict(self._headers), verify=self._verify)
-                except OSError as error:
-                    if not tries_left:
-                        raise Unreachable(f"Cannot reach {self.address}: {describe(error)}") from None
-                    continue
-            upstream.route_requests(client, self._send)
-            return client
+        client = self._retried(self._connect)
+        upstream.route_requests(client, self._send)
+        return client
+
+    def _connect(self) -> object:
+        self.get("/api/version")  # the constructor asks too, with no time-out and no plain error
+        # These would get the job and the token instead.
+        hidden = {name: os.environ.pop(name) for name in _OVERRIDING_VARIABLES if name in os.environ}
+        try:
+            return upstream.codeflare().RayJobClient(self.address, headers=dict(self._headers), verify=self._verify)
+        except OSError as error:
+            raise _MayPass(describe(error)) from None
+        finally:
+            os.environ.update(hidden)
 
     def _send(self, send: Callable[..., requests.Response]) -> requests.Response:
-        for tries in range(_TRIES):
-            time.sleep(0.25 * 2**tries if tries else 0)
-            try:
-                response = send(timeout=_TIMEOUTS, allow_redirects=False)
-            except AuthenticationError:
-                raise self._not_authenticated("it refused the request") from None
-            except requests.RequestException as error:
-                if "CERTIFICATE_VERIFY_FAILED" in str(error):
-                    raise Refused(
-                        f"The TLS certificate of {self.address} is not trusted. Give its CA's file as --ca-cert."
-                    ) from None
-                cause = type(error).__name__
-                continue
-            cause = f"HTTP {response.status_code}"
-            if response.status_code in _WORTH_A_RETRY:
-                continue
-            if response.status_code in (401, 403) or response.is_redirect:
-                raise self._not_authenticated(cause)
-            if response.ok and "text/html" in response.headers.get("Content-Type", ""):
-                raise self._not_authenticated("it sent a web page, such as a login form")
-            return response
-        raise Unreachable(f"Cannot reach {self.address}: {cause}, after {_TRIES} tries.")
+        return self._retried(partial(self._send_once, send))
+
+    def _retried(self, call: Callable[[], _Made]) -> _Made:
+        try:
+            return _patiently(call)()
+        except _MayPass as cause:
+            raise Unreachable(f"Cannot reach {self.address}: {cause}, after {_TRIES} tries.") from None
+
+    def _send_once(self, send: Callable[..., requests.Response]) -> requests.Response:
+        try:
+            response = send(timeout=_TIMEOUTS, allow_redirects=False)
+        except AuthenticationError:
+            raise self._not_authenticated("it refused the request") from None
+        except requests.RequestException as error:
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                raise Refused(
+                    f"The TLS certificate of {self.address} is not trusted. Give its CA's file as --ca-cert."
+                ) from None
+            raise _MayPass(type(error).__name__) from None
+        if response.status_code in _WORTH_A_RETRY:
+            raise _MayPass(f"HTTP {response.status_code}")
+        if response.status_code in (401, 403) or response.is_redirect:
+            raise self._not_authenticated(f"HTTP {response.status_code}")
+        if response.ok and "text/html" in response.headers.get("Content-Type", ""):
+            raise self._not_authenticated("it sent a web page, such as a login form")
+        return response
 
     def _not_authenticated(self, sign: str) -> Refused:
         advice = "The token may have expired; get a new one" if self._headers else "Set RAYBATCH_TOKEN"

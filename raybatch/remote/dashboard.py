@@ -8,13 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import tenacity
+from ray.job_submission import JobDetails
 
 from raybatch.errors import JobFailed, Refused, describe
-from raybatch.remote.backend import Sighting
+from raybatch.records import Row
+from raybatch.remote.backend import JobState
 from raybatch.remote.connection import Connection
 from raybatch.remote.launch import ENTRYPOINT, mismatch
-from raybatch.remote.submission import Parcel, Submission, environment
+from raybatch.remote.submission import Package, Submission, environment
 from raybatch.runtime.caches import cache_folder
+from raybatch.runtime.progress import without_reports
 
 PAUSE_SECONDS = 30
 _AGENT_SECONDS = 180
@@ -31,17 +34,17 @@ class Dashboard:
         nodes = self._connection.get("/api/v0/nodes?limit=10000")["data"]["result"]["result"]
         return int(sum(node["resources_total"].get("GPU", 0) for node in nodes if node["state"] == "ALIVE"))
 
-    def submit(self, parcel: Parcel) -> None:
+    def submit(self, package: Package) -> None:
         version = str(self._connection.get("/api/version").get("ray_version"))
-        if parcel.job and (problem := mismatch(None, version)):
+        if package.job and (problem := mismatch(None, version)):
             raise Refused(problem)
         # Ray drops an upload ten minutes after its job ends, and forgets all jobs with its head.
-        folder = _kept(parcel.submission.id)
+        folder = _kept(package.submission.id)
         folder.mkdir(mode=0o700, parents=True)
-        (folder / "files.zip").write_bytes(parcel.archive)
-        self._start(parcel.submission, attempt=1, resubmissions=0, earlier={})
+        (folder / "files.zip").write_bytes(package.archive)
+        self._start(package.submission, attempt=1, resubmissions=0, earlier={})
 
-    def _start(self, submission: Submission, attempt: int, resubmissions: int, earlier: dict[str, Any]) -> None:
+    def _start(self, submission: Submission, attempt: int, resubmissions: int, earlier: Row) -> None:
         folder = _kept(submission.id)
         variables = environment(submission.env, earlier.get("env_vars"))
         runtime_env = {
@@ -74,19 +77,19 @@ class Dashboard:
             (folder / "record.tmp").write_text(json.dumps(record | where))
             (folder / "record.tmp").replace(folder / "record.json")
 
-    def _session(self) -> Any:
+    def _session(self) -> object:
         return self._connection.get("/api/version").get("session_name")
 
-    def _attempts(self) -> dict[str, list[tuple[dict[str, Any], Any]]]:
+    def _attempts(self) -> dict[str, list[tuple[Row, JobDetails]]]:
         """Each job's records and Ray's details of them, oldest first."""
-        found: dict[str, list[tuple[dict[str, Any], Any]]] = {}
+        found: dict[str, list[tuple[Row, JobDetails]]] = {}
         for details in sorted(self._call("list_jobs"), key=lambda each: each.start_time or 0):
             if details.submission_id and "raybatch" in (details.metadata or {}):
                 record = json.loads(details.metadata["raybatch"])
                 found.setdefault(record["submission"]["id"], []).append((record, details))
         return found
 
-    def _latest(self, job_id: str) -> tuple[dict[str, Any], Any]:
+    def _latest(self, job_id: str) -> tuple[Row, JobDetails | None]:
         """With no details when the cluster has restarted and forgotten the job."""
         if attempts := self._attempts().get(job_id):
             return attempts[-1]
@@ -96,11 +99,11 @@ class Dashboard:
                 return record, None
         raise Refused(f"There is no job {job_id} at {self._connection.address}.")
 
-    def look(self, job_id: str) -> Sighting:
-        return _sighting(*self._latest(job_id))
+    def look(self, job_id: str) -> JobState:
+        return _state_of(*self._latest(job_id))
 
-    def look_at_all(self) -> list[Sighting]:
-        return [_sighting(*attempts[-1]) for attempts in self._attempts().values()]
+    def look_at_all(self) -> list[JobState]:
+        return [_state_of(*attempts[-1]) for attempts in self._attempts().values()]
 
     def logs(self, job_id: str) -> str:
         texts = []
@@ -115,7 +118,7 @@ class Dashboard:
 
     def resume(self, job_id: str) -> None:
         record, details = self._latest(job_id)
-        seen = _sighting(record, details)
+        seen = _state_of(record, details)
         resubmissions = seen.resubmissions + (seen.state == "evicted")
         self._start(seen.submission, record["attempt"] + 1, resubmissions, details.runtime_env if details else {})
 
@@ -135,15 +138,19 @@ def _kept(job_id: str) -> Path:
     return cache_folder() / "jobs" / job_id
 
 
-def _sighting(record: dict[str, Any], details: Any) -> Sighting:
+def _state_of(record: Row, details: JobDetails | None) -> JobState:
     submission, resubmissions = Submission(**record["submission"]), record["resubmissions"]
     if details is None:
-        return Sighting(submission, "evicted", "The cluster has restarted, and has lost the job.", resubmissions)
+        return JobState(submission, "evicted", "The cluster has restarted, and has lost the job.", resubmissions)
     state, code = _STATES[details.status.value], details.driver_exit_code
     if state == "failed" and (code in _KILLED or details.error_type in _LOST):
         state = "evicted"
     message = None
     if state in ("pending", "failed", "evicted"):
-        lines = re.sub(r"(?s)^.*?Running entrypoint for job .*?\n", "", details.message or "").strip().splitlines()
+        lines = (
+            re.sub(r"(?s)^.*?Running entrypoint for job .*?\n", "", without_reports(details.message or ""))
+            .strip()
+            .splitlines()
+        )
         message = "\n".join(lines[-20:]) or f"It ended with exit status {code}."
-    return Sighting(submission, state, message, resubmissions, code)
+    return JobState(submission, state, message, resubmissions, code)

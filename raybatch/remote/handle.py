@@ -12,10 +12,11 @@ from typing import TextIO
 import pyarrow as pa
 
 from raybatch import storage
-from raybatch.errors import JobFailed, Paused, Refused, describe
+from raybatch.errors import JobFailed, Paused, Refused, refusing
 from raybatch.output.results import read_results
 from raybatch.output.status import status as stored_status
-from raybatch.remote.backend import ACTIVE, Backend, Sighting, Unreachable
+from raybatch.remote.backend import ACTIVE, Backend, JobState, Unreachable
+from raybatch.runtime import progress
 from raybatch.runtime.console import messages
 
 log = logging.getLogger(__name__)
@@ -23,7 +24,6 @@ log = logging.getLogger(__name__)
 POLL_SECONDS = 2.0
 MAX_OUTAGE_SECONDS = 900  # long enough for a head's pod to be replaced
 _MAX_PAUSE_SECONDS = 90
-_PROGRESS = re.compile(r"([\d,]+)(?:/| of )([\d,]+) rows(?:, ([\d,]+) failed)?(?! failed)")
 
 
 @dataclass(frozen=True)
@@ -72,28 +72,20 @@ class JobHandle:
     def status(self) -> JobStatus:
         return self._status(self._backend.look(self.id))
 
-    def _status(self, seen: Sighting, logs: str | None = None) -> JobStatus:
+    def _status(self, seen: JobState, logs: str | None = None) -> JobStatus:
         job = seen.submission
-        rows: tuple[int, ...] = ()
+        counts = None
         if not job.is_script and seen.state != "pending":
-            rows = () if seen.state == "running" else self._stored_rows(job.output)
-            if not rows and (lines := _PROGRESS.findall(self.logs() if logs is None else logs)):
-                rows = tuple(int(number.replace(",", "") or 0) for number in lines[-1])
-        done, total, failed = rows or (None, None, None)
+            counts = None if seen.state == "running" else _stored_counts(job.output)
+            counts = counts or progress.last_in(self._backend.logs(self.id) if logs is None else logs)
+        total, done, failed = counts or (None, None, None)
         return JobStatus(
             job.id, job.name, seen.state, job.output, done, total, failed, seen.resubmissions, seen.message
         )
 
-    def _stored_rows(self, output: str) -> tuple[int, ...]:
-        try:
-            stored = stored_status(output)
-        except Refused:  # not begun, or on storage that only the cluster can read
-            return ()
-        return stored.rows_done, stored.rows_total, stored.rows_failed
-
     def logs(self) -> str:
         """Of all attempts so far."""
-        return self._backend.logs(self.id)
+        return progress.without_reports(self._backend.logs(self.id))
 
     def wait(self, timeout: float | None = None, *, logs: TextIO | None = None) -> JobStatus:
         """Follow the job to its end, and submit it again after an eviction. `logs` gets its log as it grows.
@@ -105,6 +97,7 @@ class JobHandle:
             for seen, text in self._watch(timeout):
                 status = self._status(seen, text)
                 if logs:
+                    text = progress.without_reports(text)
                     print(text.removeprefix(shown), end="", file=logs, flush=True)
                     shown = text or shown
                 else:
@@ -119,7 +112,7 @@ class JobHandle:
         self._raise_unless_finished(seen)
         raise JobFailed(f"{self.id} ended before it was ready.")
 
-    def _raise_unless_finished(self, seen: Sighting) -> None:
+    def _raise_unless_finished(self, seen: JobState) -> None:
         if seen.state == "paused":
             raise Paused(f"{self.id} is paused. Resume it to go on.")
         if seen.state == "evicted":
@@ -128,13 +121,13 @@ class JobHandle:
             was_refused = seen.exit_code == 2 and not seen.submission.is_script
             raise (Refused if was_refused else JobFailed)(f"{self.id} failed: {seen.message}")
 
-    def _watch(self, timeout: float | None) -> Iterator[tuple[Sighting, str]]:
+    def _watch(self, timeout: float | None) -> Iterator[tuple[JobState, str]]:
         """Polls, because a log stream can end while its job runs on."""
         started = answered = time.monotonic()
         while True:
             try:
                 seen = self._backend.look(self.id)
-                yield seen, self.logs()
+                yield seen, self._backend.logs(self.id)
                 answered = time.monotonic()
                 if seen.state == "evicted" and seen.resubmissions < seen.submission.max_resubmissions:
                     log.warning("%s was evicted. Submitting it again.", self.id)
@@ -162,10 +155,8 @@ class JobHandle:
         """A file that a script wrote below RAYBATCH_OUTPUT."""
         url = f"{self._backend.look(self.id).submission.output.rstrip('/')}/{name}"
         fs, path = storage.locate(url)
-        try:
+        with refusing(f"Cannot read {url} from here"):
             return storage.read(fs, path)
-        except Exception as error:
-            raise Refused(f"Cannot read {url} from here: {describe(error)}") from None
 
     def pause(self) -> JobStatus:
         """Returns once the job has committed its finished rows and stopped."""
@@ -189,6 +180,14 @@ class JobHandle:
         """Stop the job and forget it. Its output stays."""
         self.pause()
         self._backend.delete(self.id)
+
+
+def _stored_counts(output: str) -> progress.Counts | None:
+    try:
+        stored = stored_status(output)
+    except Refused:  # not begun, or on storage that only the cluster can read
+        return None
+    return progress.Counts(stored.rows_total, stored.rows_done, stored.rows_failed)
 
 
 def _display() -> Callable[[JobStatus], None]:

@@ -8,13 +8,14 @@ import types
 from typing import Any
 
 from raybatch.errors import Refused
+from raybatch.records import Fields
 from raybatch.user_code.code_digest import referred_to
-from raybatch.user_code.hooks import Hook
+from raybatch.user_code.hooks import Code
 
 _Definition = ast.FunctionDef | ast.Lambda
 
 
-def as_file(hooks: dict[str, Hook]) -> str:
+def as_file(hooks: dict[str, Code]) -> str:
     writer = _Writer({getattr(hook, "__module__", "") for hook in hooks.values()} | {"__main__"})
     for name, hook in hooks.items():
         if not isinstance(hook, types.FunctionType):
@@ -26,7 +27,7 @@ def as_file(hooks: dict[str, Hook]) -> str:
 class _Writer:
     def __init__(self, homes: set[str]) -> None:
         self._homes = homes
-        self._bound: dict[str, Any] = {}
+        self._bound: Fields = {}
         self.imports: set[str] = set()
         self.definitions: list[str] = []
 

@@ -56,16 +56,17 @@ def _missing(job: dict[str, Any]) -> str:
 
 def _run_job(instructions: dict[str, Any]) -> int:
     from raybatch.column_types import schema_from_text
-    from raybatch.job import load_job
+    from raybatch.job.fields import load_job
     from raybatch.runner.run import run_job
     from raybatch.runtime.console import exit_status
+    from raybatch.runtime.progress import Watcher, write_to_log
 
     job = instructions["job"] | {"output": instructions["output"]}
     if instructions["schema"]:
         job["output_schema"] = schema_from_text(instructions["schema"])
 
     def run() -> None:
-        run_job(load_job(job), overwrite_token=instructions["id"])
+        run_job(load_job(job), overwrite_token=instructions["id"], watch=Watcher(write_to_log))
 
     return exit_status(run)
 

@@ -5,33 +5,32 @@ import json
 import math
 import tempfile
 from pathlib import Path
-from typing import Any
 
 from kubernetes import client
 
 from raybatch import upstream
-from raybatch.errors import Refused, describe
-from raybatch.job import Work
-from raybatch.job.engine_options import parallel_sizes
+from raybatch.errors import Refused, refusing
+from raybatch.job.demand import demand_of
+from raybatch.records import Row
 from raybatch.remote.launch import ENTRYPOINT
 from raybatch.remote.options import ClusterSpec
-from raybatch.remote.submission import Parcel
+from raybatch.remote.submission import Package
 
 MAX_SECRET_BYTES = 1 << 20
 LABEL, ANNOTATION, QUEUE_LABEL = "raybatch/job", "raybatch/submission", "kueue.x-k8s.io/queue-name"
 _HEAD_CPUS, _HEAD_MEMORY = 2, "12Gi"  # the driver imports vLLM
 
 
-def build(parcel: Parcel, spec: ClusterSpec, namespace: str, api: Any = None) -> list[dict[str, Any]]:
+def build(package: Package, spec: ClusterSpec, namespace: str, api: client.ApiClient | None = None) -> list[Row]:
     """The Secret that holds the files, and the RayJob. Without `api`, no cluster is asked for its default queue."""
-    submission = parcel.submission
-    files = base64.b64encode(parcel.archive).decode()
+    submission = package.submission
+    files = base64.b64encode(package.archive).decode()
     if len(files) > MAX_SECRET_BYTES:
         raise Refused(
             f"A RayJob carries its files in a Secret of at most 1 MiB, and these take {len(files) / 2**20:.1f}. "
             "Put the input on S3, and use --exclude or a smaller --working-dir."
         )
-    workers, gpus = _size(parcel, spec)
+    workers, gpus = _size(package, spec)
     memory = client.V1EmptyDirVolumeSource(medium="Memory", size_limit=spec.shared_memory)
     volumes = {"/dev/shm": client.V1Volume(name="shared-memory", empty_dir=memory)}
     for index, (path, claim) in enumerate(spec.volumes.items()):
@@ -41,7 +40,7 @@ def build(parcel: Parcel, spec: ClusterSpec, namespace: str, api: Any = None) ->
     limits |= {"worker_cpu": spec.worker_cpus, "worker_memory": spec.worker_memory}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "placeholder").touch()  # CodeFlare would leave .md files out, so the archive is our own
-        try:
+        with refusing("CodeFlare cannot make this cluster", ValueError, TypeError):
             config = upstream.codeflare().ClusterConfiguration(
                 name=submission.id,
                 image=spec.image,
@@ -61,29 +60,27 @@ def build(parcel: Parcel, spec: ClusterSpec, namespace: str, api: Any = None) ->
                 priority_class=spec.priority_class,
                 api_client=api or client.ApiClient(),
             )
-        except (ValueError, TypeError) as error:
-            raise Refused(f"CodeFlare cannot make this cluster: {describe(error)}") from None
     rayjob = client.ApiClient().sanitize_for_serialization(built)
-    _complete(rayjob, parcel, spec)
+    _complete(rayjob, package, spec)
     if not (api or spec.queue):
         del rayjob["metadata"]["labels"][QUEUE_LABEL]
     return [secret(f"{submission.id}-files", namespace, {"working_dir.zip": files}), rayjob]
 
 
-def secret(name: str, namespace: str, values: dict[str, str]) -> dict[str, Any]:
+def secret(name: str, namespace: str, values: dict[str, str]) -> Row:
     metadata = {"name": name, "namespace": namespace}
     return {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": values}
 
 
-def _size(parcel: Parcel, spec: ClusterSpec) -> tuple[int, int]:
+def _size(package: Package, spec: ClusterSpec) -> tuple[int, int]:
     """Workers and GPUs for each, which must hold what the job asks for."""
-    if job := parcel.job:
-        tensor, pipeline = parallel_sizes(job.engine_kwargs)
-        tensor, groups = job.tensor_parallel_size or tensor, job.concurrency * pipeline
-        if (share := 0 if isinstance(job, Work) and job.endpoint else job.gpus_per_replica) is not None:
-            tensor, groups = math.ceil(share), math.ceil(job.concurrency / max(1, int(1 / share))) if share else 1
+    if job := package.job:
+        demand = demand_of(job, job.engine_settings, has_gpus=True)
+        on_a_node = demand.gpus_each / demand.nodes_each
+        sharing_a_gpu = max(1, int(1 / on_a_node)) if on_a_node else demand.replicas
+        tensor, groups = math.ceil(on_a_node), math.ceil(demand.replicas * demand.nodes_each / sharing_a_gpu)
     else:
-        tensor, groups = math.ceil(parcel.submission.resources["num_gpus"] or 0), 1
+        tensor, groups = math.ceil(package.submission.resources["num_gpus"] or 0), 1
     gpus = tensor if spec.worker_gpus is None else spec.worker_gpus
     per_worker = gpus // tensor if tensor and gpus else 1
     workers = spec.workers or -(-groups // max(1, per_worker))
@@ -95,9 +92,9 @@ def _size(parcel: Parcel, spec: ClusterSpec) -> tuple[int, int]:
     return workers, gpus
 
 
-def _complete(rayjob: dict[str, Any], parcel: Parcel, cluster: ClusterSpec) -> None:
+def _complete(rayjob: Row, package: Package, cluster: ClusterSpec) -> None:
     """Add what CodeFlare has no argument for."""
-    submission, metadata, spec = parcel.submission, rayjob["metadata"], rayjob["spec"]
+    submission, metadata, spec = package.submission, rayjob["metadata"], rayjob["spec"]
     metadata.setdefault("labels", {})[LABEL] = submission.id
     metadata["annotations"] = {ANNOTATION: json.dumps(vars(submission))}
     spec["backoffLimit"] = submission.max_resubmissions

@@ -11,13 +11,15 @@ import urllib3
 from kubernetes import client, config
 
 from raybatch.errors import Refused, describe
+from raybatch.records import Fields, Row
 from raybatch.remote import manifest
-from raybatch.remote.backend import Sighting, Unreachable
+from raybatch.remote.backend import JobState, Unreachable
 from raybatch.remote.options import ClusterSpec
-from raybatch.remote.submission import Parcel, Submission, environment
+from raybatch.remote.submission import Package, Submission, environment
+from raybatch.runtime.progress import without_reports
 
 _KUEUE = "kueue.x-k8s.io"
-_LIMITED: dict[str, Any] = {"_request_timeout": 30}
+_LIMITED: Fields = {"_request_timeout": 30}
 _STATES = {"Running": "running", "Complete": "finished", "Failed": "failed", "ValidationFailed": "failed"}
 _PAUSED = "raybatch/paused"
 
@@ -30,7 +32,7 @@ class RayJobs:
         self._place = ("ray.io", "v1", namespace, "rayjobs")
 
     @cached_property
-    def _api(self) -> Any:
+    def _api(self) -> client.ApiClient:
         with suppress(config.ConfigException):
             return config.new_client_from_config(os.environ.get("KUBECONFIG"))
         settings = client.Configuration()
@@ -41,7 +43,7 @@ class RayJobs:
         return client.ApiClient(settings)
 
     @contextmanager
-    def _calls(self, about: str) -> Iterator[Any]:
+    def _calls(self, about: str) -> Iterator[client.CustomObjectsApi]:
         try:
             yield client.CustomObjectsApi(self._api)
         except urllib3.exceptions.HTTPError as error:
@@ -56,11 +58,11 @@ class RayJobs:
                 f"Kubernetes refused {about} in {self.namespace}: {cause}.{advice.get(error.status, '')}"
             ) from None
 
-    def submit(self, parcel: Parcel, cluster: ClusterSpec) -> None:
-        submission = parcel.submission
+    def submit(self, package: Package, cluster: ClusterSpec) -> None:
+        submission = package.submission
         with self._calls("the RayJob") as objects:
             objects.list_namespaced_custom_object(*self._place, limit=1, **_LIMITED)  # fails early, and plainly
-            *secrets, rayjob = manifest.build(parcel, cluster, self.namespace, self._api)
+            *secrets, rayjob = manifest.build(package, cluster, self.namespace, self._api)
             if submission.env:
                 secrets.append(manifest.secret(f"{submission.id}-env", self.namespace, environment(submission.env)))
             made = objects.create_namespaced_custom_object(*self._place, rayjob, field_validation="Strict", **_LIMITED)
@@ -77,13 +79,13 @@ class RayJobs:
         with self._calls(f"the job {job_id}") as objects:
             return objects.get_namespaced_custom_object(*self._place, job_id, **_LIMITED)
 
-    def look(self, job_id: str) -> Sighting:
-        return _sighting(self._read(job_id))
+    def look(self, job_id: str) -> JobState:
+        return _state_of(self._read(job_id))
 
-    def look_at_all(self) -> list[Sighting]:
+    def look_at_all(self) -> list[JobState]:
         with self._calls("the list of jobs") as objects:
             listed = objects.list_namespaced_custom_object(*self._place, label_selector=manifest.LABEL, **_LIMITED)
-        return [_sighting(each) for each in listed["items"]]
+        return [_state_of(each) for each in listed["items"]]
 
     def logs(self, job_id: str) -> str:
         """The submitter's pod follows the driver's log, and outlives the cluster."""
@@ -105,14 +107,14 @@ class RayJobs:
 
     def _set_paused(self, job_id: str, paused: bool) -> None:
         metadata = self._read(job_id)["metadata"]
-        patch: dict[str, Any] = {"metadata": {"annotations": {_PAUSED: "true" if paused else None}}}
+        patch: Row = {"metadata": {"annotations": {_PAUSED: "true" if paused else None}}}
         with self._calls(f"a change to {job_id}") as objects:
             # Kueue owns the suspend field of a job in its queues, and would set it back.
             if not self._set_workloads_active(objects, metadata["uid"], not paused):
                 patch["spec"] = {"suspend": paused}
             objects.patch_namespaced_custom_object(*self._place, job_id, patch, **_LIMITED)
 
-    def _set_workloads_active(self, objects: Any, uid: str, active: bool) -> bool:
+    def _set_workloads_active(self, objects: client.CustomObjectsApi, uid: str, active: bool) -> bool:
         groups = client.ApisApi(self._api).get_api_versions(**_LIMITED).groups
         version = next((group.preferred_version.version for group in groups if group.name == _KUEUE), None)
         if version is None:
@@ -130,15 +132,17 @@ class RayJobs:
             objects.delete_namespaced_custom_object(*self._place, job_id, **_LIMITED)
 
 
-def _sighting(rayjob: dict[str, Any]) -> Sighting:
+def _state_of(rayjob: Row) -> JobState:
     annotations, status = rayjob["metadata"]["annotations"], rayjob.get("status", {})
     state = _STATES.get(status.get("jobDeploymentStatus", ""), "pending")
     if state == "finished" and status.get("jobStatus") != "SUCCEEDED":
         state = "failed"
     if state not in ("finished", "failed") and annotations.get(_PAUSED):
         state = "paused"
-    message = status.get("message") if state == "failed" else None
-    if state == "pending":
+    message = None
+    if state == "failed" and status.get("message"):
+        message = without_reports(status["message"])
+    elif state == "pending":
         message = "Waiting for its queue." if rayjob["spec"].get("suspend") else "Waiting for its cluster."
     submission = Submission(**json.loads(annotations[manifest.ANNOTATION]))
-    return Sighting(submission, state, message, min(status.get("failed", 0), submission.max_resubmissions))
+    return JobState(submission, state, message, min(status.get("failed", 0), submission.max_resubmissions))

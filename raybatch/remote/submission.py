@@ -9,13 +9,14 @@ import uuid
 import zipfile
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import raybatch
 from raybatch.column_types import declared_schema, schema_to_text
-from raybatch.errors import Refused, describe
+from raybatch.errors import Refused, refusing
 from raybatch.inputs.files import find_files
-from raybatch.job import HOOK_FIELDS, Job, ModelFields, is_job_file, load_job, validated
+from raybatch.job.fields import HOOK_FIELDS, Job, load_job, taken, validated
+from raybatch.job.files import is_job_file
+from raybatch.records import Fields
 from raybatch.remote import hook_source
 from raybatch.remote.launch import INSTRUCTIONS, PRIVATE
 from raybatch.remote.options import Options
@@ -40,23 +41,23 @@ class Submission:
     is_script: bool
     requirements: list[str]
     env: list[str]
-    resources: dict[str, Any]
+    resources: Fields
     max_resubmissions: int
 
 
 @dataclass
-class Parcel:
+class Package:
     submission: Submission
     archive: bytes = field(repr=False)
-    job: ModelFields | None  # of a job or a server
+    job: Job | None  # of a job or a server
 
 
-def pack(source: str | None, fields: dict[str, Any], is_server: bool = False) -> Parcel:
+def pack(source: str | None, fields: Fields, is_server: bool = False) -> Package:
     """`source` is a job file, an input or a script. `fields` holds those of a job or a server, and the Options."""
     for name in ("include", "exclude", "requirements", "env"):
         if isinstance(fields.get(name), str):
             fields[name] = [fields[name]]
-    options = validated(Options, {name: fields.pop(name) for name in Options.model_fields if name in fields})
+    options = validated(Options, taken(Options, fields))
     is_script = bool(source and source.lower().endswith(".py"))
     home = Path(source).expanduser().parent if source and (is_script or is_job_file(source)) else Path()
     root = (options.working_dir or home).expanduser().resolve()
@@ -64,7 +65,6 @@ def pack(source: str | None, fields: dict[str, Any], is_server: bool = False) ->
     environment(options.env)
 
     own: dict[str, Path | bytes] = {}
-    job: ModelFields | None
     if source and is_script:
         job, output = None, str(fields.pop("output", f"/tmp/{job_id}"))
         instructions = _for_script(Path(source).expanduser().resolve(), root, options, fields, own)
@@ -72,10 +72,11 @@ def pack(source: str | None, fields: dict[str, Any], is_server: bool = False) ->
         if unusable := options.model_fields_set & {"args", "cpus", "gpus", "memory"}:
             raise Refused(f"{min(unusable)} is for a script. A job asks through concurrency and tensor_parallel_size.")
         if is_server:
-            job = validated(ServeOptions, {"host": "0.0.0.0"} | fields, also_known=Options.model_fields)
-            if not os.path.isabs(job.data_dir):
+            server = validated(ServeOptions, {"host": "0.0.0.0"} | fields, also_known=Options.model_fields)
+            if not os.path.isabs(server.data_dir):
                 raise Refused("data_dir must be an absolute path on the cluster, best on a volume.")
-            output, instructions = job.data_dir, {"server": job.model_dump(exclude_unset=True)}
+            job, output = Job.without_files(server), server.data_dir
+            instructions = {"server": server.model_dump(exclude_unset=True)}
         else:
             job = load_job(fields | ({"input": source} if source else {}), also_known=Options.model_fields)
             output, instructions = job.output, _for_job(job, root, own)
@@ -99,7 +100,7 @@ def pack(source: str | None, fields: dict[str, Any], is_server: bool = False) ->
         resources={"num_cpus": options.cpus, "num_gpus": options.gpus, "memory": _bytes(options.memory)},
         max_resubmissions=options.max_resubmissions,
     )
-    return Parcel(submission, _zipped(theirs | own), job)
+    return Package(submission, _zipped(theirs | own), job)
 
 
 def environment(names: list[str], earlier: dict[str, str] | None = None) -> dict[str, str]:
@@ -110,9 +111,7 @@ def environment(names: list[str], earlier: dict[str, str] | None = None) -> dict
     return {name: known[name] for name in names}
 
 
-def _for_script(
-    script: Path, root: Path, options: Options, fields: dict[str, Any], files: dict[str, Path | bytes]
-) -> dict[str, Any]:
+def _for_script(script: Path, root: Path, options: Options, fields: Fields, files: dict[str, Path | bytes]) -> Fields:
     if fields:
         raise Refused(f"A script takes no '{min(fields)}'. Its own arguments go in args, or after '--'.")
     if not (script.is_file() and script.is_relative_to(root)):
@@ -122,7 +121,7 @@ def _for_script(
     return {"script": name, "args": options.args}
 
 
-def _for_job(job: Job, root: Path, files: dict[str, Path | bytes]) -> dict[str, Any]:
+def _for_job(job: Job, root: Path, files: dict[str, Path | bytes]) -> Fields:
     """The job's fields, with its paths as the cluster will see them."""
     if job.prompt is not None:
         Template(job.prompt)
@@ -150,10 +149,8 @@ def _for_job(job: Job, root: Path, files: dict[str, Path | bytes]) -> dict[str, 
 
 
 def _add_hooks_file(path: Path, root: Path, files: dict[str, Path | bytes]) -> str:
-    try:
+    with refusing(f"Cannot load {path}", OSError, SyntaxError, ValueError):
         compile(path.read_bytes(), path, "exec")  # not run, since its imports may exist only on the cluster
-    except (OSError, SyntaxError, ValueError) as error:
-        raise Refused(f"Cannot load {path}: {describe(error)}") from None
     if path.is_relative_to(root):
         name = path.relative_to(root).as_posix()
     else:
@@ -182,10 +179,8 @@ def _add_input(source: str, files: dict[str, Path | bytes]) -> str:
 def _requirements(given: list[str]) -> list[str]:
     lines = []
     for each in given:
-        try:
+        with refusing(f"Cannot read the requirements in {each}", OSError, ValueError):
             lines += Path(each).read_text("utf-8-sig").splitlines() if each.endswith(".txt") else [each]
-        except (OSError, ValueError) as error:
-            raise Refused(f"Cannot read the requirements in {each}: {describe(error)}") from None
     return [bare for line in lines if (bare := re.sub(r"(^|\s)#.*", "", line).strip())]
 
 

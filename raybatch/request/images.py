@@ -78,7 +78,7 @@ def read(source: str | bytes, follow_redirects: bool = True) -> bytes:
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    def redirect_request(self, *arguments: Any, **options: Any) -> None:
+    def redirect_request(self, *arguments: object, **options: object) -> None:
         return None
 
 

@@ -39,6 +39,10 @@ def conversation(value: Any) -> list[Row]:
     return messages
 
 
+def parts_of(content: str | list[Row]) -> list[Row]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
 def _part(part: Any) -> Any:
     if not isinstance(part, dict):
         return part

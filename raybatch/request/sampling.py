@@ -1,16 +1,18 @@
 """Sampling settings in one spelling, vLLM's, whichever way a row or a job wrote them."""
 
+import hashlib
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, TypeVar
 
 from raybatch.errors import Refused, RowError, suggest
-from raybatch.records import Row
+from raybatch.records import Request, Row
 from raybatch.request import constraints
 
 DEFAULT_MAX_TOKENS = 512
 MAX_ANSWERS = 128
 MAX_LOGPROBS = 20
 
+_Checked = TypeVar("_Checked")
 _ALIASES = {
     "max_completion_tokens": "max_tokens",
     "max_new_tokens": "max_tokens",
@@ -87,6 +89,14 @@ def _logit_bias(given: Any) -> dict[int, float]:
         raise RowError("logit_bias must map token ids to numbers.") from None
 
 
+def seeded(request: Request, job_seed: int | None, position: int) -> Request:
+    """A row's seed has 31 bits, which every server accepts. Stored runs depend on this formula."""
+    if job_seed is not None:
+        seed = int.from_bytes(hashlib.sha256(f"{job_seed}:{position}".encode()).digest()[:4], "big") >> 1
+        request.sampling = {"seed": seed} | request.sampling
+    return request
+
+
 def check_names(engine: str, params: Row, understood: Collection[str]) -> None:
     for name in params:
         if name not in understood:
@@ -95,7 +105,7 @@ def check_names(engine: str, params: Row, understood: Collection[str]) -> None:
             )
 
 
-def for_the_job(check: Callable[[Row], Any], params: Row) -> Any:
+def for_the_job(check: Callable[[Row], _Checked], params: Row) -> _Checked:
     """Apply a row's check to the job's defaults, where a mistake would fail every row."""
     try:
         return check(params)

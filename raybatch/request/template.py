@@ -110,7 +110,7 @@ class _Environment(SandboxedEnvironment):
     def method(self, obj: Any, name: str) -> Any:
         return super().getattr(obj, name)
 
-    def call(self, context: Any, function: Any, /, *arguments: Any, **options: Any) -> Any:
+    def call(self, context: Any, function: Any, /, *arguments: object, **options: object) -> Any:
         returned = super().call(context, function, *arguments, **options)
         return _Missing(_NULL) if returned is None else returned
 
@@ -119,7 +119,7 @@ def _minding_nulls(name: str, original: Any) -> Any:
     """These filters would take a null for an empty list, or fail at one in spite of a default."""
 
     @functools.wraps(original)
-    def checked(*arguments: Any, **options: Any) -> Any:
+    def checked(*arguments: object, **options: object) -> Any:
         value, *others = arguments[hasattr(original, "jinja_pass_arg") :]
         if not isinstance(value, _Missing):
             return original(*arguments, **options)

@@ -1,1 +1,1 @@
-"""A whole job, from file to file: the plan, the read and the commit around the processor."""
+"""A whole job, from file to file: the plan, the reader and the commit around the pipeline. Start at run.py."""

@@ -7,7 +7,6 @@ from raybatch import storage
 from raybatch.errors import JobFailed
 from raybatch.inputs.files import InputFile
 from raybatch.inputs.source import in_threads
-from raybatch.job import Job
 from raybatch.output import discarding
 from raybatch.output.assembly import assemble
 from raybatch.output.folder import Damaged, Folder
@@ -15,10 +14,11 @@ from raybatch.output.parts import PartLog
 from raybatch.runner.ledger import Ledger
 
 
-def conclude(folder: Folder, parts: PartLog, ledger: Ledger, job: Job, files: Sequence[InputFile] = ()) -> None:
+def conclude(ledger: Ledger, files: Sequence[InputFile] = ()) -> None:
     """With every row committed. The output is written even when too many rows failed, since it says why."""
+    parts, folder = ledger.parts, ledger.parts.folder
     with folder.errors_as(), unfinished_if_damaged(folder):
-        discarding.sweep(folder, folder.plan() or {})
+        discarding.sweep(folder, folder.plan())
         is_unchanged = folder.is_finished() and not ledger.this_attempt
         # Before the last look, so that whoever discards the run after that look finds the seal.
         seal = None if is_unchanged else folder.make_seal(parts.run_id)
@@ -31,7 +31,7 @@ def conclude(folder: Folder, parts: PartLog, ledger: Ledger, job: Job, files: Se
             else:
                 _write_file(parts)
         parts.store_checks()
-        ledger.check_error_rate(job.max_error_rate)
+        ledger.check_error_rate()
         if not is_whole:
             raise JobFailed(
                 f"No good row has shown the output's columns. The commonest error: {ledger.commonest_error}"
@@ -53,7 +53,7 @@ def _write_file(parts: PartLog) -> None:
 
 def _refuse_a_changed_input(files: Sequence[InputFile]) -> None:
     for file, has_changed in zip(files, in_threads(file.has_changed for file in files), strict=True):
-        if has_changed and file.format == "image":  # which an engine opens by itself, at some time
+        if has_changed and file.kind.is_one_image:  # which an engine opens by itself, at some time
             raise JobFailed(f"The input changed during the run: {file.url}. Start again with --overwrite.")
         if has_changed:
             raise JobFailed(

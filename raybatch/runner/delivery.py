@@ -6,43 +6,41 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import ray.cloudpickle
+from ray.actor import ActorHandle
 
 from raybatch.errors import JobFailed, describe
 from raybatch.output.finished import Finished
-from raybatch.pipeline.guard import Guard, in_lots
-from raybatch.pipeline.replica import Launch, Replica, unpack
-from raybatch.records import Item, restore, weight
+from raybatch.pipeline.packets import opened
+from raybatch.pipeline.replica import Launch, Replica
+from raybatch.records import Item, in_lots, weight
 from raybatch.runner.inbox import forward_notices
 from raybatch.runner.layout import Layout
 from raybatch.runner.trial import Trial
 
 DELIVERY_SECONDS = 0.25
 _DELIVERY_ROWS, _DELIVERY_BYTES = 100_000, 8 << 20
-_NO_HOOK = Guard("postprocess", None)
 
 
 class DeliveringReplica(Replica):
     def __init__(
         self,
         launch: Launch,
-        finisher: Callable[[Item], Item],
+        finish: Callable[[list[Item]], list[Item]],
         layout: Layout,
-        inbox: Any,
-        guard: Guard = _NO_HOOK,
-        is_on_trial: bool = False,
+        inbox: ActorHandle,
+        is_on_trial: bool,
     ) -> None:
         forward_notices(inbox)
         super().__init__(launch)
-        self._finisher, self._layout, self._inbox, self._guard = finisher, layout, inbox, guard
+        self._finish_rows, self._layout, self._inbox = finish, layout, inbox
         self._trial = Trial(inbox) if is_on_trial else None
         self._laying_out = asyncio.Semaphore(2)  # a table may be far larger than the rows that share their values
         # A hook may wait for something, which must not stop the engine, and it need not be thread-safe.
-        self._hook_thread = ThreadPoolExecutor(1) if layout.has_postprocess else None
+        self._hook_thread = ThreadPoolExecutor(1) if layout.columns.has_postprocess else None
         self._answered: list[Item] = []  # of all packets, so that the inbox gets few and large deliveries
         self._deliveries: set[asyncio.Task[None]] = set()
         self._clock: asyncio.Task[None] | None = None
@@ -87,7 +85,7 @@ class DeliveringReplica(Replica):
             self._deliveries.remove(delivery)
 
     async def _deliver(self, items: list[Item]) -> None:
-        thread, lots = self._hook_thread, deque(in_lots(map(_weighed, items), _DELIVERY_ROWS, _DELIVERY_BYTES))
+        thread, lots = self._hook_thread, deque(in_lots(items, _weigh, _DELIVERY_BYTES, _DELIVERY_ROWS))
         items.clear()  # far larger than their bytes
         while lots:
             async with self._laying_out:
@@ -101,7 +99,7 @@ class DeliveringReplica(Replica):
 
     def _finish(self, items: list[Item]) -> tuple[Finished, bytes]:
         try:
-            finished = self._layout.finished(list(self._guard.map(self._finisher, items)))
+            finished = self._layout.finished(self._finish_rows(items))
             # Ray's own way with a table knows fewer of Arrow's types.
             return finished, (pickle if finished.is_laid_out else ray.cloudpickle).dumps(finished)
         except JobFailed:
@@ -110,15 +108,15 @@ class DeliveringReplica(Replica):
             raise JobFailed(f"Cannot write the results: {describe(error)}") from None
 
 
-def _weighed(item: Item) -> Item:
+def _weigh(item: Item) -> int:
     if result := item.result:
         for answer in result.answers:
             item.size += len(answer.text) + (weight(answer.logprobs) if answer.logprobs else 0)
         if result.embeddings or result.prediction:
             item.size += weight(result.prediction) + sum(8 * len(each) for each in result.embeddings or ())
-    return item
+    return item.size
 
 
 def _items_of(packets: pa.Table) -> Iterator[Item]:
     """Lazily, because a packet that waits takes far less memory as bytes."""
-    yield from restore(*unpack(packets))
+    yield from opened(packets)[0]

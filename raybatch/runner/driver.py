@@ -2,53 +2,49 @@
 
 import logging
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 from raybatch.engines.contract import EngineSpec
 from raybatch.errors import JobFailed
 from raybatch.output.attempts import Attempt
-from raybatch.output.folder import Folder
+from raybatch.records import Fields
 from raybatch.runner.delivery import DELIVERY_SECONDS
 from raybatch.runner.execution import Execution, WorkersLost
 from raybatch.runner.ledger import Ledger
+from raybatch.runner.plan import Plan
 from raybatch.runner.signals import PauseRequest
 from raybatch.runtime import cluster
-from raybatch.runtime.console import Progress
+from raybatch.runtime.progress import Bar, Watcher
 
 log = logging.getLogger(__name__)
 
 _MAX_LOST_EXECUTIONS = 3
 _HEALTHY_SECONDS = 1800  # an execution that lasts this long meets evictions, not a fault of its own
 
-Watcher = Callable[[int, int, int], None]  # takes the rows in all, those done and those failed
-
 
 @dataclass
 class Driver:
-    folder: Folder
+    plan: Plan
     ledger: Ledger
     attempt: Attempt
     pause: PauseRequest
     engine: EngineSpec
-    max_error_rate: float | None
     watch: Watcher | None = None
     _can_write: bool = True
     _first_replica_at: float | None = None
     _last_commit_at: float = 0
 
-    def run(self, start: Callable[[], Execution]) -> None:
+    def run(self) -> None:
         """Return once every row is committed."""
         ledger, losses = self.ledger, 0
-        progress = Progress(ledger.rows, ledger.rows_done)
+        bar = Bar(ledger.rows, ledger.rows_done)
         try:
             while ledger.rows_done < ledger.rows:
                 before, begun = ledger.rows_done, time.monotonic()
-                execution = start()
+                execution = Execution(self.plan, ledger, self.engine)
                 try:
-                    self._follow(execution, progress)
+                    self._follow(execution, bar)
                     if ledger.rows_done == before:
                         raise JobFailed("Ray finished without giving back the remaining rows.")
                 except WorkersLost as error:
@@ -62,9 +58,11 @@ class Driver:
                     finally:
                         execution.stop()
         finally:
-            progress.close()
+            bar.close()
+            if self.watch:
+                self.watch.report(ledger.counts)
 
-    def _follow(self, execution: Execution, progress: Progress) -> None:
+    def _follow(self, execution: Execution, bar: Bar) -> None:
         ledger = self.ledger
         while ledger.rows_done < ledger.rows:
             if self.pause.signal:
@@ -76,12 +74,12 @@ class Driver:
             if execution.has_replica:
                 self._first_replica_at = self._first_replica_at or time.monotonic()
             tokens = ledger.this_attempt["prompt_tokens"] + ledger.this_attempt["completion_tokens"]
-            progress.show(ledger.rows_done, ledger.rows_failed, tokens, self._waiting_for(execution))
+            bar.show(ledger.rows_done, ledger.rows_failed, tokens, self._waiting_for(execution))
             if self.watch:
-                self.watch(ledger.rows, ledger.rows_done, ledger.rows_failed)
+                self.watch(ledger.counts)
             if ledger.is_time_to_commit or ledger.has_a_full_part:
                 self._commit(everything=ledger.is_time_to_commit)
-            ledger.check_error_rate(self.max_error_rate)
+            ledger.check_error_rate()
             if not was_running and not (taken and taken[0]):
                 execution.raise_any_error()
                 return
@@ -106,7 +104,7 @@ class Driver:
         if not self._can_write:
             return
         self._can_write = False  # and stays so if this raises
-        with self.folder.errors_as():
+        with self.ledger.parts.folder.errors_as():
             self.attempt.check_standing()
             self.ledger.commit(everything)
             self._last_commit_at = time.monotonic()
@@ -114,7 +112,7 @@ class Driver:
                 self.attempt.update(**self.figures())
         self._can_write = True
 
-    def figures(self) -> dict[str, Any]:
+    def figures(self) -> Fields:
         working = max(0, self._last_commit_at - self._first_replica_at) if self._first_replica_at else 0
         return dict(self.ledger.this_attempt) | {
             "working_seconds": round(working, 2),

@@ -4,32 +4,27 @@ import logging
 import pickle
 import re
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import ray
 import ray.data
-from ray.data import ExecutionResources
+from ray.data import Dataset, ExecutionResources
 from ray.exceptions import GetTimeoutError, RayError
 
 from raybatch import upstream
 from raybatch.engines.contract import EngineSpec
 from raybatch.errors import JobFailed, describe, failure_within
-from raybatch.inputs.source import Source
 from raybatch.output.finished import Finished
-from raybatch.output.positions import Bitmap
-from raybatch.pipeline.ordering import PACKETS_PER_REPLICA, WINDOW_BYTES, Arranger, shares
-from raybatch.pipeline.recipe import Recipe
-from raybatch.pipeline.replica import MAX_WORKER_LOSSES, on_replicas, pack
-from raybatch.pipeline.sorting import SORT_KEY
+from raybatch.pipeline.ordering import PACKETS_PER_REPLICA, WINDOW_BYTES, Packer, shares
+from raybatch.pipeline.packets import pack
+from raybatch.pipeline.replica import ReplicaPool
 from raybatch.runner.delivery import DELIVERY_SECONDS, DeliveringReplica
 from raybatch.runner.inbox import Inbox, calls_at_once
-from raybatch.runner.layout import Layout
-from raybatch.runner.reading import Reader, read_tasks
+from raybatch.runner.ledger import Ledger
+from raybatch.runner.plan import Plan
+from raybatch.runner.reading import FilePipeline, ReadTask, read_tasks
 from raybatch.runtime import cluster
-from raybatch.runtime.credentials import Credentials
 
 log = logging.getLogger(__name__)
 
@@ -42,68 +37,51 @@ class WorkersLost(JobFailed):
 
 
 class Execution:
-    def __init__(
-        self,
-        source: Source,
-        done: Bitmap,
-        recipe: Recipe,
-        engine: EngineSpec,
-        layout: Layout,
-        is_on_trial: bool = False,
-    ) -> None:
-        job = recipe.work
+    def __init__(self, plan: Plan, ledger: Ledger, engine: EngineSpec) -> None:
+        source, recipe, job, layout = plan.source, plan.recipe, plan.recipe.job, ledger.layout
         readers = min(_MAX_READERS, engine.demand.replicas + 1)
-        tasks = read_tasks(source, done, job.order_window, readers)
+        tasks = read_tasks(source, ledger.done, job.order_window, readers)
         rows = tasks[0].rows_left
         replicas = min(engine.demand.replicas, rows)
         row_bytes = sum(piece.size for piece in source.pieces) // source.rows
         smallest, packets_each, fair = shares(rows, row_bytes, replicas, job.batch_size, engine.most_running)
-        arranger = Arranger(job.order != "input", recipe.asks_once, job.order_window, replicas, smallest, fair=fair)
+        packer = Packer(job.order, recipe.asks_once, job.order_window, replicas, smallest, fair=fair, rows=rows)
 
         actor = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1, **cluster.on_this_node())(Inbox)
-        self._inbox: Any = actor.options(max_concurrency=calls_at_once(replicas * packets_each)).remote(source.rows)
-        reader = Reader(recipe.preparer, Credentials(), arranger, layout.is_jsonl, recipe.before, self._inbox)
-        options = {
-            "batch_size": None,
-            "batch_format": "pyarrow",
-            "compute": ray.data.TaskPoolStrategy(size=readers),
-            "num_cpus": 0,
-            "max_retries": MAX_WORKER_LOSSES,
-        }
+        self._inbox = actor.options(max_concurrency=calls_at_once(replicas * packets_each)).remote(source.rows)
+        options = {"compute": ray.data.TaskPoolStrategy(size=readers), "num_cpus": 0}
         is_local = "://" not in source.files[0].url  # and so perhaps on the driver's disk alone
         reading = options | (cluster.on_this_node() if is_local else {})
+        pipeline = FilePipeline(recipe, packer, reading, options, self._inbox, keeps_lines=layout.is_jsonl)
 
-        self._executor = upstream.Executor()
-
-        def build() -> ray.data.Dataset:
-            dataset = _configured(ray.data.from_blocks([pack(task) for task in tasks]))
-            if job.order == "global":
-                # An execution of its own, so that no GPU is held while it sorts.
-                dataset = dataset.map_batches(reader.read_to_sort, **reading).sort(SORT_KEY)
-                dataset.context.target_max_block_size = WINDOW_BYTES
-                dataset = _configured(ray.data.from_arrow_refs(list(self._executor.blocks(dataset))))
-                packets = dataset.map_batches(partial(reader.pack_sorted, rows), **options)
-            else:
-                packets = dataset.map_batches(reader.read, **reading)
-            # Left alone, the readers would run ahead until half of the object store is full.
-            ahead = _BYTES_AHEAD + replicas * _BYTES_AHEAD_EACH
-            packets.context.execution_options.resource_limits = ExecutionResources.for_limits(object_store_memory=ahead)
-            pool = (replicas, replicas)
-            given = (recipe.finisher(layout.names), layout, self._inbox, recipe.after, is_on_trial)
-            return on_replicas(packets, DeliveringReplica, engine, *given, pool=pool, packets_each=packets_each)
+        is_on_trial = (
+            layout.columns.has_postprocess and job.max_error_rate != 1 and ledger.rows_done == ledger.rows_failed
+        )
+        arguments = (partial(pipeline.finish, names=layout.columns.names), layout, self._inbox, is_on_trial)
+        pool = ReplicaPool(engine, (replicas, replicas), packets_each, DeliveringReplica, arguments)
 
         self.has_replica, self._starts_known = False, replicas
+        self._executor = upstream.Executor()
         self._error: BaseException | None = None
-        self._request: Any = None
-        self._thread = threading.Thread(target=self._drive, args=[build], daemon=True)
+        self._request: ray.ObjectRef | None = None
+        self._thread = threading.Thread(target=self._drive, args=[pipeline, tasks, pool], daemon=True)
         self._thread.start()
 
-    def _drive(self, build: Callable[[], ray.data.Dataset]) -> None:
+    def _drive(self, pipeline: FilePipeline, tasks: list[ReadTask], pool: ReplicaPool) -> None:
         try:
-            for _ in self._executor.blocks(build()):
+            dataset = pipeline.run(_configured(ray.data.from_blocks(list(map(pack, tasks)))), pool, self._sort_now)
+            # Left alone, the readers would run ahead until half of the object store is full.
+            ahead = _BYTES_AHEAD + pool.sizes[0] * _BYTES_AHEAD_EACH
+            dataset.context.execution_options.resource_limits = ExecutionResources.for_limits(object_store_memory=ahead)
+            for _ in self._executor.blocks(dataset):
                 pass
         except BaseException as error:
             self._error = error
+
+    def _sort_now(self, rows: Dataset) -> Dataset:
+        """In an execution of its own, so that no GPU is held meanwhile."""
+        rows.context.target_max_block_size = WINDOW_BYTES
+        return _configured(ray.data.from_arrow_refs(list(self._executor.blocks(rows))))
 
     @property
     def is_running(self) -> bool:
@@ -149,7 +127,7 @@ class Execution:
         cluster.briefly(end)
 
 
-def _configured(dataset: ray.data.Dataset) -> ray.data.Dataset:
+def _configured(dataset: Dataset) -> Dataset:
     context = dataset.context
     context.target_max_block_size = 1  # each packet leaves its task at once, as a block of its own
     upstream.let_tasks_run_ahead(context, PACKETS_PER_REPLICA)

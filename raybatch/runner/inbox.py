@@ -9,7 +9,8 @@ import asyncio
 import logging
 import pickle
 from contextlib import suppress
-from typing import Any
+
+from ray.actor import ActorHandle
 
 from raybatch.output.finished import Finished
 from raybatch.output.positions import Bitmap, Positions
@@ -24,7 +25,7 @@ def calls_at_once(packets_in_flight: int) -> int:
 
 
 class _Forwarding(logging.Handler):
-    inbox: Any = None
+    inbox: ActorHandle = None
 
     def emit(self, record: logging.LogRecord) -> None:
         with suppress(Exception):
@@ -34,7 +35,7 @@ class _Forwarding(logging.Handler):
 _FORWARDING = _Forwarding()
 
 
-def forward_notices(inbox: Any) -> None:
+def forward_notices(inbox: ActorHandle) -> None:
     """For a worker, whose log nobody sees: what it waits for goes to the driver."""
     _FORWARDING.inbox = inbox
     for name in ("raybatch.storage", "raybatch.user_code.isolation"):
@@ -75,12 +76,7 @@ class Inbox:
         return list(self._delivered.has(positions).tolist())
 
     async def news(self, wait: float) -> tuple[list[bytes], int, list[str]]:
-        deliveries, starts = await self.take(wait)
-        notices, self._notices = self._notices, []
-        return deliveries, starts, notices
-
-    async def take(self, wait: float) -> tuple[list[bytes], int]:
-        """What has arrived, and how often a replica has started."""
+        """What has arrived, how often a replica has started, and the workers' notices."""
         async with self._changed:
             with suppress(TimeoutError):
                 async with asyncio.timeout(wait):
@@ -90,4 +86,5 @@ class Inbox:
         tables = [data for data, is_laid_out in taken if is_laid_out]
         if len(tables) > 1:  # here, because the driver shares its interpreter with Ray Data's busy scheduler
             tables = [pickle.dumps(Finished.joined([pickle.loads(data) for data in tables]))]
-        return tables + [data for data, is_laid_out in taken if not is_laid_out], self._starts
+        notices, self._notices = self._notices, []
+        return tables + [data for data, is_laid_out in taken if not is_laid_out], self._starts, notices

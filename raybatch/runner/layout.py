@@ -5,13 +5,12 @@ from contextlib import suppress
 
 import pyarrow as pa
 
-from raybatch.column_types import as_text, as_valid_json, schema_from_text, schema_to_text, table, to_json
+from raybatch.column_types import as_text, as_valid_json, table, to_json
 from raybatch.output.finished import Finished
-from raybatch.output.folder import Folder, schema_name
+from raybatch.output.folder import Folder
 from raybatch.output.formats import lines_table
 from raybatch.output.records import SchemaRecord
-from raybatch.pipeline.outline import Outline
-from raybatch.pipeline.recipe import Recipe
+from raybatch.pipeline.columns import OutputColumns
 from raybatch.records import Item, Row
 from raybatch.runner.plan import Plan
 
@@ -19,39 +18,37 @@ from raybatch.runner.plan import Plan
 class Layout:
     """Each replica has a copy, and lays out its own rows if the schema was settled before it started."""
 
-    def __init__(self, plan: Plan, recipe: Recipe) -> None:
-        self.has_postprocess, self._is_batch_file = bool(recipe.postprocess), recipe.is_batch_file
-        self._is_declared = recipe.declared is not None
-        self._inputs = plan.source.schema
-        self.is_jsonl = plan.record["format"] == "jsonl"
-        self._outline = Outline(recipe, self._inputs, repeats_prefix=plan.is_of_the_first_release)
-        self._texts = plan.source.unmarked_texts
-        self.names = self._outline.names
-        self._no_results = {self.names[name]: None for name in self._outline.always}
-        self._kept = [] if recipe.postprocess else list(self._inputs)  # the columns before the job's own
+    def __init__(self, plan: Plan) -> None:
+        self._task, self._inputs, self._texts = plan.recipe.task, plan.source.schema, plan.source.unmarked_texts
+        self.is_jsonl = plan.record.format == "jsonl"
+        self.columns = OutputColumns(plan.recipe, self._inputs, repeats_prefix=plan.is_of_the_first_release)
+        self._no_results = {self.columns.names[name]: None for name in self._task.columns.names}
+        self._kept = [] if plan.recipe.postprocess else list(self._inputs)  # the columns before the job's own
         self._schema: pa.Schema = None
         self._schema_name = ""
 
     @property
     def is_settled(self) -> bool:
-        return self._schema is not None or self._is_batch_file
+        return self._schema is not None or self._task.writes_lines
 
     def settle(self, folder: Folder, items: Sequence[Item] = (), has_parts: bool = False) -> bool:
         """Fix and store the schema. False while it still waits for a good row to show the columns."""
         if not self.is_settled:
-            self._schema_name = self._schema_name or schema_name(folder.plan() or {})
+            if not self._schema_name:
+                plan = folder.plan()
+                self._schema_name = plan.schema_name if plan else "schema.json"
             stored = folder.read(self._schema_name, SchemaRecord)
-            if stored is None and self._outline.is_open and has_parts:  # new columns might not be theirs
+            if stored is None and self.columns.is_open and has_parts:  # new columns might not be theirs
                 raise folder.damaged(self._schema_name, "is missing")
             if stored is None:
-                is_declared = self.has_postprocess and self._is_declared
-                if self._outline.is_open and not is_declared and all(item.output is None for item in items):
+                is_declared = self.columns.has_postprocess and self.columns.declared is not None
+                if self.columns.is_open and not is_declared and all(item.output is None for item in items):
                     return False
-                proposed = pa.schema([*self._kept, *self._outline.schema(items)])
+                proposed = pa.schema([*self._kept, *self.columns.schema(items)])
                 with suppress(FileExistsError):  # then that of the other driver holds
-                    folder.create(self._schema_name, {"arrow": schema_to_text(proposed)})
+                    folder.create(self._schema_name, SchemaRecord(arrow=proposed).as_stored())
                 return self.settle(folder)
-            self._schema = schema_from_text(stored["arrow"])
+            self._schema = stored.arrow
         return True
 
     def finished(self, items: Sequence[Item]) -> Finished:
@@ -59,16 +56,16 @@ class Layout:
         return Finished.of(items, self._rows(items) if self.is_settled else None)
 
     def _rows(self, items: Sequence[Item]) -> pa.Table:
-        if self._is_batch_file:
-            return lines_table([to_json(item.output) for item in items])
+        if self._task.writes_lines:
+            return lines_table([to_json(item.output or self._task.failure(item)) for item in items])
         own = pa.schema(list(self._schema)[len(self._kept) :])
-        if self._outline.is_open:
-            results = self._outline.rows(items, own, typed=not self.is_jsonl or self._is_declared)
+        if self.columns.is_open:
+            results = self.columns.rows(items, own, typed=not self.is_jsonl or self.columns.declared is not None)
         else:
-            results = [item.output or self._no_results | {self._outline.error: item.error} for item in items]
+            results = [item.output or self._no_results | {self.columns.error: item.error} for item in items]
         if not self.is_jsonl:
             return self._table(items, results, own)
-        if self.has_postprocess:
+        if self.columns.has_postprocess:
             return lines_table(list(map(self._json, results)))
         return lines_table([self._line(item, row) for item, row in zip(items, results, strict=True)])
 
@@ -79,7 +76,7 @@ class Layout:
         made = table(results, own, misfits)
         for index, cause in misfits.items():
             items[index].error = items[index].error or cause
-            results[index] = results[index] | {self._outline.error: items[index].error}
+            results[index] = results[index] | {self.columns.error: items[index].error}
         return pa.table(kept.columns + (table(results, own, {}) if misfits else made).columns, schema=self._schema)
 
     def _line(self, item: Item, results: Row) -> bytes:

@@ -8,12 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from raybatch.errors import JobFailed
+from raybatch.job.fields import OutputFields
 from raybatch.output import positions
 from raybatch.output.finished import Finished
 from raybatch.output.parts import PartLog
 from raybatch.output.positions import Bitmap
-from raybatch.pipeline.finish import ANSWER_FOLLOWS
+from raybatch.pipeline.hooks import ANSWER_FOLLOWS
+from raybatch.records import size_of_item
 from raybatch.runner.layout import Layout
+from raybatch.runtime.progress import Counts
 
 COMMIT_SECONDS = 15
 _MAX_PART_BYTES = 32 << 20
@@ -24,20 +27,21 @@ _MAX_CAUSES = 1000
 
 
 class Ledger:
-    def __init__(self, parts: PartLog, layout: Layout, rows: int, part_rows: int, retry_failed: bool) -> None:
-        self._parts, self._layout, self.rows, self._part_rows = parts, layout, rows, part_rows
+    def __init__(self, parts: PartLog, layout: Layout, rows: int, job: OutputFields) -> None:
+        self.parts, self.layout, self.rows = parts, layout, rows
+        self._part_rows, self._max_error_rate = job.part_rows, job.max_error_rate
         self.done, self._failed, self._redoing = Bitmap(rows), Bitmap(rows), Bitmap(rows)
         totals = parts.totals()
         self.rows_done, self.rows_failed = totals["rows_done"], totals["rows_failed"]
         for part in parts.parts.values():
             self.done.add(positions.decode(part.positions))
             failed = positions.decode(part.failed)
-            if retry_failed:
+            if job.retry_failed:
                 self.done.discard(failed)
                 self._redoing.add(failed)
             else:
                 self._failed.add(failed)
-        if retry_failed:
+        if job.retry_failed:
             self.rows_done, self.rows_failed = self.rows_done - self.rows_failed, 0
         self.this_attempt: Counter[str] = Counter()
         self._causes: Counter[str] = Counter()
@@ -65,12 +69,15 @@ class Ledger:
         self._failed.add(rows.positions[is_newly_failed])
         for error in rows.errors[is_newly_failed]:
             self.rows_failed += 1
-            cause = re.sub(
-                r"\d[\d,]*", "#", error.partition(ANSWER_FOLLOWS)[0]
-            )  # line numbers and lengths count as one
+            # Errors that differ only in line numbers and lengths count as one.
+            cause = re.sub(r"\d[\d,]*", "#", error.partition(ANSWER_FOLLOWS)[0])
             if cause in self._examples or len(self._examples) < _MAX_CAUSES:
                 self._examples.setdefault(cause, error[:3000])
                 self._causes[cause] += 1
+
+    @property
+    def counts(self) -> Counts:
+        return Counts(self.rows, self.rows_done, self.rows_failed)
 
     @property
     def commonest_error(self) -> str | None:
@@ -98,31 +105,32 @@ class Ledger:
             self._waiting, self._waiting_rows = [waiting] if waiting else [], len(waiting)
             ascending = rows.positions.argsort()
             is_redone = self._redoing.has(rows.positions[ascending])
-            for publish, chosen in ((self._parts.amend, is_redone), (self._parts.append, ~is_redone)):
+            for publish, chosen in ((self.parts.amend, is_redone), (self.parts.append, ~is_redone)):
                 if chosen.any():
                     publish(rows[ascending[chosen]])
 
     def _settle(self) -> bool:
         items = [item for each in self._waiting if not each.is_laid_out for item in each.rows]
-        if not self._layout.settle(self._parts.folder, items) and (
-            len(items) > _MAX_ROWS_WITHOUT_A_SCHEMA or sum(item.size for item in items) > _MAX_BYTES_WITHOUT_A_SCHEMA
-        ):
+        is_too_much = (
+            len(items) > _MAX_ROWS_WITHOUT_A_SCHEMA or sum(map(size_of_item, items)) > _MAX_BYTES_WITHOUT_A_SCHEMA
+        )
+        if not self.layout.settle(self.parts.folder, items) and is_too_much:
             raise JobFailed(
                 "No good row has shown the output's columns yet. For postprocess, declare output_schema. "
                 f"The commonest error: {self.commonest_error}"
             )
-        return self._layout.is_settled
+        return self.layout.is_settled
 
     def _laid_out(self, given: Finished) -> Finished:
         if given.is_laid_out:
             return given
-        made = self._layout.finished(given.rows.tolist())
+        made = self.layout.finished(given.rows.tolist())
         is_misfit = made.is_failed & ~given.is_failed
         self._count_errors(made, is_misfit)
         self.this_attempt["rows_failed"] += int(is_misfit.sum())
         return made
 
-    def check_error_rate(self, limit: float | None) -> None:
+    def check_error_rate(self) -> None:
         """Stop a bad run. Failures come back before answers, so the sample is the unbroken run of first rows."""
         while self._front < self.rows:
             ahead = np.arange(self._front, min(self.rows, self._front + 8192))
@@ -132,7 +140,7 @@ class Ledger:
             self._front_failed += int(self._failed.has(ahead[:count]).sum())
             if count < len(ahead):
                 break
-        seen, failed = self._front, self._front_failed
+        seen, failed, limit = self._front, self._front_failed, self._max_error_rate
         cause = f" The commonest cause: {self.commonest_error}" if self.commonest_error else ""
         if self.rows_failed == self.rows:
             raise JobFailed(f"Every row failed.{cause}")

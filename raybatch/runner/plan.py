@@ -5,139 +5,126 @@ import fnmatch
 import logging
 import os
 import uuid
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import PurePosixPath
-from typing import Any
 
 from raybatch import models, storage
 from raybatch.errors import Refused
 from raybatch.inputs import source as inputs
 from raybatch.inputs.files import InputFile
-from raybatch.inputs.pieces import Survey
-from raybatch.job import HOOK_FIELDS, Job, fingerprint
-from raybatch.models import Model
+from raybatch.job.fingerprint import VERSION_KEY
 from raybatch.output import discarding
 from raybatch.output.folder import FORMAT_VERSION, Damaged, Folder
+from raybatch.output.records import InputRecord, ModelRecord, RunRecord
 from raybatch.pipeline.recipe import Recipe
-from raybatch.runner.intake import Intake, refuse_repeated_ids
+from raybatch.records import Fields
 from raybatch.runtime.credentials import redact
 
 log = logging.getLogger(__name__)
 
-ScanRunner = Callable[[list[InputFile], list[inputs.Scan]], list[Survey]]
-
 
 @dataclass
 class Plan:
-    record: dict[str, Any]  # what plan.json holds
+    record: RunRecord
+    recipe: Recipe
     source: inputs.Source
     is_stored: bool
-    replaces: dict[str, Any] | None  # the plan that is stored now; empty if that is damaged or lost
-    recipe: Recipe
-    may_discard_results: bool = False
+    takes_over: bool = False  # whether the output holds another run, whole or damaged
+    replaces: RunRecord | None = None
 
     @property
     def is_of_the_first_release(self) -> bool:
-        return fingerprint.VERSION_KEY not in self.record["fingerprint"]
+        return VERSION_KEY not in self.record.fingerprint
 
     @cached_property
-    def model(self) -> Model:
+    def model(self) -> models.Model:
         """Always the commit at which the run began, wherever its branch is now."""
-        return self.recipe.resolve_model(self.record["model"]["commit"])
+        return self.recipe.resolve_model(self.record.model.commit)
 
 
-def make_plan(intake: Intake, folder: Folder, run_scans: ScanRunner) -> Plan:
+def make_plan(
+    recipe: Recipe, files: list[InputFile], folder: Folder, run_scans: inputs.ScanRunner = inputs.in_threads
+) -> Plan:
     """The stored plan if the job still matches it, or else a new one. Nothing is written."""
-    job, recipe, files = intake.job, intake.recipe, intake.files
+    job = recipe.job
     kind = folder.file_format or job.format or "parquet"
     if job.format not in (None, kind):
         raise Refused(f"The format is {job.format}, but the output's name ends in .{kind}.")
     _refuse_overlap(job.input, files, folder)
     with folder.errors_as(Refused):
-        stored = _stored_plan(folder, job.overwrite)
+        stored, is_taken = _stored_plan(folder, job.overwrite)
 
     if stored and not job.overwrite:
-        source = inputs.Source.from_record(stored["input"])
-        was = fingerprint.as_stored(stored["fingerprint"])
-        seen = files if fingerprint.VERSION_KEY in was else _without_new_links(source.files, files)
-        now = recipe.fingerprint if fingerprint.VERSION_KEY in was else recipe.identity.first_version()
-        changes = _setting_changes(was | {"format": stored["format"]}, now | {"format": kind})
-        changes += _model_changes(stored["model"], recipe) + _input_changes(source.files, seen)
+        is_first_version, before = VERSION_KEY not in stored.fingerprint, stored.input.files
+        seen = _without_new_links(before, files) if is_first_version else files
+        was, now = (
+            stored.fingerprint | {"format": stored.format},
+            recipe.fingerprint(is_first_version) | {"format": kind},
+        )
+        changes = _setting_changes(was, now) + _model_changes(stored.model, recipe) + _input_changes(before, seen)
         if not changes:
-            source.files = [
-                dataclasses.replace(old, url=new.url, stamp=new.stamp)
-                for old, new in zip(source.files, seen, strict=True)
+            moved = [
+                dataclasses.replace(old, url=new.url, stamp=new.stamp) for old, new in zip(before, seen, strict=True)
             ]
-            return Plan(stored, source, True, None, recipe)
+            return Plan(stored, recipe, inputs.Source(moved, stored.input.pieces, stored.input.arrow), is_stored=True)
         with folder.errors_as(Refused):
-            has_results = discarding.holds_results(folder, stored)
-        if has_results:
-            raise Refused(
-                f"{folder.url} holds results of a different job: {'; '.join(changes)}.\n"
-                "Restore that to go on, choose another output, or start again with --overwrite."
-            )
+            if discarding.holds_results(folder, stored):
+                raise Refused(
+                    f"{folder.url} holds results of a different job: {'; '.join(changes)}.\n"
+                    "Restore that to go on, choose another output, or start again with --overwrite."
+                )
 
     model = recipe.resolve_model()
     with storage.outlasting_outages():
-        source = inputs.scan(files, recipe.preparer.wanted_columns, lambda scans: run_scans(files, scans))
-    recipe.preparer.check_columns(source.schema.names)
-    if recipe.is_batch_file:
-        refuse_repeated_ids(files)
-    record = {
-        "format_version": FORMAT_VERSION,
-        "id": uuid.uuid4().hex[:12],
-        "format": kind,
-        "rows": source.rows,
-        "model": {"source": model.source, "revision": recipe.revision, "commit": model.commit, "digest": model.digest},
-        "fingerprint": recipe.fingerprint,
-        "job": job_record(job),
-        "input": source.to_record(),
-    }
-    plan = Plan(record, source, False, stored, recipe, job.overwrite)
+        source = recipe.scan(files, run_scans)
+    recipe.task.check_files(files)
+    record = RunRecord(
+        format_version=FORMAT_VERSION,
+        id=uuid.uuid4().hex[:12],
+        format=kind,  # type: ignore[arg-type]
+        rows=source.rows,
+        model=ModelRecord(source=model.source, revision=job.model_revision, commit=model.commit, digest=model.digest),
+        fingerprint=recipe.fingerprint(),
+        job=redact(dict(job)),
+        input=InputRecord(files=source.files, pieces=source.pieces, schema=source.schema),
+    )
+    plan = Plan(record, recipe, source, is_stored=False, takes_over=is_taken, replaces=stored)
     plan.model = model
     return plan
 
 
-def _stored_plan(folder: Folder, overwrite: bool) -> dict[str, Any] | None:
+def _stored_plan(folder: Folder, overwrite: bool) -> tuple[RunRecord | None, bool]:
+    """With whether the output holds a run, which it may also when its plan is damaged or lost."""
     try:
         if (stored := folder.plan()) is None:
             folder.refuse_foreign_files()
     except Damaged:
         if not overwrite:
             raise
-        return {}
-    return stored
-
-
-def job_record(job: Job) -> dict[str, Any]:
-    functions = {name: getattr(getattr(job, name), "__name__", None) for name in HOOK_FIELDS}
-    functions["predictor"] = getattr(job.predictor, "__name__", job.predictor)
-    record: dict[str, Any] = redact(dict(job) | functions)
-    return record
+        return None, True
+    return stored, stored is not None
 
 
 def store_plan(plan: Plan, folder: Folder) -> None:
     """Write a new plan, in the place of the run that was there when it was made."""
     try:
-        if plan.replaces is None:
-            folder.create("plan.json", plan.record)
+        if plan.takes_over:
+            discarding.supersede(folder, plan.replaces, plan.record, with_results=plan.recipe.job.overwrite)
         else:
-            discarding.supersede(folder, plan.replaces, plan.record, plan.may_discard_results)
+            folder.create("plan.json", plan.record.as_stored())
     except FileExistsError:
         # Another driver got there first. If its job is the same, both work from its plan.
-        other = folder.plan() or {}
-        is_new = other and other["id"] != (plan.replaces or {}).get("id")
-        if not is_new or _essence(other) != _essence(plan.record):
+        other = folder.plan()
+        if not other or (plan.replaces and other.id == plan.replaces.id) or _essence(other) != _essence(plan.record):
             raise Refused(f"Another driver has just begun a different job in {folder.url}.") from None
         plan.record = other
     discarding.sweep(folder, plan.record)
 
 
-def _essence(record: dict[str, Any]) -> list[Any]:
-    files = [(file["digest"], file["partition"]) for file in record["input"]["files"]]
-    return [record["format"], record["fingerprint"], record["model"], files]
+def _essence(record: RunRecord) -> list[object]:
+    files = [(file.digest, file.partition) for file in record.input.files]
+    return [record.format, record.fingerprint, record.model, files]
 
 
 def _refuse_overlap(pattern: str, files: list[InputFile], folder: Folder) -> None:
@@ -160,8 +147,8 @@ def _refuse_overlap(pattern: str, files: list[InputFile], folder: Folder) -> Non
         raise Refused(f"The input lies inside the output {folder.url}. Choose another output.")
 
 
-def _setting_changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    def shown(value: Any) -> str:
+def _setting_changes(old: Fields, new: Fields) -> list[str]:
+    def shown(value: object) -> str:
         return "not set" if value is None else f"{value!r:.60}"
 
     return [
@@ -171,18 +158,18 @@ def _setting_changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     ]
 
 
-def _model_changes(old: dict[str, Any], recipe: Recipe) -> list[str]:
-    job, revision = recipe.work, recipe.revision
-    renamed = [] if job.model == old["source"] else [f"the model was {old['source']} and is now {job.model}"]
+def _model_changes(old: ModelRecord, recipe: Recipe) -> list[str]:
+    job, revision = recipe.job, recipe.job.model_revision
+    renamed = [] if job.model == old.source else [f"the model was {old.source} and is now {job.model}"]
     if job.endpoint:
         return renamed
     if models.is_folder(job.model):
-        same = recipe.resolve_model().digest == old["digest"]
+        same = recipe.resolve_model().digest == old.digest
         return [] if same else renamed or ["the model's files changed"]
-    if renamed or revision in (old["revision"], old["commit"]):
+    if renamed or revision in (old.revision, old.commit):
         return renamed
     commit = recipe.resolve_model().commit
-    return [] if commit == old["commit"] else [f"the model's commit was {old['commit']} and is now {commit}"]
+    return [] if commit == old.commit else [f"the model's commit was {old.commit} and is now {commit}"]
 
 
 def _without_new_links(old: list[InputFile], new: list[InputFile]) -> list[InputFile]:

@@ -1,32 +1,30 @@
-"""The tasks that read the rows that are still to do, prepare them, and pack them for the replicas."""
+"""The pipeline's reader for files: the rows that are still to do."""
 
-import dataclasses
 import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
 
 import pyarrow as pa
+from ray.actor import ActorHandle
 
 from raybatch import storage
 from raybatch.errors import JobFailed, describe
 from raybatch.inputs import source as inputs
 from raybatch.inputs.files import InputFile
-from raybatch.inputs.pieces import Piece
-from raybatch.job import WINDOW_ROWS
+from raybatch.inputs.formats import Piece
+from raybatch.job.fields import WINDOW_ROWS
 from raybatch.output.positions import Bitmap, Section
-from raybatch.pipeline.guard import Guard, in_lots
-from raybatch.pipeline.ordering import MAX_PACKET_ROWS, Arranger, prompt_text, window_bytes
-from raybatch.pipeline.prepare import Preparer
-from raybatch.pipeline.replica import collect_garbage_less_often, pack, unpack
-from raybatch.pipeline.sorting import sortable, sorted_items
-from raybatch.records import Item, flatten
+from raybatch.pipeline.ordering import Packer, window_bytes
+from raybatch.pipeline.packets import Batch, unpack
+from raybatch.pipeline.recipe import Recipe
+from raybatch.pipeline.replica import collect_garbage_less_often
+from raybatch.pipeline.stages import Pipeline
+from raybatch.records import Fields, Item
 from raybatch.runner.inbox import forward_notices
 from raybatch.runtime.credentials import Credentials
 
 _SMALL_BYTES = 1 << 20
-_SORTED_BYTES = 16 << 20
 _MAX_WINDOWS_PER_TASK = 5
 
 
@@ -54,59 +52,40 @@ def read_tasks(source: inputs.Source, done: Bitmap, window_rows: int, readers: i
     return tasks
 
 
-@dataclass(frozen=True)
-class Reader:
-    preparer: Preparer
-    credentials: Credentials
-    arranger: Arranger
-    keeps_lines: bool  # which only JSONL output needs
-    guard: Guard
-    inbox: Any
+class FilePipeline(Pipeline):
+    """Each of its blocks holds one ReadTask. Only JSONL output needs `keeps_lines`."""
 
-    def read(self, tasks: pa.Table) -> Iterator[pa.Table]:
+    def __init__(
+        self, recipe: Recipe, packer: Packer, reading: Fields, ordering: Fields, inbox: ActorHandle, keeps_lines: bool
+    ) -> None:
+        super().__init__(recipe, packer, reading, ordering)
+        self._credentials, self._inbox, self._keeps_lines = Credentials(), inbox, keeps_lines
+
+    def read(self, block: pa.Table) -> Batch:
         """Where packets end follows from the task alone, as Ray needs when it runs a task again."""
-        for task in unpack(tasks):
-            # Windows of equal size, because a short last one would find little to group.
-            rows = sum(section.missing for _, _, section in task.pieces)
-            window_rows = max(self.arranger.window_rows, math.ceil(rows / max(1, rows // self.arranger.window_rows)))
-            arranger = dataclasses.replace(self.arranger, window_rows=window_rows)
-            sized = ((item, item.size) for item in self._prepared(task))
-            yield from (pack(flatten(each)) for each in arranger.packets(sized, task.rows_left))
-
-    def read_to_sort(self, tasks: pa.Table) -> Iterator[pa.Table]:
-        for task in unpack(tasks):
-            for some in in_lots(map(_with_its_prompt, self._prepared(task)), MAX_PACKET_ROWS, _SORTED_BYTES):
-                yield pa.table(sortable(some))
-
-    def pack_sorted(self, rows: int, block: pa.Table) -> Iterator[pa.Table]:
-        rows_left = max(block.num_rows, rows // 2)  # on average, since a block does not know its place
-        yield from (pack(flatten(each)) for each in self.arranger.packets(sorted_items(block), rows_left))
-
-    def _prepared(self, task: ReadTask) -> Iterator[Item]:
-        self.credentials.apply()
-        forward_notices(self.inbox)
+        self._credentials.apply()
+        forward_notices(self._inbox)
         collect_garbage_less_often()
-        with storage.outlasting_outages():
-            yield from self.guard.map(self.preparer, self._items(task))
+        task: ReadTask = unpack(block)
+        # Windows of equal size, because a short last one would find little to group.
+        rows = sum(section.missing for _, _, section in task.pieces)
+        windows = max(1, rows // self._packer.window_rows)
+        return Batch(self._items(task), task.rows_left, max(self._packer.window_rows, math.ceil(rows / windows)))
 
     def _items(self, task: ReadTask) -> Iterator[Item]:
         small = {file.url: file for file, _, _ in task.pieces if file.size < _SMALL_BYTES and "://" in file.url}
-        with ThreadPoolExecutor(16) as pool:  # a window of small files on S3 would take minutes one by one
-            early = {url: pool.submit(file.fetched) for url, file in small.items() if file.format != "image"}
+        # A window of small files on S3 would take minutes one by one.
+        with storage.outlasting_outages(), ThreadPoolExecutor(16) as pool:
+            early = {url: pool.submit(file.fetched) for url, file in small.items() if not file.kind.is_one_image}
             for file, piece, done in task.pieces:
                 is_all_to_do = done.missing == piece.rows
                 try:
                     for item in inputs.read(early[file.url].result() if file.url in early else file, piece):
                         if is_all_to_do or item.position not in done:
-                            if not self.keeps_lines:
+                            if not self._keeps_lines:
                                 item.line = None
                             yield item
                 except Exception as error:
                     pool.shutdown(cancel_futures=True)
                     is_told = isinstance(error, JobFailed)
                     raise JobFailed(str(error) if is_told else f"Cannot read {file.url}: {describe(error)}") from None
-
-
-def _with_its_prompt(item: Item) -> Item:
-    item.size = max(item.size, len(prompt_text(item.request)))
-    return item

@@ -26,7 +26,7 @@ class PauseRequest:
 
     def defer(self) -> None:
         self._deferred = True
-        self.listen()  # Ray Data LLM calls ray.init again, which puts Ray's own handler back
+        self.listen()  # a library that calls ray.init again puts Ray's own handler back
 
     def raise_if_asked(self, done: str = "") -> None:
         if self.signal:

@@ -3,7 +3,8 @@
 import asyncio
 import random
 from collections.abc import Callable, Coroutine, Iterable
-from typing import Any
+
+from ray.actor import ActorHandle
 
 from raybatch.errors import JobFailed
 from raybatch.output.finished import Finished
@@ -15,7 +16,7 @@ _OF_THE_HOOK = ("postprocess ", "In what postprocess")
 
 
 class Trial:
-    def __init__(self, inbox: Any) -> None:
+    def __init__(self, inbox: ActorHandle) -> None:
         self._inbox = inbox
         self._passed, self._turn = asyncio.Event(), asyncio.Lock()
         self._failures: list[str] = []
@@ -33,7 +34,7 @@ class Trial:
         self._passed.set()
         self._inbox.pass_trial.remote(True)
 
-    async def answer(self, items: Iterable[Item], ask: Callable[[Iterable[Item]], Coroutine[Any, Any, None]]) -> None:
+    async def answer(self, items: Iterable[Item], ask: Callable[[Iterable[Item]], Coroutine[None, None, None]]) -> None:
         """`ask` returns once its rows have been witnessed."""
         pending: list[asyncio.Task[None]] = []
         while True:

@@ -1,4 +1,4 @@
-"""The Ray that a job runs on: joining or starting it, and whether the job's replicas fit."""
+"""The Ray that a job runs on: joining or starting it, and what hardware it has."""
 
 import logging
 import os
@@ -7,14 +7,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import ray
 import tenacity
 
 from raybatch import upstream
-from raybatch.errors import Refused, describe
+from raybatch.errors import Refused, refusing
+from raybatch.records import Fields
 from raybatch.runtime import leftovers
 from raybatch.runtime.console import Shared
 
@@ -22,18 +22,6 @@ log = logging.getLogger(__name__)
 
 _STARTS = 3
 _Started = TypeVar("_Started")
-
-
-@dataclass(frozen=True)
-class Demand:
-    replicas: int
-    gpus_each: float
-    one_node: bool = True  # whether a replica's GPUs must share a node
-
-    @property
-    def billed_units(self) -> float:
-        """What a price for an hour applies to: the GPUs or, where there are none, the replicas."""
-        return self.replicas * (self.gpus_each or 1)
 
 
 @Shared
@@ -63,18 +51,14 @@ def _start(verbose: bool) -> None:
     loggers = [logging.getLogger(name) for name in ("ray", "ray.data")]
     levels = [each.level for each in loggers]
     try:
-        with upstream.without_api_server():
+        with refusing("Cannot reach Ray", ConnectionError, RuntimeError, ValueError), upstream.without_api_server():
             starting(ray.init, log_to_driver=verbose, logging_level=logging.INFO if verbose else logging.CRITICAL)
-    except Refused:
-        raise
-    except (ConnectionError, RuntimeError, ValueError) as error:
-        raise Refused(f"Cannot reach Ray: {describe(error)}") from None
     finally:
         for logger, level in zip(loggers, levels, strict=True):
             logger.setLevel(level)  # `console.messages` keeps Ray quiet, and only for as long as a job runs
 
 
-def starting(start: Callable[..., _Started], **options: Any) -> _Started:
+def starting(start: Callable[..., _Started], **options: object) -> _Started:
     """Call what starts a Ray node, and again if the machine was too slow for it."""
 
     def clear_away(state: tenacity.RetryCallState) -> None:
@@ -109,7 +93,7 @@ def briefly(clean_up: Callable[[], object]) -> None:
     thread.join(10)
 
 
-def on_this_node() -> dict[str, Any]:
+def on_this_node() -> Fields:
     """Options that keep a task or an actor beside the driver."""
     return {"label_selector": {"ray.io/node-id": ray.get_runtime_context().get_node_id()}}
 
@@ -118,8 +102,21 @@ def _nodes() -> list[dict[str, float]]:
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
+def gpus_per_node() -> list[float]:
+    return [node.get("GPU", 0) for node in _nodes()]
+
+
 def gpu_count() -> int:
-    return int(sum(node.get("GPU", 0) for node in _nodes()))
+    return int(sum(gpus_per_node()))
+
+
+def cores_for_one_of(workers: int) -> int:
+    """A CPU worker's share of this node's cores. Replicas reserve none, so that reading never starves."""
+    if not ray.is_initialized():
+        return max(1, (os.cpu_count() or 1) // workers)
+    nodes = {node["NodeID"]: node["Resources"].get("CPU", 1) for node in ray.nodes() if node["Alive"]}
+    cores = min(os.cpu_count() or 1, int(nodes[ray.get_runtime_context().get_node_id()]))
+    return max(1, cores // -(-workers // len(nodes)))
 
 
 def can_grow() -> bool:
@@ -127,7 +124,7 @@ def can_grow() -> bool:
     return bool(ray.get(ask.remote()))
 
 
-def hardware() -> dict[str, Any]:
+def hardware() -> Fields:
     nodes = _nodes()
     kinds: Counter[str] = Counter()
     for node in nodes:
@@ -141,23 +138,3 @@ def hardware() -> dict[str, Any]:
         "gpu_kinds": dict(kinds),
         "memory_bytes": int(sum(node.get("memory", 0) for node in nodes)),
     }
-
-
-def check_room(demand: Demand) -> None:
-    """Refuse replicas that a fixed cluster can never hold, and say what a growing one must add."""
-    if not demand.gpus_each:
-        return
-    per_node = [node.get("GPU", 0) for node in _nodes()]
-    room = sum(gpus // demand.gpus_each for gpus in per_node) if demand.one_node else sum(per_node) // demand.gpus_each
-    if room >= demand.replicas:
-        return
-    needed = demand.replicas * demand.gpus_each
-    shortage = (
-        f"The job needs {needed:g} GPU(s), {demand.replicas} replica(s) x {demand.gpus_each:g} each, "
-        f"and the cluster has {sum(per_node):g}"
-    )
-    if needed <= sum(per_node):
-        shortage += f", at most {max(per_node):g} on a node, while a replica's GPUs must share a node"
-    if not can_grow():
-        raise Refused(f"{shortage}. Lower concurrency or tensor_parallel_size, or add GPUs.")
-    log.warning("%s. Waiting for the autoscaler to add them.", shortage)

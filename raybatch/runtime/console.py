@@ -4,7 +4,6 @@ import io
 import logging
 import sys
 import threading
-import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -15,7 +14,6 @@ from tqdm import tqdm
 from raybatch.errors import RaybatchError
 from raybatch.runtime.credentials import scrub
 
-_LINE_SECONDS = 10
 _NOISY_LOGGERS = (
     "ray",
     "vllm",
@@ -41,7 +39,7 @@ class Shared:
         self._change, self._lock, self._users, self._stack = change, threading.Lock(), 0, ExitStack()
 
     @contextmanager
-    def __call__(self, *arguments: Any, **options: Any) -> Iterator[None]:
+    def __call__(self, *arguments: object, **options: object) -> Iterator[None]:
         with self._lock:
             if not self._users:
                 self._stack.enter_context(self._change(*arguments, **options))
@@ -95,41 +93,6 @@ def _quiet_libraries() -> Iterator[None]:
             yield
     finally:
         logging.setLogRecordFactory(make_record)
-
-
-class Progress:
-    """A bar on a terminal or in a notebook, and otherwise a plain line now and then."""
-
-    def __init__(self, total: int, done: int) -> None:
-        self._total, self._first = total, done
-        self._working_since: float | None = None
-        self._last_line = time.monotonic()
-        is_live = sys.stderr.isatty() or "ipykernel" in sys.modules
-        self._bar = tqdm(total=total, initial=done, bar_format="{percentage:3.0f}% |{bar}| {desc}") if is_live else None
-
-    def show(self, done: int, failed: int, tokens: int, waiting_for: str | None) -> None:
-        now = time.monotonic()
-        text = f"{done:,}/{self._total:,} rows" + (f", {failed:,} failed" if failed else "")
-        if waiting_for:
-            text += f", waiting for {waiting_for}"
-        else:
-            self._working_since = self._working_since or now
-            if done > self._first and (seconds := now - self._working_since) > 0:
-                left = seconds * (self._total - done) / (done - self._first)
-                text += f", {tokens / seconds:,.0f} tokens/s, {tqdm.format_interval(left)} left"
-        if self._bar is not None:
-            self._bar.n = done
-            self._bar.set_description_str(text, refresh=False)
-            if now - self._last_line >= 0.2 or done == self._total:
-                self._last_line = now
-                self._bar.refresh()
-        elif now - self._last_line >= _LINE_SECONDS:
-            self._last_line = now
-            print(text, file=sys.stderr, flush=True)
-
-    def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
 
 
 def exit_status(command: Callable[[], int | None]) -> int:

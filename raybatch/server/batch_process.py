@@ -5,14 +5,14 @@ import os
 import signal
 import sys
 import threading
-import time
-from typing import Any
 
 from raybatch.errors import RaybatchError, Refused
 from raybatch.inputs.source import files_of
-from raybatch.job import Job, validated
-from raybatch.runner.intake import batch_lines_at_the_top
+from raybatch.job.fields import Job, validated
 from raybatch.runner.run import run_job
+from raybatch.runtime.progress import Counts, Watcher
+from raybatch.server.batch_results import request_counts
+from raybatch.tasks.batch_lines import first_lines
 
 _REPORT_SECONDS = 0.25
 
@@ -20,17 +20,13 @@ _REPORT_SECONDS = 0.25
 def main() -> None:
     reports = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # libraries print too
-    last = 0.0
 
-    def report(**facts: Any) -> None:
+    def report(**facts: object) -> None:
         if not orphaned.is_set():
             print(json.dumps(facts), file=reports)
 
-    def watch(total: int, done: int, failed: int) -> None:
-        nonlocal last
-        if time.monotonic() - last >= _REPORT_SECONDS:
-            last = time.monotonic()
-            report(counts={"total": total, "completed": done - failed, "failed": failed})
+    def report_counts(counts: Counts) -> None:
+        report(counts=request_counts(counts))
 
     def pause_when_the_server_ends() -> None:
         os.read(0, 1)
@@ -42,9 +38,9 @@ def main() -> None:
     try:
         job = validated(Job, json.loads(sys.argv[1]))
         # The rows of a plain table could name local files.
-        if not batch_lines_at_the_top(files_of(job.input)[0]):
+        if not first_lines(files_of(job.input)[0]):
             raise Refused("This is not a batch file: each line must be a JSON object with custom_id, url and body.")
-        run_job(job, watch=watch)
+        run_job(job, watch=Watcher(report_counts, _REPORT_SECONDS))
     except RaybatchError as error:
         report(error=str(error), is_refusal=isinstance(error, Refused))
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
 
+from raybatch import tasks
 from raybatch.openai_format import calls
 from raybatch.records import Row
 from raybatch.server import batch_input
@@ -41,7 +42,7 @@ def routes(store: Store, scheduler: Scheduler, options: ServeOptions) -> APIRout
     async def retrieve(batch_id: str) -> Response:
         return as_json(store.get("batch", batch_id))
 
-    def change(batch_id: str, verb: str, also_in: tuple[str, ...] = (), **changes: Any) -> Row | None:
+    def change(batch_id: str, verb: str, also_in: tuple[str, ...] = (), **changes: object) -> Row | None:
         batch = store.get("batch", batch_id)
         if batch["status"] in also_in:
             return batch
@@ -83,7 +84,7 @@ def _new_batch(body: Any, options: ServeOptions) -> Row:
     known = ("input_file_id", "endpoint", "completion_window", "metadata")
     if unknown := [name for name, value in body.items() if name not in known and value is not None]:
         raise ApiError(400, f"{unknown[0]!r:.60} cannot be honoured.")
-    routes = [route for route, task in calls.TASKS.items() if task == options.task]
+    routes = [route for route in calls.ROUTES if route in tasks.by_name()[options.task].routes]
     if (endpoint := "/" + str(body.get("endpoint")).lstrip("/")) not in routes:
         choices = f"one of {', '.join(routes)}" if routes else "one of OpenAI's, which has none"
         raise ApiError(400, f"For the task {options.task}, the endpoint must be {choices}.", "wrong_task", "endpoint")
@@ -108,7 +109,6 @@ def _new_batch(body: Any, options: ServeOptions) -> Row:
         "expires_at": now + int(window[1]) * _SECONDS[window[2]],
         "request_counts": {"total": 0, "completed": 0, "failed": 0},
         "metadata": metadata or None,
-        **dict.fromkeys(
-            ("errors", "output_file_id", "error_file_id", "model_version", *(f"{name}_at" for name in _TIMES))
-        ),
+        **dict.fromkeys(("errors", "output_file_id", "error_file_id", "model_version")),
+        **{f"{name}_at": None for name in _TIMES},
     }

@@ -5,17 +5,16 @@ import logging
 import sys
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from ray import serve
 from ray.serve.config import RequestRouterConfig
+from ray.serve.handle import DeploymentHandle
 
 from raybatch.engines.contract import EngineSpec, OnText
 from raybatch.errors import JobFailed, Refused, RowError, describe, failure_within
 from raybatch.pipeline.replica import Launch, Replica
-from raybatch.records import Request, Result, Row
+from raybatch.records import Request, Result, Row, without_nulls
 from raybatch.runtime import cluster
-from raybatch.runtime.credentials import Credentials
 from raybatch.upstream import PREFIX_ROUTER
 
 Outcome = Result | RowError | JobFailed  # errors travel as values, or Serve would log each with a traceback
@@ -33,13 +32,13 @@ class ModelReplica:
         if self._replica.fatal:
             raise self._replica.fatal
 
-    async def answer(self, *routing: Any, request: Request, on_text: OnText | None = None) -> Outcome:
+    async def answer(self, *routing: object, request: Request, on_text: OnText | None = None) -> Outcome:
         try:
             return await self._replica.ask(request, on_text)
         except (RowError, JobFailed) as error:
             return error
 
-    async def stream(self, *routing: Any, request: Request) -> AsyncIterator[tuple[int, str] | Outcome]:
+    async def stream(self, *routing: object, request: Request) -> AsyncIterator[tuple[int, str] | Outcome]:
         pieces: asyncio.Queue[tuple[int, str] | None] = asyncio.Queue()
         answering = asyncio.ensure_future(self.answer(request=request, on_text=lambda *piece: pieces.put_nowait(piece)))
         answering.add_done_callback(lambda _: pieces.put_nowait(None))
@@ -54,17 +53,14 @@ class ModelReplica:
         cuda = getattr(sys.modules.get("torch"), "cuda", None)
         if not (cuda and cuda.is_available()):
             return []
-        found = []
-        for index in range(cuda.device_count()):
-            free, total = cuda.mem_get_info(index)
-            found.append(
-                {"name": cuda.get_device_name(index), "memory_bytes": total, "memory_used_bytes": total - free}
-            )
-        return found
+        memories = ((cuda.get_device_name(index), *cuda.mem_get_info(index)) for index in range(cuda.device_count()))
+        return [
+            {"name": name, "memory_bytes": total, "memory_used_bytes": total - free} for name, free, total in memories
+        ]
 
 
 @contextmanager
-def deployed(engine: EngineSpec, name: str, most_requests: int, verbose: bool) -> Iterator[Any]:
+def deployed(engine: EngineSpec, name: str, most_requests: int, verbose: bool) -> Iterator[DeploymentHandle]:
     """A handle to the replicas. They take the place of any that a killed server left under this name."""
     if "ray_remote_args_fn" in engine.actor_options:
         raise Refused("The server cannot honour pipeline parallelism or vLLM's Ray executor: a replica has one node.")
@@ -79,9 +75,7 @@ def deployed(engine: EngineSpec, name: str, most_requests: int, verbose: bool) -
     deployment = serve.deployment(
         ModelReplica,
         num_replicas=engine.demand.replicas,
-        ray_actor_options={
-            key: value for key in _ACTOR_OPTIONS if (value := engine.actor_options.get(key)) is not None
-        },
+        ray_actor_options=without_nulls({key: engine.actor_options.get(key) for key in _ACTOR_OPTIONS}),
         max_ongoing_requests=most_requests,
         max_constructor_retry_count=1,  # a replica has tried three times by then
         graceful_shutdown_timeout_s=1,
@@ -94,9 +88,7 @@ def deployed(engine: EngineSpec, name: str, most_requests: int, verbose: bool) -
         serve.delete(name)  # first, because those hold the GPUs
     try:
         try:
-            handle = serve.run(
-                deployment.bind(Launch(engine.start, Credentials())), name=name, route_prefix=None, logging_config=logs
-            )
+            handle = serve.run(deployment.bind(Launch(engine.start)), name=name, route_prefix=None, logging_config=logs)
         except RuntimeError as error:
             raise failure_within(str(error)) or JobFailed(f"The model did not start: {describe(error)}") from None
         yield handle

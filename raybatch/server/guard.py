@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from raybatch.openai_format.calls import TASKS
+from raybatch.openai_format.calls import ROUTES
 from raybatch.runtime.credentials import is_loopback
 from raybatch.server.exchange import ApiError
 from raybatch.server.options import ServeOptions
@@ -29,7 +29,7 @@ class Guard:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         headers, size = Headers(scope=scope), 0
-        is_batch = scope["is_batch"] = scope["path"] in TASKS and _has_key(headers, self._batch_key)
+        is_batch = scope["is_batch"] = scope["path"] in ROUTES and _has_key(headers, self._batch_key)
         # A batch's line has passed the limit for files already.
         is_upload = is_batch or (scope["method"], scope["path"]) == ("POST", "/v1/files")
         megabytes = self._options.max_upload_mb if is_upload else self._options.max_body_mb

@@ -8,9 +8,10 @@ from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
 from fastapi.responses import StreamingResponse
 
+from raybatch import tasks
 from raybatch.errors import RowError
 from raybatch.openai_format import calls, replies
-from raybatch.records import Request, Result, Row, Task, without_nulls
+from raybatch.records import Request, Result, Row, without_nulls
 from raybatch.request import images
 from raybatch.server.exchange import ApiError, as_json, json_of, while_connected
 from raybatch.server.model import Model
@@ -23,29 +24,25 @@ def routes(model: Model, options: ServeOptions) -> APIRouter:
     names = calls.model_names(options.model, options.served_model_name)
     card = {"id": names[0], "object": "model", "created": started, "owned_by": "raybatch"}
 
-    async def body_for(task: Task, request: HttpRequest) -> Any:
-        if task != options.task:
-            raise ApiError(400, f"This route is for the task {task}, and the server's is {options.task}.", "wrong_task")
+    async def body_of(request: HttpRequest) -> Any:
+        if (route := request.scope["path"]) not in tasks.by_name()[options.task].routes:
+            message = f"This route is for the task {tasks.of_route(route)}, and the server's is {options.task}."
+            raise ApiError(400, message, "wrong_task")
         return await json_of(request)
 
     async def openai_route(request: HttpRequest) -> Response:
-        route = request.scope["path"]
-        body = await body_for(calls.TASKS[route], request)
+        route, body = request.scope["path"], await body_of(request)
         is_streamed = route in (calls.CHAT, calls.COMPLETIONS) and isinstance(body, dict) and body.get("stream") is True
         if not is_streamed:
             call = calls.parse(route, body, names, Request())
-            return as_json(
-                replies.reply(
-                    call, await while_connected(request, model.answer(call.requests, request.scope["is_batch"]))
-                )
-            )
+            results = await while_connected(request, model.answer(call.requests, request.scope["is_batch"]))
+            return as_json(replies.reply(call, results))
         asked = body.pop("stream_options", None)
         call = calls.parse(route, body | {"stream": False}, names, Request())
         if len(call.requests) > 1:
             raise RowError("A list of prompts cannot be streamed.")
-        stream = events(
-            call, model.stream(call.requests[0]), isinstance(asked, dict) and bool(asked.get("include_usage"))
-        )
+        with_usage = isinstance(asked, dict) and bool(asked.get("include_usage"))
+        stream = events(call, model.stream(call.requests[0]), with_usage)
         first = await anext(stream)  # so that a bad request still gets its status
 
         async def whole() -> AsyncIterator[bytes]:
@@ -58,7 +55,7 @@ def routes(model: Model, options: ServeOptions) -> APIRouter:
 
         return StreamingResponse(whole(), media_type="text/event-stream")
 
-    for route in calls.TASKS:
+    for route in calls.ROUTES:
         router.post(route)(openai_route)
 
     @router.get("/v1/models")
@@ -70,22 +67,19 @@ def routes(model: Model, options: ServeOptions) -> APIRouter:
         calls.check_model(name, names)
         return as_json(card)
 
-    def timed(outputs: list[Any], begun: float) -> Row:
-        return {
-            "outputs": outputs,
-            "processing_time_ms": round(1000 * (time.monotonic() - begun), 1),
-            "model": names[0],
-        }
+    def timed(outputs: object, begun: float) -> Row:
+        milliseconds = round(1000 * (time.monotonic() - begun), 1)
+        return {"outputs": outputs, "processing_time_ms": milliseconds, "model": names[0]}
 
     @router.post("/generate")
     async def generate(request: HttpRequest) -> Response:
-        begun, requests = time.monotonic(), _requests(await body_for("generate", request), names)
+        begun, requests = time.monotonic(), _requests(await body_of(request), names)
         return as_json(timed(_texts(await while_connected(request, model.answer(requests))), begun))
 
     @router.post("/batch")
     async def batch(request: HttpRequest) -> Response:
         """A bad entry gets an error in its place."""
-        begun, body = time.monotonic(), await body_for("generate", request)
+        begun, body = time.monotonic(), await body_of(request)
         if not (isinstance(body, list) and 0 < len(body) <= calls.MAX_INPUTS):
             raise RowError(f"The body must be a list of 1 to {calls.MAX_INPUTS:,} requests to /generate.")
         groups: list[list[Request] | RowError] = []
@@ -100,18 +94,16 @@ def routes(model: Model, options: ServeOptions) -> APIRouter:
         for group in groups:
             own = [next(outcomes) for _ in group] if isinstance(group, list) else [group]
             errors = [ApiError(400, str(each)).body for each in own if isinstance(each, RowError)]
-            made.append(
-                errors[0] if errors else timed(_texts([each for each in own if isinstance(each, Result)]), begun)
-            )
+            results = [each for each in own if isinstance(each, Result)]
+            made.append(errors[0] if errors else timed(_texts(results), begun))
         return as_json(made)
 
     @router.post("/classify")
     async def classify(request: HttpRequest) -> Response:
-        begun, body = time.monotonic(), _entry(await body_for("classify", request), names)
+        begun, body = time.monotonic(), _entry(await body_of(request), names)
         inputs = calls.texts("inputs", body.get("inputs"))
-        if body["parameters"] not in (
-            [{}] if model.classifies_images else [{}, {"truncate": True}, {"truncate": False}]
-        ):
+        honoured = [{}] if model.classifies_images else [{}, {"truncate": True}, {"truncate": False}]
+        if body["parameters"] not in honoured:
             raise RowError("The only parameter that can be honoured is truncate, as true or false, for a text.")
         given = [{"image": images.reference(each)} if model.classifies_images else {"text": each} for each in inputs]
         results = await model.answer([Request(sampling=body["parameters"], inputs=[each]) for each in given])

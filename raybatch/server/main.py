@@ -1,6 +1,5 @@
 """A server from start to end."""
 
-import dataclasses
 import hashlib
 import json
 import logging
@@ -10,15 +9,15 @@ import signal
 import socket
 import threading
 from contextlib import ExitStack, closing, suppress
-from typing import Any
 
 import ray
 import uvicorn
+from fastapi import FastAPI
 
 from raybatch.engines.choose import choose
 from raybatch.engines.contract import Settings
 from raybatch.errors import Refused, describe
-from raybatch.job import ModelFields, Work, validated
+from raybatch.job.fields import Job, validated
 from raybatch.pipeline.recipe import Recipe, make_recipe
 from raybatch.records import Row, without_nulls
 from raybatch.runtime import cluster, console
@@ -33,45 +32,38 @@ from raybatch.server.store import Store
 
 log = logging.getLogger(__name__)
 
-_VLLM_PLACES = 256  # its smallest default for max_num_seqs on a GPU
 
-
-def serve(**fields: Any) -> None:
+def serve(**fields: object) -> None:
     """Serve until SIGTERM or Ctrl-C. `fields` are the flags of `raybatch serve`."""
     options = validated(ServeOptions, without_nulls(fields))
     key = os.environ.get(KEY_VARIABLE, "").strip() or None
     if not (key or is_loopback(options.host)):
         raise Refused(f"Serving at {options.host} needs a key. Set {KEY_VARIABLE}, or leave out --host.")
-    recipe = make_recipe(Work(**{name: getattr(options, name) for name in ModelFields.model_fields}))
+    recipe = make_recipe(Job.without_files(options))
     with console.messages(options.verbose), suppress(KeyboardInterrupt), ExitStack() as stack:
         store = stack.enter_context(closing(Store(options.data_dir)))
-        # The second is for the server's own batches.
-        public, own = (
-            stack.enter_context(_bound(*place)) for place in ((options.host, options.port), ("127.0.0.1", 0))
-        )
-        settings = dataclasses.replace(recipe.settings(recipe.resolve_model()), is_serving=True)
+        public = stack.enter_context(_bound(options.host, options.port))
+        own = stack.enter_context(_bound("127.0.0.1", 0))  # for the server's own batches
+        settings = Settings(recipe.job, recipe.task, recipe.resolve_model(), is_serving=True)
         stack.enter_context(cluster.connected(options.verbose))
-        engine = choose(settings, options.engine)
+        engine = choose(settings)
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, signal.default_int_handler)  # after Ray has put in its own
-        places = (
-            options.engine_kwargs.get("max_num_seqs", _VLLM_PLACES) if engine.name == "vllm" else options.batch_size
-        )
+        places = engine.places or options.batch_size
         name = f"raybatch-{hashlib.sha256(os.fsencode(store.folder)).hexdigest()[:10]}"
         log.info("Loading %s.", options.model)
         handle = stack.enter_context(deployed(engine, name, options.max_queue + places, options.verbose))
 
         metrics, batch_key = Metrics(), secrets.token_urlsafe(32)
-        model = Model(
-            handle, options, places * options.concurrency, metrics, settings.model.is_a("ForImageClassification")
-        )
+        classifies_images = settings.model.is_a("ForImageClassification")
+        model = Model(handle, options, places * options.concurrency, metrics, classifies_images)
         scheduler = Scheduler(store, options, _version(recipe, settings), *_batch_job(options, model, own, batch_key))
         _answer_requests(app.build(options, store, model, scheduler, metrics, (key, batch_key)), options, public, own)
 
 
 def _version(recipe: Recipe, settings: Settings) -> str:
     """Changes with whatever changes an answer. Stored batches hold it, so its formula must stay."""
-    affecting = {name: value for name, value in recipe.fingerprint.items() if value}
+    affecting = {name: value for name, value in recipe.fingerprint().items() if value}
     text = json.dumps([settings.model.commit, settings.model.digest, affecting], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
@@ -87,7 +79,7 @@ def _batch_job(options: ServeOptions, model: Model, own: socket.socket, key: str
     return job, {"OPENAI_API_KEY": key, "RAY_ADDRESS": ray.get_runtime_context().gcs_address}
 
 
-def _answer_requests(application: Any, options: ServeOptions, public: socket.socket, own: socket.socket) -> None:
+def _answer_requests(application: FastAPI, options: ServeOptions, public: socket.socket, own: socket.socket) -> None:
     config = uvicorn.Config(
         application,
         log_level="info" if options.verbose else "critical",

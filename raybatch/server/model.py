@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
-from typing import Any
 
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
 
 from raybatch.errors import JobFailed, RowError, describe
 from raybatch.pipeline.ordering import prompt_text
@@ -22,7 +22,7 @@ _ROUTED_CHARACTERS = 8192
 
 class Model:
     def __init__(
-        self, handle: Any, options: ServeOptions, places: int, metrics: Metrics, classifies_images: bool
+        self, handle: DeploymentHandle, options: ServeOptions, places: int, metrics: Metrics, classifies_images: bool
     ) -> None:
         """`places` is how many requests the engines run at once. Batches leave a quarter of them free."""
         self._handle, self._options, self._metrics = handle, options, metrics

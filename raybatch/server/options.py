@@ -2,15 +2,15 @@
 
 from pydantic import Field, field_validator
 
-from raybatch.job import ModelFields
+from raybatch.job.fields import Home, ModelFields, ResourceFields
 
 KEY_VARIABLE = "RAYBATCH_API_KEY"
 SERVER_MODULES = ("fastapi", "uvicorn", "python_multipart", "prometheus_client")
 READY = "Ready to serve"  # the start of a line that a client looks for in the log
 
 
-class ServeOptions(ModelFields):
-    data_dir: str = Field(min_length=1, description="The folder for the server's database, files and batches.")
+class ServeOptions(ResourceFields, ModelFields):
+    data_dir: Home[str] = Field(min_length=1, description="The folder for the server's database, files and batches.")
     host: str = Field("127.0.0.1", min_length=1, description=f"Any address but loopback needs {KEY_VARIABLE}.")
     port: int = Field(8000, ge=0, le=65535, description="The port; 0 takes a free one.")
     served_model_name: str | None = Field(None, description="The name that clients use for the model.")

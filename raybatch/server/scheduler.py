@@ -12,6 +12,7 @@ from contextlib import suppress
 from raybatch.errors import Refused, describe
 from raybatch.output.status import status
 from raybatch.records import Row
+from raybatch.runtime.progress import Counts
 from raybatch.server import batch_input, batch_results
 from raybatch.server.exchange import ApiError
 from raybatch.server.options import ServeOptions
@@ -73,17 +74,14 @@ class Scheduler:
     def _source(self, batch: Row) -> str:
         given = batch["input_file_id"]
         if batch_input.is_elsewhere(given):
-            return batch_input.check(
-                given, self._options.input_root
-            )  # again, since a link or the roots may have changed
+            return batch_input.check(given, self._options.input_root)  # again: a link or the roots may have changed
         return str(self._store.path_of_file(given))
 
     async def _work(self, batch: Row) -> None:
         key, run = batch["id"], self._store.path_of_run(batch["id"])
         if batch["model_version"] not in (None, self._model_version):
-            return self._fail(
-                key, "The server has restarted with another model or settings, and results never mix.", "model_changed"
-            )
+            message = "The server has restarted with another model or settings, and results never mix."
+            return self._fail(key, message, "model_changed")
         try:
             source = await asyncio.to_thread(self._source, batch)
         except ApiError as error:
@@ -145,10 +143,10 @@ class Scheduler:
         source = None
         with suppress(ApiError):
             source = await asyncio.to_thread(self._source, batch)
-        paths = [store.path_of_file(each) for each in ids.values()]
+        output, errors = paths = [store.path_of_file(each) for each in ids.values()]
         try:
             counts = await asyncio.to_thread(
-                batch_results.write, store.path_of_run(key), source, paths[0], paths[1], ending
+                batch_results.write, store.path_of_run(key), source, output, errors, ending
             )
         except (Refused, FileNotFoundError) as error:  # its run is damaged, or has just been deleted
             store.update(key, status="failed", errors=_errors("server_error", describe(error)))
@@ -182,4 +180,4 @@ def _counts(run: str) -> Row | None:
         found = status(run)
     except Refused:
         return None
-    return {"total": found.rows_total, "completed": found.rows_done - found.rows_failed, "failed": found.rows_failed}
+    return batch_results.request_counts(Counts(found.rows_total, found.rows_done, found.rows_failed))

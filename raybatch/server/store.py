@@ -6,7 +6,7 @@ import shutil
 import sqlite3
 import time
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from filelock import FileLock, Timeout
 
@@ -78,7 +78,7 @@ class Store:
             return record
         raise ApiError(404, f"There is no {kind} {key!r:.100}.", "not_found")
 
-    def update(self, batch_id: str, **changes: Any) -> Row | None:
+    def update(self, batch_id: str, **changes: object) -> Row | None:
         """None if the batch has been deleted. A new status gets its time."""
         if (batch := self.find("batch", batch_id)) is None:
             return None
@@ -99,10 +99,8 @@ class Store:
     def add_file(self, file_id: str, name: str, purpose: str) -> Row:
         """Once its bytes are in place."""
         facts = {"bytes": self.path_of_file(file_id).stat().st_size, "created_at": int(time.time()), "expires_at": None}
-        return self.put(
-            "file",
-            {"id": file_id, "object": "file", "filename": name, "purpose": purpose, "status": "processed"} | facts,
-        )
+        record = {"id": file_id, "object": "file", "filename": name, "purpose": purpose, "status": "processed"}
+        return self.put("file", record | facts)
 
     def delete(self, kind: Kind, key: str) -> None:
         self._database.execute(f"DELETE FROM {kind} WHERE id = ?", (key,))
@@ -112,5 +110,5 @@ class Store:
     def remove_run(self, batch_id: str) -> None:
         shutil.rmtree(self.path_of_run(batch_id), ignore_errors=True)
 
-    def _select(self, clause: str, *values: Any) -> list[Row]:
+    def _select(self, clause: str, *values: object) -> list[Row]:
         return [json.loads(record) for [record] in self._database.execute(f"SELECT record FROM {clause}", values)]

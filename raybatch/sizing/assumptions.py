@@ -1,6 +1,8 @@
 """What `raybatch plan` takes beyond the fields of its job."""
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
+
+from raybatch.job.fields import Group
 
 # In GiB, as the driver reports them.
 GPU_MEMORY = {
@@ -9,9 +11,7 @@ GPU_MEMORY = {
 }  # fmt: skip
 
 
-class Assumptions(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
-
+class Assumptions(Group):
     gpu: str | None = Field(None, description=f"The GPU to size for: {', '.join(GPU_MEMORY)}, or its memory in GiB.")
     cluster_gpus: int | None = Field(None, ge=0, description="The cluster's GPUs; by default the cluster is asked.")
     tokens_per_second: float | None = Field(None, gt=0, description="Prompt and completion tokens, of one replica.")

@@ -7,22 +7,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from raybatch import models
-from raybatch.engines.embedding import usage_of
 from raybatch.engines.prompts import DEFAULT_CONTEXT
 from raybatch.errors import Refused
-from raybatch.inputs.source import scan
-from raybatch.job import Job, load_job, validated
+from raybatch.job.demand import demand_of
 from raybatch.job.engine_options import parallel_sizes
+from raybatch.job.fields import Job, load_job, taken, validated
 from raybatch.output.status import status
-from raybatch.records import without_nulls
+from raybatch.records import Fields, Location, without_nulls
 from raybatch.runner.intake import take_in
 from raybatch.runtime import cluster
 from raybatch.runtime.console import messages
 from raybatch.sizing import memory, tokens
 from raybatch.sizing.assumptions import GPU_MEMORY, Assumptions
 from raybatch.sizing.memory import GIB
-
-Path = str | os.PathLike[str]
 
 
 @dataclass
@@ -76,10 +73,10 @@ def _shown(name: str, value: Any) -> str:
     return f"{value:,}" if isinstance(value, int) else str(value)
 
 
-def plan(input: Path | None = None, output: Path | None = None, **fields: Any) -> Forecast:
+def plan(input: Location | None = None, output: Location | None = None, **fields: object) -> Forecast:
     """Takes the arguments of `run`, and `gpu`, `cluster_gpus`, `tokens_per_second` and `like`. Writes nothing."""
     fields = without_nulls({"input": input, **fields})
-    given = {name: fields.pop(name) for name in Assumptions.model_fields if name in fields}
+    given = taken(Assumptions, fields)
     assumed = validated(Assumptions, given | ({"like": os.fspath(given["like"])} if "like" in given else {}))
     job = load_job(fields | {"output": "unused"}, also_known=Assumptions.model_fields)
     with messages(job.verbose):
@@ -87,20 +84,18 @@ def plan(input: Path | None = None, output: Path | None = None, **fields: Any) -
 
 
 def _forecast(job: Job, assumed: Assumptions) -> Forecast:
-    intake, gpu_bytes = take_in(job), _gpu_bytes(assumed.gpu)
-    job, recipe = intake.job, intake.recipe
-    settings = recipe.engine_kwargs
-    source = scan(intake.files, recipe.preparer.wanted_columns)
-    recipe.preparer.check_columns(source.schema.names)
+    recipe, files = take_in(job)
+    job, settings, gpu_bytes = recipe.job, recipe.job.engine_settings, _gpu_bytes(assumed.gpu)
+    source = recipe.scan(files)
     model = None if job.endpoint or job.predictor else recipe.resolve_model()
     context = prompts = None
     if model and not model.is_a("ForImageClassification"):
-        own = usage_of(model, job.pooling).max_tokens if job.task == "embed" else None
+        own = recipe.task.context_of(model, job.pooling)
         context = settings.get("max_model_len") or own or model.context or DEFAULT_CONTEXT
         prompts = tokens.load_prompts(model, context, bool(settings.get("trust_remote_code")))
-    counted = tokens.count(source, recipe.preparer, prompts, job.order_window if recipe.asks_once else 0)
+    counted = tokens.count(source, recipe, prompts)
     scale = source.rows / counted.rows
-    tensor, pipeline = parallel_sizes(settings)
+    has_gpus = bool(model or gpu_bytes or assumed.cluster_gpus)  # for a model, _add_hardware asks the cluster
     forecast = Forecast(
         rows=source.rows,
         prompts=counted.examples,
@@ -112,7 +107,7 @@ def _forecast(job: Job, assumed: Assumptions) -> Forecast:
         commonest_error=next((text for text, _ in counted.errors.most_common(1)), None),
         context=context,
         replicas=job.concurrency,
-        gpus_per_replica=(tensor * pipeline if model else 0) if job.gpus_per_replica is None else job.gpus_per_replica,
+        gpus_per_replica=demand_of(job, settings, has_gpus).gpus_each,
         estimates=["completion_tokens", "seconds", "seconds_per_1000_rows", "cost", "cost_per_1000_rows"],
     )
     if scale > 1 or not prompts:
@@ -142,7 +137,7 @@ def _gpu_bytes(gpu: str | None) -> int | None:
 
 
 def _add_hardware(
-    forecast: Forecast, model: models.Model, settings: dict[str, Any], gpu_bytes: int | None, present: int | None
+    forecast: Forecast, model: models.Model, settings: Fields, gpu_bytes: int | None, present: int | None
 ) -> None:
     if present is None:
         with cluster.connected(verbose=False):

@@ -5,12 +5,12 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from raybatch import storage
-from raybatch.errors import Refused, describe
+from raybatch.errors import refusing
 from raybatch.job.engine_options import dtype_in
 from raybatch.models import Model
+from raybatch.records import Fields
 
 GIB = 1 << 30
 RESERVED_BYTES = 2 * GIB  # on each GPU, for activations and CUDA graphs
@@ -39,7 +39,7 @@ class Footprint:
         return None
 
 
-def dtype_of(model: Model, engine_kwargs: dict[str, Any], on_gpu: bool) -> str:
+def dtype_of(model: Model, engine_kwargs: Fields, on_gpu: bool) -> str:
     if (asked := dtype_in(engine_kwargs)) != "auto":
         return asked
     stored = model.setting("dtype", "torch_dtype")
@@ -48,10 +48,8 @@ def dtype_of(model: Model, engine_kwargs: dict[str, Any], on_gpu: bool) -> str:
 
 def footprint(model: Model, dtype: str, kv_cache_dtype: str = "auto") -> Footprint:
     width = _bytes_of(dtype)
-    try:
+    with refusing(f"Cannot read the headers of the weights of {model.source}"):
         tensors = {name: (kind, shape) for name, kind, shape in _tensors(model) if not name.endswith(_NOT_LOADED)}
-    except Exception as error:
-        raise Refused(f"Cannot read the headers of the weights of {model.source}: {describe(error)}") from None
     has_embedding = any(re.search(r"(embed_tokens|wte|word_embeddings)\.weight$", name) for name in tensors)
     if has_embedding and model.setting("tie_word_embeddings"):
         tensors.pop("lm_head.weight", None)

@@ -7,11 +7,12 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from raybatch.engines.prompts import Prompts
-from raybatch.errors import Refused, RowError, describe
+from raybatch.errors import RowError, refusing
 from raybatch.inputs import source as inputs
 from raybatch.models import Model
+from raybatch.pipeline.hooks import prepare_row
 from raybatch.pipeline.ordering import identity
-from raybatch.pipeline.prepare import Preparer
+from raybatch.pipeline.recipe import Recipe
 from raybatch.records import Request
 
 SAMPLE_ROWS = 20_000
@@ -38,17 +39,15 @@ def load_prompts(model: Model, context: int, trust_remote_code: bool) -> Prompts
         return None
     from transformers import AutoProcessor, AutoTokenizer
 
-    try:
+    with refusing(f"Cannot load the tokenizer of {model.source}"):
         source = model.local_source(weights=False)
         kind = AutoProcessor if model.reads_images else AutoTokenizer
         loaded = kind.from_pretrained(source, revision=model.commit, trust_remote_code=trust_remote_code)
-    except Exception as error:
-        raise Refused(f"Cannot load the tokenizer of {model.source}: {describe(error)}") from None
     return Prompts(loaded.tokenizer, context, None, loaded) if model.reads_images else Prompts(loaded, context, None)
 
 
-def count(source: inputs.Source, preparer: Preparer, prompts: Prompts | None, window_rows: int = 0) -> TokenCount:
-    """Identical requests within `window_rows` count as merged."""
+def count(source: inputs.Source, recipe: Recipe, prompts: Prompts | None) -> TokenCount:
+    """Identical requests within a window count as merged."""
     pieces, share = source.pieces, min(1, SAMPLE_ROWS / source.rows)
     if share < 1:
         pieces = pieces[:: max(1, min(int(1 / share), len(pieces) // _SAMPLE_PIECES))]
@@ -58,13 +57,12 @@ def count(source: inputs.Source, preparer: Preparer, prompts: Prompts | None, wi
         for item in itertools.islice(inputs.read(source.files[piece.file], piece), math.ceil(piece.rows * share)):
             found.rows += 1
             try:
-                if not preparer(item).request:
+                if not (request := prepare_row(recipe.task, recipe.preprocess, item).request):
                     raise RowError(item.error)
-                assert item.request
                 before = found.prompt_tokens + found.most_completion_tokens
-                _add(found, item.request, prompts)
-                if window_rows and (same := identity(item.request)):
-                    if (key := (item.position // window_rows, hash(same))) in asked:
+                _add(found, request, prompts)
+                if recipe.asks_once and (same := identity(request)):
+                    if (key := (item.position // recipe.job.order_window, hash(same))) in asked:
                         found.merged_tokens += found.prompt_tokens + found.most_completion_tokens - before
                     asked.add(key)
             except RowError as error:

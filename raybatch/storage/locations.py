@@ -1,12 +1,13 @@
 """The file system behind a path or a URL."""
 
 import os
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from raybatch.errors import Refused, describe
+from raybatch.errors import refusing
+from raybatch.records import Fields
 
 FileSystem: TypeAlias = fsspec.AbstractFileSystem
 
@@ -18,18 +19,16 @@ def locate(url: str) -> tuple[FileSystem, str]:
     """The file system of a path or URL, and the absolute path within it."""
     if "://" not in url:
         return LocalFileSystem(), os.path.abspath(url)
-    try:
+    with refusing(f"Cannot open {url}", ImportError, ValueError):
         fs, path = fsspec.url_to_fs(url, **_s3_options() if url.startswith(("s3://", "s3a://")) else {})
-    except (ImportError, ValueError) as error:
-        raise Refused(f"Cannot open {url}: {describe(error)}") from None
     if is_s3(fs):
         fs.retries = 1  # s3fs's own tries, like botocore's, would multiply with ours and hide an outage for minutes
     return fs, path.rstrip("/")
 
 
-def _s3_options() -> dict[str, Any]:
+def _s3_options() -> Fields:
     # Older Ceph, NooBaa and MinIO reject the checksums that botocore adds unasked.
-    config: dict[str, Any] = {
+    config: Fields = {
         name: os.environ.get(f"AWS_{name.upper()}", "when_required").lower() for name in _CHECKSUM_SETTINGS
     }
     config["retries"] = {"total_max_attempts": 1}

@@ -20,11 +20,12 @@ import string
 import sys
 import types
 import uuid
-from collections.abc import Callable, Iterator, KeysView, Mapping, ValuesView
+from collections.abc import Iterator, KeysView, Mapping, ValuesView
 from contextlib import suppress
 from typing import Any
 
-from raybatch.user_code.hooks import FileHook
+from raybatch.records import Fields
+from raybatch.user_code.hooks import Code, FileHook
 
 _SHOWN_WHOLE = (
     *(datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, fractions.Fraction, complex, range, slice),
@@ -39,22 +40,22 @@ def hashed(text: str) -> str:
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:32]
 
 
-def digest(hook: Callable[..., Any] | None) -> str | None:
+def digest(hook: Code | None) -> str | None:
     if hook is None:
         return None
     if isinstance(hook, FileHook):
         return hashed(hook.source + "".join(_beside(hook)))
-    return hashed(repr(_Outliner(hook, names_in(hook)).outline(hook, 0)))
+    return hashed(repr(_Walker(hook, names_in(hook)).essence(hook, 0)))
 
 
-def names_in(hook: Callable[..., Any]) -> set[str]:
+def names_in(hook: Code) -> set[str]:
     """The names and attributes that a hook, and the user's code that it reaches, may use."""
     if isinstance(hook, FileHook):
         return set(re.findall(r"\w+", " ".join([hook.source, *_beside(hook)])))
     names, known = set[str](), -1
     while known < len(names):  # a name may lead into a module, and so to more code
         known = len(names)
-        _Outliner(hook, names).outline(hook, 0)
+        _Walker(hook, names).essence(hook, 0)
     return names
 
 
@@ -80,7 +81,7 @@ def _neighbours(folder: str, source: str, seen: set[str], package: str = "") -> 
                         yield from _neighbours(folder, text, seen, os.path.dirname(path))
 
 
-class _Outliner:
+class _Walker:
     """Leaves out what differs between two runs of the same program: addresses, line numbers and the order of sets."""
 
     def __init__(self, hook: Any, names: set[str]) -> None:
@@ -99,14 +100,14 @@ class _Outliner:
         is_installed = file.startswith((os.path.dirname(os.__file__), _RAYBATCH)) or "-packages" in file
         return module in self._homes or (file.startswith(self._folders) and not is_installed)
 
-    def outline(self, value: Any, depth: int) -> Any:
+    def essence(self, value: Any, depth: int) -> Any:
         if value is None or type(value) in (str, bytes, int, float, bool):
             return value
         if depth > _MAX_DEPTH:
             return "..."
 
         def inner(each: Any) -> Any:
-            return self.outline(each, depth + 1)
+            return self.essence(each, depth + 1)
 
         if isinstance(value, set | frozenset):
             return sorted(repr(self._apart(each, depth + 1)) for each in value)
@@ -125,7 +126,7 @@ class _Outliner:
 
     def _apart(self, value: Any, depth: int) -> Any:
         """For a member of a set, so that the order of the members leaves no trace."""
-        count, outline = len(self._seen), self.outline(value, depth)
+        count, outline = len(self._seen), self.essence(value, depth)
         while len(self._seen) > count:
             self._seen.popitem()
         return outline
@@ -218,7 +219,7 @@ def _imports_in(code: types.CodeType) -> Iterator[str]:
         yield from _imports_in(each) if isinstance(each, types.CodeType) else ()
 
 
-def referred_to(function: types.FunctionType) -> dict[str, Any]:
+def referred_to(function: types.FunctionType) -> Fields:
     """The globals and closure variables that a function reads, by name."""
 
     def global_names(code: types.CodeType) -> list[str]:

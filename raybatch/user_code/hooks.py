@@ -10,11 +10,12 @@ import traceback
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from raybatch.errors import Refused, describe
+from raybatch.records import Fields
 
-Hook = Callable[[dict[str, Any]], Any]
+Code = Callable[..., Any]  # a hook, a metric, or a predictor's class
 
 
 @dataclass(frozen=True)
@@ -25,10 +26,10 @@ class FileHook:
     source: str
     name: str
 
-    def load(self) -> Any:
-        return getattr(_module(self.path, self.source), self.name)
+    def load(self) -> Code:
+        return cast(Code, getattr(_module(self.path, self.source), self.name))
 
-    def __call__(self, /, *arguments: Any, **options: Any) -> Any:
+    def __call__(self, /, *arguments: object, **options: object) -> object:
         return self.load()(*arguments, **options)
 
 
@@ -64,10 +65,10 @@ def load_named(path: str, name: str) -> FileHook:
     return FileHook(path, source, name)
 
 
-def load_file(path: str) -> dict[str, Any]:
+def load_file(path: str) -> Fields:
     """Those of preprocess, postprocess and output_schema that the file defines."""
     path, source, module = _load(path, "the hooks")
-    found: dict[str, Any] = {
+    found: Fields = {
         name: FileHook(path, source, name)
         for name in ("preprocess", "postprocess")
         if callable(getattr(module, name, None))

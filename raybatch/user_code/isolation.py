@@ -125,7 +125,7 @@ class Isolated:
         self._process = None
 
 
-class _InTheWorker(Isolated):
+class InTheWorker(Isolated):
     """For code that asks Ray about the worker that it runs in, which no other process could answer."""
 
     def ready(self, start: Start) -> Any:
@@ -135,11 +135,6 @@ class _InTheWorker(Isolated):
 
     def attempt(self, start: Start, values: Sequence[Any], label: Callable[[Any], str]) -> Iterator[Any]:
         return map(self.ready(start), map(copy.deepcopy, values))
-
-
-def place_for(code: Any, name: str, timeout: float | None, most_losses: float) -> Isolated:
-    stays = code.asks_about_its_worker and not timeout
-    return (_InTheWorker if stays else Isolated)(name, timeout, most_losses)
 
 
 class _Process:

@@ -8,9 +8,10 @@ from typing import Any
 from raybatch.column_types import plain
 from raybatch.errors import RowError, describe, line_of
 from raybatch.records import Row
+from raybatch.user_code.shipping import UserCode
 
 
-def load(predictor: Any, path: str, pickled_settings: bytes) -> Callable[[list[Row]], Any]:
+def load(predictor: UserCode, path: str, pickled_settings: bytes) -> Callable[[list[Row]], Any]:
     return partial(_predict, predictor.load()(path, **pickle.loads(pickled_settings)))
 
 

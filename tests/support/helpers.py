@@ -15,6 +15,10 @@ from PIL import Image
 
 import raybatch
 from raybatch import models
+from raybatch.engines.contract import Settings
+from raybatch.job.fields import load_job
+from raybatch.pipeline.recipe import make_recipe
+from raybatch.records import without_nulls
 
 ROOT = Path(__file__).parents[2]
 SERVERS = ROOT / ".tools/servers/bin"
@@ -122,6 +126,13 @@ def replicas_under(process):
             if "".join(child.cmdline()[:1]).startswith("ray::MapWorker"):
                 found.append(child)
     return found
+
+
+def settings_of(model, **fields):
+    """What a job with these fields asks of its engine. `model` is a name or a Model."""
+    model = model if isinstance(model, models.Model) else models.resolve(model)
+    recipe = make_recipe(load_job({"input": "in", "output": "out", "model": model.source} | without_nulls(fields)))
+    return Settings(recipe.job, recipe.task, model)
 
 
 def commit_of(name):

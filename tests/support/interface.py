@@ -10,7 +10,7 @@ from unittest import mock
 import raybatch
 from raybatch import cli, submit
 from raybatch.evaluation.options import CompareOptions, EvalOptions
-from raybatch.job import Job, Work
+from raybatch.job.fields import Job, Work
 from raybatch.remote.options import ClusterSpec, Options
 from raybatch.server import app
 from raybatch.server.options import ServeOptions

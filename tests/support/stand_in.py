@@ -17,8 +17,8 @@ import ray.cloudpickle
 from raybatch.cli import main
 from raybatch.engines.contract import EngineSpec
 from raybatch.errors import RowError
+from raybatch.job.demand import Demand
 from raybatch.records import Answer, Result
-from raybatch.runtime.cluster import Demand
 
 ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
@@ -62,10 +62,10 @@ class StandIn:
 def standing_in(module="raybatch.runner.run", /, **options):
     """A context in which jobs run on the stand-in. They name an endpoint, so that no model is looked up."""
 
-    def choose(settings, *_):
+    def choose(settings):
         if __name__ == "__main__":
-            ray.init(ignore_reinit_error=True)  # as Ray Data LLM does, which replaces the handler of SIGTERM
-        return EngineSpec("stand-in", partial(StandIn, **options), Demand(settings.replicas, 0), {"num_cpus": 0})
+            ray.init(ignore_reinit_error=True)  # as a library may, which replaces the handler of SIGTERM
+        return EngineSpec("stand-in", partial(StandIn, **options), Demand(settings.job.concurrency, 0), {"num_cpus": 0})
 
     return mock.patch(f"{module}.choose", choose)
 

@@ -1,13 +1,14 @@
 """The embedded engine: transformers in the replica's own process, with nothing to set up."""
 
 import dataclasses
-import importlib
 from functools import partial
+from pkgutil import resolve_name
 
-from raybatch.engines import embedding
 from raybatch.engines.contract import Engine, EngineSpec, Settings
 from raybatch.errors import Refused, RowError
 from raybatch.job import engine_options
+from raybatch.job.demand import demand_of
+from raybatch.models.embedding import embedding_config
 from raybatch.records import Row
 from raybatch.request import constraints, sampling, tool_calls
 from raybatch.runtime import cluster
@@ -20,13 +21,50 @@ _SAMPLING = (
     *("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"),
     *("skip_special_tokens", "include_stop_str_in_output", "structured_outputs", *tool_calls.SETTINGS),
 )
-_CLASSES = {"generate": "generator.Generator", "embed": "encoders.Embedder", "classify": "encoders.Classifier"}
+_CLASSIFIERS = ("ForSequenceClassification", "ForImageClassification")
 
 
-def specify(settings: Settings) -> EngineSpec:
-    require("embedded", "torch", "transformers", *["sentence_transformers"] * (settings.task == "embed"))
-    chosen = engine_options.take("transformers", settings.engine_kwargs, _ENGINE_KWARGS)
-    _check_task(settings)
+def suits(settings: Settings) -> bool:
+    return True
+
+
+def _generator(settings: Settings) -> EngineSpec:
+    spec, model = _specify(settings, "generator:Generator"), settings.model
+    sampling.for_the_job(check_sampling, settings.task.sampling)
+    if model.config.get("is_encoder_decoder"):
+        raise Refused(f"{model.source} is an encoder-decoder model; only decoder models can generate here.")
+    if model.is_a(*_CLASSIFIERS):
+        raise Refused(f"{model.source} cannot generate text. Give --task classify.")
+    if model.is_a("BertModel", "MPNetModel", "RobertaModel", "ForMaskedLM"):
+        raise Refused(f"{model.source} cannot generate text. Give --task embed.")
+    return spec
+
+
+def _embedder(settings: Settings) -> EngineSpec:
+    require("embedded", "sentence_transformers")
+    config = embedding_config(settings.model, settings.job.pooling)
+    return dataclasses.replace(_specify(settings, "encoders:Embedder", config), embedding_size=config.size)
+
+
+def _classifier(settings: Settings) -> EngineSpec:
+    if not settings.model.is_a(*_CLASSIFIERS):
+        raise Refused(
+            f"{settings.model.source} is not a text or image classifier. For a chat model, use --choices instead."
+        )
+    return _specify(settings, "encoders:Classifier")
+
+
+MODELS = {"generator": _generator, "embedder": _embedder, "classifier": _classifier}
+
+
+def _specify(settings: Settings, place: str, *arguments: object) -> EngineSpec:
+    job = settings.job
+    for name in ("tensor_parallel_size", "pipeline_parallel_size"):
+        # Under auto, a job written for a cluster also runs on a laptop.
+        if job.engine != "auto" and job.engine_settings.get(name, 1) != 1:
+            raise Refused(f"The transformers engine cannot honour {name}: it keeps a replica on one device.")
+    require("embedded", "torch", "transformers")
+    chosen = engine_options.take("transformers", job.engine_settings, _ENGINE_KWARGS)
     if engine_options.dtype_in(chosen) not in _DTYPES:
         raise Refused(f"The transformers engine cannot honour dtype '{chosen['dtype']}'. Use one of {list(_DTYPES)}.")
     if chosen.get("device", "cpu") not in ("cpu", "cuda", "mps"):
@@ -34,34 +72,15 @@ def specify(settings: Settings) -> EngineSpec:
     limit, asked = settings.model.context, chosen.get("max_model_len")
     if asked is not None and not (isinstance(asked, int) and 1 < asked <= (limit or asked)):
         raise Refused(f"max_model_len must be a whole number, at most the model's own {limit}; it is {asked!r}.")
-    gpus = settings.gpus_per_replica
-    if gpus is None:
-        gpus = int(chosen["device"] == "cuda" if "device" in chosen else cluster.gpu_count() > 0)
-    if gpus > 1:
+    demand = demand_of(job, chosen, chosen["device"] == "cuda" if "device" in chosen else cluster.gpu_count() > 0)
+    if demand.gpus_each > 1:
         raise Refused(
             "The transformers engine cannot honour gpus_per_replica above 1: it keeps a replica on one device."
         )
-    actor_options = {"num_cpus": 0, "num_gpus": gpus, "runtime_env": settings.ray_config.get("runtime_env")}
-    if gpus:
-        actor_options["accelerator_type"] = settings.ray_config.get("accelerator_type")
-    usage = embedding.usage_of(settings.model, settings.pooling) if settings.task == "embed" else embedding.Usage()
-    start = partial(_start, dataclasses.replace(settings, engine_kwargs=chosen), usage)
-    return EngineSpec("transformers", start, cluster.Demand(settings.replicas, gpus), actor_options, usage.size)
-
-
-def _check_task(settings: Settings) -> None:
-    model = settings.model
-    is_classifier = model.is_a("ForSequenceClassification", "ForImageClassification")
-    if settings.task == "classify" and not is_classifier:
-        raise Refused(f"{model.source} is not a text or image classifier. For a chat model, use --choices instead.")
-    if settings.task == "generate":
-        sampling.for_the_job(check_sampling, settings.sampling)
-        if model.config.get("is_encoder_decoder"):
-            raise Refused(f"{model.source} is an encoder-decoder model; only decoder models can generate here.")
-        if is_classifier or model.is_a("BertModel", "MPNetModel", "RobertaModel", "ForMaskedLM"):
-            raise Refused(
-                f"{model.source} cannot generate text. Give --task {'classify' if is_classifier else 'embed'}."
-            )
+    options = {"num_cpus": 0, "num_gpus": demand.gpus_each, "runtime_env": settings.ray_config.get("runtime_env")}
+    if demand.gpus_each:
+        options["accelerator_type"] = settings.ray_config.get("accelerator_type")
+    return EngineSpec("transformers", partial(_start, place, settings, *arguments), demand, options)
 
 
 def check_sampling(params: Row) -> None:
@@ -75,9 +94,7 @@ def check_sampling(params: Row) -> None:
         constraints.grammar(params["structured_outputs"])
 
 
-def _start(settings: Settings, usage: embedding.Usage) -> Engine:
+def _start(place: str, *arguments: object) -> Engine:
     """Only a replica imports these modules, and with them torch."""
-    module, _, name = _CLASSES[settings.task].partition(".")
-    kind = getattr(importlib.import_module(f"{__name__}.{module}"), name)
-    engine: Engine = kind(settings, usage) if settings.task == "embed" else kind(settings)
+    engine: Engine = resolve_name(f"{__name__}.{place}")(*arguments)
     return engine

@@ -32,7 +32,7 @@ class Batch:
         """Whether the cache holds just each token's keys and values, and so can be padded, cut and joined."""
         return all(type(layer) is DynamicLayer for layer in getattr(self._cache, "layers", [None]))
 
-    def step(self, **inputs: Any) -> None:
+    def step(self, **inputs: object) -> None:
         inputs |= {"input_ids": self._ids, "attention_mask": self._mask, self._cache_name: self._cache}
         if not self._has_images:  # for which some models count positions in a way of their own
             inputs["position_ids"] = (self._mask.cumsum(-1) - 1).clamp(min=0)[:, -self._ids.shape[1] :]

@@ -10,8 +10,9 @@ import transformers
 from raybatch.engines.batcher import Batcher
 from raybatch.engines.contract import OnText, Settings
 from raybatch.engines.embedded.loading import Loader
-from raybatch.engines.embedding import Texts, Usage
+from raybatch.engines.prompts import Texts
 from raybatch.errors import RowError
+from raybatch.models.embedding import EmbeddingConfig
 from raybatch.records import Request, Result, Row
 from raybatch.request import images, messages
 
@@ -27,7 +28,7 @@ def _padded(batch: list[list[int]], pad: int | None, device: str) -> dict[str, t
 
 
 class Embedder:
-    def __init__(self, settings: Settings, usage: Usage) -> None:
+    def __init__(self, settings: Settings, config: EmbeddingConfig) -> None:
         from sentence_transformers import SentenceTransformer
 
         loader = Loader(settings)
@@ -35,14 +36,15 @@ class Embedder:
         self._model = SentenceTransformer(
             loader.source, device=loader.device, model_kwargs=loader.for_weights, **loader.common
         ).eval()
+        pooling = settings.job.pooling
         for module in self._model:
-            if settings.pooling and hasattr(module, "pooling_mode"):
-                module.pooling_mode = {"last": "lasttoken"}.get(settings.pooling, settings.pooling)
-            if not getattr(module, "include_prompt", True) and any(usage.prompts.values()):
+            if pooling and hasattr(module, "pooling_mode"):
+                module.pooling_mode = {"last": "lasttoken"}.get(pooling, pooling)
+            if not getattr(module, "include_prompt", True) and any(config.prompts.values()):
                 raise NotImplementedError("this model leaves its prompt out of the pooling")
-        self._texts = Texts("transformers", self._model.tokenizer, usage, loader.context)
-        self.capacity = _BATCHES_TO_SORT * settings.batch_size
-        self._batcher = Batcher(self._embed, settings.batch_size, self.capacity)
+        self._texts = Texts("transformers", self._model.tokenizer, config, loader.context)
+        self.capacity = _BATCHES_TO_SORT * settings.job.batch_size
+        self._batcher = Batcher(self._embed, settings.job.batch_size, self.capacity)
 
     async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
         texts = [self._texts.encode(text, request.sampling) for text in request.inputs or ()]
@@ -66,9 +68,11 @@ class Classifier:
             self._images = loader.part(transformers.AutoImageProcessor)
         else:
             self._model = loader.model(transformers.AutoModelForSequenceClassification)
-            self._texts = Texts("transformers", loader.part(transformers.AutoTokenizer), Usage(), loader.context)
-        self.capacity = (_BATCHES_TO_SORT if self._texts else 2) * settings.batch_size
-        self._batcher = Batcher(self._classify, settings.batch_size, self.capacity)
+            self._texts = Texts(
+                "transformers", loader.part(transformers.AutoTokenizer), EmbeddingConfig(), loader.context
+            )
+        self.capacity = (_BATCHES_TO_SORT if self._texts else 2) * settings.job.batch_size
+        self._batcher = Batcher(self._classify, settings.job.batch_size, self.capacity)
 
     async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
         [given] = request.inputs or []

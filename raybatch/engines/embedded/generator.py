@@ -37,8 +37,8 @@ class Generator:
         ends = self._model.generation_config.eos_token_id
         self._end_tokens = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
         self._vocabulary_size = self._model.get_output_embeddings().weight.shape[0]
-        self._batch_size = settings.batch_size
-        self.capacity = (1 if sees else 8) * settings.batch_size  # a waiting image takes megabytes
+        self._batch_size = settings.job.batch_size
+        self.capacity = (1 if sees else 8) * settings.job.batch_size  # a waiting image takes megabytes
         self._can_join = not sees
         self._waiting: Waiting[Sequence] = Waiting()
         threading.Thread(target=self._serve, daemon=True).start()

@@ -4,18 +4,19 @@ from typing import Any
 
 import torch
 
-from raybatch.engines.contract import Settings, cores_for_one_of
+from raybatch.engines.contract import Settings
 from raybatch.job import engine_options
+from raybatch.runtime.cluster import cores_for_one_of
 
 
 class Loader:
     def __init__(self, settings: Settings) -> None:
-        chosen = settings.engine_kwargs
+        chosen = settings.job.engine_settings
         self.device = chosen.get("device") or ("cuda" if torch.cuda.is_available() else "cpu")
         dtype = engine_options.dtype_in(chosen)
         if self.device == "cpu":
             dtype = "float32" if dtype == "auto" else dtype
-            torch.set_num_threads(cores_for_one_of(settings.replicas))
+            torch.set_num_threads(cores_for_one_of(settings.job.concurrency))
         self.source = settings.model.local_source()
         self.common = {"revision": settings.model.commit, "trust_remote_code": bool(chosen.get("trust_remote_code"))}
         self.for_weights = {"dtype": dtype, "attn_implementation": chosen.get("attn_implementation")}

@@ -17,6 +17,7 @@ from raybatch.engines.endpoint import bodies
 from raybatch.engines.endpoint.errors import RateLimited, Rejected, Trouble, error_of, message_in
 from raybatch.errors import JobFailed, Refused, RowError, describe
 from raybatch.job import engine_options
+from raybatch.job.demand import demand_of
 from raybatch.records import Request, Result
 from raybatch.runtime import cluster
 from raybatch.runtime.credentials import is_loopback
@@ -31,15 +32,19 @@ _PROBE_TOKENS = 16
 _LONGEST_WAIT = 30
 
 
-def specify(settings: Settings, url: str) -> EngineSpec:
-    limits = DEFAULTS | engine_options.take("endpoint", settings.engine_kwargs, DEFAULTS)
+def _specify(settings: Settings) -> EngineSpec:
+    job, url = settings.job, str(settings.job.endpoint)
+    limits = DEFAULTS | engine_options.take("endpoint", job.engine_settings, DEFAULTS)
     if not (isinstance(limits["timeout"], int | float) and limits["timeout"] > 0):
         raise Refused("The endpoint's timeout must be a number of seconds above 0.")
     if not (isinstance(limits["max_retries"], int) and limits["max_retries"] >= 0):
         raise Refused("The endpoint's max_retries must be a whole number, 0 or more.")
-    start = partial(EndpointEngine, url, settings.model.source, settings.batch_size, **limits)
+    start = partial(EndpointEngine, url, settings.model.source, job.batch_size, **limits)
     place = cluster.on_this_node() if is_loopback(urlsplit(url).hostname) else {}
-    return EngineSpec("endpoint", start, cluster.Demand(settings.replicas, 0), {"num_cpus": 0} | place)
+    return EngineSpec("endpoint", start, demand_of(job, {}, has_gpus=False), {"num_cpus": 0} | place)
+
+
+MODELS = {"generator": _specify, "embedder": _specify}
 
 
 class EndpointEngine:
@@ -80,9 +85,8 @@ class EndpointEngine:
                 self._limited_at, rounds = time.monotonic(), 0
             elif self._answered_at < now - _LONGEST_WAIT or self._answered_at < begun or tries > 3 * self._max_retries:
                 raise JobFailed(f"The server at {self.url} is not answering: {cause}.")
-            if is_limited and now - max(begun, self._answered_at) >= LIMIT_SECONDS * self._max_retries + (
-                trouble.wait or 0
-            ):
+            patience = LIMIT_SECONDS * self._max_retries + (trouble.wait or 0)
+            if is_limited and now - max(begun, self._answered_at) >= patience:
                 raise JobFailed(f"The server at {self.url} is not answering: {cause}.")
             backoff = min(_LONGEST_WAIT / (1 + is_limited), 0.25 * 2 ** min(tries, 10)) * random.uniform(0.75, 1.25)
             await asyncio.sleep(max(backoff, trouble.wait or 0))

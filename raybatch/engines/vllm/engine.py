@@ -1,6 +1,7 @@
-"""vLLM in a replica, started by Ray Data LLM's engine stage."""
+"""vLLM in a replica, through its own asynchronous engine."""
 
 import asyncio
+import math
 import os
 import re
 import secrets
@@ -9,18 +10,19 @@ import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from raybatch import upstream
-from raybatch.engines import embedding
-from raybatch.engines.contract import OnText, Settings, cores_for_one_of
-from raybatch.engines.prompts import Prompts
+from raybatch.engines.contract import OnText, Settings
+from raybatch.engines.prompts import Prompts, Texts
 from raybatch.errors import RowError, describe
-from raybatch.records import Answer, Request, Result, Row
+from raybatch.models.embedding import EmbeddingConfig
+from raybatch.records import Answer, Fields, Request, Result, Row
 from raybatch.request import constraints, images, messages, sampling, tool_calls
+from raybatch.runtime.cluster import cores_for_one_of
 
 _STREAMED_FORMATS = ("runai_streamer", "runai_streamer_sharded")
 
@@ -31,33 +33,32 @@ def cpu_environment() -> dict[str, str]:
 
 
 class VllmEngine:
-    _has_failed_to_start = False  # in this process. The next try has Ray's small batches, which need less memory
+    _has_failed_to_start = False  # in this process. The next try has small batches, which need less memory
 
-    def __init__(self, settings: Settings, cpu_workers: int, usage: embedding.Usage | None) -> None:
+    def __init__(
+        self, settings: Settings, engine_kwargs: Fields, cpu_workers: int, embedding: EmbeddingConfig | None
+    ) -> None:
         if cpu_workers:
             os.environ.update(cpu_environment(), OMP_NUM_THREADS=str(cores_for_one_of(cpu_workers)))  # Ray sets 1
-        model = settings.model
-        streamed = model.is_remote_folder and settings.engine_kwargs.get("load_format") in _STREAMED_FORMATS
-        # vLLM's default of 0 would give every replica and every resume the same samples.
-        engine_kwargs = {"seed": secrets.randbits(31)} | _typed(settings.engine_kwargs)
         _end_children_with_this_process()
         try:
-            source = model.source if streamed else model.local_source()
-            with nullcontext() if self._has_failed_to_start else upstream.with_vllms_batch_sizes(settings.is_serving):
-                self._stage = upstream.start_vllm_stage(source, settings.task, engine_kwargs, settings.ray_config)
+            self._engine = _started(settings, engine_kwargs, self._has_failed_to_start)
         except RuntimeError as error:
             VllmEngine._has_failed_to_start = True
             raise RuntimeError(_root_cause() or str(error)) from error
-        self._engine, pending = upstream.vllm_parts(self._stage)
-        self.capacity = pending if pending > 0 else 1 << 20
-        context = self._engine.model_config.max_model_len
-        tokenizer = self._engine.get_tokenizer()
-        processor = _processor(settings) if model.reads_images and not usage else None
+        config, tokenizer = self._engine.vllm_config, self._engine.get_tokenizer()
+        context = config.model_config.max_model_len
+        processor = _processor(settings) if settings.model.reads_images and not embedding else None
         self._prompts = Prompts(tokenizer, context, settings.chat_template, processor)
-        self._texts = embedding.Texts("vllm", tokenizer, usage, context) if usage else None
+        self._texts = Texts("vllm", tokenizer, embedding, context) if embedding else None
         self._tokenizing = ThreadPoolExecutor(1)  # one thread keeps the requests in order
+        if (pending := settings.ray_config.get("max_pending_requests")) is None:  # a long queue slows vLLM down
+            pending = math.ceil(
+                1.1 * config.scheduler_config.max_num_seqs * config.parallel_config.pipeline_parallel_size
+            )
+        self.capacity = pending if pending > 0 else 1 << 20
         if processor:
-            self.capacity = min(self.capacity, 2 * settings.batch_size)  # a waiting image takes megabytes
+            self.capacity = min(self.capacity, 2 * settings.job.batch_size)  # a waiting image takes megabytes
 
     async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
         if self._texts:
@@ -86,7 +87,7 @@ class VllmEngine:
         generated = sum(len(each.token_ids) for each in outputs.values())
         return Result(answers, len(final.prompt_token_ids), generated, final.num_cached_tokens or 0)
 
-    async def _embed(self, texts: embedding.Texts, request: Request) -> Result:
+    async def _embed(self, texts: Texts, request: Request) -> Result:
         from vllm import PoolingParams
 
         async def vector(ids: list[int]) -> Any:
@@ -98,7 +99,7 @@ class VllmEngine:
         encoded = [await self._tokenized(texts.encode, text, request.sampling) for text in request.inputs or ()]
         return Result([], sum(map(len, encoded)), None, embeddings=await asyncio.gather(*map(vector, encoded)))
 
-    async def _tokenized(self, encode: Callable[..., list[int]], *arguments: Any) -> list[int]:
+    async def _tokenized(self, encode: Callable[..., list[int]], *arguments: object) -> list[int]:
         return await asyncio.get_running_loop().run_in_executor(self._tokenizing, encode, *arguments)
 
     @contextmanager
@@ -115,19 +116,31 @@ class VllmEngine:
         self._engine.shutdown()
 
 
-def _typed(engine_kwargs: Row) -> Row:
-    """vLLM takes these two only as instances."""
+def _started(settings: Settings, engine_kwargs: Fields, with_small_batches: bool) -> Any:
+    from vllm import AsyncEngineArgs, AsyncLLMEngine
     from vllm.config import PoolerConfig, StructuredOutputsConfig
+    from vllm.usage.usage_lib import UsageContext
 
-    kinds = {"pooler_config": PoolerConfig, "structured_outputs_config": StructuredOutputsConfig}
-    given = {name: value for name, value in engine_kwargs.items() if name in kinds and isinstance(value, dict)}
-    return engine_kwargs | {name: kinds[name](**value) for name, value in given.items()}
+    # vLLM's default seed of 0 would give every replica and every resume the same samples.
+    arguments: Fields = {"seed": secrets.randbits(31), "enable_log_requests": False} | engine_kwargs
+    for name, kind in {"pooler_config": PoolerConfig, "structured_outputs_config": StructuredOutputsConfig}.items():
+        if isinstance(arguments.get(name), dict):  # vLLM takes these two only as instances
+            arguments[name] = kind(**arguments[name])
+    model = settings.model
+    is_streamed = model.is_remote_folder and arguments.get("load_format") in _STREAMED_FORMATS
+    # From its use vLLM chooses the batch sizes for the device. Told of none, it runs 128 requests on any GPU.
+    use = UsageContext.OPENAI_API_SERVER if settings.is_serving else UsageContext.LLM_CLASS
+    return AsyncLLMEngine.from_engine_args(
+        AsyncEngineArgs(model=model.source if is_streamed else model.local_source(), **arguments),
+        usage_context=UsageContext.ENGINE_CONTEXT if with_small_batches else use,
+        stat_loggers=[upstream.vllm_metrics_for_ray()] if settings.ray_config.get("log_engine_metrics", True) else None,
+    )
 
 
 def _processor(settings: Settings) -> Any:
     from transformers import AutoProcessor
 
-    model, trusted = settings.model, bool(settings.engine_kwargs.get("trust_remote_code"))
+    model, trusted = settings.model, bool(settings.job.engine_kwargs.get("trust_remote_code"))
     return AutoProcessor.from_pretrained(model.local_source(False), revision=model.commit, trust_remote_code=trusted)
 
 
@@ -160,15 +173,11 @@ def _answer(output: Any, top: int | None) -> Answer:
 
     logprobs = None
     if top is not None:
-        logprobs = [
-            entry(step[token]) | {"top_logprobs": [entry(each) for each in sorted(step.values(), key=_rank)[:top]]}
-            for token, step in zip(output.token_ids, output.logprobs, strict=True)
-        ]
+        logprobs = []
+        for token, step in zip(output.token_ids, output.logprobs, strict=True):
+            likeliest = sorted(step.values(), key=lambda each: -each.logprob)[:top]
+            logprobs.append(entry(step[token]) | {"top_logprobs": list(map(entry, likeliest))})
     return Answer(output.text, output.finish_reason, list(output.token_ids), logprobs)
-
-
-def _rank(logprob: Any) -> float:
-    return float(-logprob.logprob)
 
 
 @cache  # holds the pipe open

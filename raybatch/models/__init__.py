@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from raybatch import storage
-from raybatch.errors import JobFailed, Refused, describe
+from raybatch.errors import JobFailed, Refused, describe, refusing
+from raybatch.records import Row
 from raybatch.runtime.caches import cache_folder
 
 _MODEL_FILES = (".json", ".safetensors", ".bin", ".pt", ".pth", ".model", ".txt", ".jinja", ".py", ".tiktoken")
@@ -28,7 +29,7 @@ class Model:
     source: str
     commit: str | None = None  # of a hub model
     digest: str | None = None  # of a folder
-    config: dict[str, Any] = field(default_factory=dict, repr=False)
+    config: Row = field(default_factory=dict, repr=False)
     is_own: bool = False  # any file or folder, which the user's predictor loads
 
     @property
@@ -118,12 +119,8 @@ def resolve(source: str, revision: str | None = None, is_own: bool = False) -> M
         return _resolve_hub(source, revision, is_own)
     if revision:
         raise Refused(f"revision cannot be honoured: {source} is a folder, not a hub model.")
-    try:
+    with refusing(f"Cannot read the model {source}"):
         return _resolve_folder(source, is_own)
-    except Refused:
-        raise
-    except Exception as error:
-        raise Refused(f"Cannot read the model {source}: {describe(error)}") from None
 
 
 def _resolve_hub(name: str, revision: str | None, is_own: bool) -> Model:

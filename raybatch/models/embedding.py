@@ -1,14 +1,9 @@
-"""What an embedding model's own files say about its use, and the token ids of texts for it."""
+"""What an embedding model's own files say about its use."""
 
 import logging
 from dataclasses import dataclass, field
-from typing import Any
 
-from raybatch.engines.prompts import refuse_endless, token_ids
-from raybatch.errors import RowError
 from raybatch.models import Model
-from raybatch.records import Row
-from raybatch.request import sampling
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +12,7 @@ _PROMPT_NAMES = {"query": ("query",), "passage": ("passage", "document", "corpus
 
 
 @dataclass(frozen=True)
-class Usage:
+class EmbeddingConfig:
     pooling: str = "mean"
     normalises: bool = False
     size: int | None = None
@@ -27,7 +22,7 @@ class Usage:
     beyond_pooling: str | None = None  # a step that only sentence-transformers takes
 
 
-def usage_of(model: Model, pooling: str | None) -> Usage:
+def embedding_config(model: Model, pooling: str | None) -> EmbeddingConfig:
     """Reads the files of sentence-transformers. `pooling` overrides the model's own."""
     modules = {each["type"].rpartition(".")[2]: each["path"] for each in model.read_json("modules.json") or ()}
     size = model.setting("hidden_size", "dim", "n_embd", "d_model")
@@ -35,7 +30,7 @@ def usage_of(model: Model, pooling: str | None) -> Usage:
         if not pooling:
             pooling = "last" if model.is_a("ForCausalLM") else "mean"
             log.warning("%s names no pooling, so it is '%s'. --pooling chooses another.", model.source, pooling)
-        return Usage(pooling, size=size)
+        return EmbeddingConfig(pooling, size=size)
     config = model.read_json(f"{modules['Pooling']}/config.json") or {}
     modes = config.get("pooling_mode") or [name[13:] for name, on in config.items() if "_mode_" in name and on]
     modes = [pooling] if pooling else [modes] if isinstance(modes, str) else modes
@@ -51,7 +46,7 @@ def usage_of(model: Model, pooling: str | None) -> Usage:
     others = [f"{name} layer" for name in modules if name not in ("Transformer", "Pooling", "Normalize")]
     if config.get("include_prompt") is False and any(prompts.values()):
         others.append("pooling without its prompt")
-    return Usage(
+    return EmbeddingConfig(
         pooling="+".join(_POOLINGS.get(mode, mode) for mode in modes),
         normalises="Normalize" in modules,
         size=size,
@@ -60,31 +55,3 @@ def usage_of(model: Model, pooling: str | None) -> Usage:
         lower_case=bool(reading.get("do_lower_case")),
         beyond_pooling=next(iter(others), None),
     )
-
-
-class Texts:
-    """For models that read a text whole. It is cut to fit only where the request says so."""
-
-    def __init__(self, engine: str, tokenizer: Any, usage: Usage, *limits: int | None) -> None:
-        self._engine, self.tokenizer, self._usage = engine, tokenizer, usage
-        self.limit = min(filter(None, (usage.max_tokens, tokenizer.model_max_length, *limits)))
-
-    def prompt_for(self, options: Row) -> str:
-        return self._usage.prompts.get(options.get("input_type"), "")
-
-    def encode(self, text: str, options: Row) -> list[int]:
-        sampling.check_names(self._engine, options, ("truncate", "input_type", "dimensions"))
-        if options.get("dimensions", self._usage.size) != self._usage.size:
-            raise RowError(f"dimensions cannot be honoured: this model's vectors have {self._usage.size}.")
-        text = self.prompt_for(options) + text
-        text = text.lower() if self._usage.lower_case else text
-        if options.get("truncate"):
-            return token_ids(self.tokenizer, text[: 256 * self.limit], truncation=True, max_length=self.limit)
-        refuse_endless(text, self.limit)
-        ids = token_ids(self.tokenizer, text)
-        if len(ids) > self.limit:
-            raise RowError(
-                f"The text is too long: it has {len(ids):,} tokens, and the model reads {self.limit:,}. "
-                "Ask for truncate to cut it."
-            )
-        return ids

@@ -1,0 +1,86 @@
+"""What an input format declares. Each is a module with a FORMAT, named in registry.py."""
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from functools import cache
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING
+
+import pyarrow as pa
+
+from raybatch import registry
+from raybatch.column_types import Shape, merge, shape_of
+from raybatch.errors import Refused
+from raybatch.records import Fields, Item, Row
+
+if TYPE_CHECKING:
+    from raybatch.inputs.files import InputFile
+
+PIECE_ROWS = 10_000
+PIECE_BYTES = 32 << 20
+MAX_LINE_BYTES = 64 << 20
+MAX_COLUMNS = 10_000
+SCAN_BYTES = 64 << 20
+
+
+@dataclass
+class Piece:
+    """A stretch of one file that a worker can read on its own."""
+
+    start: int  # a byte offset in JSONL, a row group in Parquet
+    rows: int = 0
+    size: int = 0  # in bytes, once decompressed; in Parquet the rows may be far larger once decoded
+    line: int = 0  # how many lines come before it
+    file: int = 0
+    position: int = 0
+
+
+@dataclass
+class FileStats:
+    """What one pass over a file, or over a range of its bytes, found."""
+
+    pieces: list[Piece] = field(default_factory=list)
+    lines: int = 0
+    bad_rows: int = 0
+    shapes: dict[str, Shape] = field(default_factory=dict)
+    schema: pa.Schema | None = None
+    dialect: Fields = field(default_factory=dict)
+
+    def add_row(self, row: Row) -> None:
+        for name, value in row.items():
+            if (shape := shape_of(value)) != self.shapes.get(name):
+                self.add_shape(name, shape)
+
+    def add_shape(self, name: str, shape: Shape) -> None:
+        known = self.shapes.get(name)
+        if known is None and len(self.shapes) >= MAX_COLUMNS:
+            raise too_many_columns()
+        if known != shape:
+            self.shapes[name] = merge(known or "null", shape)
+
+
+@dataclass(frozen=True)
+class Format:
+    suffixes: tuple[str, ...]
+    # Counts the rows and finds the columns. It also gets the columns that the job reads, and a range's first byte.
+    scan: "Callable[[InputFile, Collection[str], int], FileStats]"
+    read: "Callable[[InputFile, Piece], Iterator[Item]]"  # a piece's rows, numbered from its position
+    inspect: "Callable[[InputFile], None] | None" = None  # may refuse a file by its first bytes, or change its format
+    # Where a row may be an OpenAI batch line: the readable rows with their places, within so many lines or all.
+    placed_rows: "Callable[[InputFile, int | None], Iterator[tuple[str, Row]]]" = lambda file, most_lines: iter(())
+    is_splittable: bool = False  # whether each SCAN_BYTES of it are scanned on their own
+    is_slow_to_scan: bool = True
+    is_one_image: bool = False  # which an engine opens by itself
+
+
+@cache
+def by_name() -> dict[str, Format]:
+    return {name: resolve_name(place) for name, place in registry.FORMATS.items()}
+
+
+def too_many_columns() -> Refused:
+    return Refused(f"The input has more than the limit of {MAX_COLUMNS:,} columns.")
+
+
+def line_too_long(file: "InputFile", place: str) -> Refused:
+    return Refused(f"{file.url}, {place}: the line is longer than the limit of {MAX_LINE_BYTES >> 20} MiB.")

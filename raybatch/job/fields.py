@@ -1,0 +1,268 @@
+"""The fields of a job, in groups. One declaration makes a flag, a YAML key, a keyword and a part of the fingerprint.
+
+A field changes answers, so that a resume with another value is refused, unless its type says otherwise.
+"""
+
+import os
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
+from urllib.parse import urlsplit
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from raybatch import registry
+from raybatch.errors import Refused, suggest
+from raybatch.job.files import is_job_file, json_in, read_job_file
+from raybatch.records import JSON_TEXT, Fields, without_nulls
+
+_Value = TypeVar("_Value")
+_Group = TypeVar("_Group", bound="Group")
+
+Harmless = Annotated[_Value, "harmless"]  # changes no answer, and so may change at a resume
+Sampling = Annotated[_Value, "sampling"]  # the default of the sampling setting of its name, and counts as that
+Indirect = Annotated[_Value, "indirect"]  # counts by what it stands for, such as a file's content
+Home = Annotated[
+    _Value, BeforeValidator(lambda given: os.path.expanduser(given) if isinstance(given, str | os.PathLike) else given)
+]
+Json = Annotated[Any, BeforeValidator(json_in)]
+if TYPE_CHECKING:
+    TaskName = str
+    EngineName = str
+else:
+    TaskName, EngineName = Literal[*registry.TASKS], Literal["auto", *registry.ENGINES]
+
+HOOK_FIELDS = ("preprocess", "postprocess")
+WINDOW_ROWS = 10_000
+
+
+class Group(BaseModel):
+    """Fields that a user gives together."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False, defer_build=True
+    )
+
+    def given(self, effect: str = "") -> Fields:
+        """Those that are not at their defaults, or only the harmless, sampling, indirect or direct ones."""
+        fields = type(self).model_fields
+        chosen = (name for name in fields if effect in ("", effect_of(type(self), name)))
+        return {name: value for name in chosen if (value := getattr(self, name)) != fields[name].default}
+
+
+def effect_of(group: type[Group], name: str) -> str:
+    return next((mark for mark in group.model_fields[name].metadata if isinstance(mark, str)), "direct")
+
+
+class ModelFields(Group):
+    """A model, and what runs it."""
+
+    model: Indirect[Home[str]] = Field(
+        min_length=1, description="A hub id, a folder or s3://; with an endpoint, its name there."
+    )
+    revision: Indirect[str | None] = Field(None, description="A hub model's branch, tag or commit.")
+    engine: Harmless[EngineName] = Field(
+        "auto", description="auto is vLLM where it can run, and otherwise transformers."
+    )
+    task: TaskName = Field(
+        registry.DEFAULT_TASK, description="What the model does; with a predictor, classify unless given."
+    )
+    pooling: Literal["cls", "mean", "last"] | None = Field(None, description="Overrides an embedding model's own.")
+    engine_kwargs: Indirect[Fields] = Field(
+        {}, repr=False, description="Anything else for the engine or the predictor."
+    )
+
+
+class ResourceFields(Group):
+    """A model's replicas."""
+
+    concurrency: Harmless[int] = Field(1, ge=1, le=4096, description="Replicas of the model.")
+    batch_size: Harmless[int] = Field(
+        32, ge=1, description="Rows in a batch; with an endpoint, a replica's open requests."
+    )
+    tensor_parallel_size: Harmless[int | None] = Field(None, ge=1, description="GPUs for each replica of vLLM.")
+    gpus_per_replica: Harmless[float | None] = Field(
+        None, ge=0, description="GPUs for a replica of another engine, such as 0.25."
+    )
+
+
+class RequestFields(Group):
+    """What is asked of the model for each row."""
+
+    prompt: str | None = Field(
+        None, description="A Jinja template over the row. By default the messages, prompt or text column is used."
+    )
+    system: str | None = Field(None, description="A system message for rows that have none.")
+    image_column: str | None = Field(None, description="A column of images, as paths, URLs or bytes.")
+    max_tokens: Sampling[int | None] = Field(None, ge=1, description="The longest answer, in tokens; 512 by default.")
+    temperature: Sampling[float | None] = Field(None, ge=0, description="0 is greedy; 1 by default.")
+    sampling_params: Indirect[Fields] = Field({}, description="Other sampling defaults, such as top_p, stop or n.")
+    chat_template_kwargs: Indirect[Fields] = Field({}, description="Switches for the model's chat template.")
+    json_schema: Indirect[Json] = Field(None, description="A file with the JSON schema that every answer follows.")
+    choices: Indirect[Any] = Field(None, description="The only answers, as in yes,no.")
+    tools: Indirect[Json] = Field(None, description="A JSON file of tool definitions, for rows that have none.")
+    truncate: Sampling[bool] = Field(False, description="Cut a text that is too long to embed or classify.")
+    input_type: Sampling[Literal["query", "passage"] | None] = Field(
+        None, description="Picks an embedding model's own prompt."
+    )
+
+    @field_validator("choices")
+    @classmethod
+    def _list_of_texts(cls, value: object) -> list[str] | None:
+        if value is None:
+            return None
+        choices = [each.strip() for each in value.split(",")] if isinstance(value, str) else value
+        if not isinstance(choices, list | tuple) or not choices or any(isinstance(each, bool) for each in choices):
+            raise ValueError("it must be a list of texts. In YAML, put quotes around yes, no, true and false")
+        return [str(each) for each in choices]
+
+
+class OrderFields(Group):
+    """In which order the rows are asked."""
+
+    order: Harmless[Literal["window", "global", "input"]] = Field(
+        "window", description="Bring rows that share a prefix together within a window, over all the input, or not."
+    )
+    order_window: Harmless[int] = Field(
+        WINDOW_ROWS, ge=1, description="Rows within which prefixes and repeats are found."
+    )
+    ask_once: Harmless[bool] = Field(True, description="Compute identical greedy or seeded requests once.")
+
+
+class CodeFields(Group):
+    """The user's own code."""
+
+    predictor: Indirect[Home[str | type | None]] = Field(
+        None, description="A Python file whose class Predictor loads --model, such as a .pt file, and predicts."
+    )
+    hooks: Indirect[Home[str | None]] = Field(
+        None, description="A Python file that defines preprocess, postprocess or both."
+    )
+    preprocess: Indirect[Callable[..., object] | None] = None
+    postprocess: Indirect[Callable[..., object] | None] = None
+    output_schema: Indirect[Fields | None] = Field(
+        None, description='The types of the columns of postprocess, such as {"id": "int64", "tags": "list<string>"}.'
+    )
+    row_timeout: Harmless[float | None] = Field(
+        None, gt=0, description="Seconds after which a hook or predictor that is stuck on a row makes it an error."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _task_of_a_predictor(cls, fields: Fields) -> Fields:
+        return {"task": registry.DEFAULT_TASK_OF_A_PREDICTOR} | fields if fields.get("predictor") else fields
+
+    @field_validator("output_schema", mode="before")
+    @classmethod
+    def _arrow_schema_as_mapping(cls, value: Any) -> object:
+        if not hasattr(value, "types"):
+            return value
+        return {each.name: "json" if each.metadata == JSON_TEXT else each.type for each in value}
+
+
+class Work(OrderFields, CodeFields, RequestFields, ResourceFields, ModelFields):
+    """What is done to each row: all that a processor takes."""
+
+    endpoint: Harmless[str | None] = Field(
+        None, repr=False, description="An OpenAI-compatible server's URL, ending in /v1. The key is OPENAI_API_KEY."
+    )
+
+    @field_validator("endpoint")
+    @classmethod
+    def _plain_url(cls, value: str | None) -> str | None:
+        if value is None:
+            return None
+        url = urlsplit(value)
+        if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
+            raise ValueError("it must be a URL such as https://host/v1")
+        if url.username or url.password or url.query:
+            raise ValueError("it must hold no credentials and no query; set OPENAI_API_KEY instead")
+        return value.rstrip("/")
+
+
+class InputFields(Group):
+    input: Indirect[Home[str]] = Field(min_length=1, description="A file, folder or glob; local or s3://.")
+    quoting: Literal["csv", "none"] | None = Field(
+        None, description="Whether quotes enclose a TSV's cells, where the file does not show it."
+    )
+    seed: int | None = Field(None, description="Gives each row a seed, from this one and the row's position.")
+    served_model_name: Harmless[str | None] = Field(
+        None, description="Another name by which batch lines may ask for the model."
+    )
+
+
+class OutputFields(Group):
+    output: Harmless[Home[str]] = Field(
+        min_length=1, description="A .jsonl or .parquet file, in input order, or else a folder of parts."
+    )
+    format: Indirect[Literal["parquet", "jsonl"] | None] = Field(
+        None, description="A folder's parts; parquet by default."
+    )
+    gpu_hour_price: Harmless[float | None] = Field(
+        None, ge=0, description="The price of a GPU for an hour, to report cost."
+    )
+    part_rows: Harmless[int] = Field(10_000, ge=1, description="The most rows in one committed part.")
+    max_error_rate: Harmless[float | None] = Field(
+        None, ge=0, le=1, description="Stop when a larger share of rows fails."
+    )
+    retry_failed: Harmless[bool] = Field(False, description="Redo the rows that failed.")
+    overwrite: Harmless[bool] = Field(False, description="Remove what raybatch wrote to the output, and start again.")
+    verbose: Harmless[bool] = Field(False, description="Show the logs of Ray, the engine and the hooks.")
+
+
+class Job(OutputFields, InputFields, Work):
+    """Work from file to file. Everything below the front ends gets this, or the group of it that it needs."""
+
+    @classmethod
+    def without_files(cls, part: ModelFields) -> "Job":
+        """For a processor or a server, whose rows come from elsewhere."""
+        shared = {name: value for name, value in part if name in Work.model_fields}
+        return cls.model_construct(**shared, input="", output="")
+
+    @property
+    def model_revision(self) -> str | None:
+        revision = self._given_once("revision")
+        return None if revision is None else str(revision)
+
+    @property
+    def engine_settings(self) -> Fields:
+        """engine_kwargs, with the two settings that have fields of their own in their usual places."""
+        settings = {name: value for name, value in self.engine_kwargs.items() if name != "revision"}
+        return settings | without_nulls({"tensor_parallel_size": self._given_once("tensor_parallel_size")})
+
+    def _given_once(self, name: str) -> object:
+        field, setting = getattr(self, name), self.engine_kwargs.get(name)
+        if None not in (field, setting) and field != setting:
+            raise Refused(f"{name} is {field}, but {setting} in engine_kwargs. Give it once.")
+        return setting if field is None else field
+
+
+def validated(kind: type[_Group], fields: Fields, also_known: Collection[str] = ()) -> _Group:
+    for name in fields:
+        if name not in kind.model_fields:
+            raise Refused(f"Unknown field '{name}'.{suggest(name, [*kind.model_fields, *also_known])}")
+    try:
+        return kind(**fields)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = str(problem["loc"][0])
+        if problem["type"] == "missing":
+            in_file = f", or '{name}' in the job file" if kind is Job else ""
+            raise Refused(f"The job has no {name}: give --{name.replace('_', '-')}{in_file}.") from None
+        raise Refused(f"Bad value for {name}: {problem['msg'].removeprefix('Value error, ')}.") from None
+
+
+def taken(kind: type[Group], fields: Fields) -> Fields:
+    """Remove a group's fields from among others."""
+    return {name: fields.pop(name) for name in kind.model_fields if name in fields}
+
+
+def load_job(fields: Fields, also_known: Collection[str] = ()) -> Job:
+    """When `input` names a YAML file, the other fields override that file's."""
+    if is_job_file(fields.get("input")):
+        overrides = dict(fields)
+        fields = read_job_file(Path(overrides.pop("input")).expanduser()) | overrides
+    job = validated(Job, fields, also_known)
+    if job.overwrite and job.retry_failed:
+        raise Refused("--overwrite removes the rows that --retry-failed would redo. Give only one of them.")
+    return job

@@ -1,0 +1,75 @@
+"""Job files, and the small JSON files that a job names."""
+
+import json
+import os
+from pathlib import Path
+
+import yaml
+
+from raybatch.errors import Refused, describe
+from raybatch.records import Fields
+
+MAX_FILE_BYTES = 1 << 20
+_PATH_FIELDS = ("input", "output", "hooks", "predictor", "json_schema", "tools")
+
+
+def is_job_file(path: object) -> bool:
+    return str(path).lower().endswith((".yaml", ".yml"))
+
+
+def json_in(given: object) -> object:
+    """From a Pydantic model, a file, JSON text, or the value itself."""
+    if hasattr(given, "model_json_schema"):
+        return given.model_json_schema()
+    if not isinstance(given, str | os.PathLike):
+        return given
+    try:
+        return json.loads(str(given) if _is_json_text(given) else _read_small(Path(given).expanduser()))
+    except (OSError, ValueError, RecursionError) as error:
+        raise ValueError(f"cannot read {given!s:.200}: {describe(error).rstrip('.')}") from None
+
+
+def _is_json_text(value: object) -> bool:
+    return isinstance(value, str) and value.lstrip().startswith(("{", "[")) and value.rstrip().endswith(("}", "]"))
+
+
+def _read_small(path: Path) -> bytes:
+    with path.open("rb") as file:
+        data = file.read(MAX_FILE_BYTES + 1)
+    if len(data) > MAX_FILE_BYTES:
+        raise Refused("it is larger than the limit of 1 MiB.")
+    return data
+
+
+class _NoAliases(yaml.SafeLoader):
+    """A few nested aliases can stand for gigabytes, and a job has no use for them."""
+
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
+        if self.check_event(yaml.AliasEvent):
+            raise yaml.YAMLError("aliases (*name) are not supported")
+        return super().compose_node(parent, index)
+
+
+def read_job_file(path: Path) -> Fields:
+    """A job file's fields, with its paths taken as relative to the file."""
+    try:
+        loaded = yaml.load(_read_small(path), _NoAliases)
+    except (OSError, ValueError, yaml.YAMLError, RecursionError) as error:
+        hints = {"unhashable": " Put quotes around a prompt that starts with {{.", "escape": " Write paths with /."}
+        hint = next((text for sign, text in hints.items() if sign in str(error)), "")
+        raise Refused(f"Cannot read the job file {path}: {describe(error)}{hint}") from None
+    if not isinstance(loaded, dict):
+        raise Refused(f"{path} must hold 'name: value' lines, such as 'input: rows.jsonl'.")
+    fields = {str(name).replace("-", "_"): value for name, value in loaded.items() if value is not None}
+    for name in _PATH_FIELDS:
+        value = fields.get(name)
+        if isinstance(value, str) and "://" not in value and not _is_json_text(value):
+            fields[name] = _beside(path, value)
+    if isinstance(model := fields.get("model"), str) and os.path.exists(_beside(path, model)):
+        fields["model"] = _beside(path, model)
+    return fields
+
+
+def _beside(job_file: Path, written: str) -> str:
+    """A file saved on Windows has backslashes in its paths."""
+    return os.path.normpath(job_file.parent / os.path.expanduser(written.replace("\\", "/")))

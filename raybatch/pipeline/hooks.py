@@ -1,0 +1,124 @@
+"""The work on one row before and after its answer, with the user's hooks. No row can raise out of here.
+
+A hook runs in a child of the worker, which imports this module. So it must not import Ray.
+"""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+
+from raybatch.column_types import plain, to_json
+from raybatch.errors import RowError, describe, line_of
+from raybatch.pipeline.columns import Names
+from raybatch.records import Item, Result, Row, in_lots, size_of_item, weight
+from raybatch.tasks.base import Task
+from raybatch.user_code.isolation import Isolated, Lost
+from raybatch.user_code.shipping import UserCode
+
+ANSWER_FOLLOWS = " Its text: "
+_ROWS_AT_ONCE, _BYTES_AT_ONCE = 256, 4 << 20
+_MOST_LOSSES = 10
+
+Step = Callable[[Item], Item]
+_processes: dict[str, tuple[str, Isolated]] = {}  # by the hook's name. One outlasts a task, with what its hook loaded
+
+
+class _Declined(RowError):
+    """postprocess has returned an error of its own."""
+
+
+def prepare_row(task: Task, preprocess: UserCode | None, item: Item) -> Item:
+    """Leave the item with a request or an error."""
+    if item.error is None:
+        try:
+            if preprocess:
+                item.hook_keys = _call(preprocess, copy.deepcopy(item.row))
+                item.size += weight(item.hook_keys)
+            item.request = task.prepare(item)
+        except Exception as error:
+            item.error = describe(error, 1000)
+    return item
+
+
+def finish_row(task: Task, postprocess: UserCode | None, names: Names, item: Item) -> Item:
+    """Leave the item with an output, an error or both, and drop what the writer does not need."""
+    if result := item.result:
+        _count_tokens(item, result)
+        try:
+            if item.error:  # postprocess has crashed or hung on it
+                raise RowError(item.error)
+            values = task.results(item, result)
+            if postprocess or task.adds_ray_columns:
+                values |= task.results_for_ray(values, result)
+            item.output = (
+                _postprocessed(task, postprocess, names, item, values) if postprocess else names.applied_to(values)
+            )
+        except RowError as error:
+            item.error = describe(error, 20_000)
+            if postprocess and result.answers and not isinstance(error, _Declined):
+                paid_for = result.answers[0]
+                item.error += (
+                    ANSWER_FOLLOWS
+                    + paid_for.text
+                    + (to_json(paid_for.tool_calls).decode() if paid_for.tool_calls else "")
+                )
+    item.request = item.result = item.hook_keys = None
+    return item
+
+
+def _count_tokens(item: Item, result: Result) -> None:
+    """What the engine did, which for a merged row is nothing."""
+    if not item.is_duplicate:
+        item.prompt_tokens, item.completion_tokens = result.prompt_tokens or 0, result.completion_tokens or 0
+        item.cached_tokens = result.cached_tokens
+    for answer in result.answers:
+        item.cut_off |= answer.finish_reason == "length"
+
+
+def _postprocessed(task: Task, postprocess: UserCode, names: Names, item: Item, values: Row) -> Row:
+    if item.error:
+        raise RowError(item.error)
+    unset = dict.fromkeys(("embeddings", *task.details.names))  # as in Ray Data LLM, which gives every row that key
+    answered = copy.deepcopy(item.row) | (item.hook_keys or {}) | names.applied_to(unset | plain(values))
+    output = _call(postprocess, answered, with_line=True)
+    if error := output.pop(names["error"], None):
+        raise _Declined(str(error))
+    return output
+
+
+def _call(hook: UserCode, row: Row, *, with_line: bool = False) -> Row:
+    try:
+        returned = hook.load()(row)
+    except (Exception, SystemExit) as error:
+        raise RowError(f"{hook.name} raised {describe(error)}{line_of(error) if with_line else ''}") from None
+    if not isinstance(returned, dict):
+        raise RowError(f"{hook.name} must return a dict, not {type(returned).__name__}.")
+    try:
+        return dict(plain(returned))
+    except RowError as error:
+        raise RowError(f"In what {hook.name} returned, {error}.") from None
+
+
+def map_safely(step: Step, hook: UserCode | None, items: Iterable[Item]) -> Iterator[Item]:
+    """A step that calls a hook runs where that can neither crash nor hang the worker."""
+    return _isolated(step, hook, items) if hook else map(step, items)
+
+
+def _isolated(step: Step, hook: UserCode, items: Iterable[Item]) -> Iterator[Item]:
+    if hook.name not in _processes or _processes[hook.name][0] != hook.id:
+        _processes[hook.name] = hook.id, hook.process(hook.name, _MOST_LOSSES)
+    process, start = _processes[hook.name][1], partial(_loaded, hook, step)
+    for some in in_lots(items, size_of_item, _BYTES_AT_ONCE, _ROWS_AT_ONCE):
+        for item, made in zip(some, process.map(start, some, _label), strict=True):
+            # A step calls no hook for a row that has failed.
+            yield step(dataclasses.replace(item, error=describe(made, 2000))) if isinstance(made, Lost) else made
+
+
+def _loaded(hook: UserCode, step: Step) -> Step:
+    hook.load()  # so that its imports do not count as the first row's time
+    return step
+
+
+def _label(item: Item) -> str:
+    return f"row {item.position + 1:,} ({item.row!r:.120})"

@@ -1,0 +1,55 @@
+"""How rows cross from one process to the next: pickled, in a table of one cell, which Arrow cannot reshape."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+from operator import attrgetter
+from typing import Any
+
+import pyarrow as pa
+import ray.cloudpickle
+
+from raybatch.records import Item, Request
+
+_ITEM_FIELDS = [each.name for each in fields(Item)]
+_OF_A_PREPARED_ITEM = [attrgetter(name) for name in _ITEM_FIELDS[: _ITEM_FIELDS.index("request")]]
+_OF_A_REQUEST = [attrgetter(each.name) for each in fields(Request)]
+
+
+@dataclass
+class Batch:
+    """The rows of one block, as a worker streams through them."""
+
+    items: Iterable[Item]
+    rows_left: int  # these and all later ones
+    window_rows: int = 0  # in the place of the job's order_window
+    table: pa.Table | None = None  # a dataset's own rows, by position. They travel along, which keeps their types
+
+    def packet(self, items: list[Item]) -> pa.Table:
+        """A list for each field pickles several times as fast as the items would."""
+        requests = [item.request or Request() for item in items]
+        of_items = [list(map(value_of, items)) for value_of in _OF_A_PREPARED_ITEM]
+        of_requests = [list(map(value_of, requests)) for value_of in _OF_A_REQUEST]
+        failed = [index for index, item in enumerate(items) if item.request is None]
+        rows = None if self.table is None else self.table.take([item.position for item in with_duplicates(items)])
+        return pack((of_items, of_requests, failed, rows))
+
+
+def opened(packet: pa.Table) -> tuple[list[Item], pa.Table | None]:
+    of_items, of_requests, failed, rows = unpack(packet)
+    items = list(map(Item, *of_items, map(Request, *of_requests)))
+    for index in failed:
+        items[index].request = None
+    return items, rows
+
+
+def with_duplicates(items: list[Item]) -> list[Item]:
+    return [each for item in items for each in (item, *item.duplicates)]
+
+
+def pack(contents: object) -> pa.Table:
+    return pa.table({"packet": pa.array([ray.cloudpickle.dumps(contents)], pa.large_binary())})
+
+
+def unpack(table: pa.Table) -> Any:
+    [cell] = table["packet"]
+    return ray.cloudpickle.loads(cell.as_py())

@@ -1,0 +1,161 @@
+"""The processors that other Ray jobs import: the pipeline as a lazy Dataset -> Dataset."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING
+
+import pyarrow as pa
+import ray
+from ray.data import Dataset
+
+from raybatch import registry
+from raybatch.column_types import table
+from raybatch.engines.choose import choose
+from raybatch.engines.contract import EngineSpec, Settings
+from raybatch.errors import Refused
+from raybatch.inputs.arrow_rows import Converter
+from raybatch.job.fields import Job, Work, validated
+from raybatch.pipeline.columns import OutputColumns
+from raybatch.pipeline.ordering import PACKETS_PER_REPLICA, Packer
+from raybatch.pipeline.packets import Batch, opened, pack, unpack, with_duplicates
+from raybatch.pipeline.recipe import Recipe, make_recipe
+from raybatch.pipeline.replica import Replica, ReplicaPool
+from raybatch.pipeline.stages import TASK_OPTIONS, Pipeline
+from raybatch.records import Fields, without_nulls
+from raybatch.runtime import cluster
+from raybatch.user_code.hooks import Code
+
+if TYPE_CHECKING:
+    from ray.data.llm import vLLMEngineProcessorConfig
+
+_FOR_THE_ENGINE = (
+    "accelerator_type",
+    "runtime_env",
+    "max_pending_requests",
+    "log_engine_metrics",
+    "placement_group_config",
+)
+_PACKETS_EACH = 8
+_ROWS_AT_ONCE = 64  # that are turned into Python objects
+
+Processor = Callable[[Dataset], Dataset]
+
+
+def build_processor(**fields: object) -> Processor:
+    """Give each row of a dataset one result, or an `error` that names the cause.
+
+    `fields` are those of `run`, apart from the ones about files, resuming and the job's seed.
+    """
+    recipe = make_recipe(Job.without_files(validated(Work, without_nulls(fields))))
+    job, engine = recipe.job, _engine(recipe, {})
+    # Of several replicas, the first to start could take the whole of a small dataset.
+    most = 64 if job.concurrency == 1 else PACKETS_PER_REPLICA
+    packets_each = min(most, max(_PACKETS_EACH, 2 * engine.most_running // job.batch_size))
+    return partial(_process, recipe, ReplicaPool(engine, (job.concurrency,) * 2, packets_each, _PacketReplica), {}, {})
+
+
+def build_llm_processor(
+    config: "vLLMEngineProcessorConfig",
+    preprocess: Code | None = None,
+    postprocess: Code | None = None,
+    preprocess_map_kwargs: Fields | None = None,
+    postprocess_map_kwargs: Fields | None = None,
+    builder_kwargs: Fields | None = None,
+    *,
+    output_schema: pa.Schema | Fields | None = None,
+    **fields: object,
+) -> Processor:
+    """`build_processor` with the positional arguments of Ray's own, and with Ray's result columns too.
+
+    `fields` are those of `build_processor` that the config has no place for, such as `engine` or `json_schema`.
+    """
+    chat = _stage(config.chat_template_stage)
+    _refuse_unsupported(config, builder_kwargs or {})
+    # Ray would start with one replica and add the others slowly.
+    pool = (config.concurrency,) * 2 if isinstance(config.concurrency, int) else config.concurrency
+    switches = chat.get("chat_template_kwargs") or (builder_kwargs or {}).get("chat_template_kwargs")
+    configured = {
+        "model": config.model_source,
+        "task": config.task_type,
+        "concurrency": pool[0],
+        "batch_size": config.batch_size,
+        "engine_kwargs": {name: value for name, value in config.engine_kwargs.items() if name != "task_type"},
+    } | ({"chat_template_kwargs": switches} if switches else {})
+    if twice := configured.keys() & fields:
+        raise Refused(f"{min(twice)} comes from the config. Set it there.")
+    hooks = {"preprocess": preprocess, "postprocess": postprocess, "output_schema": output_schema}
+    recipe = make_recipe(Job.without_files(validated(Work, configured | hooks | fields)))
+    recipe.task.as_chat, recipe.task.adds_ray_columns = chat["enabled"], True
+    ray_config = {name: getattr(config, name) for name in _FOR_THE_ENGINE}
+    engine = _engine(recipe, ray_config, chat.get("chat_template") or config.chat_template)
+    packets_each = config.max_tasks_in_flight_per_actor or config.max_concurrent_batches
+    replicas = ReplicaPool(engine, pool, packets_each, _PacketReplica)
+    return partial(_process, recipe, replicas, preprocess_map_kwargs or {}, postprocess_map_kwargs or {})
+
+
+def _stage(setting: bool | Fields) -> Fields:
+    """Ray takes a stage's settings as a bool, a dict or a model."""
+    return {"enabled": setting} if isinstance(setting, bool) else {"enabled": True} | dict(setting)
+
+
+def _refuse_unsupported(config: "vLLMEngineProcessorConfig", builder_kwargs: Fields) -> None:
+    unsupported = {
+        f"task_type '{config.task_type}'": config.task_type not in registry.TASKS,
+        "dynamic_lora_loading_path": config.dynamic_lora_loading_path,
+    }
+    for name in ("chat_template_stage", "tokenize_stage", "detokenize_stage"):
+        source = _stage(getattr(config, name)).get("model_source")
+        unsupported[f"another model_source in {name}"] = source not in (None, config.model_source)
+    unsupported |= {f"builder_kwargs '{name}'": name != "chat_template_kwargs" for name in builder_kwargs}
+    for name, asked in unsupported.items():
+        if asked:
+            raise Refused(f"raybatch cannot honour {name}.")
+
+
+def _engine(recipe: Recipe, ray_config: Fields, chat_template: str | None = None) -> EngineSpec:
+    settings = Settings(recipe.job, recipe.task, recipe.resolve_model(), recipe.predictor, chat_template, ray_config)
+    if not ray.is_initialized():
+        cluster.starting(ray.init, runtime_env=ray_config.get("runtime_env"))
+    return choose(settings)
+
+
+def _process(recipe: Recipe, replicas: ReplicaPool, before: Fields, after: Fields, dataset: Dataset) -> Dataset:
+    job, may_move = recipe.job, not dataset.context.execution_options.preserve_order
+    order, asks_once = job.order if may_move else "input", may_move and recipe.asks_once
+    packer = Packer(order, asks_once, job.order_window, replicas.sizes[1], job.batch_size, job.batch_size)
+    window = {"batch_size": job.order_window if packer.needs_windows else None}
+    pipeline = DatasetPipeline(recipe, packer, before if packer.sorts_everything else window | before, window)
+    columns_for = partial(OutputColumns, recipe, vector_size=replicas.engine.embedding_size or -1)
+    return pipeline.run(dataset, replicas).map_batches(
+        pipeline.finish_block, fn_args=[columns_for], **TASK_OPTIONS | after
+    )
+
+
+class DatasetPipeline(Pipeline):
+    def read(self, block: pa.Table) -> Batch:
+        convert, starts = Converter(block.schema), range(0, len(block), _ROWS_AT_ONCE)
+        items = (item for start in starts for item in convert(block.slice(start, _ROWS_AT_ONCE), start))
+        return Batch(items, self._packer.rows_left_at(len(block)), table=block)
+
+    def answer(self, packets: Dataset, replicas: ReplicaPool) -> Dataset:
+        return super().answer(packets.repartition(target_num_rows_per_block=1), replicas)
+
+    def finish_block(self, block: pa.Table, columns_for: Callable[[pa.Schema], OutputColumns]) -> Iterator[pa.Table]:
+        for index in range(len(block)):
+            inputs, items = unpack(block.slice(index, 1))
+            columns = columns_for(inputs.schema)
+            items = self.finish(items, columns.names)
+            schema = columns.schema(items)
+            made = table(columns.rows(items, schema), schema)
+            if columns.has_postprocess:
+                yield made
+            else:
+                yield pa.table([*inputs.columns, *made.columns], schema=pa.schema([*inputs.schema, *schema]))
+
+
+class _PacketReplica(Replica):
+    async def __call__(self, packet: pa.Table) -> pa.Table:
+        items, inputs = opened(packet)
+        everyone = with_duplicates(items)
+        await self.answer(items)
+        return pack((inputs, everyone))

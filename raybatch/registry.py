@@ -1,0 +1,31 @@
+"""The tasks, engines and input formats that there are. A new one is a module, and a line here.
+
+They are named and not imported, so that `raybatch --help` loads none of them.
+"""
+
+TASKS = {
+    "generate": "raybatch.tasks.generate:Generate",
+    "embed": "raybatch.tasks.embed:Embed",
+    "classify": "raybatch.tasks.classify:Classify",
+}
+DEFAULT_TASK, DEFAULT_TASK_OF_A_PREDICTOR = "generate", "classify"
+
+# The choices of --engine. Under auto, a job gets the first that suits it.
+ENGINES = {
+    "vllm": "raybatch.engines.vllm",
+    "transformers": "raybatch.engines.embedded",
+}
+# Each is chosen by the job field of its name.
+ENGINES_OF_FIELDS = {
+    "predictor": "raybatch.engines.predictor",
+    "endpoint": "raybatch.engines.endpoint",
+}
+
+# Stored runs hold these names.
+FORMATS = {
+    "jsonl": "raybatch.inputs.jsonl:FORMAT",
+    "array": "raybatch.inputs.json_array:FORMAT",
+    "parquet": "raybatch.inputs.parquet:FORMAT",
+    "csv": "raybatch.inputs.spreadsheet:FORMAT",
+    "image": "raybatch.inputs.image:FORMAT",
+}

@@ -1,0 +1,84 @@
+"""How far a job is: as a bar for people, and as data for the programs that follow it."""
+
+import json
+import re
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tqdm import tqdm
+
+_LINE_SECONDS = 10
+_MARK = "raybatch-progress "
+_REPORT = re.compile(_MARK + r"(\{.*\})\r?\n?")
+
+
+class Counts(NamedTuple):
+    total: int
+    done: int  # with the failed ones
+    failed: int
+
+
+@dataclass
+class Watcher:
+    """Passes a job's counts on: at its start, every so many `seconds`, and at its end."""
+
+    report: Callable[[Counts], None]
+    seconds: float = _LINE_SECONDS
+    _last: float = -float("inf")
+
+    def __call__(self, counts: Counts) -> None:
+        if time.monotonic() - self._last >= self.seconds:
+            self._last = time.monotonic()
+            self.report(counts)
+
+
+def write_to_log(counts: Counts) -> None:
+    """A remote job's log is all that its cluster gives back."""
+    print(f"{_MARK}{json.dumps(counts._asdict())}\n", end="", flush=True)
+
+
+def last_in(log: str) -> Counts | None:
+    reports = _REPORT.findall(log)
+    return Counts(**json.loads(reports[-1])) if reports else None
+
+
+def without_reports(log: str) -> str:
+    return _REPORT.sub("", log)
+
+
+class Bar:
+    """On a terminal or in a notebook, and otherwise a plain line now and then."""
+
+    def __init__(self, total: int, done: int) -> None:
+        self._total, self._first = total, done
+        self._working_since: float | None = None
+        self._last_line = time.monotonic()
+        is_live = sys.stderr.isatty() or "ipykernel" in sys.modules
+        self._bar = tqdm(total=total, initial=done, bar_format="{percentage:3.0f}% |{bar}| {desc}") if is_live else None
+
+    def show(self, done: int, failed: int, tokens: int, waiting_for: str | None) -> None:
+        now = time.monotonic()
+        text = f"{done:,}/{self._total:,} rows" + (f", {failed:,} failed" if failed else "")
+        if waiting_for:
+            text += f", waiting for {waiting_for}"
+        else:
+            self._working_since = self._working_since or now
+            if done > self._first and (seconds := now - self._working_since) > 0:
+                left = seconds * (self._total - done) / (done - self._first)
+                text += f", {tokens / seconds:,.0f} tokens/s, {tqdm.format_interval(left)} left"
+        if self._bar is not None:
+            self._bar.n = done
+            self._bar.set_description_str(text, refresh=False)
+            if now - self._last_line >= 0.2 or done == self._total:
+                self._last_line = now
+                self._bar.refresh()
+        elif now - self._last_line >= _LINE_SECONDS:
+            self._last_line = now
+            print(text, file=sys.stderr, flush=True)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()

@@ -1,0 +1,134 @@
+"""What every task declares, and what all share: finding a row's prompt and image."""
+
+import os
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import pyarrow as pa
+
+from raybatch.errors import Refused, suggest
+from raybatch.models import Model
+from raybatch.records import Fields, Item, Request, Result, Row
+from raybatch.request import images, sampling
+from raybatch.request.template import Template, spelled_as
+
+if TYPE_CHECKING:
+    from raybatch.inputs.files import InputFile
+    from raybatch.job.fields import Job
+
+VECTOR = pa.list_(pa.float32())  # a column of this type gets a fixed size once that is known
+
+
+class Task:
+    """A subclass sets `model_kind` and `columns`, and writes `request` and `results`. The rest has defaults.
+
+    It travels to every worker, so it keeps only the job's values that it needs.
+    """
+
+    model_kind: str  # the engines that can do the task are those whose MODELS have this key
+    columns: pa.Schema  # of every row. The first is the answer, and "error" is among them
+    details = pa.schema([])  # columns that only some rows fill
+    ray_columns = pa.schema([])  # the same results, as Ray Data LLM names them
+    fields: ClassVar[tuple[str, ...]] = ()  # of the job, which a task that does not list them refuses
+    routes: ClassVar[tuple[str, ...]] = ()  # of the server and of batch lines
+    answer_columns: ClassVar[tuple[str, ...]] = ("response", "label")  # where `raybatch eval` looks
+    prompt_columns: tuple[str, ...] = ("prompt", "text")  # the first that a row has is its prompt
+    has_open_columns = False  # whether it takes a row to know the columns' types
+    writes_lines = False  # whether a result is a whole line of JSON, in the place of the row
+
+    # Set by the front end.
+    input_folder = ""  # where an image's relative path starts
+    as_chat = True  # False sends a column's text to the model raw
+    adds_ray_columns = False
+
+    def __init__(self, job: "Job") -> None:
+        general = sampling.for_the_job(sampling.normalise, job.sampling_params)
+        self.sampling = sampling.for_the_job(sampling.normalise, general | job.given("sampling"))
+        self.template_kwargs: Row = {}
+        self.template = None if job.prompt is None else Template(job.prompt)
+        self.image_column, self.gives_rows = job.image_column, bool(job.predictor)
+        self.usual_columns = self.prompt_columns  # of which the input must have one
+
+    def request(self, item: Item, row: Row) -> Request:
+        """`row` is the item's, with what preprocess returned. Raise RowError for a row that cannot be asked."""
+        raise NotImplementedError
+
+    def results(self, item: Item, result: Result) -> Row:
+        """The row's values for `columns`. By default they are what a classifier or a predictor gave."""
+        return dict.fromkeys(self.columns.names) | (result.prediction or {})
+
+    def results_for_ray(self, values: Row, result: Result) -> Row:
+        return {}
+
+    def failure(self, item: Item) -> Row:
+        """For a task that `writes_lines`, the line of a row that has no result."""
+        raise NotImplementedError
+
+    def details_for(self, input_columns: Collection[str], has_preprocess: bool) -> list[str]:
+        """Those of `details` that this job's rows may fill."""
+        return []
+
+    def context_of(self, model: Model, pooling: str | None) -> int | None:
+        """The most tokens that the model reads for this task, where that is not its whole context."""
+        return None
+
+    def fingerprint(self) -> Fields:
+        """What the job's sampling and indirect request fields come to."""
+        settings = {f"sampling {name}": value for name, value in self.sampling.items()}
+        return {"chat_template_kwargs": self.template_kwargs} | settings
+
+    def prepare(self, item: Item) -> Request:
+        row = item.row | item.hook_keys if item.hook_keys else item.row
+        if self.gives_rows:  # whole, to the user's own model
+            return Request(inputs=[row | {self.image_column: self.image_of(row)} if self.image_column else row])
+        return self.request(item, row)
+
+    def wanted_columns(self, has_preprocess: bool) -> Collection[str]:
+        """Columns that the job is known to read; none when only the user's code knows."""
+        if self.template:
+            named = tuple(self.template.variables)
+        else:
+            named = () if has_preprocess or self.gives_rows else self.usual_columns
+        return (*named, self.image_column) if self.image_column else named
+
+    def check_files(self, files: "list[InputFile]") -> None:
+        """Refuse an input whose rows do not go together."""
+
+    def check_columns(self, columns: Collection[str]) -> None:
+        """Refuse an input that lacks what the job reads. A job with preprocess is not checked."""
+        listed = ", ".join(list(columns)[:20])
+        users = dict.fromkeys(sorted(self.template.required if self.template else ()), "The prompt")
+        for name, user in (users | ({self.image_column: "image_column"} if self.image_column else {})).items():
+            if not spelled_as(name, columns):
+                raise Refused(f"{user} uses '{name}', and the input's columns are {listed}.{suggest(name, columns)}")
+        if not (self.template or self.gives_rows or any(spelled_as(name, columns) for name in self.usual_columns)):
+            *others, last = self.usual_columns
+            raise Refused(
+                f"The input has no {', '.join(others)} or {last} column; its columns are {listed}. "
+                "Say what the model reads, as in --prompt '{{ column }}'."
+            )
+
+    def prompt_of(self, item: Item, row: Row) -> tuple[str, Any]:
+        """Where the prompt came from, and the prompt, which may be None. "raw" is the `prompt` of preprocess."""
+        if self.template:
+            return "text", self.template.render(row)
+        if returned := item.hook_keys:
+            if returned.get("messages") is not None:
+                return "messages", row["messages"]
+            if "prompt" in returned:
+                return "raw", row["prompt"]
+        for name in self.prompt_columns:
+            if row.get(name) is not None:
+                return name, row[name]
+        present = ((name, row[column]) for name in self.prompt_columns if (column := spelled_as(name, row)))
+        return next((pair for pair in present if pair[1] is not None), ("", None))
+
+    def image_of(self, row: Row) -> str | bytes:
+        return self.located(images.reference(row.get(spelled_as(self.image_column or "image", row) or "")))
+
+    def located(self, image: str | bytes) -> str | bytes:
+        """A relative path starts beside the input or, if nothing is there, in the current folder."""
+        if isinstance(image, bytes) or "://" in image[:20] or image.startswith("data:"):
+            return image
+        beside = os.path.join(self.input_folder, image)
+        return beside if "://" in beside else os.path.abspath(beside if os.path.exists(beside) else image)

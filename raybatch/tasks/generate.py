@@ -1,0 +1,215 @@
+"""The task generate: a prompt or a conversation in, and text, a typed answer or a tool call out."""
+
+import json
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from raybatch.column_types import as_text, fits, is_json
+from raybatch.errors import Refused, RowError, describe
+from raybatch.openai_format import calls
+from raybatch.records import Item, Request, Result, Row, without_nulls
+from raybatch.request import constraints, messages, sampling, tool_calls
+from raybatch.request.answer_types import parsed_field
+from raybatch.tasks.base import Task
+
+if TYPE_CHECKING:
+    from raybatch.job.fields import Job
+
+_SETTING_COLUMNS = frozenset({"sampling_params", "chat_template_kwargs", "tools"})
+_REQUEST_COLUMNS = _SETTING_COLUMNS | {"messages", "prompt"}
+_TEXT, _COUNT = pa.string(), pa.int64()
+_TOKEN = {"token": _TEXT, "logprob": pa.float64()}
+_LOGPROBS = pa.list_(pa.struct(_TOKEN | {"top_logprobs": pa.list_(pa.struct(_TOKEN))}))
+
+
+class Generate(Task):
+    model_kind = "generator"
+    columns = pa.schema(
+        {
+            "response": _TEXT,
+            "finish_reason": _TEXT,
+            "prompt_tokens": _COUNT,
+            "completion_tokens": _COUNT,
+            "error": _TEXT,
+        }
+    )
+    details = pa.schema(
+        {
+            "responses": pa.list_(pa.struct({"text": _TEXT, "finish_reason": _TEXT, "logprobs": _LOGPROBS})),
+            "logprobs": _LOGPROBS,
+            "tool_calls": pa.list_(pa.struct({"id": _TEXT, "name": _TEXT, "arguments": _TEXT})),
+        }
+    )
+    ray_columns = pa.schema(
+        {
+            "generated_text": _TEXT,
+            "generated_tokens": pa.list_(_COUNT),
+            "num_input_tokens": _COUNT,
+            "num_generated_tokens": _COUNT,
+        }
+    )
+    fields = (
+        *("system", "image_column", "max_tokens", "temperature", "seed", "sampling_params", "chat_template_kwargs"),
+        *("json_schema", "choices", "tools"),
+    )
+    routes = (calls.CHAT, calls.COMPLETIONS, calls.RESPONSES, "/generate", "/batch")
+    prompt_columns = ("messages", "prompt", "text")
+
+    def __init__(self, job: "Job") -> None:
+        super().__init__(job)
+        self._system, self._seed = job.system, job.seed
+        if job.json_schema is not None and job.choices:
+            raise Refused("An answer follows either json_schema or choices. Give only one of them.")
+        if job.json_schema is not None or job.choices:
+            constraint = {"choice": job.choices} if job.choices else {"json": job.json_schema}
+            self.sampling["structured_outputs"] = sampling.for_the_job(constraints.normalise, constraint)
+        # One object for all the rows that set nothing, which is therefore never changed.
+        self.sampling = {"max_tokens": sampling.DEFAULT_MAX_TOKENS} | self.sampling
+        self.template_kwargs = dict(job.chat_template_kwargs)
+        if tools := job.tools or self.template_kwargs.pop("tools", None):
+            self.template_kwargs["tools"] = sampling.for_the_job(tool_calls.checked, tools)
+        self._parsed = None
+        if json_schema := self.sampling.get("structured_outputs", {}).get("json"):
+            self._parsed = parsed_field(json_schema)
+            self.columns = self.columns.append(self._parsed)
+        if self.gives_rows:
+            self.details = Task.details
+
+    def details_for(self, input_columns: Collection[str], has_preprocess: bool) -> list[str]:
+        rows_choose = has_preprocess or "sampling_params" in input_columns
+        asked = {
+            "responses": self.sampling.get("n", 1) > 1,
+            "logprobs": "logprobs" in self.sampling,
+            "tool_calls": {"tools", "chat_template_kwargs"} & {*input_columns, *self.template_kwargs},
+        }
+        return [name for name in self.details.names if rows_choose or asked[name]]
+
+    def request(self, item: Item, row: Row) -> Request:
+        returned = item.hook_keys or {}
+        if item.struct_columns:
+            padded = _REQUEST_COLUMNS.intersection(name.casefold() for name in (*item.struct_columns, *returned))
+            row = row | {name: _unpadded(value) for name, value in row.items() if name.casefold() in padded}
+        request = self._settings(row, has_tools="tools" in returned)
+        kind, value = self.prompt_of(item, row)
+        if value is None:
+            raise RowError("The row has no prompt: its messages, prompt and text are null or missing.")
+        if not self.image_column and (kind == "raw" or (kind != "messages" and not self.as_chat)):
+            request.prompt = f"{self._system}\n\n{messages.text(value)}" if self._system else messages.text(value)
+        else:
+            request.messages = self._conversation(kind, value, row)
+        return sampling.seeded(request, self._seed, item.position)
+
+    def _conversation(self, kind: str, value: object, row: Row) -> list[Row]:
+        if kind == "messages" or isinstance(value, list):  # some datasets keep a conversation in their prompt column
+            chat = messages.conversation(_decoded(value))
+            for slot in messages.image_slots(chat):
+                slot["url"] = self.located(slot["url"])
+        else:
+            chat = [{"role": "user", "content": messages.text(value)}]
+        if self.image_column:
+            parts = messages.parts_of(chat[-1].get("content") or [])
+            chat[-1]["content"] = [messages.image_part(self.image_of(row)), *parts]
+        if self._system and chat[0]["role"] not in ("system", "developer"):
+            chat.insert(0, {"role": "system", "content": self._system})
+        return chat
+
+    def _settings(self, row: Row, has_tools: bool) -> Request:
+        params, switches = self.sampling, self.template_kwargs
+        if row.keys().isdisjoint(_SETTING_COLUMNS):
+            return Request(None, None, params, switches)
+        if given := row.get("chat_template_kwargs"):
+            switches = switches | _mapping(given)
+        if own := _decoded(row.get("sampling_params")):
+            if isinstance(own, dict) and "chat_template_kwargs" in own:
+                own = dict(own)
+                switches = switches | _mapping(own.pop("chat_template_kwargs"))
+            params = params | sampling.normalise(own)
+        # A column of that name may well list hammers and saws.
+        if (tools := _decoded(row.get("tools"))) and (has_tools or _defines_functions(tools)):
+            switches = switches | {"tools": tools}
+        if switches is not self.template_kwargs and "tools" in switches:
+            switches["tools"] = tool_calls.checked(switches["tools"])
+        return Request(sampling=params, template_kwargs=switches)
+
+    def results(self, item: Item, result: Result) -> Row:
+        if not result.answers:
+            return super().results(item, result)
+        first = result.answers[0]
+        values: Row = {
+            "response": first.text,
+            "finish_reason": first.finish_reason,
+            "prompt_tokens": result.prompt_tokens,
+            "completion_tokens": result.completion_tokens,
+            "error": None,
+        }
+        if len(result.answers) > 1:
+            values["responses"] = [
+                {"text": each.text, "finish_reason": each.finish_reason, "logprobs": _without_bytes(each.logprobs)}
+                for each in result.answers
+            ]
+        if first.logprobs is not None:
+            values["logprobs"] = _without_bytes(first.logprobs)
+        if first.tool_calls:
+            values["tool_calls"] = first.tool_calls
+        if self._parsed:
+            values["parsed"] = None
+        if item.request and (constraint := item.request.sampling.get("structured_outputs")) and not first.tool_calls:
+            try:
+                value, *_ = [constraints.parse(constraint, each.text, each.finish_reason) for each in result.answers]
+                if field := self._parsed:
+                    if not (is_json(field) or fits(value, field.type)):
+                        raise RowError(f"The answer does not fit the parsed column, whose type is {field.type!s:.200}.")
+                    values["parsed"] = value
+            except RowError as error:
+                item.error = values["error"] = describe(error)
+        return values
+
+    def results_for_ray(self, values: Row, result: Result) -> Row:
+        tokens = result.answers[0].token_ids if result.answers else None
+        return {
+            "generated_text": values.get("response"),
+            "generated_tokens": tokens,
+            "num_input_tokens": result.prompt_tokens,
+            "num_generated_tokens": len(tokens) if tokens else result.completion_tokens,
+        }
+
+
+def _without_bytes(steps: list[Row] | None) -> list[Row] | None:
+    def entry(each: Row) -> Row:
+        return {"token": each["token"], "logprob": each["logprob"]}
+
+    return steps and [entry(step) | {"top_logprobs": list(map(entry, step["top_logprobs"]))} for step in steps]
+
+
+def _unpadded(value: Any) -> Any:
+    """As JSON lines would give it. A Parquet struct has the keys of all rows, at every depth."""
+    if isinstance(value, dict):
+        kept = without_nulls(value).items()
+        return {
+            as_text(key): inner if key in ("bytes", "image") and isinstance(inner, bytes) else _unpadded(inner)
+            for key, inner in kept
+        }
+    return list(map(_unpadded, value)) if isinstance(value, list) else as_text(value)
+
+
+def _defines_functions(value: Any) -> bool:
+    return isinstance(value, list) and all(
+        isinstance(each, dict) and ("function" in each or "parameters" in each) for each in value
+    )
+
+
+def _decoded(value: Any) -> Any:
+    """CSV has only text, and other tools keep JSON as text in Parquet too."""
+    try:
+        return json.loads(value) if isinstance(value, str | bytes) else value
+    except ValueError:
+        return value
+
+
+def _mapping(value: Any) -> Row:
+    value = _decoded(value) or {}
+    if not isinstance(value, dict):
+        raise RowError(f"chat_template_kwargs must be a mapping, not {type(value).__name__}.")
+    return without_nulls(value)
