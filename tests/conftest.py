@@ -1,11 +1,15 @@
 import functools
+import gc
 import http.server
 import importlib.util
 import itertools
+import json
 import os
 import shutil
+import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -14,6 +18,10 @@ from tests.support.environment import stay_local
 
 stay_local()
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112  # at Ray's own 15, a busy machine starves the workers
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).parent / "support/startup"), os.environ.get("PYTHONPATH")])
+)
+gc.disable()  # until the test modules have been imported
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
@@ -26,6 +34,12 @@ def pytest_ignore_collect(collection_path):
         return "mark.vllm" not in collection_path.read_text() or None
 
 
+def pytest_collection_finish():
+    gc.freeze()
+    gc.enable()
+
+
+@pytest.hookimpl(trylast=True)  # after -m has left tests out
 def pytest_collection_modifyitems(config, items):
     """Each environment runs its own tests, so that none is skipped unseen."""
     others = [item for item in items if bool(item.get_closest_marker("vllm")) != HAS_VLLM]
@@ -98,6 +112,18 @@ def run(local_ray, server, tmp_path):
         return read_rows(tmp_path / output)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def llm_chat(tmp_path_factory):
+    """What plain vLLM answers to the questions."""
+    from tests.support import helpers, questions
+
+    target, model = tmp_path_factory.mktemp("llm_chat") / "answers.json", helpers.CHAT_MODEL
+    subprocess.run([sys.executable, questions.__file__, model, helpers.commit_of(model), target], check=True)
+    answers = json.loads(target.read_text())
+    assert {reason for _, reason, _, _ in answers} == {"stop", "length"}
+    return answers
 
 
 @pytest.fixture(scope="session")

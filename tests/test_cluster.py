@@ -17,7 +17,7 @@ from raybatch.engines.choose import check_room
 from raybatch.job.demand import Demand
 from raybatch.records import Answer, Result
 from raybatch.runtime import cluster
-from tests.support.helpers import BASE_MODEL, by_id, numbered, read_rows, rows_done, settings_of, wait_for
+from tests.support.helpers import BASE_MODEL, HANG_SECONDS, by_id, numbered, read_rows, rows_done, settings_of, wait_for
 from tests.support.stand_in import JOB, StandIn, standing_in
 
 pytestmark = pytest.mark.slow
@@ -60,11 +60,11 @@ class TestFixedSize:
         monkeypatch.setattr("raybatch.runner.run.choose", lambda *_: spec)
         with ThreadPoolExecutor() as pool:
             job = pool.submit(raybatch.run, numbered(tmp_path / "in.jsonl", 32), tmp_path / "out", **JOB)
-            wait_for(lambda: ray.available_resources().get("GPU") == 6 - 2 * 2, 60)
+            wait_for(lambda: ray.available_resources().get("GPU") == 6 - 2 * 2)
             job.result()
         replicas = [text.split() for text in {row["response"] for row in read_rows(tmp_path / "out")}]
         assert [gpus for _, gpus, _ in replicas] == ["2", "2"] and len({node for node, _, _ in replicas}) == 2
-        wait_for(lambda: ray.available_resources().get("GPU") == 6, 30)
+        wait_for(lambda: ray.available_resources().get("GPU") == 6)
 
     def test_replicas_of_a_predictor_share_a_gpu(self, nodes, tmp_path):
         class Reporter:
@@ -77,13 +77,13 @@ class TestFixedSize:
         source = numbered(tmp_path / "in.jsonl", 2)
         raybatch.run(source, tmp_path / "out", model=source, predictor=Reporter, concurrency=2, gpus_per_replica=0.25)
         assert [row["label"] for row in read_rows(tmp_path / "out")] == ["0.25"] * 2
-        wait_for(lambda: ray.available_resources().get("GPU") == 6, 30)
+        wait_for(lambda: ray.available_resources().get("GPU") == 6)
 
     @pytest.mark.parametrize(("extra", "strategy"), [("distributed_executor_backend", "STRICT_PACK"), (None, "PACK")])
     def test_with_rays_executor_only_a_pipeline_may_span_nodes(self, nodes, extra, strategy):
         spec = placed(1, tensor_parallel_size=2, **{extra: "ray"} if extra else {"pipeline_parallel_size": 2})
         group = spec.actor_options["ray_remote_args_fn"]()["scheduling_strategy"].placement_group
-        assert group.wait(30)
+        assert group.wait(HANG_SECONDS)
         table = ray.util.placement_group_table(group)
         ray.util.remove_placement_group(group)
         assert (table["strategy"], len(table["bundles"])) == (strategy, spec.demand.gpus_each)

@@ -1,13 +1,19 @@
-"""One suite for all three engines, each on the same real model. One job answers every case."""
+"""One suite for all three engines, each on the same real model. One job answers every case.
+
+On vLLM that job is killed once and run again, so that the two share the engine's starts.
+"""
 
 import contextlib
 import json
+import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from transformers import AutoTokenizer
 
+import raybatch
 from raybatch.engines.vllm.engine import cpu_environment
 from tests.support.helpers import (
     CHAT_MODEL,
@@ -15,14 +21,18 @@ from tests.support.helpers import (
     WEATHER,
     by_id,
     cli,
+    command,
     commit_of,
     free_port,
     is_listening,
     read_rows,
+    rows_done,
     started,
     wait_for,
+    wait_until_gone,
 )
 from tests.support.helpers import write_jsonl as write
+from tests.support.questions import MAX_TOKENS, QUESTIONS
 
 pytestmark = [pytest.mark.slow, pytest.mark.model]
 
@@ -61,6 +71,7 @@ CASES = {
     "json cut off": case(structured_outputs={"json": WEATHER}, max_tokens=2),
     "forced call": case(tool_choice={"type": "function", "function": {"name": "weather"}}) | {"tools": TOOLS},
 }
+ASKED = {question: case(question, max_tokens=MAX_TOKENS) for question in QUESTIONS}
 HOOKS = 'def preprocess(row):\n    return {"prompt": row["raw"]} if "raw" in row else {}\n'
 
 
@@ -81,26 +92,59 @@ def vllm_server(log):
         yield ["--endpoint", f"http://127.0.0.1:{port}/v1"]
 
 
+def arguments(folder, cases, **engine_kwargs):
+    source = write(folder / "in.jsonl", ({"id": name} | row for name, row in cases.items()))
+    (folder / "hooks.py").write_text(HOOKS)
+    words = ["run", source, "-o", folder / "out.parquet", "--model", CHAT_MODEL, "--hooks", folder / "hooks.py"]
+    return [*words, "--temperature=0", "--max-tokens=24", "--json", "--engine-kwargs", json.dumps(engine_kwargs)]
+
+
+@pytest.fixture(scope="module")
+def killed_and_resumed(tmp_path_factory):
+    folder, cases = tmp_path_factory.mktemp("vllm"), ASKED | CASES
+    output, slowly = folder / "out.parquet", arguments(folder, cases, max_model_len=CONTEXT, max_num_seqs=1)
+    with started(command(*slowly, "--part-rows=1", "--order=input")) as driver:
+        wait_for(lambda: rows_answered(output) >= 2 or driver.poll() is not None, 800)
+        descendants = driver.children(recursive=True)
+        had_an_engine = any("EngineCor" in each.name() for each in descendants)
+        driver.send_signal(signal.SIGKILL)
+        wait_until_gone(descendants, 60)
+    kept = raybatch.status(output).rows_done
+    return SimpleNamespace(
+        output=output,
+        had_an_engine=had_an_engine,
+        kept=kept,
+        done=cli(*arguments(folder, cases, max_model_len=CONTEXT)),
+    )
+
+
+def rows_answered(output):
+    return rows_done(output) and (found := raybatch.status(output)).rows_done - found.rows_failed
+
+
 @pytest.fixture(
     scope="module",
     params=[
         "transformers",
-        pytest.param("vllm", marks=pytest.mark.vllm),
+        pytest.param("vllm", marks=[pytest.mark.vllm, pytest.mark.timeout(1500)]),
         pytest.param("endpoint", marks=[pytest.mark.vllm, pytest.mark.release]),
     ],
 )
 def rows(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
-    source = write(folder / "in.jsonl", ({"id": name} | row for name, row in CASES.items()))
-    (folder / "hooks.py").write_text(HOOKS)
-    local = contextlib.nullcontext(["--engine-kwargs", f'{{"max_model_len": {CONTEXT}}}'])
-    with vllm_server(folder / "log") if request.param == "endpoint" else local as options:
-        options += ["--model", CHAT_MODEL, "--hooks", folder / "hooks.py", "--temperature", 0, "--max-tokens", 24]
-        done = cli("run", source, "-o", folder / "out.parquet", *options)
+    output = folder / "out.parquet"
+    if request.param == "vllm":
+        resumed = request.getfixturevalue("killed_and_resumed")
+        output, done = resumed.output, resumed.done
+    elif request.param == "endpoint":
+        with vllm_server(folder / "log") as endpoint:
+            done = cli(*arguments(folder, CASES), *endpoint)
+    else:
+        done = cli(*arguments(folder, CASES, max_model_len=CONTEXT))
     assert done.returncode == 0, done.stderr
     assert f"Engine: {request.param}, 1 replica(s), no GPU." in done.stderr
     assert len([line for line in done.stderr.splitlines() if " rows" not in line]) <= 4, "a log has leaked"
-    return by_id(read_rows(folder / "out.parquet"))
+    return by_id(read_rows(output))
 
 
 def results(row):
@@ -166,3 +210,14 @@ def test_only_the_bad_rows_fail_and_each_names_its_cause(rows):
     assert {name for name, row in rows.items() if row["error"]} == {*causes, "json cut off"}
     for name, cause in causes.items():
         assert cause in rows[name]["error"] and results(rows[name])[:4] == [None] * 4
+
+
+@pytest.mark.vllm
+@pytest.mark.timeout(1500)
+def test_a_killed_run_leaves_no_engine_and_resumes_to_the_uninterrupted_result(killed_and_resumed, llm_chat):
+    run, total = killed_and_resumed, len(ASKED | CASES)
+    assert run.had_an_engine and 2 <= run.kept < total
+    assert run.done.returncode == 0, run.done.stderr
+    assert json.loads(run.done.stdout)["attempts"][1]["rows_done"] == total - run.kept
+    found = by_id(read_rows(run.output))
+    assert len(found) == total and [results(found[question])[:4] for question in QUESTIONS] == llm_chat

@@ -15,6 +15,7 @@ from raybatch.pipeline.replica import Launch
 from raybatch.records import Item, Request
 from raybatch.runner.delivery import DeliveringReplica
 from raybatch.runner.inbox import Inbox, calls_at_once
+from tests.support.helpers import HANG_SECONDS
 from tests.support.stand_in import StandIn
 
 
@@ -57,7 +58,7 @@ def test_the_driver_reaches_an_inbox_at_which_all_deliveries_of_64_replicas_wait
         inbox.put.remote(finished.positions, pickle.dumps(finished), True)
     taken = []
     while len(taken) < count:
-        deliveries, *_ = ray.get(inbox.news.remote(1), timeout=60)
+        deliveries, *_ = ray.get(inbox.news.remote(1), timeout=HANG_SECONDS)
         assert len(deliveries) <= 1
         taken += [position for each in deliveries for position in pickle.loads(each).positions]
     assert sorted(taken) == list(range(count))

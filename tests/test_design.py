@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from raybatch import cli, submit
+from raybatch import cli, registry, submit
 from tests.support import reference
 from tests.support.helpers import ROOT
 
@@ -46,6 +46,25 @@ def test_imports_point_one_way():
         own = path.relative_to(ROOT / "raybatch").parts[0].removesuffix(".py")
         for other in set(imported_parts(path)) - {own}:
             assert DEPTHS[other] > DEPTHS[own] or DEPTHS[other] == len(LAYERS) - 1, f"{path} imports {other}"
+
+
+def test_only_the_tasks_know_a_task_by_name():
+    its_own_words = ("engines/vllm", "registry.py", "tasks")  # vLLM has a runner "generate" and a pooling task "embed"
+    for path in ROOT.glob("raybatch/**/*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        compared = [each for node in nodes if isinstance(node, ast.Compare | ast.Match) for each in ast.walk(node)]
+        is_exempt = path.relative_to(ROOT / "raybatch").as_posix().startswith(its_own_words)
+        texts = {each.value for each in (compared if is_exempt else nodes) if isinstance(each, ast.Constant)}
+        assert path.parent.name == "tasks" or not texts & registry.TASKS.keys(), path
+
+
+def test_the_source_has_no_mock():
+    assert not [path for path in ROOT.glob("raybatch/**/*.py") if re.search(r"\b(unittest|mock)\b", path.read_text())]
+
+
+def test_a_hooks_own_process_imports_neither_ray_nor_pydantic():
+    code = "import sys, raybatch.pipeline.hooks, raybatch.tasks.generate; print(*sys.modules)"
+    assert not {"ray", "pydantic"} & set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
 
 
 def test_help_imports_nothing_that_is_slow():

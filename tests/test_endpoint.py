@@ -1,5 +1,6 @@
 import asyncio
 import email.utils
+import threading
 import time
 
 import pytest
@@ -57,8 +58,12 @@ def test_a_dead_server_is_the_jobs():
         ask(f"http://127.0.0.1:{free_port()}/v1")
 
 
-@pytest.mark.parametrize("trouble", [lambda: (500, {}, "boom"), lambda: time.sleep(3)], ids=["500", "timeout"])
-def test_one_request_that_chokes_the_server_is_told_from_an_outage(server, trouble):
+@pytest.mark.parametrize("hangs", [False, True], ids=["500", "timeout"])
+def test_one_request_that_chokes_the_server_is_told_from_an_outage(server, request, hangs):
+    def trouble():
+        return not ended.wait() if hangs else (500, {}, "boom")
+
+    request.addfinalizer((ended := threading.Event()).set)
     server.fault = lambda body: trouble() if text_of(body) == "poison" else None
     with pytest.raises(RowError, match="answers other rows"):
         ask(server.url, "poison", timeout=1, max_retries=0)

@@ -62,11 +62,12 @@ def test_results_that_cannot_be_written_end_the_job_at_once(tmp_path, monkeypatc
 
 def test_two_replicas_share_a_small_file_and_a_slow_row_holds_up_no_other(tmp_path):
     source, output = numbered(tmp_path / "in.jsonl", 24), tmp_path / "out"
-    with standing_in(seconds=0.3, capacity=2, slow={"row 0": 12}), ThreadPoolExecutor() as pool:
+    with standing_in(seconds=0.3, capacity=2, held={"row 0": tmp_path / "go"}), ThreadPoolExecutor() as pool:
         job = pool.submit(raybatch.run, source, output, concurrency=2, part_rows=1, **JOB)
         wait_for(lambda: rows_done(output) >= 23 or job.done())
-        assert sorted(by_id(read_rows(output))) == list(range(1, 24))
-        assert raybatch.status(output).state == "running"
+        done, state = sorted(by_id(read_rows(output))), raybatch.status(output).state
+        (tmp_path / "go").touch()
+        assert (done, state) == (list(range(1, 24)), "running")
         assert job.result().state == "finished"
     assert len({row["response"].split("|")[1] for row in read_rows(output)}) == 2
 

@@ -23,7 +23,7 @@ from tests.support.helpers import (
     wait_until_gone,
 )
 from tests.support.s3_server import Relay
-from tests.support.stand_in import stand_in_command
+from tests.support.stand_in import JOB, stand_in_command, standing_in
 
 pytestmark = pytest.mark.slow
 ROWS = 400
@@ -47,18 +47,24 @@ def stored_rows(output):
     return by_id([json.loads(line) for part in fs.glob(f"{path}/part-*") for line in fs.cat_file(part).splitlines()])
 
 
-def complete(job, output, *flags):
-    before = stored_rows(output)
-    with job(output, *flags, seconds=0) as driver:
-        assert driver.wait(HANG_SECONDS) == 0, driver.stderr.read()
-    after = stored_rows(output)
-    assert sorted(after) == list(range(ROWS)) and after | before == after
-    assert not any(row["error"] for row in after.values())
-    return before
+@pytest.fixture
+def complete(local_ray, tmp_path):
+    """The rerun, which goes in this process and on its Ray. Returns the rows that were there before."""
+
+    def complete(output, **fields):
+        before = stored_rows(output)
+        with standing_in(journal=tmp_path / "journal"):
+            raybatch.run(tmp_path / "in.jsonl", output, format="jsonl", **JOB, **fields)
+        after = stored_rows(output)
+        assert sorted(after) == list(range(ROWS)) and after | before == after
+        assert not any(row["error"] for row in after.values())
+        return before
+
+    return complete
 
 
 @pytest.mark.parametrize(("store", "victims"), [("disk", ["driver", "replica"]), ("s3", ["group", "driver"])])
-def test_sigkill_at_seeded_moments(job, request, tmp_path, store, victims):
+def test_sigkill_at_seeded_moments(job, complete, request, tmp_path, store, victims):
     output = request.getfixturevalue("s3") if store == "s3" else tmp_path / "out"
     rng, kept = random.Random(store), {}
     for victim in victims:
@@ -76,7 +82,7 @@ def test_sigkill_at_seeded_moments(job, request, tmp_path, store, victims):
         assert raybatch.status(output).state == "interrupted"
         kept = now
     (tmp_path / "journal").unlink()
-    complete(job, output, "--concurrency", 3)
+    complete(output, concurrency=3)
     asked = [line for line in (tmp_path / "journal").read_text().splitlines() if line != "start"]
     assert sorted(asked) == sorted(f"row {index}" for index in range(ROWS) if index not in kept)
 
@@ -85,7 +91,7 @@ def test_sigkill_at_seeded_moments(job, request, tmp_path, store, victims):
     ("number", "whole_group"),
     [(signal.SIGTERM, False), (signal.SIGINT, True), pytest.param(signal.SIGTERM, True, marks=pytest.mark.release)],
 )
-def test_a_pause_commits_what_is_finished_and_leaves_no_process(job, tmp_path, number, whole_group):
+def test_a_pause_commits_what_is_finished_and_leaves_no_process(job, complete, tmp_path, number, whole_group):
     output, journal = tmp_path / "out", tmp_path / "journal"
     with job(output) as driver:
         wait_for(lambda: journal.exists() and journal.read_text().count("row") >= 40)
@@ -96,7 +102,7 @@ def test_a_pause_commits_what_is_finished_and_leaves_no_process(job, tmp_path, n
         message = driver.stderr.read()
     assert "Run the same command again" in message and "Traceback" not in message
     assert raybatch.status(output).state == "paused"
-    assert len(complete(job, output)) >= 30
+    assert len(complete(output)) >= 30
 
 
 def test_two_drivers_never_double_a_row(job, tmp_path):
@@ -120,16 +126,16 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
-def test_a_full_disk_is_a_clear_error_and_the_rerun_completes(job, tmp_path):
+def test_a_full_disk_is_a_clear_error_and_the_rerun_completes(job, complete, tmp_path):
     output = tmp_path / "out"
     with job(output, "--part-rows", 5, seconds=0.01, wrapper=[sys.executable, "-c", FULL_DISK]) as driver:
         assert driver.wait(HANG_SECONDS) == 1
         message = driver.stderr.read()
     assert "No space left on device" in message and "a rerun goes on" in message and "Traceback" not in message
-    assert 0 < len(complete(job, output)) < ROWS
+    assert 0 < len(complete(output)) < ROWS
 
 
-def test_an_s3_outage_that_does_not_end_is_a_clear_error_and_the_rerun_completes(job, s3, s3_server):
+def test_an_s3_outage_that_does_not_end_is_a_clear_error_and_the_rerun_completes(job, complete, s3, s3_server):
     relay = Relay(s3_server.port)
     with job(s3, "--part-rows", 5, AWS_ENDPOINT_URL=relay.url, RAYBATCH_STORE_PATIENCE="3") as driver:
         wait_for(lambda: rows_done(s3) >= 10)
@@ -137,4 +143,4 @@ def test_an_s3_outage_that_does_not_end_is_a_clear_error_and_the_rerun_completes
         assert driver.wait(400) == 1
         message = driver.stderr.read()
     assert f"Cannot use the output {s3}" in message and "a rerun goes on" in message and "Traceback" not in message
-    assert 0 < len(complete(job, s3)) < ROWS
+    assert 0 < len(complete(s3)) < ROWS

@@ -3,28 +3,14 @@
 import pyarrow as pa
 import pytest
 import ray
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import raybatch
 from raybatch import build_llm_processor, vLLMEngineProcessorConfig
 from tests.support.helpers import BASE_MODEL, CHAT_MODEL, by_id
-from tests.support.questions import MAX_TOKENS, QUESTIONS
+from tests.support.questions import MAX_TOKENS, QUESTIONS, one_at_a_time
 
 pytestmark = [pytest.mark.slow, pytest.mark.model, pytest.mark.usefixtures("local_ray")]
 GREEDY = {"temperature": 0, "max_tokens": MAX_TOKENS}
-
-
-def one_at_a_time(name):
-    tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModelForCausalLM.from_pretrained(name, dtype="float32")
-    for question in QUESTIONS:
-        chat = [{"role": "user", "content": question}]
-        if tokenizer.chat_template:
-            inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
-        else:
-            inputs = tokenizer(question, return_tensors="pt")
-        length = inputs["input_ids"].shape[1]
-        tokens = model.generate(**inputs, do_sample=False, max_new_tokens=MAX_TOKENS)[0, length:].tolist()
-        yield [tokenizer.decode(tokens, skip_special_tokens=True), tokens, length]
 
 
 @pytest.mark.parametrize("model", [CHAT_MODEL, pytest.param(BASE_MODEL, marks=pytest.mark.release)])

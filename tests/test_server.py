@@ -1,10 +1,13 @@
 """`raybatch serve` on a real small model, through the official client and a real browser. The tests share a server."""
 
+import base64
 import json
 import os
 import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
 import httpx2
@@ -18,20 +21,42 @@ from playwright.sync_api import expect
 from raybatch.cli import main
 from tests.support import helpers
 from tests.support.helpers import CHAT_MODEL, ROOT, TOOLS, WEATHER, batch_line, wait_for, write_jsonl
+from tests.support.loopback import LoopbackServer
 from tests.support.served import KEY, Served
 
 pytestmark = [pytest.mark.slow, pytest.mark.model]
 QUESTION, ANSWER = "What is the capital of France?", "The capital of France is Paris."
 CHAT = {"model": CHAT_MODEL, "messages": [{"role": "user", "content": QUESTION}], "temperature": 0, "max_tokens": 20}
+CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 ENDED = ("completed", "failed", "cancelled", "expired")
 
 
+class ImageHandler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.asked.append(self.path)
+        self.send_response(302 if "moved" in self.path else 200)
+        self.send_header("Location", "/listed/clock.png")
+        self.end_headers()
+        self.wfile.write((ROOT / "jobs/images/clock.png").read_bytes())
+
+    def log_message(self, *arguments):
+        pass
+
+
 @pytest.fixture(scope="module")
-def served(tmp_path_factory, s3_server):
+def web():
+    """Has an image at every path, of which the server may fetch those below `origin`."""
+    with closing(LoopbackServer(ImageHandler)) as started:
+        started.asked, started.origin = [], f"http://127.0.0.1:{started.server_port}/listed"
+        yield started
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory, s3_server, web):
     folder = tmp_path_factory.mktemp("server")
     (folder / "share").mkdir()
     flags = ["--model", CHAT_MODEL, "--batch-size=8", "--input-root", folder / "share", "--input-root=s3://data/inbox"]
-    flags += ["--max-upload-mb=2", "--max-body-mb=1", "--max-queue=12", "--max-batches=3"]
+    flags += ["--max-upload-mb=2", "--max-body-mb=1", "--max-queue=12", "--max-batches=3", "--image-origin", web.origin]
     started = Served(folder, *flags, "--cors-origin=https://app.example", **s3_server.environment)
     yield started
     started.close()
@@ -97,7 +122,9 @@ def test_a_client_that_leaves_frees_its_place(served):
         next(stream)
     with pytest.raises(openai.APITimeoutError):
         served.client.chat.completions.create(**CHAT | {"max_tokens": 4000}, timeout=1, extra_body={"ignore_eos": True})
-    wait_for(lambda: served.http.get("/health").json()["prompts_in_flight"]["live"] == 0, 10)
+    wait_for(
+        lambda: served.http.get("/health").json()["prompts_in_flight"]["live"] == 0, 60
+    )  # far less than 4,000 tokens take
 
 
 def test_concurrent_requests_keep_their_own_parameters(served):
@@ -115,6 +142,29 @@ def test_concurrent_requests_keep_their_own_parameters(served):
     ]
     good, bad, worse = served.http.post("/batch", json=entries).json()
     assert good["outputs"] == [ANSWER] * 2 and "num_beams" in bad["error"]["message"] and worse["error"]
+
+
+def test_a_live_request_overtakes_a_batch(served):
+    def in_flight():
+        return served.http.get("/health").json()["prompts_in_flight"]
+
+    key = create(served, lines(20, max_tokens=4000))
+    wait_for(lambda: in_flight()["batch"] == 6)  # of 8 places
+    assert served.client.chat.completions.create(**CHAT).choices[0].message.content == ANSWER
+    assert served.client.batches.retrieve(key).request_counts.completed == 0 and in_flight()["batch"] == 6
+    assert served.http.delete(f"/v1/batches/{key}").json()["deleted"]
+    wait_for(lambda: in_flight()["batch"] == 0)
+
+
+def test_an_image_is_fetched_only_from_a_listed_origin(served, web):
+    def error(url):
+        body = batch_line(0, [{"type": "image_url", "image_url": {"url": url}}])["body"]
+        return served.http.post("/v1/chat/completions", json=body).json()["error"]["message"]
+
+    assert "this model does not take" in error(f"{web.origin}/clock.png")  # so it has reached the model
+    assert "302" in error(f"{web.origin}/moved.png")
+    assert "origin that the operator has listed" in error(f"{web.origin}-not/clock.png")
+    assert web.asked == ["/listed/clock.png", "/listed/moved.png"]
 
 
 def test_a_killed_server_carries_on_and_each_custom_id_comes_out_once(served):
@@ -339,10 +389,60 @@ def test_what_is_refused_before_a_model_loads(served, tmp_path, capsys):
         assert message in capsys.readouterr().err
 
 
-def test_sigterm_stops_it_within_the_grace_period_and_leaves_no_process(served):
+@pytest.fixture(scope="module")
+def stopped(served):
+    """The server is stopped in the midst of a batch, so only the tests from here on go without it."""
     until(served, key := create(served, lines(200)), lambda batch: batch.request_counts.completed)
     descendants = served.process.children(recursive=True)
     served.process.send_signal(signal.SIGTERM)
-    assert served.process.wait(30) == 0 and "Traceback" not in served.log
+    assert served.process.wait(30) == 0
     helpers.wait_until_gone(descendants, 15)
-    assert list(served.data_dir.glob(f"batches/{key}/part-*"))
+    kept = [
+        json.loads(line)
+        for part in served.data_dir.glob(f"batches/{key}/part-*")
+        for line in part.read_text().splitlines()
+    ]
+    return key, kept
+
+
+@pytest.fixture(scope="module")
+def classifier(served, stopped):
+    served.start("--model", CLASSIFIER, "--task=classify")
+    return served
+
+
+def test_sigterm_stops_it_within_the_grace_period_and_leaves_no_process(served, stopped):
+    _, kept = stopped
+    assert kept and "Traceback" not in served.log
+
+
+def test_after_a_restart_with_another_model_a_batch_fails_and_keeps_its_answers(classifier, stopped):
+    key, kept = stopped
+    batch = until(classifier, key)
+    assert (batch.status, batch.errors.data[0].code) == ("failed", "model_changed")
+    answered, others = content(classifier, batch.output_file_id), content(classifier, batch.error_file_id)
+    assert len(answered) == len(kept) and all(row in kept for row in answered)
+    assert sorted(row["custom_id"] for row in answered + others) == sorted(f"c{n}" for n in range(200))
+
+
+def test_classify_gives_each_text_its_label(classifier):
+    def classify(inputs, **parameters):
+        return classifier.http.post("/classify", json={"inputs": inputs, "parameters": parameters})
+
+    good, bad = classify(["A wonderful film.", "A dreadful film."]).json()["outputs"]
+    assert (good["label"], bad["label"]) == ("POSITIVE", "NEGATIVE") and 0.99 < good["score"] <= 1
+    assert "too long" in classify("good " * 600).json()["error"]["message"]
+    assert classify("good " * 600, truncate=True).json()["outputs"][0]["label"] == "POSITIVE"
+    assert classify("good", top_k=2).status_code == 400
+    assert "the server's is classify" in classifier.http.post("/generate", json={"inputs": "Hi"}).text
+
+
+@pytest.mark.release
+def test_classify_takes_an_image_from_a_listed_origin_or_as_data(web, tmp_path):
+    data = "data:image/png;base64," + base64.b64encode((ROOT / "jobs/images/clock.png").read_bytes()).decode()
+    with closing(
+        Served(tmp_path, "--model=microsoft/resnet-50", "--task=classify", "--image-origin", web.origin)
+    ) as own:
+        fetched, sent = own.http.post("/classify", json={"inputs": [f"{web.origin}/a.png", data]}).json()["outputs"]
+        assert fetched["label"] == sent["label"] and "clock" in sent["label"]
+        assert "origin" in own.http.post("/classify", json={"inputs": str(ROOT / "jobs/images/clock.png")}).text

@@ -19,6 +19,7 @@ from raybatch import cli, submit
 from tests.support.helpers import (
     BASE_MODEL,
     EMBEDDING_MODEL,
+    HANG_SECONDS,
     ROOT,
     by_id,
     free_port,
@@ -94,7 +95,7 @@ def test_a_real_model_is_paused_resumed_and_completed_and_overwrites_once(client
     assert job.results(partial=True).num_rows == paused.rows_done
 
     again = raybatch.Client().job(job.id)
-    assert again.resume().wait(300).rows_done == 24
+    assert again.resume().wait(HANG_SECONDS).rows_done == 24
     assert again.results().to_pandas()[["id", "tokens"]].values.tolist() == [[index, 8] for index in range(24)]
     attempts = raybatch.status(f"{s3}/out.parquet").attempts
     assert [attempt["rows_done"] for attempt in attempts] == [paused.rows_done, 24 - paused.rows_done]
@@ -116,18 +117,21 @@ def test_a_job_file_with_a_git_ignored_helper_survives_a_killed_driver(client, h
     fields = {"input": "in.jsonl", "output": "out", "hooks": "hooks.py", "model": "echo", "endpoint": server.url}
     (tmp_path / "job.yaml").write_text(json.dumps(fields))
     go_on = threading.Event()
-    server.fault = lambda body: go_on.wait(200) and None if len(server.bodies) > 10 else None
+    server.fault = lambda body: go_on.wait(HANG_SECONDS) and None if len(server.bodies) > 10 else None
     job = client.submit("job.yaml", part_rows=1, batch_size=1, format="jsonl")
     assert "stranded on a pod" in capsys.readouterr().err
     wait_for(lambda: rows_done(tmp_path / "out") == 10)
     with pytest.raises(TimeoutError):
         job.wait(1)
+    assert wait_for(lambda: job.status().rows_total) == 30  # of a running job, from its reports
     committed = server.texts[:10]
     head.drivers()[0].kill()
     go_on.set()
-    assert job.wait(200).resubmissions == 1 and all(server.texts.count(text) == 1 for text in committed)
+    assert job.wait(HANG_SECONDS).resubmissions == 1 and all(server.texts.count(text) == 1 for text in committed)
     rows = by_id(job.results().to_pylist())
     assert [rows[index]["response"] for index in range(30)] == [f"echo: ROW {index}" for index in range(30)]
+    shutil.rmtree(tmp_path / "out")  # as if only the cluster could read it
+    assert (job.status().rows_done, job.status().rows_failed) == (30, 0) and "raybatch-progress" not in job.logs()
 
 
 SCRIPT = """
@@ -158,8 +162,14 @@ def test_a_script_gets_its_arguments_files_requirements_and_only_named_variables
 
 
 def test_when_the_logs_stop_and_the_job_then_fails_the_command_fails_with_the_remote_error(proxy, tmp_path, capsys):
-    proxy.fault = lambda method, path, forward: (500, "text/plain", b"gone") if path.endswith("/logs") else None
-    path = script(tmp_path, "import time\ntime.sleep(2)\nraise ValueError('no such customer')")
+    def without_logs(method, path, forward):
+        if path.endswith("/logs"):
+            (tmp_path / "go").touch()
+            return 500, "text/plain", b"gone"
+
+    proxy.fault = without_logs
+    waiting = f"import os, time\nwhile not os.path.exists('{tmp_path}/go'):\n    time.sleep(0.1)\n"
+    path = script(tmp_path, waiting + "raise ValueError('no such customer')")
     assert submit.main([path, "--wait"]) == 1
     assert "ValueError: no such customer" in capsys.readouterr().err
 
@@ -172,7 +182,7 @@ def test_a_handle_on_the_command_line(proxy, tmp_path, capsys):
     text = f"import os, time\nwhile not os.path.exists('{tmp_path}/go'):\n    time.sleep(0.1)\nprint('the end')\n"
     assert submit.main([script(tmp_path, text)]) == 0
     job_id = capsys.readouterr().out.strip()
-    jobs("wait", "--timeout=5", status=124)
+    jobs("wait", "--timeout=1", status=124)
     assert json.loads(jobs("pause", "--json"))["state"] == "paused" and ": paused" in jobs("status")
     (tmp_path / "go").touch()
     jobs("resume")
@@ -188,7 +198,7 @@ def test_a_refusal_on_the_cluster_is_a_refusal_here(client, tmp_path):
         endpoint="http://127.0.0.1:9/v1",
     )
     with pytest.raises(raybatch.Refused, match="Did you mean 'text'"):
-        job.wait(120)
+        job.wait(HANG_SECONDS)
 
 
 def test_resubmissions_are_bounded_keep_the_output_and_drop_overwrite(client, tmp_path):
@@ -196,7 +206,7 @@ def test_resubmissions_are_bounded_keep_the_output_and_drop_overwrite(client, tm
     path = script(tmp_path, text + "os.kill(os.getpid(), 9)")
     job = client.submit(path, args=["--overwrite"], output=tmp_path / "out", max_resubmissions=1)
     with pytest.raises(raybatch.JobFailed, match=r"evicted, and its 1 resubmission\(s\) are used up"):
-        job.wait(120)
+        job.wait(HANG_SECONDS)
     assert job.read("seen") == b"['--overwrite']\n[]\n"
 
 
@@ -225,7 +235,7 @@ def test_two_503s_make_exactly_one_job(client, proxy, head, tmp_path, reaches_ra
 
     proxy.fault = fault
     job = client.submit(script(tmp_path, "pass"))
-    assert job.wait(60).state == "finished" and len(ray_jobs(head, job.id)) == 1
+    assert job.wait(HANG_SECONDS).state == "finished" and len(ray_jobs(head, job.id)) == 1
 
 
 @pytest.mark.parametrize(
@@ -262,7 +272,7 @@ def test_the_address_that_is_given_wins_over_rays_variables(proxy, head, tmp_pat
     for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS", "RAYBATCH_ADDRESS"):
         monkeypatch.setenv(name, other.url)
     other.verify_request = lambda *_: other.seen.append("a connection")
-    raybatch.Client(proxy.url).submit(script(tmp_path, "pass")).wait(60)
+    raybatch.Client(proxy.url).submit(script(tmp_path, "pass")).wait(HANG_SECONDS)
     other.close()
     assert ("POST", "/api/jobs/") in proxy.seen and not other.seen
 
@@ -293,14 +303,14 @@ def test_a_predictor_and_its_weights_travel(client, tmp_path):
     fields = {"model": "factor.pt", "predictor": "own.py", "output_schema": {"notes": "json"}}
     job = client.submit(numbered(tmp_path / "in.jsonl", 3), output="out.parquet", **fields)
     (tmp_path / "factor.pt").unlink()
-    job.wait(120)
+    job.wait(HANG_SECONDS)
     assert [(row["label"], row["notes"]) for row in job.results().to_pylist()] == [(n, '[1, "a"]') for n in "036"]
 
 
 @pytest.mark.model
 def test_the_example_pipeline_runs_as_a_script(client, tmp_path):
     job = client.submit(ROOT / "jobs/own_pipeline.py", output=tmp_path / "out")
-    job.wait(300)
+    job.wait(HANG_SECONDS)
     replies = by_id([json.loads(line) for line in job.read("replies.jsonl").splitlines()])
     assert len(replies) == 5 and all(row["reply"] and not row["error"] for row in replies.values())
 
@@ -329,5 +339,5 @@ def test_a_job_outlives_a_head_that_is_evicted_and_has_forgotten_it(client, head
     wait_for((tmp_path / "out/begun").exists)
     head.kill()
     threading.Timer(1, head.start).start()
-    done = job.wait(200)
+    done = job.wait(HANG_SECONDS)
     assert (done.state, done.resubmissions) == ("finished", 1)

@@ -46,7 +46,7 @@ def test_an_execution_can_be_stopped_from_another_thread(tmp_path):
         waiting = pool.submit(list, executor.blocks(ray.data.range(1).map(Sleeper)))
         worker = psutil.Process(int(wait_for(lambda: "".join(file.read_text() for file in tmp_path.iterdir()))))
         executor.stop()
-        wait_for(lambda: waiting.done() and not is_alive(worker), 30)
+        wait_for(lambda: waiting.done() and not is_alive(worker))
 
 
 def test_a_task_may_have_more_than_two_blocks_waiting():

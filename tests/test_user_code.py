@@ -168,9 +168,11 @@ def job(name):
 
 before, outcomes = state(), {}
 threads = [threading.Thread(target=job, args=[name]) for name in ("short", "long")]
-for step in ("start", "join"):
-    for thread in threads:
-        getattr(thread, step)()
+for thread in threads:
+    thread.start()
+for thread in threads:
+    thread.join()
+    open("joined", "w").close()
 print(json.dumps([outcomes, before, state(), ray.is_initialized()]))
 """
 
@@ -180,9 +182,7 @@ def test_a_script_runs_two_jobs_in_threads_with_a_cached_helper_and_its_process_
     numbered(tmp_path / "long.jsonl", 3)
     (tmp_path / "script.py").write_text(SCRIPT)
     # The long job outlives the thread that may have started Ray.
-    server.fault = lambda body: (
-        "2 steps" in str(body) and wait_for((tmp_path / "short/_SUCCESS").exists) and time.sleep(2)
-    )
+    server.fault = lambda body: "2 steps" in str(body) and not wait_for((tmp_path / "joined").exists)
     printed = subprocess.check_output([sys.executable, "script.py", server.url], cwd=tmp_path, timeout=300)
     outcomes, before, after, has_ray = json.loads(printed.splitlines()[-1])
     assert outcomes == {"short": "finished", "long": "finished"} and before == after and not has_ray

@@ -1,10 +1,6 @@
 """Real vLLM on the CPU, against vllm.LLM.chat."""
 
-import json
 import os
-import signal
-import subprocess
-import sys
 from unittest import mock
 
 import pytest
@@ -16,7 +12,7 @@ from raybatch.engines import vllm
 from raybatch.engines.vllm.engine import VllmEngine, sampling_params
 from raybatch.request.sampling import normalise
 from tests.support import helpers, questions
-from tests.support.helpers import BASE_MODEL, CHAT_MODEL, by_id, cli, command, read_rows, rows_done, wait_for
+from tests.support.helpers import BASE_MODEL, CHAT_MODEL, by_id
 from tests.support.questions import MAX_TOKENS, QUESTIONS
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow]
@@ -36,27 +32,20 @@ def processed(model, **engine_kwargs):
     return results(processor(ray.data.from_items([row | {"model": "mine"} for row in ROWS])).take_all())
 
 
-@pytest.fixture(scope="module")
-def reference(tmp_path_factory):
-    target = tmp_path_factory.mktemp("reference") / "answers.json"
-    subprocess.run([sys.executable, questions.__file__, CHAT_MODEL, helpers.commit_of(CHAT_MODEL), target], check=True)
-    answers = json.loads(target.read_text())
-    assert {reason for _, reason, _, _ in answers} == {"stop", "length"}
-    return answers
-
-
 @pytest.mark.usefixtures("local_ray")
-def test_the_processor_equals_llm_chat(reference):
-    assert processed(CHAT_MODEL) == reference
-
-
-@pytest.mark.usefixtures("local_ray")
-@pytest.mark.timeout(1500)  # two engine starts, one of three processes, beside the other tests
-def test_tensor_parallel_2_equals_1_with_the_model_from_s3(s3, s3_server, tmp_path, monkeypatch):
+def test_the_processor_equals_llm_chat_with_the_model_from_s3(llm_chat, s3, s3_server, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    from_s3 = processed(helpers.copy_model(BASE_MODEL, s3_server.fs, f"{s3}/model"))
-    assert len(from_s3) == len(ROWS) and all(text for text, *_ in from_s3)
-    assert processed(BASE_MODEL, tensor_parallel_size=2) == from_s3
+    assert processed(helpers.copy_model(CHAT_MODEL, s3_server.fs, f"{s3}/model")) == llm_chat
+
+
+@pytest.mark.usefixtures("local_ray")
+def test_tensor_parallel_2_equals_the_model_in_one_piece():
+    whole = [
+        [text, "length" if len(tokens) == MAX_TOKENS else "stop", length, len(tokens)]
+        for text, tokens, length in questions.one_at_a_time(BASE_MODEL)
+    ]
+    assert len(whole) == len(ROWS) and all(text for text, *_ in whole)
+    assert processed(BASE_MODEL, tensor_parallel_size=2) == whole
 
 
 @pytest.mark.usefixtures("local_ray")
@@ -107,23 +96,3 @@ def test_vllm_gets_the_batch_sizes_of_its_llm_class_and_after_a_failed_start_sma
                 VllmEngine(settings, plain, 0, None)
         offline, small = (sizes(AsyncEngineArgs(CHAT_MODEL, **plain), *use) for use in ([UsageContext.LLM_CLASS], []))
     assert seen == [offline, small] and offline != small
-
-
-@pytest.mark.release
-def test_a_killed_run_leaves_no_engine_and_resumes_to_the_uninterrupted_result(reference, tmp_path):
-    source = helpers.write_jsonl(tmp_path / "in.jsonl", ROWS)
-    job = ["run", source, "--model", CHAT_MODEL, "--temperature", 0, "--max-tokens", MAX_TOKENS, "--part-rows", 1]
-    output = tmp_path / "out.jsonl"
-    with helpers.started(command(*job, "-o", output, "--engine-kwargs", '{"max_num_seqs": 1}')) as driver:
-        wait_for(lambda: rows_done(output) >= 2 or driver.poll() is not None, 600)
-        descendants = driver.children(recursive=True)
-        assert any("EngineCor" in each.name() for each in descendants)
-        driver.send_signal(signal.SIGKILL)
-        helpers.wait_until_gone(descendants, 60)
-    before = rows_done(output)
-    assert 2 <= before < len(ROWS)
-
-    resumed = cli(*job, "-o", output, "--json")
-    assert resumed.returncode == 0, resumed.stderr
-    assert json.loads(resumed.stdout)["attempts"][1]["rows_done"] == len(ROWS) - before
-    assert results(read_rows(output)) == reference

@@ -15,7 +15,7 @@ from raybatch.output.folder import Folder
 from raybatch.output.records import RunRecord
 from raybatch.output.results import result_files
 from raybatch.output.status import Status, status
-from raybatch.pipeline.columns import generation_of
+from raybatch.pipeline.names import generation_of
 from raybatch.records import Location, Row
 from raybatch.request.template import spelled_as
 from raybatch.tasks.base import Task

@@ -1,54 +1,15 @@
 """One set of columns for all the rows of an output, whether they are good or failed. The task says which it adds."""
 
-import logging
-import re
-from collections.abc import Collection, Iterable, Sequence, Sized
+from collections.abc import Sequence, Sized
 
 import pyarrow as pa
 
 from raybatch import tasks
 from raybatch.column_types import field_of, fits, is_json, merge_all, shape_of, storable
+from raybatch.pipeline.names import Names
 from raybatch.pipeline.recipe import Recipe
 from raybatch.records import Item, Row
 from raybatch.tasks.base import VECTOR
-
-log = logging.getLogger(__name__)
-
-PREFIX = "raybatch_"
-
-
-class Names(dict[str, str]):
-    """Each result's column. Letter case does not count, because it does not in Spark or DuckDB."""
-
-    def __init__(self, input_columns: Collection[str] = (), repeats_prefix: bool = False) -> None:
-        """`repeats_prefix` goes on with a run that began when a third response was raybatch_raybatch_response."""
-        self._repeats_prefix = repeats_prefix
-        self._taken = {name.casefold() for name in input_columns}
-        self._unchanged: set[str] = set()
-
-    def __missing__(self, name: str) -> str:
-        column, number = name, 0
-        while column.casefold() in self._taken:
-            number += 1
-            column = PREFIX + column if number == 1 or self._repeats_prefix else f"{PREFIX}{name}_{number}"
-        self[name] = column
-        if column == name:
-            self._unchanged.add(name)
-        return column
-
-    def applied_to(self, values: Row) -> Row:
-        return values if self._unchanged.issuperset(values) else {self[name]: value for name, value in values.items()}
-
-    def announce(self, used: Iterable[str]) -> None:
-        for name in used:
-            if self[name] != name:
-                log.warning("The input already has a column '%s', so that result is in '%s'.", name, self[name])
-
-
-def generation_of(column: str, name: str) -> int:
-    """Of which run in a chain this column is the result `name`, counted from 1. 0 if it is no such result."""
-    found = re.fullmatch(rf"((?:{PREFIX})*){name}|{PREFIX}{name}_(\d+)", column)
-    return 0 if not found else 1 + (int(found[2]) if found[2] else found[1].count(PREFIX))
 
 
 class OutputColumns:

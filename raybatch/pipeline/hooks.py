@@ -10,7 +10,7 @@ from functools import partial
 
 from raybatch.column_types import plain, to_json
 from raybatch.errors import RowError, describe, line_of
-from raybatch.pipeline.columns import Names
+from raybatch.pipeline.names import Names
 from raybatch.records import Item, Result, Row, in_lots, size_of_item, weight
 from raybatch.tasks.base import Task
 from raybatch.user_code.isolation import Isolated, Lost

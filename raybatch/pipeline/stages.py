@@ -18,7 +18,7 @@ import pyarrow as pa
 from ray.data import Dataset
 
 from raybatch.pipeline import hooks, sorting
-from raybatch.pipeline.columns import Names
+from raybatch.pipeline.names import Names
 from raybatch.pipeline.ordering import Packer
 from raybatch.pipeline.packets import Batch
 from raybatch.pipeline.recipe import Recipe

@@ -71,7 +71,7 @@ class KubernetesApi:
         self.api = config.new_client_from_config(str(self.kubeconfig))
         self.core, self.objects = client.CoreV1Api(self.api), client.CustomObjectsApi(self.api)
         try:
-            wait_for(lambda: _works(self.core.create_namespace, {"metadata": {"name": "team"}}), 60)
+            wait_for(lambda: _works(self.core.create_namespace, {"metadata": {"name": "team"}}))
             self.define("ray.io", "v1", "RayJob", _RAYJOB)
         except BaseException:
             self.close()

@@ -16,6 +16,23 @@ QUESTIONS = [
 ]
 MAX_TOKENS = 20
 
+
+def one_at_a_time(name):
+    """What transformers answers: the text, its tokens, and the length of the prompt."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+    for question in QUESTIONS:
+        chat = [{"role": "user", "content": question}]
+        if tokenizer.chat_template:
+            inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+        else:
+            inputs = tokenizer(question, return_tensors="pt")
+        length = inputs["input_ids"].shape[1]
+        tokens = model.generate(**inputs, do_sample=False, max_new_tokens=MAX_TOKENS)[0, length:].tolist()
+        yield [tokenizer.decode(tokens, skip_special_tokens=True), tokens, length]
+
+
 if __name__ == "__main__":
     os.environ |= {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"

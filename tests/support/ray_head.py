@@ -20,6 +20,7 @@ from raybatch.runtime import cluster
 from tests.support.helpers import HANG_SECONDS, free_port, is_listening, kill_tree, wait_for
 
 TOKEN = "sha256~a-token-for-tests"
+_STARTUP = Path(__file__).parent / "startup/sitecustomize.py"
 _DASHBOARD_DEADLINES = ("RAY_DASHBOARD_STARTUP_TIMEOUT_S", "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT")
 # Ray's Client server waits only 30 s for its node, and its failure ends the head. No flag leaves it out.
 _WITHOUT_CLIENT_SERVER = """
@@ -36,7 +37,7 @@ class Head:
         # This names the packages of the tests, but does not follow their own .pth files, one of which is raybatch.
         [packages] = self._folder.glob("env/lib/*/site-packages")
         (packages / "others.pth").write_text(sysconfig.get_path("purelib"))
-        (packages / "sitecustomize.py").write_text(_WITHOUT_CLIENT_SERVER)
+        (packages / "sitecustomize.py").write_text(_STARTUP.read_text() + _WITHOUT_CLIENT_SERVER)
         self.python, self.port = self._folder / "env/bin/python", free_port()
         dropped = ("PYTHONPATH", "RAY_ADDRESS", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_ENDPOINT_URL")
         self.environment = {name: value for name, value in os.environ.items() if name not in dropped}

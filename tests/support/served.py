@@ -24,8 +24,8 @@ class Served:
         self.http = httpx2.Client(base_url=self.url, headers={"X-API-Key": KEY}, timeout=300)
         self.start()
 
-    def start(self):
-        words = command("serve", "--port", self._port, "--data-dir", self.data_dir, *self._flags)
+    def start(self, *other_flags):
+        words = command("serve", "--port", self._port, "--data-dir", self.data_dir, *other_flags or self._flags)
         with self._log.open("a") as log:
             self.process = psutil.Popen(words, env=self._environment, stdout=log, stderr=subprocess.STDOUT)
         try:

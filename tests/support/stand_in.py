@@ -26,8 +26,8 @@ ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
 class StandIn:
     """Answers with the prompt, the process id and a random tag, so that no two computations give the same text."""
 
-    def __init__(self, capacity=32, seconds=0, slow=None, journal=None, fail_at=None, how="raise", refuses=0):
-        self.capacity, self._seconds, self._slow = capacity, seconds, slow or {}
+    def __init__(self, capacity=32, seconds=0, held=None, journal=None, fail_at=None, how="raise", refuses=0):
+        self.capacity, self._seconds, self._held = capacity, seconds, held or {}
         self._fail_at, self._how, self._count = fail_at, how, 0
         self._refuses = refuses  # a share of the rows, by chance
         self._journal = journal and Path(journal).open("a", buffering=1)  # noqa: SIM115
@@ -46,8 +46,10 @@ class StandIn:
 
     async def answer(self, request, on_text=None):
         text = request.messages[-1]["content"]
-        if seconds := self._slow.get(text, self._seconds):
-            await asyncio.sleep(seconds)
+        if self._seconds:
+            await asyncio.sleep(self._seconds)
+        while text in self._held and not os.path.exists(self._held[text]):  # held until that file is there
+            await asyncio.sleep(0.05)
         self._fail_if_due()
         if self._refuses and random.random() < self._refuses:
             raise RowError(f"Refused by chance, {random.getrandbits(32)}.")
