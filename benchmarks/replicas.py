@@ -17,7 +17,7 @@ import ray
 
 import raybatch
 from raybatch.engines.contract import EngineSpec
-from raybatch.job.demand import Demand
+from raybatch.job.resources import Demand
 from raybatch.records import Answer, Result
 from raybatch.runtime.cluster import connected
 from tests.support.helpers import read_rows, write_jsonl

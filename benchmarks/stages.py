@@ -20,10 +20,9 @@ from raybatch.pipeline.hooks import finish_row, prepare_row
 from raybatch.pipeline.ordering import MAX_PACKET_ROWS, Packer
 from raybatch.pipeline.packets import Batch, opened
 from raybatch.pipeline.replica import Launch, Replica
-from raybatch.runner.intake import take_in
 from raybatch.runner.layout import Layout
 from raybatch.runner.ledger import Ledger
-from raybatch.runner.plan import make_plan
+from raybatch.runner.plan import make_plan, take_in
 from tests.support.stand_in import JOB, StandIn
 
 ROWS = 200_000

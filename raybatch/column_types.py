@@ -31,7 +31,7 @@ _NAMED = {
 _WIDENED = {frozenset({"int", "long"}): "long", frozenset({"int", "float"}): "float"}
 
 
-def shape_of(value: Any, depth: int = 0) -> Shape:
+def shape_of(value: object, depth: int = 0) -> Shape:
     if isinstance(value, str):
         return "string" if value.isascii() or is_unicode(value) else "json"
     if value is None:
@@ -227,7 +227,7 @@ _MISFITS = (pa.ArrowException, TypeError, ValueError, OverflowError)
 _TEXT_OR_NOT_FINITE = re.compile(rb'("(?:[^"\\]++|\\.)*+")|NaN|-?Infinity')
 
 
-def to_json(value: Any) -> bytes:
+def to_json(value: object) -> bytes:
     return as_valid_json(_encoded(value))
 
 
@@ -238,7 +238,7 @@ def as_valid_json(text: bytes) -> bytes:
     return _TEXT_OR_NOT_FINITE.sub(lambda found: found[1] or b"null", text)
 
 
-def _as_json_cell(value: Any) -> str:
+def _as_json_cell(value: object) -> str:
     """A column that is stored as JSON text keeps its infinities, as numbers too large for a float."""
     text = _encoded(value)
     if b"Infinity" in text:
@@ -246,7 +246,7 @@ def _as_json_cell(value: Any) -> str:
     return as_valid_json(text).decode()
 
 
-def _encoded(value: Any) -> bytes:
+def _encoded(value: object) -> bytes:
     try:
         text = _ENCODER.encode(value)
     except TypeError:  # Parquet's maps may have dates or bytes for keys
@@ -254,13 +254,13 @@ def _encoded(value: Any) -> bytes:
     return text.encode(errors="backslashreplace")  # a lone surrogate has no UTF-8 form; this writes its JSON escape
 
 
-def _with_text_keys(value: Any) -> Any:
+def _with_text_keys(value: object) -> Any:
     if isinstance(value, dict):
         return {str(as_text(key)): _with_text_keys(inner) for key, inner in value.items()}
     return list(map(_with_text_keys, value)) if isinstance(value, list | tuple) else value
 
 
-def as_text(value: Any) -> Any:
+def as_text(value: object) -> Any:
     """Bytes that are UTF-8 as text, and anything else as it is. Some tools store their strings as plain binary."""
     try:
         return value.decode() if isinstance(value, bytes) else value
@@ -268,7 +268,7 @@ def as_text(value: Any) -> Any:
         return value
 
 
-def _json_default(value: Any) -> Any:
+def _json_default(value: object) -> Any:
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
     if isinstance(value, bytes):
@@ -281,7 +281,7 @@ def _json_default(value: Any) -> Any:
 _ENCODER = json.JSONEncoder(ensure_ascii=False, default=_json_default)
 
 
-def plain(value: Any, depth: int = 0) -> Any:
+def plain(value: object, depth: int = 0) -> Any:
     """A hook's value as plain dicts, lists and scalars."""
     if hasattr(value, "tolist"):
         value = value.tolist()
@@ -303,7 +303,7 @@ _EXACT: dict[type, Any] = {str: str.__str__, int: int.__int__, float: float.__fl
 _SCALARS = (str, int, float, bytes, datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, uuid.UUID)
 
 
-def declared_schema(declared: Any) -> pa.Schema:
+def declared_schema(declared: object) -> pa.Schema:
     """A user's schema: Arrow's own, or names mapped to Arrow types, their aliases, `list<...>` or `json`."""
     if isinstance(declared, pa.Schema):
         return declared.remove_metadata()
@@ -315,7 +315,7 @@ def declared_schema(declared: Any) -> pa.Schema:
     )
 
 
-def _declared_type(name: str, kind: Any) -> pa.DataType:
+def _declared_type(name: str, kind: object) -> pa.DataType:
     if isinstance(kind, pa.DataType):
         return kind
     if isinstance(kind, dict):

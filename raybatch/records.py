@@ -19,7 +19,7 @@ def without_nulls(values: Row) -> Row:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def weight(value: Any) -> int:
+def weight(value: object) -> int:
     """About how many bytes a value takes in memory. A list of numbers is judged by its length."""
     if isinstance(value, str | bytes):
         return len(value)

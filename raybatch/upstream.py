@@ -35,10 +35,8 @@ def vllm_actor_options(engine_kwargs: Fields, config: Fields) -> Fields:
     """
     from ray.llm._internal.batch.stages.vllm_engine_stage import vLLMEngineStage
 
-    described = {
-        "engine_kwargs": dict(engine_kwargs),
-        "placement_group_config": copy.deepcopy(config.get("placement_group_config")),
-    }
+    group = copy.deepcopy(config.get("placement_group_config"))  # which it changes
+    described = {"engine_kwargs": dict(engine_kwargs), "placement_group_config": group}
     options = {name: config.get(name) for name in ("accelerator_type", "runtime_env")}
     return dict(vLLMEngineStage(fn_constructor_kwargs=described, map_batches_kwargs=options).map_batches_kwargs)
 

@@ -14,7 +14,7 @@ from ray.cluster_utils import Cluster
 import raybatch
 from raybatch.engines import vllm
 from raybatch.engines.choose import check_room
-from raybatch.job.demand import Demand
+from raybatch.job.resources import Demand
 from raybatch.records import Answer, Result
 from raybatch.runtime import cluster
 from tests.support.helpers import BASE_MODEL, HANG_SECONDS, by_id, numbered, read_rows, rows_done, settings_of, wait_for

@@ -19,10 +19,9 @@ from raybatch.output.folder import Folder
 from raybatch.output.parts import PartLog
 from raybatch.records import Item
 from raybatch.runner.conclusion import conclude
-from raybatch.runner.intake import take_in
 from raybatch.runner.layout import Layout
 from raybatch.runner.ledger import Ledger
-from raybatch.runner.plan import make_plan, store_plan
+from raybatch.runner.plan import make_plan, store_plan, take_in
 from tests.support.helpers import by_id, numbered, read_rows
 from tests.support.stand_in import JOB
 

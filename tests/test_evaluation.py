@@ -9,7 +9,7 @@ from scipy import stats
 import raybatch
 from raybatch.cli import main
 from raybatch.evaluation import metrics
-from raybatch.openai_format import lines
+from raybatch.openai_format import replies
 from tests.support.helpers import write_jsonl
 
 MARKUP = '<img src=x onerror="document.title=1"></td><script>document.title=1</script>'
@@ -98,7 +98,7 @@ def test_two_runs_are_joined_by_id_with_their_records(run, server, tmp_path):
 def test_the_outputs_of_a_batch_file_are_joined_by_custom_id(tmp_path):
     for name, texts in {"a": "xy", "b": "xz"}.items():
         bodies = [{"choices": [{"message": {"content": text}}]} for text in texts]
-        write_jsonl(tmp_path / f"{name}.jsonl", [lines.answered(n, body) for n, body in enumerate(bodies)])
+        write_jsonl(tmp_path / f"{name}.jsonl", [replies.answered_line(n, body) for n, body in enumerate(bodies)])
     found = raybatch.compare(tmp_path / "a.jsonl", tmp_path / "b.jsonl")
     assert (found.same, found.changed) == (1, 1)
 
@@ -118,7 +118,7 @@ def test_a_metric_that_gives_numbers_gives_their_mean(tmp_path):
 @pytest.mark.parametrize("kind", ["completions", "responses", "calls", "responses' calls", "second answer", "vectors"])
 def test_batch_outputs_of_every_route_differ_by_their_answers_and_not_by_their_ids(tmp_path, kind):
     def body(text):
-        call = {"id": lines.new_id("call_"), "name": "f", "arguments": text}
+        call = {"id": replies.new_id("call_"), "name": "f", "arguments": text}
         return {
             "completions": {"choices": [{"text": text}]},
             "responses": {"output": [{"type": "message", "content": [{"type": "output_text", "text": text}]}]},
@@ -131,8 +131,8 @@ def test_batch_outputs_of_every_route_differ_by_their_answers_and_not_by_their_i
         }[kind]
 
     for name, texts in {"a": "xy", "b": "xz"}.items():
-        answered = [lines.answered(n, body(text)) for n, text in enumerate(texts)]
-        write_jsonl(tmp_path / f"{name}.jsonl", [*answered, lines.failed(2, "no")])
+        answered = [replies.answered_line(n, body(text)) for n, text in enumerate(texts)]
+        write_jsonl(tmp_path / f"{name}.jsonl", [*answered, replies.failed_line(2, "no")])
     found = raybatch.compare(tmp_path / "a.jsonl", tmp_path / "b.jsonl")
     assert (found.same, found.changed) == (2, 1)
 

@@ -32,7 +32,7 @@ class Rhyme(Task):
 """,
     "engines/parrot.py": """
 from raybatch.engines.contract import EngineSpec
-from raybatch.job.demand import demand_of
+from raybatch.job.resources import demand_of
 from raybatch.records import Answer, Result
 
 

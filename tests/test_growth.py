@@ -16,7 +16,7 @@ from raybatch.output import formats, positions
 from raybatch.output.positions import Bitmap
 from raybatch.pipeline.ordering import Packer
 from raybatch.pipeline.packets import pack
-from raybatch.runner.intake import take_in
+from raybatch.runner.plan import take_in
 from raybatch.runner.reading import FilePipeline, read_tasks
 from tests.support.helpers import numbered, read_rows
 from tests.support.stand_in import JOB

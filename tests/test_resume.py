@@ -14,7 +14,7 @@ from raybatch.job.fields import load_job
 from raybatch.output.folder import Folder
 from raybatch.pipeline.recipe import make_recipe
 from raybatch.runner import plan as planning
-from raybatch.runner.intake import take_in
+from raybatch.runner.plan import take_in
 from raybatch.runtime.credentials import redact
 from raybatch.user_code import code_digest
 from tests.support.helpers import by_id, numbered, read_rows, write_jsonl

@@ -14,7 +14,7 @@ from raybatch.cli import main
 from raybatch.column_types import is_json
 from raybatch.errors import RowError
 from raybatch.request import images
-from raybatch.request.answer_types import parsed_field
+from raybatch.request.constraints import parsed_field
 from tests.support.helpers import TOOLS, numbered, picture, write_jsonl
 from tests.support.openai_server import text_of
 

@@ -25,7 +25,7 @@ from raybatch.records import Answer, Result
 from raybatch.request import images
 from raybatch.request.template import Template
 from raybatch.runner.conclusion import conclude
-from raybatch.runner.intake import take_in
+from raybatch.runner.plan import take_in
 from tests.support.helpers import read_rows, write_jsonl
 from tests.support.stand_in import JOB
 from tests.test_commit_protocol import Session

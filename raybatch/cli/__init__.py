@@ -4,19 +4,10 @@ import argparse
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
-from typing import Any
 
 import raybatch
 from raybatch.cli import jobs
-from raybatch.cli.flags import (
-    Parser,
-    add_cluster_flags,
-    add_flags,
-    client_of,
-    given_fields,
-    json_object,
-    print_json,
-)
+from raybatch.cli.flags import Parser, add_cluster_flags, add_flags, client_of, given_fields, json_object, print_json
 from raybatch.evaluation.options import CompareOptions, EvalOptions
 from raybatch.job.fields import Job
 from raybatch.records import Fields
@@ -26,7 +17,7 @@ from raybatch.server.options import KEY_VARIABLE, SERVER_MODULES, ServeOptions
 from raybatch.sizing.assumptions import Assumptions
 
 _INPUT = "A file, folder or glob of JSONL, JSON, Parquet, CSV or images, or a JOB.yaml."
-_Handler = Callable[[argparse.Namespace], Any]
+_Handler = Callable[[argparse.Namespace], object]
 
 
 def build_parser() -> Parser:
@@ -34,7 +25,7 @@ def build_parser() -> Parser:
     parser.add_argument("--version", action="version", version=raybatch.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=Parser)
 
-    def command(name: str, handler: _Handler, summary: str, show: Callable[[Any], None] = print) -> Parser:
+    def command(name: str, handler: _Handler, summary: str, show: Callable[[object], None] = print) -> Parser:
         added = commands.add_parser(name, help=summary, description=summary)
         added.set_defaults(handler=lambda arguments: _report(handler, arguments, show))
         added.add_argument("--json", action="store_true", help="Print the result as JSON, to standard output.")
@@ -83,22 +74,22 @@ def build_parser() -> Parser:
     return parser
 
 
-def _report(handler: _Handler, arguments: argparse.Namespace, show: Callable[[Any], None]) -> int:
+def _report(handler: _Handler, arguments: argparse.Namespace, show: Callable[[object], None]) -> int:
     with redirect_stdout(sys.stderr):  # libraries and hooks print too, and standard output is for the result
         result = handler(arguments)
     (print_json if arguments.json else show)(result)
     return getattr(result, "exit_status", 0)
 
 
-def _run(arguments: argparse.Namespace) -> Any:
+def _run(arguments: argparse.Namespace) -> object:
     return raybatch.run(**given_fields(arguments, Job))
 
 
-def _eval(arguments: argparse.Namespace) -> Any:
+def _eval(arguments: argparse.Namespace) -> object:
     return raybatch.evaluate(arguments.output, **given_fields(arguments, EvalOptions))
 
 
-def _compare(arguments: argparse.Namespace) -> Any:
+def _compare(arguments: argparse.Namespace) -> object:
     return raybatch.compare(arguments.a, arguments.b, **given_fields(arguments, CompareOptions))
 
 
@@ -109,14 +100,14 @@ def _serve(arguments: argparse.Namespace) -> None:
     serve(**given_fields(arguments, ServeOptions))
 
 
-def _check(arguments: argparse.Namespace) -> Any:
+def _check(arguments: argparse.Namespace) -> object:
     from raybatch.cli.check import check
 
     with messages(verbose=False):
         return check(arguments.model, arguments.tensor_parallel_size, arguments.engine_kwargs)
 
 
-def _plan(arguments: argparse.Namespace) -> Any:
+def _plan(arguments: argparse.Namespace) -> object:
     asked: Fields = {"cluster_gpus": client_of(arguments).gpu_count()} if arguments.address else {}
     return raybatch.plan(**asked | given_fields(arguments, Job, Assumptions))
 

@@ -17,8 +17,7 @@ from raybatch import models
 from raybatch.engines import vllm
 from raybatch.engines.vllm.engine import cpu_environment
 from raybatch.errors import JobFailed, Refused
-from raybatch.output.results import read_results
-from raybatch.output.status import status
+from raybatch.output.status import read_results, status
 from raybatch.records import Fields
 from raybatch.runtime import cluster
 from raybatch.runtime.extras import require
@@ -65,9 +64,8 @@ class Report:
     def __str__(self) -> str:
         gpus = ", ".join(f"{count} x {kind}" for kind, count in self.hardware["gpu_kinds"].items()) or "no GPU"
         lines = [f"{step.outcome:<8}{step.name:<22}{step.seconds:>5.0f} s  {step.detail}" for step in self.steps]
-        return "\n".join(
-            [f"{self.model} on vLLM's {self.device} build, with {self.hardware['cpus']} CPUs and {gpus}", *lines]
-        )
+        heading = f"{self.model} on vLLM's {self.device} build, with {self.hardware['cpus']} CPUs and {gpus}"
+        return "\n".join([heading, *lines])
 
 
 def check(model: str | None, tensor_parallel_size: int, engine_kwargs: Fields) -> Report:
@@ -141,11 +139,8 @@ class _Trial:
 
     def _job(self, name: str, engine_kwargs: Fields) -> list[str]:
         settings = {"engine-kwargs": self._engine_kwargs | engine_kwargs, "sampling-params": _SAMPLING}
-        flags = [
-            f"--model={self._report.model}",
-            "--engine=vllm",
-            *(f"--{n}={json.dumps(v)}" for n, v in settings.items()),
-        ]
+        flags = [f"--model={self._report.model}", "--engine=vllm"]
+        flags += [f"--{flag}={json.dumps(value)}" for flag, value in settings.items()]
         return ["-m", "raybatch", "run", str(self._folder / "in.jsonl"), "-o", str(self._folder / name), *flags]
 
     def _execute(self, *arguments: str, kill_when: Callable[[], bool] = lambda: False) -> None:

@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from raybatch.cli.flags import Parser, add_cluster_flags, client_of, print_json
 from raybatch.errors import JobFailed, Refused, refusing
@@ -18,7 +18,7 @@ _FORMATS = dict.fromkeys(("", ".jsonl", ".ndjson", ".txt"), "jsonl") | dict.from
 def add_to(parser: Parser) -> None:
     actions = parser.add_subparsers(required=True, metavar="ACTION", parser_class=Parser)
 
-    def action(name: str, act: Callable[["JobHandle", argparse.Namespace], Any] | None, summary: str) -> Parser:
+    def action(name: str, act: Callable[["JobHandle", argparse.Namespace], object] | None, summary: str) -> Parser:
         added = actions.add_parser(name, help=summary, description=summary)
         added.set_defaults(handler=_act if act else _list, act=act)
         if act:
@@ -59,7 +59,7 @@ def _logs(job: "JobHandle", arguments: argparse.Namespace) -> None:
         print(job.logs(), end="")
 
 
-def _wait(job: "JobHandle", arguments: argparse.Namespace) -> Any:
+def _wait(job: "JobHandle", arguments: argparse.Namespace) -> object:
     try:
         return job.wait(arguments.timeout)
     except TimeoutError as error:

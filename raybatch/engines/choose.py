@@ -6,7 +6,7 @@ from importlib import import_module
 from raybatch import registry
 from raybatch.engines.contract import EngineSpec, Settings
 from raybatch.errors import Refused
-from raybatch.job.demand import Demand
+from raybatch.job.resources import Demand
 from raybatch.runtime import cluster
 
 log = logging.getLogger(__name__)

@@ -11,8 +11,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from raybatch.job.demand import Demand
 from raybatch.job.fields import Job
+from raybatch.job.resources import Demand
 from raybatch.models import Model
 from raybatch.records import Fields, Request, Result
 from raybatch.tasks.base import Task

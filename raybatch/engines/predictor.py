@@ -14,7 +14,7 @@ from raybatch.column_types import to_json
 from raybatch.engines.batcher import Batcher
 from raybatch.engines.contract import EngineSpec, OnText, Settings
 from raybatch.errors import RowError
-from raybatch.job.demand import demand_of
+from raybatch.job.resources import demand_of
 from raybatch.records import Request, Result, Row
 from raybatch.request import images
 from raybatch.runtime import cluster
@@ -27,9 +27,8 @@ _MOST_LOSSES = 5  # each of which loads the model twice
 
 def _specify(settings: Settings) -> EngineSpec:
     demand = demand_of(settings.job, {}, has_gpus=cluster.gpu_count() > 0)
-    return EngineSpec(
-        "predictor", partial(PredictorEngine, settings), demand, {"num_cpus": 0, "num_gpus": demand.gpus_each}
-    )
+    options = {"num_cpus": 0, "num_gpus": demand.gpus_each}
+    return EngineSpec("predictor", partial(PredictorEngine, settings), demand, options)
 
 
 MODELS = defaultdict[str, object](lambda: _specify)  # it can be any kind

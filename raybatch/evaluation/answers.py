@@ -3,18 +3,16 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from raybatch import tasks
 from raybatch.errors import Refused, describe, suggest
 from raybatch.evaluation import metrics
-from raybatch.evaluation.batch_output import reply_in
 from raybatch.evaluation.options import Scoring
 from raybatch.inputs import source
 from raybatch.output.folder import Folder
 from raybatch.output.records import RunRecord
-from raybatch.output.results import result_files
-from raybatch.output.status import Status, status
+from raybatch.output.status import Status, result_files, status
 from raybatch.pipeline.names import generation_of
 from raybatch.records import Location, Row
 from raybatch.request.template import spelled_as
@@ -24,12 +22,12 @@ from raybatch.tasks.base import Task
 @dataclass(slots=True)
 class ScoredRow:
     row: Row
-    answer: Any
-    error: Any
+    answer: object
+    error: object
     is_cut_off: bool
-    reference: Any
+    reference: object
     score: float  # 1 or 0, unless the metric gives numbers
-    whole: Any  # the answer with what came beside it, such as tool calls and further answers
+    whole: object  # the answer with what came beside it, such as tool calls and further answers
 
 
 class Answers:
@@ -93,15 +91,14 @@ class Answers:
                 is_scored = error is None and answer is not None and reference is not None
                 score = metrics.as_score(self._metric(answer, reference)) if is_scored else 0
             except Exception as problem:
-                raise Refused(
-                    f"The metric raised {describe(problem)}, at row {item.position + 1} of {self.url}."
-                ) from None
+                place = f"row {item.position + 1} of {self.url}"
+                raise Refused(f"The metric raised {describe(problem)}, at {place}.") from None
             has_answers, has_failures = has_answers or whole is not None, has_failures or error is not None
             yield ScoredRow(row, answer, error, is_cut_off, reference, score, whole)
         if not (has_answers or has_failures):
             raise Refused(f"No row of {self.url} has a value at '{'.'.join(self._answer)}'.")
 
-    def _with_the_rest(self, answer: Any, row: Row) -> Any:
+    def _with_the_rest(self, answer: object, row: Row) -> Any:
         """Ids differ at every run, and logprobs with the hardware."""
         beside = [each for column in self._beside if isinstance(row.get(column), list) for each in row[column]]
         kept = ("name", "arguments", "text")
@@ -111,7 +108,7 @@ class Answers:
         return [answer, *rest] if rest else answer
 
 
-def at(value: Any, path: list[str]) -> Any:
+def at(value: object, path: list[str]) -> Any:
     for step in path:
         if isinstance(value, list) and step.isdecimal() and int(step) < len(value):
             value = value[int(step)]
@@ -128,3 +125,45 @@ def _record(url: str) -> tuple[Status | None, RunRecord | None]:
     with folder.errors_as(Refused):
         plan = folder.plan()
     return (status(url), plan) if plan else (None, None)
+
+
+class Reply(NamedTuple):
+    text: object = None  # of the first answer
+    whole: object = None  # all texts and calls, or vectors, without the ids that differ at every run
+    is_cut_off: bool = False
+    error: str | None = None
+
+
+def reply_in(response: object) -> Reply:
+    if not (isinstance(response, dict) and isinstance(body := response.get("body"), dict)):
+        return Reply()
+    if response.get("status_code") not in (None, 200):
+        return Reply(error=f"HTTP {response['status_code']}: {body.get('error')}")
+    if body.get("data"):
+        vectors = [each.get("embedding") for each in body["data"]]
+        return Reply(vectors[0], vectors)
+    if body.get("output"):
+        return _of_a_response(body)
+    choices = body.get("choices") or [{}]
+    messages = [choice.get("message") or {"content": choice.get("text")} for choice in choices]
+    texts = [message.get("content") for message in messages]
+    calls = [_call(call.get("function") or call) for message in messages for call in message.get("tool_calls") or ()]
+    return _reply(texts, calls, choices[0].get("finish_reason") == "length", messages[0].get("refusal"))
+
+
+def _of_a_response(body: Row) -> Reply:
+    messages = [item for item in body["output"] if item.get("type") == "message"]
+    parts = [part for message in messages for part in message.get("content") or ()]
+    text = "".join(part.get("text") or "" for part in parts) if parts else None
+    calls = [_call(item) for item in body["output"] if item.get("type") == "function_call"]
+    refusal = next((part["refusal"] for part in parts if part.get("refusal")), None)
+    return _reply([text], calls, body.get("status") == "incomplete", refusal)
+
+
+def _call(function: Row) -> Row:
+    return {name: function.get(name) for name in ("name", "arguments")}
+
+
+def _reply(texts: list[object], calls: list[Row], is_cut_off: bool, refusal: str | None) -> Reply:
+    whole = [*texts, *calls] if calls or len(texts) > 1 else texts[0]
+    return Reply(texts[0], whole, is_cut_off, refusal and f"The model refused: {refusal}")

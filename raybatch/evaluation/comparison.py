@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 MAX_EXAMPLES = 200
 _SHOWN_CHARACTERS = 4000
 _WRITTEN_BYTES = 8 << 20
+_LIMITS = {"memory_limit": "700MB", "threads": 2, "autoinstall_known_extensions": False}
 _TEXTS = ("id", "answer", "error", "reference")
 _SIDE = pa.schema([("place", pa.int64()), *((name, pa.large_string()) for name in _TEXTS), ("score", pa.float64())])
 _FIRST_DUPLICATE = """
@@ -64,7 +65,7 @@ class Comparison:
     changed: int
     only_a: int
     only_b: int
-    differences: dict[str, list[Any]] | None  # between the run records, as [a, b]; None if one has no record
+    differences: dict[str, list[object]] | None  # between the run records, as [a, b]; None if one has no record
     fixed: int | None = None  # wrong in a and right in b or, where the metric gives numbers, higher in b
     broken: int | None = None
     accuracy_a: float | None = None
@@ -110,12 +111,7 @@ def compare(a: Location, b: Location, **fields: object) -> Comparison:
         raise Refused(f"The page's name must end in .html, and {options.html} does not.")
     sides = {"a": Answers(a, options), "b": Answers(b, options)}
     with tempfile.TemporaryDirectory() as folder:
-        limits = {
-            "memory_limit": "700MB",
-            "threads": 2,
-            "temp_directory": folder,
-            "autoinstall_known_extensions": False,
-        }
+        limits = _LIMITS | {"temp_directory": folder}
         with duckdb.connect(config=limits) as database:  # type: ignore[arg-type]
             database.execute("SET enable_progress_bar = false")
             rows = [_load(database, name, side, options.id_column, Path(folder)) for name, side in sides.items()]
@@ -127,9 +123,8 @@ def compare(a: Location, b: Location, **fields: object) -> Comparison:
         scores = dict(zip(names, scored, strict=True))
         scores["p_value"] = metrics.mcnemar(scores["fixed"], scores["broken"])
     counts = (both - changed, changed, rows[0] - both, rows[1] - both)
-    found = Comparison(
-        sides["a"].url, sides["b"].url, *counts, _differences(*sides.values()), examples=examples, **scores
-    )
+    first, second = sides.values()
+    found = Comparison(first.url, second.url, *counts, _differences(first, second), examples=examples, **scores)
     if found.references_differ:
         log.warning("In %s and %s, %s", found.a, found.b, found._warning)
     if options.html:
@@ -157,13 +152,12 @@ def _load(database: duckdb.DuckDBPyConnection, name: str, answers: Answers, id_c
             count += len(some)
     database.read_parquet(str(path)).create_view(name)
     for repeated, first, last in database.execute(_FIRST_DUPLICATE.format(name)).fetchall():
-        raise Refused(
-            f"{answers.url} has a duplicate id: {repeated!r:.80} is the {id_column} of rows {first + 1} and {last + 1}."
-        )
+        places = f"rows {first + 1} and {last + 1}"
+        raise Refused(f"{answers.url} has a duplicate id: {repeated!r:.80} is the {id_column} of {places}.")
     return count
 
 
-def _differences(a: Answers, b: Answers) -> dict[str, list[Any]] | None:
+def _differences(a: Answers, b: Answers) -> dict[str, list[object]] | None:
     def facts(side: Answers) -> Row:
         assert side.plan and side.status
         last = side.status.attempts[-1] if side.status.attempts else {}

@@ -7,13 +7,12 @@ import re
 import unicodedata
 from collections.abc import Callable
 from decimal import Decimal
-from typing import Any
 
 from raybatch import column_types
 from raybatch.column_types import to_json
 from raybatch.errors import Refused, suggest
 
-Metric = Callable[[Any, Any], Any]
+Metric = Callable[[object, object], object]
 
 _NUMBER = re.compile(
     r"(?:(?<![\w)}])-)?\$?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][-+]?\d{1,3}\b)?"
@@ -29,7 +28,7 @@ _SPELLINGS = {
 _Z = 1.959964  # for 95%
 
 
-def as_text(value: Any) -> str:
+def as_text(value: object) -> str:
     """So that 3, 3.0 and "3" are one answer, whichever type a file gave them."""
     if isinstance(value := column_types.as_text(value), str):
         return value.encode(errors="backslashreplace").decode()
@@ -37,16 +36,17 @@ def as_text(value: Any) -> str:
     return as_text(json.loads(text)) if text.startswith('"') else text  # such as a date
 
 
-def _canonical(value: Any) -> Any:
+def _canonical(value: object) -> object:
     if isinstance(value, dict):
         return {key: _canonical(value[key]) for key in sorted(value)}
     if isinstance(value, list):
         return [_canonical(each) for each in value]
-    is_whole = isinstance(value, float | Decimal) and math.isfinite(value) and value == int(value)
-    return int(value) if is_whole else value
+    if isinstance(value, float | Decimal) and math.isfinite(value) and value == int(value):
+        return int(value)
+    return value
 
 
-def normalised(value: Any) -> str:
+def normalised(value: object) -> str:
     """Without letter case, extra space or punctuation. A mark before a digit stays, so that -1.5 is not 15."""
     text = unicodedata.normalize("NFKC", as_text(value)).casefold()
     kept = (
@@ -56,7 +56,7 @@ def normalised(value: Any) -> str:
     return " ".join("".join(kept).split()) or text
 
 
-def last_number(value: Any) -> Decimal | None:
+def last_number(value: object) -> Decimal | None:
     if isinstance(value, float):
         return Decimal(str(value))
     text = as_text(value)
@@ -71,7 +71,7 @@ def last_number(value: Any) -> Decimal | None:
     return Decimal(above) / int(below) if is_a_fraction else Decimal(below)
 
 
-def as_score(returned: Any) -> float:
+def as_score(returned: object) -> float:
     """A number counts as it is, and anything else by its truth."""
     returned = returned.item() if hasattr(returned, "item") else returned
     if isinstance(returned, bool) or not isinstance(returned, numbers.Real | Decimal):
@@ -81,7 +81,7 @@ def as_score(returned: Any) -> float:
     return returned if isinstance(returned, int) else float(returned)
 
 
-def _equal_as(key: Callable[[Any], Any]) -> Metric:
+def _equal_as(key: Callable[[object], object]) -> Metric:
     return lambda answer, reference: key(answer) == (wanted := key(reference)) and wanted is not None
 
 

@@ -37,11 +37,9 @@ class Score:
     @property
     def _summary(self) -> list[str]:
         low, high = self.confidence_interval
-        what = (
-            f"Mean {self.accuracy:.4g}: over" if self.is_mean else f"Accuracy {self.accuracy:.1%}: {self.correct:,} of"
-        )
+        mean, share = f"Mean {self.accuracy:.4g}: over", f"Accuracy {self.accuracy:.1%}: {self.correct:,} of"
         lines = [
-            f"{what} {self.rows:,} rows, by the metric {self.metric} "
+            f"{mean if self.is_mean else share} {self.rows:,} rows, by the metric {self.metric} "
             f"(95% interval {self._shown(low)} to {self._shown(high)})",
             f"Among these, {self.rows_failed:,} failed, {self.rows_cut_off:,} were cut off, "
             f"and {self.rows_without_reference:,} have no reference.",

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from typing import Any
 
 import pyarrow as pa
 
@@ -46,7 +45,7 @@ class Converter:
             for index, row in enumerate(rows)
         ]
 
-    def _values(self, index: int, column: Any, errors: dict[int, str]) -> list[Any]:
+    def _values(self, index: int, column: pa.Array, errors: dict[int, str]) -> list[object]:
         if self._has_short_floats[index]:
             column = _as_printed(column)
         options = {"maps_as_pydicts": "strict"} if self._has_maps[index] else {}
@@ -62,7 +61,7 @@ class Converter:
         return values
 
 
-def _cell(cell: pa.Scalar, options: dict[str, str]) -> Any:
+def _cell(cell: pa.Scalar, options: dict[str, str]) -> object:
     try:
         return cell.as_py(**options)
     except (KeyError, TypeError):  # a map that has a key twice stays a list of pairs
@@ -75,7 +74,7 @@ def _holds(kind: pa.DataType, is_wanted: Callable[[pa.DataType], bool]) -> bool:
     return is_wanted(kind) or any(_holds(kind.field(index).type, is_wanted) for index in range(kind.num_fields))
 
 
-def _as_printed(column: Any) -> Any:
+def _as_printed(column: pa.Array) -> pa.Array:
     """Widened bit by bit, the float32 0.1 would read 0.10000000149011612. Its shortest text narrows back to itself."""
 
     def having(other: pa.DataType) -> pa.DataType:

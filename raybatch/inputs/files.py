@@ -44,9 +44,8 @@ class InputFile:
 
     def _open_stored(self) -> IO[bytes]:
         ahead = 8 << 20 if self.digest and "://" in self.url else 1 << 18
-        return io.BufferedReader(
-            SteadyFile(self.url, self.size, self.stamp, self.digest), max(1, min(ahead, self.size))
-        )
+        steady = SteadyFile(self.url, self.size, self.stamp, self.digest)
+        return io.BufferedReader(steady, max(1, min(ahead, self.size)))
 
     def fetched(self) -> "InputFile":
         """The same file, held in memory."""
@@ -97,9 +96,7 @@ def find_files(source: str) -> list[InputFile]:
     known = [file for file in files if file.format]
     tables = [file for file in known if not file.kind.is_one_image]
     if not (readable := tables or known):
-        endings = ", ".join(
-            each for kind in formats.by_name().values() if not kind.is_one_image for each in kind.suffixes
-        )
+        endings = ", ".join(_formats_by_suffix(with_images=False))
         raise Refused(
             f"Cannot tell the format of {files[0].url}. The name must end in {endings} or an image's extension; "
             "text may also be .gz or .zst."
@@ -125,18 +122,19 @@ def describe_file(url: str, name: str, info: storage.Details) -> InputFile:
     stem, suffix = posixpath.splitext(name.lower())
     codec = _CODECS.get(suffix)
     suffix = posixpath.splitext(stem)[1] if codec else suffix
-    suited = (
-        name
-        for name, kind in formats.by_name().items()
-        if suffix in kind.suffixes and not (codec and kind.is_one_image)
-    )
+    kind = _formats_by_suffix(with_images=not codec).get(suffix, "")
     folders = (folder.partition("=") for folder in name.split("/")[:-1])
     partition = {
         unquote(key): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
         for key, equals, value in folders
         if equals
     }
-    return InputFile(url, name, info["size"], storage.stamp_of(info), next(suited, ""), codec, partition=partition)
+    return InputFile(url, name, info["size"], storage.stamp_of(info), kind, codec, partition=partition)
+
+
+def _formats_by_suffix(with_images: bool) -> dict[str, str]:
+    kinds = {name: kind for name, kind in formats.by_name().items() if with_images or not kind.is_one_image}
+    return {suffix: name for name, kind in kinds.items() for suffix in kind.suffixes}
 
 
 def _natural(name: str) -> tuple[list[int | str], str]:

@@ -16,8 +16,6 @@ from raybatch.records import Fields, Item, Row
 if TYPE_CHECKING:
     from raybatch.inputs.files import InputFile
 
-PIECE_ROWS = 10_000
-PIECE_BYTES = 32 << 20
 MAX_LINE_BYTES = 64 << 20
 MAX_COLUMNS = 10_000
 SCAN_BYTES = 64 << 20

@@ -3,7 +3,6 @@
 import json
 import threading
 from collections.abc import Collection, Iterator
-from typing import Any
 
 from raybatch.column_types import MAX_NESTING
 from raybatch.errors import Refused, RowError
@@ -33,7 +32,7 @@ def read(file: InputFile, piece: Piece) -> Iterator[Item]:
     return _items(file, _elements(file, _bytes(file)), piece.position)
 
 
-def _items(file: InputFile, elements: list[Any], position: int) -> Iterator[Item]:
+def _items(file: InputFile, elements: list[object], position: int) -> Iterator[Item]:
     for index, element in enumerate(elements):
         try:
             yield Item(position + index, jsonl.checked(element), size=weight(element))
@@ -49,7 +48,7 @@ def _bytes(file: InputFile) -> bytes:
     return data
 
 
-def _elements(file: InputFile, data: bytes) -> list[Any]:
+def _elements(file: InputFile, data: bytes) -> list[object]:
     try:
         return list(json.loads(data))
     except RecursionError:

@@ -7,25 +7,17 @@ import math
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import IO, Any
+from typing import IO
 
 from pydantic_core import from_json
 
 from raybatch.column_types import MAX_NESTING, is_unicode, shape_of
 from raybatch.errors import Refused, RowError
 from raybatch.inputs.files import InputFile
-from raybatch.inputs.formats import (
-    MAX_LINE_BYTES,
-    PIECE_BYTES,
-    PIECE_ROWS,
-    SCAN_BYTES,
-    FileStats,
-    Format,
-    Piece,
-    line_too_long,
-)
+from raybatch.inputs.formats import MAX_LINE_BYTES, SCAN_BYTES, FileStats, Format, Piece, line_too_long
 from raybatch.records import Item, Row
 
+PIECE_ROWS, PIECE_BYTES = 10_000, 32 << 20
 _HEAD_BYTES = 1 << 16
 _BLANK = codecs.BOM_UTF8 + b" \t\r\n"
 
@@ -120,7 +112,7 @@ def parse(line: bytes) -> Row:
     return row if type(row) is dict and not may_be_deep else checked(row)
 
 
-def _parse_doubtful(line: bytes) -> Any:
+def _parse_doubtful(line: bytes) -> object:
     """Python's parser is slower, but it tells the causes apart, and keeps a row that has half a surrogate pair."""
     try:
         return json.loads(line.decode())
@@ -134,7 +126,7 @@ def _parse_doubtful(line: bytes) -> Any:
         raise RowError(f"it is nested deeper than the limit of {MAX_NESTING} levels") from None
 
 
-def checked(row: Any) -> Row:
+def checked(row: object) -> Row:
     if not isinstance(row, dict):
         raise RowError(f"it holds a JSON {'array' if isinstance(row, list) else 'value'}, not an object")
     if not all(map(is_unicode, row)):

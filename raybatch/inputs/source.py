@@ -12,7 +12,7 @@ from typing import TypeVar
 import pyarrow as pa
 
 from raybatch.column_types import field_of, merge_fields, storable
-from raybatch.errors import Refused, describe
+from raybatch.errors import Refused, refusing
 from raybatch.inputs.files import InputFile, find_files
 from raybatch.inputs.formats import MAX_COLUMNS, SCAN_BYTES, FileStats, Piece, too_many_columns
 from raybatch.inputs.steady import InputChanged
@@ -125,11 +125,9 @@ def _scan_range(file: InputFile, start: int, wanted: Collection[str]) -> FileSta
 
 @contextmanager
 def _refusing(file: InputFile) -> Iterator[None]:
-    try:
-        yield
-    except Refused:
-        raise
-    except InputChanged:
-        raise Refused(f"The input changed while it was being read: {file.url}. Run again once it is whole.") from None
-    except Exception as error:
-        raise Refused(f"Cannot read {file.url}: {describe(error)}") from None
+    with refusing(f"Cannot read {file.url}"):
+        try:
+            yield
+        except InputChanged:
+            message = f"The input changed while it was being read: {file.url}. Run again once it is whole."
+            raise Refused(message) from None

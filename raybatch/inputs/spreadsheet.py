@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
@@ -10,7 +11,6 @@ from typing import Any
 
 from raybatch.column_types import as_text
 from raybatch.errors import Refused
-from raybatch.inputs import tabs
 from raybatch.inputs.files import InputFile
 from raybatch.inputs.formats import MAX_LINE_BYTES, FileStats, Format, Piece, line_too_long
 from raybatch.records import Fields, Item, in_lots
@@ -19,6 +19,7 @@ _SEPARATORS = ",;\t|"
 _HEAD_BYTES = 1 << 16
 _HEADER_SEARCH_LINES = 30
 _HEADER_SEARCH_CHARACTERS = 4 << 20
+_ENCLOSED = re.compile(r'"(?:[^"]++|"")*+"')
 
 
 def _inspect(file: InputFile) -> None:
@@ -61,7 +62,7 @@ def _quoting(file: InputFile, dialect: Fields) -> str:
         return "csv"
     with _text_lines(file) as first, _text_lines(file) as second:
         readings = _body(first, dialect | {"quoting": "none"}), _body(second, dialect)
-        verdict = tabs.has_quoting(*readings, len(dialect["names"]), not _is_tsv(file), dialect["is_header_quoted"])
+        verdict = _has_quoting(*readings, len(dialect["names"]), not _is_tsv(file), dialect["is_header_quoted"])
     if verdict is None:
         raise Refused(
             f"{file.url} has cells that begin with a quote, which may enclose the cell or be part of its text. "
@@ -99,9 +100,8 @@ def _text_lines(file: InputFile) -> Iterator[Iterator[str]]:
 def _find_header(file: InputFile, wanted: set[str]) -> Fields:
     with _text_lines(file) as lines:
         filled = (each for each in _records(lines) if each[1].strip(_SEPARATORS + ' "\r\n'))
-        texts = dict(
-            next(in_lots(filled, lambda each: len(each[1]), _HEADER_SEARCH_CHARACTERS, _HEADER_SEARCH_LINES), [])
-        )
+        lots = in_lots(filled, lambda each: len(each[1]), _HEADER_SEARCH_CHARACTERS, _HEADER_SEARCH_LINES)
+        texts = dict(next(lots, []))
     top = [(number, *_split(line)) for number, line in texts.items()]
     top = [line for line in top if line[2][0].lower() != "sep="]  # Excel's hint, which _split finds anyway
     if not top:
@@ -177,6 +177,44 @@ def _items(file: InputFile, dialect: Fields, position: int) -> Iterator[Item]:
         except csv.Error as error:
             # After a stray quote, nobody can say where the later rows begin.
             raise Refused(f"{file.url}, line {number}: a quoted cell is not closed properly ({error}).") from None
+
+
+def _has_quoting(
+    as_plain: Iterable[list[str]], as_quoted: Iterator[list[str]], width: int, by_default: bool, is_header_quoted: bool
+) -> bool | None:
+    """Whether quotes enclose a TSV's cells, from its rows as each reading gives them. None where it does not show."""
+    plain = _signs(as_plain, width)
+    if not plain["starts with a quote"]:
+        return by_default or is_header_quoted
+    is_shown = is_header_quoted or plain["doubled"] > 0
+    try:
+        quoted = _signs(as_quoted, width)
+    except csv.Error:
+        return None if plain["ragged"] and (is_shown or by_default) else False
+    if quoted["ragged"] != plain["ragged"]:
+        return quoted["ragged"] < plain["ragged"]
+    if quoted["rows"] != plain["rows"]:  # each reading gives a whole table, and not the same one
+        return True if is_header_quoted else None if is_shown or by_default or width == 1 else False
+    if is_shown or by_default:
+        return True
+    # Excel quotes a cell for its comma, and some tools quote every text. Neither leaves a quote bare.
+    may_be = plain["comma"] or plain["starts with a quote"] >= plain["rows"] > 1
+    return None if may_be and not plain["bare"] else False
+
+
+def _signs(rows: Iterable[list[str]], width: int) -> Counter[str]:
+    signs: Counter[str] = Counter()
+    for cells in rows:
+        if any(cell.strip() for cell in cells):
+            signs["rows"] += any(cell.strip() not in ("", '""') for cell in cells)
+            signs["ragged"] += len(cells) < width or any(cell.strip() for cell in cells[width:])
+            for cell in (each for each in cells if '"' in each):
+                signs["starts with a quote"] += cell.startswith('"')
+                is_enclosed = bool(_ENCLOSED.fullmatch(cell))
+                signs["bare"] += not is_enclosed
+                signs["doubled"] += is_enclosed and ('""' in cell[1:-1] or cell == '""')
+                signs["comma"] += is_enclosed and "," in cell
+    return signs
 
 
 FORMAT = Format((".csv", ".tsv"), scan, read, _inspect)

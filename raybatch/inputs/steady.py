@@ -17,7 +17,7 @@ class InputChanged(JobFailed):
     def __init__(self, url: str) -> None:
         super().__init__(f"The input changed during the run: {url}.")
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return JobFailed, self.args
 
 

@@ -3,7 +3,6 @@
 A field changes answers, so that a resume with another value is refused, unless its type says otherwise.
 """
 
-import os
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
@@ -13,7 +12,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from raybatch import registry
 from raybatch.errors import Refused, suggest
-from raybatch.job.files import is_job_file, json_in, read_job_file
+from raybatch.job.files import expanded, is_job_file, json_in, read_job_file
 from raybatch.records import JSON_TEXT, Fields, without_nulls
 
 _Value = TypeVar("_Value")
@@ -22,9 +21,7 @@ _Group = TypeVar("_Group", bound="Group")
 Harmless = Annotated[_Value, "harmless"]  # changes no answer, and so may change at a resume
 Sampling = Annotated[_Value, "sampling"]  # the default of the sampling setting of its name, and counts as that
 Indirect = Annotated[_Value, "indirect"]  # counts by what it stands for, such as a file's content
-Home = Annotated[
-    _Value, BeforeValidator(lambda given: os.path.expanduser(given) if isinstance(given, str | os.PathLike) else given)
-]
+Home = Annotated[_Value, BeforeValidator(expanded)]  # a path that may begin with ~
 Json = Annotated[Any, BeforeValidator(json_in)]
 if TYPE_CHECKING:
     TaskName = str
@@ -34,6 +31,11 @@ else:
 
 HOOK_FIELDS = ("preprocess", "postprocess")
 WINDOW_ROWS = 10_000
+
+
+def flag(default: object, description: str, **limits: Any) -> Any:
+    """A field that is also a flag. A default of ... makes it required."""
+    return Field(default, description=description, **limits)
 
 
 class Group(BaseModel):
@@ -57,54 +59,42 @@ def effect_of(group: type[Group], name: str) -> str:
 class ModelFields(Group):
     """A model, and what runs it."""
 
-    model: Indirect[Home[str]] = Field(
-        min_length=1, description="A hub id, a folder or s3://; with an endpoint, its name there."
+    model: Indirect[Home[str]] = flag(
+        ..., "A hub id, a folder or s3://; with an endpoint, its name there.", min_length=1
     )
-    revision: Indirect[str | None] = Field(None, description="A hub model's branch, tag or commit.")
-    engine: Harmless[EngineName] = Field(
-        "auto", description="auto is vLLM where it can run, and otherwise transformers."
-    )
-    task: TaskName = Field(
-        registry.DEFAULT_TASK, description="What the model does; with a predictor, classify unless given."
-    )
-    pooling: Literal["cls", "mean", "last"] | None = Field(None, description="Overrides an embedding model's own.")
-    engine_kwargs: Indirect[Fields] = Field(
-        {}, repr=False, description="Anything else for the engine or the predictor."
-    )
+    revision: Indirect[str | None] = flag(None, "A hub model's branch, tag or commit.")
+    engine: Harmless[EngineName] = flag("auto", "auto is vLLM where it can run, and otherwise transformers.")
+    task: TaskName = flag(registry.DEFAULT_TASK, "What the model does; with a predictor, classify unless given.")
+    pooling: Literal["cls", "mean", "last"] | None = flag(None, "Overrides an embedding model's own.")
+    engine_kwargs: Indirect[Fields] = flag({}, "Anything else for the engine or the predictor.", repr=False)
 
 
 class ResourceFields(Group):
     """A model's replicas."""
 
-    concurrency: Harmless[int] = Field(1, ge=1, le=4096, description="Replicas of the model.")
-    batch_size: Harmless[int] = Field(
-        32, ge=1, description="Rows in a batch; with an endpoint, a replica's open requests."
-    )
-    tensor_parallel_size: Harmless[int | None] = Field(None, ge=1, description="GPUs for each replica of vLLM.")
-    gpus_per_replica: Harmless[float | None] = Field(
-        None, ge=0, description="GPUs for a replica of another engine, such as 0.25."
-    )
+    concurrency: Harmless[int] = flag(1, "Replicas of the model.", ge=1, le=4096)
+    batch_size: Harmless[int] = flag(32, "Rows in a batch; with an endpoint, a replica's open requests.", ge=1)
+    tensor_parallel_size: Harmless[int | None] = flag(None, "GPUs for each replica of vLLM.", ge=1)
+    gpus_per_replica: Harmless[float | None] = flag(None, "GPUs for a replica of another engine, such as 0.25.", ge=0)
 
 
 class RequestFields(Group):
     """What is asked of the model for each row."""
 
-    prompt: str | None = Field(
-        None, description="A Jinja template over the row. By default the messages, prompt or text column is used."
+    prompt: str | None = flag(
+        None, "A Jinja template over the row. By default the messages, prompt or text column is used."
     )
-    system: str | None = Field(None, description="A system message for rows that have none.")
-    image_column: str | None = Field(None, description="A column of images, as paths, URLs or bytes.")
-    max_tokens: Sampling[int | None] = Field(None, ge=1, description="The longest answer, in tokens; 512 by default.")
-    temperature: Sampling[float | None] = Field(None, ge=0, description="0 is greedy; 1 by default.")
-    sampling_params: Indirect[Fields] = Field({}, description="Other sampling defaults, such as top_p, stop or n.")
-    chat_template_kwargs: Indirect[Fields] = Field({}, description="Switches for the model's chat template.")
-    json_schema: Indirect[Json] = Field(None, description="A file with the JSON schema that every answer follows.")
-    choices: Indirect[Any] = Field(None, description="The only answers, as in yes,no.")
-    tools: Indirect[Json] = Field(None, description="A JSON file of tool definitions, for rows that have none.")
-    truncate: Sampling[bool] = Field(False, description="Cut a text that is too long to embed or classify.")
-    input_type: Sampling[Literal["query", "passage"] | None] = Field(
-        None, description="Picks an embedding model's own prompt."
-    )
+    system: str | None = flag(None, "A system message for rows that have none.")
+    image_column: str | None = flag(None, "A column of images, as paths, URLs or bytes.")
+    max_tokens: Sampling[int | None] = flag(None, "The longest answer, in tokens; 512 by default.", ge=1)
+    temperature: Sampling[float | None] = flag(None, "0 is greedy; 1 by default.", ge=0)
+    sampling_params: Indirect[Fields] = flag({}, "Other sampling defaults, such as top_p, stop or n.")
+    chat_template_kwargs: Indirect[Fields] = flag({}, "Switches for the model's chat template.")
+    json_schema: Indirect[Json] = flag(None, "A file with the JSON schema that every answer follows.")
+    choices: Indirect[Any] = flag(None, "The only answers, as in yes,no.")
+    tools: Indirect[Json] = flag(None, "A JSON file of tool definitions, for rows that have none.")
+    truncate: Sampling[bool] = flag(False, "Cut a text that is too long to embed or classify.")
+    input_type: Sampling[Literal["query", "passage"] | None] = flag(None, "Picks an embedding model's own prompt.")
 
     @field_validator("choices")
     @classmethod
@@ -120,31 +110,27 @@ class RequestFields(Group):
 class OrderFields(Group):
     """In which order the rows are asked."""
 
-    order: Harmless[Literal["window", "global", "input"]] = Field(
-        "window", description="Bring rows that share a prefix together within a window, over all the input, or not."
+    order: Harmless[Literal["window", "global", "input"]] = flag(
+        "window", "Bring rows that share a prefix together within a window, over all the input, or not."
     )
-    order_window: Harmless[int] = Field(
-        WINDOW_ROWS, ge=1, description="Rows within which prefixes and repeats are found."
-    )
-    ask_once: Harmless[bool] = Field(True, description="Compute identical greedy or seeded requests once.")
+    order_window: Harmless[int] = flag(WINDOW_ROWS, "Rows within which prefixes and repeats are found.", ge=1)
+    ask_once: Harmless[bool] = flag(True, "Compute identical greedy or seeded requests once.")
 
 
 class CodeFields(Group):
     """The user's own code."""
 
-    predictor: Indirect[Home[str | type | None]] = Field(
-        None, description="A Python file whose class Predictor loads --model, such as a .pt file, and predicts."
+    predictor: Indirect[Home[str | type | None]] = flag(
+        None, "A Python file whose class Predictor loads --model, such as a .pt file, and predicts."
     )
-    hooks: Indirect[Home[str | None]] = Field(
-        None, description="A Python file that defines preprocess, postprocess or both."
-    )
+    hooks: Indirect[Home[str | None]] = flag(None, "A Python file that defines preprocess, postprocess or both.")
     preprocess: Indirect[Callable[..., object] | None] = None
     postprocess: Indirect[Callable[..., object] | None] = None
-    output_schema: Indirect[Fields | None] = Field(
-        None, description='The types of the columns of postprocess, such as {"id": "int64", "tags": "list<string>"}.'
+    output_schema: Indirect[Fields | None] = flag(
+        None, 'The types of the columns of postprocess, such as {"id": "int64", "tags": "list<string>"}.'
     )
-    row_timeout: Harmless[float | None] = Field(
-        None, gt=0, description="Seconds after which a hook or predictor that is stuck on a row makes it an error."
+    row_timeout: Harmless[float | None] = flag(
+        None, "Seconds after which a hook or predictor that is stuck on a row makes it an error.", gt=0
     )
 
     @model_validator(mode="before")
@@ -163,8 +149,8 @@ class CodeFields(Group):
 class Work(OrderFields, CodeFields, RequestFields, ResourceFields, ModelFields):
     """What is done to each row: all that a processor takes."""
 
-    endpoint: Harmless[str | None] = Field(
-        None, repr=False, description="An OpenAI-compatible server's URL, ending in /v1. The key is OPENAI_API_KEY."
+    endpoint: Harmless[str | None] = flag(
+        None, "An OpenAI-compatible server's URL, ending in /v1. The key is OPENAI_API_KEY.", repr=False
     )
 
     @field_validator("endpoint")
@@ -181,33 +167,25 @@ class Work(OrderFields, CodeFields, RequestFields, ResourceFields, ModelFields):
 
 
 class InputFields(Group):
-    input: Indirect[Home[str]] = Field(min_length=1, description="A file, folder or glob; local or s3://.")
-    quoting: Literal["csv", "none"] | None = Field(
-        None, description="Whether quotes enclose a TSV's cells, where the file does not show it."
+    input: Indirect[Home[str]] = flag(..., "A file, folder or glob; local or s3://.", min_length=1)
+    quoting: Literal["csv", "none"] | None = flag(
+        None, "Whether quotes enclose a TSV's cells, where the file does not show it."
     )
-    seed: int | None = Field(None, description="Gives each row a seed, from this one and the row's position.")
-    served_model_name: Harmless[str | None] = Field(
-        None, description="Another name by which batch lines may ask for the model."
-    )
+    seed: int | None = flag(None, "Gives each row a seed, from this one and the row's position.")
+    served_model_name: Harmless[str | None] = flag(None, "Another name by which batch lines may ask for the model.")
 
 
 class OutputFields(Group):
-    output: Harmless[Home[str]] = Field(
-        min_length=1, description="A .jsonl or .parquet file, in input order, or else a folder of parts."
+    output: Harmless[Home[str]] = flag(
+        ..., "A .jsonl or .parquet file, in input order, or else a folder of parts.", min_length=1
     )
-    format: Indirect[Literal["parquet", "jsonl"] | None] = Field(
-        None, description="A folder's parts; parquet by default."
-    )
-    gpu_hour_price: Harmless[float | None] = Field(
-        None, ge=0, description="The price of a GPU for an hour, to report cost."
-    )
-    part_rows: Harmless[int] = Field(10_000, ge=1, description="The most rows in one committed part.")
-    max_error_rate: Harmless[float | None] = Field(
-        None, ge=0, le=1, description="Stop when a larger share of rows fails."
-    )
-    retry_failed: Harmless[bool] = Field(False, description="Redo the rows that failed.")
-    overwrite: Harmless[bool] = Field(False, description="Remove what raybatch wrote to the output, and start again.")
-    verbose: Harmless[bool] = Field(False, description="Show the logs of Ray, the engine and the hooks.")
+    format: Indirect[Literal["parquet", "jsonl"] | None] = flag(None, "A folder's parts; parquet by default.")
+    gpu_hour_price: Harmless[float | None] = flag(None, "The price of a GPU for an hour, to report cost.", ge=0)
+    part_rows: Harmless[int] = flag(10_000, "The most rows in one committed part.", ge=1)
+    max_error_rate: Harmless[float | None] = flag(None, "Stop when a larger share of rows fails.", ge=0, le=1)
+    retry_failed: Harmless[bool] = flag(False, "Redo the rows that failed.")
+    overwrite: Harmless[bool] = flag(False, "Remove what raybatch wrote to the output, and start again.")
+    verbose: Harmless[bool] = flag(False, "Show the logs of Ray, the engine and the hooks.")
 
 
 class Job(OutputFields, InputFields, Work):

@@ -17,6 +17,10 @@ def is_job_file(path: object) -> bool:
     return str(path).lower().endswith((".yaml", ".yml"))
 
 
+def expanded(given: object) -> object:
+    return os.path.expanduser(given) if isinstance(given, str | os.PathLike) else given
+
+
 def json_in(given: object) -> object:
     """From a Pydantic model, a file, JSON text, or the value itself."""
     if hasattr(given, "model_json_schema"):

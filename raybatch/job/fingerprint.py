@@ -5,11 +5,10 @@ import json
 import re
 import types
 from collections.abc import Mapping
-from typing import Any
 
 from raybatch.column_types import to_json
-from raybatch.job.engine_options import FREE_AT_RESUME
 from raybatch.job.fields import Job
+from raybatch.job.resources import FREE_AT_RESUME
 from raybatch.records import Fields
 from raybatch.runtime.credentials import is_credential, is_secret
 from raybatch.user_code import code_digest
@@ -58,12 +57,11 @@ def _first_digest(hook: Code | None) -> str | None:
     """Stored runs depend on this and on _first_essence, exactly as they are."""
     if hook is None:
         return None
-    return hashed(
-        hook.source if isinstance(hook, FileHook) else repr(_first_essence(hook, getattr(hook, "__module__", ""), ()))
-    )
+    home = getattr(hook, "__module__", "")
+    return hashed(hook.source if isinstance(hook, FileHook) else repr(_first_essence(hook, home, ())))
 
 
-def _first_essence(value: Any, home: str, path: tuple[int, ...]) -> Any:
+def _first_essence(value: object, home: str, path: tuple[int, ...]) -> object:
     """Leaves out what differs between two runs of the same program: addresses, line numbers and the order of sets."""
     if value is None or isinstance(value, str | bytes | int | float):
         return value

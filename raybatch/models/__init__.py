@@ -146,9 +146,8 @@ def _model_files(source: str, is_own: bool) -> tuple[str, dict[str, int]]:
     if is_own and storage.is_file(fs, root):
         return posixpath.dirname(root), {posixpath.basename(root): storage.info(fs, root)["size"]}
     sizes = {name: info["size"] for name, info in sorted(storage.list_files(fs, root).items())}
-    names = (
-        [name for name in sizes if not re.search(r"(^|/)(\.|__pycache__)", name)] if is_own else files_to_load(sizes)
-    )
+    visible = [name for name in sizes if not re.search(r"(^|/)(\.|__pycache__)", name)]
+    names = visible if is_own else files_to_load(sizes)
     return root, {name: sizes[name] for name in names}
 
 

@@ -34,9 +34,8 @@ def embedding_config(model: Model, pooling: str | None) -> EmbeddingConfig:
     config = model.read_json(f"{modules['Pooling']}/config.json") or {}
     modes = config.get("pooling_mode") or [name[13:] for name, on in config.items() if "_mode_" in name and on]
     modes = [pooling] if pooling else [modes] if isinstance(modes, str) else modes
-    size = (
-        model.read_json(f"{modules['Dense']}/config.json")["out_features"] if "Dense" in modules else size * len(modes)
-    )
+    dense = model.read_json(f"{modules['Dense']}/config.json") if "Dense" in modules else None
+    size = dense["out_features"] if dense else size * len(modes)
     extras = model.read_json("config_sentence_transformers.json") or {}
     named = extras.get("prompts") or {}
     prompts: dict[str | None, str] = {None: named.get(extras.get("default_prompt_name"), "")}

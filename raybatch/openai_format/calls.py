@@ -2,7 +2,6 @@
 
 import posixpath
 from dataclasses import dataclass, field
-from typing import Any
 
 from raybatch.errors import RowError
 from raybatch.records import Request, Row, without_nulls
@@ -36,12 +35,12 @@ def model_names(model: str, served_as: str | None) -> tuple[str, ...]:
     return served_as or model, model, posixpath.basename(model.rstrip("/"))
 
 
-def check_model(asked: Any, names: tuple[str, ...]) -> None:
+def check_model(asked: object, names: tuple[str, ...]) -> None:
     if asked not in names:
         raise WrongModel(f"The request is for the model {asked!r:.100}, and this is '{names[0]}'.")
 
 
-def parse(route: str, given: Any, names: tuple[str, ...], defaults: Request) -> Call:
+def parse(route: str, given: object, names: tuple[str, ...], defaults: Request) -> Call:
     if not isinstance(given, dict) or not isinstance(given.get("extra_body") or {}, dict):
         raise RowError("The body, and its extra_body, must be JSON objects.")
     body = without_nulls(given | (given.get("extra_body") or {}))
@@ -83,7 +82,7 @@ def _sampling(body: Row, defaults: Request) -> Row:
     return usual | sampling.normalise(body)
 
 
-def texts(name: str, value: Any) -> list[str]:
+def texts(name: str, value: object) -> list[str]:
     given = value if isinstance(value, list) else [value]
     if not given or not all(isinstance(each, str) for each in given):
         raise RowError(f"{name} must be a text or a list of texts; token ids are not taken.")
@@ -131,9 +130,8 @@ def _as_chat(body: Row) -> Row:
     """A body of the responses route, in the names of the chat route."""
     given = body.pop("input", None)
     chat = [{"role": "system", "content": body.pop("instructions")}] if "instructions" in body else []
-    for message in map(
-        _message, given if isinstance(given, list) else [{"role": "user", "content": messages.text(given)}]
-    ):
+    items = given if isinstance(given, list) else [{"role": "user", "content": messages.text(given)}]
+    for message in map(_message, items):
         if "tool_calls" in message and chat and chat[-1]["role"] == "assistant":  # the chat route has them in one turn
             chat[-1]["tool_calls"] = chat[-1].get("tool_calls", []) + message["tool_calls"]
         else:
@@ -158,7 +156,7 @@ def _as_chat(body: Row) -> Row:
     return body | {"messages": chat}
 
 
-def _message(item: Any) -> Row:
+def _message(item: object) -> Row:
     match item:
         case {"type": "function_call", "call_id": call_id, "name": name, "arguments": arguments}:
             call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
@@ -172,6 +170,7 @@ def _message(item: Any) -> Row:
     raise RowError(f"The input item {item!r:.80} cannot be honoured.")
 
 
-def _part(part: Any) -> Any:
-    is_text = isinstance(part, dict) and part.get("type") in ("input_text", "output_text")
-    return {"type": "text", "text": part.get("text")} if is_text else part
+def _part(part: object) -> object:
+    if isinstance(part, dict) and part.get("type") in ("input_text", "output_text"):
+        return {"type": "text", "text": part.get("text")}
+    return part

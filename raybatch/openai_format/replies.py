@@ -1,4 +1,4 @@
-"""An engine's results as the body of OpenAI's reply."""
+"""An engine's results as the body of OpenAI's reply, and as a line of a batch's output."""
 
 import base64
 import itertools
@@ -100,35 +100,37 @@ def _response(call: Call, result: Result) -> Row:
     status = "incomplete" if answer.finish_reason == "length" else "completed"
     output: list[Row] = []
     if answer.text or not answer.tool_calls:
-        part = {
-            "type": "output_text",
-            "text": answer.text,
-            "annotations": [],
-            "logprobs": _logprobs(answer.logprobs or []),
-        }
-        output.append(
-            {"type": "message", "id": new_id("msg_"), "role": "assistant", "status": status, "content": [part]}
-        )
+        logprobs = _logprobs(answer.logprobs or [])
+        part = {"type": "output_text", "text": answer.text, "annotations": [], "logprobs": logprobs}
+        message = {"type": "message", "id": new_id("msg_"), "role": "assistant", "status": status, "content": [part]}
+        output.append(message)
     for each in answer.tool_calls or ():
         output.append(each | {"type": "function_call", "id": new_id("fc_"), "call_id": each["id"], "status": status})
-    return (
-        {"parallel_tool_calls": True, "tool_choice": "auto", "tools": []}
-        | call.echoed
-        | {
-            "id": new_id("resp_"),
-            "object": "response",
-            "created_at": int(time.time()),
-            "model": call.model,
-            "status": status,
-            "error": None,
-            "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
-            "output": output,
-            "usage": {
-                "input_tokens": counts["prompt_tokens"],
-                "input_tokens_details": {"cached_tokens": result.cached_tokens, "cache_write_tokens": 0},
-                "output_tokens": counts["completion_tokens"],
-                "output_tokens_details": {"reasoning_tokens": 0},
-                "total_tokens": counts["total_tokens"],
-            },
-        }
-    )
+    echoed = {"parallel_tool_calls": True, "tool_choice": "auto", "tools": []} | call.echoed
+    return echoed | {
+        "id": new_id("resp_"),
+        "object": "response",
+        "created_at": int(time.time()),
+        "model": call.model,
+        "status": status,
+        "error": None,
+        "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
+        "output": output,
+        "usage": {
+            "input_tokens": counts["prompt_tokens"],
+            "input_tokens_details": {"cached_tokens": result.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": counts["completion_tokens"],
+            "output_tokens_details": {"reasoning_tokens": 0},
+            "total_tokens": counts["total_tokens"],
+        },
+    }
+
+
+def answered_line(custom_id: object, body: Row) -> Row:
+    response = {"status_code": 200, "request_id": new_id("req_"), "body": body}
+    return {"id": new_id("batch_req_"), "custom_id": custom_id, "response": response, "error": None}
+
+
+def failed_line(custom_id: object, message: str, code: str = "invalid_request_error") -> Row:
+    error = {"code": code, "message": message}
+    return {"id": new_id("batch_req_"), "custom_id": custom_id, "response": None, "error": error}

@@ -84,9 +84,8 @@ def _through_disk(tables: Iterator[pa.Table], low: int, high: int, spill_folder:
     with ExitStack() as stack:
         files = [stack.enter_context(tempfile.TemporaryFile(dir=spill_folder)) for _ in edges[1:]]
         writers: list[pa.ipc.RecordBatchStreamWriter] = []
-        for rows in map(
-            _sorted, in_lots(tables, attrgetter("nbytes"), MEMORY_BYTES // 4)
-        ):  # each costs a write to every file
+        for some in in_lots(tables, attrgetter("nbytes"), MEMORY_BYTES // 4):  # each costs a write to every file
+            rows = _sorted(some)
             writers = writers or [pa.ipc.new_stream(file, rows.schema, options=options) for file in files]
             cuts = np.searchsorted(rows.column(_POSITION).to_numpy(), edges)
             for writer, (start, stop) in zip(writers, itertools.pairwise(cuts), strict=True):

@@ -7,6 +7,7 @@ import posixpath
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -175,7 +176,7 @@ class PartLog:
         """Commit new rows, given in ascending order."""
         number, path = self._next_number, self.path(self._next_number)
         held, failed = positions.encode(new.positions), positions.encode(new.positions[new.is_failed])
-        part, data = self._announce(number, held, failed, new.tally(), new.rows)
+        part, data = self._announce(number, new.rows, positions=held, failed=failed, counts=new.tally())
         try:
             stamp = self._create(number, data)
         except FileExistsError:
@@ -239,7 +240,8 @@ class PartLog:
         failed = np.setdiff1d(positions.decode(old.failed), mine.positions[~mine.is_failed])
         counts = {name: old.counts[name] + more for name, more in mine.tally().items()}
         counts |= {"rows_done": len(held), "rows_failed": len(failed)}
-        part, data = self._announce(old.number, old.positions, positions.encode(failed), counts, merged)
+        contents = {"positions": old.positions, "failed": positions.encode(failed), "counts": counts}
+        part, data = self._announce(old.number, merged, **contents)
         if part.digest == old.digest:
             return
         try:
@@ -259,17 +261,13 @@ class PartLog:
             f"Another driver is writing to {self.folder.url}, so this one has stopped. No row was doubled."
         )
 
-    def _announce(
-        self, number: int, held: str, failed: str, counts: dict[str, int], rows: pa.Table
-    ) -> tuple[Part, bytes]:
+    def _announce(self, number: int, rows: pa.Table, **contents: Any) -> tuple[Part, bytes]:
         """Store which rows these bytes hold, under a name that follows from the bytes."""
         for salt in itertools.count():
             buffer = io.BytesIO()
             formats.write(self.kind, [rows], buffer, salt)
             data = buffer.getvalue()
-            part = Part.model_construct(
-                number=number, positions=held, failed=failed, counts=counts, digest=_digest(data), size=len(data)
-            )
+            part = Part.model_construct(number=number, **contents, digest=_digest(data), size=len(data))
             name = self._record_name(part.number, part.digest)
             try:
                 self.folder.create(name, part.as_stored())
@@ -277,7 +275,7 @@ class PartLog:
             except FileExistsError:
                 # Equal rows at other positions give equal bytes, and one name must not mean both.
                 with suppress(Damaged):
-                    if (other := self.folder.read(name, Part)) and other.positions == held:
+                    if (other := self.folder.read(name, Part)) and other.positions == part.positions:
                         break
         return part, data
 

@@ -4,16 +4,7 @@ from datetime import datetime
 from typing import Annotated, Literal
 
 import pyarrow as pa
-from pydantic import (
-    AwareDatetime,
-    BaseModel,
-    Field,
-    NonNegativeInt,
-    PlainSerializer,
-    PlainValidator,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import AwareDatetime, BaseModel, Field, PlainSerializer, PlainValidator, model_validator
 
 from raybatch.column_types import schema_from_text, schema_to_text
 from raybatch.inputs.files import InputFile
@@ -56,12 +47,12 @@ class RunRecord(Versioned):
 
     id: str  # among the first bytes, where a driver looks for it
     format: Literal["parquet", "jsonl"]
-    rows: PositiveInt
+    rows: int = Field(gt=0)
     model: ModelRecord
     fingerprint: Fields
     job: Fields = {}
     input: InputRecord
-    first_part: NonNegativeInt = 0
+    first_part: int = Field(default=0, ge=0)
 
     @property
     def is_a_successor(self) -> bool:

@@ -1,14 +1,22 @@
-"""How far a run is, read from its output alone."""
+"""An output, read back: how far its run is, and its rows."""
 
 import os
 from dataclasses import dataclass, field
 
+import pyarrow as pa
+
+from raybatch import storage
+from raybatch.column_types import table
 from raybatch.errors import JobFailed, Refused
+from raybatch.inputs import source
+from raybatch.inputs.files import InputFile, describe_file
+from raybatch.output import formats
 from raybatch.output.attempts import rates, read_attempts
 from raybatch.output.folder import Folder
 from raybatch.output.parts import PartLog
 from raybatch.output.records import RunRecord
 from raybatch.records import Location, Row
+from raybatch.runtime.progress import Counts
 
 
 @dataclass(frozen=True)
@@ -68,6 +76,15 @@ def status(output: Location) -> Status:
         return summarise(folder, plan, parts, finished)
 
 
+def counts_at(output: str) -> Counts | None:
+    """None for a run that has not begun, or whose store cannot be read from here."""
+    try:
+        found = status(output)
+    except Refused:
+        return None
+    return Counts(found.rows_total, found.rows_done, found.rows_failed)
+
+
 def summarise(folder: Folder, plan: RunRecord, parts: PartLog, finished: bool) -> Status:
     attempts, totals = read_attempts(folder, plan), parts.totals()
     stop = attempts[-1] if attempts and attempts[-1].state in ("paused", "failed") else None
@@ -90,3 +107,28 @@ def summarise(folder: Folder, plan: RunRecord, parts: PartLog, finished: bool) -
         **rates(attempts, totals["rows_done"]),
         **totals,
     )
+
+
+def result_files(folder: Folder) -> list[InputFile]:
+    """The single file if it is there, and otherwise the parts so far: nothing stray, damaged or of an older run."""
+    with folder.errors_as(Refused):
+        plan = folder.plan()
+        parts = PartLog(folder, plan.id, plan.format).load() if plan else None
+        if not (parts and parts.parts):
+            raise Refused(f"No results can be seen at {folder.url} from here. Is it on storage that both sides share?")
+        paths = [folder.file] if folder.file and folder.is_finished() else map(parts.path, sorted(parts.parts))
+        return [
+            describe_file(storage.url_of(folder.fs, path), path.rpartition("/")[2], storage.info(folder.fs, path))
+            for path in paths
+        ]
+
+
+def read_results(output: str) -> pa.Table:
+    folder = Folder(output)
+    files = result_files(folder)
+    if files[0].format == "parquet":
+        with folder.errors_as(Refused):
+            return pa.concat_tables(formats.read("parquet", storage.read(*storage.locate(each.url))) for each in files)
+    # Arrow's own JSON reader would turn text into dates, and fail on a column of mixed types.
+    scanned = source.scan(files, ())
+    return table([item.row for item in source.rows_of(scanned)], scanned.schema)

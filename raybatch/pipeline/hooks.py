@@ -51,18 +51,16 @@ def finish_row(task: Task, postprocess: UserCode | None, names: Names, item: Ite
             values = task.results(item, result)
             if postprocess or task.adds_ray_columns:
                 values |= task.results_for_ray(values, result)
-            item.output = (
-                _postprocessed(task, postprocess, names, item, values) if postprocess else names.applied_to(values)
-            )
+            if postprocess:
+                item.output = _postprocessed(task, postprocess, names, item, values)
+            else:
+                item.output = names.applied_to(values)
         except RowError as error:
             item.error = describe(error, 20_000)
             if postprocess and result.answers and not isinstance(error, _Declined):
                 paid_for = result.answers[0]
-                item.error += (
-                    ANSWER_FOLLOWS
-                    + paid_for.text
-                    + (to_json(paid_for.tool_calls).decode() if paid_for.tool_calls else "")
-                )
+                calls = to_json(paid_for.tool_calls).decode() if paid_for.tool_calls else ""
+                item.error += ANSWER_FOLLOWS + paid_for.text + calls
     item.request = item.result = item.hook_keys = None
     return item
 

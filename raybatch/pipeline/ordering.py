@@ -6,7 +6,6 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from raybatch.job.fields import WINDOW_ROWS
 from raybatch.records import Item, Request, in_lots
@@ -53,7 +52,7 @@ def prompt_text(request: Request | None) -> str:
     return text
 
 
-def _text_of(part: Any) -> str:
+def _text_of(part: object) -> str:
     """Of a message's part, or of an input to embed or classify. An image counts as its address or its bytes."""
     if isinstance(part, dict):
         slot = part.get("image_url")

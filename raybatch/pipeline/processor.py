@@ -20,7 +20,7 @@ from raybatch.pipeline.ordering import PACKETS_PER_REPLICA, Packer
 from raybatch.pipeline.packets import Batch, opened, pack, unpack, with_duplicates
 from raybatch.pipeline.recipe import Recipe, make_recipe
 from raybatch.pipeline.replica import Replica, ReplicaPool
-from raybatch.pipeline.stages import TASK_OPTIONS, Pipeline
+from raybatch.pipeline.stages import TASK_OPTIONS, Pipeline, Stage
 from raybatch.records import Fields, without_nulls
 from raybatch.runtime import cluster
 from raybatch.user_code.hooks import Code
@@ -28,20 +28,11 @@ from raybatch.user_code.hooks import Code
 if TYPE_CHECKING:
     from ray.data.llm import vLLMEngineProcessorConfig
 
-_FOR_THE_ENGINE = (
-    "accelerator_type",
-    "runtime_env",
-    "max_pending_requests",
-    "log_engine_metrics",
-    "placement_group_config",
-)
 _PACKETS_EACH = 8
 _ROWS_AT_ONCE = 64  # that are turned into Python objects
 
-Processor = Callable[[Dataset], Dataset]
 
-
-def build_processor(**fields: object) -> Processor:
+def build_processor(**fields: object) -> Stage:
     """Give each row of a dataset one result, or an `error` that names the cause.
 
     `fields` are those of `run`, apart from the ones about files, resuming and the job's seed.
@@ -64,7 +55,7 @@ def build_llm_processor(
     *,
     output_schema: pa.Schema | Fields | None = None,
     **fields: object,
-) -> Processor:
+) -> Stage:
     """`build_processor` with the positional arguments of Ray's own, and with Ray's result columns too.
 
     `fields` are those of `build_processor` that the config has no place for, such as `engine` or `json_schema`.
@@ -86,7 +77,8 @@ def build_llm_processor(
     hooks = {"preprocess": preprocess, "postprocess": postprocess, "output_schema": output_schema}
     recipe = make_recipe(Job.without_files(validated(Work, configured | hooks | fields)))
     recipe.task.as_chat, recipe.task.adds_ray_columns = chat["enabled"], True
-    ray_config = {name: getattr(config, name) for name in _FOR_THE_ENGINE}
+    placement = ("accelerator_type", "runtime_env", "placement_group_config")
+    ray_config = {name: getattr(config, name) for name in (*placement, "max_pending_requests", "log_engine_metrics")}
     engine = _engine(recipe, ray_config, chat.get("chat_template") or config.chat_template)
     packets_each = config.max_tasks_in_flight_per_actor or config.max_concurrent_batches
     replicas = ReplicaPool(engine, pool, packets_each, _PacketReplica)
@@ -126,9 +118,8 @@ def _process(recipe: Recipe, replicas: ReplicaPool, before: Fields, after: Field
     window = {"batch_size": job.order_window if packer.needs_windows else None}
     pipeline = DatasetPipeline(recipe, packer, before if packer.sorts_everything else window | before, window)
     columns_for = partial(OutputColumns, recipe, vector_size=replicas.engine.embedding_size or -1)
-    return pipeline.run(dataset, replicas).map_batches(
-        pipeline.finish_block, fn_args=[columns_for], **TASK_OPTIONS | after
-    )
+    answered = pipeline.run(dataset, replicas)
+    return answered.map_batches(pipeline.finish_block, fn_args=[columns_for], **TASK_OPTIONS | after)
 
 
 class DatasetPipeline(Pipeline):

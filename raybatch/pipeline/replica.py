@@ -88,12 +88,8 @@ class Replica:
         duplicates, item.duplicates = item.duplicates, ()
         done(item)
         for duplicate in duplicates:
-            duplicate.request, duplicate.result, duplicate.error, duplicate.is_duplicate = (
-                item.request,
-                item.result,
-                item.error,
-                True,
-            )
+            duplicate.request, duplicate.result, duplicate.error = item.request, item.result, item.error
+            duplicate.is_duplicate = True
             done(duplicate)
 
     async def ask(self, request: Request, on_text: OnText | None = None) -> Result:

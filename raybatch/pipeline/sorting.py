@@ -17,18 +17,16 @@ _LOT_BYTES = 16 << 20
 
 
 def with_keys(batch: Batch) -> Iterator[pa.Table]:
-    for items in in_lots(
-        batch.items, lambda item: max(item.size, len(prompt_text(item.request))), _LOT_BYTES, MAX_PACKET_ROWS
-    ):
+    def size_of(item: Item) -> int:
+        return max(item.size, len(prompt_text(item.request)))
+
+    for items in in_lots(batch.items, size_of, _LOT_BYTES, MAX_PACKET_ROWS):
         keys, packed = pa.array(map(_key, items), pa.large_string()), pa.array(map(_packed, items), pa.large_binary())
         if batch.table is None:
             yield pa.table({KEY: keys, _ITEM: packed})
         else:
-            yield (
-                batch.table.take([item.position for item in items])
-                .append_column(KEY, keys)
-                .append_column(_ITEM, packed)
-            )
+            rows = batch.table.take([item.position for item in items])
+            yield rows.append_column(KEY, keys).append_column(_ITEM, packed)
 
 
 def batch_of(block: pa.Table, rows_left: int) -> Batch:

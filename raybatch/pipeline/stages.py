@@ -25,6 +25,7 @@ from raybatch.pipeline.recipe import Recipe
 from raybatch.pipeline.replica import MAX_WORKER_LOSSES, ReplicaPool
 from raybatch.records import Fields, Item
 
+Stage = Callable[[Dataset], Dataset]
 TASK_OPTIONS = {"batch_size": None, "batch_format": "pyarrow", "max_retries": MAX_WORKER_LOSSES}
 
 
@@ -35,10 +36,8 @@ class Pipeline(ABC):
         self.task, self._preprocess, self._postprocess = recipe.task, recipe.preprocess, recipe.postprocess
         self._packer, self._reading, self._ordering = packer, TASK_OPTIONS | reading, TASK_OPTIONS | ordering
 
-    def run(
-        self, blocks: Dataset, replicas: ReplicaPool, after_sort: Callable[[Dataset], Dataset] = lambda rows: rows
-    ) -> Dataset:
-        """All the stages up to the answers, as a lazy dataset."""
+    def run(self, blocks: Dataset, replicas: ReplicaPool, after_sort: Stage = lambda rows: rows) -> Dataset:
+        """The stages up to the answers, as a lazy dataset."""
         if self._packer.sorts_everything:
             keyed = blocks.map_batches(self._read_for_sorting, **self._reading)
             packets = after_sort(keyed.sort(sorting.KEY)).map_batches(self._order_sorted, **self._ordering)

@@ -30,14 +30,6 @@ class _MayPass(Exception):
     pass
 
 
-_patiently = tenacity.retry(
-    retry=tenacity.retry_if_exception_type(_MayPass),
-    wait=tenacity.wait_exponential(0.5),
-    stop=tenacity.stop_after_attempt(_TRIES),
-    reraise=True,
-)
-
-
 class Connection:
     def __init__(self, address: str, token: str | None, verify: str | bool) -> None:
         url = urlsplit(address)
@@ -85,8 +77,10 @@ class Connection:
         return self._retried(partial(self._send_once, send))
 
     def _retried(self, call: Callable[[], _Made]) -> _Made:
+        passing, stop = tenacity.retry_if_exception_type(_MayPass), tenacity.stop_after_attempt(_TRIES)
+        retrying = tenacity.Retrying(retry=passing, wait=tenacity.wait_exponential(0.5), stop=stop, reraise=True)
         try:
-            return _patiently(call)()
+            return retrying(call)
         except _MayPass as cause:
             raise Unreachable(f"Cannot reach {self.address}: {cause}, after {_TRIES} tries.") from None
 
@@ -97,9 +91,8 @@ class Connection:
             raise self._not_authenticated("it refused the request") from None
         except requests.RequestException as error:
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
-                raise Refused(
-                    f"The TLS certificate of {self.address} is not trusted. Give its CA's file as --ca-cert."
-                ) from None
+                advice = "Give its CA's file as --ca-cert."
+                raise Refused(f"The TLS certificate of {self.address} is not trusted. {advice}") from None
             raise _MayPass(type(error).__name__) from None
         if response.status_code in _WORTH_A_RETRY:
             raise _MayPass(f"HTTP {response.status_code}")

@@ -10,7 +10,7 @@ from typing import Any
 import tenacity
 from ray.job_submission import JobDetails
 
-from raybatch.errors import JobFailed, Refused, describe
+from raybatch.errors import JobFailed, Refused, reported_as
 from raybatch.records import Row
 from raybatch.remote.backend import JobState
 from raybatch.remote.connection import Connection
@@ -128,10 +128,8 @@ class Dashboard:
         shutil.rmtree(_kept(job_id), ignore_errors=True)
 
     def _call(self, method: str, *arguments: str) -> Any:
-        try:
+        with reported_as(JobFailed, f"{self._connection.address} failed at {method}", RuntimeError):
             return getattr(self._connection.jobs, method)(*arguments)
-        except RuntimeError as error:
-            raise JobFailed(f"{self._connection.address} failed at {method}: {describe(error)}") from None
 
 
 def _kept(job_id: str) -> Path:
@@ -147,10 +145,7 @@ def _state_of(record: Row, details: JobDetails | None) -> JobState:
         state = "evicted"
     message = None
     if state in ("pending", "failed", "evicted"):
-        lines = (
-            re.sub(r"(?s)^.*?Running entrypoint for job .*?\n", "", without_reports(details.message or ""))
-            .strip()
-            .splitlines()
-        )
+        log = without_reports(details.message or "")
+        lines = re.sub(r"(?s)^.*?Running entrypoint for job .*?\n", "", log).strip().splitlines()
         message = "\n".join(lines[-20:]) or f"It ended with exit status {code}."
     return JobState(submission, state, message, resubmissions, code)

@@ -13,8 +13,7 @@ import pyarrow as pa
 
 from raybatch import storage
 from raybatch.errors import JobFailed, Paused, Refused, refusing
-from raybatch.output.results import read_results
-from raybatch.output.status import status as stored_status
+from raybatch.output.status import counts_at, read_results
 from raybatch.remote.backend import ACTIVE, Backend, JobState, Unreachable
 from raybatch.runtime import progress
 from raybatch.runtime.console import messages
@@ -76,12 +75,11 @@ class JobHandle:
         job = seen.submission
         counts = None
         if not job.is_script and seen.state != "pending":
-            counts = None if seen.state == "running" else _stored_counts(job.output)
+            counts = None if seen.state == "running" else counts_at(job.output)
             counts = counts or progress.last_in(self._backend.logs(self.id) if logs is None else logs)
         total, done, failed = counts or (None, None, None)
-        return JobStatus(
-            job.id, job.name, seen.state, job.output, done, total, failed, seen.resubmissions, seen.message
-        )
+        again = seen.resubmissions
+        return JobStatus(job.id, job.name, seen.state, job.output, done, total, failed, again, seen.message)
 
     def logs(self) -> str:
         """Of all attempts so far."""
@@ -180,14 +178,6 @@ class JobHandle:
         """Stop the job and forget it. Its output stays."""
         self.pause()
         self._backend.delete(self.id)
-
-
-def _stored_counts(output: str) -> progress.Counts | None:
-    try:
-        stored = stored_status(output)
-    except Refused:  # not begun, or on storage that only the cluster can read
-        return None
-    return progress.Counts(stored.rows_total, stored.rows_done, stored.rows_failed)
 
 
 def _display() -> Callable[[JobStatus], None]:

@@ -31,7 +31,7 @@ class _Writer:
         self.imports: set[str] = set()
         self.definitions: list[str] = []
 
-    def bind(self, name: str, value: Any, user: str) -> None:
+    def bind(self, name: str, value: object, user: str) -> None:
         if name in self._bound:
             if self._bound[name] is not value:
                 raise Refused(f"The hooks use the name '{name}' for two different things. Rename one.")
@@ -51,7 +51,7 @@ class _Writer:
         node = _node(name, function)
         arguments = node.args
 
-        def default(value: Any) -> ast.expr:
+        def default(value: object) -> ast.expr:
             return ast.parse(_literal(value, "a default argument", name), mode="eval").body
 
         arguments.defaults = [default(value) for value in function.__defaults__ or ()]
@@ -107,7 +107,7 @@ def _node(name: str, function: types.FunctionType) -> _Definition:
 def _literal(value: Any, name: str, user: str, depth: int = 0) -> str:
     """Always the same text for the same value, since a run's fingerprint covers it."""
 
-    def inner(each: Any) -> str:
+    def inner(each: object) -> str:
         return _literal(each, name, user, depth + 1)
 
     kind = type(value)

@@ -10,7 +10,7 @@ from kubernetes import client
 
 from raybatch import upstream
 from raybatch.errors import Refused, refusing
-from raybatch.job.demand import demand_of
+from raybatch.job.resources import demand_of
 from raybatch.records import Row
 from raybatch.remote.launch import ENTRYPOINT
 from raybatch.remote.options import ClusterSpec

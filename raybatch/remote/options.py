@@ -4,32 +4,32 @@ from pathlib import Path
 
 from pydantic import Field
 
-from raybatch.job.fields import Group
+from raybatch.job.fields import Group, flag
 
 QUANTITY = r"^\d+(\.\d+)?([KMGT]i?)?$"
 
 
 class Options(Group):
-    working_dir: Path | None = Field(None, description="The folder that travels; by default that of the file given.")
-    include: list[str] = Field([], description="A pattern for files that travel in any case, such as '*.pt'.")
-    exclude: list[str] = Field([], description="A pattern for files that stay behind.")
-    requirements: list[str] = Field([], description="A package, or a requirements.txt, to install on the cluster.")
-    env: list[str] = Field([], description="The name of an environment variable to send.")
-    max_resubmissions: int = Field(3, ge=0, le=100, description="How often to submit again after an eviction.")
+    working_dir: Path | None = flag(None, "The folder that travels; by default that of the file given.")
+    include: list[str] = flag([], "A pattern for files that travel in any case, such as '*.pt'.")
+    exclude: list[str] = flag([], "A pattern for files that stay behind.")
+    requirements: list[str] = flag([], "A package, or a requirements.txt, to install on the cluster.")
+    env: list[str] = flag([], "The name of an environment variable to send.")
+    max_resubmissions: int = flag(3, "How often to submit again after an eviction.", ge=0, le=100)
     args: list[str] = Field([])
-    cpus: float | None = Field(None, ge=0, description="CPUs for a script.")
-    gpus: float | None = Field(None, ge=0, description="GPUs for a script.")
-    memory: str | None = Field(None, pattern=QUANTITY, description="Memory for a script, such as 16Gi.")
+    cpus: float | None = flag(None, "CPUs for a script.", ge=0)
+    gpus: float | None = flag(None, "GPUs for a script.", ge=0)
+    memory: str | None = flag(None, "Memory for a script, such as 16Gi.", pattern=QUANTITY)
 
 
 class ClusterSpec(Group):
-    image: str = Field(min_length=1, description="The image of the job's cluster, as from deploy/Containerfile.")
-    workers: int | None = Field(None, ge=1, description="Worker pods; by default one for each replica.")
-    worker_gpus: int | None = Field(None, ge=0, description="GPUs for each worker; by default those of one replica.")
-    worker_cpus: int = Field(4, ge=1, description="CPUs for each worker.")
-    worker_memory: str = Field("32Gi", pattern=QUANTITY, description="Memory for each worker.")
-    shared_memory: str = Field("8Gi", pattern=QUANTITY, description="The size of /dev/shm, taken from that memory.")
-    secrets: list[str] = Field([], description="A Secret whose keys become environment variables in every pod.")
-    volumes: dict[str, str] = Field({}, description='Claims to mount in every pod, such as {"/data": "my-claim"}.')
-    queue: str | None = Field(None, description="The Kueue LocalQueue.")
-    priority_class: str | None = Field(None, description="The Kueue WorkloadPriorityClass.")
+    image: str = flag(..., "The image of the job's cluster, as from deploy/Containerfile.", min_length=1)
+    workers: int | None = flag(None, "Worker pods; by default one for each replica.", ge=1)
+    worker_gpus: int | None = flag(None, "GPUs for each worker; by default those of one replica.", ge=0)
+    worker_cpus: int = flag(4, "CPUs for each worker.", ge=1)
+    worker_memory: str = flag("32Gi", "Memory for each worker.", pattern=QUANTITY)
+    shared_memory: str = flag("8Gi", "The size of /dev/shm, taken from that memory.", pattern=QUANTITY)
+    secrets: list[str] = flag([], "A Secret whose keys become environment variables in every pod.")
+    volumes: dict[str, str] = flag({}, 'Claims to mount in every pod, such as {"/data": "my-claim"}.')
+    queue: str | None = flag(None, "The Kueue LocalQueue.")
+    priority_class: str | None = flag(None, "The Kueue WorkloadPriorityClass.")

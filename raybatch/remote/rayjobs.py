@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import Any
 
 import urllib3
 from kubernetes import client, config
@@ -54,9 +53,8 @@ class RayJobs:
                 cause = json.loads(error.body)["message"]
             advice = {401: " Authentication failed: run 'oc login'.", 404: " Is it there, and is KubeRay installed?"}
             kind = Unreachable if error.status >= 500 else Refused
-            raise kind(
-                f"Kubernetes refused {about} in {self.namespace}: {cause}.{advice.get(error.status, '')}"
-            ) from None
+            message = f"Kubernetes refused {about} in {self.namespace}: {cause}.{advice.get(error.status, '')}"
+            raise kind(message) from None
 
     def submit(self, package: Package, cluster: ClusterSpec) -> None:
         submission = package.submission
@@ -75,9 +73,9 @@ class RayJobs:
                 self.delete(submission.id)
                 raise
 
-    def _read(self, job_id: str) -> Any:
+    def _read(self, job_id: str) -> Row:
         with self._calls(f"the job {job_id}") as objects:
-            return objects.get_namespaced_custom_object(*self._place, job_id, **_LIMITED)
+            return dict(objects.get_namespaced_custom_object(*self._place, job_id, **_LIMITED))
 
     def look(self, job_id: str) -> JobState:
         return _state_of(self._read(job_id))
@@ -122,9 +120,8 @@ class RayJobs:
         place = (_KUEUE, version, self.namespace, "workloads")
         found = objects.list_namespaced_custom_object(*place, label_selector=f"{_KUEUE}/job-uid={uid}", **_LIMITED)
         for each in found["items"]:
-            objects.patch_namespaced_custom_object(
-                *place, each["metadata"]["name"], {"spec": {"active": active}}, **_LIMITED
-            )
+            name = each["metadata"]["name"]
+            objects.patch_namespaced_custom_object(*place, name, {"spec": {"active": active}}, **_LIMITED)
         return bool(found["items"])
 
     def delete(self, job_id: str) -> None:

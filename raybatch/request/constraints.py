@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import jsonschema
+import pyarrow as pa
 import referencing
 
+from raybatch.column_types import MAX_TYPED_NESTING, json_field
 from raybatch.errors import RowError, blaming_the_row, describe
 from raybatch.records import Row, without_nulls
 
@@ -15,9 +17,10 @@ MAX_SCHEMA_CHARACTERS = 100_000
 _KINDS = ("json", "json_object", "choice", "regex", "grammar")
 _MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+_SCALARS = {"string": pa.string(), "integer": pa.int64(), "number": pa.float64(), "boolean": pa.bool_()}
 
 
-def from_response_format(given: Any) -> Row | None:
+def from_response_format(given: object) -> Row | None:
     match given:
         case {"type": "text"}:
             return None
@@ -28,7 +31,7 @@ def from_response_format(given: Any) -> Row | None:
     raise RowError("response_format must have the type text, json_object, or json_schema with a schema.")
 
 
-def normalise(given: Any) -> Row:
+def normalise(given: object) -> Row:
     asked = without_nulls(given) if isinstance(given, dict) else {}
     if len(asked) != 1 or not asked.keys() <= set(_KINDS):
         raise RowError(f"structured_outputs must hold exactly one of {', '.join(_KINDS)}.")
@@ -63,7 +66,7 @@ def _validator(text: str) -> Any:
     return kind(schema, registry=referencing.Registry())  # an empty registry never fetches
 
 
-def _schemas_in(schema: Any) -> Iterator[Row]:
+def _schemas_in(schema: object) -> Iterator[Row]:
     if isinstance(schema, list):
         for each in schema:
             yield from _schemas_in(each)
@@ -163,3 +166,40 @@ def _grammar(constraint: tuple[str, str]) -> str:
     if problem:
         raise RowError(f"This constraint cannot be enforced: {' '.join(problem.split()):.300}")
     return made
+
+
+def parsed_field(schema_text: str) -> pa.Field:
+    """The column for answers that follow a JSON schema. It is JSON text where no one type holds them all."""
+    schema = json.loads(schema_text)
+    kind = _type_of(schema, schema, 0)
+    return json_field("parsed") if kind is None else pa.field("parsed", kind)
+
+
+def _type_of(schema: object, root: Row, depth: int) -> pa.DataType | None:
+    if not isinstance(schema, dict) or depth > MAX_TYPED_NESTING or has_keys_in_branches(schema):
+        return None
+    if "$ref" in schema:
+        group, _, name = schema["$ref"].removeprefix("#/").partition("/")
+        return _type_of(root.get(group, {}).get(name), root, depth + 1) if group in ("$defs", "definitions") else None
+    if "type" not in schema and (branches := schema.get("anyOf") or schema.get("oneOf")):
+        types = set()
+        for each in branches:
+            types |= set() if each == {"type": "null"} else {_type_of(each, root, depth + 1)}
+            if None in types:
+                return None
+        return types.pop() if len(types) == 1 else None
+    values = schema.get("enum") or ([schema["const"]] if "const" in schema else [])
+    names = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
+    given = schema.get("type") or [names.get(type(value), "other") for value in values]
+    kinds = set([given] if isinstance(given, str) else given) - {"null"}
+    if kinds == {"array"} and "prefixItems" not in schema:
+        element = _type_of(schema.get("items"), root, depth + 1)
+        return element and pa.list_(element)
+    if kinds <= {"object"} and schema.get("properties") and not schema.get("additionalProperties"):
+        fields = []
+        for name, inner in schema["properties"].items():
+            fields.append((name, kind := _type_of(inner, root, depth + 1)))
+            if kind is None:
+                return None
+        return pa.struct(fields)
+    return _SCALARS.get(kinds.pop()) if len(kinds) == 1 else None

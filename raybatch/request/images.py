@@ -5,7 +5,7 @@ import io
 import time
 import urllib.request
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from raybatch import storage
 from raybatch.column_types import as_text
@@ -22,7 +22,7 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
 _PLAIN_MODES = ("RGB", "L", "P", "1", "CMYK")
 
 
-def reference(value: Any) -> str | bytes:
+def reference(value: object) -> str | bytes:
     """Hugging Face's datasets keep an image as a struct of its bytes and its path."""
     if isinstance(value, dict):
         value = value.get("bytes") or value.get("url") or value.get("path")
@@ -118,11 +118,8 @@ def _as_shown(image: "Image") -> "Image":
 
     if image.mode.startswith(("I", "F")):
         values = np.nan_to_num(np.asarray(image, np.float32))
-        full = (
-            65535
-            if image.mode.startswith("I;16")
-            else next(top for top in (1, 255, 65535, values.max()) if top >= values.max())
-        )
+        tops = (65535,) if image.mode.startswith("I;16") else (1, 255, 65535, values.max())
+        full = next(top for top in tops if top >= values.max())
         is_clear = values == image.info.get("transparency", -1)
         image = Image.fromarray(np.where(is_clear, 255, (values * (255 / full)).round().clip(0, 255)).astype(np.uint8))
     if image.has_transparency_data:

@@ -12,7 +12,7 @@ from raybatch.request import images
 TEMPLATE_FIELDS = ("add_generation_prompt", "continue_final_message", "documents")
 
 
-def text(value: Any) -> str:
+def text(value: object) -> str:
     if not isinstance(value := as_text(value), str):
         raise RowError(f"The prompt must be text, not {type(value).__name__}.")
     if not value.strip():
@@ -20,9 +20,11 @@ def text(value: Any) -> str:
     return value
 
 
-def conversation(value: Any) -> list[Row]:
-    is_list = isinstance(value, list)
-    if not (is_list and all(isinstance(each, dict) and isinstance(each.get("role"), str) for each in value)):
+def conversation(value: object) -> list[Row]:
+    def has_a_role(message: object) -> bool:
+        return isinstance(message, dict) and isinstance(message.get("role"), str)
+
+    if not (isinstance(value, list) and all(map(has_a_role, value))):
         raise RowError("messages must be a list of objects, each with a role and a content.")
     messages = [without_nulls(each) for each in value]
     for message in messages:
@@ -43,7 +45,7 @@ def parts_of(content: str | list[Row]) -> list[Row]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-def _part(part: Any) -> Any:
+def _part(part: object) -> Any:
     if not isinstance(part, dict):
         return part
     part = without_nulls(part)
@@ -53,11 +55,11 @@ def _part(part: Any) -> Any:
     return image_part(given, (given if isinstance(given, dict) else part).get("detail"))
 
 
-def image_part(image: Any, detail: Any = None) -> Row:
+def image_part(image: object, detail: object = None) -> Row:
     return {"type": "image_url", "image_url": without_nulls({"url": images.reference(image), "detail": detail})}
 
 
-def is_image(part: Any) -> bool:
+def is_image(part: object) -> bool:
     return isinstance(part, dict) and part.get("type") == "image_url"
 
 

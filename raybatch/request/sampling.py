@@ -38,7 +38,7 @@ _NUMBERS = {
 }
 
 
-def normalise(given: Any) -> Row:
+def normalise(given: object) -> Row:
     """Check settings, and drop the nulls that a Parquet struct adds to them."""
     if not isinstance(given, dict):
         raise RowError(f"sampling_params must be a mapping, not {type(given).__name__}.")
@@ -100,9 +100,8 @@ def seeded(request: Request, job_seed: int | None, position: int) -> Request:
 def check_names(engine: str, params: Row, understood: Collection[str]) -> None:
     for name in params:
         if name not in understood:
-            raise RowError(
-                f"The {engine} engine cannot honour the sampling setting '{name}'.{suggest(name, understood)}"
-            )
+            advice = suggest(name, understood)
+            raise RowError(f"The {engine} engine cannot honour the sampling setting '{name}'.{advice}")
 
 
 def for_the_job(check: Callable[[Row], _Checked], params: Row) -> _Checked:

@@ -3,7 +3,7 @@
 import datetime
 import functools
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from decimal import Decimal
 from typing import Any
 
@@ -15,7 +15,7 @@ from jinja2.sandbox import SandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 from raybatch.column_types import as_text, to_json
-from raybatch.errors import Refused, RowError, describe
+from raybatch.errors import RowError, describe, refusing
 from raybatch.records import Row
 
 WHOLE_ROW = "row"
@@ -49,7 +49,7 @@ class _Decimal(Decimal):
         return format(self, "f")  # and never 0E-18
 
 
-def _seen(value: Any, null: type[_Missing] = _Missing) -> Any:
+def _seen(value: object, null: type[_Missing] = _Missing) -> object:
     """A copy, so that a template cannot change the row either."""
     if isinstance(value, str):
         return value
@@ -64,7 +64,7 @@ def _seen(value: Any, null: type[_Missing] = _Missing) -> Any:
     return _Decimal(value) if isinstance(value, Decimal) else value
 
 
-def _printed(value: Any, is_inner: bool = False) -> Any:
+def _printed(value: object, is_inner: bool = False) -> object:
     if isinstance(value, str | jinja2.Undefined):
         return value
     if isinstance(value, dict):
@@ -79,10 +79,10 @@ def _printed(value: Any, is_inner: bool = False) -> Any:
     return str(value) if is_inner and not isinstance(value, int | float | tuple) else value
 
 
-def _tojson(value: Any, indent: int | None = None) -> str:
+def _tojson(value: object, indent: int | None = None) -> str:
     """Jinja's own is for a web page, and escapes accents, < and &. A null within the value is JSON's null."""
 
-    def other(inner: Any) -> Any:
+    def other(inner: object) -> object:
         if isinstance(inner, _Missing):
             return str(inner) if inner._undefined_hint == _BINARY else None  # the first raises
         if isinstance(inner, Decimal):
@@ -97,29 +97,29 @@ def _tojson(value: Any, indent: int | None = None) -> str:
 class _Environment(SandboxedEnvironment):
     """{{ order.items }} means the field, and {{ order.items() }} the method."""
 
-    def getattr(self, obj: Any, attribute: str) -> Any:
+    def getattr(self, obj: object, attribute: str) -> object:
         return self.getitem(obj, attribute) if isinstance(obj, dict) else self._data(super().getattr, obj, attribute)
 
-    def getitem(self, obj: Any, argument: Any) -> Any:
+    def getitem(self, obj: object, argument: Any) -> object:
         return self._data(super().getitem, obj, argument)
 
-    def _data(self, get: Any, obj: Any, name: Any) -> Any:
+    def _data(self, get: Any, obj: object, name: Any) -> object:
         found = get(obj, name)
         return self.undefined(obj=obj, name=name) if callable(found) and not isinstance(found, _Missing) else found
 
-    def method(self, obj: Any, name: str) -> Any:
+    def method(self, obj: object, name: str) -> object:
         return super().getattr(obj, name)
 
-    def call(self, context: Any, function: Any, /, *arguments: object, **options: object) -> Any:
+    def call(self, context: Any, function: Any, /, *arguments: object, **options: object) -> object:
         returned = super().call(context, function, *arguments, **options)
         return _Missing(_NULL) if returned is None else returned
 
 
-def _minding_nulls(name: str, original: Any) -> Any:
+def _minding_nulls(name: str, original: Callable[..., object]) -> Callable[..., object]:
     """These filters would take a null for an empty list, or fail at one in spite of a default."""
 
     @functools.wraps(original)
-    def checked(*arguments: object, **options: object) -> Any:
+    def checked(*arguments: object, **options: object) -> object:
         value, *others = arguments[hasattr(original, "jinja_pass_arg") :]
         if not isinstance(value, _Missing):
             return original(*arguments, **options)
@@ -128,7 +128,7 @@ def _minding_nulls(name: str, original: Any) -> Any:
     return checked
 
 
-def _pairs(value: Any) -> Any:
+def _pairs(value: object) -> object:
     return value.items() if isinstance(value, dict) else value
 
 
@@ -206,12 +206,10 @@ def spelled_as(name: str, columns: Collection[str]) -> str | None:
 class Template:
     def __init__(self, source: str) -> None:
         self._source = source
-        try:
+        with refusing("The prompt is not a valid Jinja template", jinja2.TemplateError, RecursionError):
             tree = _parsed(source)
             self._names = {name: name.removeprefix(_OWN) for name in jinja2.meta.find_undeclared_variables(tree)}
             _compiled(source)
-        except (jinja2.TemplateError, RecursionError) as error:
-            raise Refused(f"The prompt is not a valid Jinja template: {describe(error)}") from None
         guarded = {
             node.node.name.removeprefix(_OWN)
             for node in tree.find_all((nodes.Filter, nodes.Test))

@@ -3,7 +3,6 @@
 import json
 import re
 import uuid
-from typing import Any
 
 from raybatch.errors import RowError
 from raybatch.records import Answer, Request, Row
@@ -13,7 +12,7 @@ SETTINGS = ("tool_choice", "parallel_tool_calls")
 _TAGGED = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
 
-def checked(tools: Any) -> list[Row]:
+def checked(tools: object) -> list[Row]:
     """Definitions in the shape of the chat route. That of the responses route has no inner object."""
     if not isinstance(tools, list):
         raise RowError("tools must be a list of function definitions.")

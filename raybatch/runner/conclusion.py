@@ -33,9 +33,8 @@ def conclude(ledger: Ledger, files: Sequence[InputFile] = ()) -> None:
         parts.store_checks()
         ledger.check_error_rate()
         if not is_whole:
-            raise JobFailed(
-                f"No good row has shown the output's columns. The commonest error: {ledger.commonest_error}"
-            )
+            cause = ledger.commonest_error
+            raise JobFailed(f"No good row has shown the output's columns. The commonest error: {cause}")
         _refuse_a_changed_input(files)
         if seal:
             folder.check_run(parts.run_id)

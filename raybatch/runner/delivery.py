@@ -12,7 +12,7 @@ import pyarrow as pa
 import ray.cloudpickle
 from ray.actor import ActorHandle
 
-from raybatch.errors import JobFailed, describe
+from raybatch.errors import JobFailed, describe, reported_as
 from raybatch.output.finished import Finished
 from raybatch.pipeline.packets import opened
 from raybatch.pipeline.replica import Launch, Replica
@@ -23,17 +23,11 @@ from raybatch.runner.trial import Trial
 
 DELIVERY_SECONDS = 0.25
 _DELIVERY_ROWS, _DELIVERY_BYTES = 100_000, 8 << 20
+Finish = Callable[[list[Item]], list[Item]]  # the pipeline's last stage
 
 
 class DeliveringReplica(Replica):
-    def __init__(
-        self,
-        launch: Launch,
-        finish: Callable[[list[Item]], list[Item]],
-        layout: Layout,
-        inbox: ActorHandle,
-        is_on_trial: bool,
-    ) -> None:
+    def __init__(self, launch: Launch, finish: Finish, layout: Layout, inbox: ActorHandle, is_on_trial: bool) -> None:
         forward_notices(inbox)
         super().__init__(launch)
         self._finish_rows, self._layout, self._inbox = finish, layout, inbox
@@ -98,14 +92,10 @@ class DeliveringReplica(Replica):
                 await delivery
 
     def _finish(self, items: list[Item]) -> tuple[Finished, bytes]:
-        try:
+        with reported_as(JobFailed, "Cannot write the results"):
             finished = self._layout.finished(self._finish_rows(items))
             # Ray's own way with a table knows fewer of Arrow's types.
             return finished, (pickle if finished.is_laid_out else ray.cloudpickle).dumps(finished)
-        except JobFailed:
-            raise
-        except Exception as error:
-            raise JobFailed(f"Cannot write the results: {describe(error)}") from None
 
 
 def _weigh(item: Item) -> int:

@@ -114,7 +114,5 @@ class Driver:
 
     def figures(self) -> Fields:
         working = max(0, self._last_commit_at - self._first_replica_at) if self._first_replica_at else 0
-        return dict(self.ledger.this_attempt) | {
-            "working_seconds": round(working, 2),
-            "commonest_error": self.ledger.commonest_error,
-        }
+        figures = {"working_seconds": round(working, 2), "commonest_error": self.ledger.commonest_error}
+        return dict(self.ledger.this_attempt) | figures

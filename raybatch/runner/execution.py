@@ -54,9 +54,8 @@ class Execution:
         reading = options | (cluster.on_this_node() if is_local else {})
         pipeline = FilePipeline(recipe, packer, reading, options, self._inbox, keeps_lines=layout.is_jsonl)
 
-        is_on_trial = (
-            layout.columns.has_postprocess and job.max_error_rate != 1 and ledger.rows_done == ledger.rows_failed
-        )
+        has_a_good_row = ledger.rows_done > ledger.rows_failed
+        is_on_trial = layout.columns.has_postprocess and job.max_error_rate != 1 and not has_a_good_row
         arguments = (partial(pipeline.finish, names=layout.columns.names), layout, self._inbox, is_on_trial)
         pool = ReplicaPool(engine, (replicas, replicas), packets_each, DeliveringReplica, arguments)
 

@@ -14,7 +14,6 @@ from raybatch.output.finished import Finished
 from raybatch.output.parts import PartLog
 from raybatch.output.positions import Bitmap
 from raybatch.pipeline.hooks import ANSWER_FOLLOWS
-from raybatch.records import size_of_item
 from raybatch.runner.layout import Layout
 from raybatch.runtime.progress import Counts
 
@@ -111,9 +110,8 @@ class Ledger:
 
     def _settle(self) -> bool:
         items = [item for each in self._waiting if not each.is_laid_out for item in each.rows]
-        is_too_much = (
-            len(items) > _MAX_ROWS_WITHOUT_A_SCHEMA or sum(map(size_of_item, items)) > _MAX_BYTES_WITHOUT_A_SCHEMA
-        )
+        size = sum(item.size for item in items)
+        is_too_much = len(items) > _MAX_ROWS_WITHOUT_A_SCHEMA or size > _MAX_BYTES_WITHOUT_A_SCHEMA
         if not self.layout.settle(self.parts.folder, items) and is_too_much:
             raise JobFailed(
                 "No good row has shown the output's columns yet. For postprocess, declare output_schema. "

@@ -13,15 +13,18 @@ from raybatch import models, storage
 from raybatch.errors import Refused
 from raybatch.inputs import source as inputs
 from raybatch.inputs.files import InputFile
+from raybatch.job.fields import HOOK_FIELDS, Job
 from raybatch.job.fingerprint import VERSION_KEY
 from raybatch.output import discarding
 from raybatch.output.folder import FORMAT_VERSION, Damaged, Folder
 from raybatch.output.records import InputRecord, ModelRecord, RunRecord
-from raybatch.pipeline.recipe import Recipe
+from raybatch.pipeline.recipe import Recipe, make_recipe
 from raybatch.records import Fields
 from raybatch.runtime.credentials import redact
+from raybatch.tasks import batch_lines
 
 log = logging.getLogger(__name__)
+_TREAT_IT_AS_A_TABLE = ("prompt", "hooks", "predictor", *HOOK_FIELDS)
 
 
 @dataclass
@@ -58,15 +61,12 @@ def make_plan(
     if stored and not job.overwrite:
         is_first_version, before = VERSION_KEY not in stored.fingerprint, stored.input.files
         seen = _without_new_links(before, files) if is_first_version else files
-        was, now = (
-            stored.fingerprint | {"format": stored.format},
-            recipe.fingerprint(is_first_version) | {"format": kind},
-        )
+        was = stored.fingerprint | {"format": stored.format}
+        now = recipe.fingerprint(is_first_version) | {"format": kind}
         changes = _setting_changes(was, now) + _model_changes(stored.model, recipe) + _input_changes(before, seen)
         if not changes:
-            moved = [
-                dataclasses.replace(old, url=new.url, stamp=new.stamp) for old, new in zip(before, seen, strict=True)
-            ]
+            pairs = zip(before, seen, strict=True)
+            moved = [dataclasses.replace(old, url=new.url, stamp=new.stamp) for old, new in pairs]
             return Plan(stored, recipe, inputs.Source(moved, stored.input.pieces, stored.input.arrow), is_stored=True)
         with folder.errors_as(Refused):
             if discarding.holds_results(folder, stored):
@@ -201,3 +201,16 @@ def _input_changes(old: list[InputFile], new: list[InputFile]) -> list[str]:
         verdicts = inputs.in_threads(partial(differs, was, now) for was, now in zip(old, new, strict=True))
     changed = [file.name for file, verdict in zip(new, verdicts, strict=True) if verdict]
     return [f"the input changed ({', '.join(changed[:3])})"] if changed else []
+
+
+def take_in(job: Job) -> tuple[Recipe, list[InputFile]]:
+    files = inputs.files_of(job.input)
+    for file in files if job.quoting else ():
+        file.dialect = {"quoting": job.quoting}
+    if not any(getattr(job, name) for name in _TREAT_IT_AS_A_TABLE) and (first := batch_lines.first_lines(files[0])):
+        return make_recipe(batch_lines.job_for(job, first), batch_lines.BatchLines), files
+    if files[0].kind.is_one_image and not job.image_column:
+        job = job.model_copy(update={"image_column": "image"})
+    recipe = make_recipe(job)
+    recipe.task.input_folder = files[0].url.removesuffix(files[0].name)
+    return recipe, files

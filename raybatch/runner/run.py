@@ -24,10 +24,9 @@ from raybatch.output.status import Status, summarise
 from raybatch.records import Location, without_nulls
 from raybatch.runner.conclusion import conclude, unfinished_if_damaged
 from raybatch.runner.driver import Driver
-from raybatch.runner.intake import take_in
 from raybatch.runner.layout import Layout
 from raybatch.runner.ledger import Ledger
-from raybatch.runner.plan import Plan, make_plan, store_plan
+from raybatch.runner.plan import Plan, make_plan, store_plan, take_in
 from raybatch.runner.signals import PauseRequest, pause_on_signals
 from raybatch.runtime import cluster, console
 from raybatch.runtime.credentials import Credentials, redact, scrub
@@ -138,9 +137,8 @@ class _Runner:
             if isinstance(error, Damaged):  # which is no refusal once there has been work
                 raise JobFailed(str(error)) from None
             if isinstance(error, JobFailed) and 0 < (kept := parts.totals()["rows_done"]) < ledger.rows:
-                raise JobFailed(
-                    f"{error}\n{kept:,} of {ledger.rows:,} rows are committed; a rerun goes on from there."
-                ) from None
+                advice = f"{kept:,} of {ledger.rows:,} rows are committed; a rerun goes on from there."
+                raise JobFailed(f"{error}\n{advice}") from None
             raise
         with self.folder.errors_as():
             driver.attempt.update(state="finished", **driver.figures())

@@ -7,7 +7,6 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any
 
 from tqdm import tqdm
 
@@ -35,7 +34,7 @@ class _AboveTheBar(logging.Handler):
 class Shared:
     """A change to the whole process, which the first thread to need it makes and the last one undoes."""
 
-    def __init__(self, change: Callable[..., AbstractContextManager[Any]]) -> None:
+    def __init__(self, change: Callable[..., AbstractContextManager[None]]) -> None:
         self._change, self._lock, self._users, self._stack = change, threading.Lock(), 0, ExitStack()
 
     @contextmanager

@@ -68,7 +68,7 @@ def is_credential(name: object) -> bool:
     return bool(_CREDENTIAL_NAME.search(str(name)))
 
 
-def redact(value: Any) -> Any:
+def redact(value: object) -> Any:
     """A copy of nested settings in which those named like secrets are hidden."""
     if isinstance(value, dict):
         return {name: HIDDEN if is_secret(name) else redact(inner) for name, inner in value.items()}

@@ -23,7 +23,6 @@ def _command(extra: str) -> str:
     if "vcs_info" in origin:
         url = f"{origin['vcs_info']['vcs']}+{url}@{origin['vcs_info']['commit_id']}"
     has_pip = importlib.util.find_spec("pip") is not None
-    installer = (
-        [sys.executable, "-m", "pip", "install"] if has_pip else ["uv", "pip", "install", "--python", sys.executable]
-    )
+    with_uv = ["uv", "pip", "install", "--python", sys.executable]
+    installer = [sys.executable, "-m", "pip", "install"] if has_pip else with_uv
     return shlex.join([*installer, f"raybatch[{extra}] @ {url}" if url else f".[{extra}]"])

@@ -17,9 +17,8 @@ def ended_afterwards(raylet: psutil.Process, worker_flag: str) -> Iterator[None]
     """When the block ends or this process dies, end the raylet's present children and the workers with that flag."""
     agents = [str(child.pid) for child in raylet.children()]
     # -P keeps this package's modules from hiding the standard ones, and a session keeps a group's signal away.
-    watcher = subprocess.Popen(
-        [sys.executable, "-P", __file__, worker_flag, *agents], stdin=subprocess.PIPE, start_new_session=True
-    )
+    words = [sys.executable, "-P", __file__, worker_flag, *agents]
+    watcher = subprocess.Popen(words, stdin=subprocess.PIPE, start_new_session=True)
     try:
         yield
     finally:

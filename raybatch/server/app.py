@@ -18,23 +18,16 @@ from raybatch.openai_format.calls import WrongModel
 from raybatch.server import batch_routes, file_routes, live_routes
 from raybatch.server.exchange import ApiError, as_json
 from raybatch.server.guard import LIVENESS, PAGE_FILES, Guard
-from raybatch.server.metrics import Measured, Metrics
+from raybatch.server.metrics import Measured
 from raybatch.server.model import Model
 from raybatch.server.options import ServeOptions
 from raybatch.server.scheduler import Scheduler
 from raybatch.server.store import Store
 
+Keys = tuple[str | None, str]  # that of clients, and that of the server's own batches
 
-def build(
-    options: ServeOptions,
-    store: Store,
-    model: Model,
-    scheduler: Scheduler,
-    metrics: Metrics,
-    keys: tuple[str | None, str],
-) -> FastAPI:
-    """`keys` are that of clients, and that of the server's own batches."""
 
+def build(options: ServeOptions, store: Store, model: Model, scheduler: Scheduler, keys: Keys) -> FastAPI:
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         scheduling = asyncio.create_task(scheduler.run())
@@ -42,6 +35,7 @@ def build(
         scheduling.cancel()
         await asyncio.wait([scheduling])
 
+    metrics = model.metrics
     app, started = FastAPI(openapi_url=None, lifespan=lifespan), time.monotonic()
     app.include_router(live_routes.routes(model, options))
     app.include_router(file_routes.routes(store))

@@ -11,7 +11,7 @@ from raybatch.inputs.source import files_of
 from raybatch.job.fields import Job, validated
 from raybatch.runner.run import run_job
 from raybatch.runtime.progress import Counts, Watcher
-from raybatch.server.batch_results import request_counts
+from raybatch.server.batch_files import request_counts
 from raybatch.tasks.batch_lines import first_lines
 
 _REPORT_SECONDS = 0.25

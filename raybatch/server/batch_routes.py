@@ -3,14 +3,14 @@
 import asyncio
 import re
 import time
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
 from raybatch import tasks
 from raybatch.openai_format import calls
 from raybatch.records import Row
-from raybatch.server import batch_input
+from raybatch.server import batch_files
 from raybatch.server.exchange import ApiError, as_json, json_of, page
 from raybatch.server.options import ServeOptions
 from raybatch.server.scheduler import Scheduler
@@ -26,8 +26,8 @@ def routes(store: Store, scheduler: Scheduler, options: ServeOptions) -> APIRout
     @router.post("")
     async def create(request: Request) -> Response:
         batch = _new_batch(await json_of(request), options)
-        if batch_input.is_elsewhere(given := batch["input_file_id"]):
-            await asyncio.to_thread(batch_input.check, given, options.input_root)
+        if batch_files.is_elsewhere(given := batch["input_file_id"]):
+            await asyncio.to_thread(batch_files.check_input, given, options.input_root)
         elif store.get("file", given)["purpose"] != "batch":
             raise ApiError(400, "That file is the output of a batch, not an input.", param="input_file_id")
         if len(store.active_batches()) >= options.max_batches:
@@ -78,7 +78,7 @@ def routes(store: Store, scheduler: Scheduler, options: ServeOptions) -> APIRout
     return router
 
 
-def _new_batch(body: Any, options: ServeOptions) -> Row:
+def _new_batch(body: object, options: ServeOptions) -> Row:
     if not isinstance(body, dict) or not isinstance(body.get("input_file_id"), str):
         raise ApiError(400, "The body must be an object with an input_file_id.", param="input_file_id")
     known = ("input_file_id", "endpoint", "completion_window", "metadata")

@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from fastapi import Request, Response
 
@@ -27,11 +27,11 @@ class ApiError(Exception):
         return as_json(self.body, self.status, headers)
 
 
-def as_json(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+def as_json(body: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     return Response(to_json(body), status, headers, "application/json")
 
 
-async def json_of(request: Request) -> Any:
+async def json_of(request: Request) -> object:
     try:
         body = json.loads(await request.body())
         shape_of(body)  # raises past the limit of nesting

@@ -1,14 +1,16 @@
 """The routes that answer at once."""
 
 import time
-from collections.abc import AsyncIterator
-from typing import Any
+from collections import Counter
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
 
 from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
 from fastapi.responses import StreamingResponse
 
 from raybatch import tasks
+from raybatch.column_types import to_json
 from raybatch.errors import RowError
 from raybatch.openai_format import calls, replies
 from raybatch.records import Request, Result, Row, without_nulls
@@ -16,7 +18,6 @@ from raybatch.request import images
 from raybatch.server.exchange import ApiError, as_json, json_of, while_connected
 from raybatch.server.model import Model
 from raybatch.server.options import ServeOptions
-from raybatch.server.streaming import events
 
 
 def routes(model: Model, options: ServeOptions) -> APIRouter:
@@ -24,7 +25,7 @@ def routes(model: Model, options: ServeOptions) -> APIRouter:
     names = calls.model_names(options.model, options.served_model_name)
     card = {"id": names[0], "object": "model", "created": started, "owned_by": "raybatch"}
 
-    async def body_of(request: HttpRequest) -> Any:
+    async def body_of(request: HttpRequest) -> object:
         if (route := request.scope["path"]) not in tasks.by_name()[options.task].routes:
             message = f"This route is for the task {tasks.of_route(route)}, and the server's is {options.task}."
             raise ApiError(400, message, "wrong_task")
@@ -32,8 +33,7 @@ def routes(model: Model, options: ServeOptions) -> APIRouter:
 
     async def openai_route(request: HttpRequest) -> Response:
         route, body = request.scope["path"], await body_of(request)
-        is_streamed = route in (calls.CHAT, calls.COMPLETIONS) and isinstance(body, dict) and body.get("stream") is True
-        if not is_streamed:
+        if not (route in (calls.CHAT, calls.COMPLETIONS) and isinstance(body, dict) and body.get("stream") is True):
             call = calls.parse(route, body, names, Request())
             results = await while_connected(request, model.answer(call.requests, request.scope["is_batch"]))
             return as_json(replies.reply(call, results))
@@ -42,7 +42,7 @@ def routes(model: Model, options: ServeOptions) -> APIRouter:
         if len(call.requests) > 1:
             raise RowError("A list of prompts cannot be streamed.")
         with_usage = isinstance(asked, dict) and bool(asked.get("include_usage"))
-        stream = events(call, model.stream(call.requests[0]), with_usage)
+        stream = _events(call, model.stream(call.requests[0]), with_usage)
         first = await anext(stream)  # so that a bad request still gets its status
 
         async def whole() -> AsyncIterator[bytes]:
@@ -112,7 +112,7 @@ def routes(model: Model, options: ServeOptions) -> APIRouter:
     return router
 
 
-def _entry(body: Any, names: tuple[str, ...]) -> Row:
+def _entry(body: object, names: tuple[str, ...]) -> Row:
     if not (isinstance(body, dict) and isinstance(parameters := body.get("parameters") or {}, dict)):
         raise RowError('A request must look like {"inputs": "text", "parameters": {}}.')
     if unknown := body.keys() - {"inputs", "parameters", "model"}:
@@ -121,7 +121,7 @@ def _entry(body: Any, names: tuple[str, ...]) -> Row:
     return body | {"parameters": without_nulls(parameters)}
 
 
-def _requests(body: Any, names: tuple[str, ...]) -> list[Request]:
+def _requests(body: object, names: tuple[str, ...]) -> list[Request]:
     """As in transformers, an answer is greedy unless sampling is asked for."""
     body = _entry(body, names)
     params = body["parameters"]
@@ -133,3 +133,45 @@ def _requests(body: Any, names: tuple[str, ...]) -> list[Request]:
 
 def _texts(results: list[Result]) -> list[str]:
     return [answer.text for result in results for answer in result.answers]
+
+
+async def _events(
+    call: calls.Call, pieces: AsyncGenerator[tuple[int, str] | Result, None], with_usage: bool
+) -> AsyncGenerator[bytes, None]:
+    """An error before the first event is raised. A later one is the last event."""
+    heading = replies.heading(call) | ({"object": "chat.completion.chunk"} if call.route == calls.CHAT else {})
+    # Only the whole text shows whether it is a tool call.
+    is_held = bool(call.requests[0].template_kwargs.get("tools"))
+    sent: Counter[int] = Counter()
+
+    def event(index: int, text: str, ending: Row) -> bytes:
+        choice: Row = {"index": index, "finish_reason": None, "logprobs": None} | ending
+        message = choice.pop("message", {})
+        if call.route == calls.CHAT:
+            choice["delta"] = ({} if index in sent else {"role": "assistant"}) | {"content": text}
+            if "tool_calls" in message:
+                choice["delta"]["tool_calls"] = [each | {"index": n} for n, each in enumerate(message["tool_calls"])]
+        else:
+            choice["text"] = text
+        sent[index] += len(text)
+        return _event(heading | {"choices": [choice]})
+
+    try:
+        async with aclosing(pieces):
+            async for piece in pieces:
+                if isinstance(piece, Result):
+                    for index, answer in enumerate(piece.answers):
+                        yield event(index, answer.text[sent[index] :], replies.choice(call, index, answer))
+                    if with_usage:
+                        yield _event(heading | {"choices": [], "usage": replies.usage([piece])})
+                elif not is_held:
+                    yield event(piece[0], piece[1], {})
+    except (ApiError, RowError) as error:
+        if not sent:
+            raise
+        yield _event((error if isinstance(error, ApiError) else ApiError(400, str(error))).body)
+    yield b"data: [DONE]\n\n"
+
+
+def _event(body: Row) -> bytes:
+    return b"data: " + to_json(body) + b"\n\n"

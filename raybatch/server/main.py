@@ -24,7 +24,6 @@ from raybatch.runtime import cluster, console
 from raybatch.runtime.credentials import is_loopback
 from raybatch.server import app
 from raybatch.server.deployment import deployed
-from raybatch.server.metrics import Metrics
 from raybatch.server.model import Model
 from raybatch.server.options import KEY_VARIABLE, READY, ServeOptions
 from raybatch.server.scheduler import Scheduler
@@ -54,11 +53,11 @@ def serve(**fields: object) -> None:
         log.info("Loading %s.", options.model)
         handle = stack.enter_context(deployed(engine, name, options.max_queue + places, options.verbose))
 
-        metrics, batch_key = Metrics(), secrets.token_urlsafe(32)
+        batch_key = secrets.token_urlsafe(32)
         classifies_images = settings.model.is_a("ForImageClassification")
-        model = Model(handle, options, places * options.concurrency, metrics, classifies_images)
+        model = Model(handle, options, places * options.concurrency, classifies_images)
         scheduler = Scheduler(store, options, _version(recipe, settings), *_batch_job(options, model, own, batch_key))
-        _answer_requests(app.build(options, store, model, scheduler, metrics, (key, batch_key)), options, public, own)
+        _answer_requests(app.build(options, store, model, scheduler, (key, batch_key)), options, public, own)
 
 
 def _version(recipe: Recipe, settings: Settings) -> str:

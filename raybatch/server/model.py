@@ -1,7 +1,7 @@
 """The model as the routes see it. Live requests go straight to a replica, and batch work waits for room."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -21,17 +21,15 @@ _ROUTED_CHARACTERS = 8192
 
 
 class Model:
-    def __init__(
-        self, handle: DeploymentHandle, options: ServeOptions, places: int, metrics: Metrics, classifies_images: bool
-    ) -> None:
+    def __init__(self, handle: DeploymentHandle, options: ServeOptions, places: int, classifies_images: bool) -> None:
         """`places` is how many requests the engines run at once. Batches leave a quarter of them free."""
-        self._handle, self._options, self._metrics = handle, options, metrics
+        self._handle, self._options, self.metrics = handle, options, Metrics()
         self.classifies_images = classifies_images
         self.batch_share = max(1, places * 3 // 4)
         self.live = self.batch = 0
         self._freed = asyncio.Event()
         for source in ("live", "batch"):
-            metrics.in_flight.labels(source).set_function(lambda source=source: getattr(self, source))  # type: ignore[misc]
+            self.metrics.in_flight.labels(source).set_function(lambda source=source: getattr(self, source))  # type: ignore[misc]
 
     async def answer_all(self, requests: list[Request], is_batch: bool = False) -> list[Result | RowError]:
         while is_batch and self.live + self.batch >= self.batch_share:
@@ -47,7 +45,7 @@ class Model:
                 raise outcome
         return [each for each in outcomes if isinstance(each, Result)]
 
-    async def stream(self, request: Request) -> AsyncIterator[tuple[int, str] | Result]:
+    async def stream(self, request: Request) -> AsyncGenerator[tuple[int, str] | Result, None]:
         with self._admitted(_places(request), is_batch=False):
             await self._fetch_images(request)
             pieces = self._handle.options(stream=True).stream.remote(*_routing(request), request=request)
@@ -99,7 +97,7 @@ class Model:
     def _counted(self, outcome: Result | Exception) -> Result:
         if isinstance(outcome, Exception):
             raise outcome
-        self._metrics.count_tokens(outcome)
+        self.metrics.count_tokens(outcome)
         return outcome
 
     async def _fetch_images(self, request: Request) -> None:

@@ -10,10 +10,9 @@ from collections import Counter
 from contextlib import suppress
 
 from raybatch.errors import Refused, describe
-from raybatch.output.status import status
+from raybatch.output.status import counts_at
 from raybatch.records import Row
-from raybatch.runtime.progress import Counts
-from raybatch.server import batch_input, batch_results
+from raybatch.server import batch_files
 from raybatch.server.exchange import ApiError
 from raybatch.server.options import ServeOptions
 from raybatch.server.store import Store
@@ -73,8 +72,10 @@ class Scheduler:
 
     def _source(self, batch: Row) -> str:
         given = batch["input_file_id"]
-        if batch_input.is_elsewhere(given):
-            return batch_input.check(given, self._options.input_root)  # again: a link or the roots may have changed
+        if batch_files.is_elsewhere(given):
+            return batch_files.check_input(
+                given, self._options.input_root
+            )  # again: a link or the roots may have changed
         return str(self._store.path_of_file(given))
 
     async def _work(self, batch: Row) -> None:
@@ -89,15 +90,15 @@ class Scheduler:
                 raise
             return self._fail(key, str(error), "invalid_input")
         self._store.update(key, model_version=self._model_version)
-        before = await asyncio.to_thread(_counts, str(run))
+        before = await asyncio.to_thread(counts_at, str(run))
         try:
             last = await self._run_process(key, self._job | {"input": source, "output": str(run)})
         finally:
-            if counts := await asyncio.to_thread(_counts, str(run)):
-                self._store.update(key, request_counts=counts)
+            if counts := await asyncio.to_thread(counts_at, str(run)):
+                self._store.update(key, request_counts=batch_files.request_counts(counts))
         message = last.get("error", "Its process died.").replace(f"{self._store.folder}/files/", "")
         self._tries[key] = self._tries[key] + 1 if counts == before else 1
-        if counts and counts["completed"] + counts["failed"] == counts["total"]:
+        if counts and counts.done == counts.total:
             self._advance(key, "finalizing")
         elif last.get("is_refusal") or self._tries[key] >= _MAX_FRUITLESS_TRIES:
             self._fail(key, message, "invalid_input" if last.get("is_refusal") else "server_error")
@@ -145,9 +146,8 @@ class Scheduler:
             source = await asyncio.to_thread(self._source, batch)
         output, errors = paths = [store.path_of_file(each) for each in ids.values()]
         try:
-            counts = await asyncio.to_thread(
-                batch_results.write, store.path_of_run(key), source, output, errors, ending
-            )
+            run = store.path_of_run(key)
+            counts = await asyncio.to_thread(batch_files.write_results, run, source, output, errors, ending)
         except (Refused, FileNotFoundError) as error:  # its run is damaged, or has just been deleted
             store.update(key, status="failed", errors=_errors("server_error", describe(error)))
             return
@@ -173,11 +173,3 @@ def _ending(batch: Row) -> str | None:
     if batch["status"] == "cancelling":
         return "cancelled"
     return "expired" if time.time() >= batch["expires_at"] else None
-
-
-def _counts(run: str) -> Row | None:
-    try:
-        found = status(run)
-    except Refused:
-        return None
-    return batch_results.request_counts(Counts(found.rows_total, found.rows_done, found.rows_failed))

@@ -1,8 +1,6 @@
 """What `raybatch plan` takes beyond the fields of its job."""
 
-from pydantic import Field
-
-from raybatch.job.fields import Group
+from raybatch.job.fields import Group, flag
 
 # In GiB, as the driver reports them.
 GPU_MEMORY = {
@@ -12,7 +10,7 @@ GPU_MEMORY = {
 
 
 class Assumptions(Group):
-    gpu: str | None = Field(None, description=f"The GPU to size for: {', '.join(GPU_MEMORY)}, or its memory in GiB.")
-    cluster_gpus: int | None = Field(None, ge=0, description="The cluster's GPUs; by default the cluster is asked.")
-    tokens_per_second: float | None = Field(None, gt=0, description="Prompt and completion tokens, of one replica.")
-    like: str | None = Field(None, description="The output of an earlier run, for its speed and its answers' length.")
+    gpu: str | None = flag(None, f"The GPU to size for: {', '.join(GPU_MEMORY)}, or its memory in GiB.")
+    cluster_gpus: int | None = flag(None, "The cluster's GPUs; by default the cluster is asked.", ge=0)
+    tokens_per_second: float | None = flag(None, "Prompt and completion tokens, of one replica.", gt=0)
+    like: str | None = flag(None, "The output of an earlier run, for its speed and its answers' length.")

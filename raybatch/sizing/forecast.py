@@ -9,12 +9,11 @@ from typing import Any
 from raybatch import models
 from raybatch.engines.prompts import DEFAULT_CONTEXT
 from raybatch.errors import Refused
-from raybatch.job.demand import demand_of
-from raybatch.job.engine_options import parallel_sizes
 from raybatch.job.fields import Job, load_job, taken, validated
+from raybatch.job.resources import demand_of, parallel_sizes
 from raybatch.output.status import status
 from raybatch.records import Fields, Location, without_nulls
-from raybatch.runner.intake import take_in
+from raybatch.runner.plan import take_in
 from raybatch.runtime import cluster
 from raybatch.runtime.console import messages
 from raybatch.sizing import memory, tokens

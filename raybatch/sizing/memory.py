@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from raybatch import storage
 from raybatch.errors import refusing
-from raybatch.job.engine_options import dtype_in
+from raybatch.job.resources import dtype_in
 from raybatch.models import Model
 from raybatch.records import Fields
 

@@ -7,7 +7,7 @@ import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import IO, Any
+from typing import IO
 
 from raybatch.storage.locations import FileSystem, is_local, is_s3
 from raybatch.storage.outages import Outage, may_pass, patiently, status_of
@@ -62,7 +62,7 @@ def _create(fs: FileSystem, path: str, data: bytes) -> str:
     return stamp_of(look(fs, path) or {})
 
 
-def _stamp_in(reply: Any) -> str:
+def _stamp_in(reply: object) -> str:
     return stamp_of(reply) if isinstance(reply, dict) else ""
 
 

@@ -9,16 +9,17 @@ import numpy as np
 import pyarrow as pa
 
 from raybatch import tasks
-from raybatch.errors import Refused, RowError, describe
+from raybatch.errors import Refused, RowError, blaming_the_row, describe
 from raybatch.inputs import source as inputs
 from raybatch.inputs.files import InputFile
 from raybatch.job.fields import Job
-from raybatch.openai_format import calls, lines, replies
+from raybatch.openai_format import calls, replies
 from raybatch.records import Fields, Item, Request, Result, Row
 from raybatch.request import sampling
 from raybatch.tasks.base import Task
 
 _LINES_TO_RECOGNISE, _MOST_LINES_TO_TRY = 20, 1000
+_KEYS = ("custom_id", "method", "url", "body", "model", "extra_body", "metadata", "id")
 
 
 class BatchLines(Task):
@@ -36,25 +37,32 @@ class BatchLines(Task):
 
     def request(self, item: Item, row: Row) -> Request:
         item.row, item.line = {"custom_id": row.get("custom_id")}, None  # all that the output repeats
-        route = lines.checked_route(row)
-        if route not in self._inner.routes:
-            raise RowError(
-                f"The url {route} is for the task {tasks.of_route(route)}, and this model's is {self._name}."
-            )
+        self._check_envelope(row)
         defaults = Request(sampling=self.sampling, template_kwargs=self._inner.template_kwargs)
-        call = lines.parse(row, self._model_names, defaults)
+        call = _parse(row, self._model_names, defaults)
         item.hook_keys = {"call": call}
         return sampling.seeded(call.requests.pop(), self._seed, item.position)
+
+    def _check_envelope(self, line: Row) -> None:
+        if _id_of(line) is None:
+            raise RowError("custom_id must be a text or a whole number.")
+        if str(line.get("method", "POST")).upper() != "POST":
+            raise RowError(f"The method must be POST, not {line['method']!r:.40}.")
+        if (route := _route_of(line)) not in calls.ROUTES:
+            raise RowError(f"The url {line.get('url')!r:.100} is not one of {', '.join(calls.ROUTES)}.")
+        if route not in self._inner.routes:
+            other = tasks.of_route(route)
+            raise RowError(f"The url {route} is for the task {other}, and this model's is {self._name}.")
 
     def results(self, item: Item, result: Result) -> Row:
         assert item.hook_keys
         try:
-            return lines.answered(item.row["custom_id"], replies.reply(item.hook_keys["call"], [result]))
+            return replies.answered_line(item.row["custom_id"], replies.reply(item.hook_keys["call"], [result]))
         except ValueError as error:
             raise RowError(describe(error)) from None
 
     def failure(self, item: Item) -> Row:
-        return lines.failed(item.row.get("custom_id"), str(item.error))
+        return replies.failed_line(item.row.get("custom_id"), str(item.error))
 
     def fingerprint(self) -> Fields:
         return self._inner.fingerprint() | {"kind of input": "OpenAI batch lines"}
@@ -68,7 +76,7 @@ class BatchLines(Task):
         def ids() -> Iterator[tuple[int, str, str]]:
             for file in files:
                 for place, row in inputs.placed_rows(file):
-                    if (given := lines.id_of(row)) is not None:
+                    if (given := _id_of(row)) is not None:
                         digest = hashlib.blake2b(given.encode(errors="backslashreplace"), digest_size=8).digest()
                         yield int.from_bytes(digest, signed=True), given, f"{file.name}, {place}"
 
@@ -83,7 +91,7 @@ class BatchLines(Task):
 def first_lines(file: InputFile) -> list[Row]:
     """The batch lines among a file's first rows."""
     rows = itertools.islice(inputs.placed_rows(file, _MOST_LINES_TO_TRY), _LINES_TO_RECOGNISE)
-    return [row for _, row in rows if lines.is_line(row)]
+    return [row for _, row in rows if _is_line(row)]
 
 
 def job_for(job: Job, first: list[Row]) -> Job:
@@ -93,6 +101,36 @@ def job_for(job: Job, first: list[Row]) -> Job:
             raise Refused(f"{name} cannot be honoured with an OpenAI batch file, whose lines are whole requests.")
     if job.format == "parquet" or job.output.lower().endswith(".parquet"):
         raise Refused("An OpenAI batch file gives JSON lines. Name a .jsonl file or a folder as the output.")
-    asked = [tasks.of_route(route) for route in map(lines.route_of, first) if route in calls.ROUTES]
+    asked = [tasks.of_route(route) for route in map(_route_of, first) if route in calls.ROUTES]
     task = max(asked, key=asked.count) if asked and "task" not in job.model_fields_set else job.task
     return job.model_copy(update={"format": "jsonl", "task": task})
+
+
+def _is_line(row: Row) -> bool:
+    return "custom_id" in row and "body" in row and ("url" in row or isinstance(row["body"], dict))
+
+
+def _route_of(line: Row) -> str:
+    return "/" + str(line.get("url")).lstrip("/")
+
+
+def _id_of(line: Row) -> str | None:
+    """As text, so that 7 and "7" count as the same."""
+    given = line.get("custom_id")
+    return str(given) if isinstance(given, str | int) and not isinstance(given, bool) and given != "" else None
+
+
+def _parse(line: Row, model_names: tuple[str, ...], defaults: Request) -> calls.Call:
+    if beside := [name for name, value in line.items() if name not in _KEYS and value is not None]:
+        raise RowError(f"{beside[0]!r:.60} cannot be honoured beside the body. A parameter goes within it.")
+    body = line.get("body")
+    if isinstance(body, dict):
+        if None not in (named := (line.get("model"), body.get("model"))) and named[0] != named[1]:
+            raise RowError("The line names one model beside its body, and another within it.")
+        with blaming_the_row("extra_body must be a JSON object"):
+            extra = (line.get("extra_body") or {}) | (body.get("extra_body") or {})
+        body = body | {"model": body.get("model") or line.get("model"), "extra_body": extra}
+    call = calls.parse(_route_of(line), body, model_names, defaults)
+    if len(call.requests) > 1:
+        raise RowError("A list of prompts cannot be honoured in a batch: give each prompt its own line.")
+    return call

@@ -11,7 +11,7 @@ from raybatch.errors import Refused, RowError, describe
 from raybatch.openai_format import calls
 from raybatch.records import Item, Request, Result, Row, without_nulls
 from raybatch.request import constraints, messages, sampling, tool_calls
-from raybatch.request.answer_types import parsed_field
+from raybatch.request.constraints import parsed_field
 from raybatch.tasks.base import Task
 
 if TYPE_CHECKING:
@@ -183,7 +183,7 @@ def _without_bytes(steps: list[Row] | None) -> list[Row] | None:
     return steps and [entry(step) | {"top_logprobs": list(map(entry, step["top_logprobs"]))} for step in steps]
 
 
-def _unpadded(value: Any) -> Any:
+def _unpadded(value: object) -> Any:
     """As JSON lines would give it. A Parquet struct has the keys of all rows, at every depth."""
     if isinstance(value, dict):
         kept = without_nulls(value).items()
@@ -194,13 +194,13 @@ def _unpadded(value: Any) -> Any:
     return list(map(_unpadded, value)) if isinstance(value, list) else as_text(value)
 
 
-def _defines_functions(value: Any) -> bool:
+def _defines_functions(value: object) -> bool:
     return isinstance(value, list) and all(
         isinstance(each, dict) and ("function" in each or "parameters" in each) for each in value
     )
 
 
-def _decoded(value: Any) -> Any:
+def _decoded(value: object) -> Any:
     """CSV has only text, and other tools keep JSON as text in Parquet too."""
     try:
         return json.loads(value) if isinstance(value, str | bytes) else value
@@ -208,7 +208,7 @@ def _decoded(value: Any) -> Any:
         return value
 
 
-def _mapping(value: Any) -> Row:
+def _mapping(value: object) -> Row:
     value = _decoded(value) or {}
     if not isinstance(value, dict):
         raise RowError(f"chat_template_kwargs must be a mapping, not {type(value).__name__}.")

@@ -93,20 +93,20 @@ class _Walker:
         files = (getattr(sys.modules.get(name), "__file__", None) for name in self._homes)
         # A notebook has no file, and finds its modules in the current folder.
         self._folders = tuple(os.path.join(os.path.dirname(os.path.abspath(file or "x")), "") for file in files)
-        self._seen: dict[int, tuple[int, Any]] = {}
+        self._seen: dict[int, tuple[int, object]] = {}
 
     def _is_the_users(self, module: Any) -> bool:
         file = getattr(sys.modules.get(module), "__file__", None) or ""
         is_installed = file.startswith((os.path.dirname(os.__file__), _RAYBATCH)) or "-packages" in file
         return module in self._homes or (file.startswith(self._folders) and not is_installed)
 
-    def essence(self, value: Any, depth: int) -> Any:
+    def essence(self, value: Any, depth: int) -> object:
         if value is None or type(value) in (str, bytes, int, float, bool):
             return value
         if depth > _MAX_DEPTH:
             return "..."
 
-        def inner(each: Any) -> Any:
+        def inner(each: object) -> object:
             return self.essence(each, depth + 1)
 
         if isinstance(value, set | frozenset):
@@ -124,14 +124,14 @@ class _Walker:
             return inner([type(value), getattr(value, "default_factory", None), *value.items()])
         return inner(self._contents(value))
 
-    def _apart(self, value: Any, depth: int) -> Any:
+    def _apart(self, value: Any, depth: int) -> object:
         """For a member of a set, so that the order of the members leaves no trace."""
         count, outline = len(self._seen), self.essence(value, depth)
         while len(self._seen) > count:
             self._seen.popitem()
         return outline
 
-    def _contents(self, value: Any) -> Any:
+    def _contents(self, value: Any) -> object:
         if isinstance(value, types.CodeType):
             return value.co_code, value.co_names, value.co_consts, value.co_exceptiontable
         if isinstance(value, types.FunctionType):
@@ -156,7 +156,7 @@ class _Walker:
             return type(value), repr(value)
         return self._of_an_object(value)
 
-    def _of_a_function(self, function: types.FunctionType) -> Any:
+    def _of_a_function(self, function: types.FunctionType) -> object:
         used = referred_to(function)
         if not self._is_the_users(function.__globals__.get("__name__")):
             # A library's decorator holds the user's function, and state of its own.
@@ -170,14 +170,14 @@ class _Walker:
         defaults = function.__defaults__, function.__kwdefaults__
         return function.__code__, defaults, used, vars(function), sorted({text for each in imported for text in each})
 
-    def _of_a_class(self, kind: type) -> Any:
+    def _of_a_class(self, kind: type) -> object:
         members = {name: each for name, each in vars(kind).items() if not name.startswith("__") or callable(each)}
         schema = None
         with suppress(Exception):
             schema = kind.model_json_schema()  # type: ignore[attr-defined]
         return kind.__bases__, members, schema
 
-    def _of_an_object(self, value: Any) -> Any:
+    def _of_an_object(self, value: Any) -> object:
         kind, library = type(value), type(value).__module__.partition(".")[0]
         if library in ("builtins", "functools") and (names := [n for n in _WRAPPED_IN if hasattr(value, n)]):
             return getattr(value, names[0])

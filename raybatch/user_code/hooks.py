@@ -68,11 +68,8 @@ def load_named(path: str, name: str) -> FileHook:
 def load_file(path: str) -> Fields:
     """Those of preprocess, postprocess and output_schema that the file defines."""
     path, source, module = _load(path, "the hooks")
-    found: Fields = {
-        name: FileHook(path, source, name)
-        for name in ("preprocess", "postprocess")
-        if callable(getattr(module, name, None))
-    }
+    defined = [name for name in ("preprocess", "postprocess") if callable(getattr(module, name, None))]
+    found: Fields = {name: FileHook(path, source, name) for name in defined}
     if not found:
         raise Refused(f"{path} defines neither preprocess(row) nor postprocess(row).")
     return found | ({"output_schema": module.output_schema} if hasattr(module, "output_schema") else {})

@@ -110,9 +110,8 @@ class Isolated:
                 loss.is_crash = False
                 raise loss
             advice = "" if self._timeout else " --row-timeout makes such a row an error."
-            log.warning(
-                "%s has been at %s for %d s, %s.%s", self._name, label(value), warning_at, process.stack(), advice
-            )
+            place = f"{label(value)} for {warning_at} s, {process.stack()}"
+            log.warning("%s has been at %s.%s", self._name, place, advice)
             warning_at *= 2
         try:
             return process.receive()

@@ -32,7 +32,7 @@ def _predict(own: Any, rows: list[Row]) -> list[Any] | RowError:
     return list(map(_plain, returned))
 
 
-def _plain(prediction: Any) -> Any:
+def _plain(prediction: object) -> Any:
     try:
         return plain(prediction)
     except RowError as error:

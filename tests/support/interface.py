@@ -69,7 +69,7 @@ def _flags():
 
 
 def _routes():
-    built = app.build(ServeOptions(model="m", data_dir="d"), *[mock.Mock()] * 4, (None, ""))
+    built = app.build(ServeOptions(model="m", data_dir="d"), *[mock.Mock()] * 3, (None, ""))
     return (f"{method.upper()} {path}" for path, methods in built.openapi()["paths"].items() for method in methods)
 
 

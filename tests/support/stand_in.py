@@ -17,7 +17,7 @@ import ray.cloudpickle
 from raybatch.cli import main
 from raybatch.engines.contract import EngineSpec
 from raybatch.errors import RowError
-from raybatch.job.demand import Demand
+from raybatch.job.resources import Demand
 from raybatch.records import Answer, Result
 
 ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])

@@ -6,8 +6,8 @@ from pkgutil import resolve_name
 
 from raybatch.engines.contract import Engine, EngineSpec, Settings
 from raybatch.errors import Refused, RowError
-from raybatch.job import engine_options
-from raybatch.job.demand import demand_of
+from raybatch.job import resources
+from raybatch.job.resources import demand_of
 from raybatch.models.embedding import embedding_config
 from raybatch.records import Row
 from raybatch.request import constraints, sampling, tool_calls
@@ -47,10 +47,9 @@ def _embedder(settings: Settings) -> EngineSpec:
 
 
 def _classifier(settings: Settings) -> EngineSpec:
-    if not settings.model.is_a(*_CLASSIFIERS):
-        raise Refused(
-            f"{settings.model.source} is not a text or image classifier. For a chat model, use --choices instead."
-        )
+    model = settings.model
+    if not model.is_a(*_CLASSIFIERS):
+        raise Refused(f"{model.source} is not a text or image classifier. For a chat model, use --choices instead.")
     return _specify(settings, "encoders:Classifier")
 
 
@@ -64,8 +63,8 @@ def _specify(settings: Settings, place: str, *arguments: object) -> EngineSpec:
         if job.engine != "auto" and job.engine_settings.get(name, 1) != 1:
             raise Refused(f"The transformers engine cannot honour {name}: it keeps a replica on one device.")
     require("embedded", "torch", "transformers")
-    chosen = engine_options.take("transformers", job.engine_settings, _ENGINE_KWARGS)
-    if engine_options.dtype_in(chosen) not in _DTYPES:
+    chosen = resources.take("transformers", job.engine_settings, _ENGINE_KWARGS)
+    if resources.dtype_in(chosen) not in _DTYPES:
         raise Refused(f"The transformers engine cannot honour dtype '{chosen['dtype']}'. Use one of {list(_DTYPES)}.")
     if chosen.get("device", "cpu") not in ("cpu", "cuda", "mps"):
         raise Refused("The transformers engine's device must be cpu, cuda or mps.")

@@ -68,9 +68,8 @@ class Classifier:
             self._images = loader.part(transformers.AutoImageProcessor)
         else:
             self._model = loader.model(transformers.AutoModelForSequenceClassification)
-            self._texts = Texts(
-                "transformers", loader.part(transformers.AutoTokenizer), EmbeddingConfig(), loader.context
-            )
+            tokenizer = loader.part(transformers.AutoTokenizer)
+            self._texts = Texts("transformers", tokenizer, EmbeddingConfig(), loader.context)
         self.capacity = (_BATCHES_TO_SORT if self._texts else 2) * settings.job.batch_size
         self._batcher = Batcher(self._classify, settings.job.batch_size, self.capacity)
 

@@ -28,9 +28,8 @@ class Generator:
 
     def __init__(self, settings: Settings) -> None:
         loader, sees = Loader(settings), settings.model.reads_images
-        self._model = loader.model(
-            transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
-        )
+        kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+        self._model = loader.model(kind)
         processor = loader.part(transformers.AutoProcessor) if sees else None
         tokenizer = processor.tokenizer if processor else loader.part(transformers.AutoTokenizer)
         self._prompts = Prompts(tokenizer, loader.context or DEFAULT_CONTEXT, settings.chat_template, processor)
@@ -49,9 +48,8 @@ class Generator:
         if any(not 0 <= token < self._vocabulary_size for token in params.get("logit_bias", ())):
             raise RowError(f"logit_bias names a token outside the vocabulary of {self._vocabulary_size:,}.")
         ids, image_inputs = await self._inputs(request)
-        sequences = [
-            Sequence(ids, params, index, self._prompts, self._end_tokens) for index in range(params.get("n", 1))
-        ]
+        count = params.get("n", 1)
+        sequences = [Sequence(ids, params, index, self._prompts, self._end_tokens) for index in range(count)]
         in_this_thread: Any = asyncio.get_running_loop().call_soon_threadsafe
         for index, sequence in enumerate(sequences):
             sequence.image_inputs = image_inputs

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from raybatch.engines.contract import Settings
-from raybatch.job import engine_options
+from raybatch.job import resources
 from raybatch.runtime.cluster import cores_for_one_of
 
 
@@ -13,7 +13,7 @@ class Loader:
     def __init__(self, settings: Settings) -> None:
         chosen = settings.job.engine_settings
         self.device = chosen.get("device") or ("cuda" if torch.cuda.is_available() else "cpu")
-        dtype = engine_options.dtype_in(chosen)
+        dtype = resources.dtype_in(chosen)
         if self.device == "cpu":
             dtype = "float32" if dtype == "auto" else dtype
             torch.set_num_threads(cores_for_one_of(settings.job.concurrency))

@@ -22,7 +22,7 @@ class Sequence(Ticket):
         self.image_inputs: Row = {}
         self.matcher: Any = None  # llguidance's, for a constrained answer
         self.vocabulary: Any = None  # llguidance's, which knows the bytes of a token that splits a character
-        self.on_text: Callable[[str], Any] | None = None
+        self.on_text: Callable[[str], object] | None = None
         self._shown = 0  # characters that on_text has had
         self.generated: list[int] = []
         self._params, self._tokenizer = params, prompts.tokenizer
@@ -68,7 +68,7 @@ class Sequence(Ticket):
         text = self._text(self.generated).rstrip("\ufffd")
         return text[: max(0, len(text) - max(map(len, self._stop_strings), default=0))]
 
-    def _show(self, on_text: Callable[[str], Any], text: str) -> None:
+    def _show(self, on_text: Callable[[str], object], text: str) -> None:
         if len(text) > self._shown:
             on_text(text[self._shown :])
             self._shown = len(text)

@@ -16,8 +16,8 @@ from raybatch.engines.contract import EngineSpec, OnText, Settings
 from raybatch.engines.endpoint import bodies
 from raybatch.engines.endpoint.errors import RateLimited, Rejected, Trouble, error_of, message_in
 from raybatch.errors import JobFailed, Refused, RowError, describe
-from raybatch.job import engine_options
-from raybatch.job.demand import demand_of
+from raybatch.job import resources
+from raybatch.job.resources import demand_of
 from raybatch.records import Request, Result
 from raybatch.runtime import cluster
 from raybatch.runtime.credentials import is_loopback
@@ -34,7 +34,7 @@ _LONGEST_WAIT = 30
 
 def _specify(settings: Settings) -> EngineSpec:
     job, url = settings.job, str(settings.job.endpoint)
-    limits = DEFAULTS | engine_options.take("endpoint", job.engine_settings, DEFAULTS)
+    limits = DEFAULTS | resources.take("endpoint", job.engine_settings, DEFAULTS)
     if not (isinstance(limits["timeout"], int | float) and limits["timeout"] > 0):
         raise Refused("The endpoint's timeout must be a number of seconds above 0.")
     if not (isinstance(limits["max_retries"], int) and limits["max_retries"] >= 0):

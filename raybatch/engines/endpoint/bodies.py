@@ -59,13 +59,13 @@ def result_of(reply: Row) -> Result:
     return Result([_answer(choice) for choice in entries], counts[0], counts[1], cached)
 
 
-def _vector(given: Any) -> Any:
+def _vector(given: str | list[float]) -> Any:
     if isinstance(given, str):
         return np.frombuffer(base64.b64decode(given), "<f4")
     return np.array(given, np.float32).reshape(len(given))
 
 
-def _storable(text: Any) -> str:
+def _storable(text: object) -> str:
     """JSON can spell half a surrogate pair, which Parquet cannot hold."""
     return (text if isinstance(text, str) else to_json(text).decode()).encode(errors="replace").decode()
 
@@ -81,9 +81,8 @@ def _answer(choice: Row) -> Answer:
     if refusal:
         raise RowError(f"The model refused: {refusal}")
     if reason in ("content_filter", "refusal"):
-        raise RowError(
-            f"The server withheld the answer (finish_reason: {reason}).{f' Its text: {text}' if text else ''}"
-        )
+        shown = f" Its text: {text}" if text else ""
+        raise RowError(f"The server withheld the answer (finish_reason: {reason}).{shown}")
     calls = [
         {"id": _storable(call.get("id") or f"call_{uuid.uuid4().hex[:24]}")}
         | {name: _storable(call["function"][name]) for name in ("name", "arguments")}
@@ -109,7 +108,7 @@ def _content(message: Row) -> tuple[Any, Any]:
 
 
 def _logprobs(given: Row) -> list[Row] | None:
-    def entry(token: Any, logprob: Any, encoded: Any = None) -> Row:
+    def entry(token: object, logprob: float | None, encoded: list[int] | None = None) -> Row:
         made = {"token": _storable(token), "logprob": -np.inf if logprob is None else float(logprob)}
         return made if encoded is None else made | {"bytes": list(bytes(list(encoded)))}
 

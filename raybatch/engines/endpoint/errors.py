@@ -50,9 +50,8 @@ def error_of(url: str, status: int, headers: Mapping[str, str], reply: bytearray
             return Trouble(cause, advice=f"It asks for a wait of {wait:.0f} s")
         return (RateLimited if status == 429 else Trouble)(cause, wait)
     # A firewall or a moderation service may refuse one row for its text.
-    return Trouble(
-        cause, advice="Check OPENAI_API_KEY" if status == 403 else "Check the model and that the URL ends in /v1"
-    )
+    advice = "Check OPENAI_API_KEY" if status == 403 else "Check the model and that the URL ends in /v1"
+    return Trouble(cause, advice=advice)
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:

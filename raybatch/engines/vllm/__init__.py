@@ -11,8 +11,8 @@ from raybatch import upstream
 from raybatch.engines.contract import EngineSpec, Settings
 from raybatch.engines.vllm.engine import VllmEngine, sampling_params
 from raybatch.errors import Refused
-from raybatch.job import engine_options
-from raybatch.job.demand import Demand, demand_of
+from raybatch.job import resources
+from raybatch.job.resources import Demand, demand_of
 from raybatch.models.embedding import EmbeddingConfig, embedding_config
 from raybatch.records import Fields
 from raybatch.request import constraints, sampling, tool_calls
@@ -84,7 +84,7 @@ def _taken(settings: Settings) -> Fields:
         raise Refused("The vllm engine cannot honour gpus_per_replica. Use --engine transformers.")
     require("vllm", "vllm")
     given = settings.job.engine_settings
-    return engine_options.take("vllm", given, USUAL_SETTINGS if given.keys() <= USUAL_SETTINGS else all_settings())
+    return resources.take("vllm", given, USUAL_SETTINGS if given.keys() <= USUAL_SETTINGS else all_settings())
 
 
 def all_settings() -> set[str]:
@@ -95,7 +95,7 @@ def all_settings() -> set[str]:
 
 def place(settings: Settings, engine_kwargs: Fields, embedding: EmbeddingConfig | None = None) -> EngineSpec:
     model, config, on_cpu = settings.model, dict(settings.ray_config), is_cpu_build()
-    tensor, pipeline = engine_options.parallel_sizes(engine_kwargs)
+    tensor, pipeline = resources.parallel_sizes(engine_kwargs)
     if (heads := model.attention_heads) and heads % tensor:
         raise Refused(f"tensor_parallel_size {tensor} does not divide the {heads} attention heads of {model.source}.")
     if model.commit:

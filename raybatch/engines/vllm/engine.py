@@ -53,9 +53,8 @@ class VllmEngine:
         self._texts = Texts("vllm", tokenizer, embedding, context) if embedding else None
         self._tokenizing = ThreadPoolExecutor(1)  # one thread keeps the requests in order
         if (pending := settings.ray_config.get("max_pending_requests")) is None:  # a long queue slows vLLM down
-            pending = math.ceil(
-                1.1 * config.scheduler_config.max_num_seqs * config.parallel_config.pipeline_parallel_size
-            )
+            running = config.scheduler_config.max_num_seqs * config.parallel_config.pipeline_parallel_size
+            pending = math.ceil(1.1 * running)
         self.capacity = pending if pending > 0 else 1 << 20
         if processor:
             self.capacity = min(self.capacity, 2 * settings.job.batch_size)  # a waiting image takes megabytes
@@ -65,9 +64,8 @@ class VllmEngine:
             return await self._embed(self._texts, request)
         params = sampling_params(tool_calls.sampling_for(request), is_streamed=bool(on_text))
         ids = await self._tokenized(self._prompts.encode, request)
-        pictures = [
-            await asyncio.to_thread(images.load, each["url"]) for each in messages.image_slots(request.messages)
-        ]
+        slots = messages.image_slots(request.messages)
+        pictures = [await asyncio.to_thread(images.load, slot["url"]) for slot in slots]
         outputs: dict[int, Any] = {}
         shown: Counter[int] = Counter()
         with self._blaming():

@@ -1,13 +1,16 @@
-"""Which engine_kwargs change only speed or placement, and so may be ignored, or changed at a resume."""
+"""What a job asks of the hardware: its GPUs, and the engine_kwargs that change only speed or placement."""
 
 import logging
 from collections.abc import Collection
+from dataclasses import dataclass
 
 from raybatch.errors import Refused, suggest
+from raybatch.job.fields import Job
 from raybatch.records import Fields
 
 log = logging.getLogger(__name__)
 
+# These may be ignored by another engine, or changed at a resume.
 SPEED_ONLY = frozenset(
     {
         # vLLM
@@ -70,3 +73,25 @@ def parallel_sizes(engine_kwargs: Fields) -> tuple[int, int]:
     if not all(isinstance(size, int) and size >= 1 for size in (tensor, pipeline)):
         raise Refused("tensor_parallel_size and pipeline_parallel_size must be whole numbers, 1 or more.")
     return tensor, pipeline
+
+
+@dataclass(frozen=True)
+class Demand:
+    replicas: int
+    gpus_each: float
+    nodes_each: int = 1  # over which a replica's GPUs may spread
+
+    @property
+    def billed_units(self) -> float:
+        """What a price for an hour applies to: the GPUs or, where there are none, the replicas."""
+        return self.replicas * (self.gpus_each or 1)
+
+
+def demand_of(job: Job, engine_kwargs: Fields, has_gpus: bool) -> Demand:
+    """For the engines, `raybatch plan` and a cluster's size. `engine_kwargs` are those that the engine takes."""
+    if job.gpus_per_replica is not None:
+        return Demand(job.concurrency, job.gpus_per_replica)
+    if job.endpoint or not has_gpus:
+        return Demand(job.concurrency, 0)
+    tensor, pipeline = (1, 1) if job.predictor else parallel_sizes(engine_kwargs)
+    return Demand(job.concurrency, tensor * pipeline, pipeline)

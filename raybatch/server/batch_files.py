@@ -1,25 +1,27 @@
-"""A batch's output file and error file, from the parts that its run has committed."""
+"""A batch's files: an input that lies below a root which the operator has listed, and the output and error files."""
 
 import json
+import os
 from contextlib import suppress
 from pathlib import Path
 
 from raybatch import storage
 from raybatch.column_types import to_json
-from raybatch.errors import RaybatchError
+from raybatch.errors import RaybatchError, describe
 from raybatch.inputs import source as inputs
-from raybatch.openai_format import lines
+from raybatch.openai_format import replies
 from raybatch.output import positions
 from raybatch.output.folder import Folder
 from raybatch.output.parts import PartLog
 from raybatch.runtime.progress import Counts
+from raybatch.server.exchange import ApiError
 
 
 def request_counts(counts: Counts) -> dict[str, int]:
     return {"total": counts.total, "completed": counts.done - counts.failed, "failed": counts.failed}
 
 
-def write(run: Path, source: str | None, output: Path, errors: Path, status: str) -> dict[str, int]:
+def write_results(run: Path, source: str | None, output: Path, errors: Path, status: str) -> dict[str, int]:
     """Returns the counts. Each line of `source` that has no result gets an error that names `status`."""
     folder, counts = Folder(str(run)), {"total": 0, "completed": 0, "failed": 0}
     plan = folder.plan()
@@ -47,6 +49,34 @@ def write(run: Path, source: str | None, output: Path, errors: Path, status: str
                     scanned = inputs.scan(inputs.files_of(source), ())
                 for item in inputs.rows_of(scanned):
                     if item.position not in finished:
-                        bad.write(to_json(lines.failed(item.row.get("custom_id"), message, f"batch_{status}")) + b"\n")
+                        error = replies.failed_line(item.row.get("custom_id"), message, f"batch_{status}")
+                        bad.write(to_json(error) + b"\n")
                         counts["failed"] += 1
     return counts | {"total": plan.rows if plan else counts["failed"]}
+
+
+def is_elsewhere(input_file_id: str) -> bool:
+    return "/" in input_file_id
+
+
+def check_input(given: str, roots: list[str]) -> str:
+    """The file's real place. Nothing outside the roots is opened, so a refusal does not tell what is there."""
+    # fsspec reads "::" as a chain of file systems, and some stores resolve "..".
+    is_plain = given.isprintable() and "::" not in given and ".." not in given.split("/")
+    url = _real(given) if is_plain and ("://" in given or os.path.isabs(given)) else ""
+    if not url.startswith(tuple(f"{_real(root).rstrip('/')}/" for root in roots)):
+        raise ApiError(403, "That input is not below a root that the operator has listed.", param="input_file_id")
+    try:
+        fs, path = storage.locate(url)
+        is_file = storage.info(fs, path)["type"] == "file"
+    except FileNotFoundError:
+        is_file = False
+    except Exception as error:
+        raise ApiError(503, f"Cannot read {given}: {describe(error)}", param="input_file_id") from None
+    if not is_file:
+        raise ApiError(404, f"There is no file {given}.", "not_found", "input_file_id")
+    return url
+
+
+def _real(place: str) -> str:
+    return place if "://" in place else os.path.realpath(os.path.expanduser(place))
