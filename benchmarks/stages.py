@@ -16,13 +16,13 @@ from raybatch.inputs.source import rows_of
 from raybatch.job.fields import load_job
 from raybatch.output.folder import Folder
 from raybatch.output.parts import PartLog
-from raybatch.pipeline.hooks import finish_row, prepare_row
 from raybatch.pipeline.ordering import MAX_PACKET_ROWS, Packer
-from raybatch.pipeline.packets import Batch, opened
+from raybatch.pipeline.packets import BlockRows, opened
 from raybatch.pipeline.replica import Launch, Replica
+from raybatch.pipeline.rows import finish_row, prepare_row
 from raybatch.runner.layout import Layout
 from raybatch.runner.ledger import Ledger
-from raybatch.runner.plan import make_plan, take_in
+from raybatch.runner.plan import make_plan, recognise_input
 from tests.support.stand_in import JOB, StandIn
 
 ROWS = 200_000
@@ -49,7 +49,7 @@ def main(folder: Path) -> None:
             ledger.commit(everything=False)
 
     job = load_job({"input": write_input(folder / "in", ROWS), "output": folder / "out", "temperature": 0} | JOB)
-    output, (recipe, files) = Folder(job.output), take_in(job)
+    output, (recipe, files) = Folder(job.output), recognise_input(job)
     plan = timed("scan for types", lambda: make_plan(recipe, files, output))
     layout = Layout(plan)
     layout.settle(output)
@@ -59,7 +59,7 @@ def main(folder: Path) -> None:
     items = timed("parse", lambda: list(rows_of(plan.source)))
     items = timed("prepare", lambda: [prepare_row(recipe.task, None, item) for item in items])
     packets = timed("merge and order", lambda: list(Packer(smallest=MAX_PACKET_ROWS).packets(items, ROWS)))
-    packets = timed("pickle", lambda: [opened(Batch(packet, 0).packet(packet))[0] for packet in packets])
+    packets = timed("pickle", lambda: [opened(BlockRows(packet, 0).packet(packet))[0] for packet in packets])
     timed("the stand-in and its queue", lambda: asyncio.run(answer(packets)))
     packets = timed("finish", lambda: [list(map(finish, packet)) for packet in packets])
     packets = timed("lay out", lambda: [pickle.dumps(layout.finished(packet)) for packet in packets])

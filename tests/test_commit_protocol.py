@@ -21,7 +21,7 @@ from raybatch.records import Item
 from raybatch.runner.conclusion import conclude
 from raybatch.runner.layout import Layout
 from raybatch.runner.ledger import Ledger
-from raybatch.runner.plan import make_plan, store_plan, take_in
+from raybatch.runner.plan import make_plan, recognise_input, store_plan
 from tests.support.helpers import by_id, numbered, read_rows
 from tests.support.stand_in import JOB
 
@@ -63,7 +63,7 @@ class Session:
 
     def __init__(self, source, output, **fields):
         self.job = load_job({"input": source, "output": output, "part_rows": 3} | JOB | fields)
-        self.folder, (self.recipe, files) = Folder(self.job.output), take_in(self.job)
+        self.folder, (self.recipe, files) = Folder(self.job.output), recognise_input(self.job)
         self.plan = plan = make_plan(self.recipe, files, self.folder)
         if not plan.is_stored:
             store_plan(plan, self.folder)

@@ -10,7 +10,7 @@ import pytest
 import ray
 
 from raybatch.output.finished import Finished
-from raybatch.pipeline.packets import Batch
+from raybatch.pipeline.packets import BlockRows
 from raybatch.pipeline.replica import Launch
 from raybatch.records import Item, Request
 from raybatch.runner.delivery import DeliveringReplica
@@ -42,7 +42,7 @@ def test_a_replica_gathers_its_rows_while_the_inbox_is_full(monkeypatch):
         launch = Launch(partial(StandIn, capacity=1, seconds=0.002))
         layout = mock.Mock(finished=laid_out, **{"columns.has_postprocess": False})
         replica = DeliveringReplica(launch, list, layout, mock.Mock(**{"put.remote": put}), is_on_trial=False)
-        await replica(Batch(items, 0).packet(items))
+        await replica(BlockRows(items, 0).packet(items))
 
     asyncio.run(deliver())
     assert len(sent) == 2 and sent[0] + sent[1] == list(range(50))

@@ -63,7 +63,7 @@ def test_the_source_has_no_mock():
 
 
 def test_a_hooks_own_process_imports_neither_ray_nor_pydantic():
-    code = "import sys, raybatch.pipeline.hooks, raybatch.tasks.generate; print(*sys.modules)"
+    code = "import sys, raybatch.pipeline.rows, raybatch.tasks.generate; print(*sys.modules)"
     assert not {"ray", "pydantic"} & set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
 
 

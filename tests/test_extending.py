@@ -1,34 +1,35 @@
 """A copy of the package gets a task, an engine, an input format and a job field, as docs/architecture.md says."""
 
+import json
 import os
 import shutil
 
 import pytest
 
+import raybatch
 from tests.support.helpers import ROOT, cli, read_rows, write_jsonl
 
 MODULES = {
     "tasks/rhyme.py": """
 import pyarrow as pa
 
-from raybatch.records import Request
-from raybatch.tasks.base import Task
+from raybatch.tasks.generate import Generate
 
 
-class Rhyme(Task):
-    model_kind = "generator"
-    columns = pa.schema({"rhyme": pa.string(), "letters": pa.int64(), "error": pa.string()})
-    fields = ("mood",)
+class Rhyme(Generate):
+    columns = pa.schema({"rhyme": pa.string(), "per_letter": pa.float64(), "error": pa.string()})
+    fields = (*Generate.fields, "mood")
 
     def __init__(self, job):
         super().__init__(job)
         self.mood = job.mood
 
     def request(self, item, row):
-        return Request(prompt=f"A {self.mood} rhyme for {self.prompt_of(item, row)[1]}")
+        return super().request(item, row | {"text": f"{self.mood} {row['text']}"})
 
     def results(self, item, result):
-        return {"rhyme": result.answers[0].text, "letters": len(result.answers[0].text), "error": None}
+        rhyme = result.answers[0].text.split()[-1]
+        return {"rhyme": rhyme, "per_letter": 1 / (len(rhyme) - 1), "error": "Too long." if rhyme[4:] else None}
 """,
     "engines/parrot.py": """
 from raybatch.engines.contract import EngineSpec
@@ -40,7 +41,7 @@ class Parrot:
     capacity = 8
 
     async def answer(self, request, on_text=None):
-        return Result([Answer(request.prompt.upper(), "stop")], 1, 1)
+        return Result([Answer(request.messages[-1]["content"].replace(" ", "").upper()[2:], "stop")], 1, 1)
 
     async def close(self):
         pass
@@ -86,18 +87,24 @@ def test_each_is_one_module_or_declaration_and_at_most_one_line_elsewhere(tmp_pa
         text = (package / name).read_text()
         assert text.count(after) == 1
         (package / name).write_text(text.replace(after, after + line))
-    (tmp_path / "in.words").write_text("cat moon")
+    (tmp_path / "in.words").write_text("a to moons")
     (write_jsonl(tmp_path / "model/config.json", [{}]).parent / "model.safetensors").touch()
 
-    def run(*flags):
-        environment = os.environ | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{os.environ['PYTHONPATH']}"}
-        return cli("run", "in.words", "-o", "out.parquet", "--model=model", *flags, cwd=tmp_path, env=environment)
+    there = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{os.environ['PYTHONPATH']}"}}
 
-    done = run("--task=rhyme", "--engine=parrot", "--mood=sad")
+    def run(*flags):
+        return cli("run", "in.words", "-o", "out.parquet", "--model=model", *flags, **there)
+
+    done = run("--task=rhyme", "--engine=parrot", "--mood=ok")
     assert done.returncode == 0, done.stderr
     assert read_rows(tmp_path / "out.parquet") == [
-        {"text": "cat", "rhyme": "A SAD RHYME FOR CAT", "letters": 19, "error": None},
-        {"text": "moon", "rhyme": "A SAD RHYME FOR MOON", "letters": 20, "error": None},
+        {"text": "a", "rhyme": None, "per_letter": None, "error": "ZeroDivisionError: division by zero"},
+        {"text": "to", "rhyme": "TO", "per_letter": 1, "error": None},
+        {"text": "moons", "rhyme": "MOONS", "per_letter": 0.25, "error": "Too long."},
     ]
-    assert "the mood was 'sad' and is now 'odd'" in run("--task=rhyme", "--mood=odd").stderr
+    score = json.loads(cli("eval", "out.parquet", "--reference=text", "--metric=normalised", "--json", **there).stdout)
+    assert (score["correct"], score["rows_failed"]) == (1, 2) and raybatch.status(
+        tmp_path / "out.parquet"
+    ).rows_failed == 2
+    assert "the mood was 'ok' and is now 'odd'" in run("--task=rhyme", "--mood=odd").stderr
     assert "mood cannot be honoured with the task generate" in run("--mood=odd").stderr

@@ -16,7 +16,7 @@ from raybatch.output import formats, positions
 from raybatch.output.positions import Bitmap
 from raybatch.pipeline.ordering import Packer
 from raybatch.pipeline.packets import pack
-from raybatch.runner.plan import take_in
+from raybatch.runner.plan import recognise_input
 from raybatch.runner.reading import FilePipeline, read_tasks
 from tests.support.helpers import numbered, read_rows
 from tests.support.stand_in import JOB
@@ -34,7 +34,7 @@ def test_packets_are_small_however_small_the_file_is(tmp_path, kind):
         notes = pa.DictionaryArray.from_arrays([0, 1] * 100, long)
         table = pa.table({"text": ["a"] * 200, "notes": notes})
         pq.write_table(table, path := tmp_path / "in.parquet", store_schema=kind == "dictionary type")
-    recipe, files = take_in(load_job({"input": path, "output": "unused"} | JOB))
+    recipe, files = recognise_input(load_job({"input": path, "output": "unused"} | JOB))
     source = inputs.scan(files, ())
     pipeline = FilePipeline(recipe, Packer(smallest=4096), {}, {}, None, keeps_lines=False)
     [task] = read_tasks(source, Bitmap(source.rows), 10_000, 1)

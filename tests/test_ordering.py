@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import raybatch
 from raybatch.pipeline import sorting
 from raybatch.pipeline.ordering import Packer, shares
-from raybatch.pipeline.packets import Batch
+from raybatch.pipeline.packets import BlockRows
 from raybatch.records import Item, Request
 from tests.support.helpers import BASE_MODEL, by_id, read_rows, write_jsonl
 from tests.support.stand_in import JOB, standing_in
@@ -85,7 +85,7 @@ def test_a_replica_holds_enough_to_fill_its_engine():
 def test_the_global_order_sees_past_a_long_common_prefix():
     texts = [SYSTEM * 100 + text for text in questions(6, 5)]
     items = [Item(index, {}, request=Request(prompt=text)) for index, text in enumerate(texts)]
-    [block] = sorting.with_keys(Batch(items, 30))
+    [block] = sorting.with_keys(BlockRows(items, 30))
     ordered = [
         item.request.prompt.removeprefix(SYSTEM * 100)
         for item in sorting.batch_of(block.sort_by(sorting.KEY), 30).items

@@ -14,7 +14,7 @@ from raybatch.job.fields import load_job
 from raybatch.output.folder import Folder
 from raybatch.pipeline.recipe import make_recipe
 from raybatch.runner import plan as planning
-from raybatch.runner.plan import take_in
+from raybatch.runner.plan import recognise_input
 from raybatch.runtime.credentials import redact
 from raybatch.user_code import code_digest
 from tests.support.helpers import by_id, numbered, read_rows, write_jsonl
@@ -154,7 +154,7 @@ def planned(tmp_path, **fields):
     """Plans a job, and leaves a part so that the run counts as begun."""
     job = load_job({"input": numbered(tmp_path / "in.jsonl", 1), "output": tmp_path / "out"} | fields)
     folder = Folder(job.output)
-    plan = planning.make_plan(*take_in(job), folder)
+    plan = planning.make_plan(*recognise_input(job), folder)
     if not plan.is_stored:
         planning.store_plan(plan, folder)
         (tmp_path / "out/part-000000.parquet").touch()

@@ -20,12 +20,12 @@ from raybatch.column_types import is_json
 from raybatch.errors import RowError
 from raybatch.inputs import source as inputs
 from raybatch.job.fields import load_job
-from raybatch.pipeline.hooks import finish_row, prepare_row
+from raybatch.pipeline.rows import finish_row, prepare_row
 from raybatch.records import Answer, Result
 from raybatch.request import images
 from raybatch.request.template import Template
 from raybatch.runner.conclusion import conclude
-from raybatch.runner.plan import take_in
+from raybatch.runner.plan import recognise_input
 from tests.support.helpers import read_rows, write_jsonl
 from tests.support.stand_in import JOB
 from tests.test_commit_protocol import Session
@@ -34,7 +34,7 @@ from tests.test_readers import rows_of
 
 def requests(path, **fields):
     """For each row, what an engine would get, or None where the row fails."""
-    recipe, files = take_in(load_job({"input": path, "output": "unused"} | JOB | fields))
+    recipe, files = recognise_input(load_job({"input": path, "output": "unused"} | JOB | fields))
     return [
         prepare_row(recipe.task, recipe.preprocess, item).request for item in inputs.rows_of(inputs.scan(files, ()))
     ]

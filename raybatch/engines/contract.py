@@ -5,6 +5,8 @@ An engine is a module, named in registry.py, that has:
 - `MODELS`: for each `model_kind` of a task that it can do, a function from Settings to an EngineSpec. It runs in the
   driver, and raises Refused for what it cannot honour.
 - `suits(settings)`, unless a field chooses it: whether --engine auto may pick it.
+
+Every driver imports every engine's module, so a library that is slow to import is imported where the engine starts.
 """
 
 from collections.abc import Callable
@@ -14,7 +16,7 @@ from typing import Protocol
 from raybatch.job.fields import Job
 from raybatch.job.resources import Demand
 from raybatch.models import Model
-from raybatch.records import Fields, Request, Result
+from raybatch.records import Fields, Request, Result, without_nulls
 from raybatch.tasks.base import Task
 from raybatch.user_code.shipping import UserCode
 
@@ -51,8 +53,13 @@ class EngineSpec:
     name: str
     start: Callable[[], Engine] = field(repr=False)  # called in each replica
     demand: Demand
-    actor_options: Fields = field(default_factory=dict, repr=False)
+    placement: Fields = field(default_factory=dict, repr=False)  # Ray's options for a replica, beyond its GPUs
     embedding_size: int | None = None  # where the model's files give it
     # Where a replica runs more requests at once than its batch size: the most that it may, and the fewest.
     most_running: int = 0
     places: int = 0
+
+    @property
+    def actor_options(self) -> Fields:
+        """A replica reserves no CPU, so that reading never starves."""
+        return without_nulls({"num_cpus": 0, "num_gpus": self.demand.gpus_each} | self.placement)

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from ray import cloudpickle
 
 from raybatch.column_types import to_json
@@ -27,8 +28,7 @@ _MOST_LOSSES = 5  # each of which loads the model twice
 
 def _specify(settings: Settings) -> EngineSpec:
     demand = demand_of(settings.job, {}, has_gpus=cluster.gpu_count() > 0)
-    options = {"num_cpus": 0, "num_gpus": demand.gpus_each}
-    return EngineSpec("predictor", partial(PredictorEngine, settings), demand, options)
+    return EngineSpec("predictor", partial(PredictorEngine, settings), demand)
 
 
 MODELS = defaultdict[str, object](lambda: _specify)  # it can be any kind
@@ -88,7 +88,7 @@ class PredictorEngine:
         columns = prediction if isinstance(prediction, dict) else {name: prediction}
         if error := columns.pop("error", None):
             raise RowError(str(error))
-        if (value := columns.get(name)) is None:
+        if (value := columns.get(name)) is None or self._main.type not in (pa.string(), VECTOR):
             return columns
         if self._main.type != VECTOR:
             return columns | {name: value if isinstance(value, str) else to_json(value).decode()}

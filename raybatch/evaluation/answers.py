@@ -16,7 +16,7 @@ from raybatch.output.status import Status, result_files, status
 from raybatch.pipeline.names import generation_of
 from raybatch.records import Location, Row
 from raybatch.request.template import spelled_as
-from raybatch.tasks.base import Task
+from raybatch.tasks.base import VECTOR
 
 
 @dataclass(slots=True)
@@ -42,8 +42,9 @@ class Answers:
         self.columns: list[str] = self._source.schema.names
         self._reference = self.path(scoring.reference) if scoring.reference else None
         self.is_batch_output = set(self.columns) == {"id", "custom_id", "response", "error"}
-        task = tasks.by_name().get(self.plan.fingerprint["task"], Task) if self.plan else Task
-        answer = scoring.column or self._result(*task.answer_columns)
+        task = tasks.by_name().get(self.plan.fingerprint["task"]) if self.plan else None
+        of_the_task = [task.columns[0].name] if task and task.columns[0].type != VECTOR else []
+        answer = scoring.column or self._result(*of_the_task, "response", "label")
         if answer is None:
             raise Refused(f"{self.url} has no response or label column. Name the answers with --column.")
         self._answer, self._error = self.path(answer), self._result("error")

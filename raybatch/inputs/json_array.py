@@ -9,7 +9,7 @@ from raybatch.errors import Refused, RowError
 from raybatch.inputs import jsonl
 from raybatch.inputs.files import InputFile
 from raybatch.inputs.formats import FileStats, Format, Piece
-from raybatch.records import Item, Row, weight
+from raybatch.records import Item, Row
 
 MAX_BYTES = 64 << 20
 
@@ -35,7 +35,7 @@ def read(file: InputFile, piece: Piece) -> Iterator[Item]:
 def _items(file: InputFile, elements: list[object], position: int) -> Iterator[Item]:
     for index, element in enumerate(elements):
         try:
-            yield Item(position + index, jsonl.checked(element), size=weight(element))
+            yield Item(position + index, jsonl.checked(element))
         except RowError as error:
             yield Item(position + index, {}, error=f"{file.name}, element {index + 1} cannot be read: {error}.")
 

@@ -16,7 +16,7 @@ from raybatch.errors import Refused, refusing
 from raybatch.inputs.files import InputFile, find_files
 from raybatch.inputs.formats import MAX_COLUMNS, SCAN_BYTES, FileStats, Piece, too_many_columns
 from raybatch.inputs.steady import InputChanged
-from raybatch.records import Item, Row
+from raybatch.records import Item, Row, weight
 
 _Made = TypeVar("_Made")
 Scan = Callable[[], FileStats]
@@ -98,6 +98,7 @@ def read(file: InputFile, piece: Piece) -> Iterator[Item]:
         for name, value in file.partition.items():
             if name not in item.row:
                 item.row[name], item.line = value, None
+        item.size = item.size or weight(item.row)
         count += 1
         yield item
     if count < piece.rows:

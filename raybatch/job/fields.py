@@ -1,6 +1,7 @@
 """The fields of a job, in groups. One declaration makes a flag, a YAML key, a keyword and a part of the fingerprint.
 
 A field changes answers, so that a resume with another value is refused, unless its type says otherwise.
+A value at its default is not stored, so a default that changes answers must never change.
 """
 
 from collections.abc import Callable, Collection
@@ -20,7 +21,7 @@ _Group = TypeVar("_Group", bound="Group")
 
 Harmless = Annotated[_Value, "harmless"]  # changes no answer, and so may change at a resume
 Sampling = Annotated[_Value, "sampling"]  # the default of the sampling setting of its name, and counts as that
-Indirect = Annotated[_Value, "indirect"]  # counts by what it stands for, such as a file's content
+Indirect = Annotated[_Value, "indirect"]  # counts by what it stands for, where the task or the plan adds that
 Home = Annotated[_Value, BeforeValidator(expanded)]  # a path that may begin with ~
 Json = Annotated[Any, BeforeValidator(json_in)]
 if TYPE_CHECKING:

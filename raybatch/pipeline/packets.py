@@ -16,7 +16,7 @@ _OF_A_REQUEST = [attrgetter(each.name) for each in fields(Request)]
 
 
 @dataclass
-class Batch:
+class BlockRows:
     """The rows of one block, as a worker streams through them."""
 
     items: Iterable[Item]

@@ -17,7 +17,7 @@ from raybatch.inputs.arrow_rows import Converter
 from raybatch.job.fields import Job, Work, validated
 from raybatch.pipeline.columns import OutputColumns
 from raybatch.pipeline.ordering import PACKETS_PER_REPLICA, Packer
-from raybatch.pipeline.packets import Batch, opened, pack, unpack, with_duplicates
+from raybatch.pipeline.packets import BlockRows, opened, pack, unpack, with_duplicates
 from raybatch.pipeline.recipe import Recipe, make_recipe
 from raybatch.pipeline.replica import Replica, ReplicaPool
 from raybatch.pipeline.stages import TASK_OPTIONS, Pipeline, Stage
@@ -123,10 +123,10 @@ def _process(recipe: Recipe, replicas: ReplicaPool, before: Fields, after: Field
 
 
 class DatasetPipeline(Pipeline):
-    def read(self, block: pa.Table) -> Batch:
+    def read(self, block: pa.Table) -> BlockRows:
         convert, starts = Converter(block.schema), range(0, len(block), _ROWS_AT_ONCE)
         items = (item for start in starts for item in convert(block.slice(start, _ROWS_AT_ONCE), start))
-        return Batch(items, self._packer.rows_left_at(len(block)), table=block)
+        return BlockRows(items, self._packer.rows_left_at(len(block)), table=block)
 
     def answer(self, packets: Dataset, replicas: ReplicaPool) -> Dataset:
         return super().answer(packets.repartition(target_num_rows_per_block=1), replicas)

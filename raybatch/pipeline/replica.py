@@ -15,7 +15,7 @@ from ray.data import ActorPoolStrategy, Dataset
 from raybatch import storage
 from raybatch.engines.contract import Engine, EngineSpec, OnText
 from raybatch.errors import JobFailed, RowError, describe
-from raybatch.records import Item, Request, Result, without_nulls
+from raybatch.records import Item, Request, Result
 from raybatch.runtime.credentials import Credentials, scrub
 
 log = logging.getLogger(__name__)
@@ -156,5 +156,5 @@ class ReplicaPool:
             compute=ActorPoolStrategy(min_size=fewest, max_size=most, max_tasks_in_flight_per_actor=self.packets_each),
             max_concurrency=self.packets_each,
             max_task_retries=MAX_WORKER_LOSSES,
-            **without_nulls(self.engine.actor_options),
+            **self.engine.actor_options,
         )

@@ -7,7 +7,7 @@ import pyarrow as pa
 import ray.cloudpickle
 
 from raybatch.pipeline.ordering import MAX_PACKET_ROWS, prompt_text
-from raybatch.pipeline.packets import Batch
+from raybatch.pipeline.packets import BlockRows
 from raybatch.records import Item, in_lots
 
 KEY, _ITEM = "__raybatch_key", "__raybatch_item"
@@ -16,7 +16,7 @@ _SIZE_BYTES = 8
 _LOT_BYTES = 16 << 20
 
 
-def with_keys(batch: Batch) -> Iterator[pa.Table]:
+def with_keys(batch: BlockRows) -> Iterator[pa.Table]:
     def size_of(item: Item) -> int:
         return max(item.size, len(prompt_text(item.request)))
 
@@ -29,7 +29,7 @@ def with_keys(batch: Batch) -> Iterator[pa.Table]:
             yield rows.append_column(KEY, keys).append_column(_ITEM, packed)
 
 
-def batch_of(block: pa.Table, rows_left: int) -> Batch:
+def batch_of(block: pa.Table, rows_left: int) -> BlockRows:
     table = block.drop_columns([KEY, _ITEM]) if block.num_columns > 2 else None
 
     def items() -> Iterator[Item]:
@@ -40,7 +40,7 @@ def batch_of(block: pa.Table, rows_left: int) -> Batch:
             item.size, item.position = size, item.position if table is None else index
             yield item
 
-    return Batch(items(), rows_left, table=table)
+    return BlockRows(items(), rows_left, table=table)
 
 
 def _packed(item: Item) -> bytes:

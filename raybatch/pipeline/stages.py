@@ -17,10 +17,10 @@ from functools import partial
 import pyarrow as pa
 from ray.data import Dataset
 
-from raybatch.pipeline import hooks, sorting
+from raybatch.pipeline import rows, sorting
 from raybatch.pipeline.names import Names
 from raybatch.pipeline.ordering import Packer
-from raybatch.pipeline.packets import Batch
+from raybatch.pipeline.packets import BlockRows
 from raybatch.pipeline.recipe import Recipe
 from raybatch.pipeline.replica import MAX_WORKER_LOSSES, ReplicaPool
 from raybatch.records import Fields, Item
@@ -36,8 +36,8 @@ class Pipeline(ABC):
         self.task, self._preprocess, self._postprocess = recipe.task, recipe.preprocess, recipe.postprocess
         self._packer, self._reading, self._ordering = packer, TASK_OPTIONS | reading, TASK_OPTIONS | ordering
 
-    def run(self, blocks: Dataset, replicas: ReplicaPool, after_sort: Stage = lambda rows: rows) -> Dataset:
-        """The stages up to the answers, as a lazy dataset."""
+    def run(self, blocks: Dataset, replicas: ReplicaPool, after_sort: Stage = lambda dataset: dataset) -> Dataset:
+        """Stages 1 to 4, as a lazy dataset."""
         if self._packer.sorts_everything:
             keyed = blocks.map_batches(self._read_for_sorting, **self._reading)
             packets = after_sort(keyed.sort(sorting.KEY)).map_batches(self._order_sorted, **self._ordering)
@@ -46,16 +46,16 @@ class Pipeline(ABC):
         return self.answer(packets, replicas)
 
     @abstractmethod
-    def read(self, block: pa.Table) -> Batch:
+    def read(self, block: pa.Table) -> BlockRows:
         """1. The rows that a block holds or stands for. Each has a position, and one that is unreadable an error."""
 
-    def prepare(self, batch: Batch) -> Batch:
+    def prepare(self, batch: BlockRows) -> BlockRows:
         """2. preprocess, and then the task, give each row its request (tasks/)."""
-        step = partial(hooks.prepare_row, self.task, self._preprocess)
-        batch.items = hooks.map_safely(step, self._preprocess, batch.items)
+        step = partial(rows.prepare_row, self.task, self._preprocess)
+        batch.items = rows.map_safely(step, self._preprocess, batch.items)
         return batch
 
-    def order(self, batch: Batch) -> Iterator[pa.Table]:
+    def order(self, batch: BlockRows) -> Iterator[pa.Table]:
         """3. Identical requests become one, and those that share a prefix go into one packet (ordering.py)."""
         for items in self._packer.packets(batch.items, batch.rows_left, batch.window_rows):
             yield batch.packet(items)
@@ -65,9 +65,12 @@ class Pipeline(ABC):
         return replicas.answer(packets)
 
     def finish(self, items: Iterable[Item], names: Names) -> list[Item]:
-        """5. The task, and then postprocess, turn each result into the row's output (columns.py has its types)."""
-        step = partial(hooks.finish_row, self.task, self._postprocess, names)
-        return list(hooks.map_safely(step, self._postprocess, items))
+        """5. The task, and then postprocess, turn each result into the row's output (columns.py has its types).
+
+        `DatasetPipeline.finish_block` calls this for a processor, and `DeliveringReplica._finish` for the runner.
+        """
+        step = partial(rows.finish_row, self.task, self._postprocess, names)
+        return list(rows.map_safely(step, self._postprocess, items))
 
     def _read_and_order(self, block: pa.Table) -> Iterator[pa.Table]:
         yield from self.order(self.prepare(self.read(block)))

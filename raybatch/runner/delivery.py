@@ -30,7 +30,7 @@ class DeliveringReplica(Replica):
     def __init__(self, launch: Launch, finish: Finish, layout: Layout, inbox: ActorHandle, is_on_trial: bool) -> None:
         forward_notices(inbox)
         super().__init__(launch)
-        self._finish_rows, self._layout, self._inbox = finish, layout, inbox
+        self._pipeline_finish, self._layout, self._inbox = finish, layout, inbox
         self._trial = Trial(inbox) if is_on_trial else None
         self._laying_out = asyncio.Semaphore(2)  # a table may be far larger than the rows that share their values
         # A hook may wait for something, which must not stop the engine, and it need not be thread-safe.
@@ -93,7 +93,7 @@ class DeliveringReplica(Replica):
 
     def _finish(self, items: list[Item]) -> tuple[Finished, bytes]:
         with reported_as(JobFailed, "Cannot write the results"):
-            finished = self._layout.finished(self._finish_rows(items))
+            finished = self._layout.finished(self._pipeline_finish(items))
             # Ray's own way with a table knows fewer of Arrow's types.
             return finished, (pickle if finished.is_laid_out else ray.cloudpickle).dumps(finished)
 

@@ -1,8 +1,8 @@
 """Where replicas leave finished rows for the driver.
 
 Ray Data hands over a batch only when its slowest row is done, which with a slow model would leave minutes of work
-uncommitted. Rows come through here one by one instead. The driver trusts only its own ledger, so the death of this
-actor costs the rows in it and nothing else.
+uncommitted. Rows come through here several times a second instead. The driver trusts only its own ledger, so the death
+of this actor costs the rows in it and nothing else.
 """
 
 import asyncio

@@ -13,7 +13,7 @@ from raybatch.output import positions
 from raybatch.output.finished import Finished
 from raybatch.output.parts import PartLog
 from raybatch.output.positions import Bitmap
-from raybatch.pipeline.hooks import ANSWER_FOLLOWS
+from raybatch.pipeline.rows import ANSWER_FOLLOWS
 from raybatch.runner.layout import Layout
 from raybatch.runtime.progress import Counts
 

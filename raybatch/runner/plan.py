@@ -46,6 +46,20 @@ class Plan:
         return self.recipe.resolve_model(self.record.model.commit)
 
 
+def recognise_input(job: Job) -> tuple[Recipe, list[InputFile]]:
+    """A job's files, and its recipe for what they hold: a table, images, or batch lines, which get their own task."""
+    files = inputs.files_of(job.input)
+    for file in files if job.quoting else ():
+        file.dialect = {"quoting": job.quoting}
+    if not any(getattr(job, name) for name in _TREAT_IT_AS_A_TABLE) and (first := batch_lines.first_lines(files[0])):
+        return make_recipe(batch_lines.job_for(job, first), batch_lines.BatchLines), files
+    if files[0].kind.is_one_image and not job.image_column:
+        job = job.model_copy(update={"image_column": "image"})
+    recipe = make_recipe(job)
+    recipe.task.input_folder = files[0].url.removesuffix(files[0].name)
+    return recipe, files
+
+
 def make_plan(
     recipe: Recipe, files: list[InputFile], folder: Folder, run_scans: inputs.ScanRunner = inputs.in_threads
 ) -> Plan:
@@ -201,16 +215,3 @@ def _input_changes(old: list[InputFile], new: list[InputFile]) -> list[str]:
         verdicts = inputs.in_threads(partial(differs, was, now) for was, now in zip(old, new, strict=True))
     changed = [file.name for file, verdict in zip(new, verdicts, strict=True) if verdict]
     return [f"the input changed ({', '.join(changed[:3])})"] if changed else []
-
-
-def take_in(job: Job) -> tuple[Recipe, list[InputFile]]:
-    files = inputs.files_of(job.input)
-    for file in files if job.quoting else ():
-        file.dialect = {"quoting": job.quoting}
-    if not any(getattr(job, name) for name in _TREAT_IT_AS_A_TABLE) and (first := batch_lines.first_lines(files[0])):
-        return make_recipe(batch_lines.job_for(job, first), batch_lines.BatchLines), files
-    if files[0].kind.is_one_image and not job.image_column:
-        job = job.model_copy(update={"image_column": "image"})
-    recipe = make_recipe(job)
-    recipe.task.input_folder = files[0].url.removesuffix(files[0].name)
-    return recipe, files

@@ -16,7 +16,7 @@ from raybatch.inputs.formats import Piece
 from raybatch.job.fields import WINDOW_ROWS
 from raybatch.output.positions import Bitmap, Section
 from raybatch.pipeline.ordering import Packer, window_bytes
-from raybatch.pipeline.packets import Batch, unpack
+from raybatch.pipeline.packets import BlockRows, unpack
 from raybatch.pipeline.recipe import Recipe
 from raybatch.pipeline.replica import collect_garbage_less_often
 from raybatch.pipeline.stages import Pipeline
@@ -61,7 +61,7 @@ class FilePipeline(Pipeline):
         super().__init__(recipe, packer, reading, ordering)
         self._credentials, self._inbox, self._keeps_lines = Credentials(), inbox, keeps_lines
 
-    def read(self, block: pa.Table) -> Batch:
+    def read(self, block: pa.Table) -> BlockRows:
         """Where packets end follows from the task alone, as Ray needs when it runs a task again."""
         self._credentials.apply()
         forward_notices(self._inbox)
@@ -70,7 +70,7 @@ class FilePipeline(Pipeline):
         # Windows of equal size, because a short last one would find little to group.
         rows = sum(section.missing for _, _, section in task.pieces)
         windows = max(1, rows // self._packer.window_rows)
-        return Batch(self._items(task), task.rows_left, max(self._packer.window_rows, math.ceil(rows / windows)))
+        return BlockRows(self._items(task), task.rows_left, max(self._packer.window_rows, math.ceil(rows / windows)))
 
     def _items(self, task: ReadTask) -> Iterator[Item]:
         small = {file.url: file for file, _, _ in task.pieces if file.size < _SMALL_BYTES and "://" in file.url}

@@ -26,7 +26,7 @@ from raybatch.runner.conclusion import conclude, unfinished_if_damaged
 from raybatch.runner.driver import Driver
 from raybatch.runner.layout import Layout
 from raybatch.runner.ledger import Ledger
-from raybatch.runner.plan import Plan, make_plan, store_plan, take_in
+from raybatch.runner.plan import Plan, make_plan, recognise_input, store_plan
 from raybatch.runner.signals import PauseRequest, pause_on_signals
 from raybatch.runtime import cluster, console
 from raybatch.runtime.credentials import Credentials, redact, scrub
@@ -71,7 +71,7 @@ class _Runner:
         with self.folder.errors_as(Refused):
             if job.overwrite and self.overwrite_record and self.folder.read_bytes(self.overwrite_record) is not None:
                 job = job.model_copy(update={"overwrite": False})
-        recipe, files = take_in(job)
+        recipe, files = recognise_input(job)
         return make_plan(recipe, files, self.folder, partial(self._scan, files))
 
     def carry_out(self, plan: Plan) -> Status:

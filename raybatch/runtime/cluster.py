@@ -111,7 +111,7 @@ def gpu_count() -> int:
 
 
 def cores_for_one_of(workers: int) -> int:
-    """A CPU worker's share of this node's cores. Replicas reserve none, so that reading never starves."""
+    """A CPU worker's share of this node's cores."""
     if not ray.is_initialized():
         return max(1, (os.cpu_count() or 1) // workers)
     nodes = {node["NodeID"]: node["Resources"].get("CPU", 1) for node in ray.nodes() if node["Alive"]}

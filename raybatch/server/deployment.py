@@ -13,7 +13,7 @@ from ray.serve.handle import DeploymentHandle
 from raybatch.engines.contract import EngineSpec, OnText
 from raybatch.errors import JobFailed, Refused, RowError, describe, failure_within
 from raybatch.pipeline.replica import Launch, Replica
-from raybatch.records import Request, Result, Row, without_nulls
+from raybatch.records import Request, Result, Row
 from raybatch.runtime import cluster
 from raybatch.upstream import PREFIX_ROUTER
 
@@ -75,7 +75,7 @@ def deployed(engine: EngineSpec, name: str, most_requests: int, verbose: bool) -
     deployment = serve.deployment(
         ModelReplica,
         num_replicas=engine.demand.replicas,
-        ray_actor_options=without_nulls({key: engine.actor_options.get(key) for key in _ACTOR_OPTIONS}),
+        ray_actor_options={key: value for key, value in engine.actor_options.items() if key in _ACTOR_OPTIONS},
         max_ongoing_requests=most_requests,
         max_constructor_retry_count=1,  # a replica has tried three times by then
         graceful_shutdown_timeout_s=1,

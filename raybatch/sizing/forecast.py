@@ -13,7 +13,7 @@ from raybatch.job.fields import Job, load_job, taken, validated
 from raybatch.job.resources import demand_of, parallel_sizes
 from raybatch.output.status import status
 from raybatch.records import Fields, Location, without_nulls
-from raybatch.runner.plan import take_in
+from raybatch.runner.plan import recognise_input
 from raybatch.runtime import cluster
 from raybatch.runtime.console import messages
 from raybatch.sizing import memory, tokens
@@ -83,7 +83,7 @@ def plan(input: Location | None = None, output: Location | None = None, **fields
 
 
 def _forecast(job: Job, assumed: Assumptions) -> Forecast:
-    recipe, files = take_in(job)
+    recipe, files = recognise_input(job)
     job, settings, gpu_bytes = recipe.job, recipe.job.engine_settings, _gpu_bytes(assumed.gpu)
     source = recipe.scan(files)
     model = None if job.endpoint or job.predictor else recipe.resolve_model()

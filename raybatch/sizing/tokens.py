@@ -10,9 +10,9 @@ from raybatch.engines.prompts import Prompts
 from raybatch.errors import RowError, refusing
 from raybatch.inputs import source as inputs
 from raybatch.models import Model
-from raybatch.pipeline.hooks import prepare_row
 from raybatch.pipeline.ordering import identity
 from raybatch.pipeline.recipe import Recipe
+from raybatch.pipeline.rows import prepare_row
 from raybatch.records import Request
 
 SAMPLE_ROWS = 20_000

@@ -20,18 +20,18 @@ VECTOR = pa.list_(pa.float32())  # a column of this type gets a fixed size once 
 
 
 class Task:
-    """A subclass sets `model_kind` and `columns`, and writes `request` and `results`. The rest has defaults.
+    """A subclass sets `model_kind`, `columns` and `fields`, and writes `request` and `results`.
 
-    It travels to every worker, so it keeps only the job's values that it needs.
+    One that asks a generator should subclass Generate, which has the request, with its sampling settings and seed.
+    A task travels to every worker, so it keeps only the job's values that it needs.
     """
 
     model_kind: str  # the engines that can do the task are those whose MODELS have this key
-    columns: pa.Schema  # of every row. The first is the answer, and "error" is among them
+    columns: pa.Schema  # of every row. The first is the answer and "error" is among them
     details = pa.schema([])  # columns that only some rows fill
     ray_columns = pa.schema([])  # the same results, as Ray Data LLM names them
     fields: ClassVar[tuple[str, ...]] = ()  # of the job, which a task that does not list them refuses
     routes: ClassVar[tuple[str, ...]] = ()  # of the server and of batch lines
-    answer_columns: ClassVar[tuple[str, ...]] = ("response", "label")  # where `raybatch eval` looks
     prompt_columns: tuple[str, ...] = ("prompt", "text")  # the first that a row has is its prompt
     has_open_columns = False  # whether it takes a row to know the columns' types
     writes_lines = False  # whether a result is a whole line of JSON, in the place of the row
@@ -54,7 +54,10 @@ class Task:
         raise NotImplementedError
 
     def results(self, item: Item, result: Result) -> Row:
-        """The row's values for `columns`. By default they are what a classifier or a predictor gave."""
+        """The row's values for `columns`; by default what a classifier or a predictor gave.
+
+        An exception fails the row. So does a text under "error", which keeps the other values.
+        """
         return dict.fromkeys(self.columns.names) | (result.prediction or {})
 
     def results_for_ray(self, values: Row, result: Result) -> Row:

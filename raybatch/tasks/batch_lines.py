@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from raybatch import tasks
-from raybatch.errors import Refused, RowError, blaming_the_row, describe
+from raybatch.errors import Refused, RowError, blaming_the_row
 from raybatch.inputs import source as inputs
 from raybatch.inputs.files import InputFile
 from raybatch.job.fields import Job
@@ -56,10 +56,7 @@ class BatchLines(Task):
 
     def results(self, item: Item, result: Result) -> Row:
         assert item.hook_keys
-        try:
-            return replies.answered_line(item.row["custom_id"], replies.reply(item.hook_keys["call"], [result]))
-        except ValueError as error:
-            raise RowError(describe(error)) from None
+        return replies.answered_line(item.row["custom_id"], replies.reply(item.hook_keys["call"], [result]))
 
     def failure(self, item: Item) -> Row:
         return replies.failed_line(item.row.get("custom_id"), str(item.error))

@@ -19,7 +19,6 @@ class Classify(Task):
     columns = pa.schema({"label": pa.string(), "score": pa.float64(), "error": pa.string()})
     fields = ("image_column", "truncate")
     routes = ("/classify",)
-    answer_columns = ("label", "response")
 
     def __init__(self, job: "Job") -> None:
         super().__init__(job)

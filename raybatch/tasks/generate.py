@@ -163,7 +163,7 @@ class Generate(Task):
                         raise RowError(f"The answer does not fit the parsed column, whose type is {field.type!s:.200}.")
                     values["parsed"] = value
             except RowError as error:
-                item.error = values["error"] = describe(error)
+                values["error"] = describe(error)
         return values
 
     def results_for_ray(self, values: Row, result: Result) -> Row:

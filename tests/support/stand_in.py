@@ -67,7 +67,7 @@ def standing_in(module="raybatch.runner.run", /, **options):
     def choose(settings):
         if __name__ == "__main__":
             ray.init(ignore_reinit_error=True)  # as a library may, which replaces the handler of SIGTERM
-        return EngineSpec("stand-in", partial(StandIn, **options), Demand(settings.job.concurrency, 0), {"num_cpus": 0})
+        return EngineSpec("stand-in", partial(StandIn, **options), Demand(settings.job.concurrency, 0))
 
     return mock.patch(f"{module}.choose", choose)
 

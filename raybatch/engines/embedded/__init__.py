@@ -76,7 +76,7 @@ def _specify(settings: Settings, place: str, *arguments: object) -> EngineSpec:
         raise Refused(
             "The transformers engine cannot honour gpus_per_replica above 1: it keeps a replica on one device."
         )
-    options = {"num_cpus": 0, "num_gpus": demand.gpus_each, "runtime_env": settings.ray_config.get("runtime_env")}
+    options = {"runtime_env": settings.ray_config.get("runtime_env")}
     if demand.gpus_each:
         options["accelerator_type"] = settings.ray_config.get("accelerator_type")
     return EngineSpec("transformers", partial(_start, place, settings, *arguments), demand, options)

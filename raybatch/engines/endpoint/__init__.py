@@ -41,7 +41,7 @@ def _specify(settings: Settings) -> EngineSpec:
         raise Refused("The endpoint's max_retries must be a whole number, 0 or more.")
     start = partial(EndpointEngine, url, settings.model.source, job.batch_size, **limits)
     place = cluster.on_this_node() if is_loopback(urlsplit(url).hostname) else {}
-    return EngineSpec("endpoint", start, demand_of(job, {}, has_gpus=False), {"num_cpus": 0} | place)
+    return EngineSpec("endpoint", start, demand_of(job, {}, has_gpus=False), place)
 
 
 MODELS = {"generator": _specify, "embedder": _specify}

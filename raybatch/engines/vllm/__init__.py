@@ -123,10 +123,10 @@ def place(settings: Settings, engine_kwargs: Fields, embedding: EmbeddingConfig 
         nodes = 1 if group.get("strategy") == "STRICT_PACK" else len(bundles)
         demand = Demand(demand.replicas, sum(bundle.get("GPU", 0) for bundle in bundles), nodes)
     is_one_actor = backend != "ray" and not settings.ray_config
-    options = {"num_gpus": demand.gpus_each} if is_one_actor else upstream.vllm_actor_options(engine_kwargs, config)
+    options = {} if is_one_actor else upstream.vllm_actor_options(engine_kwargs, config)
     start = partial(VllmEngine, settings, engine_kwargs, demand.replicas * workers if on_cpu else 0, embedding)
     places, most_running = _FEWEST_RUNNING, 0 if on_cpu else _MOST_RUNNING
     if isinstance(asked := engine_kwargs.get("max_num_seqs"), int):
         places, most_running = asked, asked * pipeline
     size = embedding.size if embedding else None
-    return EngineSpec("vllm", start, demand, {"num_cpus": 0} | options, size, most_running, places)
+    return EngineSpec("vllm", start, demand, options, size, most_running, places)

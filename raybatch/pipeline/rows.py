@@ -1,4 +1,4 @@
-"""The work on one row before and after its answer, with the user's hooks. No row can raise out of here.
+"""The work on one row before and after its answer: the task's, and that of the user's hooks. No row can raise.
 
 A hook runs in a child of the worker, which imports this module. So it must not import Ray.
 """
@@ -49,13 +49,14 @@ def finish_row(task: Task, postprocess: UserCode | None, names: Names, item: Ite
             if item.error:  # postprocess has crashed or hung on it
                 raise RowError(item.error)
             values = task.results(item, result)
+            item.error = values.get("error")
             if postprocess or task.adds_ray_columns:
                 values |= task.results_for_ray(values, result)
             if postprocess:
                 item.output = _postprocessed(task, postprocess, names, item, values)
             else:
                 item.output = names.applied_to(values)
-        except RowError as error:
+        except Exception as error:
             item.error = describe(error, 20_000)
             if postprocess and result.answers and not isinstance(error, _Declined):
                 paid_for = result.answers[0]
