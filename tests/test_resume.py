@@ -1,5 +1,6 @@
 """Rerunning the command is the resume, and results of different jobs never mix."""
 
+import dataclasses
 import json
 import os
 import shutil
@@ -15,7 +16,6 @@ from raybatch.output.folder import Folder
 from raybatch.pipeline.recipe import make_recipe
 from raybatch.runner import plan as planning
 from raybatch.runner.plan import recognise_input
-from raybatch.runtime.credentials import redact
 from raybatch.user_code import code_digest
 from tests.support.helpers import by_id, numbered, read_rows, write_jsonl
 from tests.support.openai_server import text_of
@@ -147,7 +147,7 @@ def test_the_run_record_holds_the_facts_and_no_secret(run, server, tmp_path, mon
     assert (attempt["state"], attempt["completion_tokens"], attempt["hardware"]["cpus"]) == ("finished", 4, 2)
     assert attempt["versions"]["ray"] and attempt["seconds"] > 0
     job = load_job({"input": "a", "output": "b", "model": "m", "engine_kwargs": {"hf_token": "hf_secret"}})
-    assert "hf_secret" not in f"{job!r} {redact(dict(job))} {make_recipe(job).fingerprint()}"
+    assert "hf_secret" not in f"{job!r} {make_recipe(job).job_record()} {make_recipe(job).fingerprint()}"
 
 
 def planned(tmp_path, **fields):
@@ -159,6 +159,13 @@ def planned(tmp_path, **fields):
         planning.store_plan(plan, folder)
         (tmp_path / "out/part-000000.parquet").touch()
     return plan
+
+
+def test_an_object_among_the_settings_is_stored_without_what_its_repr_hides(tmp_path):
+    kind = dataclasses.make_dataclass("Config", [("api_key", str, dataclasses.field(repr=False))])
+    planned(tmp_path, model="echo", endpoint="http://127.0.0.1:9/v1", engine_kwargs={"config": kind("very-secret")})
+    stored = (tmp_path / "out/_raybatch/plan.json").read_text()
+    assert "Config()" in stored and "very-secret" not in stored
 
 
 def test_a_run_keeps_its_commit_when_the_branch_moves(tmp_path, monkeypatch):

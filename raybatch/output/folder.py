@@ -4,12 +4,13 @@ import json
 import posixpath
 import re
 import uuid
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from raybatch import storage
 from raybatch.column_types import to_json
-from raybatch.errors import JobFailed, RaybatchError, Refused, describe, reported_as
+from raybatch.errors import JobFailed, RaybatchError, Refused, describe
 from raybatch.output.records import Record, RunRecord, Versioned
 from raybatch.records import Row
 
@@ -179,5 +180,12 @@ class Folder:
             self.remove(name)
         return False
 
-    def errors_as(self, kind: type[RaybatchError] = JobFailed) -> AbstractContextManager[None]:
-        return reported_as(kind, f"Cannot use the output {self.url}")
+    @contextmanager
+    def errors_as(self, kind: type[RaybatchError] = JobFailed) -> Iterator[None]:
+        """One plain message, whose cause is the store's own exception."""
+        try:
+            yield
+        except RaybatchError:
+            raise
+        except Exception as error:
+            raise kind(f"Cannot use the output {self.url}: {describe(error)}") from error

@@ -1,17 +1,19 @@
 """A job made ready to run: its task, and its code loaded."""
 
+import json
 from dataclasses import dataclass
 
 import pyarrow as pa
 
 from raybatch import models, tasks
-from raybatch.column_types import declared_schema, is_json
+from raybatch.column_types import declared_schema, is_json, to_json
 from raybatch.errors import Refused
 from raybatch.inputs import source as inputs
 from raybatch.inputs.files import InputFile
 from raybatch.job.fields import HOOK_FIELDS, CodeFields, Job
 from raybatch.job.fingerprint import fingerprint
 from raybatch.records import Fields
+from raybatch.runtime.credentials import redact
 from raybatch.tasks.base import Task
 from raybatch.user_code import hooks
 from raybatch.user_code.shipping import UserCode
@@ -35,6 +37,10 @@ class Recipe:
         shipped = zip(_CODE, (self.preprocess, self.postprocess, self.predictor), strict=True)
         code = {name: each.load() if each else None for name, each in shipped}
         return fingerprint(self.job, self.task.fingerprint() | {"output_schema": columns}, code, is_first_version)
+
+    def job_record(self) -> Fields:
+        """As plain JSON, since a record would spell an object out, with the fields that its repr hides."""
+        return dict(json.loads(to_json(redact(dict(self.job)))))
 
     @property
     def asks_once(self) -> bool:

@@ -20,7 +20,6 @@ from raybatch.output.folder import FORMAT_VERSION, Damaged, Folder
 from raybatch.output.records import InputRecord, ModelRecord, RunRecord
 from raybatch.pipeline.recipe import Recipe, make_recipe
 from raybatch.records import Fields
-from raybatch.runtime.credentials import redact
 from raybatch.tasks import batch_lines
 
 log = logging.getLogger(__name__)
@@ -100,7 +99,7 @@ def make_plan(
         rows=source.rows,
         model=ModelRecord(source=model.source, revision=job.model_revision, commit=model.commit, digest=model.digest),
         fingerprint=recipe.fingerprint(),
-        job=redact(dict(job)),
+        job=recipe.job_record(),
         input=InputRecord(files=source.files, pieces=source.pieces, schema=source.schema),
     )
     plan = Plan(record, recipe, source, is_stored=False, takes_over=is_taken, replaces=stored)

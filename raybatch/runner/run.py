@@ -29,7 +29,7 @@ from raybatch.runner.ledger import Ledger
 from raybatch.runner.plan import Plan, make_plan, recognise_input, store_plan
 from raybatch.runner.signals import PauseRequest, pause_on_signals
 from raybatch.runtime import cluster, console
-from raybatch.runtime.credentials import Credentials, redact, scrub
+from raybatch.runtime.credentials import Credentials, scrub
 from raybatch.runtime.progress import Watcher
 
 log = logging.getLogger(__name__)
@@ -114,7 +114,7 @@ class _Runner:
         if ledger.rows_done < ledger.rows:
             folder.mark_unfinished()
         self.pause.defer()
-        facts = {"engine": engine.name, "job": redact(dict(job)), "hardware": cluster.hardware()}
+        facts = {"engine": engine.name, "job": plan.recipe.job_record(), "hardware": cluster.hardware()}
         attempt = Attempt(folder, plan.record.id, **facts, billed_units=engine.demand.billed_units)
         if ledger.rows_done:
             log.info("Resuming: %s of %s rows are already done.", f"{ledger.rows_done:,}", f"{ledger.rows:,}")
@@ -131,7 +131,7 @@ class _Runner:
             conclude(ledger, plan.source.files)
         except Exception as error:
             state = "paused" if isinstance(error, Paused) or self.pause.signal else "failed"
-            if not isinstance(error.__context__, storage.Outage):
+            if not isinstance(error.__cause__, storage.Outage):
                 with suppress(Exception):  # the store may be the very thing that failed
                     driver.attempt.update(state=state, message=scrub(describe(error, 1000)), **driver.figures())
             if isinstance(error, Damaged):  # which is no refusal once there has been work

@@ -41,7 +41,7 @@ def _generator(settings: Settings) -> EngineSpec:
 
 
 def _embedder(settings: Settings) -> EngineSpec:
-    require("embedded", "sentence_transformers")
+    require("embedded", "torch", "transformers", "sentence_transformers")
     config = embedding_config(settings.model, settings.job.pooling)
     return dataclasses.replace(_specify(settings, "encoders:Embedder", config), embedding_size=config.size)
 
