@@ -5,12 +5,14 @@ import importlib.util
 import itertools
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 import threading
 from pathlib import Path
 
+import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -28,10 +30,18 @@ settings.load_profile("seeded")
 HAS_VLLM = importlib.util.find_spec("vllm") is not None
 
 
-def pytest_ignore_collect(collection_path):
-    """The environment with vLLM lacks what the other tests import."""
-    if HAS_VLLM and collection_path.match("test_*.py"):
-        return "mark.vllm" not in collection_path.read_text() or None
+def pytest_ignore_collect(collection_path, config):
+    """The environment with vLLM lacks what the other tests import, and a module that -m leaves out may import torch."""
+    if collection_path.match("test_*.py"):
+        text = collection_path.read_text()
+        marks = re.findall(r"mark\.(\w+)", "".join(re.findall("^pytestmark = .*", text, re.MULTILINE)))
+        is_left_out = any(f"not {mark}" in config.option.markexpr.split(" and ") for mark in marks)
+        return is_left_out or (HAS_VLLM and "mark.vllm" not in text) or None
+
+
+def pytest_itemcollected(item):
+    if "local_ray" in item.fixturenames:
+        item.add_marker("ray")
 
 
 def pytest_collection_finish():
@@ -64,6 +74,9 @@ def local_ray():
     if not ray.is_initialized():
         with upstream.without_api_server():
             cluster.starting(ray.init, num_cpus=2, log_to_driver=False)
+        for child in psutil.Process().children():
+            if "log_monitor.py" in " ".join(child.cmdline()[:3]):
+                child.kill()  # it would poll the logs of hundreds of dead workers, which nobody reads
 
 
 @pytest.fixture(scope="module", autouse=True)

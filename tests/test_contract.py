@@ -32,11 +32,11 @@ from tests.support.helpers import (
     wait_until_gone,
 )
 from tests.support.helpers import write_jsonl as write
-from tests.support.questions import MAX_TOKENS, QUESTIONS
+from tests.support.questions import MAX_TOKENS, QUESTIONS, QUICK_START
 
 pytestmark = [pytest.mark.slow, pytest.mark.model]
 
-CONTEXT = 256
+CONTEXT = QUICK_START["max_model_len"]
 QUESTION = "What is the capital of France?"
 CITIES = ["Lima", "New York"]
 COUNT = "Count from 1 to 100, with commas."
@@ -102,7 +102,7 @@ def arguments(folder, cases, **engine_kwargs):
 @pytest.fixture(scope="module")
 def killed_and_resumed(tmp_path_factory):
     folder, cases = tmp_path_factory.mktemp("vllm"), ASKED | CASES
-    output, slowly = folder / "out.parquet", arguments(folder, cases, max_model_len=CONTEXT, max_num_seqs=1)
+    output, slowly = folder / "out.parquet", arguments(folder, cases, **QUICK_START, max_num_seqs=1)
     with started(command(*slowly, "--part-rows=1", "--order=input")) as driver:
         wait_for(lambda: rows_answered(output) >= 2 or driver.poll() is not None, 800)
         descendants = driver.children(recursive=True)
@@ -114,7 +114,7 @@ def killed_and_resumed(tmp_path_factory):
         output=output,
         had_an_engine=had_an_engine,
         kept=kept,
-        done=cli(*arguments(folder, cases, max_model_len=CONTEXT)),
+        done=cli(*arguments(folder, cases, **QUICK_START)),
     )
 
 

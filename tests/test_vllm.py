@@ -26,7 +26,7 @@ def results(rows):
 
 
 def processed(model, **engine_kwargs):
-    config = raybatch.vLLMEngineProcessorConfig(model_source=model, engine_kwargs=engine_kwargs)
+    config = raybatch.vLLMEngineProcessorConfig(model_source=model, engine_kwargs=questions.QUICK_START | engine_kwargs)
     sampling = {"sampling_params": {"temperature": 0, "max_tokens": MAX_TOKENS}}
     processor = raybatch.build_llm_processor(config, preprocess=lambda row: sampling, engine="vllm")
     return results(processor(ray.data.from_items([row | {"model": "mine"} for row in ROWS])).take_all())

@@ -15,6 +15,7 @@ QUESTIONS = [
     "What is 2 + 2?",
 ]
 MAX_TOKENS = 20
+QUICK_START = {"max_model_len": 256, "max_num_batched_tokens": 256}  # vLLM warms up on a full batch
 
 
 def one_at_a_time(name):
@@ -39,7 +40,7 @@ if __name__ == "__main__":
     from vllm import LLM, SamplingParams
 
     model, commit, target = sys.argv[1:]
-    outputs = LLM(model, revision=commit, dtype="float32", enforce_eager=True, max_model_len=512).chat(
+    outputs = LLM(model, revision=commit, dtype="float32", enforce_eager=True, **QUICK_START).chat(
         [[{"role": "user", "content": question}] for question in QUESTIONS],
         SamplingParams(temperature=0, max_tokens=MAX_TOKENS),
     )
