@@ -22,19 +22,17 @@ from raybatch.pipeline.replica import Launch, Replica
 from raybatch.pipeline.rows import finish_row, prepare_row
 from raybatch.runner.layout import Layout
 from raybatch.runner.ledger import Ledger
-from raybatch.runner.plan import make_plan, recognise_input
+from raybatch.runner.plan import make_plan, recognise_input, store_plan
 from tests.support.stand_in import JOB, StandIn
 
-ROWS = 200_000
 
-
-def main(folder: Path) -> None:
+def main(folder: Path, rows: int = 200_000) -> None:
     found = {}
 
     def timed(name: str, work: Callable):
         begun = time.process_time()
         result = work()
-        found[name] = round(1e6 * (time.process_time() - begun) / ROWS, 1)
+        found[name] = round(1e6 * (time.process_time() - begun) / rows, 1)
         return result
 
     async def answer(packets: list) -> None:
@@ -48,17 +46,18 @@ def main(folder: Path) -> None:
             ledger.admit([pickle.loads(packet)], 0)
             ledger.commit(everything=False)
 
-    job = load_job({"input": write_input(folder / "in", ROWS), "output": folder / "out", "temperature": 0} | JOB)
+    job = load_job({"input": write_input(folder / "in", rows), "output": folder / "out", "temperature": 0} | JOB)
     output, (recipe, files) = Folder(job.output), recognise_input(job)
     plan = timed("scan for types", lambda: make_plan(recipe, files, output))
+    store_plan(plan, output)
     layout = Layout(plan)
     layout.settle(output)
-    ledger = Ledger(PartLog(output, "run", "parquet"), layout, ROWS, job)
+    ledger = Ledger(PartLog(output, plan.record.id, "parquet"), layout, rows, job)
     finish = partial(finish_row, recipe.task, None, layout.columns.names)
     gc.disable()  # or the time would grow with all that this one process holds
     items = timed("parse", lambda: list(rows_of(plan.source)))
     items = timed("prepare", lambda: [prepare_row(recipe.task, None, item) for item in items])
-    packets = timed("merge and order", lambda: list(Packer(smallest=MAX_PACKET_ROWS).packets(items, ROWS)))
+    packets = timed("merge and order", lambda: list(Packer(smallest=MAX_PACKET_ROWS).packets(items, rows)))
     packets = timed("pickle", lambda: [opened(BlockRows(packet, 0).packet(packet))[0] for packet in packets])
     timed("the stand-in and its queue", lambda: asyncio.run(answer(packets)))
     packets = timed("finish", lambda: [list(map(finish, packet)) for packet in packets])
