@@ -41,6 +41,10 @@ def vllm_actor_options(engine_kwargs: Fields, config: Fields) -> Fields:
     return dict(vLLMEngineStage(fn_constructor_kwargs=described, map_batches_kwargs=options).map_batches_kwargs)
 
 
+# What vLLM's CPU build dies with when it spreads the prompt of a seeded request over two steps.
+SPLIT_SEEDED_PROMPT = "CPU Generator does not use offset"
+
+
 def vllm_metrics_for_ray() -> type:
     from vllm.v1.metrics.ray_wrappers import RayPrometheusStatLogger
 

@@ -84,6 +84,7 @@ def vllm_server(log):
     as_local_engines = {"backend": "guidance", "disable_any_whitespace": True, "disable_additional_properties": True}
     words += [f"--structured-outputs-config={json.dumps(as_local_engines)}"]
     words += ["--dtype=float32", "--enforce-eager", f"--max-model-len={CONTEXT}", "--generation-config=vllm"]
+    words += ["--no-enable-chunked-prefill"]  # on a CPU, a seeded prompt that is split ends the server
     environment = cpu_environment() | {"VLLM_CPU_KVCACHE_SPACE": "1"}
     environment["VLLM_ENFORCE_STRICT_TOOL_CALLING"] = "0"  # whose grammars crash vLLM's own guidance backend
     with log.open("w") as file, started(words, env=environment, stdout=file, stderr=subprocess.STDOUT) as process:
@@ -114,7 +115,7 @@ def killed_and_resumed(tmp_path_factory):
         output=output,
         had_an_engine=had_an_engine,
         kept=kept,
-        done=cli(*arguments(folder, cases, **QUICK_START)),
+        done=cli(*arguments(folder, cases, **QUICK_START, enable_chunked_prefill=False)),  # which spares a restart
     )
 
 

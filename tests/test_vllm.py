@@ -1,5 +1,6 @@
 """Real vLLM on the CPU, against vllm.LLM.chat."""
 
+import json
 import os
 from unittest import mock
 
@@ -64,6 +65,13 @@ def test_bad_settings_are_refused_before_the_engine_starts(tmp_path, fields, mes
         raybatch.run(helpers.numbered(tmp_path / "in.jsonl", 1), tmp_path / "out", model=CHAT_MODEL, **fields)
 
 
+def test_torch_words_the_death_from_a_split_seeded_prompt_as_expected():
+    import torch
+
+    with pytest.raises(RuntimeError, match=upstream.SPLIT_SEEDED_PROMPT):
+        torch.Generator("cpu").get_offset()
+
+
 def test_what_the_driver_lets_through_without_importing_vllm_is_taken_by_vllm():
     assert vllm.all_settings() > vllm.USUAL_SETTINGS
     names = ("max_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "stop", "repetition_penalty")
@@ -96,3 +104,19 @@ def test_vllm_gets_the_batch_sizes_of_its_llm_class_and_after_a_failed_start_sma
                 VllmEngine(settings, plain, 0, None)
         offline, small = (sizes(AsyncEngineArgs(CHAT_MODEL, **plain), *use) for use in ([UsageContext.LLM_CLASS], []))
     assert seen == [offline, small] and offline != small
+
+
+@pytest.mark.release
+def test_seeded_prompts_that_do_not_fit_one_step_get_the_answers_of_whole_ones(tmp_path):
+    """With the batch of 256 tokens, vLLM splits one of any two such prompts, and its CPU build then dies."""
+    rows = [{"id": index, "text": f"{index} {'word ' * 150}"} for index in range(8)]
+    source = helpers.write_jsonl(tmp_path / "in.jsonl", rows)
+
+    def answers(name, **engine_kwargs):
+        flags = ["--model", CHAT_MODEL, "--seed=1", "--temperature=1.5", "--max-tokens=8"]
+        flags += ["--engine-kwargs", json.dumps(questions.QUICK_START | engine_kwargs)]
+        done = helpers.cli("run", source, "-o", tmp_path / name, *flags)
+        assert done.returncode == 0, done.stderr
+        return results(helpers.read_rows(tmp_path / name))
+
+    assert answers("split.parquet") == answers("whole.parquet", enable_chunked_prefill=False)

@@ -34,12 +34,15 @@ def cpu_environment() -> dict[str, str]:
 
 class VllmEngine:
     _has_failed_to_start = False  # in this process. The next try has small batches, which need less memory
+    _needs_whole_prompts = False  # likewise learnt from a failure
 
     def __init__(
         self, settings: Settings, engine_kwargs: Fields, cpu_workers: int, embedding: EmbeddingConfig | None
     ) -> None:
         if cpu_workers:
             os.environ.update(cpu_environment(), OMP_NUM_THREADS=str(cores_for_one_of(cpu_workers)))  # Ray sets 1
+        if self._needs_whole_prompts:
+            engine_kwargs = {"enable_chunked_prefill": False} | engine_kwargs
         _end_children_with_this_process()
         try:
             self._engine = _started(settings, engine_kwargs, self._has_failed_to_start)
@@ -107,7 +110,9 @@ class VllmEngine:
             yield
         except Exception as error:
             if self._engine.errored:
-                raise RuntimeError(_root_cause() or describe(error)) from error
+                cause = _root_cause() or describe(error)
+                VllmEngine._needs_whole_prompts |= upstream.SPLIT_SEEDED_PROMPT in cause
+                raise RuntimeError(cause) from error
             raise RowError(f"vLLM rejected the request: {describe(error.__cause__ or error)}") from None
 
     async def close(self) -> None:
