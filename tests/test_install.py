@@ -13,7 +13,7 @@ import pytest
 
 from tests.support.helpers import BASE_MODEL, ROOT, numbered, read_rows
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.model]
 UV = Path(sys.executable).with_name("uv")
 # Installing reaches the package index.
 ONLINE = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "http_proxy")}

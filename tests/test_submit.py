@@ -307,6 +307,7 @@ def test_a_predictor_and_its_weights_travel(client, tmp_path):
     assert [(row["label"], row["notes"]) for row in job.results().to_pylist()] == [(n, '[1, "a"]') for n in "036"]
 
 
+@pytest.mark.release
 @pytest.mark.model
 def test_the_example_pipeline_runs_as_a_script(client, tmp_path):
     job = client.submit(ROOT / "jobs/own_pipeline.py", output=tmp_path / "out")
@@ -315,7 +316,13 @@ def test_the_example_pipeline_runs_as_a_script(client, tmp_path):
     assert len(replies) == 5 and all(row["reply"] and not row["error"] for row in replies.values())
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
+NOTEBOOKS = [
+    pytest.param(path, id=path.stem, marks=() if "openshift" in path.stem else pytest.mark.release)
+    for path in sorted((ROOT / "notebooks").glob("*.ipynb"))
+]
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS)
 @pytest.mark.model
 def test_the_notebooks_run(path, proxy, s3, s3_server, tmp_path, monkeypatch):
     monkeypatch.setenv("AWS_S3_BUCKET", s3.removeprefix("s3://"))

@@ -50,6 +50,7 @@ def ask(model, requests, **fields):
     return asyncio.run(ask_all())
 
 
+@pytest.mark.release
 def test_200_of_200_sampled_answers_follow_the_schema(tmp_path):
     source = helpers.numbered(tmp_path / "in.jsonl", 200)
     rows = example(

@@ -33,6 +33,7 @@ def processed(model, **engine_kwargs):
     return results(processor(ray.data.from_items([row | {"model": "mine"} for row in ROWS])).take_all())
 
 
+@pytest.mark.release
 @pytest.mark.usefixtures("local_ray")
 def test_the_processor_equals_llm_chat_with_the_model_from_s3(llm_chat, s3, s3_server, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
@@ -40,13 +41,14 @@ def test_the_processor_equals_llm_chat_with_the_model_from_s3(llm_chat, s3, s3_s
 
 
 @pytest.mark.usefixtures("local_ray")
-def test_tensor_parallel_2_equals_the_model_in_one_piece():
+def test_tensor_parallel_2_from_s3_equals_the_model_in_one_piece(s3, s3_server, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     whole = [
         [text, "length" if len(tokens) == MAX_TOKENS else "stop", length, len(tokens)]
         for text, tokens, length in questions.one_at_a_time(BASE_MODEL)
     ]
     assert len(whole) == len(ROWS) and all(text for text, *_ in whole)
-    assert processed(BASE_MODEL, tensor_parallel_size=2) == whole
+    assert processed(helpers.copy_model(BASE_MODEL, s3_server.fs, f"{s3}/model"), tensor_parallel_size=2) == whole
 
 
 @pytest.mark.usefixtures("local_ray")
