@@ -19,7 +19,7 @@ from benchmarks import workloads
 from benchmarks.contenders import CONTENDERS
 from raybatch import models
 from raybatch.engines.vllm import is_cpu_build
-from raybatch.engines.vllm.engine import cpu_environment
+from raybatch.engines.vllm.start import cpu_environment
 from raybatch.sizing import memory
 from tests.support.helpers import CHAT_MODEL, ROOT, started, write_jsonl
 

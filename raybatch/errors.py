@@ -33,6 +33,14 @@ class Paused(RaybatchError):
         self.exit_status = exit_status
 
 
+class EngineFailed(Exception):
+    """An engine is broken, and the message says why as it stands. After a final one, no restart here can help."""
+
+    def __init__(self, message: str, is_final: bool = False) -> None:
+        super().__init__(message)
+        self.is_final = is_final
+
+
 class RowError(Exception):
     """One row has no answer. The message becomes its `error`."""
 
@@ -66,7 +74,7 @@ refusing = partial(reported_as, Refused)
 def describe(error: BaseException, limit: int = 500) -> str:
     """One line for any exception, safe to store as UTF-8."""
     text = " ".join(str(error).split())
-    if not isinstance(error, RowError | RaybatchError):
+    if not isinstance(error, RowError | RaybatchError | EngineFailed):
         text = f"{type(error).__name__}: {text}" if text else type(error).__name__
     return text[:limit].encode(errors="backslashreplace").decode()
 

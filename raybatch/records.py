@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 Row = dict[str, Any]  # of a table, or any other JSON object
 Fields = dict[str, Any]  # settings, by the names that a user or a library gives them
 Location = str | os.PathLike[str]  # a path or a URL
+OnText = Callable[[int, str, bool], None]  # takes an answer's index, its new text, and whether that is reasoning
 JSON_TEXT = {b"raybatch": b"json"}  # marks an Arrow field whose text is JSON
 _Value = TypeVar("_Value")
 
@@ -53,7 +54,9 @@ class Request:
     prompt: str | None = None
     sampling: Row = field(default_factory=dict)  # or, for another task, its options
     template_kwargs: Row = field(default_factory=dict)
-    inputs: list[Any] | None = None  # texts to embed, or one row to classify
+    inputs: list[Any] | None = None  # texts to embed, or one row to classify, or one query with its text
+    adapter: str | None = None  # as the row names it. Empty for a row without one, among rows that may have one
+    values: list[str] | None = None  # the row's own parts of the prompt, which truncate may cut
 
 
 @dataclass(slots=True)
@@ -65,6 +68,7 @@ class Answer:
     # Where a token's text is not all of it, as for half a character, an entry has its bytes too.
     logprobs: list[Row] | None = None
     tool_calls: list[Row] | None = None  # each with id, name, and arguments as JSON text
+    reasoning: str | None = None
 
 
 @dataclass(slots=True)
@@ -77,6 +81,7 @@ class Result:
     cached_tokens: int = 0
     embeddings: list[Any] | None = None  # a float32 array for each input
     prediction: Row | None = None  # result columns, such as label and score
+    truncated: bool = False
 
 
 @dataclass(slots=True)

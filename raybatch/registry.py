@@ -7,6 +7,7 @@ TASKS = {
     "generate": "raybatch.tasks.generate:Generate",
     "embed": "raybatch.tasks.embed:Embed",
     "classify": "raybatch.tasks.classify:Classify",
+    "rerank": "raybatch.tasks.rerank:Rerank",
 }
 DEFAULT_TASK, DEFAULT_TASK_OF_A_PREDICTOR = "generate", "classify"
 

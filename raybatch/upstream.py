@@ -7,7 +7,7 @@ import os
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache, partial
 from types import ModuleType
 from typing import Any
@@ -41,6 +41,36 @@ def vllm_actor_options(engine_kwargs: Fields, config: Fields) -> Fields:
     return dict(vLLMEngineStage(fn_constructor_kwargs=described, map_batches_kwargs=options).map_batches_kwargs)
 
 
+# vLLM documents these and promises none of them. Each with its module, or the several that it has had.
+VLLM_NAMES = {
+    "ChatCompletionRequest": ["entrypoints.openai.chat_completion.protocol"],
+    "ChatParams": ["renderers"],
+    "HfRenderer": ["renderers.hf"],
+    "LoRARequest": ["lora.request"],
+    "ParserManager": ["parser.parser_manager"],
+    "ReasoningParserManager": ["reasoning"],
+    "ToolParserManager": ["tool_parsers"],
+    "compress_token_type_ids": ["entrypoints.pooling.scoring.utils", "entrypoints.pooling.score.utils"],
+    "get_tokenizer": ["tokenizers"],
+    "is_mistral_tokenizer": ["utils.mistral"],
+    "resolve_chat_template": ["renderers.hf"],
+}
+
+
+@cache
+def from_vllm(name: str) -> Any:
+    *earlier, last = VLLM_NAMES[name]
+    for module in earlier:
+        with suppress(ModuleNotFoundError):
+            return getattr(importlib.import_module(f"vllm.{module}"), name)
+    return getattr(importlib.import_module(f"vllm.{last}"), name)
+
+
+def vllm_token_types(kinds: list[int]) -> Fields:
+    """For the extra_kwargs of PoolingParams."""
+    return {"compressed_token_type_ids": from_vllm("compress_token_type_ids")(kinds)}
+
+
 # What vLLM's CPU build dies with when it spreads the prompt of a seeded request over two steps.
 SPLIT_SEEDED_PROMPT = "CPU Generator does not use offset"
 
@@ -62,7 +92,10 @@ class Executor:
 
     def blocks(self, dataset: Any) -> Iterator[Any]:
         """References to the dataset's blocks."""
-        executor = dataset._create_executor()
+        owner, name = (dataset, "_create_executor")
+        if not hasattr(owner, name):  # in Ray 2.55
+            owner, name = dataset._plan, "create_executor"
+        executor = getattr(owner, name)()
         execute = executor.execute
 
         def start(*arguments: object, **options: object) -> Any:
@@ -73,7 +106,7 @@ class Executor:
                 return execute(*arguments, **options)
 
         executor.execute = start
-        dataset._create_executor = lambda: executor
+        setattr(owner, name, lambda: executor)
         for bundle in dataset.iter_internal_ref_bundles():
             yield from bundle.block_refs
 
@@ -87,6 +120,12 @@ class Executor:
 def let_tasks_run_ahead(context: Any, blocks: int) -> None:
     """Ray Data stops a task that has two blocks waiting, and collects them only ten times a second."""
     context._max_num_blocks_in_streaming_gen_buffer = blocks
+
+
+def without_memory_detector(context: Any) -> None:
+    """Every 30 s it asks for a pool's dynamic options, and Ray Data LLM makes a placement group for each call."""
+    config = context.issue_detectors_config = copy.copy(context.issue_detectors_config)
+    config.detectors = [each for each in config.detectors if each.__name__ != "HighMemoryIssueDetector"]
 
 
 @contextmanager
@@ -156,6 +195,18 @@ def head_has_autoscaler() -> bool:
         if is_monitor and any(word.startswith("--gcs-address=") and word.endswith(f":{port}") for word in words):
             return any(word.startswith("--autoscaling-config") for word in words)
     return True
+
+
+def head_may_get_nodes() -> bool:
+    return "KUBERAY_GEN_RAY_START_CMD" in os.environ or head_has_autoscaler()
+
+
+def node_groups() -> list[dict[str, float]]:
+    """The resources of each kind of node that the autoscaler may add. Its first version does not tell."""
+    from ray._private.state import state
+
+    config = state.get_cluster_config()
+    return [dict(group.resources) for group in config.node_group_configs if group.max_count] if config else []
 
 
 HEAD_NODE_RESOURCE = "node:__internal_head__"

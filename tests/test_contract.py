@@ -14,7 +14,7 @@ import pytest
 from transformers import AutoTokenizer
 
 import raybatch
-from raybatch.engines.vllm.engine import cpu_environment
+from raybatch.engines.vllm.start import cpu_environment
 from tests.support.helpers import (
     CHAT_MODEL,
     TOOLS,

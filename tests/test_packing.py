@@ -120,8 +120,8 @@ def test_mistakes_are_refused_before_submission(folder, source, fields, message)
 
 
 def test_another_python_or_ray_on_the_cluster_is_explained():
-    assert not launch.mismatch("3.12", "2.58.0")
-    assert "runs Python 3.9 and Ray 2.58.0" in launch.mismatch("3.9", "2.58.0")
+    assert not launch.mismatch("3.12")
+    assert "runs Python 3.9" in launch.mismatch("3.9")
     assert "Ray 2.5.8" in launch.mismatch("3.11", "2.5.8")
 
 

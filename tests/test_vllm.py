@@ -10,7 +10,9 @@ import ray
 import raybatch
 from raybatch import upstream
 from raybatch.engines import vllm
-from raybatch.engines.vllm.engine import VllmEngine, sampling_params
+from raybatch.engines.vllm.engine import VllmEngine
+from raybatch.engines.vllm.generator import sampling_params
+from raybatch.errors import EngineFailed
 from raybatch.request.sampling import normalise
 from tests.support import helpers, questions
 from tests.support.helpers import BASE_MODEL, CHAT_MODEL, by_id
@@ -99,11 +101,11 @@ def test_vllm_gets_the_batch_sizes_of_its_llm_class_and_after_a_failed_start_sma
     plain = {"dtype": "float32", "revision": settings.model.commit}
     monkeypatch.setattr(AsyncLLMEngine, "from_engine_args", start)
     monkeypatch.setattr(VllmEngine, "_has_failed_to_start", False)
-    monkeypatch.setattr("raybatch.engines.vllm.engine._end_children_with_this_process", lambda: None)
+    monkeypatch.setattr("raybatch.engines.vllm.start.end_children_with_this_process", lambda: None)
     with mock.patch.dict(os.environ):  # which vLLM changes
         for _ in range(2):
-            with pytest.raises(RuntimeError):
-                VllmEngine(settings, plain, 0, None)
+            with pytest.raises(EngineFailed):
+                VllmEngine(settings, plain, 0)
         offline, small = (sizes(AsyncEngineArgs(CHAT_MODEL, **plain), *use) for use in ([UsageContext.LLM_CLASS], []))
     assert seen == [offline, small] and offline != small
 

@@ -59,9 +59,10 @@ def build_parser() -> Parser:
     serve.set_defaults(handler=_serve)
     add_flags(serve, ServeOptions)
 
-    check = command("check", _check, "Try one replica, tensor parallelism and a kill on your GPUs, beside plain vLLM.")
+    check = command("check", _check, "Try raybatch on your GPUs beside plain vLLM, and print a report.")
     check.add_argument("--model", metavar="TEXT", help="A model that fits on one GPU; by default a small one.")
     check.add_argument("--tensor-parallel-size", type=int, default=2, metavar="N", help="The size to try. Default: 2.")
+    check.add_argument("--lora", metavar="TEXT", help="An adapter of that model to try too.")
     check.add_argument("--engine-kwargs", type=json_object, default={}, metavar="JSON", help="Anything else for vLLM.")
 
     copy = command("copy-model", _copy_model, "Copy a hub model to S3 or a folder, at one commit, which is printed.")
@@ -104,7 +105,7 @@ def _check(arguments: argparse.Namespace) -> object:
     from raybatch.cli.check import check
 
     with messages(verbose=False):
-        return check(arguments.model, arguments.tensor_parallel_size, arguments.engine_kwargs)
+        return check(arguments.model, arguments.tensor_parallel_size, arguments.engine_kwargs, arguments.lora)
 
 
 def _plan(arguments: argparse.Namespace) -> object:

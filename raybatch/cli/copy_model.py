@@ -32,8 +32,8 @@ def _copy(name: str, target: str, revision: str | None) -> str:
         commit = wanted
     storage.replace(fs, f"{root}/{_ORIGIN}", f"{name}@{commit}".encode())
 
-    # config.json goes last, so that half a copy is never taken for a model.
-    for file in sorted(models.files_to_load(list_repo_files(name, revision=commit)), key="config.json".__eq__):
+    # The config goes last, so that half a copy is never taken for a model.
+    for file in sorted(models.files_to_load(list_repo_files(name, revision=commit)), key=models.CONFIGS.__contains__):
         if file not in present:
             log.info("Copying %s", file)
             with tempfile.TemporaryDirectory() as folder:  # so that the disk holds one file at a time

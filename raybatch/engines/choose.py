@@ -3,11 +3,13 @@
 import logging
 from importlib import import_module
 
+import ray
+
 from raybatch import registry
 from raybatch.engines.contract import EngineSpec, Settings
 from raybatch.errors import Refused
 from raybatch.job.resources import Demand
-from raybatch.runtime import cluster
+from raybatch.runtime import cluster, versions
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +27,7 @@ def choose(settings: Settings) -> EngineSpec:
     except KeyError:
         advice = f" Use --engine {able[0]}." if able else ""
         raise Refused(f"The {name} engine cannot honour the task {job.task}.{advice}") from None
+    versions.warn("Ray", ray.__version__)
     spec: EngineSpec = specify(settings)
     check_room(spec.demand)
     where = f"{spec.demand.gpus_each:g} GPU(s) each" if spec.demand.gpus_each else "no GPU"
@@ -37,8 +40,7 @@ def check_room(demand: Demand) -> None:
     if not demand.gpus_each:
         return
     per_node = cluster.gpus_per_node()
-    pools = per_node if demand.nodes_each == 1 else [sum(per_node)]
-    if sum(gpus // demand.gpus_each for gpus in pools) >= demand.replicas:
+    if demand.replicas_on(per_node) >= demand.replicas:
         return
     needed = demand.replicas * demand.gpus_each
     shortage = (
@@ -49,4 +51,5 @@ def check_room(demand: Demand) -> None:
         shortage += f", at most {max(per_node):g} on a node, while a replica's GPUs must share a node"
     if not cluster.can_grow():
         raise Refused(f"{shortage}. Lower concurrency or tensor_parallel_size, or add GPUs.")
-    log.warning("%s. Waiting for the autoscaler to add them.", shortage)
+    on_cpus = "" if any(per_node) else " To run on CPUs instead, give --gpus-per-replica 0."
+    log.warning("%s. Waiting for the autoscaler, or for pods that are starting, to add them.%s", shortage, on_cpus)

@@ -15,12 +15,10 @@ from typing import Protocol
 
 from raybatch.job.fields import Job
 from raybatch.job.resources import Demand
-from raybatch.models import Model
-from raybatch.records import Fields, Request, Result, without_nulls
+from raybatch.models import Model, parsers
+from raybatch.records import Fields, OnText, Request, Result, without_nulls
 from raybatch.tasks.base import Task
 from raybatch.user_code.shipping import UserCode
-
-OnText = Callable[[int, str], None]  # takes an answer's index, and the text that it has gained
 
 
 class Engine(Protocol):
@@ -46,6 +44,13 @@ class Settings:
     chat_template: str | None = None
     ray_config: Fields = field(default_factory=dict, repr=False)  # fields of Ray Data LLM's config class
     is_serving: bool = False  # live requests, whose latency counts
+    adapters: dict[str, Model] = field(default_factory=dict)  # by name: the job's, or those that its rows name
+
+    @property
+    def reasoning(self) -> parsers.Reasoning | None:
+        if self.task.reasons is False:
+            return None
+        return parsers.reasoning_of(self.model, self.job.given_reasoning_parser, self.chat_template)
 
 
 @dataclass(frozen=True)

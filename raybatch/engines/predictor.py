@@ -13,10 +13,10 @@ from ray import cloudpickle
 
 from raybatch.column_types import to_json
 from raybatch.engines.batcher import Batcher
-from raybatch.engines.contract import EngineSpec, OnText, Settings
+from raybatch.engines.contract import EngineSpec, Settings
 from raybatch.errors import RowError
 from raybatch.job.resources import demand_of
-from raybatch.records import Request, Result, Row
+from raybatch.records import OnText, Request, Result, Row
 from raybatch.request import images
 from raybatch.runtime import cluster
 from raybatch.tasks.base import VECTOR
@@ -27,7 +27,7 @@ _MOST_LOSSES = 5  # each of which loads the model twice
 
 
 def _specify(settings: Settings) -> EngineSpec:
-    demand = demand_of(settings.job, {}, has_gpus=cluster.gpu_count() > 0)
+    demand = demand_of(settings.job, {}, has_gpus=settings.job.gpus_per_replica is None and cluster.expects_gpus())
     return EngineSpec("predictor", partial(PredictorEngine, settings), demand)
 
 

@@ -1,22 +1,28 @@
-"""From a request to token ids, in the same way for vLLM and the embedded engine."""
+"""From a request to token ids. vLLM has its own renderers for a chat (vllm/chat.py), and shares the rest."""
 
+import dataclasses
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from raybatch.errors import RowError, blaming_the_row
 from raybatch.models.embedding import EmbeddingConfig
 from raybatch.records import Request, Row
-from raybatch.request import sampling, tool_calls
+from raybatch.request import messages, reasoning, sampling, tool_calls, truncation
 from raybatch.request.messages import is_image, parts_of
 
 DEFAULT_CONTEXT = 2048  # of a model whose config gives none
 _MAX_CHARACTERS_PER_TOKEN = 256
+_EFFORT = "reasoning_effort"  # among OpenAI's sampling settings, and a switch of some templates
+NOT_FOR_THE_SAMPLER = (*tool_calls.SETTINGS, truncation.SETTING, _EFFORT)
+# A request's switches go to the tokenizer as keywords, and these would be taken for more than switches.
+_OF_THE_TOKENIZER = ("chat_template", "truncation", "max_length", "padding", "return_tensors", "return_dict")
 
 
-def refuse_endless(text: str, context: int) -> None:
-    if len(text) > _MAX_CHARACTERS_PER_TOKEN * context:  # not worth the tokenizer's time
-        raise RowError(f"The prompt has {len(text):,} characters, and the context holds {context:,} tokens.")
+def refuse_endless(characters: int, context: int) -> None:
+    if characters > _MAX_CHARACTERS_PER_TOKEN * context:  # not worth the tokenizer's time
+        raise RowError(f"The prompt has {characters:,} characters, and the context holds {context:,} tokens.")
 
 
 def token_ids(tokenizer: Any, text: str, **options: object) -> list[int]:
@@ -30,11 +36,36 @@ class Prompts:
     def __init__(self, tokenizer: Any, context: int, chat_template: str | None, processor: Any = None) -> None:
         self.tokenizer, self.context, self.processor = tokenizer, context, processor
         self._chat_template = chat_template or getattr(processor, "chat_template", None)
+        # Mistral's own tokenizer has no template. It makes the tokens of a chat with no text between.
+        self._has_own_format = type(tokenizer).__name__.startswith("MistralCommon")
+
+    def template_for(self, request: Request) -> str:
+        return str(self._chat_template or getattr(self.tokenizer, "chat_template", None) or "")
+
+    def prepared(self, request: Request, tokens_in: Callable[[Request], int] | None = None) -> tuple[Request, bool]:
+        """With the settings applied that are the prompt's and not the sampler's, and whether it was truncated."""
+        if _EFFORT not in request.sampling and truncation.SETTING not in request.sampling:
+            return request, False
+        params, switches = dict(request.sampling), request.template_kwargs
+        if _EFFORT in params:
+            if not (self._has_own_format or _EFFORT in self.template_for(request)):
+                raise RowError(f"{_EFFORT} cannot be honoured: this model's chat template has no place for it.")
+            switches = switches | {_EFFORT: params.pop(_EFFORT)}
+        may_cut = params.pop(truncation.SETTING, False)
+        request = dataclasses.replace(request, sampling=params, template_kwargs=switches)
+        if not may_cut:
+            return request, False
+        room = truncation.room_for_prompt(self.context, params["max_tokens"])
+        cut = truncation.Cutter(request).to_fit(room, tokens_in or (lambda each: len(self.ids_of(each))))
+        return cut or request, cut is not None
 
     def encode(self, request: Request) -> list[int]:
+        return self.fitting(self.ids_of(request))
+
+    def ids_of(self, request: Request) -> list[int]:
         text, marked_up = self.render(request)
-        refuse_endless(text, self.context)
-        return self.fitting(self.tokenize(text, marked_up))
+        refuse_endless(len(text), self.context)
+        return self.tokenize(request, text, marked_up)
 
     def fitting(self, ids: list[int]) -> list[int]:
         if not ids:
@@ -46,45 +77,73 @@ class Prompts:
             )
         return ids
 
-    def tokenize(self, text: str, marked_up: bool) -> list[int]:
+    def tokenize(self, request: Request, text: str, marked_up: bool) -> list[int]:
+        if self._has_own_format and marked_up:
+            return list(self._templated(request, tokenize=True, return_dict=False))
         # A chat template has already written the special tokens that the model wants.
         return token_ids(self.tokenizer, text, add_special_tokens=not marked_up)
 
-    @blaming_the_row("The chat template rejected the messages")
+    def is_special(self, text: str) -> bool:
+        """Whether decoding would leave it out."""
+        ids = self.tokenizer.encode(text, add_special_tokens=False)
+        return text not in self.tokenizer.decode(ids, skip_special_tokens=True)
+
+    def tail_of(self, ids: list[int]) -> str:
+        return str(self.tokenizer.decode(ids[-reasoning.TAIL_TOKENS :], skip_special_tokens=False))
+
     def render(self, request: Request) -> tuple[str, bool]:
         """The text that the model reads, and whether a chat template made it."""
         if request.messages is None:
             return request.prompt or "", False
-        template = str(self._chat_template or self.tokenizer.chat_template or "")
-        messages = [self._message(message, template) for message in request.messages]
-        if request.template_kwargs.get("tools") and "tools" not in template and not tool_calls.is_forced(request):
-            raise RowError("tools cannot be honoured: this model's chat template has no place for them.")
-        if not template:
-            return "\n\n".join(message["content"] for message in messages), False
-        options = {"add_generation_prompt": not request.template_kwargs.get("continue_final_message")}
-        options |= request.template_kwargs | {"tokenize": False}
-        return self.tokenizer.apply_chat_template(messages, chat_template=self._chat_template, **options), True
+        if not (self._has_own_format or self.template_for(request)):
+            return "\n\n".join(_as_text(each["content"]) for each in self.checked(request, takes_images=False)), False
+        return self._templated(request, tokenize=False), True
 
-    def _message(self, message: Row, template: str) -> Row:
-        parts = parts_of(message.get("content") or "")
-        takes_images = bool(self.processor and template)
-        for part in parts:
-            is_text = isinstance(part, dict) and isinstance(part.get("text"), str)
-            if not (is_text or (takes_images and is_image(part))):
-                kind = part.get("type") if isinstance(part, dict) else type(part).__name__
-                raise RowError(f"A message has a content part of type '{kind}', which this model does not take.")
-        if takes_images:
-            made = message | {"content": [{"type": "image"} if is_image(part) else part for part in parts]}
-        else:
-            made = message | {"content": "\n".join(part["text"] for part in parts)}
-        if message["role"] == "developer" and "developer" not in template:
-            made["role"] = "system"
-        with suppress(LookupError, TypeError, ValueError):  # OpenAI has a call's arguments as text, templates as a dict
-            made["tool_calls"] = [
-                call | {"function": call["function"] | {"arguments": json.loads(call["function"]["arguments"])}}
-                for call in message["tool_calls"]
-            ]
+    def checked(self, request: Request, takes_images: bool) -> list[Row]:
+        """The messages, each with its content as parts that are text or one of the request's own images."""
+        switches, template = request.template_kwargs, self.template_for(request)
+        for name in switches.keys() & _OF_THE_TOKENIZER:
+            raise RowError(f"'{name}' is not a switch of the chat template, and cannot be honoured among them.")
+        if switches.get("tools") and not (self._has_own_format or "tools" in template or tool_calls.is_forced(request)):
+            raise RowError("tools cannot be honoured: this model's chat template has no place for them.")
+        made = []
+        for message in request.messages or ():
+            parts = [_checked_part(part, takes_images) for part in parts_of(message.get("content") or "")]
+            role = "system" if message["role"] == "developer" and "developer" not in template else message["role"]
+            made.append(message | {"role": role, "content": parts})
         return made
+
+    @blaming_the_row("The chat template rejected the messages")
+    def _templated(self, request: Request, **options: object) -> Any:
+        chat = self.checked(request, takes_images=bool(self.processor))
+        for message in chat:
+            parts = [{"type": "image"} if is_image(part) else part for part in message["content"]]
+            message["content"] = parts if self.processor else _as_text(parts)
+            with suppress(LookupError, TypeError, ValueError):  # OpenAI has arguments as text, templates as a dict
+                message["tool_calls"] = [
+                    call | {"function": call["function"] | {"arguments": json.loads(call["function"]["arguments"])}}
+                    for call in message["tool_calls"]
+                ]
+        options |= {"chat_template": self._chat_template} if self._chat_template else {}
+        return self.tokenizer.apply_chat_template(chat, **switches_of(request) | options)
+
+
+def switches_of(request: Request) -> Row:
+    switches = request.template_kwargs
+    return {"add_generation_prompt": not switches.get("continue_final_message")} | switches
+
+
+def _checked_part(part: object, takes_images: bool) -> Row:
+    if isinstance(part, dict) and takes_images and is_image(part):
+        return part
+    if isinstance(part, dict) and isinstance(part.get("text"), str):
+        return {"type": "text", "text": part["text"]}
+    kind = part.get("type") if isinstance(part, dict) else type(part).__name__
+    raise RowError(f"A message has a content part of type '{kind}', which this model does not take.")
+
+
+def _as_text(parts: list[Row]) -> str:
+    return "\n".join(part["text"] for part in parts)
 
 
 class Texts:
@@ -99,14 +158,29 @@ class Texts:
         if options.get("dimensions", self._config.size) != self._config.size:
             raise RowError(f"dimensions cannot be honoured: this model's vectors have {self._config.size}.")
         text = self._config.prompts.get(options.get("input_type"), "") + text
-        text = text.lower() if self._config.lower_case else text
-        if options.get("truncate"):
-            return token_ids(self.tokenizer, text[: 256 * self.limit], truncation=True, max_length=self.limit)
-        refuse_endless(text, self.limit)
-        ids = token_ids(self.tokenizer, text)
-        if len(ids) > self.limit:
+        return list(self._tokenized([text.lower() if self._config.lower_case else text], options)["input_ids"])
+
+    def encode_row(self, given: Row, options: Row) -> Any:
+        """What the tokenizer gives for a text to classify, or for a query with its text."""
+        sampling.check_names(self._engine, options, ("truncate",))
+        if "text" not in given:
+            raise RowError("The row has no text, which this model needs.")
+        return self._tokenized([messages.text(given[name]) for name in ("query", "text") if name in given], options)
+
+    def clipped(self, texts: list[str]) -> list[str]:
+        return [text[: _MAX_CHARACTERS_PER_TOKEN * self.limit] for text in texts]
+
+    def _tokenized(self, texts: list[str], options: Row) -> Any:
+        may_cut = bool(options.get("truncate"))
+        if may_cut:
+            texts = self.clipped(texts)
+        else:
+            refuse_endless(sum(map(len, texts)), self.limit)
+        with blaming_the_row("The tokenizer rejected the prompt"):
+            made = self.tokenizer(*texts, truncation=may_cut, max_length=self.limit if may_cut else None)
+        if (length := len(made["input_ids"])) > self.limit:
             raise RowError(
-                f"The text is too long: it has {len(ids):,} tokens, and the model reads {self.limit:,}. "
+                f"The text is too long: it has {length:,} tokens, and the model reads {self.limit:,}. "
                 "Ask for truncate to cut it."
             )
-        return ids
+        return made

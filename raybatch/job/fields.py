@@ -67,6 +67,9 @@ class ModelFields(Group):
     engine: Harmless[EngineName] = flag("auto", "auto is vLLM where it can run, and otherwise transformers.")
     task: TaskName = flag(registry.DEFAULT_TASK, "What the model does; with a predictor, classify unless given.")
     pooling: Literal["cls", "mean", "last"] | None = flag(None, "Overrides an embedding model's own.")
+    lora: Indirect[Home[str | None]] = flag(None, "A LoRA adapter: a folder, a hub id or s3://.", min_length=1)
+    reasoning_parser: str | None = flag(None, "vLLM's name for it, or none; by default chosen from the model.")
+    tool_parser: str | None = flag(None, "vLLM's name for it, or none; by default chosen from the model.")
     engine_kwargs: Indirect[Fields] = flag({}, "Anything else for the engine or the predictor.", repr=False)
 
 
@@ -85,6 +88,8 @@ class RequestFields(Group):
     prompt: str | None = flag(
         None, "A Jinja template over the row. By default the messages, prompt or text column is used."
     )
+    query: str | None = flag(None, "For rerank, a template for the query. By default the query column is used.")
+    lora_column: str | None = flag(None, "A column that names each row's adapter, or is null for none.")
     system: str | None = flag(None, "A system message for rows that have none.")
     image_column: str | None = flag(None, "A column of images, as paths, URLs or bytes.")
     max_tokens: Sampling[int | None] = flag(None, "The longest answer, in tokens; 512 by default.", ge=1)
@@ -94,7 +99,7 @@ class RequestFields(Group):
     json_schema: Indirect[Json] = flag(None, "A file with the JSON schema that every answer follows.")
     choices: Indirect[Any] = flag(None, "The only answers, as in yes,no.")
     tools: Indirect[Json] = flag(None, "A JSON file of tool definitions, for rows that have none.")
-    truncate: Sampling[bool] = flag(False, "Cut a text that is too long to embed or classify.")
+    truncate: Sampling[bool] = flag(False, "Cut a text that is too long; in a prompt, its longest value.")
     input_type: Sampling[Literal["query", "passage"] | None] = flag(None, "Picks an embedding model's own prompt.")
 
     @field_validator("choices")
@@ -202,6 +207,11 @@ class Job(OutputFields, InputFields, Work):
     def model_revision(self) -> str | None:
         revision = self._given_once("revision")
         return None if revision is None else str(revision)
+
+    @property
+    def given_reasoning_parser(self) -> str | None:
+        parser = self._given_once("reasoning_parser")
+        return str(parser) if parser else None
 
     @property
     def engine_settings(self) -> Fields:

@@ -11,6 +11,7 @@ from raybatch.records import Fields
 
 MAX_FILE_BYTES = 1 << 20
 _PATH_FIELDS = ("input", "output", "hooks", "predictor", "json_schema", "tools")
+_PATHS_OR_HUB_IDS = ("model", "lora")
 
 
 def is_job_file(path: object) -> bool:
@@ -69,8 +70,9 @@ def read_job_file(path: Path) -> Fields:
         value = fields.get(name)
         if isinstance(value, str) and "://" not in value and not _is_json_text(value):
             fields[name] = _beside(path, value)
-    if isinstance(model := fields.get("model"), str) and os.path.exists(_beside(path, model)):
-        fields["model"] = _beside(path, model)
+    for name in _PATHS_OR_HUB_IDS:
+        if isinstance(value := fields.get(name), str) and value and os.path.exists(_beside(path, value)):
+            fields[name] = _beside(path, value)
     return fields
 
 

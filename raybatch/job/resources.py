@@ -1,6 +1,7 @@
 """What a job asks of the hardware: its GPUs, and the engine_kwargs that change only speed or placement."""
 
 import logging
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -30,6 +31,9 @@ SPEED_ONLY = frozenset(
         "gpu_memory_utilization",
         "kv_cache_memory_bytes",
         "load_format",
+        "max_cpu_loras",
+        "max_lora_rank",
+        "max_loras",
         "max_num_batched_tokens",
         "max_num_seqs",
         "model_loader_extra_config",
@@ -67,12 +71,13 @@ def dtype_in(engine_kwargs: Fields) -> str:
     return {"half": "float16", "float": "float32"}.get(asked, asked)
 
 
-def parallel_sizes(engine_kwargs: Fields) -> tuple[int, int]:
-    """Tensor and pipeline."""
-    tensor, pipeline = (engine_kwargs.get(f"{kind}_parallel_size", 1) for kind in ("tensor", "pipeline"))
-    if not all(isinstance(size, int) and size >= 1 for size in (tensor, pipeline)):
-        raise Refused("tensor_parallel_size and pipeline_parallel_size must be whole numbers, 1 or more.")
-    return tensor, pipeline
+def parallel_sizes(engine_kwargs: Fields) -> tuple[int, int, int]:
+    """Tensor, pipeline and data."""
+    sizes = {kind: engine_kwargs.get(f"{kind}_parallel_size", 1) for kind in ("tensor", "pipeline", "data")}
+    for kind, size in sizes.items():
+        if not (isinstance(size, int) and size >= 1):
+            raise Refused(f"{kind}_parallel_size must be a whole number, 1 or more.")
+    return sizes["tensor"], sizes["pipeline"], sizes["data"]
 
 
 @dataclass(frozen=True)
@@ -80,6 +85,12 @@ class Demand:
     replicas: int
     gpus_each: float
     nodes_each: int = 1  # over which a replica's GPUs may spread
+
+    def replicas_on(self, gpus_per_node: list[float]) -> float:
+        """How many such nodes can hold."""
+        if not self.gpus_each:
+            return math.inf if gpus_per_node else 0
+        return sum(gpus // self.gpus_each for gpus in (gpus_per_node if self.nodes_each == 1 else [sum(gpus_per_node)]))
 
     @property
     def billed_units(self) -> float:
@@ -93,5 +104,5 @@ def demand_of(job: Job, engine_kwargs: Fields, has_gpus: bool) -> Demand:
         return Demand(job.concurrency, job.gpus_per_replica)
     if job.endpoint or not has_gpus:
         return Demand(job.concurrency, 0)
-    tensor, pipeline = (1, 1) if job.predictor else parallel_sizes(engine_kwargs)
-    return Demand(job.concurrency, tensor * pipeline, pipeline)
+    tensor, pipeline, data = (1, 1, 1) if job.predictor else parallel_sizes(engine_kwargs)
+    return Demand(job.concurrency, tensor * pipeline * data, pipeline if data == 1 else 1)

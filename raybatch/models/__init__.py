@@ -1,5 +1,6 @@
 """Where a model is, and which exact model it is, found without loading its weights."""
 
+import copy
 import hashlib
 import json
 import os
@@ -8,7 +9,8 @@ import re
 import shutil
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,9 @@ from raybatch.runtime.caches import cache_folder
 
 _MODEL_FILES = (".json", ".safetensors", ".bin", ".pt", ".pth", ".model", ".txt", ".jinja", ".py", ".tiktoken")
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth")
+_MISTRAL_TOKENIZER = re.compile(r"tokenizer\.model\.v\w+")  # stored digests leave it out
+CONFIGS = ("config.json", "params.json")  # the second is all that some of Mistral's models have
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 _WHOLE_FILE_BYTES = 16 << 20
 _SAMPLES, _SAMPLE_BYTES = 64, 16 << 10
 
@@ -31,6 +36,7 @@ class Model:
     digest: str | None = None  # of a folder
     config: Row = field(default_factory=dict, repr=False)
     is_own: bool = False  # any file or folder, which the user's predictor loads
+    is_adapter: bool = False
 
     @property
     def is_remote_folder(self) -> bool:
@@ -47,23 +53,38 @@ class Model:
 
     @property
     def attention_heads(self) -> int | None:
-        return self.setting("num_attention_heads", "n_head")  # type: ignore[no-any-return]
+        return self.setting("num_attention_heads", "n_head", "n_heads")  # type: ignore[no-any-return]
 
     @property
     def reads_images(self) -> bool:
-        return "vision_config" in self.config
+        return "vision_config" in self.config or "vision_encoder" in self.config
 
     def is_a(self, *endings: str) -> bool:
         return any(name.endswith(endings) for name in self.config.get("architectures") or ())
 
+    def with_defaults(self) -> "Model":
+        """A text_config may list only what differs from its class's defaults. This imports transformers."""
+        if text := self.config.get("text_config"):
+            with suppress(ImportError, ValueError, TypeError):  # as for a model with code of its own
+                from transformers import AutoConfig
+
+                whole = AutoConfig.for_model(**copy.deepcopy(self.config)).get_text_config().to_dict()
+                return replace(self, config=self.config | {"text_config": whole | text})
+        return self
+
     def read_json(self, name: str) -> Any:
+        data = self.read(name)
+        with refusing(f"Cannot read {name} of the model {self.source}"):
+            return data and json.loads(data)
+
+    def read(self, name: str) -> bytes | None:
         """One of the model's files, or None if it has no such file."""
         from huggingface_hub import constants, errors, hf_hub_download
 
         try:
             url = hf_hub_download(self.source, name, revision=self.commit) if self.commit else f"{self.source}/{name}"
             fs, path = storage.locate(url)
-            return json.loads(storage.read(fs, path))
+            return storage.read(fs, path)
         except Exception as error:
             is_unreachable = isinstance(error, errors.LocalEntryNotFoundError) and not constants.HF_HUB_OFFLINE
             if isinstance(error, errors.EntryNotFoundError | FileNotFoundError) and not is_unreachable:
@@ -76,6 +97,8 @@ class Model:
             from huggingface_hub import snapshot_download
 
             return str(snapshot_download(self.source, revision=self.commit))
+        if self.is_adapter and self.commit:
+            return str(_first_on_hub(self.source, ADAPTER_WEIGHTS, self.commit).parent)
         if not self.is_remote_folder:
             if weights and self.digest and not self.is_own:  # a predictor may keep files of its own there
                 self._check(self.source)
@@ -106,7 +129,7 @@ class Model:
 
     def _check(self, folder: str) -> None:
         """A replica may load the model hours after the job began."""
-        if _resolve_folder(folder, self.is_own).digest != self.digest:
+        if resolve_folder(folder, self.is_own, self.is_adapter).digest != self.digest:
             raise JobFailed(f"The model's files changed during the run: {self.source}.")
 
 
@@ -120,18 +143,34 @@ def resolve(source: str, revision: str | None = None, is_own: bool = False) -> M
     if revision:
         raise Refused(f"revision cannot be honoured: {source} is a folder, not a hub model.")
     with refusing(f"Cannot read the model {source}"):
-        return _resolve_folder(source, is_own)
+        return resolve_folder(source, is_own)
+
+
+def _first_on_hub(name: str, files: tuple[str, ...], revision: str | None) -> Path:
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(name, files[0], revision=revision))
+    except errors.EntryNotFoundError as error:
+        if files[1:]:
+            with suppress(errors.EntryNotFoundError):
+                return _first_on_hub(name, files[1:], revision)
+        raise error
+
+
+def on_hub(name: str, revision: str | None, is_adapter: bool = False) -> Model:
+    path = _first_on_hub(name, (ADAPTER_CONFIG,) if is_adapter else CONFIGS, revision)
+    # The hub's cache keeps each file in a folder named after its commit.
+    return Model(name, commit=path.parent.name, config=json.loads(path.read_bytes()), is_adapter=is_adapter)
 
 
 def _resolve_hub(name: str, revision: str | None, is_own: bool) -> Model:
-    from huggingface_hub import hf_hub_download, model_info
+    from huggingface_hub import model_info
 
     try:
         if is_own:  # which need not have a config
             return Model(name, commit=model_info(name, revision=revision).sha, is_own=True)
-        path = Path(hf_hub_download(name, "config.json", revision=revision))
-        # The hub's cache keeps each file in a folder named after its commit.
-        return Model(name, commit=path.parent.name, config=json.loads(path.read_bytes()))
+        return on_hub(name, revision)
     except Exception as error:
         at = f" at revision '{revision}'" if revision else ""
         raise Refused(
@@ -153,24 +192,31 @@ def _model_files(source: str, is_own: bool) -> tuple[str, dict[str, int]]:
 
 def files_to_load(names: Iterable[str]) -> list[str]:
     """Leaves out other layouts of the same weights. sentence-transformers keeps its pooling in numbered folders."""
-    names = [name for name in names if name.endswith(_MODEL_FILES) and re.fullmatch(r"(\d+_\w+/)?[^/]+", name)]
+    names = [name for name in names if name.endswith(_MODEL_FILES) or _MISTRAL_TOKENIZER.fullmatch(name)]
+    names = [name for name in names if re.fullmatch(r"(\d+_\w+/)?[^/]+", name)]
     if any(name.endswith(".safetensors") and "/" not in name for name in names):
         return [name for name in names if name.endswith(".safetensors") or not name.endswith(_WEIGHTS)]
     return names
 
 
-def _resolve_folder(source: str, is_own: bool) -> Model:
+def resolve_folder(source: str, is_own: bool = False, is_adapter: bool = False) -> Model:
     fs, path = storage.locate(source)
     root, sizes = _model_files(source, is_own)
     if is_own and not sizes:
         raise Refused(f"There is no model at {source}.")
-    if not is_own and "config.json" not in sizes:
+    config_name = next((name for name in ([ADAPTER_CONFIG] if is_adapter else CONFIGS) if name in sizes), None)
+    if is_adapter and not (config_name and sizes.keys() & ADAPTER_WEIGHTS):
+        raise Refused(f"it has no {ADAPTER_WEIGHTS[0] if config_name else ADAPTER_CONFIG}.")
+    if not (is_own or config_name):
         advice = " A file of weights needs --predictor." if storage.is_file(fs, path) else ""
+        advice += " Give an adapter as --lora, and its base as --model." if ADAPTER_CONFIG in sizes else ""
         raise Refused(f"There is no model at {source}: it has no config.json.{advice}")
     if not is_own and not any(name.endswith(_WEIGHTS) for name in sizes):
         raise Refused(f"The model at {source} has no weights, such as model.safetensors.")
     digest = hashlib.sha256()
     for name, size in sizes.items():
+        if _MISTRAL_TOKENIZER.fullmatch(name) and not is_own:
+            continue
         digest.update(f"{name}:{size}".encode())
         # Reading all the weights would take minutes, and training changes them throughout.
         starts = [0] if size <= _WHOLE_FILE_BYTES else list(range(0, size, size // _SAMPLES))
@@ -178,5 +224,5 @@ def _resolve_folder(source: str, is_own: bool) -> Model:
         with ThreadPoolExecutor(16) as pool:
             for sample in pool.map(partial(storage.read, fs, f"{root}/{name}"), starts, ends) if size else ():
                 digest.update(sample)
-    config = {} if is_own else json.loads(storage.read(fs, f"{root}/config.json"))
-    return Model(storage.url_of(fs, path), digest=digest.hexdigest()[:32], config=config, is_own=is_own)
+    config = {} if is_own else json.loads(storage.read(fs, f"{root}/{config_name}"))
+    return Model(storage.url_of(fs, path), None, digest.hexdigest()[:32], config, is_own, is_adapter)

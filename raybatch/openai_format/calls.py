@@ -131,6 +131,8 @@ def _as_chat(body: Row) -> Row:
     given = body.pop("input", None)
     chat = [{"role": "system", "content": body.pop("instructions")}] if "instructions" in body else []
     items = given if isinstance(given, list) else [{"role": "user", "content": messages.text(given)}]
+    # A client sends an earlier reply back whole. Its reasoning is no part of the next prompt.
+    items = [each for each in items if not (isinstance(each, dict) and each.get("type") == "reasoning")]
     for message in map(_message, items):
         if "tool_calls" in message and chat and chat[-1]["role"] == "assistant":  # the chat route has them in one turn
             chat[-1]["tool_calls"] = chat[-1].get("tool_calls", []) + message["tool_calls"]

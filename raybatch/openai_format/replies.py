@@ -50,6 +50,8 @@ def choice(call: Call, index: int, answer: Answer) -> Row:
     if call.route != CHAT:
         return made | {"text": answer.text, "logprobs": answer.logprobs and _older_logprobs(answer.logprobs)}
     message: Row = {"role": "assistant", "content": answer.text, "refusal": None}
+    if answer.reasoning:
+        message |= {"content": answer.text or None, "reasoning": answer.reasoning}
     if answer.tool_calls:
         message["content"] = answer.text or None
         message["tool_calls"] = [
@@ -99,7 +101,10 @@ def _response(call: Call, result: Result) -> Row:
     [answer], counts = result.answers, usage([result])
     status = "incomplete" if answer.finish_reason == "length" else "completed"
     output: list[Row] = []
-    if answer.text or not answer.tool_calls:
+    if answer.reasoning:
+        thought = {"type": "reasoning_text", "text": answer.reasoning}
+        output.append({"type": "reasoning", "id": new_id("rs_"), "summary": [], "content": [thought]})
+    if answer.text or not (answer.tool_calls or answer.reasoning):
         logprobs = _logprobs(answer.logprobs or [])
         part = {"type": "output_text", "text": answer.text, "annotations": [], "logprobs": logprobs}
         message = {"type": "message", "id": new_id("msg_"), "role": "assistant", "status": status, "content": [part]}

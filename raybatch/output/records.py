@@ -36,6 +36,11 @@ class ModelRecord(Record):
     digest: str | None
 
 
+class AdapterRecord(Record):
+    commit: str | None
+    digest: str | None
+
+
 class InputRecord(Record):
     files: list[InputFile]
     pieces: list[Piece]
@@ -49,6 +54,8 @@ class RunRecord(Versioned):
     format: Literal["parquet", "jsonl"]
     rows: int = Field(gt=0)
     model: ModelRecord
+    adapters: dict[str, AdapterRecord] = {}  # the job's under "", and each one that the rows name
+    reasons: bool | None = False  # as in Task. A run that began with the reasoning in its answers goes on so
     fingerprint: Fields
     job: Fields = {}
     input: InputRecord

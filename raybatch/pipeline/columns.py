@@ -29,15 +29,17 @@ class OutputColumns:
         # Whether it takes rows to know the columns, and so a later row may not fit.
         self.is_open = self.has_postprocess or task.gives_rows or task.has_open_columns
         self._added = [*task.columns.names, *task.details_for(inputs.names, bool(recipe.preprocess))]
+        self.late = [] if self.has_postprocess else task.late_columns.names
         self._added += task.ray_columns.names if task.adds_ray_columns else []
         # A column of postprocess that is named like any task's result gets that result's type.
         schemas = [each for kind in tasks.by_name().values() for each in (kind.columns, kind.details, kind.ray_columns)]
-        self._known = {field.name: field for schema in (*schemas, task.columns, task.details) for field in schema}
+        own = (task.columns, task.details, task.late_columns)
+        self._known = {field.name: field for schema in (*schemas, *own) for field in schema}
         if not self.has_postprocess:
             self.names.announce(self._added)
 
-    def schema(self, items: Sequence[Item]) -> pa.Schema:
-        """As far as the good ones of these items show it."""
+    def schema(self, items: Sequence[Item], is_final: bool = False) -> pa.Schema:
+        """As far as the good ones of these items show it. A final one has the late columns unless they show none."""
         good = [(item.row, item.output) for item in items if item.output is not None] if self.is_open else []
         returned = dict.fromkeys(name for _, output in good for name in output)
         shown = self.declared or [self._inferred(name, good) for name in returned]
@@ -48,7 +50,10 @@ class OutputColumns:
             return pa.schema([*fields.values(), (self.error, pa.string())])
         if self.declared:
             fields = {self.names[name]: field.with_name(self.names[name]) for name, field in fields.items()}
-        added = {self.names[name]: self._field(name, good) for name in self._added}
+        outputs = [item.output for item in items if item.output] if self.late else []
+        late = [name for name in self.late if any(self.names[name] in each for each in outputs)]
+        late = self.late if is_final and not outputs else late
+        added = {self.names[name]: self._field(name, good) for name in (*self._added, *late)}
         return pa.schema([*added.values(), *(field for name, field in fields.items() if name not in added)])
 
     def _field(self, result: str, good: list[tuple[Row, Row]]) -> pa.Field:

@@ -1,6 +1,7 @@
 """Within a window of rows: identical requests are asked once, and those that share a prefix travel together."""
 
 import bisect
+import hashlib
 import itertools
 import math
 from collections import Counter, defaultdict
@@ -42,9 +43,11 @@ def prompt_text(request: Request | None) -> str:
     """Two of these share a prefix where the rendered prompts do, so no tokenizer is needed."""
     if request is None:
         return ""
+    # Rows of two adapters share nothing, and an engine holds only a few adapters at a time. The hash fills a step.
+    text = "" if request.adapter is None else hashlib.sha256(ascii(request.adapter).encode()).hexdigest()
     if request.messages is None:
-        return request.prompt or "".join(map(_text_of, request.inputs or ()))
-    text = repr(request.template_kwargs["tools"]) if "tools" in request.template_kwargs else ""  # which come first
+        return text + (request.prompt or "".join(map(_text_of, request.inputs or ())))
+    text += repr(request.template_kwargs["tools"]) if "tools" in request.template_kwargs else ""  # which come first
     for message in request.messages:
         content = message.get("content")
         said = content if isinstance(content, str) else "".join(map(_text_of, content or ()))
@@ -181,7 +184,7 @@ def identity(request: Request) -> str | None:
     if not is_greedy and request.sampling.get("seed", -1) == -1:  # to vLLM, -1 is no seed
         return None
     settings = sorted(each for each in request.sampling.items() if not (is_greedy and each[0] == "seed"))
-    return repr((request.messages, request.prompt, settings, request.template_kwargs, request.inputs))
+    return repr((request.messages, request.prompt, settings, request.template_kwargs, request.inputs, request.adapter))
 
 
 def _grouped(texts: list[str]) -> tuple[list[int], list[int]]:

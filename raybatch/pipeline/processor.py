@@ -11,7 +11,7 @@ from ray.data import Dataset
 from raybatch import registry
 from raybatch.column_types import table
 from raybatch.engines.choose import choose
-from raybatch.engines.contract import EngineSpec, Settings
+from raybatch.engines.contract import EngineSpec
 from raybatch.errors import Refused
 from raybatch.inputs.arrow_rows import Converter
 from raybatch.job.fields import Job, Work, validated
@@ -105,7 +105,7 @@ def _refuse_unsupported(config: "vLLMEngineProcessorConfig", builder_kwargs: Fie
 
 
 def _engine(recipe: Recipe, ray_config: Fields, chat_template: str | None = None) -> EngineSpec:
-    settings = Settings(recipe.job, recipe.task, recipe.resolve_model(), recipe.predictor, chat_template, ray_config)
+    settings = recipe.settings(ray_config, chat_template)
     if not ray.is_initialized():
         cluster.starting(ray.init, runtime_env=ray_config.get("runtime_env"))
     return choose(settings)

@@ -7,11 +7,13 @@ import pyarrow as pa
 
 from raybatch import models, tasks
 from raybatch.column_types import declared_schema, is_json, to_json
-from raybatch.errors import Refused
+from raybatch.engines.contract import Settings
+from raybatch.errors import Refused, refusing
 from raybatch.inputs import source as inputs
 from raybatch.inputs.files import InputFile
 from raybatch.job.fields import HOOK_FIELDS, CodeFields, Job
 from raybatch.job.fingerprint import fingerprint
+from raybatch.models import adapters, parsers
 from raybatch.records import Fields
 from raybatch.runtime.credentials import redact
 from raybatch.tasks.base import Task
@@ -20,7 +22,7 @@ from raybatch.user_code.shipping import UserCode
 
 _CODE = (*HOOK_FIELDS, "predictor")
 _NOT_FOR_A_PREDICTOR = ("prompt", "engine", "endpoint", "tensor_parallel_size")
-_NOT_FOR_AN_ENDPOINT = ("engine", "revision", "pooling", "gpus_per_replica")
+_NOT_FOR_AN_ENDPOINT = ("engine", "revision", "pooling", "gpus_per_replica", "lora", "tool_parser")
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,28 @@ class Recipe:
             return models.Model(self.job.model)
         return models.resolve(self.job.model, revision or self.job.model_revision, is_own=bool(self.predictor))
 
+    def reasons(self, model: models.Model, chat_template: str | None = None) -> bool | None:
+        """For Task.set_reasoning. Only its answers tell of an endpoint's model."""
+        job = self.job
+        if self.predictor or "reasoning_parser" not in tasks.by_name()[job.task].fields:
+            return False
+        if job.endpoint and not job.reasoning_parser:
+            return None
+        return bool(parsers.reasoning_of(model, job.given_reasoning_parser, chat_template))
+
+    def adapter_of_the_job(self, model: models.Model, commit: str | None = None) -> dict[str, models.Model]:
+        with refusing(f"Cannot read the adapter {self.job.lora}"):
+            return {self.job.lora: adapters.Finder(model).find(self.job.lora, commit)} if self.job.lora else {}
+
+    def settings(
+        self, ray_config: Fields | None = None, chat_template: str | None = None, is_serving: bool = False
+    ) -> Settings:
+        """For a processor or a server. A run has its own in its plan."""
+        model = self.resolve_model()
+        self.task.set_reasoning(self.reasons(model, chat_template))
+        own = self.adapter_of_the_job(model)
+        return Settings(self.job, self.task, model, self.predictor, chat_template, ray_config or {}, is_serving, own)
+
 
 def make_recipe(job: Job, kind: type[Task] | None = None) -> Recipe:
     """`kind` takes the place of the task that the job names."""
@@ -88,7 +112,7 @@ def _code_of(job: CodeFields) -> Fields:
 
 
 def _refuse_what_does_not_apply(job: Job) -> None:
-    job.model_revision, job.engine_settings  # noqa: B018  # each refuses a setting that is given twice
+    job.model_revision, job.given_reasoning_parser, job.engine_settings  # noqa: B018  # each refuses a setting that is given twice
     of_some_tasks = {name for kind in tasks.by_name().values() for name in kind.fields}
     for name in job.given():
         if job.predictor and (name in of_some_tasks or name in _NOT_FOR_A_PREDICTOR):

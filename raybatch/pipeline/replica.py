@@ -3,24 +3,30 @@
 import asyncio
 import gc
 import logging
+import time
+import uuid
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
 import ray
 import ray.cloudpickle
 from ray.data import ActorPoolStrategy, Dataset
 
-from raybatch import storage
-from raybatch.engines.contract import Engine, EngineSpec, OnText
-from raybatch.errors import JobFailed, RowError, describe
-from raybatch.records import Item, Request, Result
+from raybatch import storage, upstream
+from raybatch.engines.contract import Engine, EngineSpec
+from raybatch.errors import EngineFailed, JobFailed, RowError, describe
+from raybatch.pipeline.placement import options_with_a_keeper
+from raybatch.pipeline.roster import Place, Presence
+from raybatch.records import Item, OnText, Request, Result
+from raybatch.runtime.console import notice
 from raybatch.runtime.credentials import Credentials, scrub
 
 log = logging.getLogger(__name__)
 
 MAX_ENGINE_FAILURES = 3  # of one replica; each but the last gets the engine restarted
+HEALTHY_SECONDS = 300  # for which an engine must answer, for the failures before it to be forgotten
 MAX_WORKER_LOSSES = 5  # during one packet or task, which Ray would otherwise retry for ever
 
 
@@ -32,6 +38,9 @@ def collect_garbage_less_often() -> None:
 @dataclass(frozen=True, eq=False)
 class Launch:
     start: Callable[[], Engine]
+    replicas: int = 1  # that may do the job in each other's place
+    bad_gpus: frozenset[Place] = frozenset()
+    name: str = field(default_factory=lambda: f"raybatch-{uuid.uuid4().hex}")
     credentials: Credentials = field(default_factory=Credentials)
 
 
@@ -43,12 +52,20 @@ class Replica:
         collect_garbage_less_often()
         self._start = launch.start
         self._failures = 0
+        self._started_at = self._answered_at = 0.0
         # Raised by the first call: Ray would bury an exception of a constructor in the actor's death.
         self.fatal: JobFailed | None = None
         # Ray restarts an actor without limit, but retries a call only so often. So a successor starts within a call.
         self.is_successor = ray.get_runtime_context().was_current_actor_reconstructed
-        self._engine = None if self.is_successor else self._started()
         self._restarting, self._feeding = asyncio.Lock(), asyncio.Lock()
+        self._has_given_up = False
+        presence = Presence(launch.name, launch.replicas) if launch.replicas > 1 else None
+        if launch.bad_gpus and Place.here() in launch.bad_gpus:
+            self._give_up("The engine has failed on this GPU before.")
+        self._engine = None if self.is_successor else self._started()
+        if presence and self._has_given_up and not self.is_successor:
+            notice.warning("The replica on %s is out, and any others go on. %s", Place.here(), self.fatal)
+            presence.stand_aside()
 
     @cached_property
     def _slots(self) -> asyncio.Semaphore:
@@ -102,7 +119,9 @@ class Replica:
             if self.fatal or not engine:
                 raise JobFailed(str(self.fatal))
             try:
-                return await engine.answer(request, on_text)
+                result = await engine.answer(request, on_text)
+                self._answered_at = time.monotonic()
+                return result
             except RowError:
                 raise
             except JobFailed as error:
@@ -116,6 +135,8 @@ class Replica:
         async with self._restarting:
             if self._engine is broken:  # all of its requests fail together, and count once
                 self._engine = None
+                if self._answered_at - self._started_at > HEALTHY_SECONDS:
+                    self._failures = 0
                 self._count_failure("failed", error)
                 await broken.close()
                 self._engine = await asyncio.to_thread(self._started)
@@ -124,7 +145,9 @@ class Replica:
         while not self.fatal:
             try:
                 with storage.outlasting_outages():
-                    return self._start()
+                    engine = self._start()
+                self._started_at = time.monotonic()
+                return engine
             except JobFailed as error:
                 self.fatal = error
             except Exception as error:
@@ -134,8 +157,14 @@ class Replica:
     def _count_failure(self, what: str, error: Exception) -> None:
         log.warning("The engine %s.", what, exc_info=error)
         self._failures += 1
-        if self._failures >= MAX_ENGINE_FAILURES:
-            self.fatal = JobFailed(f"The engine {what}, after {self._failures} tries: {scrub(describe(error))}")
+        if isinstance(error, EngineFailed) and error.is_final:
+            self._give_up(scrub(describe(error)))
+        elif self._failures >= MAX_ENGINE_FAILURES:
+            self._give_up(f"The engine {what}, after {self._failures} tries: {scrub(describe(error))}")
+
+    def _give_up(self, cause: str) -> None:
+        """On this place. Another may do better."""
+        self.fatal, self._has_given_up = JobFailed(cause), True
 
 
 @dataclass(frozen=True)
@@ -145,16 +174,22 @@ class ReplicaPool:
     packets_each: int  # on which a replica works at a time
     kind: type[Replica]  # whose __call__ takes a packet
     arguments: tuple[object, ...] = ()  # of its constructor, after the launch
+    bad_gpus: frozenset[Place] = frozenset()
 
     def answer(self, packets: Dataset) -> Dataset:
         fewest, most = self.sizes
+        options = self.engine.actor_options
+        if make_options := options.get("ray_remote_args_fn"):
+            options["ray_remote_args_fn"] = partial(options_with_a_keeper, make_options)
+            upstream.without_memory_detector(packets.context)
+        packets.context.execution_no_progress_timeout_s = -1  # a queue for GPUs may take any time
         return packets.map_batches(
             self.kind,
-            fn_constructor_args=(Launch(self.engine.start), *self.arguments),
+            fn_constructor_args=(Launch(self.engine.start, fewest, self.bad_gpus), *self.arguments),
             batch_size=1,
             batch_format="pyarrow",
             compute=ActorPoolStrategy(min_size=fewest, max_size=most, max_tasks_in_flight_per_actor=self.packets_each),
             max_concurrency=self.packets_each,
             max_task_retries=MAX_WORKER_LOSSES,
-            **self.engine.actor_options,
+            **options,
         )

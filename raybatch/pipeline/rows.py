@@ -61,7 +61,7 @@ def finish_row(task: Task, postprocess: UserCode | None, names: Names, item: Ite
             if postprocess and result.answers and not isinstance(error, _Declined):
                 paid_for = result.answers[0]
                 calls = to_json(paid_for.tool_calls).decode() if paid_for.tool_calls else ""
-                item.error += ANSWER_FOLLOWS + paid_for.text + calls
+                item.error += ANSWER_FOLLOWS + (paid_for.text + calls or paid_for.reasoning or "")
     item.request = item.result = item.hook_keys = None
     return item
 

@@ -14,8 +14,9 @@ from raybatch.errors import JobFailed, Refused, reported_as
 from raybatch.records import Row
 from raybatch.remote.backend import JobState
 from raybatch.remote.connection import Connection
-from raybatch.remote.launch import ENTRYPOINT, mismatch
+from raybatch.remote.launch import ENTRYPOINT
 from raybatch.remote.submission import Package, Submission, environment
+from raybatch.runtime import versions
 from raybatch.runtime.caches import cache_folder
 from raybatch.runtime.progress import without_reports
 
@@ -36,8 +37,8 @@ class Dashboard:
 
     def submit(self, package: Package) -> None:
         version = str(self._connection.get("/api/version").get("ray_version"))
-        if package.job and (problem := mismatch(None, version)):
-            raise Refused(problem)
+        if package.job:
+            versions.warn("Ray", version)
         # Ray drops an upload ten minutes after its job ends, and forgets all jobs with its head.
         folder = _kept(package.submission.id)
         folder.mkdir(mode=0o700, parents=True)

@@ -1,7 +1,6 @@
 """What the cluster runs. Until it has checked the cluster, it needs only the standard library of any Python 3.9."""
 
 import hashlib
-import importlib.metadata
 import importlib.util
 import json
 import os
@@ -12,7 +11,6 @@ from typing import Any
 PRIVATE = "_raybatch"
 INSTRUCTIONS = f"{PRIVATE}/instructions.json"
 ENTRYPOINT = "python -m raybatch.remote.launch"
-RAY_VERSION = "2.58"
 PYTHON_VERSIONS = ("3.11", "3.12")
 _PACKAGES = (
     "aiohttp",
@@ -30,13 +28,13 @@ _PACKAGES = (
 )
 
 
-def mismatch(python: str | None, ray: str) -> str:
-    """The dashboard does not say which Python a cluster has."""
-    if python in (None, *PYTHON_VERSIONS) and ray.startswith(f"{RAY_VERSION}."):
+def mismatch(python: str) -> str:
+    """Another version of Ray only gets a warning, where the job chooses its engine."""
+    if python in PYTHON_VERSIONS:
         return ""
     return (
-        f"The cluster runs {f'Python {python} and ' if python else ''}Ray {ray}, and a raybatch job needs "
-        f"Ray {RAY_VERSION} and Python {' or '.join(PYTHON_VERSIONS)}. Use an image built from deploy/Containerfile."
+        f"The cluster runs Python {python}, and a raybatch job needs {' or '.join(PYTHON_VERSIONS)}. "
+        "Use an image built from deploy/Containerfile."
     )
 
 
@@ -45,7 +43,7 @@ def _missing(job: dict[str, Any]) -> str:
     needed = [*_PACKAGES, *([] if is_own_engine else ["huggingface_hub", "transformers", "torch"])]
     if "data_dir" in job:
         needed += ["fastapi", "uvicorn", "python_multipart"]
-    if any(str(job.get(name)).startswith("s3://") for name in ("input", "output", "model")):
+    if any(str(job.get(name)).startswith("s3://") for name in ("input", "output", "model", "lora")):
         needed.append("s3fs")
     absent = [name for name in needed if importlib.util.find_spec(name) is None]
     if not absent:
@@ -94,7 +92,7 @@ def main() -> int:
     instructions = json.loads(Path(INSTRUCTIONS).read_bytes())
     if fields := instructions.get("job") or instructions.get("server"):
         python = f"{sys.version_info[0]}.{sys.version_info[1]}"
-        if problem := mismatch(python, importlib.metadata.version("ray")) or _missing(fields | instructions):
+        if problem := mismatch(python) or _missing(fields | instructions):
             print(problem, file=sys.stderr)
             return 2
         return _run_job(instructions) if "job" in instructions else _serve(fields)

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import raybatch
+from raybatch import models
 from raybatch.column_types import declared_schema, schema_to_text
 from raybatch.errors import Refused, refusing
 from raybatch.inputs.files import find_files
@@ -125,6 +126,8 @@ def _for_job(job: Job, root: Path, files: dict[str, Path | bytes]) -> Fields:
     """The job's fields, with its paths as the cluster will see them."""
     if job.prompt is not None:
         Template(job.prompt)
+    if job.query is not None:
+        Template(job.query, "query")
     fields = job.model_dump(exclude_unset=True, exclude={*HOOK_FIELDS, "output", "output_schema", "predictor"})
     if functions := {name: getattr(job, name) for name in HOOK_FIELDS if getattr(job, name)}:
         if job.hooks:
@@ -145,7 +148,21 @@ def _for_job(job: Job, root: Path, files: dict[str, Path | bytes]) -> Fields:
     elif not job.endpoint and os.path.exists(job.model):
         fields["model"] = os.path.abspath(job.model)
         log.warning("The model does not travel: every node must have it at %s.", fields["model"])
+    if job.lora and os.path.exists(job.lora):
+        fields["lora"] = _add_adapter(job.lora, files)
     return {"job": fields, "schema": job.output_schema and schema_to_text(declared_schema(job.output_schema))}
+
+
+def _add_adapter(folder: str, files: dict[str, Path | bytes]) -> str:
+    with refusing(f"Cannot read the adapter {folder}"):
+        paths = [Path(folder, name) for name in models.files_to_load(os.listdir(folder))]
+    if sum(path.stat().st_size for path in paths) > MAX_INPUT_BYTES:
+        log.warning(
+            "The adapter is over 50 MiB, so it does not travel: every node must have it at %s.", os.path.abspath(folder)
+        )
+        return os.path.abspath(folder)
+    files |= {f"{PRIVATE}/lora/{path.name}": path for path in paths}
+    return f"{PRIVATE}/lora"
 
 
 def _add_hooks_file(path: Path, root: Path, files: dict[str, Path | bytes]) -> str:

@@ -19,7 +19,7 @@ _ALIASES = {
     "guided_decoding": "structured_outputs",
     "response_format": "structured_outputs",
 }
-_SWITCHES = ("skip_special_tokens", "ignore_eos", "include_stop_str_in_output", "parallel_tool_calls")
+_SWITCHES = ("skip_special_tokens", "ignore_eos", "include_stop_str_in_output", "parallel_tool_calls", "truncate")
 _INTEGERS = {
     "max_tokens": (1, 2**31),
     "min_tokens": (0, 2**31),

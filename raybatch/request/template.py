@@ -4,6 +4,7 @@ import datetime
 import functools
 import json
 from collections.abc import Callable, Collection, Iterator
+from contextvars import ContextVar
 from decimal import Decimal
 from typing import Any
 
@@ -22,6 +23,7 @@ WHOLE_ROW = "row"
 _OWN = "_raybatch_"  # before the names that are moved out of a column's way
 _NULL = "a value that it uses is null"
 _BINARY = "a value that it uses is binary"
+_PRINTED: ContextVar[list[str] | None] = ContextVar("printed", default=None)
 
 
 class _Missing(jinja2.ChainableUndefined):
@@ -79,6 +81,13 @@ def _printed(value: object, is_inner: bool = False) -> object:
     return str(value) if is_inner and not isinstance(value, int | float | tuple) else value
 
 
+def _finalized(value: object) -> object:
+    shown = _printed(value)
+    if (found := _PRINTED.get()) is not None:
+        found.append(str(shown))
+    return shown
+
+
 def _tojson(value: object, indent: int | None = None) -> str:
     """Jinja's own is for a web page, and escapes accents, < and &. A null within the value is JSON's null."""
 
@@ -133,7 +142,7 @@ def _pairs(value: object) -> object:
 
 
 def _environment() -> _Environment:
-    made = _Environment(undefined=_Missing, finalize=lambda value: _printed(value), keep_trailing_newline=True)
+    made = _Environment(undefined=_Missing, finalize=_finalized, keep_trailing_newline=True)
     made.globals = {_OWN + name: function for name, function in made.globals.items()}
     made.filters |= {"tojson": _tojson, f"{_OWN}method": made.method, f"{_OWN}pairs": _pairs}
     for name in ("map", "select", "reject", "selectattr", "rejectattr", "items", "int", "float"):
@@ -204,11 +213,11 @@ def spelled_as(name: str, columns: Collection[str]) -> str | None:
 
 
 class Template:
-    def __init__(self, source: str) -> None:
-        self._source = source
-        with refusing("The prompt is not a valid Jinja template", jinja2.TemplateError, RecursionError):
+    def __init__(self, source: str, name: str = "prompt") -> None:
+        self._source, self.name = source, name
+        with refusing(f"The {name} is not a valid Jinja template", jinja2.TemplateError, RecursionError):
             tree = _parsed(source)
-            self._names = {name: name.removeprefix(_OWN) for name in jinja2.meta.find_undeclared_variables(tree)}
+            self._names = {each: each.removeprefix(_OWN) for each in jinja2.meta.find_undeclared_variables(tree)}
             _compiled(source)
         guarded = {
             node.node.name.removeprefix(_OWN)
@@ -219,6 +228,16 @@ class Template:
         }
         self.variables = set(self._names.values())
         self.required = self.variables - guarded - {WHOLE_ROW}
+
+    def values(self, row: Row) -> list[str]:
+        """What its expressions print."""
+        found: list[str] = []
+        token = _PRINTED.set(found)
+        try:
+            self.render(row)
+        finally:
+            _PRINTED.reset(token)
+        return found
 
     def render(self, row: Row) -> str:
         values = {}
@@ -232,4 +251,4 @@ class Template:
         except Exception as error:
             nulls = ", ".join(sorted(self._names[name] for name in values if isinstance(values[name], _Missing)))
             cause = f"{describe(error).partition(': ')[2]}{f' (null here: {nulls})' if nulls else ''}"
-            raise RowError(f"The prompt template failed: {cause}.") from None
+            raise RowError(f"The {self.name} template failed: {cause}.") from None

@@ -9,6 +9,7 @@ from raybatch.records import Answer, Request, Row
 from raybatch.request import constraints
 
 SETTINGS = ("tool_choice", "parallel_tool_calls")
+PLAIN_PARSERS = ("hermes", "llama3_json", "granite", "granite4")  # vLLM's names for what `extract` reads
 _TAGGED = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
 
@@ -56,7 +57,7 @@ def sampling_for(request: Request) -> Row:
 
 
 def extract(answer: Answer, request: Request) -> Answer:
-    """Reads <tool_call> tags, as Qwen and Hermes write them, or bare JSON, as Llama, Mistral and Granite do."""
+    """Without one of vLLM's parsers. Reads <tool_call> tags, or bare JSON, which is also what a forced call is."""
     names = [tool["function"]["name"] for tool in request.template_kwargs.get("tools", ())]
     if not names or request.sampling.get("tool_choice") == "none":
         return answer
@@ -68,14 +69,19 @@ def extract(answer: Answer, request: Request) -> Answer:
     calls = [call for value in values for call in (value if isinstance(value, list) else [value])]
     if not (calls and all(isinstance(call, dict) and call.get("name") in names for call in calls)):
         return answer
-    answer.tool_calls = [
+    made = [
         {
             "id": f"call_{uuid.uuid4().hex[:24]}",
             "name": call["name"],
             "arguments": json.dumps(call.get("arguments", call.get("parameters", {}))),
         }
-        for call in (calls[:1] if request.sampling.get("parallel_tool_calls") is False else calls)
+        for call in calls
     ]
-    answer.text = _TAGGED.sub("", answer.text).strip() if tagged else ""
+    return with_calls(answer, request, made, _TAGGED.sub("", answer.text) if tagged else "")
+
+
+def with_calls(answer: Answer, request: Request, calls: list[Row], other_text: str) -> Answer:
+    answer.tool_calls = calls[:1] if request.sampling.get("parallel_tool_calls") is False else calls
+    answer.text = other_text.strip()
     answer.finish_reason = "tool_calls" if answer.finish_reason == "stop" else answer.finish_reason
     return answer

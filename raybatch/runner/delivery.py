@@ -5,17 +5,20 @@ import pickle
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import ray.cloudpickle
 from ray.actor import ActorHandle
+from ray.exceptions import RayError
 
 from raybatch.errors import JobFailed, describe, reported_as
 from raybatch.output.finished import Finished
 from raybatch.pipeline.packets import opened
 from raybatch.pipeline.replica import Launch, Replica
+from raybatch.pipeline.roster import Place
 from raybatch.records import Item, in_lots, weight
 from raybatch.runner.inbox import forward_notices
 from raybatch.runner.layout import Layout
@@ -29,8 +32,8 @@ Finish = Callable[[list[Item]], list[Item]]  # the pipeline's last stage
 class DeliveringReplica(Replica):
     def __init__(self, launch: Launch, finish: Finish, layout: Layout, inbox: ActorHandle, is_on_trial: bool) -> None:
         forward_notices(inbox)
-        super().__init__(launch)
         self._pipeline_finish, self._layout, self._inbox = finish, layout, inbox
+        super().__init__(launch)
         self._trial = Trial(inbox) if is_on_trial else None
         self._laying_out = asyncio.Semaphore(2)  # a table may be far larger than the rows that share their values
         # A hook may wait for something, which must not stop the engine, and it need not be thread-safe.
@@ -39,6 +42,11 @@ class DeliveringReplica(Replica):
         self._deliveries: set[asyncio.Task[None]] = set()
         self._clock: asyncio.Task[None] | None = None
         inbox.announce_replica.remote()
+
+    def _give_up(self, cause: str) -> None:
+        super()._give_up(cause)
+        with suppress(RayError):
+            self._inbox.announce_failure.remote(Place.here(), cause).future().result()
 
     async def __call__(self, packets: pa.Table) -> pa.Table:
         self._clock = self._clock or asyncio.create_task(self._deliver_regularly())
@@ -89,7 +97,8 @@ class DeliveringReplica(Replica):
                     self._trial.witness(finished)
                 delivery = self._inbox.put.remote(finished.positions, data, finished.is_laid_out)
                 del finish, finished, data
-                await delivery
+                if (schema := await delivery) is not None:
+                    self._layout.schema = schema
 
     def _finish(self, items: list[Item]) -> tuple[Finished, bytes]:
         with reported_as(JobFailed, "Cannot write the results"):

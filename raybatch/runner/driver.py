@@ -9,8 +9,9 @@ from raybatch.engines.contract import EngineSpec
 from raybatch.errors import JobFailed
 from raybatch.output.attempts import Attempt
 from raybatch.records import Fields
+from raybatch.runner.bad_places import BadPlaces
 from raybatch.runner.delivery import DELIVERY_SECONDS
-from raybatch.runner.execution import Execution, WorkersLost
+from raybatch.runner.execution import EnginesFailed, Execution, WorkersLost
 from raybatch.runner.ledger import Ledger
 from raybatch.runner.plan import Plan
 from raybatch.runner.signals import PauseRequest
@@ -37,16 +38,20 @@ class Driver:
 
     def run(self) -> None:
         """Return once every row is committed."""
-        ledger, losses = self.ledger, 0
+        ledger, losses, bad = self.ledger, 0, BadPlaces()
         bar = Bar(ledger.rows, ledger.rows_done)
         try:
             while ledger.rows_done < ledger.rows:
                 before, begun = ledger.rows_done, time.monotonic()
-                execution = Execution(self.plan, ledger, self.engine)
+                execution = Execution(self.plan, ledger, self.engine, bad)
                 try:
                     self._follow(execution, bar)
                     if ledger.rows_done == before:
                         raise JobFailed("Ray finished without giving back the remaining rows.")
+                except EnginesFailed as error:
+                    if not bad.add(error.places, self.engine, has_done_rows=ledger.rows_done > before):
+                        raise JobFailed(str(error)) from None
+                    log.warning("%s\nGoing on without %s.", error, "; ".join(sorted(map(str, error.places))))
                 except WorkersLost as error:
                     losses = 1 if time.monotonic() - begun > _HEALTHY_SECONDS else losses + 1
                     if ledger.rows_done == before or losses >= _MAX_LOST_EXECUTIONS:

@@ -19,8 +19,10 @@ from raybatch.output.finished import Finished
 from raybatch.pipeline.ordering import PACKETS_PER_REPLICA, WINDOW_BYTES, Packer, shares
 from raybatch.pipeline.packets import pack
 from raybatch.pipeline.replica import ReplicaPool
+from raybatch.pipeline.roster import Place
+from raybatch.runner.bad_places import BadPlaces
 from raybatch.runner.delivery import DELIVERY_SECONDS, DeliveringReplica
-from raybatch.runner.inbox import Inbox, calls_at_once
+from raybatch.runner.inbox import Inbox, News, calls_at_once
 from raybatch.runner.ledger import Ledger
 from raybatch.runner.plan import Plan
 from raybatch.runner.reading import FilePipeline, ReadTask, read_tasks
@@ -36,8 +38,16 @@ class WorkersLost(JobFailed):
     """Ray gave up on a process that kept dying. A new execution may fare better."""
 
 
+class EnginesFailed(JobFailed):
+    """For good, where they were. Elsewhere they may fare better."""
+
+    def __init__(self, message: str, places: set[Place]) -> None:
+        super().__init__(message)
+        self.places = places
+
+
 class Execution:
-    def __init__(self, plan: Plan, ledger: Ledger, engine: EngineSpec) -> None:
+    def __init__(self, plan: Plan, ledger: Ledger, engine: EngineSpec, bad: BadPlaces) -> None:
         source, recipe, job, layout = plan.source, plan.recipe, plan.recipe.job, ledger.layout
         readers = min(_MAX_READERS, engine.demand.replicas + 1)
         tasks = read_tasks(source, ledger.done, job.order_window, readers)
@@ -57,9 +67,18 @@ class Execution:
         has_a_good_row = ledger.rows_done > ledger.rows_failed
         is_on_trial = layout.columns.has_postprocess and job.max_error_rate != 1 and not has_a_good_row
         arguments = (partial(pipeline.finish, names=layout.columns.names), layout, self._inbox, is_on_trial)
-        pool = ReplicaPool(engine, (replicas, replicas), packets_each, DeliveringReplica, arguments)
+        pool = ReplicaPool(
+            bad.avoided_by(engine),
+            (replicas, replicas),
+            packets_each,
+            DeliveringReplica,
+            arguments,
+            frozenset(bad.gpus),
+        )
 
         self.has_replica, self._starts_known = False, replicas
+        self._layout, self._has_told_schema = layout, layout.is_settled
+        self._failures: dict[Place, str] = {}
         self._executor = upstream.Executor()
         self._error: BaseException | None = None
         self._request: ray.ObjectRef | None = None
@@ -88,28 +107,33 @@ class Execution:
 
     def take(self, timeout: float = 1) -> tuple[list[Finished], int] | None:
         """The rows that have finished and their size in bytes, or None if the inbox has not answered yet."""
+        if self._layout.is_settled and not self._has_told_schema:
+            self._inbox.announce_schema.remote(self._layout.schema)
+            self._has_told_schema = True
         self._request = self._request or self._inbox.news.remote(DELIVERY_SECONDS)
         try:
-            deliveries, starts, notices = ray.get(self._request, timeout=timeout)
+            news: News = ray.get(self._request, timeout=timeout)
         except GetTimeoutError:
             return None
         except RayError as error:
             raise WorkersLost(f"Ray has failed: {describe(error)}") from None
         self._request = None
-        for line in notices:
-            log.warning("%s", line)
-        self.has_replica |= starts > 0
-        if starts > self._starts_known:
-            self._starts_known = starts
+        for logger, line in news.notices:
+            logging.getLogger(logger).warning("%s", line)
+        self._failures = news.failures
+        self.has_replica |= news.starts > 0
+        if news.starts > self._starts_known:
+            self._starts_known = news.starts
             log.warning("A replica was lost, and another takes its place.")
-        return list(map(pickle.loads, deliveries)), sum(map(len, deliveries))
+        return list(map(pickle.loads, news.deliveries)), sum(map(len, news.deliveries))
 
     def raise_any_error(self) -> None:
         if self._error is None:
             return
         text = re.sub(r"\x1b\[[0-9;]*m", "", f"{self._error}\n{self._error.__cause__ or ''}")
         if failure := failure_within(text):
-            raise failure
+            is_of_a_place = str(failure).strip() in self._failures.values()
+            raise EnginesFailed(str(failure), set(self._failures)) if is_of_a_place else failure
         last_line = text.strip().splitlines()[-1] if text.strip() else ""
         raise WorkersLost(
             f"A worker kept dying or could not start ({type(self._error).__name__}: {last_line[:400]}). "
@@ -131,7 +155,7 @@ def _configured(dataset: Dataset) -> Dataset:
     context.target_max_block_size = 1  # each packet leaves its task at once, as a block of its own
     upstream.let_tasks_run_ahead(context, PACKETS_PER_REPLICA)
     context.enable_progress_bars = context.print_on_execution_start = False
-    context.execution_no_progress_timeout_s = -1  # a queue for GPUs may take any time
+    context.execution_no_progress_timeout_s = -1  # a store may falter for long
     context.max_errored_blocks = 0
     context.execution_options.preserve_order = False
     return dataset

@@ -9,11 +9,15 @@ import asyncio
 import logging
 import pickle
 from contextlib import suppress
+from dataclasses import dataclass
 
+import pyarrow as pa
 from ray.actor import ActorHandle
 
 from raybatch.output.finished import Finished
 from raybatch.output.positions import Bitmap, Positions
+from raybatch.pipeline.roster import Place
+from raybatch.runtime.console import notice
 from raybatch.runtime.credentials import scrub
 
 _MAX_WAITING_BYTES = 4 << 20
@@ -29,7 +33,7 @@ class _Forwarding(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         with suppress(Exception):
-            self.inbox.notify.remote(scrub(record.getMessage()))
+            self.inbox.notify.remote(record.name, scrub(record.getMessage()))
 
 
 _FORWARDING = _Forwarding()
@@ -38,8 +42,16 @@ _FORWARDING = _Forwarding()
 def forward_notices(inbox: ActorHandle) -> None:
     """For a worker, whose log nobody sees: what it waits for goes to the driver."""
     _FORWARDING.inbox = inbox
-    for name in ("raybatch.storage", "raybatch.user_code.isolation"):
+    for name in ("raybatch.storage", "raybatch.user_code.isolation", notice.name):
         logging.getLogger(name).addHandler(_FORWARDING)
+
+
+@dataclass
+class News:
+    deliveries: list[bytes]
+    starts: int  # of replicas, so far
+    notices: list[tuple[str, str]]  # each with its logger's name
+    failures: dict[Place, str]  # of engines, for good
 
 
 class Inbox:
@@ -49,11 +61,19 @@ class Inbox:
         self._size = 0
         self._changed = asyncio.Condition()
         self._starts = 0
-        self._notices: list[str] = []
+        self._notices: list[tuple[str, str]] = []
+        self._failures: dict[Place, str] = {}
+        self._schema: pa.Schema | None = None
         self._has_passed_trial = False
 
-    async def notify(self, line: str) -> None:
-        self._notices = [*self._notices[-20:], line]
+    async def notify(self, logger: str, line: str) -> None:
+        self._notices = [*self._notices[-20:], (logger, line)]
+
+    async def announce_failure(self, place: Place, cause: str) -> None:
+        self._failures[place] = cause
+
+    async def announce_schema(self, schema: pa.Schema) -> None:
+        self._schema = schema
 
     async def pass_trial(self, has_passed: bool) -> bool:
         """Whether postprocess has worked on any replica."""
@@ -63,20 +83,20 @@ class Inbox:
     async def announce_replica(self) -> None:
         self._starts += 1
 
-    async def put(self, positions: Positions, finished: bytes, is_laid_out: bool) -> None:
-        """Waits while the driver is behind, which in turn holds back the replica."""
+    async def put(self, positions: Positions, finished: bytes, is_laid_out: bool) -> pa.Schema | None:
+        """Waits while the driver is behind, which in turn holds back the replica. Returns a schema that it lacks."""
         async with self._changed:
             await self._changed.wait_for(lambda: self._size < _MAX_WAITING_BYTES)
             self._delivered.add(positions)
             self._waiting.append((finished, is_laid_out))
             self._size += len(finished)
             self._changed.notify_all()
+        return None if is_laid_out else self._schema
 
     async def delivered(self, positions: Positions) -> list[bool]:
         return list(self._delivered.has(positions).tolist())
 
-    async def news(self, wait: float) -> tuple[list[bytes], int, list[str]]:
-        """What has arrived, how often a replica has started, and the workers' notices."""
+    async def news(self, wait: float) -> News:
         async with self._changed:
             with suppress(TimeoutError):
                 async with asyncio.timeout(wait):
@@ -87,4 +107,5 @@ class Inbox:
         if len(tables) > 1:  # here, because the driver shares its interpreter with Ray Data's busy scheduler
             tables = [pickle.dumps(Finished.joined([pickle.loads(data) for data in tables]))]
         notices, self._notices = self._notices, []
-        return tables + [data for data, is_laid_out in taken if not is_laid_out], self._starts, notices
+        others = [data for data, is_laid_out in taken if not is_laid_out]
+        return News(tables + others, self._starts, notices, self._failures)

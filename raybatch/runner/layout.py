@@ -13,10 +13,11 @@ from raybatch.output.records import SchemaRecord
 from raybatch.pipeline.columns import OutputColumns
 from raybatch.records import Item, Row
 from raybatch.runner.plan import Plan
+from raybatch.runtime.console import notice
 
 
 class Layout:
-    """Each replica has a copy, and lays out its own rows if the schema was settled before it started."""
+    """Each replica has a copy, and lays out its own rows once it has the schema."""
 
     def __init__(self, plan: Plan) -> None:
         self._task, self._inputs, self._texts = plan.recipe.task, plan.source.schema, plan.source.unmarked_texts
@@ -24,31 +25,35 @@ class Layout:
         self.columns = OutputColumns(plan.recipe, self._inputs, repeats_prefix=plan.is_of_the_first_release)
         self._no_results = {self.columns.names[name]: None for name in self._task.columns.names}
         self._kept = [] if plan.recipe.postprocess else list(self._inputs)  # the columns before the job's own
-        self._schema: pa.Schema = None
+        self.schema: pa.Schema = None
         self._schema_name = ""
 
     @property
     def is_settled(self) -> bool:
-        return self._schema is not None or self._task.writes_lines
+        return self.schema is not None or self._task.writes_lines
 
-    def settle(self, folder: Folder, items: Sequence[Item] = (), has_parts: bool = False) -> bool:
-        """Fix and store the schema. False while it still waits for a good row to show the columns."""
+    def settle(self, folder: Folder, items: Sequence[Item] = (), has_parts: bool = False, is_due: bool = False) -> bool:
+        """Fix and store the schema. False while it still waits for a good row to show the columns.
+
+        Rows that are due to be committed do not wait for a late column.
+        """
         if not self.is_settled:
             if not self._schema_name:
                 plan = folder.plan()
                 self._schema_name = plan.schema_name if plan else "schema.json"
-            stored = folder.read(self._schema_name, SchemaRecord)
-            if stored is None and self.columns.is_open and has_parts:  # new columns might not be theirs
+            stored, columns = folder.read(self._schema_name, SchemaRecord), self.columns
+            if stored is None and (columns.is_open or columns.late) and has_parts:  # new columns might not be theirs
                 raise folder.damaged(self._schema_name, "is missing")
             if stored is None:
-                is_declared = self.columns.has_postprocess and self.columns.declared is not None
-                if self.columns.is_open and not is_declared and all(item.output is None for item in items):
+                is_declared = columns.has_postprocess and columns.declared is not None
+                waits = (columns.is_open and not is_declared) or (columns.late and not is_due)
+                if waits and all(item.output is None for item in items):
                     return False
-                proposed = pa.schema([*self._kept, *self.columns.schema(items)])
+                proposed = pa.schema([*self._kept, *columns.schema(items, is_final=True)])
                 with suppress(FileExistsError):  # then that of the other driver holds
                     folder.create(self._schema_name, SchemaRecord(arrow=proposed).as_stored())
                 return self.settle(folder)
-            self._schema = stored.arrow
+            self.schema = stored.arrow
         return True
 
     def finished(self, items: Sequence[Item]) -> Finished:
@@ -58,7 +63,7 @@ class Layout:
     def _rows(self, items: Sequence[Item]) -> pa.Table:
         if self._task.writes_lines:
             return lines_table([to_json(item.output or self._task.failure(item)) for item in items])
-        own = pa.schema(list(self._schema)[len(self._kept) :])
+        own = pa.schema(list(self.schema)[len(self._kept) :])
         if self.columns.is_open:
             results = self.columns.rows(items, own, typed=not self.is_jsonl or self.columns.declared is not None)
         else:
@@ -71,13 +76,18 @@ class Layout:
 
     def _table(self, items: Sequence[Item], results: list[Row], own: pa.Schema) -> pa.Table:
         """A value that the shards' common type cannot hold fails its row, which would otherwise stop every rerun."""
+        for name in self.columns.late:
+            if (column := self.columns.names[name]) not in own.names and any(column in row for row in results):
+                notice.warning(
+                    "The first answers had no %s, so later ones lose theirs. --reasoning-parser keeps it.", name
+                )
         misfits: dict[int, str] = {}
         kept = table([item.row for item in items], pa.schema(self._kept), misfits)
         made = table(results, own, misfits)
         for index, cause in misfits.items():
             items[index].error = items[index].error or cause
             results[index] = results[index] | {self.columns.error: items[index].error}
-        return pa.table(kept.columns + (table(results, own, {}) if misfits else made).columns, schema=self._schema)
+        return pa.table(kept.columns + (table(results, own, {}) if misfits else made).columns, schema=self.schema)
 
     def _line(self, item: Item, results: Row) -> bytes:
         if item.line and item.row:

@@ -94,7 +94,7 @@ class Ledger:
         """Publish the waiting rows, or only those that fill whole parts."""
         if everything:
             self._last_commit, self._waiting_bytes = time.monotonic(), 0
-        if not (self._waiting and self._settle()):
+        if not (self._waiting and self._settle(everything)):
             return
         self._waiting = [waiting := Finished.joined([self._laid_out(each) for each in self._waiting])]
         while self.has_a_full_part or (everything and waiting):
@@ -108,11 +108,11 @@ class Ledger:
                 if chosen.any():
                     publish(rows[ascending[chosen]])
 
-    def _settle(self) -> bool:
+    def _settle(self, is_due: bool) -> bool:
         items = [item for each in self._waiting if not each.is_laid_out for item in each.rows]
         size = sum(item.size for item in items)
         is_too_much = len(items) > _MAX_ROWS_WITHOUT_A_SCHEMA or size > _MAX_BYTES_WITHOUT_A_SCHEMA
-        if not self.layout.settle(self.parts.folder, items) and is_too_much:
+        if not self.layout.settle(self.parts.folder, items, is_due=is_due or is_too_much) and is_too_much:
             raise JobFailed(
                 "No good row has shown the output's columns yet. For postprocess, declare output_schema. "
                 f"The commonest error: {self.commonest_error}"

@@ -10,6 +10,7 @@ from functools import cached_property, partial
 from pathlib import PurePosixPath
 
 from raybatch import models, storage
+from raybatch.engines.contract import Settings
 from raybatch.errors import Refused
 from raybatch.inputs import source as inputs
 from raybatch.inputs.files import InputFile
@@ -20,6 +21,7 @@ from raybatch.output.folder import FORMAT_VERSION, Damaged, Folder
 from raybatch.output.records import InputRecord, ModelRecord, RunRecord
 from raybatch.pipeline.recipe import Recipe, make_recipe
 from raybatch.records import Fields
+from raybatch.runner import adapters
 from raybatch.tasks import batch_lines
 
 log = logging.getLogger(__name__)
@@ -35,6 +37,9 @@ class Plan:
     takes_over: bool = False  # whether the output holds another run, whole or damaged
     replaces: RunRecord | None = None
 
+    def __post_init__(self) -> None:
+        self.recipe.task.set_reasoning(self.record.reasons)
+
     @property
     def is_of_the_first_release(self) -> bool:
         return VERSION_KEY not in self.record.fingerprint
@@ -43,6 +48,14 @@ class Plan:
     def model(self) -> models.Model:
         """Always the commit at which the run began, wherever its branch is now."""
         return self.recipe.resolve_model(self.record.model.commit)
+
+    @cached_property
+    def adapters(self) -> dict[str, models.Model]:
+        return adapters.as_recorded(self.record, self.recipe, self.model) if self.record.adapters else {}
+
+    @property
+    def settings(self) -> Settings:
+        return Settings(self.recipe.job, self.recipe.task, self.model, self.recipe.predictor, adapters=self.adapters)
 
 
 def recognise_input(job: Job) -> tuple[Recipe, list[InputFile]]:
@@ -77,6 +90,7 @@ def make_plan(
         was = stored.fingerprint | {"format": stored.format}
         now = recipe.fingerprint(is_first_version) | {"format": kind}
         changes = _setting_changes(was, now) + _model_changes(stored.model, recipe) + _input_changes(before, seen)
+        changes = changes or adapters.changes(stored, recipe)
         if not changes:
             pairs = zip(before, seen, strict=True)
             moved = [dataclasses.replace(old, url=new.url, stamp=new.stamp) for old, new in pairs]
@@ -90,7 +104,9 @@ def make_plan(
 
     model = recipe.resolve_model()
     with storage.outlasting_outages():
+        found = recipe.adapter_of_the_job(model)
         source = recipe.scan(files, run_scans)
+        found |= adapters.of_the_rows(recipe, model, source)
     recipe.task.check_files(files)
     record = RunRecord(
         format_version=FORMAT_VERSION,
@@ -98,12 +114,14 @@ def make_plan(
         format=kind,  # type: ignore[arg-type]
         rows=source.rows,
         model=ModelRecord(source=model.source, revision=job.model_revision, commit=model.commit, digest=model.digest),
+        adapters=adapters.records_of(found, job),
+        reasons=recipe.reasons(model),
         fingerprint=recipe.fingerprint(),
         job=recipe.job_record(),
         input=InputRecord(files=source.files, pieces=source.pieces, schema=source.schema),
     )
     plan = Plan(record, recipe, source, is_stored=False, takes_over=is_taken, replaces=stored)
-    plan.model = model
+    plan.model, plan.adapters = model, found
     return plan
 
 
@@ -137,7 +155,7 @@ def store_plan(plan: Plan, folder: Folder) -> None:
 
 def _essence(record: RunRecord) -> list[object]:
     files = [(file.digest, file.partition) for file in record.input.files]
-    return [record.format, record.fingerprint, record.model, files]
+    return [record.format, record.fingerprint, record.model, record.adapters, files]
 
 
 def _refuse_overlap(pattern: str, files: list[InputFile], folder: Folder) -> None:

@@ -10,7 +10,7 @@ import ray
 
 from raybatch import storage
 from raybatch.engines.choose import choose
-from raybatch.engines.contract import EngineSpec, Settings
+from raybatch.engines.contract import EngineSpec
 from raybatch.errors import JobFailed, Paused, Refused, describe
 from raybatch.inputs.files import InputFile
 from raybatch.inputs.formats import SCAN_BYTES, FileStats
@@ -92,7 +92,7 @@ class _Runner:
                 return summarise(folder, plan.record, parts, finished=True)
             if not folder.probe():
                 log.warning("This store ignores conditional writes: run only one driver on %s at a time.", folder.url)
-        settings = Settings(recipe.job, recipe.task, plan.model, recipe.predictor)
+        settings = plan.settings
         self._connect()
         engine = choose(settings)
         with folder.errors_as(Refused):

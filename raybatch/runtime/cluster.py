@@ -4,7 +4,7 @@ import logging
 import os
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import TypeVar
@@ -12,14 +12,16 @@ from typing import TypeVar
 import ray
 import tenacity
 
-from raybatch import upstream
-from raybatch.errors import Refused, refusing
+from raybatch import storage, upstream
+from raybatch.errors import JobFailed, Refused, refusing
 from raybatch.records import Fields
 from raybatch.runtime import leftovers
 from raybatch.runtime.console import Shared
+from raybatch.runtime.credentials import Credentials
 
 log = logging.getLogger(__name__)
 
+NODE_LABEL = "ray.io/node-id"
 _STARTS = 3
 _Started = TypeVar("_Started")
 
@@ -95,15 +97,15 @@ def briefly(clean_up: Callable[[], object]) -> None:
 
 def on_this_node() -> Fields:
     """Options that keep a task or an actor beside the driver."""
-    return {"label_selector": {"ray.io/node-id": ray.get_runtime_context().get_node_id()}}
+    return {"label_selector": {NODE_LABEL: ray.get_runtime_context().get_node_id()}}
 
 
 def _nodes() -> list[dict[str, float]]:
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
-def gpus_per_node() -> list[float]:
-    return [node.get("GPU", 0) for node in _nodes()]
+def gpus_per_node(without: Collection[str] = ()) -> list[float]:
+    return [node["Resources"].get("GPU", 0) for node in ray.nodes() if node["Alive"] and node["NodeID"] not in without]
 
 
 def gpu_count() -> int:
@@ -119,9 +121,41 @@ def cores_for_one_of(workers: int) -> int:
     return max(1, cores // -(-workers // len(nodes)))
 
 
+def _on_the_head(question: Callable[[], bool]) -> bool:
+    return bool(ray.get(ray.remote(num_cpus=0, resources={upstream.HEAD_NODE_RESOURCE: 0.001})(question).remote()))
+
+
 def can_grow() -> bool:
-    ask = ray.remote(num_cpus=0, resources={upstream.HEAD_NODE_RESOURCE: 0.001})(upstream.head_has_autoscaler)
-    return bool(ray.get(ask.remote()))
+    """On KubeRay, also a cluster of fixed size is without its workers while their pods start."""
+    return _on_the_head(upstream.head_may_get_nodes if len(_nodes()) == 1 else upstream.head_has_autoscaler)
+
+
+def expects_gpus(is_meant_for_them: bool = False) -> bool:
+    """Whether the cluster has GPUs, or is likely to get them once they are asked for."""
+    if gpu_count():
+        return True
+    if groups := upstream.node_groups():
+        return any(group.get("GPU") for group in groups) and can_grow()
+    return (is_meant_for_them or len(_nodes()) == 1) and can_grow()
+
+
+def same_on_own_nodes(fetch: Callable[[], str]) -> str:
+    """Fetch files on every node of this replica's placement group, and return the path that they have on all."""
+    group = ray.util.get_current_placement_group() if ray.is_initialized() else None
+    nodes = set(ray.util.placement_group_table(group)["bundles_to_node_id"].values()) if group else set()
+    others = nodes and nodes - {ray.get_runtime_context().get_node_id()}
+    task = ray.remote(num_cpus=0, scheduling_strategy="DEFAULT")(_fetch_here)
+    fetching = [task.options(label_selector={NODE_LABEL: node}).remote(fetch, Credentials()) for node in others]
+    here = fetch()
+    for there in set(ray.get(fetching) if fetching else ()) - {here}:
+        raise JobFailed(f"A replica's nodes keep its model at {here} and at {there}. Give them one XDG_CACHE_HOME.")
+    return here
+
+
+def _fetch_here(fetch: Callable[[], str], credentials: Credentials) -> str:
+    credentials.apply()
+    with storage.outlasting_outages():
+        return fetch()
 
 
 def hardware() -> Fields:

@@ -26,6 +26,20 @@ _NOISY_LOGGERS = (
 )
 
 
+class _Once(logging.Filter):
+    def __init__(self) -> None:
+        self.seen: set[str] = set()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        is_new = record.getMessage() not in self.seen
+        self.seen.add(record.getMessage())
+        return is_new
+
+
+notice = logging.getLogger("raybatch.notice")  # for what any replica may find out, and the user needs to hear once
+notice.addFilter(_ONCE := _Once())
+
+
 class _AboveTheBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         tqdm.write(scrub(record.getMessage()), file=sys.stderr)
@@ -63,6 +77,7 @@ def messages(verbose: bool) -> Iterator[None]:
 def _own_messages() -> Iterator[None]:
     own, handler = logging.getLogger("raybatch"), _AboveTheBar()
     level, propagate = own.level, own.propagate
+    _ONCE.seen.clear()
     own.addHandler(handler)
     own.setLevel(logging.INFO)
     own.propagate = False

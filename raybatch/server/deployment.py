@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import sys
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 
@@ -10,13 +9,14 @@ from ray import serve
 from ray.serve.config import RequestRouterConfig
 from ray.serve.handle import DeploymentHandle
 
-from raybatch.engines.contract import EngineSpec, OnText
+from raybatch.engines.contract import EngineSpec
 from raybatch.errors import JobFailed, Refused, RowError, describe, failure_within
 from raybatch.pipeline.replica import Launch, Replica
-from raybatch.records import Request, Result, Row
-from raybatch.runtime import cluster
+from raybatch.records import OnText, Request, Result, Row
+from raybatch.runtime import cluster, gpus
 from raybatch.upstream import PREFIX_ROUTER
 
+Piece = tuple[int, str, bool]  # what OnText takes
 Outcome = Result | RowError | JobFailed  # errors travel as values, or Serve would log each with a traceback
 _ACTOR_OPTIONS = ("num_cpus", "num_gpus", "resources", "accelerator_type", "runtime_env")
 
@@ -38,8 +38,8 @@ class ModelReplica:
         except (RowError, JobFailed) as error:
             return error
 
-    async def stream(self, *routing: object, request: Request) -> AsyncIterator[tuple[int, str] | Outcome]:
-        pieces: asyncio.Queue[tuple[int, str] | None] = asyncio.Queue()
+    async def stream(self, *routing: object, request: Request) -> AsyncIterator[Piece | Outcome]:
+        pieces: asyncio.Queue[Piece | None] = asyncio.Queue()
         answering = asyncio.ensure_future(self.answer(request=request, on_text=lambda *piece: pieces.put_nowait(piece)))
         answering.add_done_callback(lambda _: pieces.put_nowait(None))
         try:
@@ -50,13 +50,8 @@ class ModelReplica:
             answering.cancel()  # the client has gone
 
     async def gpus(self) -> list[Row]:
-        cuda = getattr(sys.modules.get("torch"), "cuda", None)
-        if not (cuda and cuda.is_available()):
-            return []
-        memories = ((cuda.get_device_name(index), *cuda.mem_get_info(index)) for index in range(cuda.device_count()))
-        return [
-            {"name": name, "memory_bytes": total, "memory_used_bytes": total - free} for name, free, total in memories
-        ]
+        found = await asyncio.to_thread(gpus.visible)
+        return [{name: getattr(each, name) for name in ("name", "memory_bytes", "memory_used_bytes")} for each in found]
 
 
 @contextmanager

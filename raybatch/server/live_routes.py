@@ -12,9 +12,10 @@ from fastapi.responses import StreamingResponse
 from raybatch import tasks
 from raybatch.column_types import to_json
 from raybatch.errors import RowError
-from raybatch.openai_format import calls, replies
+from raybatch.openai_format import calls, replies, reranking
 from raybatch.records import Request, Result, Row, without_nulls
 from raybatch.request import images
+from raybatch.server.deployment import Piece
 from raybatch.server.exchange import ApiError, as_json, json_of, while_connected
 from raybatch.server.model import Model
 from raybatch.server.options import ServeOptions
@@ -109,6 +110,12 @@ def routes(model: Model, options: ServeOptions) -> APIRouter:
         results = await model.answer([Request(sampling=body["parameters"], inputs=[each]) for each in given])
         return as_json(timed([result.prediction for result in results], begun))
 
+    @router.post("/v1/rerank")
+    async def rerank(request: HttpRequest) -> Response:
+        requests, top_n = reranking.parse(await body_of(request), names)
+        results = await while_connected(request, model.answer(requests, request.scope["is_batch"]))
+        return as_json(reranking.reply(names[0], requests, results, top_n))
+
     return router
 
 
@@ -136,24 +143,28 @@ def _texts(results: list[Result]) -> list[str]:
 
 
 async def _events(
-    call: calls.Call, pieces: AsyncGenerator[tuple[int, str] | Result, None], with_usage: bool
+    call: calls.Call, pieces: AsyncGenerator[Piece | Result, None], with_usage: bool
 ) -> AsyncGenerator[bytes, None]:
     """An error before the first event is raised. A later one is the last event."""
     heading = replies.heading(call) | ({"object": "chat.completion.chunk"} if call.route == calls.CHAT else {})
     # Only the whole text shows whether it is a tool call.
     is_held = bool(call.requests[0].template_kwargs.get("tools"))
     sent: Counter[int] = Counter()
+    reasoned: Counter[int] = Counter()
 
-    def event(index: int, text: str, ending: Row) -> bytes:
+    def event(index: int, text: str, reasoning: str, ending: Row) -> bytes:
         choice: Row = {"index": index, "finish_reason": None, "logprobs": None} | ending
         message = choice.pop("message", {})
         if call.route == calls.CHAT:
             choice["delta"] = ({} if index in sent else {"role": "assistant"}) | {"content": text}
+            if reasoning:
+                choice["delta"]["reasoning"] = reasoning
             if "tool_calls" in message:
                 choice["delta"]["tool_calls"] = [each | {"index": n} for n, each in enumerate(message["tool_calls"])]
         else:
             choice["text"] = text
         sent[index] += len(text)
+        reasoned[index] += len(reasoning)
         return _event(heading | {"choices": [choice]})
 
     try:
@@ -161,11 +172,13 @@ async def _events(
             async for piece in pieces:
                 if isinstance(piece, Result):
                     for index, answer in enumerate(piece.answers):
-                        yield event(index, answer.text[sent[index] :], replies.choice(call, index, answer))
+                        rest = answer.text[sent[index] :], (answer.reasoning or "")[reasoned[index] :]
+                        yield event(index, *rest, replies.choice(call, index, answer))
                     if with_usage:
                         yield _event(heading | {"choices": [], "usage": replies.usage([piece])})
                 elif not is_held:
-                    yield event(piece[0], piece[1], {})
+                    index, text, is_reasoning = piece
+                    yield event(index, "", text, {}) if is_reasoning else event(index, text, "", {})
     except (ApiError, RowError) as error:
         if not sent:
             raise

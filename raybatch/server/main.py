@@ -18,6 +18,7 @@ from raybatch.engines.choose import choose
 from raybatch.engines.contract import Settings
 from raybatch.errors import Refused, describe
 from raybatch.job.fields import Job, validated
+from raybatch.models.parsers import OFF
 from raybatch.pipeline.recipe import Recipe, make_recipe
 from raybatch.records import Row, without_nulls
 from raybatch.runtime import cluster, console
@@ -43,7 +44,7 @@ def serve(**fields: object) -> None:
         store = stack.enter_context(closing(Store(options.data_dir)))
         public = stack.enter_context(_bound(options.host, options.port))
         own = stack.enter_context(_bound("127.0.0.1", 0))  # for the server's own batches
-        settings = Settings(recipe.job, recipe.task, recipe.resolve_model(), is_serving=True)
+        settings = recipe.settings(is_serving=True)
         stack.enter_context(cluster.connected(options.verbose))
         engine = choose(settings)
         if threading.current_thread() is threading.main_thread():
@@ -63,6 +64,8 @@ def serve(**fields: object) -> None:
 def _version(recipe: Recipe, settings: Settings) -> str:
     """Changes with whatever changes an answer. Stored batches hold it, so its formula must stay."""
     affecting = {name: value for name, value in recipe.fingerprint().items() if value}
+    for adapter in settings.adapters.values():
+        affecting["adapter"] = adapter.commit or adapter.digest
     text = json.dumps([settings.model.commit, settings.model.digest, affecting], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
@@ -75,6 +78,8 @@ def _batch_job(options: ServeOptions, model: Model, own: socket.socket, key: str
         "engine_kwargs": {"timeout": 86_400},  # live requests may hold batch work back for any time
         "max_error_rate": 1,
     }
+    if options.reasoning_parser == OFF:  # or the job would look for reasoning in the answers itself
+        job["reasoning_parser"] = OFF
     return job, {"OPENAI_API_KEY": key, "RAY_ADDRESS": ray.get_runtime_context().gcs_address}
 
 

@@ -13,6 +13,7 @@ from raybatch.errors import JobFailed, RowError, describe
 from raybatch.pipeline.ordering import prompt_text
 from raybatch.records import Request, Result, Row
 from raybatch.request import images, messages
+from raybatch.server.deployment import Piece
 from raybatch.server.exchange import ApiError
 from raybatch.server.metrics import Metrics
 from raybatch.server.options import ServeOptions
@@ -45,7 +46,7 @@ class Model:
                 raise outcome
         return [each for each in outcomes if isinstance(each, Result)]
 
-    async def stream(self, request: Request) -> AsyncGenerator[tuple[int, str] | Result, None]:
+    async def stream(self, request: Request) -> AsyncGenerator[Piece | Result, None]:
         with self._admitted(_places(request), is_batch=False):
             await self._fetch_images(request)
             pieces = self._handle.options(stream=True).stream.remote(*_routing(request), request=request)

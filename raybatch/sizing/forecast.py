@@ -86,8 +86,10 @@ def _forecast(job: Job, assumed: Assumptions) -> Forecast:
     recipe, files = recognise_input(job)
     job, settings, gpu_bytes = recipe.job, recipe.job.engine_settings, _gpu_bytes(assumed.gpu)
     source = recipe.scan(files)
-    model = None if job.endpoint or job.predictor else recipe.resolve_model()
+    model = None if job.endpoint or job.predictor else recipe.resolve_model().with_defaults()
     context = prompts = None
+    if model:
+        recipe.adapter_of_the_job(model)  # which refuses a bad one
     if model and not model.is_a("ForImageClassification"):
         own = recipe.task.context_of(model, job.pooling)
         context = settings.get("max_model_len") or own or model.context or DEFAULT_CONTEXT
@@ -155,7 +157,7 @@ def _add_hardware(
     needs = memory.footprint(model, forecast.dtype, settings.get("kv_cache_dtype", "auto"))
     forecast.weight_bytes, forecast.kv_bytes_per_token = needs.weight_bytes, needs.kv_bytes_per_token
     forecast.estimates += ["weight_bytes", "smallest_tensor_parallel_size"]
-    tensor, pipeline = parallel_sizes(settings)
+    tensor, pipeline, _ = parallel_sizes(settings)
     if needs.heads % tensor:
         forecast.notes.append(f"tensor_parallel_size {tensor} does not divide the {needs.heads} attention heads.")
     if needs.weight_bytes is None:

@@ -1,20 +1,16 @@
 """The memory that a model takes in an engine, from its config and the headers of its weight files."""
 
-import json
 import math
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 
-from raybatch import storage
-from raybatch.errors import refusing
 from raybatch.job.resources import dtype_in
 from raybatch.models import Model
+from raybatch.models.weights import tensors_of
 from raybatch.records import Fields
 
 GIB = 1 << 30
 RESERVED_BYTES = 2 * GIB  # on each GPU, for activations and CUDA graphs
-_MAX_HEADER_BYTES = 100 << 20  # the limit of the safetensors format
 _CAST_ON_LOAD = ("F64", "F32", "F16", "BF16")
 _NOT_LOADED = (".attn.bias", ".attn.masked_bias", ".inv_freq")  # buffers that old checkpoints hold
 
@@ -48,8 +44,7 @@ def dtype_of(model: Model, engine_kwargs: Fields, on_gpu: bool) -> str:
 
 def footprint(model: Model, dtype: str, kv_cache_dtype: str = "auto") -> Footprint:
     width = _bytes_of(dtype)
-    with refusing(f"Cannot read the headers of the weights of {model.source}"):
-        tensors = {name: (kind, shape) for name, kind, shape in _tensors(model) if not name.endswith(_NOT_LOADED)}
+    tensors = {name: each for name, each in tensors_of(model).items() if not name.endswith(_NOT_LOADED)}
     has_embedding = any(re.search(r"(embed_tokens|wte|word_embeddings)\.weight$", name) for name in tensors)
     if has_embedding and model.setting("tie_word_embeddings"):
         tensors.pop("lm_head.weight", None)
@@ -58,12 +53,16 @@ def footprint(model: Model, dtype: str, kv_cache_dtype: str = "auto") -> Footpri
     )
 
     heads = model.attention_heads or 1
-    kv_heads = 1 if model.setting("multi_query") else model.setting("num_key_value_heads", "num_kv_heads") or heads
-    head_size = model.setting("head_dim") or (model.setting("hidden_size", "n_embd") or 0) // heads
+    kv_heads = (
+        1
+        if model.setting("multi_query")
+        else model.setting("num_key_value_heads", "num_kv_heads", "n_kv_heads") or heads
+    )
+    head_size = model.setting("head_dim") or (model.setting("hidden_size", "n_embd", "dim") or 0) // heads
     values = 2 * kv_heads * head_size
     if rank := model.setting("kv_lora_rank"):  # latent attention keeps one vector for all heads
         kv_heads, values = 1, rank + model.setting("qk_rope_head_dim")
-    kinds = model.setting("layer_types") or [""] * (model.setting("num_hidden_layers", "n_layer") or 0)
+    kinds = model.setting("layer_types") or [""] * (model.setting("num_hidden_layers", "n_layer", "n_layers") or 0)
     layers = sum(kind not in ("linear_attention", "mamba") for kind in kinds)
     cache_width = width if kv_cache_dtype == "auto" else _bytes_of(kv_cache_dtype)
     return Footprint(weights or None, layers * values * cache_width or None, heads, kv_heads)
@@ -72,23 +71,3 @@ def footprint(model: Model, dtype: str, kv_cache_dtype: str = "auto") -> Footpri
 def _bytes_of(dtype: str) -> int:
     bits = re.search(r"\d+", dtype)
     return max(1, int(bits[0]) // 8) if bits else 1
-
-
-def _tensors(model: Model) -> Iterator[tuple[str, str, list[int]]]:
-    if model.commit:
-        from huggingface_hub import get_safetensors_metadata
-        from huggingface_hub.errors import NotASafetensorsRepoError
-
-        try:
-            files = get_safetensors_metadata(model.source, revision=model.commit).files_metadata
-        except NotASafetensorsRepoError:
-            return
-        for file in files.values():
-            yield from ((name, each.dtype, each.shape) for name, each in file.tensors.items())
-        return
-    fs, root = storage.locate(model.source)
-    names = [name for name in storage.list_files(fs, root, recursive=False) if name.endswith(".safetensors")]
-    for name in [name for name in names if name.startswith("model")] or names:  # some folders hold a second layout
-        size = min(_MAX_HEADER_BYTES, int.from_bytes(storage.read(fs, f"{root}/{name}", 0, 8), "little"))
-        header = json.loads(storage.read(fs, f"{root}/{name}", 8, 8 + size))
-        yield from ((key, each["dtype"], each["shape"]) for key, each in header.items() if key != "__metadata__")

@@ -73,11 +73,14 @@ def count(source: inputs.Source, recipe: Recipe, prompts: Prompts | None) -> Tok
 def _add(found: TokenCount, request: Request, prompts: Prompts | None) -> None:
     limit = request.sampling.get("max_tokens", 0)
     if request.inputs:
-        texts = (each if isinstance(each, str) else each.get("text") for each in request.inputs)
+        values = ([each] if isinstance(each, str) else [each.get("query"), each.get("text")] for each in request.inputs)
+        texts = itertools.chain.from_iterable(values)
         request = Request(prompt="\n".join(each for each in texts if isinstance(each, str)), sampling=request.sampling)
     if prompts:
+        if "max_tokens" in request.sampling:
+            request, _ = prompts.prepared(request)
         text, marked_up = prompts.render(request)
-        length = len(prompts.tokenize(text, marked_up))
+        length = len(prompts.tokenize(request, text, marked_up))
         limit = max(0, min(limit, prompts.context - length))
     else:
         text = request.prompt or "\n".join(f"{each['role']}: {each.get('content')}" for each in request.messages or ())

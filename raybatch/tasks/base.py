@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import pyarrow as pa
 
-from raybatch.errors import Refused, suggest
+from raybatch.column_types import as_text
+from raybatch.errors import Refused, RowError, suggest
 from raybatch.models import Model
 from raybatch.records import Fields, Item, Request, Result, Row
 from raybatch.request import images, sampling
@@ -29,10 +30,13 @@ class Task:
     model_kind: str  # the engines that can do the task are those whose MODELS have this key
     columns: pa.Schema  # of every row. The first is the answer and "error" is among them
     details = pa.schema([])  # columns that only some rows fill
+    late_columns = pa.schema([])  # which the output has only if its first answers fill them
     ray_columns = pa.schema([])  # the same results, as Ray Data LLM names them
     fields: ClassVar[tuple[str, ...]] = ()  # of the job, which a task that does not list them refuses
     routes: ClassVar[tuple[str, ...]] = ()  # of the server and of batch lines
     prompt_columns: tuple[str, ...] = ("prompt", "text")  # the first that a row has is its prompt
+    other_templates: tuple[Template, ...] = ()  # over the row, beside the prompt
+    adapter_column: str | None = None
     has_open_columns = False  # whether it takes a row to know the columns' types
     writes_lines = False  # whether a result is a whole line of JSON, in the place of the row
 
@@ -40,6 +44,7 @@ class Task:
     input_folder = ""  # where an image's relative path starts
     as_chat = True  # False sends a column's text to the model raw
     adds_ray_columns = False
+    reasons: bool | None = None  # whether reasoning is set apart. None leaves that to the answers
 
     def __init__(self, job: "Job") -> None:
         general = sampling.for_the_job(sampling.normalise, job.sampling_params)
@@ -71,6 +76,20 @@ class Task:
         """Those of `details` that this job's rows may fill."""
         return []
 
+    def set_reasoning(self, reasons: bool | None) -> None:
+        self.reasons = reasons
+
+    def adapter_of(self, row: Row) -> str | None:
+        """See Request.adapter."""
+        if not self.adapter_column:
+            return None
+        name = as_text(row.get(spelled_as(self.adapter_column, row) or ""))
+        if name is None or name != name:
+            return ""
+        if not isinstance(name, str):
+            raise RowError(f"{self.adapter_column} must name an adapter, and holds a {type(name).__name__}.")
+        return name.strip()
+
     def context_of(self, model: Model, pooling: str | None) -> int | None:
         """The most tokens that the model reads for this task, where that is not its whole context."""
         return None
@@ -92,7 +111,8 @@ class Task:
             named = tuple(self.template.variables)
         else:
             named = () if has_preprocess or self.gives_rows else self.usual_columns
-        return (*named, self.image_column) if self.image_column else named
+        others = (name for template in self.other_templates for name in template.variables)
+        return (*named, *others, *filter(None, (self.image_column, self.adapter_column)))
 
     def check_files(self, files: "list[InputFile]") -> None:
         """Refuse an input whose rows do not go together."""
@@ -100,9 +120,10 @@ class Task:
     def check_columns(self, columns: Collection[str]) -> None:
         """Refuse an input that lacks what the job reads. A job with preprocess is not checked."""
         listed = ", ".join(list(columns)[:20])
-        users = dict.fromkeys(sorted(self.template.required if self.template else ()), "The prompt")
-        for name, user in (users | ({self.image_column: "image_column"} if self.image_column else {})).items():
-            if not spelled_as(name, columns):
+        templates = filter(None, (self.template, *self.other_templates))
+        users = [(name, f"The {each.name}") for each in templates for name in sorted(each.required)]
+        for name, user in (*users, (self.image_column, "image_column"), (self.adapter_column, "lora_column")):
+            if name and not spelled_as(name, columns):
                 raise Refused(f"{user} uses '{name}', and the input's columns are {listed}.{suggest(name, columns)}")
         if not (self.template or self.gives_rows or any(spelled_as(name, columns) for name in self.usual_columns)):
             *others, last = self.usual_columns

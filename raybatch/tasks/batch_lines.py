@@ -93,7 +93,7 @@ def first_lines(file: InputFile) -> list[Row]:
 
 def job_for(job: Job, first: list[Row]) -> Job:
     """With the format that such lines need and, unless the job names one, the task that most of them ask for."""
-    for name in ("system", "image_column"):
+    for name in ("system", "image_column", "lora_column"):
         if getattr(job, name):
             raise Refused(f"{name} cannot be honoured with an OpenAI batch file, whose lines are whole requests.")
     if job.format == "parquet" or job.output.lower().endswith(".parquet"):

@@ -10,7 +10,7 @@ from raybatch.column_types import as_text, fits, is_json
 from raybatch.errors import Refused, RowError, describe
 from raybatch.openai_format import calls
 from raybatch.records import Item, Request, Result, Row, without_nulls
-from raybatch.request import constraints, messages, sampling, tool_calls
+from raybatch.request import constraints, messages, sampling, tool_calls, truncation
 from raybatch.request.constraints import parsed_field
 from raybatch.tasks.base import Task
 
@@ -22,6 +22,9 @@ _REQUEST_COLUMNS = _SETTING_COLUMNS | {"messages", "prompt"}
 _TEXT, _COUNT = pa.string(), pa.int64()
 _TOKEN = {"token": _TEXT, "logprob": pa.float64()}
 _LOGPROBS = pa.list_(pa.struct(_TOKEN | {"top_logprobs": pa.list_(pa.struct(_TOKEN))}))
+_REASONING = pa.field("reasoning", _TEXT)
+_CUT_IN_REASONING = "The answer was cut off inside its reasoning, at the token limit. Raise max_tokens."
+_ENDED_IN_REASONING = "The model stopped inside its reasoning, before any answer."
 
 
 class Generate(Task):
@@ -52,14 +55,17 @@ class Generate(Task):
     )
     fields = (
         *("system", "image_column", "max_tokens", "temperature", "seed", "sampling_params", "chat_template_kwargs"),
-        *("json_schema", "choices", "tools"),
+        *("json_schema", "choices", "tools", "truncate", "lora", "lora_column", "reasoning_parser", "tool_parser"),
     )
     routes = (calls.CHAT, calls.COMPLETIONS, calls.RESPONSES, "/generate", "/batch")
     prompt_columns = ("messages", "prompt", "text")
 
     def __init__(self, job: "Job") -> None:
         super().__init__(job)
-        self._system, self._seed = job.system, job.seed
+        self._system, self._seed, self._truncates = job.system, job.seed, job.truncate
+        self.adapter_column = job.lora_column
+        if job.lora and job.lora_column:
+            raise Refused("An adapter comes either from lora or from lora_column. Give only one of them.")
         if job.json_schema is not None and job.choices:
             raise Refused("An answer follows either json_schema or choices. Give only one of them.")
         if job.json_schema is not None or job.choices:
@@ -74,8 +80,16 @@ class Generate(Task):
         if json_schema := self.sampling.get("structured_outputs", {}).get("json"):
             self._parsed = parsed_field(json_schema)
             self.columns = self.columns.append(self._parsed)
+        if job.truncate:
+            self.columns = self.columns.append(pa.field("truncated", pa.bool_()))
         if self.gives_rows:
             self.details = Task.details
+
+    def set_reasoning(self, reasons: bool | None) -> None:
+        super().set_reasoning(reasons)
+        self.late_columns = pa.schema([_REASONING] if reasons is None else [])
+        if reasons and _REASONING not in self.columns:
+            self.columns = self.columns.append(_REASONING)
 
     def details_for(self, input_columns: Collection[str], has_preprocess: bool) -> list[str]:
         rows_choose = has_preprocess or "sampling_params" in input_columns
@@ -99,7 +113,19 @@ class Generate(Task):
             request.prompt = f"{self._system}\n\n{messages.text(value)}" if self._system else messages.text(value)
         else:
             request.messages = self._conversation(kind, value, row)
+        if self.adapter_column:
+            request.adapter = self.adapter_of(row)
+        if self._truncates:
+            request.values = self._values_in(request, item, row)
         return sampling.seeded(request, self._seed, item.position)
+
+    def _values_in(self, request: Request, item: Item, row: Row) -> list[str] | None:
+        if self.template:
+            return self.template.values(row)
+        texts = truncation.texts_of(request)
+        own = [value for value in truncation.texts_in(item.row) if any(value in text for text in texts)]
+        asked = sum(len(text) for text in texts if text != self._system)
+        return own if 2 * sum(map(len, own)) >= asked else None  # else preprocess has made most of the prompt
 
     def _conversation(self, kind: str, value: object, row: Row) -> list[Row]:
         if kind == "messages" or isinstance(value, list):  # some datasets keep a conversation in their prompt column
@@ -153,9 +179,16 @@ class Generate(Task):
             values["logprobs"] = _without_bytes(first.logprobs)
         if first.tool_calls:
             values["tool_calls"] = first.tool_calls
+        if self._truncates:
+            values["truncated"] = result.truncated
+        if self.reasons or (first.reasoning and self.reasons is None):
+            values["reasoning"] = first.reasoning
         if self._parsed:
             values["parsed"] = None
-        if item.request and (constraint := item.request.sampling.get("structured_outputs")) and not first.tool_calls:
+        if first.reasoning and not (first.text or first.tool_calls):
+            is_cut = first.finish_reason == "length"
+            values["response"], values["error"] = None, _CUT_IN_REASONING if is_cut else _ENDED_IN_REASONING
+        elif item.request and (constraint := item.request.sampling.get("structured_outputs")) and not first.tool_calls:
             try:
                 value, *_ = [constraints.parse(constraint, each.text, each.finish_reason) for each in result.answers]
                 if field := self._parsed:

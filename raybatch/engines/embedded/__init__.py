@@ -5,9 +5,11 @@ from functools import partial
 from pkgutil import resolve_name
 
 from raybatch.engines.contract import Engine, EngineSpec, Settings
+from raybatch.engines.prompts import NOT_FOR_THE_SAMPLER
 from raybatch.errors import Refused, RowError
 from raybatch.job import resources
 from raybatch.job.resources import demand_of
+from raybatch.models import parsers, scoring
 from raybatch.models.embedding import embedding_config
 from raybatch.records import Row
 from raybatch.request import constraints, sampling, tool_calls
@@ -19,9 +21,8 @@ _ENGINE_KWARGS = ("dtype", "max_model_len", "trust_remote_code", "device", "attn
 _SAMPLING = (
     *("max_tokens", "min_tokens", "n", "seed", "logprobs", "stop", "stop_token_ids", "ignore_eos", "logit_bias"),
     *("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"),
-    *("skip_special_tokens", "include_stop_str_in_output", "structured_outputs", *tool_calls.SETTINGS),
+    *("skip_special_tokens", "include_stop_str_in_output", "structured_outputs", *NOT_FOR_THE_SAMPLER),
 )
-_CLASSIFIERS = ("ForSequenceClassification", "ForImageClassification")
 
 
 def suits(settings: Settings) -> bool:
@@ -33,10 +34,17 @@ def _generator(settings: Settings) -> EngineSpec:
     sampling.for_the_job(check_sampling, settings.task.sampling)
     if model.config.get("is_encoder_decoder"):
         raise Refused(f"{model.source} is an encoder-decoder model; only decoder models can generate here.")
-    if model.is_a(*_CLASSIFIERS):
+    if model.is_a(scoring.TEXT_CLASSIFIER, scoring.IMAGE_CLASSIFIER):
         raise Refused(f"{model.source} cannot generate text. Give --task classify.")
     if model.is_a("BertModel", "MPNetModel", "RobertaModel", "ForMaskedLM"):
         raise Refused(f"{model.source} cannot generate text. Give --task embed.")
+    job = settings.job
+    known = {"reasoning_parser": parsers.WITH_KNOWN_MARKS, "tool_parser": tool_calls.PLAIN_PARSERS}
+    for name, choices in known.items():
+        if (given := getattr(job, name)) not in (None, parsers.OFF, *choices):
+            raise Refused(f"The transformers engine cannot honour the {name} '{given}'. It has {', '.join(choices)}.")
+    if job.lora or job.lora_column:
+        require("embedded", "peft")
     return spec
 
 
@@ -47,13 +55,17 @@ def _embedder(settings: Settings) -> EngineSpec:
 
 
 def _classifier(settings: Settings) -> EngineSpec:
-    model = settings.model
-    if not model.is_a(*_CLASSIFIERS):
-        raise Refused(f"{model.source} is not a text or image classifier. For a chat model, use --choices instead.")
+    scoring.check_classifier(settings.model)
     return _specify(settings, "encoders:Classifier")
 
 
-MODELS = {"generator": _generator, "embedder": _embedder, "classifier": _classifier}
+def _reranker(settings: Settings) -> EngineSpec:
+    require("embedded", "torch", "transformers", "sentence_transformers")
+    scoring.check_reranker(settings.model)
+    return _specify(settings, "encoders:Reranker")
+
+
+MODELS = {"generator": _generator, "embedder": _embedder, "classifier": _classifier, "reranker": _reranker}
 
 
 def _specify(settings: Settings, place: str, *arguments: object) -> EngineSpec:
@@ -71,7 +83,11 @@ def _specify(settings: Settings, place: str, *arguments: object) -> EngineSpec:
     limit, asked = settings.model.context, chosen.get("max_model_len")
     if asked is not None and not (isinstance(asked, int) and 1 < asked <= (limit or asked)):
         raise Refused(f"max_model_len must be a whole number, at most the model's own {limit}; it is {asked!r}.")
-    demand = demand_of(job, chosen, chosen["device"] == "cuda" if "device" in chosen else cluster.gpu_count() > 0)
+    if "device" in chosen or job.gpus_per_replica is not None:
+        has_gpus = chosen.get("device") == "cuda"
+    else:
+        has_gpus = cluster.expects_gpus(is_meant_for_them=resources.parallel_sizes(job.engine_settings) != (1, 1, 1))
+    demand = demand_of(job, chosen, has_gpus)
     if demand.gpus_each > 1:
         raise Refused(
             "The transformers engine cannot honour gpus_per_replica above 1: it keeps a replica on one device."

@@ -1,20 +1,22 @@
 """Sequences that share each step of the model. Unlike in generate(), they join and leave one by one."""
 
 import inspect
+from functools import partial
 from typing import Any
 
 import torch
 from torch.nn.functional import pad
 from transformers import DynamicLayer
 
+from raybatch.engines.embedded.adapters import MixedAdapters
 from raybatch.engines.embedded.sequence import Sequence
 
 
 class Batch:
     """Padded on the left. Making one reads the prompts and picks each first token."""
 
-    def __init__(self, model: Any, sequences: list[Sequence]) -> None:
-        self._model, self.sequences = model, sequences
+    def __init__(self, model: Any, sequences: list[Sequence], adapters: MixedAdapters | None = None) -> None:
+        self._model, self.sequences, self._adapters = model, sequences, adapters
         # transformers is renaming this argument, and a model with its own code may have either name.
         self._cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
         self._cache: Any = None
@@ -36,7 +38,9 @@ class Batch:
         inputs |= {"input_ids": self._ids, "attention_mask": self._mask, self._cache_name: self._cache}
         if not self._has_images:  # for which some models count positions in a way of their own
             inputs["position_ids"] = (self._mask.cumsum(-1) - 1).clamp(min=0)[:, -self._ids.shape[1] :]
-        output = self._model(**inputs, use_cache=True, logits_to_keep=1)
+        names = [each.adapter for each in self.sequences] if self._adapters else []
+        forward = partial(self._adapters.forward, names) if self._adapters else self._model
+        output = forward(**inputs, use_cache=True, logits_to_keep=1)
         self._cache = getattr(output, self._cache_name)
         logits = output.logits[:, -1].float().cpu()
         tokens = [each.step(row) for each, row in zip(self.sequences, logits, strict=True)]

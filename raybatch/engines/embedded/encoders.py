@@ -1,6 +1,7 @@
-"""The embedded engine for models that read an input once: embeddings and classifiers."""
+"""The embedded engine for models that read an input once: embeddings, classifiers and rerankers."""
 
 import asyncio
+import copy
 from typing import Any
 
 import numpy as np
@@ -8,13 +9,14 @@ import torch
 import transformers
 
 from raybatch.engines.batcher import Batcher
-from raybatch.engines.contract import OnText, Settings
+from raybatch.engines.contract import Settings
 from raybatch.engines.embedded.loading import Loader
 from raybatch.engines.prompts import Texts
 from raybatch.errors import RowError
+from raybatch.models import scoring
 from raybatch.models.embedding import EmbeddingConfig
-from raybatch.records import Request, Result, Row
-from raybatch.request import images, messages
+from raybatch.records import OnText, Request, Result, Row
+from raybatch.request import images
 
 _BATCHES_TO_SORT = 32  # among which texts of similar length are found
 
@@ -62,8 +64,8 @@ class Embedder:
 class Classifier:
     def __init__(self, settings: Settings) -> None:
         loader = Loader(settings)
-        self._device, self._texts = loader.device, None
-        if settings.model.is_a("ForImageClassification"):
+        self._device, self._texts, self._config = loader.device, None, settings.model.config
+        if settings.model.is_a(scoring.IMAGE_CLASSIFIER):
             self._model = loader.model(transformers.AutoModelForImageClassification)
             self._images = loader.part(transformers.AutoImageProcessor)
         else:
@@ -76,9 +78,7 @@ class Classifier:
     async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
         [given] = request.inputs or []
         if self._texts:
-            if "text" not in given:
-                raise RowError("The row has no text, which this model needs.")
-            ids = self._texts.encode(messages.text(given["text"]), request.sampling)
+            ids = self._texts.encode_row(given, request.sampling)["input_ids"]
             return Result([], len(ids), None, prediction=(await self._batcher([ids], len))[0])
         pixels = await asyncio.to_thread(self._pixels, images.reference(given.get("image")))
         return Result([], None, None, prediction=(await self._batcher([pixels]))[0])
@@ -91,18 +91,39 @@ class Classifier:
 
     @torch.inference_mode()
     def _classify(self, batch: list[Any]) -> list[Row]:
-        config = self._model.config
         if self._texts:
-            inputs = _padded(batch, config.pad_token_id, self._device)
+            inputs = _padded(batch, self._model.config.pad_token_id, self._device)
         else:
             inputs = {"pixel_values": torch.cat(batch).to(self._device, self._model.dtype)}
-        scores = self._model(**inputs).logits.float()
-        if config.problem_type != "regression":  # as in transformers' pipeline
-            is_independent = config.problem_type == "multi_label_classification" or config.num_labels == 1
-            scores = scores.sigmoid() if is_independent else scores.softmax(-1)
-        best = scores.max(-1)
-        pairs = zip(best.indices.tolist(), best.values.tolist(), strict=True)
-        return [{"label": config.id2label[index], "score": score} for index, score in pairs]
+        return [scoring.best_label(self._config, each) for each in self._model(**inputs).logits.float().cpu().numpy()]
+
+    async def close(self) -> None:
+        self._batcher.close()
+
+
+class Reranker:
+    def __init__(self, settings: Settings) -> None:
+        from sentence_transformers import CrossEncoder
+
+        loader = Loader(settings)
+        self._model = CrossEncoder(
+            loader.source, device=loader.device, model_kwargs=loader.for_weights, **loader.common
+        )
+        # A tokenizer of its own, since the model's is busy in the batcher's thread.
+        tokenizer, own = copy.deepcopy(self._model.tokenizer), self._model.tokenizer.model_max_length
+        self._texts = Texts("transformers", tokenizer, EmbeddingConfig(), own, loader.context)
+        self._model.tokenizer.model_max_length = self._texts.limit
+        self.capacity = _BATCHES_TO_SORT * settings.job.batch_size
+        self._batcher = Batcher(self._score, settings.job.batch_size, self.capacity)
+
+    async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
+        [given] = request.inputs or []
+        length = len(self._texts.encode_row(given, request.sampling)["input_ids"])
+        [prediction] = await self._batcher([self._texts.clipped([given["query"], given["text"]])], lambda _: length)
+        return Result([], length, None, prediction=prediction)
+
+    def _score(self, pairs: list[list[str]]) -> list[Row]:
+        return list(map(scoring.scored, self._model.predict(pairs, batch_size=len(pairs), show_progress_bar=False)))
 
     async def close(self) -> None:
         self._batcher.close()

@@ -2,23 +2,27 @@
 
 import asyncio
 import threading
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 import transformers
 
+from raybatch.engines.adapters import NamedAdapters
 from raybatch.engines.batcher import Waiting, alike
-from raybatch.engines.contract import OnText, Settings
+from raybatch.engines.contract import Settings
 from raybatch.engines.embedded import check_sampling
+from raybatch.engines.embedded.adapters import NO_ADAPTER, MixedAdapters, merged
 from raybatch.engines.embedded.batch import Batch
 from raybatch.engines.embedded.loading import Loader
 from raybatch.engines.embedded.sequence import Sequence
 from raybatch.engines.prompts import DEFAULT_CONTEXT, Prompts, refuse_endless
 from raybatch.errors import RowError, blaming_the_row
-from raybatch.records import Request, Result, Row
+from raybatch.models import parsers
+from raybatch.records import OnText, Request, Result, Row
 from raybatch.request import constraints, images, messages, tool_calls
+from raybatch.request.reasoning import Thinking
 
 _MAX_PADDED_PROMPT_TOKENS = 16_384  # that are read in one step, which bounds its memory
 
@@ -29,52 +33,81 @@ class Generator:
     def __init__(self, settings: Settings) -> None:
         loader, sees = Loader(settings), settings.model.reads_images
         kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
-        self._model = loader.model(kind)
+        job, self._model = settings.job, loader.model(kind)
+        if job.lora:
+            self._model = merged(self._model, settings.adapters[job.lora].local_source())
+        self._adapters = MixedAdapters(self._model, NamedAdapters(settings)) if job.lora_column else None
+        self._reasoning, self._reads_calls = settings.reasoning, job.tool_parser != parsers.OFF
         processor = loader.part(transformers.AutoProcessor) if sees else None
         tokenizer = processor.tokenizer if processor else loader.part(transformers.AutoTokenizer)
         self._prompts = Prompts(tokenizer, loader.context or DEFAULT_CONTEXT, settings.chat_template, processor)
         ends = self._model.generation_config.eos_token_id
         self._end_tokens = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
         self._vocabulary_size = self._model.get_output_embeddings().weight.shape[0]
-        self._batch_size = settings.job.batch_size
-        self.capacity = (1 if sees else 8) * settings.job.batch_size  # a waiting image takes megabytes
+        self._batch_size, self.capacity = job.batch_size, 8 * job.batch_size
+        self._places_for_images = asyncio.Semaphore(job.batch_size)  # a waiting image takes megabytes
         self._can_join = not sees
         self._waiting: Waiting[Sequence] = Waiting()
         threading.Thread(target=self._serve, daemon=True).start()
 
     async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
+        slots = list(messages.image_slots(request.messages))
+        async with self._places_for_images if slots else nullcontext():
+            pictures = [await asyncio.to_thread(images.load, slot["url"]) for slot in slots]
+            if not (self._adapters and request.adapter):
+                return await self._answer(request, pictures, NO_ADAPTER, on_text)
+            adapter = await asyncio.to_thread(self._adapters.take, request.adapter)
+            try:
+                return await self._answer(request, pictures, adapter, on_text)
+            finally:
+                self._adapters.give_back(adapter)
+
+    async def _answer(self, request: Request, pictures: list[Any], adapter: str, on_text: OnText | None) -> Result:
+        request, is_truncated = self._prompts.prepared(request, lambda each: len(self._inputs(each, pictures)[0]))
         params = tool_calls.sampling_for(request)
         check_sampling(params)
         if any(not 0 <= token < self._vocabulary_size for token in params.get("logit_bias", ())):
             raise RowError(f"logit_bias names a token outside the vocabulary of {self._vocabulary_size:,}.")
-        ids, image_inputs = await self._inputs(request)
+        ids, image_inputs = self._inputs(request, pictures)
+        self._prompts.fitting(ids)
+        thinking = Thinking.of(self._reasoning, request, lambda: self._prompts.tail_of(ids))
+        constraint = params.get("structured_outputs")
+        if thinking and constraint and not thinking.is_expected:
+            thinking = None
+        if thinking and self._prompts.is_special(thinking.end):
+            params = params | {"skip_special_tokens": False}
+        if thinking and on_text:
+            on_text = thinking.streaming(on_text)
         count = params.get("n", 1)
         sequences = [Sequence(ids, params, index, self._prompts, self._end_tokens) for index in range(count)]
         in_this_thread: Any = asyncio.get_running_loop().call_soon_threadsafe
         for index, sequence in enumerate(sequences):
-            sequence.image_inputs = image_inputs
-            sequence.matcher = self._matcher(params["structured_outputs"]) if "structured_outputs" in params else None
+            sequence.image_inputs, sequence.adapter = image_inputs, adapter
+            if constraint:
+                sequence.constrain(self._matcher(constraint), after=thinking.end if thinking else None)
             if "logprobs" in params:
                 with suppress(ValueError):  # a tokenizer that llguidance does not know
                     sequence.vocabulary = self._vocabulary
             if on_text:
                 sequence.on_text = partial(in_this_thread, on_text, index)
-        answers = [tool_calls.extract(answer, request) for answer in await self._waiting.submit(sequences)]
-        return Result(answers, len(ids), sum(len(each.generated) for each in sequences))
+        answers = await self._waiting.submit(sequences)
+        answers = list(map(thinking.split, answers)) if thinking else answers
+        if self._reads_calls or tool_calls.is_forced(request):
+            answers = [tool_calls.extract(answer, request) for answer in answers]
+        return Result(answers, len(ids), sum(len(each.generated) for each in sequences), truncated=is_truncated)
 
-    async def _inputs(self, request: Request) -> tuple[list[int], Row]:
-        if not (slots := list(messages.image_slots(request.messages))):
-            return self._prompts.encode(request), {}
+    def _inputs(self, request: Request, pictures: list[Any]) -> tuple[list[int], Row]:
+        if not pictures:
+            return self._prompts.ids_of(request), {}
         text, _ = self._prompts.render(request)
-        refuse_endless(text, self._prompts.context)
-        pictures = [await asyncio.to_thread(images.load, slot["url"]) for slot in slots]
+        refuse_endless(len(text), self._prompts.context)
         with blaming_the_row("The model's processor rejected the images"):
             made = self._prompts.processor(
                 text=[text], images=[pictures], add_special_tokens=False, return_tensors="pt"
             )
         inputs = dict(made.to(self._model.dtype))
         del inputs["attention_mask"]
-        return self._prompts.fitting(inputs.pop("input_ids")[0].tolist()), inputs
+        return inputs.pop("input_ids")[0].tolist(), inputs
 
     @cached_property
     def _vocabulary(self) -> Any:
@@ -122,7 +155,7 @@ class Generator:
         groups += alike([each for each in newcomers if not each.image_inputs], _MAX_PADDED_PROMPT_TOKENS)
         batches = [batch] if batch else []
         for group in groups:
-            started = Batch(self._model, group)
+            started = Batch(self._model, group, self._adapters)
             self._can_join &= started.is_plain
             while started.sequences and not self._can_join:  # then it runs to its end alone
                 started.step()

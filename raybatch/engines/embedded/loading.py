@@ -1,11 +1,14 @@
 """A model on its device."""
 
+import os
 from typing import Any
 
 import torch
 
 from raybatch.engines.contract import Settings
+from raybatch.errors import EngineFailed
 from raybatch.job import resources
+from raybatch.runtime import gpus
 from raybatch.runtime.cluster import cores_for_one_of
 
 
@@ -13,6 +16,8 @@ class Loader:
     def __init__(self, settings: Settings) -> None:
         chosen = settings.job.engine_settings
         self.device = chosen.get("device") or ("cuda" if torch.cuda.is_available() else "cpu")
+        if "device" not in chosen and self.device == "cpu" and os.environ.get("CUDA_VISIBLE_DEVICES"):
+            _refuse_an_idle_gpu()
         dtype = resources.dtype_in(chosen)
         if self.device == "cpu":
             dtype = "float32" if dtype == "auto" else dtype
@@ -20,10 +25,17 @@ class Loader:
         self.source = settings.model.local_source()
         self.common = {"revision": settings.model.commit, "trust_remote_code": bool(chosen.get("trust_remote_code"))}
         self.for_weights = {"dtype": dtype, "attn_implementation": chosen.get("attn_implementation")}
-        self.context = chosen.get("max_model_len") or settings.model.context
+        self.context = chosen.get("max_model_len") or settings.model.with_defaults().context
 
     def part(self, kind: Any) -> Any:
         return kind.from_pretrained(self.source, **self.common)
 
     def model(self, kind: Any) -> Any:
         return kind.from_pretrained(self.source, **self.common, **self.for_weights).to(self.device).eval()
+
+
+def _refuse_an_idle_gpu() -> None:
+    """torch only warns of a GPU that it cannot use, and the job would pay for it while running on the CPU."""
+    if given := gpus.visible():
+        problem = gpus.too_old(given) or f"torch cannot use the {given[0]}. Install a build of it for CUDA."
+        raise EngineFailed(problem, is_final=True)

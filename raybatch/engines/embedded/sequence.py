@@ -9,6 +9,7 @@ from raybatch.engines.batcher import Ticket
 from raybatch.engines.prompts import Prompts
 from raybatch.errors import RowError, describe
 from raybatch.records import Answer, Row
+from raybatch.request.reasoning import TAIL_TOKENS
 
 _GREEDY_BELOW = 1e-5
 
@@ -21,8 +22,10 @@ class Sequence(Ticket):
         self.prompt = prompt
         self.image_inputs: Row = {}
         self.matcher: Any = None  # llguidance's, for a constrained answer
+        self._waiting_matcher: tuple[str, Any] | None = None  # with the text that ends the reasoning
+        self.adapter = ""
         self.vocabulary: Any = None  # llguidance's, which knows the bytes of a token that splits a character
-        self.on_text: Callable[[str], object] | None = None
+        self.on_text: Callable[[str, bool], object] | None = None
         self._shown = 0  # characters that on_text has had
         self.generated: list[int] = []
         self._params, self._tokenizer = params, prompts.tokenizer
@@ -36,6 +39,9 @@ class Sequence(Ticket):
             self._random.manual_seed((params["seed"] + index) % 2**64)
         else:
             self._random.seed()
+
+    def constrain(self, matcher: Any, after: str | None) -> None:
+        self.matcher, self._waiting_matcher = (None, (after, matcher)) if after else (matcher, None)
 
     def step(self, logits: torch.Tensor) -> int | None:
         """Pick the next token. None once the answer is complete."""
@@ -53,6 +59,8 @@ class Sequence(Ticket):
         self.generated.append(token)
         if self.matcher:
             self.matcher.consume_token(token)
+        elif self._waiting_matcher and self._waiting_matcher[0] in self._text(self.generated[-TAIL_TOKENS:]):
+            self.matcher = self._waiting_matcher[1]
         if self._logprobs is not None:
             self._logprobs.append(self._logprob_entry(logits, token))
         text, reason = self._ending(token)
@@ -68,9 +76,9 @@ class Sequence(Ticket):
         text = self._text(self.generated).rstrip("\ufffd")
         return text[: max(0, len(text) - max(map(len, self._stop_strings), default=0))]
 
-    def _show(self, on_text: Callable[[str], object], text: str) -> None:
+    def _show(self, on_text: Callable[[str, bool], object], text: str) -> None:
         if len(text) > self._shown:
-            on_text(text[self._shown :])
+            on_text(text[self._shown :], False)
             self._shown = len(text)
 
     def _ending(self, token: int) -> tuple[str, str | None]:

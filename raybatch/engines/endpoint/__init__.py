@@ -12,13 +12,16 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
-from raybatch.engines.contract import EngineSpec, OnText, Settings
+from raybatch.engines.contract import EngineSpec, Settings
 from raybatch.engines.endpoint import bodies
 from raybatch.engines.endpoint.errors import RateLimited, Rejected, Trouble, error_of, message_in
 from raybatch.errors import JobFailed, Refused, RowError, describe
 from raybatch.job import resources
 from raybatch.job.resources import demand_of
-from raybatch.records import Request, Result
+from raybatch.models.parsers import Reasoning
+from raybatch.records import OnText, Request, Result
+from raybatch.request import truncation
+from raybatch.request.reasoning import Thinking
 from raybatch.runtime import cluster
 from raybatch.runtime.credentials import is_loopback
 
@@ -30,6 +33,7 @@ QUIET_SECONDS = 15  # with no sign of a limit on other rows, before a row counts
 _ROUNDS_TO_BLAME = 2  # in which another request is answered, and then this one is not
 _PROBE_TOKENS = 16
 _LONGEST_WAIT = 30
+_CHARACTERS_PER_TOKEN, _FEWEST_CHARACTERS = 6, 32  # where cutting a value begins, and ends
 
 
 def _specify(settings: Settings) -> EngineSpec:
@@ -39,17 +43,23 @@ def _specify(settings: Settings) -> EngineSpec:
         raise Refused("The endpoint's timeout must be a number of seconds above 0.")
     if not (isinstance(limits["max_retries"], int) and limits["max_retries"] >= 0):
         raise Refused("The endpoint's max_retries must be a whole number, 0 or more.")
-    start = partial(EndpointEngine, url, settings.model.source, job.batch_size, **limits)
+    reasoning = (
+        None if settings.task.reasons is False else Reasoning(job.reasoning_parser or "", bool(job.reasoning_parser))
+    )
+    start = partial(EndpointEngine, url, settings.model.source, job.batch_size, reasoning=reasoning, **limits)
     place = cluster.on_this_node() if is_loopback(urlsplit(url).hostname) else {}
     return EngineSpec("endpoint", start, demand_of(job, {}, has_gpus=False), place)
 
 
-MODELS = {"generator": _specify, "embedder": _specify}
+MODELS = {"generator": _specify, "embedder": _specify, "reranker": _specify}
 
 
 class EndpointEngine:
-    def __init__(self, url: str, model: str, capacity: int, timeout: float, max_retries: int) -> None:
+    def __init__(
+        self, url: str, model: str, capacity: int, timeout: float, max_retries: int, reasoning: Reasoning | None = None
+    ) -> None:
         self.url, self.model, self.capacity = url, model, capacity
+        self._reasoning = reasoning
         self._timeout, self._max_retries = timeout, max_retries
         self._session: aiohttp.ClientSession | None = None
         self._known_good: Request | None = None
@@ -57,6 +67,31 @@ class EndpointEngine:
         self._answered_at = self._limited_at = -float("inf")
 
     async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
+        is_cut_here = request.inputs is None and truncation.SETTING in request.sampling
+        result = await (self._cut_until_it_fits(request) if is_cut_here else self._persistently(request))
+        if self._reasoning and request.messages:  # for a server that has no parser of its own
+            for answer in (each for each in result.answers if each.reasoning is None):
+                start, end = self._reasoning.marks
+                Thinking(start, end, has_begun=self._reasoning.is_given and end in answer.text).split(answer)
+        return result
+
+    async def _cut_until_it_fits(self, request: Request) -> Result:
+        """Only the server has the tokenizer, and it bills nothing for a prompt that it rejects."""
+        params = dict(request.sampling)
+        may_cut = params.pop(truncation.SETTING)
+        cutter = truncation.Cutter(request := dataclasses.replace(request, sampling=params))
+        characters = cutter.longest
+        while True:
+            try:
+                result = await self._persistently(cutter.cut(characters))
+            except Rejected as error:
+                if not (may_cut and error.is_of_length and characters > _FEWEST_CHARACTERS):
+                    raise
+                characters = int(min(0.8 * characters, _CHARACTERS_PER_TOKEN * (error.context or characters)))
+            else:
+                return dataclasses.replace(result, truncated=characters < cutter.longest)
+
+    async def _persistently(self, request: Request) -> Result:
         begun, failures, rounds, was_limited = time.monotonic(), 0, 0, False
         for tries in itertools.count(1):
             try:
@@ -101,10 +136,11 @@ class EndpointEngine:
         A limit on tokens would let a short request through, so there the probe goes `in_full`.
         """
         if failed.inputs:
-            probe = self._known_good or Request(inputs=["Hi"], sampling=failed.sampling)
+            greeting = dict.fromkeys(failed.inputs[0], "Hi") if bodies.is_a_pair(failed) else "Hi"
+            probe = self._known_good or Request(inputs=[greeting], sampling=failed.sampling)
         else:
-            greeting = Request(prompt="Hi") if failed.messages is None else Request([{"role": "user", "content": "Hi"}])
-            probe = self._known_good or greeting
+            asked = Request(prompt="Hi") if failed.messages is None else Request([{"role": "user", "content": "Hi"}])
+            probe = self._known_good or asked
             limit = failed.sampling.get("max_tokens", _PROBE_TOKENS) if in_full else _PROBE_TOKENS
             probe = dataclasses.replace(probe, sampling=probe.sampling | {"max_tokens": limit})
         try:
@@ -125,7 +161,10 @@ class EndpointEngine:
             name = "max_completion_tokens" if name == "max_tokens" else "max_tokens"
             result = await self._post(*await bodies.body_of(request, self.model, name))
             self._limit_name = name
-        if len(result.embeddings or ()) != len(request.inputs or ()):
+        if bodies.is_a_pair(request):
+            if not result.prediction:
+                raise RowError("The server gave no score.")
+        elif len(result.embeddings or ()) != len(request.inputs or ()):
             raise RowError("The server did not give one embedding for each text.")
         if not request.inputs and len(result.answers) < (asked := request.sampling.get("n", 1)):
             raise RowError(f"The server gave {len(result.answers)} answer(s), and n asks for {asked}.")

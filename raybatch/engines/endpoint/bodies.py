@@ -11,16 +11,25 @@ import numpy as np
 from raybatch.column_types import to_json
 from raybatch.engines.endpoint.errors import Trouble
 from raybatch.errors import RowError
+from raybatch.models import scoring
 from raybatch.records import Answer, Request, Result, Row
 from raybatch.request import constraints, images, messages
+from raybatch.request.reasoning import set_apart
+
+
+def is_a_pair(request: Request) -> bool:
+    return bool(request.inputs and isinstance(request.inputs[0], dict))
 
 
 async def body_of(request: Request, model: str, limit_name: str = "max_tokens") -> tuple[str, bytes]:
     """The route below /v1, and the body."""
-    body: Row = request.sampling | {"model": model}
+    body: Row = request.sampling | {"model": request.adapter or model}  # a server has each adapter as a model
     if request.inputs:
         if body.pop("truncate", False):
             body["truncate_prompt_tokens"] = -1  # vLLM's spelling of "to the model's length"
+        if is_a_pair(request):
+            [pair] = request.inputs
+            return "rerank", to_json(body | {"query": pair["query"], "documents": [pair["text"]]})
         given = request.inputs[0] if len(request.inputs) == 1 else request.inputs
         return "embeddings", to_json(body | {"input": given, "encoding_format": "float"})
     if "structured_outputs" in body:
@@ -49,6 +58,10 @@ async def body_of(request: Request, model: str, limit_name: str = "max_tokens") 
 def result_of(reply: Row) -> Result:
     usage = reply.get("usage") or {}
     counts = [None if usage.get(name) is None else int(usage[name]) for name in ("prompt_tokens", "completion_tokens")]
+    if "results" in reply or "relevance_score" in (reply.get("data") or [{}])[0]:
+        [entry] = reply.get("results") or reply["data"]
+        tokens = counts[0] or int(usage.get("total_tokens") or 0)
+        return Result([], tokens, None, prediction=scoring.scored(float(entry["relevance_score"])))
     entries = sorted(reply["choices" if "choices" in reply else "data"], key=lambda each: each.get("index", 0))
     if not entries:
         raise ValueError("no choices")
@@ -88,12 +101,25 @@ def _answer(choice: Row) -> Answer:
         | {name: _storable(call["function"][name]) for name in ("name", "arguments")}
         for call in message.get("tool_calls") or ()
     ]
-    if not (text or calls):
+    reasoning = _reasoning(message)
+    if not (text or calls or reasoning):
         if reason == "length" and message:
             raise RowError("The answer was cut off before any text, as when reasoning takes all of max_tokens.")
         if text is None or reason not in (None, "stop", "length", "eos", "eos_token", "stop_sequence"):
             raise RowError(f"The server's reply has no content (finish_reason: {reason}).")
-    return Answer(_storable(text or ""), reason, None, _logprobs(choice.get("logprobs") or {}), calls or None)
+    answer = Answer(_storable(text or ""), reason, None, _logprobs(choice.get("logprobs") or {}), calls or None)
+    if reasoning:
+        set_apart(answer, _storable(reasoning), answer.text)
+    return answer
+
+
+def _reasoning(message: Row) -> str:
+    """As vLLM names it, as DeepSeek and older versions of vLLM do, or as Mistral's parts."""
+    parts = content if isinstance(content := message.get("content"), list) else []
+    thoughts = [part.get("thinking") for part in parts if isinstance(part, dict)]
+    pieces = (piece for each in thoughts for piece in (each if isinstance(each, list) else [{"text": each}]))
+    given = message.get("reasoning") or message.get("reasoning_content")
+    return (given if isinstance(given, str) else "".join(piece.get("text") or "" for piece in pieces)).strip()
 
 
 def _content(message: Row) -> tuple[Any, Any]:

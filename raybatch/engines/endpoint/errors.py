@@ -14,6 +14,7 @@ MAX_RETRY_AFTER_SECONDS = 600
 _FAULT_OF_THE_ROW = (400, 413, 422)
 _WORTH_A_RETRY = (408, 409, 425)
 _NEVER_FITS = re.compile(r"request too large", re.IGNORECASE)  # OpenAI's 429 for more than a minute's tokens
+_TOO_LONG = re.compile(r"context.(length|window|size)|model length|too long|too large|HTTP 413", re.IGNORECASE)
 _UNKNOWN_NAME = re.compile(r"unsupported|not supported|instead|deprecated|unknown|unrecogni[sz]ed|not permitted", re.I)
 
 
@@ -34,6 +35,15 @@ class Rejected(RowError):
     @property
     def is_of_max_tokens(self) -> bool:
         return bool(re.search("max_(completion_)?tokens", str(self)) and _UNKNOWN_NAME.search(str(self)))
+
+    @property
+    def is_of_length(self) -> bool:
+        return bool(_TOO_LONG.search(str(self)))
+
+    @property
+    def context(self) -> int | None:
+        found = re.search(r"context length is (?:only )?(\d+)", str(self))
+        return int(found[1]) if found else None
 
 
 def error_of(url: str, status: int, headers: Mapping[str, str], reply: bytearray) -> Exception:

@@ -1,0 +1,185 @@
+"""The steps of `raybatch check`. Each job is a process of its own, as a user's is, and gives its GPUs back."""
+
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from raybatch.engines.vllm import lora, start
+from raybatch.errors import JobFailed
+from raybatch.models import Model
+from raybatch.models.adapters import rank_of
+from raybatch.output.status import read_results, status
+from raybatch.records import Fields, Row
+
+_TOPICS = ("rivers", "printers", "bread", "trains", "bees", "chess", "glass", "tides")
+_QUESTIONS = [f"Here is fact number {number} about {topic}:" for number in range(1, 9) for topic in _TOPICS]
+_GREEDY = {"temperature": 0, "max_tokens": 16}
+_SAMPLED = {"temperature": 1.2, "top_p": 0.95, "top_k": 50}  # which take a GPU's own sampling kernels
+_SCHEMA = {"type": "object", "properties": {"topic": {"enum": list(_TOPICS)}}, "required": ["topic"]}
+_DOCUMENT = "The tide comes in twice a day, and the bees keep to the hill. " * 16
+_OTHER_ROWS: dict[str, list[Row]] = {
+    "sampling": [{"text": _QUESTIONS[0], "sampling_params": _SAMPLED | {"seed": seed}} for seed in range(8)],
+    "constraint": [
+        {"text": text, "sampling_params": {"max_tokens": 32, "structured_outputs": {"json": _SCHEMA}}}
+        for text in _QUESTIONS[:8]
+    ],
+    "prefix": [{"text": _DOCUMENT + text} for text in _QUESTIONS[:16]],
+}
+_STEP_SECONDS = 1800
+_SHARE_THAT_MUST_AGREE_ON_A_GPU = 0.75  # in half precision, a greedy answer can change with the batch that it is in
+_PLAIN_VLLM = """
+import json, sys, vllm
+from vllm.lora.request import LoRARequest
+if __name__ == "__main__":
+    model, engine, adapter, sampling, texts = json.load(open(sys.argv[1]))
+    llm, params = vllm.LLM(model, **engine), vllm.SamplingParams(**sampling)
+    chats = [[{"role": "user", "content": text}] for text in texts]
+    options = {"lora_request": LoRARequest("adapter", 1, adapter)} if adapter else {}
+    try:
+        outputs = llm.chat(chats, params, **options)
+    except ValueError:  # it has no chat template
+        outputs = llm.generate(texts, params, **options)
+    json.dump([each.outputs[0].text for each in outputs], open(sys.argv[1], "w"))
+"""
+
+
+class Skipped(Exception):
+    pass
+
+
+class Steps:
+    """Each returns what it saw, or raises JobFailed. `gpus` is None for vLLM's CPU build."""
+
+    def __init__(
+        self, folder: Path, model: Model, adapter: Model | None, engine_kwargs: Fields, gpus: int | None
+    ) -> None:
+        self._folder, self._model, self._adapter = folder, model, adapter
+        self._engine_kwargs, self._gpus = engine_kwargs, gpus
+        self._reference: list[str] = []
+        self._other_rows: list[Row] = []
+        questions = [{"text": text} for text in _QUESTIONS]
+        others = [row | {"kind": kind} for kind, rows in _OTHER_ROWS.items() for row in rows]
+        for name, rows in {"questions": questions, "all": questions + others}.items():
+            lines = (json.dumps({"id": index} | row) for index, row in enumerate(rows))
+            (folder / f"{name}.jsonl").write_text("\n".join(lines))
+
+    def plain_vllm(self) -> str:
+        self._reference = self._plain_answers({}, None)
+        return f"{len(self._reference)} greedy answers, as the reference."
+
+    def one_replica(self) -> str:
+        """This one start also answers the rows of the next three steps."""
+        rows = self._answers("one", source="all")
+        self._other_rows = rows[len(_QUESTIONS) :]
+        return self._compared(rows, self._reference)
+
+    def sampling(self) -> str:
+        rows = self._good_rows("sampling")
+        distinct = len({row["response"] for row in rows})
+        detail = f"{len(rows)} seeds gave {distinct} different answers."
+        if 2 * distinct <= len(rows):
+            raise JobFailed(detail)
+        return detail
+
+    def constraint(self) -> str:
+        return f"{len(self._good_rows('constraint'))} answers follow a JSON schema."  # any other is a row's error
+
+    def prefix_caching(self) -> str:
+        rows, cached = self._good_rows("prefix"), status(self._folder / "one").cached_tokens
+        shared = min(row["prompt_tokens"] for row in rows)
+        detail = f"{cached:,} tokens came from the cache, with {len(rows)} rows that share about {shared}."
+        if cached < shared:
+            raise JobFailed(f"{detail} For a hybrid model, vLLM needs enable_prefix_caching in --engine-kwargs.")
+        return detail
+
+    def tensor_parallel(self, size: int) -> str:
+        if self._gpus is not None and self._gpus < size:
+            raise Skipped(f"It needs {size} GPUs.")
+        if (heads := self._model.attention_heads) and heads % size:
+            raise Skipped(f"{size} does not divide the model's {heads} attention heads.")
+        return self._compared(self._answers("split", f"--tensor-parallel-size={size}"), self._reference)
+
+    def kill_and_resume(self) -> str:
+        output = self._folder / "killed"
+        slowly = [*self._job(output.name, "questions", {"max_num_seqs": 1}), "--part-rows=1"]
+        self._execute(*slowly, kill_when=lambda: len(list(output.glob("part-*"))) >= 3)
+        kept = status(output).rows_done
+        detail = self._compared(self._answers(output.name), self._reference)
+        if kept == len(_QUESTIONS) or status(output).attempts[-1]["rows_done"] != len(_QUESTIONS) - kept:
+            raise JobFailed(f"The kill came at {kept} rows, and the rerun did not do exactly the others.")
+        return f"Killed at {kept} rows. {detail}"
+
+    def adapter(self) -> str:
+        assert self._adapter
+        settings = {"enable_lora": True, "max_lora_rank": lora.room_for(rank_of(self._adapter))}
+        expected = self._plain_answers(settings, self._adapter.local_source())
+        changed = sum(own != plain for own, plain in zip(expected, self._reference, strict=False))
+        detail = self._compared(self._answers("adapted", f"--lora={self._adapter.source}"), expected)
+        return f"It changes {changed} answers. {detail}"
+
+    def _plain_answers(self, engine_kwargs: Fields, adapter: str | None) -> list[str]:
+        script, exchange = self._folder / "plain.py", self._folder / "plain.json"
+        engine_kwargs = engine_kwargs | self._engine_kwargs
+        if self._gpus is not None:
+            engine_kwargs = start.gpu_defaults(self._model, engine_kwargs) | engine_kwargs
+        script.write_text(_PLAIN_VLLM)
+        source = start.source_of(self._model, engine_kwargs)
+        exchange.write_text(json.dumps([source, engine_kwargs, adapter, _GREEDY, _QUESTIONS]))
+        self._execute(str(script), str(exchange))
+        return list(json.loads(exchange.read_bytes()))
+
+    def _answers(self, name: str, *flags: str, source: str = "questions") -> list[Row]:
+        self._execute(*self._job(name, source, {}), *flags)
+        rows: list[Row] = read_results(str(self._folder / name)).sort_by("id").to_pylist()
+        if [row["id"] for row in rows] != list(range(status(self._folder / name).rows_total)):
+            raise JobFailed("A row was lost or doubled.")
+        return rows
+
+    def _compared(self, rows: list[Row], expected: list[str]) -> str:
+        equal = sum(row["response"] == text for row, text in zip(rows, expected, strict=False))
+        detail = f"Every row once; {equal} of {len(_QUESTIONS)} answers equal plain vLLM's."
+        if equal < (1 if self._gpus is None else _SHARE_THAT_MUST_AGREE_ON_A_GPU) * len(_QUESTIONS):
+            raise JobFailed(detail)
+        return detail
+
+    def _good_rows(self, kind: str) -> list[Row]:
+        if not (rows := [row for row in self._other_rows if row["kind"] == kind]):
+            raise Skipped("It needs the step with one replica.")
+        if errors := [row["error"] for row in rows if row["error"]]:
+            raise JobFailed(f"{len(errors)} of {len(rows)} rows failed: {errors[0]}")
+        return rows
+
+    def _job(self, name: str, source: str, engine_kwargs: Fields) -> list[str]:
+        settings = {"engine-kwargs": self._engine_kwargs | engine_kwargs, "sampling-params": _GREEDY}
+        flags = [f"--model={self._model.source}", "--engine=vllm", "--reasoning-parser=none"]  # as in plain vLLM
+        flags += [f"--{flag}={json.dumps(value)}" for flag, value in settings.items()]
+        return ["-m", "raybatch", "run", str(self._folder / f"{source}.jsonl"), "-o", str(self._folder / name), *flags]
+
+    def _execute(self, *arguments: str, kill_when: Callable[[], bool] = lambda: False) -> None:
+        deadline, path = time.monotonic() + _STEP_SECONDS, self._folder / "log"
+        with path.open("wb") as file:
+            environment = start.cpu_environment() if self._gpus is None else start.gpu_environment()
+            process = psutil.Popen([sys.executable, *arguments], stdout=file, stderr=subprocess.STDOUT, env=environment)
+        try:
+            while process.poll() is None:
+                if kill_when():
+                    return
+                if time.monotonic() > deadline:
+                    raise JobFailed(f"It did not end within {_STEP_SECONDS // 60} minutes.")
+                time.sleep(0.05)
+        finally:
+            with suppress(psutil.Error):
+                for each in [process, *process.children(recursive=True)]:
+                    with suppress(psutil.Error):
+                        each.kill()
+                process.wait()
+        if process.returncode:
+            text = path.read_text(errors="replace").strip()
+            causes = [] if "raybatch" in arguments else start.errors_in(text)  # a job's last lines say it plainly
+            raise JobFailed(start.with_remedy(causes or [" ".join(text.splitlines()[-2:])])[-600:])

@@ -1,0 +1,33 @@
+"""The adapters that a replica's requests name, as folders on its node."""
+
+import itertools
+import threading
+from collections.abc import Callable
+
+from raybatch.engines.contract import Settings
+from raybatch.errors import Refused, RowError
+from raybatch.models import Model
+from raybatch.models.adapters import Finder
+
+
+class NamedAdapters:
+    """`to_folder` may raise Refused for an adapter that the engine cannot take."""
+
+    def __init__(self, settings: Settings, to_folder: Callable[[Model], str] = Model.local_source) -> None:
+        self._known, self._to_folder = settings.adapters, to_folder
+        self._finder = Finder(settings.model, settings.task.input_folder)
+        self._outcomes: dict[str, tuple[int, str] | str] = {}
+        self._numbers, self._fetching = itertools.count(1), threading.Lock()
+
+    def fetch(self, name: str) -> tuple[int, str]:
+        """Its number and its folder. Each is looked for once, and a bad one is the error of all its rows."""
+        with self._fetching:
+            if name not in self._outcomes:
+                try:
+                    adapter = self._known.get(name) or self._finder.find(name)
+                    self._outcomes[name] = next(self._numbers), self._to_folder(adapter)
+                except Refused as error:
+                    self._outcomes[name] = str(error)
+        if isinstance(outcome := self._outcomes[name], str):
+            raise RowError(outcome)
+        return outcome

@@ -1,0 +1,70 @@
+"""LoRA adapters on the embedded engine, through peft. Rows with different ones share a batch."""
+
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from raybatch.engines.adapters import NamedAdapters
+from raybatch.errors import RowError, describe
+
+NO_ADAPTER = "__base__"  # peft's word
+_MOST_UNUSED = 16
+
+
+def merged(model: Any, folder: str) -> Any:
+    from peft import PeftModel
+
+    return PeftModel.from_pretrained(model, folder).merge_and_unload()
+
+
+class MixedAdapters:
+    """Takes the model's place in a batch. One thread steps the model, and others load into it."""
+
+    def __init__(self, model: Any, named: NamedAdapters) -> None:
+        self._model, self._named = model, named
+        self._peft: Any = None
+        self._users: Counter[str] = Counter()  # by peft's name for an adapter
+        self._changing = threading.Lock()
+
+    def forward(self, adapters: list[str], **inputs: object) -> Any:
+        with self._changing:
+            return self._peft(adapter_names=adapters, **inputs) if self._peft else self._model(**inputs)
+
+    def take(self, name: str) -> str:
+        """peft's name for the adapter, which stays loaded until it is given back."""
+        number, folder = self._named.fetch(name)
+        with self._changing:
+            if (key := f"adapter{number}") not in self._users:
+                with self._blaming(name):
+                    self._load(key, folder)
+            self._users[key] += 1
+            for unused in [each for each, users in self._users.items() if not users][:-_MOST_UNUSED]:
+                self._peft.delete_adapter(unused)
+                del self._users[unused]
+        return key
+
+    def give_back(self, key: str) -> None:
+        if key != NO_ADAPTER:
+            self._users[key] -= 1
+
+    def _load(self, key: str, folder: str) -> None:
+        from peft import PeftConfig, get_peft_model
+
+        config = PeftConfig.from_pretrained(folder)
+        if config.use_dora or config.modules_to_save or config.bias != "none":
+            raise RowError("with DoRA, a bias or modules_to_save it can only be the whole job's, as --lora.")
+        if self._peft is None:
+            self._peft = get_peft_model(self._model, config, key)
+        self._peft.load_adapter(folder, key)
+        self._peft.eval()
+
+    @contextmanager
+    def _blaming(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if "CUDA" in str(error):
+                raise
+            raise RowError(f"Cannot use the adapter {name:.300}: {describe(error, 300)}") from None

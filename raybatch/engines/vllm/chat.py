@@ -1,0 +1,60 @@
+"""A chat as the tokens that vllm.LLM.chat would make of it, by the same renderer."""
+
+import base64
+import dataclasses
+import io
+from typing import Any
+
+from raybatch import upstream
+from raybatch.engines.prompts import Prompts, refuse_endless, switches_of
+from raybatch.errors import blaming_the_row
+from raybatch.records import Request, Row
+from raybatch.request import truncation
+from raybatch.request.messages import is_image
+
+
+class RenderedPrompts(Prompts):
+    def __init__(self, renderer: Any, chat_template: str | None) -> None:
+        config = renderer.model_config
+        super().__init__(renderer.get_tokenizer(), config.max_model_len, chat_template)
+        self._renderer, self._takes_images = renderer, config.is_multimodal_model
+        self._has_own_format = not isinstance(renderer, upstream.from_vllm("HfRenderer"))
+        self._is_mistral = upstream.from_vllm("is_mistral_tokenizer")(self.tokenizer)
+        self._unbounded = dataclasses.replace(renderer.default_chat_tok_params, max_total_tokens=None)  # see fitting
+        self._templates: dict[bool, str] = {}  # with tools, and without
+
+    def template_for(self, request: Request) -> str:
+        tools = request.template_kwargs.get("tools")
+        if bool(tools) not in self._templates and not self._has_own_format:
+            resolve = upstream.from_vllm("resolve_chat_template")
+            found = resolve(self.tokenizer, self._chat_template, tools, model_config=self._renderer.model_config)
+            self._templates[bool(tools)] = found or ""
+        return self._templates.get(bool(tools), "")
+
+    def for_the_engine(self, request: Request, pictures: list[Any]) -> Row:
+        if request.messages is None or not (self._has_own_format or self.template_for(request)):
+            return {"type": "token", "prompt_token_ids": self.ids_of(request)}
+        refuse_endless(sum(map(len, truncation.texts_of(request))), self.context)
+        with blaming_the_row("The chat template rejected the messages"):
+            switches = {"continue_final_message": False} | switches_of(request) | {"tokenize": self._is_mistral}
+            params = upstream.from_vllm("ChatParams")(chat_template=self._chat_template, chat_template_kwargs=switches)
+            _, [rendered] = self._renderer.render_chat([self._messages(request, pictures)], params, self._unbounded)
+        return dict(rendered)
+
+    def _messages(self, request: Request, pictures: list[Any]) -> list[Row]:
+        """vLLM gets the images decoded, so that it opens no path or URL itself."""
+        chat, remaining = self.checked(request, self._takes_images), iter(pictures)
+        for message, given in zip(chat, request.messages or (), strict=True):
+            if isinstance(given.get("content"), list):
+                parts = message["content"]
+                message["content"] = [self._image(next(remaining)) if is_image(each) else each for each in parts]
+            else:
+                message["content"] = given.get("content")
+        return chat
+
+    def _image(self, picture: Any) -> Row:
+        if not self._is_mistral:
+            return {"type": "image_pil", "image_pil": picture}
+        picture.save(encoded := io.BytesIO(), "PNG", compress_level=0)  # Mistral's tokenizer reads it too
+        url = f"data:image/png;base64,{base64.b64encode(encoded.getvalue()).decode()}"
+        return {"type": "image_url", "image_url": {"url": url}}

@@ -1,0 +1,174 @@
+"""vLLM for text generation."""
+
+import asyncio
+import uuid
+from collections import Counter
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from raybatch import upstream
+from raybatch.engines.adapters import NamedAdapters
+from raybatch.engines.contract import Settings
+from raybatch.engines.vllm import lora, start
+from raybatch.engines.vllm.chat import RenderedPrompts
+from raybatch.engines.vllm.engine import VllmEngine
+from raybatch.engines.vllm.parsers import Parsers, Reader, with_known
+from raybatch.errors import EngineFailed, JobFailed, RowError, blaming_the_row, describe
+from raybatch.models import Model
+from raybatch.records import Answer, Fields, OnText, Request, Result, Row
+from raybatch.request import constraints, images, messages, sampling, tool_calls
+from raybatch.request.reasoning import Thinking
+from raybatch.runtime.console import notice
+
+
+@dataclass
+class _Prepared:
+    prompt: Row
+    params: Row
+    reader: Reader
+    is_truncated: bool
+
+
+class Generator(VllmEngine):
+    def __init__(self, settings: Settings, engine_kwargs: Fields, cpu_workers: int) -> None:
+        super().__init__(settings, engine_kwargs, cpu_workers)
+        job, self._most_rank = settings.job, engine_kwargs.get("max_lora_rank", 0)
+        self._prompts = RenderedPrompts(self._engine.renderer, settings.chat_template)
+        self._places_for_images = asyncio.Semaphore(2 * job.batch_size)  # a waiting image takes megabytes
+        self._adapter_of_the_job, self._named = job.lora, NamedAdapters(settings, self._folder_of)
+        self._adapters: dict[str, asyncio.Task[Any]] = {}
+        is_cached = self._engine.vllm_config.cache_config.enable_prefix_caching
+        if not (is_cached or "enable_prefix_caching" in engine_kwargs or job.order == "input"):
+            notice.warning(
+                "vLLM has prefix caching off for this model, so what rows share is computed for each. "
+                "To try it all the same, set enable_prefix_caching in engine_kwargs."
+            )
+
+    def _before_start(self, settings: Settings, source: str, engine_kwargs: Fields) -> Fields:
+        def load_tokenizer() -> Any:
+            if hasattr(self, "_engine"):
+                return self._engine.get_tokenizer()
+            options = {
+                name: engine_kwargs[name] for name in ("tokenizer_mode", "trust_remote_code") if name in engine_kwargs
+            }
+            own = engine_kwargs.get("tokenizer") or settings.model.local_source(weights=False)
+            return upstream.from_vllm("get_tokenizer")(own, revision=engine_kwargs.get("tokenizer_revision"), **options)
+
+        self._parsers = Parsers(settings, load_tokenizer)
+        # That cache counts on every image that is rendered to reach the engine, and one that is refused does not.
+        return self._parsers.for_the_engine | {"mm_processor_cache_gb": 0}
+
+    async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
+        adapter = await self._adapter(name) if (name := request.adapter or self._adapter_of_the_job) else None
+        slots = list(messages.image_slots(request.messages))
+        async with self._places_for_images if slots else nullcontext():
+            pictures = [await asyncio.to_thread(images.load, slot["url"]) for slot in slots]
+            prepared = await self._with_the_tokenizer(self._prepared, request, pictures)
+            return await self._generate(prepared, adapter, on_text)
+
+    def _prepared(self, request: Request, pictures: list[Any]) -> _Prepared:
+        prompts = self._prompts
+
+        def tokens_in(each: Request) -> int:
+            return len(prompts.for_the_engine(each, pictures)["prompt_token_ids"])
+
+        request, is_truncated = prompts.prepared(request, tokens_in)
+        params, prompt = tool_calls.sampling_for(request), prompts.for_the_engine(request, pictures)
+        ids = prompts.fitting(prompt["prompt_token_ids"])
+        with blaming_the_row("vLLM's parser rejected the request"):
+            thinking = Thinking.of(self._parsers.reasoning, request, lambda: prompts.tail_of(ids))
+            reader = self._parsers.reader(request, ids, thinking)
+            if "structured_outputs" in params and not reader.waits:  # so that every token is the answer's
+                reader.thinking = reader.harmony = None
+            if reader.needs_special_tokens() or (reader.thinking and prompts.is_special(reader.thinking.end)):
+                params = params | {"skip_special_tokens": False}
+        return _Prepared(prompt, params, reader, is_truncated)
+
+    async def _generate(self, prepared: _Prepared, adapter: Any, on_text: OnText | None) -> Result:
+        params, reader = sampling_params(prepared.params, is_streamed=bool(on_text)), prepared.reader
+        if on_text and reader.thinking:
+            on_text = reader.thinking.streaming(on_text)
+        options = reader.for_the_engine() if self._parsers.for_the_engine else {}
+        outputs: dict[int, Any] = {}
+        shown: Counter[int] = Counter()
+        with self._blaming():
+            arguments = (prepared.prompt, params, uuid.uuid4().hex)
+            async for final in with_known(self._engine.generate, *arguments, lora_request=adapter, **options):
+                for each in final.outputs:
+                    outputs[each.index] = each
+                    if on_text and len(each.text) > shown[each.index]:
+                        on_text(each.index, each.text[shown[each.index] :], False)
+                        shown[each.index] = len(each.text)
+        endings = {each.finish_reason for each in outputs.values()}
+        if "abort" in endings or ("error" in endings and self._engine.errored):
+            raise EngineFailed("vLLM gave up a request.")
+        if "error" in endings:
+            raise RowError("vLLM ended this request with an error, as it does when a constraint cannot be kept.")
+        answers = [_answer(outputs[index], params.logprobs) for index in sorted(outputs)]
+        if reader.has_work:
+            answers = await self._with_the_tokenizer(self._read, reader, answers)
+        prompt_tokens, generated = len(final.prompt_token_ids), sum(len(each.token_ids) for each in outputs.values())
+        return Result(answers, prompt_tokens, generated, final.num_cached_tokens or 0, truncated=prepared.is_truncated)
+
+    def _read(self, reader: Reader, answers: list[Answer]) -> list[Answer]:
+        with blaming_the_row(f"vLLM's parser failed on the answer {answers[0].text!r:.1000}"):
+            return list(map(reader.read, answers))
+
+    async def _adapter(self, name: str) -> Any:
+        if name not in self._adapters:
+            self._adapters[name] = asyncio.create_task(self._added(name))
+        if isinstance(outcome := await asyncio.shield(self._adapters[name]), str):
+            raise JobFailed(outcome) if self._adapter_of_the_job else RowError(outcome)
+        return outcome
+
+    async def _added(self, name: str) -> Any:
+        """vLLM's request for it, or what is wrong with it. Met in the midst of a batch, that would end the engine."""
+        try:
+            number, folder = await asyncio.to_thread(self._named.fetch, name)
+            adapter = upstream.from_vllm("LoRARequest")(str(number), number, folder)
+            with self._blaming(f"Cannot use the adapter {name:.300}"):
+                await self._engine.add_lora(adapter)
+        except RowError as error:
+            return str(error)
+        return adapter
+
+    def _folder_of(self, adapter: Model) -> str:
+        lora.check(adapter, self._most_rank)
+        return start.on_every_node(adapter)
+
+
+def sampling_params(params: Row, is_streamed: bool = False) -> Any:
+    import msgspec
+    from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+
+    hidden = ("output_kind", "flat_logprobs", "detokenize")
+    understood = [name for name in SamplingParams.__struct_fields__ if name[0] != "_" and name not in hidden]
+    sampling.check_names("vllm", params, understood)
+    try:
+        if "structured_outputs" in params:
+            constraint = constraints.for_decoding(params["structured_outputs"])
+            params = params | {"structured_outputs": StructuredOutputsParams(**constraint)}
+        # The engine's process decodes these by type, and one that it cannot decode would end it.
+        for name, value in params.items():
+            try:
+                msgspec.convert(value, SamplingParams.__annotations__[name])
+            except msgspec.ValidationError as error:
+                raise RowError(f"{name}: {error}") from None
+        kind = RequestOutputKind.CUMULATIVE if is_streamed else RequestOutputKind.FINAL_ONLY
+        return SamplingParams(**params, output_kind=kind)
+    except Exception as error:
+        raise RowError(f"vLLM rejected the sampling settings: {describe(error)}") from None
+
+
+def _answer(output: Any, top: int | None) -> Answer:
+    def entry(found: Any) -> Row:
+        return {"token": found.decoded_token, "logprob": found.logprob}
+
+    logprobs = None
+    if top is not None:
+        logprobs = []
+        for token, step in zip(output.token_ids, output.logprobs, strict=True):
+            likeliest = sorted(step.values(), key=lambda each: -each.logprob)[:top]
+            logprobs.append(entry(step[token]) | {"top_logprobs": list(map(entry, likeliest))})
+    return Answer(output.text, output.finish_reason, list(output.token_ids), logprobs)

@@ -1,0 +1,50 @@
+"""LoRA adapters on vLLM: which it can take, and the settings that they need."""
+
+from raybatch.engines.contract import Settings
+from raybatch.errors import Refused
+from raybatch.models import Model
+from raybatch.models.adapters import rank_of
+from raybatch.records import Fields
+
+_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM has room for
+_RANK_OF_THE_UNSEEN = 64
+_AT_ONCE = 4  # in one batch. Each takes GPU memory, and rows come grouped by their adapter
+_UNSUPPORTED = {
+    "use_dora": "DoRA",
+    "bias": "a trained bias",
+    **{name: name for name in ("modules_to_save", "trainable_token_indices", "alpha_pattern", "rank_pattern")},
+}
+
+
+def engine_kwargs_for(settings: Settings, given: Fields) -> Fields:
+    """Refuses an adapter of the job that vLLM would not take."""
+    job, adapters = settings.job, settings.adapters
+    if not (job.lora or job.lora_column):
+        return {}
+    ranks = [rank for each in adapters.values() if (rank := rank_of(each)) <= _RANKS[-1]]
+    may_be_others = job.lora_column and (not adapters or job.preprocess or job.hooks)
+    needed = max(*ranks, 1, _RANK_OF_THE_UNSEEN if may_be_others else 1)
+    rank = given.get("max_lora_rank") or room_for(needed)
+    if job.lora:
+        check(adapters[job.lora], rank)
+    at_once = given.get("max_loras") or (_AT_ONCE if may_be_others else min(_AT_ONCE, len(adapters)))
+    return {"enable_lora": True, "max_lora_rank": rank, "max_loras": at_once}
+
+
+def room_for(rank: int) -> int:
+    return next((each for each in _RANKS if each >= rank), _RANKS[-1])
+
+
+def check(adapter: Model, most_rank: int) -> None:
+    config, rank = adapter.config, rank_of(adapter)
+    config = config | {"bias": config.get("bias", "none") != "none"}
+    features = [name for key, name in _UNSUPPORTED.items() if config.get(key)]
+    if features:
+        problem = f"vLLM cannot honour {features[0]}. Merge it into its model, or use --engine transformers."
+    elif rank > most_rank:
+        problem = (
+            f"its rank is {rank}, and max_lora_rank is {most_rank}. In engine_kwargs, that can be up to {_RANKS[-1]}."
+        )
+    else:
+        return
+    raise Refused(f"Cannot use the adapter {adapter.source}: {problem}")

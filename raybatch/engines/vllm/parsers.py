@@ -1,0 +1,179 @@
+"""An answer's reasoning and tool calls, as vLLM's own parsers read them."""
+
+import inspect
+import uuid
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from raybatch import upstream
+from raybatch.engines.contract import Settings
+from raybatch.errors import JobFailed, describe
+from raybatch.models import parsers
+from raybatch.records import Answer, Request, Row
+from raybatch.request import tool_calls
+from raybatch.request.reasoning import Thinking, set_apart
+from raybatch.runtime.console import notice
+
+_HARMONY = "openai_gptoss"  # whose one parser reads both kinds, and from the tokens
+
+
+def with_known(function: Callable[..., Any], *arguments: object, **options: object) -> Any:
+    """Call it with those options that it has in this version of vLLM."""
+    names = _parameters(getattr(function, "__func__", function))
+    return function(*arguments, **{name: each for name, each in options.items() if names is None or name in names})
+
+
+@cache
+def _parameters(function: Callable[..., Any]) -> set[str] | None:
+    found = inspect.signature(function).parameters
+    return None if any(each.kind is each.VAR_KEYWORD for each in found.values()) else set(found)
+
+
+def class_of(kind: str, name: str) -> Any:
+    """`kind` is reasoning or tool. Raises KeyError for a name that this vLLM does not have."""
+    return getattr(upstream.from_vllm(f"{kind.title()}ParserManager"), f"get_{kind}_parser")(name)
+
+
+class Parsers:
+    """Where one that raybatch chose does not suit the tokenizer, the marks and the plain reader take its place."""
+
+    def __init__(self, settings: Settings, load_tokenizer: Callable[[], Any]) -> None:
+        self._settings, self._load_tokenizer = settings, cache(load_tokenizer)
+        self.reasoning = settings.reasoning
+        self._tool_parser = cache(self._chosen_tool_parser)
+        self._reasoner: Any = None
+        self._harmony: Any = None
+        if self.reasoning:
+            self._reasoner = self._tried("reasoning", self.reasoning.parser, self.reasoning.is_given)
+        if self._reasoner and self.reasoning and self.reasoning.parser == _HARMONY:
+            self._harmony = self._tried_harmony()
+        if settings.job.tool_parser:
+            self._tool_parser()
+
+    @property
+    def for_the_engine(self) -> Row:
+        """With this, a constraint waits for the end of the reasoning."""
+        return {"reasoning_parser": self.reasoning.parser} if self._reasoner and self.reasoning else {}
+
+    def _chosen_tool_parser(self) -> Any:
+        given = self._settings.job.tool_parser
+        name = parsers.tool_parser_of(self._settings.model, given, self._settings.chat_template)
+        return None if name in (None, parsers.OFF) else self._tried("tool", str(name), bool(given))
+
+    def _tried(self, kind: str, name: str, is_given: bool) -> Any:
+        try:
+            (found := class_of(kind, name))(self._load_tokenizer())
+        except Exception as error:
+            if is_given:
+                raise JobFailed(f"The {kind}_parser {name} does not suit this model: {describe(error)}") from None
+            notice.info("vLLM's %s parser %s is not used: %s", kind, name, describe(error, 200))
+            return None
+        return found
+
+    def _tried_harmony(self) -> Any:
+        try:
+            manager = upstream.from_vllm("ParserManager")
+            found = manager.get_parser("openai", _HARMONY, enable_auto_tools=True, is_harmony=True)
+            found(self._load_tokenizer()).parse("", _as_body(Request([])), model_output_token_ids=[])
+        except Exception as error:  # it downloads its vocabulary
+            notice.warning(
+                "vLLM's parser for gpt-oss cannot start, so tool calls are not read: %s", describe(error, 200)
+            )
+            return None
+        return found
+
+    def reader(self, request: Request, prompt: list[int], thinking: Thinking | None) -> "Reader":
+        tokenizer, tools = self._load_tokenizer, request.template_kwargs.get("tools")
+        reads_calls = self._settings.job.tool_parser != parsers.OFF or tool_calls.is_forced(request)
+        reader = Reader(request, thinking, reads_calls)
+        if thinking and self._reasoner:
+            switches = dict(request.template_kwargs)
+            reader.reasoner = with_known(self._reasoner, tokenizer(), chat_template_kwargs=switches)
+            reader.waits = thinking.has_begun or (thinking.is_expected and not reader.reasoner.is_reasoning_end(prompt))
+            if self._harmony:
+                reader.harmony = self._harmony(tokenizer(), reader.body.tools)
+        if tools and reader.may_call and not reader.harmony and (kind := self._tool_parser()):
+            reader.tool_parser = with_known(kind, tokenizer(), tools=reader.body.tools)
+        return reader
+
+
+class Reader:
+    """For the answers to one request."""
+
+    reasoner: Any = None
+    harmony: Any = None
+    tool_parser: Any = None
+    waits = False  # whether a constraint applies only after the reasoning
+
+    def __init__(self, request: Request, thinking: Thinking | None, reads_calls: bool) -> None:
+        self._request, self.thinking, self._reads_calls = request, thinking, reads_calls
+        self.may_call = reads_calls and request.sampling.get("tool_choice", "auto") == "auto"
+        self._body: Any = None
+
+    @property
+    def body(self) -> Any:
+        self._body = self._body or _as_body(self._request)
+        return self._body
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.thinking or self._request.template_kwargs.get("tools"))
+
+    def needs_special_tokens(self) -> bool:
+        """A parser's marks may be such, and would then be missing from the text."""
+        body = None
+        for parser in filter(None, (self.thinking and self.reasoner, self.tool_parser)):
+            if hasattr(parser, "adjust_request"):
+                body = parser.adjust_request(body or _as_body(self._request))
+        return bool(body and not body.skip_special_tokens)
+
+    def for_the_engine(self) -> Row:
+        options = {"chat_template_kwargs": dict(self._request.template_kwargs)} if self.reasoner else None
+        return {"reasoning_ended": not self.waits, "reasoning_parser_kwargs": options}
+
+    def read(self, answer: Answer) -> Answer:
+        if self.harmony and self._read_harmony(answer):
+            return answer
+        if self.thinking:
+            self._read_reasoning(self.thinking, answer)
+        if self.tool_parser and (found := self.tool_parser.extract_tool_calls(answer.text, self.body)).tools_called:
+            calls = [_call(each.id, each.function) for each in found.tool_calls]
+            if calls:
+                return tool_calls.with_calls(answer, self._request, calls, found.content or "")
+        return tool_calls.extract(answer, self._request) if self._reads_calls else answer
+
+    def _read_reasoning(self, thinking: Thinking, answer: Answer) -> None:
+        try:
+            reasoning, text = self.reasoner.extract_reasoning(answer.text, self.body) if self.reasoner else (None, None)
+        except NotImplementedError:  # as for gpt-oss
+            reasoning = text = None
+        if reasoning and (text or thinking.shows_in(answer)):
+            set_apart(answer, reasoning, text)
+        elif thinking.has_begun or thinking.start in answer.text or thinking.end in answer.text:
+            thinking.split(answer)  # some parsers find nothing in reasoning that was cut off
+
+    def _read_harmony(self, answer: Answer) -> bool:
+        try:
+            reasoning, text, calls = self.harmony.parse(answer.text, self.body, model_output_token_ids=answer.token_ids)
+        except Exception:  # the model has broken its own format
+            return False
+        if not (reasoning or text or calls):
+            return False
+        set_apart(answer, reasoning, text)
+        if calls and self.may_call:
+            tool_calls.with_calls(answer, self._request, [_call(each.id, each) for each in calls], answer.text)
+        elif tool_calls.is_forced(self._request):
+            tool_calls.extract(answer, self._request)
+        return True
+
+
+def _call(given_id: str | None, function: Any) -> Row:
+    return {"id": given_id or f"call_{uuid.uuid4().hex[:24]}", "name": function.name, "arguments": function.arguments}
+
+
+def _as_body(request: Request) -> Any:
+    """The parsers take the request of vLLM's server, and read only its tools and switches."""
+    switches = dict(request.template_kwargs)
+    tools = switches.pop("tools", None)
+    return upstream.from_vllm("ChatCompletionRequest")(messages=[], tools=tools, chat_template_kwargs=switches)

@@ -1,0 +1,52 @@
+"""vLLM for models that read an input once: embeddings, classifiers and rerankers."""
+
+import asyncio
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+from raybatch import upstream
+from raybatch.engines.contract import Settings
+from raybatch.engines.prompts import Texts
+from raybatch.engines.vllm.engine import VllmEngine
+from raybatch.models.embedding import EmbeddingConfig
+from raybatch.models.scoring import Logits
+from raybatch.records import Fields, OnText, Request, Result, Row
+
+
+class _Pooling(VllmEngine):
+    def __init__(self, config: EmbeddingConfig, settings: Settings, engine_kwargs: Fields, cpu_workers: int) -> None:
+        super().__init__(settings, engine_kwargs, cpu_workers)
+        self._texts = Texts("vllm", self._engine.get_tokenizer(), config, self._context)
+
+    async def _pooled(self, ids: list[int], **params: object) -> Any:
+        from vllm import PoolingParams
+
+        prompt = {"type": "token", "prompt_token_ids": ids}
+        with self._blaming():
+            outputs = [each async for each in self._engine.encode(prompt, PoolingParams(**params), uuid.uuid4().hex)]
+        return outputs[-1].outputs.data.float().numpy()
+
+
+class Embedder(_Pooling):
+    async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
+        encode = self._texts.encode
+        encoded = [await self._with_the_tokenizer(encode, text, request.sampling) for text in request.inputs or ()]
+        vectors = await asyncio.gather(*(self._pooled(ids, task="embed") for ids in encoded))
+        return Result([], sum(map(len, encoded)), None, embeddings=vectors)
+
+
+class Scorer(_Pooling):
+    """vLLM gives the logits, and `columns_of` makes the same of them as on the embedded engine."""
+
+    def __init__(self, columns_of: Callable[[Logits], Row], *arguments: Any) -> None:
+        super().__init__(EmbeddingConfig(), *arguments)
+        self._columns_of = columns_of
+
+    async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
+        [given] = request.inputs or []
+        encoded = await self._with_the_tokenizer(self._texts.encode_row, given, request.sampling)
+        ids, kinds = encoded["input_ids"], encoded.get("token_type_ids") or []
+        extra = upstream.vllm_token_types(kinds) if any(kinds) else None  # which tell a text from its query
+        logits = await self._pooled(ids, task="classify", use_activation=False, extra_kwargs=extra)
+        return Result([], len(ids), None, prediction=self._columns_of(logits.reshape(-1)))

@@ -1,0 +1,76 @@
+"""LoRA adapters, as peft saves them: finding one, and checking that it fits its model."""
+
+import os
+import re
+from collections import defaultdict
+from contextlib import suppress
+from functools import cached_property
+
+from raybatch import models, storage
+from raybatch.errors import Refused, describe
+from raybatch.models import Model, weights
+
+_LORA_WEIGHT = re.compile(r"(?<=\.)(\d+)\.(.+)\.lora_([AB])\.weight$")  # the layer, the module, and which half
+_WEIGHT = re.compile(r"(?:^|(?<=\.))(\d+)\.(.+)\.weight$")
+_UNPACKED = ("F32", "F16", "BF16")
+_ANSWERS_OF_THE_HUB = (400, 401, 403, 404)
+
+
+def rank_of(adapter: Model) -> int:
+    return int(max([adapter.config["r"], *(adapter.config.get("rank_pattern") or {}).values()]))
+
+
+class Finder:
+    """For the adapters of one model. A relative path starts in `folder` or, failing that, in the current one."""
+
+    def __init__(self, base: Model, folder: str = "") -> None:
+        self._base, self._folder = base, folder
+
+    def find(self, name: str, commit: str | None = None) -> Model:
+        """Raises Refused for a bad adapter. Any other exception is an outage, which says nothing of the adapter."""
+        beside = os.path.join(self._folder, name)
+        source = beside if "://" not in beside and os.path.exists(beside) else name
+        try:
+            if models.is_folder(source):
+                adapter = models.resolve_folder(source, is_adapter=True)
+            else:
+                adapter = models.on_hub(source, commit, is_adapter=True)
+            if adapter.config.get("peft_type") != "LORA" or rank_of(adapter) < 1:
+                raise Refused("it is not a LoRA adapter.")
+            self._check_fit(weights.tensors_in(adapter.local_source() if adapter.commit else adapter.source))
+        except Exception as error:
+            if _is_an_outage(error):
+                raise
+            raise Refused(f"Cannot use the adapter {name:.300}: {describe(error, 300)}") from None
+        return adapter
+
+    @cached_property
+    def _layers(self) -> dict[str, dict[str, list[list[int]]]]:
+        """For each module and layer, the shapes of its weights. Checkpoints differ in what comes before the layer."""
+        found: dict[str, dict[str, list[list[int]]]] = defaultdict(lambda: defaultdict(list))
+        with suppress(Refused):  # then the engine is the first to know
+            for name, (kind, shape) in weights.tensors_of(self._base).items():
+                if place := _WEIGHT.search(name):
+                    found[place[2]][place[1]].append(shape if kind in _UNPACKED else [])  # quantised ones say nothing
+        return found
+
+    def _check_fit(self, tensors: weights.Tensors) -> None:
+        """vLLM passes over a layer that the model lacks, and may die of a wrong shape."""
+        for name, (_, shape) in tensors.items():
+            if (place := _LORA_WEIGHT.search(name)) and len(shape) == 2 and place[2] in self._layers:
+                layer, module, half = place.groups()
+                width = shape[1] if half == "A" else shape[0]
+                if not any(width in each or not each for each in self._layers[module].get(layer, ())):
+                    raise Refused(f"it was made for another model than {self._base.source} (see {name}).")
+
+
+def _is_an_outage(error: Exception) -> bool:
+    from huggingface_hub import constants, errors
+
+    if isinstance(error, errors.LocalEntryNotFoundError):
+        error = error.__cause__ if isinstance(error.__cause__, errors.HfHubHTTPError) else error
+        if constants.HF_HUB_OFFLINE or isinstance(error, errors.LocalEntryNotFoundError):
+            return not constants.HF_HUB_OFFLINE
+    if isinstance(error, errors.HfHubHTTPError):
+        return error.response.status_code not in _ANSWERS_OF_THE_HUB
+    return isinstance(error, storage.Outage | ConnectionError | TimeoutError) or "http" in type(error).__module__

@@ -1,0 +1,113 @@
+"""Which of vLLM's parsers read a model's reasoning and its tool calls. vLLM itself has to be told."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+
+from raybatch.errors import Refused
+from raybatch.models import Model
+
+OFF = "none"
+THINK = ("<think>", "</think>")
+# What encloses the reasoning, for the parsers that do not have THINK.
+_MARKS = {
+    "openai_gptoss": ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
+    "mistral": ("[THINK]", "[/THINK]"),
+    "gemma4": ("<|channel>thought", "<channel|>"),
+    "seed_oss": ("<seed:think>", "</seed:think>"),
+    "granite": ("Here is my thought process:", "Here is my response:"),
+}
+WITH_KNOWN_MARKS = (
+    *_MARKS,
+    *("deepseek_r1", "deepseek_v3", "deepseek_v4", "glm45", "glm47", "kimi_k2", "minimax_m2", "nemotron_v3"),
+    *("olmo3", "qwen3", "step3"),
+)
+_ONLY_WHEN_ASKED = ("mistral", "granite")  # by the system prompt, so that they may as well answer at once
+_ALWAYS = "deepseek_r1"  # the parser for any other model that writes THINK
+
+# The first pattern that is found in the model's type, a line break and its chat template.
+_REASONING = {
+    r"^gpt_oss\n": "openai_gptoss",
+    r"^gemma4": "gemma4",
+    r"^deepseek_v32\n": "deepseek_v3",
+    r"^deepseek_v4\n": "deepseek_v4",
+    r"<seed:think>": "seed_oss",
+    r"\[THINK\]": "mistral",
+    r"Here is my thought process": "granite",
+    r"^qwen3.*(enable_thinking|add_generation_prompt.*<think>)": "qwen3",
+    r"^qwen3": None,  # an Instruct model, whose template only tidies earlier turns
+    r"^glm4.*<think>": "glm45",
+    r"^kimi_k2.*<think>": "kimi_k2",
+    r"^minimax_m2": "minimax_m2",
+    r"^nemotron_h.*<think>": "nemotron_v3",
+    r"^olmo3.*<think>": "olmo3",
+    r"^deepseek_v3.*thinking is defined": "deepseek_v3",
+    r"</?think>": _ALWAYS,
+}
+_TOOLS = {
+    r"^gpt_oss\n": "openai",
+    r"^gemma4": "gemma4",
+    r"^deepseek_v32\n": "deepseek_v32",
+    r"^deepseek_v4\n": "deepseek_v4",
+    r"^deepseek_v3.*thinking is defined": "deepseek_v31",
+    r"\u2581calls\u2581begin": "deepseek_v3",
+    r"^llama4": "llama4_pythonic",
+    r"^olmo3": "olmo3",
+    r"^granite.*<tool_call>": "granite4",
+    r"^granite.*<\|tool_call\|>": "granite",
+    r"<seed:tool_call>": "seed_oss",
+    r"<minimax:tool_call>": "minimax_m2",
+    r"<\|tool_calls_section_begin\|>": "kimi_k2",
+    r"<start_function_call>": "functiongemma",
+    r"^lfm2": "lfm2",
+    r"<tool_call>\{\{[^}]*\}\}\s*\{%.*<arg_key>|^glm4_moe_lite": "glm47",
+    r"<arg_key>": "glm45",
+    r"<function=": "qwen3_coder",
+    r"<tool_call>": "hermes",
+    r"\[TOOL_CALLS\]|^(mistral|mixtral|ministral|pixtral)": "mistral",
+    r"<\|python_tag\|>|ipython": "llama3_json",
+}
+# A template that switches thinking off with an empty block, or drops the thinking of DeepSeek-R1's earlier turns.
+_THINKS_UNASKED = re.compile(r"<think>(\s|\\n)*</think>|\uff5cAssistant\uff5c")
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    parser: str
+    is_given: bool = False
+    is_expected: bool = True  # whether the model thinks also where the prompt has not begun its reasoning
+
+    @property
+    def marks(self) -> tuple[str, str]:
+        return _MARKS.get(self.parser, THINK)
+
+
+def reasoning_of(model: Model, given: str | None, chat_template: str | None = None) -> Reasoning | None:
+    if given:
+        return None if given == OFF else Reasoning(given, True, given not in _ONLY_WHEN_ASKED)
+    parser, described = _chosen(_REASONING, model, chat_template)
+    is_expected = bool(_THINKS_UNASKED.search(described)) if parser == _ALWAYS else parser not in _ONLY_WHEN_ASKED
+    return Reasoning(parser, is_expected=is_expected) if parser else None
+
+
+def tool_parser_of(model: Model, given: str | None, chat_template: str | None = None) -> str | None:
+    return given or _chosen(_TOOLS, model, chat_template)[0]
+
+
+def _chosen(
+    patterns: "dict[str, str | None] | dict[str, str]", model: Model, chat_template: str | None
+) -> tuple[str | None, str]:
+    described = f"{model.config.get('model_type', '')}\n{chat_template or template_of(model)}"
+    return next((name for sign, name in patterns.items() if re.search(sign, described, re.DOTALL)), None), described
+
+
+def template_of(model: Model) -> str:
+    """Its chat templates, as one text. With no way to the hub, the files that are in the cache must do."""
+    if model.commit or model.digest:
+        with suppress(Refused):
+            if own := (model.read_json("tokenizer_config.json") or {}).get("chat_template"):
+                return own if isinstance(own, str) else "".join(each["template"] for each in own)
+            if text := model.read("chat_template.jinja"):
+                return text.decode()
+            return str((model.read_json("chat_template.json") or {}).get("chat_template", ""))
+    return ""

@@ -1,0 +1,56 @@
+"""The names, types and shapes of a model's weights, from the headers of its safetensors files."""
+
+import json
+from pathlib import Path
+
+from raybatch import storage
+from raybatch.errors import Refused, refusing
+from raybatch.models import Model
+
+Tensors = dict[str, tuple[str, list[int]]]
+_MAX_HEADER_BYTES = 100 << 20  # the limit of the safetensors format
+
+
+def tensors_of(model: Model) -> Tensors:
+    """Empty for a model without such files."""
+    with refusing(f"Cannot read the headers of the weights of {model.source}"):
+        folder = _in_the_hubs_cache(model) if model.commit else model.source
+        return tensors_in(folder) if folder else _on_the_hub(model)
+
+
+def tensors_in(folder: str) -> Tensors:
+    fs, root = storage.locate(folder)
+    files = storage.list_files(fs, root, recursive=False)
+    names = [name for name in files if name.endswith(".safetensors")]
+    found: Tensors = {}
+    for name in [name for name in names if name.startswith("model")] or names:  # some folders hold a second layout
+        size = min(_MAX_HEADER_BYTES, int.from_bytes(storage.read(fs, f"{root}/{name}", 0, 8), "little"))
+        header = json.loads(storage.read(fs, f"{root}/{name}", 8, 8 + size))
+        header.pop("__metadata__", None)
+        if any(8 + size + each["data_offsets"][1] > files[name]["size"] for each in header.values()):
+            raise Refused(f"{folder}/{name} is cut short.")
+        found |= {key: (each["dtype"], each["shape"]) for key, each in header.items()}
+    return found
+
+
+def _in_the_hubs_cache(model: Model) -> str | None:
+    """Its folder there, if that has all the weights. A cluster may have a cache and no way to the hub."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if not isinstance(config := try_to_load_from_cache(model.source, "config.json", revision=model.commit), str):
+        return None
+    folder = Path(config).parent
+    index = folder / "model.safetensors.index.json"
+    names = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else {"model.safetensors"}
+    return str(folder) if all((folder / name).exists() for name in names) else None
+
+
+def _on_the_hub(model: Model) -> Tensors:
+    from huggingface_hub import get_safetensors_metadata
+    from huggingface_hub.errors import NotASafetensorsRepoError
+
+    try:
+        files = get_safetensors_metadata(model.source, revision=model.commit).files_metadata
+    except NotASafetensorsRepoError:
+        return {}
+    return {name: (each.dtype, each.shape) for file in files.values() for name, each in file.tensors.items()}

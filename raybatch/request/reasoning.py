@@ -1,0 +1,70 @@
+"""A model's reasoning apart from its answer, by the two marks that enclose it. vLLM has parsers of its own for that."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from raybatch.models.parsers import Reasoning
+from raybatch.records import Answer, OnText, Request
+
+TAIL_TOKENS = 16  # of a prompt, which show whether its template has begun or ended the reasoning
+
+
+@dataclass(frozen=True)
+class Thinking:
+    """For one request."""
+
+    start: str
+    end: str
+    has_begun: bool = False  # in the prompt
+    is_expected: bool = False  # and so a constraint waits for its end
+
+    @classmethod
+    def of(cls, reasoning: Reasoning | None, request: Request, prompt_tail: Callable[[], str]) -> "Thinking | None":
+        """None where the whole text is the answer."""
+        if reasoning is None or request.messages is None:
+            return None
+        (start, end), tail = reasoning.marks, prompt_tail().rstrip()
+        if request.template_kwargs.get("continue_final_message"):
+            begun = str(request.messages[-1].get("content"))
+            return cls(start, end, True, True) if begun.rfind(start) > begun.rfind(end) else None
+        if tail.endswith(end):
+            return None
+        return cls(start, end, tail.endswith(start), tail.endswith(start) or reasoning.is_expected)
+
+    def shows_in(self, answer: Answer) -> bool:
+        """A model that may think can also answer at once. Only one that stops by itself shows that it did."""
+        is_marked = answer.text.lstrip().startswith(self.start) or (self.is_expected and self.end in answer.text)
+        return self.has_begun or is_marked or (self.is_expected and answer.finish_reason == "length")
+
+    def split(self, answer: Answer) -> Answer:
+        if self.shows_in(answer):
+            reasoning, _, text = answer.text.lstrip().removeprefix(self.start).partition(self.end)
+            set_apart(answer, reasoning, text)
+        return answer
+
+    def streaming(self, on_text: OnText) -> OnText:
+        """Takes an answer's text as it grows, and passes on what is sure to be reasoning, or sure to follow it."""
+        texts: dict[int, str] = {}
+        shown: dict[tuple[int, bool], int] = {}
+
+        def take(index: int, gained: str, is_reasoning: bool) -> None:
+            texts[index] = texts.get(index, "") + gained
+            for part, is_reasoning in zip(self._settled(texts[index]), (True, False), strict=True):
+                if new := part[shown.get((index, is_reasoning), 0) :]:
+                    shown[index, is_reasoning] = len(part)
+                    on_text(index, new, is_reasoning)
+
+        return take
+
+    def _settled(self, text: str) -> tuple[str, str]:
+        bare = text.lstrip()
+        if self.start.startswith(bare):
+            return "", ""
+        if not (self.has_begun or bare.startswith(self.start) or (self.is_expected and self.end in text)):
+            return "", "" if self.is_expected else text
+        reasoning, has_ended, rest = bare.removeprefix(self.start).partition(self.end)
+        return (reasoning if has_ended else reasoning[: -len(self.end)]).strip(), rest.lstrip()
+
+
+def set_apart(answer: Answer, reasoning: str | None, text: str | None) -> None:
+    answer.reasoning, answer.text = (reasoning or "").strip() or None, (text or "").lstrip()

@@ -1,0 +1,88 @@
+"""A prompt that is too long, made to fit by cutting its longest values. The text around them survives."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from raybatch.records import Request
+
+SETTING = "truncate"
+_SHORTEST_VALUE = 32  # characters. A shorter one may as well be a word of the template
+_MOST_VALUES = 1000
+_CHARACTERS_TO_TRY = 16  # for each token of room, which spares the tokenizer the rest of a book
+
+
+def texts_in(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from texts_in(inner)
+
+
+def texts_of(request: Request) -> list[str]:
+    found: list[str] = []
+    _changed(request, lambda text: found.append(text) or text)  # type: ignore[func-returns-value]
+    return found
+
+
+def _changed(request: Request, change: Callable[[str], str]) -> Request:
+    def content(given: Any) -> Any:
+        if isinstance(given, list):
+            return list(map(content, given))
+        if isinstance(given, dict):
+            return given | {name: content(given[name]) for name in ("content", "text") if name in given}
+        return change(given) if isinstance(given, str) else given
+
+    return dataclasses.replace(request, messages=content(request.messages), prompt=content(request.prompt))
+
+
+class Cutter:
+    """Without `values`, each of the request's texts counts as one."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        values = {each for each in request.values or texts_of(request) if len(each) >= _SHORTEST_VALUE}
+        self._values = sorted(values, key=lambda each: (-len(each), each))[:_MOST_VALUES]
+        self.longest = len(self._values[0]) if self._values else 0
+
+    def cut(self, characters: int) -> Request:
+        """With no value longer than that."""
+
+        def shortened(text: str) -> str:
+            pieces = [text]  # every second one is a value, in which no other is looked for
+            for value in (each for each in self._values if len(each) > characters):
+                for index in reversed(range(0, len(pieces), 2)):
+                    around = pieces[index].split(value)
+                    pieces[index : index + 1] = [piece for each in around for piece in (each, value[:characters])][:-1]
+            return "".join(pieces)
+
+        return _changed(self._request, shortened)
+
+    def to_fit(self, room: int, tokens_in: Callable[[Request], int]) -> Request | None:
+        """None if it fits as it is. Where no cut is enough, the shortest request that there is."""
+        high = min(self.longest, _CHARACTERS_TO_TRY * room)
+        while (at_high := tokens_in(self.cut(high))) <= room:
+            if high == self.longest:
+                return None
+            high = min(self.longest, 2 * high)
+        if not self.longest:
+            return None
+        low, at_low = 1, tokens_in(self.cut(1))
+        if at_low > room:
+            return self.cut(_SHORTEST_VALUE) if self.longest > _SHORTEST_VALUE else None
+        # Tokens grow almost in step with characters, so this takes a few rounds where halving would take twenty.
+        while high - low > 1 and room - at_low > room // 200:
+            margin = (high - low) // 50 + 1
+            aim = low + int((high - low) * (room - at_low) / (at_high - at_low))
+            middle = min(high - margin, max(low + margin, aim))
+            if (tokens := tokens_in(self.cut(middle))) <= room:
+                low, at_low = middle, tokens
+            else:
+                high, at_high = middle, tokens
+        return self.cut(low)
+
+
+def room_for_prompt(context: int, max_tokens: int) -> int:
+    """The answer keeps its max_tokens, but at most half of the context."""
+    return context - min(max_tokens, context // 2)
