@@ -203,9 +203,10 @@ def head_may_get_nodes() -> bool:
 
 def node_groups() -> list[dict[str, float]]:
     """The resources of each kind of node that the autoscaler may add. Its first version does not tell."""
+    import ray.util.client
     from ray._private.state import state
 
-    config = state.get_cluster_config()
+    config = None if ray.util.client.ray.is_connected() else state.get_cluster_config()
     return [dict(group.resources) for group in config.node_group_configs if group.max_count] if config else []
 
 

@@ -5,16 +5,21 @@ import os
 import signal
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 
 import pytest
 import ray
+from ray._raylet import GcsClient
 from ray.cluster_utils import Cluster
+from ray.core.generated.autoscaler_pb2 import ClusterConfig
 
 import raybatch
 from raybatch.engines import vllm
-from raybatch.engines.choose import check_room
+from raybatch.engines.choose import check_room, choose
+from raybatch.engines.contract import EngineSpec
 from raybatch.job.resources import Demand
+from raybatch.pipeline.roster import Place
 from raybatch.records import Answer, Result
 from raybatch.runtime import cluster
 from tests.support.helpers import BASE_MODEL, HANG_SECONDS, by_id, numbered, read_rows, rows_done, settings_of, wait_for
@@ -97,6 +102,68 @@ class TestFixedSize:
         with pytest.raises(raybatch.Refused, match=message):
             check_room(placed(replicas, tensor_parallel_size=size).demand)
 
+    def test_a_pipeline_leaves_no_placement_group_and_its_nodes_each_get_the_model(self, nodes, tmp_path, monkeypatch):
+        def fetch():
+            (tmp_path / f"node-{ray.get_runtime_context().get_node_id()}").touch()
+            return "the same path"
+
+        def start():
+            assert cluster.same_on_own_nodes(fetch) == "the same path"
+            return StandIn(seconds=0.3, capacity=1)
+
+        spec = dataclasses.replace(placed(1, tensor_parallel_size=2, pipeline_parallel_size=2), start=start)
+        for module in ("runner.run", "pipeline.processor"):
+            monkeypatch.setattr(f"raybatch.{module}.choose", lambda *_: spec)
+        detector = ray.data.DataContext.get_current().issue_detectors_config.high_memory_detector_config
+        monkeypatch.setattr(detector, "detection_time_interval_s", 0.1)  # so a second stands for five minutes
+        before, source = set(ray.util.placement_group_table()), numbered(tmp_path / "in.jsonl", 8)
+        raybatch.run(source, tmp_path / "out", **JOB)
+        assert len(raybatch.build_processor(**JOB)(ray.data.from_items(read_rows(source))).take_all()) == 8
+
+        def states():
+            return [each["state"] for key, each in ray.util.placement_group_table().items() if key not in before]
+
+        wait_for(lambda: set(states()) == {"REMOVED"})
+        assert len(states()) == 2 and len(list(tmp_path.glob("node-*"))) == 2
+
+    @pytest.mark.parametrize(
+        ("how", "replicas", "gpus", "fail_at"),
+        [("run", 1, 3, 0), ("run", 2, 3, 0), ("processor", 2, 3, 0), ("run", 6, 1, 2)],
+        ids=["the only replica", "one of two", "in a processor", "one GPU, in the midst of the job"],
+    )
+    def test_a_bad_node_or_gpu_does_not_end_a_job_that_has_another(
+        self, nodes, tmp_path, monkeypatch, how, replicas, gpus, fail_at
+    ):
+        def start():
+            here = repr(Place.here())
+            with suppress(FileExistsError):
+                os.symlink(here, tmp_path / "bad")  # the first place to be tried
+            if os.readlink(tmp_path / "bad") == here:
+                return StandIn(fail_at=fail_at, journal=tmp_path / "journal")
+            wait_for(lambda: (tmp_path / "journal").exists() and (tmp_path / "journal").read_text().count("start") >= 3)
+            return StandIn()
+
+        for module in ("runner.run", "pipeline.processor"):
+            monkeypatch.setattr(
+                f"raybatch.{module}.choose", lambda *_: EngineSpec("stand-in", start, Demand(replicas, gpus))
+            )
+        wait_for(lambda: ray.available_resources().get("GPU") == 6)
+        source, job = numbered(tmp_path / "in.jsonl", 200), JOB | {"concurrency": replicas}
+        if how == "run":
+            raybatch.run(source, tmp_path / "out", **job)
+            rows = read_rows(tmp_path / "out")
+        else:
+            rows = raybatch.build_processor(**job)(ray.data.from_items(read_rows(source))).take_all()
+        assert sorted(by_id(rows)) == list(range(200)) and not any(row["error"] for row in rows)
+        assert (tmp_path / "journal").read_text().count("start") == 3
+        wait_for(lambda: ray.available_resources().get("GPU") == 6)
+
+    def test_an_engine_that_starts_nowhere_ends_the_job(self, nodes, tmp_path, monkeypatch):
+        spec = EngineSpec("stand-in", partial(StandIn, fail_at=0), Demand(2, 3))
+        monkeypatch.setattr("raybatch.runner.run.choose", lambda *_: spec)
+        with pytest.raises(raybatch.JobFailed, match="failed to start, after 3 tries"):
+            raybatch.run(numbered(tmp_path / "in.jsonl", 9), tmp_path / "out", concurrency=2, **JOB)
+
     def test_a_lost_worker_and_a_lost_node_need_no_rerun_and_repeat_little(self, nodes, tmp_path):
         output, journal = tmp_path / "out", tmp_path / "journal"
         with standing_in(seconds=0.1, capacity=2, journal=journal), ThreadPoolExecutor() as pool:
@@ -113,13 +180,21 @@ class TestFixedSize:
         assert lines.count("start") > 3 and len(lines) < 720
 
 
-def test_on_a_cluster_that_can_grow_the_job_says_what_it_waits_for(caplog):
+def test_on_a_cluster_that_can_grow_a_job_waits_for_gpus_and_says_so(caplog, monkeypatch):
+    def gpus_of(**fields):
+        return choose(settings_of(BASE_MODEL, **fields)).demand.gpus_each
+
     # As on KubeRay, whose autoscaler runs in a container of its own.
     head = headed(no_monitor=True)
     ray.init(address=head.address, log_to_driver=False)
     try:
         check_room(Demand(2, 2))
+        assert "needs 4 GPU(s)" in caplog.text and "Waiting for the autoscaler" in caplog.text
+        assert (gpus_of(), gpus_of(gpus_per_replica=0), gpus_of(engine_kwargs={"device": "cpu"})) == (1, 0, 0)
+        for resources in ({"CPU": 4, "GPU": 1}, {"CPU": 4}):  # as the second version of the autoscaler reports them
+            config = ClusterConfig(node_group_configs=[{"resources": resources, "max_count": 2}])
+            GcsClient(head.address).report_cluster_config(config.SerializeToString())
+            assert gpus_of() == resources.get("GPU", 0)
     finally:
         ray.shutdown()
         head.shutdown()
-    assert "needs 4 GPU(s)" in caplog.text and "Waiting for the autoscaler" in caplog.text

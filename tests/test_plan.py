@@ -1,6 +1,7 @@
 """`raybatch plan` and `raybatch copy-model`, on real models."""
 
 import json
+import os
 
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -9,7 +10,7 @@ import raybatch
 from raybatch import models
 from raybatch.cli import main
 from raybatch.sizing.memory import GIB, Footprint
-from tests.support.helpers import BASE_MODEL, CHAT_MODEL, numbered, write_jsonl
+from tests.support.helpers import BASE_MODEL, CHAT_MODEL, cli, commit_of, numbered, write_jsonl
 
 
 @pytest.fixture
@@ -55,6 +56,23 @@ def test_the_kv_bytes_of_a_token_are_vllms_own(source, model):
     shape = {"num_kv_heads": config.get_num_kv_heads(one), "head_size": config.get_head_size(), "dtype": config.dtype}
     own = FullAttentionSpec(block_size=1, **shape).page_size_bytes * config.get_num_layers(one)
     assert raybatch.plan(source, model=model, cluster_gpus=0).kv_bytes_per_token == own
+
+
+@pytest.mark.slow
+def test_a_text_config_that_lists_only_what_differs_gets_its_defaults():
+    partial = {"model_type": "llava", "text_config": {"model_type": "llama", "max_position_embeddings": 4096}}
+    model = models.Model("m", config=partial).with_defaults()
+    assert (model.attention_heads, model.setting("num_hidden_layers"), model.context) == (32, 32, 4096)
+
+
+@pytest.mark.slow
+def test_a_cached_model_is_planned_with_no_hub(source):
+    AutoModelForCausalLM.from_pretrained(CHAT_MODEL, revision=commit_of(CHAT_MODEL))
+    expected = raybatch.plan(source, model=CHAT_MODEL, cluster_gpus=0).weight_bytes
+    done = cli(
+        "plan", source, "--model", CHAT_MODEL, "--cluster-gpus=0", "--json", env=os.environ | {"HF_HUB_OFFLINE": "1"}
+    )
+    assert json.loads(done.stdout)["weight_bytes"] == expected > 0
 
 
 def test_the_smallest_tensor_parallel_size_is_valid_and_holds_a_full_context():

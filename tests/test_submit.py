@@ -217,6 +217,14 @@ def test_a_head_whose_agent_is_not_up_yet_gets_exactly_one_job(client, proxy, he
     assert not replies and len(ray_jobs(head, job.id)) == 1
 
 
+def test_a_cluster_with_a_ray_outside_the_range_gets_a_warning_and_the_job(client, proxy, server, tmp_path, capsys):
+    other = (200, "application/json", b'{"version": "4", "ray_version": "2.99.0"}')
+    proxy.fault = lambda method, path, forward: other if path.endswith("/api/version") else None
+    job = client.submit(numbered(tmp_path / "in.jsonl", 1), output=tmp_path / "out", model="echo", endpoint=server.url)
+    assert "Ray 2.99.0 is outside the tested range" in capsys.readouterr().err
+    assert job.wait(HANG_SECONDS).state == "finished"
+
+
 def test_results_are_never_written_under_the_name_of_another_format(client, server, tmp_path, capsys):
     job = client.submit(numbered(tmp_path / "in.jsonl", 1), output=tmp_path / "out", model="echo", endpoint=server.url)
     job.wait()
@@ -245,7 +253,6 @@ def test_two_503s_make_exactly_one_job(client, proxy, head, tmp_path, reaches_ra
         ({"RAYBATCH_TOKEN": ""}, None, "Authentication failed.*Set RAYBATCH_TOKEN"),
         ({}, (200, "text/html", b"<form>Log in</form>"), "Authentication failed.*login form"),
         ({"RAYBATCH_CA_CERT": ""}, None, "certificate.*not trusted"),
-        ({}, (200, "application/json", b'{"ray_version": "2.55.1"}'), "runs Ray 2.55.1.*needs Ray 2.58"),
     ],
 )
 def test_a_cluster_that_cannot_be_used_is_explained(proxy, tmp_path, monkeypatch, variables, reply, message):

@@ -11,18 +11,18 @@ import pyarrow.parquet as pq
 import pytest
 import ray
 import torch
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.models import Dense
 from transformers import AutoModel, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer, pipeline
 
 import raybatch
 from raybatch.engines import embedded, vllm
 from raybatch.job.files import read_job_file
-from raybatch.openai_format import calls, replies
-from raybatch.records import Request
+from raybatch.openai_format import calls, replies, reranking
+from raybatch.records import Request, Result
 from raybatch.request import images, messages
 from tests.support import helpers
-from tests.support.helpers import BASE_MODEL, EMBEDDING_MODEL, ROOT, picture, read_rows, write_jsonl
+from tests.support.helpers import BASE_MODEL, EMBEDDING_MODEL, RERANKER, ROOT, picture, read_rows, write_jsonl
 from tests.support.questions import QUESTIONS
 
 pytestmark = [pytest.mark.slow, pytest.mark.model, pytest.mark.usefixtures("local_ray")]
@@ -136,6 +136,35 @@ def test_text_labels_equal_the_pipelines(tmp_path):
     assert {row["label"] for row in rows} == {"POSITIVE", "NEGATIVE"}
 
 
+def test_scores_equal_those_of_cross_encoder_and_a_bad_pair_fails_alone(tmp_path):
+    rows = example("rerank-tickets", tmp_path)
+    model, query = CrossEncoder(RERANKER), read_job_file(JOBS / "rerank-tickets.yaml")["query"]
+    assert [row["score"] for row in rows] == pytest.approx(
+        model.predict([(query, row["text"]) for row in rows]), abs=1e-4
+    )
+    pair = [{"query": query, "text": LONG * 2}]
+    whole, cut = ask(RERANKER, [Request(inputs=pair), Request(inputs=pair, sampling={"truncate": True})], task="rerank")
+    assert "too long" in str(whole) and cut.prediction["score"] == pytest.approx(
+        model.predict((query, LONG * 2)), abs=1e-4
+    )
+
+
+def test_a_server_and_an_endpoint_job_agree_on_reranking(run, server, tmp_path):
+    def reply(body):
+        requests, top_n = reranking.parse(body, ("echo",))
+        results = [Result([], 3, None, prediction={"score": len(each.inputs[0]["text"])}) for each in requests]
+        return reranking.reply("echo", requests, results, top_n)
+
+    server.rerank = reply
+    source = write_jsonl(tmp_path / "in.jsonl", [{"query": "q", "text": "four"}, {"query": None, "text": "a"}])
+    good, bad = run(source, task="rerank", truncate=True)
+    assert good["score"] == 4 and "query template failed" in bad["error"]
+    best = reply({"query": "q", "documents": ["a", "ccc", "bb"], "top_n": 2})["results"]
+    assert [each["index"] for each in best] == [1, 2]
+    with pytest.raises(raybatch.Refused, match="The query uses 'question'"):
+        run(source, "other.jsonl", task="rerank", query="{{ question }}")
+
+
 def test_image_labels_equal_the_pipelines_and_bad_images_fail_alone(tmp_path):
     (folder := tmp_path / "images/things").mkdir(parents=True)
     for path in JOBS.glob("images/*"):
@@ -207,6 +236,7 @@ def test_rows_that_join_a_running_batch_get_the_answers_that_they_would_alone():
     [
         (EMBEDDING_MODEL, {}, "Give --task embed"),
         (BASE_MODEL, {"task": "classify"}, "not a text or image classifier"),
+        (EMBEDDING_MODEL, {"task": "rerank", "query": "x"}, "not a reranker"),
         (BASE_MODEL, {"json_schema": {"type": "array", "uniqueItems": True}}, "cannot be enforced.*uniqueItems"),
         (BASE_MODEL, {"gpus_per_replica": 0.25, "concurrency": 2}, r"needs 0.5 GPU\(s\)"),
     ],

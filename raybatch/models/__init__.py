@@ -98,6 +98,7 @@ class Model:
 
             return str(snapshot_download(self.source, revision=self.commit))
         if self.is_adapter and self.commit:
+            _first_on_hub(self.source, (ADAPTER_CONFIG,), self.commit)
             return str(_first_on_hub(self.source, ADAPTER_WEIGHTS, self.commit).parent)
         if not self.is_remote_folder:
             if weights and self.digest and not self.is_own:  # a predictor may keep files of its own there

@@ -1,11 +1,11 @@
 """Which of vLLM's parsers read a model's reasoning and its tool calls. vLLM itself has to be told."""
 
 import re
-from contextlib import suppress
 from dataclasses import dataclass
 
 from raybatch.errors import Refused
 from raybatch.models import Model
+from raybatch.models.weights import in_the_hubs_cache
 
 OFF = "none"
 THINK = ("<think>", "</think>")
@@ -102,12 +102,16 @@ def _chosen(
 
 
 def template_of(model: Model) -> str:
-    """Its chat templates, as one text. With no way to the hub, the files that are in the cache must do."""
-    if model.commit or model.digest:
-        with suppress(Refused):
-            if own := (model.read_json("tokenizer_config.json") or {}).get("chat_template"):
-                return own if isinstance(own, str) else "".join(each["template"] for each in own)
-            if text := model.read("chat_template.jinja"):
-                return text.decode()
-            return str((model.read_json("chat_template.json") or {}).get("chat_template", ""))
-    return ""
+    """Its chat templates, as one text."""
+    if not (model.commit or model.digest):
+        return ""
+    try:
+        if text := model.read("chat_template.jinja"):
+            return text.decode()
+    except Refused:
+        if not (model.commit and in_the_hubs_cache(model)):  # which then has all that an engine will see
+            raise
+    own = (model.read_json("tokenizer_config.json") or {}).get("chat_template")
+    if not own and model.reads_images:
+        own = (model.read_json("chat_template.json") or {}).get("chat_template")
+    return "".join(each["template"] for each in own) if isinstance(own, list) else own or ""

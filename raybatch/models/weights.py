@@ -14,7 +14,7 @@ _MAX_HEADER_BYTES = 100 << 20  # the limit of the safetensors format
 def tensors_of(model: Model) -> Tensors:
     """Empty for a model without such files."""
     with refusing(f"Cannot read the headers of the weights of {model.source}"):
-        folder = _in_the_hubs_cache(model) if model.commit else model.source
+        folder = in_the_hubs_cache(model) if model.commit else model.source
         return tensors_in(folder) if folder else _on_the_hub(model)
 
 
@@ -33,7 +33,7 @@ def tensors_in(folder: str) -> Tensors:
     return found
 
 
-def _in_the_hubs_cache(model: Model) -> str | None:
+def in_the_hubs_cache(model: Model) -> str | None:
     """Its folder there, if that has all the weights. A cluster may have a cache and no way to the hub."""
     from huggingface_hub import try_to_load_from_cache
 

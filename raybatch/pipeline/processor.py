@@ -1,5 +1,6 @@
 """The processors that other Ray jobs import: the pipeline as a lazy Dataset -> Dataset."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING
@@ -22,6 +23,7 @@ from raybatch.pipeline.recipe import Recipe, make_recipe
 from raybatch.pipeline.replica import Replica, ReplicaPool
 from raybatch.pipeline.stages import TASK_OPTIONS, Pipeline, Stage
 from raybatch.records import Fields, without_nulls
+from raybatch.request.template import spelled_as
 from raybatch.runtime import cluster
 from raybatch.user_code.hooks import Code
 
@@ -126,6 +128,9 @@ class DatasetPipeline(Pipeline):
     def read(self, block: pa.Table) -> BlockRows:
         convert, starts = Converter(block.schema), range(0, len(block), _ROWS_AT_ONCE)
         items = (item for start in starts for item in convert(block.slice(start, _ROWS_AT_ONCE), start))
+        if (column := self.task.adapter_column) and not (self._preprocess or spelled_as(column, block.schema.names)):
+            error = f"lora_column uses '{column}', which the dataset lacks."  # and not a null in every row
+            items = (dataclasses.replace(item, error=error) for item in items)
         return BlockRows(items, self._packer.rows_left_at(len(block)), table=block)
 
     def answer(self, packets: Dataset, replicas: ReplicaPool) -> Dataset:

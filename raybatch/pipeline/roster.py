@@ -53,7 +53,7 @@ class Presence:
         threading.Thread(target=self._beat, daemon=True).start()
 
     def _beat(self) -> None:
-        while not self._has_failed.wait(_BEAT_SECONDS):
+        while not self._has_failed.wait(min(SILENCE_SECONDS / 4, _BEAT_SECONDS + self._replicas / 100)):
             with suppress(ValueError, RayError):  # there is no roster
                 ray.get_actor(self._name).beat.remote()
 

@@ -122,6 +122,8 @@ def cores_for_one_of(workers: int) -> int:
 
 
 def _on_the_head(question: Callable[[], bool]) -> bool:
+    if upstream.own_raylets():  # then this is the head, and a worker's start is spared
+        return question()
     return bool(ray.get(ray.remote(num_cpus=0, resources={upstream.HEAD_NODE_RESOURCE: 0.001})(question).remote()))
 
 

@@ -27,6 +27,8 @@ CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BASE_MODEL = "distilbert/distilgpt2"
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+TOOL_MODEL = "ibm-granite/granite-4.0-350m"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 WEATHER = {"type": "object", "properties": {"city": {"enum": ["Paris", "Oslo"]}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": WEATHER}}]
 
@@ -86,8 +88,8 @@ def command(*arguments):
     return [sys.executable, "-m", "raybatch", *map(str, arguments)]
 
 
-def cli(*arguments, **options):
-    return subprocess.run(command(*arguments), capture_output=True, text=True, timeout=800, **options)
+def cli(*arguments, timeout=800, **options):
+    return subprocess.run(command(*arguments), capture_output=True, text=True, timeout=timeout, **options)
 
 
 @contextlib.contextmanager
@@ -128,11 +130,11 @@ def replicas_under(process):
     return found
 
 
-def settings_of(model, **fields):
+def settings_of(model, chat_template=None, **fields):
     """What a job with these fields asks of its engine. `model` is a name or a Model."""
     model = model if isinstance(model, models.Model) else models.resolve(model)
     recipe = make_recipe(load_job({"input": "in", "output": "out", "model": model.source} | without_nulls(fields)))
-    return Settings(recipe.job, recipe.task, model)
+    return Settings(recipe.job, recipe.task, model, None, chat_template, adapters=recipe.adapter_of_the_job(model))
 
 
 def commit_of(name):

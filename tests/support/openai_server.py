@@ -22,6 +22,7 @@ class EchoServer(LoopbackServer):
         self.bodies, self.headers = [], []
         self.fault = lambda body: None  # may sleep, or return (status, headers, message)
         self.answer = lambda body: f"echo: {text_of(body)}"
+        self.rerank = None  # gives a whole reply
         self.open_requests = self.most_open_requests = 0
         self.lock = threading.Lock()
 
@@ -51,6 +52,8 @@ class _Handler(BaseHTTPRequestHandler):
         if fault:
             status, headers, message = fault
             return self._reply(status, headers, {"error": {"message": message}})
+        if "documents" in body and self.path.endswith("/rerank"):
+            return self._reply(200, {}, server.rerank(body))
         if "input" in body:
             texts = [body["input"]] if isinstance(body["input"], str) else body["input"]
             data = [{"index": index, "embedding": [len(text), 1]} for index, text in enumerate(texts)]
