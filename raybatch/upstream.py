@@ -18,14 +18,18 @@ from raybatch.records import Fields
 
 
 @contextmanager
-def _silenced(owner: object, name: str) -> Iterator[None]:
-    """While the block runs, that function does nothing."""
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
     own = getattr(owner, name)
-    setattr(owner, name, lambda *arguments, **options: None)
+    setattr(owner, name, value)
     try:
         yield
     finally:
         setattr(owner, name, own)
+
+
+def _silenced(owner: object, name: str) -> AbstractContextManager[None]:
+    """While the block runs, that function does nothing."""
+    return _replaced(owner, name, lambda *arguments, **options: None)
 
 
 def vllm_actor_options(engine_kwargs: Fields, config: Fields) -> Fields:
@@ -231,7 +235,19 @@ def route_requests(job_client: Any, send: Callable[[Callable[..., Any]], Any]) -
     job_client.rayJobClient._do_request = lambda *arguments, **options: send(partial(own, *arguments, **options))
 
 
-def rayjob_manifest(**arguments: object) -> Fields:
+def rayjob_manifest(cluster: Fields, accelerators: Fields, api_client: object, **arguments: object) -> Fields:
     """What CodeFlare's RayJob would submit. It loads a kubeconfig even when it is given a client."""
-    with _silenced(importlib.import_module("kubernetes.config"), "load_kube_config"):
-        return dict(codeflare().RayJob(**arguments)._build_rayjob_cr())
+    sdk = codeflare()
+    if hasattr(sdk, "ManagedClusterConfig"):  # before 0.40, which also has one client for the whole process
+        config = sdk.ManagedClusterConfig(worker_accelerators=accelerators, **cluster)
+        scope = _replaced(
+            importlib.import_module("codeflare_sdk.common.kubernetes_cluster.auth"), "api_client", api_client
+        )
+    else:
+        config = sdk.ClusterConfiguration(
+            name=arguments["job_name"], worker_extended_resource_requests=accelerators, **cluster
+        )
+        arguments["api_client"] = api_client
+        scope = _silenced(importlib.import_module("kubernetes.config"), "load_kube_config")
+    with scope:
+        return dict(sdk.RayJob(cluster_config=config, **arguments)._build_rayjob_cr())

@@ -1,4 +1,4 @@
-"""LoRA adapters: finding them, their place in a run's identity, and the embedded engine. For vLLM, see test_vllm_models.py."""
+"""LoRA adapters: finding them, their place in a run, and the embedded engine. vLLM is in test_vllm_models.py."""
 
 import asyncio
 import itertools

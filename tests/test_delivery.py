@@ -58,7 +58,7 @@ def test_the_driver_reaches_an_inbox_at_which_all_deliveries_of_64_replicas_wait
         inbox.put.remote(finished.positions, pickle.dumps(finished), True)
     taken = []
     while len(taken) < count:
-        deliveries, *_ = ray.get(inbox.news.remote(1), timeout=HANG_SECONDS)
+        deliveries = ray.get(inbox.news.remote(1), timeout=HANG_SECONDS).deliveries
         assert len(deliveries) <= 1
         taken += [position for each in deliveries for position in pickle.loads(each).positions]
     assert sorted(taken) == list(range(count))

@@ -119,10 +119,9 @@ def test_mistakes_are_refused_before_submission(folder, source, fields, message)
         pack(source, dict(fields))
 
 
-def test_another_python_or_ray_on_the_cluster_is_explained():
+def test_another_python_on_the_cluster_is_explained():
     assert not launch.mismatch("3.12")
     assert "runs Python 3.9" in launch.mismatch("3.9")
-    assert "Ray 2.5.8" in launch.mismatch("3.11", "2.5.8")
 
 
 def test_a_pod_with_an_arbitrary_user_and_a_read_only_home_gets_writable_caches(tmp_path):

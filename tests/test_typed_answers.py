@@ -126,7 +126,8 @@ def test_a_schema_with_no_one_type_gives_json_text(schema):
         (["--task", "embed", "--temperature", "0"], "temperature cannot be honoured with the task embed"),
         (["--task", "embed", "--pooling", "cls"], "--pooling cannot be honoured with --endpoint"),
         (["--task", "classify"], "use --choices"),
-        (["--truncate"], "truncate cannot be honoured with the task generate"),
+        (["--query=q"], "query cannot be honoured with the task generate"),
+        (["--lora=org/adapter"], "--lora cannot be honoured with --endpoint"),
         (["--image-column", "txet"], "Did you mean 'text'"),
     ],
 )

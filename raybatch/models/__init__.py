@@ -25,6 +25,7 @@ _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth")
 _MISTRAL_TOKENIZER = re.compile(r"tokenizer\.model\.v\w+")  # stored digests leave it out
 CONFIGS = ("config.json", "params.json")  # the second is all that some of Mistral's models have
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
+_ANSWERS_OF_THE_HUB = (400, 401, 403, 404)
 _WHOLE_FILE_BYTES = 16 << 20
 _SAMPLES, _SAMPLE_BYTES = 64, 16 << 10
 
@@ -79,15 +80,14 @@ class Model:
 
     def read(self, name: str) -> bytes | None:
         """One of the model's files, or None if it has no such file."""
-        from huggingface_hub import constants, errors, hf_hub_download
+        from huggingface_hub import errors, hf_hub_download
 
         try:
             url = hf_hub_download(self.source, name, revision=self.commit) if self.commit else f"{self.source}/{name}"
             fs, path = storage.locate(url)
             return storage.read(fs, path)
         except Exception as error:
-            is_unreachable = isinstance(error, errors.LocalEntryNotFoundError) and not constants.HF_HUB_OFFLINE
-            if isinstance(error, errors.EntryNotFoundError | FileNotFoundError) and not is_unreachable:
+            if isinstance(error, errors.EntryNotFoundError | FileNotFoundError) and not is_out_of_reach(error):
                 return None
             raise Refused(f"Cannot read {name} of the model {self.source}: {describe(error)}") from None
 
@@ -132,6 +132,15 @@ class Model:
         """A replica may load the model hours after the job began."""
         if resolve_folder(folder, self.is_own, self.is_adapter).digest != self.digest:
             raise JobFailed(f"The model's files changed during the run: {self.source}.")
+
+
+def is_out_of_reach(error: Exception) -> bool:
+    """Whether the hub failed to answer. Its client says the same of a mirror that answers with a bare 404."""
+    from huggingface_hub import constants, errors
+
+    if (status := getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)) is not None:
+        return status not in _ANSWERS_OF_THE_HUB
+    return isinstance(error, errors.LocalEntryNotFoundError) and not constants.HF_HUB_OFFLINE
 
 
 def is_folder(source: str) -> bool:

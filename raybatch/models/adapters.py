@@ -13,7 +13,6 @@ from raybatch.models import Model, weights
 _LORA_WEIGHT = re.compile(r"(?<=\.)(\d+)\.(.+)\.lora_([AB])\.weight$")  # the layer, the module, and which half
 _WEIGHT = re.compile(r"(?:^|(?<=\.))(\d+)\.(.+)\.weight$")
 _UNPACKED = ("F32", "F16", "BF16")
-_ANSWERS_OF_THE_HUB = (400, 401, 403, 404)
 
 
 def rank_of(adapter: Model) -> int:
@@ -65,12 +64,5 @@ class Finder:
 
 
 def _is_an_outage(error: Exception) -> bool:
-    from huggingface_hub import constants, errors
-
-    if isinstance(error, errors.LocalEntryNotFoundError):
-        error = error.__cause__ if isinstance(error.__cause__, errors.HfHubHTTPError) else error
-        if constants.HF_HUB_OFFLINE or isinstance(error, errors.LocalEntryNotFoundError):
-            return not constants.HF_HUB_OFFLINE
-    if isinstance(error, errors.HfHubHTTPError):
-        return error.response.status_code not in _ANSWERS_OF_THE_HUB
-    return isinstance(error, storage.Outage | ConnectionError | TimeoutError) or "http" in type(error).__module__
+    is_of_a_download = type(error).__module__.startswith(("http", "requests", "urllib3"))
+    return models.is_out_of_reach(error) or is_of_a_download or isinstance(error, storage.Outage)

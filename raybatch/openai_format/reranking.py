@@ -5,6 +5,8 @@ from raybatch.openai_format import calls, replies
 from raybatch.records import Request, Result, Row, without_nulls
 from raybatch.request import messages
 
+ROUTE = "/v1/rerank"
+
 
 def parse(given: object, names: tuple[str, ...]) -> tuple[list[Request], int | None]:
     """A request for each document, and how many of the best to give back."""

@@ -38,22 +38,17 @@ def build(package: Package, spec: ClusterSpec, namespace: str, api: client.ApiCl
         volumes[path] = client.V1Volume(name=f"claim-{index}", persistent_volume_claim=source)
     limits = {"head_cpu": _HEAD_CPUS, "head_memory": _HEAD_MEMORY}
     limits |= {"worker_cpu": spec.worker_cpus, "worker_memory": spec.worker_memory}
+    cluster: Row = {f"{name}_{kind}": value for name, value in limits.items() for kind in ("requests", "limits")}
+    mounts = [client.V1VolumeMount(name=each.name, mount_path=at) for at, each in volumes.items()]
+    cluster |= {"image": spec.image, "num_workers": workers, "volumes": list(volumes.values()), "volume_mounts": mounts}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "placeholder").touch()  # CodeFlare would leave .md files out, so the archive is our own
         with refusing("CodeFlare cannot make this cluster", ValueError, TypeError):
-            config = upstream.codeflare().ClusterConfiguration(
-                name=submission.id,
-                image=spec.image,
-                num_workers=workers,
-                worker_extended_resource_requests={"nvidia.com/gpu": gpus} if gpus else {},
-                volumes=list(volumes.values()),
-                volume_mounts=[client.V1VolumeMount(name=each.name, mount_path=at) for at, each in volumes.items()],
-                **{f"{name}_{kind}": value for name, value in limits.items() for kind in ("requests", "limits")},
-            )
             built = upstream.rayjob_manifest(
+                cluster,
+                {"nvidia.com/gpu": gpus} if gpus else {},
                 job_name=submission.id,
                 entrypoint=ENTRYPOINT,
-                cluster_config=config,
                 namespace=namespace,
                 runtime_env={"working_dir": folder} | ({"pip": each} if (each := submission.requirements) else {}),
                 local_queue=spec.queue or (None if api else "none"),

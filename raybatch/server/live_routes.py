@@ -110,7 +110,7 @@ def routes(model: Model, options: ServeOptions) -> APIRouter:
         results = await model.answer([Request(sampling=body["parameters"], inputs=[each]) for each in given])
         return as_json(timed([result.prediction for result in results], begun))
 
-    @router.post("/v1/rerank")
+    @router.post(reranking.ROUTE)
     async def rerank(request: HttpRequest) -> Response:
         requests, top_n = reranking.parse(await body_of(request), names)
         results = await while_connected(request, model.answer(requests, request.scope["is_batch"]))

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 
 from raybatch.errors import RowError
+from raybatch.openai_format import reranking
 from raybatch.records import Item, Request, Row
 from raybatch.request import messages
 from raybatch.request.template import Template
@@ -18,7 +19,7 @@ class Rerank(Task):
     model_kind = "reranker"
     columns = pa.schema({"score": pa.float64(), "error": pa.string()})
     fields = ("query", "truncate")
-    routes = ("/v1/rerank",)
+    routes = (reranking.ROUTE,)
 
     def __init__(self, job: "Job") -> None:
         super().__init__(job)

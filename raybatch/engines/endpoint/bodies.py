@@ -12,6 +12,7 @@ from raybatch.column_types import to_json
 from raybatch.engines.endpoint.errors import Trouble
 from raybatch.errors import RowError
 from raybatch.models import scoring
+from raybatch.openai_format import reranking
 from raybatch.records import Answer, Request, Result, Row
 from raybatch.request import constraints, images, messages
 from raybatch.request.reasoning import set_apart
@@ -29,7 +30,9 @@ async def body_of(request: Request, model: str, limit_name: str = "max_tokens") 
             body["truncate_prompt_tokens"] = -1  # vLLM's spelling of "to the model's length"
         if is_a_pair(request):
             [pair] = request.inputs
-            return "rerank", to_json(body | {"query": pair["query"], "documents": [pair["text"]]})
+            return reranking.ROUTE.removeprefix("/v1/"), to_json(
+                body | {"query": pair["query"], "documents": [pair["text"]]}
+            )
         given = request.inputs[0] if len(request.inputs) == 1 else request.inputs
         return "embeddings", to_json(body | {"input": given, "encoding_format": "float"})
     if "structured_outputs" in body:

@@ -104,7 +104,10 @@ def _reranker(settings: Settings) -> EngineSpec:
 def _scorer(settings: Settings, columns_of: Callable[[scoring.Logits], Row]) -> EngineSpec:
     if problem := _cannot_score(settings):
         raise Refused(f"The vllm engine cannot honour {settings.model.source}: {problem}. Use --engine transformers.")
-    return place(settings, _taken(settings) | {"runner": "pooling", "convert": "classify"}, partial(Scorer, columns_of))
+    engine_kwargs = _taken(settings) | {"runner": "pooling", "convert": "classify"}
+    # So vLLM gives the logits. With use_activation off, it would also skip the activation within BERT's pooler.
+    engine_kwargs["hf_overrides"] = engine_kwargs.get("hf_overrides", {}) | {"problem_type": "regression"}
+    return place(settings, engine_kwargs, partial(Scorer, columns_of))
 
 
 def _cannot_score(settings: Settings) -> str | None:

@@ -48,5 +48,5 @@ class Scorer(_Pooling):
         encoded = await self._with_the_tokenizer(self._texts.encode_row, given, request.sampling)
         ids, kinds = encoded["input_ids"], encoded.get("token_type_ids") or []
         extra = upstream.vllm_token_types(kinds) if any(kinds) else None  # which tell a text from its query
-        logits = await self._pooled(ids, task="classify", use_activation=False, extra_kwargs=extra)
+        logits = await self._pooled(ids, task="classify", extra_kwargs=extra)
         return Result([], len(ids), None, prediction=self._columns_of(logits.reshape(-1)))
