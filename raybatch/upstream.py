@@ -100,7 +100,9 @@ class Executor:
         if not hasattr(owner, name):  # in Ray 2.55
             owner, name = dataset._plan, "create_executor"
         executor = getattr(owner, name)()
-        execute = executor.execute
+        execute, shutdown = executor.execute, executor.shutdown
+        # Unforced, an actor keeps its GPUs for as long as any traceback refers to it, or its constructor runs.
+        executor.shutdown = lambda force, *arguments, **options: shutdown(True, *arguments, **options)
 
         def start(*arguments: object, **options: object) -> Any:
             with self._starting, _without_native_messages():
