@@ -240,6 +240,7 @@ def route_requests(job_client: Any, send: Callable[[Callable[..., Any]], Any]) -
 def rayjob_manifest(cluster: Fields, accelerators: Fields, api_client: object, **arguments: object) -> Fields:
     """What CodeFlare's RayJob would submit. It loads a kubeconfig even when it is given a client."""
     sdk = codeflare()
+    scope: AbstractContextManager[None]
     if hasattr(sdk, "ManagedClusterConfig"):  # before 0.40, which also has one client for the whole process
         config = sdk.ManagedClusterConfig(worker_accelerators=accelerators, **cluster)
         scope = _replaced(

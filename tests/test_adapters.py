@@ -18,7 +18,7 @@ from raybatch.models.adapters import Finder
 from raybatch.records import Request
 from raybatch.remote.submission import pack
 from tests.support import made_models
-from tests.support.helpers import CHAT_MODEL, numbered, read_rows, settings_of, write_jsonl
+from tests.support.helpers import BASE_MODEL, CHAT_MODEL, numbered, read_rows, settings_of, write_jsonl
 from tests.support.questions import QUESTIONS
 from tests.test_resume import planned
 
@@ -32,6 +32,7 @@ def made(tmp_path_factory):
     made_models.adapter(CHAT_MODEL, folder / "first")
     made_models.adapter(CHAT_MODEL, folder / "second", seed=1, r=32, lora_alpha=32, target_modules=["o_proj"])
     made_models.adapter(made_models.thinking_model(folder / "other"), folder / "misfit")
+    made_models.adapter(BASE_MODEL, folder / "gpt2", target_modules=["c_attn"], fan_in_fan_out=True)
     return folder
 
 
@@ -83,6 +84,7 @@ def test_a_bad_adapter_of_the_job_is_refused_before_ray_is_asked_for_anything(ma
     bad = {
         tmp_path / "nowhere": "has no adapter_config.json",
         made / "misfit": "made for another model",
+        made / "gpt2": "made for another model",
         short.parent: "cut short",
         altered(made / "first", tmp_path / "prefix", peft_type="PREFIX_TUNING"): "not a LoRA adapter",
         "no such/name": "Repo id",
@@ -97,7 +99,10 @@ def test_a_bad_adapter_of_the_job_is_refused_before_ray_is_asked_for_anything(ma
 def test_vllm_gets_room_for_the_rank_and_refuses_what_it_would_get_wrong(made, tmp_path, monkeypatch):
     monkeypatch.setattr(vllm, "require", lambda *names: None)
     settings = settings_of(CHAT_MODEL, lora=made / "second")
-    assert lora.engine_kwargs_for(settings, {}) == {"enable_lora": True, "max_lora_rank": 32, "max_loras": 1}
+    assert (
+        lora.engine_kwargs_for(settings, {}).items()
+        > {"enable_lora": True, "max_lora_rank": 32, "max_loras": 1}.items()
+    )
     with pytest.raises(raybatch.Refused, match="its rank is 32, and max_lora_rank is 16"):
         lora.engine_kwargs_for(settings, {"max_lora_rank": 16})
     for name, value in {"use_dora": True, "alpha_pattern": {"q_proj": 4}}.items():

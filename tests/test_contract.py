@@ -154,7 +154,7 @@ def results(row):
 
 def test_a_greedy_answer_with_its_counts(rows):
     tokenizer = AutoTokenizer.from_pretrained(CHAT_MODEL)
-    prompt = tokenizer.apply_chat_template(CASES["plain"]["messages"], add_generation_prompt=True)["input_ids"]
+    prompt = tokenizer.apply_chat_template(CASES["plain"]["messages"], add_generation_prompt=True, return_dict=False)
     text = "The capital of France is Paris."
     assert results(rows["plain"]) == [text, "stop", len(prompt), len(tokenizer.encode(text)) + 1, None]
     assert results(rows["parts"]) == results(rows["top_k of one"]) == results(rows["plain"])

@@ -13,10 +13,11 @@ from raybatch.engines import embedded
 from raybatch.models import Model, parsers
 from raybatch.openai_format import calls, replies
 from raybatch.records import Answer, Request, Result
+from raybatch.request import constraints
 from raybatch.request.reasoning import Thinking
 from raybatch.server import live_routes
 from tests.support import made_models
-from tests.support.helpers import TOOLS, WEATHER, batch_line, numbered, read_rows, settings_of, write_jsonl
+from tests.support.helpers import CHAT_MODEL, TOOLS, WEATHER, batch_line, numbered, read_rows, settings_of, write_jsonl
 from tests.support.made_models import ANSWER, THINKING_TEMPLATE, THOUGHT
 
 CHAT = [{"role": "user", "content": "Capital?"}]
@@ -34,6 +35,7 @@ CHAT = [{"role": "user", "content": "Capital?"}]
         ),
         ("qwen3", "{{ content.split('</think>')[-1] }}<tool_call>{% if add_generation_prompt %}", None, "hermes"),
         ("qwen2", "{{ content.split('</think>')[-1] }}", "deepseek_r1", None),
+        ("qwen3", "\uff5cAssistant\uff5c{{ content.split('</think>')[-1] }}", "deepseek_r1", None),
         ("llama", "Environment: ipython", None, "llama3_json"),
         ("gpt_oss", "", "openai_gptoss", "openai"),
         ("mistral", "", None, "mistral"),
@@ -59,6 +61,18 @@ def test_what_is_streamed_is_always_the_start_of_the_final_answer(pieces, has_be
         stream(0, piece, False)
     answer = thinking.split(Answer("".join(pieces), "stop"))
     assert (answer.reasoning or "").startswith(shown[True]) and answer.text.startswith(shown[False])
+
+
+def test_gemma_4_thinks_only_when_switched_on_and_gpt_oss_may_vary_its_header():
+    def thinking(parser, **switches):
+        return Thinking.of(parsers.Reasoning(parser), Request(CHAT, template_kwargs=switches), lambda: "model\n")
+
+    assert thinking("gemma4", enable_thinking=True).is_expected and not thinking("gemma4").is_expected
+    typed = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final <|constrain|>json<|message|>1"
+    answers = [
+        thinking("openai_gptoss").split(Answer(text, "stop")) for text in (typed, "<|channel|>final<|message|>1")
+    ]
+    assert [(each.reasoning, each.text) for each in answers] == [("Hm.", "1"), (None, "1")]
 
 
 @pytest.fixture(scope="module")
@@ -109,6 +123,30 @@ def test_the_servers_stream_has_the_reasoning_first_and_apart(thinker, local_ray
     found = asyncio.run(deltas())
     assert ["".join(each.get(name, "") for each in found) for name in ("reasoning", "content")] == expected
     assert len(found) > 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("constraint", "answer"), [({"json": WEATHER}, '{"city":"Oslo"}'), ({"choice": ["yes"]}, "yes")]
+)
+def test_for_gpt_oss_one_grammar_holds_the_reasoning_and_the_answer(constraint, answer):
+    from llguidance import LLMatcher, grammar_from
+    from llguidance.hf import from_tokenizer
+    from transformers import AutoTokenizer
+
+    tokenizer, (start, end) = AutoTokenizer.from_pretrained(CHAT_MODEL), parsers.Reasoning("openai_gptoss").marks
+    tokenizer.add_tokens(["<|channel|>", "<|message|>", "<|end|>", "<|start|>"], special_tokens=True)
+    whole = constraints.after_reasoning(constraints.normalise(constraint), start, end)["grammar"]
+
+    def is_allowed(text):
+        matcher = LLMatcher(from_tokenizer(tokenizer), grammar_from("grammar", whole), log_level=0)
+        return matcher.consume_tokens(tokenizer.encode(text)) and matcher.is_accepting()
+
+    assert (
+        is_allowed(f"{start}Hm,\n{{hm}}.{end}{answer}")
+        and not is_allowed(f"{start}Hm.{end}no")
+        and not is_allowed(answer)
+    )
 
 
 def said(content, reason="stop", **others):

@@ -66,10 +66,15 @@ def test_a_cut_fits_wherever_one_can_and_a_prompt_that_fits_is_left_alone(values
         return len(texts_of(request)[0])
 
     whole = Request(prompt=f"<{'|'.join(values)}>", values=values)
-    cut = Cutter(whole).to_fit(room, length)
+    cut = Cutter(whole).to_fit(room + 1, 1, length)
     assert cut is None or (length(whole) > room and cut.prompt.count("|") == len(values) - 1 and cut.prompt[-1] == ">")
     if length(Cutter(whole).cut(1)) <= room:
         assert length(cut or whole) <= room
+
+
+def test_a_long_fixed_text_costs_the_answer_some_room_and_not_the_value():
+    request = Request(prompt="f" * 2200 + "v" * 100, values=["v" * 100])
+    assert Cutter(request).to_fit(4096, 2048, lambda each: len(each.prompt)) is None
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """Real vLLM on other models than the chat model of test_contract.py. Each test starts an engine or two."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -61,8 +62,12 @@ def test_adapters_change_the_answers_as_in_plain_vllm(tmp_path, s3, s3_server, m
         "adapter_config.json": str(tmp_path),
         "DoRA": made_models.adapter(CHAT_MODEL, tmp_path / "dora", use_dora=True),
         "another model": made_models.adapter(made_models.thinking_model(tmp_path / "other"), tmp_path / "misfit"),
-        "Cannot use the adapter": made_models.adapter(helpers.BASE_MODEL, tmp_path / "gpt2", target_modules=["c_attn"]),
+        "Cannot use the adapter": shutil.copytree(first, str(tmp_path / "only vLLM can tell")),
     }
+    (tmp_path / "only vLLM can tell/adapter_model.safetensors").rename(
+        tmp_path / "only vLLM can tell/adapter_model.bin"
+    )
+    (tmp_path / "only vLLM can tell/adapter_model.bin").write_bytes(b"no weights")
     everyone = [{"text": "Hi", "adapter": each} for each in bad.values()] + rows
     found = run(tmp_path, CHAT_MODEL, everyone, lora_column="adapter", **GREEDY)
     assert answers(found[len(bad) :]) == expected
@@ -108,7 +113,9 @@ def test_mistrals_own_tokenizer_gives_the_answers_of_plain_vllm_also_from_s3(tmp
     for file in (tmp_path / "m").iterdir():
         s3_server.fs.pipe(f"{s3}/m/{file.name}", file.read_bytes())
     formats = {"load_format": "hf", "config_format": "hf"}  # the file named consolidated is not really in that layout
-    found = run(tmp_path, f"{s3}/m", rows, engine_kwargs=QUICK_START | formats, **GREEDY)
+    chosen = {"text": "Rain?", "sampling_params": {"structured_outputs": {"choice": ["yes", "no"]}}}
+    *found, typed = run(tmp_path, f"{s3}/m", [*rows, chosen], engine_kwargs=QUICK_START | formats, **GREEDY)
+    assert typed["response"] in ("yes", "no") and not typed["error"]
     assert answers(found) == plain_vllm(tmp_path, model, rows, **formats)
 
 

@@ -55,8 +55,8 @@ class Prompts:
         request = dataclasses.replace(request, sampling=params, template_kwargs=switches)
         if not may_cut:
             return request, False
-        room = truncation.room_for_prompt(self.context, params["max_tokens"])
-        cut = truncation.Cutter(request).to_fit(room, tokens_in or (lambda each: len(self.ids_of(each))))
+        tokens_in = tokens_in or (lambda each: len(self.ids_of(each)))
+        cut = truncation.Cutter(request).to_fit(self.context, params["max_tokens"], tokens_in)
         return cut or request, cut is not None
 
     def encode(self, request: Request) -> list[int]:

@@ -60,6 +60,11 @@ class Model:
     def reads_images(self) -> bool:
         return "vision_config" in self.config or "vision_encoder" in self.config
 
+    @property
+    def may_be_mistrals(self) -> bool:
+        """And so may have a tokenizer of its own kind. Their own layout names no type."""
+        return "tral" in self.config.get("model_type", "mistral")
+
     def is_a(self, *endings: str) -> bool:
         return any(name.endswith(endings) for name in self.config.get("architectures") or ())
 

@@ -11,7 +11,8 @@ from raybatch.errors import Refused, describe
 from raybatch.models import Model, weights
 
 _LORA_WEIGHT = re.compile(r"(?<=\.)(\d+)\.(.+)\.lora_([AB])\.weight$")  # the layer, the module, and which half
-_WEIGHT = re.compile(r"(?:^|(?<=\.))(\d+)\.(.+)\.weight$")
+_WEIGHT = re.compile(r"(?:^|(?<=\.))(\d+)\.(.+)\.(q?weight|weight_packed)$")
+_MISTRALS_OWN_NAME = "attention.wq"  # of a layout whose names no adapter has
 _UNPACKED = ("F32", "F16", "BF16")
 
 
@@ -36,7 +37,8 @@ class Finder:
                 adapter = models.on_hub(source, commit, is_adapter=True)
             if adapter.config.get("peft_type") != "LORA" or rank_of(adapter) < 1:
                 raise Refused("it is not a LoRA adapter.")
-            self._check_fit(weights.tensors_in(adapter.local_source() if adapter.commit else adapter.source))
+            tensors = weights.tensors_in(adapter.local_source() if adapter.commit else adapter.source)
+            self._check_fit(tensors, bool(adapter.config.get("fan_in_fan_out")) or self._base.is_a("GPT2LMHeadModel"))
         except Exception as error:
             if _is_an_outage(error):
                 raise
@@ -50,17 +52,25 @@ class Finder:
         with suppress(Refused):  # then the engine is the first to know
             for name, (kind, shape) in weights.tensors_of(self._base).items():
                 if place := _WEIGHT.search(name):
-                    found[place[2]][place[1]].append(shape if kind in _UNPACKED else [])  # quantised ones say nothing
-        return found
+                    is_plain = kind in _UNPACKED and len(shape) == 2 and name.endswith(".weight")
+                    found[place[2]][place[1]].append(shape if is_plain else [])  # quantised ones say nothing
+        return {} if _MISTRALS_OWN_NAME in found else found
 
-    def _check_fit(self, tensors: weights.Tensors) -> None:
+    def _check_fit(self, tensors: weights.Tensors, is_transposed: bool) -> None:
         """vLLM passes over a layer that the model lacks, and may die of a wrong shape."""
-        for name, (_, shape) in tensors.items():
-            if (place := _LORA_WEIGHT.search(name)) and len(shape) == 2 and place[2] in self._layers:
-                layer, module, half = place.groups()
-                width = shape[1] if half == "A" else shape[0]
-                if not any(width in each or not each for each in self._layers[module].get(layer, ())):
-                    raise Refused(f"it was made for another model than {self._base.source} (see {name}).")
+        halves = [(place, shape) for name, (_, shape) in tensors.items() if (place := _LORA_WEIGHT.search(name))]
+        halves = [each for each in halves if "experts" not in each[0][2]]  # which have several layouts
+        known = [(place, shape) for place, shape in halves if place[2] in self._layers and len(shape) == 2]
+        misfits = [place.string for place, _ in halves] if self._layers and not known else []
+        for place, shape in known:
+            layer, module, half = place.groups()
+            axis = int(half == "A")  # of the inputs
+            widths = [
+                each[axis ^ is_transposed] if each else shape[axis] for each in self._layers[module].get(layer, ())
+            ]
+            misfits += [] if shape[axis] in widths else [place.string]
+        if misfits:
+            raise Refused(f"it was made for another model than {self._base.source} (see {misfits[0]}).")
 
 
 def _is_an_outage(error: Exception) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from raybatch.errors import Refused
 from raybatch.models import Model
 from raybatch.models.weights import in_the_hubs_cache
+from raybatch.records import Row
 
 OFF = "none"
 THINK = ("<think>", "</think>")
@@ -23,6 +24,7 @@ WITH_KNOWN_MARKS = (
     *("olmo3", "qwen3", "step3"),
 )
 _ONLY_WHEN_ASKED = ("mistral", "granite")  # by the system prompt, so that they may as well answer at once
+_ONLY_WHEN_SWITCHED_ON = ("gemma4",)  # of which the end of the prompt shows nothing
 _ALWAYS = "deepseek_r1"  # the parser for any other model that writes THINK
 
 # The first pattern that is found in the model's type, a line break and its chat template.
@@ -35,6 +37,7 @@ _REASONING = {
     r"\[THINK\]": "mistral",
     r"Here is my thought process": "granite",
     r"^qwen3.*(enable_thinking|add_generation_prompt.*<think>)": "qwen3",
+    r"^qwen3.*\uff5cAssistant\uff5c": _ALWAYS,  # distilled from DeepSeek-R1
     r"^qwen3": None,  # an Instruct model, whose template only tidies earlier turns
     r"^glm4.*<think>": "glm45",
     r"^kimi_k2.*<think>": "kimi_k2",
@@ -76,6 +79,9 @@ class Reasoning:
     parser: str
     is_given: bool = False
     is_expected: bool = True  # whether the model thinks also where the prompt has not begun its reasoning
+
+    def is_expected_with(self, switches: Row) -> bool:
+        return self.is_expected and (self.parser not in _ONLY_WHEN_SWITCHED_ON or bool(switches.get("enable_thinking")))
 
     @property
     def marks(self) -> tuple[str, str]:

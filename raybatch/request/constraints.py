@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -166,6 +167,21 @@ def _grammar(constraint: tuple[str, str]) -> str:
     if problem:
         raise RowError(f"This constraint cannot be enforced: {' '.join(problem.split()):.300}")
     return made
+
+
+def after_reasoning(constraint: Row, start: str, end: str) -> Row:
+    """One constraint for free text between two marks, and then this one. <|name|> in a mark is a special token."""
+
+    def spelled(mark: str) -> str:
+        pieces = filter(None, re.split(r"(<\|\w+\|>)", mark))
+        return " ".join(piece if piece.startswith("<|") else json.dumps(piece) for piece in pieces)
+
+    given = grammar(constraint)
+    [made] = json.loads(given)["grammars"] if given.startswith("{") else [{"lark_grammar": given}]
+    answer = (
+        f"%json {json.dumps(made['json_schema'])}" if "json_schema" in made else f"%lark {{\n{made['lark_grammar']}\n}}"
+    )
+    return {"grammar": f"start: {spelled(start)} /(?s:.*)/ {spelled(end)} answer\nanswer: {answer}"}
 
 
 def parsed_field(schema_text: str) -> pa.Field:

@@ -7,6 +7,7 @@ from raybatch.models.parsers import Reasoning
 from raybatch.records import Answer, OnText, Request
 
 TAIL_TOKENS = 16  # of a prompt, which show whether its template has begun or ended the reasoning
+_FINAL, _TYPED = "<|channel|>final<|message|>", " <|constrain|>json"
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,12 @@ class Thinking:
             return cls(start, end, True, True) if begun.rfind(start) > begun.rfind(end) else None
         if tail.endswith(end):
             return None
-        return cls(start, end, tail.endswith(start), tail.endswith(start) or reasoning.is_expected)
+        return cls(
+            start,
+            end,
+            tail.endswith(start),
+            tail.endswith(start) or reasoning.is_expected_with(request.template_kwargs),
+        )
 
     def shows_in(self, answer: Answer) -> bool:
         """A model that may think can also answer at once. Only one that stops by itself shows that it did."""
@@ -37,6 +43,7 @@ class Thinking:
         return self.has_begun or is_marked or (self.is_expected and answer.finish_reason == "length")
 
     def split(self, answer: Answer) -> Answer:
+        answer.text = self._canonical(answer.text)
         if self.shows_in(answer):
             reasoning, _, text = answer.text.lstrip().removeprefix(self.start).partition(self.end)
             set_apart(answer, reasoning, text)
@@ -56,14 +63,23 @@ class Thinking:
 
         return take
 
+    def _canonical(self, text: str) -> str:
+        """gpt-oss may name its answer's type, and may begin with its answer."""
+        if not self.end.endswith(_FINAL):
+            return text
+        text = text.replace(_FINAL.replace("final", f"final{_TYPED}"), _FINAL)
+        return self.start + self.end + text.removeprefix(_FINAL) if text.startswith(_FINAL) else text
+
     def _settled(self, text: str) -> tuple[str, str]:
-        bare = text.lstrip()
+        bare = (text := self._canonical(text)).lstrip()
         if self.start.startswith(bare):
             return "", ""
         if not (self.has_begun or bare.startswith(self.start) or (self.is_expected and self.end in text)):
             return "", "" if self.is_expected else text
         reasoning, has_ended, rest = bare.removeprefix(self.start).partition(self.end)
-        return (reasoning if has_ended else reasoning[: -len(self.end)]).strip(), rest.lstrip()
+        return (
+            reasoning if has_ended else reasoning[: -len(self.end) - len(_TYPED) * self.end.endswith(_FINAL)]
+        ).strip(), rest.lstrip()
 
 
 def set_apart(answer: Answer, reasoning: str | None, text: str | None) -> None:

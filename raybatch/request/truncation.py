@@ -9,7 +9,7 @@ from raybatch.records import Request
 SETTING = "truncate"
 _SHORTEST_VALUE = 32  # characters. A shorter one may as well be a word of the template
 _MOST_VALUES = 1000
-_CHARACTERS_TO_TRY = 16  # for each token of room, which spares the tokenizer the rest of a book
+_CHARACTERS_TO_TRY = 16  # for each token of the context, which spares the tokenizer the rest of a book
 
 
 def texts_in(value: object) -> Iterator[str]:
@@ -59,18 +59,22 @@ class Cutter:
 
         return _changed(self._request, shortened)
 
-    def to_fit(self, room: int, tokens_in: Callable[[Request], int]) -> Request | None:
-        """None if it fits as it is. Where no cut is enough, the shortest request that there is."""
-        high = min(self.longest, _CHARACTERS_TO_TRY * room)
-        while (at_high := tokens_in(self.cut(high))) <= room:
-            if high == self.longest:
-                return None
-            high = min(self.longest, 2 * high)
-        if not self.longest:
+    def to_fit(self, context: int, max_tokens: int, tokens_in: Callable[[Request], int]) -> Request | None:
+        """None if it fits as it is, or if no cut would do.
+
+        The answer keeps its max_tokens, but at most half of what the text around the values leaves.
+        """
+        high = min(self.longest, _CHARACTERS_TO_TRY * context)
+        at_high = tokens_in(self.cut(high))
+        if high == self.longest and at_high + max_tokens <= context:
             return None
         low, at_low = 1, tokens_in(self.cut(1))
-        if at_low > room:
-            return self.cut(_SHORTEST_VALUE) if self.longest > _SHORTEST_VALUE else None
+        room = context - max(1, min(max_tokens, (context - at_low) // 2))
+        while at_high <= room and high < self.longest:
+            high = min(self.longest, 2 * high)
+            at_high = tokens_in(self.cut(high))
+        if at_high <= room or at_low > room:
+            return None
         # Tokens grow almost in step with characters, so this takes a few rounds where halving would take twenty.
         while high - low > 1 and room - at_low > room // 200:
             margin = (high - low) // 50 + 1
@@ -81,8 +85,3 @@ class Cutter:
             else:
                 high, at_high = middle, tokens
         return self.cut(low)
-
-
-def room_for_prompt(context: int, max_tokens: int) -> int:
-    """The answer keeps its max_tokens, but at most half of the context."""
-    return context - min(max_tokens, context // 2)

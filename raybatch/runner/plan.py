@@ -53,8 +53,9 @@ class Plan:
     def adapters(self) -> dict[str, models.Model]:
         return adapters.as_recorded(self.record, self.recipe, self.model) if self.record.adapters else {}
 
-    @property
     def settings(self) -> Settings:
+        if self.model.config and self.model.may_be_mistrals and "reasons" not in self.record.model_fields_set:
+            log.warning("This run began before Mistral's own tokenizers were used, so its later prompts may differ.")
         return Settings(self.recipe.job, self.recipe.task, self.model, self.recipe.predictor, adapters=self.adapters)
 
 

@@ -92,7 +92,7 @@ class _Runner:
                 return summarise(folder, plan.record, parts, finished=True)
             if not folder.probe():
                 log.warning("This store ignores conditional writes: run only one driver on %s at a time.", folder.url)
-        settings = plan.settings
+        settings = plan.settings()
         self._connect()
         engine = choose(settings)
         with folder.errors_as(Refused):

@@ -32,7 +32,7 @@ def visible() -> list[Gpu]:
         for line in subprocess.run(words, capture_output=True, text=True, timeout=8).stdout.splitlines():
             index, uuid, name, driver, *numbers = (each.strip() for each in line.split(","))
             capability, total, used = (float(each) if each[:1].isdigit() else 0 for each in numbers)  # or "[N/A]"
-            if given is None or {index, uuid} & set(given.split(",")):
+            if not given or {index, uuid} & set(given.split(",")):
                 found.append(Gpu(name, driver, capability, int(total) << 20, int(used) << 20))
     return found
 

@@ -27,8 +27,6 @@ from raybatch.runtime.extras import require
 
 CPU_DEFAULTS = {"dtype": "float32", "enforce_eager": True, "max_num_batched_tokens": 1024, "block_size": 32}
 CPU_DEFAULTS["kv_cache_memory_bytes"] = 2 << 30  # left alone, the cache would claim most of the machine's memory
-# As on the embedded engine. Given the choice, a small model writes blank space until it is cut off.
-_CONSTRAINTS = {"backend": "guidance", "disable_any_whitespace": True}
 _SET_BY_RAYBATCH = ("model", "runner", "convert", "enable_log_requests", "enable_lora", "skip_tokenizer_init")
 USUAL_SETTINGS = {
     *("dtype", "max_model_len", "trust_remote_code", "quantization", "kv_cache_dtype", "load_format", "enforce_eager"),
@@ -72,7 +70,7 @@ def _generator(settings: Settings) -> EngineSpec:
             with refusing(f"This vLLM has no {kind}_parser '{name}'", KeyError):
                 class_of(kind, str(name))
     engine_kwargs |= lora.engine_kwargs_for(settings, engine_kwargs)
-    return place(settings, {"runner": "generate", "structured_outputs_config": _CONSTRAINTS} | engine_kwargs)
+    return place(settings, {"runner": "generate"} | engine_kwargs)
 
 
 def _embedder(settings: Settings) -> EngineSpec:
@@ -104,7 +102,7 @@ def _reranker(settings: Settings) -> EngineSpec:
 def _scorer(settings: Settings, columns_of: Callable[[scoring.Logits], Row]) -> EngineSpec:
     if problem := _cannot_score(settings):
         raise Refused(f"The vllm engine cannot honour {settings.model.source}: {problem}. Use --engine transformers.")
-    engine_kwargs = _taken(settings) | {"runner": "pooling", "convert": "classify"}
+    engine_kwargs: Fields = _taken(settings) | {"runner": "pooling", "convert": "classify"}
     # So vLLM gives the logits. With use_activation off, it would also skip the activation within BERT's pooler.
     engine_kwargs["hf_overrides"] = engine_kwargs.get("hf_overrides", {}) | {"problem_type": "regression"}
     return place(settings, engine_kwargs, partial(Scorer, columns_of))

@@ -5,6 +5,7 @@ import uuid
 from collections import Counter
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from raybatch import upstream
@@ -20,6 +21,8 @@ from raybatch.records import Answer, Fields, OnText, Request, Result, Row
 from raybatch.request import constraints, images, messages, sampling, tool_calls
 from raybatch.request.reasoning import Thinking
 from raybatch.runtime.console import notice
+
+_OF_THE_TOKENIZER = ("tokenizer_mode", "trust_remote_code")
 
 
 @dataclass
@@ -46,18 +49,23 @@ class Generator(VllmEngine):
             )
 
     def _before_start(self, settings: Settings, source: str, engine_kwargs: Fields) -> Fields:
+        @cache
         def load_tokenizer() -> Any:
             if hasattr(self, "_engine"):
                 return self._engine.get_tokenizer()
-            options = {
-                name: engine_kwargs[name] for name in ("tokenizer_mode", "trust_remote_code") if name in engine_kwargs
-            }
+            options = {name: engine_kwargs[name] for name in _OF_THE_TOKENIZER if name in engine_kwargs}
             own = engine_kwargs.get("tokenizer") or settings.model.local_source(weights=False)
             return upstream.from_vllm("get_tokenizer")(own, revision=engine_kwargs.get("tokenizer_revision"), **options)
 
         self._parsers = Parsers(settings, load_tokenizer)
+        may_be_mistral = settings.model.may_be_mistrals or "tokenizer_mode" in engine_kwargs
+        is_mistral = may_be_mistral and upstream.from_vllm("is_mistral_tokenizer")(load_tokenizer())
+        # As on the embedded engine, where vLLM allows it. Given the choice, a small model writes only blank space.
+        constraining = {"backend": "xgrammar" if is_mistral else "guidance", "disable_any_whitespace": True}
+        # Unless the user has set vLLM's own parser, raybatch says for each request whether a constraint waits.
+        self._tells_of_reasoning = bool(self._parsers.for_the_engine) or "reasoning_parser" not in str(engine_kwargs)
         # That cache counts on every image that is rendered to reach the engine, and one that is refused does not.
-        return self._parsers.for_the_engine | {"mm_processor_cache_gb": 0}
+        return self._parsers.for_the_engine | {"structured_outputs_config": constraining, "mm_processor_cache_gb": 0}
 
     async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
         adapter = await self._adapter(name) if (name := request.adapter or self._adapter_of_the_job) else None
@@ -79,8 +87,8 @@ class Generator(VllmEngine):
         with blaming_the_row("vLLM's parser rejected the request"):
             thinking = Thinking.of(self._parsers.reasoning, request, lambda: prompts.tail_of(ids))
             reader = self._parsers.reader(request, ids, thinking)
-            if "structured_outputs" in params and not reader.waits:  # so that every token is the answer's
-                reader.thinking = reader.harmony = None
+            if constraint := params.get("structured_outputs"):
+                params = params | {"structured_outputs": reader.constraint_for(constraint)}
             if reader.needs_special_tokens() or (reader.thinking and prompts.is_special(reader.thinking.end)):
                 params = params | {"skip_special_tokens": False}
         return _Prepared(prompt, params, reader, is_truncated)
@@ -89,7 +97,7 @@ class Generator(VllmEngine):
         params, reader = sampling_params(prepared.params, is_streamed=bool(on_text)), prepared.reader
         if on_text and reader.thinking:
             on_text = reader.thinking.streaming(on_text)
-        options = reader.for_the_engine() if self._parsers.for_the_engine else {}
+        options = reader.for_the_engine() if self._tells_of_reasoning else {}
         outputs: dict[int, Any] = {}
         shown: Counter[int] = Counter()
         with self._blaming():
@@ -126,12 +134,13 @@ class Generator(VllmEngine):
         """vLLM's request for it, or what is wrong with it. Met in the midst of a batch, that would end the engine."""
         try:
             number, folder = await asyncio.to_thread(self._named.fetch, name)
-            adapter = upstream.from_vllm("LoRARequest")(str(number), number, folder)
             with self._blaming(f"Cannot use the adapter {name:.300}"):
-                await self._engine.add_lora(adapter)
+                problems = await self._engine.collective_rpc(lora.Worker.try_adapter.__name__, args=(number, folder))
         except RowError as error:
             return str(error)
-        return adapter
+        if problem := next(filter(None, problems), None):
+            return f"Cannot use the adapter {name:.300}: {problem}"
+        return lora.request_for(number, folder)
 
     def _folder_of(self, adapter: Model) -> str:
         lora.check(adapter, self._most_rank)

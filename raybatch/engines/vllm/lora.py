@@ -1,7 +1,10 @@
 """LoRA adapters on vLLM: which it can take, and the settings that they need."""
 
+from typing import Any
+
+from raybatch import upstream
 from raybatch.engines.contract import Settings
-from raybatch.errors import Refused
+from raybatch.errors import Refused, describe
 from raybatch.models import Model
 from raybatch.models.adapters import rank_of
 from raybatch.records import Fields
@@ -28,7 +31,8 @@ def engine_kwargs_for(settings: Settings, given: Fields) -> Fields:
     if job.lora:
         check(adapters[job.lora], rank)
     at_once = given.get("max_loras") or (_AT_ONCE if may_be_others else min(_AT_ONCE, len(adapters)))
-    return {"enable_lora": True, "max_lora_rank": rank, "max_loras": at_once}
+    extension = f"{__name__}.{Worker.__name__}"
+    return {"enable_lora": True, "max_lora_rank": rank, "max_loras": at_once, "worker_extension_cls": extension}
 
 
 def room_for(rank: int) -> int:
@@ -48,3 +52,19 @@ def check(adapter: Model, most_rank: int) -> None:
     else:
         return
     raise Refused(f"Cannot use the adapter {adapter.source}: {problem}")
+
+
+def request_for(number: int, folder: str) -> Any:
+    return upstream.from_vllm("LoRARequest")(str(number), number, folder)
+
+
+class Worker:
+    """vLLM adds this to its workers. Were several to raise, it would take their errors for answers to later calls."""
+
+    def try_adapter(self: Any, number: int, folder: str) -> str | None:
+        try:
+            self.add_lora(request_for(number, folder))
+        except Exception as error:
+            self.remove_lora(number)
+            return describe(error, 300)
+        return None

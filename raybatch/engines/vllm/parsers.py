@@ -10,12 +10,13 @@ from raybatch import upstream
 from raybatch.engines.contract import Settings
 from raybatch.errors import JobFailed, describe
 from raybatch.models import parsers
+from raybatch.models.parsers import Reasoning
 from raybatch.records import Answer, Request, Row
-from raybatch.request import tool_calls
+from raybatch.request import constraints, tool_calls
 from raybatch.request.reasoning import Thinking, set_apart
 from raybatch.runtime.console import notice
 
-_HARMONY = "openai_gptoss"  # whose one parser reads both kinds, and from the tokens
+_HARMONY, _HARMONY_TOOLS = "openai_gptoss", "openai"  # one parser reads both kinds, and from the tokens
 
 
 def with_known(function: Callable[..., Any], *arguments: object, **options: object) -> Any:
@@ -39,7 +40,7 @@ class Parsers:
     """Where one that raybatch chose does not suit the tokenizer, the marks and the plain reader take its place."""
 
     def __init__(self, settings: Settings, load_tokenizer: Callable[[], Any]) -> None:
-        self._settings, self._load_tokenizer = settings, cache(load_tokenizer)
+        self._settings, self._load_tokenizer = settings, load_tokenizer
         self.reasoning = settings.reasoning
         self._tool_parser = cache(self._chosen_tool_parser)
         self._reasoner: Any = None
@@ -59,7 +60,7 @@ class Parsers:
     def _chosen_tool_parser(self) -> Any:
         given = self._settings.job.tool_parser
         name = parsers.tool_parser_of(self._settings.model, given, self._settings.chat_template)
-        return None if name in (None, parsers.OFF) else self._tried("tool", str(name), bool(given))
+        return None if name in (None, parsers.OFF, _HARMONY_TOOLS) else self._tried("tool", str(name), bool(given))
 
     def _tried(self, kind: str, name: str, is_given: bool) -> Any:
         try:
@@ -74,7 +75,7 @@ class Parsers:
     def _tried_harmony(self) -> Any:
         try:
             manager = upstream.from_vllm("ParserManager")
-            found = manager.get_parser("openai", _HARMONY, enable_auto_tools=True, is_harmony=True)
+            found = manager.get_parser(_HARMONY_TOOLS, _HARMONY, enable_auto_tools=True, is_harmony=True)
             found(self._load_tokenizer()).parse("", _as_body(Request([])), model_output_token_ids=[])
         except Exception as error:  # it downloads its vocabulary
             notice.warning(
@@ -119,6 +120,14 @@ class Reader:
     @property
     def has_work(self) -> bool:
         return bool(self.thinking or self._request.template_kwargs.get("tools"))
+
+    def constraint_for(self, constraint: Row) -> Row:
+        if self.thinking and not self.waits:
+            # For gpt-oss, later versions of vLLM do not wait, and make its reasoning a part of the grammar.
+            if self.thinking.start == Reasoning(_HARMONY).marks[0]:
+                return constraints.after_reasoning(constraint, self.thinking.start, self.thinking.end)
+            self.thinking = None  # since every token is then the answer's
+        return constraint
 
     def needs_special_tokens(self) -> bool:
         """A parser's marks may be such, and would then be missing from the text."""
