@@ -241,7 +241,7 @@ def rayjob_manifest(cluster: Fields, accelerators: Fields, api_client: object, *
     """What CodeFlare's RayJob would submit. It loads a kubeconfig even when it is given a client."""
     sdk = codeflare()
     scope: AbstractContextManager[None]
-    if hasattr(sdk, "ManagedClusterConfig"):  # before 0.40, which also has one client for the whole process
+    if "ManagedClusterConfig" in vars(sdk):  # before 0.40, which also has one client for the whole process
         config = sdk.ManagedClusterConfig(worker_accelerators=accelerators, **cluster)
         scope = _replaced(
             importlib.import_module("codeflare_sdk.common.kubernetes_cluster.auth"), "api_client", api_client

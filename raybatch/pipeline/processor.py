@@ -81,8 +81,10 @@ def build_llm_processor(
     recipe.task.as_chat, recipe.task.adds_ray_columns = chat["enabled"], True
     placement = ("accelerator_type", "runtime_env", "placement_group_config")
     ray_config = {name: getattr(config, name) for name in (*placement, "max_pending_requests", "log_engine_metrics")}
-    engine = _engine(recipe, ray_config, chat.get("chat_template") or config.chat_template)
-    packets_each = config.max_tasks_in_flight_per_actor or config.max_concurrent_batches
+    older_place = getattr(config, "chat_template", None)  # which Ray 2.61 no longer has
+    engine = _engine(recipe, ray_config, chat.get("chat_template") or older_place)
+    in_flight = getattr(config, "experimental", {}) | without_nulls(dict(config))  # Ray 2.55 has it in the first
+    packets_each = in_flight.get("max_tasks_in_flight_per_actor") or config.max_concurrent_batches
     replicas = ReplicaPool(engine, pool, packets_each, _PacketReplica)
     return partial(_process, recipe, replicas, preprocess_map_kwargs or {}, postprocess_map_kwargs or {})
 

@@ -43,6 +43,7 @@ class Head:
         self.environment = {name: value for name, value in os.environ.items() if name not in dropped}
         self.environment |= {"PATH": f"{self.python.parent}:{os.environ['PATH']}", "PIP_NO_INDEX": "1"}
         self.environment |= dict.fromkeys(_DASHBOARD_DEADLINES, str(HANG_SECONDS))
+        self.environment["RAY_AUTH_MODE"] = "disabled"  # on by default from Ray 2.61. Here the proxy asks for a token
         self.start()
 
     def start(self):
