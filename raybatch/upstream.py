@@ -7,7 +7,7 @@ import os
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache, partial
 from types import ModuleType
 from typing import Any
@@ -237,10 +237,15 @@ def route_requests(job_client: Any, send: Callable[[Callable[..., Any]], Any]) -
     job_client.rayJobClient._do_request = lambda *arguments, **options: send(partial(own, *arguments, **options))
 
 
+def upload_archive(job_client: Any, path: str) -> str:
+    """Returns its address on the cluster. Given the path as a working_dir, Ray 2.55 would go round the dashboard."""
+    return str(job_client.rayJobClient._upload_package_if_needed(path, include_gitignore=False, is_file=True))
+
+
 def rayjob_manifest(cluster: Fields, accelerators: Fields, api_client: object, **arguments: object) -> Fields:
     """What CodeFlare's RayJob would submit. It loads a kubeconfig even when it is given a client."""
     sdk = codeflare()
-    scope: AbstractContextManager[None]
+    scope: AbstractContextManager[None] = nullcontext()
     if "ManagedClusterConfig" in vars(sdk):  # before 0.40, which also has one client for the whole process
         config = sdk.ManagedClusterConfig(worker_accelerators=accelerators, **cluster)
         scope = _replaced(
@@ -251,6 +256,5 @@ def rayjob_manifest(cluster: Fields, accelerators: Fields, api_client: object, *
             name=arguments["job_name"], worker_extended_resource_requests=accelerators, **cluster
         )
         arguments["api_client"] = api_client
-        scope = _silenced(importlib.import_module("kubernetes.config"), "load_kube_config")
-    with scope:
+    with scope, _silenced(importlib.import_module("kubernetes.config"), "load_kube_config"):
         return dict(sdk.RayJob(cluster_config=config, **arguments)._build_rayjob_cr())

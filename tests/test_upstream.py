@@ -67,6 +67,7 @@ def test_the_parts_of_codeflare_that_are_used():
 
     assert "self.rayJobClient = " in inspect.getsource(RayJobClient) and callable(RayJob._build_rayjob_cr)
     assert "**kwargs" in inspect.getsource(JobSubmissionClient._do_request)
+    assert "is_file" in inspect.signature(JobSubmissionClient._upload_package_if_needed).parameters
 
 
 def test_the_dashboards_process_is_started_by_the_method_that_is_replaced():

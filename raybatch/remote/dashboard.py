@@ -10,6 +10,7 @@ from typing import Any
 import tenacity
 from ray.job_submission import JobDetails
 
+from raybatch import upstream
 from raybatch.errors import JobFailed, Refused, reported_as
 from raybatch.records import Row
 from raybatch.remote.backend import JobState
@@ -49,7 +50,7 @@ class Dashboard:
         folder = _kept(submission.id)
         variables = environment(submission.env, earlier.get("env_vars"))
         runtime_env = {
-            "working_dir": str(folder / "files.zip") if folder.is_dir() else earlier["working_dir"],
+            "working_dir": earlier.get("working_dir"),
             "env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(PAUSE_SECONDS)} | variables,
         } | ({"pip": submission.requirements} if submission.requirements else {})
         record = {"submission": vars(submission), "attempt": attempt, "resubmissions": resubmissions}
@@ -61,6 +62,8 @@ class Dashboard:
             reraise=True,
         )
         try:
+            if folder.is_dir():
+                runtime_env["working_dir"] = upstream.upload_archive(self._connection.jobs, str(folder / "files.zip"))
             patiently(
                 self._connection.jobs.submit_job,
                 entrypoint=f"exec {ENTRYPOINT}",

@@ -5,6 +5,7 @@ import logging
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 
+import ray
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 from ray.serve.handle import DeploymentHandle
@@ -13,7 +14,7 @@ from raybatch.engines.contract import EngineSpec
 from raybatch.errors import JobFailed, Refused, RowError, describe, failure_within
 from raybatch.pipeline.replica import Launch, Replica
 from raybatch.records import OnText, Request, Result, Row
-from raybatch.runtime import cluster, gpus
+from raybatch.runtime import cluster, gpus, versions
 from raybatch.upstream import PREFIX_ROUTER
 
 Piece = tuple[int, str, bool]  # what OnText takes
@@ -59,6 +60,8 @@ def deployed(engine: EngineSpec, name: str, most_requests: int, verbose: bool) -
     """A handle to the replicas. They take the place of any that a killed server left under this name."""
     if "ray_remote_args_fn" in engine.actor_options:
         raise Refused("The server cannot honour pipeline parallelism or vLLM's Ray executor: a replica has one node.")
+    if ray.__version__.startswith("2.55.") and int(versions.installed("protobuf")["protobuf"].partition(".")[0]) >= 7:
+        raise Refused("Ray Serve 2.55 does not work with protobuf 7. Install 'protobuf<7', or a later Ray.")
     routing = {}
     if engine.demand.replicas > 1:
         # By default it ignores load, and keeps every prompt for ever.
