@@ -38,7 +38,7 @@ def build(package: Package, spec: ClusterSpec, namespace: str, api: client.ApiCl
         volumes[path] = client.V1Volume(name=f"claim-{index}", persistent_volume_claim=source)
     limits = {"head_cpu": _HEAD_CPUS, "head_memory": _HEAD_MEMORY}
     limits |= {"worker_cpu": spec.worker_cpus, "worker_memory": spec.worker_memory}
-    cluster: Row = {f"{name}_{kind}": value for name, value in limits.items() for kind in ("requests", "limits")}
+    cluster: Row = {f"{name}_{kind}": str(value) for name, value in limits.items() for kind in ("requests", "limits")}
     mounts = [client.V1VolumeMount(name=each.name, mount_path=at) for at, each in volumes.items()]
     cluster |= {"image": spec.image, "num_workers": workers, "volumes": list(volumes.values()), "volume_mounts": mounts}
     with tempfile.TemporaryDirectory() as folder:

@@ -6,7 +6,7 @@ import re
 
 log = logging.getLogger(__name__)
 
-TESTED = {"Ray": ("2.55.1", "2.61"), "vLLM": ("0.18", "0.32")}
+TESTED = {"Ray": ("2.55.1", "2.61"), "vLLM": ("0.19", "0.29")}
 
 
 def installed(*names: str) -> dict[str, str]:

@@ -161,11 +161,11 @@ def place(settings: Settings, engine_kwargs: Fields, kind: Callable[..., Engine]
             engine_kwargs["dtype"] = "float32"
         engine_kwargs["distributed_executor_backend"] = "uni" if workers * data == 1 else "mp"
         config["placement_group_config"] = {"bundle_per_worker": {"CPU": 0, "GPU": 0}}
-    elif not config.get("placement_group_config") and tensor > 1 and pipeline == 1:
-        # Ray Data LLM would let a tensor-parallel replica straddle nodes.
-        engine_kwargs.setdefault("distributed_executor_backend", "mp")
-        if engine_kwargs["distributed_executor_backend"] == "ray":
-            config["placement_group_config"] = {"bundle_per_worker": {"GPU": 1}, "strategy": "STRICT_PACK"}
+    elif not config.get("placement_group_config") and workers > 1:
+        # Ray Data LLM would let a tensor-parallel replica straddle nodes, and take the CPUs that reading needs.
+        if engine_kwargs.setdefault("distributed_executor_backend", "mp" if pipeline == 1 else "ray") == "ray":
+            strategy = "STRICT_PACK" if pipeline == 1 else "PACK"
+            config["placement_group_config"] = {"bundle_per_worker": {"GPU": 1}, "strategy": strategy}
     backend = engine_kwargs.setdefault("distributed_executor_backend", "uni" if workers == 1 else "ray")
 
     demand = demand_of(settings.job, engine_kwargs, has_gpus=True)
