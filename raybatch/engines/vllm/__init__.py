@@ -163,7 +163,8 @@ def place(settings: Settings, engine_kwargs: Fields, kind: Callable[..., Engine]
         config["placement_group_config"] = {"bundle_per_worker": {"CPU": 0, "GPU": 0}}
     elif not config.get("placement_group_config") and workers > 1:
         # Ray Data LLM would let a tensor-parallel replica straddle nodes, and take the CPUs that reading needs.
-        if engine_kwargs.setdefault("distributed_executor_backend", "mp" if pipeline == 1 else "ray") == "ray":
+        engine_kwargs.setdefault("distributed_executor_backend", "mp" if pipeline == 1 else "ray")
+        if engine_kwargs["distributed_executor_backend"] == "ray":
             strategy = "STRICT_PACK" if pipeline == 1 else "PACK"
             config["placement_group_config"] = {"bundle_per_worker": {"GPU": 1}, "strategy": strategy}
     backend = engine_kwargs.setdefault("distributed_executor_backend", "uni" if workers == 1 else "ray")
