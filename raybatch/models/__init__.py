@@ -89,8 +89,7 @@ class Model:
 
         try:
             url = hf_hub_download(self.source, name, revision=self.commit) if self.commit else f"{self.source}/{name}"
-            fs, path = storage.locate(url)
-            return storage.read(fs, path)
+            return storage.read(*storage.locate(str(url)))
         except Exception as error:
             if isinstance(error, errors.EntryNotFoundError | FileNotFoundError) and not is_out_of_reach(error):
                 return None
