@@ -32,7 +32,7 @@ BESIDE = {
     "output_schema": {"postprocess": dict},
     "endpoint": {"endpoint": "http://127.0.0.1:9/v1"},
     "predictor": {"task": "classify"},
-    "query": {"task": "rerank"},
+    "query": {"task": "rerank", "query": "first"},
 }
 # To add a field here is to say that runs with different values may share an output.
 HARMLESS = {
