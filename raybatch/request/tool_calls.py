@@ -28,6 +28,10 @@ def checked(tools: object) -> list[Row]:
     return found
 
 
+def new_id() -> str:
+    return f"call_{uuid.uuid4().hex[:24]}"
+
+
 def is_forced(request: Request) -> bool:
     return request.sampling.get("tool_choice", "auto") not in ("auto", "none")
 
@@ -71,7 +75,7 @@ def extract(answer: Answer, request: Request) -> Answer:
         return answer
     made = [
         {
-            "id": f"call_{uuid.uuid4().hex[:24]}",
+            "id": new_id(),
             "name": call["name"],
             "arguments": json.dumps(call.get("arguments", call.get("parameters", {}))),
         }

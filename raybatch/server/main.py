@@ -19,6 +19,7 @@ from raybatch.engines.contract import Settings
 from raybatch.errors import Refused, describe
 from raybatch.job.fields import Job, validated
 from raybatch.models.parsers import OFF
+from raybatch.models.scoring import IMAGE_CLASSIFIER
 from raybatch.pipeline.recipe import Recipe, make_recipe
 from raybatch.records import Row, without_nulls
 from raybatch.runtime import cluster, console
@@ -55,7 +56,7 @@ def serve(**fields: object) -> None:
         handle = stack.enter_context(deployed(engine, name, options.max_queue + places, options.verbose))
 
         batch_key = secrets.token_urlsafe(32)
-        classifies_images = settings.model.is_a("ForImageClassification")
+        classifies_images = settings.model.is_a(IMAGE_CLASSIFIER)
         model = Model(handle, options, places * options.concurrency, classifies_images)
         scheduler = Scheduler(store, options, _version(recipe, settings), *_batch_job(options, model, own, batch_key))
         _answer_requests(app.build(options, store, model, scheduler, (key, batch_key)), options, public, own)

@@ -11,6 +11,7 @@ from raybatch.engines.prompts import DEFAULT_CONTEXT
 from raybatch.errors import Refused
 from raybatch.job.fields import Job, load_job, taken, validated
 from raybatch.job.resources import demand_of, parallel_sizes
+from raybatch.models.scoring import IMAGE_CLASSIFIER
 from raybatch.output.status import status
 from raybatch.records import Fields, Location, without_nulls
 from raybatch.runner.plan import recognise_input
@@ -90,7 +91,7 @@ def _forecast(job: Job, assumed: Assumptions) -> Forecast:
     context = prompts = None
     if model:
         recipe.adapter_of_the_job(model)  # which refuses a bad one
-    if model and not model.is_a("ForImageClassification"):
+    if model and not model.is_a(IMAGE_CLASSIFIER):
         own = recipe.task.context_of(model, job.pooling)
         context = settings.get("max_model_len") or own or model.context or DEFAULT_CONTEXT
         prompts = tokens.load_prompts(model, context, bool(settings.get("trust_remote_code")))

@@ -110,8 +110,7 @@ class Reranker:
             loader.source, device=loader.device, model_kwargs=loader.for_weights, **loader.common
         )
         # A tokenizer of its own, since the model's is busy in the batcher's thread.
-        tokenizer, own = copy.deepcopy(self._model.tokenizer), self._model.tokenizer.model_max_length
-        self._texts = Texts("transformers", tokenizer, EmbeddingConfig(), own, loader.context)
+        self._texts = Texts("transformers", copy.deepcopy(self._model.tokenizer), EmbeddingConfig(), loader.context)
         self._model.tokenizer.model_max_length = self._texts.limit
         self.capacity = _BATCHES_TO_SORT * settings.job.batch_size
         self._batcher = Batcher(self._score, settings.job.batch_size, self.capacity)

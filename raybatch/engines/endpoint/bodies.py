@@ -3,7 +3,6 @@
 import asyncio
 import base64
 import copy
-import uuid
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from raybatch.errors import RowError
 from raybatch.models import scoring
 from raybatch.openai_format import reranking
 from raybatch.records import Answer, Request, Result, Row
-from raybatch.request import constraints, images, messages
+from raybatch.request import constraints, images, messages, tool_calls
 from raybatch.request.reasoning import set_apart
 
 
@@ -100,7 +99,7 @@ def _answer(choice: Row) -> Answer:
         shown = f" Its text: {text}" if text else ""
         raise RowError(f"The server withheld the answer (finish_reason: {reason}).{shown}")
     calls = [
-        {"id": _storable(call.get("id") or f"call_{uuid.uuid4().hex[:24]}")}
+        {"id": _storable(call.get("id") or tool_calls.new_id())}
         | {name: _storable(call["function"][name]) for name in ("name", "arguments")}
         for call in message.get("tool_calls") or ()
     ]

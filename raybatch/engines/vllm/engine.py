@@ -34,7 +34,7 @@ class VllmEngine:
         start.end_children_with_this_process()
         self._log = start.Log()
         try:
-            defaults |= self._before_start(settings, source, engine_kwargs)
+            defaults |= self._before_start(settings, engine_kwargs)
             self._engine = start.started(settings, source, engine_kwargs, defaults, self._has_failed_to_start)
         except JobFailed:
             raise
@@ -52,7 +52,7 @@ class VllmEngine:
             pending = math.ceil(1.1 * config.scheduler_config.max_num_seqs * schedulers)
         self.capacity: int = pending if pending > 0 else 1 << 20
 
-    def _before_start(self, settings: Settings, source: str, engine_kwargs: Fields) -> Fields:
+    def _before_start(self, settings: Settings, engine_kwargs: Fields) -> Fields:
         """More defaults for the engine."""
         return {}
 

@@ -48,7 +48,7 @@ class Generator(VllmEngine):
                 "To try it all the same, set enable_prefix_caching in engine_kwargs."
             )
 
-    def _before_start(self, settings: Settings, source: str, engine_kwargs: Fields) -> Fields:
+    def _before_start(self, settings: Settings, engine_kwargs: Fields) -> Fields:
         @cache
         def load_tokenizer() -> Any:
             if hasattr(self, "_engine"):

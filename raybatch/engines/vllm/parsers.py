@@ -1,9 +1,8 @@
 """An answer's reasoning and tool calls, as vLLM's own parsers read them."""
 
 import inspect
-import uuid
 from collections.abc import Callable
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from raybatch import upstream
@@ -110,12 +109,10 @@ class Reader:
     def __init__(self, request: Request, thinking: Thinking | None, reads_calls: bool) -> None:
         self._request, self.thinking, self._reads_calls = request, thinking, reads_calls
         self.may_call = reads_calls and request.sampling.get("tool_choice", "auto") == "auto"
-        self._body: Any = None
 
-    @property
+    @cached_property
     def body(self) -> Any:
-        self._body = self._body or _as_body(self._request)
-        return self._body
+        return _as_body(self._request)
 
     @property
     def has_work(self) -> bool:
@@ -178,7 +175,7 @@ class Reader:
 
 
 def _call(given_id: str | None, function: Any) -> Row:
-    return {"id": given_id or f"call_{uuid.uuid4().hex[:24]}", "name": function.name, "arguments": function.arguments}
+    return {"id": given_id or tool_calls.new_id(), "name": function.name, "arguments": function.arguments}
 
 
 def _as_body(request: Request) -> Any:
