@@ -177,9 +177,8 @@ def own_raylets() -> set[psutil.Process]:
     return {each for each in everyone if each.info == {"name": "raylet", "ppid": os.getpid()}}
 
 
-def starting_worker_flag(node_id: str) -> str:
-    """What the command line of a node's worker holds, until the worker has joined and takes another title."""
-    return f"--node-id={node_id}"
+# In a worker's environment. Its command line is no mark: it takes another title before it has joined.
+RAYLET_PID_VARIABLE = "RAY_RAYLET_PID"
 
 
 def without_worker_errors() -> AbstractContextManager[None]:

@@ -31,11 +31,13 @@ if "dashboard/agent.py" in " ".join(sys.orig_argv[:3]) and not (seen := Path(__f
         time.sleep(0.1)
     os._exit(0)
 """
-# Once the job's engine has started, the next worker never ends its own start.
+# Once the job's engine has started, the next worker takes its title, as Ray's do before they join, and never joins.
 STUCK_WORKER = """
 import sys, time
 from pathlib import Path
 if "default_worker.py" in " ".join(sys.orig_argv[:2]) and Path(__file__).with_name("journal").exists():
+    from ray._raylet import setproctitle
+    setproctitle("ray::IDLE")
     Path(__file__).with_name("stuck").touch()
     time.sleep(900)
 """

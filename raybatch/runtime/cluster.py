@@ -40,8 +40,7 @@ def connected(verbose: bool) -> Iterator[None]:
         _start(verbose) if is_main else keeper.submit(_start, verbose).result()
         try:
             for raylet in upstream.own_raylets() - of_others:
-                worker_flag = upstream.starting_worker_flag(ray.get_runtime_context().get_node_id())
-                afterwards.enter_context(leftovers.ended_afterwards(raylet, worker_flag))
+                afterwards.enter_context(leftovers.ended_afterwards(raylet, upstream.RAYLET_PID_VARIABLE))
             with nullcontext() if verbose else upstream.without_worker_errors():
                 yield
         finally:

@@ -13,11 +13,11 @@ import psutil
 
 
 @contextmanager
-def ended_afterwards(raylet: psutil.Process, worker_flag: str) -> Iterator[None]:
-    """When the block ends or this process dies, end the raylet's present children and the workers with that flag."""
-    agents = [str(child.pid) for child in raylet.children()]
+def ended_afterwards(raylet: psutil.Process, pid_variable: str) -> Iterator[None]:
+    """When the block ends or this process dies, end the raylet's present children and those that name it as theirs."""
+    agents = [child.pid for child in raylet.children()]
     # -P keeps this package's modules from hiding the standard ones, and a session keeps a group's signal away.
-    words = [sys.executable, "-P", __file__, worker_flag, *agents]
+    words = [sys.executable, "-P", __file__, pid_variable, *map(str, [os.getsid(0), raylet.pid, *agents])]
     watcher = subprocess.Popen(words, stdin=subprocess.PIPE, start_new_session=True)
     try:
         yield
@@ -25,14 +25,18 @@ def ended_afterwards(raylet: psutil.Process, worker_flag: str) -> Iterator[None]
         watcher.communicate(b"\n")
 
 
-def _watch(worker_flag: str, *pids: str) -> None:
+def _watch(pid_variable: str, session: str, raylet: str, *pids: str) -> None:
     agents = [each for each in psutil.process_iter() if str(each.pid) in pids]
     sys.stdin.readline()
-    others = (each for each in psutil.process_iter(["cmdline"]) if each.pid != os.getpid())  # this one has the flag too
-    starting = [each for each in others if worker_flag in (each.info["cmdline"] or ())]
-    for process in agents + starting:
+    for process in agents:
         with suppress(psutil.Error):
             process.kill()
+    for _ in range(2):  # a worker between its fork and its exec has no environment of its own yet
+        for process in psutil.process_iter():
+            with suppress(psutil.Error, OSError):
+                # The session spares what a hook has detached on purpose.
+                if os.getsid(process.pid) == int(session) and process.environ().get(pid_variable) == raylet:
+                    process.kill()
 
 
 if __name__ == "__main__":

@@ -117,7 +117,10 @@ def is_alive(process):
 
 
 def wait_until_gone(processes, seconds):
-    wait_for(lambda: not any(map(is_alive, processes)), seconds)
+    with contextlib.suppress(AssertionError):
+        wait_for(lambda: not any(map(is_alive, processes)), seconds)
+    left = [each.as_dict(["pid", "status", "cmdline"]) for each in processes if is_alive(each)]
+    assert not left, f"alive after {seconds} s: {left}"
 
 
 def replicas_under(process):
