@@ -12,6 +12,9 @@ if TYPE_CHECKING:
 
     from raybatch.evaluation.comparison import Comparison, compare
     from raybatch.evaluation.score import Score, evaluate
+    from raybatch.notebook.apply import apply
+    from raybatch.notebook.session import Session, session
+    from raybatch.output.results import results
     from raybatch.output.status import Status, status
     from raybatch.pipeline.processor import build_llm_processor, build_processor
     from raybatch.remote.client import Client
@@ -33,13 +36,17 @@ __all__ = [
     "RaybatchError",
     "Refused",
     "Score",
+    "Session",
     "Status",
+    "apply",
     "build_llm_processor",
     "build_processor",
     "compare",
     "evaluate",
     "plan",
+    "results",
     "run",
+    "session",
     "status",
     "vLLMEngineProcessorConfig",
 ]
@@ -48,6 +55,9 @@ __all__ = [
 _HOMES = {
     "raybatch.evaluation.comparison": ("Comparison", "compare"),
     "raybatch.evaluation.score": ("Score", "evaluate"),
+    "raybatch.notebook.apply": ("apply",),
+    "raybatch.notebook.session": ("Session", "session"),
+    "raybatch.output.results": ("results",),
     "raybatch.output.status": ("Status", "status"),
     "raybatch.pipeline.processor": ("build_llm_processor", "build_processor"),
     "raybatch.remote.client": ("Client",),

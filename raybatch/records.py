@@ -96,6 +96,9 @@ class Item:
     size: int = 0  # about how many bytes of memory it takes
     struct_columns: frozenset[str] = frozenset()  # in which Arrow has given each row the keys of all rows
     duplicates: "Sequence[Item]" = ()  # rows with the same request, which get this one's result
+    key: bytes | None = None  # in the cache
+    number: int = 0  # how many sampled rows before it have its key
+    stored: bytes | None = None  # its result, as a processor has found it in the cache
     request: Request | None = None
     # The stages answer and finish set the rest.
     result: Result | None = None
@@ -105,6 +108,7 @@ class Item:
     cached_tokens: int = 0
     cut_off: bool = False
     is_duplicate: bool = False
+    is_from_cache: bool = False
 
     def __reduce__(self) -> tuple[object, ...]:
         return Item, _OF_AN_ITEM(self)  # several times as fast as the default

@@ -123,6 +123,11 @@ class Executor:
             self._running.shutdown(force=True)
 
 
+def with_its_own_context(dataset: Any) -> Any:
+    """A dataset shares its settings with those that it was made from."""
+    return dataset.copy(dataset, _deep_copy=True)
+
+
 def let_tasks_run_ahead(context: Any, blocks: int) -> None:
     """Ray Data stops a task that has two blocks waiting, and collects them only ten times a second."""
     context._max_num_blocks_in_streaming_gen_buffer = blocks

@@ -25,6 +25,8 @@ VALUES = {
     "output_schema": {"id": "int64"},
     "endpoint": "http://127.0.0.1:9/other",
     "max_error_rate": 0.5,
+    "where": "id >= 0",
+    "columns": "id",
 }
 # What a field needs beside it, in both jobs.
 BESIDE = {
@@ -38,7 +40,7 @@ BESIDE = {
 HARMLESS = {
     *("engine", "endpoint", "concurrency", "batch_size", "tensor_parallel_size", "gpus_per_replica", "row_timeout"),
     *("order", "order_window", "ask_once", "served_model_name", "output", "gpu_hour_price", "part_rows"),
-    *("max_error_rate", "retry_failed", "overwrite", "verbose"),
+    *("max_error_rate", "retry_failed", "overwrite", "verbose", "cache"),
 }
 
 

@@ -45,6 +45,10 @@ def build_parser() -> Parser:
     status = command("status", lambda given: raybatch.status(given.output), "Say how far a run is, also while it runs.")
     status.add_argument("output", metavar="OUTPUT", help="The output of the run.")
 
+    cache = command("cache", _cache, "Say what a cache holds, or drop its old answers.")
+    cache.add_argument("folder", metavar="DIR", help="The cache: a folder or s3://.")
+    cache.add_argument("--drop-older-than", metavar="AGE", help="Remove the answers that were given before, as in 30d.")
+
     score = command("eval", _eval, "Score an output against a reference column.")
     score.add_argument("output", metavar="OUTPUT", help="The output of a run.")
     add_flags(score, EvalOptions)
@@ -84,6 +88,12 @@ def _report(handler: _Handler, arguments: argparse.Namespace, show: Callable[[ob
 
 def _run(arguments: argparse.Namespace) -> object:
     return raybatch.run(**given_fields(arguments, Job))
+
+
+def _cache(arguments: argparse.Namespace) -> object:
+    from raybatch.cache.upkeep import contents_of
+
+    return contents_of(arguments.folder, arguments.drop_older_than)
 
 
 def _eval(arguments: argparse.Namespace) -> object:

@@ -14,7 +14,8 @@ from raybatch.engines.vllm import lora, start
 from raybatch.errors import JobFailed
 from raybatch.models import Model
 from raybatch.models.adapters import rank_of
-from raybatch.output.status import read_results, status
+from raybatch.output.results import results
+from raybatch.output.status import status
 from raybatch.records import Fields, Row
 
 _TOPICS = ("rivers", "printers", "bread", "trains", "bees", "chess", "glass", "tides")
@@ -136,7 +137,7 @@ class Steps:
 
     def _answers(self, name: str, *flags: str, source: str = "questions") -> list[Row]:
         self._execute(*self._job(name, source, {}), *flags)
-        rows: list[Row] = read_results(str(self._folder / name)).sort_by("id").to_pylist()
+        rows: list[Row] = results(str(self._folder / name)).sort_by("id").to_pylist()
         if [row["id"] for row in rows] != list(range(status(self._folder / name).rows_total)):
             raise JobFailed("A row was lost or doubled.")
         return rows
@@ -158,6 +159,7 @@ class Steps:
     def _job(self, name: str, source: str, engine_kwargs: Fields) -> list[str]:
         settings = {"engine-kwargs": self._engine_kwargs | engine_kwargs, "sampling-params": _GREEDY}
         flags = [f"--model={self._model.source}", "--engine=vllm", "--reasoning-parser=none"]  # as in plain vLLM
+        flags.append("--cache=")  # every answer must come from the engine
         flags += [f"--{flag}={json.dumps(value)}" for flag, value in settings.items()]
         return ["-m", "raybatch", "run", str(self._folder / f"{source}.jsonl"), "-o", str(self._folder / name), *flags]
 

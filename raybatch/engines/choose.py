@@ -1,6 +1,8 @@
 """Which engine runs a job, and whether its replicas fit the cluster."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 
 import ray
@@ -9,13 +11,16 @@ from raybatch import registry
 from raybatch.engines.contract import EngineSpec, Settings
 from raybatch.errors import Refused
 from raybatch.job.resources import Demand
+from raybatch.models import Model
 from raybatch.runtime import cluster, versions
 
 log = logging.getLogger(__name__)
 
+_held: list[tuple[str, float]] = []  # by this process's sessions: a model, and its GPUs
 
-def choose(settings: Settings) -> EngineSpec:
-    """Check the settings against the engine and the cluster, before anything loads."""
+
+def choose(settings: Settings, has_room: bool = False) -> EngineSpec:
+    """Check the settings against the engine and, unless the model `has_room` there already, the cluster."""
     job, kind = settings.job, settings.task.model_kind
     engines = {name: import_module(place) for name, place in (registry.ENGINES | registry.ENGINES_OF_FIELDS).items()}
     able = [name for name in registry.ENGINES if kind in engines[name].MODELS]
@@ -29,10 +34,22 @@ def choose(settings: Settings) -> EngineSpec:
         raise Refused(f"The {name} engine cannot honour the task {job.task}.{advice}") from None
     versions.warn("Ray", ray.__version__)
     spec: EngineSpec = specify(settings)
+    if has_room:
+        return spec
     check_room(spec.demand)
     where = f"{spec.demand.gpus_each:g} GPU(s) each" if spec.demand.gpus_each else "no GPU"
     log.info("Engine: %s, %d replica(s), %s.", spec.name, job.concurrency, where)
     return spec
+
+
+@contextmanager
+def holding_gpus(model: Model, demand: Demand) -> Iterator[None]:
+    """Meanwhile, a job that would wait for these very GPUs for ever is refused."""
+    _held.append(entry := (model.source, demand.replicas * demand.gpus_each))
+    try:
+        yield
+    finally:
+        _held.remove(entry)
 
 
 def check_room(demand: Demand) -> None:
@@ -40,6 +57,9 @@ def check_room(demand: Demand) -> None:
     if not demand.gpus_each:
         return
     per_node = cluster.gpus_per_node()
+    held = sum(gpus for _, gpus in _held)
+    if held and sum(per_node) - held < demand.gpus_each and not cluster.can_grow():
+        raise Refused(f"The cluster's GPUs are held by your session on {_held[0][0]}. Use it, or close it first.")
     if demand.replicas_on(per_node) >= demand.replicas:
         return
     needed = demand.replicas * demand.gpus_each

@@ -63,6 +63,8 @@ class EngineSpec:
     # Where a replica runs more requests at once than its batch size: the most that it may, and the fewest.
     most_running: int = 0
     places: int = 0
+    # Where the model is loaded already: an engine on all of its replicas, which any process can start at once.
+    start_warm: Callable[[], Engine] | None = field(default=None, repr=False)
 
     @property
     def actor_options(self) -> Fields:

@@ -12,7 +12,8 @@ from raybatch.evaluation.options import Scoring
 from raybatch.inputs import source
 from raybatch.output.folder import Folder
 from raybatch.output.records import RunRecord
-from raybatch.output.status import Status, result_files, status
+from raybatch.output.results import result_files
+from raybatch.output.status import Status, status
 from raybatch.pipeline.names import generation_of
 from raybatch.records import Location, Row
 from raybatch.request.template import spelled_as

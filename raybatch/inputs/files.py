@@ -32,6 +32,7 @@ class InputFile:
     digest: str = ""
     partition: dict[str, str | None] = field(default_factory=dict)
     dialect: Fields = field(default_factory=dict)
+    most_rows: int | None = None  # that a scan needs to see
 
     @property
     def kind(self) -> formats.Format:

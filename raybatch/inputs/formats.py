@@ -1,12 +1,16 @@
 """What an input format declares. Each is a module with a FORMAT, named in registry.py."""
 
+import base64
+import zlib
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from raybatch import registry
 from raybatch.column_types import Shape, merge, shape_of
@@ -20,6 +24,8 @@ MAX_LINE_BYTES = 64 << 20
 MAX_COLUMNS = 10_000
 SCAN_BYTES = 64 << 20
 
+Offsets = NDArray[np.int64]  # of rows, ascending
+
 
 @dataclass
 class Piece:
@@ -31,6 +37,23 @@ class Piece:
     line: int = 0  # how many lines come before it
     file: int = 0
     position: int = 0
+    # Where only some of its rows are wanted: a bit for each, and the position that it has in the whole input.
+    chosen: str = ""
+    origin: int = 0
+
+    @property
+    def offsets(self) -> Offsets:
+        """Of its `rows`, among all that lie in it."""
+        if not self.chosen:
+            return np.arange(self.rows)
+        return np.flatnonzero(np.unpackbits(np.frombuffer(zlib.decompress(base64.b64decode(self.chosen)), np.uint8)))
+
+    def narrowed(self, offsets: Offsets, position: int) -> "Piece":
+        bits = np.zeros(offsets[-1] + 1, bool)
+        bits[offsets] = True
+        chosen = base64.b64encode(zlib.compress(np.packbits(bits).tobytes())).decode()
+        size, origin = self.size * len(offsets) // self.rows, self.origin if self.chosen else self.position
+        return replace(self, rows=len(offsets), size=size, position=position, chosen=chosen, origin=origin)
 
 
 @dataclass
@@ -61,6 +84,7 @@ class FileStats:
 class Format:
     suffixes: tuple[str, ...]
     # Counts the rows and finds the columns. It also gets the columns that the job reads, and a range's first byte.
+    # It may stop at the file's `most_rows`, and must not stop before them at the end of a range.
     scan: "Callable[[InputFile, Collection[str], int], FileStats]"
     read: "Callable[[InputFile, Piece], Iterator[Item]]"  # a piece's rows, numbered from its position
     inspect: "Callable[[InputFile], None] | None" = None  # may refuse a file by its first bytes, or change its format

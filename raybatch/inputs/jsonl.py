@@ -36,15 +36,15 @@ def _inspect(file: InputFile) -> None:
 
 def scan(file: InputFile, wanted: Collection[str], start: int) -> FileStats:
     """Count and type the lines that begin in a range of bytes."""
-    found, stop = FileStats(), math.inf if file.codec else start + SCAN_BYTES
+    found, stop = FileStats(), math.inf if file.codec or file.most_rows else start + SCAN_BYTES
     with file.open() as stream:
         offset = start
         if start:
             stream.seek(start - 1)
             offset += len(stream.readline(MAX_LINE_BYTES + 1)) - 1
-        piece = None
+        piece, rows = None, 0
         for raw in _lines(stream):
-            if offset >= stop:
+            if offset >= stop or rows == file.most_rows:
                 break
             if len(raw) > MAX_LINE_BYTES:
                 raise line_too_long(file, f"byte {offset:,}" if start else f"line {found.lines + 1}")
@@ -53,6 +53,7 @@ def scan(file: InputFile, wanted: Collection[str], start: int) -> FileStats:
                 if piece is None or (not file.codec and (piece.rows >= PIECE_ROWS or piece.size >= PIECE_BYTES)):
                     piece = Piece(start=0 if file.codec else offset, line=0 if file.codec else found.lines)
                     found.pieces.append(piece)
+                rows += 1
                 piece.rows += 1
                 piece.size += len(raw)
                 try:

@@ -21,6 +21,7 @@ from raybatch.records import Item, Row, weight
 _Made = TypeVar("_Made")
 Scan = Callable[[], FileStats]
 ScanRunner = Callable[[list[Scan]], list[FileStats]]
+_QUICK_TO_HASH = 8 << 20
 
 
 @dataclass
@@ -28,10 +29,16 @@ class Source:
     files: list[InputFile]
     pieces: list[Piece]
     schema: pa.Schema
+    digest: str | None = None  # of its rows, where the files were read only in part
 
     @property
     def rows(self) -> int:
         return self.pieces[-1].position + self.pieces[-1].rows
+
+    @property
+    def is_local(self) -> bool:
+        """And so perhaps on the driver's disk alone."""
+        return "://" not in self.files[0].url
 
     @property
     def unmarked_texts(self) -> set[str]:
@@ -44,14 +51,19 @@ def in_threads(work: Iterable[Callable[[], _Made]], threads: int = 16) -> list[_
         return list(pool.map(lambda call: call(), work))
 
 
-def files_of(source: str) -> list[InputFile]:
+def files_of(source: str, for_its_head: bool = False) -> list[InputFile]:
+    """`scan_head` looks into further files as it needs them."""
     files = find_files(source)
-    in_threads(partial(_refusing(file)(file.kind.inspect), file) for file in files if file.kind.inspect)
+    _inspect(files[:1] if for_its_head else files)
     return files
 
 
+def _inspect(files: list[InputFile]) -> None:
+    in_threads(partial(refusing_to_read(file)(file.kind.inspect), file) for file in files if file.kind.inspect)
+
+
 def placed_rows(file: InputFile, most_lines: int | None = None) -> Iterator[tuple[str, Row]]:
-    with _refusing(file):
+    with refusing_to_read(file):
         yield from file.kind.placed_rows(file, most_lines)
 
 
@@ -61,7 +73,28 @@ def scan(files: list[InputFile], wanted: Collection[str], run: ScanRunner = in_t
         file.digest = digest
     ranges = [(index, start) for index, file in enumerate(files) for start in _range_starts(file)]
     stats = run([partial(_scan_range, files[index], start, wanted) for index, start in ranges])
+    return _joined(files, ranges, stats)
 
+
+def scan_head(files: list[InputFile], wanted: Collection[str], rows: int) -> Source:
+    """At least so many first rows, if there are that many. A large file is known by its stamp and not by its hash."""
+    stats: list[FileStats] = []
+    while rows > 0 and (some := files[len(stats) : 2 * len(stats) + 1]):
+        _inspect(some)
+        for found in in_threads(partial(_scan_start, file, wanted, rows) for file in some):
+            if rows > 0:
+                stats.append(found)
+                rows -= sum(piece.rows for piece in found.pieces)
+    return _joined(files[: len(stats)], [(index, 0) for index in range(len(stats))], stats)
+
+
+def _scan_start(file: InputFile, wanted: Collection[str], rows: int) -> FileStats:
+    is_hashed = file.size <= _QUICK_TO_HASH or file.kind.is_one_image or not file.stamp
+    file.digest, file.most_rows = digest_of(file) if is_hashed else f"{file.url} at {file.stamp}", rows
+    return _scan_range(file, 0, wanted)
+
+
+def _joined(files: list[InputFile], ranges: list[tuple[int, int]], stats: list[FileStats]) -> Source:
     whole, fields = FileStats(), dict[str, pa.Field]()
     position = lines = 0
     for (index, start), found in zip(ranges, stats, strict=True):
@@ -93,8 +126,12 @@ def scan(files: list[InputFile], wanted: Collection[str], run: ScanRunner = in_t
 
 def read(file: InputFile, piece: Piece) -> Iterator[Item]:
     """Exactly the rows that the scan found in this piece."""
-    count = 0
-    for item in itertools.islice(file.kind.read(file, piece), piece.rows):
+    count, items = 0, file.kind.read(file, piece)
+    if piece.chosen:
+        wanted = set((piece.position + piece.offsets).tolist())
+        items = (item for item in items if item.position in wanted)
+    for item in itertools.islice(items, piece.rows):
+        item.position = piece.position + count
         for name, value in file.partition.items():
             if name not in item.row:
                 item.row[name], item.line = value, None
@@ -110,7 +147,7 @@ def rows_of(source: Source) -> Iterator[Item]:
 
 
 def digest_of(file: InputFile) -> str:
-    with _refusing(file):
+    with refusing_to_read(file):
         return file.read_digest()
 
 
@@ -120,12 +157,12 @@ def _range_starts(file: InputFile) -> range:
 
 
 def _scan_range(file: InputFile, start: int, wanted: Collection[str]) -> FileStats:
-    with _refusing(file):
+    with refusing_to_read(file):
         return file.kind.scan(file, wanted, start)
 
 
 @contextmanager
-def _refusing(file: InputFile) -> Iterator[None]:
+def refusing_to_read(file: InputFile) -> Iterator[None]:
     with refusing(f"Cannot read {file.url}"):
         try:
             yield

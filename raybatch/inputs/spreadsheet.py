@@ -19,6 +19,7 @@ _SEPARATORS = ",;\t|"
 _HEAD_BYTES = 1 << 16
 _HEADER_SEARCH_LINES = 30
 _HEADER_SEARCH_CHARACTERS = 4 << 20
+_QUOTING_SEARCH_ROWS = 10_000  # where only a file's first rows are wanted
 _ENCLOSED = re.compile(r'"(?:[^"]++|"")*+"')
 
 
@@ -41,7 +42,7 @@ def scan(file: InputFile, wanted: Collection[str], start: int) -> FileStats:
         for name in dialect["names"]:
             found.add_shape(name, "string")
         dialect["quoting"] = file.dialect.get("quoting") or _quoting(file, dialect)
-        for item in _items(file, dialect, 0):
+        for item in itertools.islice(_items(file, dialect, 0), file.most_rows):
             found.pieces[0].rows += 1
             found.pieces[0].size += item.size
             found.bad_rows += item.error is not None
@@ -61,7 +62,9 @@ def _quoting(file: InputFile, dialect: Fields) -> str:
     if dialect["separator"] != "\t":
         return "csv"
     with _text_lines(file) as first, _text_lines(file) as second:
-        readings = _body(first, dialect | {"quoting": "none"}), _body(second, dialect)
+        most = file.most_rows and max(file.most_rows, _QUOTING_SEARCH_ROWS)
+        plain = itertools.islice(_body(first, dialect | {"quoting": "none"}), most)
+        readings = plain, itertools.islice(_body(second, dialect), most)
         verdict = _has_quoting(*readings, len(dialect["names"]), not _is_tsv(file), dialect["is_header_quoted"])
     if verdict is None:
         raise Refused(

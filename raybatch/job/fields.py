@@ -4,6 +4,7 @@ A field changes answers, so that a resume with another value is refused, unless 
 A value at its default is not stored, so a default that changes answers must never change.
 """
 
+import os
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
@@ -32,6 +33,7 @@ else:
 
 HOOK_FIELDS = ("preprocess", "postprocess")
 WINDOW_ROWS = 10_000
+CACHE_VARIABLE = "RAYBATCH_CACHE"
 
 
 def flag(default: object, description: str, **limits: Any) -> Any:
@@ -152,7 +154,41 @@ class CodeFields(Group):
         return {each.name: "json" if each.metadata == JSON_TEXT else each.type for each in value}
 
 
-class Work(OrderFields, CodeFields, RequestFields, ResourceFields, ModelFields):
+class RowFields(Group):
+    """Which rows are asked, and what is kept of them."""
+
+    where: str | None = flag(
+        None, "Only the rows for which this DuckDB expression holds, such as lang = 'de'.", max_length=100_000
+    )
+    columns: Any = flag(None, "The input columns that the output keeps, as in id,text.")
+    cache: Harmless[Home[str | None]] = flag(
+        None, f"A folder or s3:// where answers are kept across runs; by default {CACHE_VARIABLE}."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _cache_of_the_environment(cls, fields: Fields) -> Fields:
+        return {"cache": named} | fields if (named := os.environ.get(CACHE_VARIABLE)) else fields
+
+    @field_validator("where")
+    @classmethod
+    def _not_blank(cls, value: str | None) -> str | None:
+        if value is not None and not value.strip():
+            raise ValueError("it is empty")
+        return value
+
+    @field_validator("columns")
+    @classmethod
+    def _list_of_names(cls, value: Any) -> list[str] | None:
+        if value is None:
+            return None
+        if not isinstance(value, Collection) or isinstance(value, dict):
+            raise ValueError("it must be a list of names")
+        names = filter(None, map(str.strip, value.split(","))) if isinstance(value, str) else map(str, value)
+        return sorted(names) if isinstance(value, set) else list(dict.fromkeys(names))
+
+
+class Work(RowFields, OrderFields, CodeFields, RequestFields, ResourceFields, ModelFields):
     """What is done to each row: all that a processor takes."""
 
     endpoint: Harmless[str | None] = flag(
@@ -177,7 +213,9 @@ class InputFields(Group):
     quoting: Literal["csv", "none"] | None = flag(
         None, "Whether quotes enclose a TSV's cells, where the file does not show it."
     )
-    seed: int | None = flag(None, "Gives each row a seed, from this one and the row's position.")
+    limit: int | None = flag(None, "Only the first N rows, after where.", ge=1)
+    sample: int | None = flag(None, "Only N rows, spread over the input and the same each time, after where.", ge=1)
+    seed: int | None = flag(None, "Gives each row a seed, from this one and its position; with a cache, its request.")
     served_model_name: Harmless[str | None] = flag(None, "Another name by which batch lines may ask for the model.")
 
 
@@ -246,12 +284,14 @@ def taken(kind: type[Group], fields: Fields) -> Fields:
     return {name: fields.pop(name) for name in kind.model_fields if name in fields}
 
 
-def load_job(fields: Fields, also_known: Collection[str] = ()) -> Job:
-    """When `input` names a YAML file, the other fields override that file's."""
+def load_job(fields: Fields, also_known: Collection[str] = (), defaults: Fields | None = None) -> Job:
+    """When `input` names a YAML file, the other fields override that file's, and those the `defaults`."""
     if is_job_file(fields.get("input")):
         overrides = dict(fields)
         fields = read_job_file(Path(overrides.pop("input")).expanduser()) | overrides
-    job = validated(Job, fields, also_known)
+    job = validated(Job, (defaults or {}) | fields, also_known)
     if job.overwrite and job.retry_failed:
         raise Refused("--overwrite removes the rows that --retry-failed would redo. Give only one of them.")
+    if job.limit and job.sample:
+        raise Refused("--limit takes the first rows, and --sample rows from all over. Give only one of them.")
     return job

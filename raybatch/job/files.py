@@ -10,7 +10,7 @@ from raybatch.errors import Refused, describe
 from raybatch.records import Fields
 
 MAX_FILE_BYTES = 1 << 20
-_PATH_FIELDS = ("input", "output", "hooks", "predictor", "json_schema", "tools")
+_PATH_FIELDS = ("input", "output", "hooks", "predictor", "json_schema", "tools", "cache")
 _PATHS_OR_HUB_IDS = ("model", "lora")
 
 
@@ -68,7 +68,7 @@ def read_job_file(path: Path) -> Fields:
     fields = {str(name).replace("-", "_"): value for name, value in loaded.items() if value is not None}
     for name in _PATH_FIELDS:
         value = fields.get(name)
-        if isinstance(value, str) and "://" not in value and not _is_json_text(value):
+        if isinstance(value, str) and value and "://" not in value and not _is_json_text(value):
             fields[name] = _beside(path, value)
     for name in _PATHS_OR_HUB_IDS:
         if isinstance(value := fields.get(name), str) and value and os.path.exists(_beside(path, value)):

@@ -30,7 +30,7 @@ def fingerprint(job: Job, indirect: Fields, code: Mapping[str, Code | None], is_
         engine_kwargs = {name: value for name, value in job.engine_settings.items() if not is_secret(name)}
     else:
         digest, free = code_digest.digest, FREE_AT_RESUME
-        engine_kwargs = _without_secrets(job.engine_settings)
+        engine_kwargs = without_secrets(job.engine_settings)
         if job.predictor:  # of whose settings nothing is known
             free = frozenset()
         elif indirect.get("sampling truncate"):  # then the context decides what the model reads
@@ -42,14 +42,14 @@ def fingerprint(job: Job, indirect: Fields, code: Mapping[str, Code | None], is_
     return dict(json.loads(to_json(found)))
 
 
-def _without_secrets(settings: Fields) -> Fields:
+def without_secrets(settings: Fields) -> Fields:
     """A credential changes no answer. A name such as label_key only looks like one, and counts by a short hash."""
     kept = {name: value for name, value in settings.items() if not is_credential(name)}
     for name, value in kept.items():
         if is_secret(name):
             kept[name] = f"[hash {hashed(repr(value))[:8]}]"
         elif isinstance(value, dict):
-            kept[name] = _without_secrets(value)
+            kept[name] = without_secrets(value)
     return kept
 
 

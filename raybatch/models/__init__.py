@@ -1,12 +1,14 @@
 """Where a model is, and which exact model it is, found without loading its weights."""
 
 import copy
+import functools
 import hashlib
 import json
 import os
 import posixpath
 import re
 import shutil
+import uuid
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -27,6 +29,7 @@ CONFIGS = ("config.json", "params.json")  # the second is all that some of Mistr
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 _ANSWERS_OF_THE_HUB = (400, 401, 403, 404)
 _WHOLE_FILE_BYTES = 16 << 20
+_QUICK_TO_READ_BYTES = 1 << 30
 _SAMPLES, _SAMPLE_BYTES = 64, 16 << 10
 
 
@@ -42,6 +45,21 @@ class Model:
     @property
     def is_remote_folder(self) -> bool:
         return "://" in self.source
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """For the cache, which needs more than a digest that only samples large files. It may miss a copy of them."""
+        if not self.digest:
+            return f"{self.source}@{self.commit}"
+        fs, (root, sizes) = storage.locate(self.source)[0], _model_files(self.source, self.is_own)
+        digest = hashlib.sha256(self.digest.encode())
+        is_quick_to_read = storage.is_local(fs) and sum(sizes.values()) <= _QUICK_TO_READ_BYTES
+        for name, size in sizes.items():
+            if size > _WHOLE_FILE_BYTES or _MISTRAL_TOKENIZER.fullmatch(name):
+                details = storage.info(fs, path := f"{root}/{name}")
+                mark = _sha256_of(path) if is_quick_to_read else details.get("ETag") or details.get("mtime")
+                digest.update(str(mark or uuid.uuid4()).encode())
+        return digest.hexdigest()[:32]
 
     def setting(self, *names: str) -> Any:
         """The first of these that the config has; for a model with several parts, that of its language model."""
@@ -136,6 +154,11 @@ class Model:
         """A replica may load the model hours after the job began."""
         if resolve_folder(folder, self.is_own, self.is_adapter).digest != self.digest:
             raise JobFailed(f"The model's files changed during the run: {self.source}.")
+
+
+def _sha256_of(path: str) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def is_out_of_reach(error: Exception) -> bool:

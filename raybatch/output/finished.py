@@ -15,6 +15,7 @@ from raybatch.records import Item
 _COUNTED = {
     "rows_cut_off": "cut_off",
     "rows_merged": "is_duplicate",
+    "rows_from_cache": "is_from_cache",
     **{name: name for name in ("prompt_tokens", "completion_tokens", "cached_tokens")},
 }
 

@@ -238,7 +238,7 @@ class PartLog:
         order[np.searchsorted(held, mine.positions)] = len(held) + np.arange(len(mine))
         merged = pa.concat_tables([formats.read(self.kind, before).cast(mine.rows.schema), mine.rows]).take(order)
         failed = np.setdiff1d(positions.decode(old.failed), mine.positions[~mine.is_failed])
-        counts = {name: old.counts[name] + more for name, more in mine.tally().items()}
+        counts = {name: old.counts.get(name, 0) + more for name, more in mine.tally().items()}
         counts |= {"rows_done": len(held), "rows_failed": len(failed)}
         contents = {"positions": old.positions, "failed": positions.encode(failed), "counts": counts}
         part, data = self._announce(old.number, merged, **contents)

@@ -23,7 +23,7 @@ class Bitmap:
     """One bit for each row."""
 
     def __init__(self, size: int) -> None:
-        self._bytes = np.zeros((size + 7) // 8, np.uint8)
+        self._size, self._bytes = size, np.zeros((size + 7) // 8, np.uint8)
 
     def add(self, positions: Positions) -> None:
         np.bitwise_or.at(self._bytes, positions >> 3, (1 << (positions & 7)).astype(np.uint8))
@@ -33,6 +33,21 @@ class Bitmap:
 
     def has(self, positions: Positions) -> NDArray[np.bool_]:
         return np.asarray((self._bytes[positions >> 3] >> (positions & 7)) & 1, bool)
+
+    def __or__(self, other: "Bitmap") -> "Bitmap":
+        return self._with(self._bytes | other._bytes)
+
+    def __invert__(self) -> "Bitmap":
+        return self._with(~self._bytes)
+
+    def _with(self, bits: NDArray[np.uint8]) -> "Bitmap":
+        made = Bitmap(self._size)
+        made._bytes = bits
+        return made
+
+    @property
+    def missing(self) -> int:
+        return self.section(0, self._size).missing
 
     def section(self, start: int, count: int) -> "Section":
         return Section(start >> 3 << 3, start, count, self._bytes[start >> 3 : (start + count + 7) >> 3].tobytes())

@@ -45,6 +45,7 @@ class InputRecord(Record):
     files: list[InputFile]
     pieces: list[Piece]
     arrow: _Schema = Field(alias="schema")  # pydantic has a "schema" of its own
+    digest: str | None = None  # under a limit, of the chosen rows
 
 
 class RunRecord(Versioned):
@@ -56,6 +57,7 @@ class RunRecord(Versioned):
     model: ModelRecord
     adapters: dict[str, AdapterRecord] = {}  # the job's under "", and each one that the rows name
     reasons: bool | None = False  # as in Task. A run that began with the reasoning in its answers goes on so
+    seeds_by_request: bool = False  # as in a run that began with a cache, and not by position
     fingerprint: Fields
     job: Fields = {}
     input: InputRecord

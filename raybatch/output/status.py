@@ -1,16 +1,9 @@
-"""An output, read back: how far its run is, and its rows."""
+"""How far the run at an output is."""
 
 import os
 from dataclasses import dataclass, field
 
-import pyarrow as pa
-
-from raybatch import storage
-from raybatch.column_types import table
 from raybatch.errors import JobFailed, Refused
-from raybatch.inputs import source
-from raybatch.inputs.files import InputFile, describe_file
-from raybatch.output import formats
 from raybatch.output.attempts import rates, read_attempts
 from raybatch.output.folder import Folder
 from raybatch.output.parts import PartLog
@@ -33,7 +26,7 @@ class Status:
     rows_failed: int = 0
     rows_cut_off: int = 0
     rows_merged: int = 0  # which got the answer of an identical request
-    prompt_tokens: int = 0  # like the other counts, of the requests that an engine got, and so not of merged rows
+    prompt_tokens: int = 0  # like the other counts, of the requests that an engine got, so not of merged or cached rows
     completion_tokens: int = 0
     cached_tokens: int = 0  # prompt tokens that were not computed
     seconds: float = 0.0
@@ -41,6 +34,7 @@ class Status:
     cost_per_1000_rows: float | None = None  # given gpu_hour_price, with the time to start
     message: str | None = None  # why the last attempt stopped
     attempts: list[Row] = field(default_factory=list, repr=False)
+    rows_from_cache: int = 0
 
     def __str__(self) -> str:
         lines = [
@@ -51,6 +45,8 @@ class Status:
             f"{self.tokens_per_second or 0:,.0f} tokens/s, "
             f"in {self.seconds:,.0f} s and {len(self.attempts)} attempt(s)",
         ]
+        if self.rows_from_cache:
+            lines.append(f"{self.rows_from_cache:,} row(s) came from the cache")
         if self.cost_per_1000_rows is not None:
             lines.append(f"1,000 rows cost {self.cost_per_1000_rows:.4g}")
         if self.rows_cut_off:
@@ -107,28 +103,3 @@ def summarise(folder: Folder, plan: RunRecord, parts: PartLog, finished: bool) -
         **rates(attempts, totals["rows_done"]),
         **totals,
     )
-
-
-def result_files(folder: Folder) -> list[InputFile]:
-    """The single file if it is there, and otherwise the parts so far: nothing stray, damaged or of an older run."""
-    with folder.errors_as(Refused):
-        plan = folder.plan()
-        parts = PartLog(folder, plan.id, plan.format).load() if plan else None
-        if not (parts and parts.parts):
-            raise Refused(f"No results can be seen at {folder.url} from here. Is it on storage that both sides share?")
-        paths = [folder.file] if folder.file and folder.is_finished() else map(parts.path, sorted(parts.parts))
-        return [
-            describe_file(storage.url_of(folder.fs, path), path.rpartition("/")[2], storage.info(folder.fs, path))
-            for path in paths
-        ]
-
-
-def read_results(output: str) -> pa.Table:
-    folder = Folder(output)
-    files = result_files(folder)
-    if files[0].format == "parquet":
-        with folder.errors_as(Refused):
-            return pa.concat_tables(formats.read("parquet", storage.read(*storage.locate(each.url))) for each in files)
-    # Arrow's own JSON reader would turn text into dates, and fail on a column of mixed types.
-    scanned = source.scan(files, ())
-    return table([item.row for item in source.rows_of(scanned)], scanned.schema)

@@ -7,7 +7,7 @@ import pyarrow as pa
 from raybatch import tasks
 from raybatch.column_types import field_of, fits, is_json, merge_all, shape_of, storable
 from raybatch.pipeline.names import Names
-from raybatch.pipeline.recipe import Recipe
+from raybatch.pipeline.recipe import Recipe, kept_columns
 from raybatch.records import Item, Row
 from raybatch.tasks.base import VECTOR
 
@@ -24,7 +24,13 @@ class OutputColumns:
         task = recipe.task
         self._inputs, self._vector_size = inputs, vector_size
         self.has_postprocess, self.declared = bool(recipe.postprocess), recipe.declared
-        self.names = Names(() if task.writes_lines else inputs.names, repeats_prefix)
+        chosen = kept_columns(recipe.job.columns, inputs.names)
+        shown = inputs if chosen is None else pa.schema(map(inputs.field, chosen))
+        # The input's columns that stand before the job's own. Beside postprocess, chosen ones count among its.
+        self.kept = pa.schema([]) if self.has_postprocess else shown
+        self._shown, self._beside_the_hook = shown, chosen if chosen and self.has_postprocess else []
+        taken = inputs.names if self.has_postprocess else shown.names
+        self.names = Names(() if task.writes_lines else taken, repeats_prefix)
         self.error = self.names["error"]
         # Whether it takes rows to know the columns, and so a later row may not fit.
         self.is_open = self.has_postprocess or task.gives_rows or task.has_open_columns
@@ -45,7 +51,8 @@ class OutputColumns:
         shown = self.declared or [self._inferred(name, good) for name in returned]
         fields = {field.name: field.with_type(storable(field.type)) for field in shown}
         if self.has_postprocess:
-            fields = fields or {field.name: field for field in self._inputs}
+            beside = {name: self._inputs.field(name) for name in self._beside_the_hook}
+            fields = beside | fields if fields else {field.name: field for field in self._shown}
             fields.pop(self.error, None)
             return pa.schema([*fields.values(), (self.error, pa.string())])
         if self.declared:
@@ -97,6 +104,9 @@ class OutputColumns:
             values = item.output
             if values is None:
                 values = {name: value for name, value in item.row.items() if holds(name, value)}
+            elif self._beside_the_hook:
+                beside = ((name, item.row.get(name)) for name in self._beside_the_hook)
+                values = {name: value for name, value in beside if holds(name, value)} | values
             made.append(dict.fromkeys(kinds) | values | {self.error: item.error})
         return made
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from raybatch.job.fields import WINDOW_ROWS
 from raybatch.records import Item, Request, in_lots
+from raybatch.request import sampling
 
 WINDOW_BYTES = 64 << 20
 MAX_PACKET_ROWS = 4096
@@ -180,9 +181,9 @@ def _share_values(duplicate: Item, first: Item) -> None:
 
 def identity(request: Request) -> str | None:
     """The same for requests that must get the same answer, and None where chance decides it."""
-    is_greedy = request.sampling.get("temperature") == 0 or request.inputs is not None
-    if not is_greedy and request.sampling.get("seed", -1) == -1:  # to vLLM, -1 is no seed
+    if not sampling.is_determined(request):
         return None
+    is_greedy = sampling.is_greedy(request)
     settings = sorted(each for each in request.sampling.items() if not (is_greedy and each[0] == "seed"))
     return repr((request.messages, request.prompt, settings, request.template_kwargs, request.inputs, request.adapter))
 

@@ -25,13 +25,17 @@ class BlockRows:
     table: pa.Table | None = None  # a dataset's own rows, by position. They travel along, which keeps their types
 
     def packet(self, items: list[Item]) -> pa.Table:
-        """A list for each field pickles several times as fast as the items would."""
-        requests = [item.request or Request() for item in items]
-        of_items = [list(map(value_of, items)) for value_of in _OF_A_PREPARED_ITEM]
-        of_requests = [list(map(value_of, requests)) for value_of in _OF_A_REQUEST]
-        failed = [index for index, item in enumerate(items) if item.request is None]
         rows = None if self.table is None else self.table.take([item.position for item in with_duplicates(items)])
-        return pack((of_items, of_requests, failed, rows))
+        return packet_of(items, rows)
+
+
+def packet_of(items: list[Item], rows: pa.Table | None) -> pa.Table:
+    """A list for each field pickles several times as fast as the items would."""
+    requests = [item.request or Request() for item in items]
+    of_items = [list(map(value_of, items)) for value_of in _OF_A_PREPARED_ITEM]
+    of_requests = [list(map(value_of, requests)) for value_of in _OF_A_REQUEST]
+    failed = [index for index, item in enumerate(items) if item.request is None]
+    return pack((of_items, of_requests, failed, rows))
 
 
 def opened(packet: pa.Table) -> tuple[list[Item], pa.Table | None]:

@@ -9,26 +9,34 @@ import pyarrow as pa
 import ray
 from ray.data import Dataset
 
-from raybatch import registry
+from raybatch import registry, upstream
+from raybatch.cache.entries import entries_of, restore
+from raybatch.cache.keys import Keys
+from raybatch.cache.scope import scope_of
+from raybatch.cache.shelf import Shelf
 from raybatch.column_types import table
 from raybatch.engines.choose import choose
 from raybatch.engines.contract import EngineSpec
 from raybatch.errors import Refused
 from raybatch.inputs.arrow_rows import Converter
 from raybatch.job.fields import Job, Work, validated
+from raybatch.pipeline import residents
 from raybatch.pipeline.columns import OutputColumns
 from raybatch.pipeline.ordering import PACKETS_PER_REPLICA, Packer
 from raybatch.pipeline.packets import BlockRows, opened, pack, unpack, with_duplicates
-from raybatch.pipeline.recipe import Recipe, make_recipe
-from raybatch.pipeline.replica import Replica, ReplicaPool
+from raybatch.pipeline.recalling import StreamedCache, Writer
+from raybatch.pipeline.recipe import Recipe, kept_columns, make_recipe
+from raybatch.pipeline.replica import Launch, Replica, ReplicaPool, pass_on
 from raybatch.pipeline.stages import TASK_OPTIONS, Pipeline, Stage
-from raybatch.records import Fields, without_nulls
+from raybatch.records import Fields, Request, without_nulls
 from raybatch.request.template import spelled_as
 from raybatch.runtime import cluster
 from raybatch.user_code.hooks import Code
 
 if TYPE_CHECKING:
     from ray.data.llm import vLLMEngineProcessorConfig
+
+    from raybatch.inputs.condition import Condition
 
 _PACKETS_EACH = 8
 _ROWS_AT_ONCE = 64  # that are turned into Python objects
@@ -40,11 +48,11 @@ def build_processor(**fields: object) -> Stage:
     `fields` are those of `run`, apart from the ones about files, resuming and the job's seed.
     """
     recipe = make_recipe(Job.without_files(validated(Work, without_nulls(fields))))
-    job, engine = recipe.job, _engine(recipe, {})
+    job, (engine, cache) = recipe.job, _engine(recipe, {})
     # Of several replicas, the first to start could take the whole of a small dataset.
     most = 64 if job.concurrency == 1 else PACKETS_PER_REPLICA
     packets_each = min(most, max(_PACKETS_EACH, 2 * engine.most_running // job.batch_size))
-    return partial(_process, recipe, ReplicaPool(engine, (job.concurrency,) * 2, packets_each, _PacketReplica), {}, {})
+    return partial(_process, recipe, _pool(engine, (job.concurrency,) * 2, packets_each, cache), cache, {}, {})
 
 
 def build_llm_processor(
@@ -82,11 +90,11 @@ def build_llm_processor(
     placement = ("accelerator_type", "runtime_env", "placement_group_config")
     ray_config = {name: getattr(config, name) for name in (*placement, "max_pending_requests", "log_engine_metrics")}
     older_place = getattr(config, "chat_template", None)  # which Ray 2.61 no longer has
-    engine = _engine(recipe, ray_config, chat.get("chat_template") or older_place)
+    engine, cache = _engine(recipe, ray_config, chat.get("chat_template") or older_place)
     in_flight = getattr(config, "experimental", {}) | without_nulls(dict(config))  # Ray 2.55 has it in the first
     packets_each = in_flight.get("max_tasks_in_flight_per_actor") or config.max_concurrent_batches
-    replicas = ReplicaPool(engine, pool, packets_each, _PacketReplica)
-    return partial(_process, recipe, replicas, preprocess_map_kwargs or {}, postprocess_map_kwargs or {})
+    replicas = _pool(engine, pool, packets_each, cache)
+    return partial(_process, recipe, replicas, cache, preprocess_map_kwargs or {}, postprocess_map_kwargs or {})
 
 
 def _stage(setting: bool | Fields) -> Fields:
@@ -108,34 +116,69 @@ def _refuse_unsupported(config: "vLLMEngineProcessorConfig", builder_kwargs: Fie
             raise Refused(f"raybatch cannot honour {name}.")
 
 
-def _engine(recipe: Recipe, ray_config: Fields, chat_template: str | None = None) -> EngineSpec:
+def _engine(
+    recipe: Recipe, ray_config: Fields, chat_template: str | None = None
+) -> tuple[EngineSpec, StreamedCache | None]:
     settings = recipe.settings(ray_config, chat_template)
     if not ray.is_initialized():
         cluster.starting(ray.init, runtime_env=ray_config.get("runtime_env"))
-    return choose(settings)
+    engine, place = choose(settings), recipe.job.cache
+    return engine, StreamedCache.at(Shelf(place, scope_of(settings)), Keys(settings)) if place else None
 
 
-def _process(recipe: Recipe, replicas: ReplicaPool, before: Fields, after: Fields, dataset: Dataset) -> Dataset:
+def _pool(engine: EngineSpec, sizes: tuple[int, int], packets_each: int, cache: StreamedCache | None) -> ReplicaPool:
+    engine = residents.on_demand(engine) if cache else engine
+    return ReplicaPool(engine, sizes, packets_each, _PacketReplica, (cache,), is_lazy=bool(cache))
+
+
+def _process(
+    recipe: Recipe, replicas: ReplicaPool, cache: StreamedCache | None, before: Fields, after: Fields, dataset: Dataset
+) -> Dataset:
     job, may_move = recipe.job, not dataset.context.execution_options.preserve_order
+    if isinstance(known := getattr(dataset.schema(fetch_if_missing=False), "base_schema", None), pa.Schema):
+        _condition(job.where, known), kept_columns(job.columns, known.names)  # each refuses before a model loads
+    if cache and cache.keys.is_sampled(Request(sampling=recipe.task.sampling)):
+        dataset = upstream.with_its_own_context(dataset)
+        dataset.context.execution_options.preserve_order = True  # in which equal rows get their samples
     order, asks_once = job.order if may_move else "input", may_move and recipe.asks_once
     packer = Packer(order, asks_once, job.order_window, replicas.sizes[1], job.batch_size, job.batch_size)
     window = {"batch_size": job.order_window if packer.needs_windows else None}
-    pipeline = DatasetPipeline(recipe, packer, before if packer.sorts_everything else window | before, window)
+    pipeline = DatasetPipeline(recipe, packer, before if packer.sorts_everything else window | before, window, cache)
     columns_for = partial(OutputColumns, recipe, vector_size=replicas.engine.embedding_size or -1)
     answered = pipeline.run(dataset, replicas)
     return answered.map_batches(pipeline.finish_block, fn_args=[columns_for], **TASK_OPTIONS | after)
 
 
+def _condition(where: str | None, columns: pa.Schema) -> "Condition | None":
+    if not (where and columns.names):
+        return None
+    from raybatch.inputs.condition import Condition  # DuckDB is needed only for this
+
+    return Condition(where, columns)
+
+
 class DatasetPipeline(Pipeline):
+    def __init__(
+        self, recipe: Recipe, packer: Packer, reading: Fields, ordering: Fields, cache: StreamedCache | None
+    ) -> None:
+        super().__init__(recipe, packer, reading, ordering, cache.keys if cache else None)
+        self._where, self._cache = recipe.job.where, cache
+
     def read(self, block: pa.Table) -> BlockRows:
+        if self._cache:
+            self._cache.credentials.apply()  # for images
         convert, starts = Converter(block.schema), range(0, len(block), _ROWS_AT_ONCE)
         items = (item for start in starts for item in convert(block.slice(start, _ROWS_AT_ONCE), start))
         if (column := self.task.adapter_column) and not (self._preprocess or spelled_as(column, block.schema.names)):
             error = f"lora_column uses '{column}', which the dataset lacks."  # and not a null in every row
             items = (dataclasses.replace(item, error=error) for item in items)
-        return BlockRows(items, self._packer.rows_left_at(len(block)), table=block)
+        condition = _condition(self._where, block.schema)
+        return BlockRows(
+            condition.kept(items) if condition else items, self._packer.rows_left_at(len(block)), table=block
+        )
 
     def answer(self, packets: Dataset, replicas: ReplicaPool) -> Dataset:
+        packets = self._cache.look_up(packets) if self._cache else packets
         return super().answer(packets.repartition(target_num_rows_per_block=1), replicas)
 
     def finish_block(self, block: pa.Table, columns_for: Callable[[pa.Schema], OutputColumns]) -> Iterator[pa.Table]:
@@ -148,12 +191,27 @@ class DatasetPipeline(Pipeline):
             if columns.has_postprocess:
                 yield made
             else:
-                yield pa.table([*inputs.columns, *made.columns], schema=pa.schema([*inputs.schema, *schema]))
+                kept = inputs if columns.kept == inputs.schema else inputs.select(columns.kept.names)
+                yield pa.table([*kept.columns, *made.columns], schema=pa.schema([*kept.schema, *schema]))
 
 
 class _PacketReplica(Replica):
+    def __init__(self, launch: Launch, cache: StreamedCache | None) -> None:
+        super().__init__(launch)
+        self._writer = Writer(cache) if cache else None
+
     async def __call__(self, packet: pa.Table) -> pa.Table:
         items, inputs = opened(packet)
         everyone = with_duplicates(items)
-        await self.answer(items)
+        for item in items:
+            if item.stored:
+                restore(item, item.stored)
+                item.stored = None
+                pass_on(item)
+        try:
+            if asked := [item for item in items if item.request and not item.result]:
+                await self.answer(asked)
+        finally:
+            if self._writer and (entries := entries_of(items)) is not None:
+                await self._writer.keep(entries)
         return pack((inputs, everyone))

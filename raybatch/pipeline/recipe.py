@@ -1,20 +1,23 @@
 """A job made ready to run: its task, and its code loaded."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import KW_ONLY, dataclass
 
 import pyarrow as pa
 
 from raybatch import models, tasks
 from raybatch.column_types import declared_schema, is_json, to_json
 from raybatch.engines.contract import Settings
-from raybatch.errors import Refused, refusing
+from raybatch.errors import Refused, refusing, suggest
+from raybatch.inputs import selection
 from raybatch.inputs import source as inputs
 from raybatch.inputs.files import InputFile
 from raybatch.job.fields import HOOK_FIELDS, CodeFields, Job
 from raybatch.job.fingerprint import fingerprint
 from raybatch.models import adapters, parsers
 from raybatch.records import Fields
+from raybatch.request.template import spelled_as
 from raybatch.runtime.credentials import redact
 from raybatch.tasks.base import Task
 from raybatch.user_code import hooks
@@ -33,6 +36,8 @@ class Recipe:
     preprocess: UserCode | None
     postprocess: UserCode | None
     predictor: UserCode | None
+    _: KW_ONLY
+    loaded: Settings | None = None  # a session's model, which holds whatever has become of its files
 
     def fingerprint(self, is_first_version: bool = False) -> Fields:
         columns = self.declared and [f"{each.name}: {'json' if is_json(each) else each.type}" for each in self.declared]
@@ -50,12 +55,21 @@ class Recipe:
 
     def scan(self, files: list[InputFile], run: inputs.ScanRunner = inputs.in_threads) -> inputs.Source:
         """The input's rows and columns, which must be those that the job reads."""
-        source = inputs.scan(files, self.task.wanted_columns(bool(self.preprocess)), run)
+        job, wanted = self.job, self.task.wanted_columns(bool(self.preprocess))
+        if job.limit:
+            source = selection.first_rows(files, wanted, job.where, job.limit)
+        else:
+            source = inputs.scan(files, wanted, run)
         if not self.preprocess:
             self.task.check_columns(source.schema.names)
-        return source
+        kept_columns(job.columns, source.schema.names)
+        return source if job.limit else selection.select(source, job.where, job.sample)
 
     def resolve_model(self, revision: str | None = None) -> models.Model:
+        if self.loaded and revision not in (None, self.loaded.model.commit):
+            raise Refused(f"This run began at the model's commit {revision}. Start a session with that revision.")
+        if self.loaded:
+            return self.loaded.model
         if self.job.endpoint:
             return models.Model(self.job.model)
         return models.resolve(self.job.model, revision or self.job.model_revision, is_own=bool(self.predictor))
@@ -63,6 +77,8 @@ class Recipe:
     def reasons(self, model: models.Model, chat_template: str | None = None) -> bool | None:
         """For Task.set_reasoning. Only its answers tell of an endpoint's model."""
         job = self.job
+        if self.loaded:
+            return self.loaded.task.reasons
         if self.predictor or "reasoning_parser" not in tasks.by_name()[job.task].fields:
             return False
         if job.endpoint and not job.reasoning_parser:
@@ -70,17 +86,28 @@ class Recipe:
         return bool(parsers.reasoning_of(model, job.given_reasoning_parser, chat_template))
 
     def adapter_of_the_job(self, model: models.Model, commit: str | None = None) -> dict[str, models.Model]:
+        if self.loaded:
+            return dict(self.loaded.adapters)
         with refusing(f"Cannot read the adapter {self.job.lora}"):
             return {self.job.lora: adapters.Finder(model).find(self.job.lora, commit)} if self.job.lora else {}
 
     def settings(
         self, ray_config: Fields | None = None, chat_template: str | None = None, is_serving: bool = False
     ) -> Settings:
-        """For a processor or a server. A run has its own in its plan."""
+        """For a processor, a session or a server. A run has its own in its plan."""
         model = self.resolve_model()
         self.task.set_reasoning(self.reasons(model, chat_template))
         own = self.adapter_of_the_job(model)
         return Settings(self.job, self.task, model, self.predictor, chat_template, ray_config or {}, is_serving, own)
+
+
+def kept_columns(asked: list[str] | None, present: Collection[str]) -> list[str] | None:
+    """The field `columns`, as the input spells them."""
+    for name in asked or ():
+        if not spelled_as(name, present):
+            listed = ", ".join(list(present)[:20])
+            raise Refused(f"columns has '{name}', and the input's columns are {listed}.{suggest(name, present)}")
+    return asked and list(dict.fromkeys(str(spelled_as(name, present)) for name in asked))
 
 
 def make_recipe(job: Job, kind: type[Task] | None = None) -> Recipe:
@@ -113,6 +140,10 @@ def _code_of(job: CodeFields) -> Fields:
 
 def _refuse_what_does_not_apply(job: Job) -> None:
     job.model_revision, job.given_reasoning_parser, job.engine_settings  # noqa: B018  # each refuses a setting that is given twice
+    if job.where:
+        from raybatch.inputs.condition import parsed
+
+        parsed(job.where)  # before a long scan
     of_some_tasks = {name for kind in tasks.by_name().values() for name in kind.fields}
     for name in job.given():
         if job.predictor and (name in of_some_tasks or name in _NOT_FOR_A_PREDICTOR):

@@ -9,10 +9,12 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from typing import Any
 
+import pyarrow as pa
 import ray
 import ray.cloudpickle
-from ray.data import ActorPoolStrategy, Dataset
+from ray.data import ActorPoolStrategy, Dataset, TaskPoolStrategy
 
 from raybatch import storage, upstream
 from raybatch.engines.contract import Engine, EngineSpec
@@ -28,6 +30,7 @@ log = logging.getLogger(__name__)
 MAX_ENGINE_FAILURES = 3  # of one replica; each but the last gets the engine restarted
 HEALTHY_SECONDS = 300  # for which an engine must answer, for the failures before it to be forgotten
 MAX_WORKER_LOSSES = 5  # during one packet or task, which Ray would otherwise retry for ever
+_BRIEF_TASKS = 2
 
 
 def collect_garbage_less_often() -> None:
@@ -40,6 +43,7 @@ class Launch:
     start: Callable[[], Engine]
     replicas: int = 1  # that may do the job in each other's place
     bad_gpus: frozenset[Place] = frozenset()
+    is_lazy: bool = False  # whether the engine starts only for the first request
     name: str = field(default_factory=lambda: f"raybatch-{uuid.uuid4().hex}")
     credentials: Credentials = field(default_factory=Credentials)
 
@@ -56,13 +60,14 @@ class Replica:
         # Raised by the first call: Ray would bury an exception of a constructor in the actor's death.
         self.fatal: JobFailed | None = None
         # Ray restarts an actor without limit, but retries a call only so often. So a successor starts within a call.
-        self.is_successor = ray.get_runtime_context().was_current_actor_reconstructed
+        context = ray.get_runtime_context()
+        self.is_successor = bool(context.get_actor_id()) and context.was_current_actor_reconstructed
         self._restarting, self._feeding = asyncio.Lock(), asyncio.Lock()
         self._has_given_up = False
-        presence = Presence(launch.name, launch.replicas) if launch.replicas > 1 else None
+        presence = Presence(launch.name, launch.replicas) if launch.replicas > 1 and not launch.is_lazy else None
         if launch.bad_gpus and Place.here() in launch.bad_gpus:
             self._give_up("The engine has failed on this GPU before.")
-        self._engine = None if self.is_successor else self._started()
+        self._engine = None if self.is_successor or launch.is_lazy else self._started()
         if presence and self._has_given_up and not self.is_successor:
             notice.warning("The replica on %s is out, and any others go on. %s", Place.here(), self.fatal)
             presence.stand_aside()
@@ -71,10 +76,15 @@ class Replica:
     def _slots(self) -> asyncio.Semaphore:
         return asyncio.Semaphore(self._engine.capacity if self._engine else 1)
 
-    async def answer(self, items: Iterable[Item], done: Callable[[Item], None] = lambda item: None) -> None:
-        """`items` is read only when its turn has come."""
+    async def engine(self) -> Engine | None:
+        """Started, if it was not. None once it has failed for good."""
         async with self._restarting:
             self._engine = self._engine or await asyncio.to_thread(self._started)
+        return self._engine
+
+    async def answer(self, items: Iterable[Item], done: Callable[[Item], None] = lambda item: None) -> None:
+        """`items` is read only when its turn has come."""
+        await self.engine()
         waiting: deque[Item] = deque()
 
         async def work() -> None:
@@ -102,12 +112,7 @@ class Replica:
                 item.result = await self.ask(item.request)
             except RowError as error:
                 item.error = scrub(describe(error, 2000))
-        duplicates, item.duplicates = item.duplicates, ()
-        done(item)
-        for duplicate in duplicates:
-            duplicate.request, duplicate.result, duplicate.error = item.request, item.result, item.error
-            duplicate.is_duplicate = True
-            done(duplicate)
+        pass_on(item, done)
 
     async def ask(self, request: Request, on_text: OnText | None = None) -> Result:
         """Raises RowError, or JobFailed once the engine has failed too often."""
@@ -167,6 +172,16 @@ class Replica:
         self.fatal, self._has_given_up = JobFailed(cause), True
 
 
+def pass_on(item: Item, done: Callable[[Item], None] = lambda item: None) -> None:
+    """An answered row, and its duplicates with the same outcome."""
+    duplicates, item.duplicates = item.duplicates, ()
+    done(item)
+    for duplicate in duplicates:
+        duplicate.request, duplicate.result, duplicate.error = item.request, item.result, item.error
+        duplicate.is_duplicate = True
+        done(duplicate)
+
+
 @dataclass(frozen=True)
 class ReplicaPool:
     engine: EngineSpec
@@ -175,8 +190,14 @@ class ReplicaPool:
     kind: type[Replica]  # whose __call__ takes a packet
     arguments: tuple[object, ...] = ()  # of its constructor, after the launch
     bad_gpus: frozenset[Place] = frozenset()
+    is_lazy: bool = False
+    is_brief: bool = False  # for a few rows and a warm engine, which an actor's start would hold up for seconds
 
     def answer(self, packets: Dataset) -> Dataset:
+        if self.is_brief and self.engine.start_warm:
+            in_a_task = partial(_answer_briefly, self.kind, (Launch(self.engine.start_warm), *self.arguments))
+            options = {"compute": TaskPoolStrategy(size=_BRIEF_TASKS), "num_cpus": 0, "max_retries": MAX_WORKER_LOSSES}
+            return packets.map_batches(in_a_task, batch_size=None, batch_format="pyarrow", **options)
         fewest, most = self.sizes
         options = self.engine.actor_options
         if make_options := options.get("ray_remote_args_fn"):
@@ -185,7 +206,7 @@ class ReplicaPool:
         packets.context.execution_no_progress_timeout_s = -1  # a queue for GPUs may take any time
         return packets.map_batches(
             self.kind,
-            fn_constructor_args=(Launch(self.engine.start, fewest, self.bad_gpus), *self.arguments),
+            fn_constructor_args=(Launch(self.engine.start, fewest, self.bad_gpus, self.is_lazy), *self.arguments),
             batch_size=1,
             batch_format="pyarrow",
             compute=ActorPoolStrategy(min_size=fewest, max_size=most, max_tasks_in_flight_per_actor=self.packets_each),
@@ -193,3 +214,7 @@ class ReplicaPool:
             max_task_retries=MAX_WORKER_LOSSES,
             **options,
         )
+
+
+def _answer_briefly(kind: Any, arguments: tuple[object, ...], packet: pa.Table) -> pa.Table:
+    return asyncio.run(kind(*arguments)(packet))

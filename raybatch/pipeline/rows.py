@@ -67,8 +67,8 @@ def finish_row(task: Task, postprocess: UserCode | None, names: Names, item: Ite
 
 
 def _count_tokens(item: Item, result: Result) -> None:
-    """What the engine did, which for a merged row is nothing."""
-    if not item.is_duplicate:
+    """What the engine did, which for a merged row, or one from the cache, is nothing."""
+    if not (item.is_duplicate or item.is_from_cache):
         item.prompt_tokens, item.completion_tokens = result.prompt_tokens or 0, result.completion_tokens or 0
         item.cached_tokens = result.cached_tokens
     for answer in result.answers:

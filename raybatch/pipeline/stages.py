@@ -8,6 +8,8 @@ A row is an `Item` (records.py) all the way. Two subclasses say where rows come 
 - processor.py reads the blocks of a user's dataset, and finishes its rows in one more stage of that dataset.
 - runner/reading.py reads files. Its replicas finish their own rows (runner/delivery.py), and the driver commits them
   (runner/ledger.py).
+
+A row whose answer is in the cache skips the engine: runner/recall.py and pipeline/recalling.py.
 """
 
 from abc import ABC, abstractmethod
@@ -17,6 +19,7 @@ from functools import partial
 import pyarrow as pa
 from ray.data import Dataset
 
+from raybatch.cache.keys import Keys
 from raybatch.pipeline import rows, sorting
 from raybatch.pipeline.names import Names
 from raybatch.pipeline.ordering import Packer
@@ -32,7 +35,8 @@ TASK_OPTIONS = {"batch_size": None, "batch_format": "pyarrow", "max_retries": MA
 class Pipeline(ABC):
     """Each worker gets a copy. `reading` and `ordering` are Ray's options for the tasks that do so."""
 
-    def __init__(self, recipe: Recipe, packer: Packer, reading: Fields, ordering: Fields) -> None:
+    def __init__(self, recipe: Recipe, packer: Packer, reading: Fields, ordering: Fields, keys: Keys | None) -> None:
+        self.keys = keys
         self.task, self._preprocess, self._postprocess = recipe.task, recipe.preprocess, recipe.postprocess
         self._packer, self._reading, self._ordering = packer, TASK_OPTIONS | reading, TASK_OPTIONS | ordering
 
@@ -50,9 +54,11 @@ class Pipeline(ABC):
         """1. The rows that a block holds or stands for. Each has a position, and one that is unreadable an error."""
 
     def prepare(self, batch: BlockRows) -> BlockRows:
-        """2. preprocess, and then the task, give each row its request (tasks/)."""
+        """2. preprocess, and then the task, give each row its request (tasks/). With a cache, it also gets a key."""
         step = partial(rows.prepare_row, self.task, self._preprocess)
         batch.items = rows.map_safely(step, self._preprocess, batch.items)
+        if self.keys:
+            batch.items = self.keys.with_seeds(self.keys.given_to(batch.items))
         return batch
 
     def order(self, batch: BlockRows) -> Iterator[pa.Table]:

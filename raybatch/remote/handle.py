@@ -13,7 +13,8 @@ import pyarrow as pa
 
 from raybatch import storage
 from raybatch.errors import JobFailed, Paused, Refused, refusing
-from raybatch.output.status import counts_at, read_results
+from raybatch.output.results import results
+from raybatch.output.status import counts_at
 from raybatch.remote.backend import ACTIVE, Backend, JobState, Unreachable
 from raybatch.runtime import progress
 from raybatch.runtime.console import messages
@@ -147,7 +148,7 @@ class JobHandle:
             raise Refused(f"{self.id} is a script. Name the file that it wrote.")
         if seen.state != "finished" and not partial:
             raise Refused(f"{self.id} is {seen.state}, not finished. Wait for it, or ask for partial results.")
-        return read_results(seen.submission.output)
+        return results(seen.submission.output)
 
     def read(self, name: str) -> bytes:
         """A file that a script wrote below RAYBATCH_OUTPUT."""

@@ -41,9 +41,11 @@ def mismatch(python: str) -> str:
 def _missing(job: dict[str, Any]) -> str:
     is_own_engine = job.get("endpoint") or job.get("predictor")
     needed = [*_PACKAGES, *([] if is_own_engine else ["huggingface_hub", "transformers", "torch"])]
+    if job.get("cache") or job.get("where"):
+        needed.append("duckdb")
     if "data_dir" in job:
         needed += ["fastapi", "uvicorn", "python_multipart"]
-    if any(str(job.get(name)).startswith("s3://") for name in ("input", "output", "model", "lora")):
+    if any(str(job.get(name)).startswith("s3://") for name in ("input", "output", "model", "lora", "cache")):
         needed.append("s3fs")
     absent = [name for name in needed if importlib.util.find_spec(name) is None]
     if not absent:

@@ -86,7 +86,8 @@ def pack(source: str | None, fields: Fields, is_server: bool = False) -> Package
     output = output if "://" in output else os.path.abspath(output)
     own[INSTRUCTIONS] = json.dumps(instructions | {"id": job_id, "output": output}).encode()
 
-    results = [f"/{Path(output).relative_to(root)}"] if Path(output).is_relative_to(root) else []
+    written = [output, *([os.path.abspath(job.cache)] if job and job.cache else [])]
+    results = [f"/{Path(each).relative_to(root)}" for each in written if Path(each).is_relative_to(root)]
     theirs = travelling_files(root, options.include, [*options.exclude, *results, "/raybatch/"])
     package = Path(raybatch.__file__).parent
     sources = sorted(path for path in package.rglob("*") if path.suffix in (".py", ".html", ".js", ".css"))
@@ -128,6 +129,10 @@ def _for_job(job: Job, root: Path, files: dict[str, Path | bytes]) -> Fields:
         Template(job.prompt)
     if job.query is not None:
         Template(job.query, "query")
+    if job.where:
+        from raybatch.inputs.condition import parsed
+
+        parsed(job.where)
     fields = job.model_dump(exclude_unset=True, exclude={*HOOK_FIELDS, "output", "output_schema", "predictor"})
     if functions := {name: getattr(job, name) for name in HOOK_FIELDS if getattr(job, name)}:
         if job.hooks:
@@ -150,6 +155,9 @@ def _for_job(job: Job, root: Path, files: dict[str, Path | bytes]) -> Fields:
         log.warning("The model does not travel: every node must have it at %s.", fields["model"])
     if job.lora and os.path.exists(job.lora):
         fields["lora"] = _add_adapter(job.lora, files)
+    if job.cache and "://" not in job.cache:
+        fields["cache"] = os.path.abspath(job.cache)
+        log.warning("The cache does not travel: the job uses %s on the cluster's head.", fields["cache"])
     return {"job": fields, "schema": job.output_schema and schema_to_text(declared_schema(job.output_schema))}
 
 

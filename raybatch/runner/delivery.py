@@ -11,26 +11,26 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 import ray.cloudpickle
-from ray.actor import ActorHandle
 from ray.exceptions import RayError
 
+from raybatch.cache.entries import entries_of
 from raybatch.errors import JobFailed, describe, reported_as
 from raybatch.output.finished import Finished
 from raybatch.pipeline.packets import opened
 from raybatch.pipeline.replica import Launch, Replica
 from raybatch.pipeline.roster import Place
 from raybatch.records import Item, in_lots, weight
-from raybatch.runner.inbox import forward_notices
+from raybatch.runner.inbox import Address, forward_notices
 from raybatch.runner.layout import Layout
 from raybatch.runner.trial import Trial
 
 DELIVERY_SECONDS = 0.25
-_DELIVERY_ROWS, _DELIVERY_BYTES = 100_000, 8 << 20
+_DELIVERY_ROWS, DELIVERY_BYTES = 100_000, 8 << 20
 Finish = Callable[[list[Item]], list[Item]]  # the pipeline's last stage
 
 
 class DeliveringReplica(Replica):
-    def __init__(self, launch: Launch, finish: Finish, layout: Layout, inbox: ActorHandle, is_on_trial: bool) -> None:
+    def __init__(self, launch: Launch, finish: Finish, layout: Layout, inbox: Address, is_on_trial: bool) -> None:
         forward_notices(inbox)
         self._pipeline_finish, self._layout, self._inbox = finish, layout, inbox
         super().__init__(launch)
@@ -39,6 +39,7 @@ class DeliveringReplica(Replica):
         # A hook may wait for something, which must not stop the engine, and it need not be thread-safe.
         self._hook_thread = ThreadPoolExecutor(1) if layout.columns.has_postprocess else None
         self._answered: list[Item] = []  # of all packets, so that the inbox gets few and large deliveries
+        self._kept = 0  # how many of those have gone to the cache
         self._deliveries: set[asyncio.Task[None]] = set()
         self._clock: asyncio.Task[None] | None = None
         inbox.announce_replica.remote()
@@ -70,14 +71,23 @@ class DeliveringReplica(Replica):
     async def _deliver_regularly(self) -> None:
         while True:
             await asyncio.sleep(DELIVERY_SECONDS)
+            self._keep()
             if not self._deliveries:  # so that there is at most one more of them than of packets
                 self._begin_delivery()
 
+    def _keep(self) -> None:
+        """Before postprocess, which may fail or hang."""
+        if (entries := entries_of(self._answered[self._kept :])) is not None:
+            self._inbox.keep.remote(entries)
+        self._kept = len(self._answered)
+
     def _begin_delivery(self) -> None:
+        self._keep()
         if self._answered:
             self._deliveries.add(delivery := asyncio.create_task(self._deliver(self._answered.copy())))
             delivery.add_done_callback(self._end_delivery)
             self._answered.clear()
+            self._kept = 0
 
     def _end_delivery(self, delivery: asyncio.Task[None]) -> None:
         if error := delivery.exception():
@@ -87,7 +97,7 @@ class DeliveringReplica(Replica):
             self._deliveries.remove(delivery)
 
     async def _deliver(self, items: list[Item]) -> None:
-        thread, lots = self._hook_thread, deque(in_lots(items, _weigh, _DELIVERY_BYTES, _DELIVERY_ROWS))
+        thread, lots = self._hook_thread, deque(in_lots(items, _weigh, DELIVERY_BYTES, _DELIVERY_ROWS))
         items.clear()  # far larger than their bytes
         while lots:
             async with self._laying_out:
@@ -102,9 +112,13 @@ class DeliveringReplica(Replica):
 
     def _finish(self, items: list[Item]) -> tuple[Finished, bytes]:
         with reported_as(JobFailed, "Cannot write the results"):
-            finished = self._layout.finished(self._pipeline_finish(items))
-            # Ray's own way with a table knows fewer of Arrow's types.
-            return finished, (pickle if finished.is_laid_out else ray.cloudpickle).dumps(finished)
+            return laid_out(self._layout, self._pipeline_finish(items))
+
+
+def laid_out(layout: Layout, items: list[Item]) -> tuple[Finished, bytes]:
+    finished = layout.finished(items)
+    # Ray's own way with a table knows fewer of Arrow's types.
+    return finished, (pickle if finished.is_laid_out else ray.cloudpickle).dumps(finished)
 
 
 def _weigh(item: Item) -> int:

@@ -2,18 +2,24 @@
 
 import logging
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+
+from ray.actor import ActorHandle
 
 from raybatch.engines.contract import EngineSpec
 from raybatch.errors import JobFailed
 from raybatch.output.attempts import Attempt
 from raybatch.records import Fields
+from raybatch.runner.asking import Asking
 from raybatch.runner.bad_places import BadPlaces
 from raybatch.runner.delivery import DELIVERY_SECONDS
 from raybatch.runner.execution import EnginesFailed, Execution, WorkersLost
+from raybatch.runner.known import Recalling
 from raybatch.runner.ledger import Ledger
 from raybatch.runner.plan import Plan
+from raybatch.runner.recall import Recall
 from raybatch.runner.signals import PauseRequest
 from raybatch.runtime import cluster
 from raybatch.runtime.progress import Bar, Watcher
@@ -24,13 +30,21 @@ _MAX_LOST_EXECUTIONS = 3
 _HEALTHY_SECONDS = 1800  # an execution that lasts this long meets evictions, not a fault of its own
 
 
+def facts_of(engine: EngineSpec | None) -> Fields:
+    """For the attempt's record."""
+    return {"engine": engine.name if engine else "cache", "billed_units": engine.demand.billed_units if engine else 0}
+
+
 @dataclass
 class Driver:
     plan: Plan
     ledger: Ledger
     attempt: Attempt
     pause: PauseRequest
-    engine: EngineSpec
+    inboxes: ActorHandle
+    recall: Recall | None
+    choose_engine: Callable[[], EngineSpec]
+    engine: EngineSpec | None  # none while the cache seems to have every row
     watch: Watcher | None = None
     _can_write: bool = True
     _first_replica_at: float | None = None
@@ -40,15 +54,20 @@ class Driver:
         """Return once every row is committed."""
         ledger, losses, bad = self.ledger, 0, BadPlaces()
         bar = Bar(ledger.rows, ledger.rows_done)
+        has_recalled = False
         try:
             while ledger.rows_done < ledger.rows:
                 before, begun = ledger.rows_done, time.monotonic()
-                execution = Execution(self.plan, ledger, self.engine, bad)
+                execution = self._next_execution(has_recalled, bad)
                 try:
                     self._follow(execution, bar)
-                    if ledger.rows_done == before:
+                    has_recalled = True
+                    if isinstance(execution, Recalling):
+                        bar.leave_out(ledger.rows_done)
+                    elif ledger.rows_done == before:
                         raise JobFailed("Ray finished without giving back the remaining rows.")
                 except EnginesFailed as error:
+                    assert self.engine
                     if not bad.add(error.places, self.engine, has_done_rows=ledger.rows_done > before):
                         raise JobFailed(str(error)) from None
                     log.warning("%s\nGoing on without %s.", error, "; ".join(sorted(map(str, error.places))))
@@ -62,10 +81,27 @@ class Driver:
                         self._commit()
                     finally:
                         execution.stop()
+                        self._keep(execution, at_once=True)
         finally:
             bar.close()
             if self.watch:
                 self.watch.report(ledger.counts)
+
+    def _next_execution(self, has_recalled: bool, bad: BadPlaces) -> Execution:
+        if self.recall and not has_recalled and self.recall.is_worth_an_execution(self.ledger.done):
+            return Recalling(self.plan, self.ledger, self.inboxes, self.recall)
+        if not self.engine:
+            self.engine = self.choose_engine()
+            with self.ledger.parts.folder.errors_as():
+                self.attempt.update(**facts_of(self.engine))
+        return Asking(self.plan, self.ledger, self.inboxes, self.recall, self.engine, bad)
+
+    def _keep(self, execution: Execution, at_once: bool = False) -> None:
+        entries, execution.entries = execution.entries, []
+        if self.recall:
+            self.recall.add(entries)
+            if at_once:
+                self.recall.write()
 
     def _follow(self, execution: Execution, bar: Bar) -> None:
         ledger = self.ledger
@@ -76,6 +112,7 @@ class Driver:
             taken = execution.take()
             if taken:
                 ledger.admit(*taken)
+                self._keep(execution)
             if execution.has_replica:
                 self._first_replica_at = self._first_replica_at or time.monotonic()
             tokens = ledger.this_attempt["prompt_tokens"] + ledger.this_attempt["completion_tokens"]
@@ -90,7 +127,7 @@ class Driver:
                 return
 
     def _waiting_for(self, execution: Execution) -> str | None:
-        if execution.has_replica:
+        if execution.has_replica or isinstance(execution, Recalling) or not self.engine:
             return None
         demand = self.engine.demand
         if not demand.gpus_each:
@@ -103,9 +140,12 @@ class Driver:
         with suppress(WorkersLost):
             while time.monotonic() < deadline and (taken := execution.take()):
                 self.ledger.admit(*taken)
+                self._keep(execution)
         self.pause.raise_if_asked(f" at {self.ledger.rows_done:,} of {self.ledger.rows:,} rows")
 
     def _commit(self, everything: bool = True) -> None:
+        if self.recall:
+            self.recall.write()  # first, so that the cache has every committed answer
         if not self._can_write:
             return
         self._can_write = False  # and stays so if this raises

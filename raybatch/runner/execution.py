@@ -1,37 +1,35 @@
-"""One Ray Data execution over the rows that are still to do."""
+"""One Ray Data execution, as the driver follows it. asking.py and known.py say what it does with the rows."""
 
 import logging
+import math
 import pickle
 import re
 import threading
+from abc import ABC, abstractmethod
 from contextlib import suppress
-from functools import partial
 
+import pyarrow as pa
 import ray
 import ray.data
-from ray.data import Dataset, ExecutionResources
+from ray.actor import ActorHandle
+from ray.data import Dataset
 from ray.exceptions import GetTimeoutError, RayError
 
 from raybatch import upstream
-from raybatch.engines.contract import EngineSpec
 from raybatch.errors import JobFailed, describe, failure_within
 from raybatch.output.finished import Finished
-from raybatch.pipeline.ordering import PACKETS_PER_REPLICA, WINDOW_BYTES, Packer, shares
+from raybatch.pipeline.ordering import PACKETS_PER_REPLICA
 from raybatch.pipeline.packets import pack
-from raybatch.pipeline.replica import ReplicaPool
 from raybatch.pipeline.roster import Place
-from raybatch.runner.bad_places import BadPlaces
-from raybatch.runner.delivery import DELIVERY_SECONDS, DeliveringReplica
-from raybatch.runner.inbox import Inbox, News, calls_at_once
+from raybatch.runner.delivery import DELIVERY_SECONDS
+from raybatch.runner.inbox import Address, News
 from raybatch.runner.ledger import Ledger
-from raybatch.runner.plan import Plan
-from raybatch.runner.reading import FilePipeline, ReadTask, read_tasks
+from raybatch.runner.reading import ReadTask
 from raybatch.runtime import cluster
 
 log = logging.getLogger(__name__)
 
-_MAX_READERS = 16
-_BYTES_AHEAD, _BYTES_AHEAD_EACH = 192 << 20, 192 << 20  # for the job, and for each replica
+_ENDING_SECONDS = 2
 
 
 class WorkersLost(JobFailed):
@@ -46,60 +44,34 @@ class EnginesFailed(JobFailed):
         self.places = places
 
 
-class Execution:
-    def __init__(self, plan: Plan, ledger: Ledger, engine: EngineSpec, bad: BadPlaces) -> None:
-        source, recipe, job, layout = plan.source, plan.recipe, plan.recipe.job, ledger.layout
-        readers = min(_MAX_READERS, engine.demand.replicas + 1)
-        tasks = read_tasks(source, ledger.done, job.order_window, readers)
-        rows = tasks[0].rows_left
-        replicas = min(engine.demand.replicas, rows)
-        row_bytes = sum(piece.size for piece in source.pieces) // source.rows
-        smallest, packets_each, fair = shares(rows, row_bytes, replicas, job.batch_size, engine.most_running)
-        packer = Packer(job.order, recipe.asks_once, job.order_window, replicas, smallest, fair=fair, rows=rows)
+class Execution(ABC):
+    """A subclass says what becomes of the tasks, and calls `start`."""
 
-        actor = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1, **cluster.on_this_node())(Inbox)
-        self._inbox = actor.options(max_concurrency=calls_at_once(replicas * packets_each)).remote(source.rows)
-        options = {"compute": ray.data.TaskPoolStrategy(size=readers), "num_cpus": 0}
-        is_local = "://" not in source.files[0].url  # and so perhaps on the driver's disk alone
-        reading = options | (cluster.on_this_node() if is_local else {})
-        pipeline = FilePipeline(recipe, packer, reading, options, self._inbox, keeps_lines=layout.is_jsonl)
+    is_brief = False  # whether it has no actors, and so ends by itself soon after its last row
 
-        has_a_good_row = ledger.rows_done > ledger.rows_failed
-        is_on_trial = layout.columns.has_postprocess and job.max_error_rate != 1 and not has_a_good_row
-        arguments = (partial(pipeline.finish, names=layout.columns.names), layout, self._inbox, is_on_trial)
-        pool = ReplicaPool(
-            bad.avoided_by(engine),
-            (replicas, replicas),
-            packets_each,
-            DeliveringReplica,
-            arguments,
-            frozenset(bad.gpus),
-        )
-
-        self.has_replica, self._starts_known = False, replicas
-        self._layout, self._has_told_schema = layout, layout.is_settled
+    def __init__(self, ledger: Ledger, inboxes: ActorHandle) -> None:
+        self.inbox = Address(inboxes, ledger.rows)
+        self.has_replica, self._starts_known = False, math.inf
+        self._ledger, self._layout, self._has_told_schema = ledger, ledger.layout, ledger.layout.is_settled
         self._failures: dict[Place, str] = {}
         self._executor = upstream.Executor()
         self._error: BaseException | None = None
         self._request: ray.ObjectRef | None = None
-        self._thread = threading.Thread(target=self._drive, args=[pipeline, tasks, pool], daemon=True)
+        self.entries: list[pa.Table] = []  # for the cache, until the driver takes them
+
+    def start(self, tasks: list[ReadTask]) -> None:
+        self._thread = threading.Thread(target=self._drive, args=[tasks], daemon=True)
         self._thread.start()
 
-    def _drive(self, pipeline: FilePipeline, tasks: list[ReadTask], pool: ReplicaPool) -> None:
+    @abstractmethod
+    def _dataset(self, tasks: Dataset) -> Dataset: ...
+
+    def _drive(self, tasks: list[ReadTask]) -> None:
         try:
-            dataset = pipeline.run(_configured(ray.data.from_blocks(list(map(pack, tasks)))), pool, self._sort_now)
-            # Left alone, the readers would run ahead until half of the object store is full.
-            ahead = _BYTES_AHEAD + pool.sizes[0] * _BYTES_AHEAD_EACH
-            dataset.context.execution_options.resource_limits = ExecutionResources.for_limits(object_store_memory=ahead)
-            for _ in self._executor.blocks(dataset):
+            for _ in self._executor.blocks(self._dataset(configured(ray.data.from_blocks(list(map(pack, tasks)))))):
                 pass
         except BaseException as error:
             self._error = error
-
-    def _sort_now(self, rows: Dataset) -> Dataset:
-        """In an execution of its own, so that no GPU is held meanwhile."""
-        rows.context.target_max_block_size = WINDOW_BYTES
-        return _configured(ray.data.from_arrow_refs(list(self._executor.blocks(rows))))
 
     @property
     def is_running(self) -> bool:
@@ -108,9 +80,9 @@ class Execution:
     def take(self, timeout: float = 1) -> tuple[list[Finished], int] | None:
         """The rows that have finished and their size in bytes, or None if the inbox has not answered yet."""
         if self._layout.is_settled and not self._has_told_schema:
-            self._inbox.announce_schema.remote(self._layout.schema)
+            self.inbox.announce_schema.remote(self._layout.schema)
             self._has_told_schema = True
-        self._request = self._request or self._inbox.news.remote(DELIVERY_SECONDS)
+        self._request = self._request or self.inbox.news.remote(DELIVERY_SECONDS)
         try:
             news: News = ray.get(self._request, timeout=timeout)
         except GetTimeoutError:
@@ -118,8 +90,8 @@ class Execution:
         except RayError as error:
             raise WorkersLost(f"Ray has failed: {describe(error)}") from None
         self._request = None
-        for logger, line in news.notices:
-            logging.getLogger(logger).warning("%s", line)
+        news.show_notices()
+        self.entries += news.entries
         self._failures = news.failures
         self.has_replica |= news.starts > 0
         if news.starts > self._starts_known:
@@ -143,14 +115,17 @@ class Execution:
     def stop(self) -> None:
         def end() -> None:
             with suppress(Exception):  # Ray itself may be gone
+                if self.is_brief and self._ledger.rows_done == self._ledger.rows:
+                    self._thread.join(_ENDING_SECONDS)  # to stop a task would cost its warm worker
                 self._executor.stop()
-                ray.kill(self._inbox)
+                self.entries += ray.get(self._request).entries if self._request else []
+                self.entries += ray.get(self.inbox.close.remote())
             self._thread.join()  # Ray ends the whole process if a thread calls it after ray.shutdown
 
         cluster.briefly(end)
 
 
-def _configured(dataset: Dataset) -> Dataset:
+def configured(dataset: Dataset) -> Dataset:
     context = dataset.context
     context.target_max_block_size = 1  # each packet leaves its task at once, as a block of its own
     upstream.let_tasks_run_ahead(context, PACKETS_PER_REPLICA)

@@ -2,21 +2,28 @@
 
 Ray Data hands over a batch only when its slowest row is done, which with a slow model would leave minutes of work
 uncommitted. Rows come through here several times a second instead. The driver trusts only its own ledger, so the death
-of this actor costs the rows in it and nothing else.
+of the actor costs the rows in it and nothing else.
 """
 
 import asyncio
 import logging
 import pickle
+import uuid
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
 
 import pyarrow as pa
+import ray
 from ray.actor import ActorHandle
 
 from raybatch.output.finished import Finished
 from raybatch.output.positions import Bitmap, Positions
+from raybatch.pipeline.ordering import PACKETS_PER_REPLICA
 from raybatch.pipeline.roster import Place
+from raybatch.runtime import cluster
 from raybatch.runtime.console import notice
 from raybatch.runtime.credentials import scrub
 
@@ -28,8 +35,44 @@ def calls_at_once(packets_in_flight: int) -> int:
     return 1000 + 4 * packets_in_flight
 
 
+def start_inboxes(replicas: int) -> ActorHandle:
+    options = {"max_restarts": -1, "max_task_retries": -1, "num_cpus": 0, **cluster.on_this_node()}
+    return ray.remote(max_concurrency=calls_at_once(replicas * PACKETS_PER_REPLICA), **options)(Inboxes).remote()
+
+
+@dataclass(frozen=True)
+class Address:
+    """Of one execution's Inbox, whose methods it has as an actor's handle would."""
+
+    inboxes: ActorHandle
+    rows: int
+    name: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    def __getattr__(self, method: str) -> Any:
+        if method.startswith("_") or not hasattr(Inbox, method):
+            raise AttributeError(method)
+        return SimpleNamespace(remote=partial(self.inboxes.call.remote, self.name, self.rows, method))
+
+
+class Inboxes:
+    """The actor. It takes seconds to start, so it serves all the executions of a run, or of a session."""
+
+    def __init__(self) -> None:
+        self._open: dict[str, Inbox] = {}
+        self._closed: set[str] = set()
+
+    async def call(self, name: str, rows: int, method: str, *arguments: object) -> object:
+        if name in self._closed:  # and this comes from a worker that has not been stopped yet
+            return None
+        inbox = self._open[name] = self._open.get(name) or Inbox(rows)
+        if method == Inbox.close.__name__:
+            self._closed.add(name)
+            del self._open[name]
+        return await getattr(inbox, method)(*arguments)
+
+
 class _Forwarding(logging.Handler):
-    inbox: ActorHandle = None
+    inbox: Any = None
 
     def emit(self, record: logging.LogRecord) -> None:
         with suppress(Exception):
@@ -39,7 +82,7 @@ class _Forwarding(logging.Handler):
 _FORWARDING = _Forwarding()
 
 
-def forward_notices(inbox: ActorHandle) -> None:
+def forward_notices(inbox: Address) -> None:
     """For a worker, whose log nobody sees: what it waits for goes to the driver."""
     _FORWARDING.inbox = inbox
     for name in ("raybatch.storage", "raybatch.user_code.isolation", notice.name):
@@ -52,6 +95,11 @@ class News:
     starts: int  # of replicas, so far
     notices: list[tuple[str, str]]  # each with its logger's name
     failures: dict[Place, str]  # of engines, for good
+    entries: list[pa.Table]  # for the cache
+
+    def show_notices(self) -> None:
+        for logger, line in self.notices:
+            logging.getLogger(logger).warning("%s", line)
 
 
 class Inbox:
@@ -64,7 +112,8 @@ class Inbox:
         self._notices: list[tuple[str, str]] = []
         self._failures: dict[Place, str] = {}
         self._schema: pa.Schema | None = None
-        self._has_passed_trial = False
+        self._has_passed_trial = self._is_closed = False
+        self._entries: list[pa.Table] = []
 
     async def notify(self, logger: str, line: str) -> None:
         self._notices = [*self._notices[-20:], (logger, line)]
@@ -83,10 +132,20 @@ class Inbox:
     async def announce_replica(self) -> None:
         self._starts += 1
 
+    async def keep(self, entries: pa.Table) -> None:
+        self._entries.append(entries)
+
+    async def close(self) -> list[pa.Table]:
+        """Returns the last entries."""
+        async with self._changed:
+            self._is_closed = True
+            self._changed.notify_all()
+        return self._entries
+
     async def put(self, positions: Positions, finished: bytes, is_laid_out: bool) -> pa.Schema | None:
         """Waits while the driver is behind, which in turn holds back the replica. Returns a schema that it lacks."""
         async with self._changed:
-            await self._changed.wait_for(lambda: self._size < _MAX_WAITING_BYTES)
+            await self._changed.wait_for(lambda: self._size < _MAX_WAITING_BYTES or self._is_closed)
             self._delivered.add(positions)
             self._waiting.append((finished, is_laid_out))
             self._size += len(finished)
@@ -106,6 +165,6 @@ class Inbox:
         tables = [data for data, is_laid_out in taken if is_laid_out]
         if len(tables) > 1:  # here, because the driver shares its interpreter with Ray Data's busy scheduler
             tables = [pickle.dumps(Finished.joined([pickle.loads(data) for data in tables]))]
-        notices, self._notices = self._notices, []
+        notices, self._notices, entries, self._entries = self._notices, [], self._entries, []
         others = [data for data, is_laid_out in taken if not is_laid_out]
-        return News(tables + others, self._starts, notices, self._failures)
+        return News(tables + others, self._starts, notices, self._failures, entries)

@@ -24,7 +24,7 @@ class Layout:
         self.is_jsonl = plan.record.format == "jsonl"
         self.columns = OutputColumns(plan.recipe, self._inputs, repeats_prefix=plan.is_of_the_first_release)
         self._no_results = {self.columns.names[name]: None for name in self._task.columns.names}
-        self._kept = [] if plan.recipe.postprocess else list(self._inputs)  # the columns before the job's own
+        self._kept, self._keeps_all = list(self.columns.kept), plan.recipe.job.columns is None
         self.schema: pa.Schema = None
         self._schema_name = ""
 
@@ -90,6 +90,8 @@ class Layout:
         return pa.table(kept.columns + (table(results, own, {}) if misfits else made).columns, schema=self.schema)
 
     def _line(self, item: Item, results: Row) -> bytes:
+        if not self._keeps_all:
+            return self._json({field.name: item.row.get(field.name) for field in self._kept} | results)
         if item.line and item.row:
             # The input's own text keeps what parsing would change, such as the digits of 0.10000000000000000001.
             return as_valid_json(item.line)[:-1] + b", " + to_json(results)[1:]

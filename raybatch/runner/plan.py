@@ -1,13 +1,11 @@
 """The plan of a run: made once, and compared with the job at every rerun so that results never mix."""
 
-import dataclasses
 import fnmatch
 import logging
 import os
 import uuid
 from dataclasses import dataclass
-from functools import cached_property, partial
-from pathlib import PurePosixPath
+from functools import cached_property
 
 from raybatch import models, storage
 from raybatch.engines.contract import Settings
@@ -20,8 +18,7 @@ from raybatch.output import discarding
 from raybatch.output.folder import FORMAT_VERSION, Damaged, Folder
 from raybatch.output.records import InputRecord, ModelRecord, RunRecord
 from raybatch.pipeline.recipe import Recipe, make_recipe
-from raybatch.records import Fields
-from raybatch.runner import adapters
+from raybatch.runner import adapters, changes
 from raybatch.tasks import batch_lines
 
 log = logging.getLogger(__name__)
@@ -39,6 +36,8 @@ class Plan:
 
     def __post_init__(self) -> None:
         self.recipe.task.set_reasoning(self.record.reasons)
+        if self.record.seeds_by_request:
+            self.recipe.task.seed = None
 
     @property
     def is_of_the_first_release(self) -> bool:
@@ -61,7 +60,7 @@ class Plan:
 
 def recognise_input(job: Job) -> tuple[Recipe, list[InputFile]]:
     """A job's files, and its recipe for what they hold: a table, images, or batch lines, which get their own task."""
-    files = inputs.files_of(job.input)
+    files = inputs.files_of(job.input, for_its_head=bool(job.limit))
     for file in files if job.quoting else ():
         file.dialect = {"quoting": job.quoting}
     if not any(getattr(job, name) for name in _TREAT_IT_AS_A_TABLE) and (first := batch_lines.first_lines(files[0])):
@@ -81,26 +80,20 @@ def make_plan(
     kind = folder.file_format or job.format or "parquet"
     if job.format not in (None, kind):
         raise Refused(f"The format is {job.format}, but the output's name ends in .{kind}.")
-    _refuse_overlap(job.input, files, folder)
+    _refuse_overlap(job, files, folder)
     with folder.errors_as(Refused):
         stored, is_taken = _stored_plan(folder, job.overwrite)
 
     if stored and not job.overwrite:
-        is_first_version, before = VERSION_KEY not in stored.fingerprint, stored.input.files
-        seen = _without_new_links(before, files) if is_first_version else files
-        was = stored.fingerprint | {"format": stored.format}
-        now = recipe.fingerprint(is_first_version) | {"format": kind}
-        changes = _setting_changes(was, now) + _model_changes(stored.model, recipe) + _input_changes(before, seen)
-        changes = changes or adapters.changes(stored, recipe)
-        if not changes:
-            pairs = zip(before, seen, strict=True)
-            moved = [dataclasses.replace(old, url=new.url, stamp=new.stamp) for old, new in pairs]
-            return Plan(stored, recipe, inputs.Source(moved, stored.input.pieces, stored.input.arrow), is_stored=True)
+        outcome = changes.source_if_unchanged(stored, recipe, files, kind)
+        if isinstance(outcome, inputs.Source):
+            return Plan(stored, recipe, outcome, is_stored=True)
         with folder.errors_as(Refused):
             if discarding.holds_results(folder, stored):
                 raise Refused(
-                    f"{folder.url} holds results of a different job: {'; '.join(changes)}.\n"
-                    "Restore that to go on, choose another output, or start again with --overwrite."
+                    f"{folder.url} holds results of a different job: {'; '.join(outcome)}.\n"
+                    "Restore that to go on, choose another output, or start again with --overwrite. "
+                    "With --overwrite --cache DIR, only the answers that this cache lacks are paid for."
                 )
 
     model = recipe.resolve_model()
@@ -108,7 +101,7 @@ def make_plan(
         found = recipe.adapter_of_the_job(model)
         source = recipe.scan(files, run_scans)
         found |= adapters.of_the_rows(recipe, model, source)
-    recipe.task.check_files(files)
+    recipe.task.check_files(source.files)
     record = RunRecord(
         format_version=FORMAT_VERSION,
         id=uuid.uuid4().hex[:12],
@@ -117,9 +110,10 @@ def make_plan(
         model=ModelRecord(source=model.source, revision=job.model_revision, commit=model.commit, digest=model.digest),
         adapters=adapters.records_of(found, job),
         reasons=recipe.reasons(model),
+        seeds_by_request=bool(job.cache) and job.seed is not None,
         fingerprint=recipe.fingerprint(),
         job=recipe.job_record(),
-        input=InputRecord(files=source.files, pieces=source.pieces, schema=source.schema),
+        input=InputRecord(files=source.files, pieces=source.pieces, schema=source.schema, digest=source.digest),
     )
     plan = Plan(record, recipe, source, is_stored=False, takes_over=is_taken, replaces=stored)
     plan.model, plan.adapters = model, found
@@ -156,10 +150,11 @@ def store_plan(plan: Plan, folder: Folder) -> None:
 
 def _essence(record: RunRecord) -> list[object]:
     files = [(file.digest, file.partition) for file in record.input.files]
-    return [record.format, record.fingerprint, record.model, record.adapters, files]
+    rows = [files, record.input.pieces, record.seeds_by_request]
+    return [record.format, record.fingerprint, record.model, record.adapters, *rows]
 
 
-def _refuse_overlap(pattern: str, files: list[InputFile], folder: Folder) -> None:
+def _refuse_overlap(job: Job, files: list[InputFile], folder: Folder) -> None:
     def real(url: str) -> str:
         fs, path = storage.locate(url)
         return os.path.realpath(path) if storage.is_local(fs) else storage.url_of(fs, path)
@@ -167,7 +162,7 @@ def _refuse_overlap(pattern: str, files: list[InputFile], folder: Folder) -> Non
     def within(path: str, outer: str) -> bool:
         return path == outer or path.startswith(outer.rstrip("/") + "/")
 
-    output, source = real(folder.url), real(pattern)
+    output, source = real(folder.url), real(job.input)
     written = [output] if folder.file else [output, *(f"{output}/part-000000.{kind}" for kind in ("parquet", "jsonl"))]
     globbed = any(
         fnmatch.fnmatchcase(path, source) and ("**" in source or path.count("/") == source.count("/"))
@@ -177,59 +172,7 @@ def _refuse_overlap(pattern: str, files: list[InputFile], folder: Folder) -> Non
         raise Refused(f"The output {folder.url} is the input, or lies inside it. Choose another output.")
     if any(within(real(file.url), output) for file in files):
         raise Refused(f"The input lies inside the output {folder.url}. Choose another output.")
-
-
-def _setting_changes(old: Fields, new: Fields) -> list[str]:
-    def shown(value: object) -> str:
-        return "not set" if value is None else f"{value!r:.60}"
-
-    return [
-        f"the {name} changed" if name.startswith("hooks") else f"the {name} was {shown(was)} and is now {shown(now)}"
-        for name in old | new
-        if (was := old.get(name)) != (now := new.get(name))
-    ]
-
-
-def _model_changes(old: ModelRecord, recipe: Recipe) -> list[str]:
-    job, revision = recipe.job, recipe.job.model_revision
-    renamed = [] if job.model == old.source else [f"the model was {old.source} and is now {job.model}"]
-    if job.endpoint:
-        return renamed
-    if models.is_folder(job.model):
-        same = recipe.resolve_model().digest == old.digest
-        return [] if same else renamed or ["the model's files changed"]
-    if renamed or revision in (old.revision, old.commit):
-        return renamed
-    commit = recipe.resolve_model().commit
-    return [] if commit == old.commit else [f"the model's commit was {old.commit} and is now {commit}"]
-
-
-def _without_new_links(old: list[InputFile], new: list[InputFile]) -> list[InputFile]:
-    """The first release passed over linked folders, and its runs go on as they began."""
-
-    def is_linked(file: InputFile) -> bool:
-        root = file.url.removesuffix(file.name)
-        return any(os.path.islink(os.path.join(root, each)) for each in PurePosixPath(file.name).parents[:-1])
-
-    known = {file.name for file in old}
-    left_out = {file.name for file in new if file.name not in known and is_linked(file)}
-    if left_out:
-        log.warning("This run began without %d file(s) in linked folders, such as %s.", len(left_out), min(left_out))
-    return [file for file in new if file.name not in left_out]
-
-
-def _input_changes(old: list[InputFile], new: list[InputFile]) -> list[str]:
-    if len(old) != len(new):
-        name = min({file.name for file in old} ^ {file.name for file in new})
-        return [f"the input had {len(old)} file(s) and now has {len(new)} (see {name})"]
-
-    def differs(was: InputFile, now: InputFile) -> bool:
-        if (was.size, was.format, was.partition) != (now.size, now.format, now.partition):
-            return True
-        is_untouched = now.stamp and (was.url, was.stamp) == (now.url, now.stamp)
-        return not is_untouched and inputs.digest_of(now) != was.digest
-
-    with storage.outlasting_outages():
-        verdicts = inputs.in_threads(partial(differs, was, now) for was, now in zip(old, new, strict=True))
-    changed = [file.name for file, verdict in zip(new, verdicts, strict=True) if verdict]
-    return [f"the input changed ({', '.join(changed[:3])})"] if changed else []
+    if cache := job.cache and real(job.cache):
+        is_in_the_input = within(cache, source) and not storage.is_hidden(cache[len(source) :])
+        if is_in_the_input or within(cache, output):
+            raise Refused(f"The cache {job.cache} lies inside the input or the output. Choose another place.")

@@ -6,22 +6,22 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import pyarrow as pa
-from ray.actor import ActorHandle
 
 from raybatch import storage
+from raybatch.cache.keys import Keys
 from raybatch.errors import JobFailed, describe
 from raybatch.inputs import source as inputs
 from raybatch.inputs.files import InputFile
 from raybatch.inputs.formats import Piece
 from raybatch.job.fields import WINDOW_ROWS
-from raybatch.output.positions import Bitmap, Section
+from raybatch.output.positions import Bitmap, Positions, Section
 from raybatch.pipeline.ordering import Packer, window_bytes
 from raybatch.pipeline.packets import BlockRows, unpack
 from raybatch.pipeline.recipe import Recipe
 from raybatch.pipeline.replica import collect_garbage_less_often
 from raybatch.pipeline.stages import Pipeline
 from raybatch.records import Fields, Item
-from raybatch.runner.inbox import forward_notices
+from raybatch.runner.inbox import Address, forward_notices
 from raybatch.runtime.credentials import Credentials
 
 _SMALL_BYTES = 1 << 20
@@ -32,6 +32,7 @@ _MAX_WINDOWS_PER_TASK = 5
 class ReadTask:
     pieces: list[tuple[InputFile, Piece, Section]]
     rows_left: int  # in this task and all later ones
+    numbers: tuple[Positions, Positions] | None = None  # with a cache: the rows whose Item.number is not 0, and it
 
 
 def read_tasks(source: inputs.Source, done: Bitmap, window_rows: int, readers: int) -> list[ReadTask]:
@@ -56,9 +57,16 @@ class FilePipeline(Pipeline):
     """Each of its blocks holds one ReadTask. Only JSONL output needs `keeps_lines`."""
 
     def __init__(
-        self, recipe: Recipe, packer: Packer, reading: Fields, ordering: Fields, inbox: ActorHandle, keeps_lines: bool
+        self,
+        recipe: Recipe,
+        packer: Packer,
+        reading: Fields,
+        ordering: Fields,
+        inbox: Address,
+        keeps_lines: bool,
+        keys: Keys | None = None,
     ) -> None:
-        super().__init__(recipe, packer, reading, ordering)
+        super().__init__(recipe, packer, reading, ordering, keys)
         self._credentials, self._inbox, self._keeps_lines = Credentials(), inbox, keeps_lines
 
     def read(self, block: pa.Table) -> BlockRows:
@@ -70,22 +78,27 @@ class FilePipeline(Pipeline):
         # Windows of equal size, because a short last one would find little to group.
         rows = sum(section.missing for _, _, section in task.pieces)
         windows = max(1, rows // self._packer.window_rows)
-        return BlockRows(self._items(task), task.rows_left, max(self._packer.window_rows, math.ceil(rows / windows)))
+        window_rows = max(self._packer.window_rows, math.ceil(rows / windows))
+        return BlockRows(items_of(task, self._keeps_lines), task.rows_left, window_rows)
 
-    def _items(self, task: ReadTask) -> Iterator[Item]:
-        small = {file.url: file for file, _, _ in task.pieces if file.size < _SMALL_BYTES and "://" in file.url}
-        # A window of small files on S3 would take minutes one by one.
-        with storage.outlasting_outages(), ThreadPoolExecutor(16) as pool:
-            early = {url: pool.submit(file.fetched) for url, file in small.items() if not file.kind.is_one_image}
-            for file, piece, done in task.pieces:
-                is_all_to_do = done.missing == piece.rows
-                try:
-                    for item in inputs.read(early[file.url].result() if file.url in early else file, piece):
-                        if is_all_to_do or item.position not in done:
-                            if not self._keeps_lines:
-                                item.line = None
-                            yield item
-                except Exception as error:
-                    pool.shutdown(cancel_futures=True)
-                    is_told = isinstance(error, JobFailed)
-                    raise JobFailed(str(error) if is_told else f"Cannot read {file.url}: {describe(error)}") from None
+
+def items_of(task: ReadTask, keeps_lines: bool = False) -> Iterator[Item]:
+    numbers = dict(zip(*(each.tolist() for each in task.numbers), strict=True)) if task.numbers else {}
+    small = {file.url: file for file, _, _ in task.pieces if file.size < _SMALL_BYTES and "://" in file.url}
+    # A window of small files on S3 would take minutes one by one.
+    with storage.outlasting_outages(), ThreadPoolExecutor(16) as pool:
+        early = {url: pool.submit(file.fetched) for url, file in small.items() if not file.kind.is_one_image}
+        for file, piece, done in task.pieces:
+            is_all_to_do = done.missing == piece.rows
+            try:
+                for item in inputs.read(early[file.url].result() if file.url in early else file, piece):
+                    if is_all_to_do or item.position not in done:
+                        if not keeps_lines:
+                            item.line = None
+                        if numbers:
+                            item.number = numbers.get(item.position, 0)
+                        yield item
+            except Exception as error:
+                pool.shutdown(cancel_futures=True)
+                is_told = isinstance(error, JobFailed)
+                raise JobFailed(str(error) if is_told else f"Cannot read {file.url}: {describe(error)}") from None

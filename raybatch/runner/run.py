@@ -1,20 +1,24 @@
 """A job from start to end: plan, drive, conclude."""
 
+import dataclasses
 import logging
 import os
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import Protocol
 
 import ray
+from ray.actor import ActorHandle
 
 from raybatch import storage
 from raybatch.engines.choose import choose
-from raybatch.engines.contract import EngineSpec
+from raybatch.engines.contract import EngineSpec, Settings
 from raybatch.errors import JobFailed, Paused, Refused, describe
 from raybatch.inputs.files import InputFile
 from raybatch.inputs.formats import SCAN_BYTES, FileStats
 from raybatch.inputs.source import Scan, in_threads
+from raybatch.inputs.tables import Table, with_a_file_for_input
 from raybatch.job.fields import Job, load_job
 from raybatch.output import discarding
 from raybatch.output.attempts import Attempt
@@ -23,9 +27,11 @@ from raybatch.output.parts import PartLog
 from raybatch.output.status import Status, summarise
 from raybatch.records import Location, without_nulls
 from raybatch.runner.conclusion import conclude, unfinished_if_damaged
-from raybatch.runner.driver import Driver
+from raybatch.runner.driver import Driver, facts_of
+from raybatch.runner.inbox import start_inboxes
 from raybatch.runner.layout import Layout
 from raybatch.runner.ledger import Ledger
+from raybatch.runner.looking_up import recalled
 from raybatch.runner.plan import Plan, make_plan, recognise_input, store_plan
 from raybatch.runner.signals import PauseRequest, pause_on_signals
 from raybatch.runtime import cluster, console
@@ -35,25 +41,46 @@ from raybatch.runtime.progress import Watcher
 log = logging.getLogger(__name__)
 
 
-def run(input: Location | None = None, output: Location | None = None, **fields: object) -> Status:
+class Host(Protocol):
+    """A session, whose model a run uses in the place of its own."""
+
+    settings: Settings
+    inboxes: ActorHandle
+
+    def check(self, job: Job) -> None: ...
+
+    def engine_for(self, settings: Settings) -> AbstractContextManager[EngineSpec]: ...
+
+
+def run(input: Location | Table | None = None, output: Location | None = None, **fields: object) -> Status:
     """Run a job, or go on with it, and return its summary.
 
-    `input` is a dataset or a YAML job file, and `fields` are the flags of `raybatch run`. `preprocess` and
-    `postprocess` may be functions. Raises Refused before any work, and JobFailed or Paused during it.
+    `input` is a dataset, a YAML job file or a table in memory, and `fields` are the flags of `raybatch run`.
+    `preprocess` and `postprocess` may be functions. Raises Refused before any work, and JobFailed or Paused during it.
     """
-    return run_job(load_job(without_nulls({"input": input, "output": output, **fields})))
+    with with_a_file_for_input(without_nulls({"input": input, "output": output, **fields})) as filed:
+        return run_job(load_job(filed))
 
 
-def run_job(job: Job, overwrite_token: str | None = None, watch: Watcher | None = None) -> Status:
-    """However often a job with one `overwrite_token` is started, its `overwrite` acts once."""
+def run_job(
+    job: Job,
+    overwrite_token: str | None = None,
+    watch: Watcher | None = None,
+    host: Host | None = None,
+    is_temporary: bool = False,
+) -> Status:
+    """However often a job with one `overwrite_token` is started, its `overwrite` acts once.
+
+    Of an output that `is_temporary`, the user hears nothing.
+    """
     with console.messages(job.verbose), pause_on_signals() as pause, ExitStack() as stack:
         overwrite_record = overwrite_token and f"{OVERWRITES}/{overwrite_token}.json"
-        runner = _Runner(Folder(job.output), pause, stack, job.verbose, overwrite_record, watch)
+        runner = _Runner(Folder(job.output), pause, stack, job.verbose, overwrite_record, watch, host, is_temporary)
         with storage.at_first_contact():
             plan = runner.plan(job)
         with storage.outlasting_outages():
             summary = runner.carry_out(plan)
-        log.info("%s", summary)
+        log.info("%s", dataclasses.replace(summary, output="a new table") if is_temporary else summary)
         return summary
 
 
@@ -65,13 +92,19 @@ class _Runner:
     verbose: bool
     overwrite_record: str | None
     watch: Watcher | None
+    host: Host | None
+    is_temporary: bool
     is_connected: bool = False
 
     def plan(self, job: Job) -> Plan:
         with self.folder.errors_as(Refused):
             if job.overwrite and self.overwrite_record and self.folder.read_bytes(self.overwrite_record) is not None:
                 job = job.model_copy(update={"overwrite": False})
+        if self.host:
+            self.host.check(job)
         recipe, files = recognise_input(job)
+        if self.host:
+            recipe = dataclasses.replace(recipe, predictor=self.host.settings.predictor, loaded=self.host.settings)
         return make_plan(recipe, files, self.folder, partial(self._scan, files))
 
     def carry_out(self, plan: Plan) -> Status:
@@ -94,12 +127,26 @@ class _Runner:
                 log.warning("This store ignores conditional writes: run only one driver on %s at a time.", folder.url)
         settings = plan.settings()
         self._connect()
-        engine = choose(settings)
+        inboxes = self._inboxes(recipe.job)
+        found = self.stack.enter_context(recalled(plan, settings, ledger.done, inboxes))
+        choose_engine = partial(self._engine, settings)
+        engine = choose_engine() if not found or found.lacking(ledger.done) else None
         with folder.errors_as(Refused):
-            driver = self._begin(plan, layout, parts, engine)
+            ledger, attempt = self._begin(plan, layout, parts, engine)
+        driver = Driver(plan, ledger, attempt, self.pause, inboxes, found, choose_engine, engine, self.watch)
         return self._drive(plan, driver)
 
-    def _begin(self, plan: Plan, layout: Layout, parts: PartLog, engine: EngineSpec) -> Driver:
+    def _inboxes(self, job: Job) -> ActorHandle:
+        if self.host:
+            return self.host.inboxes
+        inboxes = start_inboxes(job.concurrency)
+        self.stack.callback(cluster.briefly, partial(ray.kill, inboxes))
+        return inboxes
+
+    def _engine(self, settings: Settings) -> EngineSpec:
+        return self.stack.enter_context(self.host.engine_for(settings)) if self.host else choose(settings)
+
+    def _begin(self, plan: Plan, layout: Layout, parts: PartLog, engine: EngineSpec | None) -> tuple[Ledger, Attempt]:
         """The first writes, which come only now that the job is known to be sound."""
         folder, job = self.folder, plan.recipe.job
         if plan.is_stored:
@@ -114,11 +161,11 @@ class _Runner:
         if ledger.rows_done < ledger.rows:
             folder.mark_unfinished()
         self.pause.defer()
-        facts = {"engine": engine.name, "job": plan.recipe.job_record(), "hardware": cluster.hardware()}
-        attempt = Attempt(folder, plan.record.id, **facts, billed_units=engine.demand.billed_units)
+        facts = facts_of(engine) | {"job": plan.recipe.job_record(), "hardware": cluster.hardware()}
+        attempt = Attempt(folder, plan.record.id, **facts)
         if ledger.rows_done:
             log.info("Resuming: %s of %s rows are already done.", f"{ledger.rows_done:,}", f"{ledger.rows:,}")
-        return Driver(plan, ledger, attempt, self.pause, engine, self.watch)
+        return ledger, attempt
 
     def _drive(self, plan: Plan, driver: Driver) -> Status:
         ledger, parts = driver.ledger, driver.ledger.parts
@@ -136,7 +183,8 @@ class _Runner:
                     driver.attempt.update(state=state, message=scrub(describe(error, 1000)), **driver.figures())
             if isinstance(error, Damaged):  # which is no refusal once there has been work
                 raise JobFailed(str(error)) from None
-            if isinstance(error, JobFailed) and 0 < (kept := parts.totals()["rows_done"]) < ledger.rows:
+            kept = 0 if self.is_temporary else parts.totals()["rows_done"]
+            if isinstance(error, JobFailed) and 0 < kept < ledger.rows:
                 advice = f"{kept:,} of {ledger.rows:,} rows are committed; a rerun goes on from there."
                 raise JobFailed(f"{error}\n{advice}") from None
             raise

@@ -4,11 +4,10 @@ import asyncio
 import random
 from collections.abc import Callable, Coroutine, Iterable
 
-from ray.actor import ActorHandle
-
 from raybatch.errors import JobFailed
 from raybatch.output.finished import Finished
 from raybatch.records import Item
+from raybatch.runner.inbox import Address
 
 TRIAL_ROWS = 20
 _FROM_EACH_PACKET = 5
@@ -16,7 +15,7 @@ _OF_THE_HOOK = ("postprocess ", "In what postprocess")
 
 
 class Trial:
-    def __init__(self, inbox: ActorHandle) -> None:
+    def __init__(self, inbox: Address) -> None:
         self._inbox = inbox
         self._passed, self._turn = asyncio.Event(), asyncio.Lock()
         self._failures: list[str] = []

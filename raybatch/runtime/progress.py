@@ -79,6 +79,10 @@ class Bar:
             self._last_line = now
             print(text, file=sys.stderr, flush=True)
 
+    def leave_out(self, done: int) -> None:
+        """These rows say nothing of the speed of the others."""
+        self._first, self._working_since = done, None
+
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()

@@ -36,7 +36,7 @@ def main() -> None:
     orphaned = threading.Event()
     threading.Thread(target=pause_when_the_server_ends, daemon=True).start()
     try:
-        job = validated(Job, json.loads(sys.argv[1]))
+        job = validated(Job, json.loads(sys.argv[1]) | {"cache": None})  # one client's answers are not another's
         # The rows of a plain table could name local files.
         if not first_lines(files_of(job.input)[0]):
             raise Refused("This is not a batch file: each line must be a JSON object with custom_id, url and body.")

@@ -2,24 +2,35 @@
 
 import dataclasses
 import os
+import tempfile
 import textwrap
 from dataclasses import dataclass, field
 from typing import Any
 
 from raybatch import models
-from raybatch.engines.prompts import DEFAULT_CONTEXT
+from raybatch.cache.keys import Keys
+from raybatch.cache.scope import scope_of
+from raybatch.cache.shelf import Shelf
+from raybatch.engines.prompts import DEFAULT_CONTEXT, Prompts
 from raybatch.errors import Refused
+from raybatch.inputs import selection
+from raybatch.inputs.source import Source
+from raybatch.inputs.tables import Table, with_a_file_for_input
 from raybatch.job.fields import Job, load_job, taken, validated
 from raybatch.job.resources import demand_of, parallel_sizes
 from raybatch.models.scoring import IMAGE_CLASSIFIER
+from raybatch.output.positions import Bitmap
 from raybatch.output.status import status
+from raybatch.pipeline.recipe import Recipe
 from raybatch.records import Fields, Location, without_nulls
 from raybatch.runner.plan import recognise_input
+from raybatch.runner.recall import recall
 from raybatch.runtime import cluster
 from raybatch.runtime.console import messages
 from raybatch.sizing import memory, tokens
 from raybatch.sizing.assumptions import GPU_MEMORY, Assumptions
 from raybatch.sizing.memory import GIB
+from raybatch.sizing.tokens import TokenCount
 
 
 @dataclass
@@ -50,6 +61,7 @@ class Forecast:
     cost_per_1000_rows: float | None = None
     estimates: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    rows_from_cache: int | None = None  # the tokens, time and cost are those of the other rows
 
     def __str__(self) -> str:
         lines = [f"Prompt {n}:\n{textwrap.indent(text, '    ')}" for n, text in enumerate(self.prompts, 1)] + [""]
@@ -73,14 +85,15 @@ def _shown(name: str, value: Any) -> str:
     return f"{value:,}" if isinstance(value, int) else str(value)
 
 
-def plan(input: Location | None = None, output: Location | None = None, **fields: object) -> Forecast:
+def plan(input: Location | Table | None = None, output: Location | None = None, **fields: object) -> Forecast:
     """Takes the arguments of `run`, and `gpu`, `cluster_gpus`, `tokens_per_second` and `like`. Writes nothing."""
     fields = without_nulls({"input": input, **fields})
     given = taken(Assumptions, fields)
     assumed = validated(Assumptions, given | ({"like": os.fspath(given["like"])} if "like" in given else {}))
-    job = load_job(fields | {"output": "unused"}, also_known=Assumptions.model_fields)
-    with messages(job.verbose):
-        return _forecast(job, assumed)
+    with with_a_file_for_input(fields | {"output": "unused"}) as filed:
+        job = load_job(filed, also_known=Assumptions.model_fields)
+        with messages(job.verbose):
+            return _forecast(job, assumed)
 
 
 def _forecast(job: Job, assumed: Assumptions) -> Forecast:
@@ -112,6 +125,7 @@ def _forecast(job: Job, assumed: Assumptions) -> Forecast:
         gpus_per_replica=demand_of(job, settings, has_gpus).gpus_each,
         estimates=["completion_tokens", "seconds", "seconds_per_1000_rows", "cost", "cost_per_1000_rows"],
     )
+    asked = _leave_out_the_cached(forecast, recipe, source, counted, prompts) if job.cache else counted
     if scale > 1 or not prompts:
         forecast.estimates += ["prompt_tokens", "longest_prompt_tokens", "rows_too_long"]
         forecast.estimates += ["rows_failing"] if scale > 1 else []
@@ -122,11 +136,32 @@ def _forecast(job: Job, assumed: Assumptions) -> Forecast:
     forecast.gpus_needed = forecast.replicas * forecast.gpus_per_replica
     if model:
         _add_hardware(forecast, model, settings, gpu_bytes, assumed.cluster_gpus)
-    merged_share = counted.merged_tokens / max(1, counted.prompt_tokens + counted.most_completion_tokens)
+    merged_share = asked.merged_tokens / max(1, asked.prompt_tokens + asked.most_completion_tokens)
     if merged_share:
         forecast.notes.append(f"{merged_share:.0%} of the tokens are in repeated requests, and take no time.")
     _add_time(forecast, job, assumed, 1 - merged_share)
     return forecast
+
+
+def _leave_out_the_cached(
+    forecast: Forecast, recipe: Recipe, source: Source, counted: TokenCount, prompts: Prompts | None
+) -> TokenCount:
+    """Every row is looked up. Returns the count of those that the cache lacks."""
+    settings, none = recipe.settings(), Bitmap(source.rows)
+    keys, shelf = Keys(settings, recipe.job.seed), Shelf(str(recipe.job.cache), scope_of(settings))
+    recipe.task.seed = None
+    with tempfile.TemporaryDirectory(prefix="raybatch-") as folder:
+        found = recall(recipe, source, keys, shelf, folder, none)
+    forecast.rows_from_cache, lacking = found.hits, found.lacking(none)
+    if not found.hits:
+        return counted
+    rest = tokens.count(selection.only(source, (~found.known).has), recipe, prompts) if lacking else TokenCount()
+    scale = lacking / max(1, rest.rows)
+    forecast.prompt_tokens = round(rest.prompt_tokens * scale)
+    forecast.completion_tokens = round(rest.most_completion_tokens * scale)
+    others = f"Tokens, time and cost are for the other {lacking:,}." if lacking else "No engine will start."
+    forecast.notes.append(f"The cache has the answers of {found.hits:,} rows. {others}")
+    return rest
 
 
 def _gpu_bytes(gpu: str | None) -> int | None:
@@ -176,11 +211,12 @@ def _add_time(forecast: Forecast, job: Job, assumed: Assumptions, computed_share
     speed = assumed.tokens_per_second
     if assumed.like:
         earlier = status(assumed.like)
-        answered = earlier.rows_done - earlier.rows_failed
-        if not (earlier.tokens_per_second and answered):
+        answered = earlier.rows_done - earlier.rows_failed - earlier.rows_from_cache
+        if not (earlier.tokens_per_second and answered > 0):
             raise Refused(f"The run at {assumed.like} has no answers yet, so it shows no speed.")
         speed = speed or earlier.tokens_per_second / earlier.attempts[-1]["job"]["concurrency"]
-        likely = round(earlier.completion_tokens / max(1, answered - earlier.rows_merged) * forecast.rows)
+        asked = forecast.rows - (forecast.rows_from_cache or 0)
+        likely = round(earlier.completion_tokens / max(1, answered - earlier.rows_merged) * asked)
         forecast.completion_tokens = min(forecast.completion_tokens, likely)
     elif forecast.completion_tokens:
         forecast.notes.append("Completion tokens assume that every answer is as long as it may be.")

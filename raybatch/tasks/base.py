@@ -50,6 +50,7 @@ class Task:
         general = sampling.for_the_job(sampling.normalise, job.sampling_params)
         self.sampling = sampling.for_the_job(sampling.normalise, general | job.given("sampling"))
         self.template_kwargs: Row = {}
+        self.seed = job.seed  # for seeds by position. A run with a cache takes it away (cache/keys.py)
         self.template = None if job.prompt is None else Template(job.prompt)
         self.image_column, self.gives_rows = job.image_column, bool(job.predictor)
         self.usual_columns = self.prompt_columns  # of which the input must have one

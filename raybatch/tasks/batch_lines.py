@@ -30,7 +30,7 @@ class BatchLines(Task):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self._name, self._inner, self._seed = job.task, tasks.by_name()[job.task](job), job.seed
+        self._name, self._inner = job.task, tasks.by_name()[job.task](job)
         self._model_names = calls.model_names(job.model, job.served_model_name)
         self.model_kind, self.sampling = self._inner.model_kind, self._inner.sampling
         self.context_of = self._inner.context_of  # type: ignore[method-assign]
@@ -41,7 +41,7 @@ class BatchLines(Task):
         defaults = Request(sampling=self.sampling, template_kwargs=self._inner.template_kwargs)
         call = _parse(row, self._model_names, defaults)
         item.hook_keys = {"call": call}
-        return sampling.seeded(call.requests.pop(), self._seed, item.position)
+        return sampling.seeded(call.requests.pop(), self.seed, item.position)
 
     def _check_envelope(self, line: Row) -> None:
         if _id_of(line) is None:
@@ -72,7 +72,7 @@ class BatchLines(Task):
 
         def ids() -> Iterator[tuple[int, str, str]]:
             for file in files:
-                for place, row in inputs.placed_rows(file):
+                for place, row in inputs.placed_rows(file, file.most_rows):
                     if (given := _id_of(row)) is not None:
                         digest = hashlib.blake2b(given.encode(errors="backslashreplace"), digest_size=8).digest()
                         yield int.from_bytes(digest, signed=True), given, f"{file.name}, {place}"
@@ -93,7 +93,7 @@ def first_lines(file: InputFile) -> list[Row]:
 
 def job_for(job: Job, first: list[Row]) -> Job:
     """With the format that such lines need and, unless the job names one, the task that most of them ask for."""
-    for name in ("system", "image_column", "lora_column"):
+    for name in ("system", "image_column", "lora_column", "columns"):
         if getattr(job, name):
             raise Refused(f"{name} cannot be honoured with an OpenAI batch file, whose lines are whole requests.")
     if job.format == "parquet" or job.output.lower().endswith(".parquet"):

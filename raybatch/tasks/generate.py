@@ -62,7 +62,7 @@ class Generate(Task):
 
     def __init__(self, job: "Job") -> None:
         super().__init__(job)
-        self._system, self._seed, self._truncates = job.system, job.seed, job.truncate
+        self._system, self._truncates = job.system, job.truncate
         self.adapter_column = job.lora_column
         if job.lora and job.lora_column:
             raise Refused("An adapter comes either from lora or from lora_column. Give only one of them.")
@@ -117,7 +117,7 @@ class Generate(Task):
             request.adapter = self.adapter_of(row)
         if self._truncates:
             request.values = self._values_in(request, item, row)
-        return sampling.seeded(request, self._seed, item.position)
+        return sampling.seeded(request, self.seed, item.position)
 
     def _values_in(self, request: Request, item: Item, row: Row) -> list[str] | None:
         if self.template:

@@ -1,0 +1,107 @@
+"""An engine's result as a row of a cache file, and back. It is JSON, since a pickle could run another's code."""
+
+import base64
+import datetime
+import decimal
+import json
+import time
+import uuid
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from raybatch.records import Answer, Item, Request, Result, Row
+from raybatch.request import sampling, truncation
+
+_LONG = pa.int64()
+# The halves of the key; which of the equal sampled rows; the lowest and highest max_tokens served; microseconds.
+INDEX = pa.schema(dict.fromkeys(("high", "low", "number", "least", "most", "time"), _LONG))
+SCHEMA = INDEX.append(pa.field("result", pa.large_binary()))
+_ANY_LIMIT = 2**62
+_TAG = "\0raybatch"
+# What a predictor or an embedder may give that JSON lacks: its type, and how it is written and read.
+_KINDS: dict[str, tuple[type, Callable[[Any], object], Callable[[Any], object]]] = {
+    "vector": (
+        np.ndarray,
+        lambda vector: base64.b64encode(vector.astype("<f4").tobytes()).decode(),
+        lambda text: np.frombuffer(base64.b64decode(text), "<f4").copy(),
+    ),
+    "bytes": (bytes, lambda data: base64.b64encode(data).decode(), base64.b64decode),
+    "datetime": (datetime.datetime, datetime.datetime.isoformat, datetime.datetime.fromisoformat),
+    "date": (datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
+    "time": (datetime.time, datetime.time.isoformat, datetime.time.fromisoformat),
+    "timedelta": (
+        datetime.timedelta,
+        lambda span: (span.days, span.seconds, span.microseconds),
+        lambda parts: datetime.timedelta(*parts),
+    ),
+    "decimal": (decimal.Decimal, str, decimal.Decimal),
+    "uuid": (uuid.UUID, str, uuid.UUID),
+}
+
+
+def halves(keys: list[bytes]) -> dict[str, pa.Array]:
+    both = np.frombuffer(b"".join(keys), "<i8")
+    return {"high": pa.array(both[::2]), "low": pa.array(both[1::2])}
+
+
+def limit_of(request: Request) -> int:
+    return int(request.sampling.get("max_tokens", 0))
+
+
+def entries_of(items: Iterable[Item]) -> pa.Table | None:
+    """For the answers that an engine has just given."""
+    keys, numbers, limits, results = [], [], [], []
+    for item in items:
+        if item.key and item.request and item.result and not (item.is_duplicate or item.is_from_cache):
+            keys.append(item.key)
+            numbers.append(item.number)
+            limits.append(_limits_served(item.request, item.result))
+            results.append(_encoded(item.result))
+    if not keys:
+        return None
+    times = np.full(len(keys), time.time_ns() // 1000)
+    return pa.table([*halves(keys).values(), numbers, *zip(*limits, strict=True), times, results], schema=SCHEMA)
+
+
+def _limits_served(request: Request, result: Result) -> tuple[int, int]:
+    """To draw again only the samples that were cut off would favour short ones. truncate cuts a prompt by the limit."""
+    own, needed = limit_of(request), 0
+    if not sampling.is_determined(request) or request.sampling.get(truncation.SETTING):
+        return own, own
+    for answer in result.answers:
+        # A server may not count the token with which its model stopped.
+        tokens = len(answer.token_ids) if answer.token_ids else (result.completion_tokens or own) + 1
+        if not (answer.finish_reason == "stop" or (answer.finish_reason == "tool_calls" and tokens < own)):
+            return own, own
+        needed = max(needed, tokens)
+    return min(own, needed), _ANY_LIMIT
+
+
+def _tagged(value: object) -> Row:
+    name = next(name for name, (kind, _, _) in _KINDS.items() if isinstance(value, kind))
+    return {_TAG: [name, _KINDS[name][1](value)]}
+
+
+def _untagged(value: Row) -> object:
+    return _KINDS[value[_TAG][0]][2](value[_TAG][1]) if _TAG in value else value
+
+
+_ENCODER = json.JSONEncoder(separators=(",", ":"), default=_tagged, check_circular=False)
+_DECODER = json.JSONDecoder(object_hook=_untagged)
+
+
+def _encoded(result: Result) -> bytes:
+    answers = [
+        (each.text, each.finish_reason, each.token_ids, each.logprobs, each.tool_calls, each.reasoning)
+        for each in result.answers
+    ]
+    counts = result.prompt_tokens, result.completion_tokens, result.cached_tokens
+    return _ENCODER.encode((answers, *counts, result.embeddings, result.prediction, result.truncated)).encode()
+
+
+def restore(item: Item, stored: bytes) -> None:
+    answers, *others = _DECODER.raw_decode(stored.decode())[0]
+    item.result, item.is_from_cache = Result([Answer(*each) for each in answers], *others), True

@@ -1,0 +1,178 @@
+"""Numbers the equal requests of an input, and joins them with a cache's entries. DuckDB keeps its memory bounded."""
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from raybatch.cache.entries import INDEX, halves, limit_of
+from raybatch.cache.keys import Keys
+from raybatch.cache.shelf import Shelf, Sizes, Unreadable
+from raybatch.inputs.source import in_threads
+from raybatch.records import Item, in_lots
+
+_LONG, _INTEGER = pa.int64(), pa.int32()
+_ASKED = pa.schema(
+    dict.fromkeys(("position", "high", "low", "tokens"), _LONG) | dict.fromkeys(("is_sampled", "is_wanted"), pa.bool_())
+)
+_PLACED = pa.schema([*INDEX, ("file", _INTEGER), ("part", _INTEGER), ("line", _INTEGER)])
+_FILES_AT_ONCE, _BYTES_AT_ONCE = 16, 64 << 20
+_PARTS_AT_ONCE = 8
+_LOOKS = 4  # another job may merge the files as they are read
+
+_NUMBERING = """
+create or replace table asked as
+select position, high, low, tokens, is_wanted, 0::bigint as number from fresh where not is_sampled
+union all
+select position, high, low, tokens, is_wanted,
+    coalesce(earlier, 0) + row_number() over (partition by high, low order by position) - 1
+from (from fresh where is_sampled) left join (
+    select high, low, count(*) as earlier from seen semi join fresh using (high, low) group by all
+) using (high, low)
+"""
+# Of several entries that fit, the newest holds, in every run.
+_JOINING = """
+create or replace table places as
+with fitting as (
+    select distinct on (high, low, number, least, most) * from entries semi join asked using (high, low, number)
+    order by time desc, file, part, line
+)
+select distinct on (position) position, high, low, file, part, line from asked join fitting using (high, low, number)
+where tokens between least and most
+order by time desc, file, part, line
+"""
+_WITHOUT_THE_FETCHED = """
+delete from asked where position in (
+    select position from places anti join (select unnest(?::int[]) as file, unnest(?::int[]) as part) using (file, part)
+)
+"""
+
+
+def asked_by(items: Iterable[Item], keys: Keys) -> pa.Table:
+    """For the items that have a key. One that is not wanted would only count among the equal ones."""
+    positions, own, limits, are_sampled = [], [], [], []
+    for item in items:
+        if item.key and (request := item.request):
+            positions.append(item.position)
+            own.append(item.key)
+            limits.append(limit_of(request))
+            are_sampled.append(keys.is_sampled(request))
+    are_wanted = np.ones(len(positions), bool)
+    return pa.table([positions, *halves(own).values(), limits, are_sampled, are_wanted], schema=_ASKED)
+
+
+@dataclass
+class Hits:
+    """The row at `positions[i]` has the key `keys[i]`, and the result `results[which[i]]`."""
+
+    positions: NDArray[np.int64]
+    keys: NDArray[np.int64]
+    which: NDArray[np.int64]
+    results: pa.LargeBinaryArray
+
+
+class Search:
+    """`folder` takes what memory does not hold. One that `is_repeated` gets its rows in several lots."""
+
+    def __init__(self, shelf: Shelf | None, folder: str, is_repeated: bool = False) -> None:
+        import duckdb  # which a cluster's image need not have for other jobs
+
+        self._shelf, self._folder, self._is_repeated = shelf, folder, is_repeated
+        limits = {"memory_limit": "500MB", "threads": min(4, os.cpu_count() or 1), "temp_directory": folder}
+        self._database = duckdb.connect(config=limits | {"preserve_insertion_order": False})  # type: ignore[arg-type]
+        self._database.execute("set enable_progress_bar = false; create table seen (high bigint, low bigint)")
+        self._files: Sizes = {}
+        self._index: pa.Table | None = None
+
+    def close(self) -> None:
+        self._database.close()
+
+    def ask(self, asked: Iterable[pa.Table]) -> dict[str, NDArray[np.int64]]:
+        """Returns the position and the number of each row whose number is not 0, in ascending order."""
+        database = self._database
+        database.register("fresh", _written(asked, _ASKED, f"{self._folder}/asked.arrow"))
+        database.execute(_NUMBERING)
+        if self._is_repeated:
+            database.execute("insert into seen select high, low from fresh where is_sampled")
+        database.unregister("fresh")
+        numbers = database.sql("select position, number from asked where number > 0 order by position").fetchnumpy()
+        database.execute("delete from asked where not is_wanted")
+        return {name: np.asarray(values) for name, values in numbers.items()}
+
+    def hits(self) -> Iterator[Hits]:
+        """For the rows of the last `ask`, each at most once."""
+        for _ in range(_LOOKS if self._shelf else 0):
+            assert self._shelf
+            lost = len(self._shelf.unreadable)
+            self._database.register("entries", self._entries(self._shelf))
+            self._database.execute(_JOINING)
+            self._database.unregister("entries")
+            failed: list[tuple[int, int]] = []
+            for parts in in_lots(self._places(), lambda each: 0, 1, _PARTS_AT_ONCE):
+                for places, hits in zip(parts, in_threads(partial(self._fetch, each) for each in parts), strict=True):
+                    if hits:
+                        yield hits
+                    else:
+                        failed.append((int(places["file"][0]), int(places["part"][0])))
+            if len(self._shelf.unreadable) == lost:
+                return
+            self._index = None
+            self._database.execute(_WITHOUT_THE_FETCHED, [[file for file, _ in failed], [part for _, part in failed]])
+
+    def _entries(self, shelf: Shelf) -> pa.Table | pa.RecordBatchReader:
+        if self._index is not None:
+            return self._index
+        self._files = {name: size for name, size in shelf.files().items() if name not in shelf.unreadable}
+        lots = in_lots(enumerate(self._files), lambda each: self._files[each[1]], _BYTES_AT_ONCE, _FILES_AT_ONCE)
+        read = (in_threads(partial(self._index_of, shelf, *each) for each in some) for some in lots)
+        tables = (pa.concat_tables(parts) for some in read if (parts := list(itertools.chain(*some))))
+        if self._is_repeated:
+            self._index = _written(tables, _PLACED, f"{self._folder}/index.arrow")
+            return self._index
+        return pa.RecordBatchReader.from_batches(_PLACED, (each for table in tables for each in table.to_batches()))
+
+    def _index_of(self, shelf: Shelf, number: int, name: str) -> list[pa.Table]:
+        with suppress(Unreadable), shelf.opened(name, self._files[name]) as file:
+            parts = (file.read_row_group(part, INDEX.names, use_threads=False) for part in range(file.num_row_groups))
+            return [_placed(entries, number, part) for part, entries in enumerate(parts)]
+        return []
+
+    def _places(self) -> Iterator[dict[str, NDArray[np.int64]]]:
+        """In lots that each lie in one part of one file."""
+        for batch in self._database.sql("from places order by file, part").to_arrow_reader(1 << 18):
+            columns = {name: batch[name].to_numpy() for name in batch.schema.names}
+            changes = np.flatnonzero(np.diff(columns["file"]) | np.diff(columns["part"])) + 1
+            for start, stop in itertools.pairwise([0, *changes, len(batch)]):
+                yield {name: values[start:stop] for name, values in columns.items()}
+
+    def _fetch(self, places: dict[str, NDArray[np.int64]]) -> Hits | None:
+        assert self._shelf
+        name = list(self._files)[places["file"][0]]
+        lines, which = np.unique(places["line"], return_inverse=True)
+        with suppress(Unreadable), self._shelf.opened(name, self._files[name]) as file:
+            results = file.read_row_group(int(places["part"][0]), ["result"], use_threads=False)["result"]
+            keys = np.stack([places["high"], places["low"]], axis=1)
+            return Hits(places["position"], keys, which, results.take(lines).combine_chunks())
+        return None
+
+
+def _placed(entries: pa.Table, file: int, part: int) -> pa.Table:
+    count = len(entries)
+    place = [np.full(count, file, np.int32), np.full(count, part, np.int32), np.arange(count, dtype=np.int32)]
+    return pa.table([*entries.columns, *place], schema=_PLACED)
+
+
+def _written(tables: Iterable[pa.Table], schema: pa.Schema, path: str) -> pa.Table:
+    """As one table, which lies on the disk."""
+    with suppress(FileNotFoundError):
+        os.unlink(path)  # an earlier table may still map it
+    with pa.ipc.new_file(path, schema) as file:
+        for table in tables:
+            file.write_table(table)
+    return pa.ipc.open_file(pa.memory_map(path)).read_all()

@@ -1,0 +1,177 @@
+"""Tables in memory: each kind as Arrow, and with a job's results as that kind again."""
+
+import io
+import os
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from raybatch import column_types
+from raybatch.errors import Refused, RowError, refusing
+from raybatch.inputs.arrow_rows import items_of
+from raybatch.inputs.formats import Offsets
+from raybatch.records import Fields, Row
+
+Table = Any  # one of KINDS
+_ROWS_PER_GROUP = 10_000
+
+
+@dataclass(frozen=True)
+class Kind:
+    as_arrow: Callable[[Table], pa.Table]
+    # From the table: these rows with these columns, as they are. The results follow them.
+    with_results: Callable[[Table, Offsets, list[str], pa.Table], Table]
+
+
+def _column_of(name: str, given: Sequence[object]) -> tuple[pa.Field, pa.ChunkedArray]:
+    """Typed as a file of JSON lines would be, except that 1 beside 1.5 stays 1."""
+    values = list(map(_plain, given))
+    try:
+        shapes = set(map(column_types.shape_of, values))
+    except RowError as error:
+        raise Refused(f"Cannot read the table's column '{name}': {error}.") from None
+    except pa.ArrowException:
+        shapes = {"json"}
+    field = column_types.field_of(name, "json" if {"int", "float"} <= shapes else column_types.merge_all(shapes))
+    return field, column_types.table([{name: value} for value in values], pa.schema([field]))[0]
+
+
+def _plain(value: Any) -> object:
+    if type(value).__module__.startswith("PIL."):
+        value.save(buffer := io.BytesIO(), "PNG", compress_level=1)
+        return buffer.getvalue()
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {key: _plain(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return None if isinstance(value, float) and value != value else value
+
+
+def _of_columns(columns: list[tuple[pa.Field, pa.ChunkedArray]]) -> pa.Table:
+    return pa.table([values for _, values in columns], schema=pa.schema(field for field, _ in columns))
+
+
+def _rows_as_arrow(rows: list[Row]) -> pa.Table:
+    for index, row in enumerate(rows):
+        if not isinstance(row, Mapping):
+            raise Refused(f"A list must hold dicts, and its element {index} is of type {type(row).__name__}.")
+    names = dict.fromkeys(name for row in rows for name in row)
+    return _of_columns([_column_of(str(name), [row.get(name) for row in rows]) for name in names])
+
+
+def _rows_with(rows: list[Row], chosen: Offsets, kept: list[str], results: pa.Table) -> list[Row]:
+    names = set(kept)
+    own = ({name: value for name, value in rows[index].items() if str(name) in names} for index in chosen.tolist())
+    return [row | item.row for row, item in zip(own, items_of(results), strict=True)]
+
+
+def _pandas_as_arrow(frame: Any) -> pa.Table:
+    """Arrow would give the dicts of a column each other's keys, and refuse one of mixed types."""
+
+    def column(name: str, series: Any) -> tuple[pa.Field, pa.ChunkedArray]:
+        try:
+            if series.dtype != object:
+                return pa.field(name, (values := pa.array(series, from_pandas=True)).type), values
+        except pa.ArrowException:
+            pass
+        return _column_of(name, series.astype(object).where(series.notna(), None).tolist())
+
+    return _of_columns([column(str(name), series) for name, series in frame.items()])
+
+
+def _pandas_with(frame: Any, chosen: Offsets, kept: list[str], results: pa.Table) -> Any:
+    import pandas
+
+    places = {str(name): index for index, name in enumerate(frame.columns)}
+    made = frame.iloc[chosen, [places[name] for name in kept]].copy()
+    for field in results.schema:
+        column = results.select([field.name])
+        if column_types.is_json(field) or (
+            pa.types.is_nested(field.type) and not pa.types.is_fixed_size_list(field.type)
+        ):
+            series = pandas.Series([item.row[field.name] for item in items_of(column)], dtype=object)
+        else:
+            has_gaps = pa.types.is_integer(field.type) and column[0].null_count  # which would make floats of them
+            series = column[0].to_pandas(types_mapper=pandas.ArrowDtype if has_gaps else None)
+        made[field.name] = series.set_axis(made.index)
+    return made
+
+
+def _arrow_with(rows: pa.Table, chosen: Offsets, kept: list[str], results: pa.Table) -> pa.Table:
+    own = rows.select(kept)
+    if len(chosen) < len(rows):
+        own = own.cast(pa.schema(each.with_type(column_types.storable(each.type)) for each in own.schema)).take(chosen)
+    return pa.table([*own.columns, *results.columns], schema=pa.schema([*own.schema, *results.schema]))
+
+
+def _polars_with(frame: Any, chosen: Offsets, kept: list[str], results: pa.Table) -> Any:
+    import polars
+
+    return polars.DataFrame([*(frame[name].gather(chosen) for name in kept), *polars.DataFrame(results).get_columns()])
+
+
+def _dataset_as_arrow(dataset: Any) -> pa.Table:
+    return dataset.with_format("arrow")[:]
+
+
+def _dataset_with(dataset: Any, chosen: Offsets, kept: list[str], results: pa.Table) -> Any:
+    import datasets
+
+    features = {name: dataset.features[name] for name in kept} | datasets.Features.from_arrow_schema(results.schema)
+    info = datasets.DatasetInfo(features=datasets.Features(features))
+    return datasets.Dataset(_arrow_with(_dataset_as_arrow(dataset), chosen, kept, results), info, dataset.split)
+
+
+KINDS = {
+    ("builtins", "list"): Kind(_rows_as_arrow, _rows_with),
+    ("pyarrow", "Table"): Kind(lambda rows: rows, _arrow_with),
+    ("pandas", "DataFrame"): Kind(_pandas_as_arrow, _pandas_with),
+    ("polars", "DataFrame"): Kind(lambda frame: frame.to_arrow(), _polars_with),
+    ("datasets", "Dataset"): Kind(_dataset_as_arrow, _dataset_with),
+}
+
+
+def kind_of(rows: Table) -> Kind:
+    """Whoever has such a table has imported its library."""
+    for (module, name), kind in KINDS.items():
+        if module in sys.modules and isinstance(rows, getattr(sys.modules[module], name, ())):
+            return kind
+    raise Refused(
+        "A table is a pandas or Polars DataFrame, an Arrow table, a Hugging Face Dataset or a list of dicts, "
+        f"and this is of type {type(rows).__name__}."
+    )
+
+
+@contextmanager
+def with_a_file_for_input(fields: Fields) -> Iterator[Fields]:
+    """A job's fields, with a file in the place of a table. The same table gives the same bytes, and so can resume."""
+    given = fields.get("input")
+    if given is None or isinstance(given, str | os.PathLike):
+        yield fields
+        return
+    kind = kind_of(given)
+    with tempfile.TemporaryDirectory(prefix="raybatch-") as folder:
+        with refusing("Cannot read the table"):
+            _write(kind.as_arrow(given), path := f"{folder}/table.parquet")
+        yield fields | {"input": path}
+
+
+def _write(rows: pa.Table, path: str) -> None:
+    if not (rows.num_rows and rows.num_columns):
+        raise Refused("The input has no rows: the table is empty.")
+    [(name, count)] = Counter(rows.column_names).most_common(1)
+    if count > 1:
+        raise Refused(f"The table has two columns named '{name}'.")
+    with pq.ParquetWriter(path, rows.schema.remove_metadata()) as file:
+        for start in range(0, len(rows), _ROWS_PER_GROUP):
+            file.write_table(rows[start : start + _ROWS_PER_GROUP].combine_chunks())

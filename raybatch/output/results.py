@@ -1,0 +1,68 @@
+"""An output's rows, read back."""
+
+import logging
+import os
+
+import numpy as np
+import pyarrow as pa
+
+from raybatch import storage
+from raybatch.column_types import table
+from raybatch.errors import Refused
+from raybatch.inputs import source
+from raybatch.inputs.files import InputFile, describe_file
+from raybatch.output import formats, positions
+from raybatch.output.folder import Folder
+from raybatch.output.parts import PartLog
+from raybatch.records import Location
+
+log = logging.getLogger(__name__)
+
+
+def results(output: Location) -> pa.Table:
+    """Any output as an Arrow table, in input order. Of an unfinished run, these are the rows that are done."""
+    folder = Folder(os.path.expanduser(output))
+    with folder.errors_as(Refused):
+        if (plan := folder.plan()) is None and folder.file and storage.is_file(folder.fs, folder.file):
+            return _read(source.files_of(folder.url))  # one that was copied without its records
+        parts = _parts_of(folder)
+        files = _files_of(folder, parts)
+        if (done := parts.totals()["rows_done"]) < (total := plan.rows if plan else 0):
+            log.warning(
+                "The run at %s is not finished: these are %s of %s rows.", folder.url, f"{done:,}", f"{total:,}"
+            )
+        rows = _read(files)
+    if folder.file and files[0].url == storage.url_of(folder.fs, folder.file):
+        return rows
+    held = np.concatenate([positions.decode(parts.parts[number].positions) for number in sorted(parts.parts)])
+    return rows.take(held.argsort())
+
+
+def result_files(folder: Folder) -> list[InputFile]:
+    """The single file if it is there, and otherwise the parts so far: nothing stray, damaged or of an older run."""
+    with folder.errors_as(Refused):
+        return _files_of(folder, _parts_of(folder))
+
+
+def _parts_of(folder: Folder) -> PartLog:
+    plan = folder.plan()
+    parts = PartLog(folder, plan.id, plan.format).load() if plan else None
+    if not (parts and parts.parts):
+        raise Refused(f"No results can be seen at {folder.url} from here. Is it on storage that both sides share?")
+    return parts
+
+
+def _files_of(folder: Folder, parts: PartLog) -> list[InputFile]:
+    paths = [folder.file] if folder.file and folder.is_finished() else map(parts.path, sorted(parts.parts))
+    return [
+        describe_file(storage.url_of(folder.fs, path), path.rpartition("/")[2], storage.info(folder.fs, path))
+        for path in paths
+    ]
+
+
+def _read(files: list[InputFile]) -> pa.Table:
+    if files[0].format == "parquet":
+        return pa.concat_tables(formats.read("parquet", storage.read(*storage.locate(each.url))) for each in files)
+    # Arrow's own JSON reader would turn text into dates, and fail on a column of mixed types.
+    scanned = source.scan(files, ())
+    return table([item.row for item in source.rows_of(scanned)], scanned.schema)
