@@ -1,6 +1,7 @@
 """Kill the drivers, workers and nodes of a Ray cluster on this machine, and check every row after each kill.
 
-With --store s3, the faults are those of a store and of several drivers instead.
+With --store s3, the faults are those of a store and of several drivers instead. With --cache, two jobs on the same rows
+share a cache, and files of that cache are cut short or deleted at each kill.
 """
 
 import argparse
@@ -18,6 +19,7 @@ from pathlib import Path
 import psutil
 from ray.cluster_utils import Cluster
 
+import raybatch
 from tests.support.helpers import is_alive, kill_tree, wait_for, write_jsonl
 from tests.support.s3_server import S3Server
 from tests.support.stand_in import stand_in_command
@@ -30,17 +32,21 @@ VICTIMS = {"driver": 3, "replica": 4, "reader or inbox": 1, "node": 2}  # by wei
 class Job:
     """One output, from its first driver to its last."""
 
-    def __init__(self, folder: Path, cluster: Cluster, rng: random.Random) -> None:
-        self.folder, self._cluster, self._rng = folder, cluster, rng
+    def __init__(self, folder: Path, cluster: Cluster, rng: random.Random, cache: Path | None, seed: int) -> None:
+        self.folder, self._cluster, self._rng, self._cache = folder, cluster, rng, cache
         self.committed: dict[int, str] = {}
         self.doubled = self.changed = self.lost = 0
         # Shuffled questions on shared documents, so that ordering moves the rows.
-        texts = (f"document {rng.randrange(300):<150} question {index}" for index in range(ROWS))
-        write_jsonl(folder / "in.jsonl", ({"id": index, "text": text} for index, text in enumerate(texts)))
+        documents = random.Random(seed).choices(range(300), k=ROWS)
+        rows = [{"id": index, "text": f"document {each:<150} question {index}"} for index, each in enumerate(documents)]
+        self._texts = [row["text"] for row in rows]
+        write_jsonl(folder / "in.jsonl", rng.sample(rows, ROWS))
+        (folder / "journal").touch()
         self.start()
 
     def start(self, seconds: float = 0.25) -> None:
         flags = ["--format=jsonl", "--part-rows=20", f"--concurrency={self._rng.randint(1, 3)}"]
+        flags.append(f"--cache={self._cache or ''}")
         options = {"seconds": seconds, "capacity": 8, "journal": str(self.folder / "journal")}
         self.driver = psutil.Popen(
             stand_in_command(self.folder / "in.jsonl", "-o", self.folder / "out", *flags),
@@ -55,7 +61,7 @@ class Job:
 
     def check(self) -> None:
         rows = [json.loads(line) for part in self.parts for line in part.read_text().splitlines()]
-        now = {row["id"]: row["response"] for row in rows if f"question {row['id']}|" in row["response"]}
+        now = {row["id"]: row["response"] for row in rows if row["response"].startswith(self._texts[row["id"]] + "|")}
         self.doubled = max(self.doubled, len(rows) - len(now))
         self.lost += len(self.committed.keys() - now.keys())
         self.changed += sum(now.get(key, answer) != answer for key, answer in self.committed.items())
@@ -102,6 +108,16 @@ def strike(victim: str, job: Job, cluster: Cluster, rng: random.Random) -> bool:
     return True
 
 
+def damage(cache: Path, rng: random.Random) -> Counter:
+    done = Counter()
+    for harm in ("cut short", "deleted"):
+        with suppress(FileNotFoundError, IndexError):  # a job has just merged it, or there is none yet
+            path = rng.choice(sorted(cache.glob("*/*.parquet")))
+            path.unlink() if harm == "deleted" else os.truncate(path, rng.randrange(1 + path.stat().st_size))
+            done[f"cache files {harm}"] += 1
+    return done
+
+
 def on_s3(faults: int, seed: int) -> int:
     head = {"num_cpus": 2, "include_dashboard": False, "object_store_memory": 200 << 20}
     with tempfile.TemporaryDirectory() as folder, closing(S3Server(Path(folder))) as server:
@@ -120,6 +136,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--store", choices=["disk", "s3"], default="disk")
     parser.add_argument("--faults", type=int, default=600, help="With --store s3, at least this many.")
+    parser.add_argument("--cache", action="store_true")
     arguments = parser.parse_args()
     if arguments.store == "s3":
         return on_s3(arguments.faults, arguments.seed)
@@ -128,16 +145,20 @@ def main() -> int:
     quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500, "health_check_failure_threshold": 6}
     head = {"num_cpus": 0, "include_dashboard": False, "object_store_memory": 200 << 20, "_system_config": quick}
     cluster = Cluster(initialize_head=True, head_node_args=head)
-    job = None
+    jobs = []
     try:
         for _ in range(2):
             cluster.add_node(num_cpus=2, object_store_memory=200 << 20)
         while kills.total() < arguments.kills:
-            job = Job(Path(tempfile.mkdtemp(prefix="chaos")), cluster, rng)
-            while (status := job.driver.poll()) != 0:
-                if status is not None:
+            cache, seed = Path(tempfile.mkdtemp(prefix="chaos")) if arguments.cache else None, rng.getrandbits(32)
+            jobs = [
+                Job(Path(tempfile.mkdtemp(prefix="chaos")), cluster, rng, cache, seed) for _ in range(1 + bool(cache))
+            ]
+            while unfinished := [job for job in jobs if job.driver.poll() != 0]:
+                for job in (each for each in unfinished if each.driver.poll()):
                     totals["reruns after a job gave up"] += 1
                     job.start()
+                job = rng.choice(unfinished)
                 # One kill in four does not wait, and so meets a start or a recovery.
                 if rng.random() < 0.75:
                     job.wait_for_a_commit()
@@ -146,13 +167,17 @@ def main() -> int:
                 if kills.total() < arguments.kills and job.driver.poll() is None:
                     with suppress(psutil.NoSuchProcess):
                         kills[victim] += strike(victim, job, cluster, rng)
+                    totals.update(damage(cache, rng) if cache else {})
                     print(f"{kills.total()} kills, {len(job.committed):,} rows, last a {victim}", file=sys.stderr)
                 job.check()
-            job.check()
-            totals.update(jobs=1, rows=ROWS, doubled=job.doubled, changed=job.changed)
-            totals.update({"lost": job.lost + ROWS - len(job.committed), "computed again": job.computed() - ROWS})
+            for job in jobs:
+                job.check()
+                from_cache = raybatch.status(job.folder / "out").rows_from_cache
+                totals.update(jobs=1, rows=ROWS, doubled=job.doubled, changed=job.changed)
+                totals.update({"lost": job.lost + ROWS - len(job.committed), "from the cache": from_cache})
+                totals.update({"computed again": job.computed() + from_cache - ROWS})
     finally:
-        if job:
+        for job in jobs:
             kill_tree(job.driver)
         cluster.shutdown()
     print(json.dumps({"kills": kills, **totals, "seconds": round(time.monotonic() - started)}, indent=2))

@@ -96,7 +96,7 @@ class Item:
     size: int = 0  # about how many bytes of memory it takes
     struct_columns: frozenset[str] = frozenset()  # in which Arrow has given each row the keys of all rows
     duplicates: "Sequence[Item]" = ()  # rows with the same request, which get this one's result
-    key: bytes | None = None  # in the cache
+    key: bytes | None = None  # in the cache. Before that is made, how it began when the row was numbered
     number: int = 0  # how many sampled rows before it have its key
     stored: bytes | None = None  # its result, as a processor has found it in the cache
     request: Request | None = None

@@ -140,6 +140,12 @@ def test_with_a_cache_a_seed_follows_from_the_request_also_at_a_resume_without_i
         assert answers(bench(rows, output, seed=3, cache=then and bench.folder / then, retry_failed=True)) == expected
 
 
+def test_a_hook_that_picks_by_chance_gives_no_two_rows_one_seed(bench):
+    bench.server.answer = lambda body: str(body["seed"])
+    rows = bench([{"text": "same"}] * 30, seed=1, preprocess=lambda row: {"prompt": str(random.randrange(3))})
+    assert len(set(answers(rows))) == 30
+
+
 def test_what_changes_an_answer_is_asked_again(bench):
     image = bench.folder / "a.png"
     image.write_bytes(picture("red"))

@@ -1,27 +1,35 @@
 """The cache's keys, entries and files, without Ray."""
 
+import asyncio
 import datetime
 import decimal
 import json
+import random
 import time
 import uuid
 from contextlib import closing
+from unittest import mock
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from raybatch import cli, models
+from raybatch import cli, models, storage
 from raybatch.cache import entries
 from raybatch.cache.keys import Keys
 from raybatch.cache.scope import Scope, scope_of
 from raybatch.cache.search import Search, asked_by
 from raybatch.cache.shelf import MERGED_AT_ONCE, Shelf
-from raybatch.job.fields import ModelFields, RequestFields, effect_of
+from raybatch.errors import JobFailed, Refused
+from raybatch.job.fields import ModelFields, RequestFields, effect_of, load_job
 from raybatch.models import Model
+from raybatch.pipeline.recipe import make_recipe
+from raybatch.pipeline.replica import Launch
+from raybatch.pipeline.residents import Resident
 from raybatch.records import Answer, Item, Request, Result
 from tests.support.helpers import TOOLS, WEATHER, settings_of
+from tests.support.stand_in import StandIn
 
 MODEL = Model("org/m", commit="a")
 SCOPE = Scope("v1-" + "0" * 32, {"model": "m", "task": "generate"})
@@ -205,3 +213,42 @@ def test_the_command_shows_a_cache_and_drops_its_old_answers(tmp_path, store, re
     assert shown("--drop-older-than", "10d")["answers_dropped"] == 6
     assert found(shelf, tmp_path, texts) == texts[:10] + [None] * 6
     assert shown("--drop-older-than", "0s")["answers"] == 0
+
+
+def test_a_predictors_fitted_objects_and_files_count(tmp_path):
+    def scope(fitted, **settings):
+        class Own:
+            def predict(self, rows):
+                return [fitted.random() for _ in rows]
+
+        job = load_job({"input": "in", "output": "out", "model": __file__, "predictor": Own, "engine_kwargs": settings})
+        return scope_of(make_recipe(job).settings()).name
+
+    (labels := tmp_path / "labels.json").write_text("[]")
+    one, other = random.Random(1), random.Random(2)
+    scopes = [scope(one), scope(other), scope(one, model=one), scope(one, model=other), scope(one, labels=str(labels))]
+    labels.write_text("[1]")
+    assert len({*scopes, scope(one, labels=str(labels))}) == 6 and scope(random.Random(1)) == scopes[0]
+
+
+def test_an_outage_is_no_miss(tmp_path, monkeypatch):
+    keep(shelf := Shelf(str(tmp_path / "cache"), SCOPE), ["a"])
+    monkeypatch.setattr(storage, "read", mock.Mock(side_effect=storage.Outage("the store has failed")))
+    with pytest.raises(Refused, match=r"Cannot read the cache .*the store has failed"):
+        found(shelf, tmp_path, ["a"])
+
+
+def test_a_resident_refuses_an_adapter_that_has_changed_and_closes_an_engine_that_has_failed(monkeypatch):
+    monkeypatch.setattr("raybatch.pipeline.replica.collect_garbage_less_often", lambda: None)
+    monkeypatch.setattr("ray.get_runtime_context", lambda: mock.Mock(was_current_actor_reconstructed=False))
+    broken = mock.AsyncMock(capacity=1, **{"answer.side_effect": JobFailed("no store")})
+    resident = Resident(Launch(iter([broken, StandIn()]).__next__))
+    request = Request([{"content": "q"}], adapter="folder")
+
+    async def uses():
+        assert "no store" in str(await resident.answer("first", request, "a"))
+        assert await resident.capacity("second") == 32 and broken.close.await_count == 1
+        assert (await resident.answer("second", request, "a")).answers
+        assert "has changed" in str(await resident.answer("second", request, "b"))
+
+    asyncio.run(uses())

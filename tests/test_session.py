@@ -7,12 +7,14 @@ import signal
 import subprocess
 import sys
 import threading
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
 import psutil
 import pyarrow as pa
 import pytest
+from PIL import Image
 
 import raybatch
 from tests.support.helpers import ROOT, numbered, picture, started, wait_for, wait_until_gone
@@ -86,6 +88,23 @@ def test_a_list_keeps_each_rows_own_keys_and_numbers(llm):
     assert all(row.items() <= each.items() for row, each in zip(rows, out, strict=True)) and "response" not in out[0]
 
 
+def test_awkward_columns_reach_the_prompt_and_where_as_a_person_sees_them(llm):
+    frame = pd.DataFrame({"n": [1, 5, 9], "month": pd.period_range("2020-01", periods=3, freq="M")})
+    frame = frame.assign(band=pd.cut(frame["n"], [0, 4, 10]), day=pd.to_datetime(["2020-01-01", None, "2020-01-03"]))
+    for table in (frame, frame.to_dict("records")):
+        out = pd.DataFrame(llm.apply(table, prompt="{{ month }} {{ band }} {{ 'yes' if day else 'no' }}"))
+        assert said(out["response"]) == ["2020-01 (0, 4] yes", "2020-02 (4, 10] no", "2020-03 (4, 10] yes"]
+    rows = [{"text": "a", "s": s, "d": Decimal(str(s * 5))} for s in (1, 0.6, 1.4, 10)]
+    assert [row["s"] for row in llm.apply(rows, where="s >= 1 and d < 20")] == [1, 1.4]
+
+
+def test_without_a_session_and_with_an_image_in_a_list(local_ray, server, capsys):
+    parts = [{"type": "image", "image": Image.new("RGB", (2, 2))}, {"type": "text", "text": "What?"}]
+    [row] = raybatch.apply([{"messages": [{"role": "user", "content": parts}]}], model="echo", endpoint=server.url)
+    assert not row["error"] and server.texts[0][0]["image_url"]["url"].startswith("data:image/png")
+    assert "raybatch-" not in capsys.readouterr().err
+
+
 def test_a_run_on_a_table_resumes_and_any_output_is_read_in_order(llm, tmp_path):
     frame = pd.DataFrame({"text": [f"{index % 7:<100} {index}" for index in range(1100)]})  # too many to be brief
     assert llm.run(frame, tmp_path / "parts", part_rows=100).rows_done == 1100
@@ -132,12 +151,6 @@ def test_refusals(llm, table, fields, message):
         llm.apply(table, **fields)
 
 
-def test_apply_without_a_session(local_ray, server, capsys):
-    out = raybatch.apply(pd.DataFrame({"text": ["a", "b"]}, index=[9, 3]), model="echo", endpoint=server.url)
-    assert out["response"].to_dict() == {9: "echo: a", 3: "echo: b"}
-    assert "raybatch-" not in capsys.readouterr().err
-
-
 PREDICTOR = """
 import os
 
@@ -149,7 +162,7 @@ class Predictor:
         return [{"label": str(os.getpid()), "gpu": os.environ["CUDA_VISIBLE_DEVICES"]} for row in rows]
 """
 NOTEBOOK = """
-import json, os, signal, sys, ray, raybatch
+import os, signal, sys, pytest, ray, raybatch
 from raybatch.upstream import without_api_server
 from tests.support.helpers import wait_for
 
@@ -164,8 +177,13 @@ with raybatch.session(**job) as first:
     wait_for(lambda: len({row["gpu"] for row in first.apply(rows)}) == 2)
 wait_for(lambda: ray.available_resources().get("GPU") == 2)
 
-processor = raybatch.build_processor(**job | {"concurrency": 1}, cache="cache")
-[label] = {row["label"] for row in processor(ray.data.from_items(rows)).take_all()}
+with raybatch.session(**job | {"concurrency": 1}) as other:  # so the processor's replicas share the last GPU
+    processor = raybatch.build_processor(**job, cache="cache", batch_size=2)
+    [label] = {row["label"] for row in processor(ray.data.from_items(rows)).take_all()}
+    open("own.py", "a").write("#")
+    with pytest.raises(raybatch.Refused, match="predictor has changed"):
+        other.apply(rows)
+    os.truncate("own.py", os.path.getsize("own.py") - 1)
 wait_for(lambda: ray.available_resources().get("GPU") == 2)
 second = raybatch.session(**job, cache="cache")
 assert {row["label"] for row in second.apply(rows)} == {label} and ray.available_resources()["GPU"] == 2

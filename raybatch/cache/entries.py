@@ -7,10 +7,12 @@ import json
 import time
 import uuid
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from pydantic_core import PydanticSerializationError, to_json
 
 from raybatch.records import Answer, Item, Request, Result, Row
 from raybatch.request import sampling, truncation
@@ -20,6 +22,10 @@ _LONG = pa.int64()
 INDEX = pa.schema(dict.fromkeys(("high", "low", "number", "least", "most", "time"), _LONG))
 SCHEMA = INDEX.append(pa.field("result", pa.large_binary()))
 _ANY_LIMIT = 2**62
+_OF_AN_ANSWER = attrgetter("text", "finish_reason", "token_ids", "logprobs", "tool_calls", "reasoning")
+_AFTER_THE_ANSWERS = attrgetter(
+    "prompt_tokens", "completion_tokens", "cached_tokens", "embeddings", "prediction", "truncated"
+)
 _TAG = "\0raybatch"
 # What a predictor or an embedder may give that JSON lacks: its type, and how it is written and read.
 _KINDS: dict[str, tuple[type, Callable[[Any], object], Callable[[Any], object]]] = {
@@ -53,17 +59,19 @@ def limit_of(request: Request) -> int:
 
 def entries_of(items: Iterable[Item]) -> pa.Table | None:
     """For the answers that an engine has just given."""
-    keys, numbers, limits, results = [], [], [], []
+    keys, numbers, limits, results = [], [], list[int](), []
     for item in items:
         if item.key and item.request and item.result and not (item.is_duplicate or item.is_from_cache):
             keys.append(item.key)
             numbers.append(item.number)
-            limits.append(_limits_served(item.request, item.result))
+            limits += _limits_served(item.request, item.result)
             results.append(_encoded(item.result))
     if not keys:
         return None
     times = np.full(len(keys), time.time_ns() // 1000)
-    return pa.table([*halves(keys).values(), numbers, *zip(*limits, strict=True), times, results], schema=SCHEMA)
+    return pa.table(
+        [*halves(keys).values(), numbers, *np.array(limits).reshape(-1, 2).T, times, results], schema=SCHEMA
+    )
 
 
 def _limits_served(request: Request, result: Result) -> tuple[int, int]:
@@ -76,8 +84,9 @@ def _limits_served(request: Request, result: Result) -> tuple[int, int]:
         tokens = len(answer.token_ids) if answer.token_ids else (result.completion_tokens or own) + 1
         if not (answer.finish_reason == "stop" or (answer.finish_reason == "tool_calls" and tokens < own)):
             return own, own
-        needed = max(needed, tokens)
-    return min(own, needed), _ANY_LIMIT
+        if tokens > needed:
+            needed = tokens
+    return own if own < needed else needed, _ANY_LIMIT
 
 
 def _tagged(value: object) -> Row:
@@ -94,12 +103,14 @@ _DECODER = json.JSONDecoder(object_hook=_untagged)
 
 
 def _encoded(result: Result) -> bytes:
-    answers = [
-        (each.text, each.finish_reason, each.token_ids, each.logprobs, each.tool_calls, each.reasoning)
-        for each in result.answers
-    ]
-    counts = result.prompt_tokens, result.completion_tokens, result.cached_tokens
-    return _ENCODER.encode((answers, *counts, result.embeddings, result.prediction, result.truncated)).encode()
+    answers = list(map(_OF_AN_ANSWER, result.answers))
+    whole = (answers, *_AFTER_THE_ANSWERS(result))
+    if answers and not (result.embeddings or result.prediction):
+        try:
+            return to_json(whole)  # which is several times as fast, and would make text of a date
+        except PydanticSerializationError:  # half a surrogate pair
+            pass
+    return _ENCODER.encode(whole).encode()
 
 
 def restore(item: Item, stored: bytes) -> None:

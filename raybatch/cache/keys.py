@@ -5,15 +5,15 @@ and differ in their `Item.number`.
 """
 
 import hashlib
+from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from raybatch.engines.contract import Settings
 from raybatch.errors import Refused, RowError
 from raybatch.models.adapters import Finder
 from raybatch.models.scoring import IMAGE_CLASSIFIER
-from raybatch.records import Item, Request, Row, in_lots
+from raybatch.records import Item, Request, Row
 from raybatch.request import images, messages, sampling
 
 KEY_BYTES = 16
@@ -30,22 +30,26 @@ class Keys:
         self._finder = None if job.endpoint else Finder(settings.model, settings.task.input_folder)
         self._own_adapter = job.lora
         self._adapters: dict[str, str | None] = {name: each.identity for name, each in settings.adapters.items()}
-        self._last: tuple[Row, Row, str] | None = None  # most rows share the very objects of their settings
+        self._last: tuple[Row, Row, hashlib.blake2b] | None = None  # most rows share the very objects of their settings
+
+    def __getstate__(self) -> Row:
+        return vars(self) | {"_last": None}
 
     def given_to(self, items: Iterable[Item]) -> Iterator[Item]:
         """A row whose image or adapter cannot be read gets no key, and so is neither looked up nor kept."""
         with ThreadPoolExecutor(_IMAGES_AT_ONCE) as pool:
-            for some in in_lots(items, lambda item: 0, 1, _IMAGES_AT_ONCE):
-                with_images = []
-                for item in some:
-                    if request := item.request:
-                        if self._image_places(request):
-                            with_images.append(item)
-                        else:
-                            item.key = self._key(request)
-                if with_images:
-                    list(pool.map(self._key_with_images, with_images))
-                yield from some
+            waiting: deque[Future[Item]] = deque()
+            for item in items:
+                if item.request and self._image_places(item.request):
+                    waiting.append(pool.submit(self._with_images, item))
+                    if len(waiting) > _IMAGES_AT_ONCE:
+                        yield waiting.popleft().result()
+                    continue
+                while waiting:  # the rows keep their order
+                    yield waiting.popleft().result()
+                self._give_key(item)
+                yield item
+            yield from (each.result() for each in waiting)
 
     def is_sampled(self, request: Request) -> bool:
         """Whether equal rows each need an answer of their own."""
@@ -59,36 +63,53 @@ class Keys:
             yield item
 
     def _image_places(self, request: Request) -> list[tuple[Row, str]]:
-        if request.messages:
-            return [(slot, "url") for slot in messages.image_slots(request.messages)]
+        for message in request.messages or ():
+            if type(message.get("content")) is list:
+                return [(slot, "url") for slot in messages.image_slots(request.messages)]
         name = self._image_input
         return (
             [(each, name) for each in request.inputs or () if isinstance(each, dict) and name in each] if name else []
         )
 
-    def _key_with_images(self, item: Item) -> None:
+    def _with_images(self, item: Item) -> Item:
         """The engine gets the very bytes that were hashed, whatever becomes of the file meanwhile."""
         assert item.request
         places = self._image_places(item.request)
-        with suppress(RowError):
+        try:
             pictures = [images.read(holder[name]) for holder, name in places]
-            for (holder, name), data in zip(places, pictures, strict=True):
-                holder[name] = hashlib.sha256(data).digest()
-            item.key = self._key(item.request)
-            for (holder, name), data in zip(places, pictures, strict=True):
-                holder[name] = data
-                item.size += len(data)
+        except RowError:
+            item.key = None
+            return item
+        for (holder, name), data in zip(places, pictures, strict=True):
+            holder[name] = hashlib.sha256(data).digest()
+        self._give_key(item)
+        for (holder, name), data in zip(places, pictures, strict=True):
+            holder[name] = data
+            item.size += len(data)
+        return item
+
+    def _give_key(self, item: Item) -> None:
+        """A hook may give a row another request than when it was numbered. Its number could then be another row's."""
+        request, numbered_as = item.request, item.key
+        item.key = key = self._key(request) if request else None
+        if request and key and numbered_as and not key.startswith(numbered_as) and self.is_sampled(request):
+            item.key = None
 
     def _key(self, request: Request) -> bytes | None:
         name = request.adapter or self._own_adapter
         if (adapter := self._adapter(name) if name else "") is None:
             return None
-        chat = list(map(_plain_message, request.messages)) if request.messages else None
-        inputs = request.inputs and list(map(_in_order, request.inputs))
-        text = self._settings(request) + ascii((chat, request.prompt, inputs, request.values, adapter))
-        return hashlib.blake2b(text.encode(), digest_size=KEY_BYTES).digest()
+        digest = self._begun_with_settings(request).copy()
+        said = request.messages and _plain_chat(request.messages)
+        if said and not (request.values or adapter):
+            text = said
+        else:
+            chat, inputs = list(map(_message, request.messages or ())), list(map(_in_order, request.inputs or ()))
+            text = ascii((chat, request.prompt, inputs, request.values, adapter))
+        digest.update(text.encode(errors="surrogatepass"))
+        return digest.digest()
 
-    def _settings(self, request: Request) -> str:
+    def _begun_with_settings(self, request: Request) -> hashlib.blake2b:
         last = self._last
         if not (last and last[0] is request.sampling and last[1] is request.template_kwargs):
             is_greedy = sampling.is_greedy(request)
@@ -96,7 +117,8 @@ class Keys:
             params = {name: _whole(value) for name, value in request.sampling.items() if name not in left_out}
             seed = None if is_greedy or "seed" in params else self._seed
             text = ascii((_in_order(params), _in_order(request.template_kwargs), seed))
-            last = self._last = request.sampling, request.template_kwargs, text
+            digest = hashlib.blake2b(text.encode(), digest_size=KEY_BYTES)
+            last = self._last = request.sampling, request.template_kwargs, digest
         return last[2]
 
     def _adapter(self, name: str) -> str | None:
@@ -119,8 +141,17 @@ def _in_order(value: object) -> object:
     return tuple(sorted(value.items())) if isinstance(value, dict) else value
 
 
-def _plain_message(message: Row) -> object:
+def _plain_chat(chat: list[Row]) -> str:
+    """The usual request, several times as fast as by its repr. Empty for any other."""
+    text = ""
+    for message in chat:
+        role, content = message["role"], message.get("content")
+        if len(message) != 2 or type(content) is not str:
+            return ""
+        text += f"{len(role)} {len(content)} {role}{content}"
+    return text
+
+
+def _message(message: Row) -> object:
     content = message.get("content")
-    if isinstance(content, list):
-        return _in_order(message | {"content": list(map(_in_order, content))})
-    return (message["role"], content) if len(message) == 2 and content is not None else _in_order(message)
+    return _in_order(message | {"content": list(map(_in_order, content))} if isinstance(content, list) else message)

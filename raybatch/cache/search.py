@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from raybatch.cache.entries import INDEX, halves, limit_of
 from raybatch.cache.keys import Keys
 from raybatch.cache.shelf import Shelf, Sizes, Unreadable
+from raybatch.errors import RaybatchError
 from raybatch.inputs.source import in_threads
 from raybatch.records import Item, in_lots
 
@@ -22,7 +23,7 @@ _ASKED = pa.schema(
     dict.fromkeys(("position", "high", "low", "tokens"), _LONG) | dict.fromkeys(("is_sampled", "is_wanted"), pa.bool_())
 )
 _PLACED = pa.schema([*INDEX, ("file", _INTEGER), ("part", _INTEGER), ("line", _INTEGER)])
-_FILES_AT_ONCE, _BYTES_AT_ONCE = 16, 64 << 20
+_FILES_AT_ONCE, _BYTES_AT_ONCE = 16, 32 << 20
 _PARTS_AT_ONCE = 8
 _LOOKS = 4  # another job may merge the files as they are read
 
@@ -87,8 +88,11 @@ class Search:
         limits = {"memory_limit": "500MB", "threads": min(4, os.cpu_count() or 1), "temp_directory": folder}
         self._database = duckdb.connect(config=limits | {"preserve_insertion_order": False})  # type: ignore[arg-type]
         self._database.execute("set enable_progress_bar = false; create table seen (high bigint, low bigint)")
+        # Else DuckDB, which cannot know their number, would hold the entries in memory and stream the rows asked.
+        self._database.execute("set disabled_optimizers = 'build_side_probe_side, join_order'")
         self._files: Sizes = {}
         self._index: pa.Table | None = None
+        self._interruption: RaybatchError | None = None
 
     def close(self) -> None:
         self._database.close()
@@ -111,7 +115,10 @@ class Search:
             assert self._shelf
             lost = len(self._shelf.unreadable)
             self._database.register("entries", self._entries(self._shelf))
-            self._database.execute(_JOINING)
+            try:
+                self._database.execute(_JOINING)
+            except Exception as error:  # DuckDB puts its own in the place of what its source raised
+                raise self._interruption or error from None
             self._database.unregister("entries")
             failed: list[tuple[int, int]] = []
             for parts in in_lots(self._places(), lambda each: 0, 1, _PARTS_AT_ONCE):
@@ -135,7 +142,15 @@ class Search:
         if self._is_repeated:
             self._index = _written(tables, _PLACED, f"{self._folder}/index.arrow")
             return self._index
-        return pa.RecordBatchReader.from_batches(_PLACED, (each for table in tables for each in table.to_batches()))
+        return pa.RecordBatchReader.from_batches(_PLACED, self._batches(tables))
+
+    def _batches(self, tables: Iterable[pa.Table]) -> Iterator[pa.RecordBatch]:
+        try:
+            for table in tables:
+                yield from table.to_batches()
+        except RaybatchError as error:
+            self._interruption = error
+            raise
 
     def _index_of(self, shelf: Shelf, number: int, name: str) -> list[pa.Table]:
         with suppress(Unreadable), shelf.opened(name, self._files[name]) as file:

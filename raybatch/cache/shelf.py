@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 from raybatch import storage
 from raybatch.cache.entries import INDEX, SCHEMA
 from raybatch.cache.scope import Scope
-from raybatch.errors import Refused, describe, refusing
+from raybatch.errors import Paused, RaybatchError, Refused, describe, refusing
 from raybatch.inputs.source import in_threads
 from raybatch.records import in_lots
 from raybatch.runtime.console import notice
@@ -27,7 +27,7 @@ from raybatch.runtime.console import notice
 log = logging.getLogger(__name__)
 
 FILE_NAME = re.compile(r"(\d+)-[0-9a-f]{32}\.parquet")  # with the second at which it was written
-FILE_BYTES = 64 << 20  # decoded
+FILE_BYTES = 32 << 20  # decoded
 MERGED_AT_ONCE = 16
 _GROUP_BYTES = 4 << 20
 _SMALL_BYTES = 4 << 20  # stored. A larger file is never merged
@@ -79,6 +79,8 @@ class Shelf:
             yield file
         except storage.Outage as error:
             raise Refused(f"Cannot read the cache {self.cache}: {error}") from None
+        except RaybatchError:  # a signal
+            raise
         except Exception as error:
             self.unreadable.add(name)
             if not isinstance(error, FileNotFoundError):
@@ -110,6 +112,8 @@ class Shelf:
         """A cache that fails must not cost a job the answers that it is about to give."""
         try:
             return {} if self._is_out else self.write(entries)
+        except Paused:
+            raise
         except Exception as error:
             self._is_out = isinstance(error, storage.Outage)  # which would hold up each commit as long
             cause = getattr(error, "strerror", None) or describe(error)
@@ -143,9 +147,10 @@ class Shelf:
         """Two jobs may have merged the same files, so an entry may be there twice."""
         self._check_removable()
         whole = pa.concat_tables(tables.values())
-        numbered = whole.select(INDEX.names).append_column("row", pa.arange(0, len(whole)))
-        firsts = numbered.group_by(INDEX.names, use_threads=False).aggregate([("row", "min")])["row_min"]
-        written = self.write(whole.take(firsts.sort()))
+        if len(whole["high"].unique()) < len(whole):
+            numbered = whole.select(INDEX.names).append_column("row", pa.arange(0, len(whole)))
+            whole = whole.take(numbered.group_by(INDEX.names).aggregate([("row", "min")])["row_min"].sort())
+        written = self.write(whole)
         in_threads(partial(self.remove, name) for name in tables)
         return written
 

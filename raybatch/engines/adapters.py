@@ -14,18 +14,29 @@ class NamedAdapters:
     """`to_folder` may raise Refused for an adapter that the engine cannot take."""
 
     def __init__(self, settings: Settings, to_folder: Callable[[Model], str] = Model.local_source) -> None:
-        self._known, self._to_folder = settings.adapters, to_folder
+        self._known, self._to_folder = dict[str, Model | str](settings.adapters), to_folder
         self._finder = Finder(settings.model, settings.task.input_folder)
         self._outcomes: dict[str, tuple[int, str] | str] = {}
-        self._numbers, self._fetching = itertools.count(1), threading.Lock()
+        self._numbers, self._fetching = itertools.count(1), threading.RLock()
+
+    def found(self, name: str) -> Model:
+        """Each is looked for once, and a bad one is the error of all its rows."""
+        with self._fetching:
+            if name not in self._known:
+                try:
+                    self._known[name] = self._finder.find(name)
+                except Refused as error:
+                    self._known[name] = str(error)
+        if isinstance(adapter := self._known[name], str):
+            raise RowError(adapter)
+        return adapter
 
     def fetch(self, name: str) -> tuple[int, str]:
-        """Its number and its folder. Each is looked for once, and a bad one is the error of all its rows."""
+        """Its number and its folder."""
         with self._fetching:
             if name not in self._outcomes:
                 try:
-                    adapter = self._known.get(name) or self._finder.find(name)
-                    self._outcomes[name] = next(self._numbers), self._to_folder(adapter)
+                    self._outcomes[name] = next(self._numbers), self._to_folder(self.found(name))
                 except Refused as error:
                     self._outcomes[name] = str(error)
         if isinstance(outcome := self._outcomes[name], str):

@@ -42,6 +42,15 @@ def _refusal(text: str, error: Exception) -> Refused:
     return Refused(f"Cannot use where ({text:.200}): {cause}.{hint}")
 
 
+def _of_json(column: pa.ChunkedArray, values: list[object]) -> pa.Array:
+    """As JSON, so that an expression can reach into it. DuckDB would round such numbers to compare them with 1."""
+    if all(value is None for value in values):
+        return pa.nulls(len(values))
+    if all(value is None or type(value) is float or (type(value) is int and abs(value) <= 2**53) for value in values):
+        return pa.array(values, pa.float64())
+    return column.cast(pa.json_())
+
+
 class Condition:
     """It is checked against the columns at once. `texts` are binary columns that hold text."""
 
@@ -54,7 +63,7 @@ class Condition:
         with self._blamed():
             rows = self._relation([])
             rows.filter(self._expression).fetchall()
-            if kinds := {str(each) for each in rows.select(self._expression).types} - {"BOOLEAN"}:
+            if kinds := {str(each) for each in rows.select(self._expression).types} - {"BOOLEAN", '"NULL"'}:
                 raise Refused(f"Cannot use where ({text:.200}): it must be true or false, and is a {min(kinds)}.")
 
     def kept(self, items: Iterable[Item]) -> Iterator[Item]:
@@ -69,9 +78,8 @@ class Condition:
         if self._texts:
             rows = [row | {name: as_text(row.get(name)) for name in self._texts} for row in rows]
         made = table(rows, self._schema, {})
-        # As JSON, so that the expression can reach into a column whose rows have different keys.
         columns = {
-            field.name: column.cast(pa.json_()) if is_json(field) else column
+            field.name: _of_json(column, [row.get(field.name) for row in rows]) if is_json(field) else column
             for field, column in zip(self._schema, made.columns, strict=True)
         }
         return self._database.from_arrow(pa.table(columns | {_INDEX: np.arange(len(items))}))

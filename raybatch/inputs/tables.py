@@ -1,13 +1,15 @@
 """Tables in memory: each kind as Arrow, and with a job's results as that kind again."""
 
+import base64
 import io
 import os
 import sys
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -21,7 +23,7 @@ from raybatch.inputs.formats import Offsets
 from raybatch.records import Fields, Row
 
 Table = Any  # one of KINDS
-_ROWS_PER_GROUP = 10_000
+_GROUP_ROWS, _GROUP_BYTES = 10_000, 64 << 20
 
 
 @dataclass(frozen=True)
@@ -35,26 +37,35 @@ def _column_of(name: str, given: Sequence[object]) -> tuple[pa.Field, pa.Chunked
     """Typed as a file of JSON lines would be, except that 1 beside 1.5 stays 1."""
     values = list(map(_plain, given))
     try:
-        shapes = set(map(column_types.shape_of, values))
+        shapes = dict.fromkeys(map(column_types.shape_of, values))  # in order, so that the bytes are the same each time
     except RowError as error:
         raise Refused(f"Cannot read the table's column '{name}': {error}.") from None
     except pa.ArrowException:
-        shapes = {"json"}
-    field = column_types.field_of(name, "json" if {"int", "float"} <= shapes else column_types.merge_all(shapes))
+        shapes = {"json": None}
+    field = column_types.field_of(name, "json" if {"int", "float"} <= shapes.keys() else column_types.merge_all(shapes))
+    if all(isinstance(value, Decimal | None) for value in values):  # each of which has a type of its own
+        field = pa.field(name, pa.infer_type(values))
+    if column_types.is_json(field):
+        values = [_plain(value, is_for_json=True) for value in values]
     return field, column_types.table([{name: value} for value in values], pa.schema([field]))[0]
 
 
-def _plain(value: Any) -> object:
-    if type(value).__module__.startswith("PIL."):
-        value.save(buffer := io.BytesIO(), "PNG", compress_level=1)
-        return buffer.getvalue()
+def _plain(value: Any, is_for_json: bool = False) -> object:
+    if isinstance(value, str):
+        return value
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
+    elif type(value).__module__.startswith("PIL."):
+        value.save(buffer := io.BytesIO(), "PNG", compress_level=1)
+        value = buffer.getvalue()
     if isinstance(value, dict):
-        return {key: _plain(inner) for key, inner in value.items()}
+        return {key: _plain(inner, is_for_json) for key, inner in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_plain, value))
-    return None if isinstance(value, float) and value != value else value
+        return [_plain(inner, is_for_json) for inner in value]
+    if is_for_json and isinstance(value, bytes):  # so that an image stays one
+        return f"data:application/octet-stream;base64,{base64.b64encode(value).decode()}"
+    is_missing = (isinstance(value, float) and value != value) or type(value).__name__ in ("NaTType", "NAType")
+    return None if is_missing else value
 
 
 def _of_columns(columns: list[tuple[pa.Field, pa.ChunkedArray]]) -> pa.Table:
@@ -79,12 +90,13 @@ def _pandas_as_arrow(frame: Any) -> pa.Table:
     """Arrow would give the dicts of a column each other's keys, and refuse one of mixed types."""
 
     def column(name: str, series: Any) -> tuple[pa.Field, pa.ChunkedArray]:
-        try:
+        with suppress(pa.ArrowException):
             if series.dtype != object:
-                return pa.field(name, (values := pa.array(series, from_pandas=True)).type), values
-        except pa.ArrowException:
-            pass
-        return _column_of(name, series.astype(object).where(series.notna(), None).tolist())
+                values = pa.array(series, from_pandas=True)
+                if "extension<pandas" not in str(values.type):  # a period or an interval, which reads best as text
+                    return pa.field(name, values.type), values
+                series = series.astype(object).map(str, na_action="ignore")
+        return _column_of(name, series.tolist())
 
     return _of_columns([column(str(name), series) for name, series in frame.items()])
 
@@ -110,8 +122,18 @@ def _pandas_with(frame: Any, chosen: Offsets, kept: list[str], results: pa.Table
 def _arrow_with(rows: pa.Table, chosen: Offsets, kept: list[str], results: pa.Table) -> pa.Table:
     own = rows.select(kept)
     if len(chosen) < len(rows):
-        own = own.cast(pa.schema(each.with_type(column_types.storable(each.type)) for each in own.schema)).take(chosen)
+        own = own.cast(pa.schema(each.with_type(column_types.storable(each.type)) for each in own.schema))
+        own = own.filter(np.isin(np.arange(len(rows)), chosen))  # take would join the chunks, and fail past 2 GB
     return pa.table([*own.columns, *results.columns], schema=pa.schema([*own.schema, *results.schema]))
+
+
+def _polars_as_arrow(frame: Any) -> pa.Table:
+    def column(series: Any) -> tuple[pa.Field, pa.ChunkedArray]:
+        if series.dtype.is_object():
+            return _column_of(series.name, series.to_list())
+        return pa.field(series.name, (values := series.to_arrow()).type), values
+
+    return _of_columns(list(map(column, frame.get_columns())))
 
 
 def _polars_with(frame: Any, chosen: Offsets, kept: list[str], results: pa.Table) -> Any:
@@ -136,7 +158,7 @@ KINDS = {
     ("builtins", "list"): Kind(_rows_as_arrow, _rows_with),
     ("pyarrow", "Table"): Kind(lambda rows: rows, _arrow_with),
     ("pandas", "DataFrame"): Kind(_pandas_as_arrow, _pandas_with),
-    ("polars", "DataFrame"): Kind(lambda frame: frame.to_arrow(), _polars_with),
+    ("polars", "DataFrame"): Kind(_polars_as_arrow, _polars_with),
     ("datasets", "Dataset"): Kind(_dataset_as_arrow, _dataset_with),
 }
 
@@ -172,6 +194,7 @@ def _write(rows: pa.Table, path: str) -> None:
     [(name, count)] = Counter(rows.column_names).most_common(1)
     if count > 1:
         raise Refused(f"The table has two columns named '{name}'.")
+    step = max(1, min(_GROUP_ROWS, _GROUP_BYTES >> (rows.nbytes // len(rows)).bit_length()))
     with pq.ParquetWriter(path, rows.schema.remove_metadata()) as file:
-        for start in range(0, len(rows), _ROWS_PER_GROUP):
-            file.write_table(rows[start : start + _ROWS_PER_GROUP].combine_chunks())
+        for start in range(0, len(rows), step):
+            file.write_table(rows[start : start + step].combine_chunks())

@@ -1,5 +1,6 @@
 """`raybatch.session`: a model that stays loaded while all else about the jobs changes."""
 
+import dataclasses
 import uuid
 import weakref
 from collections.abc import Iterator
@@ -14,11 +15,10 @@ from raybatch.engines.contract import EngineSpec, Settings
 from raybatch.errors import Refused
 from raybatch.inputs.tables import Table, with_a_file_for_input
 from raybatch.job.fields import Job, ModelFields, ResourceFields, load_job
-from raybatch.models import Model
 from raybatch.notebook.apply import apply_on
 from raybatch.output.status import Status
 from raybatch.pipeline import residents
-from raybatch.pipeline.recipe import make_recipe
+from raybatch.pipeline.recipe import Recipe, make_recipe
 from raybatch.records import Fields, Location, without_nulls
 from raybatch.runner.inbox import start_inboxes
 from raybatch.runner.run import run_job
@@ -52,17 +52,21 @@ class Session:
 
     def apply(self, table: Table, /, **fields: object) -> Table:
         """`raybatch.apply` on this session's model."""
-        return apply_on(self._open_host(), table, fields, self._defaults)
+        return apply_on(self._open_host(), table, fields, self._defaults_for(fields))
 
     def run(self, input: Location | Table | None = None, output: Location | None = None, **fields: object) -> Status:
         """`raybatch.run` on this session's model."""
         host = self._open_host()
         with with_a_file_for_input(without_nulls({"input": input, "output": output, **fields})) as filed:
-            return run_job(load_job(filed, defaults=self._defaults), host=host)
+            return run_job(load_job(filed, defaults=self._defaults_for(fields)), host=host)
 
     def close(self) -> None:
         """Free the model's GPUs."""
         self._closing()
+
+    def _defaults_for(self, fields: Fields) -> Fields:
+        """A call's None takes a default away."""
+        return {name: value for name, value in self._defaults.items() if name in _FIXED or name not in fields}
 
     def _open_host(self) -> "_Host":
         if not self._closing.alive:
@@ -83,18 +87,17 @@ class _Host:
     """The session as the runner sees it. `stack` undoes all that it starts."""
 
     def __init__(self, job: Job, stack: ExitStack) -> None:
-        self._job, self._stack = job, stack
+        self._stack = stack
         self._residents: list[ActorHandle] = []
-        self._adapters: dict[str, Model] = {}
         with console.messages(job.verbose), storage.at_first_contact():
             self.settings = make_recipe(job).settings()
-            for each in (self.settings.model, *self.settings.adapters.values()):
-                each.identity  # noqa: B018  # of the files as they are loaded
+            for each in filter(None, (self.settings.model, self.settings.predictor, *self.settings.adapters.values())):
+                each.identity  # noqa: B018  # of it as it is loaded
             stack.enter_context(cluster.connected(job.verbose))
             self.inboxes = start_inboxes(job.concurrency)
             stack.callback(cluster.briefly, self._kill)
             if not job.cache:
-                next(residents.as_they_load(self._started(), "", waits_for_all=False))
+                next(residents.as_they_load(self._started().copy, ""))
 
     def _started(self) -> list[ActorHandle]:
         if not self._residents:
@@ -107,25 +110,26 @@ class _Host:
         for actor in (self.inboxes, *self._residents) if ray.is_initialized() else ():
             ray.kill(actor)
 
-    def check(self, job: Job) -> None:
-        own = self._job
+    def adopted(self, recipe: Recipe) -> Recipe:
+        job, own = recipe.job, self.settings.job
         for name in (*_FIXED, *(_FIXED_FOR_A_PREDICTOR if own.predictor else ())):
-            if getattr(job, name) != getattr(own, name):
+            if (given := getattr(job, name)) is not getattr(own, name) and given != getattr(own, name):
                 raise Refused(f"{name} is fixed for a session. Close this one, and start another with that {name}.")
         if job.lora_column and not (own.lora_column or own.endpoint):
             raise Refused("lora_column needs an engine that was started for adapters. Give it to raybatch.session.")
+        if (
+            recipe.predictor
+            and self.settings.predictor
+            and recipe.predictor.identity != self.settings.predictor.identity
+        ):
+            raise Refused("The predictor has changed since this session loaded it. Start another session.")
+        return dataclasses.replace(recipe, loaded=self.settings)
 
     @contextmanager
     def engine_for(self, settings: Settings) -> Iterator[EngineSpec]:
-        if settings.task.model_kind != self.settings.task.model_kind:
-            raise Refused(f"This input is for the task {settings.job.task}, and the session's is {self._job.task}.")
-        for name, adapter in settings.adapters.items():
-            if self._adapters.setdefault(adapter.source, adapter).identity != adapter.identity:
-                raise Refused(f"The adapter {name} has changed since this session loaded it. Start another session.")
         engine, use = choose(settings, has_room=True), uuid.uuid4().hex
-        sources = {name: adapter.source for name, adapter in settings.adapters.items()}
         try:
-            yield residents.through(self._started(), engine, use, sources)
+            yield residents.through(self._started(), engine, use, settings)
         finally:
             with suppress(Exception):  # Ray itself may be gone
                 for resident in self._residents:

@@ -27,14 +27,18 @@ def assemble(parts: PartLog) -> None:
     folder = parts.folder
     assert folder.file
     spill_folder = folder.root if storage.is_local(folder.fs) else None
-    schema = formats.schema_of(parts.kind, parts.read(min(parts.parts)))
     with storage.replacing(folder.fs, folder.file, staging=folder.root) as file:
-        ordered = _in_order(_stretches(parts), 0, parts.totals()["rows_done"], spill_folder)
-        formats.write(parts.kind, (pa.table(each.columns[:_POSITION], schema=schema) for each in ordered), file)
+        formats.write(parts.kind, in_input_order(parts, parts.totals()["rows_done"], spill_folder), file)
         file.seek(0)
         digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
         folder.check_run(parts.run_id)
     parts.note_file(digest)
+
+
+def in_input_order(parts: PartLog, input_rows: int, spill_folder: str | None = None) -> Iterator[pa.Table]:
+    schema = formats.schema_of(parts.kind, parts.read(min(parts.parts)))
+    for rows in _in_order(_stretches(parts), 0, input_rows, spill_folder):
+        yield pa.table(rows.columns[:_POSITION], schema=schema)
 
 
 def _stretches(parts: PartLog) -> Iterator[_Stretch]:

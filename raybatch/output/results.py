@@ -12,6 +12,7 @@ from raybatch.errors import Refused
 from raybatch.inputs import source
 from raybatch.inputs.files import InputFile, describe_file
 from raybatch.output import formats, positions
+from raybatch.output.assembly import in_input_order
 from raybatch.output.folder import Folder
 from raybatch.output.parts import PartLog
 from raybatch.records import Location
@@ -26,16 +27,17 @@ def results(output: Location) -> pa.Table:
         if (plan := folder.plan()) is None and folder.file and storage.is_file(folder.fs, folder.file):
             return _read(source.files_of(folder.url))  # one that was copied without its records
         parts = _parts_of(folder)
-        files = _files_of(folder, parts)
-        if (done := parts.totals()["rows_done"]) < (total := plan.rows if plan else 0):
+        done, total = parts.totals()["rows_done"], plan.rows if plan else 0
+        if done < total:
             log.warning(
                 "The run at %s is not finished: these are %s of %s rows.", folder.url, f"{done:,}", f"{total:,}"
             )
-        rows = _read(files)
-    if folder.file and files[0].url == storage.url_of(folder.fs, folder.file):
-        return rows
-    held = np.concatenate([positions.decode(parts.parts[number].positions) for number in sorted(parts.parts)])
-    return rows.take(held.argsort())
+        if folder.file and folder.is_finished():
+            return _read(_files_of(folder, parts))
+        if parts.kind == "parquet":
+            return pa.concat_tables(in_input_order(parts, total))
+        held = np.concatenate([positions.decode(parts.parts[number].positions) for number in sorted(parts.parts)])
+        return _read(_files_of(folder, parts), held.argsort().tolist())
 
 
 def result_files(folder: Folder) -> list[InputFile]:
@@ -60,9 +62,10 @@ def _files_of(folder: Folder, parts: PartLog) -> list[InputFile]:
     ]
 
 
-def _read(files: list[InputFile]) -> pa.Table:
+def _read(files: list[InputFile], order: list[int] | None = None) -> pa.Table:
     if files[0].format == "parquet":
         return pa.concat_tables(formats.read("parquet", storage.read(*storage.locate(each.url))) for each in files)
     # Arrow's own JSON reader would turn text into dates, and fail on a column of mixed types.
     scanned = source.scan(files, ())
-    return table([item.row for item in source.rows_of(scanned)], scanned.schema)
+    rows = [item.row for item in source.rows_of(scanned)]
+    return table([rows[index] for index in order] if order else rows, scanned.schema)

@@ -122,12 +122,13 @@ def _engine(
     settings = recipe.settings(ray_config, chat_template)
     if not ray.is_initialized():
         cluster.starting(ray.init, runtime_env=ray_config.get("runtime_env"))
-    engine, place = choose(settings), recipe.job.cache
-    return engine, StreamedCache.at(Shelf(place, scope_of(settings)), Keys(settings)) if place else None
+    if not recipe.job.cache:
+        return choose(settings), None
+    engine = residents.on_demand(choose(settings), settings)
+    return engine, StreamedCache.at(Shelf(recipe.job.cache, scope_of(settings)), Keys(settings))
 
 
 def _pool(engine: EngineSpec, sizes: tuple[int, int], packets_each: int, cache: StreamedCache | None) -> ReplicaPool:
-    engine = residents.on_demand(engine) if cache else engine
     return ReplicaPool(engine, sizes, packets_each, _PacketReplica, (cache,), is_lazy=bool(cache))
 
 

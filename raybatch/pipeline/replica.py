@@ -82,6 +82,10 @@ class Replica:
             self._engine = self._engine or await asyncio.to_thread(self._started)
         return self._engine
 
+    async def close(self) -> None:
+        if self._engine:
+            await self._engine.close()
+
     async def answer(self, items: Iterable[Item], done: Callable[[Item], None] = lambda item: None) -> None:
         """`items` is read only when its turn has come."""
         await self.engine()

@@ -2,8 +2,10 @@
 
 import asyncio
 import dataclasses
+import uuid
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 
 import ray
@@ -11,11 +13,12 @@ from ray.actor import ActorHandle
 from ray.exceptions import RayError
 
 from raybatch import storage
-from raybatch.engines.contract import EngineSpec
+from raybatch.engines.adapters import NamedAdapters
+from raybatch.engines.contract import EngineSpec, Settings
 from raybatch.errors import JobFailed, RowError, describe
 from raybatch.pipeline.placement import options_with_a_keeper
 from raybatch.pipeline.replica import MAX_WORKER_LOSSES, Launch, Replica
-from raybatch.records import OnText, Request, Result
+from raybatch.records import Fields, OnText, Request, Result
 
 _CALLS_AT_ONCE = 10_000
 _STRAGGLER_SECONDS = 0.2
@@ -30,11 +33,14 @@ class Resident:
         self._claims: Counter[str] = Counter()
         self._asking: dict[str, set[asyncio.Future[Result]]] = defaultdict(set)
         self._ended: set[str] = set()
+        self._adapters: dict[str, str] = {}  # the identity that each had when it was first asked for
 
     async def capacity(self, use: str) -> int | JobFailed:
         """An engine that has failed one use gets a new start for the next."""
         if self._replica.fatal and self._failed_use not in (None, use):
-            self._replica, self._failed_use = Replica(dataclasses.replace(self._launch, is_lazy=True)), None
+            failed, self._failed_use = self._replica, None
+            self._replica = Replica(dataclasses.replace(self._launch, is_lazy=True))
+            await failed.close()
         engine = await self._replica.engine()
         if self._replica.fatal or not engine:
             self._failed_use = use
@@ -47,9 +53,11 @@ class Resident:
             self._claims[use] += 1
         return is_granted
 
-    async def answer(self, use: str, request: Request) -> Result | RowError | JobFailed:
+    async def answer(self, use: str, request: Request, adapter_identity: str) -> Result | RowError | JobFailed:
         if use in self._ended:
             return JobFailed("The job has ended.")
+        if request.adapter and self._adapters.setdefault(request.adapter, adapter_identity) != adapter_identity:
+            return JobFailed(f"The adapter {request.adapter} has changed since it was loaded. Start another session.")
         asking = asyncio.ensure_future(self._ask(request))
         self._asking[use].add(asking)
         try:
@@ -74,20 +82,24 @@ class Resident:
             asking.cancel()
 
 
-def start_resident(engine: EngineSpec) -> ActorHandle:
+def start_resident(engine: EngineSpec, group: str = "raybatch") -> ActorHandle:
     """It ends with the process that calls this, and with the last handle."""
-    options = engine.actor_options
+    options: Fields = engine.actor_options | {"name": f"{group}-{uuid.uuid4().hex}"}
     if make_options := options.pop("ray_remote_args_fn", None):
         options |= options_with_a_keeper(make_options)
     limits = {"max_restarts": -1, "max_task_retries": MAX_WORKER_LOSSES, "max_concurrency": _CALLS_AT_ONCE}
     return ray.remote(**limits)(Resident).options(**options).remote(Launch(engine.start))
 
 
-def as_they_load(residents: list[ActorHandle], use: str, waits_for_all: bool) -> Iterator[tuple[ActorHandle, int]]:
+def as_they_load(
+    residents: Callable[[], list[ActorHandle]], use: str, waits_for_all: bool = False
+) -> Iterator[tuple[ActorHandle, int]]:
     """The sound ones, each with its capacity. Raises JobFailed if there is none."""
-    loading = {each.capacity.remote(use): each for each in residents}
+    asked: set[ActorHandle] = set()
+    loading: dict[ray.ObjectRef, ActorHandle] = {}
     failure, has_one = None, False
-    while loading:
+    while loading := loading | {each.capacity.remote(use): each for each in residents() if each not in asked}:
+        asked.update(loading.values())
         done, _ = ray.wait(list(loading), timeout=_STRAGGLER_SECONDS)
         if has_one and not (done or waits_for_all):
             return
@@ -96,7 +108,7 @@ def as_they_load(residents: list[ActorHandle], use: str, waits_for_all: bool) ->
             try:
                 outcome = ray.get(reply)
             except RayError as error:
-                outcome = _lost(error)
+                outcome = _loss(error)
             if isinstance(outcome, JobFailed):
                 failure = outcome
             else:
@@ -106,62 +118,94 @@ def as_they_load(residents: list[ActorHandle], use: str, waits_for_all: bool) ->
         raise failure
 
 
-def _lost(error: RayError) -> JobFailed:
+def _loss(error: RayError) -> JobFailed:
     return JobFailed(f"The model's process kept dying or could not start ({describe(error, 400)}).")
 
 
 class RemoteEngine:
-    """`adapters` says where those are that the rows name."""
-
-    def __init__(self, residents: dict[ActorHandle, int], use: str, adapters: dict[str, str]) -> None:
-        self._open, self._use, self._adapters = dict.fromkeys(residents, 0), use, adapters
-        self.capacity = sum(residents.values())
+    def __init__(self, residents: Iterable[tuple[ActorHandle, int]], use: str, settings: Settings) -> None:
+        capacities = dict(residents)
+        self._open, self.capacity, self._use = dict.fromkeys(capacities, 0), sum(capacities.values()), use
+        self._adapters = None if settings.job.endpoint else NamedAdapters(settings)
 
     async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
-        if request.adapter in self._adapters:
-            request = dataclasses.replace(request, adapter=self._adapters[request.adapter])
-        resident = min(self._open, key=self._open.__getitem__)
-        self._open[resident] += 1
+        identity = ""
+        if request.adapter and self._adapters:  # found anew for each job, while an engine keeps what it has loaded
+            adapter = await asyncio.to_thread(self._adapters.found, request.adapter)
+            request, identity = dataclasses.replace(request, adapter=adapter.source), adapter.identity
+        is_open = self._open
+        resident = min(is_open, key=is_open.__getitem__)
+        is_open[resident] += 1
         try:
-            outcome: Result | Exception = await resident.answer.remote(self._use, request)
+            outcome: Result | Exception = await resident.answer.remote(self._use, request, identity)
         except RayError as error:
-            raise _lost(error) from None
+            return await self._after_a_loss(resident, _loss(error), request)
         finally:
-            self._open[resident] -= 1
+            is_open[resident] -= 1
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
+
+    async def _after_a_loss(self, resident: ActorHandle, loss: JobFailed, request: Request) -> Result:
+        raise loss
 
     async def close(self) -> None:
         pass
 
 
-def _on_one(residents: list[ActorHandle], use: str, adapters: dict[str, str]) -> RemoteEngine:
+def _on_one(residents: list[ActorHandle], use: str, settings: Settings) -> RemoteEngine:
     """Each replica has a resident to itself where it can, so that a packet's rows share one prefix cache."""
     others = 0
     while True:
-        for resident, capacity in as_they_load(residents, use, waits_for_all=True):
+        for resident, capacity in as_they_load(residents.copy, use, waits_for_all=True):
             if ray.get(resident.claim.remote(use, others)):
-                return RemoteEngine({resident: capacity}, use, adapters)
+                return RemoteEngine([(resident, capacity)], use, settings)
         others += 1
 
 
-def _on_all(residents: list[ActorHandle], use: str, adapters: dict[str, str]) -> RemoteEngine:
-    return RemoteEngine(dict(as_they_load(residents, use, waits_for_all=False)), use, adapters)
+def _on_all(residents: list[ActorHandle], use: str, settings: Settings) -> RemoteEngine:
+    return RemoteEngine(as_they_load(residents.copy, use), use, settings)
 
 
-def through(residents: list[ActorHandle], engine: EngineSpec, use: str, adapters: dict[str, str]) -> EngineSpec:
+def through(residents: list[ActorHandle], engine: EngineSpec, use: str, settings: Settings) -> EngineSpec:
     """The engine as a job sees it whose model is in these residents. Its own replicas need no GPU."""
-    start, warm = (partial(each, residents, use, adapters) for each in (_on_one, _on_all))
+    start, warm = (partial(each, residents, use, settings) for each in (_on_one, _on_all))
     return dataclasses.replace(engine, start=start, start_warm=warm, placement={"num_gpus": 0})
 
 
-def on_demand(engine: EngineSpec) -> EngineSpec:
+def on_demand(engine: EngineSpec, settings: Settings) -> EngineSpec:
     """For a replica that takes its GPUs only as it starts its engine. A placement group would outlast it."""
     if not engine.demand.gpus_each or "ray_remote_args_fn" in engine.placement:
         return engine
-    return dataclasses.replace(engine, start=partial(_on_its_own, engine), placement={"num_gpus": 0})
+    start = partial(_OnDemand, engine, f"raybatch-{uuid.uuid4().hex}", settings)
+    return dataclasses.replace(engine, start=start, placement={"num_gpus": 0})
 
 
-def _on_its_own(engine: EngineSpec) -> RemoteEngine:
-    return _on_all([start_resident(engine)], "", {})
+class _OnDemand(RemoteEngine):
+    """Its replica holds rows already. So while its own resident has no GPU, or a bad one, it asks another replica's."""
+
+    def __init__(self, engine: EngineSpec, group: str, settings: Settings) -> None:
+        self._group, self._own = group, start_resident(engine, group)
+        self._loading = self._own.capacity.remote(group).future()
+        super().__init__([next(as_they_load(self._of_the_group, group))], group, settings)
+
+    def _of_the_group(self) -> list[ActorHandle]:
+        found = [self._own]
+        for name in ray.util.list_named_actors():
+            with suppress(ValueError):  # it has just gone
+                found += [ray.get_actor(name)] if name.startswith(self._group) else []
+        return found
+
+    async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
+        loading = self._loading
+        if self._own not in self._open and loading.done() and not loading.exception():
+            self._open = {self._own: 0} if isinstance(loading.result(), int) else self._open
+        return await super().answer(request)
+
+    async def _after_a_loss(self, resident: ActorHandle, loss: JobFailed, request: Request) -> Result:
+        if resident == self._own:
+            raise loss
+        if resident in self._open:  # whose replica has ended
+            found, _ = await asyncio.to_thread(next, as_they_load(self._of_the_group, self._group))
+            self._open = {found: 0}
+        return await self.answer(request)

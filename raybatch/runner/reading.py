@@ -24,6 +24,7 @@ from raybatch.records import Fields, Item
 from raybatch.runner.inbox import Address, forward_notices
 from raybatch.runtime.credentials import Credentials
 
+MARK_BYTES = 2
 _SMALL_BYTES = 1 << 20
 _MAX_WINDOWS_PER_TASK = 5
 
@@ -33,6 +34,12 @@ class ReadTask:
     pieces: list[tuple[InputFile, Piece, Section]]
     rows_left: int  # in this task and all later ones
     numbers: tuple[Positions, Positions] | None = None  # with a cache: the rows whose Item.number is not 0, and it
+    marks: bytes = b""  # for each position from the first on, how its key began
+
+    @property
+    def span(self) -> tuple[int, int]:
+        (_, first, _), (_, last, _) = self.pieces[0], self.pieces[-1]
+        return first.position, last.position + last.rows
 
 
 def read_tasks(source: inputs.Source, done: Bitmap, window_rows: int, readers: int) -> list[ReadTask]:
@@ -84,6 +91,7 @@ class FilePipeline(Pipeline):
 
 def items_of(task: ReadTask, keeps_lines: bool = False) -> Iterator[Item]:
     numbers = dict(zip(*(each.tolist() for each in task.numbers), strict=True)) if task.numbers else {}
+    marks, (first, _) = task.marks, task.span
     small = {file.url: file for file, _, _ in task.pieces if file.size < _SMALL_BYTES and "://" in file.url}
     # A window of small files on S3 would take minutes one by one.
     with storage.outlasting_outages(), ThreadPoolExecutor(16) as pool:
@@ -95,8 +103,9 @@ def items_of(task: ReadTask, keeps_lines: bool = False) -> Iterator[Item]:
                     if is_all_to_do or item.position not in done:
                         if not keeps_lines:
                             item.line = None
-                        if numbers:
-                            item.number = numbers.get(item.position, 0)
+                        if marks:
+                            start = (item.position - first) * MARK_BYTES
+                            item.key, item.number = marks[start : start + MARK_BYTES], numbers.get(item.position, 0)
                         yield item
             except Exception as error:
                 pool.shutdown(cancel_futures=True)

@@ -20,7 +20,7 @@ from raybatch.output.positions import Bitmap
 from raybatch.pipeline import rows
 from raybatch.pipeline.recipe import Recipe
 from raybatch.records import Item, in_lots, size_of_item
-from raybatch.runner.reading import ReadTask, items_of, read_tasks
+from raybatch.runner.reading import MARK_BYTES, ReadTask, items_of, read_tasks
 from raybatch.tasks.base import Task
 from raybatch.user_code.shipping import UserCode
 
@@ -73,6 +73,7 @@ class Recall:
     shelf: Shelf | None  # none for a run that goes on without the cache with which its seeds began
     held: Held
     known: Bitmap  # the rows that need no engine: those that the cache has, and those that have no request
+    marks: NDArray[np.uint16]  # see ReadTask
     numbers: dict[str, NDArray[np.int64]] = field(default_factory=dict)
     hits: int = 0
     _new: list[pa.Table] = field(default_factory=list)
@@ -85,14 +86,14 @@ class Recall:
 
     def numbered(self, tasks: list[ReadTask]) -> list[ReadTask]:
         for task in tasks:
-            (_, first, _), (_, last, _) = task.pieces[0], task.pieces[-1]
-            start, stop = self.numbers["position"].searchsorted([first.position, last.position + last.rows])
+            start, stop = self.numbers["position"].searchsorted(task.span)
             task.numbers = self.numbers["position"][start:stop], self.numbers["number"][start:stop]
+            task.marks = self.marks[slice(*task.span)].tobytes()
         return tasks
 
     def add(self, entries: list[pa.Table]) -> None:
         self._new += entries
-        if entries and sum(each.nbytes for each in self._new) >= FILE_BYTES // 2:
+        if entries and sum(each.nbytes for each in self._new) >= FILE_BYTES:
             self.write()
 
     def write(self) -> None:
@@ -119,14 +120,16 @@ def recall(
     run: KeyRunner = one_by_one,
 ) -> Recall:
     """Also rows that are `done` are read, since they count among the equal ones. The result keeps files in `folder`."""
-    found = Recall(keys, shelf, Held(folder), Bitmap(source.rows))
+    found = Recall(keys, shelf, Held(folder), Bitmap(source.rows), np.zeros(source.rows, f"<u{MARK_BYTES}"))
     found.held.begin(source.rows)
     tasks = read_tasks(source, Bitmap(source.rows), WINDOW_ROWS, workers_here())
 
     def asked() -> Iterator[pa.Table]:
         for table, failed in run([partial(_keyed, recipe.task, recipe.preprocess, keys, task) for task in tasks]):
             found.known.add(np.array(failed, np.int64))
-            yield table.drop_columns("is_wanted").append_column("is_wanted", [~done.has(table["position"].to_numpy())])
+            positions = table["position"].to_numpy()
+            found.marks[positions] = table["high"].to_numpy().astype(found.marks.dtype)
+            yield table.drop_columns("is_wanted").append_column("is_wanted", [~done.has(positions)])
 
     with closing(Search(shelf, folder)) as search:
         found.numbers = search.ask(asked())

@@ -25,6 +25,7 @@ from raybatch.output.attempts import Attempt
 from raybatch.output.folder import OVERWRITES, Damaged, Folder
 from raybatch.output.parts import PartLog
 from raybatch.output.status import Status, summarise
+from raybatch.pipeline.recipe import Recipe
 from raybatch.records import Location, without_nulls
 from raybatch.runner.conclusion import conclude, unfinished_if_damaged
 from raybatch.runner.driver import Driver, facts_of
@@ -44,10 +45,10 @@ log = logging.getLogger(__name__)
 class Host(Protocol):
     """A session, whose model a run uses in the place of its own."""
 
-    settings: Settings
     inboxes: ActorHandle
 
-    def check(self, job: Job) -> None: ...
+    def adopted(self, recipe: Recipe) -> Recipe:
+        """With the model that is loaded. Raises Refused for a job that needs another."""
 
     def engine_for(self, settings: Settings) -> AbstractContextManager[EngineSpec]: ...
 
@@ -100,11 +101,8 @@ class _Runner:
         with self.folder.errors_as(Refused):
             if job.overwrite and self.overwrite_record and self.folder.read_bytes(self.overwrite_record) is not None:
                 job = job.model_copy(update={"overwrite": False})
-        if self.host:
-            self.host.check(job)
         recipe, files = recognise_input(job)
-        if self.host:
-            recipe = dataclasses.replace(recipe, predictor=self.host.settings.predictor, loaded=self.host.settings)
+        recipe = self.host.adopted(recipe) if self.host else recipe
         return make_plan(recipe, files, self.folder, partial(self._scan, files))
 
     def carry_out(self, plan: Plan) -> Status:

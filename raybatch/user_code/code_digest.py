@@ -48,6 +48,13 @@ def digest(hook: Code | None) -> str | None:
     return hashed(repr(_Walker(hook, names_in(hook)).essence(hook, 0)))
 
 
+def digest_with_state(value: Any) -> str:
+    """For the cache, where a fitted model must count. Its pickle may differ at the next run, which is only a miss."""
+    if isinstance(value, FileHook):
+        return str(digest(value))
+    return hashed(repr(_Walker(value, names_in(value), sees_state=True).essence(value, 0)))
+
+
 def names_in(hook: Code) -> set[str]:
     """The names and attributes that a hook, and the user's code that it reaches, may use."""
     if isinstance(hook, FileHook):
@@ -84,9 +91,9 @@ def _neighbours(folder: str, source: str, seen: set[str], package: str = "") -> 
 class _Walker:
     """Leaves out what differs between two runs of the same program: addresses, line numbers and the order of sets."""
 
-    def __init__(self, hook: Any, names: set[str]) -> None:
+    def __init__(self, hook: Any, names: set[str], sees_state: bool = False) -> None:
         """Of a module or a script's arguments, only the attributes in `names` count. It adds those that it meets."""
-        self.names = names
+        self.names, self._sees_state = names, sees_state
         while isinstance(hook, functools.partial):
             hook = hook.func
         self._homes = {"__main__", getattr(hook, "__module__", "")}
@@ -191,13 +198,24 @@ class _Walker:
             return [axis.tolist() for axis in value.axes], value.to_numpy()
         if library in ("numpy", "pandas", "torch", "pyarrow", "polars"):
             method = next((name for name in ("to_pylist", "to_dicts", "tolist") if hasattr(value, name)), None)
-            return getattr(value, method)() if method else str(value) if hasattr(value, "equals") else kind.__name__
+            if method:
+                return getattr(value, method)()
+            return str(value) if hasattr(value, "equals") else self._of_an_unknown(value)
         is_a_record = dataclasses.is_dataclass(value) or hasattr(kind, "model_fields")
         if is_a_record or library in ("types", "textwrap") or self._is_the_users(kind.__module__):
             slots = [name for name in dir(kind) if isinstance(getattr(kind, name, None), types.MemberDescriptorType)]
             held = {name: getattr(value, name, None) for name in slots if not name.startswith("__")}
             return kind, getattr(value, "__dict__", None), held
-        return kind.__name__  # a client, a lock or a model, whose state would differ at every run
+        return self._of_an_unknown(value)
+
+    def _of_an_unknown(self, value: object) -> str:
+        """A client, a lock or a model, whose state may differ at every run."""
+        with suppress(Exception):
+            if self._sees_state:
+                from ray import cloudpickle
+
+                return hashlib.sha256(cloudpickle.dumps(value)).hexdigest()
+        return type(value).__name__
 
 
 def _words_in(code: types.CodeType) -> Iterator[str]:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from raybatch.errors import JobFailed, Refused, describe
 from raybatch.records import Fields
-from raybatch.user_code.code_digest import names_in
+from raybatch.user_code.code_digest import digest_with_state, names_in
 from raybatch.user_code.hooks import Code, FileHook
 from raybatch.user_code.isolation import InTheWorker, Isolated, join_ray
 
@@ -52,6 +52,10 @@ class UserCode:
 
     def __getstate__(self) -> Fields:
         return vars(self) | {"_code": None}
+
+    @functools.cached_property
+    def identity(self) -> str:
+        return digest_with_state(self.load())
 
     def load(self) -> Code:
         if self._code is None:
