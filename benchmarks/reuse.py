@@ -68,7 +68,10 @@ def sessions(folder: Path) -> dict:
         found[name] = json.loads((folder / name).read_text())
     plain, own = found.values()
     agreeing = statistics.mean(a == b for a, b in zip(plain.pop("answers"), own.pop("answers"), strict=True))
-    return found | {"share of equal answers": agreeing, "seconds more": {key: own[key] - plain[key] for key in own}}
+    return found | {
+        "share of equal answers": agreeing,
+        "seconds more": {key: round(own[key] - plain[key], 2) for key in own},
+    }
 
 
 def rerun(folder: Path, chosen: dict, count: int) -> dict:

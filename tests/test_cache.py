@@ -221,7 +221,7 @@ def test_a_processor_shares_the_cache_and_takes_no_gpu_when_it_lacks_nothing(ben
     assert answers(bench(rows)) == first and not bench.asked
 
     on_gpus = EngineSpec("on GPUs that the cluster lacks", lambda: 1 / 0, Demand(1, 8))
-    monkeypatch.setattr("raybatch.pipeline.processor.choose", lambda settings: on_gpus)
+    monkeypatch.setattr("raybatch.pipeline.processor.choose", lambda settings, checks_room: on_gpus)
     again = processed(rows, where="id < 28", columns="id")
     assert answers(again) == first[:28] and "text" not in again[0]
 

@@ -225,6 +225,17 @@ def test_a_cluster_with_a_ray_outside_the_range_gets_a_warning_and_the_job(clien
     assert job.wait(HANG_SECONDS).state == "finished"
 
 
+def test_a_submitted_job_chooses_rows_and_shares_a_cache(client, server, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAYBATCH_CACHE", "answers")
+    source, job = numbered(tmp_path / "in.jsonl", 9), {"model": "echo", "endpoint": server.url, "columns": "id"}
+    with pytest.raises(raybatch.Refused, match="Parser Error"):
+        client.submit(source, output=tmp_path / "out", where="id >", **job)
+    handle = client.submit(source, output=tmp_path / "out", where="id > 2", limit=2, **job)
+    handle.wait(HANG_SECONDS)
+    assert handle.results().select([0, 1]).to_pydict() == {"id": [3, 4], "response": ["echo: row 3", "echo: row 4"]}
+    assert raybatch.plan(source, **job).rows_from_cache == 2
+
+
 def test_results_are_never_written_under_the_name_of_another_format(client, server, tmp_path, capsys):
     job = client.submit(numbered(tmp_path / "in.jsonl", 1), output=tmp_path / "out", model="echo", endpoint=server.url)
     job.wait()
@@ -343,6 +354,7 @@ def test_the_notebooks_run(path, proxy, s3, s3_server, tmp_path, monkeypatch):
         output.get("data", {}).get("text/html", "") for cell in notebook.cells for output in cell.get("outputs", ())
     ]
     assert all(word in pages[-1] for word in (("McNemar", "<svg") if "compare" in path.stem else ("T-006", "VPN")))
+    assert "first" not in path.stem or "30 of 30 rows from the cache, 0 new tokens" in str(notebook.cells)
     assert "openshift" not in path.stem or any('<progress value="6" max="6">' in page for page in pages)
 
 

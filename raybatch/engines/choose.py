@@ -19,8 +19,8 @@ log = logging.getLogger(__name__)
 _held: list[tuple[str, float]] = []  # by this process's sessions: a model, and its GPUs
 
 
-def choose(settings: Settings, has_room: bool = False) -> EngineSpec:
-    """Check the settings against the engine and, unless the model `has_room` there already, the cluster."""
+def choose(settings: Settings, checks_room: bool = True) -> EngineSpec:
+    """Check the settings against the engine and the cluster, before anything loads."""
     job, kind = settings.job, settings.task.model_kind
     engines = {name: import_module(place) for name, place in (registry.ENGINES | registry.ENGINES_OF_FIELDS).items()}
     able = [name for name in registry.ENGINES if kind in engines[name].MODELS]
@@ -34,7 +34,7 @@ def choose(settings: Settings, has_room: bool = False) -> EngineSpec:
         raise Refused(f"The {name} engine cannot honour the task {job.task}.{advice}") from None
     versions.warn("Ray", ray.__version__)
     spec: EngineSpec = specify(settings)
-    if has_room:
+    if not checks_room:
         return spec
     check_room(spec.demand)
     where = f"{spec.demand.gpus_each:g} GPU(s) each" if spec.demand.gpus_each else "no GPU"

@@ -71,6 +71,8 @@ class Session:
     def _open_host(self) -> "_Host":
         if not self._closing.alive:
             raise Refused("This session is closed. Start another with raybatch.session.")
+        if not ray.is_initialized():
+            raise Refused("This session's Ray has been shut down. Close it, and start another.")
         return self._host
 
     def __enter__(self) -> "Session":
@@ -95,7 +97,7 @@ class _Host:
                 each.identity  # noqa: B018  # of it as it is loaded
             stack.enter_context(cluster.connected(job.verbose))
             self.inboxes = start_inboxes(job.concurrency)
-            stack.callback(cluster.briefly, self._kill)
+            stack.callback(self._kill)
             if not job.cache:
                 next(residents.as_they_load(self._started().copy, ""))
 
@@ -108,7 +110,8 @@ class _Host:
 
     def _kill(self) -> None:
         for actor in (self.inboxes, *self._residents) if ray.is_initialized() else ():
-            ray.kill(actor)
+            with suppress(Exception):  # Ray itself may be gone
+                ray.kill(actor)
 
     def adopted(self, recipe: Recipe) -> Recipe:
         job, own = recipe.job, self.settings.job
@@ -127,7 +130,7 @@ class _Host:
 
     @contextmanager
     def engine_for(self, settings: Settings) -> Iterator[EngineSpec]:
-        engine, use = choose(settings, has_room=True), uuid.uuid4().hex
+        engine, use = choose(settings, checks_room=False), uuid.uuid4().hex
         try:
             yield residents.through(self._started(), engine, use, settings)
         finally:

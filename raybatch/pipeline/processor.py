@@ -124,7 +124,7 @@ def _engine(
         cluster.starting(ray.init, runtime_env=ray_config.get("runtime_env"))
     if not recipe.job.cache:
         return choose(settings), None
-    engine = residents.on_demand(choose(settings), settings)
+    engine = residents.on_demand(choose(settings, checks_room=False), settings)
     return engine, StreamedCache.at(Shelf(recipe.job.cache, scope_of(settings)), Keys(settings))
 
 
@@ -137,7 +137,7 @@ def _process(
 ) -> Dataset:
     job, may_move = recipe.job, not dataset.context.execution_options.preserve_order
     if isinstance(known := getattr(dataset.schema(fetch_if_missing=False), "base_schema", None), pa.Schema):
-        _condition(job.where, known), kept_columns(job.columns, known.names)  # each refuses before a model loads
+        _checked_condition(job.where, job.columns, known)  # before a model loads
     if cache and cache.keys.is_sampled(Request(sampling=recipe.task.sampling)):
         dataset = upstream.with_its_own_context(dataset)
         dataset.context.execution_options.preserve_order = True  # in which equal rows get their samples
@@ -150,7 +150,9 @@ def _process(
     return answered.map_batches(pipeline.finish_block, fn_args=[columns_for], **TASK_OPTIONS | after)
 
 
-def _condition(where: str | None, columns: pa.Schema) -> "Condition | None":
+def _checked_condition(where: str | None, kept: list[str] | None, columns: pa.Schema) -> "Condition | None":
+    """Refuses a column that either field names and the dataset lacks. An empty block has none at all."""
+    kept_columns(kept if columns.names else None, columns.names)
     if not (where and columns.names):
         return None
     from raybatch.inputs.condition import Condition  # DuckDB is needed only for this
@@ -163,7 +165,7 @@ class DatasetPipeline(Pipeline):
         self, recipe: Recipe, packer: Packer, reading: Fields, ordering: Fields, cache: StreamedCache | None
     ) -> None:
         super().__init__(recipe, packer, reading, ordering, cache.keys if cache else None)
-        self._where, self._cache = recipe.job.where, cache
+        self._rows, self._cache = (recipe.job.where, recipe.job.columns), cache
 
     def read(self, block: pa.Table) -> BlockRows:
         if self._cache:
@@ -173,7 +175,7 @@ class DatasetPipeline(Pipeline):
         if (column := self.task.adapter_column) and not (self._preprocess or spelled_as(column, block.schema.names)):
             error = f"lora_column uses '{column}', which the dataset lacks."  # and not a null in every row
             items = (dataclasses.replace(item, error=error) for item in items)
-        condition = _condition(self._where, block.schema)
+        condition = _checked_condition(*self._rows, block.schema)
         return BlockRows(
             condition.kept(items) if condition else items, self._packer.rows_left_at(len(block)), table=block
         )

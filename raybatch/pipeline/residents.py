@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import logging
 import uuid
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -14,11 +15,14 @@ from ray.exceptions import RayError
 
 from raybatch import storage
 from raybatch.engines.adapters import NamedAdapters
-from raybatch.engines.contract import EngineSpec, Settings
-from raybatch.errors import JobFailed, RowError, describe
+from raybatch.engines.choose import check_room
+from raybatch.engines.contract import Engine, EngineSpec, Settings
+from raybatch.errors import JobFailed, Refused, RowError, describe
 from raybatch.pipeline.placement import options_with_a_keeper
 from raybatch.pipeline.replica import MAX_WORKER_LOSSES, Launch, Replica
 from raybatch.records import Fields, OnText, Request, Result
+
+log = logging.getLogger(__name__)
 
 _CALLS_AT_ONCE = 10_000
 _STRAGGLER_SECONDS = 0.2
@@ -175,10 +179,20 @@ def through(residents: list[ActorHandle], engine: EngineSpec, use: str, settings
 
 def on_demand(engine: EngineSpec, settings: Settings) -> EngineSpec:
     """For a replica that takes its GPUs only as it starts its engine. A placement group would outlast it."""
-    if not engine.demand.gpus_each or "ray_remote_args_fn" in engine.placement:
-        return engine
-    start = partial(_OnDemand, engine, f"raybatch-{uuid.uuid4().hex}", settings)
+    start: Callable[[], Engine] = partial(_OnDemand, engine, f"raybatch-{uuid.uuid4().hex}", settings)
+    try:
+        check_room(engine.demand)
+    except Refused as shortage:
+        log.warning("%s The first row that the cache lacks will fail the job.", shortage)
+        start = partial(_fail, str(shortage))
+    else:
+        if not engine.demand.gpus_each or "ray_remote_args_fn" in engine.placement:
+            return engine
     return dataclasses.replace(engine, start=start, placement={"num_gpus": 0})
+
+
+def _fail(cause: str) -> Engine:
+    raise JobFailed(cause)
 
 
 class _OnDemand(RemoteEngine):

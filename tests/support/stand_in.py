@@ -64,7 +64,7 @@ class StandIn:
 def standing_in(module="raybatch.runner.run", /, **options):
     """A context in which jobs run on the stand-in. They name an endpoint, so that no model is looked up."""
 
-    def choose(settings, has_room=False):
+    def choose(settings, checks_room=True):
         if __name__ == "__main__":
             ray.init(ignore_reinit_error=True)  # as a library may, which replaces the handler of SIGTERM
         return EngineSpec("stand-in", partial(StandIn, **options), Demand(settings.job.concurrency, 0))
