@@ -181,7 +181,7 @@ with raybatch.session(**job | {"concurrency": 1}) as other:  # so the processor'
     processor = raybatch.build_processor(**job, cache="cache", batch_size=2)
     [label] = {row["label"] for row in processor(ray.data.from_items(rows)).take_all()}
     open("own.py", "a").write("#")
-    with pytest.raises(raybatch.Refused, match="predictor has changed"):
+    with pytest.raises(raybatch.Refused, match="The predictor.*has changed"):
         other.apply(rows)
     os.truncate("own.py", os.path.getsize("own.py") - 1)
 wait_for(lambda: ray.available_resources().get("GPU") == 2)

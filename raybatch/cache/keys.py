@@ -66,10 +66,9 @@ class Keys:
         for message in request.messages or ():
             if type(message.get("content")) is list:
                 return [(slot, "url") for slot in messages.image_slots(request.messages)]
-        name = self._image_input
-        return (
-            [(each, name) for each in request.inputs or () if isinstance(each, dict) and name in each] if name else []
-        )
+        if not (name := self._image_input):
+            return []
+        return [(each, name) for each in request.inputs or () if isinstance(each, dict) and name in each]
 
     def _with_images(self, item: Item) -> Item:
         """The engine gets the very bytes that were hashed, whatever becomes of the file meanwhile."""

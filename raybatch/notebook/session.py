@@ -10,6 +10,7 @@ import ray
 from ray.actor import ActorHandle
 
 from raybatch import storage
+from raybatch.cache.scope import scope_of
 from raybatch.engines.choose import choose, holding_gpus
 from raybatch.engines.contract import EngineSpec, Settings
 from raybatch.errors import Refused
@@ -93,8 +94,9 @@ class _Host:
         self._residents: list[ActorHandle] = []
         with console.messages(job.verbose), storage.at_first_contact():
             self.settings = make_recipe(job).settings()
-            for each in filter(None, (self.settings.model, self.settings.predictor, *self.settings.adapters.values())):
-                each.identity  # noqa: B018  # of it as it is loaded
+            self._scope = scope_of(self.settings)
+            for adapter in self.settings.adapters.values():
+                adapter.identity  # noqa: B018  # of its files as they are loaded
             stack.enter_context(cluster.connected(job.verbose))
             self.inboxes = start_inboxes(job.concurrency)
             stack.callback(self._kill)
@@ -120,12 +122,8 @@ class _Host:
                 raise Refused(f"{name} is fixed for a session. Close this one, and start another with that {name}.")
         if job.lora_column and not (own.lora_column or own.endpoint):
             raise Refused("lora_column needs an engine that was started for adapters. Give it to raybatch.session.")
-        if (
-            recipe.predictor
-            and self.settings.predictor
-            and recipe.predictor.identity != self.settings.predictor.identity
-        ):
-            raise Refused("The predictor has changed since this session loaded it. Start another session.")
+        if scope_of(dataclasses.replace(self.settings, predictor=recipe.predictor)) != self._scope:
+            raise Refused("The predictor, or what engine_kwargs names, has changed. Start another session.")
         return dataclasses.replace(recipe, loaded=self.settings)
 
     @contextmanager
