@@ -75,7 +75,7 @@ class Resident:
             self._asking.get(use, set()).discard(asking)
 
     async def _ask(self, request: Request) -> Result:
-        await self._replica.engine()
+        await asyncio.shield(self._replica.engine())  # a load that was given up would go on, beside the next
         with storage.outlasting_outages():  # for images
             return await self._replica.ask(request)
 
