@@ -134,9 +134,19 @@ def test_a_result_comes_back_as_it_was():
     answer = Answer("Köln\0", "tool_calls", [1, 2], logprobs, [{"id": "c", "name": "f", "arguments": "{}"}], "hm")
     prediction = {"label": "a", "odd": odd, "nested": {"n": 2**70, "x": 0.1}}
     [item], back = keyed(["a"]), Item(0, {})
-    item.result = Result([answer] * 2, 3, 4, 1, [np.array([0.1, 2], np.float32)], prediction, True)
-    entries.restore(back, entries.entries_of([item])["result"][0].as_py())
-    assert repr(back.result) == repr(item.result)
+    whole = Result([answer] * 2, 3, 4, 1, [np.array([0.1, 2], np.float32)], prediction, True)
+    usual = Result([Answer("Köln", "stop", [1], [logprobs[0] | {"token": "K"}])], 3, 1)
+    for item.result in (whole, Result([answer], 3, 4), usual):
+        entries.restore(back, entries.entries_of([item])["result"][0].as_py())
+        assert repr(back.result) == repr(item.result)
+
+
+def test_rows_of_one_delivery_each_serve_their_own_limits():
+    items = keyed(["a"], max_tokens=9, temperature=0) + keyed(["b", "c"], max_tokens=7, temperature=1)
+    for item in items:
+        item.result = Result([Answer("", "stop", [0] * 4)], 1, 4)
+    made = entries.entries_of(items).to_pydict()
+    assert (made["least"], made["most"]) == ([4, 7, 7], [2**62, 7, 7])
 
 
 @pytest.mark.parametrize(

@@ -162,7 +162,7 @@ class Predictor:
         return [{"label": str(os.getpid()), "gpu": os.environ["CUDA_VISIBLE_DEVICES"]} for row in rows]
 """
 NOTEBOOK = """
-import os, signal, sys, pytest, ray, raybatch
+import os, signal, sys, psutil, pytest, ray, raybatch
 from raybatch.upstream import without_api_server
 from tests.support.helpers import wait_for
 
@@ -191,7 +191,12 @@ assert {row["label"] for row in second.apply(rows)} == {label} and ray.available
 signal.signal(signal.SIGINT, lambda *_: None)
 os.killpg(0, signal.SIGINT)  # as Jupyter does
 assert before["label"] in {row["label"] for row in second.apply(rows, cache="")}
-print(before["label"], flush=True)
+resident = psutil.Process(int(before["label"])).parent()
+assert "Resident" in resident.cmdline()[0]
+resident.kill()
+after = {row["label"]: row["error"] for row in second.apply(rows, cache="")}
+assert before["label"] not in after and not any(after.values())
+print(next(iter(after)), flush=True)
 sys.stdin.read()
 """
 
@@ -203,7 +208,7 @@ def test_a_session_holds_its_gpus_until_it_is_closed_or_its_process_dies(tmp_pat
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "start_new_session": True}
     with started([sys.executable, "-c", NOTEBOOK], cwd=tmp_path, env=environment, **pipes) as notebook:
         assert "held by your session" in notebook.stdout.readline()
-        model = psutil.Process(int(notebook.stdout.readline()))
+        model = psutil.Process(next(int(line) for line in notebook.stdout if line.strip().isdigit()))  # Ray prints too
         everything = notebook.children(recursive=True)
         notebook.kill()
         try:

@@ -7,12 +7,11 @@ import json
 import time
 import uuid
 from collections.abc import Callable, Iterable
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from pydantic_core import PydanticSerializationError, to_json
+from pydantic_core import PydanticSerializationError, SchemaSerializer, core_schema
 
 from raybatch.records import Answer, Item, Request, Result, Row
 from raybatch.request import sampling, truncation
@@ -22,10 +21,8 @@ _LONG = pa.int64()
 INDEX = pa.schema(dict.fromkeys(("high", "low", "number", "least", "most", "time"), _LONG))
 SCHEMA = INDEX.append(pa.field("result", pa.large_binary()))
 _ANY_LIMIT = 2**62
-_OF_AN_ANSWER = attrgetter("text", "finish_reason", "token_ids", "logprobs", "tool_calls", "reasoning")
-_AFTER_THE_ANSWERS = attrgetter(
-    "prompt_tokens", "completion_tokens", "cached_tokens", "embeddings", "prediction", "truncated"
-)
+# Several times as fast as json. It would make text of a date, and by default null of an infinite logprob.
+_QUICK = SchemaSerializer(core_schema.any_schema(), {"ser_json_inf_nan": "constants"})
 _TAG = "\0raybatch"
 # What a predictor or an embedder may give that JSON lacks: its type, and how it is written and read.
 _KINDS: dict[str, tuple[type, Callable[[Any], object], Callable[[Any], object]]] = {
@@ -60,25 +57,30 @@ def limit_of(request: Request) -> int:
 def entries_of(items: Iterable[Item]) -> pa.Table | None:
     """For the answers that an engine has just given."""
     keys, numbers, limits, results = [], [], list[int](), []
+    params, own, serves_others = None, 0, False
     for item in items:
-        if item.key and item.request and item.result and not (item.is_duplicate or item.is_from_cache):
+        request, result = item.request, item.result
+        if item.key and request and result and not (item.is_duplicate or item.is_from_cache):
+            if request.sampling is not params:  # most rows share the very object
+                params, own, serves_others = request.sampling, limit_of(request), _may_serve_other_limits(request)
             keys.append(item.key)
             numbers.append(item.number)
-            limits += _limits_served(item.request, item.result)
-            results.append(_encoded(item.result))
+            limits += _limits_served(own, result) if serves_others else (own, own)
+            results.append(_encoded(result))
     if not keys:
         return None
     times = np.full(len(keys), time.time_ns() // 1000)
-    return pa.table(
-        [*halves(keys).values(), numbers, *np.array(limits).reshape(-1, 2).T, times, results], schema=SCHEMA
-    )
+    least_and_most = np.array(limits, np.int64).reshape(-1, 2).T
+    return pa.table([*halves(keys).values(), numbers, *least_and_most, times, results], schema=SCHEMA)
 
 
-def _limits_served(request: Request, result: Result) -> tuple[int, int]:
+def _may_serve_other_limits(request: Request) -> bool:
     """To draw again only the samples that were cut off would favour short ones. truncate cuts a prompt by the limit."""
-    own, needed = limit_of(request), 0
-    if not sampling.is_determined(request) or request.sampling.get(truncation.SETTING):
-        return own, own
+    return sampling.is_determined(request) and not request.sampling.get(truncation.SETTING)
+
+
+def _limits_served(own: int, result: Result) -> tuple[int, int]:
+    needed = 0
     for answer in result.answers:
         # A server may not count the token with which its model stopped.
         tokens = len(answer.token_ids) if answer.token_ids else (result.completion_tokens or own) + 1
@@ -103,11 +105,21 @@ _DECODER = json.JSONDecoder(object_hook=_untagged)
 
 
 def _encoded(result: Result) -> bytes:
-    answers = list(map(_OF_AN_ANSWER, result.answers))
-    whole = (answers, *_AFTER_THE_ANSWERS(result))
+    answers = []
+    for each in result.answers:
+        answers.append((each.text, each.finish_reason, each.token_ids, each.logprobs, each.tool_calls, each.reasoning))
+    whole = (
+        answers,
+        result.prompt_tokens,
+        result.completion_tokens,
+        result.cached_tokens,
+        result.embeddings,
+        result.prediction,
+        result.truncated,
+    )
     if answers and not (result.embeddings or result.prediction):
         try:
-            return to_json(whole)  # which is several times as fast, and would make text of a date
+            return _QUICK.to_json(whole)
         except PydanticSerializationError:  # half a surrogate pair
             pass
     return _ENCODER.encode(whole).encode()

@@ -40,14 +40,16 @@ class Keys:
         with ThreadPoolExecutor(_IMAGES_AT_ONCE) as pool:
             waiting: deque[Future[Item]] = deque()
             for item in items:
-                if item.request and self._image_places(item.request):
+                request = item.request
+                said = _plain_chat(request.messages) if request and request.messages else ""
+                if request and not said and self._image_places(request):
                     waiting.append(pool.submit(self._with_images, item))
                     if len(waiting) > _IMAGES_AT_ONCE:
                         yield waiting.popleft().result()
                     continue
                 while waiting:  # the rows keep their order
                     yield waiting.popleft().result()
-                self._give_key(item)
+                self._give_key(item, said)
                 yield item
             yield from (each.result() for each in waiting)
 
@@ -55,12 +57,14 @@ class Keys:
         """Whether equal rows each need an answer of their own."""
         return self._may_be_random or not sampling.is_determined(request)
 
-    def with_seeds(self, items: Iterable[Item]) -> Iterator[Item]:
+    def with_seeds(self, items: Iterable[Item]) -> Iterable[Item]:
         """For items that have their numbers."""
-        for item in items:
-            if (request := item.request) and self._seed is not None and not sampling.is_greedy(request):
-                sampling.seeded(request, self._seed, f"{item.key.hex()}:{item.number}" if item.key else item.position)
-            yield item
+        return items if self._seed is None else map(self._seeded, items)
+
+    def _seeded(self, item: Item) -> Item:
+        if (request := item.request) and not sampling.is_greedy(request):
+            sampling.seeded(request, self._seed, f"{item.key.hex()}:{item.number}" if item.key else item.position)
+        return item
 
     def _image_places(self, request: Request) -> list[tuple[Row, str]]:
         for message in request.messages or ():
@@ -87,38 +91,36 @@ class Keys:
             item.size += len(data)
         return item
 
-    def _give_key(self, item: Item) -> None:
+    def _give_key(self, item: Item, said: str = "") -> None:
         """A hook may give a row another request than when it was numbered. Its number could then be another row's."""
         request, numbered_as = item.request, item.key
-        item.key = key = self._key(request) if request else None
+        item.key = key = self._key(request, said) if request else None
         if request and key and numbered_as and not key.startswith(numbered_as) and self.is_sampled(request):
             item.key = None
 
-    def _key(self, request: Request) -> bytes | None:
+    def _key(self, request: Request, said: str) -> bytes | None:
         name = request.adapter or self._own_adapter
         if (adapter := self._adapter(name) if name else "") is None:
             return None
-        digest = self._begun_with_settings(request).copy()
-        said = request.messages and _plain_chat(request.messages)
+        last = self._last
+        if not (last and last[0] is request.sampling and last[1] is request.template_kwargs):
+            last = self._last = request.sampling, request.template_kwargs, self._begun_with_settings(request)
         if said and not (request.values or adapter):
             text = said
         else:
             chat, inputs = list(map(_message, request.messages or ())), list(map(_in_order, request.inputs or ()))
             text = ascii((chat, request.prompt, inputs, request.values, adapter))
-        digest.update(text.encode(errors="surrogatepass"))
+        digest = last[2].copy()
+        digest.update(text.encode("utf-8", "surrogatepass"))
         return digest.digest()
 
     def _begun_with_settings(self, request: Request) -> hashlib.blake2b:
-        last = self._last
-        if not (last and last[0] is request.sampling and last[1] is request.template_kwargs):
-            is_greedy = sampling.is_greedy(request)
-            left_out = ("max_tokens", "seed") if is_greedy else ("max_tokens",)
-            params = {name: _whole(value) for name, value in request.sampling.items() if name not in left_out}
-            seed = None if is_greedy or "seed" in params else self._seed
-            text = ascii((_in_order(params), _in_order(request.template_kwargs), seed))
-            digest = hashlib.blake2b(text.encode(), digest_size=KEY_BYTES)
-            last = self._last = request.sampling, request.template_kwargs, digest
-        return last[2]
+        is_greedy = sampling.is_greedy(request)
+        left_out = ("max_tokens", "seed") if is_greedy else ("max_tokens",)
+        params = {name: _whole(value) for name, value in request.sampling.items() if name not in left_out}
+        seed = None if is_greedy or "seed" in params else self._seed
+        text = ascii((_in_order(params), _in_order(request.template_kwargs), seed))
+        return hashlib.blake2b(text.encode(), digest_size=KEY_BYTES)
 
     def _adapter(self, name: str) -> str | None:
         if self._finder is None:  # the server knows it by this name

@@ -58,12 +58,15 @@ delete from asked where position in (
 def asked_by(items: Iterable[Item], keys: Keys) -> pa.Table:
     """For the items that have a key. One that is not wanted would only count among the equal ones."""
     positions, own, limits, are_sampled = [], [], [], []
+    params, limit, is_sampled = None, 0, False
     for item in items:
         if item.key and (request := item.request):
+            if request.sampling is not params:  # most rows share the very object
+                params, limit, is_sampled = request.sampling, limit_of(request), keys.is_sampled(request)
             positions.append(item.position)
             own.append(item.key)
-            limits.append(limit_of(request))
-            are_sampled.append(keys.is_sampled(request))
+            limits.append(limit)
+            are_sampled.append(is_sampled)
     are_wanted = np.ones(len(positions), bool)
     return pa.table([positions, *halves(own).values(), limits, are_sampled, are_wanted], schema=_ASKED)
 

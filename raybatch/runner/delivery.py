@@ -78,7 +78,7 @@ class DeliveringReplica(Replica):
     def _keep(self) -> None:
         """Before postprocess, which may fail or hang."""
         if (entries := entries_of(self._answered[self._kept :])) is not None:
-            self._inbox.keep.remote(entries)
+            self._inbox.keep.remote(pickle.dumps(entries))
         self._kept = len(self._answered)
 
     def _begin_delivery(self) -> None:

@@ -91,7 +91,7 @@ class Execution(ABC):
             raise WorkersLost(f"Ray has failed: {describe(error)}") from None
         self._request = None
         news.show_notices()
-        self.entries += news.entries
+        self.entries += map(pickle.loads, news.entries)
         self._failures = news.failures
         self.has_replica |= news.starts > 0
         if news.starts > self._starts_known:
@@ -118,8 +118,8 @@ class Execution(ABC):
                 if self.is_brief and self._ledger.rows_done == self._ledger.rows:
                     self._thread.join(_ENDING_SECONDS)  # to stop a task would cost its warm worker
                 self._executor.stop()
-                self.entries += ray.get(self._request).entries if self._request else []
-                self.entries += ray.get(self.inbox.close.remote())
+                self.entries += map(pickle.loads, ray.get(self._request).entries if self._request else ())
+                self.entries += map(pickle.loads, ray.get(self.inbox.close.remote()))
             self._thread.join()  # Ray ends the whole process if a thread calls it after ray.shutdown
 
         cluster.briefly(end)

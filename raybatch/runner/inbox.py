@@ -95,7 +95,7 @@ class News:
     starts: int  # of replicas, so far
     notices: list[tuple[str, str]]  # each with its logger's name
     failures: dict[Place, str]  # of engines, for good
-    entries: list[pa.Table]  # for the cache
+    entries: list[bytes]  # for the cache: pickled tables, which cost Ray less than tables do
 
     def show_notices(self) -> None:
         for logger, line in self.notices:
@@ -113,7 +113,7 @@ class Inbox:
         self._failures: dict[Place, str] = {}
         self._schema: pa.Schema | None = None
         self._has_passed_trial = self._is_closed = False
-        self._entries: list[pa.Table] = []
+        self._entries: list[bytes] = []
 
     async def notify(self, logger: str, line: str) -> None:
         self._notices = [*self._notices[-20:], (logger, line)]
@@ -132,10 +132,10 @@ class Inbox:
     async def announce_replica(self) -> None:
         self._starts += 1
 
-    async def keep(self, entries: pa.Table) -> None:
+    async def keep(self, entries: bytes) -> None:
         self._entries.append(entries)
 
-    async def close(self) -> list[pa.Table]:
+    async def close(self) -> list[bytes]:
         """Returns the last entries."""
         async with self._changed:
             self._is_closed = True

@@ -3,6 +3,7 @@
 import logging
 import tempfile
 from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
 from contextlib import contextmanager, suppress
 from functools import partial
 
@@ -30,7 +31,9 @@ _MANY_ROWS = 100_000
 
 
 @contextmanager
-def recalled(plan: Plan, settings: Settings, done: Bitmap, inboxes: ActorHandle) -> Iterator[Recall | None]:
+def recalled(
+    plan: Plan, settings: Settings, done: Bitmap, inboxes: ActorHandle, chores: Executor
+) -> Iterator[Recall | None]:
     job, source = plan.recipe.job, plan.source
     if not (job.cache or plan.record.seeds_by_request):
         yield None
@@ -50,7 +53,7 @@ def recalled(plan: Plan, settings: Settings, done: Bitmap, inboxes: ActorHandle)
                 shelf.check_writable()
         yield found
     if shelf:
-        shelf.tidy()
+        chores.submit(shelf.tidy)
 
 
 def _in_tasks(inbox: Address, is_local: bool, work: list[Callable[[], Keyed]]) -> Iterator[Keyed]:

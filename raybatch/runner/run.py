@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import os
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -97,6 +98,9 @@ class _Runner:
     is_temporary: bool
     is_connected: bool = False
 
+    def __post_init__(self) -> None:
+        self.chores = self.stack.enter_context(ThreadPoolExecutor(1))  # which go on while Ray shuts down
+
     def plan(self, job: Job) -> Plan:
         with self.folder.errors_as(Refused):
             if job.overwrite and self.overwrite_record and self.folder.read_bytes(self.overwrite_record) is not None:
@@ -126,7 +130,7 @@ class _Runner:
         settings = plan.settings()
         self._connect()
         inboxes = self._inboxes(recipe.job)
-        found = self.stack.enter_context(recalled(plan, settings, ledger.done, inboxes))
+        found = self.stack.enter_context(recalled(plan, settings, ledger.done, inboxes, self.chores))
         choose_engine = partial(self._engine, settings)
         engine = choose_engine() if not found or found.lacking(ledger.done) else None
         with folder.errors_as(Refused):
