@@ -31,6 +31,7 @@ TOOL_MODEL = "ibm-granite/granite-4.0-350m"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 WEATHER = {"type": "object", "properties": {"city": {"enum": ["Paris", "Oslo"]}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": WEATHER}}]
+_ports_given = set()
 
 
 def write_jsonl(path, rows):
@@ -59,9 +60,14 @@ def by_id(rows):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Never the same one twice: the system may offer a port again before its server has bound it."""
+    while True:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        if port not in _ports_given:
+            _ports_given.add(port)
+            return port
 
 
 def wait_for(condition, seconds=HANG_SECONDS):
