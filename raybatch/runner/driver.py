@@ -1,6 +1,7 @@
 """The driver's loop: take finished rows, commit them, and start again over lost workers."""
 
 import logging
+import pickle
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -99,7 +100,7 @@ class Driver:
     def _keep(self, execution: Execution, at_once: bool = False) -> None:
         entries, execution.entries = execution.entries, []
         if self.recall:
-            self.recall.add(entries)
+            self.recall.add(list(map(pickle.loads, entries)))
             if at_once:
                 self.recall.write()
 

@@ -8,7 +8,6 @@ import threading
 from abc import ABC, abstractmethod
 from contextlib import suppress
 
-import pyarrow as pa
 import ray
 import ray.data
 from ray.actor import ActorHandle
@@ -57,7 +56,7 @@ class Execution(ABC):
         self._executor = upstream.Executor()
         self._error: BaseException | None = None
         self._request: ray.ObjectRef | None = None
-        self.entries: list[pa.Table] = []  # for the cache, until the driver takes them
+        self.entries: list[bytes] = []  # for the cache, until the driver takes them
 
     def start(self, tasks: list[ReadTask]) -> None:
         self._thread = threading.Thread(target=self._drive, args=[tasks], daemon=True)
@@ -91,7 +90,7 @@ class Execution(ABC):
             raise WorkersLost(f"Ray has failed: {describe(error)}") from None
         self._request = None
         news.show_notices()
-        self.entries += map(pickle.loads, news.entries)
+        self.entries += news.entries
         self._failures = news.failures
         self.has_replica |= news.starts > 0
         if news.starts > self._starts_known:
@@ -118,8 +117,8 @@ class Execution(ABC):
                 if self.is_brief and self._ledger.rows_done == self._ledger.rows:
                     self._thread.join(_ENDING_SECONDS)  # to stop a task would cost its warm worker
                 self._executor.stop()
-                self.entries += map(pickle.loads, ray.get(self._request).entries if self._request else ())
-                self.entries += map(pickle.loads, ray.get(self.inbox.close.remote()))
+                self.entries += ray.get(self._request).entries if self._request else []
+                self.entries += ray.get(self.inbox.close.remote())
             self._thread.join()  # Ray ends the whole process if a thread calls it after ray.shutdown
 
         cluster.briefly(end)
