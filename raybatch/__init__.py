@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from raybatch.pipeline.processor import build_llm_processor, build_processor
     from raybatch.remote.client import Client
     from raybatch.remote.handle import JobHandle, JobStatus
-    from raybatch.runner.run import run
     from raybatch.sizing.forecast import Forecast, plan
+    from raybatch.steps.run import run
 
 move_unwritable_caches()  # here, because every worker imports raybatch too
 
@@ -62,7 +62,7 @@ _HOMES = {
     "raybatch.pipeline.processor": ("build_llm_processor", "build_processor"),
     "raybatch.remote.client": ("Client",),
     "raybatch.remote.handle": ("JobHandle", "JobStatus"),
-    "raybatch.runner.run": ("run",),
+    "raybatch.steps.run": ("run",),
     "raybatch.sizing.forecast": ("Forecast", "plan"),
     "ray.data.llm": ("vLLMEngineProcessorConfig",),
 }

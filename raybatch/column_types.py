@@ -107,6 +107,11 @@ def is_json(field: pa.Field) -> bool:
     return bool(field.metadata == JSON_TEXT)
 
 
+def json_within(field: pa.Field) -> list[str]:
+    """The fields of a struct that hold JSON text, as among a step's results."""
+    return [each.name for each in field.type if is_json(each)] if pa.types.is_struct(field.type) else []
+
+
 def merge_fields(first: pa.Field, second: pa.Field) -> pa.Field:
     """The field that holds one column of two files."""
     if is_json(first) or is_json(second):
@@ -208,6 +213,8 @@ def table(rows: Sequence[Row], schema: pa.Schema, misfits: dict[int, str] | None
         values = [row.get(name) for row in rows]
         if is_json(field):
             values = [None if value is None else _as_json_cell(value) for value in values]
+        for key in json_within(field):
+            values = [_with_json_at(key, value) for value in values]
         try:
             columns.append(pa.array(values, field.type))
         except _MISFITS:
@@ -221,6 +228,11 @@ def table(rows: Sequence[Row], schema: pa.Schema, misfits: dict[int, str] | None
                     values[index] = None
             columns.append(pa.array(values, field.type))
     return pa.table(columns, schema=schema)
+
+
+def _with_json_at(key: str, value: object) -> object:
+    is_there = isinstance(value, dict) and value.get(key) is not None
+    return value | {key: _as_json_cell(value[key])} if is_there else value  # type: ignore[operator,index]
 
 
 _MISFITS = (pa.ArrowException, TypeError, ValueError, OverflowError)

@@ -5,6 +5,7 @@ On vLLM that job is killed once and run again, so that the two share the engine'
 
 import contextlib
 import json
+import math
 import signal
 import subprocess
 import sys
@@ -68,6 +69,7 @@ CASES = {
     "bad type": case(stop_token_ids="x"),
     **{f"json {n}": case(structured_outputs={"json": WEATHER}, temperature=1.5, seed=n) for n in range(8)},
     **{f"choice {n}": case(structured_outputs={"choice": CITIES}, temperature=1.5, seed=n) for n in range(4)},
+    "choice logprobs": case(structured_outputs={"choice": CITIES}, logprobs=20),
     "json cut off": case(structured_outputs={"json": WEATHER}, max_tokens=2),
     "forced call": case(tool_choice={"type": "function", "function": {"name": "weather"}}) | {"tools": TOOLS},
 }
@@ -189,6 +191,11 @@ def test_logprobs_come_back_in_full(rows):
         best, runner_up = step["top_logprobs"]
         assert 0 > step["logprob"] == best["logprob"] > runner_up["logprob"]
     assert rows["plain"]["logprobs"] is None
+
+
+def test_under_a_constraint_logprobs_are_among_the_tokens_that_it_allows(rows):
+    likeliest = rows["choice logprobs"]["logprobs"][0]["top_logprobs"]
+    assert sum(math.exp(each["logprob"]) for each in likeliest) == pytest.approx(1, abs=0.001)
 
 
 def test_a_seed_decides_a_sampled_answer(rows):

@@ -18,6 +18,7 @@ LAYERS = [
     "cli",
     "remote",
     "server sizing evaluation notebook",
+    "steps",
     "runner",
     "pipeline",
     "cache",

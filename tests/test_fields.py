@@ -27,10 +27,13 @@ VALUES = {
     "max_error_rate": 0.5,
     "where": "id >= 0",
     "columns": "id",
+    "when": "id >= 0",
+    "steps": [{"name": "only"}],
 }
 # What a field needs beside it, in both jobs.
 BESIDE = {
     **dict.fromkeys(("pooling", "truncate", "input_type"), {"task": "embed"}),  # noqa: RUF024
+    "scores": {"choices": "yes,no"},
     "output_schema": {"postprocess": dict},
     "endpoint": {"endpoint": "http://127.0.0.1:9/v1"},
     "predictor": {"task": "classify"},

@@ -21,6 +21,7 @@ from raybatch.pipeline.recipe import make_recipe
 from raybatch.remote import launch
 from raybatch.remote.hook_source import as_file
 from raybatch.remote.submission import pack
+from raybatch.steps.definition import steps_of
 from tests.support.helpers import ROOT, numbered
 
 LABELS, DIGITS, LOCK = {"b": (1, 2.5), "a": {"x", "y"}}, re.compile(r"\d+"), threading.Lock()
@@ -144,7 +145,7 @@ def test_a_remote_error_stays_text_in_a_notebook():
 @pytest.mark.parametrize("path", sorted((ROOT / "jobs").glob("*.*")), ids=lambda path: path.name)
 def test_every_file_in_jobs_loads(path):
     if path.suffix == ".yaml":
-        assert make_recipe(load_job({"input": path})).fingerprint()
+        assert all(make_recipe(step).fingerprint() for step in steps_of(load_job({"input": path})))
     elif path.suffix == ".py":
         assert any(map(callable, runpy.run_path(path).values()))
     elif path.suffix == ".json":

@@ -25,7 +25,7 @@ JOB = {"model": "echo", "prompt": "Say {{ text }}", "seed": 1, "max_tokens": 9}
 def test_every_public_name_flag_and_route_is_still_there_and_a_new_one_is_pinned():
     pinned = json.loads(interface.PINNED.read_text())
     for kind, names in interface.current().items():
-        assert not set(pinned[kind]) - names, "this breaks a promise"
+        assert not set(pinned[kind]) - interface.kept_by(names), "this breaks a promise"
         assert not names - set(pinned[kind]), "to promise these too, run: python -m tests.support.interface"
 
 

@@ -32,7 +32,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def llm(local_ray, folder):
     options = {"journal": str(folder / "journal"), "held": {"held": str(folder / "go")}, "capacity": 4}
-    with standing_in("raybatch.notebook.session", **options), raybatch.session(**JOB, max_tokens=9) as session:
+    with standing_in("raybatch.runner.hosting", **options), raybatch.session(**JOB, max_tokens=9) as session:
         yield session
     assert (folder / "journal").read_text().splitlines().count("start") == 1
 

@@ -28,7 +28,7 @@ class Keys:
         self._may_be_random = bool(settings.predictor)
         self._image_input = "image" if settings.model.is_a(IMAGE_CLASSIFIER) else job.image_column
         self._finder = None if job.endpoint else Finder(settings.model, settings.task.input_folder)
-        self._own_adapter = job.lora
+        self._own_adapter, self._draw = job.lora, settings.task.turn.draw if settings.task.turn else 0
         self._adapters: dict[str, str | None] = {name: each.identity for name, each in settings.adapters.items()}
         self._last: tuple[Row, Row, hashlib.blake2b] | None = None  # most rows share the very objects of their settings
 
@@ -120,6 +120,7 @@ class Keys:
         params = {name: _whole(value) for name, value in request.sampling.items() if name not in left_out}
         seed = None if is_greedy or "seed" in params else self._seed
         text = ascii((_in_order(params), _in_order(request.template_kwargs), seed))
+        text += f" {self._draw}" if self._draw and not sampling.is_determined(request) else ""
         return hashlib.blake2b(text.encode(), digest_size=KEY_BYTES)
 
     def _adapter(self, name: str) -> str | None:

@@ -49,7 +49,7 @@ def build_parser() -> Parser:
     cache.add_argument("folder", metavar="DIR", help="The cache: a folder or s3://.")
     cache.add_argument("--drop-older-than", metavar="AGE", help="Remove the answers that were given before, as in 30d.")
 
-    score = command("eval", _eval, "Score an output against a reference column.")
+    score = command("eval", _eval, "Score an output against a reference column, or give a column's mean.")
     score.add_argument("output", metavar="OUTPUT", help="The output of a run.")
     add_flags(score, EvalOptions)
 

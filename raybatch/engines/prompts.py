@@ -9,15 +9,16 @@ from typing import Any
 from raybatch.errors import RowError, blaming_the_row
 from raybatch.models.embedding import EmbeddingConfig
 from raybatch.records import Request, Row
-from raybatch.request import messages, reasoning, sampling, tool_calls, truncation
+from raybatch.request import messages, reasoning, sampling, scores, tool_calls, truncation
 from raybatch.request.messages import is_image, parts_of
 
 DEFAULT_CONTEXT = 2048  # of a model whose config gives none
 _MAX_CHARACTERS_PER_TOKEN = 256
 _EFFORT = "reasoning_effort"  # among OpenAI's sampling settings, and a switch of some templates
-NOT_FOR_THE_SAMPLER = (*tool_calls.SETTINGS, truncation.SETTING, _EFFORT)
+NOT_FOR_THE_SAMPLER = (*tool_calls.SETTINGS, truncation.SETTING, scores.SETTING, _EFFORT)
 # A request's switches go to the tokenizer as keywords, and these would be taken for more than switches.
 _OF_THE_TOKENIZER = ("chat_template", "truncation", "max_length", "padding", "return_tensors", "return_dict")
+Choices = tuple[tuple[int, ...], ...]  # the tokens of each
 
 
 def refuse_endless(characters: int, context: int) -> None:
@@ -38,6 +39,7 @@ class Prompts:
         self._chat_template = chat_template or getattr(processor, "chat_template", None)
         # Mistral's own tokenizer has no template. It makes the tokens of a chat with no text between.
         self._has_own_format = type(tokenizer).__name__.startswith("MistralCommon")
+        self._choices: dict[tuple[str, ...], Choices] = {}
 
     def template_for(self, request: Request) -> str:
         return str(self._chat_template or getattr(self.tokenizer, "chat_template", None) or "")
@@ -76,6 +78,19 @@ class Prompts:
                 f"(max_model_len) holds {self.context:,} with the answer."
             )
         return ids
+
+    def choices_after(self, ids: list[int], request: Request, thinking: reasoning.Thinking | None) -> Choices:
+        """The tokens to score after this prompt."""
+        if thinking and thinking.is_expected:
+            raise RowError(scores.WHILE_REASONING)
+        if (texts := tuple(request.sampling[scores.SETTING])) not in self._choices:
+            made = tuple(tuple(token_ids(self.tokenizer, text, add_special_tokens=False)) for text in texts)
+            if not all(made) or len(set(made)) < len(made):
+                raise RowError("The model's tokenizer makes the same tokens of two choices, or none of one.")
+            self._choices = {texts: made}
+        if len(ids) + max(map(len, self._choices[texts])) >= self.context:
+            raise RowError(f"The prompt's {len(ids):,} tokens leave no room for a choice in the model's context.")
+        return self._choices[texts]
 
     def tokenize(self, request: Request, text: str, marked_up: bool) -> list[int]:
         if self._has_own_format and marked_up:

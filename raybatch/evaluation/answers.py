@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import pyarrow as pa
+
 from raybatch import tasks
 from raybatch.errors import Refused, describe, suggest
 from raybatch.evaluation import metrics
@@ -27,14 +29,14 @@ class ScoredRow:
     error: object
     is_cut_off: bool
     reference: object
-    score: float  # 1 or 0, unless the metric gives numbers
+    score: float | None  # 1 or 0, unless the metric gives numbers. None where the column of a mean has no value
     whole: object  # the answer with what came beside it, such as tool calls and further answers
 
 
 class Answers:
     def __init__(self, output: Location, scoring: Scoring) -> None:
         self.url = os.path.expanduser(output)
-        self._metric = metrics.choose(scoring.metric)
+        self._metric = None if scoring.is_of_values else metrics.choose(scoring.metric)
         self.status, self.plan = _record(self.url)
         if self.status and self.status.state != "finished" and Folder(self.url).file:
             raise Refused(f"The run at {self.url} is {self.status.state}, so its file is not written yet.")
@@ -43,18 +45,36 @@ class Answers:
         self.columns: list[str] = self._source.schema.names
         self._reference = self.path(scoring.reference) if scoring.reference else None
         self.is_batch_output = set(self.columns) == {"id", "custom_id", "response", "error"}
-        task = tasks.by_name().get(self.plan.fingerprint["task"]) if self.plan else None
+        last = self.plan and (self.plan.steps.steps[-1].fingerprint if self.plan.steps else self.plan.fingerprint)
+        task = tasks.by_name().get(last["task"]) if last else None
+        # Named results are the fields of one column: by default those of the last step.
+        self._within = (scoring.column or "").partition(".")[0] or (last and last.get("name")) or ""
+        self._fields = self._fields_of(self._within)
         of_the_task = [task.columns[0].name] if task and task.columns[0].type != VECTOR else []
         answer = scoring.column or self._result(*of_the_task, "response", "label")
         if answer is None:
             raise Refused(f"{self.url} has no response or label column. Name the answers with --column.")
-        self._answer, self._error = self.path(answer), self._result("error")
+        self._answer, self._error = self.path(answer), self._flat_result("error")
         reason = self._result("finish_reason")
-        self._reason: list[str] = [reason] if reason else []
+        self._reason: list[str] = self.path(reason) if reason else []
         self._reads_replies = self.is_batch_output and not scoring.column
         self._beside = [] if scoring.column else list(filter(None, map(self._result, ("tool_calls", "responses"))))
 
+    def _fields_of(self, column: str) -> list[str]:
+        """Of a struct that holds results."""
+        names = self._source.schema.field(column).type if column in self.columns else None
+        if names is not None and pa.types.is_struct(names):
+            return list(names.names) if "error" in names.names else []
+        values = (item.row.get(column) for item in source.rows_of(self._source)) if names is not None else ()
+        first = next(filter(None, values), None)  # JSON lines whose keys differ
+        return list(first) if isinstance(first, dict) and "error" in first else []
+
     def _result(self, *names: str) -> str | None:
+        if not self._fields:
+            return self._flat_result(*names)
+        return next((f"{self._within}.{name}" for name in names if name in self._fields), None)
+
+    def _flat_result(self, *names: str) -> str | None:
         """The column of the first of these that has one. A result takes a prefix where the input had its name."""
         for name in names:
             generation, column = max((generation_of(each, name), each) for each in self.columns)
@@ -83,26 +103,38 @@ class Answers:
         has_answers = has_failures = False
         for item in source.rows_of(self._source):
             row = item.row
-            answer, error = at(row, self._answer), item.error or row.get(self._error or "") or None
+            own = row.get(self._within) if self._fields else None  # a later step's failure is not this answer's
+            error = item.error or (at(own, ["error"]) if own else row.get(self._error or "")) or None
+            answer = at(row, self._answer)
             is_cut_off, whole = at(row, self._reason) == "length", self._with_the_rest(answer, row)
             if self._reads_replies:
                 answer, whole, is_cut_off, refusal = reply_in(row.get("response"))
                 error = error or refusal
             reference = at(row, self._reference) if self._reference else None
             try:
-                is_scored = error is None and answer is not None and reference is not None
-                score = metrics.as_score(self._metric(answer, reference)) if is_scored else 0
+                score = self._score(answer, reference, error)
             except Exception as problem:
                 place = f"row {item.position + 1} of {self.url}"
+                if self._metric is None:
+                    raise Refused(
+                        f"Cannot take the mean of '{'.'.join(self._answer)}': {problem}, at {place}."
+                    ) from None
                 raise Refused(f"The metric raised {describe(problem)}, at {place}.") from None
             has_answers, has_failures = has_answers or whole is not None, has_failures or error is not None
             yield ScoredRow(row, answer, error, is_cut_off, reference, score, whole)
         if not (has_answers or has_failures):
             raise Refused(f"No row of {self.url} has a value at '{'.'.join(self._answer)}'.")
 
+    def _score(self, answer: object, reference: object, error: object) -> float | None:
+        if self._metric is None:
+            return None if error else metrics.as_number(answer)
+        is_scored = error is None and answer is not None and reference is not None
+        return metrics.as_score(self._metric(answer, reference)) if is_scored else 0
+
     def _with_the_rest(self, answer: object, row: Row) -> Any:
         """Ids differ at every run, and logprobs with the hardware."""
-        beside = [each for column in self._beside if isinstance(row.get(column), list) for each in row[column]]
+        lists = (at(row, column.split(".")) for column in self._beside)
+        beside = [each for found in lists if isinstance(found, list) for each in found]
         kept = ("name", "arguments", "text")
         rest = [
             {name: each[name] for name in kept if name in each} if isinstance(each, dict) else each for each in beside

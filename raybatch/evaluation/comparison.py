@@ -44,20 +44,24 @@ FROM ({_HASHED} FROM a) a JOIN ({_HASHED} FROM b) b USING (id)
 """
 _COUNTS = """
 SELECT count(*), count(*) FILTER (differs), count(*) FILTER (now > was), count(*) FILTER (now < was),
-       avg(was), avg(now), count(*) FILTER (reference_differs), bool_or(was NOT IN (0, 1) OR now NOT IN (0, 1))
+       count(*) FILTER (reference_differs), bool_or(was NOT IN (0, 1) OR now NOT IN (0, 1))
 FROM pairs
+"""
+_MEANS = """
+SELECT avg(was), avg(now), count(*), sum(now - was), var_pop(now - was) * count(*)
+FROM pairs WHERE now - was IS NOT NULL
 """
 _EXAMPLES = f"""
 WITH shown AS (SELECT * FROM pairs WHERE differs ORDER BY was = now, in_a LIMIT {MAX_EXAMPLES})
 SELECT {", ".join(f"left({side}.{name}, {_SHOWN_CHARACTERS}) AS {name}_{side}" for side in "ab" for name in _TEXTS)},
-       CASE WHEN was = now THEN 'changed' WHEN now > was THEN 'fixed' ELSE 'broken' END AS verdict
+       CASE WHEN now > was THEN 'fixed' WHEN now < was THEN 'broken' ELSE 'changed' END AS verdict
 FROM shown JOIN a ON a.place = in_a JOIN b ON b.place = in_b ORDER BY was = now, in_a
 """
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """The fields from `fixed` to `p_value` need a reference, and cover the rows that both runs have."""
+    """The fields from `fixed` on need a reference or the metric mean, and cover the rows that both runs have."""
 
     a: str
     b: str
@@ -73,7 +77,12 @@ class Comparison:
     p_value: float | None = None  # of McNemar's exact test
     examples: list[Row] = field(default_factory=list, repr=False)  # up to 200 changed rows, fixed and broken first
     references_differ: int | None = None  # rows whose reference in b is not that in a
-    is_mean: bool = False  # whether the metric gave numbers other than 0 and 1
+    is_mean: bool = False  # whether the metric gave numbers other than 0 and 1, or is the mean
+    mean_a: float | None = None  # the same as accuracy_a. The metric mean takes the rows that have a value in both
+    mean_b: float | None = None
+    mean_difference: float | None = None  # b less a
+    difference_interval: tuple[float, float] | None = None  # Student's for the pairs, at 95%
+    pairs: int | None = None
 
     @property
     def _summary(self) -> list[str]:
@@ -86,6 +95,13 @@ class Comparison:
                 f"{self.fixed:,} fixed, {self.broken:,} broken.",
                 f"That is {verdict} chance would give (p = {self.p_value:.2g}, McNemar's exact test).",
             ]
+        if self.is_mean and self.difference_interval:  # which says more than a count of ups and downs
+            low, high = self.difference_interval
+            verdict = "no more than" if low <= 0 <= high else "more than"
+            lines[-1] = (
+                f"The paired difference is {self.mean_difference:+.4g} over {self.pairs:,} rows "
+                f"(95% interval {low:+.4g} to {high:+.4g}): {verdict} chance would give."
+            )
         if self.references_differ:
             lines.append(f"Warning: {self._warning}")
         return lines
@@ -116,11 +132,14 @@ def compare(a: Location, b: Location, **fields: object) -> Comparison:
             database.execute("SET enable_progress_bar = false")
             rows = [_load(database, name, side, options.id_column, Path(folder)) for name, side in sides.items()]
             [(both, changed, *scored)] = database.execute(_PAIRS).execute(_COUNTS).fetchall()
+            [(mean_a, mean_b, *of_differences)] = database.execute(_MEANS).fetchall()
             examples = pa.table(database.sql(_EXAMPLES)).to_pylist()
     scores: Row = {}
-    if options.reference and both:
-        names = ("fixed", "broken", "accuracy_a", "accuracy_b", "references_differ", "is_mean")
-        scores = dict(zip(names, scored, strict=True))
+    if (options.reference or options.is_of_values) and (difference := metrics.Mean(*of_differences)).count:
+        scores = dict(zip(("fixed", "broken", "references_differ", "is_mean"), scored, strict=True))
+        scores |= {"accuracy_a": mean_a, "accuracy_b": mean_b, "mean_a": mean_a, "mean_b": mean_b}
+        scores |= {"mean_difference": difference.value, "difference_interval": difference.interval}
+        scores |= {"pairs": difference.count, "is_mean": scores["is_mean"] or options.is_of_values}
         scores["p_value"] = metrics.mcnemar(scores["fixed"], scores["broken"])
     counts = (both - changed, changed, rows[0] - both, rows[1] - both)
     first, second = sides.values()
@@ -139,10 +158,12 @@ def _load(database: duckdb.DuckDBPyConnection, name: str, answers: Answers, id_c
     id_column = id_column or next((each for each in usual if spelled_as(each, answers.columns)), None)
     if id_column is None:
         raise Refused(f"{answers.url} has no id column. Give --id-column, one of {', '.join(answers.columns[:20])}.")
-    id_path, path = answers.path(id_column), folder / f"{name}.parquet"
+    several = [id_column] if spelled_as(id_column, answers.columns) else id_column.split(",")
+    id_paths, path = [answers.path(each.strip()) for each in several], folder / f"{name}.parquet"
 
     def values(place: int, each: ScoredRow) -> tuple[Any, ...]:
-        texts = (at(each.row, id_path), each.whole, each.error, each.reference)
+        first, *others = (at(each.row, id_path) for id_path in id_paths)
+        texts = ([first, *others] if others else first, each.whole, each.error, each.reference)
         return place, *[None if value is None else metrics.as_text(value) for value in texts], each.score
 
     rows, count = itertools.starmap(values, enumerate(answers)), 0
@@ -161,8 +182,10 @@ def _differences(a: Answers, b: Answers) -> dict[str, list[object]] | None:
     def facts(side: Answers) -> Row:
         assert side.plan and side.status
         last = side.status.attempts[-1] if side.status.attempts else {}
-        model = side.plan.model
+        model, steps = side.plan.model, side.plan.steps.steps if side.plan.steps else []
         return {
+            **{f"{each.name}: model": each.model for each in steps},
+            **{f"{each.name}: {name}": value for each in steps for name, value in each.fingerprint.items()},
             "model": model.source,
             "model version": model.commit or model.digest,
             "input": [file.digest[:12] for file in side.plan.input.files],

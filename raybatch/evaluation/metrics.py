@@ -6,6 +6,7 @@ import numbers
 import re
 import unicodedata
 from collections.abc import Callable
+from dataclasses import dataclass
 from decimal import Decimal
 
 from raybatch import column_types
@@ -26,6 +27,7 @@ _SPELLINGS = {
     "\N{MINUS SIGN}": "-",
 }
 _Z = 1.959964  # for 95%
+_STUDENT = (12.7062, 4.30265, 3.18245, 2.77645)
 
 
 def as_text(value: object) -> str:
@@ -81,6 +83,18 @@ def as_score(returned: object) -> float:
     return returned if isinstance(returned, int) else float(returned)
 
 
+def as_number(value: object) -> float | None:
+    """A value of which the mean is taken. Choices and the cells of a CSV are text."""
+    value = value.strip() or None if isinstance(value := column_types.as_text(value), str) else value
+    try:
+        number = math.nan if value is None else float(value)
+    except (TypeError, ValueError, OverflowError):
+        number = math.inf
+    if math.isinf(number):
+        raise ValueError(f"{value!r:.80} is no number")
+    return None if math.isnan(number) else number
+
+
 def _equal_as(key: Callable[[object], object]) -> Metric:
     return lambda answer, reference: key(answer) == (wanted := key(reference)) and wanted is not None
 
@@ -94,7 +108,9 @@ def choose(metric: str | Metric) -> Metric:
     if metric in _NAMED:
         return _equal_as(_NAMED[metric])
     if not metric.lower().endswith(".py"):
-        raise Refused(f"The metric must be exact, normalised, number or a .py file.{suggest(metric, _NAMED)}")
+        raise Refused(
+            f"The metric must be exact, normalised, number, mean or a .py file.{suggest(metric, [*_NAMED, 'mean'])}"
+        )
     from raybatch.user_code.hooks import load_named
 
     return load_named(metric, "score")
@@ -105,11 +121,37 @@ def wilson_interval(correct: int, rows: int) -> tuple[float, float]:
     return max(0.0, (middle - spread) / (rows + _Z**2)), min(1.0, (middle + spread) / (rows + _Z**2))
 
 
-def mean_interval(total: float, of_squares: float, rows: int) -> tuple[float, float]:
-    """At 95%, by the normal approximation."""
-    mean = total / rows
-    spread = _Z * math.sqrt(max(0.0, of_squares - total * mean) / max(1, rows - 1) / rows)
-    return mean - spread, mean + spread
+@dataclass
+class Mean:
+    """Taken one value at a time, by Welford's method."""
+
+    count: int = 0
+    total: float = 0
+    squares: float = 0  # of the distances from the mean
+
+    def add(self, value: float) -> None:
+        before = self.value or 0
+        self.count, self.total = self.count + 1, self.total + value
+        self.squares += (value - before) * (value - self.total / self.count)
+
+    @property
+    def value(self) -> float | None:
+        return self.total / self.count if self.count else None
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        """Student's, at 95%. One value gives none."""
+        if self.count < 2:
+            return None
+        spread = _student(self.count - 1) * math.sqrt(max(0.0, self.squares) / (self.count - 1) / self.count)
+        return self.total / self.count - spread, self.total / self.count + spread
+
+
+def _student(freedom: int) -> float:
+    """Beyond the first few, a series in 1 / freedom is right to four digits."""
+    if freedom <= len(_STUDENT):
+        return _STUDENT[freedom - 1]
+    return _Z + sum(term / freedom**power for power, term in enumerate((2.37227, 2.8225, 2.55585, 1.58953), 1))
 
 
 def mcnemar(fixed: int, broken: int) -> float:

@@ -2,13 +2,15 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from typing import Any
 
 from raybatch.errors import Refused
 from raybatch.evaluation import metrics, pages
 from raybatch.evaluation.answers import Answers, at
-from raybatch.evaluation.options import EvalOptions
+from raybatch.evaluation.metrics import Mean
+from raybatch.evaluation.options import MEAN, EvalOptions
 from raybatch.job.fields import validated
-from raybatch.records import Location
+from raybatch.records import Location, Row
 
 MAX_LABELS = 1000
 _SHOWN_LABELS = 20
@@ -23,87 +25,106 @@ class Score:
     rows: int
     correct: float  # a count or, where the metric gives numbers, their sum
     accuracy: float  # or their mean
-    confidence_interval: tuple[float, float]  # at 95%; Wilson's for a count
+    confidence_interval: tuple[float, float] | None  # at 95%: Wilson's for a count, and Student's for a mean of several
     rows_failed: int
     rows_cut_off: int
     rows_without_reference: int
     rows_missing: int  # of an unfinished run, and not in `rows`
-    by_label: dict[str, dict[str, float]] = field(repr=False)  # commonest first; empty past 1,000 labels
-    is_mean: bool = False  # whether the metric gave numbers other than 0 and 1
+    by_label: dict[str, Row] = field(repr=False)  # commonest first; empty past 1,000 labels
+    is_mean: bool = False  # whether the metric gave numbers other than 0 and 1, or is the mean
+    mean: float = 0  # the same as `accuracy`
+    rows_without_value: int = 0  # failed or null, which the metric mean leaves out
 
     def _shown(self, share: float) -> str:
         return f"{share:.4g}" if self.is_mean else f"{share:.1%}"
 
+    def _range(self, interval: tuple[float, float] | None) -> str:
+        return " to ".join(map(self._shown, interval)) if interval else "unknown"
+
     @property
     def _summary(self) -> list[str]:
-        low, high = self.confidence_interval
         mean, share = f"Mean {self.accuracy:.4g}: over", f"Accuracy {self.accuracy:.1%}: {self.correct:,} of"
         lines = [
-            f"{mean if self.is_mean else share} {self.rows:,} rows, by the metric {self.metric} "
-            f"(95% interval {self._shown(low)} to {self._shown(high)})",
+            f"{mean if self.is_mean else share} {self.rows - self.rows_without_value:,} rows, "
+            f"by the metric {self.metric} (95% interval {self._range(self.confidence_interval)})",
             f"Among these, {self.rows_failed:,} failed, {self.rows_cut_off:,} were cut off, "
             f"and {self.rows_without_reference:,} have no reference.",
         ]
+        if self.metric == MEAN:
+            left_out = f"{self.rows_without_value:,} of {self.rows:,} rows have no value, and are left out"
+            lines[1] = f"{left_out}: {self.rows_failed:,} of them failed."
         if self.rows_missing:
             lines.append(f"The run is not finished: {self.rows_missing:,} more rows are to come.")
         return lines
 
     @property
-    def _labels(self) -> list[tuple[str, dict[str, float]]]:
+    def _labels(self) -> list[tuple[str, Row]]:
         """None are shown where most rows have a label of their own."""
         is_telling = len(self.by_label) <= max(_SHOWN_LABELS, self.rows // 2)
         return list(self.by_label.items())[:_SHOWN_LABELS] if is_telling else []
 
     def __str__(self) -> str:
-        labels = [
-            f"{self._shown(each['accuracy']):>7}  {round(each['correct'], 2):>7,} of {each['rows']:<7,} {label!r:.60}"
-            for label, each in self._labels
-        ]
+        def basis(each: Row) -> str:
+            if self.is_mean:
+                return f"{self._range(each['confidence_interval']):>20}  over {each['rows']:<7,}"
+            return f"{each['correct']:>7,} of {each['rows']:<7,}"
+
+        labels = [f"{self._shown(each['mean']):>7}  {basis(each)} {label!r:.60}" for label, each in self._labels]
         return "\n".join([*self._summary, *labels])
 
     def _repr_html_(self) -> str:
-        return pages.render("score.html", summary=self._summary, labels=self._labels, shown=self._shown)
+        return pages.render(
+            "score.html",
+            summary=self._summary,
+            labels=self._labels,
+            shown=self._shown,
+            range=self._range,
+            is_mean=self.is_mean,
+        )
 
 
 def evaluate(output: Location, reference: str | None = None, **fields: object) -> Score:
     """Score an output against its `reference` column. `fields` are the flags of `raybatch eval`.
 
     `metric` may be a function of the answer and the reference that says whether the answer is right, or scores it.
+    The metric "mean" takes the numbers in `column`, and needs no reference.
     """
-    options = validated(EvalOptions, fields | ({"reference": reference} if reference else {}))
+    fields |= {"reference": reference} if reference else {}
+    is_of_a_column = "column" in fields and not fields.keys() & {"reference", "metric"}
+    options = validated(EvalOptions, {"metric": MEAN} | fields if is_of_a_column else fields)
+    if not (options.reference or options.is_of_values):
+        raise Refused("There is nothing to score against: give --reference, or --metric mean for a column of numbers.")
     answers = Answers(output, options)
-    by = answers.path(options.by or options.reference)
-    counts, rows, correct = Counter[str](), Counter[str](), defaultdict[str, float](int)
-    total: float = 0
-    of_squares, is_mean = 0.0, False
+    by = answers.path(name) if (name := options.by or options.reference) else None
+    counts = Counter(dict.fromkeys(("rows", "rows_failed", "rows_cut_off", "rows_without_reference"), 0))
+    whole, groups, is_mean = Mean(), defaultdict[str, Mean](Mean), options.is_of_values
     for each in answers:
         counts["rows"] += 1
-        total, of_squares = total + each.score, of_squares + each.score**2
-        is_mean |= each.score not in (0, 1)
         counts["rows_failed"] += each.error is not None
         counts["rows_cut_off"] += each.is_cut_off
-        counts["rows_without_reference"] += each.reference is None
-        if len(rows) <= MAX_LABELS:
-            rows[label := metrics.as_text(at(each.row, by))[:200]] += 1
-            correct[label] += each.score
+        counts["rows_without_reference"] += each.reference is None and not options.is_of_values
+        if each.score is not None:
+            whole.add(each.score)
+            is_mean |= each.score not in (0, 1)
+            if by and len(groups) <= MAX_LABELS:
+                groups[metrics.as_text(at(each.row, by))[:200]].add(each.score)
     counts["rows_cut_off"] += answers.rows_cut_off_unseen
-    if counts["rows_without_reference"] == counts["rows"]:
-        raise Refused(f"No row of {answers.url} has a value at '{options.reference}'.")
+    if whole.value is None or counts["rows_without_reference"] == counts["rows"]:
+        raise Refused(f"No row of {answers.url} has a value at '{options.reference or options.column}'.")
+
+    def figures(of: Mean) -> Row:
+        interval = of.interval if is_mean else metrics.wilson_interval(int(of.total), of.count)
+        correct = of.total if is_mean else int(of.total)
+        return {"correct": correct, "accuracy": of.value, "mean": of.value, "confidence_interval": interval}
+
+    commonest = sorted(groups.items(), key=lambda group: -group[1].count) if len(groups) <= MAX_LABELS else []
     return Score(
         output=answers.url,
         metric=getattr(options.metric, "__name__", str(options.metric)),
-        correct=total if is_mean else int(total),
-        accuracy=total / counts["rows"],
-        confidence_interval=(
-            metrics.mean_interval(total, of_squares, counts["rows"])
-            if is_mean
-            else metrics.wilson_interval(int(total), counts["rows"])
-        ),
         is_mean=is_mean,
         rows_missing=answers.rows_missing,
-        by_label={
-            label: {"rows": count, "correct": correct[label], "accuracy": correct[label] / count}
-            for label, count in (rows.most_common() if len(rows) <= MAX_LABELS else ())
-        },
-        **counts,
+        rows_without_value=counts["rows"] - whole.count,
+        by_label={label: {"rows": group.count} | figures(group) for label, group in commonest},
+        **figures(whole),
+        **dict[str, Any](counts),
     )

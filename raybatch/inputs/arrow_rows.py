@@ -6,9 +6,9 @@ from contextlib import suppress
 
 import pyarrow as pa
 
-from raybatch.column_types import is_json, with_types
+from raybatch.column_types import is_json, json_within, with_types
 from raybatch.errors import describe
-from raybatch.records import Item, weight
+from raybatch.records import Item, Row, weight
 
 _UNREADABLE = (OverflowError, ValueError, KeyError, TypeError)
 
@@ -27,23 +27,33 @@ class Converter:
     def __init__(self, schema: pa.Schema, json_columns: Collection[str] | None = None, place: str = "") -> None:
         self._place = place
         self._names = schema.names
-        self._structs = frozenset(field.name for field in schema if _holds(field.type, pa.types.is_struct))
+        self._structs = frozenset(field.name for field in schema if holds(field.type, pa.types.is_struct))
         self._json = [field.name for field in schema if is_json(field)] if json_columns is None else json_columns
-        self._has_maps = [_holds(field.type, pa.types.is_map) for field in schema]
-        self._has_short_floats = [_holds(field.type, pa.types.is_float32) for field in schema]
+        self._json_within = [(field.name, key) for field in schema for key in json_within(field)]
+        self._has_maps = [holds(field.type, pa.types.is_map) for field in schema]
+        self._has_short_floats = [holds(field.type, pa.types.is_float32) for field in schema]
 
     def __call__(self, batch: pa.RecordBatch | pa.Table, position: int) -> list[Item]:
-        errors: dict[int, str] = {}
+        rows = self.rows(batch, errors := dict[int, str]())
+        return [
+            Item(position + index, row, error=errors.get(index), size=weight(row), struct_columns=self._structs)
+            for index, row in enumerate(rows)
+        ]
+
+    def rows(self, batch: pa.RecordBatch | pa.Table, errors: dict[int, str] | None = None) -> list[Row]:
+        """`errors` gets those of the values that cannot be read, by their row's index."""
+        errors = {} if errors is None else errors
         columns = [self._values(index, column, errors) for index, column in enumerate(batch.columns)]
         rows = [dict(zip(self._names, values, strict=True)) for values in zip(*columns, strict=True)]
         for name in self._json:
             for row in rows:
                 with suppress(TypeError, ValueError, RecursionError):  # a null, or text that another tool put there
                     row[name] = json.loads(row[name])
-        return [
-            Item(position + index, row, error=errors.get(index), size=weight(row), struct_columns=self._structs)
-            for index, row in enumerate(rows)
-        ]
+        for name, key in self._json_within:
+            for row in rows:
+                with suppress(TypeError, ValueError, RecursionError):
+                    row[name][key] = json.loads(row[name][key])
+        return rows
 
     def _values(self, index: int, column: pa.Array, errors: dict[int, str]) -> list[object]:
         if self._has_short_floats[index]:
@@ -68,10 +78,10 @@ def _cell(cell: pa.Scalar, options: dict[str, str]) -> object:
         return cell.as_py()
 
 
-def _holds(kind: pa.DataType, is_wanted: Callable[[pa.DataType], bool]) -> bool:
+def holds(kind: pa.DataType, is_wanted: Callable[[pa.DataType], bool]) -> bool:
     if pa.types.is_map(kind):
-        return is_wanted(kind) or _holds(kind.item_type, is_wanted)
-    return is_wanted(kind) or any(_holds(kind.field(index).type, is_wanted) for index in range(kind.num_fields))
+        return is_wanted(kind) or holds(kind.item_type, is_wanted)
+    return is_wanted(kind) or any(holds(kind.field(index).type, is_wanted) for index in range(kind.num_fields))
 
 
 def _as_printed(column: pa.Array) -> pa.Array:

@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import duckdb
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
 
-from raybatch.column_types import as_text, is_json, table
-from raybatch.errors import Refused, suggest
+from raybatch.column_types import as_text, is_json, json_within, table
+from raybatch.errors import Refused, refusing, suggest
 from raybatch.records import Item, in_lots, size_of_item
 
 _SEALED = {
@@ -22,6 +24,8 @@ _SEALED = {
 }
 _INDEX = "__raybatch_index"
 _ROWS_AT_ONCE, _BYTES_AT_ONCE = 10_000, 32 << 20
+_WORD = re.compile(rb'(\w+)(\.["a-zA-Z_])?')
+_SHORT_NUMBER = r"^-?(\d{1,15}|\d+[.e].*)$"  # which a float holds as it is
 _HINTS = {
     "Malformed JSON": "A column whose rows differ in their keys or types is JSON: write (meta ->> 'lang') = 'de'.",
     "VARCHAR": "Text, as every cell of a CSV is, needs a cast to count as a number: try_cast(score as double).",
@@ -29,60 +33,101 @@ _HINTS = {
 }
 
 
-def parsed(text: str) -> duckdb.Expression:
+def parsed(text: str, field: str = "where", steps: Collection[str] = ()) -> duckdb.Expression:
+    """A step may well be named check or order, which are words of SQL."""
     try:
-        return duckdb.SQLExpression(text)
+        with suppress(duckdb.Error):
+            return duckdb.SQLExpression(text)
+        return duckdb.SQLExpression(_with_names_quoted(text, {name.casefold() for name in steps}))
     except duckdb.Error as error:
-        raise _refusal(text, error) from None
+        raise _refusal(field, text, error) from None
 
 
-def _refusal(text: str, error: Exception) -> Refused:
+def _with_names_quoted(text: str, names: Collection[str]) -> str:
+    data = text.encode(errors="replace")
+    for start, kind in reversed(duckdb.tokenize(text)):
+        if kind == duckdb.token_type.keyword and (word := _WORD.match(data, start)):
+            is_a_name = word[2] or word[1].decode().casefold() in names
+            data = b'%s"%s"%s' % (data[:start], word[1], data[word.end(1) :]) if is_a_name else data
+    return data.decode()
+
+
+def _refusal(field: str, text: str, error: Exception) -> Refused:
     cause = str(error).partition("\n")[0][:300].rstrip(".!")
     hint = next((f" {hint}" for sign, hint in _HINTS.items() if sign in cause), "")
-    return Refused(f"Cannot use where ({text:.200}): {cause}.{hint}")
+    return Refused(f"Cannot use {field} ({text:.200}): {cause}.{hint}")
 
 
-def _of_json(column: pa.ChunkedArray, values: list[object]) -> pa.Array:
+def _for_duckdb(field: pa.Field, column: pa.Array) -> pa.Array:
+    if is_json(field):
+        return _of_json(column)
+    if not json_within(field):
+        return column
+    inner = map(_for_duckdb, field.type, column.flatten())
+    return pa.StructArray.from_arrays(list(inner), field.type.names, mask=column.is_null())
+
+
+def _of_json(column: pa.Array) -> pa.Array:
     """As JSON, so that an expression can reach into it. DuckDB would round such numbers to compare them with 1."""
-    if all(value is None for value in values):
-        return pa.nulls(len(values))
-    if all(value is None or type(value) is float or (type(value) is int and abs(value) <= 2**53) for value in values):
-        return pa.array(values, pa.float64())
+    if column.null_count == len(column):
+        return pa.nulls(len(column))
+    if pc.all(pc.match_substring_regex(column, _SHORT_NUMBER)).as_py():
+        return column.cast(pa.float64())
     return column.cast(pa.json_())
 
 
 class Condition:
     """It is checked against the columns at once. `texts` are binary columns that hold text."""
 
-    def __init__(self, text: str, schema: pa.Schema, texts: Collection[str] = ()) -> None:
-        self._text, self._expression, self._columns = text, parsed(text), schema.names
-        named = [field for field in schema if field.name.casefold().replace('"', '""') in text.casefold()]
-        self._texts = [field.name for field in named if field.name in texts]
-        self._schema = pa.schema(field.with_type(pa.string()) if field.name in texts else field for field in named)
+    def __init__(
+        self,
+        text: str,
+        schema: pa.Schema,
+        texts: Collection[str] = (),
+        field: str = "where",
+        steps: Collection[str] = (),
+    ) -> None:
+        self._text, self._field, self._columns = text, field, schema.names
+        self._expression = parsed(text, field, steps)
+        named = [each for each in schema if each.name.casefold().replace('"', '""') in text.casefold()]
+        self._texts = [each.name for each in named if each.name in texts]
+        self._schema = pa.schema(each.with_type(pa.string()) if each.name in texts else each for each in named)
         self._database = duckdb.connect(config=_SEALED)  # type: ignore[arg-type]
         with self._blamed():
-            rows = self._relation([])
+            rows = self._relation(table([], self._schema), 0)
             rows.filter(self._expression).fetchall()
             if kinds := {str(each) for each in rows.select(self._expression).types} - {"BOOLEAN", '"NULL"'}:
-                raise Refused(f"Cannot use where ({text:.200}): it must be true or false, and is a {min(kinds)}.")
+                raise Refused(f"Cannot use {field} ({text:.200}): it must be true or false, and is a {min(kinds)}.")
 
     def kept(self, items: Iterable[Item]) -> Iterator[Item]:
         """A row that cannot be read is kept, with its error, since nobody can say that it is not wanted."""
-        for some in in_lots(items, size_of_item, _BYTES_AT_ONCE, _ROWS_AT_ONCE):
-            with self._blamed():
-                matching = set(self._relation(some).filter(self._expression).select(_INDEX).fetchnumpy()[_INDEX])
-            yield from (item for index, item in enumerate(some) if item.error or index in matching)
+        return (item for item, holds in self.tested(items) if holds or item.error)
 
-    def _relation(self, items: list[Item]) -> duckdb.DuckDBPyRelation:
-        rows = [item.row for item in items]
-        if self._texts:
-            rows = [row | {name: as_text(row.get(name)) for name in self._texts} for row in rows]
-        made = table(rows, self._schema, {})
-        columns = {
-            field.name: _of_json(column, [row.get(field.name) for row in rows]) if is_json(field) else column
-            for field, column in zip(self._schema, made.columns, strict=True)
-        }
-        return self._database.from_arrow(pa.table(columns | {_INDEX: np.arange(len(items))}))
+    def tested(self, items: Iterable[Item]) -> Iterator[tuple[Item, bool]]:
+        for some in in_lots(items, size_of_item, _BYTES_AT_ONCE, _ROWS_AT_ONCE):
+            rows = [item.row for item in some]
+            if self._texts:
+                rows = [row | {name: as_text(row.get(name)) for name in self._texts} for row in rows]
+            yield from zip(some, self._holds(table(rows, self._schema, {}), len(some)).tolist(), strict=True)
+
+    def holds_for(self, rows: pa.Table, chosen: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        """False for the rows that are not `chosen`, which it never sees."""
+        found = np.zeros(len(rows), bool)
+        if chosen.any():
+            with refusing(f"Cannot use {self._field} ({self._text:.200})", pa.ArrowException):
+                named = rows.select(self._schema.names).filter(chosen).cast(self._schema) if self._schema else rows
+            found[chosen] = self._holds(named, int(chosen.sum()))
+        return found
+
+    def _holds(self, rows: pa.Table, count: int) -> NDArray[np.bool_]:
+        found = np.zeros(count, bool)
+        with self._blamed():
+            found[self._relation(rows, count).filter(self._expression).select(_INDEX).fetchnumpy()[_INDEX]] = True
+        return found
+
+    def _relation(self, rows: pa.Table, count: int) -> duckdb.DuckDBPyRelation:
+        columns = {each.name: _for_duckdb(each, rows[each.name].combine_chunks()) for each in self._schema}
+        return self._database.from_arrow(pa.table(columns | {_INDEX: np.arange(count)}))
 
     @contextmanager
     def _blamed(self) -> Iterator[None]:
@@ -93,5 +138,5 @@ class Condition:
                 name, listed = unknown[1], ", ".join(self._columns[:20])
                 quotes = " A text takes single quotes." if f'"{name}"' in self._text else ""
                 advice = suggest(name, self._columns) or quotes
-                raise Refused(f"where uses '{name}', and the input's columns are {listed}.{advice}") from None
-            raise _refusal(self._text, error) from None
+                raise Refused(f"{self._field} uses '{name}', and the input's columns are {listed}.{advice}") from None
+            raise _refusal(self._field, self._text, error) from None

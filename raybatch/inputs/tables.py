@@ -121,9 +121,14 @@ def _pandas_with(frame: Any, chosen: Offsets, kept: list[str], results: pa.Table
 
 def _arrow_with(rows: pa.Table, chosen: Offsets, kept: list[str], results: pa.Table) -> pa.Table:
     own = rows.select(kept)
-    if len(chosen) < len(rows):
+    if kept and not np.array_equal(chosen, np.arange(len(rows))):
         own = own.cast(pa.schema(each.with_type(column_types.storable(each.type)) for each in own.schema))
-        own = own.filter(np.isin(np.arange(len(rows)), chosen))  # take would join the chunks, and fail past 2 GB
+        batches, start = [], 0
+        for batch in own.to_batches():  # the table's own take would join its chunks, and fail past 2 GB
+            low, high = chosen.searchsorted([start, start + len(batch)])
+            batches.append(batch.take(chosen[low:high] - start))
+            start += len(batch)
+        own = pa.Table.from_batches(batches, own.schema)
     return pa.table([*own.columns, *results.columns], schema=pa.schema([*own.schema, *results.schema]))
 
 

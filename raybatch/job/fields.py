@@ -5,16 +5,25 @@ A value at its default is not stored, so a default that changes answers must nev
 """
 
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from raybatch import registry
 from raybatch.errors import Refused, suggest
-from raybatch.job.files import expanded, is_job_file, json_in, read_job_file
+from raybatch.job.files import expanded, is_job_file, json_in, not_blank, read_job_file
 from raybatch.records import JSON_TEXT, Fields, without_nulls
 
 _Value = TypeVar("_Value")
@@ -25,6 +34,7 @@ Sampling = Annotated[_Value, "sampling"]  # the default of the sampling setting 
 Indirect = Annotated[_Value, "indirect"]  # counts by what it stands for, where the task or the plan adds that
 Home = Annotated[_Value, BeforeValidator(expanded)]  # a path that may begin with ~
 Json = Annotated[Any, BeforeValidator(json_in)]
+Text = Annotated[str | None, AfterValidator(not_blank)]
 if TYPE_CHECKING:
     TaskName = str
     EngineName = str
@@ -34,6 +44,9 @@ else:
 HOOK_FIELDS = ("preprocess", "postprocess")
 WINDOW_ROWS = 10_000
 CACHE_VARIABLE = "RAYBATCH_CACHE"
+MAX_STEPS = 32
+OF_EACH_STEP = "(of each step)"  # the model of a job whose steps name their own
+ITEM = "item"  # the column of for_each
 
 
 def flag(default: object, description: str, **limits: Any) -> Any:
@@ -100,6 +113,7 @@ class RequestFields(Group):
     chat_template_kwargs: Indirect[Fields] = flag({}, "Switches for the model's chat template.")
     json_schema: Indirect[Json] = flag(None, "A file with the JSON schema that every answer follows.")
     choices: Indirect[Any] = flag(None, "The only answers, as in yes,no.")
+    scores: Indirect[bool] = flag(False, "With choices, each one's probability; the answer is the likeliest.")
     tools: Indirect[Json] = flag(None, "A JSON file of tool definitions, for rows that have none.")
     truncate: Sampling[bool] = flag(False, "Cut a text that is too long; in a prompt, its longest value.")
     input_type: Sampling[Literal["query", "passage"] | None] = flag(None, "Picks an embedding model's own prompt.")
@@ -157,7 +171,7 @@ class CodeFields(Group):
 class RowFields(Group):
     """Which rows are asked, and what is kept of them."""
 
-    where: str | None = flag(
+    where: Text = flag(
         None, "Only the rows for which this DuckDB expression holds, such as lang = 'de'.", max_length=100_000
     )
     columns: Any = flag(None, "The input columns that the output keeps, as in id,text.")
@@ -170,13 +184,6 @@ class RowFields(Group):
     def _cache_of_the_environment(cls, fields: Fields) -> Fields:
         return {"cache": named} | fields if (named := os.environ.get(CACHE_VARIABLE)) else fields
 
-    @field_validator("where")
-    @classmethod
-    def _not_blank(cls, value: str | None) -> str | None:
-        if value is not None and not value.strip():
-            raise ValueError("it is empty")
-        return value
-
     @field_validator("columns")
     @classmethod
     def _list_of_names(cls, value: Any) -> list[str] | None:
@@ -188,7 +195,25 @@ class RowFields(Group):
         return sorted(names) if isinstance(value, set) else list(dict.fromkeys(names))
 
 
-class Work(RowFields, OrderFields, CodeFields, RequestFields, ResourceFields, ModelFields):
+class StepFields(Group):
+    """What makes a job one step among others."""
+
+    name: str | None = flag(None, "The results become the fields of one column of this name.")
+    for_each: Text = flag(None, "A list, as in quiz.parsed.questions: one row for each element, in the column item.")
+    when: Text = flag(None, "Like where, but the other rows pass through with a null.", max_length=100_000)
+    follows: Text = flag(None, "In a step, an earlier one whose conversation it goes on with.")
+
+    @field_validator("name")
+    @classmethod
+    def _usable_in_a_template(cls, value: str | None) -> str | None:
+        if value is not None and not (value.isidentifier() and value[0] != "_" and len(value) <= 64):
+            raise ValueError("it must be a letter and then up to 63 letters, digits and underscores")
+        if value and value.casefold() in (ITEM, "error", "row"):
+            raise ValueError(f"{value} has a meaning of its own")
+        return value
+
+
+class Work(StepFields, RowFields, OrderFields, CodeFields, RequestFields, ResourceFields, ModelFields):
     """What is done to each row: all that a processor takes."""
 
     endpoint: Harmless[str | None] = flag(
@@ -234,6 +259,26 @@ class OutputFields(Group):
 
 class Job(OutputFields, InputFields, Work):
     """Work from file to file. Everything below the front ends gets this, or the group of it that it needs."""
+
+    steps: Json = flag(
+        None, "A list of steps, each with a name and its own fields; the others are defaults.", repr=False
+    )
+
+    @field_validator("steps")
+    @classmethod
+    def _list_of_steps(cls, value: Any) -> list[Fields] | None:
+        if value is None:
+            return None
+        if not (isinstance(value, list | tuple) and value and all(isinstance(each, Mapping) for each in value)):
+            raise ValueError("it must be a list of steps, each with its fields, as in '- name: first'")
+        if len(value) > MAX_STEPS:
+            raise ValueError(f"there are {len(value):,}, and the limit is {MAX_STEPS}")
+        return [{str(name).replace("-", "_"): given for name, given in each.items()} for each in value]
+
+    @property
+    def has_steps(self) -> bool:
+        """A job that fans its rows out, or lets some pass, is one of a single step."""
+        return bool(self.steps or self.for_each or self.when or self.follows)
 
     @classmethod
     def without_files(cls, part: ModelFields) -> "Job":
@@ -289,7 +334,8 @@ def load_job(fields: Fields, also_known: Collection[str] = (), defaults: Fields 
     if is_job_file(fields.get("input")):
         overrides = dict(fields)
         fields = read_job_file(Path(overrides.pop("input")).expanduser()) | overrides
-    job = validated(Job, (defaults or {}) | fields, also_known)
+    fields = (defaults or {}) | fields
+    job = validated(Job, {"model": OF_EACH_STEP} | fields if "steps" in fields else fields, also_known)
     if job.overwrite and job.retry_failed:
         raise Refused("--overwrite removes the rows that --retry-failed would redo. Give only one of them.")
     if job.limit and job.sample:

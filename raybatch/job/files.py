@@ -7,10 +7,10 @@ from pathlib import Path
 import yaml
 
 from raybatch.errors import Refused, describe
-from raybatch.records import Fields
+from raybatch.records import Fields, without_nulls
 
 MAX_FILE_BYTES = 1 << 20
-_PATH_FIELDS = ("input", "output", "hooks", "predictor", "json_schema", "tools", "cache")
+_PATH_FIELDS = ("input", "output", "hooks", "predictor", "json_schema", "tools", "cache", "steps")
 _PATHS_OR_HUB_IDS = ("model", "lora")
 
 
@@ -20,6 +20,12 @@ def is_job_file(path: object) -> bool:
 
 def expanded(given: object) -> object:
     return os.path.expanduser(given) if isinstance(given, str | os.PathLike) else given
+
+
+def not_blank(value: str | None) -> str | None:
+    if value is not None and not value.strip():
+        raise ValueError("it is empty")
+    return value
 
 
 def json_in(given: object) -> object:
@@ -65,7 +71,14 @@ def read_job_file(path: Path) -> Fields:
         raise Refused(f"Cannot read the job file {path}: {describe(error)}{hint}") from None
     if not isinstance(loaded, dict):
         raise Refused(f"{path} must hold 'name: value' lines, such as 'input: rows.jsonl'.")
-    fields = {str(name).replace("-", "_"): value for name, value in loaded.items() if value is not None}
+    fields = without_nulls(_located(path, loaded))
+    if isinstance(steps := fields.get("steps"), list):  # where a null takes a default away
+        fields["steps"] = [_located(path, each) if isinstance(each, dict) else each for each in steps]
+    return fields
+
+
+def _located(path: Path, given: Fields) -> Fields:
+    fields = {str(name).replace("-", "_"): value for name, value in given.items()}
     for name in _PATH_FIELDS:
         value = fields.get(name)
         if isinstance(value, str) and value and "://" not in value and not _is_json_text(value):

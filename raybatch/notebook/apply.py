@@ -11,7 +11,8 @@ from raybatch.output.folder import Folder
 from raybatch.output.results import results
 from raybatch.pipeline.recipe import kept_columns
 from raybatch.records import Fields, without_nulls
-from raybatch.runner.run import Host, run_job
+from raybatch.runner.hosting import Host
+from raybatch.steps.run import positions_at, run_any
 
 _OF_AN_OUTPUT = ("input", "output", "format", "overwrite", "retry_failed")
 
@@ -35,19 +36,22 @@ def apply_on(host: Host | None, table: Table, fields: Fields, defaults: Fields |
     ):
         job = load_job(filed, defaults=defaults)
         try:
-            run_job(job, host=host, is_temporary=True)
+            run_any(job, host=host, is_temporary=True)
         except Paused as pause:  # and there is nothing to go on from
             if pause.exit_status == 128 + signal.SIGINT:
                 raise KeyboardInterrupt from None
             raise Paused("Stopped by a signal.", pause.exit_status) from None
         record = Folder(output).plan()
         assert record
-        made, kept = results(output), _kept(job, record.input.arrow.names, record.fingerprint)
-        return kind.with_results(table, selection.origins(record.input.pieces), kept, made.drop_columns(kept))
+        made, chosen = results(output), selection.origins(record.input.pieces)
+        replaces_rows = record.fingerprint.get("hooks (postprocess)") and not job.name
+        # These come from the table itself, and not by way of a file.
+        kept = [] if replaces_rows else _kept(job, record.input.arrow.names, made.column_names)
+        chosen = chosen[positions_at(Folder(output))] if record.steps else chosen
+        return kind.with_results(table, chosen, kept, made.drop_columns(kept))
 
 
-def _kept(job: Job, columns: list[str], fingerprint: Fields) -> list[str]:
-    """Those that come from the table itself, and not by way of a file."""
-    if fingerprint["hooks (postprocess)"]:
-        return []
-    return columns if job.columns is None else kept_columns(job.columns, columns) or []
+def _kept(job: Job, columns: list[str], present: list[str]) -> list[str]:
+    if job.columns is None:
+        return columns
+    return kept_columns([name for name in job.columns if name in columns or name not in present], columns) or []

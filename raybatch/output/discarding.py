@@ -5,22 +5,33 @@ the old run never counts, and an old driver that is still alive meets the new on
 """
 
 import json
+from collections import Counter
 from contextlib import suppress
 
 from raybatch import storage
 from raybatch.output.folder import RECORDS, Damaged, Folder
-from raybatch.output.parts import checked_name, number_in
+from raybatch.output.parts import PartLog, checked_name, number_in
 from raybatch.output.records import AttemptRecord, RunRecord
+from raybatch.output.steps import StepFolder, others_than
 
 
 def holds_results(folder: Folder, plan: RunRecord) -> bool:
     """An empty listing is not enough to say no, so each part that may be there is asked for by name."""
+    if plan.steps and any(has_answers(run) for run in StepFolder(folder, plan.steps.id).runs()):
+        return True
     first = plan.first_part
     if any(number >= first for number in folder.part_sizes()):
         return True
     numbers = {first, *map(number_in, folder.record_names(f"parts/{plan.id}"))}
     paths = [folder.part_path(number, plan.format) for number in numbers] + [folder.file] * bool(folder.file)
     return any((storage.look(folder.fs, str(path)) or {}).get("size") for path in paths)
+
+
+def has_answers(folder: Folder) -> bool:
+    """Whether a step's run has any row that did not fail."""
+    plan = folder.plan()
+    totals = PartLog(folder, plan.id, plan.format).load(thorough=False).totals() if plan else Counter()
+    return totals["rows_done"] > totals["rows_failed"]
 
 
 def supersede(folder: Folder, replaced: RunRecord | None, record: RunRecord, with_results: bool) -> None:
@@ -66,6 +77,7 @@ def sweep(folder: Folder, plan: RunRecord | None) -> None:
         with suppress(Damaged):
             attempt = folder.read(name, AttemptRecord)
             records += [name] if attempt and not attempt.is_of(plan) else []
+    records += others_than(folder, plan.steps.id if plan.steps else "")
     if parts or records:
         folder.check_run(plan.id)  # after the listings, so that they hold nothing of a later run
     if parts:

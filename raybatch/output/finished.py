@@ -37,6 +37,11 @@ class Finished:
         return cls(column("position"), column("error", object), counts, held)
 
     @classmethod
+    def copied(cls, positions: Positions, errors: NDArray[np.object_], rows: pa.Table) -> "Finished":
+        """Rows whose work is counted elsewhere."""
+        return cls(positions, errors, np.zeros((len(_COUNTED), len(positions)), np.int64), rows)
+
+    @classmethod
     def joined(cls, several: "Sequence[Finished]") -> "Finished":
         return cls(
             np.concatenate([each.positions for each in several]),

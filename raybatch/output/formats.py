@@ -1,21 +1,29 @@
 """The bytes of a part. In memory both formats are tables; that of JSONL has one column, the line."""
 
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import IO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raybatch.column_types import to_json
+from raybatch.column_types import as_text, as_valid_json, to_json
 from raybatch.inputs import arrow_rows, parquet
-from raybatch.records import in_lots
+from raybatch.records import Row, in_lots
 
 _SLICE_BYTES = 8 << 20
 
 
 def lines_table(lines: list[bytes]) -> pa.Table:
     return pa.table({"line": pa.array(lines, pa.large_binary())})
+
+
+def json_line(line: bytes | None, row: Row, results: Row, texts: Collection[str]) -> bytes:
+    """An input row with its results. `texts` are its binary columns that hold text."""
+    if line:  # the input's own text keeps what parsing would change, such as the digits of 0.10000000000000000001
+        return as_valid_json(line)[:-1] + b", " + to_json(results)[1:]
+    row = row | results
+    return to_json(row | {name: as_text(row[name]) for name in texts if name in row})
 
 
 def write(kind: str, tables: Iterable[pa.Table], file: IO[bytes], salt: int = 0) -> None:

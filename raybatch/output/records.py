@@ -48,6 +48,33 @@ class InputRecord(Record):
     digest: str | None = None  # under a limit, of the chosen rows
 
 
+class StepRecord(Record):
+    name: str
+    model: str
+    fingerprint: Fields
+
+
+class StepsRecord(Record):
+    id: str  # of their folder, which outlasts each writing of the output
+    steps: list[StepRecord]
+    written_round: int | None = None  # up to which the output holds their rows. Until then, `rows` are the input's
+
+
+class TableRecord(Record):
+    """A job's rows as they reach one step in one round or, with no `fingerprint`, as they leave the last."""
+
+    folder: str
+    digests: list[str]  # of its files
+    arrow: _Schema
+    rows: int
+    asked: int  # by this step
+    retried: int  # those of them that it had failed on in the round before
+    failed: int
+    may_be_retried: int
+    fingerprint: Fields | None = None
+    model: ModelRecord | None = None
+
+
 class RunRecord(Versioned):
     """plan.json. A run that took another's place has a `first_part`, and shares no file with the other."""
 
@@ -62,6 +89,7 @@ class RunRecord(Versioned):
     job: Fields = {}
     input: InputRecord
     first_part: int = Field(default=0, ge=0)
+    steps: StepsRecord | None = None
 
     @property
     def is_a_successor(self) -> bool:
@@ -73,7 +101,7 @@ class RunRecord(Versioned):
 
     @model_validator(mode="after")
     def _rows_add_up(self) -> "RunRecord":
-        if sum(piece.rows for piece in self.input.pieces) != self.rows:
+        if not self.steps and sum(piece.rows for piece in self.input.pieces) != self.rows:
             raise ValueError("its rows do not add up")
         return self
 
@@ -117,7 +145,7 @@ class AttemptRecord(Record, extra="allow"):
     message: str | None = None
 
     def is_of(self, run: RunRecord) -> bool:
-        return self.run == run.id if self.run else not run.is_a_successor
+        return self.run == (run.steps or run).id if self.run else not run.is_a_successor
 
 
 class CheckedRecord(Record):

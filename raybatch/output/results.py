@@ -49,6 +49,8 @@ def result_files(folder: Folder) -> list[InputFile]:
 def _parts_of(folder: Folder) -> PartLog:
     plan = folder.plan()
     parts = PartLog(folder, plan.id, plan.format).load() if plan else None
+    if plan and plan.steps and not (parts and parts.parts):
+        raise Refused(f"The job at {folder.url} has no rows yet: a job of steps writes them after its last step.")
     if not (parts and parts.parts):
         raise Refused(f"No results can be seen at {folder.url} from here. Is it on storage that both sides share?")
     return parts

@@ -1,15 +1,19 @@
 """How far the run at an output is."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from raybatch.errors import JobFailed, Refused
 from raybatch.output.attempts import rates, read_attempts
 from raybatch.output.folder import Folder
 from raybatch.output.parts import PartLog
-from raybatch.output.records import RunRecord
+from raybatch.output.records import RunRecord, StepRecord, StepsRecord, TableRecord
+from raybatch.output.steps import StepFolder
 from raybatch.records import Location, Row
 from raybatch.runtime.progress import Counts
+
+_ADDED_UP = ("rows_cut_off", "rows_merged", "rows_from_cache", "prompt_tokens", "completion_tokens", "cached_tokens")
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,18 @@ class Status:
     message: str | None = None  # why the last attempt stopped
     attempts: list[Row] = field(default_factory=list, repr=False)
     rows_from_cache: int = 0
+    cost: float | None = None  # given gpu_hour_price
+    name: str | None = None  # of a step, whose rows are those that it asks, and whose state may be "waiting"
+    steps: "list[Status]" = field(default_factory=list)
+
+    @property
+    def _as_a_step(self) -> str:
+        if self.state == "waiting":
+            return f"Step {self.name}: waiting"
+        tokens = self.prompt_tokens + self.completion_tokens
+        line = f"Step {self.name}: {self.state}, {self.rows_done:,} of {self.rows_total:,} rows, "
+        line += f"{self.rows_failed:,} failed, {tokens:,} tokens, {self.seconds:,.0f} s"
+        return line + ("" if self.cost is None else f", cost {self.cost:.4g}")
 
     def __str__(self) -> str:
         lines = [
@@ -44,6 +60,7 @@ class Status:
             f"{self.completion_tokens:,} completion tokens, {self.rows_merged:,} merged rows, "
             f"{self.tokens_per_second or 0:,.0f} tokens/s, "
             f"in {self.seconds:,.0f} s and {len(self.attempts)} attempt(s)",
+            *(step._as_a_step for step in self.steps if step.name),
         ]
         if self.rows_from_cache:
             lines.append(f"{self.rows_from_cache:,} row(s) came from the cache")
@@ -51,7 +68,8 @@ class Status:
             lines.append(f"1,000 rows cost {self.cost_per_1000_rows:.4g}")
         if self.rows_cut_off:
             lines.append(f"{self.rows_cut_off:,} answer(s) were cut off at the token limit (--max-tokens)")
-        causes = (attempt.get("commonest_error") for attempt in reversed(self.attempts))
+        failing = max(self.steps, key=lambda step: step.rows_failed, default=self)
+        causes = (attempt.get("commonest_error") for attempt in reversed(failing.attempts))
         if self.rows_failed and not self.message and (cause := next(filter(None, causes), None)):
             lines.append(f"The commonest error: {cause}")
         return "\n".join([*lines, self.message] if self.message else lines)
@@ -78,6 +96,8 @@ def counts_at(output: str) -> Counts | None:
         found = status(output)
     except Refused:
         return None
+    if step := next((each for each in found.steps if each.state not in ("finished", "waiting")), None):
+        return Counts(step.rows_total, step.rows_done, step.rows_failed, step.name)
     return Counts(found.rows_total, found.rows_done, found.rows_failed)
 
 
@@ -90,7 +110,7 @@ def summarise(folder: Folder, plan: RunRecord, parts: PartLog, finished: bool) -
         state = "running"
     else:
         state = stop.state if stop else "interrupted"
-    return Status(
+    found = Status(
         output=folder.url,
         state=state,
         model=plan.model.source,
@@ -101,5 +121,68 @@ def summarise(folder: Folder, plan: RunRecord, parts: PartLog, finished: bool) -
         message=stop.message if stop and stop.state == state else None,
         attempts=[attempt.as_stored() for attempt in attempts],
         **rates(attempts, totals["rows_done"]),
-        **totals,
+        **dict[str, Any](totals),
     )
+    return _with_steps(found, StepFolder(folder, plan.steps.id), plan.steps) if plan.steps else found
+
+
+def _with_steps(job: Status, folder: StepFolder, record: StepsRecord) -> Status:
+    """A job's rows are done once they have passed its last step."""
+    rounds = folder.rounds()
+    steps = [_of_a_step(job, folder, rounds, index, step) for index, step in enumerate(record.steps)]
+    counts: Row = {}
+    if rounds and record.written_round != len(rounds) - 1:
+        *earlier, latest = (tables[-1] for tables in rounds)
+        settled, index = sum(each.rows - each.may_be_retried for each in earlier), len(rounds[-1]) - 1
+        run = _of_a_run(folder.run_of(latest)) if latest.fingerprint else None
+        is_last = index >= len(steps) - 1
+        done = latest.rows - latest.asked + (run.rows_done if run else 0) if is_last else 0
+        failed = sum(each.failed - each.may_be_retried for each in earlier) + latest.failed
+        failed += run.rows_failed if run else 0
+        counts = {"rows_total": settled + latest.rows, "rows_done": max(settled + done, failed), "rows_failed": failed}
+    is_running = job.state != "finished" and any(each.state == "running" for each in steps)
+    job = replace(job, **counts, state="running" if is_running else job.state)
+    models = ", ".join(dict.fromkeys(each.model for each in steps))
+    return replace(replace(job, **_spent(steps, job.rows_done)), seconds=job.seconds, model=models, steps=steps)
+
+
+def _of_a_step(
+    job: Status, folder: StepFolder, rounds: list[list[TableRecord]], index: int, step: StepRecord
+) -> Status:
+    """Over all rounds, in each of which it has a run of its own."""
+    tables = [each[index] for each in rounds if index < len(each)]
+    runs = [run for table in tables if table.asked and (run := _of_a_run(folder.run_of(table)))]
+    retried = sum(table.retried for table in tables)
+    total, done = sum(table.asked for table in tables) - retried, sum(run.rows_done for run in runs) - retried
+    if not rounds or index >= len(rounds[-1]):
+        state = "waiting"
+    elif index < len(rounds[-1]) - 1 or done == total:
+        state = "finished" if job.state != "failed" or index < len(rounds[-1]) - 1 else "failed"
+    else:
+        state = "running" if any(run.state == "running" for run in runs) else job.state
+    commit = tables[0].model.commit if tables and tables[0].model else None
+    return Status(
+        *(job.output, state, step.model, commit, job.format_version, total, done),
+        rows_failed=sum(run.rows_failed for run in runs) - retried,
+        attempts=[attempt for run in runs for attempt in run.attempts],
+        name=step.name,
+        **_spent(runs, done),
+    )
+
+
+def _of_a_run(folder: Folder) -> Status | None:
+    return status(folder.url) if folder.read_bytes("plan.json") else None
+
+
+def _spent(several: list[Status], rows: int) -> Row:
+    sums = {name: sum(getattr(each, name) for each in several) for name in _ADDED_UP}
+    working = sum(attempt.get("working_seconds", 0) for each in several for attempt in each.attempts)
+    costs = [each.cost for each in several if each.cost is not None]
+    return sums | {
+        "seconds": round(sum(each.seconds for each in several), 1),
+        "tokens_per_second": round((sums["prompt_tokens"] + sums["completion_tokens"]) / working, 1)
+        if working
+        else None,
+        "cost": sum(costs) if costs else None,
+        "cost_per_1000_rows": 1000 * sum(costs) / rows if costs and rows else None,
+    }

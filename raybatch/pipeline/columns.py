@@ -6,10 +6,14 @@ import pyarrow as pa
 
 from raybatch import tasks
 from raybatch.column_types import field_of, fits, is_json, merge_all, shape_of, storable
+from raybatch.job.fields import ITEM
 from raybatch.pipeline.names import Names
+from raybatch.pipeline.nesting import Nest
 from raybatch.pipeline.recipe import Recipe, kept_columns
 from raybatch.records import Item, Row
+from raybatch.runtime.console import notice
 from raybatch.tasks.base import VECTOR
+from raybatch.tasks.turns import CONVERSATION
 
 
 class OutputColumns:
@@ -25,13 +29,20 @@ class OutputColumns:
         self._inputs, self._vector_size = inputs, vector_size
         self.has_postprocess, self.declared = bool(recipe.postprocess), recipe.declared
         chosen = kept_columns(recipe.job.columns, inputs.names)
+        if chosen is not None and recipe.job.for_each and ITEM not in chosen:
+            chosen = [*chosen, ITEM]
         shown = inputs if chosen is None else pa.schema(map(inputs.field, chosen))
         # The input's columns that stand before the job's own. Beside postprocess, chosen ones count among its.
-        self.kept = pa.schema([]) if self.has_postprocess else shown
-        self._shown, self._beside_the_hook = shown, chosen if chosen and self.has_postprocess else []
-        taken = inputs.names if self.has_postprocess else shown.names
+        replaces_rows = self.has_postprocess and not recipe.job.name
+        self.kept, self._shown = (pa.schema([]), shown) if replaces_rows else (shown, pa.schema([]))
+        self._beside_the_hook = chosen if chosen and replaces_rows else []
+        taken = inputs.names if self.has_postprocess else [] if recipe.job.name else shown.names
         self.names = Names(() if task.writes_lines else taken, repeats_prefix)
         self.error = self.names["error"]
+        self.nest = Nest(recipe.job.name, self.error, shown.names) if recipe.job.name else None
+        self._carried = (
+            {CONVERSATION: pa.field(CONVERSATION, pa.string())} if task.turn and task.turn.is_followed else {}
+        )
         # Whether it takes rows to know the columns, and so a later row may not fit.
         self.is_open = self.has_postprocess or task.gives_rows or task.has_open_columns
         self._added = [*task.columns.names, *task.details_for(inputs.names, bool(recipe.preprocess))]
@@ -43,6 +54,8 @@ class OutputColumns:
         self._known = {field.name: field for schema in (*schemas, *own) for field in schema}
         if not self.has_postprocess:
             self.names.announce(self._added)
+        if self.nest and not self.nest.has_own_error:
+            notice.warning("The input already has a column 'error', so this job's is in '%s.error'.", self.nest.name)
 
     def schema(self, items: Sequence[Item], is_final: bool = False) -> pa.Schema:
         """As far as the good ones of these items show it. A final one has the late columns unless they show none."""
@@ -54,13 +67,13 @@ class OutputColumns:
             beside = {name: self._inputs.field(name) for name in self._beside_the_hook}
             fields = beside | fields if fields else {field.name: field for field in self._shown}
             fields.pop(self.error, None)
-            return pa.schema([*fields.values(), (self.error, pa.string())])
+            return pa.schema([*(fields | self._carried).values(), (self.error, pa.string())])
         if self.declared:
             fields = {self.names[name]: field.with_name(self.names[name]) for name, field in fields.items()}
         outputs = [item.output for item in items if item.output] if self.late else []
         late = [name for name in self.late if any(self.names[name] in each for each in outputs)]
         late = self.late if is_final and not outputs else late
-        added = {self.names[name]: self._field(name, good) for name in (*self._added, *late)}
+        added = {self.names[name]: self._field(name, good) for name in (*self._added, *late)} | self._carried
         return pa.schema([*added.values(), *(field for name, field in fields.items() if name not in added)])
 
     def _field(self, result: str, good: list[tuple[Row, Row]]) -> pa.Field:

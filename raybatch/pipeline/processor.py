@@ -1,6 +1,7 @@
 """The processors that other Ray jobs import: the pipeline as a lazy Dataset -> Dataset."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING
@@ -21,11 +22,12 @@ from raybatch.errors import Refused
 from raybatch.inputs.arrow_rows import Converter
 from raybatch.job.fields import Job, Work, validated
 from raybatch.pipeline import residents
+from raybatch.pipeline.choice import PASSED, Choice
 from raybatch.pipeline.columns import OutputColumns
 from raybatch.pipeline.ordering import PACKETS_PER_REPLICA, Packer
 from raybatch.pipeline.packets import BlockRows, opened, pack, unpack, with_duplicates
 from raybatch.pipeline.recalling import StreamedCache, Writer
-from raybatch.pipeline.recipe import Recipe, kept_columns, make_recipe
+from raybatch.pipeline.recipe import Recipe, make_recipe
 from raybatch.pipeline.replica import Launch, Replica, ReplicaPool, pass_on
 from raybatch.pipeline.stages import TASK_OPTIONS, Pipeline, Stage
 from raybatch.records import Fields, Request, without_nulls
@@ -36,8 +38,6 @@ from raybatch.user_code.hooks import Code
 if TYPE_CHECKING:
     from ray.data.llm import vLLMEngineProcessorConfig
 
-    from raybatch.inputs.condition import Condition
-
 _PACKETS_EACH = 8
 _ROWS_AT_ONCE = 64  # that are turned into Python objects
 
@@ -47,7 +47,7 @@ def build_processor(**fields: object) -> Stage:
 
     `fields` are those of `run`, apart from the ones about files, resuming and the job's seed.
     """
-    recipe = make_recipe(Job.without_files(validated(Work, without_nulls(fields))))
+    recipe = _recipe(without_nulls(fields))
     job, (engine, cache) = recipe.job, _engine(recipe, {})
     # Of several replicas, the first to start could take the whole of a small dataset.
     most = 64 if job.concurrency == 1 else PACKETS_PER_REPLICA
@@ -85,7 +85,7 @@ def build_llm_processor(
     if twice := configured.keys() & fields:
         raise Refused(f"{min(twice)} comes from the config. Set it there.")
     hooks = {"preprocess": preprocess, "postprocess": postprocess, "output_schema": output_schema}
-    recipe = make_recipe(Job.without_files(validated(Work, configured | hooks | fields)))
+    recipe = _recipe(configured | hooks | fields)
     recipe.task.as_chat, recipe.task.adds_ray_columns = chat["enabled"], True
     placement = ("accelerator_type", "runtime_env", "placement_group_config")
     ray_config = {name: getattr(config, name) for name in (*placement, "max_pending_requests", "log_engine_metrics")}
@@ -95,6 +95,12 @@ def build_llm_processor(
     packets_each = in_flight.get("max_tasks_in_flight_per_actor") or config.max_concurrent_batches
     replicas = _pool(engine, pool, packets_each, cache)
     return partial(_process, recipe, replicas, cache, preprocess_map_kwargs or {}, postprocess_map_kwargs or {})
+
+
+def _recipe(fields: Fields) -> Recipe:
+    if fields.get("steps") or fields.get("follows"):
+        raise Refused("A processor is one step, so it takes neither steps nor follows. Chain processors with names.")
+    return make_recipe(Job.without_files(validated(Work, fields)))
 
 
 def _stage(setting: bool | Fields) -> Fields:
@@ -137,7 +143,9 @@ def _process(
 ) -> Dataset:
     job, may_move = recipe.job, not dataset.context.execution_options.preserve_order
     if isinstance(known := getattr(dataset.schema(fetch_if_missing=False), "base_schema", None), pa.Schema):
-        _checked_condition(job.where, job.columns, known)  # before a model loads
+        Choice(job).check(known)  # before a model loads
+    if job.for_each:
+        dataset = dataset.map_batches(Choice(job).fanned_out, **TASK_OPTIONS)
     if cache and cache.keys.is_sampled(Request(sampling=recipe.task.sampling)):
         dataset = upstream.with_its_own_context(dataset)
         dataset.context.execution_options.preserve_order = True  # in which equal rows get their samples
@@ -150,35 +158,23 @@ def _process(
     return answered.map_batches(pipeline.finish_block, fn_args=[columns_for], **TASK_OPTIONS | after)
 
 
-def _checked_condition(where: str | None, kept: list[str] | None, columns: pa.Schema) -> "Condition | None":
-    """Refuses a column that either field names and the dataset lacks. An empty block has none at all."""
-    kept_columns(kept if columns.names else None, columns.names)
-    if not (where and columns.names):
-        return None
-    from raybatch.inputs.condition import Condition  # DuckDB is needed only for this
-
-    return Condition(where, columns)
-
-
 class DatasetPipeline(Pipeline):
     def __init__(
         self, recipe: Recipe, packer: Packer, reading: Fields, ordering: Fields, cache: StreamedCache | None
     ) -> None:
         super().__init__(recipe, packer, reading, ordering, cache.keys if cache else None)
-        self._rows, self._cache = (recipe.job.where, recipe.job.columns), cache
+        self._choice, self._cache = Choice(recipe.job), cache
 
     def read(self, block: pa.Table) -> BlockRows:
         if self._cache:
             self._cache.credentials.apply()  # for images
+        block, choose = self._choice.among(block)
         convert, starts = Converter(block.schema), range(0, len(block), _ROWS_AT_ONCE)
         items = (item for start in starts for item in convert(block.slice(start, _ROWS_AT_ONCE), start))
         if (column := self.task.adapter_column) and not (self._preprocess or spelled_as(column, block.schema.names)):
             error = f"lora_column uses '{column}', which the dataset lacks."  # and not a null in every row
             items = (dataclasses.replace(item, error=error) for item in items)
-        condition = _checked_condition(*self._rows, block.schema)
-        return BlockRows(
-            condition.kept(items) if condition else items, self._packer.rows_left_at(len(block)), table=block
-        )
+        return BlockRows(choose(items), self._packer.rows_left_at(len(block)), table=block)
 
     def answer(self, packets: Dataset, replicas: ReplicaPool) -> Dataset:
         packets = self._cache.look_up(packets) if self._cache else packets
@@ -189,13 +185,18 @@ class DatasetPipeline(Pipeline):
             inputs, items = unpack(block.slice(index, 1))
             columns = columns_for(inputs.schema)
             items = self.finish(items, columns.names)
+            is_passed = [item.error == PASSED for item in items]
+            for item in itertools.compress(items, is_passed):
+                item.error = None
             schema = columns.schema(items)
             made = table(columns.rows(items, schema), schema)
-            if columns.has_postprocess:
+            if columns.nest:
+                made = columns.nest.table(made, is_passed)
+            if columns.has_postprocess and not columns.nest:
                 yield made
             else:
                 kept = inputs if columns.kept == inputs.schema else inputs.select(columns.kept.names)
-                yield pa.table([*kept.columns, *made.columns], schema=pa.schema([*kept.schema, *schema]))
+                yield pa.table([*kept.columns, *made.columns], schema=pa.schema([*kept.schema, *made.schema]))
 
 
 class _PacketReplica(Replica):

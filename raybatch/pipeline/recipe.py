@@ -1,7 +1,7 @@
 """A job made ready to run: its task, and its code loaded."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import KW_ONLY, dataclass
 
 import pyarrow as pa
@@ -16,6 +16,7 @@ from raybatch.inputs.files import InputFile
 from raybatch.job.fields import HOOK_FIELDS, CodeFields, Job
 from raybatch.job.fingerprint import fingerprint
 from raybatch.models import adapters, parsers
+from raybatch.pipeline.nesting import check_free
 from raybatch.records import Fields
 from raybatch.request.template import spelled_as
 from raybatch.runtime.credentials import redact
@@ -29,6 +30,13 @@ _NOT_FOR_AN_ENDPOINT = ("engine", "revision", "pooling", "gpus_per_replica", "lo
 
 
 @dataclass(frozen=True)
+class Share:
+    """Of a run that has only some of a job's rows, as a step may. That all of them fail says little."""
+
+    columns: pa.Schema | None = None  # that the results of the others have
+
+
+@dataclass(frozen=True)
 class Recipe:
     job: Job  # with the names of its functions in their place, so that any worker can unpickle it
     task: Task
@@ -38,6 +46,7 @@ class Recipe:
     predictor: UserCode | None
     _: KW_ONLY
     loaded: Settings | None = None  # a session's model, which holds whatever has become of its files
+    share: Share | None = None
 
     def fingerprint(self, is_first_version: bool = False) -> Fields:
         columns = self.declared and [f"{each.name}: {'json' if is_json(each) else each.type}" for each in self.declared]
@@ -55,15 +64,23 @@ class Recipe:
 
     def scan(self, files: list[InputFile], run: inputs.ScanRunner = inputs.in_threads) -> inputs.Source:
         """The input's rows and columns, which must be those that the job reads."""
-        job, wanted = self.job, self.task.wanted_columns(bool(self.preprocess))
+        job, wanted = self.job, self.wanted_columns()
         if job.limit:
             source = selection.first_rows(files, wanted, job.where, job.limit)
         else:
             source = inputs.scan(files, wanted, run)
-        if not self.preprocess:
-            self.task.check_columns(source.schema.names)
-        kept_columns(job.columns, source.schema.names)
+        self.check_columns(source.schema)
         return source if job.limit else selection.select(source, job.where, job.sample)
+
+    def wanted_columns(self) -> Collection[str]:
+        return self.task.wanted_columns(bool(self.preprocess))
+
+    def check_columns(self, columns: pa.Schema) -> None:
+        if not self.preprocess:
+            self.task.check_columns(columns.names)
+        kept = kept_columns(self.job.columns, columns.names)
+        if self.job.name:
+            check_free(self.job.name, columns.names if kept is None else kept)
 
     def resolve_model(self, revision: str | None = None) -> models.Model:
         if self.loaded and revision not in (None, self.loaded.model.commit):
@@ -144,12 +161,18 @@ def _refuse_what_does_not_apply(job: Job) -> None:
         from raybatch.inputs.condition import parsed
 
         parsed(job.where)  # before a long scan
+    for _, why in unhonoured(job):
+        raise Refused(why)
+
+
+def unhonoured(job: Job) -> Iterator[tuple[str, str]]:
+    """The given fields that the job's task or engine has no use for, each with the message that says so."""
     of_some_tasks = {name for kind in tasks.by_name().values() for name in kind.fields}
     for name in job.given():
         if job.predictor and (name in of_some_tasks or name in _NOT_FOR_A_PREDICTOR):
             if name != "image_column":
-                raise Refused(f"{name} cannot be honoured with a predictor, which gets whole rows.")
+                yield name, f"{name} cannot be honoured with a predictor, which gets whole rows."
         elif name in of_some_tasks and name not in tasks.by_name()[job.task].fields:
-            raise Refused(f"{name} cannot be honoured with the task {job.task}.")
+            yield name, f"{name} cannot be honoured with the task {job.task}."
         if job.endpoint and name in _NOT_FOR_AN_ENDPOINT:
-            raise Refused(f"--{name.replace('_', '-')} cannot be honoured with --endpoint: the server decides that.")
+            yield name, f"--{name.replace('_', '-')} cannot be honoured with --endpoint: the server decides that."

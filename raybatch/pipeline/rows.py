@@ -13,6 +13,7 @@ from raybatch.errors import RowError, describe, line_of
 from raybatch.pipeline.names import Names
 from raybatch.records import Item, Result, Row, in_lots, size_of_item, weight
 from raybatch.tasks.base import Task
+from raybatch.tasks.turns import CONVERSATION, conversation_of
 from raybatch.user_code.isolation import Isolated, Lost
 from raybatch.user_code.shipping import UserCode
 
@@ -32,10 +33,11 @@ def prepare_row(task: Task, preprocess: UserCode | None, item: Item) -> Item:
     """Leave the item with a request or an error."""
     if item.error is None:
         try:
+            taken = task.turn and task.turn.taken_from(item.row)
             if preprocess:
                 item.hook_keys = _call(preprocess, copy.deepcopy(item.row))
                 item.size += weight(item.hook_keys)
-            item.request = task.prepare(item)
+            item.request = task.turn.request(task.prepare, item, taken) if task.turn and taken else task.prepare(item)
         except Exception as error:
             item.error = describe(error, 1000)
     return item
@@ -56,6 +58,8 @@ def finish_row(task: Task, postprocess: UserCode | None, names: Names, item: Ite
                 item.output = _postprocessed(task, postprocess, names, item, values)
             else:
                 item.output = names.applied_to(values)
+            if task.turn and task.turn.is_followed and item.request:
+                item.output[CONVERSATION] = conversation_of(item.request, result.answers[0])
         except Exception as error:
             item.error = describe(error, 20_000)
             if postprocess and result.answers and not isinstance(error, _Declined):

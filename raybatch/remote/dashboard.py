@@ -38,7 +38,7 @@ class Dashboard:
 
     def submit(self, package: Package) -> None:
         version = str(self._connection.get("/api/version").get("ray_version"))
-        if package.job:
+        if package.steps:
             versions.warn("Ray", version)
         # Ray drops an upload ten minutes after its job ends, and forgets all jobs with its head.
         folder = _kept(package.submission.id)

@@ -39,11 +39,13 @@ class JobStatus:
     rows_failed: int | None = None
     resubmissions: int = 0
     message: str | None = None
+    step: str | None = None  # whose rows those are, while a job of steps runs
 
     @property
     def headline(self) -> str:
         rows = f", {self.rows_done:,} of {self.rows_total:,} rows" if self.rows_total else ""
         rows += f", {self.rows_failed:,} failed" if self.rows_failed else ""
+        rows += f" in step {self.step}" if self.step else ""
         again = f", resubmitted {self.resubmissions} time(s)" if self.resubmissions else ""
         return f"{self.id} ({self.name}): {self.state}{rows}{again}"
 
@@ -78,9 +80,9 @@ class JobHandle:
         if not job.is_script and seen.state != "pending":
             counts = None if seen.state == "running" else counts_at(job.output)
             counts = counts or progress.last_in(self._backend.logs(self.id) if logs is None else logs)
-        total, done, failed = counts or (None, None, None)
+        total, done, failed, step = counts or (None, None, None, None)
         again = seen.resubmissions
-        return JobStatus(job.id, job.name, seen.state, job.output, done, total, failed, again, seen.message)
+        return JobStatus(job.id, job.name, seen.state, job.output, done, total, failed, again, seen.message, step)
 
     def logs(self) -> str:
         """Of all attempts so far."""

@@ -41,7 +41,7 @@ def mismatch(python: str) -> str:
 def _missing(job: dict[str, Any]) -> str:
     is_own_engine = job.get("endpoint") or job.get("predictor")
     needed = [*_PACKAGES, *([] if is_own_engine else ["huggingface_hub", "transformers", "torch"])]
-    if job.get("cache") or job.get("where"):
+    if job.get("cache") or job.get("where") or job.get("when"):
         needed.append("duckdb")
     if "data_dir" in job:
         needed += ["fastapi", "uvicorn", "python_multipart"]
@@ -57,16 +57,17 @@ def _missing(job: dict[str, Any]) -> str:
 def _run_job(instructions: dict[str, Any]) -> int:
     from raybatch.column_types import schema_from_text
     from raybatch.job.fields import load_job
-    from raybatch.runner.run import run_job
     from raybatch.runtime.console import exit_status
     from raybatch.runtime.progress import Watcher, write_to_log
+    from raybatch.steps.run import run_any
 
     job = instructions["job"] | {"output": instructions["output"]}
-    if instructions["schema"]:
-        job["output_schema"] = schema_from_text(instructions["schema"])
+    for step, schema in zip(job.get("steps") or [job], instructions["schemas"]):  # noqa: B905  # for Python 3.9
+        if schema:
+            step["output_schema"] = schema_from_text(schema)
 
     def run() -> None:
-        run_job(load_job(job), overwrite_token=instructions["id"], watch=Watcher(write_to_log))
+        run_any(load_job(job), overwrite_token=instructions["id"], watch=Watcher(write_to_log))
 
     return exit_status(run)
 
@@ -94,7 +95,8 @@ def main() -> int:
     instructions = json.loads(Path(INSTRUCTIONS).read_bytes())
     if fields := instructions.get("job") or instructions.get("server"):
         python = f"{sys.version_info[0]}.{sys.version_info[1]}"
-        if problem := mismatch(python) or _missing(fields | instructions):
+        lacks = (_missing(fields | step | instructions) for step in fields.get("steps") or [{}])
+        if problem := mismatch(python) or next(filter(None, lacks), ""):
             print(problem, file=sys.stderr)
             return 2
         return _run_job(instructions) if "job" in instructions else _serve(fields)

@@ -10,6 +10,7 @@ from kubernetes import client
 
 from raybatch import upstream
 from raybatch.errors import Refused, refusing
+from raybatch.job.fields import Job
 from raybatch.job.resources import demand_of
 from raybatch.records import Row
 from raybatch.remote.launch import ENTRYPOINT
@@ -68,23 +69,28 @@ def secret(name: str, namespace: str, values: dict[str, str]) -> Row:
 
 
 def _size(package: Package, spec: ClusterSpec) -> tuple[int, int]:
-    """Workers and GPUs for each, which must hold what the job asks for."""
-    if job := package.job:
-        demand = demand_of(job, job.engine_settings, has_gpus=True)
-        on_a_node = demand.gpus_each / demand.nodes_each
-        sharing_a_gpu = max(1, int(1 / on_a_node)) if on_a_node else demand.replicas
-        tensor, groups = math.ceil(on_a_node), math.ceil(demand.replicas * demand.nodes_each / sharing_a_gpu)
-    else:
-        tensor, groups = math.ceil(package.submission.resources["num_gpus"] or 0), 1
-    gpus = tensor if spec.worker_gpus is None else spec.worker_gpus
-    per_worker = gpus // tensor if tensor and gpus else 1
-    workers = spec.workers or -(-groups // max(1, per_worker))
-    if tensor and (gpus or tensor > 1 or not job) and workers * (gpus // tensor) < groups:
-        raise Refused(
-            f"The job needs {groups * tensor} GPU(s), {groups} x {tensor} on one node, "
-            f"and its cluster would have {workers} worker(s) with {gpus} each."
-        )
+    """Workers and GPUs for each, which must hold what the job, or each of its steps in turn, asks for."""
+    needs = list(map(_groups_of_gpus, package.steps)) or [(math.ceil(package.submission.resources["num_gpus"] or 0), 1)]
+    gpus = max(tensor for tensor, _ in needs) if spec.worker_gpus is None else spec.worker_gpus
+    per_worker = [gpus // tensor if tensor and gpus else 1 for tensor, _ in needs]
+    workers = spec.workers or max(
+        -(-groups // max(1, each)) for (_, groups), each in zip(needs, per_worker, strict=True)
+    )
+    for tensor, groups in needs:
+        if tensor and (gpus or tensor > 1 or not package.steps) and workers * (gpus // tensor) < groups:
+            raise Refused(
+                f"The job needs {groups * tensor} GPU(s), {groups} x {tensor} on one node, "
+                f"and its cluster would have {workers} worker(s) with {gpus} each."
+            )
     return workers, gpus
+
+
+def _groups_of_gpus(job: Job) -> tuple[int, int]:
+    """How many must share a node, and how many such groups there are."""
+    demand = demand_of(job, job.engine_settings, has_gpus=True)
+    on_a_node = demand.gpus_each / demand.nodes_each
+    sharing_a_gpu = max(1, int(1 / on_a_node)) if on_a_node else demand.replicas
+    return math.ceil(on_a_node), math.ceil(demand.replicas * demand.nodes_each / sharing_a_gpu)
 
 
 def _complete(rayjob: Row, package: Package, cluster: ClusterSpec) -> None:

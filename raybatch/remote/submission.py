@@ -25,6 +25,7 @@ from raybatch.remote.working_folder import travelling_files
 from raybatch.request.template import Template
 from raybatch.runtime.credentials import is_secret
 from raybatch.server.options import ServeOptions
+from raybatch.steps.definition import OF_THE_WHOLE_JOB, in_step, steps_of
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +51,7 @@ class Submission:
 class Package:
     submission: Submission
     archive: bytes = field(repr=False)
-    job: Job | None  # of a job or a server
+    steps: list[Job]  # or the job or the server alone. A script has none
 
 
 def pack(source: str | None, fields: Fields, is_server: bool = False) -> Package:
@@ -67,7 +68,7 @@ def pack(source: str | None, fields: Fields, is_server: bool = False) -> Package
 
     own: dict[str, Path | bytes] = {}
     if source and is_script:
-        job, output = None, str(fields.pop("output", f"/tmp/{job_id}"))
+        job, steps, output = None, [], str(fields.pop("output", f"/tmp/{job_id}"))
         instructions = _for_script(Path(source).expanduser().resolve(), root, options, fields, own)
     else:
         if unusable := options.model_fields_set & {"args", "cpus", "gpus", "memory"}:
@@ -77,16 +78,17 @@ def pack(source: str | None, fields: Fields, is_server: bool = False) -> Package
             if not os.path.isabs(server.data_dir):
                 raise Refused("data_dir must be an absolute path on the cluster, best on a volume.")
             job, output = Job.without_files(server), server.data_dir
-            instructions = {"server": server.model_dump(exclude_unset=True)}
+            steps, instructions = [job], {"server": server.model_dump(exclude_unset=True)}
         else:
             job = load_job(fields | ({"input": source} if source else {}), also_known=Options.model_fields)
-            output, instructions = job.output, _for_job(job, root, own)
-        if secret := next(filter(is_secret, job.engine_kwargs), None):
+            steps = steps_of(job) if job.steps else [job]
+            output, instructions = job.output, _for_job(job, steps, root, own)
+        if secret := next((name for step in steps for name in step.engine_kwargs if is_secret(name)), None):
             raise Refused(f"engine_kwargs holds '{secret}'. Send a secret as an environment variable, or in a Secret.")
     output = output if "://" in output else os.path.abspath(output)
     own[INSTRUCTIONS] = json.dumps(instructions | {"id": job_id, "output": output}).encode()
 
-    written = [output, *([os.path.abspath(job.cache)] if job and job.cache else [])]
+    written = [output, *(os.path.abspath(step.cache) for step in steps if step.cache)]
     results = [f"/{Path(each).relative_to(root)}" for each in written if Path(each).is_relative_to(root)]
     theirs = travelling_files(root, options.include, [*options.exclude, *results, "/raybatch/"])
     package = Path(raybatch.__file__).parent
@@ -102,7 +104,7 @@ def pack(source: str | None, fields: Fields, is_server: bool = False) -> Package
         resources={"num_cpus": options.cpus, "num_gpus": options.gpus, "memory": _bytes(options.memory)},
         max_resubmissions=options.max_resubmissions,
     )
-    return Package(submission, _zipped(theirs | own), job)
+    return Package(submission, _zipped(theirs | own), steps)
 
 
 def environment(names: list[str], earlier: dict[str, str] | None = None) -> dict[str, str]:
@@ -123,13 +125,28 @@ def _for_script(script: Path, root: Path, options: Options, fields: Fields, file
     return {"script": name, "args": options.args}
 
 
-def _for_job(job: Job, root: Path, files: dict[str, Path | bytes]) -> Fields:
-    """The job's fields, with its paths as the cluster will see them."""
+def _for_job(job: Job, steps: list[Job], root: Path, files: dict[str, Path | bytes]) -> Fields:
+    """The job's fields, with its paths as the cluster will see them. Each step has all of its own."""
+    if job.steps:
+        fields = job.model_dump(exclude_unset=True, include={*OF_THE_WHOLE_JOB, "where"} - {"steps", "output"})
+        fields["steps"], homes = [], [(step.model, step.lora, step.predictor) for step in steps]
+        for step, home in zip(steps, homes, strict=True):
+            with in_step(step.name):  # steps that share a model must find it at one path
+                own = _for_work(step, root, files, f"{PRIVATE}/{homes.index(home)}", f"{PRIVATE}/step-{step.name}")
+            fields["steps"].append({name: value for name, value in own.items() if name not in OF_THE_WHOLE_JOB})
+    else:
+        fields = _for_work(job, root, files, PRIVATE, PRIVATE)
+    fields["input"] = job.input if "://" in job.input else _add_input(job.input, files)
+    schemas = [step.output_schema and schema_to_text(declared_schema(step.output_schema)) for step in steps]
+    return {"job": fields, "schemas": schemas}
+
+
+def _for_work(job: Job, root: Path, files: dict[str, Path | bytes], for_models: str, for_hooks: str) -> Fields:
     if job.prompt is not None:
         Template(job.prompt)
     if job.query is not None:
         Template(job.query, "query")
-    if job.where:
+    if job.where and not job.name:  # which in a step may name others
         from raybatch.inputs.condition import parsed
 
         parsed(job.where)
@@ -137,31 +154,29 @@ def _for_job(job: Job, root: Path, files: dict[str, Path | bytes]) -> Fields:
     if functions := {name: getattr(job, name) for name in HOOK_FIELDS if getattr(job, name)}:
         if job.hooks:
             raise Refused("Give the hooks either as functions or as a file, not as both.")
-        fields["hooks"] = f"{PRIVATE}/hooks.py"
+        fields["hooks"] = f"{for_hooks}/hooks.py"
         files[fields["hooks"]] = hook_source.as_file(functions).encode()
     elif job.hooks:
-        fields["hooks"] = _add_hooks_file(Path(job.hooks).resolve(), root, files)
+        fields["hooks"] = _add_hooks_file(Path(job.hooks).resolve(), root, files, for_hooks)
     if isinstance(job.predictor, type):
         raise Refused("A class cannot travel as source. Put it in a file, as Predictor, and give that as predictor.")
     if job.predictor:
-        fields["predictor"] = _add_hooks_file(Path(job.predictor).resolve(), root, files)
-    if "://" not in job.input:
-        fields["input"] = _add_input(job.input, files)
+        fields["predictor"] = _add_hooks_file(Path(job.predictor).resolve(), root, files, for_models)
     if job.predictor and os.path.isfile(job.model) and os.path.getsize(job.model) <= MAX_INPUT_BYTES:
-        fields["model"] = f"{PRIVATE}/model/{os.path.basename(job.model)}"
+        fields["model"] = f"{for_models}/model/{os.path.basename(job.model)}"
         files[fields["model"]] = Path(job.model)
     elif not job.endpoint and os.path.exists(job.model):
         fields["model"] = os.path.abspath(job.model)
         log.warning("The model does not travel: every node must have it at %s.", fields["model"])
     if job.lora and os.path.exists(job.lora):
-        fields["lora"] = _add_adapter(job.lora, files)
+        fields["lora"] = _add_adapter(job.lora, files, for_models)
     if job.cache and "://" not in job.cache:
         fields["cache"] = os.path.abspath(job.cache)
         log.warning("The cache does not travel: the job uses %s on the cluster's head.", fields["cache"])
-    return {"job": fields, "schema": job.output_schema and schema_to_text(declared_schema(job.output_schema))}
+    return fields
 
 
-def _add_adapter(folder: str, files: dict[str, Path | bytes]) -> str:
+def _add_adapter(folder: str, files: dict[str, Path | bytes], home: str) -> str:
     with refusing(f"Cannot read the adapter {folder}"):
         paths = [Path(folder, name) for name in models.files_to_load(os.listdir(folder))]
     if sum(path.stat().st_size for path in paths) > MAX_INPUT_BYTES:
@@ -169,18 +184,18 @@ def _add_adapter(folder: str, files: dict[str, Path | bytes]) -> str:
             "The adapter is over 50 MiB, so it does not travel: every node must have it at %s.", os.path.abspath(folder)
         )
         return os.path.abspath(folder)
-    files |= {f"{PRIVATE}/lora/{path.name}": path for path in paths}
-    return f"{PRIVATE}/lora"
+    files |= {f"{home}/lora/{path.name}": path for path in paths}
+    return f"{home}/lora"
 
 
-def _add_hooks_file(path: Path, root: Path, files: dict[str, Path | bytes]) -> str:
+def _add_hooks_file(path: Path, root: Path, files: dict[str, Path | bytes], home: str) -> str:
     with refusing(f"Cannot load {path}", OSError, SyntaxError, ValueError):
         compile(path.read_bytes(), path, "exec")  # not run, since its imports may exist only on the cluster
     if path.is_relative_to(root):
         name = path.relative_to(root).as_posix()
     else:
-        name = f"{PRIVATE}/hooks/{path.name}"
-        files |= {f"{PRIVATE}/hooks/{each.name}": each for each in path.parent.glob("*.py")}
+        name = f"{home}/hooks/{path.name}"
+        files |= {f"{home}/hooks/{each.name}": each for each in path.parent.glob("*.py")}
     files[name] = path
     return name
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from raybatch.errors import Refused, RowError, suggest
 from raybatch.records import Request, Row
-from raybatch.request import constraints
+from raybatch.request import constraints, scores
 
 DEFAULT_MAX_TOKENS = 512
 MAX_ANSWERS = 128
@@ -74,7 +74,7 @@ def normalise(given: object) -> Row:
         params["structured_outputs"] = constraints.normalise(params["structured_outputs"])
     if "logit_bias" in params:
         params["logit_bias"] = _logit_bias(params["logit_bias"])
-    for name in params.keys() & {"model", "messages", "prompt", "input"}:
+    for name in params.keys() & {"model", "messages", "prompt", "input", scores.SETTING}:
         raise RowError(f"'{name}' is not a sampling setting, and cannot be honoured among them.")
     for name in ("prompt_logprobs", "stream"):
         if params.get(name, False) is not False:

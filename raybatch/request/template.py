@@ -229,6 +229,20 @@ class Template:
         self.variables = set(self._names.values())
         self.required = self.variables - guarded - {WHOLE_ROW}
 
+    def paths(self) -> Iterator[list[str | int]]:
+        """Where it reaches into a column, as in quiz.parsed.questions[0]."""
+        tree = _parsed(self._source)
+        own = {name.name for name in tree.find_all(nodes.Name) if name.ctx != "load"}
+        for node in tree.find_all((nodes.Getattr, nodes.Getitem)):
+            path: list[str | int] = []
+            while isinstance(node, nodes.Getattr) or (
+                isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Const)
+            ):
+                path.insert(0, node.attr if isinstance(node, nodes.Getattr) else node.arg.value)  # type: ignore[attr-defined]
+                node = node.node
+            if path and isinstance(node, nodes.Name) and node.name not in own:
+                yield [node.name, *path]
+
     def values(self, row: Row) -> list[str]:
         """What its expressions print."""
         found: list[str] = []

@@ -22,7 +22,9 @@ def source_if_unchanged(run: RunRecord, recipe: Recipe, files: list[InputFile], 
     """The run's input as it lies now, or else the changes in words."""
     is_first_version, before = VERSION_KEY not in run.fingerprint, run.input.files
     was, now = run.fingerprint | {"format": run.format}, recipe.fingerprint(is_first_version) | {"format": kind}
-    changes = _setting_changes(was, now) + _model_changes(run.model, recipe)
+    if ("kind of job" in was) != ("kind of job" in now):
+        return [f"it {'had' if run.steps else 'had no'} steps"]
+    changes = of_settings(was, now) + of_the_model(run.model, recipe)
     if run.input.digest:
         return changes or adapters.changes(run, recipe) or _same_first_rows(run, recipe, files)
     seen = _without_new_links(before, files) if is_first_version else files
@@ -44,7 +46,7 @@ def _same_first_rows(run: RunRecord, recipe: Recipe, files: list[InputFile]) -> 
     return dataclasses.replace(found, schema=run.input.arrow)
 
 
-def _setting_changes(old: Fields, new: Fields) -> list[str]:
+def of_settings(old: Fields, new: Fields) -> list[str]:
     def shown(value: object) -> str:
         return "not set" if value is None else f"{value!r:.60}"
 
@@ -55,7 +57,7 @@ def _setting_changes(old: Fields, new: Fields) -> list[str]:
     ]
 
 
-def _model_changes(old: ModelRecord, recipe: Recipe) -> list[str]:
+def of_the_model(old: ModelRecord, recipe: Recipe) -> list[str]:
     job, revision = recipe.job, recipe.job.model_revision
     renamed = [] if job.model == old.source else [f"the model was {old.source} and is now {job.model}"]
     if job.endpoint:

@@ -1,7 +1,9 @@
 """The end of a run. `_SUCCESS` is written only after a fresh look has found the output whole."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import Protocol
 
 from raybatch import storage
 from raybatch.errors import JobFailed
@@ -11,10 +13,22 @@ from raybatch.output import discarding
 from raybatch.output.assembly import assemble
 from raybatch.output.folder import Damaged, Folder
 from raybatch.output.parts import PartLog
-from raybatch.runner.ledger import Ledger
 
 
-def conclude(ledger: Ledger, files: Sequence[InputFile] = ()) -> None:
+class Account(Protocol):
+    """A Ledger, or what stands for one where the rows are only copied."""
+
+    parts: PartLog
+    rows: int
+    this_attempt: Counter[str]
+
+    @property
+    def commonest_error(self) -> str | None: ...
+
+    def check_error_rate(self) -> None: ...
+
+
+def conclude(ledger: Account, files: Sequence[InputFile] = ()) -> None:
     """With every row committed. The output is written even when too many rows failed, since it says why."""
     parts, folder = ledger.parts, ledger.parts.folder
     with folder.errors_as(), unfinished_if_damaged(folder):

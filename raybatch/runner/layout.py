@@ -5,10 +5,10 @@ from contextlib import suppress
 
 import pyarrow as pa
 
-from raybatch.column_types import as_text, as_valid_json, table, to_json
+from raybatch.column_types import table, to_json
 from raybatch.output.finished import Finished
 from raybatch.output.folder import Folder
-from raybatch.output.formats import lines_table
+from raybatch.output.formats import json_line, lines_table
 from raybatch.output.records import SchemaRecord
 from raybatch.pipeline.columns import OutputColumns
 from raybatch.records import Item, Row
@@ -26,16 +26,23 @@ class Layout:
         self._no_results = {self.columns.names[name]: None for name in self._task.columns.names}
         self._kept, self._keeps_all = list(self.columns.kept), plan.recipe.job.columns is None
         self.schema: pa.Schema = None
-        self._schema_name = ""
+        self._schema_name, self.share = "", plan.recipe.share
 
     @property
     def is_settled(self) -> bool:
         return self.schema is not None or self._task.writes_lines
 
-    def settle(self, folder: Folder, items: Sequence[Item] = (), has_parts: bool = False, is_due: bool = False) -> bool:
+    def settle(
+        self,
+        folder: Folder,
+        items: Sequence[Item] = (),
+        has_parts: bool = False,
+        is_due: bool = False,
+        is_all: bool = False,
+    ) -> bool:
         """Fix and store the schema. False while it still waits for a good row to show the columns.
 
-        Rows that are due to be committed do not wait for a late column.
+        Rows that are due to be committed do not wait for a late column. A share's last rows wait for nothing.
         """
         if not self.is_settled:
             if not self._schema_name:
@@ -47,9 +54,10 @@ class Layout:
             if stored is None:
                 is_declared = columns.has_postprocess and columns.declared is not None
                 waits = (columns.is_open and not is_declared) or (columns.late and not is_due)
-                if waits and all(item.output is None for item in items):
+                given = self.share and self.share.columns
+                if waits and not (given or (self.share and is_all)) and all(item.output is None for item in items):
                     return False
-                proposed = pa.schema([*self._kept, *columns.schema(items, is_final=True)])
+                proposed = given or pa.schema([*self._kept, *columns.schema(items, is_final=True)])
                 with suppress(FileExistsError):  # then that of the other driver holds
                     folder.create(self._schema_name, SchemaRecord(arrow=proposed).as_stored())
                 return self.settle(folder)
@@ -70,8 +78,10 @@ class Layout:
             results = [item.output or self._no_results | {self.columns.error: item.error} for item in items]
         if not self.is_jsonl:
             return self._table(items, results, own)
-        if self.columns.has_postprocess:
-            return lines_table(list(map(self._json, results)))
+        if nest := self.columns.nest:
+            results = list(map(nest.row, results))
+        elif self.columns.has_postprocess:
+            return lines_table([json_line(None, {}, row, self._texts) for row in results])
         return lines_table([self._line(item, row) for item, row in zip(items, results, strict=True)])
 
     def _table(self, items: Sequence[Item], results: list[Row], own: pa.Schema) -> pa.Table:
@@ -87,15 +97,14 @@ class Layout:
         for index, cause in misfits.items():
             items[index].error = items[index].error or cause
             results[index] = results[index] | {self.columns.error: items[index].error}
-        return pa.table(kept.columns + (table(results, own, {}) if misfits else made).columns, schema=self.schema)
+        made = table(results, own, {}) if misfits else made
+        made = self.columns.nest.table(made) if self.columns.nest else made
+        stored = list(self.schema)[: len(self._kept)]
+        return pa.table(kept.columns + made.columns, schema=pa.schema([*stored, *made.schema]))
 
     def _line(self, item: Item, results: Row) -> bytes:
         if not self._keeps_all:
-            return self._json({field.name: item.row.get(field.name) for field in self._kept} | results)
-        if item.line and item.row:
-            # The input's own text keeps what parsing would change, such as the digits of 0.10000000000000000001.
-            return as_valid_json(item.line)[:-1] + b", " + to_json(results)[1:]
-        return self._json((item.row or dict.fromkeys(self._inputs.names)) | results)
-
-    def _json(self, row: Row) -> bytes:
-        return to_json(row | {name: as_text(row[name]) for name in self._texts if name in row})
+            return json_line(None, {field.name: item.row.get(field.name) for field in self._kept}, results, self._texts)
+        if not item.row:
+            return json_line(None, dict.fromkeys(self._inputs.names), results, self._texts)
+        return json_line(item.line, item.row, results, self._texts)

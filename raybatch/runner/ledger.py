@@ -112,7 +112,8 @@ class Ledger:
         items = [item for each in self._waiting if not each.is_laid_out for item in each.rows]
         size = sum(item.size for item in items)
         is_too_much = len(items) > _MAX_ROWS_WITHOUT_A_SCHEMA or size > _MAX_BYTES_WITHOUT_A_SCHEMA
-        if not self.layout.settle(self.parts.folder, items, is_due=is_due or is_too_much) and is_too_much:
+        is_due, is_all = is_due or is_too_much, self.rows_done == self.rows
+        if not self.layout.settle(self.parts.folder, items, is_due=is_due, is_all=is_all) and is_too_much:
             raise JobFailed(
                 "No good row has shown the output's columns yet. For postprocess, declare output_schema. "
                 f"The commonest error: {self.commonest_error}"
@@ -140,7 +141,7 @@ class Ledger:
                 break
         seen, failed, limit = self._front, self._front_failed, self._max_error_rate
         cause = f" The commonest cause: {self.commonest_error}" if self.commonest_error else ""
-        if self.rows_failed == self.rows:
+        if self.rows_failed == self.rows and not self.layout.share:
             raise JobFailed(f"Every row failed.{cause}")
         if limit is None:
             if seen >= _ALL_FAILING_ROWS and self.rows_failed == self.rows_done:

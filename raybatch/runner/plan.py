@@ -12,7 +12,7 @@ from raybatch.engines.contract import Settings
 from raybatch.errors import Refused
 from raybatch.inputs import source as inputs
 from raybatch.inputs.files import InputFile
-from raybatch.job.fields import HOOK_FIELDS, Job
+from raybatch.job.fields import HOOK_FIELDS, InputFields, Job
 from raybatch.job.fingerprint import VERSION_KEY
 from raybatch.output import discarding
 from raybatch.output.folder import FORMAT_VERSION, Damaged, Folder
@@ -22,7 +22,7 @@ from raybatch.runner import adapters, changes
 from raybatch.tasks import batch_lines
 
 log = logging.getLogger(__name__)
-_TREAT_IT_AS_A_TABLE = ("prompt", "hooks", "predictor", *HOOK_FIELDS)
+_TREAT_IT_AS_A_TABLE = ("prompt", "name", "hooks", "predictor", *HOOK_FIELDS)
 
 
 @dataclass
@@ -60,16 +60,25 @@ class Plan:
 
 def recognise_input(job: Job) -> tuple[Recipe, list[InputFile]]:
     """A job's files, and its recipe for what they hold: a table, images, or batch lines, which get their own task."""
+    files = files_of(job)
+    if not any(getattr(job, name) for name in _TREAT_IT_AS_A_TABLE) and (first := batch_lines.first_lines(files[0])):
+        return make_recipe(batch_lines.job_for(job, first), batch_lines.BatchLines), files
+    return recipe_for_a_table(job, files), files
+
+
+def files_of(job: InputFields) -> list[InputFile]:
     files = inputs.files_of(job.input, for_its_head=bool(job.limit))
     for file in files if job.quoting else ():
         file.dialect = {"quoting": job.quoting}
-    if not any(getattr(job, name) for name in _TREAT_IT_AS_A_TABLE) and (first := batch_lines.first_lines(files[0])):
-        return make_recipe(batch_lines.job_for(job, first), batch_lines.BatchLines), files
-    if files[0].kind.is_one_image and not job.image_column:
+    return files
+
+
+def recipe_for_a_table(job: Job, files: list[InputFile], shows_images: bool = True) -> Recipe:
+    if shows_images and files[0].kind.is_one_image and not job.image_column:
         job = job.model_copy(update={"image_column": "image"})
     recipe = make_recipe(job)
     recipe.task.input_folder = files[0].url.removesuffix(files[0].name)
-    return recipe, files
+    return recipe
 
 
 def make_plan(
@@ -90,11 +99,7 @@ def make_plan(
             return Plan(stored, recipe, outcome, is_stored=True)
         with folder.errors_as(Refused):
             if discarding.holds_results(folder, stored):
-                raise Refused(
-                    f"{folder.url} holds results of a different job: {'; '.join(outcome)}.\n"
-                    "Restore that to go on, choose another output, or start again with --overwrite. "
-                    "With --overwrite --cache DIR, only the answers that this cache lacks are paid for."
-                )
+                raise Refused(another_jobs(folder, outcome))
 
     model = recipe.resolve_model()
     with storage.outlasting_outages():
@@ -118,6 +123,14 @@ def make_plan(
     plan = Plan(record, recipe, source, is_stored=False, takes_over=is_taken, replaces=stored)
     plan.model, plan.adapters = model, found
     return plan
+
+
+def another_jobs(folder: Folder, changes: list[str]) -> str:
+    return (
+        f"{folder.url} holds results of a different job: {'; '.join(changes)}.\n"
+        "Restore that to go on, choose another output, or start again with --overwrite. "
+        "With --overwrite --cache DIR, only the answers that this cache lacks are paid for."
+    )
 
 
 def _stored_plan(folder: Folder, overwrite: bool) -> tuple[RunRecord | None, bool]:

@@ -4,10 +4,9 @@ import dataclasses
 import logging
 import os
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
 
 import ray
 from ray.actor import ActorHandle
@@ -19,17 +18,16 @@ from raybatch.errors import JobFailed, Paused, Refused, describe
 from raybatch.inputs.files import InputFile
 from raybatch.inputs.formats import SCAN_BYTES, FileStats
 from raybatch.inputs.source import Scan, in_threads
-from raybatch.inputs.tables import Table, with_a_file_for_input
-from raybatch.job.fields import Job, load_job
+from raybatch.job.fields import Job
 from raybatch.output import discarding
 from raybatch.output.attempts import Attempt
 from raybatch.output.folder import OVERWRITES, Damaged, Folder
 from raybatch.output.parts import PartLog
 from raybatch.output.status import Status, summarise
 from raybatch.pipeline.recipe import Recipe
-from raybatch.records import Location, without_nulls
 from raybatch.runner.conclusion import conclude, unfinished_if_damaged
 from raybatch.runner.driver import Driver, facts_of
+from raybatch.runner.hosting import Host
 from raybatch.runner.inbox import start_inboxes
 from raybatch.runner.layout import Layout
 from raybatch.runner.ledger import Ledger
@@ -41,27 +39,6 @@ from raybatch.runtime.credentials import Credentials, scrub
 from raybatch.runtime.progress import Watcher
 
 log = logging.getLogger(__name__)
-
-
-class Host(Protocol):
-    """A session, whose model a run uses in the place of its own."""
-
-    inboxes: ActorHandle
-
-    def adopted(self, recipe: Recipe) -> Recipe:
-        """With the model that is loaded. Raises Refused for a job that needs another."""
-
-    def engine_for(self, settings: Settings) -> AbstractContextManager[EngineSpec]: ...
-
-
-def run(input: Location | Table | None = None, output: Location | None = None, **fields: object) -> Status:
-    """Run a job, or go on with it, and return its summary.
-
-    `input` is a dataset, a YAML job file or a table in memory, and `fields` are the flags of `raybatch run`.
-    `preprocess` and `postprocess` may be functions. Raises Refused before any work, and JobFailed or Paused during it.
-    """
-    with with_a_file_for_input(without_nulls({"input": input, "output": output, **fields})) as filed:
-        return run_job(load_job(filed))
 
 
 def run_job(
@@ -76,10 +53,9 @@ def run_job(
     Of an output that `is_temporary`, the user hears nothing.
     """
     with console.messages(job.verbose), pause_on_signals() as pause, ExitStack() as stack:
-        overwrite_record = overwrite_token and f"{OVERWRITES}/{overwrite_token}.json"
-        runner = _Runner(Folder(job.output), pause, stack, job.verbose, overwrite_record, watch, host, is_temporary)
+        runner = Runner(Folder(job.output), pause, stack, job.verbose, overwrite_token, watch, host, is_temporary)
         with storage.at_first_contact():
-            plan = runner.plan(job)
+            plan = runner.plan(*recognise_input(runner.overwriting_once(job)))
         with storage.outlasting_outages():
             summary = runner.carry_out(plan)
         log.info("%s", dataclasses.replace(summary, output="a new table") if is_temporary else summary)
@@ -87,25 +63,28 @@ def run_job(
 
 
 @dataclass
-class _Runner:
+class Runner:
     folder: Folder
     pause: PauseRequest
     stack: ExitStack
     verbose: bool
-    overwrite_record: str | None
-    watch: Watcher | None
-    host: Host | None
-    is_temporary: bool
+    overwrite_token: str | None = None
+    watch: Watcher | None = None
+    host: Host | None = None
+    is_temporary: bool = False
     is_connected: bool = False
 
     def __post_init__(self) -> None:
         self.chores = self.stack.enter_context(ThreadPoolExecutor(1))  # which go on while Ray shuts down
+        self._overwrite_record = self.overwrite_token and f"{OVERWRITES}/{self.overwrite_token}.json"
 
-    def plan(self, job: Job) -> Plan:
+    def overwriting_once(self, job: Job) -> Job:
         with self.folder.errors_as(Refused):
-            if job.overwrite and self.overwrite_record and self.folder.read_bytes(self.overwrite_record) is not None:
-                job = job.model_copy(update={"overwrite": False})
-        recipe, files = recognise_input(job)
+            if job.overwrite and self._overwrite_record and self.folder.read_bytes(self._overwrite_record) is not None:
+                return job.model_copy(update={"overwrite": False})
+        return job
+
+    def plan(self, recipe: Recipe, files: list[InputFile]) -> Plan:
         recipe = self.host.adopted(recipe) if self.host else recipe
         return make_plan(recipe, files, self.folder, partial(self._scan, files))
 
@@ -125,10 +104,10 @@ class _Runner:
                 if self.watch:
                     self.watch.report(ledger.counts)
                 return summarise(folder, plan.record, parts, finished=True)
-            if not folder.probe():
-                log.warning("This store ignores conditional writes: run only one driver on %s at a time.", folder.url)
+            if not recipe.task.turn:  # whose job has done so
+                self.probe()
         settings = plan.settings()
-        self._connect()
+        self.connect()
         inboxes = self._inboxes(recipe.job)
         found = self.stack.enter_context(recalled(plan, settings, ledger.done, inboxes, self.chores))
         choose_engine = partial(self._engine, settings)
@@ -137,6 +116,19 @@ class _Runner:
             ledger, attempt = self._begin(plan, layout, parts, engine)
         driver = Driver(plan, ledger, attempt, self.pause, inboxes, found, choose_engine, engine, self.watch)
         return self._drive(plan, driver)
+
+    def probe(self) -> None:
+        if not self.folder.probe():
+            log.warning("This store ignores conditional writes: run only one driver on %s at a time.", self.folder.url)
+
+    def store(self, plan: Plan) -> None:
+        """The first writes, which come only once the job is known to be sound."""
+        if plan.is_stored:
+            discarding.sweep(self.folder, plan.record)
+        else:
+            store_plan(plan, self.folder)
+        if plan.recipe.job.overwrite and self._overwrite_record:
+            self.folder.replace(self._overwrite_record, {"plan": plan.record.id})
 
     def _inboxes(self, job: Job) -> ActorHandle:
         if self.host:
@@ -149,15 +141,10 @@ class _Runner:
         return self.stack.enter_context(self.host.engine_for(settings)) if self.host else choose(settings)
 
     def _begin(self, plan: Plan, layout: Layout, parts: PartLog, engine: EngineSpec | None) -> tuple[Ledger, Attempt]:
-        """The first writes, which come only now that the job is known to be sound."""
         folder, job = self.folder, plan.recipe.job
-        if plan.is_stored:
-            discarding.sweep(folder, plan.record)
-        else:
-            store_plan(plan, folder)
+        self.store(plan)
+        if not plan.is_stored:
             parts = PartLog(folder, plan.record.id, plan.record.format)
-        if job.overwrite and self.overwrite_record:
-            folder.replace(self.overwrite_record, {"plan": plan.record.id})
         ledger = Ledger(parts.load(), layout, plan.source.rows, job)  # again, because starting took a while
         layout.settle(folder, has_parts=bool(parts.parts))
         if ledger.rows_done < ledger.rows:
@@ -194,7 +181,7 @@ class _Runner:
             driver.attempt.update(state="finished", **driver.figures())
             return summarise(self.folder, plan.record, parts, finished=True)
 
-    def _connect(self) -> None:
+    def connect(self) -> None:
         if not self.is_connected:
             self.stack.enter_context(cluster.connected(self.verbose))
             self.is_connected = True
@@ -205,7 +192,7 @@ class _Runner:
         if len(scans) == 1 or sum(file.size for file in files if file.kind.is_slow_to_scan) <= 2 * SCAN_BYTES:
             return in_threads(scans)
         log.info("Scanning %.1f GB of input.", sum(file.size for file in files) / 1e9)
-        self._connect()
+        self.connect()
         is_local = "://" not in files[0].url
         task = ray.remote(num_cpus=0, **cluster.on_this_node() if is_local else {})(_scan_in_a_worker)
         calls = (partial(lambda scan: ray.get(task.remote(scan, Credentials())), scan) for scan in scans)

@@ -28,6 +28,10 @@ class PauseRequest:
         self._deferred = True
         self.listen()  # a library that calls ray.init again puts Ray's own handler back
 
+    def stop_deferring(self) -> None:
+        self._deferred = False
+        self.raise_if_asked()
+
     def raise_if_asked(self, done: str = "") -> None:
         if self.signal:
             raise Paused(f"Paused{done}. Run the same command again, without --overwrite, to go on.", 128 + self.signal)

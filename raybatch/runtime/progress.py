@@ -19,6 +19,7 @@ class Counts(NamedTuple):
     total: int
     done: int  # with the failed ones
     failed: int
+    step: str | None = None  # whose rows these are, in a job of steps
 
 
 @dataclass

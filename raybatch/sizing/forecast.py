@@ -20,7 +20,7 @@ from raybatch.job.fields import Job, load_job, taken, validated
 from raybatch.job.resources import demand_of, parallel_sizes
 from raybatch.models.scoring import IMAGE_CLASSIFIER
 from raybatch.output.positions import Bitmap
-from raybatch.output.status import status
+from raybatch.output.status import Status, status
 from raybatch.pipeline.recipe import Recipe
 from raybatch.records import Fields, Location, without_nulls
 from raybatch.runner.plan import recognise_input
@@ -30,7 +30,9 @@ from raybatch.runtime.console import messages
 from raybatch.sizing import memory, tokens
 from raybatch.sizing.assumptions import GPU_MEMORY, Assumptions
 from raybatch.sizing.memory import GIB
+from raybatch.sizing.rehearsal import ELEMENTS, Rehearsed, rehearsed
 from raybatch.sizing.tokens import TokenCount
+from raybatch.steps.definition import in_step
 
 
 @dataclass
@@ -62,8 +64,15 @@ class Forecast:
     estimates: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     rows_from_cache: int | None = None  # the tokens, time and cost are those of the other rows
+    name: str | None = None  # of a step, whose rows are those that it asks
+    steps: "list[Forecast]" = field(default_factory=list)  # the job has their sums, and the GPUs of the largest
 
     def __str__(self) -> str:
+        steps = [f"Step {each.name}:\n{textwrap.indent(str(each), '    ')}\n\n" for each in self.steps]
+        return "".join([*steps, "All steps:\n" if steps else "", self._figures])
+
+    @property
+    def _figures(self) -> str:
         lines = [f"Prompt {n}:\n{textwrap.indent(text, '    ')}" for n, text in enumerate(self.prompts, 1)] + [""]
         for name, value in dataclasses.asdict(self).items():
             if isinstance(value, int | float) or (name == "dtype" and value):
@@ -93,13 +102,61 @@ def plan(input: Location | Table | None = None, output: Location | None = None, 
     with with_a_file_for_input(fields | {"output": "unused"}) as filed:
         job = load_job(filed, also_known=Assumptions.model_fields)
         with messages(job.verbose):
-            return _forecast(job, assumed)
+            _gpu_bytes(assumed.gpu)  # which refuses a bad one before a long scan
+            earlier = status(assumed.like) if assumed.like else None
+            if job.has_steps:
+                return _of_steps(job, assumed, earlier)
+            recipe, files = recognise_input(job)
+            return _forecast(recipe, recipe.scan(files), assumed, earlier)
 
 
-def _forecast(job: Job, assumed: Assumptions) -> Forecast:
-    recipe, files = recognise_input(job)
+def _of_steps(job: Job, assumed: Assumptions, earlier: Status | None) -> Forecast:
+    known = {str(each.name): each for each in (earlier.steps if earlier else ()) if each.tokens_per_second}
+    lengths = {name: each.completion_tokens // max(1, _computed_rows(each)) for name, each in known.items()}
+    steps = []
+    for each in rehearsed(job, lengths):
+        with in_step(each.step.name):
+            steps.append(found := _of_a_step(each, assumed, known.get(each.step.name, earlier)))
+        if found.gpus_in_cluster is not None:
+            assumed = assumed.model_copy(update={"cluster_gpus": found.gpus_in_cluster})
+    if not job.steps:
+        return steps[0]
+    largest = max(steps, key=lambda step: step.gpus_needed)
+    whole = Forecast(each.input_rows, [], 0, 0, 0, None, 0, None, None, largest.replicas, largest.gpus_per_replica)
+    whole.gpus_needed, whole.gpus_in_cluster, whole.steps = largest.gpus_needed, assumed.cluster_gpus, steps
+    whole.longest_prompt_tokens = max(step.longest_prompt_tokens for step in steps)
+    for name in ("prompt_tokens", "completion_tokens", "rows_too_long", "rows_failing", "seconds", "cost"):
+        values = [getattr(step, name) for step in steps if step.rows]
+        setattr(whole, name, None if None in values else sum(values))
+    for name in ("seconds", "cost"):
+        setattr(whole, f"{name}_per_1000_rows", getattr(whole, name) and 1000 * getattr(whole, name) / whole.rows)
+    whole.estimates = list(dict.fromkeys(name for step in steps for name in step.estimates if name != "rows"))
+    return whole
+
+
+def _of_a_step(rehearsal: Rehearsed, assumed: Assumptions, earlier: Status | None) -> Forecast:
+    step, is_exact = rehearsal.step, rehearsal.times == 1 and not rehearsal.is_made_up
+    if not rehearsal.source:
+        note = "No row of the sample reaches it, or its list comes from answers of no known type."
+        return Forecast(0, [], 0, 0, 0, None, 0, None, None, step.job.concurrency, 0, notes=[note], name=step.name)
+    recipe = step.recipe_with(cache=step.job.cache if is_exact else None)
+    found = _forecast(recipe, rehearsal.source, assumed, earlier, rehearsal.times)
+    found.name = step.name or None
+    if not is_exact:
+        found.estimates = list(dict.fromkeys([*found.estimates, "rows", "prompt_tokens", "longest_prompt_tokens"]))
+        found.notes += ["The cache was not looked at, and may have these answers."] * bool(step.job.cache)
+    if rehearsal.is_made_up:
+        found.notes.append(
+            f"Earlier answers are made up, a list has {ELEMENTS} elements, and a condition on them holds."
+        )
+    return found
+
+
+def _forecast(
+    recipe: Recipe, source: Source, assumed: Assumptions, earlier: Status | None, times: float = 1
+) -> Forecast:
+    """Each row of `source` stands for so many `times`."""
     job, settings, gpu_bytes = recipe.job, recipe.job.engine_settings, _gpu_bytes(assumed.gpu)
-    source = recipe.scan(files)
     model = None if job.endpoint or job.predictor else recipe.resolve_model().with_defaults()
     context = prompts = None
     if model:
@@ -109,10 +166,10 @@ def _forecast(job: Job, assumed: Assumptions) -> Forecast:
         context = settings.get("max_model_len") or own or model.context or DEFAULT_CONTEXT
         prompts = tokens.load_prompts(model, context, bool(settings.get("trust_remote_code")))
     counted = tokens.count(source, recipe, prompts)
-    scale = source.rows / counted.rows
+    scale = times * source.rows / counted.rows
     has_gpus = bool(model or gpu_bytes or assumed.cluster_gpus)  # for a model, _add_hardware asks the cluster
     forecast = Forecast(
-        rows=source.rows,
+        rows=round(times * source.rows),
         prompts=counted.examples,
         prompt_tokens=round(counted.prompt_tokens * scale),
         longest_prompt_tokens=counted.longest_prompt,
@@ -139,7 +196,7 @@ def _forecast(job: Job, assumed: Assumptions) -> Forecast:
     merged_share = asked.merged_tokens / max(1, asked.prompt_tokens + asked.most_completion_tokens)
     if merged_share:
         forecast.notes.append(f"{merged_share:.0%} of the tokens are in repeated requests, and take no time.")
-    _add_time(forecast, job, assumed, 1 - merged_share)
+    _add_time(forecast, job, assumed, earlier, 1 - merged_share)
     return forecast
 
 
@@ -207,16 +264,21 @@ def _add_hardware(
             forecast.notes.append(f"The model and one full context will not fit. Use {remedy}, or lower max_model_len.")
 
 
-def _add_time(forecast: Forecast, job: Job, assumed: Assumptions, computed_share: float) -> None:
+def _computed_rows(run: Status) -> int:
+    return run.rows_done - run.rows_failed - run.rows_from_cache - run.rows_merged
+
+
+def _add_time(
+    forecast: Forecast, job: Job, assumed: Assumptions, earlier: Status | None, computed_share: float
+) -> None:
     speed = assumed.tokens_per_second
-    if assumed.like:
-        earlier = status(assumed.like)
+    if earlier:
         answered = earlier.rows_done - earlier.rows_failed - earlier.rows_from_cache
         if not (earlier.tokens_per_second and answered > 0):
             raise Refused(f"The run at {assumed.like} has no answers yet, so it shows no speed.")
         speed = speed or earlier.tokens_per_second / earlier.attempts[-1]["job"]["concurrency"]
         asked = forecast.rows - (forecast.rows_from_cache or 0)
-        likely = round(earlier.completion_tokens / max(1, answered - earlier.rows_merged) * asked)
+        likely = round(earlier.completion_tokens / max(1, _computed_rows(earlier)) * asked)
         forecast.completion_tokens = min(forecast.completion_tokens, likely)
     elif forecast.completion_tokens:
         forecast.notes.append("Completion tokens assume that every answer is as long as it may be.")

@@ -12,6 +12,7 @@ from raybatch.models import Model
 from raybatch.records import Fields, Item, Request, Result, Row
 from raybatch.request import images, sampling
 from raybatch.request.template import Template, spelled_as
+from raybatch.tasks.turns import Turn
 
 if TYPE_CHECKING:
     from raybatch.inputs.files import InputFile
@@ -36,6 +37,7 @@ class Task:
     routes: ClassVar[tuple[str, ...]] = ()  # of the server and of batch lines
     prompt_columns: tuple[str, ...] = ("prompt", "text")  # the first that a row has is its prompt
     other_templates: tuple[Template, ...] = ()  # over the row, beside the prompt
+    setting_columns: frozenset[str] = frozenset()  # that it reads where a row has them, beside any prompt
     adapter_column: str | None = None
     has_open_columns = False  # whether it takes a row to know the columns' types
     writes_lines = False  # whether a result is a whole line of JSON, in the place of the row
@@ -45,6 +47,7 @@ class Task:
     as_chat = True  # False sends a column's text to the model raw
     adds_ray_columns = False
     reasons: bool | None = None  # whether reasoning is set apart. None leaves that to the answers
+    turn: Turn | None = None  # in a job of steps
 
     def __init__(self, job: "Job") -> None:
         general = sampling.for_the_job(sampling.normalise, job.sampling_params)

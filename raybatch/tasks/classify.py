@@ -19,6 +19,7 @@ class Classify(Task):
     columns = pa.schema({"label": pa.string(), "score": pa.float64(), "error": pa.string()})
     fields = ("image_column", "truncate")
     routes = ("/classify",)
+    setting_columns = frozenset({"image"})
 
     def __init__(self, job: "Job") -> None:
         super().__init__(job)

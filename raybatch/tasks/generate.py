@@ -10,7 +10,7 @@ from raybatch.column_types import as_text, fits, is_json
 from raybatch.errors import Refused, RowError, describe
 from raybatch.openai_format import calls
 from raybatch.records import Item, Request, Result, Row, without_nulls
-from raybatch.request import constraints, messages, sampling, tool_calls, truncation
+from raybatch.request import constraints, messages, sampling, scores, tool_calls, truncation
 from raybatch.request.constraints import parsed_field
 from raybatch.tasks.base import Task
 
@@ -55,10 +55,12 @@ class Generate(Task):
     )
     fields = (
         *("system", "image_column", "max_tokens", "temperature", "seed", "sampling_params", "chat_template_kwargs"),
-        *("json_schema", "choices", "tools", "truncate", "lora", "lora_column", "reasoning_parser", "tool_parser"),
+        *("json_schema", "choices", "scores", "tools", "truncate", "lora", "lora_column"),
+        *("reasoning_parser", "tool_parser"),
     )
     routes = (calls.CHAT, calls.COMPLETIONS, calls.RESPONSES, "/generate", "/batch")
     prompt_columns = ("messages", "prompt", "text")
+    setting_columns = _SETTING_COLUMNS
 
     def __init__(self, job: "Job") -> None:
         super().__init__(job)
@@ -68,7 +70,11 @@ class Generate(Task):
             raise Refused("An adapter comes either from lora or from lora_column. Give only one of them.")
         if job.json_schema is not None and job.choices:
             raise Refused("An answer follows either json_schema or choices. Give only one of them.")
-        if job.json_schema is not None or job.choices:
+        self._scored = _choices_to_score(job)
+        if choices := self._scored:
+            self.sampling = sampling.for_the_job(lambda params: scores.settings(params, choices), self.sampling)
+            self.columns = self.columns.append(pa.field("scores", pa.struct(dict.fromkeys(choices, pa.float64()))))
+        elif job.json_schema is not None or job.choices:
             constraint = {"choice": job.choices} if job.choices else {"json": job.json_schema}
             self.sampling["structured_outputs"] = sampling.for_the_job(constraints.normalise, constraint)
         # One object for all the rows that set nothing, which is therefore never changed.
@@ -113,6 +119,8 @@ class Generate(Task):
             request.prompt = f"{self._system}\n\n{messages.text(value)}" if self._system else messages.text(value)
         else:
             request.messages = self._conversation(kind, value, row)
+        if self._scored and request.sampling is not self.sampling:
+            request.sampling = scores.settings(request.sampling, self._scored)
         if self.adapter_column:
             request.adapter = self.adapter_of(row)
         if self._truncates:
@@ -179,6 +187,8 @@ class Generate(Task):
             values["logprobs"] = _without_bytes(first.logprobs)
         if first.tool_calls:
             values["tool_calls"] = first.tool_calls
+        if self._scored:
+            values |= result.prediction or {}
         if self._truncates:
             values["truncated"] = result.truncated
         if self.reasons or (first.reasoning and self.reasons is None):
@@ -207,6 +217,21 @@ class Generate(Task):
             "num_input_tokens": result.prompt_tokens,
             "num_generated_tokens": len(tokens) if tokens else result.completion_tokens,
         }
+
+
+def _choices_to_score(job: "Job") -> list[str]:
+    if not job.scores:
+        return []
+    if not job.choices:
+        raise Refused("scores needs choices, as in --choices yes,no.")
+    if job.endpoint:
+        raise Refused(
+            "scores cannot be honoured with --endpoint: a server gives the probabilities of the tokens that it picks, "
+            "and not those of every choice. Run the model on vllm or transformers, or use choices alone."
+        )
+    if job.tools:
+        raise Refused("tools cannot be honoured with scores, for which no answer is drawn.")
+    return list(dict.fromkeys(sampling.for_the_job(constraints.normalise, {"choice": job.choices})["choice"]))
 
 
 def _without_bytes(steps: list[Row] | None) -> list[Row] | None:

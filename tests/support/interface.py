@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import inspect
 import json
+import re
 from pathlib import Path
 from unittest import mock
 
@@ -75,6 +76,11 @@ def _routes():
 
 def current():
     return {"python": set(_python()), "flags": set(_flags()), "routes": set(_routes())}
+
+
+def kept_by(names):
+    """What these promise. An argument that has become optional still takes every call that it took."""
+    return names | {re.sub(r"=.*?(, at \d+)?\)$", r" required\1)", name) for name in names}
 
 
 if __name__ == "__main__":

@@ -81,5 +81,10 @@ def stand_in_command(*arguments):
 
 
 if __name__ == "__main__":
-    with standing_in(**json.loads(os.environ.get("STAND_IN", "{}"))):
+    options = json.loads(os.environ.get("STAND_IN", "{}"))
+    with (
+        standing_in(**options),
+        standing_in("raybatch.runner.hosting", **options),
+        standing_in("raybatch.steps.driver"),
+    ):
         sys.exit(main())

@@ -10,39 +10,63 @@ from transformers import DynamicLayer
 
 from raybatch.engines.embedded.adapters import MixedAdapters
 from raybatch.engines.embedded.sequence import Sequence
+from raybatch.records import Row
+
+
+class Passes:
+    """A model's forward passes over rows that are padded on the left."""
+
+    def __init__(self, model: Any, adapters: MixedAdapters | None, has_images: bool) -> None:
+        self._model, self._adapters, self._has_images = model, adapters, has_images
+        # transformers is renaming this argument, and a model with its own code may have either name.
+        self._cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+    def run(
+        self, ids: torch.Tensor, mask: torch.Tensor, cache: Any, adapters: list[str], images: Row, kept: int = 1
+    ) -> tuple[torch.Tensor, Any]:
+        """The logits of the last `kept` tokens, and the cache."""
+        inputs = {name: value.to(ids.device) for name, value in images.items()}
+        inputs |= {"input_ids": ids, "attention_mask": mask, self._cache_name: cache}
+        if not self._has_images:  # for which some models count positions in a way of their own
+            inputs["position_ids"] = (mask.cumsum(-1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        forward = partial(self._adapters.forward, adapters) if self._adapters else self._model
+        output = forward(**inputs, use_cache=True, logits_to_keep=kept)
+        return output.logits[:, -kept:], getattr(output, self._cache_name)
+
+
+def padded_prompts(prompts: list[list[int]], device: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """Their tokens, and their mask."""
+    longest = max(map(len, prompts))
+    ids = [[0] * (longest - len(each)) + each for each in prompts]
+    mask = [[0] * (longest - len(each)) + [1] * len(each) for each in prompts]
+    return torch.tensor(ids, device=device), torch.tensor(mask, device=device)
+
+
+def is_plain(cache: Any) -> bool:
+    """Whether it holds just each token's keys and values, and so can be padded, cut and joined."""
+    return all(type(layer) is DynamicLayer for layer in getattr(cache, "layers", [None]))
 
 
 class Batch:
-    """Padded on the left. Making one reads the prompts and picks each first token."""
+    """Making one reads the prompts and picks each first token."""
 
     def __init__(self, model: Any, sequences: list[Sequence], adapters: MixedAdapters | None = None) -> None:
-        self._model, self.sequences, self._adapters = model, sequences, adapters
-        # transformers is renaming this argument, and a model with its own code may have either name.
-        self._cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+        self._passes, self.sequences = Passes(model, adapters, bool(sequences[0].image_inputs)), sequences
         self._cache: Any = None
-        longest = max(each.length for each in sequences)
-        self._ids = self._tensor([[0] * (longest - each.length) + each.prompt for each in sequences])
-        self._mask = self._tensor([[0] * (longest - each.length) + [1] * each.length for each in sequences])
-        self._has_images = bool(sequences[0].image_inputs)
-        self.step(**{name: value.to(model.device) for name, value in sequences[0].image_inputs.items()})
+        self._ids, self._mask = padded_prompts([each.prompt for each in sequences], model.device)
+        self.step(sequences[0].image_inputs)
 
     def _tensor(self, values: list[Any]) -> torch.Tensor:
-        return torch.tensor(values, device=self._model.device)
+        return torch.tensor(values, device=self._mask.device)
 
     @property
     def is_plain(self) -> bool:
-        """Whether the cache holds just each token's keys and values, and so can be padded, cut and joined."""
-        return all(type(layer) is DynamicLayer for layer in getattr(self._cache, "layers", [None]))
+        return is_plain(self._cache)
 
-    def step(self, **inputs: object) -> None:
-        inputs |= {"input_ids": self._ids, "attention_mask": self._mask, self._cache_name: self._cache}
-        if not self._has_images:  # for which some models count positions in a way of their own
-            inputs["position_ids"] = (self._mask.cumsum(-1) - 1).clamp(min=0)[:, -self._ids.shape[1] :]
-        names = [each.adapter for each in self.sequences] if self._adapters else []
-        forward = partial(self._adapters.forward, names) if self._adapters else self._model
-        output = forward(**inputs, use_cache=True, logits_to_keep=1)
-        self._cache = getattr(output, self._cache_name)
-        logits = output.logits[:, -1].float().cpu()
+    def step(self, images: Row | None = None) -> None:
+        names = [each.adapter for each in self.sequences]
+        logits, self._cache = self._passes.run(self._ids, self._mask, self._cache, names, images or {})
+        logits = logits[:, -1].float().cpu()
         tokens = [each.step(row) for each, row in zip(self.sequences, logits, strict=True)]
         going = [index for index, token in enumerate(tokens) if token is not None]
         self.sequences = [self.sequences[index] for index in going]

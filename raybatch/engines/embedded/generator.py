@@ -1,10 +1,11 @@
 """The embedded engine for text generation."""
 
 import asyncio
+import dataclasses
 import threading
 from contextlib import nullcontext, suppress
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import transformers
@@ -15,16 +16,18 @@ from raybatch.engines.contract import Settings
 from raybatch.engines.embedded import check_sampling
 from raybatch.engines.embedded.adapters import NO_ADAPTER, MixedAdapters, merged
 from raybatch.engines.embedded.batch import Batch
+from raybatch.engines.embedded.choices import MAX_PROMPT_TOKENS, Scoring, score
 from raybatch.engines.embedded.loading import Loader
 from raybatch.engines.embedded.sequence import Sequence
 from raybatch.engines.prompts import DEFAULT_CONTEXT, Prompts, refuse_endless
 from raybatch.errors import RowError, blaming_the_row
 from raybatch.models import parsers
 from raybatch.records import OnText, Request, Result, Row
-from raybatch.request import constraints, images, messages, tool_calls
+from raybatch.request import constraints, images, messages, scores, tool_calls
 from raybatch.request.reasoning import Thinking
 
 _MAX_PADDED_PROMPT_TOKENS = 16_384  # that are read in one step, which bounds its memory
+_Row = TypeVar("_Row", Sequence, Scoring)
 
 
 class Generator:
@@ -47,7 +50,7 @@ class Generator:
         self._batch_size, self.capacity = job.batch_size, 8 * job.batch_size
         self._places_for_images = asyncio.Semaphore(job.batch_size)  # a waiting image takes megabytes
         self._can_join = not sees
-        self._waiting: Waiting[Sequence] = Waiting()
+        self._waiting: Waiting[Sequence | Scoring] = Waiting()
         threading.Thread(target=self._serve, daemon=True).start()
 
     async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
@@ -71,6 +74,11 @@ class Generator:
         ids, image_inputs = self._inputs(request, pictures)
         self._prompts.fitting(ids)
         thinking = Thinking.of(self._reasoning, request, lambda: self._prompts.tail_of(ids))
+        if scores.SETTING in params:
+            choices = self._prompts.choices_after(ids, request, thinking)
+            [logprobs] = await self._waiting.submit([Scoring(len(ids), ids, choices, image_inputs, adapter)])
+            scored = scores.result_of(params[scores.SETTING], choices, logprobs, len(ids))
+            return dataclasses.replace(scored, truncated=is_truncated)
         constraint = params.get("structured_outputs")
         if thinking and constraint and not thinking.is_expected:
             thinking = None
@@ -90,7 +98,7 @@ class Generator:
                     sequence.vocabulary = self._vocabulary
             if on_text:
                 sequence.on_text = partial(in_this_thread, on_text, index)
-        answers = await self._waiting.submit(sequences)
+        answers = await self._waiting.submit([*sequences])
         answers = list(map(thinking.split, answers)) if thinking else answers
         if self._reads_calls or tool_calls.is_forced(request):
             answers = [tool_calls.extract(answer, request) for answer in answers]
@@ -134,27 +142,31 @@ class Generator:
                 self._waiting.wait(self.capacity)
             newcomers = self._newcomers(len(running))
             try:
-                batch = self._joined(batch, newcomers)
+                self._score([each for each in newcomers if isinstance(each, Scoring)])
+                batch = self._joined(batch, [each for each in newcomers if isinstance(each, Sequence)])
                 if batch and batch.sequences:
                     batch.step()
             except Exception as error:
                 batch = None
-                for sequence in running + newcomers:
+                for sequence in (*running, *newcomers):
                     sequence.settle(error)
-        for sequence in (batch.sequences if batch else []) + self._waiting.tickets:
+        for sequence in (*(batch.sequences if batch else []), *self._waiting.tickets):
             sequence.settle(RuntimeError("the engine was closed"))
 
-    def _newcomers(self, running: int) -> list[Sequence]:
+    def _newcomers(self, running: int) -> list[Sequence | Scoring]:
         free = self._batch_size - running
         # Reading prompts takes a step of its own, so it waits until several places are free.
         is_worth_it = self._can_join and free >= min(len(self._waiting.tickets), self._batch_size // 8)
         return self._waiting.take(free) if is_worth_it or not running else []
 
+    def _score(self, rows: list[Scoring]) -> None:
+        for choices in {each.choices for each in rows}:
+            for group in _groups([each for each in rows if each.choices == choices], MAX_PROMPT_TOKENS):
+                score(self._model, self._adapters, group, sorted(self._end_tokens))
+
     def _joined(self, batch: Batch | None, newcomers: list[Sequence]) -> Batch | None:
-        groups = [[each] for each in newcomers if each.image_inputs]
-        groups += alike([each for each in newcomers if not each.image_inputs], _MAX_PADDED_PROMPT_TOKENS)
         batches = [batch] if batch else []
-        for group in groups:
+        for group in _groups(newcomers, _MAX_PADDED_PROMPT_TOKENS):
             started = Batch(self._model, group, self._adapters)
             self._can_join &= started.is_plain
             while started.sequences and not self._can_join:  # then it runs to its end alone
@@ -163,3 +175,9 @@ class Generator:
         if len(batches) > 1:
             batches[0].absorb(batches[1:])
         return batches[0] if batches else None
+
+
+def _groups(rows: list[_Row], most_tokens: int) -> list[list[_Row]]:
+    """Whose prompts are read in one pass."""
+    alone = [[each] for each in rows if each.image_inputs]
+    return alone + alike([each for each in rows if not each.image_inputs], most_tokens)

@@ -52,6 +52,9 @@ class Sequence(Ticket):
             return None
 
     def _step(self, logits: torch.Tensor) -> int | None:
+        if self.matcher:  # first, so that logprobs are among the tokens that the constraint allows
+            kept = torch.frombuffer(bytearray(self.matcher.compute_logit_bias()), dtype=torch.uint8)
+            logits = logits.masked_fill(kept[: len(logits)] == 0, -torch.inf)
         allowed = self._adjusted(logits)
         if allowed.max() == -torch.inf or (self.matcher and self.matcher.is_error()):
             raise RowError("its constraint allows none.")
@@ -112,9 +115,6 @@ class Sequence(Ticket):
             logits[[token for token in self._end_tokens if 0 <= token < len(logits)]] = -torch.inf
         for token, bias in params.get("logit_bias", {}).items():
             logits[token] += bias
-        if self.matcher:
-            allowed = torch.frombuffer(bytearray(self.matcher.compute_logit_bias()), dtype=torch.uint8)
-            logits[allowed[: len(logits)] == 0] = -torch.inf
         return logits
 
     def _pick(self, logits: torch.Tensor) -> int:
@@ -141,4 +141,4 @@ class Sequence(Ticket):
             return made | {"bytes": list(self.vocabulary.decode_bytes([token]))} if self.vocabulary else made
 
         top = logprobs.topk(self._params["logprobs"]).indices.tolist()
-        return entry(token) | {"top_logprobs": [entry(each) for each in top]}
+        return entry(token) | {"top_logprobs": [entry(each) for each in top if logprobs[each] > -torch.inf]}

@@ -65,6 +65,8 @@ def _generator(settings: Settings) -> EngineSpec:
         sampling.for_the_job(sampling_params, defaults)
     if "structured_outputs" in defaults and "structured_outputs_config" not in engine_kwargs:
         sampling.for_the_job(constraints.grammar, defaults["structured_outputs"])
+    if job.scores and engine_kwargs.keys() & {"logprobs_mode", "speculative_config"}:
+        raise Refused("scores cannot be honoured with logprobs_mode or speculative_config in engine_kwargs.")
     for kind, name in {"reasoning": job.reasoning_parser, "tool": job.tool_parser}.items():
         if name not in (None, parsers.OFF):
             with refusing(f"This vLLM has no {kind}_parser '{name}'", KeyError):

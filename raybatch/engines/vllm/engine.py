@@ -69,6 +69,8 @@ class VllmEngine:
                 causes = self._log.errors() or [describe(error)]
                 VllmEngine._needs_whole_prompts |= any(upstream.SPLIT_SEEDED_PROMPT in each for each in causes)
                 raise EngineFailed(start.with_remedy(causes[-1:])) from error
+            if isinstance(error, EngineFailed):
+                raise
             raise RowError(f"{what}: {describe(error.__cause__ or error)}") from None
 
     async def close(self) -> None:

@@ -1,24 +1,28 @@
 """vLLM for text generation."""
 
 import asyncio
+import dataclasses
+import math
 import uuid
 from collections import Counter
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from raybatch import upstream
 from raybatch.engines.adapters import NamedAdapters
 from raybatch.engines.contract import Settings
+from raybatch.engines.prompts import Choices
 from raybatch.engines.vllm import lora, start
 from raybatch.engines.vllm.chat import RenderedPrompts
+from raybatch.engines.vllm.choices import ChoiceScorer
 from raybatch.engines.vllm.engine import VllmEngine
 from raybatch.engines.vllm.parsers import Parsers, Reader, with_known
 from raybatch.errors import EngineFailed, JobFailed, RowError, blaming_the_row, describe
 from raybatch.models import Model
 from raybatch.records import Answer, Fields, OnText, Request, Result, Row
-from raybatch.request import constraints, images, messages, sampling, tool_calls
+from raybatch.request import constraints, images, messages, sampling, scores, tool_calls
 from raybatch.request.reasoning import Thinking
 from raybatch.runtime.console import notice
 
@@ -31,6 +35,7 @@ class _Prepared:
     params: Row
     reader: Reader
     is_truncated: bool
+    choices: Choices = ()  # to score
 
 
 class Generator(VllmEngine):
@@ -73,6 +78,8 @@ class Generator(VllmEngine):
         async with self._places_for_images if slots else nullcontext():
             pictures = [await asyncio.to_thread(images.load, slot["url"]) for slot in slots]
             prepared = await self._with_the_tokenizer(self._prepared, request, pictures)
+            if prepared.choices:
+                return await self._score(prepared, adapter)
             return await self._generate(prepared, adapter, on_text)
 
     def _prepared(self, request: Request, pictures: list[Any]) -> _Prepared:
@@ -91,7 +98,19 @@ class Generator(VllmEngine):
                 params = params | {"structured_outputs": reader.constraint_for(constraint)}
             if reader.needs_special_tokens() or (reader.thinking and prompts.is_special(reader.thinking.end)):
                 params = params | {"skip_special_tokens": False}
-        return _Prepared(prompt, params, reader, is_truncated)
+        choices = prompts.choices_after(ids, request, thinking) if scores.SETTING in params else ()
+        return _Prepared(prompt, params, reader, is_truncated, choices)
+
+    @cached_property
+    def _scorer(self) -> ChoiceScorer:
+        return ChoiceScorer(self._engine, self._prompts.tokenizer)
+
+    async def _score(self, prepared: _Prepared, adapter: Any) -> Result:
+        with self._blaming():
+            logprobs, cached = await self._scorer.logprobs(prepared.prompt, prepared.choices, adapter)
+        texts, length = prepared.params[scores.SETTING], len(prepared.prompt["prompt_token_ids"])
+        scored = scores.result_of(texts, prepared.choices, logprobs, length)
+        return dataclasses.replace(scored, cached_tokens=cached, truncated=prepared.is_truncated)
 
     async def _generate(self, prepared: _Prepared, adapter: Any, on_text: OnText | None) -> Result:
         params, reader = sampling_params(prepared.params, is_streamed=bool(on_text)), prepared.reader
@@ -178,6 +197,7 @@ def _answer(output: Any, top: int | None) -> Answer:
     if top is not None:
         logprobs = []
         for token, step in zip(output.token_ids, output.logprobs, strict=True):
-            likeliest = sorted(step.values(), key=lambda each: -each.logprob)[:top]
+            allowed = (each for each in step.values() if each.logprob > -math.inf)
+            likeliest = sorted(allowed, key=lambda each: -each.logprob)[:top]
             logprobs.append(entry(step[token]) | {"top_logprobs": list(map(entry, likeliest))})
     return Answer(output.text, output.finish_reason, list(output.token_ids), logprobs)

@@ -1,0 +1,69 @@
+"""Every step is held against the columns that will reach it, before the first one runs."""
+
+import pyarrow as pa
+
+from raybatch.errors import Refused
+from raybatch.job.fields import ITEM, Job
+from raybatch.pipeline.fanning import ForEach, reached
+from raybatch.pipeline.nesting import check_free
+from raybatch.pipeline.recipe import kept_columns
+from raybatch.request.template import spelled_as
+from raybatch.steps import columns
+from raybatch.steps.definition import in_step
+from raybatch.steps.step import Step
+
+
+def check(steps: list[Step], inputs: pa.Schema) -> None:
+    rows, taken = inputs.empty_table(), list(inputs.names)
+    for name in filter(lambda name: name.startswith(columns.OWN), taken):
+        raise Refused(f"The input's column '{name}' has a name that a job of steps keeps for itself.")
+    for step in steps:
+        with in_step(step.name):
+            check_free(step.name, taken)
+    for step in steps:
+        with in_step(step.name):
+            if for_each := step.job.for_each:
+                _refuse_later_steps(step, "for_each", for_each.partition(".")[0])
+                item = ForEach(for_each, step.view.before(rows, step.index, has_item=False).schema).item
+                rows = rows.append_column(item.with_name(columns.of_step(ITEM, step.index)), pa.nulls(0, item.type))
+                _check_items(step, taken)
+            _check_readers(step, step.view.before(rows, step.index).schema)
+            rows = step.without_results(rows)
+
+
+def kept_inputs(job: Job, steps: list[Step]) -> list[str]:
+    """The field `columns`. What the steps add is kept in any case."""
+    view = steps[0].view
+    added = {name.casefold() for name in view.added(len(steps))}
+    asked = job.columns and [name for name in job.columns if name.casefold() not in added]
+    return view.inputs if (kept := kept_columns(asked, view.inputs)) is None else kept
+
+
+def _check_items(step: Step, inputs: list[str]) -> None:
+    others = [*inputs, *(each.name or "" for each in step.view.steps)]
+    for name, stored in step.view.added(step.index).items():
+        if stored.startswith(f"{columns.OWN}{ITEM}") and name.casefold() in map(str.casefold, others):
+            raise Refused(f"for_each needs the column '{name}' for its elements, and that name is taken.")
+
+
+def _refuse_later_steps(step: Step, user: str, name: str) -> None:
+    for index, each in enumerate(step.view.steps):
+        if index >= step.index and each.name and each.name.casefold() == name.strip().casefold():
+            raise Refused(f"{user} uses '{name}', which is {'this very' if index == step.index else 'a later'} step.")
+
+
+def _check_readers(step: Step, seen: pa.Schema) -> None:
+    task, added = step.recipe.task, step.view.added(step.index)
+    for field in ("where", "when"):
+        step.condition(field, seen)
+    if step.recipe.postprocess and not step.name:
+        raise Refused("With for_each or when, postprocess needs a name for the column of what it returns.")
+    if step.recipe.preprocess:  # which may give the templates anything
+        return
+    for template in filter(None, (task.template, *task.other_templates)):
+        for name in sorted(template.variables):
+            _refuse_later_steps(step, f"The {template.name}", name)
+        for root, *path in template.paths():
+            if column := spelled_as(str(root), added):
+                reached(seen.field(column), path, f"The {template.name}")
+    task.check_columns(seen.names)

@@ -1,0 +1,100 @@
+"""The columns of a table: the input's under their own names, and raybatch's under names that none of those has."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from raybatch.job.fields import ITEM, Job
+from raybatch.tasks.turns import PLACE
+
+OWN = "_raybatch/"
+# PLACE is a row's position in the input and then its element in each list, as a text by which the rows sort.
+POSITION_DIGITS, ELEMENT_DIGITS = 12, 4
+LINE = f"{OWN}line"  # a JSONL row's own text, for JSONL output
+ERROR = f"{OWN}error"
+FAILED_AT = f"{OWN}failed at"  # a step's index, unless no retry can help
+RESUMES_AT = f"{OWN}resumes at"  # the step at which it failed in the round before, or -1
+IS_EMPTY = f"{OWN}is empty"  # whether it stands for a list that had no element
+IS_ASKED = f"{OWN}is asked"  # by the step that it has reached
+Mask = NDArray[np.bool_]
+
+
+def of_step(kind: str, index: int) -> str:
+    return f"{OWN}{kind} {index}"
+
+
+def results_of(index: int) -> str:
+    return of_step("results", index)
+
+
+def conversation_of(index: int) -> str:
+    return of_step("conversation", index)
+
+
+def exact(column: str) -> str:
+    """JSON text beside a column of floats that came from JSON, in which 1 and 1.0 are not the same to a reader."""
+    return f"{OWN}exact {column}"
+
+
+def mask_of(values: pa.ChunkedArray) -> Mask:
+    return np.asarray(values.to_numpy(), bool)
+
+
+def positions_of(rows: pa.Table) -> NDArray[np.int64]:
+    """In the input."""
+    return np.asarray(pc.utf8_slice_codeunits(rows[PLACE], 0, POSITION_DIGITS).cast(pa.int64()).to_numpy())
+
+
+def digits(numbers: NDArray[np.int64], width: int) -> pa.Array:
+    return pc.utf8_lpad(pa.array(numbers).cast(pa.string()), width, "0")
+
+
+def with_column(rows: pa.Table, field: str | pa.Field, values: object) -> pa.Table:
+    index = rows.schema.get_field_index(getattr(field, "name", field))
+    column = values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values)
+    return rows.append_column(field, column) if index < 0 else rows.set_column(index, field, column)
+
+
+def with_values(rows: pa.Table, field: pa.Field, values: pa.Array, chosen: Mask) -> pa.Table:
+    """`values` are for the chosen rows. A column changes its type only while the others have nothing in it."""
+    places = chosen.cumsum() - 1
+    if field.name in rows.column_names and (old := rows[field.name]).type == field.type:
+        both = pa.concat_arrays([*old.chunks, values])
+        return with_column(rows, field, both.take(np.where(chosen, len(rows) + places, np.arange(len(rows)))))
+    return with_column(rows, field, values.take(pa.array(places, mask=~chosen)))
+
+
+@dataclass(frozen=True)
+class View:
+    """A table's columns by the names that users know."""
+
+    inputs: list[str]
+    steps: list[Job]
+
+    def added(self, reached: int, has_item: bool = True) -> dict[str, str]:
+        """What the steps before this one have added, and its own item. An earlier item gives way to a later one."""
+        lists = [index for index, step in enumerate(self.steps[: reached + has_item]) if step.for_each]
+        found = {}
+        for index, step in enumerate(self.steps[: reached + 1]):
+            if index in lists:
+                found[ITEM if index == lists[-1] else f"{step.name}_{ITEM}"] = of_step(ITEM, index)
+            if index < reached:
+                found[step.name or ""] = results_of(index)
+        return found
+
+    def before(self, rows: pa.Table, reached: int, has_item: bool = True, is_exact: bool = False) -> pa.Table:
+        """As this step sees it. Results of which only the error is known are nulls, in which any field may be named."""
+        shown = shown_as(rows, {name: name for name in self.inputs} | self.added(reached, has_item), is_exact)
+        for field in shown.schema:
+            if field.name not in self.inputs and pa.types.is_struct(field.type) and field.type.names == ["error"]:
+                shown = with_column(shown, field.name, pa.nulls(len(rows)))
+        return shown
+
+
+def shown_as(rows: pa.Table, names: dict[str, str], is_exact: bool) -> pa.Table:
+    stored = [exact(each) if is_exact and exact(each) in rows.column_names else each for each in names.values()]
+    fields = (rows.schema.field(each).with_name(name) for name, each in zip(names, stored, strict=True))
+    return pa.table([rows[each] for each in stored], schema=pa.schema(fields))

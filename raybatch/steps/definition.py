@@ -1,0 +1,79 @@
+"""Each step as a job of its own, with the defaults that it takes from the top."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from raybatch import tasks
+from raybatch.errors import Paused, RaybatchError, Refused, suggest
+from raybatch.job.fields import OF_EACH_STEP, InputFields, Job, OutputFields, StepFields, validated
+from raybatch.pipeline.recipe import unhonoured
+from raybatch.records import Fields, without_nulls
+
+_ALSO_OF_A_STEP = ("seed", "gpu_hour_price", "max_error_rate")
+OF_THE_WHOLE_JOB = {*InputFields.model_fields, *OutputFields.model_fields, "columns", "steps"} - {*_ALSO_OF_A_STEP}
+_PASSED_DOWN = ("part_rows", "retry_failed", "verbose")
+
+
+@contextmanager
+def in_step(name: object) -> Iterator[None]:
+    """Puts the step's name before a message."""
+    try:
+        yield
+    except RaybatchError as error:
+        if not name:
+            raise
+        message = f"Step {name}: {error}"
+        raise (
+            Paused(message, error.exit_status) if isinstance(error, Paused) else type(error)(message)
+        ) from error.__cause__
+
+
+def steps_of(job: Job) -> list[Job]:
+    given = {name: getattr(job, name) for name in job.model_fields_set - {"where"}}
+    defaults = {name: value for name, value in given.items() if name in _PASSED_DOWN or name not in OF_THE_WHOLE_JOB}
+    if job.model == OF_EACH_STEP:
+        del defaults["model"]
+    if not job.steps:
+        if job.follows:
+            raise Refused("follows names an earlier step, and this job has no steps.")
+        return [validated(Job, defaults | {"input": job.input, "output": job.output})]
+    for name in without_nulls(defaults).keys() & StepFields.model_fields:
+        raise Refused(f"{name} belongs to one step, and cannot be every step's default.")
+    made: dict[str, Job] = {}
+    for number, own in enumerate(job.steps, 1):
+        with in_step(f"{own.get('name') or number!s:.64}"):
+            step = _step(own, defaults, job)
+            if (key := str(step.name).casefold()) in made:
+                raise Refused("Two steps have this name.")
+            if step.follows:
+                _check_follows(step, own, {str(each.name): each for each in made.values()})
+            made[key] = step
+    return list(made.values())
+
+
+def _step(own: Fields, defaults: Fields, job: Job) -> Job:
+    for name in own.keys() & OF_THE_WHOLE_JOB:
+        raise Refused(f"{name} is for the whole job. Give it beside steps.")
+    if not own.get("name"):
+        raise Refused("It has no name, which its results' column needs.")
+    fields = without_nulls(defaults | own) | {"input": job.input, "output": job.output}
+    fields["cache"] = fields.get("cache", "") if "cache" in own else job.cache
+    if "model" not in fields:
+        raise Refused("It has no model. Give one in the step, or beside steps.")
+    # A default is for the steps that have a use for it. An image is in the conversation already.
+    unused = {name for name, _ in unhonoured(validated(Job, fields))} | (
+        {"image_column"} if own.get("follows") else set()
+    )
+    return validated(Job, {name: value for name, value in fields.items() if name in own or name not in unused})
+
+
+def _check_follows(step: Job, own: Fields, earlier: dict[str, Job]) -> None:
+    if not (followed := earlier.get(str(step.follows))):
+        raise Refused(f"follows names '{step.follows}', which is no earlier step.{suggest(str(step.follows), earlier)}")
+    for each in (followed, step):
+        if each.predictor or tasks.by_name()[each.task].model_kind != "generator":
+            raise Refused(f"follows needs a conversation, and the step {each.name} has none.")
+    if not (step.prompt or step.hooks or step.preprocess):
+        raise Refused("follows needs a prompt, which is the conversation's next message.")
+    if own.get("system") and followed.system and step.system != followed.system:
+        raise Refused(f"system cannot be honoured with follows: the conversation has that of {followed.name}.")

@@ -1,0 +1,231 @@
+"""The driver of a job of steps: make a table, run its step, and so on to the output. Each of these resumes."""
+
+import dataclasses
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+
+from raybatch import storage
+from raybatch.engines.choose import check_room, choose
+from raybatch.errors import JobFailed, Paused, Refused, describe
+from raybatch.inputs import source as inputs
+from raybatch.output import discarding
+from raybatch.output.assembly import in_input_order
+from raybatch.output.attempts import Attempt
+from raybatch.output.parts import PartLog
+from raybatch.output.records import SchemaRecord, StepsRecord, TableRecord
+from raybatch.output.status import Status, summarise
+from raybatch.output.steps import INPUT, StepFolder
+from raybatch.pipeline.recipe import Recipe, Share
+from raybatch.runner.conclusion import conclude, unfinished_if_damaged
+from raybatch.runner.hosting import Host
+from raybatch.runner.ledger import COMMIT_SECONDS
+from raybatch.runner.plan import Plan
+from raybatch.runner.run import Runner
+from raybatch.runtime.credentials import scrub
+from raybatch.runtime.progress import Counts, Watcher
+from raybatch.steps import tables, writing
+from raybatch.steps.definition import in_step
+from raybatch.steps.plan import fields_in, sharing_models
+from raybatch.steps.step import Step
+from raybatch.steps.tables import Tables
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Driver:
+    runner: Runner
+    plan: Plan
+    record: StepsRecord  # with the steps as they are now
+    steps: list[Step]
+    rounds: list[list[TableRecord]]
+    edited: TableRecord | None
+    session: Host | None
+    _attempt: Attempt | None = None
+    _last_beat: float = field(default_factory=time.monotonic)
+    _has_asked: bool = False
+
+    def run(self) -> Status:
+        output, job = self.runner.folder, self.plan.recipe.job
+        if self.edited:
+            self.rounds[0].pop()
+        latest = self.rounds[-1] if self.rounds else []
+        # Rows that have failed in a step which is still under way are retried by its own run.
+        retries = job.retry_failed and bool(latest and latest[-1].may_be_retried)
+        if retries or len(latest) <= len(self.steps):
+            self._check_engines(self.steps if retries else self.steps[max(0, len(latest) - 1) :])
+            self._begin()
+        else:
+            log.info("Nothing to do: every step is done, so no model is loaded.")
+        with self._recorded():
+            self._finish_round(max(0, len(self.rounds) - 1))
+            if retries:
+                self._finish_round(len(self.rounds))
+            parts = self._write_output()
+        with output.errors_as():
+            summary = summarise(output, self.plan.record, parts, finished=True)
+        if self.runner.watch:
+            self.runner.watch.report(Counts(summary.rows_total, summary.rows_done, summary.rows_failed))
+        return summary
+
+    @property
+    def _folder(self) -> StepFolder:
+        return StepFolder(self.runner.folder, (self.plan.record.steps or self.record).id)
+
+    def _check_engines(self, steps: list[Step]) -> None:
+        self.runner.connect()
+        for group in sharing_models(steps):
+            for step in group:
+                with in_step(step.name):
+                    recipe = self.session.adopted(step.recipe) if self.session else step.recipe_with(**fields_in(group))
+                    demand = choose(recipe.settings(), checks_room=False).demand
+                    if not (self.session or step.job.cache):  # which may have every answer
+                        check_room(demand)
+
+    def _begin(self) -> None:
+        output, plan = self.runner.folder, self.plan
+        with output.errors_as(Refused):
+            self.runner.probe()
+            if plan.is_stored and plan.record.steps != self.record:
+                stored, plan.record.steps = output.read_bytes("plan.json"), self.record
+                output.check_run(plan.record.id)
+                output.swap("plan.json", stored or b"", plan.record.as_stored())
+            plan.record.steps = self.record
+            self.runner.store(plan)
+            output.mark_unfinished()
+            self._folder.tidy()
+            self._begin_attempt()
+
+    def _begin_attempt(self) -> None:
+        facts = {
+            "run": (self.plan.record.steps or self.record).id,
+            "job": self.plan.recipe.job_record(),
+            "billed_units": 0,
+        }
+        self._attempt = self._attempt or Attempt(self.runner.folder, self.plan.record.id, **facts)
+
+    @contextmanager
+    def _recorded(self) -> Iterator[None]:
+        try:
+            with self.runner.folder.errors_as():
+                yield
+                if self._attempt:
+                    self._attempt.update(state="finished")
+        except Exception as error:
+            if self._attempt and not isinstance(error.__cause__, storage.Outage):
+                state = "paused" if isinstance(error, Paused) or self.runner.pause.signal else "failed"
+                with suppress(Exception):  # the store may be the very thing that failed
+                    self._attempt.update(state=state, message=scrub(describe(error, 1000)))
+            if isinstance(error, Refused) and self._has_asked:  # which is no refusal once there has been work
+                raise JobFailed(str(error)) from None
+            raise
+
+    def _beat(self) -> None:
+        if self._attempt and time.monotonic() - self._last_beat >= COMMIT_SECONDS:
+            self._last_beat = time.monotonic()
+            self._attempt.update()
+
+    def _finish_round(self, number: int) -> None:
+        if number == len(self.rounds):
+            self.rounds.append([])
+        if not self.rounds[number]:
+            job, source = self.plan.recipe.job, self.plan.source
+            if number:
+                self._add_table(number, tables.to_retry(tables.read(self._folder, self.rounds[number - 1][-1])))
+            else:
+                keeps_lines = self.plan.record.format == "jsonl" and job.columns is None
+                self._add_table(number, tables.of_the_input(source, keeps_lines))
+        for group in sharing_models(self.steps[len(self.rounds[number]) - 1 :]):
+            with ExitStack() as stack:  # which frees the GPUs for the next
+                host = self.session
+                for step in group:
+                    if self.rounds[number][-1].asked and not host and len(group) > 1:
+                        host = self._host_for(group, stack)
+                    with in_step(step.name):
+                        answered = self._answered(step, number, {} if self.session else fields_in(group), host)
+                    if step is group[-1]:
+                        stack.close()
+                    self._add_table(number, answered)
+
+    def _host_for(self, group: list[Step], stack: ExitStack) -> Host:
+        with_adapters = next((step for step in group if step.job.lora_column), group[0])
+        with in_step(with_adapters.name):
+            return Host(with_adapters.recipe_with(**fields_in(group)), stack)
+
+    def _add_table(self, number: int, rows: Tables) -> None:
+        folder, index = self._folder, len(self.rounds[number])
+        step = self.steps[index] if index < len(self.steps) else None
+        with in_step(step and step.name):
+            name = folder.new_folder(number, index)
+            table = tables.write(folder, name, step.reached_by(rows) if step else rows, step, self._beat)
+            if step and not (table.rows or number):
+                raise Refused(f"where ({step.job.where:.200}) matches none of its rows.")
+        folder.folder.check_run(self.plan.record.id)
+        replaced = self.edited if number == 0 and self.edited and self.edited.folder.startswith(f"0-{index}-") else None
+        self.rounds[number].append(folder.commit(number, index, table, replaced))
+        folder.tidy()
+
+    def _answered(self, step: Step, number: int, fields: dict[str, object], host: Host | None) -> Tables:
+        """Runs the step, and returns its table with the results."""
+        folder, table = self._folder, self.rounds[number][-1]
+        if step.name:
+            again = " again" if number else ""
+            log.info(
+                "Step %d of %d, %s: %s rows to ask%s.",
+                step.index + 1,
+                len(self.steps),
+                step.name,
+                f"{table.asked:,}",
+                again,
+            )
+        if not table.asked:
+            return map(step.without_results, tables.read(folder, table))
+        run = folder.run_of(table)
+        fields = fields | {"input": folder.url(table.folder, INPUT), "output": run.url}
+        fields |= {"retry_failed": True, "max_error_rate": 1} if number else {}
+        recipe = self._with_its_share(step.recipe_with(**fields), step, number, table)
+        self._has_asked = True
+        self._run_step(step, recipe, table, host)
+        plan = run.plan()
+        assert plan
+        results = in_input_order(PartLog(run, plan.id, plan.format).load(), table.asked)
+        return (step.with_results(*pair) for pair in tables.beside(tables.read(folder, table), results))
+
+    def _with_its_share(self, recipe: Recipe, step: Step, number: int, table: TableRecord) -> Recipe:
+        if table.asked == table.rows and not number:
+            return recipe
+        runs = (self._folder.run_of(each[step.index]) for each in self.rounds[:number])
+        earlier = next(filter(discarding.has_answers, runs), None)
+        plan = earlier and earlier.plan()
+        stored = earlier.read(plan.schema_name, SchemaRecord) if earlier and plan else None
+        return dataclasses.replace(recipe, share=Share(stored and stored.arrow))
+
+    def _run_step(self, step: Step, recipe: Recipe, table: TableRecord, host: Host | None) -> None:
+        own, watch = self.runner, None
+        if whole := own.watch:
+            watch = Watcher(lambda counts: whole.report(counts._replace(step=step.name or None)), whole.seconds)
+        with ExitStack() as stack:
+            run = Runner(self._folder.run_of(table), own.pause, stack, own.verbose, None, watch, host, own.is_temporary)
+            plan = run.plan(recipe, inputs.files_of(recipe.job.input))
+            if plan.source.rows != table.asked:
+                raise tables.not_as_written(recipe.job.input)
+            run.carry_out(plan)
+        own.pause.stop_deferring()
+
+    def _write_output(self) -> PartLog:
+        output, lasts = self.runner.folder, [each[-1] for each in self.rounds]
+        record = self.plan.record = writing.plan_for(output, self.plan.record, lasts)
+        if self._attempt:
+            self._attempt.run_id = record.id
+        with unfinished_if_damaged(output):
+            parts = PartLog(output, record.id, record.format).load()
+        copying = writing.Copying(self.plan.recipe.job, self.steps, parts, record.rows)
+        if parts.totals()["rows_done"] < record.rows:
+            output.mark_unfinished()
+            self._begin_attempt()
+            copying.copy(writing.merged(self._folder, lasts), self._beat)
+        conclude(copying, [file for file in self.plan.source.files if self._has_asked and file.kind.is_one_image])
+        return parts

@@ -1,0 +1,149 @@
+"""The plan of a job of steps. Its input is compared with the stored one as any run's is, and each step on its own."""
+
+import dataclasses
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from raybatch import models
+from raybatch.errors import Refused
+from raybatch.inputs.files import InputFile
+from raybatch.inputs.source import Source
+from raybatch.job.fields import OF_EACH_STEP, Job
+from raybatch.job.fingerprint import VERSION, VERSION_KEY
+from raybatch.output import discarding
+from raybatch.output.records import ModelRecord, StepRecord, TableRecord
+from raybatch.output.steps import StepFolder
+from raybatch.pipeline.recipe import Recipe
+from raybatch.records import Fields
+from raybatch.runner import adapters, changes
+from raybatch.runner.hosting import FIXED, FIXED_FOR_A_PREDICTOR
+from raybatch.runner.plan import another_jobs, files_of, recipe_for_a_table
+from raybatch.steps.checks import check, kept_inputs
+from raybatch.steps.columns import View
+from raybatch.steps.definition import OF_THE_WHOLE_JOB, in_step, steps_of
+from raybatch.steps.step import OF_ITS_RUN, Step
+from raybatch.tasks.base import Task
+from raybatch.tasks.turns import Turn
+
+_OF_THE_ROWS = ("where", "limit", "sample", "quoting", "columns")
+_MAY_DIFFER = ("concurrency", "batch_size")  # among steps that share a model, which gets the largest
+
+
+@dataclass(frozen=True)
+class WholeJob(Recipe):
+    """The recipe for what a job's steps have in common: its input and its output."""
+
+    jobs: list[Job] = dataclasses.field(default_factory=list)
+    recipes: list[Recipe] = dataclasses.field(default_factory=list)
+
+    def fingerprint(self, is_first_version: bool = False) -> Fields:
+        chosen = {name: getattr(self.job, name) for name in _OF_THE_ROWS}
+        return {"kind of job": "steps", **chosen, VERSION_KEY: VERSION}
+
+    def wanted_columns(self) -> Collection[str]:
+        added = View([], self.jobs).added(len(self.jobs))
+        lists = [job.for_each.partition(".")[0] for job in self.jobs if job.for_each]
+        return {*lists, *(name for recipe in self.recipes for name in recipe.wanted_columns())} - added.keys()
+
+    def check_columns(self, columns: pa.Schema) -> None:
+        """`steps_on` does."""
+
+    def resolve_model(self, revision: str | None = None) -> models.Model:
+        return models.Model(OF_EACH_STEP)
+
+    def reasons(self, model: models.Model, chat_template: str | None = None) -> bool:
+        return False
+
+
+def whole_job(job: Job) -> tuple[WholeJob, list[InputFile]]:
+    jobs, files, recipes = steps_of(job), files_of(job), []
+    for index, step in enumerate(jobs):
+        with in_step(step.name):
+            recipe = recipe_for_a_table(step.model_copy(update=OF_ITS_RUN), files, _shows_images(step, index))
+        draw = sum(_asked_by(each) == _asked_by(step) for each in jobs[:index])
+        recipe.task.turn = Turn(index, any(each.follows == step.name for each in jobs[index + 1 :]), draw)
+        recipes.append(recipe)
+    own: Fields = {name: getattr(job, name) for name in (*OF_THE_WHOLE_JOB, "where", "cache", "concurrency")}
+    whole = Job.model_construct(**own, model=OF_EACH_STEP).model_copy(update={"steps": None})
+    return WholeJob(whole, Task(whole), None, None, None, None, jobs=jobs, recipes=recipes), files
+
+
+def _shows_images(step: Job, index: int) -> bool:
+    """In a folder of images, a later step gets them only if it asks."""
+    return index == 0 and "image_column" not in step.model_fields_set
+
+
+def _asked_by(step: Job) -> tuple[object, ...]:
+    return step.model, step.prompt, step.system, step.follows
+
+
+def steps_on(whole: WholeJob, source: Source, begun: list[TableRecord]) -> list[Step]:
+    """Checked, and each with its model at one commit: the one that it, or an earlier step, began with."""
+    view, steps = View(source.schema.names, whole.jobs), list[Step]()
+    known = [table.model for table in begun if table.model]
+    for index, recipe in enumerate(whole.recipes):
+        job = recipe.job
+        with in_step(whole.jobs[index].name):
+            same = (each.commit for each in known if (each.source, each.revision) == (job.model, job.model_revision))
+            model = recipe.resolve_model(next(same, None))
+            recipe.task.set_reasoning(recipe.reasons(model))
+            recipe.adapter_of_the_job(model)  # which refuses a bad one
+        record = ModelRecord(source=model.source, revision=job.model_revision, commit=model.commit, digest=model.digest)
+        known.append(record)
+        steps.append(Step(index, view, recipe, record, source.unmarked_texts))
+    check(steps, source.schema)
+    kept_inputs(whole.job, steps)
+    return steps
+
+
+def records_of(steps: list[Step]) -> list[StepRecord]:
+    return [StepRecord(name=step.name, model=step.model.source, fingerprint=step.fingerprint) for step in steps]
+
+
+def edited_table(steps: list[Step], folder: StepFolder, rounds: list[list[TableRecord]]) -> TableRecord | None:
+    """The one to make again, of a step that has changed before it gave any answer. Any other change is refused."""
+    begun = rounds[0] if rounds else []
+    for index, table in enumerate(begun):
+        step, name = steps[index] if index < len(steps) else None, (table.fingerprint or {}).get("name")
+        if step and table.fingerprint:
+            runs = [folder.run_of(each[index]) for each in rounds if index < len(each)]
+            found = changes.of_settings(table.fingerprint, step.fingerprint)
+            found += changes.of_the_model(table.model, step.recipe) if table.model else []
+            if not found and (plan := next(filter(None, (run.plan() for run in runs)), None)):
+                found = adapters.changes(plan, step.recipe)
+            found = [f"in the step {name}, {each}" if name else each for each in found]
+        elif step or table.fingerprint:
+            found = [f"the step {step.name} is new" if step else f"the step {name} is gone"]
+        else:
+            found = []
+        if found and table.fingerprint and table is begun[-1] and not discarding.has_answers(folder.run_of(table)):
+            return table
+        if found:
+            raise Refused(another_jobs(folder.folder, found))
+    return None
+
+
+def sharing_models(steps: list[Step]) -> list[list[Step]]:
+    """Consecutive steps that one loaded model serves. An endpoint has none to load."""
+
+    def needs(job: Job) -> list[object]:
+        names = (*FIXED, *(FIXED_FOR_A_PREDICTOR if job.predictor else ()))
+        return [getattr(job, name) for name in names if name not in _MAY_DIFFER]
+
+    groups: list[list[Step]] = []
+    for step in steps:
+        if step.job.endpoint or not groups or needs(step.job) != needs(groups[-1][0].job):
+            groups.append([])
+        groups[-1].append(step)
+    return groups
+
+
+def fields_in(group: list[Step]) -> Fields:
+    """What each of these steps runs with, in the place of its own."""
+    fields: Fields = {name: max(getattr(step.job, name) for step in group) for name in _MAY_DIFFER}
+    if commit := group[0].model.commit:
+        settings = {name: value for name, value in group[0].job.engine_kwargs.items() if name != "revision"}
+        fields |= {"revision": commit, "engine_kwargs": settings}
+    return fields

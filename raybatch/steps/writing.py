@@ -1,0 +1,124 @@
+"""The output of a job of steps: the last tables of all its rounds, merged into ordinary parts."""
+
+import uuid
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raybatch.errors import JobFailed
+from raybatch.inputs.arrow_rows import Converter
+from raybatch.job.fields import Job
+from raybatch.output import discarding, positions
+from raybatch.output.finished import Finished
+from raybatch.output.folder import Folder
+from raybatch.output.formats import json_line, lines_table
+from raybatch.output.parts import PartLog
+from raybatch.output.positions import Bitmap
+from raybatch.output.records import RunRecord, TableRecord
+from raybatch.output.steps import StepFolder
+from raybatch.pipeline.names import Names
+from raybatch.steps import columns, tables
+from raybatch.steps.checks import kept_inputs
+from raybatch.steps.columns import ERROR, FAILED_AT, LINE
+from raybatch.steps.step import Step
+from raybatch.steps.tables import Tables
+from raybatch.tasks.turns import PLACE
+
+
+def merged(folder: StepFolder, lasts: list[TableRecord]) -> Tables:
+    """In the input's order. A row that was retried gives way to what became of it."""
+
+    def settled(record: TableRecord) -> Tables:
+        for rows in tables.read(folder, record):
+            rows = rows if record is lasts[-1] else rows.filter(rows[FAILED_AT].is_null())
+            if len(rows):
+                yield _with_the_types_of(lasts[-1].arrow, rows)
+
+    heads = {stream: head for stream in map(settled, lasts) if (head := next(stream, None)) is not None}
+    while heads:
+        bound, ready = min(head[PLACE][-1].as_py() for head in heads.values()), []
+        for stream, head in list(heads.items()):
+            count = pc.sum(pc.less_equal(head[PLACE], bound)).as_py()
+            ready += [head[:count]] if count else []
+            heads[stream] = head[count:] if count < len(head) else next(stream, None)
+        heads = {stream: head for stream, head in heads.items() if head is not None}
+        yield ready[0] if len(ready) == 1 else pa.concat_tables(ready).sort_by(PLACE)
+
+
+def _with_the_types_of(schema: pa.Schema, rows: pa.Table) -> pa.Table:
+    """They differ only for a step that had no answers until a later round."""
+    kept = {each.name for each in rows.schema if schema.field(each.name).type == each.type}
+    made = [rows[each.name] if each.name in kept else pa.nulls(len(rows), each.type) for each in schema]
+    return pa.table(made, schema=schema)
+
+
+def plan_for(folder: Folder, plan: RunRecord, lasts: list[TableRecord]) -> RunRecord:
+    """Stored, in the place of the one whose output lacks the last round."""
+    assert plan.steps
+    if plan.steps.written_round == len(lasts) - 1:
+        return plan
+    if not (rows := sum(each.rows for each in lasts) - sum(each.may_be_retried for each in lasts[:-1])):
+        raise JobFailed("The steps' where has dropped every row.")
+    steps = plan.steps.model_copy(update={"written_round": len(lasts) - 1})
+    record = plan.model_copy(update={"id": uuid.uuid4().hex[:12], "rows": rows, "steps": steps})
+    try:
+        discarding.supersede(folder, plan, record, with_results=True)
+    except FileExistsError:
+        raise JobFailed(f"Another driver is writing to {folder.url}, so this one has stopped.") from None
+    discarding.sweep(folder, record)
+    return record
+
+
+@dataclass
+class Copying:
+    """The Account for the run's conclusion. Each step has had its rate of errors checked."""
+
+    job: Job
+    steps: list[Step]
+    parts: PartLog
+    rows: int
+    this_attempt: Counter[str] = field(default_factory=Counter)
+    commonest_error: str | None = None
+
+    def check_error_rate(self) -> None:
+        pass
+
+    def copy(self, everything: Tables, beat: Callable[[], None]) -> None:
+        done, start = Bitmap(self.rows), 0
+        for part in self.parts.parts.values():
+            done.add(positions.decode(part.positions))
+        for rows in tables.recut(everything, self.job.part_rows):
+            places, start = np.arange(start, start + len(rows)), start + len(rows)
+            if (is_new := ~done.has(places)).any():
+                beat()
+                rows = rows if is_new.all() else rows.filter(is_new)
+                errors = rows[ERROR].to_numpy(zero_copy_only=False)
+                self.parts.append(Finished.copied(places[is_new], errors, self._laid_out(rows)))
+                self.this_attempt["rows_done"] += len(rows)
+
+    def _laid_out(self, rows: pa.Table) -> pa.Table:
+        is_jsonl, kept = self.parts.kind == "jsonl", kept_inputs(self.job, self.steps)
+        inputs, made = columns.shown_as(rows, {name: name for name in kept}, is_jsonl), self._results(rows, kept)
+        if not is_jsonl:
+            return pa.table([*inputs.columns, *made.columns], schema=pa.schema([*inputs.schema, *made.schema]))
+        lines, results = rows[LINE].to_pylist(), Converter(made.schema).rows(made)
+        given = Converter(inputs.schema).rows(inputs) if kept and not all(lines) else [{}] * len(rows)
+        return lines_table(list(map(partial(json_line, texts=self.steps[0].texts), lines, given, results)))
+
+    def _results(self, rows: pa.Table, kept: list[str]) -> pa.Table:
+        """The results of a step without a name stand beside the input's columns."""
+        names, added = Names(kept), self.steps[0].view.added(len(self.steps))
+        made = columns.shown_as(rows, added, self.parts.kind == "jsonl")
+        if "" in added:
+            results = made[""].combine_chunks()
+            made = made.drop_columns("")
+            for each, values in zip(results.type, results.flatten(), strict=True):
+                made = made.append_column(each.with_name(names[each.name]), values)
+        if not self.this_attempt:
+            names.announce(["error"])
+        return columns.with_column(made, names["error"], rows[ERROR])
