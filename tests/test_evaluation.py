@@ -1,6 +1,7 @@
 import datetime
 import json
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -113,6 +114,42 @@ def test_a_metric_that_gives_numbers_gives_their_mean(tmp_path):
     assert (found.accuracy_a, found.accuracy_b, found.fixed) == (1, 2, 1) and "The mean goes from 1 to 2" in str(found)
     with pytest.raises(raybatch.Refused, match=r"returned nan, at row 1"):
         raybatch.evaluate(path, "gold", metric=lambda answer, reference: float("nan"))
+
+
+@pytest.mark.parametrize("count", [2, 3, 5, 6, 40, 3000])
+def test_means_and_paired_differences_equal_scipys(tmp_path, count):
+    rng = np.random.default_rng(count)
+    first = 1e9 + rng.normal(size=count)  # far from 0, where a sum of squares loses its digits
+    second = first + rng.normal(0.1, 0.2, count)
+    a, b = (
+        output(tmp_path / f"{name}.jsonl", *"x" * count, judge=[{"stars": each} for each in values])
+        for name, values in (("a", first), ("b", second))
+    )
+    score = raybatch.evaluate(a, metric="mean", column="judge.stars")
+    expected = stats.ttest_1samp(first, 0).confidence_interval()
+    assert (score.mean, *score.confidence_interval) == pytest.approx((first.mean(), *expected), abs=1e-3, rel=0)
+    found = raybatch.compare(a, b, metric="mean", column="judge.stars")
+    expected = stats.ttest_rel(second, first).confidence_interval()
+    assert (found.mean_difference, *found.difference_interval) == pytest.approx(
+        ((second - first).mean(), *expected), abs=1e-4
+    )
+
+
+def test_a_mean_by_group_leaves_out_and_counts_rows_without_a_value(tmp_path, capsys):
+    columns = {"kind": list("aaabbb"), "error": [None] * 5 + ["no"], "turn": [1, 2] * 3, "id": [0, 0, 1, 1, 2, 2]}
+    path = output(tmp_path / "a.jsonl", "1", " 2 ", 6, "4", None, "9", **columns)
+    assert main(["eval", str(path), "--metric=mean", "--by=kind", "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert (found["mean"], found["rows_without_value"], found["rows_failed"]) == (3.25, 2, 1)
+    assert [(each["mean"], each["rows"]) for each in found["by_label"].values()] == [(3, 3), (4, 1)]
+    assert found["by_label"]["b"]["confidence_interval"] is None
+    assert "unknown" in str(score := raybatch.evaluate(path, metric="mean", by="kind")) and score._repr_html_()
+
+    other = output(tmp_path / "b.jsonl", "2", "4", None, "7", "1", "1", **columns)
+    changed = raybatch.compare(path, other, metric="mean", id_column="id,turn")
+    assert (changed.pairs, changed.mean_difference) == (3, 2) and "paired difference is +2 over 3" in str(changed)
+    with pytest.raises(raybatch.Refused, match=r"'many' is no number.*row 2"):
+        raybatch.evaluate(output(tmp_path / "c.jsonl", "1", "many"), metric="mean")
 
 
 @pytest.mark.parametrize("kind", ["completions", "responses", "calls", "responses' calls", "second answer", "vectors"])

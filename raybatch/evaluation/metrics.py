@@ -102,6 +102,10 @@ def _equal_as(key: Callable[[object], object]) -> Metric:
 _NAMED = {"exact": as_text, "normalised": normalised, "normalized": normalised, "number": last_number}
 
 
+def is_right_or_wrong(metric: str | Metric) -> bool:
+    return isinstance(metric, str) and metric in _NAMED
+
+
 def choose(metric: str | Metric) -> Metric:
     if callable(metric):
         return metric

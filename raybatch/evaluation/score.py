@@ -69,7 +69,7 @@ class Score:
                 return f"{self._range(each['confidence_interval']):>20}  over {each['rows']:<7,}"
             return f"{each['correct']:>7,} of {each['rows']:<7,}"
 
-        labels = [f"{self._shown(each['mean']):>7}  {basis(each)} {label!r:.60}" for label, each in self._labels]
+        labels = [f"{self._shown(each['accuracy']):>7}  {basis(each)} {label!r:.60}" for label, each in self._labels]
         return "\n".join([*self._summary, *labels])
 
     def _repr_html_(self) -> str:
@@ -117,6 +117,10 @@ def evaluate(output: Location, reference: str | None = None, **fields: object) -
         correct = of.total if is_mean else int(of.total)
         return {"correct": correct, "accuracy": of.value, "mean": of.value, "confidence_interval": interval}
 
+    def of_a_label(group: Mean) -> Row:
+        shown = ("correct", "accuracy") if metrics.is_right_or_wrong(options.metric) else figures(group)
+        return {"rows": group.count} | {name: figures(group)[name] for name in shown}
+
     commonest = sorted(groups.items(), key=lambda group: -group[1].count) if len(groups) <= MAX_LABELS else []
     return Score(
         output=answers.url,
@@ -124,7 +128,7 @@ def evaluate(output: Location, reference: str | None = None, **fields: object) -
         is_mean=is_mean,
         rows_missing=answers.rows_missing,
         rows_without_value=counts["rows"] - whole.count,
-        by_label={label: {"rows": group.count} | figures(group) for label, group in commonest},
+        by_label={label: of_a_label(group) for label, group in commonest},
         **figures(whole),
         **dict[str, Any](counts),
     )
