@@ -78,6 +78,8 @@ CHANGES = {
     "chat_template_kwargs": {"chat_template_kwargs": {"enable_thinking": False}},
     "json_schema": {"json_schema": WEATHER},
     "choices": {"choices": "yes,no"},
+    "scores": {"choices": "yes,no", "scores": True},
+    "scores of other choices": {"choices": "yes,never", "scores": True},
     "tools": {"tools": TOOLS},
     "truncate": {"truncate": True},
     "task": {"task": "embed"},

@@ -31,7 +31,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def llm(local_ray, folder):
-    options = {"journal": str(folder / "journal"), "held": {"held": str(folder / "go")}, "capacity": 4}
+    held = {"held": str(folder / "go"), "relayed": str(folder / "relayed")}
+    options = {"journal": str(folder / "journal"), "held": held, "capacity": 4}
     with standing_in("raybatch.runner.hosting", **options), raybatch.session(**JOB, max_tokens=9) as session:
         yield session
     assert (folder / "journal").read_text().splitlines().count("start") == 1
@@ -130,6 +131,30 @@ def test_an_interrupt_leaves_the_session_usable_and_its_engine_free(llm, folder)
     (folder / "go").touch()
     llm.apply([{"text": "later"}])
     assert "held" not in (folder / "journal").read_text()
+
+
+def test_many_rows_are_finished_in_the_models_process_and_a_lost_relay_asks_none_again(llm, folder):
+    def kill_the_relay():
+        wait_for(lambda: "many 0" in (folder / "journal").read_text())
+        [relay] = [each for each in psutil.Process().children(recursive=True) if "(Relay" in " ".join(words_of(each))]
+        relay.kill()
+        (folder / "relayed").touch()
+
+    def postprocess(row):
+        return {"by": os.getppid(), "response": row["response"]}
+
+    rows = [{"text": f"many {n}"} for n in range(1200)] + [{"text": "relayed"}]
+    threading.Thread(target=kill_the_relay).start()
+    out = llm.apply(rows, postprocess=postprocess)
+    assert said(row["response"] for row in out) == [row["text"] for row in rows]
+    assert all(row["response"].split("|")[1] == str(row["by"]) for row in out)
+    assert (folder / "journal").read_text().count("many ") == 1200
+
+
+def words_of(process):
+    with contextlib.suppress(psutil.Error):
+        return process.cmdline()
+    return []
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,7 @@ from tests.support.helpers import (
     read_rows,
     rows_done,
     wait_for,
+    write_jsonl,
 )
 from tests.support.ray_head import TOKEN, Head, Proxy
 
@@ -234,6 +235,18 @@ def test_a_submitted_job_chooses_rows_and_shares_a_cache(client, server, tmp_pat
     handle.wait(HANG_SECONDS)
     assert handle.results().select([0, 1]).to_pydict() == {"id": [3, 4], "response": ["echo: row 3", "echo: row 4"]}
     assert raybatch.plan(source, **job).rows_from_cache == 2
+
+
+def test_a_job_of_steps_travels_with_each_steps_files(client, server, tmp_path):
+    write_jsonl(tmp_path / "in.jsonl", [{"parts": ["a", "b"]}])
+    (tmp_path / "hooks.py").write_text("postprocess = lambda row: {'loud': row['response'].upper()}\n")
+    steps = [{"name": "each", "for_each": "parts", "prompt": "{{ item }}", "hooks": "hooks.py"}]
+    steps += [{"name": "last", "when": "item = 'b'", "prompt": "{{ each.loud }}"}]
+    fields = {"input": "in.jsonl", "output": "out", "model": "echo", "endpoint": server.url, "steps": steps}
+    (tmp_path / "job.yaml").write_text(json.dumps(fields))
+    job = client.submit("job.yaml")
+    assert job.wait(HANG_SECONDS).rows_done == 2
+    assert [each and each["response"] for each in job.results()["last"].to_pylist()] == [None, "echo: ECHO: B"]
 
 
 def test_results_are_never_written_under_the_name_of_another_format(client, server, tmp_path, capsys):

@@ -65,6 +65,7 @@ class EngineSpec:
     places: int = 0
     # Where the model is loaded already: an engine on all of its replicas, which any process can start at once.
     start_warm: Callable[[], Engine] | None = field(default=None, repr=False)
+    relay: Callable[..., object] | None = field(default=None, repr=False)  # an actor that hands its packets on to one
 
     @property
     def actor_options(self) -> Fields:

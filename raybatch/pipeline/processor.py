@@ -21,7 +21,7 @@ from raybatch.engines.contract import EngineSpec
 from raybatch.errors import Refused
 from raybatch.inputs.arrow_rows import Converter
 from raybatch.job.fields import Job, Work, validated
-from raybatch.pipeline import residents
+from raybatch.pipeline import visiting
 from raybatch.pipeline.choice import PASSED, Choice
 from raybatch.pipeline.columns import OutputColumns
 from raybatch.pipeline.ordering import PACKETS_PER_REPLICA, Packer
@@ -130,7 +130,7 @@ def _engine(
         cluster.starting(ray.init, runtime_env=ray_config.get("runtime_env"))
     if not recipe.job.cache:
         return choose(settings), None
-    engine = residents.on_demand(choose(settings, checks_room=False), settings)
+    engine = visiting.on_demand(choose(settings, checks_room=False), settings)
     return engine, StreamedCache.at(Shelf(recipe.job.cache, scope_of(settings)), Keys(settings))
 
 

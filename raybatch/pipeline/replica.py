@@ -208,9 +208,10 @@ class ReplicaPool:
             options["ray_remote_args_fn"] = partial(options_with_a_keeper, make_options)
             upstream.without_memory_detector(packets.context)
         packets.context.execution_no_progress_timeout_s = -1  # a queue for GPUs may take any time
+        launch, relay = Launch(self.engine.start, fewest, self.bad_gpus, self.is_lazy), self.engine.relay
         return packets.map_batches(
-            self.kind,
-            fn_constructor_args=(Launch(self.engine.start, fewest, self.bad_gpus, self.is_lazy), *self.arguments),
+            relay or self.kind,
+            fn_constructor_args=(launch, *([self.kind] if relay else []), *self.arguments),
             batch_size=1,
             batch_format="pyarrow",
             compute=ActorPoolStrategy(min_size=fewest, max_size=most, max_tasks_in_flight_per_actor=self.packets_each),

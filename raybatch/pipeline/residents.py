@@ -1,31 +1,41 @@
-"""A model in actors of its own, and the engine that asks them. A session's outlast its executions."""
+"""A model in actors of its own, which may outlast an execution. visiting.py has the ways to them."""
 
 import asyncio
 import dataclasses
-import logging
 import uuid
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
+import pyarrow as pa
 import ray
 from ray.actor import ActorHandle
 from ray.exceptions import RayError
 
 from raybatch import storage
 from raybatch.engines.adapters import NamedAdapters
-from raybatch.engines.choose import check_room
-from raybatch.engines.contract import Engine, EngineSpec, Settings
-from raybatch.errors import JobFailed, Refused, RowError, describe
+from raybatch.engines.contract import EngineSpec, Settings
+from raybatch.errors import JobFailed, RowError, describe
 from raybatch.pipeline.placement import options_with_a_keeper
 from raybatch.pipeline.replica import MAX_WORKER_LOSSES, Launch, Replica
 from raybatch.records import Fields, OnText, Request, Result
-
-log = logging.getLogger(__name__)
+from raybatch.runtime.credentials import Credentials
 
 _CALLS_AT_ONCE = 10_000
 _STRAGGLER_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class Guest:
+    """How a resident makes the replica of one execution."""
+
+    name: str
+    settings: Settings
+    credentials: Credentials
+    kind: Callable[..., Any]
+    arguments: tuple[object, ...]
 
 
 class Resident:
@@ -34,8 +44,10 @@ class Resident:
     def __init__(self, launch: Launch) -> None:
         self._launch, self._replica = launch, Replica(launch)
         self._failed_use: str | None = None
-        self._claims: Counter[str] = Counter()
-        self._asking: dict[str, set[asyncio.Future[Result]]] = defaultdict(set)
+        self._claims: dict[str, set[str]] = defaultdict(set)
+        self._guests: dict[str, tuple[str, Any]] = {}
+        self._packets: dict[tuple[str, int], asyncio.Future[Any]] = {}
+        self._asking: dict[str, set[asyncio.Future[Any]]] = defaultdict(set)
         self._ended: set[str] = set()
         self._adapters: dict[str, str] = {}  # the identity that each had when it was first asked for
 
@@ -51,18 +63,39 @@ class Resident:
             return JobFailed(str(self._replica.fatal))
         return engine.capacity
 
-    async def claim(self, use: str, others: int) -> bool:
-        """Granted if no more than so many have claimed it before."""
-        if is_granted := self._claims[use] <= others:
-            self._claims[use] += 1
+    async def claim(self, use: str, others: int, claimant: str) -> bool:
+        """Granted if no more than so many others have claimed it."""
+        if is_granted := len(self._claims[use] - {claimant}) <= others:
+            self._claims[use].add(claimant)
         return is_granted
 
     async def answer(self, use: str, request: Request, adapter_identity: str) -> Result | RowError | JobFailed:
+        outcome: Result | RowError | JobFailed = await self._for(use, partial(self._ask, request, adapter_identity))
+        return outcome
+
+    async def work(self, use: str, guest: Guest, is_sent_again: bool, packet: pa.Table) -> pa.Table | JobFailed:
+        """A whole packet, for a replica that lives here. A call for each request would cost more than all else."""
+        if isinstance(capacity := await self.capacity(use), JobFailed):
+            return capacity
         if use in self._ended:
             return JobFailed("The job has ended.")
-        if request.adapter and self._adapters.setdefault(request.adapter, adapter_identity) != adapter_identity:
-            return JobFailed(f"The adapter {request.adapter} has changed since it was loaded. Start another session.")
-        asking = asyncio.ensure_future(self._ask(request))
+        name, replica = self._guests.get(use, ("", None))
+        if not replica or name != guest.name:  # of an execution that has been given up
+            self._dismiss(use)
+            launch = Launch(partial(_Local, self, capacity, guest.settings), credentials=guest.credentials)
+            replica = guest.kind(launch, *guest.arguments)
+            self._guests[use] = guest.name, replica
+        replica.is_successor |= is_sent_again
+        # A relay that was lost leaves its packets at work here, and its successor sends them again.
+        if (key := (guest.name, hash(packet[0][0].as_py()))) not in self._packets:
+            self._packets[key] = asyncio.ensure_future(self._for(use, partial(replica, packet)))
+            self._packets[key].add_done_callback(lambda _: self._packets.pop(key))
+        return await asyncio.shield(self._packets[key])
+
+    async def _for(self, use: str, work: Callable[[], Awaitable[Any]]) -> Any:
+        if use in self._ended:
+            return JobFailed("The job has ended.")
+        asking = asyncio.ensure_future(work())
         self._asking[use].add(asking)
         try:
             return await asking
@@ -74,16 +107,53 @@ class Resident:
         finally:
             self._asking.get(use, set()).discard(asking)
 
-    async def _ask(self, request: Request) -> Result:
+    async def _ask(self, request: Request, adapter_identity: str) -> Result:
         await asyncio.shield(self._replica.engine())  # a load that was given up would go on, beside the next
         with storage.outlasting_outages():  # for images
-            return await self._replica.ask(request)
+            return await self.ask(request, adapter_identity)
+
+    def ask(self, request: Request, adapter_identity: str) -> Awaitable[Result]:
+        if request.adapter and self._adapters.setdefault(request.adapter, adapter_identity) != adapter_identity:
+            raise JobFailed(f"The adapter {request.adapter} has changed since it was loaded. Start another session.")
+        return self._replica.ask(request)
 
     async def end(self, use: str) -> None:
         """Ray lets a call run on when its caller has gone, and the next job would wait behind it."""
         self._ended.add(use)
+        self._claims.pop(use, None)
+        self._dismiss(use)
+
+    def _dismiss(self, use: str) -> None:
         for asking in self._asking.pop(use, ()):
             asking.cancel()
+        if use in self._guests:
+            self._guests.pop(use)[1].leave()
+
+
+class Visitor:
+    """An engine that asks a resident."""
+
+    def __init__(self, capacity: int, settings: Settings) -> None:
+        self.capacity, self._adapters = capacity, None if settings.job.endpoint else NamedAdapters(settings)
+
+    async def _with_its_adapter(self, request: Request) -> tuple[Request, str]:
+        """And that one's identity. It is found anew for each job, while an engine keeps what it has loaded."""
+        if not (request.adapter and self._adapters):
+            return request, ""
+        adapter = await asyncio.to_thread(self._adapters.found, request.adapter)
+        return dataclasses.replace(request, adapter=adapter.source), adapter.identity
+
+    async def close(self) -> None:
+        pass
+
+
+class _Local(Visitor):
+    def __init__(self, resident: Resident, capacity: int, settings: Settings) -> None:
+        super().__init__(capacity, settings)
+        self._resident = resident
+
+    async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
+        return await self._resident.ask(*await self._with_its_adapter(request))
 
 
 def start_resident(engine: EngineSpec, group: str = "raybatch") -> ActorHandle:
@@ -112,7 +182,7 @@ def as_they_load(
             try:
                 outcome = ray.get(reply)
             except RayError as error:
-                outcome = _loss(error)
+                outcome = loss_of(error)
             if isinstance(outcome, JobFailed):
                 failure = outcome
             else:
@@ -122,104 +192,5 @@ def as_they_load(
         raise failure
 
 
-def _loss(error: RayError) -> JobFailed:
+def loss_of(error: RayError) -> JobFailed:
     return JobFailed(f"The model's process kept dying or could not start ({describe(error, 400)}).")
-
-
-class RemoteEngine:
-    def __init__(self, residents: Iterable[tuple[ActorHandle, int]], use: str, settings: Settings) -> None:
-        capacities = dict(residents)
-        self._open, self.capacity, self._use = dict.fromkeys(capacities, 0), sum(capacities.values()), use
-        self._adapters = None if settings.job.endpoint else NamedAdapters(settings)
-
-    async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
-        identity = ""
-        if request.adapter and self._adapters:  # found anew for each job, while an engine keeps what it has loaded
-            adapter = await asyncio.to_thread(self._adapters.found, request.adapter)
-            request, identity = dataclasses.replace(request, adapter=adapter.source), adapter.identity
-        is_open = self._open
-        resident = min(is_open, key=is_open.__getitem__)
-        is_open[resident] += 1
-        try:
-            outcome: Result | Exception = await resident.answer.remote(self._use, request, identity)
-        except RayError as error:
-            return await self._after_a_loss(resident, _loss(error), request)
-        finally:
-            is_open[resident] -= 1
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
-
-    async def _after_a_loss(self, resident: ActorHandle, loss: JobFailed, request: Request) -> Result:
-        raise loss
-
-    async def close(self) -> None:
-        pass
-
-
-def _on_one(residents: list[ActorHandle], use: str, settings: Settings) -> RemoteEngine:
-    """Each replica has a resident to itself where it can, so that a packet's rows share one prefix cache."""
-    others = 0
-    while True:
-        for resident, capacity in as_they_load(residents.copy, use, waits_for_all=True):
-            if ray.get(resident.claim.remote(use, others)):
-                return RemoteEngine([(resident, capacity)], use, settings)
-        others += 1
-
-
-def _on_all(residents: list[ActorHandle], use: str, settings: Settings) -> RemoteEngine:
-    return RemoteEngine(as_they_load(residents.copy, use), use, settings)
-
-
-def through(residents: list[ActorHandle], engine: EngineSpec, use: str, settings: Settings) -> EngineSpec:
-    """The engine as a job sees it whose model is in these residents. Its own replicas need no GPU."""
-    start, warm = (partial(each, residents, use, settings) for each in (_on_one, _on_all))
-    return dataclasses.replace(engine, start=start, start_warm=warm, placement={"num_gpus": 0})
-
-
-def on_demand(engine: EngineSpec, settings: Settings) -> EngineSpec:
-    """For a replica that takes its GPUs only as it starts its engine. A placement group would outlast it."""
-    start: Callable[[], Engine] = partial(_OnDemand, engine, f"raybatch-{uuid.uuid4().hex}", settings)
-    try:
-        check_room(engine.demand)
-    except Refused as shortage:
-        log.warning("%s The first row that the cache lacks will fail the job.", shortage)
-        start = partial(_fail, str(shortage))
-    else:
-        if not engine.demand.gpus_each or "ray_remote_args_fn" in engine.placement:
-            return engine
-    return dataclasses.replace(engine, start=start, placement={"num_gpus": 0})
-
-
-def _fail(cause: str) -> Engine:
-    raise JobFailed(cause)
-
-
-class _OnDemand(RemoteEngine):
-    """Its replica holds rows already. So while its own resident has no GPU, or a bad one, it asks another replica's."""
-
-    def __init__(self, engine: EngineSpec, group: str, settings: Settings) -> None:
-        self._group, self._own = group, start_resident(engine, group)
-        self._loading = self._own.capacity.remote(group).future()
-        super().__init__([next(as_they_load(self._of_the_group, group))], group, settings)
-
-    def _of_the_group(self) -> list[ActorHandle]:
-        found = [self._own]
-        for name in ray.util.list_named_actors():
-            with suppress(ValueError):  # it has just gone
-                found += [ray.get_actor(name)] if name.startswith(self._group) else []
-        return found
-
-    async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
-        loading = self._loading
-        if self._own not in self._open and loading.done() and not loading.exception():
-            self._open = {self._own: 0} if isinstance(loading.result(), int) else self._open
-        return await super().answer(request)
-
-    async def _after_a_loss(self, resident: ActorHandle, loss: JobFailed, request: Request) -> Result:
-        if resident == self._own:
-            raise loss
-        if resident in self._open:  # whose replica has ended
-            found, _ = await asyncio.to_thread(next, as_they_load(self._of_the_group, self._group))
-            self._open = {found: 0}
-        return await self.answer(request)

@@ -109,13 +109,18 @@ def map_safely(step: Step, hook: UserCode | None, items: Iterable[Item]) -> Iter
 
 
 def _isolated(step: Step, hook: UserCode, items: Iterable[Item]) -> Iterator[Item]:
-    if hook.name not in _processes or _processes[hook.name][0] != hook.id:
-        _processes[hook.name] = hook.id, hook.process(hook.name, _MOST_LOSSES)
-    process, start = _processes[hook.name][1], partial(_loaded, hook, step)
-    for some in in_lots(items, size_of_item, _BYTES_AT_ONCE, _ROWS_AT_ONCE):
-        for item, made in zip(some, process.map(start, some, _label), strict=True):
-            # A step calls no hook for a row that has failed.
-            yield step(dataclasses.replace(item, error=describe(made, 2000))) if isinstance(made, Lost) else made
+    # Taken out while in use, since in a resident the thread of an execution that was given up may still be in it.
+    kept_for, process = _processes.pop(hook.name, ("", None))
+    if not process or kept_for != hook.id:
+        process = hook.process(hook.name, _MOST_LOSSES)
+    start = partial(_loaded, hook, step)
+    try:
+        for some in in_lots(items, size_of_item, _BYTES_AT_ONCE, _ROWS_AT_ONCE):
+            for item, made in zip(some, process.map(start, some, _label), strict=True):
+                # A step calls no hook for a row that has failed.
+                yield step(dataclasses.replace(item, error=describe(made, 2000))) if isinstance(made, Lost) else made
+    finally:
+        _processes[hook.name] = hook.id, process
 
 
 def _loaded(hook: UserCode, step: Step) -> Step:

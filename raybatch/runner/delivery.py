@@ -49,6 +49,14 @@ class DeliveringReplica(Replica):
         with suppress(RayError):
             self._inbox.announce_failure.remote(Place.here(), cause).future().result()
 
+    def leave(self) -> None:
+        """For one that lives in a resident, which outlasts it."""
+        if self._clock:
+            self._clock.cancel()
+        for delivery in self._deliveries:
+            delivery.remove_done_callback(self._end_delivery)
+            delivery.cancel()
+
     async def __call__(self, packets: pa.Table) -> pa.Table:
         self._clock = self._clock or asyncio.create_task(self._deliver_regularly())
         items: Iterable[Item] = _items_of(packets)

@@ -13,7 +13,7 @@ from raybatch.engines.choose import choose, holding_gpus
 from raybatch.engines.contract import EngineSpec, Settings
 from raybatch.errors import Refused
 from raybatch.job.fields import ModelFields, ResourceFields
-from raybatch.pipeline import residents
+from raybatch.pipeline import residents, visiting
 from raybatch.pipeline.recipe import Recipe
 from raybatch.runner.inbox import start_inboxes
 from raybatch.runtime import cluster
@@ -67,7 +67,7 @@ class Host:
     def engine_for(self, settings: Settings) -> Iterator[EngineSpec]:
         engine, use = choose(settings, checks_room=False), uuid.uuid4().hex
         try:
-            yield residents.through(self._started(), engine, use, settings)
+            yield visiting.through(self._started(), engine, use, settings)
         finally:
             with suppress(Exception):  # Ray itself may be gone
                 for resident in self._residents:
