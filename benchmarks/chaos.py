@@ -1,7 +1,8 @@
 """Kill the drivers, workers and nodes of a Ray cluster on this machine, and check every row after each kill.
 
 With --store s3, the faults are those of a store and of several drivers instead. With --cache, two jobs on the same rows
-share a cache, and files of that cache are cut short or deleted at each kill.
+share a cache, and files of that cache are cut short or deleted at each kill. With --steps, a job has three steps
+on one model, the second with for_each.
 """
 
 import argparse
@@ -13,13 +14,16 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
+import pyarrow.parquet as pq
 from ray.cluster_utils import Cluster
 
 import raybatch
+from benchmarks.steps import on_one_model
 from tests.support.helpers import is_alive, kill_tree, wait_for, write_jsonl
 from tests.support.s3_server import S3Server
 from tests.support.stand_in import stand_in_command
@@ -27,10 +31,19 @@ from tests.support.store_chaos import StoreChaos
 
 ROWS = 6000
 VICTIMS = {"driver": 3, "replica": 4, "reader or inbox": 1, "node": 2}  # by weight
+REPLICAS = ("ray::MapWorker", "ray::Resident")
+STEPS = [
+    {"name": "first", "prompt": "first question {{ id }}"},
+    {"name": "each", "for_each": "parts", "prompt": "each question {{ item }}"},
+    {"name": "last", "follows": "each", "prompt": "last question {{ item }}"},
+]
 
 
 class Job:
     """One output, from its first driver to its last."""
+
+    flags: Sequence[str] = ()
+    requests, run_again = ROWS, 0
 
     def __init__(self, folder: Path, cluster: Cluster, rng: random.Random, cache: Path | None, seed: int) -> None:
         self.folder, self._cluster, self._rng, self._cache = folder, cluster, rng, cache
@@ -46,7 +59,7 @@ class Job:
 
     def start(self, seconds: float = 0.25) -> None:
         flags = ["--format=jsonl", "--part-rows=20", f"--concurrency={self._rng.randint(1, 3)}"]
-        flags.append(f"--cache={self._cache or ''}")
+        flags += [f"--cache={self._cache or ''}", *self.flags]
         options = {"seconds": seconds, "capacity": 8, "journal": str(self.folder / "journal")}
         self.driver = psutil.Popen(
             stand_in_command(self.folder / "in.jsonl", "-o", self.folder / "out", *flags),
@@ -67,12 +80,64 @@ class Job:
         self.changed += sum(now.get(key, answer) != answer for key, answer in self.committed.items())
         self.committed = now
 
+    def check_output(self) -> None:
+        """`check` has."""
+
     def wait_for_a_commit(self) -> None:
         before = len(self.parts)
         wait_for(lambda: len(self.parts) > before or self.driver.poll() is not None, 180)
 
     def computed(self) -> int:
         return (self.folder / "journal").read_text().count("question")
+
+
+class JobOfSteps(Job):
+    """Its rows are those that its steps have committed, under the step's name and the prompt."""
+
+    def __init__(self, folder: Path, cluster: Cluster, rng: random.Random, cache: Path | None, seed: int) -> None:
+        self.folder, self._cluster, self._rng, self._cache = folder, cluster, rng, cache
+        self.committed: dict = {}
+        self.doubled = self.changed = self.lost = self.run_again = 0
+        self._rows = [{"id": n, "parts": [f"{n}.{k}" for k in range(n % 6)]} for n in range(ROWS // 6)]
+        self._asked_when_finished: dict[str, int] = {}
+        self.flags = [f"--steps={json.dumps(on_one_model(STEPS, folder))}"]
+        write_jsonl(folder / "in.jsonl", self._rows)
+        (folder / "journal").touch()
+        self.start()
+
+    @property
+    def parts(self) -> list[Path]:
+        return [*self.folder.glob("out/_raybatch/steps/*/*/run/part-*"), *self.folder.glob("out/*/steps/*/*.json")]
+
+    def check(self) -> None:
+        with suppress(raybatch.Refused):  # it has not begun
+            for step in (each for each in raybatch.status(self.folder / "out").steps if each.state == "finished"):
+                self._asked_when_finished.setdefault(step.name, self._asked_by(step.name))
+        self.run_again = sum(self._asked_by(name) - asked for name, asked in self._asked_when_finished.items())
+        parts = (pq.read_table(part) for part in self.parts if part.suffix == ".parquet")
+        answers = [answer for part in parts for answer in part["response"].to_pylist()]
+        now = {answer.partition("|")[0]: answer for answer in answers}
+        self.doubled = max(self.doubled, len(answers) - len(now))
+        self.lost += len(self.committed.keys() - now.keys())
+        self.changed += sum(now.get(key, answer) != answer for key, answer in self.committed.items())
+        self.committed = now
+
+    def _asked_by(self, name: str) -> int:
+        return (self.folder / "journal").read_text().count(f"{name} question")
+
+    def check_output(self) -> None:
+        expected = [(row["id"], item) for row in self._rows for item in row["parts"] or [None]]
+        rows = raybatch.results(self.folder / "out").to_pylist()
+        found = Counter((row["id"], row["item"]) for row in rows)
+        self.doubled, self.lost = self.doubled + len(rows) - len(found), self.lost + len(set(expected) - found.keys())
+        for row in rows:
+            subjects = {"first": row["id"], "each": row["item"], "last": row["item"]}
+            wanted = {name: self.committed.get(f"{name} question {subject}") for name, subject in subjects.items()}
+            self.changed += wanted != {name: row[name] and row[name]["response"] for name in subjects}
+
+    @property
+    def requests(self) -> int:
+        return len(self._rows) + 2 * sum(len(row["parts"]) for row in self._rows)
 
 
 def workers(*titles: str) -> list[psutil.Process]:
@@ -89,7 +154,7 @@ def strike(victim: str, job: Job, cluster: Cluster, rng: random.Random) -> bool:
         job.driver.wait()
         job.start()
     elif victim == "node":
-        replicas = workers("ray::MapWorker")
+        replicas = workers(*REPLICAS)
         raylets = {node: node.all_processes["raylet"][0].process.pid for node in cluster.worker_nodes}
         busy = [node for node, pid in raylets.items() if any(each.ppid() == pid for each in replicas)]
         if not busy:
@@ -101,7 +166,7 @@ def strike(victim: str, job: Job, cluster: Cluster, rng: random.Random) -> bool:
         cluster.remove_node(node, allow_graceful=False)
         cluster.add_node(num_cpus=2, object_store_memory=200 << 20)
     else:
-        found = workers("ray::MapWorker") if victim == "replica" else workers("ray::Inbox", "ray::MapBatches")
+        found = workers(*REPLICAS) if victim == "replica" else workers("ray::Inbox", "ray::MapBatches")
         if not found:
             return False
         rng.choice(found).kill()
@@ -137,6 +202,7 @@ def main() -> int:
     parser.add_argument("--store", choices=["disk", "s3"], default="disk")
     parser.add_argument("--faults", type=int, default=600, help="With --store s3, at least this many.")
     parser.add_argument("--cache", action="store_true")
+    parser.add_argument("--steps", action="store_true")
     arguments = parser.parse_args()
     if arguments.store == "s3":
         return on_s3(arguments.faults, arguments.seed)
@@ -145,14 +211,14 @@ def main() -> int:
     quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500, "health_check_failure_threshold": 6}
     head = {"num_cpus": 0, "include_dashboard": False, "object_store_memory": 200 << 20, "_system_config": quick}
     cluster = Cluster(initialize_head=True, head_node_args=head)
-    jobs = []
+    jobs, kind = [], JobOfSteps if arguments.steps else Job
     try:
         for _ in range(2):
             cluster.add_node(num_cpus=2, object_store_memory=200 << 20)
         while kills.total() < arguments.kills:
             cache, seed = Path(tempfile.mkdtemp(prefix="chaos")) if arguments.cache else None, rng.getrandbits(32)
             jobs = [
-                Job(Path(tempfile.mkdtemp(prefix="chaos")), cluster, rng, cache, seed) for _ in range(1 + bool(cache))
+                kind(Path(tempfile.mkdtemp(prefix="chaos")), cluster, rng, cache, seed) for _ in range(1 + bool(cache))
             ]
             while unfinished := [job for job in jobs if job.driver.poll() != 0]:
                 for job in (each for each in unfinished if each.driver.poll()):
@@ -172,16 +238,18 @@ def main() -> int:
                 job.check()
             for job in jobs:
                 job.check()
+                job.check_output()
                 from_cache = raybatch.status(job.folder / "out").rows_from_cache
-                totals.update(jobs=1, rows=ROWS, doubled=job.doubled, changed=job.changed)
-                totals.update({"lost": job.lost + ROWS - len(job.committed), "from the cache": from_cache})
-                totals.update({"computed again": job.computed() + from_cache - ROWS})
+                totals.update(jobs=1, rows=job.requests, doubled=job.doubled, changed=job.changed)
+                totals.update({"lost": job.lost + job.requests - len(job.committed), "from the cache": from_cache})
+                totals.update({"computed again": job.computed() + from_cache - job.requests})
+                totals.update({"asked by a finished step": job.run_again} if arguments.steps else {})
     finally:
         for job in jobs:
             kill_tree(job.driver)
         cluster.shutdown()
     print(json.dumps({"kills": kills, **totals, "seconds": round(time.monotonic() - started)}, indent=2))
-    return int(bool(totals["lost"] or totals["doubled"] or totals["changed"]))
+    return int(bool(totals["lost"] or totals["doubled"] or totals["changed"] or totals["asked by a finished step"]))
 
 
 if __name__ == "__main__":
