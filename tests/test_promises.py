@@ -74,6 +74,19 @@ def test_a_run_with_function_hooks_and_a_doubled_prefix_resumes_and_then_has_not
     assert answers == {n: f"> echo: Say ROW {n}!" for n in range(6)}
 
 
+@pytest.mark.slow
+def test_a_job_of_steps_that_was_paused_in_its_second_resumes(server, local_ray, tmp_path):
+    folder = shutil.copytree(STORED / "steps-1", tmp_path / "job")
+    assert [step.rows_done for step in raybatch.status(folder / "paused").steps] == [3, 1]
+    with raybatch.session(model="echo", endpoint=server.url) as session:
+        assert session.run(folder / "job.yaml").rows_failed == 1
+        session.run(folder / "job.yaml", retry_failed=True)
+    asked = [(len(body["messages"]), body["seed"]) for body in server.bodies]
+    assert len(asked) == 3 and asked[:2] == [(3, 257898820), (1, 1951591764)]
+    answers = [each and each["response"] for each in raybatch.results(folder / "paused")["then"].to_pylist()]
+    assert answers == ["echo: Why a?", "echo: Why b?", None, "echo: Why c?"]
+
+
 def work_off(store, url, until):
     """The server's own scheduler, with the echo server in the place of its replicas."""
 
