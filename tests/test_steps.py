@@ -289,6 +289,7 @@ def changed(index, **fields):
         (changed(3, when="check.response"), "Step expert: .*true or false"),
         (changed(3, name="Quiz"), "Step Quiz: Two steps have this name"),
         (changed(3, name="text"), "Step text: The input already has a column 'text'"),
+        ([{"name": "tools"}, {"name": "expert"}], "Step expert: It would take the results of the step tools"),
         (changed(3, name="my step"), "Step my step: Bad value for name"),
         (changed(3, name=None), "Step 4: It has no name"),
         (changed(1, for_each="quiz.response"), "Step answer: for_each needs a list, and quiz.response is a string"),
@@ -310,6 +311,12 @@ def test_every_step_is_checked_before_the_first_runs(server, tmp_path, steps, me
     with pytest.raises(raybatch.Refused, match=message):
         raybatch.run(DOCUMENTS, tmp_path / "out", model="echo", endpoint=server.url, steps=steps)
     assert not server.bodies and not (tmp_path / "out").exists()
+
+
+def test_a_batch_file_takes_no_steps(tmp_path):
+    line = {"custom_id": "a", "method": "POST", "url": "/v1/completions", "body": {"model": "echo", "prompt": "Hi"}}
+    with pytest.raises(raybatch.Refused, match="OpenAI batch file"):
+        raybatch.run(write_jsonl(tmp_path / "in.jsonl", [line]), tmp_path / "out", model="echo", name="first")
 
 
 def test_a_plan_has_each_step_and_a_cluster_the_gpus_of_the_largest(tmp_path):

@@ -18,11 +18,12 @@ from raybatch.output import discarding
 from raybatch.output.folder import FORMAT_VERSION, Damaged, Folder
 from raybatch.output.records import InputRecord, ModelRecord, RunRecord
 from raybatch.pipeline.recipe import Recipe, make_recipe
+from raybatch.records import Row
 from raybatch.runner import adapters, changes
 from raybatch.tasks import batch_lines
 
 log = logging.getLogger(__name__)
-_TREAT_IT_AS_A_TABLE = ("prompt", "name", "hooks", "predictor", *HOOK_FIELDS)
+_TREAT_IT_AS_A_TABLE = ("prompt", "hooks", "predictor", *HOOK_FIELDS)
 
 
 @dataclass
@@ -61,9 +62,20 @@ class Plan:
 def recognise_input(job: Job) -> tuple[Recipe, list[InputFile]]:
     """A job's files, and its recipe for what they hold: a table, images, or batch lines, which get their own task."""
     files = files_of(job)
-    if not any(getattr(job, name) for name in _TREAT_IT_AS_A_TABLE) and (first := batch_lines.first_lines(files[0])):
+    if first := first_batch_lines(job, files):
         return make_recipe(batch_lines.job_for(job, first), batch_lines.BatchLines), files
     return recipe_for_a_table(job, files), files
+
+
+def first_batch_lines(job: Job, files: list[InputFile]) -> list[Row]:
+    """Empty for a table. `job` may be the first of several steps."""
+    first = [] if any(getattr(job, name) for name in _TREAT_IT_AS_A_TABLE) else batch_lines.first_lines(files[0])
+    if first and (job.name or job.has_steps):
+        raise Refused(
+            "The input is an OpenAI batch file, whose output has a fixed format with no place for steps, name, "
+            "for_each or when. Give a prompt or hooks to read it as a table."
+        )
+    return first
 
 
 def files_of(job: InputFields) -> list[InputFile]:

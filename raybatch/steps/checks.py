@@ -58,6 +58,9 @@ def _check_readers(step: Step, seen: pa.Schema) -> None:
         step.condition(field, seen)
     if step.recipe.postprocess and not step.name:
         raise Refused("With for_each or when, postprocess needs a name for the column of what it returns.")
+    read = {*task.setting_columns, *(() if task.template or step.recipe.preprocess else task.prompt_columns)}
+    for name in (name for name in added if name.casefold() in read):
+        raise Refused(f"It would take the results of the step {name} for its own {name}. Give that step another name.")
     if step.recipe.preprocess:  # which may give the templates anything
         return
     for template in filter(None, (task.template, *task.other_templates)):

@@ -19,7 +19,7 @@ from raybatch.pipeline.recipe import Recipe
 from raybatch.records import Fields
 from raybatch.runner import adapters, changes
 from raybatch.runner.hosting import FIXED, FIXED_FOR_A_PREDICTOR
-from raybatch.runner.plan import another_jobs, files_of, recipe_for_a_table
+from raybatch.runner.plan import another_jobs, files_of, first_batch_lines, recipe_for_a_table
 from raybatch.steps.checks import check, kept_inputs
 from raybatch.steps.columns import View
 from raybatch.steps.definition import OF_THE_WHOLE_JOB, in_step, steps_of
@@ -59,6 +59,7 @@ class WholeJob(Recipe):
 
 def whole_job(job: Job) -> tuple[WholeJob, list[InputFile]]:
     jobs, files, recipes = steps_of(job), files_of(job), []
+    first_batch_lines(jobs[0], files)  # which refuses them
     for index, step in enumerate(jobs):
         with in_step(step.name):
             recipe = recipe_for_a_table(step.model_copy(update=OF_ITS_RUN), files, _shows_images(step, index))
