@@ -71,4 +71,4 @@ class Host:
         finally:
             with suppress(Exception):  # Ray itself may be gone
                 for resident in self._residents:
-                    resident.end.remote(use)
+                    resident.end.options(max_task_retries=0).remote(use)  # or Ray tells of a retry as it is killed
