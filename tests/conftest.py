@@ -94,6 +94,18 @@ def server():
     echo.close()
 
 
+@pytest.fixture(scope="module")
+def echo_session(local_ray):
+    """An echo server, and a session on it, whose runs start at once."""
+    import raybatch
+    from tests.support.openai_server import EchoServer
+
+    echo = EchoServer()
+    with raybatch.session(model="echo", endpoint=echo.url) as session:
+        yield echo, session
+    echo.close()
+
+
 @pytest.fixture
 def files(tmp_path):
     """The URL of a web server for tmp_path."""

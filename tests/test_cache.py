@@ -15,19 +15,11 @@ from raybatch import cli
 from raybatch.engines.contract import EngineSpec
 from raybatch.job.resources import Demand
 from tests.support.helpers import ROOT, WEATHER, batch_line, numbered, picture, read_rows, write_jsonl
-from tests.support.openai_server import EchoServer, text_of
+from tests.support.openai_server import text_of
 
 pytestmark = pytest.mark.slow
 ROWS = [{"id": index, "text": f"row {index}"} for index in range(1000)]
 FEW = ROWS[:10]
-
-
-@pytest.fixture(scope="module")
-def shared(local_ray):
-    server = EchoServer()
-    with raybatch.session(model="echo", endpoint=server.url) as llm:
-        yield server, llm
-    server.close()
 
 
 class Bench:
@@ -54,8 +46,8 @@ class Bench:
 
 
 @pytest.fixture
-def bench(shared, tmp_path):
-    return Bench(*shared, tmp_path)
+def bench(echo_session, tmp_path):
+    return Bench(*echo_session, tmp_path)
 
 
 def answers(rows):

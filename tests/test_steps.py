@@ -16,7 +16,7 @@ import raybatch
 from raybatch.cli import main
 from raybatch.pipeline import fanning
 from tests.support.helpers import picture, read_rows, wait_for, write_jsonl
-from tests.support.openai_server import EchoServer, text_of
+from tests.support.openai_server import text_of
 
 QUESTIONS = {"type": "object", "properties": {"questions": {"type": "array", "items": {"type": "string"}}}}
 QUIZ = [
@@ -39,27 +39,19 @@ def answer(body):
     return f"echo: {text_of(body)}"
 
 
-@pytest.fixture(scope="module")
-def shared(local_ray):
-    echo = EchoServer()
-    with raybatch.session(model="echo", endpoint=echo.url) as session:
-        yield echo, session
-    echo.close()
-
-
 @pytest.fixture
-def server(shared):
-    echo, _ = shared
+def server(echo_session):
+    echo, _ = echo_session
     echo.bodies, echo.answer, echo.fault = [], answer, lambda body: None
     return echo
 
 
 @pytest.fixture
-def run(shared, server, tmp_path):
+def run(echo_session, server, tmp_path):
     def run(steps=QUIZ, rows=DOCUMENTS, output="out.jsonl", **fields):
         server.bodies = []
         source = write_jsonl(tmp_path / "in.jsonl", rows) if isinstance(rows, list) else rows
-        shared[1].run(source, tmp_path / output, steps=steps, **fields)
+        echo_session[1].run(source, tmp_path / output, steps=steps, **fields)
         return (
             read_rows(tmp_path / output)
             if output.endswith(".jsonl")
@@ -235,16 +227,17 @@ def test_hooks_and_embeddings_whose_columns_show_only_in_a_retry(local_ray, serv
 
 
 @pytest.mark.slow
-def test_a_conversation_keeps_its_image_and_its_store_may_be_s3(shared, server, s3, tmp_path):
+def test_a_conversation_keeps_its_image_and_its_store_may_be_s3(echo_session, server, s3, tmp_path):
     (tmp_path / "red.png").write_bytes(picture("red"))
     steps = [{"name": "first", "prompt": "What?"}, {"name": "second", "follows": "first", "prompt": "Why?"}]
-    assert shared[1].run(tmp_path / "*.png", f"{s3}/out.jsonl", steps=steps, cache=f"{s3}/cache").state == "finished"
+    done = echo_session[1].run(tmp_path / "*.png", f"{s3}/out.jsonl", steps=steps, cache=f"{s3}/cache")
+    assert done.state == "finished"
     first, second = (body["messages"] for body in server.bodies)
     assert second[0] == first[0] and "image_url" in first[0]["content"][0] and second[2]["content"] == "Why?"
     assert raybatch.results(f"{s3}/out.jsonl")["second"][0].as_py()["response"] == "echo: Why?"
 
 
-def test_a_name_for_each_and_when_without_steps(shared, server, run, tmp_path):
+def test_a_name_for_each_and_when_without_steps(echo_session, server, run, tmp_path):
     failing(server, "b")
     first = run(None, name="first", output="first.parquet")
     assert list(first[0]) == ["id", "text", "n", "first", "error"] and first[0]["first"]["response"] == "echo: a"
@@ -254,9 +247,9 @@ def test_a_name_for_each_and_when_without_steps(shared, server, run, tmp_path):
     assert raybatch.evaluate(tmp_path / "out.jsonl", "text").rows_failed == 0
 
     frame = pd.DataFrame({"parts": [["x", "y"], [], ["z"]]}, index=list("pqr"))
-    out = shared[1].apply(frame, for_each="parts", when="item != 'y'", prompt="{{ item }}")
+    out = echo_session[1].apply(frame, for_each="parts", when="item != 'y'", prompt="{{ item }}")
     assert list(out.index) == list("ppqr") and out["response"].dropna().tolist() == ["echo: x", "echo: z"]
-    table = shared[1].apply(pa.table({"parts": frame["parts"]}), for_each="parts", prompt="{{ item }}")
+    table = echo_session[1].apply(pa.table({"parts": frame["parts"]}), for_each="parts", prompt="{{ item }}")
     assert table["item"].to_pylist() == ["x", "y", None, "z"] and len(table["parts"][1]) == 2
 
 

@@ -118,8 +118,9 @@ def evaluate(output: Location, reference: str | None = None, **fields: object) -
         return {"correct": correct, "accuracy": of.value, "mean": of.value, "confidence_interval": interval}
 
     def of_a_label(group: Mean) -> Row:
-        shown = ("correct", "accuracy") if metrics.is_right_or_wrong(options.metric) else figures(group)
-        return {"rows": group.count} | {name: figures(group)[name] for name in shown}
+        found = figures(group)
+        shown = ("correct", "accuracy") if metrics.is_right_or_wrong(options.metric) else found
+        return {"rows": group.count} | {name: found[name] for name in shown}
 
     commonest = sorted(groups.items(), key=lambda group: -group[1].count) if len(groups) <= MAX_LABELS else []
     return Score(

@@ -1,6 +1,5 @@
 """A job from start to end: plan, drive, conclude."""
 
-import dataclasses
 import logging
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -33,33 +32,12 @@ from raybatch.runner.layout import Layout
 from raybatch.runner.ledger import Ledger
 from raybatch.runner.looking_up import recalled
 from raybatch.runner.plan import Plan, make_plan, recognise_input, store_plan
-from raybatch.runner.signals import PauseRequest, pause_on_signals
-from raybatch.runtime import cluster, console
+from raybatch.runner.signals import PauseRequest
+from raybatch.runtime import cluster
 from raybatch.runtime.credentials import Credentials, scrub
 from raybatch.runtime.progress import Watcher
 
 log = logging.getLogger(__name__)
-
-
-def run_job(
-    job: Job,
-    overwrite_token: str | None = None,
-    watch: Watcher | None = None,
-    host: Host | None = None,
-    is_temporary: bool = False,
-) -> Status:
-    """However often a job with one `overwrite_token` is started, its `overwrite` acts once.
-
-    Of an output that `is_temporary`, the user hears nothing.
-    """
-    with console.messages(job.verbose), pause_on_signals() as pause, ExitStack() as stack:
-        runner = Runner(Folder(job.output), pause, stack, job.verbose, overwrite_token, watch, host, is_temporary)
-        with storage.at_first_contact():
-            plan = runner.plan(*recognise_input(runner.overwriting_once(job)))
-        with storage.outlasting_outages():
-            summary = runner.carry_out(plan)
-        log.info("%s", dataclasses.replace(summary, output="a new table") if is_temporary else summary)
-        return summary
 
 
 @dataclass
@@ -77,6 +55,12 @@ class Runner:
     def __post_init__(self) -> None:
         self.chores = self.stack.enter_context(ThreadPoolExecutor(1))  # which go on while Ray shuts down
         self._overwrite_record = self.overwrite_token and f"{OVERWRITES}/{self.overwrite_token}.json"
+
+    def run(self, job: Job) -> Status:
+        with storage.at_first_contact():
+            plan = self.plan(*recognise_input(self.overwriting_once(job)))
+        with storage.outlasting_outages():
+            return self.carry_out(plan)
 
     def overwriting_once(self, job: Job) -> Job:
         with self.folder.errors_as(Refused):

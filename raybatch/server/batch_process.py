@@ -9,9 +9,9 @@ import threading
 from raybatch.errors import RaybatchError, Refused
 from raybatch.inputs.source import files_of
 from raybatch.job.fields import Job, validated
-from raybatch.runner.run import run_job
 from raybatch.runtime.progress import Counts, Watcher
 from raybatch.server.batch_files import request_counts
+from raybatch.steps.run import run_any
 from raybatch.tasks.batch_lines import first_lines
 
 _REPORT_SECONDS = 0.25
@@ -40,7 +40,7 @@ def main() -> None:
         # The rows of a plain table could name local files.
         if not first_lines(files_of(job.input)[0]):
             raise Refused("This is not a batch file: each line must be a JSON object with custom_id, url and body.")
-        run_job(job, watch=Watcher(report_counts, _REPORT_SECONDS))
+        run_any(job, watch=Watcher(report_counts, _REPORT_SECONDS))
     except RaybatchError as error:
         report(error=str(error), is_refusal=isinstance(error, Refused))
 

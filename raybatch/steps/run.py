@@ -17,7 +17,7 @@ from raybatch.output.status import Status
 from raybatch.output.steps import StepFolder
 from raybatch.records import Location, without_nulls
 from raybatch.runner.hosting import Host
-from raybatch.runner.run import Runner, run_job
+from raybatch.runner.run import Runner
 from raybatch.runner.signals import pause_on_signals
 from raybatch.runtime import console
 from raybatch.runtime.progress import Watcher
@@ -46,25 +46,32 @@ def run_any(
     host: Host | None = None,
     is_temporary: bool = False,
 ) -> Status:
-    """See `run_job`."""
-    if not job.has_steps:
-        return run_job(job, overwrite_token, watch, host, is_temporary)
+    """However often a job with one `overwrite_token` is started, its `overwrite` acts once.
+
+    Of an output that `is_temporary`, the user hears nothing.
+    """
     with console.messages(job.verbose), pause_on_signals() as pause, ExitStack() as stack:
-        runner = Runner(Folder(job.output), pause, stack, job.verbose, overwrite_token, watch, None, is_temporary)
-        with storage.at_first_contact():
-            plan = runner.plan(*(planned := whole_job(runner.overwriting_once(job))))
-            with runner.folder.errors_as(Refused):
-                record = plan.record.steps or StepsRecord(id=plan.record.id, steps=[])
-                folder = StepFolder(runner.folder, record.id)
-                rounds = folder.rounds() if plan.is_stored else []
-            steps = steps_on(planned[0], plan.source, rounds[0] if rounds else [])
-            with runner.folder.errors_as(Refused):
-                edited = edited_table(steps, folder, rounds)
-        record = record.model_copy(update={"steps": records_of(steps)})
-        with storage.outlasting_outages():
-            summary = Driver(runner, plan, record, steps, rounds, edited, host).run()
+        own_host = None if job.has_steps else host  # each step has a runner of its own
+        runner = Runner(Folder(job.output), pause, stack, job.verbose, overwrite_token, watch, own_host, is_temporary)
+        summary = _run_steps(runner, job, host) if job.has_steps else runner.run(job)
         log.info("%s", dataclasses.replace(summary, output="a new table") if is_temporary else summary)
         return summary
+
+
+def _run_steps(runner: Runner, job: Job, host: Host | None) -> Status:
+    with storage.at_first_contact():
+        whole, files = whole_job(runner.overwriting_once(job))
+        plan = runner.plan(whole, files)
+        with runner.folder.errors_as(Refused):
+            record = plan.record.steps or StepsRecord(id=plan.record.id, steps=[])
+            folder = StepFolder(runner.folder, record.id)
+            rounds = folder.rounds() if plan.is_stored else []
+        steps = steps_on(whole, plan.source, rounds[0] if rounds else [])
+        with runner.folder.errors_as(Refused):
+            edited = edited_table(steps, folder, rounds)
+    record = record.model_copy(update={"steps": records_of(steps)})
+    with storage.outlasting_outages():
+        return Driver(runner, plan, record, steps, rounds, edited, host).run()
 
 
 def positions_at(output: Folder) -> Offsets:
