@@ -12,6 +12,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import duckdb
 import psutil
 
 from tests.support.helpers import started, write_jsonl
@@ -26,7 +27,7 @@ def answer(row):
 
 with without_api_server():
     ray.init()
-ray.data.read_json(sys.argv[1]).map(answer).write_parquet(sys.argv[2])
+getattr(ray.data, sys.argv[3])(sys.argv[1]).map(answer).write_parquet(sys.argv[2])
 """
 
 
@@ -58,6 +59,17 @@ def write_input(path: Path, rows: int, files: int = 1) -> Path:
     return path
 
 
+def write_wide_inputs(folder: Path, rows: int) -> tuple[Path, Path]:
+    """With 50 columns that the job never reads, of numbers and short texts: as JSONL, and as Parquet."""
+    lines, parquet = folder / "wide.jsonl", folder / "wide.parquet"
+    duckdb.sql("SET enable_progress_bar = false")
+    others = (f"i * {n} % 9973 AS n{n}, 'v' || (i * {n} % 997) AS s{n}" for n in range(1, 26))
+    columns = f"i AS id, 'Is ticket ' || i || ' about the printer?' AS text, {', '.join(others)}"
+    duckdb.sql(f"SELECT {columns} FROM range({rows}) AS numbers(i)").to_parquet(str(parquet))
+    duckdb.sql(f"COPY (FROM '{parquet}') TO '{lines}' (FORMAT json)")
+    return lines, parquet
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=3)
@@ -71,8 +83,11 @@ def main() -> None:
             "100,000 rows in 10,000 files": stand_in_command(many, "-o", output, "--temperature=0"),
             "1,000,000 rows": stand_in_command(large, "-o", output, "--temperature=0"),
             "rerun": stand_in_command(large, "-o", output, "--temperature=0"),
-            "plain Ray Data": [sys.executable, "-c", PLAIN_RAY_DATA, large, output],
+            "plain Ray Data": [sys.executable, "-c", PLAIN_RAY_DATA, large, output, "read_json"],
         }
+        for source, read in zip(write_wide_inputs(folder, 1_000_000), ("read_json", "read_parquet"), strict=True):
+            cases[source.name] = stand_in_command(source, "-o", output, "--temperature=0")
+            cases[f"{source.name}, plain Ray Data"] = [sys.executable, "-c", PLAIN_RAY_DATA, source, output, read]
         found: dict[str, list] = {case: [] for case in cases}
         for _ in range(runs):
             for case, words in cases.items():
@@ -89,6 +104,8 @@ def main() -> None:
     ratios = {f"growth of {key}": million[key] / few[key] for key in few}
     ratios["rerun / run"] = medians["rerun"]["seconds"] / million["seconds"]
     ratios["rows a second / plain Ray Data"] = medians["plain Ray Data"]["seconds"] / million["seconds"]
+    for wide in ("wide.jsonl", "wide.parquet"):
+        ratios[f"the same for {wide}"] = medians[f"{wide}, plain Ray Data"]["seconds"] / medians[wide]["seconds"]
     print(json.dumps(medians | {key: round(value, 3) for key, value in ratios.items()}, indent=2))
 
 

@@ -47,6 +47,7 @@ def main(folder: Path, rows: int = 200_000) -> None:
             ledger.commit(everything=False)
 
     job = load_job({"input": write_input(folder / "in", rows), "output": folder / "out", "temperature": 0} | JOB)
+    job = job.model_copy(update={"reasoning_parser": "none"})  # so that the columns are known at once
     output, (recipe, files) = Folder(job.output), recognise_input(job)
     plan = timed("scan for types", lambda: make_plan(recipe, files, output))
     store_plan(plan, output)
@@ -54,11 +55,12 @@ def main(folder: Path, rows: int = 200_000) -> None:
     layout.settle(output)
     ledger = Ledger(PartLog(output, plan.record.id, "parquet"), layout, rows, job)
     finish = partial(finish_row, recipe.task, None, layout.columns.names)
+    kept = layout.carrying.kept
     gc.disable()  # or the time would grow with all that this one process holds
     items = timed("parse", lambda: list(rows_of(plan.source)))
     items = timed("prepare", lambda: [prepare_row(recipe.task, None, item) for item in items])
     packets = timed("merge and order", lambda: list(Packer(smallest=MAX_PACKET_ROWS).packets(items, rows)))
-    packets = timed("pickle", lambda: [opened(BlockRows(packet, 0).packet(packet))[0] for packet in packets])
+    packets = timed("pickle", lambda: [opened(BlockRows(packet, 0, kept=kept).packet(packet))[0] for packet in packets])
     timed("the stand-in and its queue", lambda: asyncio.run(answer(packets)))
     packets = timed("finish", lambda: [list(map(finish, packet)) for packet in packets])
     packets = timed("lay out", lambda: [pickle.dumps(layout.finished(packet)) for packet in packets])

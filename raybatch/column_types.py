@@ -54,6 +54,22 @@ def shape_of(value: object, depth: int = 0) -> Shape:
     return ("list", element) if element != "json" and depth < MAX_TYPED_NESTING else "json"
 
 
+def shape_of_all(values: Sequence[Any]) -> Shape:
+    if len(values) == 1:
+        return shape_of(values[0])
+    kinds = set(map(type, values))
+    if type(None) in kinds and len(kinds) == 2:
+        kinds.remove(type(None))
+        values = [value for value in values if value is not None]
+    if kinds == {str}:
+        values = ["".join(values)]
+    elif kinds == {int}:
+        values = [min(values), max(values)]
+    elif kinds in ({float}, {bool}):
+        values = values[:1]
+    return merge_all(dict.fromkeys(map(shape_of, values)))
+
+
 def is_unicode(text: str) -> bool:
     """False for text with half a surrogate pair, which JSON can spell and UTF-8 cannot."""
     try:

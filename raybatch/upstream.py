@@ -4,12 +4,14 @@ import copy
 import importlib
 import logging
 import os
+import pkgutil
 import threading
 import traceback
+import uuid
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import cache, partial
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import psutil
@@ -77,6 +79,16 @@ def vllm_token_types(kinds: list[int]) -> Fields:
 
 # What vLLM's CPU build dies with when it spreads the prompt of a seeded request over two steps.
 SPLIT_SEEDED_PROMPT = "CPU Generator does not use offset"
+
+
+VLLM_CORE_MODULE = "vllm.v1.engine.core"
+
+
+def vllm_core_from(context: object) -> AbstractContextManager[None]:
+    """In an actor vLLM spawns its core's process, which then imports all of vLLM again. It gets `context` instead."""
+    utils = importlib.import_module("vllm.v1.engine.utils")
+    own = utils.get_mp_context  # which also sets variables for the core's own children
+    return _replaced(utils, "get_mp_context", lambda: own() and context)
 
 
 def vllm_metrics_for_ray() -> type:
@@ -160,6 +172,85 @@ def without_api_server() -> AbstractContextManager[None]:
     from ray._private.node import Node
 
     return _silenced(Node, "start_api_server")
+
+
+# Off, or far less often. Each of Ray's processes wakes for these, and on a few cores every waking stalls the engine.
+QUIET_SETTINGS = {
+    "enable_metrics_collection": False,
+    "event_stats": False,
+    "enable_worker_prestart": False,  # beyond those that a job starts with
+    "task_events_report_interval_ms": 0,
+    "get_check_signal_interval_milliseconds": 1000,
+    "raylet_report_resources_period_milliseconds": 1000,
+    "raylet_check_gc_period_milliseconds": 1000,
+}
+
+
+@contextmanager
+def without_reporting(keeps_logs: bool) -> Iterator[None]:
+    """A Ray that ray.init starts in this block has no dashboard, and none of what only feeds one or an autoscaler."""
+    from ray._private.node import Node
+
+    start = Node.start_head_processes
+
+    def start_quietly(node: Any) -> None:
+        node._config.update({name: value for name, value in QUIET_SETTINGS.items() if f"RAY_{name}" not in os.environ})
+        node._ray_params.update(no_monitor=True, include_log_monitor=keeps_logs)
+        start(node)
+
+    with without_api_server(), _replaced(Node, "start_head_processes", start_quietly):
+        yield
+
+
+def collects_metrics() -> bool:
+    import ray
+    from ray._private.state import state
+
+    return not ray.is_initialized() or bool(state.get_system_config().get("enable_metrics_collection", True))
+
+
+class _Nobody:
+    """An actor's handle whose calls go nowhere. Workers unpickle it."""
+
+    def __getattr__(self, method: str) -> SimpleNamespace:
+        if method.startswith("_"):
+            raise AttributeError(method)
+        return SimpleNamespace(remote=lambda *arguments, **options: None)
+
+
+class _FixedCluster:
+    """Ray Data's view of a cluster that never changes."""
+
+    def __init__(self, *arguments: object, **options: object) -> None:
+        import ray.data
+
+        self._total = ray.data.ExecutionResources.from_resource_dict(ray.cluster_resources())
+
+    def get_total_resources(self) -> object:
+        return self._total
+
+    def try_trigger_scaling(self) -> None:
+        pass
+
+    on_executor_shutdown = try_trigger_scaling
+
+
+_DATA = "ray.data._internal"
+DATA_HELPERS: dict[tuple[str, str], object] = {
+    (f"{_DATA}.stats", "get_or_create_stats_actor"): _Nobody,
+    (f"{_DATA}.stats:_StatsManager", "gen_dataset_id_from_stats_actor"): lambda: uuid.uuid4().hex[:8],
+    (f"{_DATA}.execution.operators.actor_pool_map_operator", "get_or_create_actor_location_tracker"): _Nobody,
+    (f"{_DATA}.execution.streaming_executor", "create_cluster_autoscaler"): _FixedCluster,
+}
+
+
+@contextmanager
+def without_data_helpers() -> Iterator[None]:
+    """For a Ray of one machine with no dashboard. Ray Data would start three actors for those, and poll them."""
+    with ExitStack() as stack:
+        for (owner, name), stand_in in DATA_HELPERS.items():
+            stack.enter_context(_replaced(pkgutil.resolve_name(owner), name, stand_in))
+        yield
 
 
 def is_late_start(error: BaseException) -> bool:

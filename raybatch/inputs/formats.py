@@ -1,6 +1,7 @@
 """What an input format declares. Each is a module with a FORMAT, named in registry.py."""
 
 import base64
+import itertools
 import zlib
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
@@ -13,11 +14,12 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from raybatch import registry
-from raybatch.column_types import Shape, merge, shape_of
+from raybatch.column_types import Shape, merge, shape_of, shape_of_all
 from raybatch.errors import Refused
 from raybatch.records import Fields, Item, Row
 
 if TYPE_CHECKING:
+    from raybatch.inputs.carried import Carrying
     from raybatch.inputs.files import InputFile
 
 MAX_LINE_BYTES = 64 << 20
@@ -72,6 +74,12 @@ class FileStats:
             if (shape := shape_of(value)) != self.shapes.get(name):
                 self.add_shape(name, shape)
 
+    def add_rows(self, rows: list[Row]) -> None:
+        """Column by column where rows have the same keys, which is several times as fast."""
+        for names, alike in itertools.groupby(rows, tuple):
+            for name, values in zip(names, zip(*map(dict.values, alike), strict=True), strict=True):
+                self.add_shape(name, shape_of_all(values))
+
     def add_shape(self, name: str, shape: Shape) -> None:
         known = self.shapes.get(name)
         if known is None and len(self.shapes) >= MAX_COLUMNS:
@@ -90,6 +98,8 @@ class Format:
     inspect: "Callable[[InputFile], None] | None" = None  # may refuse a file by its first bytes, or change its format
     # Where a row may be an OpenAI batch line: the readable rows with their places, within so many lines or all.
     placed_rows: "Callable[[InputFile, int | None], Iterator[tuple[str, Row]]]" = lambda file, most_lines: iter(())
+    # As `read`, for a format that is in Arrow already and can leave some columns there.
+    read_carrying: "Callable[[InputFile, Piece, Carrying], Iterator[Item]] | None" = None
     is_splittable: bool = False  # whether each SCAN_BYTES of it are scanned on their own
     is_slow_to_scan: bool = True
     is_one_image: bool = False  # which an engine opens by itself

@@ -1,6 +1,7 @@
 """JSON lines: one object on each line."""
 
 import codecs
+import io
 import itertools
 import json
 import math
@@ -18,7 +19,8 @@ from raybatch.inputs.formats import MAX_LINE_BYTES, SCAN_BYTES, FileStats, Forma
 from raybatch.records import Item, Row
 
 PIECE_ROWS, PIECE_BYTES = 10_000, 32 << 20
-_HEAD_BYTES = 1 << 16
+_HEAD_BYTES, _LOT_BYTES = 1 << 16, 1 << 14
+_from_json = partial(from_json, cache_strings="keys")
 _BLANK = codecs.BOM_UTF8 + b" \t\r\n"
 
 
@@ -37,46 +39,95 @@ def _inspect(file: InputFile) -> None:
 def scan(file: InputFile, wanted: Collection[str], start: int) -> FileStats:
     """Count and type the lines that begin in a range of bytes."""
     found, stop = FileStats(), math.inf if file.codec or file.most_rows else start + SCAN_BYTES
+    piece, rows, most_rows = None, 0, file.most_rows or math.inf
+
+    def has_room(more_rows: int = 1, more_bytes: int = 1) -> bool:
+        """A compressed file cannot be entered in the middle, so it is one piece."""
+        if piece is None or file.codec:
+            return piece is not None
+        return piece.rows + more_rows <= PIECE_ROWS and piece.size + more_bytes <= PIECE_BYTES
+
     with file.open() as stream:
         offset = start
         if start:
             stream.seek(start - 1)
             offset += len(stream.readline(MAX_LINE_BYTES + 1)) - 1
-        piece, rows = None, 0
-        for raw in _lines(stream):
-            if offset >= stop or rows == file.most_rows:
+        for lot in _lots(stream):
+            count, size = len(lot), sum(map(len, lot))
+            is_wanted = offset + size <= stop and rows + count <= most_rows
+            if piece and is_wanted and has_room(count, size) and (parsed := _all_parsed(lot)):
+                found.add_rows(parsed)
+                piece.rows, piece.size = piece.rows + count, piece.size + size
+                rows, offset, found.lines = rows + count, offset + size, found.lines + count
+            else:
+                for raw in lot:
+                    if offset >= stop or rows >= most_rows:
+                        break
+                    if len(raw) > MAX_LINE_BYTES:
+                        raise line_too_long(file, f"byte {offset:,}" if start else f"line {found.lines + 1}")
+                    if line := _trim(raw):
+                        if not (piece and has_room()):
+                            piece = Piece(start=0 if file.codec else offset, line=0 if file.codec else found.lines)
+                            found.pieces.append(piece)
+                        rows, piece.rows, piece.size = rows + 1, piece.rows + 1, piece.size + len(raw)
+                        try:
+                            found.add_row(parse(line))
+                        except RowError:
+                            found.bad_rows += 1
+                    offset, found.lines = offset + len(raw), found.lines + 1
+            if offset >= stop or rows >= most_rows:
                 break
-            if len(raw) > MAX_LINE_BYTES:
-                raise line_too_long(file, f"byte {offset:,}" if start else f"line {found.lines + 1}")
-            if line := _trim(raw):
-                # A compressed file cannot be entered in the middle, so it is one piece.
-                if piece is None or (not file.codec and (piece.rows >= PIECE_ROWS or piece.size >= PIECE_BYTES)):
-                    piece = Piece(start=0 if file.codec else offset, line=0 if file.codec else found.lines)
-                    found.pieces.append(piece)
-                rows += 1
-                piece.rows += 1
-                piece.size += len(raw)
-                try:
-                    found.add_row(parse(line))
-                except RowError:
-                    found.bad_rows += 1
-            found.lines += 1
-            offset += len(raw)
     return found
 
 
 def read(file: InputFile, piece: Piece) -> Iterator[Item]:
-    position = piece.position
+    return itertools.chain.from_iterable(_read_in_lots(file, piece))
+
+
+def _read_in_lots(file: InputFile, piece: Piece) -> Iterator[list[Item]]:
+    position, lines_before, nothing = piece.position, piece.line, itertools.repeat(None)
     with file.open() as stream:
         if piece.start:
             stream.seek(piece.start)
-        for number, raw in enumerate(_lines(stream), piece.line + 1):
-            if line := _trim(raw):
-                try:
-                    yield Item(position, parse(line), line, size=len(line))
-                except RowError as error:
-                    yield Item(position, {}, error=f"{file.name}, line {number} cannot be read: {error}.")
-                position += 1
+        for lot in _lots(stream):
+            if parsed := _all_parsed(lot):
+                lines = list(map(bytes.strip, lot))
+                items = list(map(Item, itertools.count(position), parsed, lines, nothing, nothing, map(len, lines)))
+            else:
+                filled = ((number, line) for number, line in enumerate(map(_trim, lot), lines_before + 1) if line)
+                items = [_item(file, *each, place) for place, each in enumerate(filled, position)]
+            position, lines_before = position + len(items), lines_before + len(lot)
+            yield items
+
+
+def _item(file: InputFile, number: int, line: bytes, position: int) -> Item:
+    try:
+        return Item(position, parse(line), line, size=len(line))
+    except RowError as error:
+        return Item(position, {}, error=f"{file.name}, line {number} cannot be read: {error}.")
+
+
+def _lots(stream: IO[bytes]) -> Iterator[list[bytes]]:
+    """Of whole lines, apart from one that is past the limit."""
+    while data := stream.read(_LOT_BYTES):
+        lot = io.BytesIO(data).readlines()
+        if not data.endswith(b"\n"):
+            lot[-1] += stream.readline(MAX_LINE_BYTES + 1)
+        yield lot
+
+
+def _all_parsed(lot: list[bytes]) -> list[Row] | None:
+    """In half of the time that `parse` takes. None if any line needs its closer look."""
+    if len(lot[-1]) > MAX_LINE_BYTES:
+        return None
+    data = b"".join(lot)
+    if data.count(b"[") + data.count(b"{") - len(lot) >= MAX_NESTING and any(map(_may_be_deep, lot)):
+        return None
+    try:
+        rows = list(map(_from_json, lot))
+    except ValueError:
+        return None
+    return rows if set(map(type, rows)) == {dict} else None
 
 
 def _placed_rows(file: InputFile, most_lines: int | None) -> Iterator[tuple[str, Row]]:
@@ -106,11 +157,14 @@ def _trim(raw: bytes) -> bytes:
 
 def parse(line: bytes) -> Row:
     try:
-        row = from_json(line, cache_strings="keys")
+        row = _from_json(line)
     except ValueError:
         return checked(_parse_doubtful(line))
-    may_be_deep = len(line) > MAX_NESTING and line.count(b"[") + line.count(b"{") > MAX_NESTING
-    return row if type(row) is dict and not may_be_deep else checked(row)
+    return row if type(row) is dict and not _may_be_deep(line) else checked(row)
+
+
+def _may_be_deep(line: bytes) -> bool:
+    return len(line) > MAX_NESTING and line.count(b"[") + line.count(b"{") > MAX_NESTING
 
 
 def _parse_doubtful(line: bytes) -> object:

@@ -3,17 +3,19 @@
 from collections.abc import Collection, Iterator
 from typing import IO
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raybatch.column_types import is_json, json_field
 from raybatch.errors import Refused
-from raybatch.inputs.arrow_rows import Converter
+from raybatch.inputs.arrow_rows import Converter, holds
+from raybatch.inputs.carried import Carried, Carrying
 from raybatch.inputs.files import InputFile
 from raybatch.inputs.formats import MAX_COLUMNS, FileStats, Format, Piece, too_many_columns
-from raybatch.records import Item
+from raybatch.records import Item, in_lots
 
-_BATCH_BYTES = 64 << 20
+_BATCH_BYTES, _GATHERED_BYTES = 64 << 20, 2 << 20
 _FEW_ROWS, _MANY_ROWS = 8, 1024
 _SAMPLE_ROWS = 1000
 
@@ -79,16 +81,52 @@ def small_batches(source: pq.ParquetFile, group: int) -> Iterator[pa.RecordBatch
         yield from (batch[start : start + rows] for start in range(0, len(batch), rows))
 
 
-def read(file: InputFile, piece: Piece) -> Iterator[Item]:
+def read(file: InputFile, piece: Piece, carrying: Carrying | None = None) -> Iterator[Item]:
     global _last_footer
     position = piece.position
     with file.open() as stream:
         source = _opened(stream, _last_footer.get(file.digest))
         _last_footer = {file.digest: source.metadata} if file.digest else {}
-        convert = Converter(source.schema_arrow, file.dialect.get("json", ()), f"In {file.name}, ")
-        for batch in small_batches(source, piece.start):
-            yield from convert(batch, position)
+        schema, json_columns, place = source.schema_arrow, file.dialect.get("json", ()), f"In {file.name}, "
+        converted, carried = carrying.sorted_out(schema) if carrying else (schema.names, [])
+        whole = Converter(schema, json_columns, place)
+        some = Converter(pa.schema(map(schema.field, converted)), {*json_columns} & {*converted}, place)
+        for batch in _gathered(small_batches(source, piece.start), schema):
+            if converted and _is_sound(rest := batch.select(carried)):
+                items = some(batch.select(converted), position)
+                _attach(rest, items)
+            else:
+                items = whole(batch, position)
+            yield from items
             position += len(batch)
 
 
-FORMAT = Format((".parquet", ".pq"), scan, read, is_slow_to_scan=False)
+def _gathered(batches: Iterator[pa.RecordBatch], schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+    """Each batch costs Python the same, whatever its rows."""
+    if any(holds(field.type, pa.types.is_dictionary) for field in schema):  # whose buffers say nothing of its size
+        return batches
+
+    def size_of(batch: pa.RecordBatch) -> int:
+        return max(batch.get_total_buffer_size(), len(batch) * _GATHERED_BYTES // _MANY_ROWS)
+
+    lots = in_lots(batches, size_of, _GATHERED_BYTES)
+    return (each[0] if len(each) == 1 else pa.Table.from_batches(each).combine_chunks() for each in lots)
+
+
+def _is_sound(batch: pa.RecordBatch) -> bool:
+    """Text that is not UTF-8 fails its row, and must not reach the output."""
+    try:
+        batch.validate(full=True)
+    except pa.ArrowInvalid:
+        return False
+    return True
+
+
+def _attach(rest: pa.RecordBatch, items: list[Item]) -> None:
+    if rest.num_columns and items:
+        carrier, size = Carried(pa.table(rest), items[0].position + np.arange(len(items))), rest.nbytes // len(items)
+        for item in items:
+            item.carried, item.size = carrier, item.size + size
+
+
+FORMAT = Format((".parquet", ".pq"), scan, read, read_carrying=read, is_slow_to_scan=False)

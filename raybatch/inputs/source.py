@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from raybatch.column_types import field_of, merge_fields, storable
 from raybatch.errors import Refused, refusing
+from raybatch.inputs.carried import Carrying
 from raybatch.inputs.files import InputFile, find_files
 from raybatch.inputs.formats import MAX_COLUMNS, SCAN_BYTES, FileStats, Piece, too_many_columns
 from raybatch.inputs.steady import InputChanged
@@ -124,17 +125,20 @@ def _joined(files: list[InputFile], ranges: list[tuple[int, int]], stats: list[F
     return Source(files, whole.pieces, pa.schema(field.with_type(storable(field.type)) for field in fields.values()))
 
 
-def read(file: InputFile, piece: Piece) -> Iterator[Item]:
+def read(file: InputFile, piece: Piece, carrying: Carrying | None = None) -> Iterator[Item]:
     """Exactly the rows that the scan found in this piece."""
-    count, items = 0, file.kind.read(file, piece)
+    kind, count, partition = file.kind, 0, file.partition
+    # A carrier knows its rows by their positions, which chosen rows do not keep.
+    can_carry = carrying and kind.read_carrying and not piece.chosen
+    items = kind.read_carrying(file, piece, carrying) if can_carry else kind.read(file, piece)  # type: ignore[misc,arg-type]
     if piece.chosen:
         wanted = set((piece.position + piece.offsets).tolist())
         items = (item for item in items if item.position in wanted)
     for item in itertools.islice(items, piece.rows):
         item.position = piece.position + count
-        for name, value in file.partition.items():
-            if name not in item.row:
-                item.row[name], item.line = value, None
+        if partition:
+            for name in (name for name in partition if name not in item.row):
+                item.row[name], item.line = partition[name], None
         item.size = item.size or weight(item.row)
         count += 1
         yield item

@@ -14,6 +14,7 @@ from raybatch.request import sampling
 
 WINDOW_BYTES = 64 << 20
 MAX_PACKET_ROWS = 4096
+_ALONE_PACKET_ROWS = 16_384  # for an only replica, since each packet costs Ray ten milliseconds
 PACKETS_PER_REPLICA = 16
 _PACKET_BYTES = 4 << 20
 _GROUP_BYTES = 32 << 20  # to which a packet may grow to keep a group whole
@@ -32,7 +33,7 @@ def shares(rows: int, row_bytes: int, replicas: int, batch_size: int, most_runni
     A replica holds twice what its engine can run, but the first to start must leave the others their share.
     """
     if replicas == 1:
-        return MAX_PACKET_ROWS, PACKETS_PER_REPLICA, math.inf
+        return _ALONE_PACKET_ROWS, PACKETS_PER_REPLICA, math.inf
     wanted = max(batch_size, 2 * most_running // PACKETS_PER_REPLICA)
     smallest = max(1, min(wanted, rows // (4 * replicas), _PACKET_BYTES // max(1, row_bytes)))
     room = rows / (replicas * _GROWTH)

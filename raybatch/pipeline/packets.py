@@ -8,11 +8,12 @@ from typing import Any
 import pyarrow as pa
 import ray.cloudpickle
 
+from raybatch.inputs.carried import pack_up
 from raybatch.records import Item, Request
 
 _ITEM_FIELDS = [each.name for each in fields(Item)]
-_OF_A_PREPARED_ITEM = [attrgetter(name) for name in _ITEM_FIELDS[: _ITEM_FIELDS.index("request")]]
-_OF_A_REQUEST = [attrgetter(each.name) for each in fields(Request)]
+_OF_A_PREPARED_ITEM = attrgetter(*_ITEM_FIELDS[: _ITEM_FIELDS.index("request")])
+_OF_A_REQUEST = attrgetter(*(each.name for each in fields(Request)))
 
 
 @dataclass
@@ -23,8 +24,11 @@ class BlockRows:
     rows_left: int  # these and all later ones
     window_rows: int = 0  # in the place of the job's order_window
     table: pa.Table | None = None  # a dataset's own rows, by position. They travel along, which keeps their types
+    kept: pa.Schema | None = None  # where nothing but the output needs a file's rows any more: the columns that it has
 
     def packet(self, items: list[Item]) -> pa.Table:
+        if self.kept is not None:
+            pack_up(with_duplicates(items), self.kept)
         rows = None if self.table is None else self.table.take([item.position for item in with_duplicates(items)])
         return packet_of(items, rows)
 
@@ -32,8 +36,8 @@ class BlockRows:
 def packet_of(items: list[Item], rows: pa.Table | None) -> pa.Table:
     """A list for each field pickles several times as fast as the items would."""
     requests = [item.request or Request() for item in items]
-    of_items = [list(map(value_of, items)) for value_of in _OF_A_PREPARED_ITEM]
-    of_requests = [list(map(value_of, requests)) for value_of in _OF_A_REQUEST]
+    of_items = list(zip(*map(_OF_A_PREPARED_ITEM, items), strict=True))
+    of_requests = list(zip(*map(_OF_A_REQUEST, requests), strict=True))
     failed = [index for index, item in enumerate(items) if item.request is None]
     return pack((of_items, of_requests, failed, rows))
 
@@ -47,6 +51,8 @@ def opened(packet: pa.Table) -> tuple[list[Item], pa.Table | None]:
 
 
 def with_duplicates(items: list[Item]) -> list[Item]:
+    if not any([item.duplicates for item in items]):
+        return items
     return [each for item in items for each in (item, *item.duplicates)]
 
 

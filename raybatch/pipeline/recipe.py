@@ -75,6 +75,9 @@ class Recipe:
     def wanted_columns(self) -> Collection[str]:
         return self.task.wanted_columns(bool(self.preprocess))
 
+    def columns_read(self) -> frozenset[str] | None:
+        return None if self.preprocess or self.postprocess else self.task.columns_read()
+
     def check_columns(self, columns: pa.Schema) -> None:
         if not self.preprocess:
             self.task.check_columns(columns.names)

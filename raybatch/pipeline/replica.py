@@ -93,7 +93,12 @@ class Replica:
 
         async def work() -> None:
             while waiting:
-                await self._answer(waiting.popleft(), done)
+                if (item := waiting.popleft()).request:
+                    try:
+                        item.result = await self.ask(item.request)
+                    except RowError as error:
+                        item.error = scrub(describe(error, 2000))
+                pass_on(item, done) if item.duplicates else done(item)
 
         try:
             # One packet after the other, so that rows with one prefix reach the engine together.
@@ -109,14 +114,6 @@ class Replica:
 
     def _free_slot(self, task: object) -> None:
         self._slots.release()
-
-    async def _answer(self, item: Item, done: Callable[[Item], None]) -> None:
-        if item.request:
-            try:
-                item.result = await self.ask(item.request)
-            except RowError as error:
-                item.error = scrub(describe(error, 2000))
-        pass_on(item, done)
 
     async def ask(self, request: Request, on_text: OnText | None = None) -> Result:
         """Raises RowError, or JobFailed once the engine has failed too often."""

@@ -48,7 +48,7 @@ class Asking(Execution):
         options = {"compute": ray.data.TaskPoolStrategy(size=readers), "num_cpus": 0}
         reading = options | (cluster.on_this_node() if source.is_local else {})
         keys = recall.keys if recall else None
-        self._pipeline = FilePipeline(recipe, packer, reading, options, self.inbox, layout.is_jsonl, keys)
+        self._pipeline = FilePipeline(recipe, packer, reading, options, self.inbox, layout, keys)
 
         has_a_good_row = ledger.rows_done > ledger.rows_failed
         is_on_trial = layout.columns.has_postprocess and job.max_error_rate != 1 and not has_a_good_row

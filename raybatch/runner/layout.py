@@ -6,6 +6,7 @@ from contextlib import suppress
 import pyarrow as pa
 
 from raybatch.column_types import table, to_json
+from raybatch.inputs.carried import Carrying, kept_columns
 from raybatch.output.finished import Finished
 from raybatch.output.folder import Folder
 from raybatch.output.formats import json_line, lines_table
@@ -27,6 +28,9 @@ class Layout:
         self._kept, self._keeps_all = list(self.columns.kept), plan.recipe.job.columns is None
         self.schema: pa.Schema = None
         self._schema_name, self.share = "", plan.recipe.share
+        self.carrying = None
+        if not (self.is_jsonl or self.columns.has_postprocess or self._task.needs_the_row_to_finish):
+            self.carrying = Carrying(plan.recipe.columns_read(), self.columns.kept)
 
     @property
     def is_settled(self) -> bool:
@@ -92,7 +96,7 @@ class Layout:
                     "The first answers had no %s, so later ones lose theirs. --reasoning-parser keeps it.", name
                 )
         misfits: dict[int, str] = {}
-        kept = table([item.row for item in items], pa.schema(self._kept), misfits)
+        kept = kept_columns(items, pa.schema(self._kept), misfits)
         made = table(results, own, misfits)
         for index, cause in misfits.items():
             items[index].error = items[index].error or cause

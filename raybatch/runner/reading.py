@@ -11,6 +11,7 @@ from raybatch import storage
 from raybatch.cache.keys import Keys
 from raybatch.errors import JobFailed, describe
 from raybatch.inputs import source as inputs
+from raybatch.inputs.carried import Carrying
 from raybatch.inputs.files import InputFile
 from raybatch.inputs.formats import Piece
 from raybatch.job.fields import WINDOW_ROWS
@@ -22,6 +23,7 @@ from raybatch.pipeline.replica import collect_garbage_less_often
 from raybatch.pipeline.stages import Pipeline
 from raybatch.records import Fields, Item
 from raybatch.runner.inbox import Address, forward_notices
+from raybatch.runner.layout import Layout
 from raybatch.runtime.credentials import Credentials
 
 MARK_BYTES = 2
@@ -61,7 +63,7 @@ def read_tasks(source: inputs.Source, done: Bitmap, window_rows: int, readers: i
 
 
 class FilePipeline(Pipeline):
-    """Each of its blocks holds one ReadTask. Only JSONL output needs `keeps_lines`."""
+    """Each of its blocks holds one ReadTask. """
 
     def __init__(
         self,
@@ -70,11 +72,12 @@ class FilePipeline(Pipeline):
         reading: Fields,
         ordering: Fields,
         inbox: Address,
-        keeps_lines: bool,
+        layout: Layout,
         keys: Keys | None = None,
     ) -> None:
         super().__init__(recipe, packer, reading, ordering, keys)
-        self._credentials, self._inbox, self._keeps_lines = Credentials(), inbox, keeps_lines
+        self._credentials, self._inbox, self._keeps_lines = Credentials(), inbox, layout.is_jsonl
+        self._carrying = None if packer.sorts_everything else layout.carrying  # a sort pickles each row by itself
 
     def read(self, block: pa.Table) -> BlockRows:
         """Where packets end follows from the task alone, as Ray needs when it runs a task again."""
@@ -86,10 +89,11 @@ class FilePipeline(Pipeline):
         rows = sum(section.missing for _, _, section in task.pieces)
         windows = max(1, rows // self._packer.window_rows)
         window_rows = max(self._packer.window_rows, math.ceil(rows / windows))
-        return BlockRows(items_of(task, self._keeps_lines), task.rows_left, window_rows)
+        items, carrying = items_of(task, self._keeps_lines, self._carrying), self._carrying
+        return BlockRows(items, task.rows_left, window_rows, kept=carrying.kept if carrying else None)
 
 
-def items_of(task: ReadTask, keeps_lines: bool = False) -> Iterator[Item]:
+def items_of(task: ReadTask, keeps_lines: bool = False, carrying: Carrying | None = None) -> Iterator[Item]:
     numbers = dict(zip(*(each.tolist() for each in task.numbers), strict=True)) if task.numbers else {}
     marks, (first, _) = task.marks, task.span
     small = {file.url: file for file, _, _ in task.pieces if file.size < _SMALL_BYTES and "://" in file.url}
@@ -99,7 +103,7 @@ def items_of(task: ReadTask, keeps_lines: bool = False) -> Iterator[Item]:
         for file, piece, done in task.pieces:
             is_all_to_do = done.missing == piece.rows
             try:
-                for item in inputs.read(early[file.url].result() if file.url in early else file, piece):
+                for item in inputs.read(early[file.url].result() if file.url in early else file, piece, carrying):
                     if is_all_to_do or item.position not in done:
                         if not keeps_lines:
                             item.line = None

@@ -14,6 +14,7 @@ from raybatch.cache.entries import restore
 from raybatch.cache.keys import Keys
 from raybatch.cache.search import Hits, Search, asked_by
 from raybatch.cache.shelf import FILE_BYTES, Shelf
+from raybatch.inputs.carried import Carrying
 from raybatch.inputs.source import Source
 from raybatch.job.fields import WINDOW_ROWS
 from raybatch.output.positions import Bitmap
@@ -124,8 +125,10 @@ def recall(
     found.held.begin(source.rows)
     tasks = read_tasks(source, Bitmap(source.rows), WINDOW_ROWS, workers_here())
 
+    keyed = partial(_keyed, recipe.task, recipe.preprocess, keys, Carrying(recipe.columns_read(), pa.schema([])))
+
     def asked() -> Iterator[pa.Table]:
-        for table, failed in run([partial(_keyed, recipe.task, recipe.preprocess, keys, task) for task in tasks]):
+        for table, failed in run([partial(keyed, task) for task in tasks]):
             found.known.add(np.array(failed, np.int64))
             positions = table["position"].to_numpy()
             found.marks[positions] = table["high"].to_numpy().astype(found.marks.dtype)
@@ -140,7 +143,7 @@ def recall(
     return found
 
 
-def _keyed(task: Task, preprocess: UserCode | None, keys: Keys, reading: ReadTask) -> Keyed:
+def _keyed(task: Task, preprocess: UserCode | None, keys: Keys, carrying: Carrying, reading: ReadTask) -> Keyed:
     failed: list[int] = []
 
     def noting_failures(items: Iterable[Item]) -> Iterator[Item]:
@@ -149,5 +152,6 @@ def _keyed(task: Task, preprocess: UserCode | None, keys: Keys, reading: ReadTas
                 failed.append(item.position)
             yield item
 
-    prepared = rows.map_safely(partial(rows.prepare_row, task, preprocess), preprocess, items_of(reading))
+    items = items_of(reading, carrying=carrying)
+    prepared = rows.map_safely(partial(rows.prepare_row, task, preprocess), preprocess, items)
     return asked_by(keys.given_to(noting_failures(prepared)), keys), failed

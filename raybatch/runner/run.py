@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -38,6 +39,9 @@ from raybatch.runtime.credentials import Credentials, scrub
 from raybatch.runtime.progress import Watcher
 
 log = logging.getLogger(__name__)
+
+_QUICK_TO_SCAN = 8 << 20
+_LAUNCH_SECONDS = 0.4  # in which ray.init needs the interpreter. After them it only waits, and a scan has that time
 
 
 @dataclass
@@ -173,8 +177,14 @@ class Runner:
 
     def _scan(self, files: list[InputFile], scans: list[Scan]) -> list[FileStats]:
         """Parsing holds the interpreter's lock, so a large input is scanned in Ray's processes."""
-        if len(scans) == 1 or sum(file.size for file in files if file.kind.is_slow_to_scan) <= 2 * SCAN_BYTES:
+        size = sum(file.size for file in files if file.kind.is_slow_to_scan)
+        if size <= _QUICK_TO_SCAN:
             return in_threads(scans)
+        if len(scans) == 1 or size <= 2 * SCAN_BYTES:
+            self.chores.submit(time.sleep, 0 if ray.is_initialized() else _LAUNCH_SECONDS)
+            scanning = self.chores.submit(in_threads, scans)
+            self.connect()
+            return scanning.result()
         log.info("Scanning %.1f GB of input.", sum(file.size for file in files) / 1e9)
         self.connect()
         is_local = "://" not in files[0].url

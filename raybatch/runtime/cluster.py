@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 NODE_LABEL = "ray.io/node-id"
 _STARTS = 3
 _Started = TypeVar("_Started")
+_is_own = threading.Event()  # while this process has a Ray that `connected` has started
 
 
 @Shared
@@ -40,6 +41,9 @@ def connected(verbose: bool) -> Iterator[None]:
         _start(verbose) if is_main else keeper.submit(_start, verbose).result()
         try:
             for raylet in upstream.own_raylets() - of_others:
+                _is_own.set()
+                afterwards.callback(_is_own.clear)
+                afterwards.enter_context(upstream.without_data_helpers())
                 afterwards.enter_context(leftovers.ended_afterwards(raylet, upstream.RAYLET_PID_VARIABLE))
             with nullcontext() if verbose else upstream.without_worker_errors():
                 yield
@@ -52,7 +56,8 @@ def _start(verbose: bool) -> None:
     loggers = [logging.getLogger(name) for name in ("ray", "ray.data")]
     levels = [each.level for each in loggers]
     try:
-        with refusing("Cannot reach Ray", ConnectionError, RuntimeError, ValueError), upstream.without_api_server():
+        quietly = upstream.without_reporting(keeps_logs=verbose)
+        with refusing("Cannot reach Ray", ConnectionError, RuntimeError, ValueError), quietly:
             starting(ray.init, log_to_driver=verbose, logging_level=logging.INFO if verbose else logging.CRITICAL)
     finally:
         for logger, level in zip(loggers, levels, strict=True):
@@ -128,6 +133,8 @@ def _on_the_head(question: Callable[[], bool]) -> bool:
 
 def can_grow() -> bool:
     """On KubeRay, also a cluster of fixed size is without its workers while their pods start."""
+    if _is_own.is_set():
+        return False
     return _on_the_head(upstream.head_may_get_nodes if len(_nodes()) == 1 else upstream.head_has_autoscaler)
 
 

@@ -11,7 +11,7 @@ from raybatch.errors import Refused, RowError, suggest
 from raybatch.models import Model
 from raybatch.records import Fields, Item, Request, Result, Row
 from raybatch.request import images, sampling
-from raybatch.request.template import Template, spelled_as
+from raybatch.request.template import WHOLE_ROW, Template, spelled_as
 from raybatch.tasks.turns import Turn
 
 if TYPE_CHECKING:
@@ -38,6 +38,9 @@ class Task:
     prompt_columns: tuple[str, ...] = ("prompt", "text")  # the first that a row has is its prompt
     other_templates: tuple[Template, ...] = ()  # over the row, beside the prompt
     setting_columns: frozenset[str] = frozenset()  # that it reads where a row has them, beside any prompt
+    # True promises that `request` reads only the columns that are named here or by the job, and `results` none.
+    # The others then stay in Arrow. A subclass does not inherit it.
+    names_its_columns = False
     adapter_column: str | None = None
     has_open_columns = False  # whether it takes a row to know the columns' types
     writes_lines = False  # whether a result is a whole line of JSON, in the place of the row
@@ -117,6 +120,17 @@ class Task:
             named = () if has_preprocess or self.gives_rows else self.usual_columns
         others = (name for template in self.other_templates for name in template.variables)
         return (*named, *others, *filter(None, (self.image_column, self.adapter_column)))
+
+    @property
+    def needs_the_row_to_finish(self) -> bool:
+        return self.gives_rows or not vars(type(self)).get("names_its_columns")
+
+    def columns_read(self) -> frozenset[str] | None:
+        """Casefolded, in a job without hooks. None where it may be any."""
+        named = (*self.wanted_columns(False), *self.prompt_columns, *self.setting_columns)
+        if self.needs_the_row_to_finish or self.turn or WHOLE_ROW in named:
+            return None
+        return frozenset(map(str.casefold, named))
 
     def check_files(self, files: "list[InputFile]") -> None:
         """Refuse an input whose rows do not go together."""

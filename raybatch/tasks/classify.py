@@ -20,6 +20,7 @@ class Classify(Task):
     fields = ("image_column", "truncate")
     routes = ("/classify",)
     setting_columns = frozenset({"image"})
+    names_its_columns = True
 
     def __init__(self, job: "Job") -> None:
         super().__init__(job)

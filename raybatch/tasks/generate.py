@@ -61,6 +61,7 @@ class Generate(Task):
     routes = (calls.CHAT, calls.COMPLETIONS, calls.RESPONSES, "/generate", "/batch")
     prompt_columns = ("messages", "prompt", "text")
     setting_columns = _SETTING_COLUMNS
+    names_its_columns = True
 
     def __init__(self, job: "Job") -> None:
         super().__init__(job)
@@ -97,6 +98,9 @@ class Generate(Task):
         if reasons and _REASONING not in self.columns:
             self.columns = self.columns.append(_REASONING)
 
+    def columns_read(self) -> frozenset[str] | None:
+        return None if self._truncates and not self.template else super().columns_read()
+
     def details_for(self, input_columns: Collection[str], has_preprocess: bool) -> list[str]:
         rows_choose = has_preprocess or "sampling_params" in input_columns
         asked = {
@@ -125,7 +129,7 @@ class Generate(Task):
             request.adapter = self.adapter_of(row)
         if self._truncates:
             request.values = self._values_in(request, item, row)
-        return sampling.seeded(request, self.seed, item.position)
+        return request if self.seed is None else sampling.seeded(request, self.seed, item.position)
 
     def _values_in(self, request: Request, item: Item, row: Row) -> list[str] | None:
         if self.template:

@@ -20,6 +20,7 @@ class Rerank(Task):
     columns = pa.schema({"score": pa.float64(), "error": pa.string()})
     fields = ("query", "truncate")
     routes = (reranking.ROUTE,)
+    names_its_columns = True
 
     def __init__(self, job: "Job") -> None:
         super().__init__(job)

@@ -30,6 +30,7 @@ class StandIn:
         self.capacity, self._seconds, self._held = capacity, seconds, held or {}
         self._fail_at, self._how, self._count = fail_at, how, 0
         self._refuses = refuses  # a share of the rows, by chance
+        self._pid = os.getpid()
         self._journal = journal and Path(journal).open("a", buffering=1)  # noqa: SIM115
         self._note("start")
         self._fail_if_due()
@@ -50,12 +51,14 @@ class StandIn:
             await asyncio.sleep(self._seconds)
         while text in self._held and not os.path.exists(self._held[text]):  # held until that file is there
             await asyncio.sleep(0.05)
-        self._fail_if_due()
+        if self._fail_at is not None:
+            self._fail_if_due()
         if self._refuses and random.random() < self._refuses:
             raise RowError(f"Refused by chance, {random.getrandbits(32)}.")
         self._count += 1
-        self._note(text)
-        return Result([Answer(f"{text}|{os.getpid()}|{random.getrandbits(32)}", "stop")], 3, 2)
+        if self._journal:
+            self._note(text)
+        return Result([Answer(f"{text}|{self._pid}|{random.getrandbits(32)}", "stop")], 3, 2)
 
     async def close(self):
         pass

@@ -30,12 +30,15 @@ class VllmEngine:
             os.environ.update(start.gpu_environment())
         defaults = {} if cpu_workers else start.gpu_defaults(settings.model, engine_kwargs)
         defaults |= {"enable_chunked_prefill": False} if self._needs_whole_prompts else {}
-        source = start.source_of(settings.model, engine_kwargs)
         start.end_children_with_this_process()
+        # In an actor, vLLM's first start sets the variable that leaves any later one to spawn its core.
+        with_its_core = start.core_imported_meanwhile(engine_kwargs)
+        source = start.source_of(settings.model, engine_kwargs)
         self._log = start.Log()
         try:
             defaults |= self._before_start(settings, engine_kwargs)
-            self._engine = start.started(settings, source, engine_kwargs, defaults, self._has_failed_to_start)
+            with with_its_core():
+                self._engine = start.started(settings, source, engine_kwargs, defaults, self._has_failed_to_start)
         except JobFailed:
             raise
         except Exception as error:

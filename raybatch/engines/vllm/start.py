@@ -6,7 +6,9 @@ import re
 import secrets
 import shutil
 import subprocess
-from functools import cache
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ from raybatch import upstream
 from raybatch.engines.contract import Settings
 from raybatch.models import Model
 from raybatch.records import Fields
-from raybatch.runtime import cluster, gpus
+from raybatch.runtime import cluster, forking, gpus
 
 STREAMED_FORMATS = ("runai_streamer", "runai_streamer_sharded")
 # Each of these would compile with nvcc at its first use, and has a stand-in that comes compiled or needs only Triton.
@@ -90,6 +92,13 @@ def on_every_node(model: Model) -> str:
     return cluster.same_on_own_nodes(model.local_source) if is_fetched else model.local_source()
 
 
+def core_imported_meanwhile(engine_kwargs: Fields) -> Callable[[], AbstractContextManager[None]]:
+    """Gives the scope in which to start vLLM. Its core then does not wait for imports, which take ten seconds."""
+    if "numa_bind" in engine_kwargs or "VLLM_WORKER_MULTIPROC_METHOD" in os.environ:  # both need vLLM's own way
+        return nullcontext
+    return partial(upstream.vllm_core_from, forking.importing_meanwhile(upstream.VLLM_CORE_MODULE))
+
+
 def started(settings: Settings, source: str, engine_kwargs: Fields, defaults: Fields, with_small_batches: bool) -> Any:
     """`defaults` hold where this vLLM knows them."""
     from vllm import AsyncEngineArgs, AsyncLLMEngine
@@ -99,6 +108,8 @@ def started(settings: Settings, source: str, engine_kwargs: Fields, defaults: Fi
     known = {field.name for field in dataclasses.fields(AsyncEngineArgs)}
     # vLLM's default seed of 0 would give every replica and every resume the same samples.
     defaults = {"seed": secrets.randbits(31), "enable_log_requests": False} | defaults
+    has_metrics = settings.ray_config.get("log_engine_metrics", True) and upstream.collects_metrics()
+    defaults["disable_log_stats"] = not (has_metrics or settings.job.verbose)
     arguments = {name: value for name, value in defaults.items() if name in known} | engine_kwargs
     for name, kind in {"pooler_config": PoolerConfig, "structured_outputs_config": StructuredOutputsConfig}.items():
         if isinstance(arguments.get(name), dict):  # vLLM takes these two only as instances
@@ -108,7 +119,7 @@ def started(settings: Settings, source: str, engine_kwargs: Fields, defaults: Fi
     return AsyncLLMEngine.from_engine_args(
         AsyncEngineArgs(model=source, **arguments),
         usage_context=UsageContext.ENGINE_CONTEXT if with_small_batches else use,
-        stat_loggers=[upstream.vllm_metrics_for_ray()] if settings.ray_config.get("log_engine_metrics", True) else None,
+        stat_loggers=[upstream.vllm_metrics_for_ray()] if has_metrics else None,
     )
 
 

@@ -1,0 +1,39 @@
+"""Processes whose imports are done before they are needed. The fork server imports this module first."""
+
+import gc
+import multiprocessing.forkserver
+import os
+import sys
+from multiprocessing.context import ForkServerContext, ForkServerProcess
+from typing import Any
+
+_USUAL_THRESHOLD = gc.get_threshold()
+if "multiprocessing.forkserver" in " ".join(sys.orig_argv[:8]):
+    gc.set_threshold(1_000_000)  # a fifth of the time of large imports goes into collecting
+
+
+class _Process(ForkServerProcess):
+    """Has its parent's environment as that is now, and not as the fork server got it."""
+
+    def start(self) -> None:
+        self._environment = dict(os.environ)
+        super().start()
+
+    def run(self) -> None:
+        os.environ.clear()
+        os.environ.update(self._environment)
+        gc.freeze()
+        gc.set_threshold(*_USUAL_THRESHOLD)
+        super().run()
+
+
+class _Context(ForkServerContext):
+    Process: Any = _Process
+
+
+def importing_meanwhile(*modules: str) -> ForkServerContext:
+    """Returns at once. The context's processes begin with these modules, which are imported beside the caller."""
+    context = _Context()
+    context.set_forkserver_preload([__name__, *modules])
+    multiprocessing.forkserver.ensure_running()
+    return context
