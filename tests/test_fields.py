@@ -41,7 +41,16 @@ BESIDE = {
 }
 # To add a field here is to say that runs with different values may share an output.
 HARMLESS = {
-    *("engine", "endpoint", "concurrency", "batch_size", "tensor_parallel_size", "gpus_per_replica", "row_timeout"),
+    *(
+        "engine",
+        "endpoint",
+        "concurrency",
+        "max_concurrency",
+        "batch_size",
+        "tensor_parallel_size",
+        "gpus_per_replica",
+        "row_timeout",
+    ),
     *("order", "order_window", "ask_once", "served_model_name", "output", "gpu_hour_price", "part_rows"),
     *("max_error_rate", "retry_failed", "overwrite", "verbose", "cache"),
 }

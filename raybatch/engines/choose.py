@@ -38,7 +38,8 @@ def choose(settings: Settings, checks_room: bool = True) -> EngineSpec:
         return spec
     check_room(spec.demand)
     where = f"{spec.demand.gpus_each:g} GPU(s) each" if spec.demand.gpus_each else "no GPU"
-    log.info("Engine: %s, %d replica(s), %s.", spec.name, job.concurrency, where)
+    count = f"{job.concurrency} to {job.most_replicas}" if job.most_replicas > job.concurrency else job.concurrency
+    log.info("Engine: %s, %s replica(s), %s.", spec.name, count, where)
     return spec
 
 

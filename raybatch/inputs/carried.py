@@ -26,7 +26,7 @@ class Carrying:
     def sorted_out(self, stored: pa.Schema) -> tuple[list[str], list[str]]:
         """A file's columns that must become Python objects, and those that can stay as they are."""
         kept = {each.name: each for each in self.kept}
-        converted, carried = [], []
+        converted, carried = list[str](), list[str]()
         for each in stored:
             if self.read is None or each.name.casefold() in self.read:
                 converted.append(each.name)

@@ -17,6 +17,7 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -95,6 +96,23 @@ class ResourceFields(Group):
     batch_size: Harmless[int] = flag(32, "Rows in a batch; with an endpoint, a replica's open requests.", ge=1)
     tensor_parallel_size: Harmless[int | None] = flag(None, "GPUs for each replica of vLLM.", ge=1)
     gpus_per_replica: Harmless[float | None] = flag(None, "GPUs for a replica of another engine, such as 0.25.", ge=0)
+
+
+class PoolFields(ResourceFields):
+    """Those of a job, whose number may change as it runs."""
+
+    max_concurrency: Harmless[int | None] = flag(None, "Add replicas as GPUs come, up to so many.", ge=1, le=4096)
+
+    @field_validator("max_concurrency")
+    @classmethod
+    def _at_least_concurrency(cls, value: int | None, known: ValidationInfo) -> int | None:
+        if value is not None and value < (fewest := known.data.get("concurrency", 1)):
+            raise ValueError(f"it must be at least concurrency, which is {fewest}")
+        return value
+
+    @property
+    def most_replicas(self) -> int:
+        return self.max_concurrency or self.concurrency
 
 
 class RequestFields(Group):
@@ -213,7 +231,7 @@ class StepFields(Group):
         return value
 
 
-class Work(StepFields, RowFields, OrderFields, CodeFields, RequestFields, ResourceFields, ModelFields):
+class Work(StepFields, RowFields, OrderFields, CodeFields, RequestFields, PoolFields, ModelFields):
     """What is done to each row: all that a processor takes."""
 
     endpoint: Harmless[str | None] = flag(

@@ -51,7 +51,7 @@ def opened(packet: pa.Table) -> tuple[list[Item], pa.Table | None]:
 
 
 def with_duplicates(items: list[Item]) -> list[Item]:
-    if not any([item.duplicates for item in items]):
+    if not any(map(attrgetter("duplicates"), items)):
         return items
     return [each for item in items for each in (item, *item.duplicates)]
 

@@ -50,9 +50,9 @@ def build_processor(**fields: object) -> Stage:
     recipe = _recipe(without_nulls(fields))
     job, (engine, cache) = recipe.job, _engine(recipe, {})
     # Of several replicas, the first to start could take the whole of a small dataset.
-    most = 64 if job.concurrency == 1 else PACKETS_PER_REPLICA
+    most = 64 if job.most_replicas == 1 else PACKETS_PER_REPLICA
     packets_each = min(most, max(_PACKETS_EACH, 2 * engine.most_running // job.batch_size))
-    return partial(_process, recipe, _pool(engine, (job.concurrency,) * 2, packets_each, cache), cache, {}, {})
+    return partial(_process, recipe, _pool(engine, job.most_replicas, packets_each, cache), cache, {}, {})
 
 
 def build_llm_processor(
@@ -73,15 +73,16 @@ def build_llm_processor(
     chat = _stage(config.chat_template_stage)
     _refuse_unsupported(config, builder_kwargs or {})
     # Ray would start with one replica and add the others slowly.
-    pool = (config.concurrency,) * 2 if isinstance(config.concurrency, int) else config.concurrency
+    fewest, most = (config.concurrency, None) if isinstance(config.concurrency, int) else config.concurrency
     switches = chat.get("chat_template_kwargs") or (builder_kwargs or {}).get("chat_template_kwargs")
     configured = {
         "model": config.model_source,
         "task": config.task_type,
-        "concurrency": pool[0],
+        "concurrency": fewest,
         "batch_size": config.batch_size,
         "engine_kwargs": {name: value for name, value in config.engine_kwargs.items() if name != "task_type"},
     } | ({"chat_template_kwargs": switches} if switches else {})
+    configured |= {"max_concurrency": most} if most else {}
     if twice := configured.keys() & fields:
         raise Refused(f"{min(twice)} comes from the config. Set it there.")
     hooks = {"preprocess": preprocess, "postprocess": postprocess, "output_schema": output_schema}
@@ -93,7 +94,7 @@ def build_llm_processor(
     engine, cache = _engine(recipe, ray_config, chat.get("chat_template") or older_place)
     in_flight = getattr(config, "experimental", {}) | without_nulls(dict(config))  # Ray 2.55 has it in the first
     packets_each = in_flight.get("max_tasks_in_flight_per_actor") or config.max_concurrent_batches
-    replicas = _pool(engine, pool, packets_each, cache)
+    replicas = _pool(engine, recipe.job.most_replicas, packets_each, cache)
     return partial(_process, recipe, replicas, cache, preprocess_map_kwargs or {}, postprocess_map_kwargs or {})
 
 
@@ -134,8 +135,8 @@ def _engine(
     return engine, StreamedCache.at(Shelf(recipe.job.cache, scope_of(settings)), Keys(settings))
 
 
-def _pool(engine: EngineSpec, sizes: tuple[int, int], packets_each: int, cache: StreamedCache | None) -> ReplicaPool:
-    return ReplicaPool(engine, sizes, packets_each, _PacketReplica, (cache,), is_lazy=bool(cache))
+def _pool(engine: EngineSpec, size: int, packets_each: int, cache: StreamedCache | None) -> ReplicaPool:
+    return ReplicaPool(engine, size, packets_each, _PacketReplica, (cache,), is_lazy=bool(cache))
 
 
 def _process(
@@ -150,7 +151,7 @@ def _process(
         dataset = upstream.with_its_own_context(dataset)
         dataset.context.execution_options.preserve_order = True  # in which equal rows get their samples
     order, asks_once = job.order if may_move else "input", may_move and recipe.asks_once
-    packer = Packer(order, asks_once, job.order_window, replicas.sizes[1], job.batch_size, job.batch_size)
+    packer = Packer(order, asks_once, job.order_window, replicas.size, job.batch_size, job.batch_size)
     window = {"batch_size": job.order_window if packer.needs_windows else None}
     pipeline = DatasetPipeline(recipe, packer, before if packer.sorts_everything else window | before, window, cache)
     columns_for = partial(OutputColumns, recipe, vector_size=replicas.engine.embedding_size or -1)

@@ -6,7 +6,7 @@ import logging
 import time
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -30,6 +30,8 @@ log = logging.getLogger(__name__)
 MAX_ENGINE_FAILURES = 3  # of one replica; each but the last gets the engine restarted
 HEALTHY_SECONDS = 300  # for which an engine must answer, for the failures before it to be forgotten
 MAX_WORKER_LOSSES = 5  # during one packet or task, which Ray would otherwise retry for ever
+# Ray also counts its calls to a node that it has not yet found dead. These outlast that, or all replicas would reload.
+_TRIES_AMONG_SEVERAL = 20
 _BRIEF_TASKS = 2
 
 
@@ -73,8 +75,12 @@ class Replica:
             presence.stand_aside()
 
     @cached_property
+    def _capacity(self) -> int:
+        return self._engine.capacity if self._engine else 1
+
+    @cached_property
     def _slots(self) -> asyncio.Semaphore:
-        return asyncio.Semaphore(self._engine.capacity if self._engine else 1)
+        return asyncio.Semaphore(self._capacity)
 
     async def engine(self) -> Engine | None:
         """Started, if it was not. None once it has failed for good."""
@@ -104,13 +110,18 @@ class Replica:
             # One packet after the other, so that rows with one prefix reach the engine together.
             with storage.outlasting_outages():  # for images
                 async with asyncio.TaskGroup() as group, self._feeding:
-                    waiting += items
-                    while waiting:
-                        await self._slots.acquire()
-                        group.create_task(work()).add_done_callback(self._free_slot)
-                        await asyncio.sleep(0)  # so that the next worker starts only if this one has to wait
+                    async for lot in self._lots_of(items):
+                        waiting += lot
+                        while waiting:
+                            await self._slots.acquire()
+                            group.create_task(work()).add_done_callback(self._free_slot)
+                            await asyncio.sleep(0)  # so that the next worker starts only if this one has to wait
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
+
+    async def _lots_of(self, items: Iterable[Item]) -> AsyncIterator[Iterable[Item]]:
+        """The next is asked for once the engine has all of the last."""
+        yield items
 
     def _free_slot(self, task: object) -> None:
         self._slots.release()
@@ -186,7 +197,7 @@ def pass_on(item: Item, done: Callable[[Item], None] = lambda item: None) -> Non
 @dataclass(frozen=True)
 class ReplicaPool:
     engine: EngineSpec
-    sizes: tuple[int, int]  # the fewest and the most replicas
+    size: int  # Ray Data sends rows to those that have started, so any that wait for GPUs hold up nothing
     packets_each: int  # on which a replica works at a time
     kind: type[Replica]  # whose __call__ takes a packet
     arguments: tuple[object, ...] = ()  # of its constructor, after the launch
@@ -199,21 +210,20 @@ class ReplicaPool:
             in_a_task = partial(_answer_briefly, self.kind, (Launch(self.engine.start_warm), *self.arguments))
             options = {"compute": TaskPoolStrategy(size=_BRIEF_TASKS), "num_cpus": 0, "max_retries": MAX_WORKER_LOSSES}
             return packets.map_batches(in_a_task, batch_size=None, batch_format="pyarrow", **options)
-        fewest, most = self.sizes
         options = self.engine.actor_options
         if make_options := options.get("ray_remote_args_fn"):
             options["ray_remote_args_fn"] = partial(options_with_a_keeper, make_options)
             upstream.without_memory_detector(packets.context)
         packets.context.execution_no_progress_timeout_s = -1  # a queue for GPUs may take any time
-        launch, relay = Launch(self.engine.start, fewest, self.bad_gpus, self.is_lazy), self.engine.relay
+        launch, relay = Launch(self.engine.start, self.size, self.bad_gpus, self.is_lazy), self.engine.relay
         return packets.map_batches(
             relay or self.kind,
             fn_constructor_args=(launch, *([self.kind] if relay else []), *self.arguments),
             batch_size=1,
             batch_format="pyarrow",
-            compute=ActorPoolStrategy(min_size=fewest, max_size=most, max_tasks_in_flight_per_actor=self.packets_each),
+            compute=ActorPoolStrategy(size=self.size, max_tasks_in_flight_per_actor=self.packets_each),
             max_concurrency=self.packets_each,
-            max_task_retries=MAX_WORKER_LOSSES,
+            max_task_retries=MAX_WORKER_LOSSES if self.size == 1 else _TRIES_AMONG_SEVERAL,
             **options,
         )
 

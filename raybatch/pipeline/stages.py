@@ -64,7 +64,10 @@ class Pipeline(ABC):
     def order(self, batch: BlockRows) -> Iterator[pa.Table]:
         """3. Identical requests become one, and those that share a prefix go into one packet (ordering.py)."""
         for items in self._packer.packets(batch.items, batch.rows_left, batch.window_rows):
-            yield batch.packet(items)
+            yield self._packet(batch, items)
+
+    def _packet(self, batch: BlockRows, items: list[Item]) -> pa.Table:
+        return batch.packet(items)
 
     def answer(self, packets: Dataset, replicas: ReplicaPool) -> Dataset:
         """4. Each packet goes to one replica (replica.py), whose engine gives each request a result (engines/)."""

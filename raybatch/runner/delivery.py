@@ -3,9 +3,9 @@
 import asyncio
 import pickle
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 
 import numpy as np
@@ -20,6 +20,7 @@ from raybatch.pipeline.packets import opened
 from raybatch.pipeline.replica import Launch, Replica
 from raybatch.pipeline.roster import Place
 from raybatch.records import Item, in_lots, weight
+from raybatch.runner.claiming import Claimant
 from raybatch.runner.inbox import Address, forward_notices
 from raybatch.runner.layout import Layout
 from raybatch.runner.trial import Trial
@@ -30,7 +31,11 @@ Finish = Callable[[list[Item]], list[Item]]  # the pipeline's last stage
 
 
 class DeliveringReplica(Replica):
-    def __init__(self, launch: Launch, finish: Finish, layout: Layout, inbox: Address, is_on_trial: bool) -> None:
+    """`packets_each` is how many Ray Data gives it at a time. It is 0 for an only replica, which claims nothing."""
+
+    def __init__(
+        self, launch: Launch, finish: Finish, layout: Layout, inbox: Address, is_on_trial: bool, packets_each: int = 0
+    ) -> None:
         forward_notices(inbox)
         self._pipeline_finish, self._layout, self._inbox = finish, layout, inbox
         super().__init__(launch)
@@ -42,7 +47,8 @@ class DeliveringReplica(Replica):
         self._kept = 0  # how many of those have gone to the cache
         self._deliveries: set[asyncio.Task[None]] = set()
         self._clock: asyncio.Task[None] | None = None
-        inbox.announce_replica.remote()
+        self._claimant = Claimant(inbox, packets_each) if packets_each else None
+        inbox.announce_replica.remote(self.is_successor)
 
     def _give_up(self, cause: str) -> None:
         super()._give_up(cause)
@@ -62,15 +68,24 @@ class DeliveringReplica(Replica):
         items: Iterable[Item] = _items_of(packets)
         if self.is_successor:  # Ray sends it the whole of each packet that the lost replica had begun
             items = await self._undelivered(list(items))
-        await (self._trial.answer(items, self._answer_all) if self._trial else self._answer_all(items))
+        with self._claimant.holding_a_packet() if self._claimant else nullcontext():
+            await (self._trial.answer(items, self._answer_all) if self._trial else self._answer_all(items))
         return pa.table({"packets": [1]})
 
     async def _answer_all(self, items: Iterable[Item]) -> None:
         try:
-            await self.answer(items, self._answered.append)
+            await self.answer(items, self._count_and_hold if self._claimant else self._answered.append)
         finally:
             self._begin_delivery()
             await asyncio.gather(*self._deliveries)
+
+    def _lots_of(self, items: Iterable[Item]) -> AsyncIterator[Iterable[Item]]:
+        return self._claimant.lots(items, self._capacity, self._slots) if self._claimant else super()._lots_of(items)
+
+    def _count_and_hold(self, item: Item) -> None:
+        assert self._claimant
+        self._claimant.count(item)
+        self._answered.append(item)
 
     async def _undelivered(self, items: list[Item]) -> list[Item]:
         delivered = await self._inbox.delivered.remote(np.array([item.position for item in items]))
@@ -80,6 +95,8 @@ class DeliveringReplica(Replica):
         while True:
             await asyncio.sleep(DELIVERY_SECONDS)
             self._keep()
+            if self._claimant:
+                self._claimant.beat()
             if not self._deliveries:  # so that there is at most one more of them than of packets
                 self._begin_delivery()
 

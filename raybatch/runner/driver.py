@@ -5,7 +5,7 @@ import pickle
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ray.actor import ActorHandle
 
@@ -50,6 +50,9 @@ class Driver:
     _can_write: bool = True
     _first_replica_at: float | None = None
     _last_commit_at: float = 0
+    _extra_replica_seconds: float = 0  # of those beyond concurrency
+    _counted_at: float = 0
+    _begun_at: float = field(default_factory=time.monotonic)
 
     def run(self) -> None:
         """Return once every row is committed."""
@@ -114,6 +117,7 @@ class Driver:
             if taken:
                 ledger.admit(*taken)
                 self._keep(execution)
+            self._count_replicas(execution.replicas)
             if execution.has_replica:
                 self._first_replica_at = self._first_replica_at or time.monotonic()
             tokens = ledger.this_attempt["prompt_tokens"] + ledger.this_attempt["completion_tokens"]
@@ -126,6 +130,12 @@ class Driver:
             if not was_running and not (taken and taken[0]):
                 execution.raise_any_error()
                 return
+
+    def _count_replicas(self, replicas: int) -> None:
+        now, job = time.monotonic(), self.plan.recipe.job
+        extra = max(0, min(replicas, job.most_replicas) - job.concurrency)
+        self._extra_replica_seconds += extra * (now - (self._counted_at or now))
+        self._counted_at = now
 
     def _waiting_for(self, execution: Execution) -> str | None:
         if execution.has_replica or isinstance(execution, Recalling) or not self.engine:
@@ -160,5 +170,10 @@ class Driver:
 
     def figures(self) -> Fields:
         working = max(0, self._last_commit_at - self._first_replica_at) if self._first_replica_at else 0
-        figures = {"working_seconds": round(working, 2), "commonest_error": self.ledger.commonest_error}
+        figures: Fields = {"working_seconds": round(working, 2), "commonest_error": self.ledger.commonest_error}
+        if self.engine and self._extra_replica_seconds:  # then these are means over the attempt
+            demand, extra = self.engine.demand, self._extra_replica_seconds
+            more = extra / (time.monotonic() - self._begun_at)
+            figures["billed_units"] = round(demand.billed_units * (1 + more / demand.replicas), 3)
+            figures["replicas"] = round(demand.replicas + extra / max(1, working), 3)
         return dict(self.ledger.this_attempt) | figures

@@ -1,11 +1,11 @@
 """One Ray Data execution, as the driver follows it. asking.py and known.py say what it does with the rows."""
 
 import logging
-import math
 import pickle
 import re
 import threading
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import suppress
 
 import ray
@@ -17,8 +17,10 @@ from ray.exceptions import GetTimeoutError, RayError
 from raybatch import upstream
 from raybatch.errors import JobFailed, describe, failure_within
 from raybatch.output.finished import Finished
+from raybatch.output.positions import Positions
 from raybatch.pipeline.ordering import PACKETS_PER_REPLICA
 from raybatch.pipeline.packets import pack
+from raybatch.pipeline.replica import MAX_WORKER_LOSSES
 from raybatch.pipeline.roster import Place
 from raybatch.runner.delivery import DELIVERY_SECONDS
 from raybatch.runner.inbox import Address, News
@@ -47,10 +49,11 @@ class Execution(ABC):
     """A subclass says what becomes of the tasks, and calls `start`."""
 
     is_brief = False  # whether it has no actors, and so ends by itself soon after its last row
+    _quiet_seconds = DELIVERY_SECONDS  # for which the driver waits for news
 
     def __init__(self, ledger: Ledger, inboxes: ActorHandle) -> None:
         self.inbox = Address(inboxes, ledger.rows)
-        self.has_replica, self._starts_known = False, math.inf
+        self.has_replica, self.replicas, self._successors, self._vain_losses = False, 0, 0, 0
         self._ledger, self._layout, self._has_told_schema = ledger, ledger.layout, ledger.layout.is_settled
         self._failures: dict[Place, str] = {}
         self._executor = upstream.Executor()
@@ -58,14 +61,14 @@ class Execution(ABC):
         self._request: ray.ObjectRef | None = None
         self.entries: list[bytes] = []  # for the cache, until the driver takes them
 
-    def start(self, tasks: list[ReadTask]) -> None:
+    def start(self, tasks: Sequence[ReadTask | None]) -> None:
         self._thread = threading.Thread(target=self._drive, args=[tasks], daemon=True)
         self._thread.start()
 
     @abstractmethod
     def _dataset(self, tasks: Dataset) -> Dataset: ...
 
-    def _drive(self, tasks: list[ReadTask]) -> None:
+    def _drive(self, tasks: Sequence[ReadTask | None]) -> None:
         try:
             for _ in self._executor.blocks(self._dataset(configured(ray.data.from_blocks(list(map(pack, tasks)))))):
                 pass
@@ -76,14 +79,14 @@ class Execution(ABC):
     def is_running(self) -> bool:
         return self._thread.is_alive()
 
-    def take(self, timeout: float = 1) -> tuple[list[Finished], int] | None:
+    def take(self) -> tuple[list[Finished], int] | None:
         """The rows that have finished and their size in bytes, or None if the inbox has not answered yet."""
         if self._layout.is_settled and not self._has_told_schema:
             self.inbox.announce_schema.remote(self._layout.schema)
             self._has_told_schema = True
-        self._request = self._request or self.inbox.news.remote(DELIVERY_SECONDS)
+        self._request = self._request or self.inbox.news.remote(self._quiet_seconds)
         try:
-            news: News = ray.get(self._request, timeout=timeout)
+            news: News = ray.get(self._request, timeout=self._quiet_seconds + 1)
         except GetTimeoutError:
             return None
         except RayError as error:
@@ -93,10 +96,18 @@ class Execution(ABC):
         self.entries += news.entries
         self._failures = news.failures
         self.has_replica |= news.starts > 0
-        if news.starts > self._starts_known:
-            self._starts_known = news.starts
+        if news.successors > self._successors:
             log.warning("A replica was lost, and another takes its place.")
+        self._vain_losses = 0 if news.deliveries else self._vain_losses + news.successors - self._successors
+        self.replicas, self._successors = news.replicas, news.successors
+        if self._vain_losses > MAX_WORKER_LOSSES * (news.starts - news.successors) > 0:
+            raise WorkersLost("A worker kept dying, with no row done in between. Its log is shown with --verbose.")
+        if news.overdue is not None:
+            self._resend(news.overdue)
         return list(map(pickle.loads, news.deliveries)), sum(map(len, news.deliveries))
+
+    def _resend(self, positions: Positions) -> None:
+        raise NotImplementedError
 
     def raise_any_error(self) -> None:
         if self._error is None:

@@ -12,13 +12,13 @@ from raybatch.cache.scope import scope_of
 from raybatch.engines.choose import choose, holding_gpus
 from raybatch.engines.contract import EngineSpec, Settings
 from raybatch.errors import Refused
-from raybatch.job.fields import ModelFields, ResourceFields
+from raybatch.job.fields import ModelFields, PoolFields
 from raybatch.pipeline import residents, visiting
 from raybatch.pipeline.recipe import Recipe
 from raybatch.runner.inbox import start_inboxes
 from raybatch.runtime import cluster
 
-FIXED = (*ModelFields.model_fields, *ResourceFields.model_fields, "endpoint", "predictor")
+FIXED = (*ModelFields.model_fields, *PoolFields.model_fields, "endpoint", "predictor")
 FIXED_FOR_A_PREDICTOR = ("image_column", "row_timeout")
 
 
@@ -33,7 +33,7 @@ class Host:
         for adapter in self.settings.adapters.values():
             adapter.identity  # noqa: B018  # of its files as they are loaded
         stack.enter_context(cluster.connected(recipe.job.verbose))
-        self.inboxes = start_inboxes(recipe.job.concurrency)
+        self.inboxes = start_inboxes(recipe.job.most_replicas)
         stack.callback(self._kill)
 
     def load(self) -> None:
@@ -43,7 +43,7 @@ class Host:
         if not self._residents:
             engine = choose(self.settings)
             self._stack.enter_context(holding_gpus(self.settings.model, engine.demand))
-            self._residents = [residents.start_resident(engine) for _ in range(engine.demand.replicas)]
+            self._residents = [residents.start_resident(engine) for _ in range(self.settings.job.most_replicas)]
         return self._residents
 
     def _kill(self) -> None:

@@ -6,6 +6,7 @@ of the actor costs the rows in it and nothing else.
 """
 
 import asyncio
+import copy
 import logging
 import pickle
 import uuid
@@ -15,19 +16,23 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import ray
+from numpy.typing import NDArray
 from ray.actor import ActorHandle
 
 from raybatch.output.finished import Finished
 from raybatch.output.positions import Bitmap, Positions
 from raybatch.pipeline.ordering import PACKETS_PER_REPLICA
 from raybatch.pipeline.roster import Place
+from raybatch.runner.claims import Claims, Report
 from raybatch.runtime import cluster
 from raybatch.runtime.console import notice
 from raybatch.runtime.credentials import scrub
 
 _MAX_WAITING_BYTES = 4 << 20
+_RESENDING_SECONDS = 0.05
 
 
 def calls_at_once(packets_in_flight: int) -> int:
@@ -93,6 +98,9 @@ def forward_notices(inbox: Address) -> None:
 class News:
     deliveries: list[bytes]
     starts: int  # of replicas, so far
+    successors: int  # among those, in the place of lost ones
+    replicas: int  # that are there now, of an execution with claims
+    overdue: Positions | None  # rows to send again
     notices: list[tuple[str, str]]  # each with its logger's name
     failures: dict[Place, str]  # of engines, for good
     entries: list[bytes]  # for the cache: pickled tables, which cost Ray less than tables do
@@ -108,11 +116,13 @@ class Inbox:
         self._waiting: list[tuple[bytes, bool]] = []
         self._size = 0
         self._changed = asyncio.Condition()
-        self._starts = 0
+        self._starts = self._successors = 0
+        self._claims: Claims | None = None  # nor after a restart of this actor, when every claim is granted
+        self._resent: list[bytes] = []
         self._notices: list[tuple[str, str]] = []
         self._failures: dict[Place, str] = {}
         self._schema: pa.Schema | None = None
-        self._has_passed_trial = self._is_closed = False
+        self._has_passed_trial = self._is_closed = self._has_news = self._has_resender = False
         self._entries: list[bytes] = []
 
     async def notify(self, logger: str, line: str) -> None:
@@ -129,8 +139,36 @@ class Inbox:
         self._has_passed_trial |= has_passed
         return self._has_passed_trial
 
-    async def announce_replica(self) -> None:
-        self._starts += 1
+    async def announce_replica(self, is_successor: bool) -> None:
+        async with self._changed:
+            self._starts, self._successors, self._has_news = self._starts + 1, self._successors + is_successor, True
+            self._changed.notify_all()
+
+    async def open_claims(self, done: Bitmap) -> None:
+        self._claims = Claims(copy.deepcopy(done), self._delivered)  # Ray's arrays are read-only
+
+    async def note_sent(self, positions: Positions) -> None:
+        if self._claims:
+            self._claims.note_sent(positions)
+
+    async def beat(self, report: Report) -> None:
+        if self._claims:
+            self._claims.hear(report)
+
+    async def claim(self, report: Report, positions: Positions, may_refuse: bool) -> NDArray[np.bool_] | None:
+        return self._claims.claim(report, positions, may_refuse) if self._claims else ~self._delivered.has(positions)
+
+    async def resend(self, tasks: bytes) -> None:
+        self._resent.append(tasks)
+
+    async def resent(self, turn: int, to_the_end: bool) -> bytes | None:
+        """What to read in that turn, the same if Ray runs the reader again. None once every row has been begun."""
+        self._has_resender = True
+        while turn >= len(self._resent):
+            if self._is_closed or not self._claims or (self._claims.are_all_begun and not to_the_end):
+                return None
+            await asyncio.sleep(_RESENDING_SECONDS)
+        return self._resent[turn]
 
     async def keep(self, entries: bytes) -> None:
         self._entries.append(entries)
@@ -159,12 +197,15 @@ class Inbox:
         async with self._changed:
             with suppress(TimeoutError):
                 async with asyncio.timeout(wait):
-                    await self._changed.wait_for(lambda: self._waiting)
-            taken, self._waiting, self._size = self._waiting, [], 0
+                    await self._changed.wait_for(lambda: self._waiting or self._has_news or self._is_closed)
+            taken, self._waiting, self._size, self._has_news = self._waiting, [], 0, False
             self._changed.notify_all()
         tables = [data for data, is_laid_out in taken if is_laid_out]
         if len(tables) > 1:  # here, because the driver shares its interpreter with Ray Data's busy scheduler
             tables = [pickle.dumps(Finished.joined([pickle.loads(data) for data in tables]))]
         notices, self._notices, entries, self._entries = self._notices, [], self._entries, []
         others = [data for data, is_laid_out in taken if not is_laid_out]
-        return News(tables + others, self._starts, notices, self._failures, entries)
+        replicas, overdue = self._claims.review(self._has_resender) if self._claims else (0, None)
+        return News(
+            tables + others, self._starts, self._successors, replicas, overdue, notices, self._failures, entries
+        )

@@ -63,7 +63,7 @@ def read_tasks(source: inputs.Source, done: Bitmap, window_rows: int, readers: i
 
 
 class FilePipeline(Pipeline):
-    """Each of its blocks holds one ReadTask. """
+    """Each of its blocks holds one ReadTask."""
 
     def __init__(
         self,

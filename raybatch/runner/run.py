@@ -121,7 +121,7 @@ class Runner:
     def _inboxes(self, job: Job) -> ActorHandle:
         if self.host:
             return self.host.inboxes
-        inboxes = start_inboxes(job.concurrency)
+        inboxes = start_inboxes(job.most_replicas)
         self.stack.callback(cluster.briefly, partial(ray.kill, inboxes))
         return inboxes
 

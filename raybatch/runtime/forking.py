@@ -5,7 +5,6 @@ import multiprocessing.forkserver
 import os
 import sys
 from multiprocessing.context import ForkServerContext, ForkServerProcess
-from typing import Any
 
 _USUAL_THRESHOLD = gc.get_threshold()
 if "multiprocessing.forkserver" in " ".join(sys.orig_argv[:8]):
@@ -28,7 +27,7 @@ class _Process(ForkServerProcess):
 
 
 class _Context(ForkServerContext):
-    Process: Any = _Process
+    Process = _Process
 
 
 def importing_meanwhile(*modules: str) -> ForkServerContext:

@@ -276,7 +276,8 @@ def _add_time(
         answered = earlier.rows_done - earlier.rows_failed - earlier.rows_from_cache
         if not (earlier.tokens_per_second and answered > 0):
             raise Refused(f"The run at {assumed.like} has no answers yet, so it shows no speed.")
-        speed = speed or earlier.tokens_per_second / earlier.attempts[-1]["job"]["concurrency"]
+        last = earlier.attempts[-1]
+        speed = speed or earlier.tokens_per_second / (last.get("replicas") or last["job"]["concurrency"])
         asked = forecast.rows - (forecast.rows_from_cache or 0)
         likely = round(earlier.completion_tokens / max(1, _computed_rows(earlier)) * asked)
         forecast.completion_tokens = min(forecast.completion_tokens, likely)

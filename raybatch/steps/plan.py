@@ -28,7 +28,7 @@ from raybatch.tasks.base import Task
 from raybatch.tasks.turns import Turn
 
 _OF_THE_ROWS = ("where", "limit", "sample", "quoting", "columns")
-_MAY_DIFFER = ("concurrency", "batch_size")  # among steps that share a model, which gets the largest
+_MAY_DIFFER = ("concurrency", "max_concurrency", "batch_size")  # among steps that share a model, which gets the largest
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,8 @@ def whole_job(job: Job) -> tuple[WholeJob, list[InputFile]]:
         draw = sum(_asked_by(each) == _asked_by(step) for each in jobs[:index])
         recipe.task.turn = Turn(index, any(each.follows == step.name for each in jobs[index + 1 :]), draw)
         recipes.append(recipe)
-    own: Fields = {name: getattr(job, name) for name in (*OF_THE_WHOLE_JOB, "where", "cache", "concurrency")}
+    own: Fields = {name: getattr(job, name) for name in (*OF_THE_WHOLE_JOB, "where", "cache")}
+    own |= {"concurrency": job.concurrency, "max_concurrency": job.max_concurrency}
     whole = Job.model_construct(**own, model=OF_EACH_STEP).model_copy(update={"steps": None})
     return WholeJob(whole, Task(whole), None, None, None, None, jobs=jobs, recipes=recipes), files
 
@@ -143,7 +144,10 @@ def sharing_models(steps: list[Step]) -> list[list[Step]]:
 
 def fields_in(group: list[Step]) -> Fields:
     """What each of these steps runs with, in the place of its own."""
-    fields: Fields = {name: max(getattr(step.job, name) for step in group) for name in _MAY_DIFFER}
+    fields: Fields = {name: max(getattr(step.job, name) or 0 for step in group) for name in _MAY_DIFFER}
+    fields["max_concurrency"] = (
+        max(fields["max_concurrency"], fields["concurrency"]) if fields["max_concurrency"] else None
+    )
     if commit := group[0].model.commit:
         settings = {name: value for name, value in group[0].job.engine_kwargs.items() if name != "revision"}
         fields |= {"revision": commit, "engine_kwargs": settings}

@@ -21,7 +21,7 @@ class Loader:
         dtype = resources.dtype_in(chosen)
         if self.device == "cpu":
             dtype = "float32" if dtype == "auto" else dtype
-            torch.set_num_threads(cores_for_one_of(settings.job.concurrency))
+            torch.set_num_threads(cores_for_one_of(settings.job.most_replicas))
         self.source = settings.model.local_source()
         self.common = {"revision": settings.model.commit, "trust_remote_code": bool(chosen.get("trust_remote_code"))}
         self.for_weights = {"dtype": dtype, "attn_implementation": chosen.get("attn_implementation")}

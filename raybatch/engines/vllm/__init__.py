@@ -180,7 +180,7 @@ def place(settings: Settings, engine_kwargs: Fields, kind: Callable[..., Engine]
     options = {} if is_one_actor else upstream.vllm_actor_options(engine_kwargs, config)
     if data > 1:  # which Ray Data LLM does not count
         options["num_gpus"] = demand.gpus_each
-    start = partial(kind, settings, engine_kwargs, demand.replicas * workers * data if on_cpu else 0)
+    start = partial(kind, settings, engine_kwargs, settings.job.most_replicas * workers * data if on_cpu else 0)
     places, most_running = _FEWEST_RUNNING, 0 if on_cpu else _MOST_RUNNING
     if isinstance(asked := engine_kwargs.get("max_num_seqs"), int):
         places, most_running = asked, asked * pipeline
