@@ -97,6 +97,9 @@ def vllm_metrics_for_ray() -> type:
     return RayPrometheusStatLogger  # type: ignore[no-any-return]
 
 
+_STEPS_BEFORE_REST, _REST_SECONDS = 10, 0.5
+
+
 class Executor:
     """Runs datasets in one thread, and lets another end their tasks and actors."""
 
@@ -123,7 +126,7 @@ class Executor:
                 self._running = executor
                 return execute(*arguments, **options)
 
-        executor.execute = start
+        executor.execute, executor._scheduling_loop_step = start, _restful(executor._scheduling_loop_step)
         setattr(owner, name, lambda: executor)
         for bundle in dataset.iter_internal_ref_bundles():
             yield from bundle.block_refs
@@ -133,6 +136,29 @@ class Executor:
             self._is_stopped = True
         if self._running:
             self._running.shutdown(force=True)
+
+
+def _restful(step: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    """Ray Data's scheduler works through its state ten times a second. While nothing happens, it may wait for a task."""
+    import ray
+
+    seen, quiet_steps = None, 0
+
+    def restful_step(topology: Any) -> bool:
+        nonlocal seen, quiet_steps
+        goes_on = step(topology)
+        tasks = [task.get_waitable() for operator in topology for task in operator.get_active_tasks()]
+        now = [*map(id, tasks), *(operator.metrics.num_task_outputs_generated for operator in topology)]
+        seen, quiet_steps = now, quiet_steps + 1 if now == seen else 0
+        if goes_on and tasks and quiet_steps >= _STEPS_BEFORE_REST:
+            _, working = ray.wait(
+                tasks, num_returns=len(tasks), timeout=0, fetch_local=False
+            )  # the others are held back
+            if working and ray.wait(working, timeout=_REST_SECONDS, fetch_local=False)[0]:
+                quiet_steps = 0
+        return goes_on
+
+    return restful_step
 
 
 def with_its_own_context(dataset: Any) -> Any:

@@ -148,6 +148,7 @@ def test_a_live_request_overtakes_a_batch(served):
     def in_flight():
         return served.http.get("/health").json()["prompts_in_flight"]
 
+    served.client.chat.completions.create(**CHAT)  # so that more live requests are expected
     key = create(served, lines(20, max_tokens=4000))
     wait_for(lambda: in_flight()["batch"] == 6)  # of 8 places
     assert served.client.chat.completions.create(**CHAT).choices[0].message.content == ANSWER

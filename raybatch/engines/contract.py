@@ -22,6 +22,8 @@ from raybatch.user_code.shipping import UserCode
 
 
 class Engine(Protocol):
+    """One that runs more than a batch at once also has `places`, which says how many."""
+
     capacity: int  # how many requests it wants at once
 
     async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
@@ -60,9 +62,7 @@ class EngineSpec:
     demand: Demand
     placement: Fields = field(default_factory=dict, repr=False)  # Ray's options for a replica, beyond its GPUs
     embedding_size: int | None = None  # where the model's files give it
-    # Where a replica runs more requests at once than its batch size: the most that it may, and the fewest.
-    most_running: int = 0
-    places: int = 0
+    most_running: int = 0  # where a replica may run more requests at once than its batch size
     # Where the model is loaded already: an engine on all of its replicas, which any process can start at once.
     start_warm: Callable[[], Engine] | None = field(default=None, repr=False)
     relay: Callable[..., object] | None = field(default=None, repr=False)  # an actor that hands its packets on to one

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from raybatch.engines.lots import outcome_of
 from raybatch.errors import RowError, blaming_the_row
 from raybatch.models.embedding import EmbeddingConfig
 from raybatch.records import Request, Row
@@ -169,30 +170,55 @@ class Texts:
         self.limit = min(filter(None, (config.max_tokens, tokenizer.model_max_length, *limits)))
 
     def encode(self, text: str, options: Row) -> list[int]:
+        return list(self.tokenized(self.to_embed(text, options), options)["input_ids"])
+
+    def encode_row(self, given: Row, options: Row) -> Any:
+        """What the tokenizer gives for a text to classify, or for a query with its text."""
+        return self.tokenized(self.to_score(given, options), options)
+
+    def to_embed(self, text: str, options: Row) -> list[str]:
         sampling.check_names(self._engine, options, ("truncate", "input_type", "dimensions"))
         if options.get("dimensions", self._config.size) != self._config.size:
             raise RowError(f"dimensions cannot be honoured: this model's vectors have {self._config.size}.")
         text = self._config.prompts.get(options.get("input_type"), "") + text
-        return list(self._tokenized([text.lower() if self._config.lower_case else text], options)["input_ids"])
+        return self._bounded([text.lower() if self._config.lower_case else text], options)
 
-    def encode_row(self, given: Row, options: Row) -> Any:
-        """What the tokenizer gives for a text to classify, or for a query with its text."""
+    def to_score(self, given: Row, options: Row) -> list[str]:
         sampling.check_names(self._engine, options, ("truncate",))
         if "text" not in given:
             raise RowError("The row has no text, which this model needs.")
-        return self._tokenized([messages.text(given[name]) for name in ("query", "text") if name in given], options)
+        return self._bounded([messages.text(given[name]) for name in ("query", "text") if name in given], options)
 
     def clipped(self, texts: list[str]) -> list[str]:
         return [text[: _MAX_CHARACTERS_PER_TOKEN * self.limit] for text in texts]
 
-    def _tokenized(self, texts: list[str], options: Row) -> Any:
-        may_cut = bool(options.get("truncate"))
-        if may_cut:
-            texts = self.clipped(texts)
-        else:
-            refuse_endless(sum(map(len, texts)), self.limit)
+    def _bounded(self, texts: list[str], options: Row) -> list[str]:
+        if options.get("truncate"):
+            return self.clipped(texts)
+        refuse_endless(sum(map(len, texts)), self.limit)
+        return texts
+
+    def tokenized(self, texts: list[str], options: Row) -> Any:
+        """One text, or a pair."""
         with blaming_the_row("The tokenizer rejected the prompt"):
-            made = self.tokenizer(*texts, truncation=may_cut, max_length=self.limit if may_cut else None)
+            made = self.tokenizer(*texts, **self._cutting(options))
+        return self._fitting(made)
+
+    def tokenized_together(self, asked: list[tuple[list[str], Row]]) -> list[Any]:
+        """An outcome for each, from one call where they are alike. The tokenizer spreads that over the cores."""
+        if len({(len(texts), bool(options.get("truncate"))) for texts, options in asked}) == 1:
+            with suppress(Exception):  # then each is tried by itself
+                sides = map(list, zip(*(texts for texts, _ in asked), strict=True))
+                made = self.tokenizer(*sides, **self._cutting(asked[0][1]), return_attention_mask=False)
+                each = (dict(zip(made.keys(), values, strict=True)) for values in zip(*made.values(), strict=True))
+                return [outcome_of(self._fitting, one) for one in each]
+        return [outcome_of(self.tokenized, *each) for each in asked]
+
+    def _cutting(self, options: Row) -> Row:
+        may_cut = bool(options.get("truncate"))
+        return {"truncation": may_cut, "max_length": self.limit if may_cut else None}
+
+    def _fitting(self, made: Any) -> Any:
         if (length := len(made["input_ids"])) > self.limit:
             raise RowError(
                 f"The text is too long: it has {length:,} tokens, and the model reads {self.limit:,}. "

@@ -68,6 +68,9 @@ class Status:
             lines.append(f"1,000 rows cost {self.cost_per_1000_rows:.4g}")
         if self.rows_cut_off:
             lines.append(f"{self.rows_cut_off:,} answer(s) were cut off at the token limit (--max-tokens)")
+        for part in self.steps or [self]:
+            if advice := next(filter(None, (attempt.get("advice") for attempt in part.attempts)), None):
+                lines.append(f"Step {part.name}: {advice}" if part.name else advice)
         failing = max(self.steps, key=lambda step: step.rows_failed, default=self)
         causes = (attempt.get("commonest_error") for attempt in reversed(failing.attempts))
         if self.rows_failed and not self.message and (cause := next(filter(None, causes), None)):

@@ -8,6 +8,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from raybatch.job.fields import WINDOW_ROWS
 from raybatch.records import Item, Request, in_lots
 from raybatch.request import sampling
@@ -20,7 +22,8 @@ _PACKET_BYTES = 4 << 20
 _GROUP_BYTES = 32 << 20  # to which a packet may grow to keep a group whole
 _GROWTH = 1.5  # by which any packet may grow for that
 _WORTH_SHARING = 1024  # bytes
-_STEP = 64  # characters, about one block of an engine's prefix cache
+_CHARACTERS_FOR_A_STEP = 100  # of a prompt, which take about as long as one token of an answer
+STEP = 64  # characters, about one block of an engine's prefix cache
 
 
 def window_bytes(window_rows: int) -> int:
@@ -129,7 +132,7 @@ class Packer:
             # An encoder shares no prefix, and pays for padding.
             order, shared = sorted(range(len(texts)), key=lambda index: -len(texts[index])), [0] * len(texts)
         else:
-            order, shared = _grouped(texts)
+            order, shared = _grouped(texts, _long_ones_first(window, texts))
         return [window[index] for index in order], shared
 
 
@@ -189,26 +192,34 @@ def identity(request: Request) -> str | None:
     return repr((request.messages, request.prompt, settings, request.template_kwargs, request.inputs, request.adapter))
 
 
-def _grouped(texts: list[str]) -> tuple[list[int], list[int]]:
+def _long_ones_first(window: list[Item], texts: list[str]) -> list[int]:
+    """Those that may take twice as long as most, which at the end would leave the engine nearly empty."""
+    limits = [(item.request.sampling.get("max_tokens") or 0) if item.request else 0 for item in window]
+    times = np.array(limits, float) + np.fromiter(map(len, texts), float, len(texts)) / _CHARACTERS_FOR_A_STEP
+    is_long = times > 2 * max(1, np.median(times))
+    return list(np.argsort(-times * is_long, kind="stable").tolist())
+
+
+def _grouped(texts: list[str], first_to_last: list[int]) -> tuple[list[int], list[int]]:
     """A walk over the tree of prefixes, and how many characters each row shares with the one before it.
 
-    Branches come in the order of their first rows, so rows that share nothing keep the input's order.
+    Branches come in the order of their first rows, so rows that share nothing keep the given order.
     """
     order, shared = [], []
-    pending = [(list(range(len(texts))), 0, 0)]
+    pending = [(first_to_last, 0, 0)]
     while pending:
         members, depth, with_previous = pending.pop()
-        steps = [texts[index][depth : depth + _STEP] for index in members]
+        steps = [texts[index][depth : depth + STEP] for index in members]
         if len(set(steps)) == len(steps):
             order += members
             shared += [with_previous, *[depth] * (len(members) - 1)]
             continue
         branches: dict[str | int, list[int]] = defaultdict(list)
         for index, step in zip(members, steps, strict=True):
-            branches[step if len(step) == _STEP else index].append(index)
+            branches[step if len(step) == STEP else index].append(index)
         first, *others = branches.values()
-        pending += [(branch, depth + _STEP, depth) for branch in reversed(others)]
-        pending.append((first, depth + _STEP, with_previous))
+        pending += [(branch, depth + STEP, depth) for branch in reversed(others)]
+        pending.append((first, depth + STEP, with_previous))
     return order, shared
 
 
@@ -216,8 +227,8 @@ def _loosest(ends: Iterator[int], shared: list[int]) -> int:
     """The place to end a packet that parts the shortest prefix. A gain of one step is not worth a larger packet."""
     best = next(ends)
     for end in ends:
-        if shared[best] <= shared[-1] + _STEP:
+        if shared[best] <= shared[-1] + STEP:
             break
-        if shared[end] < shared[best] - _STEP:
+        if shared[end] < shared[best] - STEP:
             best = end
     return best

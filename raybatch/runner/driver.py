@@ -52,6 +52,7 @@ class Driver:
     _last_commit_at: float = 0
     _extra_replica_seconds: float = 0  # of those beyond concurrency
     _counted_at: float = 0
+    _advice: str | None = None
     _begun_at: float = field(default_factory=time.monotonic)
 
     def run(self) -> None:
@@ -118,6 +119,7 @@ class Driver:
                 ledger.admit(*taken)
                 self._keep(execution)
             self._count_replicas(execution.replicas)
+            self._advice = execution.advice or self._advice
             if execution.has_replica:
                 self._first_replica_at = self._first_replica_at or time.monotonic()
             tokens = ledger.this_attempt["prompt_tokens"] + ledger.this_attempt["completion_tokens"]
@@ -171,6 +173,7 @@ class Driver:
     def figures(self) -> Fields:
         working = max(0, self._last_commit_at - self._first_replica_at) if self._first_replica_at else 0
         figures: Fields = {"working_seconds": round(working, 2), "commonest_error": self.ledger.commonest_error}
+        figures |= {"advice": self._advice} if self._advice else {}
         if self.engine and self._extra_replica_seconds:  # then these are means over the attempt
             demand, extra = self.engine.demand, self._extra_replica_seconds
             more = extra / (time.monotonic() - self._begun_at)

@@ -55,6 +55,7 @@ class Execution(ABC):
         self.inbox = Address(inboxes, ledger.rows)
         self.has_replica, self.replicas, self._successors, self._vain_losses = False, 0, 0, 0
         self._ledger, self._layout, self._has_told_schema = ledger, ledger.layout, ledger.layout.is_settled
+        self.advice: str | None = None
         self._failures: dict[Place, str] = {}
         self._executor = upstream.Executor()
         self._error: BaseException | None = None
@@ -94,7 +95,7 @@ class Execution(ABC):
         self._request = None
         news.show_notices()
         self.entries += news.entries
-        self._failures = news.failures
+        self._failures, self.advice = news.failures, news.advice
         self.has_replica |= news.starts > 0
         if news.successors > self._successors:
             log.warning("A replica was lost, and another takes its place.")

@@ -104,6 +104,7 @@ class News:
     notices: list[tuple[str, str]]  # each with its logger's name
     failures: dict[Place, str]  # of engines, for good
     entries: list[bytes]  # for the cache: pickled tables, which cost Ray less than tables do
+    advice: str | None  # on the prompt
 
     def show_notices(self) -> None:
         for logger, line in self.notices:
@@ -121,6 +122,7 @@ class Inbox:
         self._resent: list[bytes] = []
         self._notices: list[tuple[str, str]] = []
         self._failures: dict[Place, str] = {}
+        self._advice: str | None = None
         self._schema: pa.Schema | None = None
         self._has_passed_trial = self._is_closed = self._has_news = self._has_resender = False
         self._entries: list[bytes] = []
@@ -130,6 +132,9 @@ class Inbox:
 
     async def announce_failure(self, place: Place, cause: str) -> None:
         self._failures[place] = cause
+
+    async def advise(self, advice: str) -> None:
+        self._advice = advice
 
     async def announce_schema(self, schema: pa.Schema) -> None:
         self._schema = schema
@@ -207,5 +212,13 @@ class Inbox:
         others = [data for data, is_laid_out in taken if not is_laid_out]
         replicas, overdue = self._claims.review(self._has_resender) if self._claims else (0, None)
         return News(
-            tables + others, self._starts, self._successors, replicas, overdue, notices, self._failures, entries
+            tables + others,
+            self._starts,
+            self._successors,
+            replicas,
+            overdue,
+            notices,
+            self._failures,
+            entries,
+            self._advice,
         )

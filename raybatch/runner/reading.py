@@ -1,5 +1,6 @@
 """The pipeline's reader for files: the rows that are still to do."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -16,12 +17,13 @@ from raybatch.inputs.files import InputFile
 from raybatch.inputs.formats import Piece
 from raybatch.job.fields import WINDOW_ROWS
 from raybatch.output.positions import Bitmap, Positions, Section
-from raybatch.pipeline.ordering import Packer, window_bytes
+from raybatch.pipeline import advice
+from raybatch.pipeline.ordering import WINDOW_BYTES, Packer, window_bytes
 from raybatch.pipeline.packets import BlockRows, unpack
 from raybatch.pipeline.recipe import Recipe
 from raybatch.pipeline.replica import collect_garbage_less_often
 from raybatch.pipeline.stages import Pipeline
-from raybatch.records import Fields, Item
+from raybatch.records import Fields, Item, in_lots, size_of_item
 from raybatch.runner.inbox import Address, forward_notices
 from raybatch.runner.layout import Layout
 from raybatch.runtime.credentials import Credentials
@@ -91,6 +93,17 @@ class FilePipeline(Pipeline):
         window_rows = max(self._packer.window_rows, math.ceil(rows / windows))
         items, carrying = items_of(task, self._keeps_lines, self._carrying), self._carrying
         return BlockRows(items, task.rows_left, window_rows, kept=carrying.kept if carrying else None)
+
+    def prepare(self, batch: BlockRows) -> BlockRows:
+        """The job's first window is also judged for the order within its prompts."""
+        batch = super().prepare(batch)
+        if batch.rows_left == self._packer.rows and advice.is_possible(self.task):
+            rest = iter(batch.items)
+            window = next(in_lots(rest, size_of_item, WINDOW_BYTES, batch.window_rows), [])
+            if found := advice.on_the_order(self.task, window):
+                self._inbox.advise.remote(found)
+            batch.items = itertools.chain(iter(window), rest)
+        return batch
 
 
 def items_of(task: ReadTask, keeps_lines: bool = False, carrying: Carrying | None = None) -> Iterator[Item]:

@@ -50,13 +50,16 @@ class ModelReplica:
         finally:
             answering.cancel()  # the client has gone
 
+    async def places(self) -> int | None:
+        return getattr(await self._replica.engine(), "places", None)
+
     async def gpus(self) -> list[Row]:
         found = await asyncio.to_thread(gpus.visible)
         return [{name: getattr(each, name) for name in ("name", "memory_bytes", "memory_used_bytes")} for each in found]
 
 
 @contextmanager
-def deployed(engine: EngineSpec, name: str, most_requests: int, verbose: bool) -> Iterator[DeploymentHandle]:
+def deployed(engine: EngineSpec, name: str, verbose: bool) -> Iterator[DeploymentHandle]:
     """A handle to the replicas. They take the place of any that a killed server left under this name."""
     if "ray_remote_args_fn" in engine.actor_options:
         raise Refused("The server cannot honour pipeline parallelism or vLLM's Ray executor: a replica has one node.")
@@ -74,7 +77,7 @@ def deployed(engine: EngineSpec, name: str, most_requests: int, verbose: bool) -
         ModelReplica,
         num_replicas=engine.demand.replicas,
         ray_actor_options={key: value for key, value in engine.actor_options.items() if key in _ACTOR_OPTIONS},
-        max_ongoing_requests=most_requests,
+        max_ongoing_requests=1 << 20,  # the server has limits of its own
         max_constructor_retry_count=1,  # a replica has tried three times by then
         graceful_shutdown_timeout_s=1,
         graceful_shutdown_wait_loop_s=0.2,

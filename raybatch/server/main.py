@@ -50,10 +50,10 @@ def serve(**fields: object) -> None:
         engine = choose(settings)
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, signal.default_int_handler)  # after Ray has put in its own
-        places = engine.places or options.batch_size
         name = f"raybatch-{hashlib.sha256(os.fsencode(store.folder)).hexdigest()[:10]}"
         log.info("Loading %s.", options.model)
-        handle = stack.enter_context(deployed(engine, name, options.max_queue + places, options.verbose))
+        handle = stack.enter_context(deployed(engine, name, options.verbose))
+        places = handle.places.remote().result() or options.batch_size  # vLLM chooses them for its GPU
 
         batch_key = secrets.token_urlsafe(32)
         classifies_images = settings.model.is_a(IMAGE_CLASSIFIER)
@@ -75,7 +75,7 @@ def _batch_job(options: ServeOptions, model: Model, own: socket.socket, key: str
     """The fields and the environment of a job that asks this server."""
     job = {name: getattr(options, name) for name in ("model", "served_model_name", "task")} | {
         "endpoint": f"http://127.0.0.1:{own.getsockname()[1]}/v1",
-        "batch_size": model.batch_share,
+        "batch_size": model.most_for_batches,
         "engine_kwargs": {"timeout": 86_400},  # live requests may hold batch work back for any time
         "max_error_rate": 1,
     }

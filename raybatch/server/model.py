@@ -1,6 +1,8 @@
 """The model as the routes see it. Live requests go straight to a replica, and batch work waits for room."""
 
 import asyncio
+import math
+import time
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -19,23 +21,33 @@ from raybatch.server.metrics import Metrics
 from raybatch.server.options import ServeOptions
 
 _ROUTED_CHARACTERS = 8192
+_LIVE_SECONDS = 60  # after a live request, for which more are expected
 
 
 class Model:
     def __init__(self, handle: DeploymentHandle, options: ServeOptions, places: int, classifies_images: bool) -> None:
-        """`places` is how many requests the engines run at once. Batches leave a quarter of them free."""
+        """`places` is how many requests the engines run at once."""
         self._handle, self._options, self.metrics = handle, options, Metrics()
         self.classifies_images = classifies_images
-        self.batch_share = max(1, places * 3 // 4)
+        self._beside_live_traffic = max(1, places * 3 // 4)
+        self.most_for_batches = max(1, places - max(1, places // 32))  # so that a first live request does not wait
+        self._live_at = -math.inf
         self.live = self.batch = 0
-        self._freed = asyncio.Event()
+        self._freed, self._turn = asyncio.Event(), asyncio.Lock()
         for source in ("live", "batch"):
             self.metrics.in_flight.labels(source).set_function(lambda source=source: getattr(self, source))  # type: ignore[misc]
 
+    @property
+    def _batch_share(self) -> int:
+        has_live_traffic = self.live or time.monotonic() - self._live_at < _LIVE_SECONDS
+        return self._beside_live_traffic if has_live_traffic else self.most_for_batches
+
     async def answer_all(self, requests: list[Request], is_batch: bool = False) -> list[Result | RowError]:
-        while is_batch and self.live + self.batch >= self.batch_share:
-            self._freed.clear()
-            await self._freed.wait()
+        if is_batch:
+            async with self._turn:  # or each answer would wake all that wait
+                while self.live + self.batch >= self._batch_share:
+                    self._freed.clear()
+                    await self._freed.wait()
         with self._admitted(sum(map(_places, requests)), is_batch):
             return await asyncio.gather(*map(self._answer, requests))
 
@@ -81,7 +93,8 @@ class Model:
 
     def _add(self, count: int, is_batch: bool) -> None:
         self.batch += count * is_batch
-        self.live += count * (not is_batch)
+        if not is_batch:
+            self.live, self._live_at = self.live + count, time.monotonic()
 
     async def _answer(self, request: Request) -> Result | RowError:
         try:

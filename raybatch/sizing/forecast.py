@@ -190,6 +190,8 @@ def _forecast(
         forecast.notes.append(f"Tokens were counted in {counted.rows:,} rows{how}.")
     if forecast.commonest_error:
         forecast.notes.append(f"The commonest reason for a failing row: {forecast.commonest_error}")
+    if moving := tokens.advice_on(source, recipe):
+        forecast.notes.append(moving)
     forecast.gpus_needed = forecast.replicas * forecast.gpus_per_replica
     if model:
         _add_hardware(forecast, model, settings, gpu_bytes, assumed.cluster_gpus)

@@ -39,7 +39,7 @@ CLASSIFIERS = ("Bert", "Roberta", "XLMRoberta", "ModernBert", "GPT2", "Llama", "
 # For these, vLLM takes every value that sampling.normalise does, up to this temperature.
 USUAL_SAMPLING = {"max_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "stop", "repetition_penalty"}
 HOTTEST = 2
-_FEWEST_RUNNING, _MOST_RUNNING = 256, 1024  # vLLM's defaults for max_num_seqs on GPUs
+_MOST_RUNNING = 1024  # vLLM's default for max_num_seqs on a large GPU
 
 
 def suits(settings: Settings) -> bool:
@@ -181,7 +181,7 @@ def place(settings: Settings, engine_kwargs: Fields, kind: Callable[..., Engine]
     if data > 1:  # which Ray Data LLM does not count
         options["num_gpus"] = demand.gpus_each
     start = partial(kind, settings, engine_kwargs, settings.job.most_replicas * workers * data if on_cpu else 0)
-    places, most_running = _FEWEST_RUNNING, 0 if on_cpu else _MOST_RUNNING
+    most_running = 0 if on_cpu else _MOST_RUNNING
     if isinstance(asked := engine_kwargs.get("max_num_seqs"), int):
-        places, most_running = asked, asked * pipeline
-    return EngineSpec("vllm", start, demand, options, most_running=most_running * data, places=places * data)
+        most_running = asked * pipeline
+    return EngineSpec("vllm", start, demand, options, most_running=most_running * data)

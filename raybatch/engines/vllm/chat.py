@@ -3,6 +3,7 @@
 import base64
 import dataclasses
 import io
+from contextlib import suppress
 from typing import Any
 
 from raybatch import upstream
@@ -10,7 +11,9 @@ from raybatch.engines.prompts import Prompts, refuse_endless, switches_of
 from raybatch.errors import blaming_the_row
 from raybatch.records import Request, Row
 from raybatch.request import truncation
-from raybatch.request.messages import is_image
+from raybatch.request.messages import image_slots, is_image
+
+_LIKELY_TO_FIT = 8  # characters for each token of the context
 
 
 class RenderedPrompts(Prompts):
@@ -36,10 +39,44 @@ class RenderedPrompts(Prompts):
             return {"type": "token", "prompt_token_ids": self.ids_of(request)}
         refuse_endless(sum(map(len, truncation.texts_of(request))), self.context)
         with blaming_the_row("The chat template rejected the messages"):
-            switches = {"continue_final_message": False} | switches_of(request) | {"tokenize": self._is_mistral}
-            params = upstream.from_vllm("ChatParams")(chat_template=self._chat_template, chat_template_kwargs=switches)
-            _, [rendered] = self._renderer.render_chat([self._messages(request, pictures)], params, self._unbounded)
+            chat, params = self._messages(request, pictures), self._params(request)
+            _, [rendered] = self._renderer.render_chat([chat], params, self._unbounded)
         return dict(rendered)
+
+    def together(self, requests: list[Request]) -> dict[int, Row]:
+        """`for_the_engine` by index, for those that are plain text. The tokenizer spreads one call over the cores.
+
+        Any that is left out takes the usual way, which also names its fault.
+        """
+        texts: dict[bool, dict[int, str]] = {True: {}, False: {}}  # by whether the tokenizer adds special tokens
+        for index, request in enumerate(requests):
+            with suppress(Exception):
+                if found := self._as_plain_text(request):
+                    texts[found[1]][index] = found[0]
+        made: dict[int, Row] = {}
+        for adds_special_tokens, some in texts.items():
+            with suppress(Exception):
+                options = {"add_special_tokens": adds_special_tokens, "return_attention_mask": False}
+                encoded = self.tokenizer(list(some.values()), **options)["input_ids"] if some else []
+                made |= {
+                    index: {"type": "token", "prompt_token_ids": ids} for index, ids in zip(some, encoded, strict=True)
+                }
+        return made
+
+    def _as_plain_text(self, request: Request) -> tuple[str, bool] | None:
+        if self._has_own_format or self._unbounded.do_lower_case or any(image_slots(request.messages)):
+            return None
+        if sum(map(len, truncation.texts_of(request))) > _LIKELY_TO_FIT * self.context:
+            return None
+        request, _ = self.prepared(request, tokens_in=lambda _: 0)  # which cuts nothing
+        if request.messages is None or not self.template_for(request):
+            return self.render(request)[0], True
+        _, prompt = self._renderer.render_messages(self._messages(request, []), self._params(request))
+        return (prompt["prompt"], self._unbounded.add_special_tokens) if prompt.keys() == {"prompt"} else None
+
+    def _params(self, request: Request) -> Any:
+        switches = {"continue_final_message": False} | switches_of(request) | {"tokenize": self._is_mistral}
+        return upstream.from_vllm("ChatParams")(chat_template=self._chat_template, chat_template_kwargs=switches)
 
     def _messages(self, request: Request, pictures: list[Any]) -> list[Row]:
         """vLLM gets the images decoded, so that it opens no path or URL itself."""

@@ -50,9 +50,10 @@ class VllmEngine:
         config = self._engine.vllm_config
         self._context: int = config.model_config.max_model_len
         self._tokenizing = ThreadPoolExecutor(1)  # one thread keeps the requests in order
+        schedulers = config.parallel_config.pipeline_parallel_size * engine_kwargs.get("data_parallel_size", 1)
+        self.places: int = config.scheduler_config.max_num_seqs * schedulers
         if (pending := settings.ray_config.get("max_pending_requests")) is None:  # a long queue slows vLLM down
-            schedulers = config.parallel_config.pipeline_parallel_size * engine_kwargs.get("data_parallel_size", 1)
-            pending = math.ceil(1.1 * config.scheduler_config.max_num_seqs * schedulers)
+            pending = math.ceil(1.1 * self.places)
         self.capacity: int = pending if pending > 0 else 1 << 20
 
     def _before_start(self, settings: Settings, engine_kwargs: Fields) -> Fields:

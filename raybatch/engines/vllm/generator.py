@@ -13,6 +13,7 @@ from typing import Any
 from raybatch import upstream
 from raybatch.engines.adapters import NamedAdapters
 from raybatch.engines.contract import Settings
+from raybatch.engines.lots import Lots, outcome_of
 from raybatch.engines.prompts import Choices
 from raybatch.engines.vllm import lora, start
 from raybatch.engines.vllm.chat import RenderedPrompts
@@ -22,7 +23,7 @@ from raybatch.engines.vllm.parsers import Parsers, Reader, with_known
 from raybatch.errors import EngineFailed, JobFailed, RowError, blaming_the_row, describe
 from raybatch.models import Model
 from raybatch.records import Answer, Fields, OnText, Request, Result, Row
-from raybatch.request import constraints, images, messages, sampling, scores, tool_calls
+from raybatch.request import constraints, images, messages, sampling, scores, tool_calls, truncation
 from raybatch.request.reasoning import Thinking
 from raybatch.runtime.console import notice
 
@@ -43,6 +44,7 @@ class Generator(VllmEngine):
         super().__init__(settings, engine_kwargs, cpu_workers)
         job, self._most_rank = settings.job, engine_kwargs.get("max_lora_rank", 0)
         self._prompts = RenderedPrompts(self._engine.renderer, settings.chat_template)
+        self._lots = Lots(self._prepared_together, self._tokenizing)
         self._places_for_images = asyncio.Semaphore(2 * job.batch_size)  # a waiting image takes megabytes
         self._adapter_of_the_job, self._named = job.lora, NamedAdapters(settings, self._folder_of)
         self._adapters: dict[str, asyncio.Task[Any]] = {}
@@ -77,19 +79,25 @@ class Generator(VllmEngine):
         slots = list(messages.image_slots(request.messages))
         async with self._places_for_images if slots else nullcontext():
             pictures = [await asyncio.to_thread(images.load, slot["url"]) for slot in slots]
-            prepared = await self._with_the_tokenizer(self._prepared, request, pictures)
+            prepared = await self._lots((request, pictures), sum(map(len, truncation.texts_of(request))))
             if prepared.choices:
                 return await self._score(prepared, adapter)
             return await self._generate(prepared, adapter, on_text)
 
-    def _prepared(self, request: Request, pictures: list[Any]) -> _Prepared:
+    def _prepared_together(self, asked: list[tuple[Request, list[Any]]]) -> list[_Prepared | Exception]:
+        made = self._prompts.together([request for request, _ in asked]) if len(asked) > 1 else {}
+        return [outcome_of(self._prepared, *each, made.get(index)) for index, each in enumerate(asked)]
+
+    def _prepared(self, request: Request, pictures: list[Any], prompt: Row | None) -> _Prepared:
         prompts = self._prompts
 
         def tokens_in(each: Request) -> int:
-            return len(prompts.for_the_engine(each, pictures)["prompt_token_ids"])
+            is_whole = prompt and truncation.texts_of(each) == truncation.texts_of(request)
+            return len((prompt if prompt and is_whole else prompts.for_the_engine(each, pictures))["prompt_token_ids"])
 
         request, is_truncated = prompts.prepared(request, tokens_in)
-        params, prompt = tool_calls.sampling_for(request), prompts.for_the_engine(request, pictures)
+        prompt = None if is_truncated else prompt
+        params, prompt = tool_calls.sampling_for(request), prompt or prompts.for_the_engine(request, pictures)
         ids = prompts.fitting(prompt["prompt_token_ids"])
         with blaming_the_row("vLLM's parser rejected the request"):
             thinking = Thinking.of(self._parsers.reasoning, request, lambda: prompts.tail_of(ids))

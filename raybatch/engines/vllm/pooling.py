@@ -7,6 +7,7 @@ from typing import Any
 
 from raybatch import upstream
 from raybatch.engines.contract import Settings
+from raybatch.engines.lots import Lots
 from raybatch.engines.prompts import Texts
 from raybatch.engines.vllm.engine import VllmEngine
 from raybatch.models.embedding import EmbeddingConfig
@@ -18,6 +19,10 @@ class _Pooling(VllmEngine):
     def __init__(self, config: EmbeddingConfig, settings: Settings, engine_kwargs: Fields, cpu_workers: int) -> None:
         super().__init__(settings, engine_kwargs, cpu_workers)
         self._texts = Texts("vllm", self._engine.get_tokenizer(), config, self._context)
+        self._lots = Lots(self._texts.tokenized_together, self._tokenizing)
+
+    def _tokenized(self, texts: list[str], request: Request) -> asyncio.Future[Any]:
+        return self._lots((texts, request.sampling), sum(map(len, texts)))
 
     async def _pooled(self, ids: list[int], **params: object) -> Any:
         from vllm import PoolingParams
@@ -30,9 +35,15 @@ class _Pooling(VllmEngine):
 
 class Embedder(_Pooling):
     async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
-        encode = self._texts.encode
-        encoded = [await self._with_the_tokenizer(encode, text, request.sampling) for text in request.inputs or ()]
-        vectors = await asyncio.gather(*(self._pooled(ids, task="embed") for ids in encoded))
+        texts = [self._texts.to_embed(text, request.sampling) for text in request.inputs or ()]
+        if len(texts) == 1:  # as a job's rows are, for which two more tasks each would count
+            encoded = [(await self._tokenized(texts[0], request))["input_ids"]]
+            vectors = [await self._pooled(encoded[0], task="embed")]
+        else:
+            encoded = [
+                each["input_ids"] for each in await asyncio.gather(*(self._tokenized(t, request) for t in texts))
+            ]
+            vectors = await asyncio.gather(*(self._pooled(ids, task="embed") for ids in encoded))
         return Result([], sum(map(len, encoded)), None, embeddings=vectors)
 
 
@@ -45,7 +56,7 @@ class Scorer(_Pooling):
 
     async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
         [given] = request.inputs or []
-        encoded = await self._with_the_tokenizer(self._texts.encode_row, given, request.sampling)
+        encoded = await self._tokenized(self._texts.to_score(given, request.sampling), request)
         ids, kinds = encoded["input_ids"], encoded.get("token_type_ids") or []
         extra = upstream.vllm_token_types(kinds) if any(kinds) else None  # which tell a text from its query
         logits = await self._pooled(ids, task="classify", extra_kwargs=extra)

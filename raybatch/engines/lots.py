@@ -1,0 +1,49 @@
+"""Work for one thread, in lots. Handing it each request would cost more than a short one's tokens do."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Executor
+from typing import Generic, TypeVar
+
+_Value = TypeVar("_Value")
+_Made = TypeVar("_Made")
+_MOST_VALUES, _MOST_CHARACTERS = 256, 1 << 20
+
+
+class Lots(Generic[_Value, _Made]):
+    """`work` gets the values that came while it was busy, in their order. It gives an outcome for each."""
+
+    def __init__(self, work: Callable[[list[_Value]], list[_Made | Exception]], thread: Executor) -> None:
+        self._work, self._thread = work, thread
+        self._waiting: deque[tuple[_Value, int, asyncio.Future[_Made]]] = deque()
+        self._draining: asyncio.Task[None] | None = None
+
+    def __call__(self, value: _Value, characters: int) -> asyncio.Future[_Made]:
+        self._waiting.append((value, characters, outcome := asyncio.get_running_loop().create_future()))
+        if not self._draining or self._draining.done():
+            self._draining = asyncio.create_task(self._drain())
+        return outcome
+
+    async def _drain(self) -> None:
+        while self._waiting:
+            values, futures, size = list[_Value](), list[asyncio.Future[_Made]](), 0
+            while self._waiting and len(values) < _MOST_VALUES and size < _MOST_CHARACTERS:
+                value, characters, future = self._waiting.popleft()
+                values.append(value)
+                futures.append(future)
+                size += characters
+            try:
+                outcomes = await asyncio.wrap_future(self._thread.submit(self._work, values))
+            except Exception as error:
+                outcomes = [error] * len(values)
+            for future, outcome in zip(futures, outcomes, strict=True):
+                if not future.done():  # whoever asked may have gone
+                    future.set_exception(outcome) if isinstance(outcome, Exception) else future.set_result(outcome)
+
+
+def outcome_of(work: Callable[..., _Made], *arguments: object) -> _Made | Exception:
+    try:
+        return work(*arguments)
+    except Exception as error:
+        return error

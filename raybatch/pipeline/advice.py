@@ -1,0 +1,81 @@
+"""What a prompt would save with a shared value at its front, where an engine's prefix cache can reuse it."""
+
+import bisect
+import itertools
+from collections.abc import Iterable
+from contextlib import suppress
+
+from raybatch.errors import RowError
+from raybatch.pipeline.ordering import STEP, prompt_text
+from raybatch.records import Item
+from raybatch.request.template import Template, spelled_as
+from raybatch.tasks.base import Task
+
+WORTH_SAYING = 0.2  # of the prompt tokens
+_FIXED = ""  # stands for the template's own text, among its columns
+_MOST_CANDIDATES = 8
+_Parts = list[tuple[str | None, str]]  # a prompt's stretches, each with its column. None for one that stays in front
+
+
+def is_possible(task: Task) -> bool:
+    return bool(task.template and not task.image_column)
+
+
+def on_the_order(task: Task, window: Iterable[Item]) -> str | None:
+    """For prepared rows that are ordered together. Characters stand for tokens, so that no tokenizer is needed."""
+    template = task.template
+    prompts = [parts for item in window if template and (parts := _parts(template, item))]
+    texts = ["".join(text for _, text in parts) for parts in prompts]
+    total, lengths = sum(map(len, texts)), dict[str, int]()
+    for name, text in itertools.chain.from_iterable(prompts):
+        if name is not None:
+            lengths[name] = lengths.get(name, 0) + len(text)
+    candidates = sorted(lengths, key=lengths.__getitem__, reverse=True)[:_MOST_CANDIDATES]
+    reused = {name: _reusable([_fronted(parts, name) for parts in prompts]) for name in candidates}
+    best = max(reused, key=reused.__getitem__, default=None)
+    if best is None or (saved := (reused[best] - _reusable(texts)) / total) < WORTH_SAYING:
+        return None
+    what = "the template's fixed text" if best == _FIXED else f"{{{{ {best} }}}}"
+    return (
+        f"Moving {what} to the front of the prompt would save about {saved:.0%} of the prompt tokens, "
+        "on an engine with a prefix cache."
+    )
+
+
+def _parts(template: Template, item: Item) -> _Parts | None:
+    if not (request := item.request) or request.inputs:
+        return None
+    own = request.messages[-1]["content"] if request.messages else request.prompt
+    row, whole = item.row | (item.hook_keys or {}), prompt_text(request)
+    with suppress(RowError):
+        if isinstance(own, str) and (at := whole.rfind(own)) >= 0:
+            columns = {name: str(row.get(spelled_as(name, row) or "")) for name in sorted(template.variables)}
+            parts: _Parts = [(None, whole[:at])]
+            for value in filter(None, template.values(row)):
+                if (start := whole.find(value, at)) >= 0:
+                    parts += [(_FIXED if parts[1:] else None, whole[at:start]), (_source(value, columns), value)]
+                    at = start + len(value)
+            return [*parts, (_FIXED, whole[at:])]
+    return None
+
+
+def _source(value: str, columns: dict[str, str]) -> str:
+    """The column that it was printed from, also through a filter or a key."""
+    start = value.strip()[:STEP].partition("\n")[0]
+    alike = (name for name, text in columns.items() if start in text)
+    longest = max(columns, key=lambda name: len(columns[name]), default=_FIXED)
+    return min(alike, key=lambda name: abs(len(columns[name]) - len(value)), default=longest)
+
+
+def _fronted(parts: _Parts, name: str) -> str:
+    return "".join(text for _, text in sorted(parts, key=lambda part: (part[0] is not None, part[0] != name)))
+
+
+def _reusable(texts: list[str]) -> int:
+    """The characters, in whole blocks, with which a text begins as another does."""
+
+    def shared(first: str, second: str) -> int:
+        ends = range(STEP, min(len(first), len(second)) + 1, STEP)
+        return STEP * bisect.bisect(ends, False, key=lambda end: not first.startswith(second[:end]))
+
+    return sum(itertools.starmap(shared, itertools.pairwise(sorted(texts))))
