@@ -63,10 +63,29 @@ def with_raybatch(
     }
 
 
+def embedding_with_vllm(folder: Path, rows: list, model: str, engine: dict) -> dict:
+    from vllm import LLM
+
+    llm = LLM(model, runner="pooling", **engine)
+    begun = time.monotonic()
+    outputs = llm.embed([row["text"] for row in rows], use_tqdm=False)
+    return {"steady": time.monotonic() - begun, "answers": [each.outputs.embedding for each in outputs]}
+
+
+def embedding_with_raybatch(folder: Path, rows: list, model: str, engine: dict) -> dict:
+    import raybatch
+
+    job = {"model": model, "task": "embed", "engine": "vllm", "engine_kwargs": engine}
+    done = raybatch.run(folder / "in.jsonl", folder / "out", **job)
+    vectors = raybatch.results(folder / "out")["embedding"].to_pylist()
+    return {"steady": done.attempts[-1]["working_seconds"], "answers": vectors}
+
+
+EMBEDDERS = {"raybatch.embed": embedding_with_raybatch, "vllm.embed": embedding_with_vllm}
 CONTENDERS = {"raybatch": with_raybatch, "vllm": plain_vllm, "ray-data-llm": ray_data_llm}
 
 if __name__ == "__main__":
     name, folder = sys.argv[1], Path(sys.argv[2])
     rows = [json.loads(line) for line in (folder / "in.jsonl").read_text().splitlines()]
-    result = CONTENDERS[name](folder, rows, **json.loads((folder / "settings.json").read_text()))
+    result = (CONTENDERS | EMBEDDERS)[name](folder, rows, **json.loads((folder / "settings.json").read_text()))
     (folder / "result.json").write_text(json.dumps(result))

@@ -16,14 +16,12 @@ from itertools import pairwise
 from pathlib import Path
 
 from benchmarks import workloads
-from benchmarks.contenders import CONTENDERS
 from raybatch import models
 from raybatch.engines.vllm import is_cpu_build
 from raybatch.engines.vllm.start import cpu_environment
 from raybatch.sizing import memory
 from tests.support.helpers import CHAT_MODEL, ROOT, started, write_jsonl
 
-PEERS = ("vllm", "ray-data-llm")
 ON_CPU = is_cpu_build()
 BLOCK = 32 if ON_CPU else 16
 
@@ -41,12 +39,12 @@ def settings(model: str, workload: workloads.Workload) -> dict:
     return {"model": model, "commit": resolved.commit, "sampling": sampling, "engine": engine, "on_cpu": ON_CPU}
 
 
-def run_once(contender: str, workload: workloads.Workload, chosen: dict) -> dict:
+def run_once(contender: str, rows: list[dict], chosen: dict) -> dict:
     # What raybatch sets for itself on a CPU spares vLLM a process, so the peers get it too.
     cores = cpu_environment() | {"OMP_NUM_THREADS": str(os.cpu_count())} if ON_CPU else {}
     with tempfile.TemporaryDirectory() as name, Path(name, "log").open("w") as log:
         folder = Path(name)
-        write_jsonl(folder / "in.jsonl", ({"id": n, "messages": chat} for n, chat in enumerate(workload.chats)))
+        write_jsonl(folder / "in.jsonl", rows)
         (folder / "settings.json").write_text(json.dumps(chosen))
         begun, words = time.monotonic(), [sys.executable, "-m", "benchmarks.contenders", contender, folder]
         with started(words, env=os.environ | cores, stdout=log, stderr=subprocess.STDOUT) as process:
@@ -66,7 +64,8 @@ def fewest_prompt_tokens(model: str, workload: workloads.Workload, block: int) -
 def summarise(runs: list[dict], model: str, workload: workloads.Workload) -> dict:
     reference = next(run["answers"] for run in runs if run["contender"] == "vllm")
     found: dict = {"rows": len(reference)}
-    for name in CONTENDERS:
+    names = list(dict.fromkeys(run["contender"] for run in runs))
+    for name in names:
         own = [run for run in runs if run["contender"] == name]
         found[name] = {
             "runs": len(own),
@@ -76,7 +75,8 @@ def summarise(runs: list[dict], model: str, workload: workloads.Workload) -> dic
             "answers that differ": max(sum(map(str.__ne__, run["answers"], reference)) for run in own),
         }
     for key in ("steady", "whole"):
-        found[f"speed-up, {key}"] = {peer: round(found[peer][key] / found["raybatch"][key], 2) for peer in PEERS}
+        found[f"speed-up, {key}"] = {peer: round(found[peer][key] / found["raybatch"][key], 2) for peer in names[1:]}
+    found["start-up / vllm's"] = round(found["raybatch"]["start-up"] / found["vllm"]["start-up"], 2)
     if workload.shared:
         computed = statistics.median(run["computed_prompt_tokens"] for run in runs if run["contender"] == "raybatch")
         for block in (BLOCK, 1):
@@ -92,7 +92,8 @@ def version_of_the_code() -> str:
 
 def answers_agree(found: dict) -> bool:
     """Half precision on a GPU changes some greedy answers with the batch, in every contender."""
-    allowed = 0 if ON_CPU else max(found["rows"] // 4, 2 * found["ray-data-llm"]["answers that differ"])
+    of_a_peer = found.get("ray-data-llm", {}).get("answers that differ", 0)
+    allowed = 0 if ON_CPU else max(found["rows"] // 4, 2 * of_a_peer)
     return found["raybatch"]["answers that differ"] <= allowed
 
 
@@ -100,6 +101,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=workloads.NAMES, default=workloads.NAMES)
     parser.add_argument("--gsm8k", type=Path, help="GSM8K's test.jsonl; without it that workload is left out")
+    also = {"nargs": "*", "choices": workloads.NAMES, "default": workloads.NAMES}
+    parser.add_argument("--ray-data-llm", **also, help="the workloads that Ray Data LLM runs too")
     parser.add_argument("--model", default=CHAT_MODEL)
     parser.add_argument("--scale", type=int, default=1 if ON_CPU else 20)
     parser.add_argument("--runs", type=int, default=3)
@@ -111,10 +114,11 @@ def main() -> int:
     runs: dict[str, list] = {name: [] for name in names}
     for number in range(arguments.runs):  # outermost, so that a slow spell of the machine meets all alike
         for name, workload in made.items():
-            for contender in CONTENDERS:
+            for contender in ("raybatch", "vllm", *["ray-data-llm"] * (name in arguments.ray_data_llm)):
                 path = folder / f"{name}.{contender}.{number}.json"
                 if not path.exists():
-                    result = run_once(contender, workload, settings(arguments.model, workload))
+                    rows = [{"id": n, "messages": chat} for n, chat in enumerate(workload.chats)]
+                    result = run_once(contender, rows, settings(arguments.model, workload))
                     write_jsonl(path, [result | {"contender": contender}])
                 runs[name].append(run := json.loads(path.read_text()))
                 print(f"{path.stem}: {run['steady']:.1f} s of {run['whole']:.1f} s", file=sys.stderr)

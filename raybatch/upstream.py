@@ -139,7 +139,7 @@ class Executor:
 
 
 def _restful(step: Callable[[Any], bool]) -> Callable[[Any], bool]:
-    """Ray Data's scheduler works through its state ten times a second. While nothing happens, it may wait for a task."""
+    """Ray Data's scheduler works through its state ten times a second. While nothing happens, it may rest."""
     import ray
 
     seen, quiet_steps = None, 0

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from raybatch import upstream
+from raybatch.engines.encoding import Encoder
 from raybatch.engines.prompts import Prompts, refuse_endless, switches_of
 from raybatch.errors import blaming_the_row
 from raybatch.records import Request, Row
@@ -24,6 +25,7 @@ class RenderedPrompts(Prompts):
         self._has_own_format = not isinstance(renderer, upstream.from_vllm("HfRenderer"))
         self._is_mistral = upstream.from_vllm("is_mistral_tokenizer")(self.tokenizer)
         self._unbounded = dataclasses.replace(renderer.default_chat_tok_params, max_total_tokens=None)  # see fitting
+        self._encoder = Encoder(self.tokenizer)
         self._templates: dict[bool, str] = {}  # with tools, and without
 
     def template_for(self, request: Request) -> str:
@@ -44,7 +46,7 @@ class RenderedPrompts(Prompts):
         return dict(rendered)
 
     def together(self, requests: list[Request]) -> dict[int, Row]:
-        """`for_the_engine` by index, for those that are plain text. The tokenizer spreads one call over the cores.
+        """`for_the_engine` by index, for those that are plain text.
 
         Any that is left out takes the usual way, which also names its fault.
         """
@@ -56,11 +58,8 @@ class RenderedPrompts(Prompts):
         made: dict[int, Row] = {}
         for adds_special_tokens, some in texts.items():
             with suppress(Exception):
-                options = {"add_special_tokens": adds_special_tokens, "return_attention_mask": False}
-                encoded = self.tokenizer(list(some.values()), **options)["input_ids"] if some else []
-                made |= {
-                    index: {"type": "token", "prompt_token_ids": ids} for index, ids in zip(some, encoded, strict=True)
-                }
+                encoded = self._encoder(list(some.values()), adds_special_tokens) if some else []
+                made |= {at: {"type": "token", "prompt_token_ids": ids} for at, ids in zip(some, encoded, strict=True)}
         return made
 
     def _as_plain_text(self, request: Request) -> tuple[str, bool] | None:

@@ -1,0 +1,38 @@
+"""The token ids of many texts, from one call that the tokenizer spreads over the cores."""
+
+import copy
+from functools import cached_property
+from typing import Any
+
+_WORTH_A_COPY = 1 << 16  # characters in one call
+_WITH_NO_WAY_OF_THEIR_OWN = ("builtins", "vllm.tokenizers", "transformers.tokenization_utils", "transformers.utils")
+_SIGNS_OF_AN_OWN_WAY = ("encode", "__call__", "input_mode", "tokenize")
+
+
+class Encoder:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+
+    def __call__(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
+        if sum(map(len, texts)) >= _WORTH_A_COPY and self.backend:
+            return [each.ids for each in self.backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)]
+        made = self._tokenizer(texts, add_special_tokens=add_special_tokens, return_attention_mask=False)
+        return list(made["input_ids"])
+
+    @cached_property
+    def backend(self) -> Any:
+        """transformers has it track each token's offsets, which takes a third of the time. None if it adds anything."""
+        own = (
+            kind for kind in type(self._tokenizer).__mro__ if not kind.__module__.startswith(_WITH_NO_WAY_OF_THEIR_OWN)
+        )
+        names = (name for kind in own for name, value in vars(kind).items() if callable(value))
+        backend: Any = getattr(self._tokenizer, "backend_tokenizer", None)
+        if not hasattr(backend, "encode_batch_fast") or any(
+            sign in name for name in names for sign in _SIGNS_OF_AN_OWN_WAY
+        ):
+            return None
+        backend = copy.deepcopy(backend)  # since each call of transformers changes these settings
+        backend.no_truncation()
+        backend.no_padding()
+        backend.encode_special_tokens = self._tokenizer.split_special_tokens
+        return backend
