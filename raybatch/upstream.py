@@ -47,7 +47,7 @@ def vllm_actor_options(engine_kwargs: Fields, config: Fields) -> Fields:
     return dict(vLLMEngineStage(fn_constructor_kwargs=described, map_batches_kwargs=options).map_batches_kwargs)
 
 
-# vLLM documents these and promises none of them. Each with its module, or the several that it has had.
+# vLLM promises none of these. Each with its module, or the several that it has had.
 VLLM_NAMES = {
     "ChatCompletionRequest": ["entrypoints.openai.chat_completion.protocol"],
     "ChatParams": ["renderers"],
@@ -56,6 +56,7 @@ VLLM_NAMES = {
     "ParserManager": ["parser.parser_manager"],
     "ReasoningParserManager": ["reasoning"],
     "ToolParserManager": ["tool_parsers"],
+    "_try_get_processor_chat_template": ["renderers.hf"],
     "compress_token_type_ids": ["entrypoints.pooling.scoring.utils", "entrypoints.pooling.score.utils"],
     "get_tokenizer": ["tokenizers"],
     "is_mistral_tokenizer": ["utils.mistral"],
@@ -84,11 +85,23 @@ SPLIT_SEEDED_PROMPT = "CPU Generator does not use offset"
 VLLM_CORE_MODULE = "vllm.v1.engine.core"
 
 
-def vllm_core_from(context: object) -> AbstractContextManager[None]:
+def vllm_core_from(context: object, at_launch: Callable[[], object]) -> AbstractContextManager[None]:
     """In an actor vLLM spawns its core's process, which then imports all of vLLM again. It gets `context` instead."""
     utils = importlib.import_module("vllm.v1.engine.utils")
     own = utils.get_mp_context  # which also sets variables for the core's own children
-    return _replaced(utils, "get_mp_context", lambda: own() and context)
+
+    def launching() -> object:
+        own()
+        at_launch()
+        return context
+
+    return _replaced(utils, "get_mp_context", launching)
+
+
+def vllm_look_for_a_template(tokenizer: str, trust_remote_code: bool) -> None:
+    """vLLM does this for its first chat and keeps the outcome. It takes a dozen requests to the hub."""
+    look = from_vllm("_try_get_processor_chat_template")
+    look(SimpleNamespace(name_or_path=tokenizer), trust_remote_code=trust_remote_code)
 
 
 def vllm_metrics_for_ray() -> type:

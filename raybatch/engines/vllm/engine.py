@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from typing import TypeVar
 
 from raybatch import upstream
@@ -31,13 +32,12 @@ class VllmEngine:
         defaults = {} if cpu_workers else start.gpu_defaults(settings.model, engine_kwargs)
         defaults |= {"enable_chunked_prefill": False} if self._needs_whole_prompts else {}
         start.end_children_with_this_process()
-        # In an actor, vLLM's first start sets the variable that leaves any later one to spawn its core.
-        with_its_core = start.core_imported_meanwhile(engine_kwargs)
+        core = start.Core(engine_kwargs)
         source = start.source_of(settings.model, engine_kwargs)
         self._log = start.Log()
         try:
             defaults |= self._before_start(settings, engine_kwargs)
-            with with_its_core():
+            with core.loading(partial(self._while_loading, settings, source, engine_kwargs)):
                 self._engine = start.started(settings, source, engine_kwargs, defaults, self._has_failed_to_start)
         except JobFailed:
             raise
@@ -59,6 +59,9 @@ class VllmEngine:
     def _before_start(self, settings: Settings, engine_kwargs: Fields) -> Fields:
         """More defaults for the engine."""
         return {}
+
+    def _while_loading(self, settings: Settings, source: str, engine_kwargs: Fields) -> None:
+        """What would otherwise hold up the first request."""
 
     async def _with_the_tokenizer(self, work: Callable[..., _Made], *arguments: object) -> _Made:
         return await asyncio.get_running_loop().run_in_executor(self._tokenizing, work, *arguments)

@@ -74,6 +74,11 @@ class Generator(VllmEngine):
         # That cache counts on every image that is rendered to reach the engine, and one that is refused does not.
         return self._parsers.for_the_engine | {"structured_outputs_config": constraining, "mm_processor_cache_gb": 0}
 
+    def _while_loading(self, settings: Settings, source: str, engine_kwargs: Fields) -> None:
+        if not settings.chat_template:
+            trusts = bool(engine_kwargs.get("trust_remote_code"))
+            upstream.vllm_look_for_a_template(engine_kwargs.get("tokenizer") or source, trusts)
+
     async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
         adapter = await self._adapter(name) if (name := request.adapter or self._adapter_of_the_job) else None
         slots = list(messages.image_slots(request.messages))

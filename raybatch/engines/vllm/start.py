@@ -6,8 +6,9 @@ import re
 import secrets
 import shutil
 import subprocess
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -92,11 +93,21 @@ def on_every_node(model: Model) -> str:
     return cluster.same_on_own_nodes(model.local_source) if is_fetched else model.local_source()
 
 
-def core_imported_meanwhile(engine_kwargs: Fields) -> Callable[[], AbstractContextManager[None]]:
-    """Gives the scope in which to start vLLM. Its core then does not wait for imports, which take ten seconds."""
-    if "numa_bind" in engine_kwargs or "VLLM_WORKER_MULTIPROC_METHOD" in os.environ:  # both need vLLM's own way
-        return nullcontext
-    return partial(upstream.vllm_core_from, forking.importing_meanwhile(upstream.VLLM_CORE_MODULE))
+class Core:
+    """vLLM's process for the model. Its imports take ten seconds, and run beside those of the replica."""
+
+    def __init__(self, engine_kwargs: Fields) -> None:
+        # In an actor, vLLM's first start sets that variable. So after a failure, it has its own way.
+        is_left_to_vllm = "numa_bind" in engine_kwargs or "VLLM_WORKER_MULTIPROC_METHOD" in os.environ
+        self._context = None if is_left_to_vllm else forking.importing_meanwhile(upstream.VLLM_CORE_MODULE)
+
+    @contextmanager
+    def loading(self, meanwhile: Callable[[], object]) -> Iterator[None]:
+        """Start vLLM in this block. `meanwhile` may run as the model loads, and may fail."""
+        with ThreadPoolExecutor(1) as thread:
+            at_launch = partial(thread.submit, meanwhile)
+            with upstream.vllm_core_from(self._context, at_launch) if self._context else nullcontext():
+                yield
 
 
 def started(settings: Settings, source: str, engine_kwargs: Fields, defaults: Fields, with_small_batches: bool) -> Any:
