@@ -104,6 +104,10 @@ def vllm_look_for_a_template(tokenizer: str, trust_remote_code: bool) -> None:
     look(SimpleNamespace(name_or_path=tokenizer), trust_remote_code=trust_remote_code)
 
 
+# What torch says in a process that was forked from one which had used the GPU.
+FORKED_TOO_LATE = "re-initialize CUDA in forked subprocess"
+
+
 def vllm_metrics_for_ray() -> type:
     from vllm.v1.metrics.ray_wrappers import RayPrometheusStatLogger
 
@@ -215,13 +219,11 @@ def without_api_server() -> AbstractContextManager[None]:
 
 # Off, or far less often. Each of Ray's processes wakes for these, and on a few cores every waking stalls the engine.
 QUIET_SETTINGS = {
-    "enable_metrics_collection": False,
-    "event_stats": False,
-    "enable_worker_prestart": False,  # beyond those that a job starts with
-    "task_events_report_interval_ms": 0,
-    "get_check_signal_interval_milliseconds": 1000,
-    "raylet_report_resources_period_milliseconds": 1000,
-    "raylet_check_gc_period_milliseconds": 1000,
+    "RAY_enable_metrics_collection": "0",
+    "RAY_event_stats": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_raylet_check_gc_period_milliseconds": "1000",
 }
 
 
@@ -233,19 +235,20 @@ def without_reporting(keeps_logs: bool) -> Iterator[None]:
     start = Node.start_head_processes
 
     def start_quietly(node: Any) -> None:
-        node._config.update({name: value for name, value in QUIET_SETTINGS.items() if f"RAY_{name}" not in os.environ})
+        # As variables, since Ray does not start with a setting that it does not know.
+        for name in QUIET_SETTINGS.keys() - os.environ.keys():
+            os.environ[name] = QUIET_SETTINGS[name]
+            stack.callback(os.environ.pop, name)
         node._ray_params.update(no_monitor=True, include_log_monitor=keeps_logs)
         start(node)
 
-    with without_api_server(), _replaced(Node, "start_head_processes", start_quietly):
+    with ExitStack() as stack, without_api_server(), _replaced(Node, "start_head_processes", start_quietly):
         yield
 
 
 def collects_metrics() -> bool:
-    import ray
-    from ray._private.state import state
-
-    return not ray.is_initialized() or bool(state.get_system_config().get("enable_metrics_collection", True))
+    """For a worker."""
+    return os.environ.get("RAY_enable_metrics_collection", "1").lower() in ("1", "true")  # noqa: SIM112
 
 
 class _Nobody:
@@ -268,10 +271,8 @@ class _FixedCluster:
     def get_total_resources(self) -> object:
         return self._total
 
-    def try_trigger_scaling(self) -> None:
-        pass
-
-    on_executor_shutdown = try_trigger_scaling
+    def __getattr__(self, method: str) -> Callable[..., None]:
+        return lambda *arguments, **options: None
 
 
 _DATA = "ray.data._internal"
@@ -288,7 +289,8 @@ def without_data_helpers() -> Iterator[None]:
     """For a Ray of one machine with no dashboard. Ray Data would start three actors for those, and poll them."""
     with ExitStack() as stack:
         for (owner, name), stand_in in DATA_HELPERS.items():
-            stack.enter_context(_replaced(pkgutil.resolve_name(owner), name, stand_in))
+            with suppress(ImportError, AttributeError):  # then another version of Ray only starts more slowly
+                stack.enter_context(_replaced(pkgutil.resolve_name(owner), name, stand_in))
         yield
 
 

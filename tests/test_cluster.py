@@ -22,7 +22,17 @@ from raybatch.job.resources import Demand
 from raybatch.pipeline.roster import Place
 from raybatch.records import Answer, Result
 from raybatch.runtime import cluster
-from tests.support.helpers import BASE_MODEL, HANG_SECONDS, by_id, numbered, read_rows, rows_done, settings_of, wait_for
+from tests.support.helpers import (
+    BASE_MODEL,
+    HANG_SECONDS,
+    by_id,
+    numbered,
+    read_rows,
+    rows_done,
+    settings_of,
+    wait_for,
+    write_jsonl,
+)
 from tests.support.stand_in import JOB, StandIn, standing_in
 
 pytestmark = pytest.mark.slow
@@ -157,6 +167,35 @@ class TestFixedSize:
         assert sorted(by_id(rows)) == list(range(200)) and not any(row["error"] for row in rows)
         assert (tmp_path / "journal").read_text().count("start") == 3
         wait_for(lambda: ray.available_resources().get("GPU") == 6)
+
+    def test_a_job_grows_as_gpus_come_and_gives_idle_ones_back_at_its_end(self, nodes, tmp_path, monkeypatch):
+        def starts():
+            return journal.read_text().count("start") if journal.exists() else 0
+
+        journal, first, last = tmp_path / "journal", tmp_path / "first", tmp_path / "last"
+        held = {f"q{index}": str(last if index == 0 else first) for index in range(200)}
+        spec = EngineSpec("stand-in", partial(StandIn, 2, 0.02, held, journal), Demand(1, 3))
+        monkeypatch.setattr("raybatch.runner.run.choose", lambda *_: spec)
+        wait_for(lambda: ray.available_resources().get("GPU") == 6)
+        other_job = ray.util.placement_group([{"GPU": 3}])
+        assert other_job.wait(HANG_SECONDS)
+        source = write_jsonl(tmp_path / "in.jsonl", ({"id": index, "text": text} for index, text in enumerate(held)))
+        with ThreadPoolExecutor() as pool:
+            job = pool.submit(raybatch.run, source, tmp_path / "out", max_concurrency=3, **JOB)
+            try:
+                wait_for(lambda: starts() == 1)
+                ray.util.remove_placement_group(other_job)
+                wait_for(lambda: starts() == 2)
+                first.touch()
+                wait_for(lambda: ray.available_resources().get("GPU") == 3)
+            finally:
+                first.touch()
+                last.touch()
+            [attempt] = job.result().attempts
+        rows = by_id(read_rows(tmp_path / "out"))
+        assert len({row["response"].split("|")[1] for row in rows.values()}) == 2 and 3 < attempt["billed_units"] < 6
+        assert sorted(set(lines := journal.read_text().splitlines()) - {"start"}) == sorted(held)
+        assert len(lines) - starts() == len(rows) == 200
 
     def test_an_engine_that_starts_nowhere_ends_the_job(self, nodes, tmp_path, monkeypatch):
         spec = EngineSpec("stand-in", partial(StandIn, fail_at=0), Demand(2, 3))

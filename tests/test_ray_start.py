@@ -2,8 +2,11 @@
 
 import json
 import os
+import re
 import subprocess
+from contextlib import suppress
 
+import psutil
 import pytest
 import ray
 
@@ -13,7 +16,6 @@ from tests.support.helpers import (
     is_alive,
     numbered,
     read_rows,
-    replicas_under,
     started,
     wait_for,
     wait_until_gone,
@@ -43,6 +45,14 @@ if "default_worker.py" in " ".join(sys.orig_argv[:2]) and Path(__file__).with_na
 """
 
 
+def kill_workers(driver):
+    """Idle ones too, or the replica would start again in one of those."""
+    for worker in driver.children(recursive=True):
+        with suppress(psutil.Error):
+            if worker.name().startswith(("ray::MapWorker", "ray::IDLE")) and worker.num_threads() > 10:
+                worker.kill()
+
+
 @pytest.mark.slow
 def test_a_killed_driver_leaves_no_agent_and_no_worker_that_was_starting(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(STUCK_WORKER)
@@ -50,9 +60,10 @@ def test_a_killed_driver_leaves_no_agent_and_no_worker_that_was_starting(tmp_pat
     words = stand_in_command(numbered(tmp_path / "in.jsonl", 5), "-o", tmp_path / "out.jsonl")
     with started(words, env=os.environ | {"PYTHONPATH": str(tmp_path), "STAND_IN": options}) as driver:
         wait_for((tmp_path / "journal").exists)
-        replicas_under(driver)[0].kill()
-        wait_for((tmp_path / "stuck").exists)
+        wait_for(lambda: kill_workers(driver) or (tmp_path / "stuck").exists())
         descendants = driver.children(recursive=True)
+        titles = " ".join(word for each in descendants if is_alive(each) for word in each.cmdline()[:3])
+        assert not re.search("monitor.py|StatsActor|LocationTracker|Coordinator", titles)  # a private Ray needs none
         driver.kill()
         wait_until_gone(descendants, 30)
 

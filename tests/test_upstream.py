@@ -5,12 +5,15 @@ import os
 import pkgutil
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
 import pytest
 import ray
 from ray._private.node import Node
+from ray._private.parameter import RayParams
+from ray._private.services import RAYLET_EXECUTABLE
 from ray._private.worker import listen_error_messages
 from ray.data._internal.execution.operators.task_pool_map_operator import TaskPoolMapOperator
 from ray.data.llm import vLLMEngineProcessorConfig
@@ -72,6 +75,15 @@ def test_the_parts_of_codeflare_that_are_used():
 
 def test_the_dashboards_process_is_started_by_the_method_that_is_replaced():
     assert "self.start_api_server(" in inspect.getsource(Node.start_head_processes)
+
+
+def test_the_helpers_and_settings_that_a_private_ray_goes_without():
+    for owner, name in upstream.DATA_HELPERS:
+        assert f"{name}(" in inspect.getsource(inspect.getmodule(pkgutil.resolve_name(owner)))
+    assert {"no_monitor", "include_log_monitor"} <= inspect.signature(RayParams).parameters.keys()
+    raylet = Path(RAYLET_EXECUTABLE).read_bytes()
+    assert all(name.encode() in raylet for name in upstream.QUIET_SETTINGS)
+    assert upstream.collects_metrics()
 
 
 def test_worker_errors_are_printed_by_the_function_that_is_replaced():

@@ -69,6 +69,13 @@ def test_token_ids_equal_those_of_llm_chat(request, family):
         assert own == theirs["prompt_token_ids"]
         seen.add(tuple(own))
     assert len(seen) == len(cases)
+    long = [{"role": "user", "content": "Köln? " * 500}]
+    asked = [Request(chat, template_kwargs=switches) for chat, switches in cases] + [Request(prompt="Raw <|im_end|>")]
+    for some in (asked, asked + [Request(long)] * 30):  # which are enough for the quick way
+        together = {index: each["prompt_token_ids"] for index, each in prompts.together(some).items()}
+        alone = {index: prompts.for_the_engine(each, [])["prompt_token_ids"] for index, each in enumerate(some)}
+        assert together == (alone if family == "thinker" else {})
+    assert family == "mistral" or prompts._encoder.backend
     assert (type(prompts.tokenizer).__name__ == "MistralTokenizer") == (family == "mistral")
 
 
@@ -126,6 +133,11 @@ def test_a_parser_that_does_not_suit_the_tokenizer_stops_the_job_only_if_it_was_
 
 def test_the_names_of_vllm_that_are_used_are_where_they_are_expected():
     assert all(map(upstream.from_vllm, upstream.VLLM_NAMES))
+    assert "context = get_mp_context()" in source_of("v1/engine/utils.py") and "context.Process(" in source_of(
+        "v1/engine/utils.py"
+    )
+    assert "class EngineCoreProc" in source_of(f"{upstream.VLLM_CORE_MODULE.partition('.')[2].replace('.', '/')}.py")
+    assert "cache_key = (tokenizer.name_or_path, trust_remote_code)" in source_of("renderers/hf.py")
     assert "compressed_token_type_ids" in source_of("v1/worker/gpu_model_runner.py", "v1/worker/gpu/model_states/*.py")
 
 

@@ -100,10 +100,15 @@ def pack_up(items: Sequence[Item], kept: pa.Schema) -> None:
         nothing: dict[str, object] = {}
         for item in items:
             item.carried, item.row = carrier if kept else None, nothing
-        return
+    else:
+        trim(items)
+
+
+def trim(items: Sequence[Item]) -> None:
+    """Their carriers keep only these rows."""
     for former, indexes in _by_carrier(items).items():
         if former:
             positions = _positions(own := [items[index] for index in indexes])
-            carrier = Carried(former.of(positions).combine_chunks(), positions)
+            carrier = Carried(former.of(positions).combine_chunks(), positions, former.misfits)
             for item in own:
                 item.carried = carrier

@@ -1,4 +1,4 @@
-"""How rows cross from one process to the next: pickled, in a table of one cell, which Arrow cannot reshape."""
+"""How rows cross from one process to the next: pickled, in one cell of a table, which Arrow cannot reshape."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
@@ -11,6 +11,7 @@ import ray.cloudpickle
 from raybatch.inputs.carried import pack_up
 from raybatch.records import Item, Request
 
+RANK = "rank"  # a column that a packet may have. The lowest goes first
 _ITEM_FIELDS = [each.name for each in fields(Item)]
 _OF_A_PREPARED_ITEM = attrgetter(*_ITEM_FIELDS[: _ITEM_FIELDS.index("request")])
 _OF_A_REQUEST = attrgetter(*(each.name for each in fields(Request)))

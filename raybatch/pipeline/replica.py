@@ -20,6 +20,7 @@ from raybatch import storage, upstream
 from raybatch.engines.contract import Engine, EngineSpec
 from raybatch.errors import EngineFailed, JobFailed, RowError, describe
 from raybatch.pipeline.placement import options_with_a_keeper
+from raybatch.pipeline.queueing import RankedLock
 from raybatch.pipeline.roster import Place, Presence
 from raybatch.records import Item, OnText, Request, Result
 from raybatch.runtime.console import notice
@@ -64,7 +65,7 @@ class Replica:
         # Ray restarts an actor without limit, but retries a call only so often. So a successor starts within a call.
         context = ray.get_runtime_context()
         self.is_successor = bool(context.get_actor_id()) and context.was_current_actor_reconstructed
-        self._restarting, self._feeding = asyncio.Lock(), asyncio.Lock()
+        self._restarting, self._feeding = asyncio.Lock(), RankedLock()
         self._has_given_up = False
         presence = Presence(launch.name, launch.replicas) if launch.replicas > 1 and not launch.is_lazy else None
         if launch.bad_gpus and Place.here() in launch.bad_gpus:
@@ -92,7 +93,9 @@ class Replica:
         if self._engine:
             await self._engine.close()
 
-    async def answer(self, items: Iterable[Item], done: Callable[[Item], None] = lambda item: None) -> None:
+    async def answer(
+        self, items: Iterable[Item], done: Callable[[Item], None] = lambda item: None, rank: int = 0
+    ) -> None:
         """`items` is read only when its turn has come."""
         await self.engine()
         waiting: deque[Item] = deque()
@@ -109,7 +112,7 @@ class Replica:
         try:
             # One packet after the other, so that rows with one prefix reach the engine together.
             with storage.outlasting_outages():  # for images
-                async with asyncio.TaskGroup() as group, self._feeding:
+                async with asyncio.TaskGroup() as group, self._feeding.at(rank):
                     async for lot in self._lots_of(items):
                         waiting += lot
                         while waiting:

@@ -9,7 +9,6 @@ from ray.actor import ActorHandle
 from ray.data import Dataset, ExecutionResources
 
 from raybatch.engines.contract import EngineSpec
-from raybatch.inputs.source import Source
 from raybatch.output.positions import Bitmap, Positions
 from raybatch.pipeline.ordering import WINDOW_BYTES, Packer, shares
 from raybatch.pipeline.packets import pack
@@ -46,7 +45,7 @@ class Asking(Execution):
         fewest = 1 if self.is_brief else engine.demand.replicas
         most = 1 if self.is_brief else max(fewest, job.most_replicas)
         readers = min(_MAX_READERS, most + 1)
-        self._tasks_for = partial(_tasks_for, source, recall, job.order_window, readers)
+        self._source, self._recall, self._window_rows, self._readers = source, recall, job.order_window, readers
         tasks = self._tasks_for(ledger.done)
         rows = tasks[0].rows_left
         replicas = min(most, rows)
@@ -59,8 +58,11 @@ class Asking(Execution):
 
         options = {"compute": ray.data.TaskPoolStrategy(size=readers), "num_cpus": 0}
         options |= cluster.on_this_node() if source.is_local else {}
-        kind = partial(ResendingPipeline, to_the_end=bool(engine.relay)) if self._has_several else FilePipeline
-        self._pipeline = kind(recipe, packer, options, options, self.inbox, layout, recall.keys if recall else None)
+        keys = recall.keys if recall else None
+        reading = (recipe, packer, options, options, self.inbox, layout.is_jsonl, keys, layout.carrying)
+        self._pipeline = (
+            ResendingPipeline(*reading, to_the_end=bool(engine.relay)) if self._has_several else FilePipeline(*reading)
+        )
 
         has_a_good_row = ledger.rows_done > ledger.rows_failed
         is_on_trial = layout.columns.has_postprocess and job.max_error_rate != 1 and not has_a_good_row
@@ -79,6 +81,10 @@ class Asking(Execution):
             self._quiet_seconds = _QUIET_SECONDS
         self._opening = self.inbox.open_claims.remote(ledger.done) if self._has_several else None
         self.start([*tasks, RESENDING] if self._has_several and not packer.sorts_everything else tasks)
+
+    def _tasks_for(self, done: Bitmap) -> list[ReadTask]:
+        tasks = read_tasks(self._source, done, self._window_rows, self._readers)
+        return self._recall.numbered(tasks) if self._recall else tasks
 
     def _resend(self, positions: Positions) -> None:
         wanted = Bitmap(self._ledger.rows)
@@ -101,8 +107,3 @@ class Asking(Execution):
         return configured(
             ray.data.from_arrow_refs([*blocks, ray.put(pack(RESENDING))] if self._has_several else blocks)
         )
-
-
-def _tasks_for(source: Source, recall: Recall | None, window_rows: int, readers: int, done: Bitmap) -> list[ReadTask]:
-    tasks = read_tasks(source, done, window_rows, readers)
-    return recall.numbered(tasks) if recall else tasks

@@ -16,7 +16,7 @@ from ray.exceptions import RayError
 from raybatch.cache.entries import entries_of
 from raybatch.errors import JobFailed, describe, reported_as
 from raybatch.output.finished import Finished
-from raybatch.pipeline.packets import opened
+from raybatch.pipeline.packets import RANK, opened
 from raybatch.pipeline.replica import Launch, Replica
 from raybatch.pipeline.roster import Place
 from raybatch.records import Item, in_lots, weight
@@ -68,13 +68,14 @@ class DeliveringReplica(Replica):
         items: Iterable[Item] = _items_of(packets)
         if self.is_successor:  # Ray sends it the whole of each packet that the lost replica had begun
             items = await self._undelivered(list(items))
+        answer_all = partial(self._answer_all, packets[RANK][0].as_py() if RANK in packets.column_names else 0)
         with self._claimant.holding_a_packet() if self._claimant else nullcontext():
-            await (self._trial.answer(items, self._answer_all) if self._trial else self._answer_all(items))
+            await (self._trial.answer(items, answer_all) if self._trial else answer_all(items))
         return pa.table({"packets": [1]})
 
-    async def _answer_all(self, items: Iterable[Item]) -> None:
+    async def _answer_all(self, rank: int, items: Iterable[Item]) -> None:
         try:
-            await self.answer(items, self._count_and_hold if self._claimant else self._answered.append)
+            await self.answer(items, self._count_and_hold if self._claimant else self._answered.append, rank)
         finally:
             self._begin_delivery()
             await asyncio.gather(*self._deliveries)

@@ -31,7 +31,9 @@ class Recalling(Execution):
         super().__init__(ledger, inboxes)
         job, layout = plan.recipe.job, ledger.layout
         tasks = recall.numbered(read_tasks(plan.source, ledger.done | ~recall.known, job.order_window, workers_here()))
-        pipeline = FilePipeline(plan.recipe, Packer(), {}, {}, self.inbox, layout, recall.keys)
+        pipeline = FilePipeline(
+            plan.recipe, Packer(), {}, {}, self.inbox, layout.is_jsonl, recall.keys, layout.carrying
+        )
         self._deliverer = _Deliverer(pipeline, recall.held, recall.keys, layout, self.inbox, job.retry_failed)
         self.start(tasks)
 

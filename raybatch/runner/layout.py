@@ -6,7 +6,7 @@ from contextlib import suppress
 import pyarrow as pa
 
 from raybatch.column_types import table, to_json
-from raybatch.inputs.carried import Carrying, kept_columns
+from raybatch.inputs.carried import Carrying, kept_columns, trim
 from raybatch.output.finished import Finished
 from raybatch.output.folder import Folder
 from raybatch.output.formats import json_line, lines_table
@@ -70,7 +70,10 @@ class Layout:
 
     def finished(self, items: Sequence[Item]) -> Finished:
         """An item whose output does not fit gets an error here."""
-        return Finished.of(items, self._rows(items) if self.is_settled else None)
+        if self.is_settled:
+            return Finished.of(items, self._rows(items))
+        trim(items)
+        return Finished.of(items)
 
     def _rows(self, items: Sequence[Item]) -> pa.Table:
         if self._task.writes_lines:

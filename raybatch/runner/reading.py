@@ -19,13 +19,12 @@ from raybatch.job.fields import WINDOW_ROWS
 from raybatch.output.positions import Bitmap, Positions, Section
 from raybatch.pipeline import advice
 from raybatch.pipeline.ordering import WINDOW_BYTES, Packer, window_bytes
-from raybatch.pipeline.packets import BlockRows, unpack
+from raybatch.pipeline.packets import RANK, BlockRows, unpack
 from raybatch.pipeline.recipe import Recipe
 from raybatch.pipeline.replica import collect_garbage_less_often
 from raybatch.pipeline.stages import Pipeline
 from raybatch.records import Fields, Item, in_lots, size_of_item
 from raybatch.runner.inbox import Address, forward_notices
-from raybatch.runner.layout import Layout
 from raybatch.runtime.credentials import Credentials
 
 MARK_BYTES = 2
@@ -65,7 +64,7 @@ def read_tasks(source: inputs.Source, done: Bitmap, window_rows: int, readers: i
 
 
 class FilePipeline(Pipeline):
-    """Each of its blocks holds one ReadTask."""
+    """Each of its blocks holds one ReadTask. Only JSONL output needs `keeps_lines`."""
 
     def __init__(
         self,
@@ -74,12 +73,13 @@ class FilePipeline(Pipeline):
         reading: Fields,
         ordering: Fields,
         inbox: Address,
-        layout: Layout,
+        keeps_lines: bool,
         keys: Keys | None = None,
+        carrying: Carrying | None = None,
     ) -> None:
         super().__init__(recipe, packer, reading, ordering, keys)
-        self._credentials, self._inbox, self._keeps_lines = Credentials(), inbox, layout.is_jsonl
-        self._carrying = None if packer.sorts_everything else layout.carrying  # a sort pickles each row by itself
+        self._credentials, self._inbox, self._keeps_lines = Credentials(), inbox, keeps_lines
+        self._carrying = None if packer.sorts_everything else carrying  # a sort pickles each row by itself
 
     def read(self, block: pa.Table) -> BlockRows:
         """Where packets end follows from the task alone, as Ray needs when it runs a task again."""
@@ -104,6 +104,11 @@ class FilePipeline(Pipeline):
                 self._inbox.advise.remote(found)
             batch.items = itertools.chain(iter(window), rest)
         return batch
+
+    def order(self, batch: BlockRows) -> Iterator[pa.Table]:
+        """A replica takes its earliest packet first, since it is by the first rows that a bad run is stopped."""
+        for rank, packet in enumerate(super().order(batch), -batch.rows_left):
+            yield packet.append_column(RANK, [[rank]])
 
 
 def items_of(task: ReadTask, keeps_lines: bool = False, carrying: Carrying | None = None) -> Iterator[Item]:

@@ -19,8 +19,10 @@ class _Process(ForkServerProcess):
         super().start()
 
     def run(self) -> None:
-        os.environ.clear()
-        os.environ.update(self._environment)
+        # Only what differs, since a process can take a title only while its first variables are in place.
+        for name in os.environ.keys() - self._environment.keys():
+            del os.environ[name]
+        os.environ.update(self._environment.items() - os.environ.items())
         gc.freeze()
         gc.set_threshold(*_USUAL_THRESHOLD)
         super().run()

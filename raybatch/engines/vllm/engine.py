@@ -42,10 +42,10 @@ class VllmEngine:
         except JobFailed:
             raise
         except Exception as error:
-            VllmEngine._has_failed_to_start = True
+            logged, own = self._log.errors(), [describe(error)]
+            VllmEngine._has_failed_to_start |= upstream.FORKED_TOO_LATE not in "".join(logged)
             if not cpu_workers and (problem := gpus.too_old(gpus.visible())):
                 raise EngineFailed(problem, is_final=True) from error
-            logged, own = self._log.errors(), [describe(error)]
             raise EngineFailed(start.with_remedy(own + logged if "root cause" in own[0] else logged + own)) from error
         config = self._engine.vllm_config
         self._context: int = config.model_config.max_model_len

@@ -8,7 +8,7 @@ import shutil
 import subprocess
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -104,10 +104,11 @@ class Core:
     @contextmanager
     def loading(self, meanwhile: Callable[[], object]) -> Iterator[None]:
         """Start vLLM in this block. `meanwhile` may run as the model loads, and may fail."""
-        with ThreadPoolExecutor(1) as thread:
-            at_launch = partial(thread.submit, meanwhile)
-            with upstream.vllm_core_from(self._context, at_launch) if self._context else nullcontext():
-                yield
+        with ThreadPoolExecutor(1) as thread, ExitStack() as stack:
+            if self._context:
+                with suppress(ImportError, AttributeError):  # then another version of vLLM only starts more slowly
+                    stack.enter_context(upstream.vllm_core_from(self._context, partial(thread.submit, meanwhile)))
+            yield
 
 
 def started(settings: Settings, source: str, engine_kwargs: Fields, defaults: Fields, with_small_batches: bool) -> Any:
