@@ -47,7 +47,7 @@ def vllm_actor_options(engine_kwargs: Fields, config: Fields) -> Fields:
     return dict(vLLMEngineStage(fn_constructor_kwargs=described, map_batches_kwargs=options).map_batches_kwargs)
 
 
-# vLLM promises none of these. Each with its module, or the several that it has had.
+# vLLM documents these and promises none of them. Each with its module, or the several that it has had.
 VLLM_NAMES = {
     "ChatCompletionRequest": ["entrypoints.openai.chat_completion.protocol"],
     "ChatParams": ["renderers"],
@@ -56,7 +56,6 @@ VLLM_NAMES = {
     "ParserManager": ["parser.parser_manager"],
     "ReasoningParserManager": ["reasoning"],
     "ToolParserManager": ["tool_parsers"],
-    "_try_get_processor_chat_template": ["renderers.hf"],
     "compress_token_type_ids": ["entrypoints.pooling.scoring.utils", "entrypoints.pooling.score.utils"],
     "get_tokenizer": ["tokenizers"],
     "is_mistral_tokenizer": ["utils.mistral"],
@@ -98,10 +97,13 @@ def vllm_core_from(context: object, at_launch: Callable[[], object]) -> Abstract
     return _replaced(utils, "get_mp_context", launching)
 
 
-def vllm_look_for_a_template(tokenizer: str, trust_remote_code: bool) -> None:
-    """vLLM does this for its first chat and keeps the outcome. It takes a dozen requests to the hub."""
-    look = from_vllm("_try_get_processor_chat_template")
-    look(SimpleNamespace(name_or_path=tokenizer), trust_remote_code=trust_remote_code)
+def vllm_look_for_a_template(source: str, engine_kwargs: Fields) -> None:
+    """vLLM does this for its first chat, and keeps what it learns from a dozen requests to the hub."""
+    tokenizer = SimpleNamespace(
+        name_or_path=engine_kwargs.get("tokenizer") or source, get_chat_template=lambda *_, **__: ""
+    )
+    config = SimpleNamespace(**{"revision": None, "code_revision": None, "trust_remote_code": False} | engine_kwargs)
+    from_vllm("resolve_chat_template")(tokenizer, None, None, model_config=config)
 
 
 # What torch says in a process that was forked from one which had used the GPU.

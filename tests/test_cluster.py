@@ -21,6 +21,7 @@ from raybatch.engines.contract import EngineSpec
 from raybatch.job.resources import Demand
 from raybatch.pipeline.roster import Place
 from raybatch.records import Answer, Result
+from raybatch.runner.bad_places import BadPlaces
 from raybatch.runtime import cluster
 from tests.support.helpers import (
     BASE_MODEL,
@@ -196,6 +197,24 @@ class TestFixedSize:
         assert len({row["response"].split("|")[1] for row in rows.values()}) == 2 and 3 < attempt["billed_units"] < 6
         assert sorted(set(lines := journal.read_text().splitlines()) - {"start"}) == sorted(held)
         assert len(lines) - starts() == len(rows) == 200
+
+    def test_a_bad_gpu_is_left_out_of_a_job_that_may_grow(self, nodes):
+        spec, bad = EngineSpec("stand-in", StandIn, Demand(1, 1)), BadPlaces(most_replicas=6)
+        places = {Place(each.node_id, ("0",)) for each in nodes.worker_nodes}
+        assert bad.add(places, spec, has_done_rows=True) and (bad.gpus, bad.nodes) == (places, set())
+
+    @pytest.mark.release
+    def test_a_processor_grows_while_batches_wait(self, nodes, tmp_path, monkeypatch):
+        def start():
+            (tmp_path / ("second" if (tmp_path / "journal").exists() else "first")).touch()
+            return StandIn(held={"q": str(tmp_path / "second")}, journal=tmp_path / "journal")
+
+        monkeypatch.setattr(
+            "raybatch.pipeline.processor.choose", lambda *_: EngineSpec("stand-in", start, Demand(1, 3))
+        )
+        processor = raybatch.build_processor(max_concurrency=4, batch_size=2, **JOB)
+        rows = processor(ray.data.from_items([{"text": "q"}] * 400)).take_all()
+        assert len(rows) == 400 and len({row["response"].split("|")[1] for row in rows}) == 2
 
     def test_an_engine_that_starts_nowhere_ends_the_job(self, nodes, tmp_path, monkeypatch):
         spec = EngineSpec("stand-in", partial(StandIn, fail_at=0), Demand(2, 3))

@@ -37,8 +37,9 @@ class Desk:
         return None if granted is None else rows[granted].tolist()
 
     def overdue_after(self, seconds, is_hungry=True):
-        self.now += seconds
-        self.claims.hear(Report("idle", "idle", is_hungry=is_hungry))
+        for step in (0, seconds):
+            self.now += step
+            self.claims.hear(Report("idle", "idle", is_hungry=is_hungry))
         _, rows = self.claims.review(can_resend=True)
         return None if rows is None else rows.tolist()
 
@@ -55,6 +56,7 @@ def test_rows_are_sent_again_only_for_a_replica_with_nothing_to_do_and_once():
     desk.claim("slow", range(90))
     assert desk.overdue_after(0.3) is None  # they may still be on their way
     assert desk.overdue_after(1, is_hungry=False) is None
+    assert desk.overdue_after(0.3) is None  # as after a start, when Ray Data has yet to send it any
     assert desk.overdue_after(1) == list(range(90, 100)) and desk.overdue_after(1) is None
     assert desk.claim("idle", range(90, 100)) and not desk.claim("slow", range(90, 100))
 
@@ -69,6 +71,15 @@ def test_a_lost_replicas_rows_go_to_its_successor_or_after_a_silence_to_the_othe
     desk.delivered.add(np.arange(40))
     assert desk.overdue_after(LOST_SECONDS / 2) is None and not desk.claims.are_all_begun
     assert desk.overdue_after(LOST_SECONDS) == list(range(95, 100))
+
+
+def test_after_the_loss_of_all_that_spoke_the_rows_are_sent_again_once():
+    desk = Desk()
+    desk.claim("only", range(10))
+    desk.now = 2 * LOST_SECONDS
+    assert desk.claims.review(can_resend=True)[1].tolist() == list(range(100))
+    desk.now = 10 * LOST_SECONDS
+    assert desk.claims.review(can_resend=True) == (0, None)
 
 
 def test_near_the_end_a_slow_replica_begins_nothing_that_would_be_last():

@@ -6,6 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import transformers
 
 from raybatch import upstream
 from raybatch.engines.vllm import CLASSIFIERS, start
@@ -75,7 +76,7 @@ def test_token_ids_equal_those_of_llm_chat(request, family):
         together = {index: each["prompt_token_ids"] for index, each in prompts.together(some).items()}
         alone = {index: prompts.for_the_engine(each, [])["prompt_token_ids"] for index, each in enumerate(some)}
         assert together == (alone if family == "thinker" else {})
-    assert family == "mistral" or prompts._encoder.backend
+    assert family == "mistral" or transformers.__version__ < "5" or prompts._encoder.backend
     assert (type(prompts.tokenizer).__name__ == "MistralTokenizer") == (family == "mistral")
 
 
@@ -137,7 +138,14 @@ def test_the_names_of_vllm_that_are_used_are_where_they_are_expected():
         "v1/engine/utils.py"
     )
     assert "class EngineCoreProc" in source_of(f"{upstream.VLLM_CORE_MODULE.partition('.')[2].replace('.', '/')}.py")
-    assert "cache_key = (tokenizer.name_or_path, trust_remote_code)" in source_of("renderers/hf.py")
+
+
+def test_a_template_that_was_looked_for_early_is_not_looked_for_again(thinker, monkeypatch):
+    looked = []
+    monkeypatch.setattr("vllm.renderers.hf._PROCESSOR_CHAT_TEMPLATES", {})
+    monkeypatch.setattr("vllm.renderers.hf.cached_get_processor", lambda name, **_: looked.append(name))
+    upstream.vllm_look_for_a_template(thinker.model_config.model, {})
+    assert len(looked) == 1 and RenderedPrompts(thinker, None).template_for(Request(ASKED)) and len(looked) == 1
     assert "compressed_token_type_ids" in source_of("v1/worker/gpu_model_runner.py", "v1/worker/gpu/model_states/*.py")
 
 

@@ -44,8 +44,8 @@ class Carried:
     positions: NDArray[np.int64]
     misfits: dict[int, str] = field(default_factory=dict)  # by position: a value that its column could not hold
 
-    def of(self, positions: NDArray[np.int64]) -> pa.Table:
-        if np.array_equal(positions, self.positions):
+    def of(self, positions: NDArray[np.int64], as_a_copy: bool = False) -> pa.Table:
+        if not as_a_copy and np.array_equal(positions, self.positions):
             return self.rows
         order = self.positions.argsort(kind="stable")
         return self.rows.take(order[self.positions.searchsorted(positions, sorter=order)])
@@ -105,10 +105,10 @@ def pack_up(items: Sequence[Item], kept: pa.Schema) -> None:
 
 
 def trim(items: Sequence[Item]) -> None:
-    """Their carriers keep only these rows."""
+    """Their carriers keep only these rows. A slice would be pickled with all that it was cut from."""
     for former, indexes in _by_carrier(items).items():
         if former:
             positions = _positions(own := [items[index] for index in indexes])
-            carrier = Carried(former.of(positions).combine_chunks(), positions, former.misfits)
+            carrier = Carried(former.of(positions, as_a_copy=True), positions, former.misfits)
             for item in own:
                 item.carried = carrier

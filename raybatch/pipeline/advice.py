@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from raybatch.errors import RowError
-from raybatch.pipeline.ordering import STEP, prompt_text
-from raybatch.records import Item
+from raybatch.pipeline.ordering import STEP, WINDOW_BYTES, prompt_text, size_with_prompt
+from raybatch.records import Item, in_lots
 from raybatch.request.template import Template, spelled_as
 from raybatch.tasks.base import Task
 
@@ -19,6 +19,10 @@ _Parts = list[tuple[str | None, str]]  # a prompt's stretches, each with its col
 
 def is_possible(task: Task) -> bool:
     return bool(task.template and not task.image_column)
+
+
+def first_window(prepared: Iterable[Item], most_rows: int) -> list[Item]:
+    return next(in_lots(prepared, size_with_prompt, WINDOW_BYTES, most_rows), [])
 
 
 def on_the_order(task: Task, window: Iterable[Item]) -> str | None:

@@ -60,6 +60,10 @@ def prompt_text(request: Request | None) -> str:
     return text
 
 
+def size_with_prompt(item: Item) -> int:
+    return max(item.size, len(prompt_text(item.request)))
+
+
 def _text_of(part: object) -> str:
     """Of a message's part, or of an input to embed or classify. An image counts as its address or its bytes."""
     if isinstance(part, dict):

@@ -52,7 +52,7 @@ def build_processor(**fields: object) -> Stage:
     # Of several replicas, the first to start could take the whole of a small dataset.
     most = 64 if job.most_replicas == 1 else PACKETS_PER_REPLICA
     packets_each = min(most, max(_PACKETS_EACH, 2 * engine.most_running // job.batch_size))
-    return partial(_process, recipe, _pool(engine, job.most_replicas, packets_each, cache), cache, {}, {})
+    return partial(_process, recipe, _pool(engine, job, packets_each, cache), cache, {}, {})
 
 
 def build_llm_processor(
@@ -94,7 +94,7 @@ def build_llm_processor(
     engine, cache = _engine(recipe, ray_config, chat.get("chat_template") or older_place)
     in_flight = getattr(config, "experimental", {}) | without_nulls(dict(config))  # Ray 2.55 has it in the first
     packets_each = in_flight.get("max_tasks_in_flight_per_actor") or config.max_concurrent_batches
-    replicas = _pool(engine, recipe.job.most_replicas, packets_each, cache)
+    replicas = _pool(engine, recipe.job, packets_each, cache)
     return partial(_process, recipe, replicas, cache, preprocess_map_kwargs or {}, postprocess_map_kwargs or {})
 
 
@@ -135,8 +135,16 @@ def _engine(
     return engine, StreamedCache.at(Shelf(recipe.job.cache, scope_of(settings)), Keys(settings))
 
 
-def _pool(engine: EngineSpec, size: int, packets_each: int, cache: StreamedCache | None) -> ReplicaPool:
-    return ReplicaPool(engine, size, packets_each, _PacketReplica, (cache,), is_lazy=bool(cache))
+def _pool(engine: EngineSpec, job: Job, packets_each: int, cache: StreamedCache | None) -> ReplicaPool:
+    return ReplicaPool(
+        engine,
+        job.concurrency,
+        packets_each,
+        _PacketReplica,
+        (cache,),
+        is_lazy=bool(cache),
+        grows_to=job.max_concurrency,
+    )
 
 
 def _process(
@@ -151,7 +159,7 @@ def _process(
         dataset = upstream.with_its_own_context(dataset)
         dataset.context.execution_options.preserve_order = True  # in which equal rows get their samples
     order, asks_once = job.order if may_move else "input", may_move and recipe.asks_once
-    packer = Packer(order, asks_once, job.order_window, replicas.size, job.batch_size, job.batch_size)
+    packer = Packer(order, asks_once, job.order_window, job.most_replicas, job.batch_size, job.batch_size)
     window = {"batch_size": job.order_window if packer.needs_windows else None}
     pipeline = DatasetPipeline(recipe, packer, before if packer.sorts_everything else window | before, window, cache)
     columns_for = partial(OutputColumns, recipe, vector_size=replicas.engine.embedding_size or -1)

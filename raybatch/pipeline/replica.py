@@ -207,6 +207,7 @@ class ReplicaPool:
     bad_gpus: frozenset[Place] = frozenset()
     is_lazy: bool = False
     is_brief: bool = False  # for a few rows and a warm engine, which an actor's start would hold up for seconds
+    grows_to: int | None = None  # by Ray Data's own scaling, which shares the GPUs with a dataset's other pools
 
     def answer(self, packets: Dataset) -> Dataset:
         if self.is_brief and self.engine.start_warm:
@@ -219,14 +220,16 @@ class ReplicaPool:
             upstream.without_memory_detector(packets.context)
         packets.context.execution_no_progress_timeout_s = -1  # a queue for GPUs may take any time
         launch, relay = Launch(self.engine.start, self.size, self.bad_gpus, self.is_lazy), self.engine.relay
+        most = self.grows_to or self.size
+        in_flight = self.packets_each * (2 if most > self.size else 1)  # it adds a replica only while calls wait
         return packets.map_batches(
             relay or self.kind,
             fn_constructor_args=(launch, *([self.kind] if relay else []), *self.arguments),
             batch_size=1,
             batch_format="pyarrow",
-            compute=ActorPoolStrategy(size=self.size, max_tasks_in_flight_per_actor=self.packets_each),
+            compute=ActorPoolStrategy(min_size=self.size, max_size=most, max_tasks_in_flight_per_actor=in_flight),
             max_concurrency=self.packets_each,
-            max_task_retries=MAX_WORKER_LOSSES if self.size == 1 else _TRIES_AMONG_SEVERAL,
+            max_task_retries=MAX_WORKER_LOSSES if most == 1 else _TRIES_AMONG_SEVERAL,
             **options,
         )
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import pyarrow as pa
 import ray.cloudpickle
 
-from raybatch.pipeline.ordering import MAX_PACKET_ROWS, prompt_text
+from raybatch.pipeline.ordering import MAX_PACKET_ROWS, prompt_text, size_with_prompt
 from raybatch.pipeline.packets import BlockRows
 from raybatch.records import Item, in_lots
 
@@ -17,10 +17,7 @@ _LOT_BYTES = 16 << 20
 
 
 def with_keys(batch: BlockRows) -> Iterator[pa.Table]:
-    def size_of(item: Item) -> int:
-        return max(item.size, len(prompt_text(item.request)))
-
-    for items in in_lots(batch.items, size_of, _LOT_BYTES, MAX_PACKET_ROWS):
+    for items in in_lots(batch.items, size_with_prompt, _LOT_BYTES, MAX_PACKET_ROWS):
         keys, packed = pa.array(map(_key, items), pa.large_string()), pa.array(map(_packed, items), pa.large_binary())
         if batch.table is None:
             yield pa.table({KEY: keys, _ITEM: packed})

@@ -12,6 +12,7 @@ _MOST_MOVES = 2  # without a row done. Then the cause is the model or the job, a
 
 @dataclass
 class BadPlaces:
+    most_replicas: int = 1
     nodes: set[str] = field(default_factory=set)  # which get no replica
     gpus: set[Place] = field(default_factory=set)  # on nodes that are still needed. A replica there stands aside
     _moves: int = 0
@@ -24,7 +25,8 @@ class BadPlaces:
             return False
         room = demand.replicas_on(cluster.gpus_per_node(without=nodes))
         spoilt = self.gpus | places
-        if room < demand.replicas and all(each.gpus for each in places) and len(spoilt) < demand.replicas:
+        wanted = max(demand.replicas, min(self.most_replicas, demand.replicas_on(cluster.gpus_per_node())))
+        if room < wanted and all(each.gpus for each in places) and len(spoilt) < wanted:
             self.gpus = spoilt
         elif room:
             self.nodes = nodes

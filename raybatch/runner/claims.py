@@ -17,7 +17,7 @@ from raybatch.output.positions import Bitmap, Positions
 
 BEAT_SECONDS = 1
 LOST_SECONDS = 10  # of silence, after which a replica's rows are for the others
-_IN_TRANSIT_SECONDS = 0.5  # from a reader to a replica
+_IN_TRANSIT_SECONDS = 0.5  # from a reader, or from Ray Data's queue, to a replica with room
 _REVIEW_SECONDS = 0.2
 _SLOW = 0.5  # of the best replica's pace
 
@@ -37,6 +37,7 @@ class Report:
 class _Holder:
     report: Report
     heard_at: float
+    hungry_since: float = math.inf
     begun: Positions = field(default_factory=lambda: np.zeros(0, np.int64))
 
 
@@ -51,6 +52,7 @@ class Claims:
         self._taken, self._untaken, self._delivered, self._clock = done, done.missing, delivered, clock
         self._holders: dict[str, _Holder] = {}
         self._sent: list[_Sent] = []
+        self._has_lost_all = False
         self._resending_at = self._reviewed_at = -math.inf
 
     @property
@@ -68,6 +70,7 @@ class Claims:
             self._release(lambda holder: holder.report.actor == report.actor)
         holder = self._holders.setdefault(report.name, _Holder(report, 0))
         holder.report, holder.heard_at = report, self._clock()
+        holder.hungry_since = min(holder.hungry_since, holder.heard_at) if report.is_hungry else math.inf
         return holder
 
     def claim(self, report: Report, positions: Positions, may_refuse: bool) -> NDArray[np.bool_] | None:
@@ -87,15 +90,18 @@ class Claims:
         if now - self._reviewed_at < _REVIEW_SECONDS:
             return len(self._holders), None
         self._reviewed_at = now
-        self._release(lambda holder: now - holder.heard_at > LOST_SECONDS)
+        if self._release(lambda holder: now - holder.heard_at > LOST_SECONDS) and not self._holders:
+            self._has_lost_all = True  # but for any that has never had a packet, and so says nothing
         self._sent = [each for each in self._sent if not self._taken.has(each.positions).all()]
         return len(self._holders), self._overdue(now) if can_resend else None
 
     def _overdue(self, now: float) -> Positions | None:
         """Once a replica has nothing to do, no row that was sent can be in Ray Data's queue."""
-        fresh = (each.report for each in self._holders.values() if now - each.heard_at <= 2 * BEAT_SECONDS)
-        if now - self._resending_at < LOST_SECONDS or not any(report.is_hungry for report in fresh):
+        fresh = (each for each in self._holders.values() if now - each.heard_at <= 2 * BEAT_SECONDS)
+        has_taker = self._has_lost_all or any(now - each.hungry_since >= _IN_TRANSIT_SECONDS for each in fresh)
+        if now - self._resending_at < LOST_SECONDS or not has_taker:
             return None
+        self._has_lost_all = False
         due = [each.positions for each in self._sent if each.overdue_at <= now]
         if not due:
             return None
@@ -117,9 +123,11 @@ class Claims:
         holder.begun = holder.begun[~self._delivered.has(holder.begun)]
         return holder.begun
 
-    def _release(self, is_gone: Callable[[_Holder], bool]) -> None:
-        for name in [name for name, holder in self._holders.items() if is_gone(holder)]:
+    def _release(self, is_gone: Callable[[_Holder], bool]) -> bool:
+        gone = [name for name, holder in self._holders.items() if is_gone(holder)]
+        for name in gone:
             begun = self._undelivered(self._holders.pop(name))
             self._taken.discard(begun)
             self._untaken += len(begun)
             self._sent.append(_Sent(begun, 0))
+        return bool(gone)

@@ -57,7 +57,7 @@ class Driver:
 
     def run(self) -> None:
         """Return once every row is committed."""
-        ledger, losses, bad = self.ledger, 0, BadPlaces()
+        ledger, losses, bad = self.ledger, 0, BadPlaces(self.plan.recipe.job.most_replicas)
         bar = Bar(ledger.rows, ledger.rows_done)
         has_recalled = False
         try:

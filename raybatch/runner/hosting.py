@@ -42,8 +42,9 @@ class Host:
     def _started(self) -> list[ActorHandle]:
         if not self._residents:
             engine = choose(self.settings)
-            self._stack.enter_context(holding_gpus(self.settings.model, engine.demand))
-            self._residents = [residents.start_resident(engine) for _ in range(self.settings.job.most_replicas)]
+            demand = dataclasses.replace(engine.demand, replicas=self.settings.job.most_replicas)
+            self._stack.enter_context(holding_gpus(self.settings.model, demand))
+            self._residents = [residents.start_resident(engine) for _ in range(demand.replicas)]
         return self._residents
 
     def _kill(self) -> None:

@@ -18,12 +18,12 @@ from raybatch.inputs.formats import Piece
 from raybatch.job.fields import WINDOW_ROWS
 from raybatch.output.positions import Bitmap, Positions, Section
 from raybatch.pipeline import advice
-from raybatch.pipeline.ordering import WINDOW_BYTES, Packer, window_bytes
+from raybatch.pipeline.ordering import Packer, window_bytes
 from raybatch.pipeline.packets import RANK, BlockRows, unpack
 from raybatch.pipeline.recipe import Recipe
 from raybatch.pipeline.replica import collect_garbage_less_often
 from raybatch.pipeline.stages import Pipeline
-from raybatch.records import Fields, Item, in_lots, size_of_item
+from raybatch.records import Fields, Item
 from raybatch.runner.inbox import Address, forward_notices
 from raybatch.runtime.credentials import Credentials
 
@@ -99,7 +99,7 @@ class FilePipeline(Pipeline):
         batch = super().prepare(batch)
         if batch.rows_left == self._packer.rows and advice.is_possible(self.task):
             rest = iter(batch.items)
-            window = next(in_lots(rest, size_of_item, WINDOW_BYTES, batch.window_rows), [])
+            window = advice.first_window(rest, batch.window_rows)
             if found := advice.on_the_order(self.task, window):
                 self._inbox.advise.remote(found)
             batch.items = itertools.chain(iter(window), rest)
@@ -111,6 +111,11 @@ class FilePipeline(Pipeline):
             yield packet.append_column(RANK, [[rank]])
 
 
+def _not_among(done: Section, items: Iterator[Item]) -> Iterator[Item]:
+    """It reads no further than the last of them."""
+    return itertools.islice((item for item in items if item.position not in done), done.missing)
+
+
 def items_of(task: ReadTask, keeps_lines: bool = False, carrying: Carrying | None = None) -> Iterator[Item]:
     numbers = dict(zip(*(each.tolist() for each in task.numbers), strict=True)) if task.numbers else {}
     marks, (first, _) = task.marks, task.span
@@ -119,16 +124,15 @@ def items_of(task: ReadTask, keeps_lines: bool = False, carrying: Carrying | Non
     with storage.outlasting_outages(), ThreadPoolExecutor(16) as pool:
         early = {url: pool.submit(file.fetched) for url, file in small.items() if not file.kind.is_one_image}
         for file, piece, done in task.pieces:
-            is_all_to_do = done.missing == piece.rows
             try:
-                for item in inputs.read(early[file.url].result() if file.url in early else file, piece, carrying):
-                    if is_all_to_do or item.position not in done:
-                        if not keeps_lines:
-                            item.line = None
-                        if marks:
-                            start = (item.position - first) * MARK_BYTES
-                            item.key, item.number = marks[start : start + MARK_BYTES], numbers.get(item.position, 0)
-                        yield item
+                items = inputs.read(early[file.url].result() if file.url in early else file, piece, carrying)
+                for item in items if done.missing == piece.rows else _not_among(done, items):
+                    if not keeps_lines:
+                        item.line = None
+                    if marks:
+                        start = (item.position - first) * MARK_BYTES
+                        item.key, item.number = marks[start : start + MARK_BYTES], numbers.get(item.position, 0)
+                    yield item
             except Exception as error:
                 pool.shutdown(cancel_futures=True)
                 is_told = isinstance(error, JobFailed)

@@ -11,10 +11,10 @@ from raybatch.errors import RowError, refusing
 from raybatch.inputs import source as inputs
 from raybatch.models import Model
 from raybatch.pipeline import advice
-from raybatch.pipeline.ordering import WINDOW_BYTES, identity
+from raybatch.pipeline.ordering import identity
 from raybatch.pipeline.recipe import Recipe
 from raybatch.pipeline.rows import prepare_row
-from raybatch.records import Request, in_lots, size_of_item
+from raybatch.records import Request
 
 SAMPLE_ROWS = 20_000
 _SAMPLE_PIECES = 40
@@ -75,8 +75,8 @@ def advice_on(source: inputs.Source, recipe: Recipe) -> str | None:
     """From the first window, as in a run."""
     if not advice.is_possible(recipe.task):
         return None
-    window = next(in_lots(inputs.rows_of(source), size_of_item, WINDOW_BYTES, recipe.job.order_window))
-    return advice.on_the_order(recipe.task, (prepare_row(recipe.task, recipe.preprocess, item) for item in window))
+    prepared = (prepare_row(recipe.task, recipe.preprocess, item) for item in inputs.rows_of(source))
+    return advice.on_the_order(recipe.task, advice.first_window(prepared, recipe.job.order_window))
 
 
 def _add(found: TokenCount, request: Request, prompts: Prompts | None) -> None:

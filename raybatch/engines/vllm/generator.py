@@ -76,8 +76,7 @@ class Generator(VllmEngine):
 
     def _while_loading(self, settings: Settings, source: str, engine_kwargs: Fields) -> None:
         if not settings.chat_template:
-            trusts = bool(engine_kwargs.get("trust_remote_code"))
-            upstream.vllm_look_for_a_template(engine_kwargs.get("tokenizer") or source, trusts)
+            upstream.vllm_look_for_a_template(source, engine_kwargs)
 
     async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
         adapter = await self._adapter(name) if (name := request.adapter or self._adapter_of_the_job) else None
