@@ -134,9 +134,8 @@ def test_a_parser_that_does_not_suit_the_tokenizer_stops_the_job_only_if_it_was_
 
 def test_the_names_of_vllm_that_are_used_are_where_they_are_expected():
     assert all(map(upstream.from_vllm, upstream.VLLM_NAMES))
-    assert "context = get_mp_context()" in source_of("v1/engine/utils.py") and "context.Process(" in source_of(
-        "v1/engine/utils.py"
-    )
+    assert "compressed_token_type_ids" in source_of("v1/worker/gpu_model_runner.py", "v1/worker/gpu/model_states/*.py")
+    assert all(each in source_of("v1/engine/utils.py") for each in ("context = get_mp_context()", "context.Process("))
     assert "class EngineCoreProc" in source_of(f"{upstream.VLLM_CORE_MODULE.partition('.')[2].replace('.', '/')}.py")
 
 
@@ -146,7 +145,6 @@ def test_a_template_that_was_looked_for_early_is_not_looked_for_again(thinker, m
     monkeypatch.setattr("vllm.renderers.hf.cached_get_processor", lambda name, **_: looked.append(name))
     upstream.vllm_look_for_a_template(thinker.model_config.model, {})
     assert len(looked) == 1 and RenderedPrompts(thinker, None).template_for(Request(ASKED)) and len(looked) == 1
-    assert "compressed_token_type_ids" in source_of("v1/worker/gpu_model_runner.py", "v1/worker/gpu/model_states/*.py")
 
 
 def source_of(*patterns):
