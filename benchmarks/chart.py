@@ -10,13 +10,13 @@ LEFT, WIDTH, BAR = 140, 520, 16
 
 def chart(summary: dict) -> str:
     workloads = summary["workloads"]
-    scale = WIDTH / max(found[name]["steady"] for found in workloads.values() for name in COLOURS)
+    scale = WIDTH / max(found[name]["steady"] for found in workloads.values() for name in COLOURS if name in found)
     title = f"Seconds in steady state, {summary['device']} with {summary['cores']} cores. Shorter is better."
     shapes, y = [f'<text x="10" y="22" font-weight="bold">{title}</text>'], 40
     for workload, found in workloads.items():
         shapes.append(f'<text x="10" y="{y + 2 * BAR - 3}">{workload}</text>')
-        for name, colour in COLOURS.items():
-            seconds = found[name]["steady"]
+        for name in (name for name in COLOURS if name in found):
+            seconds, colour = found[name]["steady"], COLOURS[name]
             length = round(seconds * scale)
             shapes.append(f'<rect x="{LEFT}" y="{y}" width="{length}" height="{BAR - 2}" fill="{colour}"/>')
             shapes.append(f'<text x="{LEFT + length + 6}" y="{y + BAR - 4}">{seconds:.0f} {LABELS[name]}</text>')

@@ -1,5 +1,6 @@
 """The execution that sends the rows which are still to do through the engine."""
 
+import os
 import pickle
 from functools import partial
 
@@ -23,10 +24,16 @@ from raybatch.runner.recall import Recall
 from raybatch.runner.resending import RESENDING, ResendingPipeline
 from raybatch.runtime import cluster
 
-_MAX_READERS = 16
+_MAX_READERS, _FEW_COLUMNS = 16, 10
 _BYTES_AHEAD, _BYTES_AHEAD_EACH = 192 << 20, 192 << 20  # for the job, and for each replica
 _BRIEF_ROWS = 1000
 _QUIET_SECONDS = 1  # each poll takes time from an engine that shares its cores
+
+
+def _needs_one_reader(plan: Plan, replicas: int) -> bool:
+    """For narrow rows it is as quick as a replica, and on two cores a second would only take that one's time."""
+    is_light = plan.source.is_local and len(plan.source.schema) <= _FEW_COLUMNS and not plan.recipe.preprocess
+    return is_light and replicas == 1 and (os.cpu_count() or 1) <= 2
 
 
 class Asking(Execution):
@@ -56,7 +63,10 @@ class Asking(Execution):
         smallest, packets_each, fair = shares(rows, row_bytes, sharing, job.batch_size, engine.most_running)
         packer = Packer(job.order, recipe.asks_once, job.order_window, replicas, smallest, fair=fair, rows=rows)
 
-        options = {"compute": ray.data.TaskPoolStrategy(size=readers), "num_cpus": 0}
+        options = {
+            "compute": ray.data.TaskPoolStrategy(size=1 if _needs_one_reader(plan, most) else readers),
+            "num_cpus": 0,
+        }
         options |= cluster.on_this_node() if source.is_local else {}
         keys = recall.keys if recall else None
         reading = (recipe, packer, options, options, self.inbox, layout.is_jsonl, keys, layout.carrying)
