@@ -2,8 +2,10 @@
 
 import json
 import os
+from contextlib import suppress
 from unittest import mock
 
+import psutil
 import pytest
 import ray
 
@@ -42,6 +44,16 @@ def test_the_processor_equals_llm_chat_with_the_model_from_s3(llm_chat, s3, s3_s
     assert processed(helpers.copy_model(CHAT_MODEL, s3_server.fs, f"{s3}/model")) == llm_chat
 
 
+def engine_processes():
+    """Of this test run, also those that have lost their parent."""
+    found = []
+    for process in psutil.process_iter(["name", "status"]):
+        with suppress(OSError):
+            is_engine = process.info["name"].startswith("VLLM::") and process.info["status"] != psutil.STATUS_ZOMBIE
+            found += [process] if is_engine and os.getsid(process.pid) == os.getsid(0) else []
+    return found
+
+
 @pytest.mark.usefixtures("local_ray")
 def test_tensor_parallel_2_from_s3_equals_the_model_in_one_piece(s3, s3_server, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
@@ -51,6 +63,7 @@ def test_tensor_parallel_2_from_s3_equals_the_model_in_one_piece(s3, s3_server, 
     ]
     assert len(whole) == len(ROWS) and all(text for text, *_ in whole)
     assert processed(helpers.copy_model(BASE_MODEL, s3_server.fs, f"{s3}/model"), tensor_parallel_size=2) == whole
+    helpers.wait_for(lambda: not engine_processes())
 
 
 @pytest.mark.usefixtures("local_ray")

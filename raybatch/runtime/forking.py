@@ -3,7 +3,9 @@
 import gc
 import multiprocessing.forkserver
 import os
+import signal
 import sys
+import threading
 from multiprocessing.context import ForkServerContext, ForkServerProcess
 
 _USUAL_THRESHOLD = gc.get_threshold()
@@ -23,9 +25,17 @@ class _Process(ForkServerProcess):
         for name in os.environ.keys() - self._environment.keys():
             del os.environ[name]
         os.environ.update(self._environment.items() - os.environ.items())
+        threading.Thread(target=_end_with_the_parent, daemon=True).start()
         gc.freeze()
         gc.set_threshold(*_USUAL_THRESHOLD)
         super().run()
+
+
+def _end_with_the_parent() -> None:
+    """When an actor ends, Ray kills only its own children, and this is the fork server's."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 class _Context(ForkServerContext):
