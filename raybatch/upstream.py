@@ -170,9 +170,8 @@ def _restful(step: Callable[[Any], bool]) -> Callable[[Any], bool]:
         now = [*map(id, tasks), *(operator.metrics.num_task_outputs_generated for operator in topology)]
         seen, quiet_steps = now, quiet_steps + 1 if now == seen else 0
         if goes_on and tasks and quiet_steps >= _STEPS_BEFORE_REST:
-            _, working = ray.wait(
-                tasks, num_returns=len(tasks), timeout=0, fetch_local=False
-            )  # the others are held back
+            # Those that are ready already are being held back, and would end every rest.
+            _, working = ray.wait(tasks, num_returns=len(tasks), timeout=0, fetch_local=False)
             if working and ray.wait(working, timeout=_REST_SECONDS, fetch_local=False)[0]:
                 quiet_steps = 0
         return goes_on

@@ -22,17 +22,18 @@ class Encoder:
     @cached_property
     def backend(self) -> Any:
         """transformers has it track each token's offsets, which takes a third of the time. None if it adds anything."""
-        own = (
-            kind for kind in type(self._tokenizer).__mro__ if not kind.__module__.startswith(_WITH_NO_WAY_OF_THEIR_OWN)
-        )
-        names = (name for kind in own for name, value in vars(kind).items() if callable(value))
         backend: Any = getattr(self._tokenizer, "backend_tokenizer", None)
-        if not hasattr(backend, "encode_batch_fast") or any(
-            sign in name for name in names for sign in _SIGNS_OF_AN_OWN_WAY
-        ):
+        if not hasattr(backend, "encode_batch_fast") or any(map(_has_its_own_way, type(self._tokenizer).__mro__)):
             return None
         backend = copy.deepcopy(backend)  # since each call of transformers changes these settings
         backend.no_truncation()
         backend.no_padding()
         backend.encode_special_tokens = self._tokenizer.split_special_tokens
         return backend
+
+
+def _has_its_own_way(kind: type) -> bool:
+    if kind.__module__.startswith(_WITH_NO_WAY_OF_THEIR_OWN):
+        return False
+    methods = (name for name, value in vars(kind).items() if callable(value))
+    return any(sign in name for name in methods for sign in _SIGNS_OF_AN_OWN_WAY)

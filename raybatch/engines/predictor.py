@@ -38,9 +38,8 @@ class PredictorEngine:
     def __init__(self, settings: Settings) -> None:
         assert settings.predictor
         job = settings.job
-        os.environ["OMP_NUM_THREADS"] = str(
-            cluster.cores_for_one_of(job.most_replicas)
-        )  # Ray gives an actor one thread
+        # Ray gives an actor one thread.
+        os.environ["OMP_NUM_THREADS"] = str(cluster.cores_for_one_of(job.most_replicas))
         arguments = cloudpickle.dumps(job.engine_settings)
         self._start = partial(load, settings.predictor, settings.model.local_source(), arguments)
         self._process = settings.predictor.process("The predictor", _MOST_LOSSES)

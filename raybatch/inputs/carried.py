@@ -82,8 +82,8 @@ def kept_columns(items: Sequence[Item], kept: pa.Schema, misfits: dict[int, str]
         if others := [each for each in kept if each.name not in columns]:
             rows = table([item.row for item in own], pa.schema(others), unfit)
             columns |= zip(rows.column_names, rows.columns, strict=True)
-        for index, item in enumerate(own) if carrier and carrier.misfits else ():
-            unfit |= {index: cause} if (cause := carrier and carrier.misfits.get(item.position)) else {}
+        if carrier and (earlier := carrier.misfits):
+            unfit |= {index: earlier[item.position] for index, item in enumerate(own) if item.position in earlier}
         misfits |= {indexes[index]: cause for index, cause in unfit.items()}
         made.append(pa.table([columns[name] for name in kept.names], schema=kept))
     if len(made) < 2 or not kept:

@@ -127,18 +127,20 @@ def _joined(files: list[InputFile], ranges: list[tuple[int, int]], stats: list[F
 
 def read(file: InputFile, piece: Piece, carrying: Carrying | None = None) -> Iterator[Item]:
     """Exactly the rows that the scan found in this piece."""
-    kind, count, partition = file.kind, 0, file.partition
+    kind, count = file.kind, 0
     # A carrier knows its rows by their positions, which chosen rows do not keep.
-    can_carry = carrying and kind.read_carrying and not piece.chosen
-    items = kind.read_carrying(file, piece, carrying) if can_carry else kind.read(file, piece)  # type: ignore[misc,arg-type]
+    if carrying and kind.read_carrying and not piece.chosen:
+        items = kind.read_carrying(file, piece, carrying)
+    else:
+        items = kind.read(file, piece)
     if piece.chosen:
         wanted = set((piece.position + piece.offsets).tolist())
         items = (item for item in items if item.position in wanted)
     for item in itertools.islice(items, piece.rows):
         item.position = piece.position + count
-        if partition:
-            for name in (name for name in partition if name not in item.row):
-                item.row[name], item.line = partition[name], None
+        for name, value in file.partition.items():
+            if name not in item.row:
+                item.row[name], item.line = value, None
         item.size = item.size or weight(item.row)
         count += 1
         yield item

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -30,11 +31,11 @@ def on_the_order(task: Task, window: Iterable[Item]) -> str | None:
     template = task.template
     prompts = [parts for item in window if template and (parts := _parts(template, item))]
     texts = ["".join(text for _, text in parts) for parts in prompts]
-    total, lengths = sum(map(len, texts)), dict[str, int]()
+    total, lengths = sum(map(len, texts)), Counter[str]()
     for name, text in itertools.chain.from_iterable(prompts):
         if name is not None:
-            lengths[name] = lengths.get(name, 0) + len(text)
-    candidates = sorted(lengths, key=lengths.__getitem__, reverse=True)[:_MOST_CANDIDATES]
+            lengths[name] += len(text)
+    candidates = [name for name, _ in lengths.most_common(_MOST_CANDIDATES)]
     reused = {name: _reusable([_fronted(parts, name) for parts in prompts]) for name in candidates}
     best = max(reused, key=reused.__getitem__, default=None)
     if best is None or (saved := (reused[best] - _reusable(texts)) / total) < WORTH_SAYING:

@@ -66,8 +66,8 @@ def whole_job(job: Job) -> tuple[WholeJob, list[InputFile]]:
         draw = sum(_asked_by(each) == _asked_by(step) for each in jobs[:index])
         recipe.task.turn = Turn(index, any(each.follows == step.name for each in jobs[index + 1 :]), draw)
         recipes.append(recipe)
-    own: Fields = {name: getattr(job, name) for name in (*OF_THE_WHOLE_JOB, "where", "cache")}
-    own |= {"concurrency": job.concurrency, "max_concurrency": job.max_concurrency}
+    kept = (*OF_THE_WHOLE_JOB, "where", "cache", "concurrency", "max_concurrency")
+    own: Fields = {name: getattr(job, name) for name in kept}
     whole = Job.model_construct(**own, model=OF_EACH_STEP).model_copy(update={"steps": None})
     return WholeJob(whole, Task(whole), None, None, None, None, jobs=jobs, recipes=recipes), files
 
