@@ -6,6 +6,7 @@ import logging
 import os
 import pkgutil
 import threading
+import time
 import traceback
 import uuid
 from collections.abc import Callable, Iterator
@@ -245,6 +246,25 @@ def without_reporting(keeps_logs: bool) -> Iterator[None]:
 
     with ExitStack() as stack, without_api_server(), _replaced(Node, "start_head_processes", start_quietly):
         yield
+
+
+_LOOKS_FOR_A_NODE, _SECONDS_BETWEEN_LOOKS = 150, 0.02
+
+
+def joining_promptly() -> AbstractContextManager[None]:
+    """ray.init looks for the node that it has started only once a second. In this block it need not look twice."""
+    from ray._private.node import Node
+
+    start = Node.start_ray_processes
+
+    def start_and_wait(node: Any) -> None:
+        start(node)
+        for _ in range(_LOOKS_FOR_A_NODE):  # a node that is later still is left to Ray
+            if node.get_gcs_client().get_all_node_info():
+                return
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+
+    return _replaced(Node, "start_ray_processes", start_and_wait)
 
 
 def collects_metrics() -> bool:

@@ -5,6 +5,7 @@ import os
 import pkgutil
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -75,6 +76,20 @@ def test_the_parts_of_codeflare_that_are_used():
 
 def test_the_dashboards_process_is_started_by_the_method_that_is_replaced():
     assert "self.start_api_server(" in inspect.getsource(Node.start_head_processes)
+
+
+def test_a_start_looks_for_its_node_after_the_method_that_is_replaced():
+    assert ".get_node(" in inspect.getsource(Node.__init__).partition("self.start_ray_processes()")[2]
+
+
+def test_a_start_goes_on_as_soon_as_its_node_has_joined_and_leaves_a_late_one_to_ray(monkeypatch):
+    monkeypatch.setattr(Node, "start_ray_processes", lambda node: None)
+    monkeypatch.setattr(upstream, "_LOOKS_FOR_A_NODE", 4)
+    for answers, unread in [([{}, {}, {"id": "node"}, {}], 1), ([{}] * 6, 2)]:
+        client = SimpleNamespace(get_all_node_info=partial(answers.pop, 0))
+        with upstream.joining_promptly():
+            Node.start_ray_processes(SimpleNamespace(get_gcs_client=lambda client=client: client))
+        assert len(answers) == unread
 
 
 def test_the_helpers_and_settings_that_a_private_ray_goes_without():

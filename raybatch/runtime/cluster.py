@@ -56,8 +56,11 @@ def _start(verbose: bool) -> None:
     loggers = [logging.getLogger(name) for name in ("ray", "ray.data")]
     levels = [each.level for each in loggers]
     try:
-        quietly = upstream.without_reporting(keeps_logs=verbose)
-        with refusing("Cannot reach Ray", ConnectionError, RuntimeError, ValueError), quietly:
+        with (
+            refusing("Cannot reach Ray", ConnectionError, RuntimeError, ValueError),
+            upstream.without_reporting(keeps_logs=verbose),
+            upstream.joining_promptly(),
+        ):
             starting(ray.init, log_to_driver=verbose, logging_level=logging.INFO if verbose else logging.CRITICAL)
     finally:
         for logger, level in zip(loggers, levels, strict=True):
