@@ -25,12 +25,13 @@ from tests.support.stand_in import JOB, StandIn
 
 
 class Desk:
-    """Claims on 100 rows, all of which have been sent, with a clock that the test moves."""
+    """Claims on 100 rows, all of which have reached a replica in one packet, with a clock that the test moves."""
 
     def __init__(self):
         self.now, self.delivered = 0.0, Bitmap(100)
         self.claims = Claims(Bitmap(100), self.delivered, lambda: self.now)
         self.claims.note_sent(np.arange(100))
+        self.claims.hear(Report("holder", "holder", packets=1))
 
     def claim(self, name, rows, actor=None, **facts):
         granted = self.claims.claim(Report(name, actor or name, **facts), rows := np.array(rows), may_refuse=True)
@@ -59,6 +60,25 @@ def test_rows_are_sent_again_only_for_a_replica_with_nothing_to_do_and_once():
     assert desk.overdue_after(0.3) is None  # as after a start, when Ray Data has yet to send it any
     assert desk.overdue_after(1) == list(range(90, 100)) and desk.overdue_after(1) is None
     assert desk.claim("idle", range(90, 100)) and not desk.claim("slow", range(90, 100))
+
+
+def test_no_row_is_sent_again_while_packets_are_on_their_way_unless_none_arrives_for_long():
+    desk = Desk()
+    desk.delivered.add(np.array(desk.claim("quick", range(90))))
+    for rows in np.arange(90, 100).reshape(5, 2):
+        desk.claims.note_sent(rows)
+    for arrivals in range(2, 5):
+        desk.claims.hear(Report("holder", "holder", packets=arrivals))
+        assert desk.overdue_after(2) is None
+    assert desk.overdue_after(3) == list(range(90, 100))
+
+
+def test_packets_that_were_on_their_way_when_a_replica_was_lost_are_not_waited_for():
+    desk = Desk()
+    desk.claim("lost", range(90))
+    desk.claims.note_sent(np.arange(90, 100))
+    assert desk.overdue_after(LOST_SECONDS + 1, is_hungry=False) is None
+    assert desk.overdue_after(1) == list(range(100))
 
 
 def test_a_lost_replicas_rows_go_to_its_successor_or_after_a_silence_to_the_others():

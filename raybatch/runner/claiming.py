@@ -23,7 +23,7 @@ _IDLE_SECONDS = 3  # after which a replica that was told to leave its rows takes
 
 class Claimant:
     def __init__(self, inbox: Address, most_packets: int) -> None:
-        self._packets, self._most_packets = 0, most_packets
+        self._packets, self._arrivals, self._most_packets = 0, 0, most_packets
         self._inbox, self._name = inbox, uuid.uuid4().hex
         self._actor = ray.get_runtime_context().get_actor_id() or self._name
         self._begun = self._ended = self._depth = self._capacity = 0
@@ -35,6 +35,7 @@ class Claimant:
     @contextmanager
     def holding_a_packet(self) -> Iterator[None]:
         self._packets += 1
+        self._arrivals += 1
         try:
             yield
         finally:
@@ -74,7 +75,7 @@ class Claimant:
         positions, busy_at = np.array([item.position for item in with_duplicates(lot)]), time.monotonic()
         while True:
             may_refuse = time.monotonic() - busy_at < _IDLE_SECONDS
-            self._was_hungry = False
+            self._was_hungry, self._beat_at = False, time.monotonic()  # a claim counts as a beat
             if (is_granted := await self._inbox.claim.remote(self._report(), positions, may_refuse)) is not None:
                 break
             await asyncio.sleep(_LOT_SECONDS)
@@ -101,4 +102,4 @@ class Claimant:
         return (self._ended - ended) / max(1, time.monotonic() - since)
 
     def _report(self, is_hungry: bool = False) -> Report:
-        return Report(self._name, self._actor, self._pace, self._depth, is_hungry)
+        return Report(self._name, self._actor, self._pace, self._depth, is_hungry, self._arrivals)

@@ -18,6 +18,7 @@ from raybatch.output.positions import Bitmap, Positions
 BEAT_SECONDS = 1
 LOST_SECONDS = 10  # of silence, after which a replica's rows are for the others
 _IN_TRANSIT_SECONDS = 0.5  # from a reader, or from Ray Data's queue, to a replica with room
+_STALLED_SECONDS = 5  # without an arrival, after which packets that are still on their way may never come
 _REVIEW_SECONDS = 0.2
 _SLOW = 0.5  # of the best replica's pace
 
@@ -31,6 +32,7 @@ class Report:
     pace: float = 0  # rows a second
     depth: int = 0  # the most rows that its engine has had at once
     is_hungry: bool = False  # with room in its engine, and no row that waits
+    packets: int = 0  # that have reached it so far
 
 
 @dataclass
@@ -53,7 +55,8 @@ class Claims:
         self._holders: dict[str, _Holder] = {}
         self._sent: list[_Sent] = []
         self._has_lost_all = False
-        self._resending_at = self._reviewed_at = -math.inf
+        self._on_their_way = 0  # packets
+        self._resending_at = self._reviewed_at = self._arrived_at = -math.inf
 
     @property
     def are_all_begun(self) -> bool:
@@ -64,11 +67,14 @@ class Claims:
     def note_sent(self, positions: Positions) -> None:
         self._sent.append(_Sent(positions, self._clock() + _IN_TRANSIT_SECONDS))
         self._resending_at = -math.inf
+        self._on_their_way += 1
 
     def hear(self, report: Report) -> _Holder:
         if report.name not in self._holders:
             self._release(lambda holder: holder.report.actor == report.actor)
-        holder = self._holders.setdefault(report.name, _Holder(report, 0))
+        holder = self._holders.setdefault(report.name, _Holder(Report(report.name, report.actor), 0))
+        if arrivals := report.packets - holder.report.packets:
+            self._on_their_way, self._arrived_at = self._on_their_way - arrivals, self._clock()
         holder.report, holder.heard_at = report, self._clock()
         holder.hungry_since = min(holder.hungry_since, holder.heard_at) if report.is_hungry else math.inf
         return holder
@@ -96,21 +102,31 @@ class Claims:
         return len(self._holders), self._overdue(now) if can_resend else None
 
     def _overdue(self, now: float) -> Positions | None:
-        """Once a replica has nothing to do, no row that was sent can be in Ray Data's queue."""
-        fresh = (each for each in self._holders.values() if now - each.heard_at <= 2 * BEAT_SECONDS)
-        has_taker = self._has_lost_all or any(now - each.hungry_since >= _IN_TRANSIT_SECONDS for each in fresh)
-        if now - self._resending_at < LOST_SECONDS or not has_taker:
+        if now - self._resending_at < LOST_SECONDS or not (self._has_lost_all or self._has_taker(now)):
             return None
         self._has_lost_all = False
         due = [each.positions for each in self._sent if each.overdue_at <= now]
         if not due:
             return None
         positions = np.unique(np.concatenate(due))
+        self._give_up_on_packets()
         self._resending_at = now  # until the first of them is sent, which may take a long read
         for each in self._sent:
             if each.overdue_at <= now:
                 each.overdue_at = now + 2 * LOST_SECONDS  # its copy is overdue in its place
         return positions[~self._taken.has(positions)]
+
+    def _has_taker(self, now: float) -> bool:
+        """A replica that has nothing to do, and nothing to expect. Copies would only slow down a busy Ray Data."""
+        fresh = (each for each in self._holders.values() if now - each.heard_at <= 2 * BEAT_SECONDS)
+        hungry_since = min((each.hungry_since for each in fresh), default=math.inf)
+        if self._on_their_way > 0:
+            return now - max(hungry_since, self._arrived_at) >= _STALLED_SECONDS
+        return now - hungry_since >= _IN_TRANSIT_SECONDS
+
+    def _give_up_on_packets(self) -> None:
+        """Those for a lost replica never arrive, and must not hold up every later sending."""
+        self._on_their_way = min(self._on_their_way, 0)
 
     def _would_be_last(self, report: Report) -> bool:
         paces = [each.report.pace for each in self._holders.values()]
@@ -130,4 +146,5 @@ class Claims:
             self._taken.discard(begun)
             self._untaken += len(begun)
             self._sent.append(_Sent(begun, 0))
+            self._give_up_on_packets()
         return bool(gone)
