@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from raybatch.output.positions import Positions
-from raybatch.records import Item
+from raybatch.records import Item, size_of_item
 
 _COUNTED = {
     "rows_cut_off": "cut_off",
@@ -60,6 +60,11 @@ class Finished:
     @property
     def is_laid_out(self) -> bool:
         return isinstance(self.rows, pa.Table)
+
+    @property
+    def bytes_to_lay_out(self) -> int:
+        """Far more than those of their pickle, where the rows share their values."""
+        return 0 if self.is_laid_out else sum(map(size_of_item, self.rows))
 
     @property
     def is_failed(self) -> NDArray[np.bool_]:

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -131,7 +132,7 @@ class DeliveringReplica(Replica):
                 finished, data = await asyncio.wrap_future(thread.submit(finish)) if thread else finish()
                 if self._trial:
                     self._trial.witness(finished)
-                delivery = self._inbox.put.remote(finished.positions, data, finished.is_laid_out)
+                delivery = put(self._inbox, finished, data)
                 del finish, finished, data
                 if (schema := await delivery) is not None:
                     self._layout.schema = schema
@@ -145,6 +146,11 @@ def laid_out(layout: Layout, items: list[Item]) -> tuple[Finished, bytes]:
     finished = layout.finished(items)
     # Ray's own way with a table knows fewer of Arrow's types.
     return finished, (pickle if finished.is_laid_out else ray.cloudpickle).dumps(finished)
+
+
+def put(inbox: Address, finished: Finished, data: bytes) -> Any:
+    """A reference to the output's schema, if these rows lacked it and the inbox has it."""
+    return inbox.put.remote(finished.positions, data, finished.is_laid_out, finished.bytes_to_lay_out)
 
 
 def _weigh(item: Item) -> int:

@@ -185,13 +185,13 @@ class Inbox:
             self._changed.notify_all()
         return self._entries
 
-    async def put(self, positions: Positions, finished: bytes, is_laid_out: bool) -> pa.Schema | None:
+    async def put(self, positions: Positions, finished: bytes, is_laid_out: bool, size: int = 0) -> pa.Schema | None:
         """Waits while the driver is behind, which in turn holds back the replica. Returns a schema that it lacks."""
         async with self._changed:
             await self._changed.wait_for(lambda: self._size < _MAX_WAITING_BYTES or self._is_closed)
             self._delivered.add(positions)
             self._waiting.append((finished, is_laid_out))
-            self._size += len(finished)
+            self._size += max(size, len(finished))
             self._changed.notify_all()
         return None if is_laid_out else self._schema
 

@@ -13,7 +13,7 @@ from raybatch.cache.keys import Keys
 from raybatch.pipeline.ordering import Packer
 from raybatch.pipeline.stages import TASK_OPTIONS
 from raybatch.records import in_lots, size_of_item
-from raybatch.runner.delivery import DELIVERY_BYTES, laid_out
+from raybatch.runner.delivery import DELIVERY_BYTES, laid_out, put
 from raybatch.runner.execution import Execution
 from raybatch.runner.inbox import Address
 from raybatch.runner.layout import Layout
@@ -58,10 +58,7 @@ class _Deliverer:
             drawn = (item for item in items if item.request and self.keys.is_sampled(item.request))
             may_draw = {item.position for item in drawn} if self.draws_again else set()
             items = pipeline.finish(items, layout.columns.names)
-            if items := [item for item in items if not (item.error and item.position in may_draw)]:
-                finished, data = laid_out(layout, items)
-                if (
-                    schema := ray.get(self.inbox.put.remote(finished.positions, data, finished.is_laid_out))
-                ) is not None:
-                    layout.schema = schema
+            items = [item for item in items if not (item.error and item.position in may_draw)]
+            if items and (schema := ray.get(put(self.inbox, *laid_out(layout, items)))) is not None:
+                layout.schema = schema
         yield pa.table({"tasks": [1]})

@@ -62,7 +62,7 @@ class Ledger:
                 self._count_errors(new, new.is_failed)
                 self._waiting.append(new)
                 self._waiting_rows += len(new)
-        self._waiting_bytes += size
+        self._waiting_bytes += max(size, sum(each.bytes_to_lay_out for each in deliveries))
 
     def _count_errors(self, rows: Finished, is_newly_failed: NDArray[np.bool_]) -> None:
         self._failed.add(rows.positions[is_newly_failed])
