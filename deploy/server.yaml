@@ -1,5 +1,5 @@
-# A Service and an OpenShift Route for a server that Client.serve has started on a RayCluster's head.
-# Put your cluster's name in the selector, and run: oc apply -f deploy/server.yaml
+# A Service, a Route and a NetworkPolicy for a server that Client.serve has started on a RayCluster's head.
+# Put your cluster's name in both selectors, and run: oc apply -f deploy/server.yaml
 apiVersion: v1
 kind: Service
 metadata:
@@ -28,3 +28,26 @@ spec:
   tls:
     termination: edge
     insecureEdgeTerminationPolicy: Redirect
+---
+# OpenShift AI puts a policy around a Ray cluster that keeps the router from this port. Policies add up, and this one
+# lets it in. Leave it out where 'oc get networkpolicy' shows none for the head, as it would then shut out all else.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: raybatch
+spec:
+  podSelector:
+    matchLabels:
+      ray.io/cluster: my-cluster
+      ray.io/node-type: head
+  policyTypes: [Ingress]
+  ingress:
+    - ports:
+        - port: 8000
+      from:
+        - namespaceSelector:
+            matchLabels:
+              policy-group.network.openshift.io/ingress: ""
+        - namespaceSelector: # a router on the host's network
+            matchLabels:
+              policy-group.network.openshift.io/host-network: ""

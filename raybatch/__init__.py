@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from raybatch.errors import JobFailed, Paused, RaybatchError, Refused
 from raybatch.runtime.caches import move_unwritable_caches
 from raybatch.runtime.extras import require
+from raybatch.runtime.trust import trust_the_projects_cas
 
 if TYPE_CHECKING:
     from ray.data.llm import vLLMEngineProcessorConfig
@@ -19,10 +20,13 @@ if TYPE_CHECKING:
     from raybatch.pipeline.processor import build_llm_processor, build_processor
     from raybatch.remote.client import Client
     from raybatch.remote.handle import JobHandle, JobStatus
+    from raybatch.remote.kube.check import ProjectReport
     from raybatch.sizing.forecast import Forecast, plan
     from raybatch.steps.run import run
 
-move_unwritable_caches()  # here, because every worker imports raybatch too
+# Here, because every worker imports raybatch too.
+move_unwritable_caches()
+trust_the_projects_cas()
 
 __version__ = "0.1.0"
 __all__ = [
@@ -33,6 +37,7 @@ __all__ = [
     "JobHandle",
     "JobStatus",
     "Paused",
+    "ProjectReport",
     "RaybatchError",
     "Refused",
     "Score",
@@ -62,6 +67,7 @@ _HOMES = {
     "raybatch.pipeline.processor": ("build_llm_processor", "build_processor"),
     "raybatch.remote.client": ("Client",),
     "raybatch.remote.handle": ("JobHandle", "JobStatus"),
+    "raybatch.remote.kube.check": ("ProjectReport",),
     "raybatch.steps.run": ("run",),
     "raybatch.sizing.forecast": ("Forecast", "plan"),
     "ray.data.llm": ("vLLMEngineProcessorConfig",),
@@ -71,7 +77,7 @@ _HOMES = {
 def __getattr__(name: str) -> object:
     if name == "vLLMEngineProcessorConfig":
         require("embedded", "torch", "transformers")
-    if name == "Client":
+    if name in ("Client", "ProjectReport"):
         require("codeflare", "codeflare_sdk", "pathspec")
     for module, names in _HOMES.items():
         if name in names:

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
+_FOR_A_PRIVATE_CA = " (for a private CA, name its file in RAYBATCH_CA_BUNDLE)"
+
 
 class RaybatchError(Exception):
     """A job did not finish. The message is meant for the user as it stands."""
@@ -76,7 +78,8 @@ def describe(error: BaseException, limit: int = 500) -> str:
     text = " ".join(str(error).split())
     if not isinstance(error, RowError | RaybatchError | EngineFailed):
         text = f"{type(error).__name__}: {text}" if text else type(error).__name__
-    return text[:limit].encode(errors="backslashreplace").decode()
+    is_untrusted = "CERTIFICATE_VERIFY_FAILED" in text and _FOR_A_PRIVATE_CA not in text[:limit]
+    return text[:limit].encode(errors="backslashreplace").decode() + _FOR_A_PRIVATE_CA * is_untrusted
 
 
 def line_of(error: BaseException) -> str:

@@ -160,6 +160,27 @@ def s3_server(tmp_path_factory):
     started.close()
 
 
+@pytest.fixture(scope="module")
+def kubernetes(tmp_path_factory):
+    from tests.support.kubernetes_api import KubernetesApi
+
+    started = KubernetesApi(tmp_path_factory.mktemp("kubernetes"))
+    yield started
+    started.close()
+
+
+@pytest.fixture
+def project(kubernetes, tmp_path_factory, monkeypatch):
+    """A locked-down project, in which an ordinary user is logged in."""
+    from tests.support.project import Project
+
+    made = Project(kubernetes, tmp_path_factory.mktemp("project"))
+    monkeypatch.setenv("KUBECONFIG", str(made.kubeconfig))
+    monkeypatch.setattr("raybatch.remote.handle.POLL_SECONDS", 0.2)
+    yield made
+    made.close()
+
+
 @pytest.fixture
 def faulty(s3, s3_server, monkeypatch):
     """A proxy before the S3 server, which the environment points to."""

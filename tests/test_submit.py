@@ -3,12 +3,10 @@
 import json
 import shutil
 import subprocess
-import sys
 import threading
 import zipfile
+from contextlib import nullcontext
 
-import nbclient
-import nbformat
 import numpy
 import openai
 import pytest
@@ -30,6 +28,8 @@ from tests.support.helpers import (
     wait_for,
     write_jsonl,
 )
+from tests.support.kubernetes_api import write_kubeconfig
+from tests.support.notebooks import run_notebook
 from tests.support.ray_head import TOKEN, Head, Proxy
 
 pytestmark = pytest.mark.slow
@@ -298,6 +298,18 @@ def test_a_token_that_expires_later_and_verification_that_is_off_are_both_said(p
         client.jobs()
 
 
+@pytest.mark.parametrize("is_that_logins", [True, False])
+def test_a_token_from_oc_login_is_renewed_with_it_and_no_other_is(proxy, tmp_path, monkeypatch, is_that_logins):
+    def log_in(token):
+        monkeypatch.setenv("KUBECONFIG", str(write_kubeconfig(tmp_path / "kubeconfig", "https://127.0.0.1:9", token)))
+
+    log_in("sha256~yesterdays" if is_that_logins else "sha256~for-another-cluster")
+    client = raybatch.Client(token="sha256~yesterdays")
+    log_in(TOKEN)
+    with nullcontext() if is_that_logins else pytest.raises(raybatch.Refused, match="Authentication failed"):
+        assert client.submit(script(tmp_path, "pass")).wait(HANG_SECONDS).state == "finished"
+
+
 def test_the_address_that_is_given_wins_over_rays_variables(proxy, head, tmp_path, monkeypatch):
     other = Proxy(head.port, tmp_path)
     for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS", "RAYBATCH_ADDRESS"):
@@ -347,28 +359,13 @@ def test_the_example_pipeline_runs_as_a_script(client, tmp_path):
     assert len(replies) == 5 and all(row["reply"] and not row["error"] for row in replies.values())
 
 
-NOTEBOOKS = [
-    pytest.param(path, id=path.stem, marks=() if "openshift" in path.stem else pytest.mark.release)
-    for path in sorted((ROOT / "notebooks").glob("*.ipynb"))
-]
-
-
-@pytest.mark.parametrize("path", NOTEBOOKS)
+@pytest.mark.release
 @pytest.mark.model
-def test_the_notebooks_run(path, proxy, s3, s3_server, tmp_path, monkeypatch):
-    monkeypatch.setenv("AWS_S3_BUCKET", s3.removeprefix("s3://"))
-    monkeypatch.setenv("AWS_S3_ENDPOINT", s3_server.url)
-    monkeypatch.setenv("PATH", f"{sys.prefix}/bin", prepend=":")
-    shutil.copytree(ROOT / "jobs", tmp_path / "jobs")
-    (tmp_path / "notebooks").mkdir()
-    notebook = nbformat.read(path, as_version=4)
-    nbclient.execute(notebook, cwd=tmp_path / "notebooks", timeout=400)
-    pages = [
-        output.get("data", {}).get("text/html", "") for cell in notebook.cells for output in cell.get("outputs", ())
-    ]
-    assert all(word in pages[-1] for word in (("McNemar", "<svg") if "compare" in path.stem else ("T-006", "VPN")))
-    assert "first" not in path.stem or "30 of 30 rows from the cache, 0 new tokens" in str(notebook.cells)
-    assert "openshift" not in path.stem or any('<progress value="6" max="6">' in page for page in pages)
+@pytest.mark.parametrize("name", ["1-first-job", "3-evaluate-and-compare"])  # test_workbench.py runs the second
+def test_the_notebooks_run(name, tmp_path, monkeypatch):
+    notebook, pages = run_notebook(name, tmp_path, monkeypatch)
+    assert all(word in pages[-1] for word in (("McNemar", "<svg") if "compare" in name else ("T-006", "VPN")))
+    assert "first" not in name or "30 of 30 rows from the cache, 0 new tokens" in str(notebook.cells)
 
 
 def test_a_job_outlives_a_head_that_is_evicted_and_has_forgotten_it(client, head, tmp_path):

@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 
 import raybatch
-from raybatch.cli import jobs
+from raybatch.cli import jobs, submit
 from raybatch.cli.flags import Parser, add_cluster_flags, add_flags, client_of, given_fields, json_object, print_json
+from raybatch.errors import Refused
 from raybatch.evaluation.options import CompareOptions, EvalOptions
 from raybatch.job.fields import Job
-from raybatch.records import Fields
+from raybatch.records import Fields, without_nulls
 from raybatch.runtime.console import exit_status, messages
 from raybatch.runtime.extras import require
 from raybatch.server.options import KEY_VARIABLE, SERVER_MODULES, ServeOptions
@@ -63,16 +64,23 @@ def build_parser() -> Parser:
     serve.set_defaults(handler=_serve)
     add_flags(serve, ServeOptions)
 
-    check = command("check", _check, "Try raybatch on your GPUs beside plain vLLM, and print a report.")
+    summary = "Try raybatch on your GPUs beside plain vLLM or, with --namespace, try what a first submission needs."
+    check = command("check", _check, summary)
+    check.add_argument("--namespace", metavar="NAME", help="A project to check, with any flag of 'raybatch submit'.")
+    check.add_argument("source", nargs="?", metavar="JOB.yaml", help="With --namespace, the job; by default one GPU.")
     check.add_argument("--model", metavar="TEXT", help="A model that fits on one GPU; by default a small one.")
-    check.add_argument("--tensor-parallel-size", type=int, default=2, metavar="N", help="The size to try. Default: 2.")
+    check.add_argument("--tensor-parallel-size", type=int, metavar="N", help="The size to try. Default: 2.")
     check.add_argument("--lora", metavar="TEXT", help="An adapter of that model to try too.")
-    check.add_argument("--engine-kwargs", type=json_object, default={}, metavar="JSON", help="Anything else for vLLM.")
+    check.add_argument("--engine-kwargs", type=json_object, metavar="JSON", help="Anything else for vLLM.")
+    for fields in submit.GROUPS:
+        add_flags(check, fields, is_listed=False)
 
     copy = command("copy-model", _copy_model, "Copy a hub model to S3 or a folder, at one commit, which is printed.")
     copy.add_argument("model", metavar="MODEL", help="A hub id.")
     copy.add_argument("target", metavar="TARGET", help="An empty prefix or folder.")
     copy.add_argument("--revision", metavar="TEXT", help="A branch, tag or commit.")
+
+    submit.add_to(commands.add_parser("submit", help=submit.SUMMARY, description=submit.SUMMARY))
 
     summary = "List, follow, pause, resume and delete submitted jobs, and fetch their results."
     jobs.add_to(commands.add_parser("jobs", help=summary, description=summary))
@@ -112,10 +120,18 @@ def _serve(arguments: argparse.Namespace) -> None:
 
 
 def _check(arguments: argparse.Namespace) -> object:
+    fields = without_nulls(given_fields(arguments, *submit.GROUPS))
+    if arguments.namespace:
+        return raybatch.Client(namespace=arguments.namespace).check(arguments.source, **fields)
+    if extra := arguments.source or min(
+        fields.keys() - {"model", "tensor_parallel_size", "engine_kwargs", "lora"}, default=0
+    ):
+        raise Refused(f"'{extra}' is for the check of a project. Give --namespace too.")
     from raybatch.cli.check import check
 
     with messages(verbose=False):
-        return check(arguments.model, arguments.tensor_parallel_size, arguments.engine_kwargs, arguments.lora)
+        size = fields.get("tensor_parallel_size", 2)
+        return check(arguments.model, size, arguments.engine_kwargs or {}, arguments.lora)
 
 
 def _plan(arguments: argparse.Namespace) -> object:

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import sys
 import types
 import typing
 from typing import Any, NoReturn
@@ -17,6 +18,8 @@ from raybatch.records import Fields
 class Parser(argparse.ArgumentParser):
     """Says what is wrong in one line, with the nearest known flag."""
 
+    passes_on: str | None = None  # the field that gets the words after "--"
+
     def __init__(self, **options: Any) -> None:
         self.flags: list[str] = []
         options["allow_abbrev"] = False
@@ -27,7 +30,11 @@ class Parser(argparse.ArgumentParser):
         return super().add_argument(*names, **options)
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        parsed, unknown = super().parse_known_args(args, namespace)
+        words = list(sys.argv[1:] if args is None else args)
+        end = words.index("--") if self.passes_on and "--" in words else len(words)
+        parsed, unknown = super().parse_known_args(words[:end], namespace)
+        if self.passes_on and words[end + 1 :]:
+            setattr(parsed, self.passes_on, words[end + 1 :])
         if unknown:
             self.error(f"unknown argument {unknown[0]}.{suggest(unknown[0].partition('=')[0], self.flags)}")
         return parsed, unknown
@@ -36,10 +43,10 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {message}\nSee '{self.prog} --help'.\n")
 
 
-def add_flags(parser: Parser, fields: type[BaseModel]) -> None:
+def add_flags(parser: Parser, fields: type[BaseModel], is_listed: bool = True) -> None:
     """Only the flags that are given appear in the result, so that they alone override a job file."""
     for name, field in sorted(fields.model_fields.items(), key=lambda each: not each[1].is_required()):
-        if name == "input" or not field.description:
+        if name == "input" or not field.description or f"--{name.replace('_', '-')}" in parser.flags:
             continue
         is_union = typing.get_origin(field.annotation) in (types.UnionType, typing.Union)
         kind = typing.get_args(field.annotation)[0] if is_union else field.annotation
@@ -55,7 +62,8 @@ def add_flags(parser: Parser, fields: type[BaseModel]) -> None:
         default = f" Default: {field.default}." if field.default and not field.is_required() else ""
         repeats = " May be repeated." if options.get("action") == "append" else ""
         flags = ["-o", "--output"] if name == "output" else [f"--{name.replace('_', '-')}"]
-        parser.add_argument(*flags, default=argparse.SUPPRESS, help=field.description + repeats + default, **options)
+        text = field.description + repeats + default if is_listed else argparse.SUPPRESS
+        parser.add_argument(*flags, default=argparse.SUPPRESS, help=text, **options)
 
 
 def add_cluster_flags(parser: Parser) -> None:

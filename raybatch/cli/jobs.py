@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,7 +21,7 @@ def add_to(parser: Parser) -> None:
 
     def action(name: str, act: Callable[["JobHandle", argparse.Namespace], object] | None, summary: str) -> Parser:
         added = actions.add_parser(name, help=summary, description=summary)
-        added.set_defaults(handler=_act if act else _list, act=act)
+        added.set_defaults(handler=_act if act else _list, act=act, stops=name in ("pause", "delete"))
         if act:
             added.add_argument("id", metavar="ID", help="The id that submitting printed.")
         add_cluster_flags(added)
@@ -48,7 +49,12 @@ def _list(arguments: argparse.Namespace) -> None:
 
 
 def _act(arguments: argparse.Namespace) -> None:
-    if status := arguments.act(client_of(arguments).job(arguments.id), arguments):
+    client = client_of(arguments)
+    from raybatch.remote.handle import stopping
+
+    with stopping(arguments.id) if arguments.stops else nullcontext():
+        job = client.job(arguments.id)
+    if status := arguments.act(job, arguments):
         (print_json if arguments.json else print)(status)
 
 

@@ -24,7 +24,7 @@ from pydantic import (
 
 from raybatch import registry
 from raybatch.errors import Refused, suggest
-from raybatch.job.files import expanded, is_job_file, json_in, not_blank, read_job_file
+from raybatch.job.files import CLUSTER_KEYS, expanded, is_job_file, json_in, not_blank, read_job_file
 from raybatch.records import JSON_TEXT, Fields, without_nulls
 
 _Value = TypeVar("_Value")
@@ -351,7 +351,8 @@ def load_job(fields: Fields, also_known: Collection[str] = (), defaults: Fields 
     """When `input` names a YAML file, the other fields override that file's, and those the `defaults`."""
     if is_job_file(fields.get("input")):
         overrides = dict(fields)
-        fields = read_job_file(Path(overrides.pop("input")).expanduser()) | overrides
+        written = read_job_file(Path(overrides.pop("input")).expanduser())
+        fields = {name: value for name, value in written.items() if name not in CLUSTER_KEYS} | overrides
     fields = (defaults or {}) | fields
     job = validated(Job, {"model": OF_EACH_STEP} | fields if "steps" in fields else fields, also_known)
     if job.overwrite and job.retry_failed:

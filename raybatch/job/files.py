@@ -10,8 +10,13 @@ from raybatch.errors import Refused, describe
 from raybatch.records import Fields, without_nulls
 
 MAX_FILE_BYTES = 1 << 20
-_PATH_FIELDS = ("input", "output", "hooks", "predictor", "json_schema", "tools", "cache", "steps")
+_PATH_FIELDS = ("input", "output", "hooks", "predictor", "json_schema", "tools", "cache", "steps", "pod_template")
 _PATHS_OR_HUB_IDS = ("model", "lora")
+# A job file may describe the job's own cluster too. It runs anywhere else without them.
+CLUSTER_KEYS = (
+    *("image", "workers", "worker_gpus", "worker_cpus", "worker_memory", "shared_memory"),
+    *("secrets", "volumes", "queue", "priority_class", "pod_template"),
+)
 
 
 def is_job_file(path: object) -> bool:
@@ -61,10 +66,14 @@ class _NoAliases(yaml.SafeLoader):
         return super().compose_node(parent, index)
 
 
+def read_yaml(path: Path) -> object:
+    return yaml.load(_read_small(path), _NoAliases)
+
+
 def read_job_file(path: Path) -> Fields:
     """A job file's fields, with its paths taken as relative to the file."""
     try:
-        loaded = yaml.load(_read_small(path), _NoAliases)
+        loaded = read_yaml(path)
     except (OSError, ValueError, yaml.YAMLError, RecursionError) as error:
         hints = {"unhashable": " Put quotes around a prompt that starts with {{.", "escape": " Write paths with /."}
         hint = next((text for sign, text in hints.items() if sign in str(error)), "")

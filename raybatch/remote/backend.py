@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from raybatch.errors import JobFailed
+from raybatch.errors import JobFailed, Refused
 from raybatch.remote.submission import Submission
 
 ACTIVE = ("pending", "running")
@@ -13,18 +13,28 @@ class Unreachable(JobFailed):
     """The cluster does not answer at the moment, which says nothing about the job."""
 
 
+class LoginRejected(Refused):
+    """It may have expired, and a new one may come while a client waits."""
+
+
+class NoSuchJob(Refused):
+    pass
+
+
 @dataclass(frozen=True)
 class JobState:
     submission: Submission
     state: str  # pending, running, paused, evicted, failed or finished
-    message: str | None = None
+    message: str | None = None  # why it waits, or why it has stopped
     resubmissions: int = 0
     exit_code: int | None = None
 
 
 class Backend(Protocol):
+    deletes_only_stopped_jobs: bool
+
     def look(self, job_id: str) -> JobState:
-        """Raises Refused for an id that is not known."""
+        """Raises NoSuchJob for an id that is not known."""
 
     def look_at_all(self) -> list[JobState]: ...
 

@@ -3,19 +3,22 @@
 import logging
 import os
 import re
+from pathlib import Path
 
 import yaml
 
 from raybatch.errors import Refused
 from raybatch.job.fields import taken, validated
+from raybatch.job.files import CLUSTER_KEYS, is_job_file, read_job_file
 from raybatch.records import Fields, Location, without_nulls
-from raybatch.remote import manifest
 from raybatch.remote.connection import Connection
 from raybatch.remote.dashboard import Dashboard
 from raybatch.remote.handle import JobHandle, JobStatus
+from raybatch.remote.kube import job_secrets, manifest, pods, project
+from raybatch.remote.kube.check import ProjectReport, check
+from raybatch.remote.kube.rayjobs import RayJobs
 from raybatch.remote.options import ClusterSpec
-from raybatch.remote.rayjobs import RayJobs
-from raybatch.remote.submission import Package, pack
+from raybatch.remote.submission import Package, pack, stand_in
 from raybatch.runtime.console import messages
 from raybatch.server.options import READY
 
@@ -55,7 +58,7 @@ class Client:
     def submit(self, source: Location | None = None, /, **fields: object) -> JobHandle:
         """Submit a job file, an input or a .py script.
 
-        `fields` are the flags of `python -m raybatch.submit`. `preprocess` and `postprocess` may be functions.
+        `fields` are the flags of `raybatch submit`. `preprocess` and `postprocess` may be functions.
         """
         with messages(verbose=False):
             package, cluster = self._pack(source, fields)
@@ -87,24 +90,43 @@ class Client:
                 raise Refused("A manifest describes a cluster for one job. Give --namespace in place of --address.")
             if package.submission.env:
                 raise Refused("A manifest holds no environment variable's value. Name a Secret with --secrets.")
-            return str(yaml.safe_dump_all(manifest.build(package, cluster, str(self._place)), sort_keys=False))
+            if cluster.queue and manifest.would_grow(package, cluster):
+                log.warning("%s, as only the cluster knows whether its queue allows that.", project.FIXED_SIZE)
+            rayjob = manifest.rayjob_of(package, cluster, str(self._place), may_grow=not cluster.queue)
+            return str(yaml.safe_dump_all([*job_secrets.of(package, str(self._place)), rayjob], sort_keys=False))
+
+    def check(self, source: Location | None = None, /, **fields: object) -> ProjectReport:
+        """Try what `submit` would need in the namespace, without taking a GPU. With no job, it tries one of one GPU."""
+        if not isinstance(self._backend, RayJobs):
+            raise Refused("A check is of a Kubernetes project. Give --namespace in place of --address.")
+        with messages(verbose=False):
+            given = without_nulls(fields)
+            cluster = validated(ClusterSpec, {"image": "raybatch"} | _shape_of(source, given))
+            package = (
+                pack(None if source is None else os.fspath(source), given)
+                if source or "input" in given
+                else stand_in(given)
+            )
+            return check(self._backend.api, package, cluster)
 
     def _pack(self, source: Location | None, fields: Fields) -> tuple[Package, ClusterSpec | None]:
         fields = without_nulls(fields)
-        shape = taken(ClusterSpec, fields)
-        if shape and isinstance(self._backend, Dashboard):
+        if isinstance(self._backend, Dashboard) and (shape := taken(ClusterSpec, fields)):
             raise Refused(f"{min(shape)} describes a cluster for one job. Give --namespace in place of --address.")
-        cluster = validated(ClusterSpec, shape) if isinstance(self._backend, RayJobs) else None
+        cluster = validated(ClusterSpec, _shape_of(source, fields)) if isinstance(self._backend, RayJobs) else None
         package = pack(None if source is None else os.fspath(source), fields)
         output = package.submission.output
-        is_mounted = cluster and any(f"{output}/".startswith(f"{path.rstrip('/')}/") for path in cluster.volumes)
-        if "://" not in output and not is_mounted:
+        if "://" not in output and not (cluster and self._is_mounted(package, cluster)):
             log.warning(
                 "The output %s is a path on the cluster. Unless shared storage is mounted there, "
                 "it is stranded on a pod and lost with it. Prefer s3://.",
                 output,
             )
         return package, cluster
+
+    def _is_mounted(self, package: Package, cluster: ClusterSpec) -> bool:
+        rayjob = manifest.rayjob_of(package, cluster, str(self._place), may_grow=False)
+        return pods.outlasts_its_pod(rayjob, package.submission.output)
 
     def job(self, job_id: str) -> JobHandle:
         if not re.fullmatch(r"raybatch-[0-9a-f]{10}", job_id):
@@ -118,3 +140,10 @@ class Client:
     def gpu_count(self) -> int | None:
         """The GPUs that the cluster has now; None where each job gets its own."""
         return self._backend.gpu_count() if isinstance(self._backend, Dashboard) else None
+
+
+def _shape_of(source: Location | None, fields: Fields) -> Fields:
+    """Takes a cluster's fields from among the others. They override those of a job file."""
+    file = source or fields.get("input")
+    written = read_job_file(Path(str(file)).expanduser()) if is_job_file(file) else {}
+    return {name: written[name] for name in CLUSTER_KEYS if name in written} | taken(ClusterSpec, fields)

@@ -14,7 +14,8 @@ from ray.exceptions import AuthenticationError
 
 from raybatch import upstream
 from raybatch.errors import Refused, describe, refusing
-from raybatch.remote.backend import Unreachable
+from raybatch.remote.backend import LoginRejected, Unreachable
+from raybatch.remote.login import Login
 from raybatch.runtime.credentials import is_loopback
 
 log = logging.getLogger(__name__)
@@ -40,6 +41,7 @@ class Connection:
         if not (token.isascii() and token.isprintable()):
             raise Refused("The token holds a line break or another character that no token has.")
         self._headers = {"Authorization": f"Bearer {token}"} if token else {}
+        self._login = Login.that_gave(token)
         self._verify = verify
         if isinstance(verify, str):
             with refusing(f"Cannot use {verify} as a CA certificate", OSError):
@@ -50,7 +52,7 @@ class Connection:
             log.warning("The token goes to %s unencrypted. Use https://.", self.address)
 
     def get(self, route: str) -> Any:
-        send = partial(requests.get, self.address + route, headers=self._headers, verify=self._verify)
+        send = partial(requests.get, self.address + route, verify=self._verify)
         try:
             return self._send(send).json()
         except requests.JSONDecodeError:
@@ -74,7 +76,17 @@ class Connection:
             os.environ.update(hidden)
 
     def _send(self, send: Callable[..., requests.Response]) -> requests.Response:
+        try:
+            return self._retried(partial(self._send_once, send))
+        except LoginRejected:
+            if not (self._login and self._login.renew()):
+                raise
+        self._headers = self._login.headers()
         return self._retried(partial(self._send_once, send))
+
+    def _signed(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
+        request.headers.update(self._headers)
+        return request
 
     def _retried(self, call: Callable[[], _Made]) -> _Made:
         passing, stop = tenacity.retry_if_exception_type(_MayPass), tenacity.stop_after_attempt(_TRIES)
@@ -86,7 +98,7 @@ class Connection:
 
     def _send_once(self, send: Callable[..., requests.Response]) -> requests.Response:
         try:
-            response = send(timeout=_TIMEOUTS, allow_redirects=False)
+            response = send(timeout=_TIMEOUTS, allow_redirects=False, auth=self._signed if self._headers else None)
         except AuthenticationError:
             raise self._not_authenticated("it refused the request") from None
         except requests.RequestException as error:
@@ -102,6 +114,6 @@ class Connection:
             raise self._not_authenticated("it sent a web page, such as a login form")
         return response
 
-    def _not_authenticated(self, sign: str) -> Refused:
+    def _not_authenticated(self, sign: str) -> LoginRejected:
         advice = "The token may have expired; get a new one" if self._headers else "Set RAYBATCH_TOKEN"
-        return Refused(f"Authentication failed at {self.address} ({sign}). {advice}, as from 'oc whoami -t'.")
+        return LoginRejected(f"Authentication failed at {self.address} ({sign}). {advice}, as from 'oc whoami -t'.")

@@ -13,7 +13,7 @@ from ray.job_submission import JobDetails
 from raybatch import upstream
 from raybatch.errors import JobFailed, Refused, reported_as
 from raybatch.records import Row
-from raybatch.remote.backend import JobState
+from raybatch.remote.backend import JobState, NoSuchJob
 from raybatch.remote.connection import Connection
 from raybatch.remote.launch import ENTRYPOINT
 from raybatch.remote.submission import Package, Submission, environment
@@ -29,6 +29,8 @@ _LOST = ("JOB_SUPERVISOR_ACTOR_DIED", "JOB_SUPERVISOR_ACTOR_UNKNOWN_FAILURE")
 
 
 class Dashboard:
+    deletes_only_stopped_jobs = True
+
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
@@ -101,7 +103,7 @@ class Dashboard:
             record = json.loads((_kept(job_id) / "record.json").read_bytes())
             if record["address"] == self._connection.address and record["session"] != self._session():
                 return record, None
-        raise Refused(f"There is no job {job_id} at {self._connection.address}.")
+        raise NoSuchJob(f"There is no job {job_id} at {self._connection.address}.")
 
     def look(self, job_id: str) -> JobState:
         return _state_of(*self._latest(job_id))

@@ -6,24 +6,26 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TextIO
 
 import pyarrow as pa
 
 from raybatch import storage
-from raybatch.errors import JobFailed, Paused, Refused, refusing
+from raybatch.errors import JobFailed, Paused, RaybatchError, Refused, refusing
 from raybatch.output.results import results
 from raybatch.output.status import counts_at
-from raybatch.remote.backend import ACTIVE, Backend, JobState, Unreachable
+from raybatch.remote.backend import ACTIVE, Backend, JobState, LoginRejected, NoSuchJob, Unreachable
 from raybatch.runtime import progress
-from raybatch.runtime.console import messages
+from raybatch.runtime.console import messages, notice
 
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 2.0
-MAX_OUTAGE_SECONDS = 900  # long enough for a head's pod to be replaced
+MAX_OUTAGE_SECONDS = 900  # long enough for a head's pod to be replaced, or a login renewed
 _MAX_PAUSE_SECONDS = 90
+_STILL_HELD = "Its GPUs are still held."
 
 
 @dataclass(frozen=True)
@@ -78,8 +80,10 @@ class JobHandle:
         job = seen.submission
         counts = None
         if not job.is_script and seen.state != "pending":
-            counts = None if seen.state == "running" else counts_at(job.output)
-            counts = counts or progress.last_in(self._backend.logs(self.id) if logs is None else logs)
+            is_running = seen.state == "running"
+            counts = None if is_running else counts_at(job.output)
+            logs = "" if counts else self._backend.logs(self.id) if logs is None else logs
+            counts = counts or progress.last_in(logs) or (counts_at(job.output) if is_running and not logs else None)
         total, done, failed, step = counts or (None, None, None, None)
         again = seen.resubmissions
         return JobStatus(job.id, job.name, seen.state, job.output, done, total, failed, again, seen.message, step)
@@ -101,6 +105,8 @@ class JobHandle:
                     text = progress.without_reports(text)
                     print(text.removeprefix(shown), end="", file=logs, flush=True)
                     shown = text or shown
+                    if seen.state in ACTIVE and seen.message:
+                        notice.info("%s", seen.message)
                 else:
                     show(status)
         self._raise_unless_finished(seen)
@@ -115,7 +121,7 @@ class JobHandle:
 
     def _raise_unless_finished(self, seen: JobState) -> None:
         if seen.state == "paused":
-            raise Paused(f"{self.id} is paused. Resume it to go on.")
+            raise Paused(" ".join(filter(None, [f"{self.id} is paused.", seen.message, "Resume it to go on."])))
         if seen.state == "evicted":
             raise JobFailed(f"{self.id} was evicted, and its {seen.resubmissions} resubmission(s) are used up.")
         if seen.state == "failed":
@@ -125,6 +131,7 @@ class JobHandle:
     def _watch(self, timeout: float | None) -> Iterator[tuple[JobState, str]]:
         """Polls, because a log stream can end while its job runs on."""
         started = answered = time.monotonic()
+        seen = None
         while True:
             try:
                 seen = self._backend.look(self.id)
@@ -135,9 +142,12 @@ class JobHandle:
                     self._backend.resume(self.id)
                 elif seen.state not in ACTIVE:
                     return
-            except Unreachable:
-                if time.monotonic() - answered > MAX_OUTAGE_SECONDS:
+            except (Unreachable, LoginRejected) as error:
+                is_wrong_from_the_start = isinstance(error, LoginRejected) and not seen
+                if is_wrong_from_the_start or time.monotonic() - answered > MAX_OUTAGE_SECONDS:
                     raise
+                if isinstance(error, LoginRejected):
+                    notice.warning("%s The job goes on, and so does this wait once you have logged in.", error)
             left = POLL_SECONDS if timeout is None else started + timeout - time.monotonic()
             if left <= 0:
                 raise TimeoutError(f"{self.id} has not ended after {timeout:g} s. It goes on.")
@@ -160,13 +170,14 @@ class JobHandle:
             return storage.read(fs, path)
 
     def pause(self) -> JobStatus:
-        """Returns once the job has committed its finished rows and stopped."""
+        """Returns once the job has stopped or, in a cluster of its own, once its pods have been told to end."""
         deadline = time.monotonic() + _MAX_PAUSE_SECONDS
-        if self._backend.look(self.id).state in ACTIVE:
-            self._backend.pause(self.id)
+        with stopping(self.id):
+            if self._backend.look(self.id).state in ACTIVE:
+                self._backend.pause(self.id)
         while (seen := self._backend.look(self.id)).state in ACTIVE:
             if time.monotonic() > deadline:
-                raise JobFailed(f"{self.id} was asked to stop, and is still {seen.state}.")
+                raise JobFailed(f"{self.id} was asked to stop, and is still {seen.state}. {_STILL_HELD}")
             time.sleep(0.5)
         return self._status(seen)
 
@@ -179,8 +190,24 @@ class JobHandle:
 
     def delete(self) -> None:
         """Stop the job and forget it. Its output stays."""
-        self.pause()
-        self._backend.delete(self.id)
+        if self._backend.deletes_only_stopped_jobs:
+            self.pause()
+            self._backend.delete(self.id)
+        else:
+            with stopping(self.id):
+                self._backend.delete(self.id)
+
+
+@contextmanager
+def stopping(job_id: str) -> Iterator[None]:
+    """Whatever goes wrong in this block, its message says what that costs."""
+    try:
+        yield
+    except NoSuchJob:
+        raise
+    except RaybatchError as error:
+        error.args = (f"{error} {job_id} has not been stopped. {_STILL_HELD}",)
+        raise
 
 
 def _display() -> Callable[[JobStatus], None]:
@@ -194,7 +221,8 @@ def _display() -> Callable[[JobStatus], None]:
 
     def show(status: JobStatus) -> None:
         nonlocal last
-        if last != (last := status.headline):
+        lines = [status.headline, status.message if status.state in ACTIVE else None]
+        if last != (last := "\n".join(filter(None, lines))):
             print(last, file=sys.stderr, flush=True)
 
     return show

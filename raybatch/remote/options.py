@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from raybatch.job.fields import Group, flag
+from raybatch.records import Fields
 
 QUANTITY = r"^\d+(\.\d+)?([KMGT]i?)?$"
 
@@ -31,5 +32,18 @@ class ClusterSpec(Group):
     shared_memory: str = flag("8Gi", "The size of /dev/shm, taken from that memory.", pattern=QUANTITY)
     secrets: list[str] = flag([], "A Secret whose keys become environment variables in every pod.")
     volumes: dict[str, str] = flag({}, 'Claims to mount in every pod, such as {"/data": "my-claim"}.')
-    queue: str | None = flag(None, "The Kueue LocalQueue.")
+    queue: str | None = flag(None, "The Kueue LocalQueue; by default the namespace's default one.")
     priority_class: str | None = flag(None, "The Kueue WorkloadPriorityClass.")
+    pod_template: Path | Fields | None = flag(None, "A YAML file that is merged into every pod of the job's cluster.")
+
+    @field_validator("secrets", mode="before")
+    @classmethod
+    def _one_or_several(cls, given: object) -> object:
+        return [given] if isinstance(given, str) else given
+
+    @field_validator("worker_memory", "shared_memory")
+    @classmethod
+    def _with_a_unit(cls, quantity: str) -> str:
+        if not quantity[-1].isalpha() and float(quantity) < 1 << 20:
+            raise ValueError(f"it needs a unit, as in {quantity}Gi")
+        return quantity

@@ -56,14 +56,11 @@ class Package:
 
 def pack(source: str | None, fields: Fields, is_server: bool = False) -> Package:
     """`source` is a job file, an input or a script. `fields` holds those of a job or a server, and the Options."""
-    for name in ("include", "exclude", "requirements", "env"):
-        if isinstance(fields.get(name), str):
-            fields[name] = [fields[name]]
-    options = validated(Options, taken(Options, fields))
+    options = validated(Options, taken(Options, _with_lists(fields)))
     is_script = bool(source and source.lower().endswith(".py"))
     home = Path(source).expanduser().parent if source and (is_script or is_job_file(source)) else Path()
     root = (options.working_dir or home).expanduser().resolve()
-    job_id = f"raybatch-{uuid.uuid4().hex[:10]}"
+    job_id = _new_id()
     environment(options.env)
 
     own: dict[str, Path | bytes] = {}
@@ -94,17 +91,32 @@ def pack(source: str | None, fields: Fields, is_server: bool = False) -> Package
     package = Path(raybatch.__file__).parent
     sources = sorted(path for path in package.rglob("*") if path.suffix in (".py", ".html", ".js", ".css"))
     own |= {f"raybatch/{path.relative_to(package).as_posix()}": path for path in sources}
-    submission = Submission(
-        id=job_id,
-        name="server" if is_server else os.path.basename((source or str(fields["input"])).rstrip("/")),
-        output=output,
-        is_script=is_script or is_server,
-        requirements=_requirements(options.requirements),
-        env=options.env,
-        resources={"num_cpus": options.cpus, "num_gpus": options.gpus, "memory": _bytes(options.memory)},
-        max_resubmissions=options.max_resubmissions,
-    )
-    return Package(submission, _zipped(theirs | own), steps)
+    name = "server" if is_server else os.path.basename((source or str(fields["input"])).rstrip("/"))
+    return Package(_submission(job_id, name, output, is_script or is_server, options), _zipped(theirs | own), steps)
+
+
+def stand_in(fields: Fields) -> Package:
+    """For the size of a cluster, where there is no job yet. Its output may be empty."""
+    options, output = validated(Options, taken(Options, _with_lists(fields))), str(fields.pop("output", ""))
+    job = load_job({"input": "input", "output": "output", "model": "model"} | fields)
+    return Package(_submission(_new_id(), "check", output, False, options), b"", [job])
+
+
+def _new_id() -> str:
+    return f"raybatch-{uuid.uuid4().hex[:10]}"
+
+
+def _with_lists(fields: Fields) -> Fields:
+    for name in ("include", "exclude", "requirements", "env"):
+        if isinstance(fields.get(name), str):
+            fields[name] = [fields[name]]
+    return fields
+
+
+def _submission(job_id: str, name: str, output: str, is_script: bool, options: Options) -> Submission:
+    resources = {"num_cpus": options.cpus, "num_gpus": options.gpus, "memory": _bytes(options.memory)}
+    requirements = _requirements(options.requirements)
+    return Submission(job_id, name, output, is_script, requirements, options.env, resources, options.max_resubmissions)
 
 
 def environment(names: list[str], earlier: dict[str, str] | None = None) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """The file system behind a path or a URL."""
 
 import os
+from collections.abc import Mapping
 from typing import TypeAlias
 
 import fsspec
@@ -37,13 +38,13 @@ def _s3_options() -> Fields:
     options = {"use_listings_cache": False, "default_block_size": 8 << 20, "config_kwargs": config}
     # fsspec reuses a client whose options are the same, and it would keep keys that have since changed.
     options |= {name: os.environ[variable] for name, variable in _S3_KEYS.items() if os.environ.get(variable)}
-    return options | ({"endpoint_url": endpoint} if (endpoint := _s3_endpoint()) else {})
+    return options | ({"endpoint_url": endpoint} if (endpoint := s3_endpoint(os.environ)) else {})
 
 
-def _s3_endpoint() -> str | None:
+def s3_endpoint(variables: Mapping[str, str]) -> str | None:
     # The last name is the one that OpenShift AI's connections set, at times without a scheme.
     for name in ("FSSPEC_S3_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_S3_ENDPOINT"):
-        if value := os.environ.get(name):
+        if value := variables.get(name, "").strip().rstrip("/"):
             return value if "://" in value else f"https://{value}"
     return None
 

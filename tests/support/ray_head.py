@@ -31,7 +31,9 @@ if sys.orig_argv[1:3] == ["-m", "ray.util.client.server"]:
 
 
 class Head:
-    def __init__(self):
+    def __init__(self, variables=None, flags=(), without=()):
+        """`without` names variables that it does not inherit, by their starts."""
+        self._flags = flags
         self._folder = Path(tempfile.mkdtemp(prefix="head"))  # short, for the sake of Ray's sockets
         venv.create(self._folder / "env", with_pip=True, symlinks=True)
         # This names the packages of the tests, but does not follow their own .pth files, one of which is raybatch.
@@ -40,7 +42,10 @@ class Head:
         (packages / "sitecustomize.py").write_text(_STARTUP.read_text() + _WITHOUT_CLIENT_SERVER)
         self.python, self.port = self._folder / "env/bin/python", free_port()
         dropped = ("PYTHONPATH", "RAY_ADDRESS", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_ENDPOINT_URL")
-        self.environment = {name: value for name, value in os.environ.items() if name not in dropped}
+        self.environment = {
+            name: value for name, value in os.environ.items() if not name.startswith((*dropped, *without))
+        }
+        self.environment |= variables or {}
         self.environment |= {"PATH": f"{self.python.parent}:{os.environ['PATH']}", "PIP_NO_INDEX": "1"}
         self.environment |= dict.fromkeys(_DASHBOARD_DEADLINES, str(HANG_SECONDS))
         self.environment["RAY_AUTH_MODE"] = "disabled"  # on by default from Ray 2.61. Here the proxy asks for a token
@@ -53,7 +58,7 @@ class Head:
         words = [self.python, "-m", "ray.scripts.scripts", "start", "--head", "--block", "--disable-usage-stats"]
         words += [f"--temp-dir={self._folder}/ray", "--num-cpus=2", "--node-ip-address=127.0.0.1"]
         words += [f"--{name}={free_port()}" for name in ("port", "dashboard-agent-listen-port")]
-        words += [f"--dashboard-port={self.port}"]
+        words += [f"--dashboard-port={self.port}", *self._flags]
         words += ["--min-worker-port=0", "--max-worker-port=0"]  # any, since another head may be running
         with (self._folder / "log").open("w") as log:
             options = {"env": self.environment, "cwd": self._folder, "stdout": log, "stderr": subprocess.STDOUT}

@@ -1,5 +1,7 @@
 """The command reference. As a program, it rewrites docs/commands.md."""
 
+import argparse
+
 from tests.support.helpers import ROOT
 from tests.support.interface import all_commands
 
@@ -20,7 +22,10 @@ def _row(action):
 def text():
     sections, of_run = [_TOP], []
     for parser in all_commands():
-        rows = [_row(each) for each in parser._actions if each.help and each.dest not in ("help", "version")]
+        if parser.prog == "python -m raybatch.submit":  # which is raybatch submit
+            continue
+        listed = (each for each in parser._actions if each.help not in (None, argparse.SUPPRESS))
+        rows = [_row(each) for each in listed if each.dest not in ("help", "version")]
         summary = parser.description
         if parser.prog == "raybatch run":
             of_run = rows

@@ -8,6 +8,7 @@ import threading
 
 import psutil
 import s3fs
+import trustme
 
 from tests.support.helpers import SERVERS, free_port, is_listening, kill_tree, wait_for
 
@@ -21,7 +22,7 @@ def _identity(name, keys, actions):
 
 
 class S3Server:
-    """Has one bucket, "data". ONE_PREFIX may use data/team/ alone."""
+    """Has one bucket, "data". ONE_PREFIX may use data/team/ alone. `secure_host` has TLS, from the CA `ca`."""
 
     def __init__(self, folder):
         identities = [
@@ -36,9 +37,13 @@ class S3Server:
         words = [SERVERS / "weed", "server", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", f"-dir={folder}", *ports]
         words += ["-s3", f"-s3.port={self.port}", f"-s3.port.grpc={free_port()}", f"-s3.config={folder}/s3.json"]
         words += ["-s3.port.iceberg=0", "-master.telemetry=false", "-master.volumeSizeLimitMB=512", "-volume.max=50"]
+        authority, secure_port = trustme.CA(), free_port()
+        authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(key := folder / "key.pem")
+        words += [f"-s3.port.https={secure_port}", f"-s3.key.file={key}", f"-s3.cert.file={key}"]
+        self.secure_host, self.ca = f"127.0.0.1:{secure_port}", authority.cert_pem.bytes().decode()
         with (folder / "log").open("w") as log:
             self._process = psutil.Popen(list(map(str, words)), stdout=log, stderr=subprocess.STDOUT, cwd=folder)
-        wait_for(lambda: is_listening(self.port) or self._process.poll() is not None)
+        wait_for(lambda: (is_listening(self.port) and is_listening(secure_port)) or self._process.poll() is not None)
         assert self._process.poll() is None, (folder / "log").read_text()[:2000]
         self.url = f"http://127.0.0.1:{self.port}"
         self.environment = ADMIN | {"AWS_ENDPOINT_URL": self.url}

@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import random
+import ssl
 import time
 from functools import partial
 from urllib.parse import urlsplit
@@ -173,10 +174,12 @@ class EndpointEngine:
     async def _post(self, route: str, body: bytes) -> Result:
         if self._session is None:
             key = os.environ.get("OPENAI_API_KEY", "").strip()
+            # aiohttp's own context is from its import, which in a worker comes before the project's CAs are added.
+            trusted = ssl.create_default_context() if self.url.startswith("https") else True
             self._session = aiohttp.ClientSession(
                 headers={"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {}),
                 timeout=aiohttp.ClientTimeout(total=self._timeout, sock_connect=10),
-                connector=aiohttp.TCPConnector(limit=0),
+                connector=aiohttp.TCPConnector(limit=0, ssl=trusted),
                 trust_env=not is_loopback(urlsplit(self.url).hostname),
             )
         try:

@@ -13,7 +13,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from raybatch import upstream
+from raybatch import storage, upstream
 from raybatch.engines.contract import Settings
 from raybatch.models import Model
 from raybatch.records import Fields
@@ -84,8 +84,18 @@ def has_nvcc() -> bool:
 def source_of(model: Model, engine_kwargs: Fields) -> str:
     """What vLLM is to open. Workers on other nodes open the same path."""
     if model.is_remote_folder and engine_kwargs.get("load_format") in STREAMED_FORMATS:
-        return model.source
+        os.environ.update(streamer_environment())
+        return cluster.same_on_own_nodes(lambda: model.source)  # which gives each node its file of trusted CAs
     return on_every_node(model)
+
+
+def streamer_environment() -> dict[str, str]:
+    """The streamer has an S3 client of its own, which knows no connection's variable, and takes a bucket for a host."""
+    wanted = {"AWS_CA_BUNDLE": os.environ.get("REQUESTS_CA_BUNDLE")}
+    if endpoint := storage.s3_endpoint(os.environ):
+        wanted |= {"AWS_ENDPOINT_URL": endpoint, "RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING": "0"}
+    wanted["VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"] = ",".join(wanted)  # for workers on other nodes
+    return {name: value for name, value in wanted.items() if value and not os.environ.get(name)}
 
 
 def on_every_node(model: Model) -> str:

@@ -1,0 +1,173 @@
+"""One namespace of a Kubernetes API, as plain JSON and with plain errors.
+
+CodeFlare's own calls log an error and return None, and the typed client refuses a field that is newer than itself.
+"""
+
+import json
+import logging
+import re
+from contextlib import suppress
+from functools import cached_property
+from urllib.parse import quote, urlencode
+
+import urllib3
+from kubernetes import client
+
+from raybatch.errors import Refused, describe
+from raybatch.records import Fields, Row
+from raybatch.remote.backend import LoginRejected, Unreachable
+from raybatch.remote.login import Login
+
+log = logging.getLogger(__name__)
+
+RAY, KUEUE = "ray.io", "kueue.x-k8s.io"
+GROUPS = dict.fromkeys(("rayjobs", "rayclusters"), RAY)
+GROUPS |= dict.fromkeys(("workloads", "localqueues", "clusterqueues", "workloadpriorityclasses"), KUEUE)
+GROUPS |= {"selfsubjectreviews": "authentication.k8s.io", "selfsubjectaccessreviews": "authorization.k8s.io"}
+_OF_NO_NAMESPACE = ("clusterqueues", "workloadpriorityclasses", "selfsubjectreviews", "selfsubjectaccessreviews")
+_OPERATORS = {RAY: "KubeRay", KUEUE: "Kueue"}
+_METHODS = {"get": "GET", "list": "GET", "create": "POST", "patch": "PATCH", "delete": "DELETE"}
+_TIMEOUT = urllib3.Timeout(connect=10, read=30)
+_RETRIES = urllib3.Retry(3, backoff_factor=0.3, status_forcelist=(429, 502, 503, 504), raise_on_status=False)
+
+
+class Absent(Refused):
+    pass
+
+
+class Taken(Refused):
+    """An object of that name exists."""
+
+
+class Forbidden(Refused):
+    """The user lacks a right. A quota or a policy that turns an object down gives a plain Refused."""
+
+
+def right_to(verb: str, kind: str) -> str:
+    return f"{verb} {kind}" + (f".{GROUPS[kind]}" if kind in GROUPS else "")
+
+
+def name_of(thing: Row) -> str:
+    return str(thing["metadata"]["name"])
+
+
+def is_going(thing: Row) -> bool:
+    return "deletionTimestamp" in thing["metadata"]
+
+
+def conditions_of(status: Row | None) -> dict[str, Row]:
+    return {each["type"]: each for each in (status or {}).get("conditions") or ()}
+
+
+class Api:
+    def __init__(self, namespace: str) -> None:
+        self.namespace = namespace
+
+    @cached_property
+    def login(self) -> Login:
+        found = Login.found()
+        if not found.settings.verify_ssl:
+            log.warning("Your kubeconfig turns TLS verification off for %s.", found.settings.host)
+        return found
+
+    @cached_property
+    def _pool(self) -> urllib3.PoolManager:
+        return client.ApiClient(self.login.settings).rest_client.pool_manager  # type: ignore[no-any-return]
+
+    @cached_property
+    def _versions(self) -> dict[str, str]:
+        groups = json.loads(self._send("GET", "/apis", None, "the list of its APIs"))["groups"]
+        return {each["name"]: each["preferredVersion"]["version"] for each in groups} | (
+            {RAY: "v1"} if any(each["name"] == RAY for each in groups) else {}
+        )
+
+    def has(self, group: str) -> bool:
+        return group in self._versions
+
+    def get(self, kind: str, name: str) -> Row | None:
+        with suppress(Absent):
+            return dict(json.loads(self._call("get", kind, name)))
+        return None
+
+    def all(self, kind: str, **selectors: str) -> list[Row]:
+        with suppress(Absent):
+            return list(json.loads(self._call("list", kind, query=selectors))["items"])
+        return []
+
+    def all_if_allowed(self, kind: str, **selectors: str) -> list[Row]:
+        """For what only explains or improves something."""
+        with suppress(Forbidden):
+            return self.all(kind, **selectors)
+        return []
+
+    def log(self, pod: str, container: str) -> str:
+        return self._call("get", "pods/log", pod, query={"container": container}).decode(errors="replace")
+
+    def create(self, kind: str, thing: Row, is_trial: bool = False) -> Row:
+        """A trial passes every check and webhook, and stores nothing."""
+        query = {"fieldValidation": "Strict"} | ({"dryRun": "All"} if is_trial else {})
+        return dict(json.loads(self._call("create", kind, body=thing, query=query)))
+
+    def patch(self, kind: str, name: str, changes: Row) -> None:
+        self._call("patch", kind, name, changes)
+
+    def delete(self, kind: str, name: str, **options: object) -> None:
+        with suppress(Absent):
+            self._call("delete", kind, name, options)
+
+    def may(self, verb: str, kind: str) -> bool:
+        resource, _, part = kind.partition("/")
+        asked = {"namespace": self.namespace, "verb": verb, "resource": resource, "subresource": part}
+        review = {"spec": {"resourceAttributes": asked | {"group": GROUPS.get(resource, "")}}}
+        return bool(self.create("selfsubjectaccessreviews", review)["status"]["allowed"])
+
+    def _call(
+        self, verb: str, kind: str, name: str = "", body: Row | None = None, query: Fields | None = None
+    ) -> bytes:
+        resource, _, part = kind.partition("/")
+        group = GROUPS.get(resource)
+        if group and not self.has(group):
+            raise Absent(f"{_OPERATORS.get(group, group)} is not installed on this cluster.")
+        steps = ["apis", group, self._versions[group]] if group else ["api", "v1"]
+        steps += [] if resource in _OF_NO_NAMESPACE else ["namespaces", self.namespace]
+        path = "".join(f"/{quote(step, safe='')}" for step in (*steps, resource, name, part) if step)
+        about = "the RayJob" if (verb, kind) == ("create", "rayjobs") else f"to {verb} {kind} {name}".strip()
+        return self._send(_METHODS[verb], f"{path}?{urlencode(query or {})}", body, about, right_to(verb, kind))
+
+    def _send(self, method: str, path: str, body: Row | None, about: str, right: str = "") -> bytes:
+        reply = self._exchange(method, path, body)
+        if reply.status in (401, 403) and self.login.renew():
+            del self._pool
+            reply = self._exchange(method, path, body)
+        if reply.status < 300:
+            return reply.data
+        cause, reason = f"HTTP {reply.status}", None
+        with suppress(ValueError, TypeError, KeyError):
+            cause, reason = (json.loads(reply.data)[key] for key in ("message", "reason"))
+        refusal = f"Kubernetes refused {about} in {self.namespace}: {cause.rstrip('.')}."
+        if reply.status == 401 or "system:anonymous" in cause:
+            raise LoginRejected(f"Authentication failed at {self.login.settings.host}. Run 'oc login'.")
+        if reply.status == 403 and (user := re.search(r'User "([^"]+)" cannot', cause)):
+            raise Forbidden(f"{user[1]} lacks the right to {right} in {self.namespace}. {self.how_to_get_rights()}")
+        if reply.status >= 500 or reply.status == 429:
+            raise Unreachable(refusal)
+        raise (Absent if reply.status == 404 else Taken if reason == "AlreadyExists" else Refused)(refusal)
+
+    def how_to_get_rights(self) -> str:
+        if self.login.is_the_pods_own:
+            return "That is this pod's own account: run 'oc login' to act as yourself."
+        return "Ask the project's administrator for the role edit, and for KubeRay's and Kueue's roles for users."
+
+    def _exchange(self, method: str, path: str, body: Row | None) -> urllib3.BaseHTTPResponse:
+        kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        headers, host = {"Content-Type": kind} | self.login.headers(), self.login.settings.host
+        data = None if body is None else json.dumps(body).encode()
+        try:
+            return self._pool.request(
+                method, host + path, body=data, headers=headers, timeout=_TIMEOUT, retries=_RETRIES, redirect=False
+            )
+        except urllib3.exceptions.HTTPError as error:
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                advice = "Give its CA's file to 'oc login --certificate-authority'."
+                raise Refused(f"The TLS certificate of {host} is not trusted. {advice}") from None
+            raise Unreachable(f"Cannot reach Kubernetes at {host}: {describe(error)}") from None

@@ -1,0 +1,154 @@
+"""Why a job's cluster is not whole, in the words of its pods and events. What a user may not read is passed over."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+from raybatch.records import Row
+from raybatch.remote.kube import pods, quota
+from raybatch.remote.kube.api import Api, Forbidden, conditions_of, is_going, name_of
+
+_ON_ITS_WAY = ("ContainerCreating", "PodInitializing")
+_MOST_LINES = 6
+# What Kubernetes says, and what to do about it. The first that fits holds.
+_REMEDIES = {
+    r"exceeded quota|and the quota \S+ allows": (
+        "Lower concurrency, --worker-cpus or --worker-memory, end other work in the project, or ask for more quota."
+    ),
+    r"> maximum capacity": "If no flavor of the queue could hold it, it waits for ever. Ask for less, or another --queue.",
+    r"LocalQueue \S+ doesn't exist": "Delete it, and submit it with another --queue.",
+    r"must specify (limits|requests)": (
+        "The platform adds a container without resources. Ask for a LimitRange with defaults in this project."
+    ),
+    r"usage per (Container|Pod) is|ratio per (Container|Pod) is": (
+        "The project's LimitRange forbids this size. Change --worker-cpus or --worker-memory or, with --pod-template, "
+        "the resources of ray-head or ray-job-submitter."
+    ),
+    r"violates PodSecurity|security context constraint": "Take that setting out of --pod-template.",
+    r"will run as root|non-numeric user": "Use an image with a numeric USER, as that of deploy/Containerfile.",
+    r"ErrImagePull|ImagePullBackOff|InvalidImageName": (
+        "The image cannot be pulled. Check its name; a private one needs imagePullSecrets in --pod-template."
+    ),
+    r"OOMKilled|low on resource: memory": (
+        "It was killed for memory. Raise --worker-memory or, with --pod-template, the memory of ray-head."
+    ),
+    r'(secret|persistentvolumeclaim|serviceaccount) "[^"]+" not found': "Create it, or correct its name.",
+    # Every cluster has tainted nodes, and a newer scheduler does not say which taints it met.
+    r"nodes are available.*untolerated taint": (
+        "Either the nodes that it needs have a taint, and it needs a toleration in --pod-template, or none of them "
+        "fits or is free. 'raybatch check --namespace', with the job's flags, tells which."
+    ),
+    r"Insufficient nvidia\.com/gpu": "No node has that many GPUs free. Wait, or ask for fewer in each worker.",
+    r"didn't match Pod's node affinity/selector": "Check the selectors in --pod-template.",
+    r"untolerated taint": "Add a toleration of it with --pod-template.",
+}
+
+
+def remedy_for(cause: str) -> str:
+    return next((remedy for sign, remedy in _REMEDIES.items() if re.search(sign, cause)), "")
+
+
+def with_remedy(cause: str) -> str:
+    return f"{cause} {remedy_for(cause)}".strip()
+
+
+def pods_of(api: Api, rayjob: Row) -> list[Row]:
+    """The pods of a job from an earlier release have only KubeRay's and Kubernetes' labels."""
+    selectors = [f"{pods.LABEL}={name_of(rayjob)}", f"job-name={name_of(rayjob)}"]
+    selectors += [f"ray.io/cluster={cluster}"] if (cluster := _cluster_of(rayjob)) else []
+    found = {name_of(pod): pod for each in selectors for pod in api.all_if_allowed("pods", labelSelector=each)}
+    return list(found.values())
+
+
+def troubles_of(api: Api, rayjob: Row, is_starting: bool) -> list[str]:
+    present = [pod for pod in pods_of(api, rayjob) if not is_going(pod) or _disruption_of(pod)]
+    found = [line for pod in present for line in _of_a_pod(pod)]
+    found += _of_the_cluster(api, rayjob)
+    if is_starting:
+        found += _from_events(api, rayjob, present, has_cluster_cause=any("cannot make" in line for line in found))
+        if not (found or present) and api.may("list", "pods"):  # or its own pods would count against it
+            found += quota.shortfalls(rayjob, api.all_if_allowed("resourcequotas"))
+    return list(map(with_remedy, dict.fromkeys(found)))[:_MOST_LINES]
+
+
+def without_preemption(message: str) -> str:
+    """The scheduler goes on to say that evicting others would not help either."""
+    return re.split(r"\s+(?:no new claims to deallocate|preemption:)", message)[0]
+
+
+def _cluster_of(rayjob: Row) -> str | None:
+    return rayjob.get("status", {}).get("rayClusterName")  # type: ignore[no-any-return]
+
+
+def _role_of(pod: Row) -> str:
+    labels = pod["metadata"].get("labels", {})
+    return str(labels.get("ray.io/node-type", "submitter" if "job-name" in labels else "job's"))
+
+
+def _disruption_of(pod: Row) -> Row | None:
+    condition = conditions_of(pod.get("status")).get("DisruptionTarget", {})
+    return condition if condition.get("status") == "True" else None
+
+
+def _of_a_pod(pod: Row) -> Iterator[str]:
+    status, whose = pod.get("status", {}), f"A {_role_of(pod)} pod"
+    if (scheduled := conditions_of(status).get("PodScheduled", {})).get("status") == "False":
+        yield _line(f"{whose} has no node", without_preemption(scheduled.get("message") or scheduled["reason"]))
+    if stopped := _disruption_of(pod) or (status.get("reason") and status):
+        yield _line(f"{whose} was stopped", stopped.get("reason"), stopped.get("message"))
+    for container in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
+        waiting = container.get("state", {}).get("waiting")
+        if waiting and waiting.get("reason") not in _ON_ITS_WAY:
+            yield _line(f"{whose} cannot start", waiting.get("reason"), waiting.get("message"))
+        for ended in (container.get(when, {}).get("terminated") for when in ("state", "lastState")):
+            if ended and ended.get("reason") == "OOMKilled":
+                yield _line(f"{whose} has ended", "OOMKilled")
+            elif ended and ended.get("exitCode") and _role_of(pod) != "submitter":  # which ends as the job does
+                yield _line(f"{whose} has ended", f"{container['name']} gave the exit status {ended['exitCode']}")
+
+
+def _of_the_cluster(api: Api, rayjob: Row) -> Iterator[str]:
+    """An older KubeRay does not copy this to the RayJob while it starts."""
+    status = rayjob.get("status", {}).get("rayClusterStatus")
+    with suppress(Forbidden):
+        if (name := _cluster_of(rayjob)) and (cluster := api.get("rayclusters", name)):
+            status = cluster.get("status") or status
+    if (failure := conditions_of(status).get("ReplicaFailure", {})).get("status") == "True":
+        yield _line("KubeRay cannot make a pod", failure.get("message"))
+
+
+def _from_events(api: Api, rayjob: Row, present: list[Row], has_cluster_cause: bool) -> Iterator[str]:
+    """An event outlives its cause, so only the latest about each thing that is still awaited counts."""
+    name, roles = name_of(rayjob), list(map(_role_of, present))
+    expected = 1 + rayjob["spec"]["rayClusterSpec"]["workerGroupSpecs"][0]["replicas"]
+    awaited = {("Pod", name_of(pod)): f"A {_role_of(pod)} pod waits" for pod in present if _is_silently_pending(pod)}
+    if "submitter" not in roles:
+        awaited["Job", name] = "The submitter pod cannot be made"
+    if len(roles) - roles.count("submitter") < expected and not has_cluster_cause:
+        awaited["RayCluster", _cluster_of(rayjob) or ""] = "KubeRay cannot make a pod"
+    if not present:
+        awaited["RayJob", name] = "The RayJob cannot start"
+    latest = {}
+    for event in sorted(api.all_if_allowed("events", fieldSelector="type=Warning"), key=_time_of):
+        about = event["involvedObject"]
+        if (key := (about.get("kind"), about.get("name"))) in awaited and _time_of(event) >= _start_of(rayjob):
+            latest[key] = _line(awaited[key], event.get("message"))
+    yield from latest.values()
+
+
+def _is_silently_pending(pod: Row) -> bool:
+    return pod.get("status", {}).get("phase") == "Pending" and "nodeName" in pod["spec"] and not any(_of_a_pod(pod))
+
+
+def _start_of(rayjob: Row) -> str:
+    return str(rayjob.get("status", {}).get("startTime") or rayjob["metadata"]["creationTimestamp"])
+
+
+def _time_of(event: Row) -> str:
+    return str(event.get("lastTimestamp") or event["metadata"]["creationTimestamp"])
+
+
+def _line(start: str, *words: str | None) -> str:
+    # Each try at a pod has a name of its own, which would make one cause look like many.
+    text = re.sub(r'pods "[^"]*" is forbidden: ', "", ": ".join(filter(None, words)))
+    return f"{start}: {' '.join(text.split())[:600].rstrip('.')}."

@@ -1,0 +1,59 @@
+"""What Kueue has made of a RayJob: its Workloads, and what they say."""
+
+from raybatch.records import Row
+from raybatch.remote.kube.api import KUEUE, Api, Forbidden, conditions_of, is_going
+from raybatch.remote.kube.manifest import QUEUE_LABEL
+
+
+def workloads_of(api: Api, rayjob: Row) -> list[Row]:
+    """Those in force: a job that has grown leaves finished ones behind. None, also for a user who may not see them."""
+    found = api.all_if_allowed("workloads", labelSelector=f"{KUEUE}/job-uid={rayjob['metadata']['uid']}")
+    return [each for each in found if not is_going(each) and not _holds(each, "Finished")]
+
+
+def manages(api: Api, rayjob: Row, workloads: list[Row]) -> bool:
+    """Then it owns the job's suspend field, and would set that back."""
+    return bool(workloads) or (QUEUE_LABEL in rayjob["metadata"]["labels"] and api.has(KUEUE))
+
+
+def are_inactive(workloads: list[Row]) -> bool:
+    return bool(workloads) and all(each["spec"].get("active") is False for each in workloads)
+
+
+def set_active(api: Api, workloads: list[Row], active: bool) -> bool:
+    """Whether that could be done. Kueue's role for users does not allow it."""
+    try:
+        for each in workloads:
+            api.patch("workloads", each["metadata"]["name"], {"spec": {"active": active}})
+    except Forbidden:
+        return False
+    return bool(workloads)
+
+
+def why_inactive(workloads: list[Row]) -> str:
+    causes = (_holds(each, kind) for each in workloads for kind in ("DeactivationTarget", "Evicted"))
+    return "Its Kueue Workload has been deactivated" + next((f": {_words(each)}" for each in causes if each), ".")
+
+
+def why_queued(workloads: list[Row]) -> list[str]:
+    lines = []
+    for workload in workloads:
+        conditions = conditions_of(workload.get("status"))
+        if evicted := _holds(workload, "Evicted") or _holds(workload, "Preempted"):
+            is_preempted = _holds(workload, "Preempted") or evicted.get("reason") == "Preempted"
+            lines.append(f"Kueue has {'preempted' if is_preempted else 'evicted'} it: {_words(evicted)}")
+        if (quota := conditions.get("QuotaReserved", {})).get("status") == "False":
+            lines.append(f"Kueue has no quota for it: {_words(quota)}")
+        for check in workload.get("status", {}).get("admissionChecks", ()):
+            if check["state"] != "Ready":
+                lines.append(f"Its admission check {check['name']} is {check['state']}. {check.get('message', '')}")
+    return lines
+
+
+def _holds(workload: Row, kind: str) -> Row | None:
+    condition = conditions_of(workload.get("status")).get(kind, {})
+    return condition if condition.get("status") == "True" else None
+
+
+def _words(condition: Row) -> str:
+    return f"{(condition.get('message') or '').rstrip('.')} ({condition.get('reason')})."

@@ -1,0 +1,107 @@
+"""A RayJob that is deleted, to be made again later. Under Kueue, nothing else lets an ordinary user free its GPUs.
+
+Meanwhile a ConfigMap holds it, and owns its Secrets. At every step they have an owner, so a client may die at any.
+"""
+
+import copy
+import json
+from contextlib import suppress
+
+import tenacity
+
+from raybatch.errors import JobFailed
+from raybatch.records import Row
+from raybatch.remote.kube import job_secrets, pods
+from raybatch.remote.kube.api import KUEUE, Absent, Api, Forbidden, Taken, is_going, name_of
+
+RIGHTS = [("create", "configmaps"), ("get", "configmaps"), ("list", "configmaps"), ("delete", "configmaps")]
+RIGHTS += [("patch", "secrets"), ("delete", "secrets")]  # OpenShift asks for the second of whoever changes an owner
+_KEY = "rayjob.json"
+_ADDED_AT_ADMISSION = ("workload", "podset", "local-queue-name", "cluster-queue-name", "workload-slice-name")
+_ADDED_TO_THE_JOB = ("raycluster-podset-replica-sizes", "raycluster-generation")
+_ENDING_SECONDS = 300
+
+
+def owner(thing: Row) -> Row:
+    return {key: thing[key] for key in ("apiVersion", "kind")} | {
+        key: thing["metadata"][key] for key in ("name", "uid")
+    }
+
+
+def remove(api: Api, rayjob: Row) -> None:
+    """In the foreground the pods go at once, even while an operator that is down keeps its finalizer on the RayJob."""
+    policy = "Foreground" if rayjob["metadata"].get("finalizers") else "Background"
+    api.delete("rayjobs", name_of(rayjob), propagationPolicy=policy)
+
+
+def park(api: Api, rayjob: Row, workloads: list[Row]) -> None:
+    name = name_of(rayjob)
+    record = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name, "labels": {pods.LABEL: name}}}
+    with suppress(Taken):  # by a try that was cut off
+        api.create("configmaps", record | {"data": {_KEY: json.dumps(_as_submitted(rayjob, workloads))}})
+    if kept := api.get("configmaps", name):
+        _hand_secrets_to(api, kept)
+        remove(api, rayjob)
+
+
+def parked(api: Api, job_id: str) -> Row | None:
+    with suppress(Forbidden):  # then this user has parked none
+        kept = api.get("configmaps", job_id)
+        return kept and json.loads(kept["data"][_KEY])
+    return None
+
+
+def all_parked(api: Api) -> list[Row]:
+    return [json.loads(each["data"][_KEY]) for each in api.all_if_allowed("configmaps", labelSelector=pods.LABEL)]
+
+
+def unpark(api: Api, rayjob: Row) -> None:
+    name = name_of(rayjob)
+    until_gone = tenacity.Retrying(
+        retry=tenacity.retry_if_result(lambda found: bool(found and is_going(found))),
+        wait=tenacity.wait_fixed(0.5),
+        stop=tenacity.stop_after_delay(_ENDING_SECONDS),
+    )
+    try:
+        until_gone(api.get, "rayjobs", name)
+    except tenacity.RetryError:
+        raise JobFailed(f"The earlier cluster of {name} is still being deleted. Resume it once that is gone.") from None
+    with suppress(Taken):  # by another handle
+        api.create("rayjobs", rayjob)
+    if made := api.get("rayjobs", name):
+        _hand_secrets_to(api, made)
+        forget(api, name)
+
+
+def forget(api: Api, job_id: str) -> None:
+    if parked(api, job_id):
+        api.delete("configmaps", job_id)
+
+
+def _hand_secrets_to(api: Api, thing: Row) -> None:
+    for name in job_secrets.names_for(name_of(thing)):
+        with suppress(Absent):
+            api.patch("secrets", name, {"metadata": {"ownerReferences": [owner(thing)]}})
+
+
+def _as_submitted(rayjob: Row, workloads: list[Row]) -> Row:
+    """Kueue has written the nodes that it chose into the pods' templates. Its Workload has them as they were."""
+    metadata = {key: rayjob["metadata"][key] for key in ("name", "namespace", "labels", "annotations")}
+    fresh = copy.deepcopy({"apiVersion": "ray.io/v1", "kind": "RayJob", "metadata": metadata, "spec": rayjob["spec"]})
+    fresh["spec"].pop("suspend", None)
+    _without_kueues(fresh["metadata"], _ADDED_TO_THE_JOB)
+    before = {each["name"]: each["template"] for workload in workloads for each in workload["spec"].get("podSets", ())}
+    group = fresh["spec"]["rayClusterSpec"]["workerGroupSpecs"][0]["groupName"]
+    for role, pod in pods.templates_of(fresh).items():
+        _without_kueues(pod.get("metadata", {}), _ADDED_AT_ADMISSION)
+        if original := before.get(group.lower() if role == "worker" else role):
+            for field in ("nodeSelector", "tolerations", "schedulingGates"):
+                pod["spec"].pop(field, None)
+                pod["spec"].update({field: original["spec"][field]} if field in original["spec"] else {})
+    return dict(fresh)
+
+
+def _without_kueues(metadata: Row, names: tuple[str, ...]) -> None:
+    for notes in (metadata.get("labels", {}), metadata.get("annotations", {})):
+        for name in names:
+            notes.pop(f"{KUEUE}/{name}", None)

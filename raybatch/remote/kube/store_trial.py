@@ -1,0 +1,81 @@
+"""A job's places on S3, tried from here with no more than its pods will have. As a program, it is that try."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from raybatch.errors import Refused
+from raybatch.records import Row
+from raybatch.remote.kube import pods
+from raybatch.remote.kube.api import Api, Forbidden
+from raybatch.remote.kube.project import values_of
+from raybatch.runtime.console import exit_status
+from raybatch.runtime.trust import BUNDLES_VARIABLE, LIBRARY_VARIABLES
+
+_WITHOUT_THE_USERS_OWN = {
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_EC2_METADATA_DISABLED": "true",
+}
+
+
+def variables_of(api: Api, container: Row) -> dict[str, str]:
+    """As far as they come from Secrets and ConfigMaps that exist."""
+
+    def values(reference: Row, is_secret: bool) -> dict[str, str]:
+        found = api.get("secrets" if is_secret else "configmaps", reference["name"]) or {}
+        return values_of(found) if is_secret else dict(found.get("data", {}))
+
+    variables: dict[str, str] = {}
+    for source in container.get("envFrom", ()):
+        given = values(source.get("secretRef") or source["configMapRef"], "secretRef" in source)
+        variables |= {source.get("prefix", "") + name: value for name, value in given.items()}
+    for each in container.get("env", ()):
+        source = each.get("valueFrom", {})
+        if reference := source.get("secretKeyRef") or source.get("configMapKeyRef"):
+            variables[each["name"]] = values(reference, "secretKeyRef" in source).get(reference["key"], "")
+        elif "value" in each:
+            variables[each["name"]] = each["value"]
+    return variables
+
+
+def failure_with(api: Api, variables: dict[str, str], output: str | None, source: str | None) -> str | None:
+    """In a process of its own, since the notebook's keys and CAs would hide what the pods lack."""
+    environment = {name: value for name, value in os.environ.items() if not _is_of_a_store(name)}
+    environment |= {name: value for name, value in variables.items() if _is_of_a_store(name)}
+    environment |= _WITHOUT_THE_USERS_OWN
+    has_own_cas = variables.keys() & LIBRARY_VARIABLES or variables.get(BUNDLES_VARIABLE) != pods.CA_FOLDERS
+    with tempfile.TemporaryDirectory() as folder:
+        with suppress(Forbidden):  # then, as for a pod's own files, those of the notebook must stand in
+            if not has_own_cas:
+                for name in pods.CA_CONFIG_MAPS:
+                    bundles = (api.get("configmaps", name) or {}).get("data", {})
+                    Path(folder, name).write_text("\n".join(bundles.values()))
+                environment = {name: value for name, value in environment.items() if name not in LIBRARY_VARIABLES}
+                environment[BUNDLES_VARIABLE] = folder
+        words = [sys.executable, "-m", __name__, json.dumps([output, source])]
+        tried = subprocess.run(words, env=environment, capture_output=True, text=True)
+    return (tried.stderr.strip().splitlines() or ["It failed."])[-1] if tried.returncode else None
+
+
+def _is_of_a_store(variable: str) -> bool:
+    return variable.startswith(("AWS_", "FSSPEC_")) and variable not in LIBRARY_VARIABLES
+
+
+def _try(output: str | None, source: str | None) -> None:
+    from raybatch.inputs.files import find_files
+    from raybatch.output.folder import Folder
+
+    if output:
+        with (folder := Folder(output)).errors_as(Refused):
+            folder.probe()
+    if source:
+        find_files(source)
+
+
+if __name__ == "__main__":
+    sys.exit(exit_status(lambda: _try(*json.loads(sys.argv[1]))))

@@ -1,0 +1,69 @@
+"""The user's Kubernetes login, which 'oc login' may renew while a client waits."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from kubernetes import client, config
+
+from raybatch.errors import Refused, describe
+
+
+class Login:
+    def __init__(self, settings: client.Configuration, context: str | None) -> None:
+        """Without a `context`, it is the pod's own service account."""
+        self.settings, self._context = settings, context
+
+    @classmethod
+    def found(cls) -> "Login":
+        try:
+            return cls._of_the_kubeconfig()
+        except Exception as error:  # a file that a person has edited can fail in any way
+            cause = describe(error, 200).rstrip(".")
+        with suppress(config.ConfigException):
+            config.load_incluster_config(settings := client.Configuration())
+            return cls(settings, None)
+        raise Refused(f"There is no Kubernetes login here ({cause}). Run 'oc login', or set KUBECONFIG.")
+
+    @classmethod
+    def that_gave(cls, token: str) -> "Login | None":
+        """Only a token from 'oc whoami -t' is followed, since another server must never get that one unasked."""
+        with suppress(Exception):
+            if token and token in _kubeconfig_text():  # loading may run a program, or open a browser
+                login = cls._of_the_kubeconfig()
+                return login if list(login.headers().values()) == [f"Bearer {token}"] else None
+        return None
+
+    @classmethod
+    def _of_the_kubeconfig(cls, context: str | None = None) -> "Login":
+        context = context or config.list_kube_config_contexts(_kubeconfig())[1]["name"]
+        config.load_kube_config(_kubeconfig(), context, settings := client.Configuration())
+        return cls(settings, context)
+
+    @property
+    def is_the_pods_own(self) -> bool:
+        return self._context is None
+
+    def headers(self) -> dict[str, str]:
+        token = self.settings.auth_settings().get("BearerToken", {}).get("value")
+        return {"Authorization": token} if token else {}
+
+    def renew(self) -> bool:
+        """Whether there is a newer login. Meanwhile the user may have turned to another cluster, which is not taken."""
+        for context in (None, self._context):
+            with suppress(Exception):  # 'oc login' may be writing the file
+                new = self._of_the_kubeconfig(context)
+                is_here = self.is_the_pods_own or new.settings.host == self.settings.host
+                if is_here and new.headers() and new.headers() != self.headers():
+                    self.settings, self._context = new.settings, new._context
+                    return True
+        return False
+
+
+def _kubeconfig() -> str:
+    return os.environ.get("KUBECONFIG") or "~/.kube/config"
+
+
+def _kubeconfig_text() -> str:
+    paths = filter(os.path.isfile, map(os.path.expanduser, _kubeconfig().split(os.pathsep)))
+    return "".join(Path(path).read_text() for path in paths)

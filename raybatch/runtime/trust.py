@@ -1,0 +1,61 @@
+"""A project's private CAs, added to those that each library trusts. Each library has its own variable for them."""
+
+import hashlib
+import logging
+import os
+from pathlib import Path
+
+from raybatch.runtime.caches import cache_folder
+
+log = logging.getLogger(__name__)
+
+BUNDLES_VARIABLE = "RAYBATCH_CA_BUNDLE"
+LIBRARY_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "AWS_CA_BUNDLE")
+# Where OpenShift AI mounts them in a workbench, and CodeFlare in a cluster's pods. It sets no variable in those.
+_USUAL_PLACES = (
+    "/etc/pki/tls/custom-certs/ca-bundle.crt",
+    "/etc/pki/tls/certs/odh-trusted-ca-bundle.crt",
+    "/etc/pki/tls/certs/odh-ca-bundle.crt",
+)
+
+
+def trust_the_projects_cas() -> None:
+    """A bundle may be absent or empty, or lack the public CAs, so no variable can point straight at it."""
+    places = [*_USUAL_PLACES, *filter(None, os.environ.get(BUNDLES_VARIABLE, "").split(os.pathsep))]
+    try:
+        if bundles := [bundle for place in places for bundle in _bundles_at(place)]:
+            os.environ.update({name: _with(bundles, _trusted_by(name)) for name in LIBRARY_VARIABLES})
+    except OSError as error:
+        log.warning("The project's CA bundle is not used: %s", error)
+
+
+def _bundles_at(place: str) -> list[bytes]:
+    files = sorted(Path(place).glob("[!.]*")) if os.path.isdir(place) else [Path(place)]
+    contents = (file.read_bytes().strip() for file in files if os.path.isfile(file))
+    return [content for content in contents if b"BEGIN CERTIFICATE" in content]
+
+
+def _trusted_by(variable: str) -> str:
+    import ssl
+
+    import certifi
+
+    names = (variable, "REQUESTS_CA_BUNDLE") if variable == "AWS_CA_BUNDLE" else (variable,)  # as botocore has it
+    named = next(filter(os.path.isfile, (os.environ.get(name, "") for name in names)), None)
+    return named or ssl.get_default_verify_paths().cafile or certifi.where()
+
+
+def _with(bundles: list[bytes], file: str) -> str:
+    """A file with all that this one holds, and the bundles too."""
+    trusted = Path(file).read_bytes()
+    lacking = [bundle for bundle in dict.fromkeys(bundles) if bundle not in trusted]
+    if not lacking:
+        return file
+    content = b"\n".join([trusted, *lacking, b""])
+    joined = cache_folder() / f"ca-{hashlib.sha256(content).hexdigest()[:16]}.pem"
+    if not joined.exists():
+        joined.parent.mkdir(parents=True, exist_ok=True)
+        unfinished = joined.with_suffix(f".{os.urandom(6).hex()}")  # a node's workers all come here at once
+        unfinished.write_bytes(content)
+        unfinished.replace(joined)
+    return str(joined)
