@@ -1,7 +1,7 @@
 """A processor inside your own Ray pipeline.
 
 Here:          python jobs/own_pipeline.py
-On a cluster:  python -m raybatch.submit jobs/own_pipeline.py -o s3://my-bucket/results/replies --wait
+On a cluster:  raybatch submit jobs/own_pipeline.py -o s3://my-bucket/results/replies --wait
 """
 
 import json

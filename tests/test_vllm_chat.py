@@ -158,6 +158,7 @@ def test_every_parser_switch_and_message_that_raybatch_counts_on_is_in_vllm():
     for kind, names in {"reasoning": parsers._REASONING, "tool": parsers._TOOLS}.items():
         assert all(class_of(kind, name) for name in names.values() if name)
     assert all(f'"{name}"' in source_of("envs.py") for name in ("VLLM_USE_FLASHINFER_SAMPLER", *start._WITHOUT_NVCC))
+    assert "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY" in source_of("ray/ray_env.py")
     said = source_of("v1/worker/utils.py", "v1/core/kv_cache_utils.py", "platforms/cuda.py")
     for words in ("Free memory on device", "estimated maximum model length is", "No available memory for the cache"):
         assert words in said and any(words in sign for sign in start._REMEDIES)

@@ -18,6 +18,7 @@ from tests.support.helpers import BASE_MODEL, ROOT, copy_model, numbered, wait_f
 from tests.support.notebooks import run_notebook
 from tests.support.pod import OF_THE_WORKBENCH, Pod
 from tests.support.ray_head import Head
+from tests.support.s3_server import ADMIN
 
 pytestmark = pytest.mark.slow
 
@@ -170,4 +171,23 @@ for call in (lambda: raybatch.status("s3://data/nothing"), lambda: asyncio.run(a
         for own in ({}, {trust.BUNDLES_VARIABLE: str(tmp_path / "ca.pem"), "XDG_CACHE_HOME": str(tmp_path)})
     )
     assert without.count("name its file in RAYBATCH_CA_BUNDLE") == 2, without
-    assert "There is no raybatch run" in named and "HTTP 403" in named, named
+    assert "There is no raybatch run" in named and "HTTP 405" in named, named
+
+
+@pytest.mark.release
+def test_the_images_model_streamer_reads_from_a_connection_with_a_private_ca(s3_server, tmp_path):
+    copy_model(BASE_MODEL, s3_server.fs, "s3://data/streamed")
+    code = """
+from raybatch.engines.vllm import start
+from raybatch.models import Model
+from runai_model_streamer import SafetensorsStreamer, list_safetensors
+[file] = list_safetensors(start.source_of(Model("s3://data/streamed"), {"load_format": "runai_streamer"}))
+with SafetensorsStreamer() as streamer:
+    streamer.stream_file(file)
+    print(sum(tensor.numel() for _, tensor in streamer.get_tensors()))
+"""
+    (tmp_path / "ca.pem").write_text(s3_server.ca)
+    variables = {name: value for name, value in os.environ.items() if not name.startswith(OF_THE_WORKBENCH)}
+    variables |= ADMIN | {"AWS_S3_ENDPOINT": s3_server.secure_host, "AWS_DEFAULT_REGION": ""}
+    variables |= {trust.BUNDLES_VARIABLE: str(tmp_path / "ca.pem"), "XDG_CACHE_HOME": str(tmp_path)}
+    assert int(subprocess.check_output([ROOT / ".venv-image/bin/python", "-c", code], env=variables)) > 80e6

@@ -6,6 +6,8 @@ import re
 import subprocess
 import sys
 
+from huggingface_hub.constants import HF_HOME
+
 # Of the tests' own variables, these would give a pod what its manifest does not.
 OF_THE_WORKBENCH = ("AWS_ACCESS", "AWS_SECRET", "AWS_ENDPOINT", "AWS_S3", "AWS_DEFAULT", "RAYBATCH_", "KUBECONFIG")
 OF_THE_WORKBENCH += ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "AWS_CA_BUNDLE")
@@ -43,7 +45,7 @@ class Pod:
         variables = {}
         for source in container.get("envFrom", ()):
             variables |= self._data("Secret", source["secretRef"]["name"])
-        own = {"XDG_CACHE_HOME": str(self._root / "cache"), "HF_HOME": os.path.expanduser("~/.cache/huggingface")}
+        own = {"XDG_CACHE_HOME": str(self._root / "cache"), "HF_HOME": HF_HOME}
         return own | variables | {each["name"]: self.here(each["value"]) for each in container.get("env", ())}
 
     def run(self, container, words=None):

@@ -182,7 +182,7 @@ class Project:
         self.admin.patch("RayJob", job.id, metadata={"finalizers": []})
 
     def close(self):
-        for rayjob in self.admin.all("RayJob"):
+        for rayjob in self.admin.all("RayJob") if self.admin.send("GET", "RayJob").ok else ():
             self.admin.send("PATCH", "RayJob", rayjob["metadata"]["name"], {"metadata": {"finalizers": []}})
         for kind in ("CronJob", "Job", "Pod"):
             self.admin.delete(kind)

@@ -15,7 +15,7 @@ _REMEDIES = {
     r"exceeded quota|and the quota \S+ allows": (
         "Lower concurrency, --worker-cpus or --worker-memory, end other work in the project, or ask for more quota."
     ),
-    r"> maximum capacity": "If no flavor of the queue could hold it, it waits for ever. Ask for less, or another --queue.",
+    r"> maximum capacity": "If no flavor could hold it, it waits for ever. Ask for less, or another --queue.",
     r"LocalQueue \S+ doesn't exist": "Delete it, and submit it with another --queue.",
     r"must specify (limits|requests)": (
         "The platform adds a container without resources. Ask for a LimitRange with defaults in this project."
