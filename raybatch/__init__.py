@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from raybatch.pipeline.processor import build_llm_processor, build_processor
     from raybatch.remote.client import Client
     from raybatch.remote.handle import JobHandle, JobStatus
-    from raybatch.remote.kube.check import ProjectReport
+    from raybatch.remote.kube.report import ProjectReport
     from raybatch.sizing.forecast import Forecast, plan
     from raybatch.steps.run import run
 
@@ -67,7 +67,7 @@ _HOMES = {
     "raybatch.pipeline.processor": ("build_llm_processor", "build_processor"),
     "raybatch.remote.client": ("Client",),
     "raybatch.remote.handle": ("JobHandle", "JobStatus"),
-    "raybatch.remote.kube.check": ("ProjectReport",),
+    "raybatch.remote.kube.report": ("ProjectReport",),
     "raybatch.steps.run": ("run",),
     "raybatch.sizing.forecast": ("Forecast", "plan"),
     "ray.data.llm": ("vLLMEngineProcessorConfig",),

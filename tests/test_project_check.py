@@ -66,6 +66,19 @@ def test_an_unknown_taint_is_told_from_a_lack_of_gpus_and_a_toleration_mends_it(
     assert not project.admin.all("Pod")
 
 
+def test_nodes_that_are_busy_or_too_few_give_a_warning(project):
+    def nodes(**fields):
+        report = project.client.check(worker_memory="1Gi", worker_cpus=1, **fields)
+        assert not failures(report)
+        return next(f"{step.outcome}: {step.detail}" for step in report.steps if step.name == "nodes")
+
+    project.set_quota({"requests.nvidia.com/gpu": "16", "pods": "20"})
+    assert nodes(concurrency=8).startswith("passed")
+    assert nodes(concurrency=9) == "warning: 2 node(s) have room for a worker, and may not have the GPUs for all 9."
+    project.start(project.client.submit(JOB_FILE, image="raybatch"))
+    assert nodes().startswith("warning: The worker pod would wait for a node that is busy")
+
+
 @pytest.mark.parametrize(
     ("fields", "step", "cause"),
     [
@@ -77,6 +90,8 @@ def test_an_unknown_taint_is_told_from_a_lack_of_gpus_and_a_toleration_mends_it(
         ({"output": "s3://data/out"}, "Secrets", "would have no keys.*--secrets"),
         ({"output": "s3://absent/out", "secrets": "wrong"}, "output", "Cannot use the output s3://absent/out.*keys"),
         ({"output": "s3://data/out", "secrets": "my-connection"}, "output", "CERTIFICATE_VERIFY_FAILED.*odh-trusted"),
+        ({"model": "s3://data/absent", "secrets": "plain"}, "output", "no model at s3://data/absent"),
+        ({"output": "s3://data/out", "pod_template": {"serviceAccountName": "default"}}, "Secrets", "no keys"),
         ({"output": "/tmp/out"}, "output", "would be lost.*s3://"),
         ({"queue": "batch"}, "queue", "no LocalQueue batch.*Ask an administrator"),
     ],
@@ -85,6 +100,7 @@ def test_each_failure_comes_with_its_remedy(project, s3_server, tmp_path, monkey
     project.add_connection(s3_server, has_ca=False)
     keys = ADMIN | {"AWS_SECRET_ACCESS_KEY": "wrong", "AWS_S3_ENDPOINT": s3_server.url}
     project.user.make("Secret", "wrong", stringData=keys)
+    project.user.make("Secret", "plain", stringData=keys | ADMIN)
     (tmp_path / "ca.pem").write_text(s3_server.ca)
     monkeypatch.setenv("AWS_CA_BUNDLE", str(tmp_path / "ca.pem"))  # which only the notebook has
     failed = failures(project.client.check(**fields))

@@ -160,6 +160,8 @@ def test_a_template_keeps_the_jobs_secrets_and_a_named_container_stays_in_its_po
         ("containers: [{name: main, env: []}]", "'main' is new, and has no image"),
         ("containers: [{env: [{name: HF_TOKEN, value: hf-abc}]}]", "holds the value of HF_TOKEN"),
         ("containers: [{resources: {limits: {memory: 8 GB}}}]", "Cannot size the job's pods"),
+        ("containers: [{env: [{name: GITHUB_TOKEN, value: abc}]}]", "holds the value of GITHUB_TOKEN"),
+        ("containers: [{resources: {limits: {nvidia.com/gpu: 1}}}]", "GPUs to every pod"),
         ("affinity: gpu", "Cannot use the pod template"),
         ("- a", "must hold 'name: value' lines"),
         ("a: [", "Cannot use the pod template .*pods.yaml.*line 1"),
@@ -214,6 +216,19 @@ def test_a_cluster_follows_max_concurrency_where_its_queue_allows(project, kuber
     capsys.readouterr()
     assert submitted(queue="fixed")[1:] == ([1, 1, 1], False)
     assert "will not grow to max_concurrency" in capsys.readouterr().err
+
+
+def test_a_slice_of_a_gpu_counts_as_one():
+    slices = {side: {"nvidia.com/gpu": None, "nvidia.com/mig-1g.10gb": 2} for side in ("requests", "limits")}
+    workers = workers_of(manifest(pod_template={"containers": [{"name": "ray-worker", "resources": slices}]}))
+    assert workers["rayStartParams"]["num-gpus"] == "2" and workers["template"]["spec"]["tolerations"]
+
+
+def test_the_head_keeps_the_pull_secrets_of_the_account_that_it_may_lose(project):
+    project.user.make("Secret", "registry")
+    project.user.patch("ServiceAccount", "default", imagePullSecrets=[{"name": "gone"}, {"name": "registry"}])
+    rayjob = project.rayjob(project.client.submit(JOB_FILE, image="raybatch"))
+    assert pods.templates_of(rayjob)["head"]["spec"]["imagePullSecrets"] == [{"name": "registry"}]
 
 
 def test_the_default_queue_is_found_by_its_annotation_or_its_name(project):

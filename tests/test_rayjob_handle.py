@@ -224,8 +224,10 @@ def test_what_a_kubelet_says_of_a_pod_is_passed_on(project, submit):
     project.start_cluster(job)
     wait_for(lambda: all("nodeName" in pod["spec"] for pod in project.pods(job)))
     container(state={"waiting": {"reason": "ContainerCreating"}})
+    worker = project.pods(job, "worker")[0] | {"kind": "Pod"}
+    project.report(worker, "0/5 nodes are available", reason="FailedScheduling")  # before it was bound
     assert job.status().message == "Waiting for its cluster."
-    project.warn(project.pods(job, "worker")[0] | {"kind": "Pod"}, 'MountVolume.SetUp failed: secret "keys" not found')
+    project.report(worker, 'MountVolume.SetUp failed: secret "keys" not found')
     says(job, "A worker pod waits: MountVolume.SetUp failed.* Create it")
     container(state={"waiting": {"reason": "ImagePullBackOff", "message": 'Back-off pulling image "raybatch"'}})
     assert "MountVolume" not in says(
@@ -244,6 +246,32 @@ def test_what_a_kubelet_says_of_a_pod_is_passed_on(project, submit):
     says(job, "A head pod was stopped: PreemptionByScheduler: to make room", "running")
 
 
+def test_a_pod_that_was_killed_for_memory_is_named_after_kuberay_has_deleted_it(project, submit):
+    job = submit()
+    project.start(job)
+    said = (
+        "Deleted worker Pod a/b; Pod status: Failed; Ray container terminated status: {ExitCode:137,Reason:OOMKilled}"
+    )
+    project.report(project.admin.all("RayCluster")[0], said, type="Normal")
+    project.operate(job, jobDeploymentStatus="Failed", jobStatus="FAILED", message="A worker kept dying.")
+    with pytest.raises(raybatch.JobFailed, match=r"A worker pod has ended earlier: OOMKilled.*--worker-memory"):
+        job.wait(HANG_SECONDS)
+
+
+def test_a_job_that_is_deleted_while_a_resume_waits_does_not_come_back(project, submit):
+    job = submit(queue="batch")
+    project.start_cluster(job)
+    job.pause()
+    with ThreadPoolExecutor() as threads:
+        resuming = threads.submit(job._backend.resume, job.id)
+        job.delete()
+        project.wait_until_freed(job)
+        project.finalize(job)
+        with pytest.raises(raybatch.Refused, match="not found"):
+            resuming.result()
+    assert not project.rayjob(job)
+
+
 def test_logs_that_are_missing_or_forbidden_never_break_the_handle(project, submit, caplog):
     job = submit()
     project.start(job)
@@ -260,15 +288,18 @@ def test_logs_that_are_missing_or_forbidden_never_break_the_handle(project, subm
 
 
 def test_a_failure_that_kuberay_does_not_retry_says_so_and_can_be_resumed(project, submit):
-    job = submit()
+    job = submit(queue="batch")
+    project.admit(job, flavor={"flavor": "spot"})
     project.operate(job, jobDeploymentStatus="Retrying", failed=1, reason="AppFailed", message="The driver died.")
     says(job, "starting it again, after: The driver died")
+    project.set_workload(job, ("Finished", "True", "Failed", "Job status checks fail"))
     reason = "JobStatusCheckTimeoutExceeded"
     project.operate(job, jobDeploymentStatus="Failed", failed=2, reason=reason, message="Job status checks fail")
     with pytest.raises(raybatch.JobFailed, match=f"does not retry after {reason}. Resume the job"):
         job.wait(HANG_SECONDS)
     assert job.status().resubmissions == 1 and job.resume().status().state == "pending"
     assert "status" not in project.rayjob(job) and project.user.get("Secret", f"{job.id}-files")
+    assert "spot" not in json.dumps(project.rayjob(job))
 
 
 def test_a_waiting_client_outlasts_an_expired_login_and_takes_the_new_one(project, submit, capsys):

@@ -15,8 +15,9 @@ from raybatch.remote.connection import Connection
 from raybatch.remote.dashboard import Dashboard
 from raybatch.remote.handle import JobHandle, JobStatus
 from raybatch.remote.kube import job_secrets, manifest, pods, project
-from raybatch.remote.kube.check import ProjectReport, check
+from raybatch.remote.kube.check import check
 from raybatch.remote.kube.rayjobs import RayJobs
+from raybatch.remote.kube.report import ProjectReport
 from raybatch.remote.options import ClusterSpec
 from raybatch.remote.submission import Package, pack, stand_in
 from raybatch.runtime.console import messages

@@ -147,7 +147,7 @@ class JobHandle:
                 if is_wrong_from_the_start or time.monotonic() - answered > MAX_OUTAGE_SECONDS:
                     raise
                 if isinstance(error, LoginRejected):
-                    notice.warning("%s The job goes on, and so does this wait once you have logged in.", error)
+                    notice.warning("%s The job goes on, and so does this wait if you log in within 15 minutes.", error)
             left = POLL_SECONDS if timeout is None else started + timeout - time.monotonic()
             if left <= 0:
                 raise TimeoutError(f"{self.id} has not ended after {timeout:g} s. It goes on.")

@@ -107,7 +107,7 @@ class Project:
             )
             if not reply.ok:
                 cause = reply.json()["message"]
-                self.warn(cluster, f"Failed to create {role} Pod for the cluster {self.name}/{name}, {cause}")
+                self.report(cluster, f"Failed to create {role} Pod for the cluster {self.name}/{name}, {cause}")
                 failure = {"type": "ReplicaFailure", "status": "True", "message": f"FailedCreateWorkerPod\n{cause}"}
                 self.admin.patch("RayCluster", name, status={"conditions": [failure] if has_conditions else []})
                 break
@@ -153,17 +153,11 @@ class Project:
         status["daemonEndpoints"] = {"kubeletEndpoint": {"Port": kubelet.server_port}}
         self.cluster.admin.patch("Node", "cpu", status=status)
 
-    def warn(self, about, message):
+    def report(self, about, message, **fields):
         subject = {"kind": about["kind"], "name": about["metadata"]["name"], "namespace": self.name}
         now = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
-        self.admin.make(
-            "Event",
-            f"event-{next(_numbers)}",
-            involvedObject=subject,
-            type="Warning",
-            message=message,
-            lastTimestamp=now,
-        )
+        event = {"involvedObject": subject, "type": "Warning", "message": message, "lastTimestamp": now}
+        self.admin.make("Event", f"event-{next(_numbers)}", **event | fields)
 
     def wait_until_freed(self, job):
         """The real garbage collector tells each pod to end, and a kubelet would then remove it."""

@@ -68,6 +68,8 @@ def troubles_of(api: Api, rayjob: Row, is_starting: bool) -> list[str]:
         found += _from_events(api, rayjob, present, has_cluster_cause=any("cannot make" in line for line in found))
         if not (found or present) and api.may("list", "pods"):  # or its own pods would count against it
             found += quota.shortfalls(rayjob, api.all_if_allowed("resourcequotas"))
+    if not any("OOMKilled" in line for line in found):
+        found += _killed_earlier(api, rayjob)
     return list(map(with_remedy, dict.fromkeys(found)))[:_MOST_LINES]
 
 
@@ -131,9 +133,19 @@ def _from_events(api: Api, rayjob: Row, present: list[Row], has_cluster_cause: b
     latest = {}
     for event in sorted(api.all_if_allowed("events", fieldSelector="type=Warning"), key=_time_of):
         about = event["involvedObject"]
-        if (key := (about.get("kind"), about.get("name"))) in awaited and _time_of(event) >= _start_of(rayjob):
+        is_over = event.get("reason") == "FailedScheduling" or _time_of(event) < _start_of(rayjob)
+        if (key := (about.get("kind"), about.get("name"))) in awaited and not is_over:
             latest[key] = _line(awaited[key], event.get("message"))
     yield from latest.values()
+
+
+def _killed_earlier(api: Api, rayjob: Row) -> Iterator[str]:
+    """KubeRay deletes such a pod at once. Only its event about that, on any of the job's clusters, keeps the cause."""
+    for event in api.all_if_allowed("events", fieldSelector="involvedObject.kind=RayCluster"):
+        killed = re.match(r"Deleted (\w+) Pod.*OOMKilled", event.get("message", ""))
+        is_ours = event["involvedObject"]["name"].startswith(name_of(rayjob))
+        if killed and is_ours and _time_of(event) >= rayjob["metadata"]["creationTimestamp"]:
+            yield _line(f"A {killed[1]} pod has ended earlier", "OOMKilled")
 
 
 def _is_silently_pending(pod: Row) -> bool:

@@ -5,10 +5,15 @@ from raybatch.remote.kube.api import KUEUE, Api, Forbidden, conditions_of, is_go
 from raybatch.remote.kube.manifest import QUEUE_LABEL
 
 
-def workloads_of(api: Api, rayjob: Row) -> list[Row]:
-    """Those in force: a job that has grown leaves finished ones behind. None, also for a user who may not see them."""
+def all_workloads_of(api: Api, rayjob: Row) -> list[Row]:
+    """Oldest first. None, also for a user who may not see them."""
     found = api.all_if_allowed("workloads", labelSelector=f"{KUEUE}/job-uid={rayjob['metadata']['uid']}")
-    return [each for each in found if not is_going(each) and not _holds(each, "Finished")]
+    return sorted(found, key=lambda each: each["metadata"]["creationTimestamp"])
+
+
+def workloads_of(api: Api, rayjob: Row) -> list[Row]:
+    """Those in force. A job that has grown leaves finished ones behind."""
+    return [each for each in all_workloads_of(api, rayjob) if not is_going(each) and not _holds(each, "Finished")]
 
 
 def manages(api: Api, rayjob: Row, workloads: list[Row]) -> bool:

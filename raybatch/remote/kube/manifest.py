@@ -19,7 +19,7 @@ from raybatch.remote.launch import ENTRYPOINT
 from raybatch.remote.options import ClusterSpec
 from raybatch.remote.submission import Package
 
-ANNOTATION, QUEUE_LABEL = "raybatch/submission", f"{KUEUE}/queue-name"
+ANNOTATION, PAUSED, QUEUE_LABEL = "raybatch/submission", "raybatch/paused", f"{KUEUE}/queue-name"
 _HEAD_CPUS, _HEAD_MEMORY = 2, "12Gi"  # the driver imports vLLM
 
 

@@ -11,7 +11,7 @@ import tenacity
 
 from raybatch.errors import JobFailed
 from raybatch.records import Row
-from raybatch.remote.kube import job_secrets, pods
+from raybatch.remote.kube import job_secrets, kueue, manifest, pods
 from raybatch.remote.kube.api import KUEUE, Absent, Api, Forbidden, Taken, is_going, name_of
 
 RIGHTS = [("create", "configmaps"), ("get", "configmaps"), ("list", "configmaps"), ("delete", "configmaps")]
@@ -34,8 +34,8 @@ def remove(api: Api, rayjob: Row) -> None:
     api.delete("rayjobs", name_of(rayjob), propagationPolicy=policy)
 
 
-def park(api: Api, rayjob: Row, workloads: list[Row]) -> None:
-    name = name_of(rayjob)
+def park(api: Api, rayjob: Row) -> None:
+    name, workloads = name_of(rayjob), kueue.all_workloads_of(api, rayjob)
     record = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name, "labels": {pods.LABEL: name}}}
     with suppress(Taken):  # by a try that was cut off
         api.create("configmaps", record | {"data": {_KEY: json.dumps(_as_submitted(rayjob, workloads))}})
@@ -55,8 +55,8 @@ def all_parked(api: Api) -> list[Row]:
     return [json.loads(each["data"][_KEY]) for each in api.all_if_allowed("configmaps", labelSelector=pods.LABEL)]
 
 
-def unpark(api: Api, rayjob: Row) -> None:
-    name = name_of(rayjob)
+def unpark(api: Api, name: str) -> bool:
+    """False if the job has been deleted, also meanwhile."""
     until_gone = tenacity.Retrying(
         retry=tenacity.retry_if_result(lambda found: bool(found and is_going(found))),
         wait=tenacity.wait_fixed(0.5),
@@ -66,31 +66,44 @@ def unpark(api: Api, rayjob: Row) -> None:
         until_gone(api.get, "rayjobs", name)
     except tenacity.RetryError:
         raise JobFailed(f"The earlier cluster of {name} is still being deleted. Resume it once that is gone.") from None
-    with suppress(Taken):  # by another handle
-        api.create("rayjobs", rayjob)
-    if made := api.get("rayjobs", name):
-        _hand_secrets_to(api, made)
-        forget(api, name)
+    if rayjob := parked(api, name):
+        with suppress(Taken):  # by another handle
+            api.create("rayjobs", rayjob)
+    if not (made := api.get("rayjobs", name)):
+        return False
+    has_its_files = _hand_secrets_to(api, made)
+    if not has_its_files:  # it would hold its GPUs, and wait for them for ever
+        remove(api, made)
+    forget(api, name)
+    return has_its_files
 
 
-def forget(api: Api, job_id: str) -> None:
-    if parked(api, job_id):
+def forget(api: Api, job_id: str) -> bool:
+    if was_parked := bool(parked(api, job_id)):
         api.delete("configmaps", job_id)
+    return was_parked
 
 
-def _hand_secrets_to(api: Api, thing: Row) -> None:
+def _hand_secrets_to(api: Api, thing: Row) -> bool:
+    """Whether the job has any."""
+    found = False
     for name in job_secrets.names_for(name_of(thing)):
         with suppress(Absent):
             api.patch("secrets", name, {"metadata": {"ownerReferences": [owner(thing)]}})
+            found = True
+    return found
 
 
 def _as_submitted(rayjob: Row, workloads: list[Row]) -> Row:
-    """Kueue has written the nodes that it chose into the pods' templates. Its Workload has them as they were."""
+    """Kueue has written the nodes that it chose into the pods' templates. Its first Workload has them as they were."""
     metadata = {key: rayjob["metadata"][key] for key in ("name", "namespace", "labels", "annotations")}
     fresh = copy.deepcopy({"apiVersion": "ray.io/v1", "kind": "RayJob", "metadata": metadata, "spec": rayjob["spec"]})
     fresh["spec"].pop("suspend", None)
+    fresh["metadata"]["annotations"].pop(manifest.PAUSED, None)
     _without_kueues(fresh["metadata"], _ADDED_TO_THE_JOB)
-    before = {each["name"]: each["template"] for workload in workloads for each in workload["spec"].get("podSets", ())}
+    before = {
+        each["name"]: each["template"] for workload in workloads[:1] for each in workload["spec"].get("podSets", ())
+    }
     group = fresh["spec"]["rayClusterSpec"]["workerGroupSpecs"][0]["groupName"]
     for role, pod in pods.templates_of(fresh).items():
         _without_kueues(pod.get("metadata", {}), _ADDED_AT_ADMISSION)

@@ -1,58 +1,106 @@
-"""Whether a node would take a pod, asked of the scheduler itself, since an ordinary user may not list the nodes."""
+"""Whether nodes would take a job's pods, asked of the scheduler itself, since an ordinary user may not list them."""
 
 import copy
+import math
 import re
 import uuid
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
 
 import tenacity
 
+from raybatch.errors import Refused
 from raybatch.records import Row
+from raybatch.remote.kube import pods
 from raybatch.remote.kube.api import Api, conditions_of, name_of
-from raybatch.remote.kube.causes import without_preemption
+from raybatch.remote.kube.causes import remedy_for, without_preemption
+from raybatch.remote.kube.report import Failed, MayWait, Skipped
 
-_SCHEDULER_SECONDS = 30
+_SECONDS = 30
 # The scheduler tests affinity to other pods last, so the nodes that fail at that have passed everything else.
 _PASSED_ALL_ELSE = re.compile(r"(\d+) node\(s\) didn't match pod affinity rules")
+_ONLY_BUSY = "No preemption victims found"  # said of a node that would hold the pod if it were empty
+_WAITING_FOR_THE_HEAD = {"cpu": "200m", "memory": "256Mi"}
 
 
-class NotAsked(Exception):
-    pass
+class _Verdict(NamedTuple):
+    nodes: int
+    words: str
+    has_busy_nodes: bool
 
 
-def pod_of(template: Row) -> Row:
-    """Without the job's labels, so that nothing takes it for one of the job's pods."""
-    metadata = {"generateName": "raybatch-check-"}
-    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": copy.deepcopy(template["spec"])}
+def pod_of(role: str, template: Row) -> Row:
+    """As KubeRay would make it, but without the job's labels, so that nothing takes it for one of the job's pods."""
+    spec = copy.deepcopy(template["spec"])
+    if role == "worker":
+        like_rays = {key: spec["containers"][0].get(key) for key in ("image", "securityContext")}
+        resources = dict.fromkeys(("requests", "limits"), _WAITING_FOR_THE_HEAD)
+        spec.setdefault("initContainers", []).append(like_rays | {"name": "wait-gcs-ready", "resources": resources})
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": {"generateName": "raybatch-check-"}, "spec": spec}
 
 
-def nodes_for(api: Api, template: Row, tolerates_all: bool = False) -> tuple[int, str]:
-    """How many have room, and the scheduler's words. The pod asks to be beside one that is nowhere, so never runs."""
-    pod = pod_of(template)
-    nobody = {
-        "labelSelector": {"matchLabels": {"raybatch/nobody": uuid.uuid4().hex}},
-        "topologyKey": "raybatch/nowhere",
-    }
-    pod["spec"].setdefault("affinity", {})["podAffinity"] = {"requiredDuringSchedulingIgnoredDuringExecution": [nobody]}
-    if tolerates_all:
-        pod["spec"]["tolerations"] = [{"operator": "Exists"}]
+def check_nodes(api: Api, rayjob: Row, is_queued: bool) -> str:
+    made = {role: pod_of(role, template) for role, template in pods.templates_of(rayjob).items()}
+    counts = {role: _nodes_for(api, role, pod, is_queued) for role, pod in made.items()}
+    workers = rayjob["spec"]["rayClusterSpec"]["workerGroupSpecs"][0]["replicas"]
+    if not _can_share(api, made["worker"], workers, counts["worker"]):
+        raise MayWait(
+            f"{counts['worker']} node(s) have room for a worker, and may not have the GPUs for all {workers}.",
+            "KubeRay starts a job once all its workers are placed. Lower concurrency, and give max_concurrency.",
+        )
+    return f"Nodes with room: {', '.join(f'{count} for a {role}' for role, count in counts.items())}."
+
+
+def _nodes_for(api: Api, role: str, pod: Row, is_queued: bool) -> int:
+    verdict = _asked(api, pod)
+    if verdict.nodes:
+        return verdict.nodes
+    remedy = remedy_for(verdict.words.replace("untolerated taint", "")) or "Ask for a smaller pod, or wait."
+    with suppress(Refused):  # a project may allow only some tolerations
+        if _asked(api, pod | {"spec": pod["spec"] | {"tolerations": [{"operator": "Exists"}]}}).nodes:
+            unless = ", unless the queue's flavor adds one" if is_queued else ""
+            remedy = "Only a node with an untolerated taint has room. If that node is meant for you, ask an "
+            remedy += f"administrator for its taint, and add a toleration with --pod-template{unless}."
+    if verdict.has_busy_nodes:
+        raise MayWait(f"The {role} pod would wait for a node that is busy: {verdict.words}", remedy)
+    raise Failed(f"No node takes the {role} pod: {verdict.words}", remedy)
+
+
+def _can_share(api: Api, worker: Row, workers: int, nodes: int) -> bool:
+    each, pod = math.ceil(workers / nodes), copy.deepcopy(worker)
+    resources = pod["spec"]["containers"][0]["resources"]
+    if each == 1 or pods.GPU not in resources["limits"]:
+        return True
+    gpus = {pods.GPU: each * int(resources["limits"][pods.GPU])}
+    resources.update({side: resources.get(side, {}) | gpus for side in ("requests", "limits")})
+    with suppress(Refused):  # by the quota, which has a step of its own
+        return _asked(api, pod).nodes * each >= workers
+    return True
+
+
+def _asked(api: Api, wanted: Row) -> _Verdict:
+    """The pod asks to be beside one that is nowhere, so it is never bound."""
+    pod, nobody = copy.deepcopy(wanted), {"matchLabels": {"raybatch/nobody": uuid.uuid4().hex}}
+    beside = [{"labelSelector": nobody, "topologyKey": "raybatch/nowhere"}]
+    pod["spec"].setdefault("affinity", {})["podAffinity"] = {"requiredDuringSchedulingIgnoredDuringExecution": beside}
     admitted = api.create("pods", pod, is_trial=True)["spec"]
     if admitted.get("schedulingGates") or admitted.get("nodeName"):  # Kueue would reserve quota for it
-        raise NotAsked("A single pod does not go straight to the scheduler here.")
+        raise Skipped("A single pod does not go straight to the scheduler here.")
+    patiently = partial(tenacity.Retrying, wait=tenacity.wait_fixed(0.2), stop=tenacity.stop_after_delay(_SECONDS))
     name = name_of(api.create("pods", pod))
-    patiently = tenacity.Retrying(
-        retry=tenacity.retry_if_result(lambda words: not words),
-        wait=tenacity.wait_fixed(0.2),
-        stop=tenacity.stop_after_delay(_SCHEDULER_SECONDS),
-    )
     try:
-        words = without_preemption(patiently(_verdict_on, api, name))
+        words = patiently(retry=tenacity.retry_if_result(lambda words: not words))(_words_on, api, name)
     except tenacity.RetryError:
-        raise NotAsked(f"The scheduler said nothing in {_SCHEDULER_SECONDS} s.") from None
+        raise Skipped(f"The scheduler said nothing in {_SECONDS} s.") from None
     finally:
         api.delete("pods", name, gracePeriodSeconds=0)
-    return int(passed[1]) if (passed := _PASSED_ALL_ELSE.search(words)) else 0, words
+    with suppress(tenacity.RetryError):  # a quota counts a deleted pod for a moment longer
+        patiently(retry=tenacity.retry_if_exception_type(Refused))(api.create, "pods", pod, is_trial=True)
+    passed = _PASSED_ALL_ELSE.search(without_preemption(words))
+    return _Verdict(int(passed[1]) if passed else 0, without_preemption(words), _ONLY_BUSY in words)
 
 
-def _verdict_on(api: Api, name: str) -> str:
+def _words_on(api: Api, name: str) -> str:
     status = (api.get("pods", name) or {}).get("status")
     return str(conditions_of(status).get("PodScheduled", {}).get("message", ""))

@@ -76,8 +76,10 @@ def _check_container(container: Row) -> None:
             f"the container '{name}' is new, and has no image. To change Ray's containers, leave the name out, "
             "or name one of ray-head, ray-worker and ray-job-submitter."
         )
+    if not name and "nvidia.com/" in json.dumps(container.get("resources")):
+        raise Refused("it would give GPUs to every pod. Name that container ray-worker, or use --worker-gpus.")
     for variable in container.get("env") or ():
-        if variable.get("value") and is_credential(variable["name"]):
+        if variable.get("value") and (is_credential(variable["name"]) or variable["name"].endswith("_TOKEN")):
             raise Refused(f"it holds the value of {variable['name']}. Name a Secret with --secrets, or use valueFrom.")
 
 

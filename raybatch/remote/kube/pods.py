@@ -57,7 +57,7 @@ def complete(rayjob: Row, template: Row, secrets: list[str]) -> None:
         pod["spec"]["securityContext"] = copy.deepcopy(_RESTRICTED_POD)
         if role != "submitter":
             _mount_ca_bundles(pod["spec"])
-        with refusing("Cannot use the pod template", LookupError, TypeError, AttributeError):
+        with refusing("Cannot use the pod template", LookupError, TypeError, ValueError, AttributeError):
             pod.update(pod_template.merged_into(pod, template))
             _restrict([each for each in containers_of(pod) if each["name"] not in own])
             _join_the_job(pod, rayjob["metadata"]["name"], [] if role == "submitter" else secrets)
@@ -89,9 +89,15 @@ def _join_the_job(pod: Row, job_id: str, secrets: list[str]) -> None:
         main["envFrom"] = [*main.get("envFrom", ()), *({"secretRef": {"name": name}} for name in secrets)]
     # A selector for a kind of GPU takes the head and the submitter to those nodes too.
     chosen_nodes = json.dumps([spec.get("nodeSelector"), spec.get("affinity", {}).get("nodeAffinity")])
-    needs_gpu_node = GPU in main["resources"].get("limits", {}) or _OF_A_GPU_NODE.search(chosen_nodes)
+    needs_gpu_node = _gpus_of(main) or _OF_A_GPU_NODE.search(chosen_nodes)
     if needs_gpu_node and _TOLERATION not in spec.setdefault("tolerations", []):
         spec["tolerations"].append(dict(_TOLERATION))
+
+
+def _gpus_of(container: Row) -> int:
+    """With slices of one, which are resources such as nvidia.com/mig-1g.10gb."""
+    limits = container.get("resources", {}).get("limits", {})
+    return sum(int(count) for name, count in limits.items() if name.startswith("nvidia.com/"))
 
 
 def _size_ray(start: Row, spec: Row) -> None:
@@ -105,4 +111,5 @@ def _size_ray(start: Row, spec: Row) -> None:
     if shared > memory:
         volume["sizeLimit"], shared = limits["memory"], memory
     start["object-store-memory"] = str(max(_SMALLEST_OBJECT_STORE, min(shared // 2, memory * 3 // 10)))
+    start |= {"num-gpus": str(gpus)} if (gpus := _gpus_of(ray)) else {}
     start["num-cpus"] = str(math.ceil(parse_quantity(limits["cpu"])))

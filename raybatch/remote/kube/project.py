@@ -1,14 +1,15 @@
-"""A job's RayJob, fitted to what its project has: a default queue, an S3 connection, and leave to grow."""
+"""A job's RayJob, fitted to what its project has: a default queue, an S3 connection, pull secrets, leave to grow."""
 
 import base64
 import logging
 import os
+from contextlib import suppress
 
 from raybatch import storage
 from raybatch.errors import Refused
 from raybatch.records import Row
 from raybatch.remote.kube import manifest, pods
-from raybatch.remote.kube.api import KUEUE, Api, name_of
+from raybatch.remote.kube.api import KUEUE, Api, Forbidden, name_of
 from raybatch.remote.options import ClusterSpec
 from raybatch.remote.submission import Package
 
@@ -21,24 +22,54 @@ FIXED_SIZE = "The cluster will not grow to max_concurrency"
 def fitted(api: Api, package: Package, cluster: ClusterSpec) -> Row:
     cluster = cluster.model_copy(update={"queue": cluster.queue or _default_queue(api)})
     rayjob = manifest.rayjob_of(package, cluster, api.namespace, may_grow=True)
-    if uses_s3(package) and (connection := _connection_for(api, package, rayjob)):
+    if places_on_s3(package) and (connection := _connection_for(api, package, rayjob)):
         log.info("The job gets its S3 keys from the connection %s, which has those of this workbench.", connection)
         cluster = cluster.model_copy(update={"secrets": [connection, *cluster.secrets]})
         rayjob = manifest.rayjob_of(package, cluster, api.namespace, may_grow=True)
     if manifest.would_grow(package, cluster) and not _may_grow(api, rayjob):
         log.warning("%s, as its queue admits only jobs of a fixed size. Give --workers for a larger one.", FIXED_SIZE)
         rayjob = manifest.rayjob_of(package, cluster, api.namespace, may_grow=False)
+    _keep_the_heads_pull_secrets(api, rayjob)
     return rayjob
 
 
-def uses_s3(package: Package) -> bool:
-    places = [getattr(step, name) for step in package.steps for name in ("input", "model", "lora", "cache")]
-    return any(str(place).startswith("s3://") for place in (package.submission.output, *places))
+def places_on_s3(package: Package) -> list[tuple[str, str]]:
+    """Each with its field's name."""
+    places = [(name, getattr(step, name)) for step in package.steps for name in ("input", "model", "lora", "cache")]
+    return [each for each in dict.fromkeys([("output", package.submission.output), *places]) if _is_on_s3(each[1])]
 
 
-def may_have_keys(package: Package, rayjob: Row) -> bool:
-    head = pods.templates_of(rayjob)["head"]["spec"]
-    return _has_keys_by_name(package, rayjob) or "envFrom" in head["containers"][0] or "serviceAccountName" in head
+def _is_on_s3(place: str | None) -> bool:
+    return bool(place and place.startswith("s3://"))
+
+
+def may_have_keys(api: Api, package: Package, rayjob: Row) -> bool:
+    ray = pods.templates_of(rayjob)["head"]["spec"]["containers"][0]
+    return _has_keys_by_name(package, rayjob) or "envFrom" in ray or has_a_clouds_role(api, rayjob)
+
+
+def has_a_clouds_role(api: Api, rayjob: Row) -> bool:
+    return any("role-arn" in name for name in _account_of(api, rayjob).get("metadata", {}).get("annotations", ()))
+
+
+def _account_of(api: Api, rayjob: Row) -> Row:
+    return _named(
+        api, "serviceaccounts", pods.templates_of(rayjob)["head"]["spec"].get("serviceAccountName", "default")
+    )
+
+
+def _named(api: Api, kind: str, name: str) -> Row:
+    """Empty if it is not there, or may not be read."""
+    with suppress(Forbidden):
+        return api.get(kind, name) or {}
+    return {}
+
+
+def _keep_the_heads_pull_secrets(api: Api, rayjob: Row) -> None:
+    """OpenShift AI and Ray's autoscaler each give the head another service account, which has none linked to it."""
+    linked = _account_of(api, rayjob).get("imagePullSecrets", ())
+    if present := [each for each in linked if _named(api, "secrets", each["name"])]:
+        pods.templates_of(rayjob)["head"]["spec"].setdefault("imagePullSecrets", present)
 
 
 def _has_keys_by_name(package: Package, rayjob: Row) -> bool:
@@ -65,8 +96,7 @@ def _connection_for(api: Api, package: Package, rayjob: Row) -> str | None:
     connections = api.all_if_allowed("secrets", labelSelector="opendatahub.io/dashboard=true")
     same = next((name_of(each) for each in connections if _is_in_use_here(values_of(each))), None)
     named = (each["secretRef"]["name"] for each in ray.get("envFrom", ()) if "secretRef" in each)
-    given = (found for name in named for found in api.all_if_allowed("secrets", fieldSelector=f"metadata.name={name}"))
-    return None if not same or any(KEY_VARIABLE in values_of(each) for each in given) else same
+    return None if any(KEY_VARIABLE in values_of(_named(api, "secrets", name)) for name in named) else same
 
 
 def _is_in_use_here(values: dict[str, str]) -> bool:

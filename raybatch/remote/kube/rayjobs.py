@@ -16,7 +16,6 @@ from raybatch.runtime.progress import without_reports
 
 log = logging.getLogger(__name__)
 
-_PAUSED = "raybatch/paused"
 _ENDED = ("Complete", "Failed", "ValidationFailed")
 _NOT_RETRIED = ("JobStatusCheckTimeoutExceeded", "DeadlineExceeded")
 
@@ -31,7 +30,7 @@ class RayJobs:
         api, submission = self.api, package.submission
         secrets = job_secrets.of(package, api.namespace)
         rayjob = project.fitted(api, package, cluster)
-        if project.uses_s3(package) and not project.may_have_keys(package, rayjob):
+        if project.places_on_s3(package) and not project.may_have_keys(api, package, rayjob):
             log.warning("The job uses S3, and its pods get no keys. Give an S3 connection's name as --secrets.")
         owner = None
         try:
@@ -94,7 +93,7 @@ class RayJobs:
     def _how_it_goes(self, rayjob: Row) -> tuple[str, list[str | None]]:
         status, workloads = rayjob.get("status", {}), kueue.workloads_of(self.api, rayjob)
         is_suspended = rayjob["spec"].get("suspend")
-        is_marked = _PAUSED in rayjob["metadata"]["annotations"]
+        is_marked = manifest.PAUSED in rayjob["metadata"]["annotations"]
         if kueue.are_inactive(workloads) or (
             is_marked and is_suspended and not kueue.manages(self.api, rayjob, workloads)
         ):
@@ -142,7 +141,7 @@ class RayJobs:
             elif kueue.set_active(self.api, workloads, False):
                 self._mark(job_id, "true")
             else:
-                parking.park(self.api, rayjob, workloads)
+                parking.park(self.api, rayjob)
         except Forbidden as error:
             advice = " Or delete the job: submitted again, it goes on." if self.api.may("delete", "rayjobs") else ""
             raise Forbidden(f"{error}{advice}") from None
@@ -155,21 +154,20 @@ class RayJobs:
                     return self._mark(job_id, None, suspend=False)
                 if kueue.set_active(self.api, workloads, True):
                     return self._mark(job_id, None)
-            parking.park(self.api, rayjob, workloads)  # KubeRay restarts no job that has ended
-        if not (rayjob := parking.parked(self.api, job_id)):
+            parking.park(self.api, rayjob)  # KubeRay restarts no job that has ended
+        if not parking.unpark(self.api, job_id):
             raise self._unknown(job_id)
-        rayjob["metadata"]["annotations"].pop(_PAUSED, None)
-        parking.unpark(self.api, rayjob)
 
     def _mark(self, job_id: str, paused: str | None, **spec: bool) -> None:
-        self.api.patch("rayjobs", job_id, {"metadata": {"annotations": {_PAUSED: paused}}, "spec": spec})
+        self.api.patch("rayjobs", job_id, {"metadata": {"annotations": {manifest.PAUSED: paused}}, "spec": spec})
 
     def delete(self, job_id: str) -> None:
         if rayjob := self._live(job_id):
             parking.remove(self.api, rayjob)
         elif not parking.parked(self.api, job_id):
             raise self._unknown(job_id)
-        parking.forget(self.api, job_id)
+        if parking.forget(self.api, job_id) and (rayjob := self._live(job_id)):  # resumed meanwhile
+            parking.remove(self.api, rayjob)
 
 
 def _submission_of(rayjob: Row) -> Submission:

@@ -8,11 +8,10 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from raybatch.errors import Refused
-from raybatch.records import Row
+from raybatch import storage
+from raybatch.errors import Refused, refusing
 from raybatch.remote.kube import pods
 from raybatch.remote.kube.api import Api, Forbidden
-from raybatch.remote.kube.project import values_of
 from raybatch.runtime.console import exit_status
 from raybatch.runtime.trust import BUNDLES_VARIABLE, LIBRARY_VARIABLES
 
@@ -23,27 +22,7 @@ _WITHOUT_THE_USERS_OWN = {
 }
 
 
-def variables_of(api: Api, container: Row) -> dict[str, str]:
-    """As far as they come from Secrets and ConfigMaps that exist."""
-
-    def values(reference: Row, is_secret: bool) -> dict[str, str]:
-        found = api.get("secrets" if is_secret else "configmaps", reference["name"]) or {}
-        return values_of(found) if is_secret else dict(found.get("data", {}))
-
-    variables: dict[str, str] = {}
-    for source in container.get("envFrom", ()):
-        given = values(source.get("secretRef") or source["configMapRef"], "secretRef" in source)
-        variables |= {source.get("prefix", "") + name: value for name, value in given.items()}
-    for each in container.get("env", ()):
-        source = each.get("valueFrom", {})
-        if reference := source.get("secretKeyRef") or source.get("configMapKeyRef"):
-            variables[each["name"]] = values(reference, "secretKeyRef" in source).get(reference["key"], "")
-        elif "value" in each:
-            variables[each["name"]] = each["value"]
-    return variables
-
-
-def failure_with(api: Api, variables: dict[str, str], output: str | None, source: str | None) -> str | None:
+def failure_with(api: Api, variables: dict[str, str], places: list[tuple[str, str]]) -> str | None:
     """In a process of its own, since the notebook's keys and CAs would hide what the pods lack."""
     environment = {name: value for name, value in os.environ.items() if not _is_of_a_store(name)}
     environment |= {name: value for name, value in variables.items() if _is_of_a_store(name)}
@@ -57,7 +36,7 @@ def failure_with(api: Api, variables: dict[str, str], output: str | None, source
                     Path(folder, name).write_text("\n".join(bundles.values()))
                 environment = {name: value for name, value in environment.items() if name not in LIBRARY_VARIABLES}
                 environment[BUNDLES_VARIABLE] = folder
-        words = [sys.executable, "-m", __name__, json.dumps([output, source])]
+        words = [sys.executable, "-m", __name__, json.dumps(places)]
         tried = subprocess.run(words, env=environment, capture_output=True, text=True)
     return (tried.stderr.strip().splitlines() or ["It failed."])[-1] if tried.returncode else None
 
@@ -66,16 +45,26 @@ def _is_of_a_store(variable: str) -> bool:
     return variable.startswith(("AWS_", "FSSPEC_")) and variable not in LIBRARY_VARIABLES
 
 
-def _try(output: str | None, source: str | None) -> None:
+def _try(field: str, url: str) -> None:
     from raybatch.inputs.files import find_files
     from raybatch.output.folder import Folder
 
-    if output:
-        with (folder := Folder(output)).errors_as(Refused):
+    if field == "output":
+        with (folder := Folder(url)).errors_as(Refused):
             folder.probe()
-    if source:
-        find_files(source)
+    elif field == "input":
+        find_files(url)
+    else:
+        with refusing(f"Cannot list the {field} {url}"):
+            fs, path = storage.locate(url)
+            if not (storage.list_files(fs, path, recursive=False) or field == "cache" or storage.look(fs, path)):
+                raise Refused(f"There is no {field} at {url}.")
+
+
+def _try_all() -> None:
+    for field, url in json.loads(sys.argv[1]):
+        _try(field, url)
 
 
 if __name__ == "__main__":
-    sys.exit(exit_status(lambda: _try(*json.loads(sys.argv[1]))))
+    sys.exit(exit_status(_try_all))
