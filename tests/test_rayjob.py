@@ -14,6 +14,7 @@ import yaml
 
 import raybatch
 from raybatch import cli
+from raybatch.job.fields import load_job
 from raybatch.job.files import CLUSTER_KEYS
 from raybatch.remote.kube import pod_template, pods
 from raybatch.remote.options import ClusterSpec
@@ -216,6 +217,23 @@ def test_a_cluster_follows_max_concurrency_where_its_queue_allows(project, kuber
     capsys.readouterr()
     assert submitted(queue="fixed")[1:] == ([1, 1, 1], False)
     assert "will not grow to max_concurrency" in capsys.readouterr().err
+
+
+def test_a_job_file_that_describes_its_cluster_loads_elsewhere_too(tmp_path, caplog):
+    (tmp_path / "job.yaml").write_text(JOB_FILE.read_text() + "workers: 3\n")
+    assert workers_of(manifest(tmp_path / "job.yaml"))["replicas"] == 3
+    assert load_job({"input": tmp_path / "job.yaml"}).concurrency == 2 and "one job: workers." in caplog.text
+
+
+@pytest.mark.release
+def test_the_manifest_of_the_oldest_codeflare_is_admitted_too(project, tmp_path):
+    (tmp_path / "pods.yaml").write_text("containers: [{name: ray-worker, workingDir: /tmp}]")
+    words = [ROOT / ".venv-oldest/bin/python", "-m", "raybatch", "submit", JOB_FILE, f"--namespace={project.name}"]
+    words += ["--image=raybatch", "--max-concurrency=3", f"--pod-template={tmp_path}/pods.yaml"]
+    job = project.client.job(subprocess.check_output(words, text=True).strip())
+    assert project.start(job) == {"head": ["cpu"], "submitter": ["cpu"], "worker": ["l4-a", "l4-b"]}
+    assert len(project.pods(job, "head")[0]["spec"]["containers"]) == 2
+    assert project.pods(job, "worker")[0]["spec"]["containers"][0]["workingDir"] == "/tmp"
 
 
 def test_a_slice_of_a_gpu_counts_as_one():

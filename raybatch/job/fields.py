@@ -4,6 +4,7 @@ A field changes answers, so that a resume with another value is refused, unless 
 A value at its default is not stored, so a default that changes answers must never change.
 """
 
+import logging
 import os
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
@@ -26,6 +27,8 @@ from raybatch import registry
 from raybatch.errors import Refused, suggest
 from raybatch.job.files import CLUSTER_KEYS, expanded, is_job_file, json_in, not_blank, read_job_file
 from raybatch.records import JSON_TEXT, Fields, without_nulls
+
+log = logging.getLogger(__name__)
 
 _Value = TypeVar("_Value")
 _Group = TypeVar("_Group", bound="Group")
@@ -352,6 +355,8 @@ def load_job(fields: Fields, also_known: Collection[str] = (), defaults: Fields 
     if is_job_file(fields.get("input")):
         overrides = dict(fields)
         written = read_job_file(Path(overrides.pop("input")).expanduser())
+        if unused := [name for name in written if name in CLUSTER_KEYS and name not in also_known]:
+            log.warning("Not used here, as they describe a cluster for one job: %s.", ", ".join(unused))
         fields = {name: value for name, value in written.items() if name not in CLUSTER_KEYS} | overrides
     fields = (defaults or {}) | fields
     job = validated(Job, {"model": OF_EACH_STEP} | fields if "steps" in fields else fields, also_known)

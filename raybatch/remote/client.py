@@ -114,7 +114,10 @@ class Client:
         fields = without_nulls(fields)
         if isinstance(self._backend, Dashboard) and (shape := taken(ClusterSpec, fields)):
             raise Refused(f"{min(shape)} describes a cluster for one job. Give --namespace in place of --address.")
-        cluster = validated(ClusterSpec, _shape_of(source, fields)) if isinstance(self._backend, RayJobs) else None
+        shape = _shape_of(source, fields)
+        cluster = validated(ClusterSpec, shape) if isinstance(self._backend, RayJobs) else None
+        if shape and not cluster:
+            log.warning("A running cluster has no use for these keys of the job file: %s.", ", ".join(shape))
         package = pack(None if source is None else os.fspath(source), fields)
         output = package.submission.output
         if "://" not in output and not (cluster and self._is_mounted(package, cluster)):

@@ -16,7 +16,7 @@ from raybatch.column_types import declared_schema, schema_to_text
 from raybatch.errors import Refused, refusing
 from raybatch.inputs.files import find_files
 from raybatch.job.fields import HOOK_FIELDS, Job, load_job, taken, validated
-from raybatch.job.files import is_job_file
+from raybatch.job.files import CLUSTER_KEYS, is_job_file
 from raybatch.records import Fields
 from raybatch.remote import hook_source
 from raybatch.remote.launch import INSTRUCTIONS, PRIVATE
@@ -77,7 +77,9 @@ def pack(source: str | None, fields: Fields, is_server: bool = False) -> Package
             job, output = Job.without_files(server), server.data_dir
             steps, instructions = [job], {"server": server.model_dump(exclude_unset=True)}
         else:
-            job = load_job(fields | ({"input": source} if source else {}), also_known=Options.model_fields)
+            job = load_job(
+                fields | ({"input": source} if source else {}), also_known=[*Options.model_fields, *CLUSTER_KEYS]
+            )
             steps = steps_of(job) if job.steps else [job]
             output, instructions = job.output, _for_job(job, steps, root, own)
         if secret := next((name for step in steps for name in step.engine_kwargs if is_secret(name)), None):

@@ -23,9 +23,8 @@ _ENDING_SECONDS = 300
 
 
 def owner(thing: Row) -> Row:
-    return {key: thing[key] for key in ("apiVersion", "kind")} | {
-        key: thing["metadata"][key] for key in ("name", "uid")
-    }
+    kind = {key: thing[key] for key in ("apiVersion", "kind")}
+    return kind | {"name": name_of(thing), "uid": thing["metadata"]["uid"]}
 
 
 def remove(api: Api, rayjob: Row) -> None:
@@ -71,11 +70,11 @@ def unpark(api: Api, name: str) -> bool:
             api.create("rayjobs", rayjob)
     if not (made := api.get("rayjobs", name)):
         return False
-    has_its_files = _hand_secrets_to(api, made)
-    if not has_its_files:  # it would hold its GPUs, and wait for them for ever
+    if not _hand_secrets_to(api, made) and not parked(api, name):  # it would hold GPUs, and wait for its files for ever
         remove(api, made)
+        return False
     forget(api, name)
-    return has_its_files
+    return True
 
 
 def forget(api: Api, job_id: str) -> bool:
@@ -101,9 +100,8 @@ def _as_submitted(rayjob: Row, workloads: list[Row]) -> Row:
     fresh["spec"].pop("suspend", None)
     fresh["metadata"]["annotations"].pop(manifest.PAUSED, None)
     _without_kueues(fresh["metadata"], _ADDED_TO_THE_JOB)
-    before = {
-        each["name"]: each["template"] for workload in workloads[:1] for each in workload["spec"].get("podSets", ())
-    }
+    pod_sets = workloads[0]["spec"].get("podSets", ()) if workloads else ()
+    before = {each["name"]: each["template"] for each in pod_sets}
     group = fresh["spec"]["rayClusterSpec"]["workerGroupSpecs"][0]["groupName"]
     for role, pod in pods.templates_of(fresh).items():
         _without_kueues(pod.get("metadata", {}), _ADDED_AT_ADMISSION)

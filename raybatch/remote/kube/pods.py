@@ -17,7 +17,7 @@ GPU = "nvidia.com/gpu"
 LABEL = "raybatch/job"
 # OpenShift AI makes the first for a project's workbenches, with the cluster's service CA, and the second everywhere.
 CA_CONFIG_MAPS = ("workbench-trusted-ca-bundle", "odh-trusted-ca-bundle")
-RESTRICTED_CONTAINER = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+_RESTRICTED_CONTAINER = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
 _RESTRICTED_POD = {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}  # OpenShift picks the user id
 _SMALL = {"cpu": "500m", "memory": "1Gi"}
 _CA_FOLDER = "/etc/raybatch"
@@ -62,7 +62,7 @@ def complete(rayjob: Row, template: Row, secrets: list[str]) -> None:
             _restrict([each for each in containers_of(pod) if each["name"] not in own])
             _join_the_job(pod, rayjob["metadata"]["name"], [] if role == "submitter" else secrets)
     cluster = rayjob["spec"]["rayClusterSpec"]
-    cluster["autoscalerOptions"]["securityContext"] = copy.deepcopy(RESTRICTED_CONTAINER)
+    _restrict([cluster.setdefault("autoscalerOptions", {})])
     for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
         with refusing("Cannot size the job's pods", LookupError, TypeError, ValueError):
             _size_ray(group["rayStartParams"], group["template"]["spec"])
@@ -71,7 +71,7 @@ def complete(rayjob: Row, template: Row, secrets: list[str]) -> None:
 def _restrict(containers: list[Row]) -> None:
     for container in containers:
         container.setdefault("resources", {"requests": dict(_SMALL), "limits": dict(_SMALL)})
-        container["securityContext"] = copy.deepcopy(RESTRICTED_CONTAINER) | container.get("securityContext", {})
+        container["securityContext"] = copy.deepcopy(_RESTRICTED_CONTAINER) | container.get("securityContext", {})
 
 
 def _mount_ca_bundles(spec: Row) -> None:

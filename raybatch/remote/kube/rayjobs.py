@@ -94,9 +94,8 @@ class RayJobs:
         status, workloads = rayjob.get("status", {}), kueue.workloads_of(self.api, rayjob)
         is_suspended = rayjob["spec"].get("suspend")
         is_marked = manifest.PAUSED in rayjob["metadata"]["annotations"]
-        if kueue.are_inactive(workloads) or (
-            is_marked and is_suspended and not kueue.manages(self.api, rayjob, workloads)
-        ):
+        stays_suspended = is_marked and is_suspended and not kueue.manages(self.api, rayjob, workloads)
+        if stays_suspended or kueue.are_inactive(workloads):
             return "paused", [None if is_marked else kueue.why_inactive(workloads), self._ending(rayjob)]
         stage = status.get("jobDeploymentStatus")
         in_the_queue = kueue.why_queued(workloads)
