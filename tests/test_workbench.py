@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
+import tenacity
 import trustme
 import yaml
 
@@ -48,15 +49,9 @@ def operate(project, folder):
         try:
             submitter.run_init_containers()
             runtime_env = submitter.here(json.dumps(yaml.safe_load(spec["runtimeEnvYAML"])))
-            words = [
-                "ray",
-                "job",
-                "submit",
-                f"--address=http://127.0.0.1:{head.port}",
-                "--runtime-env-json",
-                runtime_env,
-            ]
-            log = submitter.run(submitter.main, [*words, "--", *spec["entrypoint"].split()])
+            words = ["ray", "job", "submit", "--runtime-env-json", runtime_env, "--", *spec["entrypoint"].split()]
+            again = tenacity.Retrying(retry=tenacity.retry_if_exception_message(match="(?s).*No available agent"))
+            log = again(submitter.run, submitter.main, words, RAY_ADDRESS=f"http://127.0.0.1:{head.port}")
         finally:
             head.close()
     except BaseException as error:

@@ -48,9 +48,11 @@ class Pod:
         own = {"XDG_CACHE_HOME": str(self._root / "cache"), "HF_HOME": HF_HOME}
         return own | variables | {each["name"]: self.here(each["value"]) for each in container.get("env", ())}
 
-    def run(self, container, words=None):
+    def run(self, container, words=None, **variables):
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(OF_THE_WORKBENCH)}
-        environment = inherited | {"PATH": f"{sys.prefix}/bin:{os.environ['PATH']}"} | self.prepare(container)
+        environment = (
+            inherited | {"PATH": f"{sys.prefix}/bin:{os.environ['PATH']}"} | self.prepare(container) | variables
+        )
         words = words or map(self.here, [*container["command"], *container.get("args", ())])
         ended = subprocess.run(
             list(words), env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
