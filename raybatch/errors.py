@@ -78,8 +78,9 @@ def describe(error: BaseException, limit: int = 500) -> str:
     text = " ".join(str(error).split())
     if not isinstance(error, RowError | RaybatchError | EngineFailed):
         text = f"{type(error).__name__}: {text}" if text else type(error).__name__
-    is_untrusted = "CERTIFICATE_VERIFY_FAILED" in text and _FOR_A_PRIVATE_CA not in text[:limit]
-    return text[:limit].encode(errors="backslashreplace").decode() + _FOR_A_PRIVATE_CA * is_untrusted
+    line = text[:limit].encode(errors="backslashreplace").decode()
+    needs_advice = "CERTIFICATE_VERIFY_FAILED" in text and _FOR_A_PRIVATE_CA not in line
+    return line + _FOR_A_PRIVATE_CA if needs_advice else line
 
 
 def line_of(error: BaseException) -> str:

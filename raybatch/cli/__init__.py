@@ -123,9 +123,8 @@ def _check(arguments: argparse.Namespace) -> object:
     fields = without_nulls(given_fields(arguments, *submit.GROUPS))
     if arguments.namespace:
         return raybatch.Client(namespace=arguments.namespace).check(arguments.source, **fields)
-    if extra := arguments.source or min(
-        fields.keys() - {"model", "tensor_parallel_size", "engine_kwargs", "lora"}, default=0
-    ):
+    of_a_project = fields.keys() - {"model", "tensor_parallel_size", "engine_kwargs", "lora"}
+    if extra := arguments.source or min(of_a_project, default=None):
         raise Refused(f"'{extra}' is for the check of a project. Give --namespace too.")
     from raybatch.cli.check import check
 

@@ -20,7 +20,7 @@ from raybatch.job.files import CLUSTER_KEYS, is_job_file
 from raybatch.records import Fields
 from raybatch.remote import hook_source
 from raybatch.remote.launch import INSTRUCTIONS, PRIVATE
-from raybatch.remote.options import Options
+from raybatch.remote.options import Options, lacks_a_unit
 from raybatch.remote.working_folder import travelling_files
 from raybatch.request.template import Template
 from raybatch.runtime.credentials import is_secret
@@ -56,7 +56,7 @@ class Package:
 
 def pack(source: str | None, fields: Fields, is_server: bool = False) -> Package:
     """`source` is a job file, an input or a script. `fields` holds those of a job or a server, and the Options."""
-    options = validated(Options, taken(Options, _with_lists(fields)))
+    options = validated(Options, taken(Options, fields))
     is_script = bool(source and source.lower().endswith(".py"))
     home = Path(source).expanduser().parent if source and (is_script or is_job_file(source)) else Path()
     root = (options.working_dir or home).expanduser().resolve()
@@ -99,20 +99,13 @@ def pack(source: str | None, fields: Fields, is_server: bool = False) -> Package
 
 def stand_in(fields: Fields) -> Package:
     """For the size of a cluster, where there is no job yet. Its output may be empty."""
-    options, output = validated(Options, taken(Options, _with_lists(fields))), str(fields.pop("output", ""))
+    options, output = validated(Options, taken(Options, fields)), str(fields.pop("output", ""))
     job = load_job({"input": "input", "output": "output", "model": "model"} | fields)
     return Package(_submission(_new_id(), "check", output, False, options), b"", [job])
 
 
 def _new_id() -> str:
     return f"raybatch-{uuid.uuid4().hex[:10]}"
-
-
-def _with_lists(fields: Fields) -> Fields:
-    for name in ("include", "exclude", "requirements", "env"):
-        if isinstance(fields.get(name), str):
-            fields[name] = [fields[name]]
-    return fields
 
 
 def _submission(job_id: str, name: str, output: str, is_script: bool, options: Options) -> Submission:
@@ -242,7 +235,7 @@ def _bytes(quantity: str | None) -> int | None:
     if quantity is None:
         return None
     number, unit = quantity.rstrip("KMGTi"), quantity.lstrip("0123456789.")
-    if not unit and float(number) < 1 << 20:
+    if lacks_a_unit(quantity):
         raise Refused(f"The memory '{quantity}' needs a unit, as in {quantity}Gi.")
     return int(float(number) * (1024 if unit.endswith("i") else 1000) ** " KMGT".index(unit[:1]))
 

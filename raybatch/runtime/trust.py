@@ -54,8 +54,7 @@ def _with(bundles: list[bytes], file: str) -> str:
     content = b"\n".join([trusted, *lacking, b""])
     joined = cache_folder() / f"ca-{hashlib.sha256(content).hexdigest()[:16]}.pem"
     if not joined.exists():
-        joined.parent.mkdir(parents=True, exist_ok=True)
-        unfinished = joined.with_suffix(f".{os.urandom(6).hex()}")  # a node's workers all come here at once
-        unfinished.write_bytes(content)
-        unfinished.replace(joined)
+        from raybatch import storage
+
+        storage.replace(*storage.locate(str(joined)), content)  # whole, as a node's workers all come here at once
     return str(joined)

@@ -58,7 +58,7 @@ def _references_of(pod: Row) -> Iterator[tuple[str, str]]:
 
 
 def _heads_variables(api: Api, package: Package, rayjob: Row) -> dict[str, str]:
-    ray = pods.templates_of(rayjob)["head"]["spec"]["containers"][0]
+    ray = pods.head_of(rayjob)["containers"][0]
     return _variables_of(api, ray) | environment(package.submission.env)
 
 

@@ -55,8 +55,10 @@ def is_going(thing: Row) -> bool:
     return "deletionTimestamp" in thing["metadata"]
 
 
-def conditions_of(status: Row | None) -> dict[str, Row]:
-    return {each["type"]: each for each in (status or {}).get("conditions") or ()}
+def condition_of(thing: Row, kind: str, value: bool = True) -> Row | None:
+    """Its condition of that type, if that has this value."""
+    conditions = (thing.get("status") or {}).get("conditions") or ()
+    return next((each for each in conditions if each["type"] == kind and each.get("status") == str(value)), None)
 
 
 class Api:
@@ -77,9 +79,7 @@ class Api:
     @cached_property
     def _versions(self) -> dict[str, str]:
         groups = json.loads(self._send("GET", "/apis", None, "the list of its APIs"))["groups"]
-        return {each["name"]: each["preferredVersion"]["version"] for each in groups} | (
-            {RAY: "v1"} if any(each["name"] == RAY for each in groups) else {}
-        )
+        return {each["name"]: "v1" if each["name"] == RAY else each["preferredVersion"]["version"] for each in groups}
 
     def has(self, group: str) -> bool:
         return group in self._versions
@@ -88,6 +88,12 @@ class Api:
         with suppress(Absent):
             return dict(json.loads(self._call("get", kind, name)))
         return None
+
+    def get_if_allowed(self, kind: str, name: str) -> Row:
+        """Empty if it is not there, or may not be read."""
+        with suppress(Forbidden):
+            return self.get(kind, name) or {}
+        return {}
 
     def all(self, kind: str, **selectors: str) -> list[Row]:
         with suppress(Absent):

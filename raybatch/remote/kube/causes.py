@@ -2,11 +2,10 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 
 from raybatch.records import Row
 from raybatch.remote.kube import pods, quota
-from raybatch.remote.kube.api import Api, Forbidden, conditions_of, is_going, name_of
+from raybatch.remote.kube.api import Api, condition_of, is_going, name_of
 
 _ON_ITS_WAY = ("ContainerCreating", "PodInitializing")
 _MOST_LINES = 6
@@ -61,11 +60,11 @@ def pods_of(api: Api, rayjob: Row) -> list[Row]:
 
 
 def troubles_of(api: Api, rayjob: Row, is_starting: bool) -> list[str]:
-    present = [pod for pod in pods_of(api, rayjob) if not is_going(pod) or _disruption_of(pod)]
-    found = [line for pod in present for line in _of_a_pod(pod)]
-    found += _of_the_cluster(api, rayjob)
+    present = [pod for pod in pods_of(api, rayjob) if not is_going(pod) or condition_of(pod, "DisruptionTarget")]
+    of_the_cluster = list(_of_the_cluster(api, rayjob))
+    found = [line for pod in present for line in _of_a_pod(pod)] + of_the_cluster
     if is_starting:
-        found += _from_events(api, rayjob, present, has_cluster_cause=any("cannot make" in line for line in found))
+        found += _from_events(api, rayjob, present, has_cluster_cause=bool(of_the_cluster))
         if not (found or present) and api.may("list", "pods"):  # or its own pods would count against it
             found += quota.shortfalls(rayjob, api.all_if_allowed("resourcequotas"))
     if not any("OOMKilled" in line for line in found):
@@ -87,16 +86,11 @@ def _role_of(pod: Row) -> str:
     return str(labels.get("ray.io/node-type", "submitter" if "job-name" in labels else "job's"))
 
 
-def _disruption_of(pod: Row) -> Row | None:
-    condition = conditions_of(pod.get("status")).get("DisruptionTarget", {})
-    return condition if condition.get("status") == "True" else None
-
-
 def _of_a_pod(pod: Row) -> Iterator[str]:
     status, whose = pod.get("status", {}), f"A {_role_of(pod)} pod"
-    if (scheduled := conditions_of(status).get("PodScheduled", {})).get("status") == "False":
+    if scheduled := condition_of(pod, "PodScheduled", False):
         yield _line(f"{whose} has no node", without_preemption(scheduled.get("message") or scheduled["reason"]))
-    if stopped := _disruption_of(pod) or (status.get("reason") and status):
+    if stopped := condition_of(pod, "DisruptionTarget") or (status.get("reason") and status):
         yield _line(f"{whose} was stopped", stopped.get("reason"), stopped.get("message"))
     for container in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
         waiting = container.get("state", {}).get("waiting")
@@ -111,18 +105,16 @@ def _of_a_pod(pod: Row) -> Iterator[str]:
 
 def _of_the_cluster(api: Api, rayjob: Row) -> Iterator[str]:
     """An older KubeRay does not copy this to the RayJob while it starts."""
-    status = rayjob.get("status", {}).get("rayClusterStatus")
-    with suppress(Forbidden):
-        if (name := _cluster_of(rayjob)) and (cluster := api.get("rayclusters", name)):
-            status = cluster.get("status") or status
-    if (failure := conditions_of(status).get("ReplicaFailure", {})).get("status") == "True":
+    cluster = api.get_if_allowed("rayclusters", name) if (name := _cluster_of(rayjob)) else {}
+    status = cluster.get("status") or rayjob.get("status", {}).get("rayClusterStatus")
+    if failure := condition_of({"status": status}, "ReplicaFailure"):
         yield _line("KubeRay cannot make a pod", failure.get("message"))
 
 
 def _from_events(api: Api, rayjob: Row, present: list[Row], has_cluster_cause: bool) -> Iterator[str]:
     """An event outlives its cause, so only the latest about each thing that is still awaited counts."""
     name, roles = name_of(rayjob), list(map(_role_of, present))
-    expected = 1 + rayjob["spec"]["rayClusterSpec"]["workerGroupSpecs"][0]["replicas"]
+    expected = 1 + pods.workers_of(rayjob)["replicas"]
     awaited = {("Pod", name_of(pod)): f"A {_role_of(pod)} pod waits" for pod in present if _is_silently_pending(pod)}
     if "submitter" not in roles:
         awaited["Job", name] = "The submitter pod cannot be made"

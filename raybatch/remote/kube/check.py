@@ -6,7 +6,7 @@ from functools import cached_property
 from raybatch.errors import RaybatchError, suggest
 from raybatch.records import Row
 from raybatch.remote.kube import access, job_secrets, manifest, parking, placement, pods, project, quota
-from raybatch.remote.kube.api import KUEUE, RAY, Absent, Api, Forbidden, conditions_of, name_of, right_to
+from raybatch.remote.kube.api import KUEUE, RAY, Absent, Api, Forbidden, condition_of, name_of, right_to
 from raybatch.remote.kube.report import Failed, ProjectReport, Skipped, taken
 from raybatch.remote.options import ClusterSpec
 from raybatch.remote.submission import Package
@@ -83,18 +83,17 @@ class _Steps:
             return "The project has no LocalQueue, so a job starts at once."
         if self._queue not in queues:
             raise Failed(f"There is no LocalQueue {self._queue}.{suggest(self._queue, queues)}", choice)
-        if (active := conditions_of(queues[self._queue].get("status")).get("Active", {})).get("status") == "False":
+        if active := condition_of(queues[self._queue], "Active", False):
             cause = f"The LocalQueue {self._queue} is not active: {active.get('message')} ({active.get('reason')})."
             raise Failed(cause, "Ask an administrator to start it, or give another --queue.")
         with suppress(Forbidden):
             if (name := self._cluster.priority_class) and not self._api.get("workloadpriorityclasses", name):
                 raise Failed(f"There is no WorkloadPriorityClass {name}.", "Correct --priority-class, or leave it out.")
-        with suppress(Forbidden):
-            if behind := self._api.get("clusterqueues", queues[self._queue]["spec"]["clusterQueue"]):
-                if lines := list(quota.shortfalls_in_a_queue(self._rayjob, behind)):
-                    raise Failed(" ".join(lines), "Ask for less, for another --queue, or for more quota.")
-                return f"{self._queue} is active, and its quota could hold the job."
-        return f"{self._queue} is active. Its own quota cannot be read with your rights."
+        if not (behind := self._api.get_if_allowed("clusterqueues", queues[self._queue]["spec"]["clusterQueue"])):
+            return f"{self._queue} is active. Its own quota cannot be read with your rights."
+        if lines := list(quota.shortfalls_in_a_queue(self._rayjob, behind)):
+            raise Failed(" ".join(lines), "Ask for less, for another --queue, or for more quota.")
+        return f"{self._queue} is active, and its quota could hold the job."
 
     def quota(self) -> str:
         if lines := list(quota.shortfalls(self._rayjob, self._api.all("resourcequotas"))):

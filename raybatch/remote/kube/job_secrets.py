@@ -30,7 +30,7 @@ def of(package: Package, namespace: str) -> list[Row]:
 
 def unpack_all(rayjob: Row, package: Package) -> None:
     """CodeFlare's submitter unpacks one Secret. A second gets a container like that for the first."""
-    if len(_archives(package.archive)) == 1:
+    if _fits(package.archive):
         return
     pod = rayjob["spec"]["submitterPodTemplate"]["spec"]
     volume = copy.deepcopy(next(each for each in pod["volumes"] if "secret" in each))
@@ -41,10 +41,14 @@ def unpack_all(rayjob: Row, package: Package) -> None:
     pod["initContainers"].append(container)
 
 
+def _fits(archive: bytes) -> bool:
+    return len(archive) <= MAX_SECRET_BYTES * 3 // 4  # as base64
+
+
 def _archives(archive: bytes) -> list[str]:
     """raybatch's own source fills most of a Secret, so the user's files may need one to themselves."""
-    if len(whole := base64.b64encode(archive).decode()) <= MAX_SECRET_BYTES:
-        return [whole]
+    if _fits(archive):
+        return [base64.b64encode(archive).decode()]
     own, theirs = (base64.b64encode(_part_of(archive, is_own)).decode() for is_own in (True, False))
     if len(theirs) > MAX_SECRET_BYTES:
         raise Refused(

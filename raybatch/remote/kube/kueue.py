@@ -1,7 +1,7 @@
 """What Kueue has made of a RayJob: its Workloads, and what they say."""
 
 from raybatch.records import Row
-from raybatch.remote.kube.api import KUEUE, Api, Forbidden, conditions_of, is_going
+from raybatch.remote.kube.api import KUEUE, Api, Forbidden, condition_of, is_going
 from raybatch.remote.kube.manifest import QUEUE_LABEL
 
 
@@ -13,7 +13,7 @@ def all_workloads_of(api: Api, rayjob: Row) -> list[Row]:
 
 def workloads_of(api: Api, rayjob: Row) -> list[Row]:
     """Those in force. A job that has grown leaves finished ones behind."""
-    return [each for each in all_workloads_of(api, rayjob) if not is_going(each) and not _holds(each, "Finished")]
+    return [each for each in all_workloads_of(api, rayjob) if not is_going(each) and not condition_of(each, "Finished")]
 
 
 def manages(api: Api, rayjob: Row, workloads: list[Row]) -> bool:
@@ -36,28 +36,22 @@ def set_active(api: Api, workloads: list[Row], active: bool) -> bool:
 
 
 def why_inactive(workloads: list[Row]) -> str:
-    causes = (_holds(each, kind) for each in workloads for kind in ("DeactivationTarget", "Evicted"))
+    causes = (condition_of(each, kind) for each in workloads for kind in ("DeactivationTarget", "Evicted"))
     return "Its Kueue Workload has been deactivated" + next((f": {_words(each)}" for each in causes if each), ".")
 
 
 def why_queued(workloads: list[Row]) -> list[str]:
     lines = []
     for workload in workloads:
-        conditions = conditions_of(workload.get("status"))
-        if evicted := _holds(workload, "Evicted") or _holds(workload, "Preempted"):
-            is_preempted = _holds(workload, "Preempted") or evicted.get("reason") == "Preempted"
+        if evicted := condition_of(workload, "Evicted") or condition_of(workload, "Preempted"):
+            is_preempted = condition_of(workload, "Preempted") or evicted.get("reason") == "Preempted"
             lines.append(f"Kueue has {'preempted' if is_preempted else 'evicted'} it: {_words(evicted)}")
-        if (quota := conditions.get("QuotaReserved", {})).get("status") == "False":
+        if quota := condition_of(workload, "QuotaReserved", False):
             lines.append(f"Kueue has no quota for it: {_words(quota)}")
         for check in workload.get("status", {}).get("admissionChecks", ()):
             if check["state"] != "Ready":
                 lines.append(f"Its admission check {check['name']} is {check['state']}. {check.get('message', '')}")
     return lines
-
-
-def _holds(workload: Row, kind: str) -> Row | None:
-    condition = conditions_of(workload.get("status")).get(kind, {})
-    return condition if condition.get("status") == "True" else None
 
 
 def _words(condition: Row) -> str:

@@ -42,7 +42,7 @@ def rayjob_of(package: Package, spec: ClusterSpec, namespace: str, may_grow: boo
         raise Refused(f"KubeRay passes requirements through a shell, which would change '{unsafe}'.")
     if may_grow and most > workers:
         rayjob["spec"]["rayClusterSpec"]["enableInTreeAutoscaling"] = True
-        rayjob["spec"]["rayClusterSpec"]["workerGroupSpecs"][0]["maxReplicas"] = most
+        pods.workers_of(rayjob)["maxReplicas"] = most
         if spec.queue:
             metadata["annotations"][f"{KUEUE}/elastic-job"] = "true"
     job_secrets.unpack_all(rayjob, package)

@@ -12,7 +12,7 @@ import tenacity
 from raybatch.errors import JobFailed
 from raybatch.records import Row
 from raybatch.remote.kube import job_secrets, kueue, manifest, pods
-from raybatch.remote.kube.api import KUEUE, Absent, Api, Forbidden, Taken, is_going, name_of
+from raybatch.remote.kube.api import KUEUE, Absent, Api, Taken, is_going, name_of
 
 RIGHTS = [("create", "configmaps"), ("get", "configmaps"), ("list", "configmaps"), ("delete", "configmaps")]
 RIGHTS += [("patch", "secrets"), ("delete", "secrets")]  # OpenShift asks for the second of whoever changes an owner
@@ -44,10 +44,8 @@ def park(api: Api, rayjob: Row) -> None:
 
 
 def parked(api: Api, job_id: str) -> Row | None:
-    with suppress(Forbidden):  # then this user has parked none
-        kept = api.get("configmaps", job_id)
-        return kept and json.loads(kept["data"][_KEY])
-    return None
+    kept = api.get_if_allowed("configmaps", job_id)  # a user who may not read one has parked none
+    return json.loads(kept["data"][_KEY]) if kept else None
 
 
 def all_parked(api: Api) -> list[Row]:
@@ -102,7 +100,7 @@ def _as_submitted(rayjob: Row, workloads: list[Row]) -> Row:
     _without_kueues(fresh["metadata"], _ADDED_TO_THE_JOB)
     pod_sets = workloads[0]["spec"].get("podSets", ()) if workloads else ()
     before = {each["name"]: each["template"] for each in pod_sets}
-    group = fresh["spec"]["rayClusterSpec"]["workerGroupSpecs"][0]["groupName"]
+    group = pods.workers_of(fresh)["groupName"]
     for role, pod in pods.templates_of(fresh).items():
         _without_kueues(pod.get("metadata", {}), _ADDED_AT_ADMISSION)
         if original := before.get(group.lower() if role == "worker" else role):

@@ -13,7 +13,7 @@ import tenacity
 from raybatch.errors import Refused
 from raybatch.records import Row
 from raybatch.remote.kube import pods
-from raybatch.remote.kube.api import Api, conditions_of, name_of
+from raybatch.remote.kube.api import Api, condition_of, name_of
 from raybatch.remote.kube.causes import remedy_for, without_preemption
 from raybatch.remote.kube.report import Failed, MayWait, Skipped
 
@@ -43,7 +43,7 @@ def pod_of(role: str, template: Row) -> Row:
 def check_nodes(api: Api, rayjob: Row, is_queued: bool) -> str:
     made = {role: pod_of(role, template) for role, template in pods.templates_of(rayjob).items()}
     counts = {role: _nodes_for(api, role, pod, is_queued) for role, pod in made.items()}
-    workers = rayjob["spec"]["rayClusterSpec"]["workerGroupSpecs"][0]["replicas"]
+    workers = pods.workers_of(rayjob)["replicas"]
     if not _can_share(api, made["worker"], workers, counts["worker"]):
         raise MayWait(
             f"{counts['worker']} node(s) have room for a worker, and may not have the GPUs for all {workers}.",
@@ -102,5 +102,5 @@ def _asked(api: Api, wanted: Row) -> _Verdict:
 
 
 def _words_on(api: Api, name: str) -> str:
-    status = (api.get("pods", name) or {}).get("status")
-    return str(conditions_of(status).get("PodScheduled", {}).get("message", ""))
+    verdict = condition_of(api.get("pods", name) or {}, "PodScheduled", False) or {}
+    return str(verdict.get("message", ""))

@@ -28,13 +28,23 @@ _SMALLEST_OBJECT_STORE = 80 << 20  # Ray starts with no less than 75 MiB
 
 
 def templates_of(rayjob: Row) -> dict[str, Row]:
-    cluster = rayjob["spec"]["rayClusterSpec"]
-    head, workers = cluster["headGroupSpec"], cluster["workerGroupSpecs"][0]
     return {
-        "head": head["template"],
-        "worker": workers["template"],
+        "head": rayjob["spec"]["rayClusterSpec"]["headGroupSpec"]["template"],
+        "worker": workers_of(rayjob)["template"],
         "submitter": rayjob["spec"]["submitterPodTemplate"],
     }
+
+
+def workers_of(rayjob: Row) -> Row:
+    """Its one group of them."""
+    group: Row = rayjob["spec"]["rayClusterSpec"]["workerGroupSpecs"][0]
+    return group
+
+
+def head_of(rayjob: Row) -> Row:
+    """The spec of the pod in which the driver runs."""
+    spec: Row = templates_of(rayjob)["head"]["spec"]
+    return spec
 
 
 def containers_of(pod: Row) -> list[Row]:
@@ -43,7 +53,7 @@ def containers_of(pod: Row) -> list[Row]:
 
 def outlasts_its_pod(rayjob: Row, path: str) -> bool:
     """Whether it is on a volume of the head, where the driver writes."""
-    head = templates_of(rayjob)["head"]["spec"]
+    head = head_of(rayjob)
     lasting = {each["name"] for each in head["volumes"] if not each.keys() & {"emptyDir", "ephemeral"}}
     mounts = (each["mountPath"] for each in head["containers"][0]["volumeMounts"] if each["name"] in lasting)
     return any(PurePosixPath(path).is_relative_to(mount) for mount in mounts)

@@ -3,13 +3,12 @@
 import base64
 import logging
 import os
-from contextlib import suppress
 
 from raybatch import storage
 from raybatch.errors import Refused
 from raybatch.records import Row
 from raybatch.remote.kube import manifest, pods
-from raybatch.remote.kube.api import KUEUE, Api, Forbidden, name_of
+from raybatch.remote.kube.api import KUEUE, Api, name_of
 from raybatch.remote.options import ClusterSpec
 from raybatch.remote.submission import Package
 
@@ -44,7 +43,7 @@ def _is_on_s3(place: str | None) -> bool:
 
 
 def may_have_keys(api: Api, package: Package, rayjob: Row) -> bool:
-    ray = pods.templates_of(rayjob)["head"]["spec"]["containers"][0]
+    ray = pods.head_of(rayjob)["containers"][0]
     return _has_keys_by_name(package, rayjob) or "envFrom" in ray or has_a_clouds_role(api, rayjob)
 
 
@@ -53,27 +52,18 @@ def has_a_clouds_role(api: Api, rayjob: Row) -> bool:
 
 
 def _account_of(api: Api, rayjob: Row) -> Row:
-    return _named(
-        api, "serviceaccounts", pods.templates_of(rayjob)["head"]["spec"].get("serviceAccountName", "default")
-    )
-
-
-def _named(api: Api, kind: str, name: str) -> Row:
-    """Empty if it is not there, or may not be read."""
-    with suppress(Forbidden):
-        return api.get(kind, name) or {}
-    return {}
+    return api.get_if_allowed("serviceaccounts", pods.head_of(rayjob).get("serviceAccountName", "default"))
 
 
 def _keep_the_heads_pull_secrets(api: Api, rayjob: Row) -> None:
     """OpenShift AI and Ray's autoscaler each give the head another service account, which has none linked to it."""
     linked = _account_of(api, rayjob).get("imagePullSecrets", ())
-    if present := [each for each in linked if _named(api, "secrets", each["name"])]:
-        pods.templates_of(rayjob)["head"]["spec"].setdefault("imagePullSecrets", present)
+    if present := [each for each in linked if api.get_if_allowed("secrets", each["name"])]:
+        pods.head_of(rayjob).setdefault("imagePullSecrets", present)
 
 
 def _has_keys_by_name(package: Package, rayjob: Row) -> bool:
-    ray = pods.templates_of(rayjob)["head"]["spec"]["containers"][0]
+    ray = pods.head_of(rayjob)["containers"][0]
     return KEY_VARIABLE in (*package.submission.env, *(each["name"] for each in ray.get("env", ())))
 
 
@@ -92,11 +82,11 @@ def _connection_for(api: Api, package: Package, rayjob: Row) -> str | None:
     """Nothing in a workbench names its connection, so that is known by its values. Keys that the user gives win."""
     if KEY_VARIABLE not in os.environ or _has_keys_by_name(package, rayjob):
         return None
-    ray = pods.templates_of(rayjob)["head"]["spec"]["containers"][0]
+    ray = pods.head_of(rayjob)["containers"][0]
     connections = api.all_if_allowed("secrets", labelSelector="opendatahub.io/dashboard=true")
     same = next((name_of(each) for each in connections if _is_in_use_here(values_of(each))), None)
     named = (each["secretRef"]["name"] for each in ray.get("envFrom", ()) if "secretRef" in each)
-    return None if any(KEY_VARIABLE in values_of(_named(api, "secrets", name)) for name in named) else same
+    return None if any(KEY_VARIABLE in values_of(api.get_if_allowed("secrets", name)) for name in named) else same
 
 
 def _is_in_use_here(values: dict[str, str]) -> bool:

@@ -22,7 +22,7 @@ def demand_of(rayjob: Row) -> Counter[str]:
         one = sum(map(_amounts, [*pod["spec"]["containers"], *beside]), Counter({"pods": 1}))
         for earlier in pod["spec"].get("initContainers", ()):
             one |= _amounts(earlier)
-        count = cluster["workerGroupSpecs"][0]["replicas"] if role == "worker" else 1
+        count = pods.workers_of(rayjob)["replicas"] if role == "worker" else 1
         total.update({name: amount * count for name, amount in one.items()})
     return total
 
