@@ -7,7 +7,13 @@ import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import TYPE_CHECKING
 
+if TYPE_CHECKING:
+    from raybatch.records import Usage
+
+AT_THE_BUDGET = 3  # the exit status of a job that max_cost has paused
+_NEAR = 0.75  # as two swapped letters are in a word of four
 _FOR_A_PRIVATE_CA = " (for a private CA, name its file in RAYBATCH_CA_BUNDLE)"
 
 
@@ -23,12 +29,27 @@ class Refused(RaybatchError, ValueError):
     exit_status = 2
 
 
+class MissingColumn(Refused):
+    """The input lacks what the job reads."""
+
+
+class NoRows(Refused):
+    """The input is there, and has no rows. `columns` is its Arrow schema, where it has one."""
+
+    def __init__(self, message: str, columns: object = None) -> None:
+        super().__init__(message)
+        self.columns = columns
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} With --allow-empty, the job finishes with an empty output."
+
+
 class JobFailed(RaybatchError):
     """The job stopped. What it had committed is kept for the rerun."""
 
 
 class Paused(RaybatchError):
-    """A signal stopped the job, after it had committed its finished rows."""
+    """A signal or max_cost stopped the job, after it had committed its finished rows."""
 
     def __init__(self, message: str, exit_status: int = 130) -> None:
         super().__init__(message)
@@ -45,6 +66,8 @@ class EngineFailed(Exception):
 
 class RowError(Exception):
     """One row has no answer. The message becomes its `error`."""
+
+    wasted: "Usage | None" = None  # what it has cost all the same
 
 
 @contextmanager
@@ -102,5 +125,10 @@ def failure_within(text: str) -> JobFailed | None:
 
 def suggest(name: str, known: Iterable[str]) -> str:
     """A "did you mean" sentence to append to a message, or nothing."""
-    nearest = difflib.get_close_matches(name, list(known), n=1)
-    return f" Did you mean '{nearest[0]}'?" if nearest else ""
+
+    def bare(word: str) -> str:
+        return word.casefold().replace("-", "_").replace(" ", "_").strip("_")
+
+    spellings = {bare(each): each for each in known}
+    nearest = difflib.get_close_matches(bare(name), spellings, n=1, cutoff=_NEAR)
+    return f" Did you mean '{spellings[nearest[0]]}'?" if nearest else ""

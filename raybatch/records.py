@@ -2,10 +2,10 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from operator import attrgetter
-from typing import Any, TypeVar
+from operator import add, attrgetter
+from typing import Any, NamedTuple, TypeVar
 
 Row = dict[str, Any]  # of a table, or any other JSON object
 Fields = dict[str, Any]  # settings, by the names that a user or a library gives them
@@ -71,6 +71,28 @@ class Answer:
     reasoning: str | None = None
 
 
+class Usage(NamedTuple):
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0  # among the prompt's
+
+    @classmethod
+    def within(cls, counts: Mapping[str, int]) -> "Usage":
+        return cls(*(counts.get(name, 0) for name in cls._fields))
+
+    def __add__(self, other: "Usage") -> "Usage":  # type: ignore[override]
+        return Usage(*map(add, self, other))
+
+    def at_least(self, other: "Usage") -> "Usage":
+        return Usage(*map(max, self, other))
+
+    def cost(self, prices: Sequence[float] | None) -> float:
+        """By token_prices."""
+        prompt, completion, cached, *_ = (*prices, prices[0]) if prices else (0, 0, 0)
+        computed = self.prompt_tokens - self.cached_tokens
+        return (computed * prompt + self.completion_tokens * completion + self.cached_tokens * cached) / 1e6
+
+
 @dataclass(slots=True)
 class Result:
     """What every engine gives. `completion_tokens` covers all the answers."""
@@ -82,6 +104,12 @@ class Result:
     embeddings: list[Any] | None = None  # a float32 array for each input
     prediction: Row | None = None  # result columns, such as label and score
     truncated: bool = False
+    wasted: Usage | None = None  # paid for on the way, as for a probe or an answer that the server gave up
+
+    @property
+    def usage(self) -> Usage:
+        own = Usage(self.prompt_tokens or 0, self.completion_tokens or 0, self.cached_tokens)
+        return own + self.wasted if self.wasted else own
 
 
 @dataclass(slots=True)

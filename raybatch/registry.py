@@ -29,4 +29,10 @@ FORMATS = {
     "parquet": "raybatch.inputs.parquet:FORMAT",
     "csv": "raybatch.inputs.spreadsheet:FORMAT",
     "image": "raybatch.inputs.image:FORMAT",
+    "arrow": "raybatch.inputs.arrow_files:FORMAT",
+    "xlsx": "raybatch.inputs.workbook:FORMAT",
+    "delta": "raybatch.inputs.delta:FORMAT",
+    "text": "raybatch.inputs.text:FORMAT",
 }
+# The choices of --input-format, each with the format that reads it.
+INPUT_FORMATS = {name: name for name in FORMATS if name not in ("array", "image")} | {"json": "jsonl", "tsv": "csv"}

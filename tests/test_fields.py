@@ -5,7 +5,8 @@ import typing
 import pytest
 
 import raybatch
-from raybatch.job.fields import Job, effect_of
+from raybatch.job.fields import RATE_FIELDS, Job, effect_of
+from tests.support import formats
 from tests.support.helpers import TOOLS, WEATHER, numbered, write_jsonl
 from tests.test_resume import planned
 
@@ -29,6 +30,11 @@ VALUES = {
     "columns": "id",
     "when": "id >= 0",
     "steps": [{"name": "only"}],
+    "input_format": "json",
+    "header": "text,other",
+    "sheet": "Rows",
+    "split": "train",
+    "token_prices": "1,2",
 }
 # What a field needs beside it, in both jobs.
 BESIDE = {
@@ -37,6 +43,8 @@ BESIDE = {
     "output_schema": {"postprocess": dict},
     "endpoint": {"endpoint": "http://127.0.0.1:9/v1"},
     "predictor": {"task": "classify"},
+    "max_cost": {"token_prices": "1,2"},
+    **{name: {"endpoint": "http://127.0.0.1:9/v1"} for name in RATE_FIELDS},
     "query": {"task": "rerank", "query": "first"},
 }
 # To add a field here is to say that runs with different values may share an output.
@@ -53,6 +61,7 @@ HARMLESS = {
     ),
     *("order", "order_window", "ask_once", "served_model_name", "output", "gpu_hour_price", "part_rows"),
     *("max_error_rate", "retry_failed", "overwrite", "verbose", "cache"),
+    *("allow_empty", "requests_per_minute", "tokens_per_minute", "token_prices", "max_cost"),
 }
 
 
@@ -80,6 +89,8 @@ def hub(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", Job.model_fields)
 def test_a_changed_field_is_refused_on_resume_or_declared_harmless(tmp_path, name):
     job = {"model": "org/m"} | BESIDE.get(name, {})
+    if write := {"header": formats.csv, "sheet": formats.workbook, "split": formats.splits}.get(name):
+        job |= write(tmp_path, [{"id": 1, "text": "a"}]) | {"split": None}
     planned(tmp_path, **job)
     changed = job | {name: other_value(name, tmp_path)}
     assert (effect_of(Job, name) == "harmless") == (name in HARMLESS)

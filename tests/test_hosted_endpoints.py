@@ -4,13 +4,16 @@ import asyncio
 import time
 from types import SimpleNamespace
 
+import openai
 import pytest
 
-from raybatch import JobFailed
+from raybatch import JobFailed, Refused
 from raybatch.engines import endpoint
 from raybatch.errors import RowError
+from raybatch.job import endpoints
 from raybatch.openai_format import calls
 from raybatch.records import Request
+from tests.support.helpers import numbered
 from tests.support.openai_server import text_of
 
 
@@ -167,3 +170,40 @@ def test_the_switches_at_the_top_of_a_body_reach_the_template_or_the_server(serv
     )
     with pytest.raises(RowError, match="not both true"):
         sent(server, calls.CHAT, **body, add_generation_prompt=True)
+
+
+@pytest.mark.parametrize(
+    ("given", "called"),
+    [
+        ("/openai/deployments/prod?api-version=2024-10-21", "prod"),
+        ("/openai/deployments/prod/chat/completions?api-version=2024-10-21", "prod"),
+        ("/?api-version=2024-10-21", "echo"),
+    ],
+)
+@pytest.mark.parametrize("variable", ["AZURE_OPENAI_API_KEY", "OPENAI_API_KEY"])
+def test_azure_is_called_as_its_own_client_calls_it(server, monkeypatch, given, called, variable):
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    monkeypatch.setenv(variable, "the-secret")
+    origin = server.url.removesuffix("/v1")
+    client = openai.AzureOpenAI(azure_endpoint=origin, api_key="the-secret", api_version="2024-10-21")
+    client.chat.completions.create(model=called, messages=[{"role": "user", "content": "Hi"}])
+    assert ask(SimpleNamespace(url=endpoints.checked(origin + given)), "Hi") == ["echo: Hi"]
+    assert server.paths[0] == server.paths[1] and server.headers[1]["api-key"] == "the-secret"
+    assert "Authorization" not in server.headers[1]
+
+
+def test_azures_key_goes_to_azure_alone_and_is_never_stored(run, server, monkeypatch, tmp_path):
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    monkeypatch.setenv("AZURE_OPENAI_API_KEY", "the-secret")
+    assert not endpoints.key_header("https://api.example.com/openai/v1")
+    resource = "https://own.openai.azure.com"
+    assert endpoints.url_of(resource, "embeddings", "m") == f"{resource}/openai/v1/embeddings"
+    url, source = server.url.replace("/v1", "/openai/deployments/%s?api-version=1"), numbered(tmp_path / "in.jsonl", 2)
+    server.fault = lambda body: (400, {}, "Bad key the-secret") if text_of(body) == "row 1" else None
+    assert run(source, endpoint=url % "a")[0]["response"] and server.headers[0]["api-key"] == "the-secret"
+    assert not any(b"the-secret" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+    with pytest.raises(Refused, match="Azure deployment was 'a' and is now 'b'"):
+        run(source, endpoint=url % "b")
+    with pytest.raises(Refused, match="no credentials") as refusal:
+        run(source, endpoint=url % "a" + "&api-key=the-secret")
+    assert "the-secret" not in str(refusal.value)

@@ -287,6 +287,14 @@ def test_logs_that_are_missing_or_forbidden_never_break_the_handle(project, subm
     assert [each.wait(HANG_SECONDS).state for each in (job, blind)] == ["finished"] * 2
 
 
+def test_a_job_that_max_cost_has_stopped_is_paused_and_not_failed(project, submit):
+    log = "Paused at 3 of 6 rows: the job has cost 1.5, and max_cost is 1.5. Run it again."
+    message = f"Job entrypoint command failed with exit code 3, last available logs:\n{log}"
+    project.operate(job := submit(), jobDeploymentStatus="Failed", jobStatus="FAILED", message=message)
+    with pytest.raises(raybatch.Paused, match=r"max_cost is 1\.5\. Submit it again"):
+        job.wait()
+
+
 def test_a_failure_that_kuberay_does_not_retry_says_so_and_can_be_resumed(project, submit):
     job = submit(queue="batch")
     project.admit(job, flavor={"flavor": "spot"})

@@ -84,7 +84,8 @@ def test_a_csv_row_with_too_many_cells_is_that_rows_error(tmp_path):
         ("a.json", b'[\n{"text": "a"},\n{"text": "b"\n]', "begins as one JSON array.*line 4"),
         ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n' * 99)[:-12], "Cannot read .*a.jsonl.gz"),
         ("a.parquet", b"not parquet", "Cannot read .*a.parquet"),
-        ("a.xlsx", b"PK", "Cannot tell the format"),
+        ("a.xyz", b"PK", "Cannot tell the format"),
+        ("a.xlsx", b"PK", "is no .xlsx workbook"),
     ],
 )
 def test_a_file_that_cannot_be_read_is_refused_with_the_cause(tmp_path, name, content, message):

@@ -14,6 +14,7 @@ import requests
 
 import raybatch
 from raybatch import cli, submit
+from tests.support import formats
 from tests.support.helpers import (
     BASE_MODEL,
     EMBEDDING_MODEL,
@@ -249,11 +250,23 @@ def test_a_job_of_steps_travels_with_each_steps_files(client, server, tmp_path):
     assert [each and each["response"] for each in job.results()["last"].to_pylist()] == [None, "echo: ECHO: B"]
 
 
+def test_a_delta_table_travels_and_a_job_at_its_budget_is_paused(client, server, tmp_path):
+    formats.delta(tmp_path, [{"id": index, "text": f"row {index}"} for index in range(6)])
+    job = {"output": tmp_path / "out", "model": "echo", "endpoint": server.url, "token_prices": "1e6,1e6"}
+    handle = client.submit(tmp_path / "delta", **job, max_cost=15)
+    with pytest.raises(raybatch.Paused, match=r"3 of 6 rows: the job has cost 15.*higher --max-cost") as pause:
+        handle.wait()
+    assert (pause.value.exit_status, handle.status().state) == (3, "paused")
+    assert server.texts == ["row 0", "row 1", "row 2"]
+
+
 def test_results_are_never_written_under_the_name_of_another_format(client, server, tmp_path, capsys):
     job = client.submit(numbered(tmp_path / "in.jsonl", 1), output=tmp_path / "out", model="echo", endpoint=server.url)
     job.wait()
-    assert cli.main(["jobs", "results", job.id, "-o", "x.csv"]) == 2 and not (tmp_path / "x.csv").exists()
-    assert "a .jsonl or a .parquet file" in capsys.readouterr().err
+    assert cli.main(["jobs", "results", job.id, "-o", "x.xlsx"]) == 2 and not (tmp_path / "x.xlsx").exists()
+    assert "a .jsonl, .parquet or .csv file" in capsys.readouterr().err
+    assert cli.main(["jobs", "results", job.id, "-o", "x.csv"]) == 0
+    assert (tmp_path / "x.csv").read_text("utf-8-sig").splitlines()[1].startswith('0,"row 0","echo: row 0"')
     assert cli.main(["jobs", "results", job.id, "-o", "x.PARQUET"]) == 0
     assert read_rows(tmp_path / "x.PARQUET")[0]["response"] == "echo: row 0"
 

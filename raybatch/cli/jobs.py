@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from raybatch.remote.handle import JobHandle
 
 _FORMATS = dict.fromkeys(("", ".jsonl", ".ndjson", ".txt"), "jsonl") | dict.fromkeys((".parquet", ".pq"), "parquet")
+_FORMATS[".csv"] = "csv"
 
 
 def add_to(parser: Parser) -> None:
@@ -82,7 +83,7 @@ def _results(job: "JobHandle", arguments: argparse.Namespace) -> None:
     else:
         kind = _FORMATS.get(Path(arguments.output or "").suffix.lower())
         if kind is None:
-            raise Refused(f"Cannot write {arguments.output}: results go to a .jsonl or a .parquet file.")
+            raise Refused(f"Cannot write {arguments.output}: results go to a .jsonl, .parquet or .csv file.")
         data = formats.export(kind, job.results(partial=arguments.partial))
     if not arguments.output:
         sys.stdout.buffer.write(data)

@@ -1,9 +1,7 @@
-"""Which files an input names, and what identifies each of them."""
+"""One file of an input, and what identifies it."""
 
 import io
-import logging
 import posixpath
-import re
 from dataclasses import dataclass, field
 from typing import IO
 from urllib.parse import unquote
@@ -11,12 +9,9 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from raybatch import storage
-from raybatch.errors import Refused, refusing
 from raybatch.inputs import formats
 from raybatch.inputs.steady import InputChanged, SteadyFile, hashes_of
 from raybatch.records import Fields
-
-log = logging.getLogger(__name__)
 
 _CODECS = {".gz": "gzip", ".zst": "zstd"}
 
@@ -31,7 +26,7 @@ class InputFile:
     codec: str | None = None
     digest: str = ""
     partition: dict[str, str | None] = field(default_factory=dict)
-    dialect: Fields = field(default_factory=dict)
+    dialect: Fields = field(default_factory=dict)  # how to read it: from the job, from its table, and from its scan
     most_rows: int | None = None  # that a scan needs to see
 
     @property
@@ -75,55 +70,10 @@ class _HeldFile(InputFile):
         return io.BytesIO(self.content)
 
 
-def find_files(source: str) -> list[InputFile]:
-    """The files of a file, folder or glob, in the order in which their rows are numbered."""
-    fs, path = storage.locate(source)
-    with refusing(f"Cannot read the input {source}"):
-        # A name that exists is never a pattern, so "rows [1].csv" is just a file.
-        if storage.is_file(fs, path):
-            root = posixpath.dirname(path)
-            found = {posixpath.basename(path): storage.info(fs, path)}
-        else:
-            root, found = _expand(fs, path)
-    if not found:
-        raise Refused(f"The input {source} does not exist, or holds no files.")
-    urls = {name: storage.url_of(fs, posixpath.join(root, name)) for name in sorted(found, key=_natural)}
-    files = [describe_file(url, name, found[name]) for name, url in urls.items()]
-    for file in files:
-        # Without an extension it may stand for a folder, as on a share that is not mounted.
-        if found[file.name]["type"] == "lost" and (file.format or not posixpath.splitext(file.name)[1]):
-            raise Refused(f"Cannot read the input {file.url}: it is a link to something that is not there.")
-    # Images are rows only where there is no table, which would list them.
-    known = [file for file in files if file.format]
-    tables = [file for file in known if not file.kind.is_one_image]
-    if not (readable := tables or known):
-        endings = ", ".join(_formats_by_suffix(with_images=False))
-        raise Refused(
-            f"Cannot tell the format of {files[0].url}. The name must end in {endings} or an image's extension; "
-            "text may also be .gz or .zst."
-        )
-    if not any(file.size for file in readable):
-        raise Refused(f"The input has no rows: {source} is empty.")
-    if skipped := [file.name for file in files if not file.format and file.size]:
-        log.warning(
-            "Skipping %d file(s) that are not JSONL, Parquet, CSV or images, such as %s.", len(skipped), skipped[0]
-        )
-    return [file for file in readable if file.size or not tables]
-
-
-def _expand(fs: storage.FileSystem, path: str) -> tuple[str, dict[str, storage.Details]]:
-    magic = re.search(r"[*?\[]", path)
-    if not magic or storage.look(fs, path):
-        return path, storage.list_files(fs, path, hidden=False)
-    root = posixpath.dirname(path[: magic.start()])
-    return root, storage.glob(fs, root, posixpath.relpath(path, root))
-
-
 def describe_file(url: str, name: str, info: storage.Details) -> InputFile:
-    stem, suffix = posixpath.splitext(name.lower())
-    codec = _CODECS.get(suffix)
-    suffix = posixpath.splitext(stem)[1] if codec else suffix
-    kind = _formats_by_suffix(with_images=not codec).get(suffix, "")
+    suffix, codec = suffix_of(name)
+    kind = formats.by_suffix().get(suffix, "")
+    kind = "" if codec and kind and not formats.by_name()[kind].may_be_packed else kind
     folders = (folder.partition("=") for folder in name.split("/")[:-1])
     partition = {
         unquote(key): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
@@ -133,11 +83,8 @@ def describe_file(url: str, name: str, info: storage.Details) -> InputFile:
     return InputFile(url, name, info["size"], storage.stamp_of(info), kind, codec, partition=partition)
 
 
-def _formats_by_suffix(with_images: bool) -> dict[str, str]:
-    kinds = {name: kind for name, kind in formats.by_name().items() if with_images or not kind.is_one_image}
-    return {suffix: name for name, kind in kinds.items() for suffix in kind.suffixes}
-
-
-def _natural(name: str) -> tuple[list[int | str], str]:
-    """Sorts shard-2 before shard-10."""
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))], name
+def suffix_of(name: str) -> tuple[str, str | None]:
+    """The one that names its format, and the codec that any after it names."""
+    stem, suffix = posixpath.splitext(name.lower())
+    codec = _CODECS.get(suffix)
+    return posixpath.splitext(stem)[1] if codec else suffix, codec

@@ -33,10 +33,10 @@ Offsets = NDArray[np.int64]  # of rows, ascending
 class Piece:
     """A stretch of one file that a worker can read on its own."""
 
-    start: int  # a byte offset in JSONL, a row group in Parquet
+    start: int  # a byte offset in JSONL, a row group in Parquet, either in Arrow
     rows: int = 0
     size: int = 0  # in bytes, once decompressed; in Parquet the rows may be far larger once decoded
-    line: int = 0  # how many lines come before it
+    line: int = 0  # how many lines, or stored rows, come before it
     file: int = 0
     position: int = 0
     # Where only some of its rows are wanted: a bit for each, and the position that it has in the whole input.
@@ -102,12 +102,21 @@ class Format:
     read_carrying: "Callable[[InputFile, Piece, Carrying], Iterator[Item]] | None" = None
     is_splittable: bool = False  # whether each SCAN_BYTES of it are scanned on their own
     is_slow_to_scan: bool = True
+    is_one_row: bool = False  # and so even an empty file counts
     is_one_image: bool = False  # which an engine opens by itself
+    may_be_packed: bool = True  # as .gz or .zst
+    rank: int = 0  # of a folder's files, only those of the lowest are read. The others often repeat or describe them
+    options: tuple[str, ...] = ()  # fields of the job, which it finds in a file's dialect
 
 
 @cache
 def by_name() -> dict[str, Format]:
     return {name: resolve_name(place) for name, place in registry.FORMATS.items()}
+
+
+@cache
+def by_suffix() -> dict[str, str]:
+    return {suffix: name for name, kind in by_name().items() for suffix in kind.suffixes}
 
 
 def too_many_columns() -> Refused:

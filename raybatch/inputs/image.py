@@ -19,4 +19,5 @@ def _read(file: InputFile, piece: Piece) -> Iterator[Item]:
     yield Item(piece.position, {"name": file.name, "folder": posixpath.dirname(file.name), "image": file.url})
 
 
-FORMAT = Format((".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff"), _scan, _read, is_one_image=True)
+_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff")
+FORMAT = Format(_SUFFIXES, _scan, _read, is_one_row=True, is_one_image=True, may_be_packed=False, rank=1)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from raybatch.column_types import to_json
-from raybatch.errors import Refused
+from raybatch.errors import NoRows
 from raybatch.inputs import source as inputs
 from raybatch.inputs.files import InputFile
 from raybatch.inputs.formats import Offsets, Piece
@@ -58,7 +58,8 @@ def only(source: Source, is_wanted: Callable[[Offsets], NDArray[np.bool_]]) -> S
 
 def origins(pieces: list[Piece]) -> Offsets:
     """For each chosen row, its place in the whole input."""
-    return np.concatenate([(each.origin if each.chosen else each.position) + each.offsets for each in pieces])
+    places = ((each.origin if each.chosen else each.position) + each.offsets for each in pieces)
+    return np.concatenate([np.arange(0), *places])
 
 
 def _matching(source: Source, where: str, most: int | None = None) -> Iterator[_Choice]:
@@ -96,5 +97,5 @@ def _narrowed(source: Source, choices: Iterable[_Choice], where: str | None = No
             pieces.append(piece.narrowed(offsets, position))
             position += len(offsets)
     if not pieces:
-        raise Refused(f"where ({where:.200}) matches none of the input's {source.rows:,} rows.")
+        raise NoRows(f"where ({where:.200}) matches none of the input's {source.rows:,} rows.", source.schema)
     return dataclasses.replace(source, pieces=pieces)

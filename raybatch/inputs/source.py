@@ -12,10 +12,13 @@ from typing import TypeVar
 import pyarrow as pa
 
 from raybatch.column_types import field_of, merge_fields, storable
-from raybatch.errors import Refused, refusing
+from raybatch.errors import NoRows, Refused, refusing
+from raybatch.inputs import guessing
 from raybatch.inputs.carried import Carrying
-from raybatch.inputs.files import InputFile, find_files
+from raybatch.inputs.files import InputFile
+from raybatch.inputs.finding import find_files
 from raybatch.inputs.formats import MAX_COLUMNS, SCAN_BYTES, FileStats, Piece, too_many_columns
+from raybatch.inputs.listing import Reading
 from raybatch.inputs.steady import InputChanged
 from raybatch.records import Item, Row, weight
 
@@ -52,9 +55,9 @@ def in_threads(work: Iterable[Callable[[], _Made]], threads: int = 16) -> list[_
         return list(pool.map(lambda call: call(), work))
 
 
-def files_of(source: str, for_its_head: bool = False) -> list[InputFile]:
+def files_of(source: str, for_its_head: bool = False, reading: Reading | None = None) -> list[InputFile]:
     """`scan_head` looks into further files as it needs them."""
-    files = find_files(source)
+    files = find_files(source, reading or Reading())
     _inspect(files[:1] if for_its_head else files)
     return files
 
@@ -100,7 +103,7 @@ def _joined(files: list[InputFile], ranges: list[tuple[int, int]], stats: list[F
     position = lines = 0
     for (index, start), found in zip(ranges, stats, strict=True):
         lines = lines if start else 0
-        files[index].dialect = found.dialect
+        files[index].dialect |= found.dialect
         for piece in filter(lambda piece: piece.rows, found.pieces):
             whole.pieces.append(dataclasses.replace(piece, file=index, position=position, line=lines + piece.line))
             position += piece.rows
@@ -118,10 +121,11 @@ def _joined(files: list[InputFile], ranges: list[tuple[int, int]], stats: list[F
     if len(fields) > MAX_COLUMNS:
         raise too_many_columns()
     if not position:
-        raise Refused(f"The input has no rows: {files[0].url}{' and the other files' if files[1:] else ''}.")
+        columns = stats[0].schema or pa.schema(field.with_type(storable(field.type)) for field in fields.values())
+        raise NoRows(f"The input has no rows: {files[0].url}{' and the other files' if files[1:] else ''}.", columns)
     if whole.bad_rows == position:
-        first = whole.pieces[0]
-        raise Refused(f"No row of the input can be read. {next(read(files[first.file], first)).error}")
+        file = files[(first := whole.pieces[0]).file]
+        raise Refused(f"No row of the input can be read. {next(read(file, first)).error}{guessing.advice_on(file)}")
     return Source(files, whole.pieces, pa.schema(field.with_type(storable(field.type)) for field in fields.values()))
 
 
@@ -169,9 +173,11 @@ def _scan_range(file: InputFile, start: int, wanted: Collection[str]) -> FileSta
 
 @contextmanager
 def refusing_to_read(file: InputFile) -> Iterator[None]:
-    with refusing(f"Cannot read {file.url}"):
-        try:
+    try:
+        with refusing(f"Cannot read {file.url}"):
             yield
-        except InputChanged:
-            message = f"The input changed while it was being read: {file.url}. Run again once it is whole."
-            raise Refused(message) from None
+    except InputChanged:
+        raise Refused(f"The input changed while it was being read: {file.url}. Run again once it is whole.") from None
+    except Refused as error:
+        advice = guessing.advice_on(file, is_sure=True)
+        raise Refused(f"{str(error).rstrip('.')}.{advice}" if advice else str(error)) from None

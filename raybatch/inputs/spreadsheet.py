@@ -11,13 +11,15 @@ from typing import Any
 
 from raybatch.column_types import as_text
 from raybatch.errors import Refused
+from raybatch.inputs import headers
 from raybatch.inputs.files import InputFile
 from raybatch.inputs.formats import MAX_LINE_BYTES, FileStats, Format, Piece, line_too_long
+from raybatch.inputs.headers import filled
 from raybatch.records import Fields, Item, in_lots
 
 _SEPARATORS = ",;\t|"
 _HEAD_BYTES = 1 << 16
-_HEADER_SEARCH_LINES = 30
+_HEADER_SEARCH_LINES = headers.SEARCHED_ROWS
 _HEADER_SEARCH_CHARACTERS = 4 << 20
 _QUOTING_SEARCH_ROWS = 10_000  # where only a file's first rows are wanted
 _ENCLOSED = re.compile(r'"(?:[^"]++|"")*+"')
@@ -36,7 +38,7 @@ def _not_text(file: InputFile) -> Refused:
 
 def scan(file: InputFile, wanted: Collection[str], start: int) -> FileStats:
     """`wanted` holds the columns that the job reads, which tell the header from a title above it."""
-    dialect = _find_header(file, {name.casefold() for name in wanted})
+    dialect = _find_header(file, wanted)
     found = FileStats(pieces=[Piece(0)], dialect=dialect)
     if dialect:
         for name in dialect["names"]:
@@ -54,7 +56,7 @@ def read(file: InputFile, piece: Piece) -> Iterator[Item]:
 
 
 def _is_tsv(file: InputFile) -> bool:
-    return ".tsv" in file.name.lower()[-8:]
+    return bool(file.dialect.get("is_tsv", ".tsv" in file.name.lower()[-8:]))
 
 
 def _quoting(file: InputFile, dialect: Fields) -> str:
@@ -100,36 +102,44 @@ def _text_lines(file: InputFile) -> Iterator[Iterator[str]]:
         raise _not_text(file) from None
 
 
-def _find_header(file: InputFile, wanted: set[str]) -> Fields:
+def _find_header(file: InputFile, wanted: Collection[str]) -> Fields:
     with _text_lines(file) as lines:
-        filled = (each for each in _records(lines) if each[1].strip(_SEPARATORS + ' "\r\n'))
-        lots = in_lots(filled, lambda each: len(each[1]), _HEADER_SEARCH_CHARACTERS, _HEADER_SEARCH_LINES)
+        with_text = (each for each in _records(lines) if each[1].strip(_SEPARATORS + ' "\r\n'))
+        lots = in_lots(with_text, lambda each: len(each[1]), _HEADER_SEARCH_CHARACTERS, _HEADER_SEARCH_LINES)
         texts = dict(next(lots, []))
-    top = [(number, *_split(line)) for number, line in texts.items()]
-    top = [line for line in top if line[2][0].lower() != "sep="]  # Excel's hint, which _split finds anyway
-    if not top:
+    texts = {number: line for number, line in texts.items() if _split(line)[1][0].lower() != "sep="}  # Excel's hint
+    if not texts:
         return {}
-    named = next((line for line in top if wanted & {cell.casefold() for cell in line[2]}), None)
-    if named and named is not top[0] and _filled(top[0][2]) >= _filled(named[2]):
-        # That first line is as wide as a header. Unless a gap sets it apart as a title, this one is a row of data.
-        named = named if named is top[1] and named[0] > top[0][0] + 1 else None
-    number, separator, names = named or top[0]
-    if not named and len(top) > 1 and _filled(names) == 1 < _filled(top[1][2]) and not wanted:
-        raise Refused(
-            f"{file.url}, line {number} has one cell and the next line has more, so it may be a title or the header. "
-            "Remove the title, or put quotes around cells that hold a separator."
-        )
-    if len(names) == 1 and _is_tsv(file):
-        separator = "\t"  # and so its one column may hold commas
-    while len(names) > 1 and not names[-1]:
-        names.pop()
-    names = [name or f"column_{index + 1}" for index, name in enumerate(names)]
-    if len(set(names)) < len(names):
-        twice = Counter(names).most_common(1)[0][0]
-        raise Refused(f"{file.url}, line {number}: the header has the column '{twice}' twice.")
+    given = file.dialect.get("header")
+    marks = _separator_for(given, list(texts.values()), _is_tsv(file)) if given else _SEPARATORS
+    splits = {number: _split(line, marks) for number, line in texts.items()}
+    header = headers.find(file.url, "line", {number: cells for number, (_, cells) in splits.items()}, wanted, given)
+    number, names = header.number, header.names
+    separator = "\t" if len(names) == 1 and _is_tsv(file) else splits[number][0]  # so its one column may hold commas
+    if not header.is_in_the_file:  # where ", " may be within a text
+        is_spaced = separator != "\t" and all(f"{separator} " in line for line in texts.values())
+        found = {"separator": separator, "is_spaced": is_spaced, "names": names, "is_header_quoted": False}
+        return found | {"header_line": number - len(io.StringIO(texts[number], newline="").readlines())}
     is_spaced = f"{separator} " in texts[number]  # as in "id, text"
     found = {"separator": separator, "is_spaced": is_spaced, "header_line": number, "names": names}
     return found | {"is_header_quoted": any(cell.startswith('"') for cell in texts[number].split(separator))}
+
+
+def _separator_for(names: list[str], lines: list[str], is_tsv: bool) -> str:
+    """The one that gives the most lines a cell for each name."""
+    marks = "\t" if is_tsv else _SEPARATORS
+
+    def fit(mark: str) -> tuple[int, int]:
+        rows = [_split(line, mark)[1] for line in lines]
+        doubts = sum(_doubts(line, mark, cells) for line, cells in zip(lines, rows, strict=True))
+        return sum(len(cells) == len(names) for cells in rows), -doubts
+
+    return max(marks, key=fit)
+
+
+def _doubts(line: str, separator: str, cells: list[str]) -> int:
+    """A mark within a text leaves quotes in the cells, and has a space after it."""
+    return "".join(cells).count('"') + (f"{separator} " in line and f'{separator} "' not in line)
 
 
 def _records(lines: Iterator[str]) -> Iterator[tuple[int, str]]:
@@ -147,16 +157,12 @@ def _records(lines: Iterator[str]) -> Iterator[tuple[int, str]]:
         yield number, record
 
 
-def _split(line: str) -> tuple[str, list[str]]:
+def _split(line: str, marks: str = _SEPARATORS) -> tuple[str, list[str]]:
     """The separator that gives a line the most cells, and those cells."""
     lines = list(io.StringIO(line, newline=""))
-    splits = ((mark, next(csv.reader(lines, delimiter=mark, skipinitialspace=True))) for mark in _SEPARATORS)
-    separator, cells = max(splits, key=lambda split: len(split[1]))
+    splits = ((mark, next(csv.reader(lines, delimiter=mark, skipinitialspace=True))) for mark in marks)
+    separator, cells = max(splits, key=lambda split: (len(split[1]), -_doubts(line, *split)))
     return separator, [cell.strip() for cell in cells]
-
-
-def _filled(cells: Iterable[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)
 
 
 def _items(file: InputFile, dialect: Fields, position: int) -> Iterator[Item]:
@@ -166,10 +172,10 @@ def _items(file: InputFile, dialect: Fields, position: int) -> Iterator[Item]:
         number = skipped + 1
         try:
             for cells in records:
-                if _filled(cells):
+                if filled(cells):
                     item = Item(position, dict(itertools.zip_longest(names, cells[: len(names)])))
                     item.size = sum(map(len, cells)) + 32 * len(names)
-                    if _filled(cells[len(names) :]):
+                    if filled(cells[len(names) :]):
                         item.error = (
                             f"{file.name}, line {number} has {len(cells)} cells and the header has {len(names)}; "
                             "a cell that holds the separator needs quotes."
@@ -220,4 +226,4 @@ def _signs(rows: Iterable[list[str]], width: int) -> Counter[str]:
     return signs
 
 
-FORMAT = Format((".csv", ".tsv"), scan, read, _inspect)
+FORMAT = Format((".csv", ".tsv"), scan, read, _inspect, options=("header", "quoting"))

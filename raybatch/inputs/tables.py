@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raybatch import column_types
-from raybatch.errors import Refused, RowError, refusing
+from raybatch.errors import NoRows, Refused, RowError, refusing
 from raybatch.inputs.arrow_rows import items_of
 from raybatch.inputs.formats import Offsets
 from raybatch.records import Fields, Row
@@ -189,17 +189,18 @@ def with_a_file_for_input(fields: Fields) -> Iterator[Fields]:
     kind = kind_of(given)
     with tempfile.TemporaryDirectory(prefix="raybatch-") as folder:
         with refusing("Cannot read the table"):
-            _write(kind.as_arrow(given), path := f"{folder}/table.parquet")
+            rows = kind.as_arrow(given)
+            if not (rows.num_rows and rows.num_columns) and not fields.get("allow_empty"):
+                raise NoRows("The input has no rows: the table is empty.")
+            _write(rows, path := f"{folder}/table.parquet")
         yield fields | {"input": path}
 
 
 def _write(rows: pa.Table, path: str) -> None:
-    if not (rows.num_rows and rows.num_columns):
-        raise Refused("The input has no rows: the table is empty.")
-    [(name, count)] = Counter(rows.column_names).most_common(1)
-    if count > 1:
-        raise Refused(f"The table has two columns named '{name}'.")
-    step = max(1, min(_GROUP_ROWS, _GROUP_BYTES >> (rows.nbytes // len(rows)).bit_length()))
+    for name, count in Counter(rows.column_names).most_common(1):
+        if count > 1:
+            raise Refused(f"The table has two columns named '{name}'.")
+    step = max(1, min(_GROUP_ROWS, _GROUP_BYTES >> (rows.nbytes // max(1, len(rows))).bit_length()))
     with pq.ParquetWriter(path, rows.schema.remove_metadata()) as file:
         for start in range(0, len(rows), step):
             file.write_table(rows[start : start + step].combine_chunks())

@@ -5,11 +5,12 @@ A value at its default is not stored, so a default that changes answers must nev
 """
 
 import logging
+import math
 import os
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
-from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -25,6 +26,7 @@ from pydantic import (
 
 from raybatch import registry
 from raybatch.errors import Refused, suggest
+from raybatch.job import endpoints
 from raybatch.job.files import CLUSTER_KEYS, expanded, is_job_file, json_in, not_blank, read_job_file
 from raybatch.records import JSON_TEXT, Fields, without_nulls
 
@@ -42,10 +44,13 @@ Text = Annotated[str | None, AfterValidator(not_blank)]
 if TYPE_CHECKING:
     TaskName = str
     EngineName = str
+    FormatName = str
 else:
     TaskName, EngineName = Literal[*registry.TASKS], Literal["auto", *registry.ENGINES]
+    FormatName = Literal[*registry.INPUT_FORMATS]
 
 HOOK_FIELDS = ("preprocess", "postprocess")
+RATE_FIELDS = ("requests_per_minute", "tokens_per_minute")
 WINDOW_ROWS = 10_000
 CACHE_VARIABLE = "RAYBATCH_CACHE"
 MAX_STEPS = 32
@@ -238,24 +243,24 @@ class Work(StepFields, RowFields, OrderFields, CodeFields, RequestFields, PoolFi
     """What is done to each row: all that a processor takes."""
 
     endpoint: Harmless[str | None] = flag(
-        None, "An OpenAI-compatible server's URL, ending in /v1. The key is OPENAI_API_KEY.", repr=False
+        None, "An OpenAI-compatible server's URL, ending in /v1, or Azure's. The key is OPENAI_API_KEY.", repr=False
     )
+    requests_per_minute: Harmless[float | None] = flag(None, "The endpoint's limit, for all replicas together.", gt=0)
+    tokens_per_minute: Harmless[float | None] = flag(None, "Its limit of prompt and completion tokens.", gt=0)
 
     @field_validator("endpoint")
     @classmethod
     def _plain_url(cls, value: str | None) -> str | None:
-        if value is None:
-            return None
-        url = urlsplit(value)
-        if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
-            raise ValueError("it must be a URL such as https://host/v1")
-        if url.username or url.password or url.query:
-            raise ValueError("it must hold no credentials and no query; set OPENAI_API_KEY instead")
-        return value.rstrip("/")
+        return None if value is None else endpoints.checked(value)
 
 
 class InputFields(Group):
-    input: Indirect[Home[str]] = flag(..., "A file, folder or glob; local or s3://.", min_length=1)
+    input: Indirect[Home[str]] = flag(..., "A file, folder or glob; local, s3:// or hf://datasets/.", min_length=1)
+    input_format: FormatName | None = flag(None, "The input's format, where its name does not say.")
+    header: Any = flag(None, "The column names of a CSV or a sheet that has none, as in id,text.")
+    sheet: Text = flag(None, "A workbook's sheet, where several hold data.")
+    split: Text = flag(None, "One split of a dataset. By default all are read, with a column split.")
+    allow_empty: Harmless[bool] = flag(False, "An input with no rows finishes with an empty output.")
     quoting: Literal["csv", "none"] | None = flag(
         None, "Whether quotes enclose a TSV's cells, where the file does not show it."
     )
@@ -264,18 +269,44 @@ class InputFields(Group):
     seed: int | None = flag(None, "Gives each row a seed, from this one and its position; with a cache, its request.")
     served_model_name: Harmless[str | None] = flag(None, "Another name by which batch lines may ask for the model.")
 
+    @field_validator("header")
+    @classmethod
+    def _distinct_names(cls, value: Any) -> list[str] | None:
+        if value is None:
+            return None
+        given = value.split(",") if isinstance(value, str) else value if isinstance(value, list | tuple) else []
+        names = [str(each).strip() for each in given]
+        if not (names and all(names)) or len(set(names)) < len(names):
+            raise ValueError("it must be a list of different names, as in id,text")
+        return names
+
 
 class OutputFields(Group):
     output: Harmless[Home[str]] = flag(
-        ..., "A .jsonl or .parquet file, in input order, or else a folder of parts.", min_length=1
+        ..., "A .jsonl, .parquet or .csv file, in input order, or else a folder of parts.", min_length=1
     )
     format: Indirect[Literal["parquet", "jsonl"] | None] = flag(None, "A folder's parts; parquet by default.")
     gpu_hour_price: Harmless[float | None] = flag(None, "The price of a GPU for an hour, to report cost.", ge=0)
+    token_prices: Harmless[Any] = flag(
+        None, "For a million prompt, completion and optionally cached tokens, as in 0.15,0.60, to report cost."
+    )
+    max_cost: Harmless[float | None] = flag(None, "Pause the job once its attempts together have cost this.", ge=0)
     part_rows: Harmless[int] = flag(10_000, "The most rows in one committed part.", ge=1)
     max_error_rate: Harmless[float | None] = flag(None, "Stop when a larger share of rows fails.", ge=0, le=1)
     retry_failed: Harmless[bool] = flag(False, "Redo the rows that failed.")
     overwrite: Harmless[bool] = flag(False, "Remove what raybatch wrote to the output, and start again.")
     verbose: Harmless[bool] = flag(False, "Show the logs of Ray, the engine and the hooks.")
+
+    @field_validator("token_prices")
+    @classmethod
+    def _two_or_three_prices(cls, value: Any) -> list[float] | None:
+        if value is None:
+            return None
+        with suppress(TypeError, ValueError):
+            prices = [float(each) for each in (value.split(",") if isinstance(value, str) else value)]
+            if len(prices) in (2, 3) and all(0 <= each < math.inf for each in prices):
+                return prices
+        raise ValueError("it must be two or three prices with decimal points, as in 0.15,0.60 or 0.15,0.60,0.075")
 
 
 class Job(OutputFields, InputFields, Work):

@@ -7,9 +7,10 @@ import types
 from collections.abc import Mapping
 
 from raybatch.column_types import to_json
+from raybatch.job.endpoints import deployment_of
 from raybatch.job.fields import Job
 from raybatch.job.resources import FREE_AT_RESUME
-from raybatch.records import Fields
+from raybatch.records import Fields, without_nulls
 from raybatch.runtime.credentials import is_credential, is_secret
 from raybatch.user_code import code_digest
 from raybatch.user_code.code_digest import hashed, referred_to
@@ -38,6 +39,7 @@ def fingerprint(job: Job, indirect: Fields, code: Mapping[str, Code | None], is_
     found = {name: getattr(job, name) for name in _ALWAYS_STORED} | job.given("direct") | indirect
     found |= {f"hooks ({name})": digest(each) for name, each in code.items()}
     found |= {f"engine setting {name}": value for name, value in engine_kwargs.items() if name not in free}
+    found |= without_nulls({"Azure deployment": deployment_of(job.endpoint)})
     found |= {} if is_first_version else {VERSION_KEY: VERSION}
     return dict(json.loads(to_json(found)))
 

@@ -3,7 +3,7 @@
 import signal
 import tempfile
 
-from raybatch.errors import Paused, Refused
+from raybatch.errors import AT_THE_BUDGET, Paused, Refused
 from raybatch.inputs import selection, tables
 from raybatch.inputs.tables import Table
 from raybatch.job.fields import Job, load_job
@@ -40,13 +40,17 @@ def apply_on(host: Host | None, table: Table, fields: Fields, defaults: Fields |
         except Paused as pause:  # and there is nothing to go on from
             if pause.exit_status == 128 + signal.SIGINT:
                 raise KeyboardInterrupt from None
-            raise Paused("Stopped by a signal.", pause.exit_status) from None
+            at_the_budget = "Stopped at max_cost. Only a cache keeps the answers of apply; run can be resumed."
+            raise Paused(
+                at_the_budget if pause.exit_status == AT_THE_BUDGET else "Stopped by a signal.", pause.exit_status
+            ) from None
         record = Folder(output).plan()
         assert record
         made, chosen = results(output), selection.origins(record.input.pieces)
         replaces_rows = record.fingerprint.get("hooks (postprocess)") and not job.name
         # These come from the table itself, and not by way of a file.
         kept = [] if replaces_rows else _kept(job, record.input.arrow.names, made.column_names)
+        kept = kept if record.rows else [name for name in kept if name in made.column_names]
         chosen = chosen[positions_at(Folder(output))] if record.steps else chosen
         return kind.with_results(table, chosen, kept, made.drop_columns(kept))
 

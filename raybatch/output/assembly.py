@@ -28,7 +28,7 @@ def assemble(parts: PartLog) -> None:
     assert folder.file
     spill_folder = folder.root if storage.is_local(folder.fs) else None
     with storage.replacing(folder.fs, folder.file, staging=folder.root) as file:
-        formats.write(parts.kind, in_input_order(parts, parts.totals()["rows_done"], spill_folder), file)
+        formats.write(str(folder.file_format), in_input_order(parts, parts.totals()["rows_done"], spill_folder), file)
         file.seek(0)
         digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
         folder.check_run(parts.run_id)

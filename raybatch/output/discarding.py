@@ -17,6 +17,8 @@ from raybatch.output.steps import StepFolder, others_than
 
 def holds_results(folder: Folder, plan: RunRecord) -> bool:
     """An empty listing is not enough to say no, so each part that may be there is asked for by name."""
+    if not plan.rows:
+        return False
     if plan.steps and any(has_answers(run) for run in StepFolder(folder, plan.steps.id).runs()):
         return True
     first = plan.first_part

@@ -19,7 +19,7 @@ RECORDS = "_raybatch"
 OVERWRITES = "overwrites"  # a record for each submitted job whose --overwrite has acted
 _PART = re.compile(r"part-(\d{6,})\.(parquet|jsonl)")
 _RECORD = re.compile(r"[\w.-]*[0-9a-f]{6}\.json")
-_MISLEADING_SUFFIXES = (".csv", ".tsv", ".json", ".ndjson", ".xlsx", ".gz", ".zst")
+_MISLEADING_SUFFIXES = (".tsv", ".json", ".ndjson", ".xlsx", ".gz", ".zst")
 _Record = TypeVar("_Record", bound=Record)
 
 
@@ -40,8 +40,8 @@ class Folder:
         parent, name = posixpath.split(path)
         suffix = posixpath.splitext(name.lower())[1]
         if suffix in _MISLEADING_SUFFIXES:
-            raise Refused(f"Cannot write {url}: the output is a .jsonl file, a .parquet file or a folder.")
-        self.file_format = suffix[1:] if suffix in (".jsonl", ".parquet") else None
+            raise Refused(f"Cannot write {url}: the output is a .jsonl, .parquet or .csv file, or a folder.")
+        self.file_format = suffix[1:] if suffix in (".jsonl", ".parquet", ".csv") else None
         self.file = path if self.file_format else None
         self.root = posixpath.join(parent, f".{name}.raybatch") if self.file else path
 
@@ -162,7 +162,9 @@ class Folder:
             if found and (found["type"] != "file" or found["size"]):
                 raise Refused(f"{self.url} exists, and raybatch has no record of writing it. Choose another output.")
         elif found and found["type"] == "file":
-            raise Refused(f"The output {self.url} is a file. Name a folder, or a file ending in .jsonl or .parquet.")
+            raise Refused(
+                f"The output {self.url} is a file. Name a folder, or a file ending in .jsonl, .parquet or .csv."
+            )
         elif others := storage.list_files(self.fs, self.root, hidden=False):
             raise Refused(
                 f"{self.url} holds files that raybatch did not write, such as {min(others)}. Choose another output."

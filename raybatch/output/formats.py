@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 
 from raybatch.column_types import as_text, as_valid_json, to_json
 from raybatch.inputs import arrow_rows, parquet
+from raybatch.output import spreadsheet
 from raybatch.records import Row, in_lots
 
 _SLICE_BYTES = 8 << 20
@@ -28,6 +29,8 @@ def json_line(line: bytes | None, row: Row, results: Row, texts: Collection[str]
 
 def write(kind: str, tables: Iterable[pa.Table], file: IO[bytes], salt: int = 0) -> None:
     """`salt` changes the bytes and not the rows."""
+    if kind == "csv":
+        return spreadsheet.write(tables, file)
     writer = None
     for table in tables:
         if kind == "jsonl":

@@ -80,7 +80,7 @@ class RunRecord(Versioned):
 
     id: str  # among the first bytes, where a driver looks for it
     format: Literal["parquet", "jsonl"]
-    rows: int = Field(gt=0)
+    rows: int = Field(ge=0)
     model: ModelRecord
     adapters: dict[str, AdapterRecord] = {}  # the job's under "", and each one that the rows name
     reasons: bool | None = False  # as in Task. A run that began with the reasoning in its answers goes on so
@@ -140,6 +140,7 @@ class AttemptRecord(Record, extra="allow"):
     billed_units: int | float
     prompt_tokens: int = 0
     completion_tokens: int = 0
+    cached_tokens: int = 0
     rows_done: int = 0
     working_seconds: int | float = 0
     message: str | None = None

@@ -15,6 +15,7 @@ from raybatch.output import formats, positions
 from raybatch.output.assembly import in_input_order
 from raybatch.output.folder import Folder
 from raybatch.output.parts import PartLog
+from raybatch.output.records import SchemaRecord
 from raybatch.records import Location
 
 log = logging.getLogger(__name__)
@@ -26,13 +27,16 @@ def results(output: Location) -> pa.Table:
     with folder.errors_as(Refused):
         if (plan := folder.plan()) is None and folder.file and storage.is_file(folder.fs, folder.file):
             return _read(source.files_of(folder.url))  # one that was copied without its records
+        if plan and not plan.rows:
+            columns = folder.read(plan.schema_name, SchemaRecord)
+            return (columns.arrow if columns else plan.input.arrow).empty_table()
         parts = _parts_of(folder)
         done, total = parts.totals()["rows_done"], plan.rows if plan else 0
         if done < total:
             log.warning(
                 "The run at %s is not finished: these are %s of %s rows.", folder.url, f"{done:,}", f"{total:,}"
             )
-        if folder.file and folder.is_finished():
+        if _has_its_file(folder, parts):
             return _read(_files_of(folder, parts))
         if parts.kind == "parquet":
             return pa.concat_tables(in_input_order(parts, total))
@@ -49,6 +53,8 @@ def result_files(folder: Folder) -> list[InputFile]:
 def _parts_of(folder: Folder) -> PartLog:
     plan = folder.plan()
     parts = PartLog(folder, plan.id, plan.format).load() if plan else None
+    if plan and not plan.rows:
+        raise Refused(f"The job at {folder.url} had no rows.")
     if plan and plan.steps and not (parts and parts.parts):
         raise Refused(f"The job at {folder.url} has no rows yet: a job of steps writes them after its last step.")
     if not (parts and parts.parts):
@@ -56,8 +62,13 @@ def _parts_of(folder: Folder) -> PartLog:
     return parts
 
 
+def _has_its_file(folder: Folder, parts: PartLog) -> bool:
+    """A CSV has lost the types, which its parts still have."""
+    return folder.file_format == parts.kind and folder.is_finished()
+
+
 def _files_of(folder: Folder, parts: PartLog) -> list[InputFile]:
-    paths = [folder.file] if folder.file and folder.is_finished() else map(parts.path, sorted(parts.parts))
+    paths = [str(folder.file)] if _has_its_file(folder, parts) else map(parts.path, sorted(parts.parts))
     return [
         describe_file(storage.url_of(folder.fs, path), path.rpartition("/")[2], storage.info(folder.fs, path))
         for path in paths

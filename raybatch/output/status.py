@@ -10,8 +10,8 @@ from raybatch.output.folder import Folder
 from raybatch.output.parts import PartLog
 from raybatch.output.records import RunRecord, StepRecord, StepsRecord, TableRecord
 from raybatch.output.steps import StepFolder
-from raybatch.records import Location, Row
-from raybatch.runtime.progress import Counts
+from raybatch.records import Location, Row, Usage
+from raybatch.runtime.progress import Counts, money
 
 _ADDED_UP = ("rows_cut_off", "rows_merged", "rows_from_cache", "prompt_tokens", "completion_tokens", "cached_tokens")
 
@@ -35,11 +35,11 @@ class Status:
     cached_tokens: int = 0  # prompt tokens that were not computed
     seconds: float = 0.0
     tokens_per_second: float | None = None  # prompt and completion, from the first replica's start
-    cost_per_1000_rows: float | None = None  # given gpu_hour_price, with the time to start
+    cost_per_1000_rows: float | None = None  # with the time to start
     message: str | None = None  # why the last attempt stopped
     attempts: list[Row] = field(default_factory=list, repr=False)
     rows_from_cache: int = 0
-    cost: float | None = None  # given gpu_hour_price
+    cost: float | None = None  # given token_prices or gpu_hour_price
     name: str | None = None  # of a step, whose rows are those that it asks, and whose state may be "waiting"
     steps: "list[Status]" = field(default_factory=list)
 
@@ -65,7 +65,7 @@ class Status:
         if self.rows_from_cache:
             lines.append(f"{self.rows_from_cache:,} row(s) came from the cache")
         if self.cost_per_1000_rows is not None:
-            lines.append(f"1,000 rows cost {self.cost_per_1000_rows:.4g}")
+            lines.append(f"The cost is {money(self.cost or 0)}, and 1,000 rows cost {self.cost_per_1000_rows:.4g}")
         if self.rows_cut_off:
             lines.append(f"{self.rows_cut_off:,} answer(s) were cut off at the token limit (--max-tokens)")
         for part in self.steps or [self]:
@@ -123,7 +123,7 @@ def summarise(folder: Folder, plan: RunRecord, parts: PartLog, finished: bool) -
         seconds=round(sum(attempt.seconds for attempt in attempts), 1),
         message=stop.message if stop and stop.state == state else None,
         attempts=[attempt.as_stored() for attempt in attempts],
-        **rates(attempts, totals["rows_done"]),
+        **rates(attempts, totals["rows_done"], Usage.within(totals)),
         **dict[str, Any](totals),
     )
     return _with_steps(found, StepFolder(folder, plan.steps.id), plan.steps) if plan.steps else found

@@ -1,7 +1,9 @@
 """A job made ready to run: its task, and its code loaded."""
 
 import json
+import logging
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
 
 import pyarrow as pa
@@ -9,11 +11,11 @@ import pyarrow as pa
 from raybatch import models, tasks
 from raybatch.column_types import declared_schema, is_json, to_json
 from raybatch.engines.contract import Settings
-from raybatch.errors import Refused, refusing, suggest
-from raybatch.inputs import selection
+from raybatch.errors import MissingColumn, Refused, refusing, suggest
+from raybatch.inputs import guessing, headers, selection
 from raybatch.inputs import source as inputs
 from raybatch.inputs.files import InputFile
-from raybatch.job.fields import HOOK_FIELDS, CodeFields, Job
+from raybatch.job.fields import HOOK_FIELDS, OF_EACH_STEP, RATE_FIELDS, CodeFields, Job
 from raybatch.job.fingerprint import fingerprint
 from raybatch.models import adapters, parsers
 from raybatch.pipeline.nesting import check_free
@@ -23,6 +25,8 @@ from raybatch.runtime.credentials import redact
 from raybatch.tasks.base import Task
 from raybatch.user_code import hooks
 from raybatch.user_code.shipping import UserCode
+
+log = logging.getLogger(__name__)
 
 _CODE = (*HOOK_FIELDS, "predictor")
 _NOT_FOR_A_PREDICTOR = ("prompt", "engine", "endpoint", "tensor_parallel_size")
@@ -69,7 +73,12 @@ class Recipe:
             source = selection.first_rows(files, wanted, job.where, job.limit)
         else:
             source = inputs.scan(files, wanted, run)
-        self.check_columns(source.schema)
+        with advising_on(source):
+            self.check_columns(source.schema)
+        if (images := source.files[0].dialect.get("images")) and not (
+            job.image_column or self.preprocess or job.model == OF_EACH_STEP
+        ):
+            log.warning("The column '%s' holds images, which the model gets only with --image-column.", images[0])
         return source if job.limit else selection.select(source, job.where, job.sample)
 
     def wanted_columns(self) -> Collection[str]:
@@ -121,6 +130,18 @@ class Recipe:
         return Settings(self.job, self.task, model, self.predictor, chat_template, ray_config or {}, is_serving, own)
 
 
+@contextmanager
+def advising_on(source: inputs.Source) -> Iterator[None]:
+    """A column that is not there may mean a file of another format, or one without a header."""
+    try:
+        yield
+    except MissingColumn as error:
+        file, is_a_slip = source.files[0], str(error).endswith("?")
+        may_lack_a_header = "header" in file.kind.options and "header" not in file.dialect and not is_a_slip
+        lacking = f" Those names are from the file's first row. {headers.ADVICE}" if may_lack_a_header else ""
+        raise Refused(f"{error}{guessing.advice_on(file, is_sure=True) or lacking}") from None
+
+
 def kept_columns(asked: list[str] | None, present: Collection[str]) -> list[str] | None:
     """The field `columns`, as the input spells them."""
     for name in asked or ():
@@ -164,6 +185,8 @@ def _refuse_what_does_not_apply(job: Job) -> None:
         from raybatch.inputs.condition import parsed
 
         parsed(job.where)  # before a long scan
+    if job.max_cost is not None and job.token_prices is None and job.gpu_hour_price is None:
+        raise Refused("max_cost needs a price. Give --token-prices, as in 0.15,0.60, or --gpu-hour-price.")
     for _, why in unhonoured(job):
         raise Refused(why)
 
@@ -179,3 +202,5 @@ def unhonoured(job: Job) -> Iterator[tuple[str, str]]:
             yield name, f"{name} cannot be honoured with the task {job.task}."
         if job.endpoint and name in _NOT_FOR_AN_ENDPOINT:
             yield name, f"--{name.replace('_', '-')} cannot be honoured with --endpoint: the server decides that."
+        if not job.endpoint and name in RATE_FIELDS:
+            yield name, f"--{name.replace('_', '-')} can be honoured only with --endpoint."

@@ -107,6 +107,7 @@ class Replica:
                         item.result = await self.ask(item.request)
                     except RowError as error:
                         item.error = scrub(describe(error, 2000))
+                        item.prompt_tokens, item.completion_tokens, item.cached_tokens = error.wasted or (0, 0, 0)
                 pass_on(item, done) if item.duplicates else done(item)
 
         try:

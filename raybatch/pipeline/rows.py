@@ -75,6 +75,8 @@ def _count_tokens(item: Item, result: Result) -> None:
     if not (item.is_duplicate or item.is_from_cache):
         item.prompt_tokens, item.completion_tokens = result.prompt_tokens or 0, result.completion_tokens or 0
         item.cached_tokens = result.cached_tokens
+        if result.wasted:
+            item.prompt_tokens, item.completion_tokens, item.cached_tokens = result.usage
     for answer in result.answers:
         item.cut_off |= answer.finish_reason == "length"
 

@@ -1,9 +1,10 @@
 """What a job handle needs from the place where its job runs."""
 
+import re
 from dataclasses import dataclass
 from typing import Protocol
 
-from raybatch.errors import JobFailed, Refused
+from raybatch.errors import AT_THE_BUDGET, JobFailed, Refused
 from raybatch.remote.submission import Submission
 
 ACTIVE = ("pending", "running")
@@ -28,6 +29,13 @@ class JobState:
     message: str | None = None  # why it waits, or why it has stopped
     resubmissions: int = 0
     exit_code: int | None = None
+
+
+def at_the_budget(submission: Submission, log: str | None, resubmissions: int) -> JobState:
+    """To its cluster, a job that max_cost has paused has failed."""
+    figures = re.findall(r"Paused at .*?, and max_cost is [\d,.]*\d", log or "") or ["Paused at its max_cost"]
+    message = f"{figures[-1]}. Submit it again with a higher --max-cost, and without --overwrite, to go on."
+    return JobState(submission, "paused", message, resubmissions, AT_THE_BUDGET)
 
 
 class Backend(Protocol):

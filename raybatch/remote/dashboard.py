@@ -11,9 +11,9 @@ import tenacity
 from ray.job_submission import JobDetails
 
 from raybatch import upstream
-from raybatch.errors import JobFailed, Refused, reported_as
+from raybatch.errors import AT_THE_BUDGET, JobFailed, Refused, reported_as
 from raybatch.records import Row
-from raybatch.remote.backend import JobState, NoSuchJob
+from raybatch.remote.backend import JobState, NoSuchJob, at_the_budget
 from raybatch.remote.connection import Connection
 from raybatch.remote.launch import ENTRYPOINT
 from raybatch.remote.submission import Package, Submission, environment
@@ -150,6 +150,8 @@ def _state_of(record: Row, details: JobDetails | None) -> JobState:
     if state == "failed" and (code in _KILLED or details.error_type in _LOST):
         state = "evicted"
     message = None
+    if state == "failed" and code == AT_THE_BUDGET and not submission.is_script:
+        return at_the_budget(submission, details.message, resubmissions)
     if state in ("pending", "failed", "evicted"):
         log = without_reports(details.message or "")
         lines = re.sub(r"(?s)^.*?Running entrypoint for job .*?\n", "", log).strip().splitlines()

@@ -13,7 +13,7 @@ from typing import TextIO
 import pyarrow as pa
 
 from raybatch import storage
-from raybatch.errors import JobFailed, Paused, RaybatchError, Refused, refusing
+from raybatch.errors import AT_THE_BUDGET, JobFailed, Paused, RaybatchError, Refused, refusing
 from raybatch.output.results import results
 from raybatch.output.status import counts_at
 from raybatch.remote.backend import ACTIVE, Backend, JobState, LoginRejected, NoSuchJob, Unreachable
@@ -120,6 +120,8 @@ class JobHandle:
         raise JobFailed(f"{self.id} ended before it was ready.")
 
     def _raise_unless_finished(self, seen: JobState) -> None:
+        if seen.exit_code == AT_THE_BUDGET and seen.state == "paused":
+            raise Paused(f"{self.id}: {seen.message}", AT_THE_BUDGET)
         if seen.state == "paused":
             raise Paused(" ".join(filter(None, [f"{self.id} is paused.", seen.message, "Resume it to go on."])))
         if seen.state == "evicted":

@@ -13,8 +13,9 @@ from pathlib import Path
 import raybatch
 from raybatch import models
 from raybatch.column_types import declared_schema, schema_to_text
-from raybatch.errors import Refused, refusing
-from raybatch.inputs.files import find_files
+from raybatch.errors import NoRows, Refused, refusing
+from raybatch.inputs.finding import find
+from raybatch.inputs.listing import Reading
 from raybatch.job.fields import HOOK_FIELDS, Job, load_job, taken, validated
 from raybatch.job.files import CLUSTER_KEYS, is_job_file
 from raybatch.records import Fields
@@ -143,7 +144,7 @@ def _for_job(job: Job, steps: list[Job], root: Path, files: dict[str, Path | byt
             fields["steps"].append({name: value for name, value in own.items() if name not in OF_THE_WHOLE_JOB})
     else:
         fields = _for_work(job, root, files, PRIVATE, PRIVATE)
-    fields["input"] = job.input if "://" in job.input else _add_input(job.input, files)
+    fields["input"] = job.input if "://" in job.input else _add_input(job, files)
     schemas = [step.output_schema and schema_to_text(declared_schema(step.output_schema)) for step in steps]
     return {"job": fields, "schemas": schemas}
 
@@ -207,20 +208,28 @@ def _add_hooks_file(path: Path, root: Path, files: dict[str, Path | bytes], home
     return name
 
 
-def _add_input(source: str, files: dict[str, Path | bytes]) -> str:
+def _add_input(job: Job, files: dict[str, Path | bytes]) -> str:
+    source, home = job.input, f"{PRIVATE}/input"
     try:
-        found = find_files(source)
-    except Refused:
-        if os.path.exists(source) or not os.path.isabs(source):
+        listing, found = find(source, Reading.of(job))
+    except Refused as error:
+        if os.path.isabs(source) and not os.path.exists(source):
+            log.warning("The input %s is not here, so it is taken for a path on the cluster.", source)
+            return source
+        if not (isinstance(error, NoRows) and job.allow_empty):
             raise
-        log.warning("The input %s is not here, so it is taken for a path on the cluster.", source)
-        return source
-    if sum(file.size for file in found) > MAX_INPUT_BYTES:
+        files[f"{home}/empty.jsonl"] = b""
+        return home
+    root = Path(listing.root)
+    companions = (each for name in listing.companions for each in (root / name, *(root / name).rglob("*")))
+    paths = {file.name: Path(file.url) for file in found}
+    paths |= {path.relative_to(root).as_posix(): path for path in companions if path.is_file()}
+    if sum(path.stat().st_size for path in paths.values()) > MAX_INPUT_BYTES:
         source = os.path.abspath(source)
         log.warning("The input is over 50 MiB, so it does not travel: the cluster must have it at %s.", source)
         return source
-    files |= {f"{PRIVATE}/input/{file.name}": Path(file.url) for file in found}
-    return f"{PRIVATE}/input"
+    files |= {f"{home}/{name}": path for name, path in paths.items()}
+    return os.path.normpath(f"{home}/{os.path.relpath(listing.path, root)}") if found[0].format == "delta" else home
 
 
 def _requirements(given: list[str]) -> list[str]:

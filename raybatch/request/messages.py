@@ -10,6 +10,12 @@ from raybatch.request import images
 
 # Fields of a chat request's body that vLLM's server hands to the chat template.
 TEMPLATE_FIELDS = ("add_generation_prompt", "continue_final_message", "documents")
+_SHAREGPT_ROLES = {
+    **dict.fromkeys(("human", "user"), "user"),
+    **dict.fromkeys(("gpt", "assistant", "chatgpt", "bing", "bard", "model"), "assistant"),
+    **dict.fromkeys(("tool", "observation"), "tool"),
+    "system": "system",
+}
 
 
 def text(value: object) -> str:
@@ -24,6 +30,8 @@ def conversation(value: object) -> list[Row]:
     def has_a_role(message: object) -> bool:
         return isinstance(message, dict) and isinstance(message.get("role"), str)
 
+    if isinstance(value, list) and not all(map(has_a_role, value)):
+        value = [each if has_a_role(each) else _from_sharegpt(each) for each in value]
     if not (isinstance(value, list) and all(map(has_a_role, value))):
         raise RowError("messages must be a list of objects, each with a role and a content.")
     messages = [without_nulls(each) for each in value]
@@ -39,6 +47,14 @@ def conversation(value: object) -> list[Row]:
     if not any(content.strip() if isinstance(content, str) else content for content in asked):
         raise RowError("The prompt is empty.")
     return messages
+
+
+def _from_sharegpt(turn: object) -> object:
+    if not (isinstance(turn, dict) and isinstance(speaker := turn.get("from"), str)):
+        return turn
+    if not (role := _SHAREGPT_ROLES.get(speaker.strip().casefold())):
+        raise RowError(f"A turn is from '{speaker:.40}', and the known speakers are {', '.join(_SHAREGPT_ROLES)}.")
+    return {"role": role, "content": turn.get("value")}
 
 
 def parts_of(content: str | list[Row]) -> list[Row]:

@@ -45,10 +45,11 @@ class Asking(Execution):
         recall: Recall | None,
         engine: EngineSpec,
         bad: BadPlaces,
+        meter: ActorHandle | None = None,
     ) -> None:
         super().__init__(ledger, inboxes)
         source, recipe, job, layout = plan.source, plan.recipe, plan.recipe.job, ledger.layout
-        self.is_brief = bool(engine.start_warm) and ledger.rows - ledger.rows_done <= _BRIEF_ROWS
+        self.is_brief = bool(engine.start_warm) and ledger.rows - ledger.rows_done <= _BRIEF_ROWS and not meter
         fewest = 1 if self.is_brief else engine.demand.replicas
         most = 1 if self.is_brief else max(fewest, job.most_replicas)
         readers = min(_MAX_READERS, most + 1)
@@ -77,7 +78,7 @@ class Asking(Execution):
         has_a_good_row = ledger.rows_done > ledger.rows_failed
         is_on_trial = layout.columns.has_postprocess and job.max_error_rate != 1 and not has_a_good_row
         finish = partial(self._pipeline.finish, names=layout.columns.names)
-        arguments = (finish, layout, self.inbox, is_on_trial, packets_each if self._has_several else 0)
+        arguments = (finish, layout, self.inbox, is_on_trial, packets_each if self._has_several else 0, meter)
         self._pool = ReplicaPool(
             bad.avoided_by(engine),
             replicas,

@@ -9,6 +9,7 @@ from pathlib import PurePosixPath
 from raybatch import models, storage
 from raybatch.inputs import source as inputs
 from raybatch.inputs.files import InputFile
+from raybatch.inputs.splits import SPLIT
 from raybatch.job.fingerprint import VERSION_KEY
 from raybatch.output.records import ModelRecord, RunRecord
 from raybatch.pipeline.recipe import Recipe
@@ -28,6 +29,7 @@ def source_if_unchanged(run: RunRecord, recipe: Recipe, files: list[InputFile], 
     if run.input.digest:
         return changes or adapters.changes(run, recipe) or _same_first_rows(run, recipe, files)
     seen = _without_new_links(before, files) if is_first_version else files
+    seen = _in_the_order_of(before, seen)
     if changes := changes + _input_changes(before, seen) or adapters.changes(run, recipe):
         return changes
     moved = [dataclasses.replace(old, url=new.url, stamp=new.stamp) for old, new in zip(before, seen, strict=True)]
@@ -85,13 +87,21 @@ def _without_new_links(old: list[InputFile], new: list[InputFile]) -> list[Input
     return [file for file in new if file.name not in left_out]
 
 
+def _in_the_order_of(old: list[InputFile], new: list[InputFile]) -> list[InputFile]:
+    """A run keeps the order in which it has numbered its rows, whatever a dataset's card says of it."""
+    by_name = {file.name: file for file in new}
+    return [by_name[file.name] for file in old] if by_name.keys() == {file.name for file in old} else new
+
+
 def _input_changes(old: list[InputFile], new: list[InputFile]) -> list[str]:
     if len(old) != len(new):
         name = min({file.name for file in old} ^ {file.name for file in new})
         return [f"the input had {len(old)} file(s) and now has {len(new)} (see {name})"]
 
     def differs(was: InputFile, now: InputFile) -> bool:
-        if (was.size, was.format, was.partition) != (now.size, now.format, now.partition):
+        # A run that began without a column for its splits goes on so.
+        partition = {key: value for key, value in now.partition.items() if key != SPLIT or key in was.partition}
+        if (was.size, was.format, was.partition) != (now.size, now.format, partition):
             return True
         is_untouched = now.stamp and (was.url, was.stamp) == (now.url, now.stamp)
         return not is_untouched and inputs.digest_of(now) != was.digest

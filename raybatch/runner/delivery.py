@@ -3,7 +3,7 @@
 import asyncio
 import pickle
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from functools import partial
@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import ray.cloudpickle
+from ray.actor import ActorHandle
 from ray.exceptions import RayError
 
 from raybatch.cache.entries import entries_of
@@ -20,10 +21,11 @@ from raybatch.output.finished import Finished
 from raybatch.pipeline.packets import RANK, opened
 from raybatch.pipeline.replica import Launch, Replica
 from raybatch.pipeline.roster import Place
-from raybatch.records import Item, in_lots, weight
+from raybatch.records import Item, OnText, Request, Result, in_lots, weight
 from raybatch.runner.claiming import Claimant
 from raybatch.runner.inbox import Address, forward_notices
 from raybatch.runner.layout import Layout
+from raybatch.runner.meter import Metered
 from raybatch.runner.trial import Trial
 
 DELIVERY_SECONDS = 0.25
@@ -35,7 +37,14 @@ class DeliveringReplica(Replica):
     """`packets_each` is how many Ray Data gives it at a time. It is 0 for an only replica, which claims nothing."""
 
     def __init__(
-        self, launch: Launch, finish: Finish, layout: Layout, inbox: Address, is_on_trial: bool, packets_each: int = 0
+        self,
+        launch: Launch,
+        finish: Finish,
+        layout: Layout,
+        inbox: Address,
+        is_on_trial: bool,
+        packets_each: int = 0,
+        meter: ActorHandle | None = None,
     ) -> None:
         forward_notices(inbox)
         self._pipeline_finish, self._layout, self._inbox = finish, layout, inbox
@@ -49,7 +58,11 @@ class DeliveringReplica(Replica):
         self._deliveries: set[asyncio.Task[None]] = set()
         self._clock: asyncio.Task[None] | None = None
         self._claimant = Claimant(inbox, packets_each) if packets_each else None
+        self._metered = Metered(meter) if meter else None
         inbox.announce_replica.remote(self.is_successor)
+
+    def ask(self, request: Request, on_text: OnText | None = None) -> Coroutine[Any, Any, Result]:
+        return self._metered.ask(super().ask, request) if self._metered else super().ask(request, on_text)
 
     def _give_up(self, cause: str) -> None:
         super()._give_up(cause)
@@ -99,6 +112,8 @@ class DeliveringReplica(Replica):
             self._keep()
             if self._claimant:
                 self._claimant.beat()
+            if self._metered:
+                self._metered.beat()
             if not self._deliveries:  # so that there is at most one more of them than of packets
                 self._begin_delivery()
 

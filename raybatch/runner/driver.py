@@ -12,9 +12,10 @@ from ray.actor import ActorHandle
 from raybatch.engines.contract import EngineSpec
 from raybatch.errors import JobFailed
 from raybatch.output.attempts import Attempt
-from raybatch.records import Fields
+from raybatch.records import Fields, Usage
 from raybatch.runner.asking import Asking
 from raybatch.runner.bad_places import BadPlaces
+from raybatch.runner.budget import Budget
 from raybatch.runner.delivery import DELIVERY_SECONDS
 from raybatch.runner.execution import EnginesFailed, Execution, WorkersLost
 from raybatch.runner.known import Recalling
@@ -47,6 +48,8 @@ class Driver:
     choose_engine: Callable[[], EngineSpec]
     engine: EngineSpec | None  # none while the cache seems to have every row
     watch: Watcher | None = None
+    earlier_cost: float = 0  # of the job's other attempts, and its other steps
+    _budget: Budget | None = None
     _can_write: bool = True
     _first_replica_at: float | None = None
     _last_commit_at: float = 0
@@ -60,6 +63,8 @@ class Driver:
         ledger, losses, bad = self.ledger, 0, BadPlaces(self.plan.recipe.job.most_replicas)
         bar = Bar(ledger.rows, ledger.rows_done)
         has_recalled = False
+        if self.plan.recipe.job.max_cost is not None:
+            self._budget = Budget(self.plan.recipe.job, self.attempt, self.earlier_cost)
         try:
             while ledger.rows_done < ledger.rows:
                 before, begun = ledger.rows_done, time.monotonic()
@@ -89,17 +94,22 @@ class Driver:
                         self._keep(execution, at_once=True)
         finally:
             bar.close()
+            if self._budget:
+                self._budget.close()
             if self.watch:
                 self.watch.report(ledger.counts)
 
     def _next_execution(self, has_recalled: bool, bad: BadPlaces) -> Execution:
         if self.recall and not has_recalled and self.recall.is_worth_an_execution(self.ledger.done):
             return Recalling(self.plan, self.ledger, self.inboxes, self.recall)
+        if self._budget and self._budget.is_used_up:
+            raise self._budget.why(self._how_far)
         if not self.engine:
             self.engine = self.choose_engine()
             with self.ledger.parts.folder.errors_as():
                 self.attempt.update(**facts_of(self.engine))
-        return Asking(self.plan, self.ledger, self.inboxes, self.recall, self.engine, bad)
+        meter = self._budget.meter() if self._budget else None
+        return Asking(self.plan, self.ledger, self.inboxes, self.recall, self.engine, bad, meter)
 
     def _keep(self, execution: Execution, at_once: bool = False) -> None:
         entries, execution.entries = execution.entries, []
@@ -113,6 +123,11 @@ class Driver:
         while ledger.rows_done < ledger.rows:
             if self.pause.signal:
                 self._wind_down(execution)
+                self.pause.raise_if_asked(self._how_far)
+            if self._budget and isinstance(execution, Asking) and self._budget.must_stop(self._delivered):
+                self._wind_down(execution)
+                if ledger.rows_done < ledger.rows:
+                    raise self._budget.why(self._how_far)
             was_running = execution.is_running
             taken = execution.take()
             if taken:
@@ -123,7 +138,7 @@ class Driver:
             if execution.has_replica:
                 self._first_replica_at = self._first_replica_at or time.monotonic()
             tokens = ledger.this_attempt["prompt_tokens"] + ledger.this_attempt["completion_tokens"]
-            bar.show(ledger.rows_done, ledger.rows_failed, tokens, self._waiting_for(execution))
+            bar.show(ledger.rows_done, ledger.rows_failed, tokens, self._waiting_for(execution), self._cost())
             if self.watch:
                 self.watch(ledger.counts)
             if ledger.is_time_to_commit or ledger.has_a_full_part:
@@ -154,7 +169,29 @@ class Driver:
             while time.monotonic() < deadline and (taken := execution.take()):
                 self.ledger.admit(*taken)
                 self._keep(execution)
-        self.pause.raise_if_asked(f" at {self.ledger.rows_done:,} of {self.ledger.rows:,} rows")
+
+    @property
+    def _how_far(self) -> str:
+        return f" at {self.ledger.rows_done:,} of {self.ledger.rows:,} rows"
+
+    @property
+    def _delivered(self) -> Usage:
+        return Usage.within(self.ledger.this_attempt)
+
+    @property
+    def _usage(self) -> Usage:
+        """The meter also knows of answers that were lost with their replica."""
+        return self._delivered.at_least(self._budget.usage) if self._budget else self._delivered
+
+    def _cost(self) -> float | None:
+        job = self.plan.recipe.job
+        if job.token_prices is None and job.gpu_hour_price is None:
+            return None
+        return (
+            self.earlier_cost
+            + self._usage.cost(job.token_prices)
+            + (job.gpu_hour_price or 0) * self.attempt.billed_hours
+        )
 
     def _commit(self, everything: bool = True) -> None:
         if self.recall:
@@ -179,4 +216,4 @@ class Driver:
             more = extra / (time.monotonic() - self._begun_at)
             figures["billed_units"] = round(demand.billed_units * (1 + more / demand.replicas), 3)
             figures["replicas"] = round(demand.replicas + extra / max(1, working), 3)
-        return dict(self.ledger.this_attempt) | figures
+        return dict(self.ledger.this_attempt) | self._usage._asdict() | figures

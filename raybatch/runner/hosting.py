@@ -12,13 +12,13 @@ from raybatch.cache.scope import scope_of
 from raybatch.engines.choose import choose, holding_gpus
 from raybatch.engines.contract import EngineSpec, Settings
 from raybatch.errors import Refused
-from raybatch.job.fields import ModelFields, PoolFields
+from raybatch.job.fields import RATE_FIELDS, ModelFields, PoolFields
 from raybatch.pipeline import residents, visiting
 from raybatch.pipeline.recipe import Recipe
 from raybatch.runner.inbox import start_inboxes
 from raybatch.runtime import cluster
 
-FIXED = (*ModelFields.model_fields, *PoolFields.model_fields, "endpoint", "predictor")
+FIXED = (*ModelFields.model_fields, *PoolFields.model_fields, "endpoint", *RATE_FIELDS, "predictor")
 FIXED_FOR_A_PREDICTOR = ("image_column", "row_timeout")
 
 

@@ -5,14 +5,16 @@ import logging
 import os
 import uuid
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
+from typing import Literal
 
 from raybatch import models, storage
 from raybatch.engines.contract import Settings
 from raybatch.errors import Refused
 from raybatch.inputs import source as inputs
 from raybatch.inputs.files import InputFile
-from raybatch.job.fields import HOOK_FIELDS, InputFields, Job
+from raybatch.inputs.listing import Reading
+from raybatch.job.fields import HOOK_FIELDS, Job
 from raybatch.job.fingerprint import VERSION_KEY
 from raybatch.output import discarding
 from raybatch.output.folder import FORMAT_VERSION, Damaged, Folder
@@ -78,11 +80,14 @@ def first_batch_lines(job: Job, files: list[InputFile]) -> list[Row]:
     return first
 
 
-def files_of(job: InputFields) -> list[InputFile]:
-    files = inputs.files_of(job.input, for_its_head=bool(job.limit))
-    for file in files if job.quoting else ():
-        file.dialect = {"quoting": job.quoting}
-    return files
+def files_of(job: Job) -> list[InputFile]:
+    @cache
+    def begun_with() -> list[InputFile]:
+        with (folder := Folder(job.output)).errors_as(Refused):
+            stored = folder.plan() if job.output and not job.overwrite else None
+        return stored.input.files if stored else []
+
+    return inputs.files_of(job.input, bool(job.limit), Reading.of(job, begun_with))
 
 
 def recipe_for_a_table(job: Job, files: list[InputFile], shows_images: bool = True) -> Recipe:
@@ -97,15 +102,12 @@ def make_plan(
     recipe: Recipe, files: list[InputFile], folder: Folder, run_scans: inputs.ScanRunner = inputs.in_threads
 ) -> Plan:
     """The stored plan if the job still matches it, or else a new one. Nothing is written."""
-    job = recipe.job
-    kind = folder.file_format or job.format or "parquet"
-    if job.format not in (None, kind):
-        raise Refused(f"The format is {job.format}, but the output's name ends in .{kind}.")
+    job, kind = recipe.job, format_of_the_parts(recipe.job, folder)
     _refuse_overlap(job, files, folder)
     with folder.errors_as(Refused):
-        stored, is_taken = _stored_plan(folder, job.overwrite)
+        stored, is_taken = stored_plan(folder, job.overwrite)
 
-    if stored and not job.overwrite:
+    if stored and stored.rows and not job.overwrite:
         outcome = changes.source_if_unchanged(stored, recipe, files, kind)
         if isinstance(outcome, inputs.Source):
             return Plan(stored, recipe, outcome, is_stored=True)
@@ -122,7 +124,7 @@ def make_plan(
     record = RunRecord(
         format_version=FORMAT_VERSION,
         id=uuid.uuid4().hex[:12],
-        format=kind,  # type: ignore[arg-type]
+        format=kind,
         rows=source.rows,
         model=ModelRecord(source=model.source, revision=job.model_revision, commit=model.commit, digest=model.digest),
         adapters=adapters.records_of(found, job),
@@ -137,6 +139,13 @@ def make_plan(
     return plan
 
 
+def format_of_the_parts(job: Job, folder: Folder) -> Literal["parquet", "jsonl"]:
+    """A CSV is made from Parquet, which keeps the types."""
+    if job.format and folder.file_format not in (None, job.format):
+        raise Refused(f"The format is {job.format}, but the output's name ends in .{folder.file_format}.")
+    return "jsonl" if "jsonl" in (job.format, folder.file_format) else "parquet"
+
+
 def another_jobs(folder: Folder, changes: list[str]) -> str:
     return (
         f"{folder.url} holds results of a different job: {'; '.join(changes)}.\n"
@@ -145,7 +154,7 @@ def another_jobs(folder: Folder, changes: list[str]) -> str:
     )
 
 
-def _stored_plan(folder: Folder, overwrite: bool) -> tuple[RunRecord | None, bool]:
+def stored_plan(folder: Folder, overwrite: bool) -> tuple[RunRecord | None, bool]:
     """With whether the output holds a run, which it may also when its plan is damaged or lost."""
     try:
         if (stored := folder.plan()) is None:
@@ -157,20 +166,28 @@ def _stored_plan(folder: Folder, overwrite: bool) -> tuple[RunRecord | None, boo
     return stored, stored is not None
 
 
-def store_plan(plan: Plan, folder: Folder) -> None:
-    """Write a new plan, in the place of the run that was there when it was made."""
+def store_record(
+    folder: Folder, record: RunRecord, takes_over: bool, replaces: RunRecord | None, overwrite: bool
+) -> RunRecord:
+    """Write a new plan, in the place of the run that was there when it was made. Returns the one that holds."""
     try:
-        if plan.takes_over:
-            discarding.supersede(folder, plan.replaces, plan.record, with_results=plan.recipe.job.overwrite)
+        if takes_over:
+            was_empty = bool(replaces and not replaces.rows)  # and so finished, with a file that holds no result
+            discarding.supersede(folder, replaces, record, with_results=overwrite or was_empty)
         else:
-            folder.create("plan.json", plan.record.as_stored())
+            folder.create("plan.json", record.as_stored())
     except FileExistsError:
         # Another driver got there first. If its job is the same, both work from its plan.
         other = folder.plan()
-        if not other or (plan.replaces and other.id == plan.replaces.id) or _essence(other) != _essence(plan.record):
+        if not other or (replaces and other.id == replaces.id) or _essence(other) != _essence(record):
             raise Refused(f"Another driver has just begun a different job in {folder.url}.") from None
-        plan.record = other
-    discarding.sweep(folder, plan.record)
+        record = other
+    discarding.sweep(folder, record)
+    return record
+
+
+def store_plan(plan: Plan, folder: Folder) -> None:
+    plan.record = store_record(folder, plan.record, plan.takes_over, plan.replaces, plan.recipe.job.overwrite)
 
 
 def _essence(record: RunRecord) -> list[object]:
@@ -197,7 +214,7 @@ def _refuse_overlap(job: Job, files: list[InputFile], folder: Folder) -> None:
         raise Refused(f"The output {folder.url} is the input, or lies inside it. Choose another output.")
     if any(within(real(file.url), output) for file in files):
         raise Refused(f"The input lies inside the output {folder.url}. Choose another output.")
-    if cache := job.cache and real(job.cache):
-        is_in_the_input = within(cache, source) and not storage.is_hidden(cache[len(source) :])
-        if is_in_the_input or within(cache, output):
+    if shelf := job.cache and real(job.cache):
+        is_in_the_input = within(shelf, source) and not storage.is_hidden(shelf[len(source) :])
+        if is_in_the_input or within(shelf, output):
             raise Refused(f"The cache {job.cache} lies inside the input or the output. Choose another place.")

@@ -27,6 +27,7 @@ from raybatch.output.status import Status, summarise
 from raybatch.pipeline.recipe import Recipe
 from raybatch.runner.conclusion import conclude, unfinished_if_damaged
 from raybatch.runner.driver import Driver, facts_of
+from raybatch.runner.empty import finish_empty
 from raybatch.runner.hosting import Host
 from raybatch.runner.inbox import start_inboxes
 from raybatch.runner.layout import Layout
@@ -36,7 +37,7 @@ from raybatch.runner.plan import Plan, make_plan, recognise_input, store_plan
 from raybatch.runner.signals import PauseRequest
 from raybatch.runtime import cluster
 from raybatch.runtime.credentials import Credentials, scrub
-from raybatch.runtime.progress import Watcher
+from raybatch.runtime.progress import Counts, Watcher
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +56,7 @@ class Runner:
     host: Host | None = None
     is_temporary: bool = False
     is_connected: bool = False
+    other_steps_cost: float = 0
 
     def __post_init__(self) -> None:
         self.chores = self.stack.enter_context(ThreadPoolExecutor(1))  # which go on while Ray shuts down
@@ -65,6 +67,13 @@ class Runner:
             plan = self.plan(*recognise_input(self.overwriting_once(job)))
         with storage.outlasting_outages():
             return self.carry_out(plan)
+
+    def finish_empty(self, job: Job, inputs: object) -> Status:
+        with storage.at_first_contact():
+            summary = finish_empty(self.overwriting_once(job), self.folder, inputs)
+        if self.watch:
+            self.watch.report(Counts(0, 0, 0))
+        return summary
 
     def overwriting_once(self, job: Job) -> Job:
         with self.folder.errors_as(Refused):
@@ -102,7 +111,10 @@ class Runner:
         engine = choose_engine() if not found or found.lacking(ledger.done) else None
         with folder.errors_as(Refused):
             ledger, attempt = self._begin(plan, layout, parts, engine)
-        driver = Driver(plan, ledger, attempt, self.pause, inboxes, found, choose_engine, engine, self.watch)
+            is_priced = recipe.job.token_prices or recipe.job.gpu_hour_price
+            earlier = summarise(folder, plan.record, ledger.parts, finished=False).cost if is_priced else 0
+        spent = self.other_steps_cost + (earlier or 0)
+        driver = Driver(plan, ledger, attempt, self.pause, inboxes, found, choose_engine, engine, self.watch, spent)
         return self._drive(plan, driver)
 
     def probe(self) -> None:

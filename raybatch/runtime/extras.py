@@ -15,6 +15,13 @@ def require(extra: str, *modules: str) -> None:
             raise Refused(f"This needs {module}, which is not installed. Run: {_command(extra)}")
 
 
+def require_to_read(extra: str, module: str) -> None:
+    """For an input, which may well be read on a cluster."""
+    if importlib.util.find_spec(module) is None:
+        ways = f"For a submitted job, give --requirements {module}. Otherwise run: {_command(extra)}"
+        raise Refused(f"This input needs {module}, which is not installed. {ways}")
+
+
 def _command(extra: str) -> str:
     """Names the place that this copy came from, because the name on PyPI is another project's."""
     records = (each.read_text("direct_url.json") for each in importlib.metadata.distributions(name="raybatch"))
@@ -22,7 +29,8 @@ def _command(extra: str) -> str:
     url = origin.get("url")
     if "vcs_info" in origin:
         url = f"{origin['vcs_info']['vcs']}+{url}@{origin['vcs_info']['commit_id']}"
+    extras = f"[{extra}]" if extra else ""
     has_pip = importlib.util.find_spec("pip") is not None
     with_uv = ["uv", "pip", "install", "--python", sys.executable]
     installer = [sys.executable, "-m", "pip", "install"] if has_pip else with_uv
-    return shlex.join([*installer, f"raybatch[{extra}] @ {url}" if url else f".[{extra}]"])
+    return shlex.join([*installer, f"raybatch{extras} @ {url}" if url else f".{extras}"])

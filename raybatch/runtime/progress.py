@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy
 from tqdm import tqdm
 
 _LINE_SECONDS = 10
@@ -50,6 +51,10 @@ def without_reports(log: str) -> str:
     return _REPORT.sub("", log)
 
 
+def money(amount: float) -> str:
+    return f"{amount:,.2f}" if amount >= 10 else numpy.format_float_positional(amount, 4, fractional=False, trim="-")
+
+
 class Bar:
     """On a terminal or in a notebook, and otherwise a plain line now and then."""
 
@@ -60,9 +65,10 @@ class Bar:
         is_live = sys.stderr.isatty() or "ipykernel" in sys.modules
         self._bar = tqdm(total=total, initial=done, bar_format="{percentage:3.0f}% |{bar}| {desc}") if is_live else None
 
-    def show(self, done: int, failed: int, tokens: int, waiting_for: str | None) -> None:
+    def show(self, done: int, failed: int, tokens: int, waiting_for: str | None, cost: float | None = None) -> None:
         now = time.monotonic()
         text = f"{done:,}/{self._total:,} rows" + (f", {failed:,} failed" if failed else "")
+        text += "" if cost is None else f", cost {money(cost)}"
         if waiting_for:
             text += f", waiting for {waiting_for}"
         else:

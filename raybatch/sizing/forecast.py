@@ -11,8 +11,9 @@ from raybatch import models
 from raybatch.cache.keys import Keys
 from raybatch.cache.scope import scope_of
 from raybatch.cache.shelf import Shelf
+from raybatch.engines.endpoint.pace import SHARE
 from raybatch.engines.prompts import DEFAULT_CONTEXT, Prompts
-from raybatch.errors import Refused
+from raybatch.errors import NoRows, Refused
 from raybatch.inputs import selection
 from raybatch.inputs.source import Source
 from raybatch.inputs.tables import Table, with_a_file_for_input
@@ -22,7 +23,7 @@ from raybatch.models.scoring import IMAGE_CLASSIFIER
 from raybatch.output.positions import Bitmap
 from raybatch.output.status import Status, status
 from raybatch.pipeline.recipe import Recipe
-from raybatch.records import Fields, Location, without_nulls
+from raybatch.records import Fields, Location, Usage, without_nulls
 from raybatch.runner.plan import recognise_input
 from raybatch.runner.recall import recall
 from raybatch.runtime import cluster
@@ -104,10 +105,19 @@ def plan(input: Location | Table | None = None, output: Location | None = None, 
         with messages(job.verbose):
             _gpu_bytes(assumed.gpu)  # which refuses a bad one before a long scan
             earlier = status(assumed.like) if assumed.like else None
-            if job.has_steps:
-                return _of_steps(job, assumed, earlier)
-            recipe, files = recognise_input(job)
-            return _forecast(recipe, recipe.scan(files), assumed, earlier)
+            try:
+                if job.has_steps:
+                    return _with_its_budget(_of_steps(job, assumed, earlier), job)
+                recipe, files = recognise_input(job)
+                return _with_its_budget(_forecast(recipe, recipe.scan(files), assumed, earlier), job)
+            except NoRows:
+                if not job.allow_empty:
+                    raise
+                return _of_no_rows(job, "The input has no rows, so the output will be empty.")
+
+
+def _of_no_rows(job: Job, note: str) -> Forecast:
+    return Forecast(0, [], 0, 0, 0, None, 0, None, None, job.concurrency, 0, notes=[note], name=job.name)
 
 
 def _of_steps(job: Job, assumed: Assumptions, earlier: Status | None) -> Forecast:
@@ -137,8 +147,9 @@ def _of_steps(job: Job, assumed: Assumptions, earlier: Status | None) -> Forecas
 def _of_a_step(rehearsal: Rehearsed, assumed: Assumptions, earlier: Status | None) -> Forecast:
     step, is_exact = rehearsal.step, rehearsal.times == 1 and not rehearsal.is_made_up
     if not rehearsal.source:
-        note = "No row of the sample reaches it, or its list comes from answers of no known type."
-        return Forecast(0, [], 0, 0, 0, None, 0, None, None, step.job.concurrency, 0, notes=[note], name=step.name)
+        return _of_no_rows(
+            step.job, "No row of the sample reaches it, or its list comes from answers of no known type."
+        )
     recipe = step.recipe_with(cache=step.job.cache if is_exact else None)
     found = _forecast(recipe, rehearsal.source, assumed, earlier, rehearsal.times)
     found.name = step.name or None
@@ -199,6 +210,7 @@ def _forecast(
     if merged_share:
         forecast.notes.append(f"{merged_share:.0%} of the tokens are in repeated requests, and take no time.")
     _add_time(forecast, job, assumed, earlier, 1 - merged_share)
+    _add_cost(forecast, job, 1 - merged_share)
     return forecast
 
 
@@ -285,13 +297,34 @@ def _add_time(
         forecast.completion_tokens = min(forecast.completion_tokens, likely)
     elif forecast.completion_tokens:
         forecast.notes.append("Completion tokens assume that every answer is as long as it may be.")
-    if not speed:
-        forecast.notes.append("For time and cost, give --tokens-per-second or --like, and --gpu-hour-price.")
+    tokens = (forecast.prompt_tokens + forecast.completion_tokens) * computed_share
+    requests = (forecast.rows - (forecast.rows_from_cache or 0) - forecast.rows_failing) * computed_share
+    limits = ((requests, job.requests_per_minute), (tokens, job.tokens_per_minute))
+    times = [60 * amount / (SHARE * limit) for amount, limit in limits if limit]
+    if not (times or speed):
+        wanted = "time" if job.token_prices else "time and cost"
+        price = "" if job.token_prices else ", and --token-prices" if job.endpoint else ", and --gpu-hour-price"
+        forecast.notes.append(f"For {wanted}, give --tokens-per-second or --like{price}.")
         return
-    computed = (forecast.prompt_tokens + forecast.completion_tokens) * computed_share
-    forecast.seconds = computed / (speed * forecast.replicas)
+    forecast.seconds = max([*times, tokens / (speed * forecast.replicas) if speed else 0])
     forecast.seconds_per_1000_rows = 1000 * forecast.seconds / forecast.rows
-    forecast.notes.append("Time and cost leave out the time to start.")
-    if job.gpu_hour_price is not None:
-        forecast.cost = job.gpu_hour_price * (forecast.gpus_needed or forecast.replicas) * forecast.seconds / 3600
+    forecast.notes.append(
+        "Time and cost leave out the time to start." if speed else "Time is the least that the limits allow."
+    )
+
+
+def _add_cost(forecast: Forecast, job: Job, computed_share: float) -> None:
+    costs = []
+    if job.token_prices:
+        costs.append(Usage(forecast.prompt_tokens, forecast.completion_tokens).cost(job.token_prices) * computed_share)
+    if job.gpu_hour_price is not None and forecast.seconds is not None:
+        costs.append(job.gpu_hour_price * (forecast.gpus_needed or forecast.replicas) * forecast.seconds / 3600)
+    if costs:
+        forecast.cost = sum(costs)
         forecast.cost_per_1000_rows = 1000 * forecast.cost / forecast.rows
+
+
+def _with_its_budget(forecast: Forecast, job: Job) -> Forecast:
+    if forecast.cost and job.max_cost is not None and forecast.cost > job.max_cost:
+        forecast.notes.append(f"At that cost, max_cost pauses the job after {job.max_cost / forecast.cost:.0%} of it.")
+    return forecast

@@ -9,9 +9,9 @@ from raybatch.job.fields import OF_EACH_STEP, InputFields, Job, OutputFields, St
 from raybatch.pipeline.recipe import unhonoured
 from raybatch.records import Fields, without_nulls
 
-_ALSO_OF_A_STEP = ("seed", "gpu_hour_price", "max_error_rate")
+_ALSO_OF_A_STEP = ("seed", "gpu_hour_price", "token_prices", "max_error_rate")
 OF_THE_WHOLE_JOB = {*InputFields.model_fields, *OutputFields.model_fields, "columns", "steps"} - {*_ALSO_OF_A_STEP}
-_PASSED_DOWN = ("part_rows", "retry_failed", "verbose")
+_PASSED_DOWN = ("part_rows", "retry_failed", "verbose", "max_cost", "allow_empty")
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from raybatch.output.assembly import in_input_order
 from raybatch.output.attempts import Attempt
 from raybatch.output.parts import PartLog
 from raybatch.output.records import SchemaRecord, StepsRecord, TableRecord
-from raybatch.output.status import Status, summarise
+from raybatch.output.status import Status, status, summarise
 from raybatch.output.steps import INPUT, StepFolder
 from raybatch.pipeline.recipe import Recipe, Share
 from raybatch.runner.conclusion import conclude, unfinished_if_damaged
@@ -209,11 +209,20 @@ class Driver:
             watch = Watcher(lambda counts: whole.report(counts._replace(step=step.name or None)), whole.seconds)
         with ExitStack() as stack:
             run = Runner(self._folder.run_of(table), own.pause, stack, own.verbose, None, watch, host, own.is_temporary)
+            run.other_steps_cost = self._cost_beside(table)
             plan = run.plan(recipe, inputs.files_of(recipe.job.input))
             if plan.source.rows != table.asked:
                 raise tables.not_as_written(recipe.job.input)
             run.carry_out(plan)
         own.pause.stop_deferring()
+
+    def _cost_beside(self, table: TableRecord) -> float:
+        if not any(step.job.token_prices or step.job.gpu_hour_price for step in self.steps):
+            return 0
+        runs = (
+            self._folder.run_of(each) for tables in self.rounds for each in tables if each.asked and each is not table
+        )
+        return sum(status(run.url).cost or 0 for run in runs)
 
     def _write_output(self) -> PartLog:
         output, lasts = self.runner.folder, [each[-1] for each in self.rounds]

@@ -15,7 +15,7 @@ from raybatch.job.fingerprint import VERSION, VERSION_KEY
 from raybatch.output import discarding
 from raybatch.output.records import ModelRecord, StepRecord, TableRecord
 from raybatch.output.steps import StepFolder
-from raybatch.pipeline.recipe import Recipe
+from raybatch.pipeline.recipe import Recipe, advising_on
 from raybatch.records import Fields
 from raybatch.runner import adapters, changes
 from raybatch.runner.hosting import FIXED, FIXED_FOR_A_PREDICTOR
@@ -27,7 +27,7 @@ from raybatch.steps.step import OF_ITS_RUN, Step
 from raybatch.tasks.base import Task
 from raybatch.tasks.turns import Turn
 
-_OF_THE_ROWS = ("where", "limit", "sample", "quoting", "columns")
+_OF_THE_ROWS = ("where", "limit", "sample", "quoting", "columns", "input_format", "header", "sheet", "split")
 _MAY_DIFFER = ("concurrency", "max_concurrency", "batch_size")  # among steps that share a model, which gets the largest
 
 
@@ -95,7 +95,8 @@ def steps_on(whole: WholeJob, source: Source, begun: list[TableRecord]) -> list[
         record = ModelRecord(source=model.source, revision=job.model_revision, commit=model.commit, digest=model.digest)
         known.append(record)
         steps.append(Step(index, view, recipe, record, source.unmarked_texts))
-    check(steps, source.schema)
+    with advising_on(source):
+        check(steps, source.schema)
     kept_inputs(whole.job, steps)
     return steps
 

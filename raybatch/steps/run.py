@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import numpy as np
 
 from raybatch import storage
-from raybatch.errors import Refused
+from raybatch.errors import NoRows, Refused
 from raybatch.inputs.formats import Offsets
 from raybatch.inputs.tables import Table, with_a_file_for_input
 from raybatch.job.fields import Job, load_job
@@ -53,7 +53,12 @@ def run_any(
     with console.messages(job.verbose), pause_on_signals() as pause, ExitStack() as stack:
         own_host = None if job.has_steps else host  # each step has a runner of its own
         runner = Runner(Folder(job.output), pause, stack, job.verbose, overwrite_token, watch, own_host, is_temporary)
-        summary = _run_steps(runner, job, host) if job.has_steps else runner.run(job)
+        try:
+            summary = _run_steps(runner, job, host) if job.has_steps else runner.run(job)
+        except NoRows as nothing:
+            if not job.allow_empty:
+                raise
+            summary = runner.finish_empty(job, nothing.columns)
         log.info("%s", dataclasses.replace(summary, output="a new table") if is_temporary else summary)
         return summary
 

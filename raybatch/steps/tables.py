@@ -34,7 +34,7 @@ _WRITING = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
 
 
 def of_the_input(source: Source, keeps_lines: bool) -> Tables:
-    is_typed = all(file.format == "parquet" for file in source.files)
+    is_typed = all(file.kind.read_carrying for file in source.files)
     inexact = [field.name for field in source.schema if not is_typed and holds(field.type, pa.types.is_floating)]
     tasks = read_tasks(source, Bitmap(source.rows), WINDOW_ROWS, 1)
     everything = (item for task in tasks for item in items_of(task, keeps_lines))

@@ -21,10 +21,16 @@ def locate(url: str) -> tuple[FileSystem, str]:
     if "://" not in url:
         return LocalFileSystem(), os.path.abspath(url)
     with refusing(f"Cannot open {url}", ImportError, ValueError):
-        fs, path = fsspec.url_to_fs(url, **_s3_options() if url.startswith(("s3://", "s3a://")) else {})
+        fs, path = fsspec.url_to_fs(url, **_options(url))
     if is_s3(fs):
         fs.retries = 1  # s3fs's own tries, like botocore's, would multiply with ours and hide an outage for minutes
     return fs, path.rstrip("/")
+
+
+def _options(url: str) -> Fields:
+    if url.startswith("hf://"):  # its library reads the variable only as it is imported
+        return {"endpoint": os.environ.get("HF_ENDPOINT", "").rstrip("/") or None}
+    return _s3_options() if url.startswith(("s3://", "s3a://")) else {}
 
 
 def _s3_options() -> Fields:

@@ -118,8 +118,10 @@ def may_pass(error: BaseException) -> bool:
     if isinstance(error, Outage | FileExistsError | FileNotFoundError) or "CERTIFICATE_VERIFY_FAILED" in str(error):
         return False
     status, code = _reply_in(error)
-    if status := status or getattr(error, "status", None):
+    of_the_hub = getattr(getattr(error, "response", None), "status_code", None)
+    if status := status or getattr(error, "status", None) or of_the_hub:
         return (status >= 500 and status != 501) or status in _PASSING_STATUSES or code in _PASSING_CODES
     of_botocore = (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError)
     of_the_network = (ConnectionError, TimeoutError, aiohttp.ClientError, parsers.ResponseParserError, *of_botocore)
-    return isinstance(error, of_the_network) or getattr(error, "errno", None) in _PASSING_ERRNOS
+    is_of_httpx = any(kind.__name__ == "TransportError" for kind in type(error).__mro__)  # under either of its names
+    return is_of_httpx or isinstance(error, of_the_network) or getattr(error, "errno", None) in _PASSING_ERRNOS

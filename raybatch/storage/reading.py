@@ -38,8 +38,8 @@ def is_file(fs: FileSystem, path: str) -> bool:
 
 def stamp_of(details: Details) -> str:
     """Changes with every write. Empty where the store offers nothing that tells of one."""
-    marks = [details.get(key) for key in ("ETag", "etag", "mtime", "created", "ino")]
-    return ":".join(str(mark) for mark in marks if mark is not None) if any(marks[:3]) else ""
+    marks = [details.get(key) for key in ("ETag", "etag", "blob_id", "mtime", "created", "ino")]
+    return ":".join(str(mark) for mark in marks if mark is not None) if any(marks[:4]) else ""
 
 
 def read(fs: FileSystem, path: str, start: int | None = None, end: int | None = None) -> bytes:

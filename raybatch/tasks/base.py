@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import pyarrow as pa
 
 from raybatch.column_types import as_text
-from raybatch.errors import Refused, RowError, suggest
+from raybatch.errors import MissingColumn, RowError, suggest
 from raybatch.models import Model
 from raybatch.records import Fields, Item, Request, Result, Row
 from raybatch.request import images, sampling
@@ -36,6 +36,7 @@ class Task:
     fields: ClassVar[tuple[str, ...]] = ()  # of the job, which a task that does not list them refuses
     routes: ClassVar[tuple[str, ...]] = ()  # of the server and of batch lines
     prompt_columns: tuple[str, ...] = ("prompt", "text")  # the first that a row has is its prompt
+    rarer_columns: tuple[str, ...] = ()  # or else the first of these
     other_templates: tuple[Template, ...] = ()  # over the row, beside the prompt
     setting_columns: frozenset[str] = frozenset()  # that it reads where a row has them, beside any prompt
     # True promises that `request` reads only the columns that are named here or by the job, and `results` none.
@@ -117,7 +118,7 @@ class Task:
         if self.template:
             named = tuple(self.template.variables)
         else:
-            named = () if has_preprocess or self.gives_rows else self.usual_columns
+            named = () if has_preprocess or self.gives_rows else (*self.usual_columns, *self.rarer_columns)
         others = (name for template in self.other_templates for name in template.variables)
         return (*named, *others, *filter(None, (self.image_column, self.adapter_column)))
 
@@ -142,10 +143,13 @@ class Task:
         users = [(name, f"The {each.name}") for each in templates for name in sorted(each.required)]
         for name, user in (*users, (self.image_column, "image_column"), (self.adapter_column, "lora_column")):
             if name and not spelled_as(name, columns):
-                raise Refused(f"{user} uses '{name}', and the input's columns are {listed}.{suggest(name, columns)}")
-        if not (self.template or self.gives_rows or any(spelled_as(name, columns) for name in self.usual_columns)):
+                raise MissingColumn(
+                    f"{user} uses '{name}', and the input's columns are {listed}.{suggest(name, columns)}"
+                )
+        has_a_prompt = any(spelled_as(name, columns) for name in (*self.usual_columns, *self.rarer_columns))
+        if not (self.template or self.gives_rows or has_a_prompt):
             *others, last = self.usual_columns
-            raise Refused(
+            raise MissingColumn(
                 f"The input has no {', '.join(others)} or {last} column; its columns are {listed}. "
                 "Say what the model reads, as in --prompt '{{ column }}'."
             )
@@ -162,7 +166,8 @@ class Task:
         for name in self.prompt_columns:
             if row.get(name) is not None:
                 return name, row[name]
-        present = ((name, row[column]) for name in self.prompt_columns if (column := spelled_as(name, row)))
+        names = (*self.prompt_columns, *self.rarer_columns)
+        present = ((name, row[column]) for name in names if (column := spelled_as(name, row)))
         return next((pair for pair in present if pair[1] is not None), ("", None))
 
     def image_of(self, row: Row) -> str | bytes:

@@ -96,7 +96,7 @@ def job_for(job: Job, first: list[Row]) -> Job:
     for name in ("system", "image_column", "lora_column", "columns"):
         if getattr(job, name):
             raise Refused(f"{name} cannot be honoured with an OpenAI batch file, whose lines are whole requests.")
-    if job.format == "parquet" or job.output.lower().endswith(".parquet"):
+    if job.format == "parquet" or job.output.lower().endswith((".parquet", ".csv")):
         raise Refused("An OpenAI batch file gives JSON lines. Name a .jsonl file or a folder as the output.")
     asked = [tasks.of_route(route) for route in map(_route_of, first) if route in calls.ROUTES]
     task = max(asked, key=asked.count) if asked and "task" not in job.model_fields_set else job.task

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from raybatch.job.fields import Job
 
 _SETTING_COLUMNS = frozenset({"sampling_params", "chat_template_kwargs", "tools"})
-_REQUEST_COLUMNS = _SETTING_COLUMNS | {"messages", "prompt"}
+_SHAREGPT = "conversations"
+_REQUEST_COLUMNS = _SETTING_COLUMNS | {"messages", "prompt", _SHAREGPT}
 _TEXT, _COUNT = pa.string(), pa.int64()
 _TOKEN = {"token": _TEXT, "logprob": pa.float64()}
 _LOGPROBS = pa.list_(pa.struct(_TOKEN | {"top_logprobs": pa.list_(pa.struct(_TOKEN))}))
@@ -60,6 +61,7 @@ class Generate(Task):
     )
     routes = (calls.CHAT, calls.COMPLETIONS, calls.RESPONSES, "/generate", "/batch")
     prompt_columns = ("messages", "prompt", "text")
+    rarer_columns = (_SHAREGPT,)
     setting_columns = _SETTING_COLUMNS
     names_its_columns = True
 
@@ -117,6 +119,7 @@ class Generate(Task):
             row = row | {name: _unpadded(value) for name, value in row.items() if name.casefold() in padded}
         request = self._settings(row, has_tools="tools" in returned)
         kind, value = self.prompt_of(item, row)
+        kind = "messages" if kind == _SHAREGPT else kind
         if value is None:
             raise RowError("The row has no prompt: its messages, prompt and text are null or missing.")
         if not self.image_column and (kind == "raw" or (kind != "messages" and not self.as_chat)):

@@ -19,7 +19,8 @@ class EchoServer(LoopbackServer):
     def __init__(self):
         super().__init__(_Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
-        self.bodies, self.headers = [], []
+        self.bodies, self.headers, self.paths = [], [], []
+        self.usage, self.reply_headers = {"prompt_tokens": 3, "completion_tokens": 2}, {}
         self.fault = lambda body: None  # may sleep, or return (status, headers, message)
         self.answer = lambda body: f"echo: {text_of(body)}"
         self.rerank = None  # gives a whole reply
@@ -44,6 +45,7 @@ class _Handler(BaseHTTPRequestHandler):
         with server.lock:
             server.bodies.append(body)
             server.headers.append(dict(self.headers))
+            server.paths.append(self.path)
             server.open_requests += 1
             server.most_open_requests = max(server.most_open_requests, server.open_requests)
         fault = server.fault(body)
@@ -62,7 +64,7 @@ class _Handler(BaseHTTPRequestHandler):
         if isinstance(text, str):
             answer = {"message": {"role": "assistant", "content": text}} if "messages" in body else {"text": text}
         choices = [{"index": index, "finish_reason": "stop"} | answer for index in range(body.get("n", 1))]
-        self._reply(200, {}, {"choices": choices, "usage": {"prompt_tokens": 3, "completion_tokens": 2}})
+        self._reply(200, server.reply_headers, {"choices": choices, "usage": server.usage})
 
     def _reply(self, status, headers, content):
         data = json.dumps(content).encode()

@@ -4,30 +4,29 @@ import asyncio
 import dataclasses
 import itertools
 import json
-import os
 import random
-import ssl
 import time
+from contextlib import nullcontext
+from contextvars import ContextVar
 from functools import partial
 from urllib.parse import urlsplit
 
-import aiohttp
-
 from raybatch.engines.contract import EngineSpec, Settings
 from raybatch.engines.endpoint import bodies
-from raybatch.engines.endpoint.errors import RateLimited, Rejected, Trouble, error_of, message_in
-from raybatch.errors import JobFailed, Refused, RowError, describe
-from raybatch.job import resources
+from raybatch.engines.endpoint.connection import Connection
+from raybatch.engines.endpoint.errors import RateLimited, Rejected, Trouble, error_of, limits_in, message_in
+from raybatch.engines.endpoint.pacing import Limits, Outcome, Pacer
+from raybatch.errors import JobFailed, Refused, RowError
+from raybatch.job import endpoints, resources
 from raybatch.job.resources import demand_of
 from raybatch.models.parsers import Reasoning
-from raybatch.records import OnText, Request, Result
+from raybatch.records import OnText, Request, Result, Usage
 from raybatch.request import truncation
 from raybatch.request.reasoning import Thinking
 from raybatch.runtime import cluster
 from raybatch.runtime.credentials import is_loopback
 
 DEFAULTS = {"timeout": 600, "max_retries": 6}
-MAX_REPLY_BYTES = 256 << 20
 # A rate limit is waited out by the clock, since it counts minutes. These are for each of max_retries.
 LIMIT_SECONDS = 100  # with no answer at all, before the job fails
 QUIET_SECONDS = 15  # with no sign of a limit on other rows, before a row counts as the cause
@@ -35,6 +34,8 @@ _ROUNDS_TO_BLAME = 2  # in which another request is answered, and then this one 
 _PROBE_TOKENS = 16
 _LONGEST_WAIT = 30
 _CHARACTERS_PER_TOKEN, _FEWEST_CHARACTERS = 6, 32  # where cutting a value begins, and ends
+
+_paid: ContextVar[Usage] = ContextVar("paid")  # for the row at hand, over all its tries and probes
 
 
 def _specify(settings: Settings) -> EngineSpec:
@@ -47,7 +48,10 @@ def _specify(settings: Settings) -> EngineSpec:
     reasoning = (
         None if settings.task.reasons is False else Reasoning(job.reasoning_parser or "", bool(job.reasoning_parser))
     )
-    start = partial(EndpointEngine, url, settings.model.source, job.batch_size, reasoning=reasoning, **limits)
+    rates = Limits(job.requests_per_minute, job.tokens_per_minute, is_shared=job.most_replicas > 1)
+    start = partial(
+        EndpointEngine, url, settings.model.source, job.batch_size, reasoning=reasoning, rates=rates, **limits
+    )
     place = cluster.on_this_node() if is_loopback(urlsplit(url).hostname) else {}
     return EngineSpec("endpoint", start, demand_of(job, {}, has_gpus=False), place)
 
@@ -57,19 +61,33 @@ MODELS = {"generator": _specify, "embedder": _specify, "reranker": _specify}
 
 class EndpointEngine:
     def __init__(
-        self, url: str, model: str, capacity: int, timeout: float, max_retries: int, reasoning: Reasoning | None = None
+        self,
+        url: str,
+        model: str,
+        capacity: int,
+        timeout: float,
+        max_retries: int,
+        reasoning: Reasoning | None = None,
+        rates: Limits | None = None,
     ) -> None:
         self.url, self.model, self.capacity = url, model, capacity
         self._reasoning = reasoning
-        self._timeout, self._max_retries = timeout, max_retries
-        self._session: aiohttp.ClientSession | None = None
+        self._connection, self._max_retries = Connection(url, model, timeout), max_retries
+        self._pacer = Pacer(rates) if rates else None
         self._known_good: Request | None = None
         self._limit_name = "max_tokens"  # which every server knows, apart from OpenAI for its reasoning models
         self._answered_at = self._limited_at = -float("inf")
 
     async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
         is_cut_here = request.inputs is None and truncation.SETTING in request.sampling
-        result = await (self._cut_until_it_fits(request) if is_cut_here else self._persistently(request))
+        _paid.set(Usage())
+        try:
+            result = await (self._cut_until_it_fits(request) if is_cut_here else self._persistently(request))
+        except RowError as error:
+            error.wasted = _paid.get()
+            raise
+        if (paid := _paid.get()) != result.usage:
+            result.wasted = Usage(*(max(0, whole - own) for whole, own in zip(paid, result.usage, strict=True)))
         if self._reasoning and request.messages:  # for a server that has no parser of its own
             for answer in (each for each in result.answers if each.reasoning is None):
                 start, end = self._reasoning.marks
@@ -102,6 +120,7 @@ class EndpointEngine:
                 trouble = error
             now, cause = time.monotonic(), f"{trouble}, after {tries} tries"
             is_limited = isinstance(trouble, RateLimited)
+            begun = now if is_limited and tries == 1 else begun  # it may have waited long for its turn
             was_limited |= is_limited
             failures += not is_limited
             if is_limited:
@@ -155,12 +174,12 @@ class EndpointEngine:
     async def _ask(self, request: Request) -> Result:
         name = self._limit_name
         try:
-            result = await self._post(*await bodies.body_of(request, self.model, name))
+            result = await self._post(request, name)
         except Rejected as error:
             if not (error.is_of_max_tokens and request.messages):
                 raise
             name = "max_completion_tokens" if name == "max_tokens" else "max_tokens"
-            result = await self._post(*await bodies.body_of(request, self.model, name))
+            result = await self._post(request, name)
             self._limit_name = name
         if bodies.is_a_pair(request):
             if not result.prediction:
@@ -171,35 +190,24 @@ class EndpointEngine:
             raise RowError(f"The server gave {len(result.answers)} answer(s), and n asks for {asked}.")
         return result
 
-    async def _post(self, route: str, body: bytes) -> Result:
-        if self._session is None:
-            key = os.environ.get("OPENAI_API_KEY", "").strip()
-            # aiohttp's own context is from its import, which in a worker comes before the project's CAs are added.
-            trusted = ssl.create_default_context() if self.url.startswith("https") else True
-            self._session = aiohttp.ClientSession(
-                headers={"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {}),
-                timeout=aiohttp.ClientTimeout(total=self._timeout, sock_connect=10),
-                connector=aiohttp.TCPConnector(limit=0, ssl=trusted),
-                trust_env=not is_loopback(urlsplit(self.url).hostname),
-            )
-        try:
-            async with self._session.post(f"{self.url}/{route}", data=body, allow_redirects=False) as response:
-                reply = bytearray()
-                async for chunk in response.content.iter_any():
-                    reply += chunk
-                    if len(reply) > MAX_REPLY_BYTES:
-                        raise RowError(f"The server's reply is past the limit of {MAX_REPLY_BYTES >> 20} MiB.")
-        except aiohttp.ClientError as error:
-            raise Trouble(describe(error)) from None
-        except TimeoutError:
-            raise Trouble(f"no reply within the timeout of {self._timeout:g} s") from None
-        if response.status != 200:
-            raise error_of(self.url, response.status, response.headers, reply)
-        try:
-            return bodies.result_of(json.loads(reply))
-        except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
-            raise Trouble(f"the reply is not in OpenAI's format: {message_in(reply)}") from None
+    async def _post(self, request: Request, limit_name: str) -> Result:
+        route, body = await bodies.body_of(request, self.model, limit_name)
+        async with (
+            self._pacer.turn(bodies.size_of(request, body)) if self._pacer else nullcontext(Outcome(None)) as outcome
+        ):
+            response, reply = await self._connection.post(route, body)
+            outcome.limits = limits_in(response.headers)
+            if response.status != 200:
+                error = error_of(self.url, endpoints.key_variable(self.url), response.status, response.headers, reply)
+                if isinstance(error, RateLimited):
+                    outcome.is_refused, outcome.wait = True, error.wait
+                raise error
+            try:
+                outcome.usage = bodies.usage_of(parsed := json.loads(reply))
+                _paid.set(_paid.get() + outcome.usage)
+                return bodies.result_of(parsed)
+            except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
+                raise Trouble(f"the reply is not in OpenAI's format: {message_in(reply)}") from None
 
     async def close(self) -> None:
-        if self._session:
-            await self._session.close()
+        await self._connection.close()

@@ -3,18 +3,22 @@
 import asyncio
 import base64
 import copy
+import re
 from typing import Any
 
 import numpy as np
 
 from raybatch.column_types import to_json
 from raybatch.engines.endpoint.errors import Trouble
+from raybatch.engines.endpoint.pace import Size
 from raybatch.errors import RowError
 from raybatch.models import scoring
 from raybatch.openai_format import reranking
-from raybatch.records import Answer, Request, Result, Row
+from raybatch.records import Answer, Request, Result, Row, Usage
 from raybatch.request import constraints, images, messages, tool_calls
 from raybatch.request.reasoning import set_apart
+
+_PAGE_CHARACTERS = 4000
 
 
 def is_a_pair(request: Request) -> bool:
@@ -57,21 +61,36 @@ async def body_of(request: Request, model: str, limit_name: str = "max_tokens") 
     return "chat/completions", to_json(body)
 
 
+def size_of(request: Request, body: bytes) -> Size:
+    """An image counts as a page of text, and not by its bytes."""
+    images_bytes = sum(len(each) for each in re.findall(rb'"data:[^"]{1000,}"', body))
+    characters = len(body) - images_bytes + _PAGE_CHARACTERS * sum(1 for _ in messages.image_slots(request.messages))
+    return Size(characters / 4, request.sampling.get("max_tokens", 0) * request.sampling.get("n", 1))
+
+
+def usage_of(reply: Row) -> Usage:
+    """Also of a reply that holds no usable answer."""
+    usage = reply.get("usage") or {}
+    prompt, completion = usage.get("prompt_tokens") or usage.get("total_tokens"), usage.get("completion_tokens")
+    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+    return Usage(int(prompt or 0), int(completion or 0), int(cached or 0))
+
+
 def result_of(reply: Row) -> Result:
     usage = reply.get("usage") or {}
     counts = [None if usage.get(name) is None else int(usage[name]) for name in ("prompt_tokens", "completion_tokens")]
     if "results" in reply or "relevance_score" in (reply.get("data") or [{}])[0]:
         [entry] = reply.get("results") or reply["data"]
-        tokens = counts[0] or int(usage.get("total_tokens") or 0)
-        return Result([], tokens, None, prediction=scoring.scored(float(entry["relevance_score"])))
+        return Result(
+            [], usage_of(reply).prompt_tokens, None, prediction=scoring.scored(float(entry["relevance_score"]))
+        )
     entries = sorted(reply["choices" if "choices" in reply else "data"], key=lambda each: each.get("index", 0))
     if not entries:
         raise ValueError("no choices")
     if "choices" not in reply:
         vectors = [_vector(each["embedding"]) for each in entries]
         return Result([], counts[0], None, embeddings=vectors)
-    cached = int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0)
-    return Result([_answer(choice) for choice in entries], counts[0], counts[1], cached)
+    return Result([_answer(choice) for choice in entries], counts[0], counts[1], usage_of(reply).cached_tokens)
 
 
 def _vector(given: str | list[float]) -> Any:

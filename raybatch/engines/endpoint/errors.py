@@ -2,6 +2,7 @@
 
 import email.utils
 import json
+import math
 import re
 import time
 from collections.abc import Mapping
@@ -46,12 +47,12 @@ class Rejected(RowError):
         return int(found[1]) if found else None
 
 
-def error_of(url: str, status: int, headers: Mapping[str, str], reply: bytearray) -> Exception:
+def error_of(url: str, key_variable: str, status: int, headers: Mapping[str, str], reply: bytearray) -> Exception:
     cause = f"HTTP {status}: {message_in(reply)}"
     if status in _FAULT_OF_THE_ROW or (status == 429 and _NEVER_FITS.search(cause)):
         return Rejected(f"The server rejected the request with {cause}")
     if status == 401:
-        return JobFailed(f"The server at {url} answered {cause}. Check OPENAI_API_KEY.")
+        return JobFailed(f"The server at {url} answered {cause}. Check {key_variable}.")
     if status == 402 or b"insufficient_quota" in reply[:10_000]:
         return JobFailed(f"The server at {url} answered {cause}. Check the account's credit.")
     if status == 429 or status in _WORTH_A_RETRY or status >= 500:
@@ -59,9 +60,26 @@ def error_of(url: str, status: int, headers: Mapping[str, str], reply: bytearray
         if wait is not None and wait > MAX_RETRY_AFTER_SECONDS:
             return Trouble(cause, advice=f"It asks for a wait of {wait:.0f} s")
         return (RateLimited if status == 429 else Trouble)(cause, wait)
+    of_the_url = "the deployment and the api-version" if "?" in url else "the model and that the URL ends in /v1"
     # A firewall or a moderation service may refuse one row for its text.
-    advice = "Check OPENAI_API_KEY" if status == 403 else "Check the model and that the URL ends in /v1"
+    advice = f"Check {key_variable}" if status == 403 else f"Check {of_the_url}"
     return Trouble(cause, advice=advice)
+
+
+def limits_in(headers: Mapping[str, str]) -> tuple[float | None, float | None]:
+    """Requests and tokens a minute, as OpenAI, Azure and Anthropic name them. Azure may say -1."""
+
+    def number(*names: str) -> float | None:
+        with suppress(ValueError):
+            found = float(next(filter(None, map(headers.get, names)), ""))
+            return found if 0 < found < math.inf else None
+        return None
+
+    def limit(kind: str) -> float | None:
+        found = number(f"x-ratelimit-limit-{kind}", f"anthropic-ratelimit-{kind}-limit")
+        return found and found * 60 / (number(f"x-ratelimit-renewalperiod-{kind}") or 60)
+
+    return limit("requests"), limit("tokens")
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:

@@ -35,6 +35,8 @@ def fitted(api: Api, package: Package, cluster: ClusterSpec) -> Row:
 def places_on_s3(package: Package) -> list[tuple[str, str]]:
     """Each with its field's name."""
     places = [(name, getattr(step, name)) for step in package.steps for name in ("input", "model", "lora", "cache")]
+    if any(step.allow_empty for step in package.steps):
+        places = [("input, which may be empty" if name == "input" else name, place) for name, place in places]
     return [each for each in dict.fromkeys([("output", package.submission.output), *places]) if _is_on_s3(each[1])]
 
 

@@ -2,11 +2,12 @@
 
 import json
 import logging
+import re
 from contextlib import suppress
 
-from raybatch.errors import RaybatchError, Refused
+from raybatch.errors import AT_THE_BUDGET, RaybatchError, Refused
 from raybatch.records import Row
-from raybatch.remote.backend import JobState, LoginRejected, NoSuchJob, Unreachable
+from raybatch.remote.backend import JobState, LoginRejected, NoSuchJob, Unreachable, at_the_budget
 from raybatch.remote.kube import causes, job_secrets, kueue, manifest, parking, pods, project
 from raybatch.remote.kube.api import RAY, Api, Forbidden, is_going, name_of
 from raybatch.remote.options import ClusterSpec
@@ -79,6 +80,8 @@ class RayJobs:
         state, lines = self._how_it_ended(rayjob) if has_ended else self._how_it_goes(rayjob)
         failures = status.get("failed", 0) - (status.get("jobDeploymentStatus") == "Failed")  # the last had no retry
         message = "\n".join(filter(None, lines)) or None
+        if state == "failed" and not submission.is_script and re.search(rf"exit code {AT_THE_BUDGET}\b", message or ""):
+            return at_the_budget(submission, message, 0)
         return JobState(submission, state, message, max(0, min(failures, submission.max_resubmissions)))
 
     def _how_it_ended(self, rayjob: Row) -> tuple[str, list[str | None]]:

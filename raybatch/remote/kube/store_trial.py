@@ -46,14 +46,16 @@ def _is_of_a_store(variable: str) -> bool:
 
 
 def _try(field: str, url: str) -> None:
-    from raybatch.inputs.files import find_files
+    from raybatch.inputs.listing import Listing
     from raybatch.output.folder import Folder
 
     if field == "output":
         with (folder := Folder(url)).errors_as(Refused):
             folder.probe()
-    elif field == "input":
-        find_files(url)
+    elif field.startswith("input"):
+        with refusing(f"Cannot read the input {url}"):
+            if not Listing.at(url).entries and field == "input":
+                raise Refused(f"The input {url} does not exist, or holds no files.")
     else:
         with refusing(f"Cannot list the {field} {url}"):
             fs, path = storage.locate(url)

@@ -1,0 +1,110 @@
+"""Which files an input names, and in which format each is read."""
+
+import logging
+import posixpath
+import re
+
+from raybatch import registry, storage
+from raybatch.errors import NoRows, Refused, refusing
+from raybatch.inputs import guessing, hub, lakes, splits
+from raybatch.inputs.files import InputFile
+from raybatch.inputs.listing import Listing, Reading
+
+log = logging.getLogger(__name__)
+
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.md|\.txt)?", re.IGNORECASE)
+_AS_THEY_COME = Reading()
+
+
+def find_files(source: str, reading: Reading = _AS_THEY_COME) -> list[InputFile]:
+    return find(source, reading)[1]
+
+
+def find(source: str, reading: Reading = _AS_THEY_COME) -> tuple[Listing, list[InputFile]]:
+    with refusing(f"Cannot read the input {source}"):
+        place, pin = hub.at_a_commit(source, reading)
+        listing = Listing.at(place)
+        files = lakes.files_of_a_table(listing, reading)
+        if files is None:
+            _refuse_nothing(listing)
+            files = splits.chosen(listing, reading, lambda found: _readable(listing, found, reading.input_format))
+    for file in files:
+        file.dialect |= pin
+    _pass_on_options(files, reading)
+    return listing, files
+
+
+def _refuse_nothing(listing: Listing) -> None:
+    """On S3, a folder with no files does not exist. A mistyped file or bucket is never taken for one."""
+    if not listing.entries:
+        fs, is_a_file = listing.fs, listing.root == listing.path and guessing.format_named(listing.path)
+        home = listing.root.partition("/")[0] if storage.is_s3(fs) and not is_a_file else listing.root
+        try:
+            is_there = storage.look(fs, home)
+        except PermissionError:
+            is_there = None
+        raise (NoRows if is_there else Refused)(f"The input {listing.source} does not exist, or holds no files.")
+
+
+def _readable(listing: Listing, found: list[InputFile], given: str | None) -> list[InputFile]:
+    for file in found:
+        # Without an extension it may stand for a folder, as on a share that is not mounted.
+        is_lost = listing.entries[file.name]["type"] == "lost"
+        if is_lost and ((file.format and not _is_about_the_data(file)) or not posixpath.splitext(file.name)[1]):
+            raise Refused(f"Cannot read the input {file.url}: it is a link to something that is not there.")
+    found = [file for file in found if not posixpath.basename(file.name).startswith("~$")] or found  # Office's locks
+    data = [file for file in found if not _is_about_the_data(file)] or found
+    if not any(file.size for file in data):
+        raise NoRows(f"The input has no rows: {listing.source} is empty.")
+    taken = _of_the_format(data, given) if given else _of_the_likeliest_format(listing, data)
+    if not any(file.size for file in taken):
+        raise NoRows(f"The input has no rows: {listing.source} is empty.")
+    names = {file.name for file in taken}
+    if skipped := [file for file in data if file.name not in names and file.size]:
+        way = f" --input-format {kind} reads those instead." if (kind := guessing.format_named(skipped[0].name)) else ""
+        log.warning("Skipping %d file(s) of another format, such as %s.%s", len(skipped), skipped[0].name, way)
+    if taken[0].format == "text":  # which READMEs are among
+        taken = [file for file in found if file.name in names or file.format == "text"]
+    return [file for file in taken if file.size or file.kind.is_one_row]
+
+
+def _is_about_the_data(file: InputFile) -> bool:
+    return bool(_ABOUT_THE_DATA.fullmatch(posixpath.basename(file.name)))
+
+
+def _of_the_format(files: list[InputFile], given: str) -> list[InputFile]:
+    """Those whose names say so or say nothing, or else all."""
+    kind = registry.INPUT_FORMATS[given]
+    taken = [file for file in files if file.format in (kind, "")] or files
+    for file in taken:
+        file.format = kind
+        file.dialect |= {"is_tsv": given == "tsv"} if kind == "csv" else {}
+    return taken
+
+
+def _of_the_likeliest_format(listing: Listing, files: list[InputFile]) -> list[InputFile]:
+    known = [file for file in files if file.format]
+    first = min((file.kind.rank for file in known), default=0)
+    taken = [file for file in known if file.kind.rank == first]
+    unknown = [file for file in files if not file.format and file.size]
+    if taken and taken[0].format == "text":
+        # Notes often lie beside data, and one .txt may well be a table.
+        is_a_lone_txt = listing.is_one_file and ".txt" in taken[0].name.lower()
+        taken = [] if is_a_lone_txt or len(unknown) >= len(taken) else taken
+    if not taken:
+        file = max(unknown or files, key=lambda each: each.size)
+        advice = guessing.advice_on(file) or f" Give --input-format, as one of {', '.join(registry.INPUT_FORMATS)}."
+        if any(each.format == "text" for each in files):
+            advice += " --input-format text makes one row of each text file."
+        raise Refused(f"Cannot tell the format of {file.url} from its name.{advice}")
+    return taken
+
+
+def _pass_on_options(files: list[InputFile], reading: Reading) -> None:
+    for name in ("header", "sheet", "quoting"):
+        if value := getattr(reading, name):
+            takers = [file for file in files if name in file.kind.options]
+            if not takers and name != "quoting":
+                raise Refused(f"{name} cannot be honoured with {files[0].url}, which is read as {files[0].format}.")
+            for file in takers:
+                file.dialect[name] = value

@@ -1,0 +1,82 @@
+"""Which of a sheet's first rows is its header, in a CSV or a workbook."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from raybatch.errors import Refused
+
+SEARCHED_ROWS = 30
+ADVICE = "If that is a row of data, name the columns with --header, as in --header id,text."
+_NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
+_YEAR = re.compile(r"(19|20)\d\d")
+
+
+@dataclass(frozen=True)
+class Header:
+    number: int  # of its row or, where the job gives the names, of the first row of data
+    names: list[str]
+    is_in_the_file: bool = True
+
+
+def filled(cells: Iterable[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def find(place: str, unit: str, top: dict[int, list[str]], wanted: Collection[str], given: list[str] | None) -> Header:
+    """`top` has the first rows that hold anything, by their numbers.
+
+    `wanted` holds the columns that the job reads, which tell the header from a title above it.
+    """
+    if given:
+        return _given(place, unit, top, given)
+    (first, *later), known = top, {name.casefold() for name in wanted}
+    named = next((number for number, cells in top.items() if known & {cell.casefold() for cell in cells}), None)
+    if named and named != first and filled(top[first]) >= filled(top[named]):
+        # That first row is as wide as a header. Unless a gap sets it apart as a title, this one is a row of data.
+        named = named if named == later[0] and named > first + 1 else None
+    number = named or first
+    if not named and later and filled(top[first]) == 1 < filled(top[later[0]]) and not wanted:
+        raise Refused(
+            f"{place}, {unit} {number} has one cell and the next {unit} has more, so it may be a title or the header. "
+            "Remove the title, or give the header's names as --header."
+            + " A cell that holds the separator needs quotes."
+            * (unit == "line")
+        )
+    names = _trimmed(top[number])
+    if not named and later and (cell := _number_among(names, top[later[0]])):
+        raise Refused(
+            f"{place} seems to have no header: {unit} {number} holds the number {cell:.20}. {ADVICE} "
+            "If it is the header, give its own names that way."
+        )
+    names = [name or f"column_{index + 1}" for index, name in enumerate(names)]
+    if len(set(names)) < len(names):
+        twice = Counter(names).most_common(1)[0][0]
+        raise Refused(f"{place}, {unit} {number}: the header has the column '{twice:.80}' twice. {ADVICE}")
+    return Header(number, names)
+
+
+def _given(place: str, unit: str, top: dict[int, list[str]], names: list[str]) -> Header:
+    """A file may have that very header, below a title or not."""
+    for number, cells in top.items():
+        if [cell.casefold() for cell in _trimmed(cells)] == [name.casefold() for name in names]:
+            if all(filled(top[above]) < len(names) for above in top if above < number):
+                return Header(number, names)
+            break
+    widths = [len(_trimmed(cells)) for cells in top.values()]
+    if min(widths) > len(names) or max(map(len, top.values())) < len(names):
+        raise Refused(f"{place}, {unit} {min(top)} has {widths[0]} cell(s), and header names {len(names)} column(s).")
+    return Header(min(top), names, is_in_the_file=False)
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    return cells[: max((index for index, cell in enumerate(cells) if cell), default=0) + 1]
+
+
+def _number_among(names: list[str], below: list[str]) -> str | None:
+    """One with another below it. Columns are named for years, and pandas and surveys number theirs in a row."""
+    numbers = [name for name in names if _NUMBER.fullmatch(name)]
+    counts_up = len(numbers) > 1 and numbers in ([str(start + n) for n in range(len(numbers))] for start in (0, 1))
+    likely = (name for name, cell in zip(names, below, strict=False) if name in numbers and _NUMBER.fullmatch(cell))
+    return None if counts_up else next((name for name in likely if not _YEAR.fullmatch(name)), None)

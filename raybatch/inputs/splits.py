@@ -1,0 +1,155 @@
+"""A dataset's splits: as `save_to_disk` or its card lists them, or as the names of its files show them."""
+
+import json
+import logging
+import posixpath
+import re
+from collections.abc import Callable
+from typing import Any
+
+import yaml
+from fsspec.utils import glob_translate
+
+from raybatch.errors import NoRows, Refused, suggest
+from raybatch.inputs.features import IS_A_DATASET
+from raybatch.inputs.files import InputFile
+from raybatch.inputs.listing import Listing, Reading
+
+log = logging.getLogger(__name__)
+
+SPLIT = "split"
+_CARD, _MAX_CARD_BYTES = "README.md", 4 << 20
+_OF_THE_LIBRARY = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
+# The words by which the datasets library knows a split.
+_WORDS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "dev", "val"), "validation"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
+}
+_SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}")
+
+_Splits = dict[str, str | None]  # by a file's name, in the order of its rows
+
+
+def chosen(
+    listing: Listing, reading: Reading, readable: Callable[[list[InputFile]], list[InputFile]]
+) -> list[InputFile]:
+    """The files of the job's split. With none given, those of all, each with its split as a column."""
+    listed = _as_saved(listing) or _by_the_card(listing)
+    data = [name for name in listing.entries if posixpath.basename(name) not in _OF_THE_LIBRARY]
+    files = [] if listed else readable(listing.files(data or None))
+    splits = listed or _by_name(files)
+    names = list(dict.fromkeys(filter(None, splits.values())))
+    if reading.split:
+        split = _named(reading.split, names, listing.source)
+        splits = {name: each for name, each in splits.items() if each == split}
+    for name in splits.keys() - listing.entries:
+        raise Refused(f"The dataset at {listing.source} lists {listing.url(name)}, which is missing.")
+    found = {file.name: file for file in files or readable(listing.files(splits))}
+    files = [found[name] for name in splits if name in found]
+    if len(names) > 1 and not reading.split:
+        log.info(
+            "The input has the splits %s, which the column split tells apart. --split reads one.", ", ".join(names)
+        )
+        for file in files:
+            file.partition.setdefault(SPLIT, splits[file.name])
+    for file in files if listed or reading.split or len(names) > 1 else ():
+        file.dialect[IS_A_DATASET] = True
+    return files
+
+
+def _named(given: str, names: list[str], source: str) -> str:
+    def meaning(name: str) -> str:
+        return _WORDS.get(name.casefold(), name.casefold())
+
+    if found := [name for name in names if name == given] or [
+        each for each in names if meaning(each) == meaning(given)
+    ]:
+        return found[0]
+    if not names:
+        raise Refused(f"split is '{given}', and {source} has no splits. For a column of that name, use --where.")
+    raise Refused(f"split is '{given}', and the splits of {source} are {', '.join(names)}.{suggest(given, names)}")
+
+
+def _as_saved(listing: Listing) -> _Splits:
+    """A folder of `save_to_disk` also holds what `map` and `filter` have cached, and the shards of an earlier save."""
+    entries = listing.entries
+    states = [name for name in entries if posixpath.basename(name) == "state.json"]
+    folders = [
+        folder for folder in map(posixpath.dirname, states) if posixpath.join(folder, _OF_THE_LIBRARY[0]) in entries
+    ]
+    if folders and "dataset_dict.json" in entries:
+        folders = json.loads(listing.read_companion("dataset_dict.json"))["splits"]
+    else:
+        folders.sort()
+    splits: _Splits = {}
+    for folder in folders:
+        state = json.loads(listing.read_companion(posixpath.join(folder, "state.json")))
+        listing.companions.append(posixpath.join(folder, _OF_THE_LIBRARY[0]))
+        for name in (posixpath.join(folder, each["filename"]) for each in state["_data_files"]):
+            splits[name] = folder or state.get("_split")
+    if folders and not splits:
+        raise NoRows(f"The input has no rows: the dataset at {listing.source} is empty.")
+    return splits
+
+
+def _by_the_card(listing: Listing) -> _Splits:
+    """A repository may hold several subsets, and the same rows in several formats."""
+    subsets = {str(each.get("config_name")): each for each in _subsets(listing)}
+    if not subsets:
+        return {}
+    usual = [each for name, each in subsets.items() if each.get("default") or name == "default" or len(subsets) == 1]
+    if not usual:
+        example = _patterns(next(iter(subsets.values())))[0][1]
+        raise Refused(
+            f"{listing.source} has the subsets {', '.join(list(subsets)[:20])}. "
+            f"Give the files of one as the input, as in {listing.url(posixpath.dirname(example) or example)}."
+        )
+    splits: _Splits = {}
+    for split, pattern in _patterns(usual[0]):
+        matches = re.compile(glob_translate(re.sub(r"(?<=[^/])\*\*|\*\*(?=[^/])", "*", pattern))).match
+        files = listing.files(name for name in listing.entries if matches(name) and name != _CARD)
+        splits |= {file.name: split for file in files} if split else _by_name(files)
+    if len(subsets) > 1:
+        log.info("Of the input's %d subsets, its default one is read: %s.", len(subsets), usual[0].get("config_name"))
+    return splits
+
+
+def _subsets(listing: Listing) -> list[Any]:
+    if listing.is_one_file or not 0 < listing.entries.get(_CARD, {}).get("size", 0) <= _MAX_CARD_BYTES:
+        return []
+    head = re.match(rb"(?s)\s*---\r?\n(.*?)\n---", listing.read_companion(_CARD))
+    if not (head and re.search(rb"(?m)^configs:", head[1])):
+        return []
+    return [each for each in yaml.safe_load(head[1])["configs"] or () if isinstance(each, dict)]
+
+
+def _patterns(subset: Any) -> list[tuple[str | None, str]]:
+    def several(value: Any) -> list[Any]:
+        return value if isinstance(value, list) else [value]
+
+    entries = (each if isinstance(each, dict) else {"path": each} for each in several(subset.get("data_files") or "**"))
+    return [
+        (str(each["split"]) if "split" in each else None, posixpath.normpath(f"{subset.get('data_dir') or '.'}/{path}"))
+        for each in entries
+        for path in several(each["path"])
+    ]
+
+
+def _by_name(files: list[InputFile]) -> _Splits:
+    """Only if some name has one of the library's words, and every name shows a split."""
+
+    def by_a_word(name: str) -> str | None:
+        return next((_WORDS[word] for word in re.split(r"[-._ 0-9/]", name) if word in _WORDS), None)
+
+    def split_of(file: InputFile) -> str | None:
+        folder, name = posixpath.split(file.name)
+        shard = _SHARD.match(name)
+        if file.format and file.kind.is_one_row:  # whose own name is a title
+            return file.partition.get(SPLIT) or by_a_word(folder)
+        of_the_shard = shard and shard[1] not in ("data", "part") and shard[1]
+        return file.partition.get(SPLIT) or by_a_word(folder) or of_the_shard or by_a_word(name)
+
+    splits = {file.name: split_of(file) for file in files}
+    is_shown = any(SPLIT in file.partition or by_a_word(file.name) for file in files)
+    return splits if is_shown and all(splits.values()) else dict.fromkeys(splits)

@@ -1,0 +1,52 @@
+"""Rows as a CSV that a spreadsheet opens with its accents intact, and in which it runs no cell as a formula."""
+
+import base64
+import codecs
+import csv
+import io
+import itertools
+import logging
+import math
+import re
+from collections.abc import Iterable
+from decimal import Decimal
+from typing import IO
+
+import pyarrow as pa
+
+from raybatch.column_types import as_text, to_json
+from raybatch.inputs.arrow_rows import Converter
+
+log = logging.getLogger(__name__)
+
+_MAY_RUN = re.compile(r"[\t\r]|[\s\0\ufeff]*[-=+@\uff0d\uff1d\uff0b\uff20]")  # with the full-width forms
+_NUMBER = re.compile(r"-[0-9]+([.,][0-9]+)?")
+_EXCELS_ROWS, _EXCELS_CHARACTERS = 1 << 20, 32_767
+
+
+def write(tables: Iterable[pa.Table], file: IO[bytes]) -> None:
+    """Every text is quoted, since some spreadsheets also split at semicolons and tabs."""
+    count = longest = 0
+    file.write(codecs.BOM_UTF8)  # without which Excel assumes the system's own encoding
+    for table in tables:
+        rows = (row.values() for batch in table.to_batches(1024) for row in Converter(table.schema).rows(batch))
+        lines = csv.writer(text := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC)
+        for values in itertools.chain([] if count else [table.column_names], rows):
+            lines.writerow(cells := list(map(_cell, values)))
+            count, longest = count + 1, max([longest, *(len(each) for each in cells if isinstance(each, str))])
+        file.write(text.getvalue().encode(errors="backslashreplace"))
+    if count > _EXCELS_ROWS or longest > _EXCELS_CHARACTERS:
+        limits = f"{_EXCELS_ROWS:,} rows, and {_EXCELS_CHARACTERS:,} characters in a cell"
+        log.warning("The CSV is whole, but Excel shows only %s.", limits)
+
+
+def _cell(value: object) -> object:
+    value = as_text(value)
+    if value is None or (isinstance(value, float) and not math.isfinite(value)):
+        return ""
+    if isinstance(value, int | float | Decimal):
+        return value
+    if isinstance(value, bytes):
+        value = base64.b64encode(value).decode()
+    text = to_json(value).decode() if isinstance(value, dict | list | tuple) else str(value)
+    return f"'{text}" if _MAY_RUN.match(text) and not _NUMBER.fullmatch(text) else text

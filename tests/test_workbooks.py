@@ -1,0 +1,117 @@
+"""A workbook gives what a person sees in it. No Ray here."""
+
+import datetime
+import re
+import zipfile
+
+import pytest
+
+from raybatch import Refused
+from raybatch.inputs import cells, workbook
+from tests.support.formats import sheets
+from tests.test_datasets import read
+from tests.test_readers import load, rows_of
+
+TABLE = [["id", "text"], [1, "a"], [2, "b"]]
+ROWS = [{"id": 1, "text": "a"}, {"id": 2, "text": "b"}]
+
+
+def rewritten(path, change):
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        for name, data in members.items():
+            archive.writestr(name, change(data) if "worksheets/" in name else data)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("value", "number_format", "seen"),
+    [
+        (12.0, "General", 12),
+        (0.1 + 0.2, "General", 0.3),
+        (12345678901234567, "General", 12345678901234567),
+        (2.5, "0", 3),
+        (42, "00000", "00042"),
+        (42, '"T-"0000', "T-0042"),
+        (1234567, "000\\-00\\-0000", "001-23-4567"),
+        (5551234567, "(###) ###-####", "(555) 123-4567"),
+        (0.155, "0%", "16%"),
+        (2.675, "0.00", "2.68"),
+        (-1234.5, '#,##0.00\\ "€"', "-1,234.50 €"),
+        (1234.5, "[$$-409]#,##0.00", "$1,234.50"),
+        (-5, "#,##0_);[Red]\\(#,##0\\)", "(5)"),
+        (0.5, "#.##", ".5"),
+        (1500.0, "0.00E+00", 1500),
+        (0.25, "# ?/?", 0.25),
+        (1500, "#,##0,", 1500),
+        (7, "[>100]0.0;0", 7),
+        ("a_x000D_\nb_x0020_", "General", "a\nb_x0020_"),
+        (datetime.datetime(2024, 3, 1, 9), '[$-F800]dddd\\,\\ mmmm "the" dd', datetime.date(2024, 3, 1)),
+        (datetime.datetime(2024, 3, 1), "m/d/yy h:mm", datetime.datetime(2024, 3, 1)),
+        (datetime.timedelta(hours=26, minutes=5), "[h]:mm:ss", "26:05:00"),
+    ],
+)
+def test_a_cell_is_what_its_format_shows(value, number_format, seen):
+    assert repr(cells.shown(value, number_format)) == repr(seen)
+
+
+def test_dates_are_dates_and_ids_keep_their_zeros(tmp_path):
+    day = datetime.date(2024, 2, 29)
+    lines = [["id", "zip", "day", "text", "n"], ["007", (501, "00000"), day, "é\nx", 1], [12, None, day, True, 1.5]]
+    scanned, items = load(sheets(tmp_path / "a.xlsx", Rows=lines))
+    assert [list(item.row.values()) for item in items] == [
+        ["007", "00501", day, "é\nx", 1],
+        ["12", None, day, "TRUE", 1.5],
+    ]
+    assert list(map(str, scanned.schema.types)) == ["string", "string", "date32[day]", "string", "double"]
+
+
+@pytest.mark.parametrize("wanted", [("text",), ()])
+@pytest.mark.parametrize(
+    "lines",
+    [
+        [["Tickets"], ["March"], [], *TABLE],
+        [["Tickets"], *([None, None, *line] for line in TABLE)],
+        [[], [" id ", "text", " "], [1, "a"], [], [" "], [2, "b"]],
+    ],
+)
+def test_a_table_may_lie_anywhere_below_a_title(tmp_path, lines, wanted):
+    assert rows_of(sheets(tmp_path / "a.XLSX", Rows=lines), wanted=wanted) == ROWS
+
+
+def test_a_sheet_without_a_header_and_a_column_without_a_name(tmp_path):
+    path = sheets(tmp_path / "a.xlsx", Rows=TABLE[1:])
+    assert read(path, header=["id", "text"]) == ROWS
+    with pytest.raises(Refused, match="sheet 'Rows' seems to have no header"):
+        read(path)
+    assert read(sheets(path, Rows=[*TABLE, [3, "c", "note"]]))[2] == {"id": 3, "text": "c", "column_3": "note"}
+
+
+def test_several_sheets_are_listed(tmp_path):
+    path = sheets(tmp_path / "a.xlsx", Notes=[["Read me"]], Empty=[], Tickets=TABLE)
+    with pytest.raises(Refused, match=r"hold data: 'Notes', 'Tickets'. Choose one with --sheet"):
+        read(path)
+    with pytest.raises(Refused, match=r"no sheet 'Ticket'.*Did you mean 'Tickets'"):
+        read(path, sheet="Ticket")
+    (tmp_path / "~$a.xlsx").write_text("Excel's lock")
+    assert read(tmp_path, sheet="tickets") == ROWS
+
+
+def test_a_sheet_that_declares_too_few_rows_loses_none(tmp_path):
+    path = rewritten(sheets(tmp_path / "a.xlsx", Rows=TABLE), lambda data: data.replace(b'"A1:B3"', b'"A1"'))
+    assert read(path) == ROWS
+
+
+def test_a_workbook_past_a_limit_is_refused(tmp_path):
+    path = tmp_path / "a.xlsx"
+    rewritten(sheets(path, Rows=TABLE), lambda data: re.sub(rb'r="([AB]?)3"', rb'r="\g<1>99999999999"', data))
+    with pytest.raises(Refused, match="limit of 1,048,576 rows"):
+        read(path)
+    rewritten(sheets(path, Rows=TABLE), lambda data: data + b" " * workbook.MAX_UNPACKED_BYTES)
+    with pytest.raises(Refused, match="limit of 256 MiB unpacked"):
+        read(path)
+    with path.open("wb") as file:
+        file.truncate(workbook.MAX_BYTES + 1)
+    with pytest.raises(Refused, match="limit of 50 MiB"):
+        read(path)
