@@ -1,5 +1,7 @@
 """token_prices and max_cost. The echo server counts 3 prompt tokens and 2 completion tokens for each answer."""
 
+import time
+
 import pytest
 
 import raybatch
@@ -24,7 +26,12 @@ def echo(echo_session, tmp_path):
 
 def test_the_cost_is_in_the_plan_the_progress_line_and_the_record(echo, tmp_path, capsys):
     server, run = echo
-    server.usage = {"prompt_tokens": 1000, "completion_tokens": 100, "prompt_tokens_details": {"cached_tokens": 400}}
+    server.usage = {
+        "prompt_tokens": 1000,
+        "completion_tokens": 20,
+        "total_tokens": 1100,
+        "prompt_tokens_details": {"cached_tokens": 400},
+    }
     server.answer = lambda body: {"finish_reason": "content_filter"} if "row 3" in str(body) else "fine"
     summary = run(token_prices=[1, 10, 0.5])
     assert summary.rows_failed == 1 and summary.cost == pytest.approx(20 * (600 + 1000 + 200) / 1e6)  # that row too
@@ -71,6 +78,19 @@ def test_a_budget_that_cannot_be_kept_is_refused(echo):
     with pytest.raises(raybatch.Refused, match="without its usage"):
         run(max_cost=100)
     assert len(server.bodies) == 1
+
+
+@pytest.mark.slow
+def test_a_pause_waits_for_answers_that_are_in_a_slow_postprocess(echo, tmp_path, monkeypatch):
+    def postprocess(row):
+        time.sleep(5 * (row["id"] == 9))
+        return {"id": row["id"]}
+
+    server, run = echo
+    monkeypatch.setattr("raybatch.runner.budget._DELIVERY_PATIENCE_SECONDS", 2)
+    with pytest.raises(raybatch.Paused):
+        run(max_cost=12, postprocess=postprocess, order="input")
+    assert len(read_rows(tmp_path / "out")) == len(server.bodies) == 12
 
 
 def test_gpu_time_counts_too(echo):

@@ -195,7 +195,7 @@ def test_azure_is_called_as_its_own_client_calls_it(server, monkeypatch, given, 
 def test_azures_key_goes_to_azure_alone_and_is_never_stored(run, server, monkeypatch, tmp_path):
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     monkeypatch.setenv("AZURE_OPENAI_API_KEY", "the-secret")
-    assert not endpoints.key_header("https://api.example.com/openai/v1")
+    assert not any(map(endpoints.key_header, ["https://api.example.com/openai/v1", "http://a.cloudapp.azure.com/v1"]))
     resource = "https://own.openai.azure.com"
     assert endpoints.url_of(resource, "embeddings", "m") == f"{resource}/openai/v1/embeddings"
     url, source = server.url.replace("/v1", "/openai/deployments/%s?api-version=1"), numbered(tmp_path / "in.jsonl", 2)

@@ -2,9 +2,12 @@
 
 import os
 import re
-from urllib.parse import SplitResult, parse_qsl, quote, unquote, urlencode, urlsplit
+from urllib.parse import SplitResult, quote, unquote, urlsplit
 
-_AZURE_HOSTS = (".azure.com", ".azure.us", ".azure.cn", ".azure-api.net")
+# Other names below azure.com are anyone's machines.
+_AZURE_HOST = re.compile(
+    r".*\.((openai|cognitiveservices|services\.ai)\.azure\.(com|us|cn)|api\.cognitive\.microsoft\.com)"
+)
 _VERSION = "api-version"
 _ROUTE = re.compile(r"/(chat/completions|completions|embeddings|responses)$")
 _DEPLOYMENT = re.compile(r"/openai/deployments/([^/]+)$")
@@ -15,19 +18,18 @@ def checked(value: str) -> str:
     url = urlsplit(value)
     if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
         raise ValueError("it must be a URL such as https://host/v1")
-    query = parse_qsl(url.query, keep_blank_values=True)
-    if url.username or url.password or [name for name, _ in query] not in ([], [_VERSION]):
+    if url.username or url.password or not re.fullmatch(rf"({_VERSION}=[\w.-]+)?", url.query):
         raise ValueError(f"it must hold no credentials, and no query but {_VERSION}; set OPENAI_API_KEY instead")
     if not _is_azure(url):
         return value.rstrip("/")
     path = _ROUTE.sub("", url.path.rstrip("/"))
-    if _DEPLOYMENT.search(path) and not query:
+    if _DEPLOYMENT.search(path) and not url.query:
         raise ValueError(f"an Azure deployment's URL must end in ?{_VERSION}=, as in ?{_VERSION}=2024-10-21")
-    return url._replace(path=path, query=urlencode(query), fragment="").geturl()
+    return url._replace(path=path, fragment="").geturl()
 
 
 def _is_azure(url: SplitResult) -> bool:
-    return bool(url.query or _DEPLOYMENT.search(url.path) or (url.hostname or "").endswith(_AZURE_HOSTS))
+    return bool(url.query or _DEPLOYMENT.search(url.path) or _AZURE_HOST.fullmatch(url.hostname or ""))
 
 
 def deployment_of(endpoint: str | None) -> str | None:

@@ -81,7 +81,7 @@ def read_attempts(folder: Folder, plan: RunRecord) -> list[AttemptRecord]:
     attempts = []
     for name in folder.record_names("attempts"):
         try:
-            attempt = folder.read(name, AttemptRecord, "It holds only figures of time and speed, so you may delete it.")
+            attempt = folder.read(name, AttemptRecord, "It holds only figures of time and cost, so you may delete it.")
         except Damaged as error:
             log.warning("%s", error)
             continue

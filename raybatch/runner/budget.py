@@ -24,8 +24,8 @@ class Budget:
     def __init__(self, job: Job, attempt: Attempt, earlier: float) -> None:
         assert job.max_cost is not None
         self._most, self._prices, self._attempt, self._earlier = job.max_cost, job.token_prices, attempt, earlier
-        self._hour_price = job.gpu_hour_price or 0
-        self._reading = Reading(Usage(), is_stopping=False, is_at_rest=True, lacks_usage=False)
+        self._hour_price, self._needs_usage = job.gpu_hour_price or 0, bool(job.endpoint)
+        self._reading = Reading(Usage(), is_stopping=False, is_at_rest=True, is_delivering=False, lacks_usage=False)
         self._at_rest_since: float | None = None
         self._failure: RaybatchError | None = None
         self._meter: ActorHandle | None = None
@@ -46,9 +46,9 @@ class Budget:
 
     def meter(self) -> ActorHandle | None:
         """Time alone needs none."""
-        if self._prices and not self._meter:
+        if any(self._prices or ()) and not self._meter:
             kind = ray.remote(num_cpus=0, max_concurrency=100_000, **cluster.on_this_node())(Meter)
-            self._meter = kind.remote(self._prices, self._left_for_tokens, self._most)
+            self._meter = kind.remote(self._prices, self._left_for_tokens, self._most, self._needs_usage)
             self._recorder.start()
         return self._meter
 
@@ -73,9 +73,11 @@ class Budget:
             raise self._failure
         if not self._meter:
             return self.is_used_up
-        if not (self._reading.is_stopping and self._reading.is_at_rest):
+        reading = self._reading
+        if not (reading.is_at_rest and (reading.is_stopping or (self._hour_price and self.is_used_up))):
             return False
-        self._at_rest_since = self._at_rest_since or time.monotonic()
+        if reading.is_delivering or not self._at_rest_since:  # postprocess may be slow
+            self._at_rest_since = time.monotonic()
         has_all = all(got >= paid for got, paid in zip(delivered, self.usage, strict=True))
         return has_all or time.monotonic() - self._at_rest_since > _DELIVERY_PATIENCE_SECONDS
 

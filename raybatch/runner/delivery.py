@@ -113,7 +113,7 @@ class DeliveringReplica(Replica):
             if self._claimant:
                 self._claimant.beat()
             if self._metered:
-                self._metered.beat()
+                self._metered.beat(holds_answers=bool(self._answered or self._deliveries))
             if not self._deliveries:  # so that there is at most one more of them than of packets
                 self._begin_delivery()
 

@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import itertools
 import json
+import math
 import random
 import time
 from contextlib import nullcontext
@@ -35,7 +36,16 @@ _PROBE_TOKENS = 16
 _LONGEST_WAIT = 30
 _CHARACTERS_PER_TOKEN, _FEWEST_CHARACTERS = 6, 32  # where cutting a value begins, and ends
 
-_paid: ContextVar[Usage] = ContextVar("paid")  # for the row at hand, over all its tries and probes
+
+@dataclasses.dataclass
+class _Tries:
+    """Of the row at hand, with its probes."""
+
+    paid: Usage = dataclasses.field(default_factory=Usage)
+    refused_at: list[float] = dataclasses.field(default_factory=list)
+
+
+_tries: ContextVar[_Tries] = ContextVar("tries")
 
 
 def _specify(settings: Settings) -> EngineSpec:
@@ -76,18 +86,19 @@ class EndpointEngine:
         self._pacer = Pacer(rates) if rates else None
         self._known_good: Request | None = None
         self._limit_name = "max_tokens"  # which every server knows, apart from OpenAI for its reasoning models
-        self._answered_at = self._limited_at = -float("inf")
+        self._answered_at = self._limited_at = -math.inf
+        self._refused_since, self._refused_until = math.inf, -math.inf  # a spell of nothing but 429s
 
     async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
         is_cut_here = request.inputs is None and truncation.SETTING in request.sampling
-        _paid.set(Usage())
+        _tries.set(tries := _Tries())
         try:
             result = await (self._cut_until_it_fits(request) if is_cut_here else self._persistently(request))
         except RowError as error:
-            error.wasted = _paid.get()
+            error.wasted = tries.paid
             raise
-        if (paid := _paid.get()) != result.usage:
-            result.wasted = Usage(*(max(0, whole - own) for whole, own in zip(paid, result.usage, strict=True)))
+        if tries.paid != result.usage:
+            result.wasted = Usage(*(max(0, whole - own) for whole, own in zip(tries.paid, result.usage, strict=True)))
         if self._reasoning and request.messages:  # for a server that has no parser of its own
             for answer in (each for each in result.answers if each.reasoning is None):
                 start, end = self._reasoning.marks
@@ -141,7 +152,7 @@ class EndpointEngine:
             elif self._answered_at < now - _LONGEST_WAIT or self._answered_at < begun or tries > 3 * self._max_retries:
                 raise JobFailed(f"The server at {self.url} is not answering: {cause}.")
             patience = LIMIT_SECONDS * self._max_retries + (trouble.wait or 0)
-            if is_limited and now - max(begun, self._answered_at) >= patience:
+            if is_limited and now - max(min(begun, self._refused_since), self._answered_at) >= patience:
                 raise JobFailed(f"The server at {self.url} is not answering: {cause}.")
             backoff = min(_LONGEST_WAIT / (1 + is_limited), 0.25 * 2 ** min(tries, 10)) * random.uniform(0.75, 1.25)
             await asyncio.sleep(max(backoff, trouble.wait or 0))
@@ -200,14 +211,24 @@ class EndpointEngine:
             if response.status != 200:
                 error = error_of(self.url, endpoints.key_variable(self.url), response.status, response.headers, reply)
                 if isinstance(error, RateLimited):
-                    outcome.is_refused, outcome.wait = True, error.wait
+                    outcome.is_refused, outcome.wait = self._may_be_of_a_limit(error), error.wait
                 raise error
+            self._refused_since = math.inf
             try:
                 outcome.usage = bodies.usage_of(parsed := json.loads(reply))
-                _paid.set(_paid.get() + outcome.usage)
+                _tries.get().paid += outcome.usage
                 return bodies.result_of(parsed)
             except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
                 raise Trouble(f"the reply is not in OpenAI's format: {message_in(reply)}") from None
+
+    def _may_be_of_a_limit(self, refusal: RateLimited) -> bool:
+        """A row that gets one 429 after another, while others are answered, must not hold those up."""
+        now, refused_at = time.monotonic(), _tries.get().refused_at
+        is_a_new_spell = now > self._refused_until
+        self._refused_since = now if is_a_new_spell else min(now, self._refused_since)
+        self._refused_until = now + LIMIT_SECONDS + 4 * (refusal.wait or 0)
+        refused_at.append(now)
+        return len(refused_at) <= 2 or self._answered_at < refused_at[0]
 
     async def close(self) -> None:
         await self._connection.close()

@@ -71,9 +71,10 @@ def size_of(request: Request, body: bytes) -> Size:
 def usage_of(reply: Row) -> Usage:
     """Also of a reply that holds no usable answer."""
     usage = reply.get("usage") or {}
-    prompt, completion = usage.get("prompt_tokens") or usage.get("total_tokens"), usage.get("completion_tokens")
-    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-    return Usage(int(prompt or 0), int(completion or 0), int(cached or 0))
+    total, completion = (int(usage.get(name) or 0) for name in ("total_tokens", "completion_tokens"))
+    prompt = int(usage.get("prompt_tokens") or max(0, total - completion))
+    cached = int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0)
+    return Usage(prompt, max(completion, total - prompt), cached)  # some count their reasoning only in the total
 
 
 def result_of(reply: Row) -> Result:
@@ -89,7 +90,7 @@ def result_of(reply: Row) -> Result:
         raise ValueError("no choices")
     if "choices" not in reply:
         vectors = [_vector(each["embedding"]) for each in entries]
-        return Result([], counts[0], None, embeddings=vectors)
+        return Result([], usage_of(reply).prompt_tokens or counts[0], None, embeddings=vectors)
     return Result([_answer(choice) for choice in entries], counts[0], counts[1], usage_of(reply).cached_tokens)
 
 

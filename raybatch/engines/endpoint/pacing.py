@@ -16,7 +16,7 @@ from raybatch.records import Usage
 
 _LOOK_AGAIN_SECONDS = 0.25
 # While no limit is known, only so many requests may be so new that their 429 could still be on its way.
-_NEW_SECONDS, _FEWEST_NEW, _ANSWERS_FOR_ONE_MORE = 0.015, 2, 100
+_NEW_SECONDS, _FEWEST_NEW, _REQUESTS_FOR_ONE_MORE = 0.015, 2, 100
 _MOST_LOSSES = 5
 
 
@@ -65,12 +65,12 @@ class Outcome:
 
 
 class Pacer:
-    """One replica's. Until there is a sign of a limit it asks no one, so a server without any loses no speed."""
+    """One replica's. Until there is a sign of a limit it asks no one, which spares each request two calls."""
 
     def __init__(self, limits: Limits) -> None:
         self._limits, self._is_paced = limits, bool(limits.requests_per_minute or limits.tokens_per_minute)
         self._keeper: Any = None
-        self._queue, self._new, self._answers = asyncio.Lock(), asyncio.Semaphore(_FEWEST_NEW), 0
+        self._queue, self._new, self._requests = asyncio.Lock(), asyncio.Semaphore(_FEWEST_NEW), 0
 
     @asynccontextmanager
     async def turn(self, size: Size) -> AsyncIterator[Outcome]:
@@ -83,6 +83,9 @@ class Pacer:
                 self._new.release()
 
         await self._new.acquire()
+        self._requests += 1
+        if self._requests % _REQUESTS_FOR_ONE_MORE == 0:
+            self._new.release()
         try:
             if self._is_paced:
                 async with self._queue:  # so that a job which has ended leaves no line of turns behind
@@ -100,9 +103,6 @@ class Pacer:
 
     async def _report(self, outcome: Outcome) -> None:
         self._is_paced |= outcome.is_refused or any(outcome.limits)
-        self._answers += not outcome.is_refused
-        if self._answers % _ANSWERS_FOR_ONE_MORE == 0 and not outcome.is_refused:
-            self._new.release()
         if self._is_paced:
             await self._call("report", outcome)
 

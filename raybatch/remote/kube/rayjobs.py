@@ -80,7 +80,8 @@ class RayJobs:
         state, lines = self._how_it_ended(rayjob) if has_ended else self._how_it_goes(rayjob)
         failures = status.get("failed", 0) - (status.get("jobDeploymentStatus") == "Failed")  # the last had no retry
         message = "\n".join(filter(None, lines)) or None
-        if state == "failed" and not submission.is_script and re.search(rf"exit code {AT_THE_BUDGET}\b", message or ""):
+        codes = re.findall(r"failed with exit code (\d+)", status.get("message") or "")  # any others are in its log
+        if state == "failed" and not submission.is_script and codes[:1] == [str(AT_THE_BUDGET)]:
             return at_the_budget(submission, message, 0)
         return JobState(submission, state, message, max(0, min(failures, submission.max_resubmissions)))
 
