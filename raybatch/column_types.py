@@ -172,6 +172,8 @@ def with_types(kind: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) 
 
 
 def _without_views(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_dictionary(kind):  # as Polars holds its categories
+        return pa.dictionary(kind.index_type, _without_views(kind.value_type), kind.ordered)
     return {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}.get(kind, kind)
 
 

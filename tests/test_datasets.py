@@ -8,9 +8,11 @@ import pytest
 from PIL import Image
 
 from raybatch import Refused
-from raybatch.errors import RowError, suggest
+from raybatch.errors import NoRows, RowError, suggest
 from raybatch.inputs import source
 from raybatch.inputs.listing import Reading
+from raybatch.job.fields import Job
+from raybatch.remote.submission import _add_input
 from raybatch.request import images, messages
 from tests.support import formats
 from tests.support.helpers import picture, write_jsonl
@@ -93,6 +95,9 @@ def test_arrow_is_read_in_pieces(tmp_path, new, batch_rows, has_a_dictionary):
         (["dev/0.jsonl", "training/0.jsonl"], ["validation", "train"]),
         (["test-00000-of-00001.jsonl", "unsupervised-00000-of-00001.jsonl"], ["test", "unsupervised"]),
         (["split=a/0.jsonl", "split=b/0.jsonl"], ["a", "b"]),
+        (["eval/test.jsonl", "eval/train.jsonl"], ["test", "train"]),
+        (["test_set_dev.jsonl", "test_set_train.jsonl"], ["validation", "train"]),
+        (["Submission.jsonl", "Test.jsonl", "Train.jsonl"], [None, "test", "train"]),
         (["latest.jsonl", "train.jsonl"], None),
         (["a-00000-of-00001.jsonl", "b-00000-of-00001.jsonl"], None),
     ],
@@ -115,6 +120,59 @@ def test_a_run_that_began_without_the_column_of_splits_goes_on_so(tmp_path, monk
         planned(tmp_path, input=path, **JOB)
     resumed = planned(tmp_path, input=path, **JOB)
     assert resumed.is_stored and next(source.rows_of(resumed.source)).row == ROWS[0]
+
+
+def test_a_split_means_the_same_once_it_has_travelled(tmp_path):
+    for name, row in zip(("eval/test.jsonl", "eval/train.jsonl"), ROWS, strict=False):
+        write_jsonl(tmp_path / "in" / name, [row])
+    files = {}
+    home = _add_input(Job(input=str(tmp_path / "in"), output="out", split="train", **JOB), files)
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(content and content.read_bytes())
+    assert read(tmp_path / home, split="train") == [ROWS[1]]
+    with pytest.raises(NoRows):
+        read(tmp_path / home, split="test")
+    with pytest.raises(Refused, match="the splits of"):
+        _add_input(Job(input=f"{tmp_path}/in/*/*.jsonl", output="out", split="other", **JOB), files)
+
+
+def test_a_folder_has_no_rows_only_if_no_data_can_be_in_it(tmp_path):
+    (tmp_path / "README.md").write_text("# Drop files here")
+    with pytest.raises(NoRows):
+        read(tmp_path)
+    (tmp_path / "today.csv").touch(), (tmp_path / "notes.md").write_text("Nothing new")
+    with pytest.raises(NoRows):
+        read(tmp_path)
+    (tmp_path / "today.dat").write_text("id,text\n1,a\n")
+    with pytest.raises(Refused, match=r"Cannot tell the format of .*today\.dat"):
+        read(tmp_path)
+    formats.workbook(tmp_path, ROWS)
+    assert read(tmp_path) == ROWS
+
+
+def test_input_format_takes_no_backup_beside_the_file_that_it_names(tmp_path, caplog):
+    write_jsonl(tmp_path / "a.jsonl.bak", ROWS), write_jsonl(tmp_path / "b.txt", ROWS[:1])
+    assert read(tmp_path, input_format="jsonl") == [*ROWS, ROWS[0]]
+    write_jsonl(tmp_path / "a.jsonl", ROWS)
+    assert read(tmp_path, input_format="jsonl") == ROWS and "Skipping 2 file(s)" in caplog.text
+
+
+def test_the_categories_of_polars_reach_the_output(tmp_path):
+    import polars
+
+    frame = polars.DataFrame({"text": ["a", "b"], "kind": polars.Series(["x", "y"], dtype=polars.Categorical)})
+    frame.write_ipc(tmp_path / "a.arrow")
+    scanned = source.scan(source.files_of(str(tmp_path)), ())
+    assert pa.Table.from_pylist(read(tmp_path), scanned.schema).take([1, 0]).to_pylist() == frame.to_dicts()[::-1]
+
+
+def test_a_file_that_the_card_leaves_out_is_named_and_stays_in_a_run_that_began_with_it(tmp_path, caplog):
+    write_jsonl(tmp_path / "in/a.jsonl", ROWS), write_jsonl(tmp_path / "in/b.jsonl", ROWS)
+    planned(tmp_path, input=tmp_path / "in", **JOB)
+    (tmp_path / "in/README.md").write_text("---\nconfigs:\n- config_name: default\n  data_files: a.jsonl\n---\n")
+    assert read(tmp_path / "in") == ROWS and "README.md does not list, such as b.jsonl" in caplog.text
+    assert planned(tmp_path, input=tmp_path / "in", **JOB).is_stored
 
 
 def test_a_card_says_which_files_count(tmp_path):
@@ -152,7 +210,8 @@ def test_each_text_file_is_a_row_unless_the_folder_holds_other_data(tmp_path, ca
         (tmp_path / name).write_bytes(content)
     rows = [("README.md", "", "# About"), ("a/2.TXT", "a", "one\ntwo"), ("a/10.md", "a", "")]
     expected = [*(dict(zip(("name", "folder", "text"), row, strict=True)) for row in rows), "b.txt is not UTF-8 text."]
-    assert read(tmp_path) == expected
+    (tmp_path / "a/_index.md").write_text("# A")
+    assert read(tmp_path) == expected and "begins with _, such as a/_index.md" in caplog.text
     formats.csv(tmp_path, ROWS), formats.workbook(tmp_path, ROWS)
     assert len(read(tmp_path)) == len(ROWS) and "--input-format text reads those instead" in caplog.text
     assert read(tmp_path, input_format="text") == expected
@@ -203,6 +262,21 @@ def test_a_csv_without_a_header_loses_no_row(tmp_path, text):
     if "ID" not in text:
         with pytest.raises(Refused, match=r"seems to have no header.*--header"):
             source.scan(source.files_of(str(path)), ())  # as for a job with hooks
+
+
+def test_given_names_find_their_row_below_a_title_or_say_that_it_is_unclear(tmp_path):
+    (path := tmp_path / "a.csv").write_text("Report,March\n\nid,text\n1,a\n")
+    assert read(path, header=["id", "text"]) == [{"id": "1", "text": "a"}]
+    path.write_text("Report,March\nid,text\n1,a\n")
+    with pytest.raises(Refused, match=r"line 2 holds the names .* may be a title or data"):
+        read(path, header=["id", "text"])
+
+
+@pytest.mark.parametrize(("text", "is_doubted"), [("id,text,100\n1,a,0.5\n", False), ("name,10\nbob,1\n", True)])
+def test_a_header_may_have_a_number_for_a_name(tmp_path, caplog, text, is_doubted):
+    (tmp_path / "a.csv").write_text(text)
+    assert source.scan(source.files_of(str(tmp_path)), ()).schema.names == text.split()[0].split(",")
+    assert ("seems to have no header" in caplog.text) == is_doubted
 
 
 def test_a_suggestion_is_near_or_none():

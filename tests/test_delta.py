@@ -76,6 +76,26 @@ def test_a_deletion_vector_holds_in_every_row_group(tmp_path):
     assert [item.row["id"] for item in source.rows_of(chosen.source)] == [each for each in kept if each % 2 == 0]
 
 
+def test_a_deletion_vector_holds_for_its_own_file_alone(tmp_path):
+    table = tmp_path / "a table 5%"
+    write_deltalake(table, pa.Table.from_pylist(ROWS), configuration={"delta.enableDeletionVectors": "true"})
+    [file] = table.glob("*.parquet")
+    (table / "a b").mkdir(), shutil.copy(file, table / "a b")
+    added = {"path": f"a%20b/{file.name}", "size": file.stat().st_size, "modificationTime": 2**50, "dataChange": True}
+    added |= {"partitionValues": {}, "stats": json.dumps({"numRecords": len(ROWS)})}
+    (table / f"_delta_log/{1:020}.json").write_text(json.dumps({"add": added}))
+    formats.delete_by_vector(table, [0, 1])
+    assert rows_of(table) == ROWS + ROWS[2:]
+
+
+def test_a_run_keeps_its_version_when_a_write_gives_the_table_a_new_id(tmp_path):
+    job = JOB | formats.delta(tmp_path, ROWS)
+    planned(tmp_path, **job)
+    old = DeltaTable(job["input"])
+    assert DeltaTable.create(job["input"], old.schema(), mode="overwrite").metadata().id != old.metadata().id
+    assert planned(tmp_path, **job).is_stored
+
+
 def test_a_run_keeps_its_version_until_that_is_gone(tmp_path, caplog):
     job = JOB | formats.delta(tmp_path, ROWS)
     planned(tmp_path, **job)
@@ -116,6 +136,10 @@ def test_what_cannot_be_read_rightly_is_refused_by_name(tmp_path):
         load(tmp_path)
     with pytest.raises(Refused, match="Give --input-format delta"):
         planned(tmp_path, input=path, input_format="parquet", **JOB)
+    (tmp_path / "delta/exports").mkdir()
+    pq.write_table(pa.Table.from_pylist(ROWS), tmp_path / "delta/exports/0.parquet")
+    with pytest.raises(Refused, match="whose log lists none of its files"):
+        load(f"{path}/exports")
     protocol = {
         "minReaderVersion": 3,
         "minWriterVersion": 7,

@@ -71,7 +71,7 @@ def test_a_format_travels_to_a_cluster_and_can_be_planned(tmp_path, write):
     there = tmp_path / "cluster" / submission._add_input(checked, files)
     for name, path in files.items():
         (tmp_path / "cluster" / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / "cluster" / name).write_bytes(path.read_bytes())
+        (tmp_path / "cluster" / name).write_bytes(path and path.read_bytes())  # or an empty one
     here, there = (
         source.scan(source.files_of(str(each), reading=Reading.of(checked)), ["text"])
         for each in (checked.input, there)

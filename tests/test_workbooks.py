@@ -46,6 +46,9 @@ def rewritten(path, change):
         (0.25, "# ?/?", 0.25),
         (1500, "#,##0,", 1500),
         (7, "[>100]0.0;0", 7),
+        (501, "[<=99999]00000;00000\\-0000", "00501"),
+        (5011234, "[<=99999]00000;00000\\-0000", "00501-1234"),
+        (1234567890, "000.000.000\\-00", "012.345.678-90"),
         ("a_x000D_\nb_x0020_", "General", "a\nb_x0020_"),
         (datetime.datetime(2024, 3, 1, 9), '[$-F800]dddd\\,\\ mmmm "the" dd', datetime.date(2024, 3, 1)),
         (datetime.datetime(2024, 3, 1), "m/d/yy h:mm", datetime.datetime(2024, 3, 1)),
@@ -86,6 +89,25 @@ def test_a_sheet_without_a_header_and_a_column_without_a_name(tmp_path):
     with pytest.raises(Refused, match="sheet 'Rows' seems to have no header"):
         read(path)
     assert read(sheets(path, Rows=[*TABLE, [3, "c", "note"]]))[2] == {"id": 3, "text": "c", "column_3": "note"}
+
+
+def test_a_header_of_one_cell_is_never_taken_for_a_title(tmp_path):
+    path = sheets(tmp_path / "a.xlsx", Rows=[[None, "text"], [0, "a"], [1, "b"]])
+    assert rows_of(path, wanted=()) == [{"column_1": 0, "text": "a"}, {"column_1": 1, "text": "b"}]
+    sheets(path, Rows=[["question"], ["a", "note"], ["b"]])
+    with pytest.raises(Refused, match=r"row 1 .* may be a title or the header"):
+        rows_of(path, wanted=())
+    assert [row["question"] for row in read(path, header=["question"])] == ["a", "b"]
+
+
+def test_a_formula_gives_its_result_and_is_refused_without_one(tmp_path):
+    path = sheets(tmp_path / "a.xlsx", Rows=[*TABLE, [3, "=B2&B3"], [4, '=""']])
+    with pytest.raises(Refused, match="the formula in B4 has never been computed"):
+        read(path)
+    rewritten(
+        path, lambda data: re.sub(rb"B3</f><v ?(/>|></v>)", b"B3</f><v>ab</v>", data.replace(b"><f>", b' t="str"><f>'))
+    )
+    assert [row["text"] for row in read(path)] == ["a", "b", "ab", None]
 
 
 def test_several_sheets_are_listed(tmp_path):

@@ -1,6 +1,7 @@
 """What a person sees in a workbook's cell, from its value and its number format."""
 
 import datetime
+import operator
 import re
 from decimal import ROUND_HALF_UP, Context, Decimal
 from functools import lru_cache
@@ -8,6 +9,8 @@ from typing import Any
 
 _TOKEN = re.compile(r'"([^"]*)"|\\(.)|\[\$([^-\]]*)[^\]]*\]|[_*].|\[[A-Za-z ]+\d*\]|(.)', re.DOTALL)
 _PLAIN_NUMBER = re.compile(r"([#0,?]*)(?:\.([#0?]*))?")
+_CONDITION = re.compile(r"\[(<=|>=|<>|<|>|=)(-?\d+(?:\.\d+)?)\]")
+_TESTS = {"<=": operator.le, ">=": operator.ge, "<>": operator.ne, "<": operator.lt, ">": operator.gt, "=": operator.eq}
 _LITERAL = "\x01"  # stands for a piece of text in a format
 _CONTROL_CHARACTER = re.compile(r"_x(00[01][0-9A-Fa-f])_")
 _DIGITS = Context(prec=400, rounding=ROUND_HALF_UP)
@@ -27,9 +30,21 @@ def shown(value: Any, number_format: str) -> object:
     if isinstance(value, bool) or not isinstance(value, int | float):
         return value
     number = Decimal(value) if isinstance(value, int) else Decimal(f"{value:.15g}")  # all that a spreadsheet shows
+    number_format = _whose_condition_holds(number, number_format) if "[" in number_format else number_format
     if number_format not in ("General", "@") and (formatted := _formatted(number, number_format)) is not None:
         return int(formatted) if number_format == "0" else formatted
     return int(number) if number == number.to_integral_value() and abs(number) < 2**63 else float(number)
+
+
+def _whose_condition_holds(number: Decimal, number_format: str) -> str:
+    """Excel's own formats for postal codes and telephone numbers have one section for short ones, and one for long."""
+    if not _CONDITION.match(number_format):
+        return number_format
+    for section in number_format.split(";"):
+        condition = _CONDITION.search(section)
+        if not condition or _TESTS[condition[1]](number, Decimal(condition[2])):
+            return _CONDITION.sub("", section)
+    return "General"
 
 
 @lru_cache(1024)
@@ -46,7 +61,7 @@ def _parsed(section: str) -> tuple[str, list[str]]:
 
 
 def _formatted(number: Decimal, number_format: str) -> str | None:
-    """None for a format of another kind, such as fractions, powers of ten and conditions."""
+    """None for a format of another kind, such as fractions and powers of ten."""
     sections = number_format.split(";")
     index = 1 if number < 0 and len(sections) > 1 else 2 if number == 0 and len(sections) > 2 else 0
     codes, texts = _parsed(sections[index])
@@ -58,7 +73,7 @@ def _formatted(number: Decimal, number_format: str) -> str | None:
         return None
     if body and (plain := _PLAIN_NUMBER.fullmatch(body)):
         body = _with_decimals(number, plain[1], plain[2] or "")
-    elif body and not body.strip(f"#0{_LITERAL}"):
+    elif body and not body.strip(f"#0{_LITERAL}" + "." * (body.count(".") > 1)):
         body = _in_a_mask(number, body)
     elif body:
         return None
@@ -77,5 +92,5 @@ def _in_a_mask(number: Decimal, mask: str) -> str:
     """As for a telephone number. The first place takes the digits for which there is no other."""
     digits, made = list(_with_decimals(number, "", "")), ""
     for code in reversed(mask):
-        made = (code if code == _LITERAL else digits.pop() if digits else code.strip("#")) + made
+        made = (code if code in (_LITERAL, ".") else digits.pop() if digits else code.strip("#")) + made
     return "".join(digits) + made

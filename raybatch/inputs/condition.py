@@ -28,7 +28,7 @@ _WORD = re.compile(rb'(\w+)(\.["a-zA-Z_])?')
 _SHORT_NUMBER = r"^-?(\d{1,15}|\d+[.e].*)$"  # which a float holds as it is
 _HINTS = {
     "Malformed JSON": "A column whose rows differ in their keys or types is JSON: write (meta ->> 'lang') = 'de'.",
-    "VARCHAR": "Text, as every cell of a CSV is, needs a cast to count as a number: try_cast(score as double).",
+    "VARCHAR": "Text, such as any CSV cell or a formatted number, needs a cast: try_cast(score as double).",
     "Conversion Error": "try_cast gives null for such a value.",
 }
 

@@ -4,11 +4,15 @@ import json
 import logging
 import os
 import posixpath
+import re
+from collections.abc import Callable
+from pathlib import PurePosixPath
 from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
+from fsspec.utils import glob_translate
 from numpy.typing import NDArray
 
 from raybatch import storage
@@ -40,7 +44,7 @@ def files_of(listing: Listing, root: str, reading: Reading) -> list[InputFile]:
     common = {"pin": [table.metadata().id, str(table.version())], "schema": schema_to_text(schema)}
     common |= {"stored": schema_to_text(stored)} if is_mapped else {}
 
-    is_a_glob, prefix = listing.path != listing.root, f"{listing.root}/".removeprefix(f"{root}/")
+    covers, prefix = _covering(listing, root), f"{listing.root}/".removeprefix(f"{root}/")
     listing.root, listing.entries = root, {prefix + name: each for name, each in listing.entries.items()}
     listing.companions += [LOG, *(name for name in listing.entries if name.endswith(".bin"))]
     actions = pa.table(table.get_add_actions())
@@ -48,10 +52,14 @@ def files_of(listing: Listing, root: str, reading: Reading) -> list[InputFile]:
     deleted, files = _deleted_rows(table), []
     for action in sorted(actions.to_pylist(), key=lambda each: (each["modification_time"], natural(each["path"]))):
         name = unquote(action["path"])
-        if name in listing.entries or (name.startswith(prefix) and not is_a_glob):
-            file = _file(listing, name, table.version(), is_resumed=bool(reading.pinned(table.metadata().id)))
-            file.dialect = common | _of_one_file(action, schema, deleted.get(posixpath.basename(name)), file.url)
+        if covers(name):
+            file = _file(listing, name, table.version(), is_resumed=reading.pin()[0] == table.metadata().id)
+            file.dialect = common | _of_one_file(action, schema, deleted.get(name), file.url)
             files.append(file)
+    if not files and prefix and "=" not in prefix:
+        raise Refused(
+            f"{listing.source} lies within the Delta table {url}, whose log lists none of its files. Move it."
+        )
     if not files:
         raise NoRows(f"The input has no rows: {listing.source} has none at version {table.version()}.", schema)
     begun = reading.begun_with()
@@ -64,20 +72,33 @@ def files_of(listing: Listing, root: str, reading: Reading) -> list[InputFile]:
     return files
 
 
+def _covering(listing: Listing, root: str) -> Callable[[str], bool]:
+    """By the log's names, since a listing lacks what is hidden or missing."""
+    part = posixpath.relpath(listing.path, root)
+    matches = re.compile(re.escape(part) if listing.path == listing.root else glob_translate(part)).fullmatch
+    return lambda name: part == "." or any(matches(str(each)) for each in (name, *PurePosixPath(name).parents[:-1]))
+
+
 def _opened(fs: storage.FileSystem, root: str, reading: Reading) -> tuple[Any, str]:
     require_to_read("delta", "deltalake")
     from deltalake import DeltaTable
 
     url = storage.url_of(fs, root)
     table = DeltaTable(url, storage_options=_s3_options() if storage.is_s3(fs) else None)
-    latest, begun_at = table.version(), reading.pinned(str(table.metadata().id))
-    if begun_at and int(begun_at) != latest:
-        try:
-            table.load_as_version(int(begun_at))
-        except Exception as error:
+    latest, (begun_on, begun_at) = table.version(), reading.pin()
+    if not begun_at.isdecimal() or int(begun_at) >= latest:
+        return table, url
+    is_the_same = str(table.metadata().id) == begun_on
+    try:
+        table.load_as_version(int(begun_at))
+    except Exception as error:
+        if is_the_same:
             cause = f"This run began at version {begun_at} of {url}, which cannot be read any more"
             raise Refused(f"{cause} ({describe(error, 200)}). {_START_AGAIN}") from None
+    if str(table.metadata().id) == begun_on:  # at that version, since some writes give a table a new id
         log.warning("%s is at version %d now. This run keeps version %s, at which it began.", url, latest, begun_at)
+    else:
+        table.load_as_version(latest)
     return table, url
 
 
@@ -120,11 +141,12 @@ def _arrow_schema(delta_schema: Fields, is_as_stored: bool) -> pa.Schema:
 
 
 def _deleted_rows(table: Any) -> dict[str, NDArray[np.bool_]]:
-    """By the last part of a file's name. Each may end before its file does."""
+    """By a file's name within the table. Each may end before its file does."""
     if "deletionVectors" not in (table.protocol().reader_features or ()):
         return {}
+    home = unquote(table.table_uri).rstrip("/") + "/"
     return {
-        posixpath.basename(unquote(path.as_py())): ~kept.values.to_numpy(zero_copy_only=False)
+        unquote(path.as_py()).removeprefix(home): ~kept.values.to_numpy(zero_copy_only=False)
         for batch in pa.RecordBatchReader.from_stream(table.deletion_vectors())
         for path, kept in zip(batch["filepath"], batch["selection_vector"], strict=True)
     }

@@ -7,7 +7,7 @@ import re
 from raybatch import registry, storage
 from raybatch.errors import NoRows, Refused, refusing
 from raybatch.inputs import guessing, hub, lakes, splits
-from raybatch.inputs.files import InputFile
+from raybatch.inputs.files import InputFile, suffix_of
 from raybatch.inputs.listing import Listing, Reading
 
 log = logging.getLogger(__name__)
@@ -28,6 +28,9 @@ def find(source: str, reading: Reading = _AS_THEY_COME) -> tuple[Listing, list[I
         if files is None:
             _refuse_nothing(listing)
             files = splits.chosen(listing, reading, lambda found: _readable(listing, found, reading.input_format))
+            if not any(file.size for file in files):
+                raise NoRows(f"The input has no rows: {source} is empty.")
+            files = [file for file in files if file.size or file.kind.is_one_row]
     for file in files:
         file.dialect |= pin
     _pass_on_options(files, reading)
@@ -53,19 +56,26 @@ def _readable(listing: Listing, found: list[InputFile], given: str | None) -> li
         if is_lost and ((file.format and not _is_about_the_data(file)) or not posixpath.splitext(file.name)[1]):
             raise Refused(f"Cannot read the input {file.url}: it is a link to something that is not there.")
     found = [file for file in found if not posixpath.basename(file.name).startswith("~$")] or found  # Office's locks
-    data = [file for file in found if not _is_about_the_data(file)] or found
+    is_meant = listing.is_one_file or given == "text"
+    data = [file for file in found if not _is_about_the_data(file)] or (found if is_meant else [])
     if not any(file.size for file in data):
         raise NoRows(f"The input has no rows: {listing.source} is empty.")
     taken = _of_the_format(data, given) if given else _of_the_likeliest_format(listing, data)
-    if not any(file.size for file in taken):
-        raise NoRows(f"The input has no rows: {listing.source} is empty.")
     names = {file.name for file in taken}
     if skipped := [file for file in data if file.name not in names and file.size]:
         way = f" --input-format {kind} reads those instead." if (kind := guessing.format_named(skipped[0].name)) else ""
         log.warning("Skipping %d file(s) of another format, such as %s.%s", len(skipped), skipped[0].name, way)
     if taken[0].format == "text":  # which READMEs are among
         taken = [file for file in found if file.name in names or file.format == "text"]
-    return [file for file in taken if file.size or file.kind.is_one_row]
+        _warn_of_hidden_texts(listing)
+    return taken
+
+
+def _warn_of_hidden_texts(listing: Listing) -> None:
+    """Sites keep their pages in `_posts` and `_index.md`."""
+    names = storage.list_files(listing.fs, listing.root) if listing.root == listing.path else {}
+    if hidden := [name for name in names if re.search("(^|/)_", name) and guessing.format_named(name) == "text"]:
+        log.warning("Skipping %d text file(s) below a name that begins with _, such as %s.", len(hidden), hidden[0])
 
 
 def _is_about_the_data(file: InputFile) -> bool:
@@ -73,9 +83,11 @@ def _is_about_the_data(file: InputFile) -> bool:
 
 
 def _of_the_format(files: list[InputFile], given: str) -> list[InputFile]:
-    """Those whose names say so or say nothing, or else all."""
+    """Those whose names say so, or else those whose names say nothing, or else all."""
     kind = registry.INPUT_FORMATS[given]
-    taken = [file for file in files if file.format in (kind, "")] or files
+    named = [file for file in files if file.format == kind]
+    unnamed = [file for file in files if not file.format or suffix_of(file.name)[0] == ".txt"]
+    taken = named or (unnamed if any(file.size for file in unnamed) else files)
     for file in taken:
         file.format = kind
         file.dialect |= {"is_tsv": given == "tsv"} if kind == "csv" else {}
@@ -84,10 +96,14 @@ def _of_the_format(files: list[InputFile], given: str) -> list[InputFile]:
 
 def _of_the_likeliest_format(listing: Listing, files: list[InputFile]) -> list[InputFile]:
     known = [file for file in files if file.format]
-    first = min((file.kind.rank for file in known), default=0)
+    # An empty table does not hide another, but it does hide the images or notes beside it.
+    with_rows = [file for file in known if file.size and not file.kind.is_one_row]
+    first = min((file.kind.rank for file in with_rows or known), default=0)
     taken = [file for file in known if file.kind.rank == first]
     unknown = [file for file in files if not file.format and file.size]
-    if taken and taken[0].format == "text":
+    if unknown and not any(file.size for file in taken):
+        taken = []
+    elif taken and taken[0].format == "text":
         # Notes often lie beside data, and one .txt may well be a table.
         is_a_lone_txt = listing.is_one_file and ".txt" in taken[0].name.lower()
         taken = [] if is_a_lone_txt or len(unknown) >= len(taken) else taken

@@ -1,11 +1,14 @@
 """Which of a sheet's first rows is its header, in a CSV or a workbook."""
 
+import logging
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from raybatch.errors import Refused
+
+log = logging.getLogger(__name__)
 
 SEARCHED_ROWS = 30
 ADVICE = "If that is a row of data, name the columns with --header, as in --header id,text."
@@ -38,18 +41,13 @@ def find(place: str, unit: str, top: dict[int, list[str]], wanted: Collection[st
         named = named if named == later[0] and named > first + 1 else None
     number = named or first
     if not named and later and filled(top[first]) == 1 < filled(top[later[0]]) and not wanted:
-        raise Refused(
-            f"{place}, {unit} {number} has one cell and the next {unit} has more, so it may be a title or the header. "
-            "Remove the title, or give the header's names as --header."
-            + " A cell that holds the separator needs quotes."
-            * (unit == "line")
-        )
+        raise title_or_header(place, unit, number)
     names = _trimmed(top[number])
     if not named and later and (cell := _number_among(names, top[later[0]])):
-        raise Refused(
-            f"{place} seems to have no header: {unit} {number} holds the number {cell:.20}. {ADVICE} "
-            "If it is the header, give its own names that way."
-        )
+        doubt = f"{place} seems to have no header: {unit} {number} holds the number {cell:.20}. {ADVICE}"
+        if cell == names[0] or any(name.count(" ") > 2 for name in names):  # an id, or a sentence
+            raise Refused(f"{doubt} If it is the header, give its own names that way.")
+        log.warning("%s", doubt)
     names = [name or f"column_{index + 1}" for index, name in enumerate(names)]
     if len(set(names)) < len(names):
         twice = Counter(names).most_common(1)[0][0]
@@ -57,13 +55,26 @@ def find(place: str, unit: str, top: dict[int, list[str]], wanted: Collection[st
     return Header(number, names)
 
 
+def title_or_header(place: str, unit: str, number: int) -> Refused:
+    quotes = " A cell that holds the separator needs quotes." if unit == "line" else ""
+    return Refused(
+        f"{place}, {unit} {number} has one cell and later {unit}s have more, so it may be a title or the header. "
+        f"Remove the title, or give the header's names as --header.{quotes}"
+    )
+
+
 def _given(place: str, unit: str, top: dict[int, list[str]], names: list[str]) -> Header:
     """A file may have that very header, below a title or not."""
     for number, cells in top.items():
         if [cell.casefold() for cell in _trimmed(cells)] == [name.casefold() for name in names]:
-            if all(filled(top[above]) < len(names) for above in top if above < number):
+            above = [each for each in top if each < number]
+            is_set_apart = number - 1 not in top and (len(names) > 1 or len(above) == 1)
+            if is_set_apart or all(filled(top[each]) < len(names) for each in above):
                 return Header(number, names)
-            break
+            raise Refused(
+                f"{place}, {unit} {number} holds the names that header gives, and what is above it may be a title or "
+                f"data. Put an empty {unit} below a title, or else give other names."
+            )
     widths = [len(_trimmed(cells)) for cells in top.values()]
     if min(widths) > len(names) or max(map(len, top.values())) < len(names):
         raise Refused(f"{place}, {unit} {min(top)} has {widths[0]} cell(s), and header names {len(names)} column(s).")
@@ -78,5 +89,7 @@ def _number_among(names: list[str], below: list[str]) -> str | None:
     """One with another below it. Columns are named for years, and pandas and surveys number theirs in a row."""
     numbers = [name for name in names if _NUMBER.fullmatch(name)]
     counts_up = len(numbers) > 1 and numbers in ([str(start + n) for n in range(len(numbers))] for start in (0, 1))
-    likely = (name for name, cell in zip(names, below, strict=False) if name in numbers and _NUMBER.fullmatch(cell))
-    return None if counts_up else next((name for name in likely if not _YEAR.fullmatch(name)), None)
+    over_numbers = [name for name, cell in zip(names, below, strict=False) if name and _NUMBER.fullmatch(cell)]
+    if counts_up or not {*over_numbers} <= {*numbers}:
+        return None
+    return next((name for name in over_numbers if not _YEAR.fullmatch(name)), None)

@@ -26,7 +26,8 @@ def at_a_commit(source: str, reading: Reading) -> tuple[str, Fields]:
     except FileNotFoundError as error:
         raise Refused(f"The hub has no dataset {error}. A private or gated one needs HF_TOKEN.") from None
     identity = f"{named.repo_id}@{named.revision}"
-    if commit := reading.pinned(identity):
+    begun_on, commit = reading.pin()
+    if begun_on == identity:
         log.info("The dataset is read at the commit %s, at which this run began.", commit)
     else:
         about = partial(HfApi(fs.endpoint).dataset_info, named.repo_id, revision=named.revision)

@@ -25,10 +25,10 @@ class Reading:
     def of(cls, job: Any, begun_with: Callable[[], list[InputFile]] = list) -> "Reading":
         return cls(job.input_format, job.header, job.sheet, job.split, job.quoting, begun_with)
 
-    def pinned(self, identity: str) -> str | None:
-        """The version of this table or dataset at which that run began."""
-        pins = (file.dialect.get("pin", ()) for file in self.begun_with()[:1])
-        return next((pin[1] for pin in pins if pin and pin[0] == identity), None)
+    def pin(self) -> tuple[str, str]:
+        """Which table or dataset that run began on, and at which version. Both are empty for any other input."""
+        identity, version = next((file.dialect.get("pin") for file in self.begun_with()), None) or ("", "")
+        return identity, version
 
 
 @dataclass
@@ -40,6 +40,7 @@ class Listing:
     entries: dict[str, storage.Details]
     is_one_file: bool = False
     companions: list[str] = field(default_factory=list)  # files and folders in `root` that hold no rows, and are read
+    of_other_splits: list[str] = field(default_factory=list)  # files whose names say what the chosen ones' mean
 
     @classmethod
     def at(cls, source: str) -> "Listing":

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import posixpath
 import re
 from collections.abc import Callable
@@ -35,13 +36,14 @@ def chosen(
     listing: Listing, reading: Reading, readable: Callable[[list[InputFile]], list[InputFile]]
 ) -> list[InputFile]:
     """The files of the job's split. With none given, those of all, each with its split as a column."""
-    listed = _as_saved(listing) or _by_the_card(listing)
+    listed = _as_saved(listing) or ({} if _began_as_plain_files(listing, reading) else _by_the_card(listing))
     data = [name for name in listing.entries if posixpath.basename(name) not in _OF_THE_LIBRARY]
     files = [] if listed else readable(listing.files(data or None))
     splits = listed or _by_name(files)
     names = list(dict.fromkeys(filter(None, splits.values())))
     if reading.split:
         split = _named(reading.split, names, listing.source)
+        listing.of_other_splits = [file.name for file in files if splits[file.name] != split]
         splits = {name: each for name, each in splits.items() if each == split}
     for name in splits.keys() - listing.entries:
         raise Refused(f"The dataset at {listing.source} lists {listing.url(name)}, which is missing.")
@@ -56,6 +58,11 @@ def chosen(
     for file in files if listed or reading.split or len(names) > 1 else ():
         file.dialect[IS_A_DATASET] = True
     return files
+
+
+def _began_as_plain_files(listing: Listing, reading: Reading) -> bool:
+    begun = reading.begun_with()
+    return bool(begun) and all(each.name in listing.entries and IS_A_DATASET not in each.dialect for each in begun)
 
 
 def _named(given: str, names: list[str], source: str) -> str:
@@ -112,6 +119,10 @@ def _by_the_card(listing: Listing) -> _Splits:
         splits |= {file.name: split for file in files} if split else _by_name(files)
     if len(subsets) > 1:
         log.info("Of the input's %d subsets, its default one is read: %s.", len(subsets), usual[0].get("config_name"))
+    elif splits:
+        others = listing.files(listing.entries.keys() - splits.keys() - {*_OF_THE_LIBRARY})
+        if names := [file.name for file in others if file.format and not file.kind.is_one_row]:
+            log.warning("Skipping %d file(s) that %s does not list, such as %s.", len(names), _CARD, names[0])
     return splits
 
 
@@ -137,19 +148,27 @@ def _patterns(subset: Any) -> list[tuple[str | None, str]]:
 
 
 def _by_name(files: list[InputFile]) -> _Splits:
-    """Only if some name has one of the library's words, and every name shows a split."""
+    """Only if some name has one of the library's words, and the names show several splits or all show the same."""
+    if not any(SPLIT in file.partition or _by_a_word(file.name) for file in files):
+        return dict.fromkeys(file.name for file in files)
+    # What all names begin with, as in eval/train.csv and eval/test.csv, may hide their splits.
+    letters = os.path.commonprefix([file.name for file in files])  # noqa: RUF071
+    common = re.sub(r"[^-._ /]*$", "", letters)
+    whole, own = (
+        {file.name: _split_of(file, file.name.removeprefix(start)) for file in files} for start in ("", common)
+    )
+    several = (each for each in (whole, own) if len(set(each.values()) - {None}) > 1)
+    return next(several, whole if all(whole.values()) else dict.fromkeys(whole))
 
-    def by_a_word(name: str) -> str | None:
-        return next((_WORDS[word] for word in re.split(r"[-._ 0-9/]", name) if word in _WORDS), None)
 
-    def split_of(file: InputFile) -> str | None:
-        folder, name = posixpath.split(file.name)
-        shard = _SHARD.match(name)
-        if file.format and file.kind.is_one_row:  # whose own name is a title
-            return file.partition.get(SPLIT) or by_a_word(folder)
-        of_the_shard = shard and shard[1] not in ("data", "part") and shard[1]
-        return file.partition.get(SPLIT) or by_a_word(folder) or of_the_shard or by_a_word(name)
+def _split_of(file: InputFile, path: str) -> str | None:
+    folder, name = posixpath.split(path)
+    by_the_folder = file.partition.get(SPLIT) or _by_a_word(folder)
+    if by_the_folder or (file.format and file.kind.is_one_row):  # whose own name is a title
+        return by_the_folder
+    shard = _SHARD.match(name)
+    return shard[1] if shard and shard[1] not in ("data", "part") else _by_a_word(name)
 
-    splits = {file.name: split_of(file) for file in files}
-    is_shown = any(SPLIT in file.partition or by_a_word(file.name) for file in files)
-    return splits if is_shown and all(splits.values()) else dict.fromkeys(splits)
+
+def _by_a_word(name: str) -> str | None:
+    return next((_WORDS[word] for word in re.split(r"[-._ 0-9/]", name.casefold()) if word in _WORDS), None)

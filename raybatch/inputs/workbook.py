@@ -4,6 +4,7 @@ import dataclasses
 import datetime
 import io
 import itertools
+import re
 import warnings
 import zipfile
 from collections.abc import Collection, Iterator
@@ -20,6 +21,7 @@ from raybatch.runtime.extras import require_to_read
 
 MAX_BYTES, MAX_UNPACKED_BYTES = 50 << 20, 256 << 20
 MAX_ROWS, MAX_CELLS = 1 << 20, 50_000_000  # with the empty ones before the last of each row
+_NO_RESULT = re.compile(rb"</f>(<v ?/>|<v></v>)?</c>")
 
 _Rows = Iterator[tuple[int, dict[int, object]]]  # each with its number, and its values by the index of their column
 
@@ -41,7 +43,7 @@ def _too_large(file: InputFile, limit: str) -> Refused:
 
 
 @contextmanager
-def _opened(file: InputFile) -> Iterator[dict[str, Any]]:
+def _opened(file: InputFile, with_formulas: bool = False) -> Iterator[dict[str, Any]]:
     """Its sheets by name."""
     require_to_read("", "openpyxl")  # which a cluster's own image may lack
     import openpyxl
@@ -49,7 +51,7 @@ def _opened(file: InputFile) -> Iterator[dict[str, Any]]:
     warnings.filterwarnings("ignore", module="openpyxl")  # of styles and extensions that it would not save again
     with file.open() as stream:
         held = io.BytesIO(stream.read())
-    with closing(openpyxl.load_workbook(held, read_only=True, data_only=True, keep_links=False)) as book:
+    with closing(openpyxl.load_workbook(held, read_only=True, data_only=not with_formulas, keep_links=False)) as book:
         if not book.worksheets:
             raise Refused(
                 f"{file.url} has no sheet that can be read. If it is 'Strict Open XML', save it as plain .xlsx."
@@ -106,19 +108,42 @@ def _header(
         number: [_as_text(values.get(index)).strip() for index in range(min(left, *values), max(values) + 1)]
         for number, values in top.items()
     }
-    wanted = wanted or _below_a_title(lines)
-    found = headers.find(f"{file.url}, sheet '{sheet}'", "row", lines, wanted, file.dialect.get("header"))
+    place, given = f"{file.url}, sheet '{sheet}'", file.dialect.get("header")
+    found = headers.find(place, "row", lines, wanted or given or _likely_names(place, top), given)
     start = min(left, *top[found.number])
     named = {index for index in top[found.number] if found.is_in_the_file}
     names = {index: name for index, name in enumerate(found.names, start) if index in named or not found.is_in_the_file}
     return found.number + found.is_in_the_file, names
 
 
-def _below_a_title(lines: dict[int, list[str]]) -> list[str]:
-    """Unlike a CSV's, a row of one cell above wider ones is never a header whose rows lack their quotes."""
-    wide = next((cells for cells in lines.values() if headers.filled(cells) > 1), [])
-    is_of_one_column = sum(headers.filled(cells) > 1 for cells in lines.values()) < len(lines) / 3
-    return [] if is_of_one_column or wide is next(iter(lines.values())) else list(filter(None, wide))
+def _likely_names(place: str, top: dict[int, dict[int, object]]) -> list[str]:
+    """Where rows of one cell lie above wider ones, and the job names no column that would tell which is the header."""
+    first, wide = min(top), [number for number, values in top.items() if len(values) > 1]
+    if not wide or wide[0] == first or len(wide) < len(top) / 3:
+        return []
+    row, below = top[wide[0]], [number for number in top if number >= wide[0]]
+    is_text = all(isinstance(value, str) for value in row.values())
+    if wide[0] - 1 in top and not (is_text and len(wide) >= 0.8 * len(below)):
+        if is_text or min(top[first]) <= min(row):
+            raise headers.title_or_header(place, "row", first)
+        row = top[first]  # as pandas writes one column beside its index
+    return [_as_text(value).strip() for value in row.values()]
+
+
+def _refuse_formulas_without_results(file: InputFile, name: str, sheet: Any) -> None:
+    """A program writes them so, and their cells would pass for empty ones. Most files need no second pass."""
+    with file.open() as stream, zipfile.ZipFile(stream) as archive:
+        if not any(_NO_RESULT.search(archive.read(each)) for each in archive.namelist() if "worksheets/" in each):
+            return
+    with _opened(file, with_formulas=True) as sheets:
+        sheets[name].reset_dimensions()
+        rows = itertools.islice(zip(sheet.iter_rows(), sheets[name].iter_rows(), strict=True), MAX_ROWS)
+        for result, cell in (pair for row in rows for pair in zip(*row, strict=True)):
+            if cell.data_type == "f" and result.value is None and result.data_type == "n":
+                raise Refused(
+                    f"{file.url}, sheet '{name}': the formula in {cell.coordinate} has never been computed. "
+                    "Open the file in a spreadsheet and save it, or write the cell as text."
+                )
 
 
 def _scan(file: InputFile, wanted: Collection[str], start: int) -> FileStats:
@@ -135,6 +160,7 @@ def _scan(file: InputFile, wanted: Collection[str], start: int) -> FileStats:
             piece.rows, piece.size = piece.rows + 1, piece.size + weight(values)
             for index, value in values.items():
                 shapes[index] = merge(shapes.get(index, "null"), shape_of(value))
+        _refuse_formulas_without_results(file, sheet, sheets[sheet])
     taken = set(names.values())
     names |= {index: _free(f"column_{index + 1}", taken) for index in shapes.keys() - names.keys()}
     # A column of several kinds, such as the ids 007 and 12, is text.

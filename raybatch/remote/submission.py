@@ -1,5 +1,6 @@
 """What is sent to a cluster: one archive of files, and a few facts about how to run it."""
 
+import glob
 import io
 import json
 import logging
@@ -213,7 +214,7 @@ def _add_input(job: Job, files: dict[str, Path | bytes]) -> str:
     try:
         listing, found = find(source, Reading.of(job))
     except Refused as error:
-        if os.path.isabs(source) and not os.path.exists(source):
+        if os.path.isabs(source) and not (os.path.exists(source) or glob.glob(source, recursive=True)):
             log.warning("The input %s is not here, so it is taken for a path on the cluster.", source)
             return source
         if not (isinstance(error, NoRows) and job.allow_empty):
@@ -228,6 +229,7 @@ def _add_input(job: Job, files: dict[str, Path | bytes]) -> str:
         source = os.path.abspath(source)
         log.warning("The input is over 50 MiB, so it does not travel: the cluster must have it at %s.", source)
         return source
+    files |= {f"{home}/{name}": b"" for name in listing.of_other_splits}
     files |= {f"{home}/{name}": path for name, path in paths.items()}
     return os.path.normpath(f"{home}/{os.path.relpath(listing.path, root)}") if found[0].format == "delta" else home
 
