@@ -235,6 +235,7 @@ def test_a_readme_is_never_taken_for_the_data_beside_it(tmp_path):
         ("a.csv", b"PK\x03\x04\x14\0[Content_Types].xml", "a workbook. Give --input-format xlsx"),
         ("a.xlsx", b"id;text\n1;a\n", "a CSV. Give --input-format csv"),
         ("a.xls", b"\xd0\xcf\x11\xe0\xa1\xb1", r"Excel 97.*Save it as \.xlsx"),
+        ("a.jsonl", b'{"text": "a"}\r{"text": "b"}\r', "carriage return alone"),
         ("a.jsonl", b"\x1f\x8b\x08\0\0", r"gzip. Add \.gz"),
         ("a.parquet", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("a.csv", b"good,Nice film\nbad,Dull film\n", "from the file's first row.*--header id,text"),
@@ -277,6 +278,15 @@ def test_a_header_may_have_a_number_for_a_name(tmp_path, caplog, text, is_doubte
     (tmp_path / "a.csv").write_text(text)
     assert source.scan(source.files_of(str(tmp_path)), ()).schema.names == text.split()[0].split(",")
     assert ("seems to have no header" in caplog.text) == is_doubted
+
+
+@pytest.mark.parametrize("write", [formats.csv, formats.workbook])
+def test_a_row_of_units_or_a_total_is_read_with_a_warning(tmp_path, caplog, write):
+    rows = [row | {"price": 2} for row in ROWS]
+    assert read(write(tmp_path, rows)["input"]) and not caplog.text
+    units, total = {"id": None, "text": None, "price": "EUR"}, {"id": "Total", "text": None, "price": 12}
+    assert len(read(write(tmp_path, [units, *rows, total])["input"])) == len(rows) + 2
+    assert "holds only 'EUR', and may be no data" in caplog.text and "holds only 'Total | 12'" in caplog.text
 
 
 def test_a_suggestion_is_near_or_none():

@@ -68,6 +68,7 @@ class FileStats:
     shapes: dict[str, Shape] = field(default_factory=dict)
     schema: pa.Schema | None = None
     dialect: Fields = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)  # for the driver to give, since a worker may have scanned
 
     def add_row(self, row: Row) -> None:
         for name, value in row.items():

@@ -26,6 +26,7 @@ _SURE_SIGNS = (
     (rb"%PDF-", "a PDF", "Save it as text."),
     (rb"version https://git-lfs", "a Git LFS pointer", "Fetch the file with git lfs pull."),
     (rb"(?i)\s*<(!doctype html|html)", "a web page", "A download may have failed."),
+    (rb"\{[^\n]*\}\r\{", "JSON lines that end in a carriage return alone", "Save it with line feeds."),
     (rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"', "JSON", "jsonl"),
 )
 _WEAK_SIGNS = (

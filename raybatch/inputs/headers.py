@@ -1,14 +1,11 @@
 """Which of a sheet's first rows is its header, in a CSV or a workbook."""
 
-import logging
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from raybatch.errors import Refused
-
-log = logging.getLogger(__name__)
 
 SEARCHED_ROWS = 30
 ADVICE = "If that is a row of data, name the columns with --header, as in --header id,text."
@@ -21,6 +18,7 @@ class Header:
     number: int  # of its row or, where the job gives the names, of the first row of data
     names: list[str]
     is_in_the_file: bool = True
+    doubt: str = ""
 
 
 def filled(cells: Iterable[str]) -> int:
@@ -42,17 +40,16 @@ def find(place: str, unit: str, top: dict[int, list[str]], wanted: Collection[st
     number = named or first
     if not named and later and filled(top[first]) == 1 < filled(top[later[0]]) and not wanted:
         raise title_or_header(place, unit, number)
-    names = _trimmed(top[number])
+    names, doubt = _trimmed(top[number]), ""
     if not named and later and (cell := _number_among(names, top[later[0]])):
         doubt = f"{place} seems to have no header: {unit} {number} holds the number {cell:.20}. {ADVICE}"
         if cell == names[0] or any(name.count(" ") > 2 for name in names):  # an id, or a sentence
             raise Refused(f"{doubt} If it is the header, give its own names that way.")
-        log.warning("%s", doubt)
     names = [name or f"column_{index + 1}" for index, name in enumerate(names)]
     if len(set(names)) < len(names):
         twice = Counter(names).most_common(1)[0][0]
         raise Refused(f"{place}, {unit} {number}: the header has the column '{twice:.80}' twice. {ADVICE}")
-    return Header(number, names)
+    return Header(number, names, doubt=doubt)
 
 
 def title_or_header(place: str, unit: str, number: int) -> Refused:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import logging
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -22,10 +23,13 @@ from raybatch.inputs.listing import Reading
 from raybatch.inputs.steady import InputChanged
 from raybatch.records import Item, Row, weight
 
+log = logging.getLogger(__name__)
+
 _Made = TypeVar("_Made")
 Scan = Callable[[], FileStats]
 ScanRunner = Callable[[list[Scan]], list[FileStats]]
 _QUICK_TO_HASH = 8 << 20
+_MOST_WARNINGS = 5
 
 
 @dataclass
@@ -118,6 +122,8 @@ def _joined(files: list[InputFile], ranges: list[tuple[int, int]], stats: list[F
         field = field_of(name, shape)
         fields[name] = merge_fields(fields.get(name, field), field)
 
+    for warning in itertools.islice((each for found in stats for each in found.warnings), _MOST_WARNINGS):
+        log.warning("%s", warning)
     if len(fields) > MAX_COLUMNS:
         raise too_many_columns()
     if not position:

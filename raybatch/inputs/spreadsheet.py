@@ -15,6 +15,7 @@ from raybatch.inputs import headers
 from raybatch.inputs.files import InputFile
 from raybatch.inputs.formats import MAX_LINE_BYTES, FileStats, Format, Piece, line_too_long
 from raybatch.inputs.headers import filled
+from raybatch.inputs.odd_rows import OddRows
 from raybatch.records import Fields, Item, in_lots
 
 _SEPARATORS = ",;\t|"
@@ -39,7 +40,7 @@ def _not_text(file: InputFile) -> Refused:
 def scan(file: InputFile, wanted: Collection[str], start: int) -> FileStats:
     """`wanted` holds the columns that the job reads, which tell the header from a title above it."""
     dialect = _find_header(file, wanted)
-    found = FileStats(pieces=[Piece(0)], dialect=dialect)
+    found, odd = FileStats(pieces=[Piece(0)], dialect=dialect), OddRows(file)
     if dialect:
         for name in dialect["names"]:
             found.add_shape(name, "string")
@@ -48,6 +49,8 @@ def scan(file: InputFile, wanted: Collection[str], start: int) -> FileStats:
             found.pieces[0].rows += 1
             found.pieces[0].size += item.size
             found.bad_rows += item.error is not None
+            odd.add(item.row)
+        found.warnings = [doubt] if (doubt := dialect.pop("doubt", "")) else odd.warnings()
     return found
 
 
@@ -122,6 +125,7 @@ def _find_header(file: InputFile, wanted: Collection[str]) -> Fields:
         return found | {"header_line": number - len(io.StringIO(texts[number], newline="").readlines())}
     is_spaced = f"{separator} " in texts[number]  # as in "id, text"
     found = {"separator": separator, "is_spaced": is_spaced, "header_line": number, "names": names}
+    found["doubt"] = header.doubt
     return found | {"is_header_quoted": any(cell.startswith('"') for cell in texts[number].split(separator))}
 
 

@@ -16,6 +16,7 @@ from raybatch.errors import Refused, suggest
 from raybatch.inputs import cells, headers
 from raybatch.inputs.files import InputFile
 from raybatch.inputs.formats import FileStats, Format, Piece
+from raybatch.inputs.odd_rows import OddRows
 from raybatch.records import Item, weight
 from raybatch.runtime.extras import require_to_read
 
@@ -99,8 +100,8 @@ def _as_text(value: object) -> str:
 
 def _header(
     file: InputFile, sheet: str, top: dict[int, dict[int, object]], wanted: Collection[str]
-) -> tuple[int, dict[int, str]]:
-    """The number of the first row of data, and the names by the index of their column."""
+) -> tuple[headers.Header, dict[int, str]]:
+    """With the names by the index of their column."""
     # A table may begin anywhere, and its title elsewhere.
     width = max(map(len, top.values()))
     left = min(min(values) for values in top.values() if len(values) > 1 or width == 1)
@@ -113,7 +114,7 @@ def _header(
     start = min(left, *top[found.number])
     named = {index for index in top[found.number] if found.is_in_the_file}
     names = {index: name for index, name in enumerate(found.names, start) if index in named or not found.is_in_the_file}
-    return found.number + found.is_in_the_file, names
+    return found, names
 
 
 def _likely_names(place: str, top: dict[int, dict[int, object]]) -> list[str]:
@@ -153,14 +154,17 @@ def _scan(file: InputFile, wanted: Collection[str], start: int) -> FileStats:
         rows = _rows(file, sheets[sheet]) if sheet else iter(())
         if not (sheet and (top := dict(itertools.islice(rows, headers.SEARCHED_ROWS)))):
             return found
-        first, names = _header(file, sheet, top, wanted)
+        header, names = _header(file, sheet, top, wanted)
+        first, odd = header.number + header.is_in_the_file, OddRows(file)
         shapes = dict.fromkeys(names, "null")
         body = (values for number, values in itertools.chain(top.items(), rows) if number >= first)
         for values in itertools.islice(body, file.most_rows):
             piece.rows, piece.size = piece.rows + 1, piece.size + weight(values)
+            odd.add(values)
             for index, value in values.items():
                 shapes[index] = merge(shapes.get(index, "null"), shape_of(value))
         _refuse_formulas_without_results(file, sheet, sheets[sheet])
+    found.warnings = [header.doubt] if header.doubt else odd.warnings()
     taken = set(names.values())
     names |= {index: _free(f"column_{index + 1}", taken) for index in shapes.keys() - names.keys()}
     # A column of several kinds, such as the ids 007 and 12, is text.
