@@ -16,11 +16,15 @@ KINDS = list(rate_limits.kinds(600))
 ROUND_TRIP, ANSWER_SECONDS = 0.02, 2
 
 
-def simulated(admit, rows, told=(None, None), heard=(None, None), says_when=False, tokens=lambda: 1):
+def simulated(admit, rows, told=(None, None), heard=(None, None), says_when=False, tokens=lambda: 1, unasked=0):
     """The share of 429s, and what was let through in a minute."""
     now = begun = 1017.3
     pace, news, refusals, passed, size = Pace(now, *told), [], 0, [], Size(40, 500)
     pace.hear(*heard)
+    for amount in (tokens() for _ in range(unasked)):
+        assert not admit(now, amount)
+        passed.append(amount)
+        pace.went_unasked(now, amount, heard[0])
     while len(passed) < rows:
         while news and news[0][0] <= now:
             heapq.heappop(news)[2](now)
@@ -64,6 +68,13 @@ def test_tokens_count_as_they_turn_out(how):
     chance, window = random.Random(0), rate_limits.sliding_window(30_000, 60)
     refused, rate = simulated(window, 2000, tokens=lambda: chance.randint(20, 200), **{how: (None, 30_000)})
     assert refused == 0 and rate >= 0.9 * 30_000
+
+
+@pytest.mark.parametrize(("heard", "tokens"), [((600, None), 1), ((None, 60_000), 100)])
+def test_what_went_before_the_first_reply_counts_against_the_limit_that_it_names(heard, tokens):
+    window = rate_limits.sliding_window(600 * tokens, 60)
+    refused, rate = simulated(window, 1200, heard=heard, tokens=lambda: tokens, unasked=128)
+    assert refused == 0 and rate >= 0.9 * 600 * tokens
 
 
 @pytest.mark.parametrize("share", [0.02, 0.3])

@@ -112,7 +112,7 @@ class FoundRate:
             return _Rate(min(_SEARCH.per_second, self._former.per_second), _SEARCH.creep_seconds)
         measured = count / (self.resumed_at - start)
         # A limit for each second stops a job as soon as it is too fast, and saves nothing up during a pause.
-        rate = max(measured, min(SHARE * self._speed_at_the_limit, 1.6 * measured))
+        rate = max(measured, min(self._speed_at_the_limit, 1.6 * measured))
         # The surer the rate is, the longer the job keeps to it.
         agrees = 3 / 4 < rate / self._former.per_second < 4 / 3
         seconds = 2 * (self.resumed_at - self._measured_from) if agrees or count >= _ENOUGH_TO_TRUST else 0

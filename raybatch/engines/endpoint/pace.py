@@ -76,11 +76,12 @@ class Pace:
         self._tokens, self._found = _TokenRate(tokens_per_minute or math.inf), FoundRate(now)
         self._is_told = bool(requests_per_minute), bool(tokens_per_minute)
         self._number, self._last = 0, -math.inf
+        self._in_debt_until, self._has_met_a_limit = -math.inf, False
 
     def wait(self, now: float, size: Size) -> float:
         """Seconds until a request may go. Ask again after any news."""
         found = self._found
-        own = self._last + max(self._interval, found.interval(now, self._number))
+        own = max(self._in_debt_until, self._last + max(self._interval, found.interval(now, self._number)))
         return max(own, found.resumed_at, self._tokens.free_at(now, self._tokens.expected(size))) - now
 
     def take(self, now: float, size: Size) -> Turn:
@@ -94,10 +95,18 @@ class Pace:
     def answered(self, turn: Turn, prompt_tokens: int, completion_tokens: int) -> None:
         self._tokens.settle(turn, prompt_tokens, completion_tokens)
 
-    def refused(self, now: float, turn: Turn, wait: float | None) -> None:
+    def went_unasked(self, now: float, tokens: int, requests_per_minute: float | None) -> None:
+        """Before the first reply names the limits, requests go without a turn. They count against those too."""
+        if not self._has_met_a_limit:  # whose pause settles the debt
+            minutes = max(1 / (requests_per_minute or math.inf), tokens / self._tokens.per_minute)
+            self._in_debt_until = max(self._in_debt_until, now) + minutes * MINUTE / SHARE
+
+    def refused(self, now: float, turn: Turn | None, wait: float | None) -> None:
         """With a 429, which may say how long to wait."""
-        self._tokens.settle(turn, 0, 0)
-        self._found.refused(now, turn.number, turn.at, self._number, wait)
+        self._in_debt_until, self._has_met_a_limit = -math.inf, True
+        if turn:
+            self._tokens.settle(turn, 0, 0)
+            self._found.refused(now, turn.number, turn.at, self._number, wait)
 
     def hear(self, requests_per_minute: float | None, tokens_per_minute: float | None) -> None:
         """What a reply's headers say. One provider's limit of requests is for a day, so it is only a start."""

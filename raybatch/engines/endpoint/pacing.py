@@ -45,11 +45,14 @@ class _Keeper:
             return self._pace.take(time.monotonic(), size)
 
     async def report(self, outcome: "Outcome") -> None:
+        now, usage = time.monotonic(), outcome.usage
         self._pace.hear(*outcome.limits)
-        if outcome.is_refused and outcome.turn:
-            self._pace.refused(time.monotonic(), outcome.turn, outcome.wait)
-        elif outcome.turn and outcome.usage.prompt_tokens:
-            self._pace.answered(outcome.turn, outcome.usage.prompt_tokens, outcome.usage.completion_tokens)
+        if outcome.is_refused:
+            self._pace.refused(now, outcome.turn, outcome.wait)
+        elif not outcome.turn:
+            self._pace.went_unasked(now, usage.prompt_tokens + usage.completion_tokens, outcome.limits[0])
+        elif usage.prompt_tokens:
+            self._pace.answered(outcome.turn, usage.prompt_tokens, usage.completion_tokens)
         self._news.set()
 
 
