@@ -95,11 +95,11 @@ class Pace:
     def answered(self, turn: Turn, prompt_tokens: int, completion_tokens: int) -> None:
         self._tokens.settle(turn, prompt_tokens, completion_tokens)
 
-    def went_unasked(self, now: float, tokens: int, requests_per_minute: float | None) -> None:
+    def went_unasked(self, at: float, tokens: int, requests_per_minute: float | None) -> None:
         """Before the first reply names the limits, requests go without a turn. They count against those too."""
         if not self._has_met_a_limit:  # whose pause settles the debt
             minutes = max(1 / (requests_per_minute or math.inf), tokens / self._tokens.per_minute)
-            self._in_debt_until = max(self._in_debt_until, now) + minutes * MINUTE / SHARE
+            self._in_debt_until = max(self._in_debt_until, at) + minutes * MINUTE / SHARE
 
     def refused(self, now: float, turn: Turn | None, wait: float | None) -> None:
         """With a 429, which may say how long to wait."""

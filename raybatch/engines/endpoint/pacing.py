@@ -50,7 +50,8 @@ class _Keeper:
         if outcome.is_refused:
             self._pace.refused(now, outcome.turn, outcome.wait)
         elif not outcome.turn:
-            self._pace.went_unasked(now, usage.prompt_tokens + usage.completion_tokens, outcome.limits[0])
+            sent_at = now - max(0, time.time() - outcome.sent_at)
+            self._pace.went_unasked(sent_at, usage.prompt_tokens + usage.completion_tokens, outcome.limits[0])
         elif usage.prompt_tokens:
             self._pace.answered(outcome.turn, usage.prompt_tokens, usage.completion_tokens)
         self._news.set()
@@ -65,6 +66,7 @@ class Outcome:
     is_refused: bool = False
     wait: float | None = None
     limits: tuple[float | None, float | None] = (None, None)
+    sent_at: float = field(default_factory=time.time)  # by the clock that nodes share
 
 
 class Pacer:
