@@ -101,7 +101,7 @@ def test_gpu_time_counts_too(echo):
     server.delay(0)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_what_a_killed_attempt_spent_counts_although_it_committed_nothing(local_ray, server, tmp_path):
     server.delay(0.05)
     words = ["run", numbered(tmp_path / "in.jsonl", 200), "-o", tmp_path / "out", "--model=echo", "--concurrency=2"]

@@ -68,7 +68,7 @@ def test_a_killed_driver_leaves_no_agent_and_no_worker_that_was_starting(tmp_pat
         wait_until_gone(descendants, 30)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_start_that_timed_out_is_cleared_away_and_tried_again(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(LATE_AGENT)
     words = stand_in_command(numbered(tmp_path / "in.jsonl", 5), "-o", tmp_path / "out.jsonl")

@@ -75,9 +75,10 @@ def test_a_limit_reads_little_of_a_large_file_and_nothing_of_the_next(tmp_path, 
         frame.to_parquet(path, row_group_size=1000, use_dictionary=False, compression=None)
     (tmp_path / "later.jsonl").write_bytes(b"\0\1\2")
     ends, read = [], storage.read
-    monkeypatch.setattr(storage, "read", lambda *given: ends.append(given[2:]) or read(*given))
+    monkeypatch.setattr(storage, "read", lambda *given: ends.append(given[1:]) or read(*given))
     assert scanned(tmp_path, limit=20).rows == 20
-    assert sum(end - start for start, end in set(ends)) < path.stat().st_size / 4
+    of_the_input = {each for each in ends if each[0].startswith(str(tmp_path))}
+    assert 0 < sum(end - start for _, start, end in of_the_input) < path.stat().st_size / 4
 
 
 @pytest.mark.parametrize(

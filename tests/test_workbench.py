@@ -64,6 +64,7 @@ def operate(project, folder):
 
 
 @pytest.mark.model
+@pytest.mark.release
 def test_the_second_notebook_runs_as_an_ordinary_user(project, workbench, tmp_path, monkeypatch):
     workbench()
     monkeypatch.setenv("PROJECT", project.name)
@@ -77,6 +78,7 @@ def test_the_second_notebook_runs_as_an_ordinary_user(project, workbench, tmp_pa
 
 
 @pytest.mark.model
+@pytest.mark.release
 def test_the_driver_the_readers_and_the_models_download_get_the_connection_and_the_ca(
     project, workbench, s3_server, tmp_path
 ):
@@ -151,8 +153,9 @@ def test_a_store_and_an_endpoint_with_a_private_ca_are_refused_until_it_is_named
     code = f"""
 import aiohttp, asyncio, raybatch
 from raybatch.engines.endpoint import EndpointEngine
+from raybatch.records import Request
 async def ask():
-    await EndpointEngine("https://{s3_server.secure_host}/v1", "m", 1, 30, 0)._post("completions", b"")
+    await EndpointEngine("https://{s3_server.secure_host}/v1", "m", 1, 30, 0)._post(Request(prompt="Hi"), "max_tokens")
 for call in (lambda: raybatch.status("s3://data/nothing"), lambda: asyncio.run(ask())):
     try:
         call()
