@@ -80,14 +80,15 @@ class Pace:
 
     def wait(self, now: float, size: Size) -> float:
         """Seconds until a request may go. Ask again after any news."""
-        found = self._found
-        own = max(self._in_debt_until, self._last + max(self._interval, found.interval(now, self._number)))
-        return max(own, found.resumed_at, self._tokens.free_at(now, self._tokens.expected(size))) - now
+        tokens_free_at = self._tokens.free_at(now, self._tokens.expected(size))
+        return max(self._due(now), self._in_debt_until, self._found.resumed_at, tokens_free_at) - now
+
+    def _due(self, now: float) -> float:
+        return self._last + max(self._interval, self._found.interval(now, self._number))
 
     def take(self, now: float, size: Size) -> Turn:
         turn = Turn(self._number, now, size, self._tokens.expected(size))
-        due = self._last + max(self._interval, self._found.interval(now, self._number))
-        self._last, self._number = min(now, max(due, now - _CATCH_UP)), self._number + 1
+        self._last, self._number = min(now, max(self._due(now), now - _CATCH_UP)), self._number + 1
         self._tokens.take(turn)
         self._found.take(now)
         return turn
