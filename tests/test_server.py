@@ -2,7 +2,6 @@
 
 import base64
 import json
-import os
 import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -20,14 +19,17 @@ from playwright.sync_api import expect
 
 from raybatch.cli import main
 from tests.support import helpers
-from tests.support.helpers import CHAT_MODEL, ROOT, TOOLS, WEATHER, batch_line, wait_for, write_jsonl
+from tests.support.helpers import CHAT_MODEL, ROOT, TOOLS, WEATHER, batch_line, read_rows, wait_for, write_jsonl
 from tests.support.loopback import LoopbackServer
+from tests.support.pages import assert_it_fits_a_phone, keep_a_picture
 from tests.support.served import KEY, Served
 
 pytestmark = [pytest.mark.slow, pytest.mark.model]
+expect.set_options(timeout=200_000)
 QUESTION, ANSWER = "What is the capital of France?", "The capital of France is Paris."
 CHAT = {"model": CHAT_MODEL, "messages": [{"role": "user", "content": QUESTION}], "temperature": 0, "max_tokens": 20}
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+UNREACHABLE = re.compile(r"The server cannot be reached. The figures below are \d+ \w+ old")
 ENDED = ("completed", "failed", "cancelled", "expired")
 
 
@@ -60,6 +62,18 @@ def served(tmp_path_factory, s3_server, web):
     started = Served(folder, *flags, "--cors-origin=https://app.example", **s3_server.environment)
     yield started
     started.close()
+
+
+@pytest.fixture
+def page(served, browser):
+    """The server's, signed in."""
+    with closing(browser.new_page(viewport={"width": 1200, "height": 700})) as opened:
+        opened.on("dialog", lambda dialog: dialog.accept())
+        opened.goto(served.url)
+        opened.get_by_label("API key").fill(KEY)
+        opened.get_by_role("button", name="Sign in").click()
+        expect(opened.get_by_text(CHAT_MODEL)).to_be_visible()
+        yield opened
 
 
 def lines(count, max_tokens=4):
@@ -168,7 +182,7 @@ def test_an_image_is_fetched_only_from_a_listed_origin(served, web):
     assert web.asked == ["/listed/clock.png", "/listed/moved.png"]
 
 
-def test_a_killed_server_carries_on_and_each_custom_id_comes_out_once(served):
+def test_a_killed_server_carries_on_and_each_custom_id_comes_out_once(served, page):
     key = create(served, lines(120))
     until(served, key, lambda batch: batch.request_counts.completed >= 12)
     paused = served.http.post(f"/v1/batches/{key}/pause").json()
@@ -182,7 +196,9 @@ def test_a_killed_server_carries_on_and_each_custom_id_comes_out_once(served):
     descendants = served.process.children(recursive=True)
     served.process.kill()
     helpers.wait_until_gone(descendants, 90)
+    expect(page.get_by_role("status")).to_contain_text(UNREACHABLE)
     served.start()
+    expect(page.get_by_role("status")).to_be_hidden()
     batch = until(served, key)
     assert (batch.status, batch.request_counts.completed, batch.error_file_id) == ("completed", 120, None)
     output = content(served, batch.output_file_id)
@@ -344,38 +360,100 @@ def test_health_and_metrics(served):
     assert 'raybatch_requests_total{route="/v1/chat/completions",status="200"}' in metrics and "nowhere" not in metrics
 
 
-def test_in_a_browser_from_upload_to_download(served, browser, tmp_path):
-    """Set SCREENSHOTS to a folder to keep them."""
-    shots, page = (
-        Path(os.environ.get("SCREENSHOTS", tmp_path)),
-        browser.new_page(viewport={"width": 1200, "height": 700}),
-    )
-    expect.set_options(timeout=200_000)
-    page.on("dialog", lambda dialog: dialog.accept())
-    page.goto(served.url)
-    for key in ("wrong", KEY):
-        page.get_by_label("API key").fill(key)
-        page.get_by_role("button", name="Sign in").click()
-        expect(page.get_by_text("That key is wrong." if key != KEY else CHAT_MODEL)).to_be_visible()
-    source = write_jsonl(tmp_path / "<b>mine.jsonl", [*lines(60), batch_line("<i>bad</i>", stream=True)])
-    page.get_by_label("OpenAI batch file").set_input_files(source)
+def upload(page, path):
+    page.get_by_label("OpenAI batch file").set_input_files(path)
     page.get_by_role("button", name="Upload and run").click()
-    row = page.get_by_role("row").filter(has_text="<b>mine.jsonl")
-    expect(row).to_contain_text(re.compile(r"[1-9]\d* of 61 answered"))
+    return page.get_by_role("row").filter(has=page.get_by_text(path.name, exact=True))
+
+
+def downloaded(page, button):
+    with page.expect_download() as download:
+        button.click()
+    return read_rows(Path(download.value.path()).rename(f"{download.value.path()}.jsonl"))
+
+
+def test_in_a_browser_a_bad_key_gets_a_message_and_another_try(served, browser):
+    with closing(browser.new_page()) as page:
+        page.goto(served.url)
+        page.evaluate("sessionStorage.setItem('key', 'ключ')")  # as an earlier page has left it
+        page.reload()
+        expect(page.get_by_role("alert")).to_contain_text("U+043A")
+        for key, outcome in {"wrong": "That key is wrong.", f"{KEY}\u200b": "U+200B", KEY: CHAT_MODEL}.items():
+            page.get_by_label("API key").fill(key)
+            page.get_by_role("button", name="Sign in").click()
+            expect(page.get_by_text(outcome)).to_be_visible()
+
+
+def test_in_a_browser_from_upload_to_download_and_delete(served, page, tmp_path):
+    source = write_jsonl(tmp_path / "<b>mine.jsonl", [batch_line("<i>bad</i>", stream=True), *lines(60), {}])
+    source.write_text(f"\n{source.read_text()}{{oops\n")
+    row = upload(page, source)
+    expect(row).to_contain_text(re.compile(r"[1-9]\d* of 63 answered"))
     row.get_by_role("button", name="Pause").click()
+    expect(row.get_by_role("button", name="Pause", include_hidden=True)).to_be_enabled()
     expect(row).to_contain_text("paused")
-    page.screenshot(path=shots / "paused.png")
+    so_far = downloaded(page, row.get_by_role("button", name="Download answers so far"))
+    expect(row).to_contain_text(f"{len(so_far)} of 63 answered")
     row.get_by_role("button", name="Resume").click()
     expect(row).to_contain_text("completed")
-    with page.expect_download() as download:
-        row.get_by_role("button", name="Download results").click()
-    assert len(Path(download.value.path()).read_text().splitlines()) == 60
+    answers = downloaded(page, row.get_by_role("button", name="Download results"))
+    assert len(answers) == 60 and so_far and all(each in answers for each in so_far)
     row.get_by_role("button", name="Read errors").click()
-    expect(page.get_by_role("listitem")).to_contain_text("<i>bad</i>: stream")
-    page.screenshot(path=shots / "errors.png")
+    expect(errors := page.get_by_role("dialog").get_by_role("listitem")).to_have_count(3)
+    bad, no_id, no_json = (errors.filter(has_text=f"<b>mine.jsonl, line {n}").inner_text() for n in (2, 63, 64))
+    assert bad.startswith("<i>bad</i>: stream") and "custom_id" in no_id and "not valid JSON" in no_json
+    assert_it_fits_a_phone(page, "errors")
     page.get_by_role("button", name="Close").click()
+
     row.get_by_role("button", name="Delete").click()
     expect(row).to_have_count(0)
+    expect(file := page.get_by_role("listitem").filter(has_text=source.name)).to_contain_text(" KiB, uploaded")
+    stored = list(served.data_dir.glob("files/*"))
+    expect(page.get_by_text(re.compile(rf"^{len(stored)} files?, .* in all"))).to_be_visible()
+    assert served.http.get("/v1/files").json()["total_bytes"] == sum(path.stat().st_size for path in stored)
+    file.get_by_role("button", name="Delete file").click()
+    expect(file).to_have_count(0)
+    assert len(list(served.data_dir.glob("files/*"))) == len(stored) - 1
+
+
+def test_in_a_browser_what_waits_what_was_not_run_and_what_is_wrong_with_a_file(served, page, tmp_path):
+    endless = [line | {"custom_id": f"e{n}"} for n, line in enumerate(lines(3, max_tokens=4000))]
+    first = upload(page, write_jsonl(tmp_path / f"{'first' * 20}.jsonl", [*lines(2), {}, *endless]))
+    expect(first).to_contain_text("2 of 6 answered, 1 failed, 3 to go")
+    (tmp_path / "wide.jsonl").write_text(json.dumps(lines(1)[0]), encoding="utf-16")
+    wide = upload(page, tmp_path / "wide.jsonl")
+    expect(wide).to_contain_text(re.compile("waiting.*behind .firstfirst"))
+    (tmp_path / "table.csv").write_text("\nid,text\n1,a\n")
+    table = upload(page, tmp_path / "table.csv")
+    expect(table).to_contain_text("and 1 other batch")
+    assert [each.status for each in served.client.batches.list(limit=3).data] == [*["validating"] * 2, "in_progress"]
+    assert_it_fits_a_phone(page, "waiting")
+
+    first.get_by_role("button", name="Cancel").click()
+    expect(first).to_contain_text(re.compile("cancelled.*2 of 6 answered, 1 failed, 3 not run", re.DOTALL))
+    assert first.get_by_role("progressbar").evaluate("bar => bar.position") == 2 / 6
+    expect(wide).to_contain_text("wide.jsonl is not UTF-8 text: line 1 is binary, or in another encoding")
+    expect(table).to_contain_text("table.csv, line 2 cannot be read: it is not valid JSON")
+    assert [each.errors.data[0].line for each in served.client.batches.list(limit=2).data] == [2, 1]
+    (tmp_path / "large.jsonl").write_bytes(b" " * (3 << 20))
+    upload(page, tmp_path / "large.jsonl")
+    expect(page.get_by_role("alert")).to_contain_text("has 3.0 MiB, and the limit is 2 MiB")
+    assert_it_fits_a_phone(page, "ended")
+
+
+def test_in_a_browser_a_frozen_server_and_a_proxy_without_one_are_named(served, page):
+    served.process.suspend()
+    try:
+        expect(page.get_by_role("status")).to_contain_text(UNREACHABLE)
+        keep_a_picture(page, "frozen")
+    finally:
+        served.process.resume()
+    expect(page.get_by_role("status")).to_be_hidden()
+    for status in (503, 200):
+        page.route("**/v1/**", lambda route, _, status=status: route.fulfill(status=status, body="<h1>A proxy</h1>"))
+        expect(page.get_by_role("status")).to_contain_text(UNREACHABLE)
+        page.unroute_all(behavior="wait")
+        expect(page.get_by_role("status")).to_be_hidden()
 
 
 def test_what_is_refused_before_a_model_loads(served, tmp_path, capsys):

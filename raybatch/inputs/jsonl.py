@@ -31,7 +31,8 @@ def _inspect(file: InputFile) -> None:
     # Text that is merely damaged has no NUL before its first row, and only its bad lines fail.
     before, nul, _ = head.partition(b"\0")
     if nul and not any(line.lstrip(_BLANK).startswith(b'{"') for line in before.splitlines()):
-        raise Refused(f"{file.url} is not UTF-8 text. It is binary, or in another encoding.")
+        line = before.count(b"\n") + 1
+        raise Refused(f"{file.url} is not UTF-8 text: line {line} is binary, or in another encoding such as UTF-16.")
     if head.lstrip(_BLANK)[:1] != b"{" and _is_one_array(file):
         file.format = "array"
 
@@ -137,6 +138,12 @@ def _placed_rows(file: InputFile, most_lines: int | None) -> Iterator[tuple[str,
                 raise line_too_long(file, f"line {number}")
             with suppress(RowError):
                 yield f"line {number}", parse(_trim(raw))
+
+
+def line_numbers(file: InputFile) -> Iterator[int]:
+    """Of its rows."""
+    with file.open() as stream:
+        yield from (number for number, raw in enumerate(_lines(stream), 1) if _trim(raw))
 
 
 def _is_one_array(file: InputFile) -> bool:

@@ -24,6 +24,7 @@ from raybatch.server.options import ServeOptions
 from raybatch.server.scheduler import Scheduler
 from raybatch.server.store import Store
 
+_NO_STALE_PAGE = {"Cache-Control": "no-cache"}  # after an upgrade
 Keys = tuple[str | None, str]  # that of clients, and that of the server's own batches
 
 
@@ -59,6 +60,7 @@ def build(options: ServeOptions, store: Store, model: Model, scheduler: Schedule
             "requests": metrics.request_count,
             "prompts_in_flight": {"live": model.live, "batch": model.batch},
             "active_batches": len(store.active_batches()),
+            "max_upload_mb": options.max_upload_mb,
             "uptime_seconds": round(time.monotonic() - started, 1),
         }
         return as_json(facts, 503 if gpus is None else 200)
@@ -68,7 +70,8 @@ def build(options: ServeOptions, store: Store, model: Model, scheduler: Schedule
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def page_file(request: Request) -> Response:
-        return FileResponse(Path(__file__).with_name("static") / PAGE_FILES[request.scope["path"]])
+        name = PAGE_FILES[request.scope["path"]]
+        return FileResponse(Path(__file__).with_name("static") / name, headers=_NO_STALE_PAGE)
 
     for path in PAGE_FILES:
         app.get(path)(page_file)

@@ -7,14 +7,18 @@ import sys
 import threading
 
 from raybatch.errors import RaybatchError, Refused
+from raybatch.inputs import jsonl
+from raybatch.inputs.files import InputFile
+from raybatch.inputs.formats import Piece
 from raybatch.inputs.source import files_of
 from raybatch.job.fields import Job, validated
 from raybatch.runtime.progress import Counts, Watcher
-from raybatch.server.batch_files import request_counts
+from raybatch.server.batch_results import request_counts
 from raybatch.steps.run import run_any
 from raybatch.tasks.batch_lines import first_lines
 
 _REPORT_SECONDS = 0.25
+_NEEDED = ("custom_id", "url", "body")
 
 
 def main() -> None:
@@ -38,11 +42,23 @@ def main() -> None:
     try:
         job = validated(Job, json.loads(sys.argv[1]) | {"cache": None})  # one client's answers are not another's
         # The rows of a plain table could name local files.
-        if not first_lines(files_of(job.input)[0]):
-            raise Refused("This is not a batch file: each line must be a JSON object with custom_id, url and body.")
+        if not first_lines(file := files_of(job.input)[0]):
+            raise Refused(
+                f"{_first_fault(file)} This is not a batch file: "
+                "each line must be a JSON object with custom_id, url and body."
+            )
         run_any(job, watch=Watcher(report_counts, _REPORT_SECONDS))
     except RaybatchError as error:
         report(error=str(error), is_refusal=isinstance(error, Refused))
+
+
+def _first_fault(file: InputFile) -> str:
+    if file.kind is not jsonl.FORMAT:
+        return f"{file.name} does not hold JSON lines."
+    if not (first := next(jsonl.read(file, Piece(start=0)), None)):
+        return f"{file.name} has only blank lines."
+    lacking = " and no ".join(name for name in _NEEDED if name not in first.row)
+    return first.error or f"{file.name}, line {next(jsonl.line_numbers(file))} has no {lacking}."
 
 
 if __name__ == "__main__":

@@ -1,27 +1,38 @@
 """OpenAI's Batches API, with pause, resume and delete."""
 
 import asyncio
+import os
 import re
+import tempfile
 import time
-from typing import Annotated
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import IO, Annotated, Literal
 
 from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import FileResponse, StreamingResponse
 
 from raybatch import tasks
+from raybatch.errors import JobFailed, Refused
 from raybatch.openai_format import calls
 from raybatch.records import Row
 from raybatch.server import batch_files
+from raybatch.server.batch_results import BatchResults
 from raybatch.server.exchange import ApiError, as_json, json_of, page
 from raybatch.server.options import ServeOptions
 from raybatch.server.scheduler import Scheduler
-from raybatch.server.store import Store, sortable_id
+from raybatch.server.store import ACTIVE, OPEN, Store, sortable_id
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+_BYTES = "application/octet-stream"
 _TIMES = ("in_progress", "finalizing", "completed", "failed", "expired", "cancelling", "cancelled")
 
 
 def routes(store: Store, scheduler: Scheduler, options: ServeOptions) -> APIRouter:
     router = APIRouter(prefix="/v1/batches")
+
+    def described(batch: Row | None) -> Response:
+        return as_json(batch and scheduler.described([batch])[0])
 
     @router.post("")
     async def create(request: Request) -> Response:
@@ -32,38 +43,60 @@ def routes(store: Store, scheduler: Scheduler, options: ServeOptions) -> APIRout
             raise ApiError(400, "That file is the output of a batch, not an input.", param="input_file_id")
         if len(store.active_batches()) >= options.max_batches:
             raise ApiError(429, f"That is past the limit of {options.max_batches:,} unfinished batches.", "queue_full")
-        return as_json(store.put("batch", batch))
+        return described(store.put("batch", batch | {"input_filename": store.input_name(batch)}))
 
     @router.get("")
     async def list_batches(limit: Annotated[int, Query(ge=1, le=100)] = 20, after: str | None = None) -> Response:
-        return page(lambda count: store.listed("batch", count, after), limit)
+        return page(lambda count: scheduler.described(store.listed("batch", count, after)), limit)
 
     @router.get("/{batch_id}")
     async def retrieve(batch_id: str) -> Response:
-        return as_json(store.get("batch", batch_id))
+        return described(store.get("batch", batch_id))
+
+    @router.get("/{batch_id}/files/{kind}")
+    async def so_far(batch_id: str, kind: Literal["output", "error"]) -> Response:
+        """The committed lines of a batch that has not ended, and otherwise its file."""
+        if (batch := store.get("batch", batch_id))["status"] in ACTIVE:
+            if batch["paused"]:
+                await scheduler.stop_work_on(batch_id)  # whose last commit may be under way
+            results = partial(BatchResults, store.path_of_run(batch_id), await scheduler.input_of(batch))
+            try:
+                lines = await asyncio.to_thread(_snapshot, results, kind, str(store.folder))
+            except (Refused, JobFailed, FileNotFoundError):
+                if store.get("batch", batch_id)["status"] in ACTIVE:
+                    raise
+            # Once it has ended, its run may have been removed in the midst of the reading.
+            if (batch := store.get("batch", batch_id))["status"] in ACTIVE:
+                size = {"Content-Length": str(os.fstat(lines.fileno()).st_size)}
+                return StreamingResponse(_chunks(lines), headers=size, media_type=_BYTES)
+        if not (file_id := batch[f"{kind}_file_id"]):
+            return Response(media_type=_BYTES)
+        if not store.find("file", file_id):
+            raise ApiError(404, f"This batch's {kind} file has been deleted.", "not_found")
+        return FileResponse(store.path_of_file(file_id), media_type=_BYTES)
 
     def change(batch_id: str, verb: str, also_in: tuple[str, ...] = (), **changes: object) -> Row | None:
         batch = store.get("batch", batch_id)
         if batch["status"] in also_in:
             return batch
-        if batch["status"] not in ("validating", "in_progress"):
+        if batch["status"] not in OPEN:
             raise ApiError(409, f"Cannot {verb} a batch that is {batch['status']}.")
         return store.update(batch_id, **changes)
 
     @router.post("/{batch_id}/cancel")
     async def cancel(batch_id: str) -> Response:
-        return as_json(change(batch_id, "cancel", ("cancelling", "cancelled"), status="cancelling", paused=False))
+        return described(change(batch_id, "cancel", ("cancelling", "cancelled"), status="cancelling", paused=False))
 
     @router.post("/{batch_id}/pause")
     async def pause(batch_id: str) -> Response:
         # OpenAI's clients know no such status, so it is a field of its own.
         change(batch_id, "pause", paused=True)
         await scheduler.stop_work_on(batch_id)
-        return as_json(store.get("batch", batch_id))
+        return described(store.get("batch", batch_id))
 
     @router.post("/{batch_id}/resume")
     async def resume(batch_id: str) -> Response:
-        return as_json(change(batch_id, "resume", paused=False))
+        return described(change(batch_id, "resume", paused=False))
 
     @router.delete("/{batch_id}")
     async def delete(batch_id: str) -> Response:
@@ -76,6 +109,20 @@ def routes(store: Store, scheduler: Scheduler, options: ServeOptions) -> APIRout
         return as_json({"id": batch_id, "object": "batch", "deleted": True})
 
     return router
+
+
+def _snapshot(results: Callable[[], BatchResults], kind: str, folder: str) -> IO[bytes]:
+    """In a file with no name, of which a kill leaves nothing."""
+    wanted = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+    with open(os.devnull, "wb") as other:
+        results().write(*((wanted, other) if kind == "output" else (other, wanted)))
+    wanted.seek(0)
+    return wanted
+
+
+def _chunks(file: IO[bytes]) -> Iterator[bytes]:
+    with file:
+        yield from iter(partial(file.read, 1 << 20), b"")
 
 
 def _new_batch(body: object, options: ServeOptions) -> Row:

@@ -53,8 +53,8 @@ async def while_connected(request: Request, work: Awaitable[_Outcome]) -> _Outco
         leaving.cancel()
 
 
-def page(fetch: Callable[[int], list[Row]], limit: int) -> Response:
+def page(fetch: Callable[[int], list[Row]], limit: int, **more: object) -> Response:
     found = fetch(limit + 1)
     data = found[:limit]
     ends = {"first_id": data[0]["id"], "last_id": data[-1]["id"]} if data else {"first_id": None, "last_id": None}
-    return as_json({"object": "list", "data": data, "has_more": len(found) > limit} | ends)
+    return as_json({"object": "list", "data": data, "has_more": len(found) > limit} | ends | more)

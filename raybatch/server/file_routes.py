@@ -35,7 +35,7 @@ def routes(store: Store) -> APIRouter:
         order: Literal["asc", "desc"] = "desc",
         purpose: str | None = None,
     ) -> Response:
-        return page(lambda count: store.listed("file", count, after, order, purpose), limit)
+        return page(lambda count: store.listed("file", count, after, order, purpose), limit, **store.totals_of_files())
 
     @router.get("/{file_id}")
     async def retrieve(file_id: str) -> Response:
@@ -51,7 +51,7 @@ def routes(store: Store) -> APIRouter:
         store.get("file", file_id)
         for batch in store.active_batches():
             if batch["input_file_id"] == file_id:
-                raise ApiError(409, f"{batch['id']} still reads this file. Cancel or delete that first.")
+                raise ApiError(409, f"The batch {batch['id']} still reads this file. Cancel or delete that first.")
         store.delete("file", file_id)
         return as_json({"id": file_id, "object": "file", "deleted": True})
 

@@ -40,6 +40,8 @@ def serve(**fields: object) -> None:
     key = os.environ.get(KEY_VARIABLE, "").strip() or None
     if not (key or is_loopback(options.host)):
         raise Refused(f"Serving at {options.host} needs a key. Set {KEY_VARIABLE}, or leave out --host.")
+    if key and max(key) > "\xff":
+        raise Refused(f"{KEY_VARIABLE} has a character outside Latin-1, which no client can send in a header.")
     recipe = make_recipe(Job.without_files(options))
     with console.messages(options.verbose), suppress(KeyboardInterrupt), ExitStack() as stack:
         store = stack.enter_context(closing(Store(options.data_dir)))

@@ -4,18 +4,22 @@ import asyncio
 import json
 import logging
 import os
+import re
 import sys
 import time
 from collections import Counter
 from contextlib import suppress
+from pathlib import Path
 
+from raybatch import storage
 from raybatch.errors import Refused, describe
 from raybatch.output.status import counts_at
 from raybatch.records import Row
 from raybatch.server import batch_files
+from raybatch.server.batch_results import NOT_RUN, BatchInput, BatchResults, count_not_run, request_counts
 from raybatch.server.exchange import ApiError
 from raybatch.server.options import ServeOptions
-from raybatch.server.store import Store
+from raybatch.server.store import ACTIVE, OPEN, Store
 
 log = logging.getLogger(__name__)
 
@@ -34,14 +38,17 @@ class Scheduler:
         self._job, self._environment = job, environment
         self._working: tuple[str, asyncio.Task[None]] | None = None
         self._tries: Counter[str] = Counter()
+        self._trouble: str | None = None  # until a batch gets on again
 
     async def run(self) -> None:
         try:
+            await self._count_what_never_ran()
             while True:
                 try:
                     await self._tick()
                 except Exception as error:  # such as a full disk, which the operator can mend
                     log.warning("The batches cannot go on at the moment: %s", describe(error))
+                    self._trouble = describe(error)
                     await asyncio.sleep(10)
                 await asyncio.sleep(_TICK_SECONDS)
         finally:
@@ -55,6 +62,37 @@ class Scheduler:
             if not task.cancelling():
                 task.cancel()
             await asyncio.wait([task])
+
+    def described(self, batches: list[Row]) -> list[Row]:
+        """With what OpenAI's fields cannot say: the input's name, and why a batch is not being worked on."""
+        working = self._working[0] if self._working and not self._working[1].done() else None
+        queue = [each for each in self._store.active_batches() if each["status"] in OPEN and not each["paused"]]
+        queue.sort(key=lambda each: each["id"] != working)
+        places = {each["id"]: place for place, each in enumerate(queue)}
+
+        def more_on(batch: Row) -> Row:
+            ahead = places.get(batch["id"], 0)
+            first = ahead and {"id": queue[0]["id"], "input_filename": self._store.input_name(queue[0])}
+            return {
+                "input_filename": self._store.input_name(batch),
+                "waiting": {"batches_ahead": ahead, "behind": first} if ahead else None,
+                "held_up_by": self._trouble if batch["status"] in ACTIVE and not batch["paused"] else None,
+            }
+
+        return [{NOT_RUN: 0} | batch | more_on(batch) for batch in batches]
+
+    async def input_of(self, batch: Row) -> BatchInput:
+        source = None
+        with suppress(ApiError):
+            source = await asyncio.to_thread(self._source, batch)
+        return BatchInput(source, self._store.input_name(batch))
+
+    async def _count_what_never_ran(self) -> None:
+        """For batches that ended under a release which did not count them."""
+        for batch in self._store.stopped_early_without(NOT_RUN):
+            with suppress(OSError, ValueError):
+                count = await asyncio.to_thread(count_not_run, self._store.path_of_file(batch["error_file_id"]))
+                self._store.update(batch["id"], not_run=count)
 
     async def _tick(self) -> None:
         if self._working and (task := self._working[1]).done():
@@ -90,13 +128,14 @@ class Scheduler:
                 raise
             return self._fail(key, str(error), "invalid_input")
         self._store.update(key, model_version=self._model_version)
+        self._trouble = None
         before = await asyncio.to_thread(counts_at, str(run))
         try:
             last = await self._run_process(key, self._job | {"input": source, "output": str(run)})
         finally:
             if counts := await asyncio.to_thread(counts_at, str(run)):
-                self._store.update(key, request_counts=batch_files.request_counts(counts))
-        message = last.get("error", "Its process died.").replace(f"{self._store.folder}/files/", "")
+                self._store.update(key, request_counts=request_counts(counts))
+        message = BatchInput(source, self._store.input_name(batch)).named_in(last.get("error", "Its process died."))
         self._tries[key] = self._tries[key] + 1 if counts == before else 1
         if counts and counts.done == counts.total:
             self._advance(key, "finalizing")
@@ -131,7 +170,7 @@ class Scheduler:
 
     def _advance(self, key: str, state: str, **changes: object) -> None:
         """Unless the batch has been cancelled or deleted meanwhile."""
-        if (self._store.find("batch", key) or {}).get("status") in ("validating", "in_progress"):
+        if (self._store.find("batch", key) or {}).get("status") in OPEN:
             self._store.update(key, status=state, **changes)
 
     def _fail(self, key: str, message: str, code: str) -> None:
@@ -141,13 +180,9 @@ class Scheduler:
         """The files' ids follow from the batch's, so doing this again after a kill changes nothing."""
         key, store = batch["id"], self._store
         ids = {kind: f"file-{key.removeprefix('batch_')}-{kind}" for kind in ("output", "error")}
-        source = None
-        with suppress(ApiError):
-            source = await asyncio.to_thread(self._source, batch)
-        output, errors = paths = [store.path_of_file(each) for each in ids.values()]
+        given, paths = await self.input_of(batch), [store.path_of_file(each) for each in ids.values()]
         try:
-            run = store.path_of_run(key)
-            counts = await asyncio.to_thread(batch_files.write_results, run, source, output, errors, ending)
+            counts = await asyncio.to_thread(_write_files, store.path_of_run(key), given, paths, ending)
         except (Refused, FileNotFoundError) as error:  # its run is damaged, or has just been deleted
             store.update(key, status="failed", errors=_errors("server_error", describe(error)))
             return
@@ -157,14 +192,26 @@ class Scheduler:
                 files[f"{kind}_file_id"] = store.add_file(file_id, f"{key}_{kind}.jsonl", "batch_output")["id"]
             else:
                 path.unlink()
-        store.update(key, status=ending, paused=False, request_counts=counts, **files)
+        # failed counts all lines of the error file.
+        openais = {name: counts[name] for name in ("total", "completed")} | {
+            "failed": counts["failed"] + counts[NOT_RUN]
+        }
+        store.update(key, status=ending, paused=False, request_counts=openais, not_run=counts[NOT_RUN], **files)
+        self._trouble = None
         self._tries.pop(key, None)
         log.info("%s is %s: %s of %s requests were answered.", key, ending, counts["completed"], counts["total"])
         await asyncio.to_thread(store.remove_run, key)
 
 
+def _write_files(run: Path, given: BatchInput, paths: list[Path], ending: str) -> Counter[str]:
+    (fs, output), errors = storage.locate(str(paths[0])), str(paths[1])
+    with storage.replacing(fs, output) as good, storage.replacing(fs, errors) as bad:
+        return BatchResults(run, given).write(good, bad, ending)
+
+
 def _errors(code: str, message: str) -> Row:
-    return {"object": "list", "data": [{"code": code, "message": message, "line": None, "param": None}]}
+    line = next(map(int, re.findall(r"[,:] line (\d+)", message)), None)
+    return {"object": "list", "data": [{"code": code, "message": message, "line": line, "param": None}]}
 
 
 def _ending(batch: Row) -> str | None:

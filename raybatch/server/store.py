@@ -15,7 +15,8 @@ from raybatch.records import Row
 from raybatch.server.exchange import ApiError
 
 SCHEMA_VERSION = 1
-ACTIVE = ("validating", "in_progress", "finalizing", "cancelling")
+OPEN = ("validating", "in_progress")
+ACTIVE = (*OPEN, "finalizing", "cancelling")
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE file (id TEXT PRIMARY KEY, record TEXT NOT NULL);
@@ -95,6 +96,20 @@ class Store:
 
     def active_batches(self) -> list[Row]:
         return self._select(f"batch WHERE json_extract(record, '$.status') IN {ACTIVE} ORDER BY id")
+
+    def stopped_early_without(self, field: str) -> list[Row]:
+        ended = "json_extract(record, '$.status') IN ('cancelled', 'expired', 'failed')"
+        has_errors = "json_extract(record, '$.error_file_id') IS NOT NULL"
+        return self._select(f"batch WHERE {ended} AND {has_errors} AND json_type(record, ?) IS NULL", f"$.{field}")
+
+    def input_name(self, batch: Row) -> str:
+        """As the client gave it. An earlier release did not keep that beside the batch."""
+        given = batch["input_file_id"]
+        return str(batch.get("input_filename") or (self.find("file", given) or {}).get("filename", given))
+
+    def totals_of_files(self) -> Row:
+        query = "SELECT count(*), coalesce(sum(json_extract(record, '$.bytes')), 0) FROM file"
+        return dict(zip(("total_files", "total_bytes"), self._database.execute(query).fetchone(), strict=True))
 
     def add_file(self, file_id: str, name: str, purpose: str) -> Row:
         """Once its bytes are in place."""

@@ -2,32 +2,267 @@
 const find = (selector, within = document) => within.querySelector(selector);
 const PAGE = 20;
 const SHOWN_ERRORS = 200;
-const rows = new Map();
-let wanted = PAGE;
-let task = null;
+const SHOWN_ERROR_BYTES = 1e6;
+const PATIENCE_MS = 4000;
+const HEALTH_PATIENCE_MS = 15_000; // the server waits ten seconds for its model
+let health = null;
+let seenAt = null;
+let refreshes = 0;
 
-async function call(method, path, body, headers = {}) {
-  const key = sessionStorage.getItem("key");
-  const reply = await fetch(path, { method, body, headers: key ? { ...headers, "X-API-Key": key } : headers });
-  if (reply.status === 401) {
-    task = null;
-    sessionStorage.removeItem("key");
-    find("#sign-in").hidden = false;
-    find("main").hidden = true;
-    throw new Error(key ? "That key is wrong." : "");
-  }
-  if (!reply.ok) {
-    const problem = await reply.json().catch(() => null);
-    throw new Error(problem?.error?.message ?? `The server answered ${reply.status}.`);
-  }
-  return reply;
+// Talking to the server
+
+class Unreachable extends Error {
+  message = "The server cannot be reached.";
+}
+class SignedOut extends Error {}
+
+function signOut(message) {
+  health = null;
+  sessionStorage.removeItem("key");
+  find("#sign-in").hidden = false;
+  find("main").hidden = true;
+  return new SignedOut(message);
 }
 
-const json = async (...request) => (await call(...request)).json();
+async function reaching(work) {
+  try {
+    return await work;
+  } catch {
+    throw new Unreachable();
+  }
+}
+
+async function call(method, path, { headers = {}, ...options } = {}) {
+  const key = sessionStorage.getItem("key");
+  const [odd] = key?.match(/[^\x20-\x7e\xa0-\xff]/u) ?? [];
+  if (odd) {
+    const code = odd.codePointAt(0).toString(16).toUpperCase().padStart(4, "0");
+    throw signOut(`That key has a character that no key can have: "${odd}" (U+${code}). Copy it again.`);
+  }
+  headers = key ? { ...headers, "X-API-Key": key } : headers;
+  const reply = await reaching(fetch(path, { method, headers, cache: "no-store", ...options }));
+  if (reply.status === 401) throw signOut(key ? "That key is wrong." : "");
+  if (reply.ok) return reply;
+  const problem = await reply.clone().json().catch(() => null);
+  if (problem?.model) return reply; // the health of a server whose model does not answer
+  if (problem?.error?.message) throw new Error(problem.error.message);
+  throw reply.status >= 500 ? new Unreachable() : new Error(`A proxy before the server answered ${reply.status}.`);
+}
+
+const json = async (...request) => reaching((await call(...request)).json());
+const look = (path, patience = PATIENCE_MS) => json("GET", path, { signal: AbortSignal.timeout(patience) });
+
+async function save(path, name) {
+  const link = document.createElement("a");
+  link.href = URL.createObjectURL(await reaching((await call("GET", path)).blob()));
+  link.download = name;
+  link.click();
+  setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
+}
+
+async function firstLines(path) {
+  const reader = (await call("GET", path)).body.pipeThrough(new TextDecoderStream()).getReader();
+  let text = "";
+  for (let chunk; text.length < SHOWN_ERROR_BYTES && !(chunk = await reaching(reader.read())).done; ) {
+    text += chunk.value;
+  }
+  reader.cancel();
+  return text.split("\n").slice(0, -1).slice(0, SHOWN_ERRORS).map((line) => JSON.parse(line));
+}
+
+// Words
+
+const count = (number, unit) => `${number.toLocaleString()} ${unit}${number === 1 ? "" : unit.endsWith("h") ? "es" : "s"}`;
+const date = (seconds) => new Date(1000 * seconds).toLocaleString();
+const apart = (name) => `\u2068${name}\u2069`; // so that a name's own direction does not reorder the sentence
+
+function size(bytes) {
+  const power = Math.min(4, Math.floor(Math.log2(bytes || 1) / 10));
+  return power ? `${(bytes / 1024 ** power).toFixed(1)} ${"KMGT"[power - 1]}iB` : count(bytes, "byte");
+}
+
+function age(since) {
+  const seconds = Math.round((Date.now() - since) / 1000);
+  if (seconds < 120) return count(seconds, "second");
+  return seconds < 7200 ? count(Math.floor(seconds / 60), "minute") : count(Math.floor(seconds / 3600), "hour");
+}
 
 function say(message) {
   find("#problem").textContent = message;
   find("#problem").hidden = !message;
+}
+
+function showOutage(cause) {
+  find("#outage").hidden = !cause;
+  document.body.classList.toggle("stale", Boolean(cause));
+  if (find("#outage b").textContent !== cause) find("#outage b").textContent = cause;
+  showAge();
+}
+
+function showAge() {
+  const figures = seenAt && `The figures below are ${age(seenAt)} old, from ${date(seenAt / 1000)}. `;
+  find("#outage span").textContent = `${figures ?? ""}This page keeps trying.`;
+}
+
+// Batches
+
+const isOpen = (batch) => ["validating", "in_progress"].includes(batch.status);
+const failed = (batch) => batch.request_counts.failed - batch.not_run;
+const nameOf = (batch) => batch.metadata?.filename ?? batch.input_filename;
+const post = (verb) => (batch) => call("POST", `v1/batches/${batch.id}/${verb}`);
+const download = (kind, ending) => (batch) => save(`v1/batches/${batch.id}/files/${kind}`, `${batch.id}_${ending}.jsonl`);
+
+function standing(batch) {
+  if (batch.paused) return ["paused", `It expires at ${date(batch.expires_at)}.`];
+  if (batch.held_up_by) return ["held up", batch.held_up_by];
+  if (!batch.waiting) return [batch.status.replace("_", " "), batch.errors?.data[0].message ?? ""];
+  const { behind, batches_ahead: ahead } = batch.waiting;
+  const others = ahead > 1 ? ` and ${count(ahead - 1, "other batch")}` : "";
+  return ["waiting", `behind ${apart(behind.input_filename)} (${behind.id})${others}`];
+}
+
+function fillBatch(row, batch) {
+  const { total, completed } = batch.request_counts;
+  const through = completed + failed(batch);
+  const rest = total > through ? `, ${(total - through).toLocaleString()} ${isOpen(batch) ? "to go" : "not run"}` : "";
+  find(".name", row).textContent = nameOf(batch);
+  find(".detail", row).textContent = `${batch.id}, ${date(batch.created_at)}`;
+  [find(".status", row).textContent, find(".reason", row).textContent] = standing(batch);
+  const bar = Object.assign(find("progress", row), { max: total || 1, value: completed });
+  bar.style.setProperty("--through", `${(100 * through) / (total || 1)}%`);
+  find(".counts", row).textContent = total
+    ? `${completed.toLocaleString()} of ${total.toLocaleString()} answered, ${failed(batch).toLocaleString()} failed${rest}`
+    : "";
+}
+
+async function showErrors(batch) {
+  const messages = (batch.errors?.data ?? []).map((error) => error.message);
+  const lines = failed(batch) ? await firstLines(`v1/batches/${batch.id}/files/error`) : [];
+  const own = lines.filter((line) => !line.error.code.startsWith("batch_"));
+  messages.push(...own.map((line) => (line.custom_id === null ? "" : `${line.custom_id}: `) + line.error.message));
+  const more = failed(batch) - own.length;
+  if (more > 0) messages.push(`Download the errors for the other ${more.toLocaleString()}.`);
+  const items = messages.map((textContent) => Object.assign(document.createElement("li"), { textContent, dir: "auto" }));
+  find("#errors ul").replaceChildren(...items);
+  find("#errors").showModal();
+}
+
+// While it runs, the last few answers are counted and not yet stored.
+const isAtRest = (batch) => isOpen(batch) && (batch.paused || batch.waiting);
+// Each action's button: when it is shown, and what it does.
+const batchActions = {
+  pause: [(batch) => isOpen(batch) && !batch.paused, post("pause")],
+  resume: [(batch) => isOpen(batch) && batch.paused, post("resume")],
+  cancel: [isOpen, (batch) => confirm("Cancel this batch? Its answers so far are kept.") && post("cancel")(batch)],
+  soFar: [(batch) => isAtRest(batch) && batch.request_counts.completed, download("output", "output_so_far")],
+  download: [(batch) => batch.output_file_id, download("output", "output")],
+  errors: [(batch) => batch.errors || (failed(batch) && (isAtRest(batch) || batch.error_file_id)), showErrors],
+  downloadErrors: [(batch) => batch.error_file_id || (isAtRest(batch) && failed(batch)), download("error", "error")],
+  delete: [
+    () => true,
+    (batch) =>
+      confirm("Delete this batch and its results? Its upload stays under Files.") &&
+      call("DELETE", `v1/batches/${batch.id}`),
+  ],
+};
+
+// Files
+
+function fillFile(row, file) {
+  const kind = file.purpose === "batch" ? "uploaded" : "written by its batch";
+  find(".name", row).textContent = file.filename;
+  find(".detail", row).textContent = `${size(file.bytes)}, ${kind} ${date(file.created_at)}`;
+}
+
+const fileActions = {
+  download: [() => true, (file) => save(`v1/files/${file.id}/content`, file.filename)],
+  delete: [() => true, (file) => confirm(`Delete ${apart(file.filename)}?`) && call("DELETE", `v1/files/${file.id}`)],
+};
+
+async function upload(file) {
+  if (file.size > health?.max_upload_mb * 2 ** 20) {
+    throw new Error(`${apart(file.name)} has ${size(file.size)}, and the limit is ${health.max_upload_mb} MiB.`);
+  }
+  const form = new FormData();
+  form.append("purpose", "batch");
+  form.append("file", file);
+  const start = await file.slice(0, 100_000).text();
+  const route = start.match(/"url"\s*:\s*"\/?(v1\/(?:chat\/completions|completions|responses|embeddings))"/)?.[1];
+  const body = JSON.stringify({
+    input_file_id: (await json("POST", "v1/files", { body: form })).id,
+    endpoint: route ?? (health?.task === "embed" ? "v1/embeddings" : "v1/chat/completions"),
+    metadata: { filename: file.name.slice(0, 255) },
+  });
+  await call("POST", "v1/batches", { body, headers: { "Content-Type": "application/json" } });
+  find("#upload").reset();
+}
+
+// The two lists
+
+class List {
+  rows = new Map();
+  wanted = PAGE;
+
+  constructor(name, fill, actions) {
+    Object.assign(this, { name, fill, actions, section: find(`#${name}`) });
+    find(".older", this.section).onclick = (event) => attempt(event.target, () => (this.wanted += PAGE));
+  }
+
+  async fetch() {
+    const data = [];
+    let page = { has_more: true };
+    while (page.has_more && data.length < this.wanted) {
+      page = await look(`v1/${this.name}?limit=${PAGE}${page.last_id ? `&after=${page.last_id}` : ""}`);
+      data.push(...page.data);
+    }
+    return { ...page, data };
+  }
+
+  show({ data, has_more: hasMore }) {
+    this.rows = new Map(data.map((record) => [record.id, this.rowOf(record)]));
+    const [shown, body] = [[...this.rows.values()], find("tbody, ul", this.section)];
+    // Rows stay in place while they can, so that a button keeps its focus.
+    if (shown.length !== body.children.length || shown.some((row, index) => row !== body.children[index])) {
+      body.replaceChildren(...shown);
+    }
+    find(".empty", this.section).hidden = data.length > 0;
+    find(".older", this.section).hidden = !hasMore;
+  }
+
+  rowOf(record) {
+    const row = this.rows.get(record.id) ?? find("template", this.section).content.firstElementChild.cloneNode(true);
+    this.fill(row, record);
+    for (const button of row.querySelectorAll("button")) {
+      const [isShown, act] = this.actions[button.dataset.action];
+      button.hidden = !isShown(record);
+      button.onclick = () => attempt(button, () => act(record));
+    }
+    return row;
+  }
+}
+
+const lists = [new List("batches", fillBatch, batchActions), new List("files", fillFile, fileActions)];
+
+async function refresh() {
+  const turn = ++refreshes;
+  try {
+    const batches = await lists[0].fetch();
+    const files = await lists[1].fetch();
+    if (!health?.model_loaded) health = await look("health", HEALTH_PATIENCE_MS);
+    if (turn < refreshes) return;
+    seenAt = Date.now();
+    find("#model").textContent = `${health.model}, to ${health.task}${health.model_loaded ? "" : " (not answering)"}`;
+    find("#space").textContent = `${count(files.total_files, "file")}, ${size(files.total_bytes)} in all`;
+    [batches, files].forEach((page, index) => lists[index].show(page));
+    find("#sign-in").hidden = true;
+    find("main").hidden = false;
+    showOutage("");
+  } catch (error) {
+    if (turn < refreshes && !(error instanceof SignedOut)) return;
+    health = null; // the server may come back with another model
+    showOutage(error instanceof SignedOut ? "" : error.message);
+    if (error instanceof SignedOut) say(error.message);
+  }
 }
 
 async function attempt(button, work) {
@@ -35,104 +270,12 @@ async function attempt(button, work) {
   say("");
   try {
     await work();
-    await refresh();
   } catch (error) {
-    say(error.message);
+    const what = `"${button.textContent}" got no answer from the server, and may not have been done.`;
+    say(error instanceof Unreachable ? what : error.message);
   }
+  if (!isSignedOut()) await refresh();
   button.disabled = false;
-}
-
-async function save(fileId, name) {
-  const link = document.createElement("a");
-  link.href = URL.createObjectURL(await (await call("GET", `v1/files/${fileId}/content`)).blob());
-  link.download = name;
-  link.click();
-  setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
-}
-
-async function showErrors(batch) {
-  const messages = (batch.errors?.data ?? []).map((error) => error.message);
-  if (batch.error_file_id) {
-    const start = await call("GET", `v1/files/${batch.error_file_id}/content`, null, { Range: "bytes=0-999999" });
-    const lines = (await start.text()).split("\n").slice(0, -1).slice(0, SHOWN_ERRORS).map((line) => JSON.parse(line));
-    messages.push(...lines.map((line) => `${line.custom_id ?? "(no custom_id)"}: ${line.error.message}`));
-    const more = batch.request_counts.failed - lines.length;
-    if (more > 0) messages.push(`Download the errors for the other ${more.toLocaleString()}.`);
-  }
-  const items = messages.map((textContent) => Object.assign(document.createElement("li"), { textContent }));
-  find("#errors ul").replaceChildren(...items);
-  find("#errors").showModal();
-}
-
-const isOpen = (batch) => ["validating", "in_progress"].includes(batch.status);
-const post = (verb) => (batch) => call("POST", `v1/batches/${batch.id}/${verb}`);
-// Each action's button: when it is shown, and what it does.
-const actions = {
-  pause: [(batch) => isOpen(batch) && !batch.paused, post("pause")],
-  resume: [(batch) => isOpen(batch) && batch.paused, post("resume")],
-  cancel: [isOpen, (batch) => confirm("Cancel this batch? Its answers so far are kept.") && post("cancel")(batch)],
-  download: [(batch) => batch.output_file_id, (batch) => save(batch.output_file_id, `${batch.id}_output.jsonl`)],
-  errors: [(batch) => batch.error_file_id || batch.errors, showErrors],
-  downloadErrors: [(batch) => batch.error_file_id, (batch) => save(batch.error_file_id, `${batch.id}_error.jsonl`)],
-  delete: [() => true, (batch) => confirm("Delete this batch and its results?") && call("DELETE", `v1/batches/${batch.id}`)],
-};
-
-function rowOf(batch) {
-  if (!rows.has(batch.id)) rows.set(batch.id, find("#batch").content.firstElementChild.cloneNode(true));
-  const row = rows.get(batch.id);
-  const { total, completed, failed } = batch.request_counts;
-  find(".name", row).textContent = batch.metadata?.filename ?? batch.input_file_id;
-  find(".detail", row).textContent = `${batch.id}, ${new Date(1000 * batch.created_at).toLocaleString()}`;
-  find(".status", row).textContent = batch.paused ? "paused" : batch.status.replace("_", " ");
-  Object.assign(find("progress", row), { max: total || 1, value: completed + failed });
-  find(".counts", row).textContent = total
-    ? `${completed.toLocaleString()} of ${total.toLocaleString()} answered, ${failed.toLocaleString()} failed`
-    : "";
-  for (const button of row.querySelectorAll("button")) {
-    const [isShown, act] = actions[button.dataset.action];
-    button.hidden = !isShown(batch);
-    button.onclick = () => attempt(button, () => act(batch));
-  }
-  return row;
-}
-
-async function refresh() {
-  if (!task) {
-    const health = await json("GET", "health");
-    task = health.task;
-    find("#model").textContent = `${health.model}, to ${task}`;
-    find("#sign-in").hidden = true;
-    find("main").hidden = false;
-  }
-  const batches = [];
-  let page = { has_more: true };
-  while (page.has_more && batches.length < wanted) {
-    page = await json("GET", `v1/batches?limit=${PAGE}${page.last_id ? `&after=${page.last_id}` : ""}`);
-    batches.push(...page.data);
-  }
-  const shown = batches.map(rowOf);
-  const body = find("#batches");
-  // Rows stay in place while they can, so that a button keeps its focus.
-  if (shown.length !== body.children.length || shown.some((row, index) => row !== body.children[index])) {
-    body.replaceChildren(...shown);
-  }
-  find("#empty").hidden = batches.length > 0;
-  find("#older").hidden = !page.has_more;
-}
-
-async function upload(file) {
-  const form = new FormData();
-  form.append("purpose", "batch");
-  form.append("file", file);
-  const start = await file.slice(0, 100_000).text();
-  const route = start.match(/"url"\s*:\s*"\/?(v1\/(?:chat\/completions|completions|responses|embeddings))"/)?.[1];
-  const batch = {
-    input_file_id: (await json("POST", "v1/files", form)).id,
-    endpoint: route ?? (task === "embed" ? "v1/embeddings" : "v1/chat/completions"),
-    metadata: { filename: file.name.slice(0, 255) },
-  };
-  await call("POST", "v1/batches", JSON.stringify(batch), { "Content-Type": "application/json" });
-  find("#upload").reset();
 }
 
 function onSubmit(selector, work) {
@@ -142,18 +285,13 @@ function onSubmit(selector, work) {
   };
 }
 
+const isSignedOut = () => !find("#sign-in").hidden && sessionStorage.getItem("key") === null;
 onSubmit("#sign-in", () => sessionStorage.setItem("key", find("#key").value.trim()));
 onSubmit("#upload", () => upload(find("#file").files[0]));
-find("#older").onclick = (event) => attempt(event.target, () => (wanted += PAGE));
 
-async function poll(hadFailed) {
-  let hasFailed = false;
-  if (find("#sign-in").hidden) {
-    await refresh().then(
-      () => hadFailed && say(""),
-      (error) => ((hasFailed = true), say(error.message)),
-    );
-  }
-  setTimeout(poll, 1000, hasFailed);
+async function poll() {
+  if (!isSignedOut()) await refresh();
+  setTimeout(poll, 1000);
 }
-poll(false);
+setInterval(showAge, 1000);
+poll();
