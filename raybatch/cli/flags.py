@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 from pydantic import BaseModel
 
 import raybatch
+from raybatch.cli.sections import sections_of
 from raybatch.errors import suggest
 from raybatch.records import Fields
 
@@ -22,12 +23,17 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, **options: Any) -> None:
         self.flags: list[str] = []
+        self.sections: dict[str, Any] = {}  # of --help, in the order of their first flags
         options["allow_abbrev"] = False
         super().__init__(**options)
 
-    def add_argument(self, *names: str, **options: Any) -> argparse.Action:
+    def add_argument(self, *names: str, section: str | None = None, **options: Any) -> argparse.Action:
         self.flags += [name for name in names if name.startswith("--")]
-        return super().add_argument(*names, **options)
+        if section is None:
+            return super().add_argument(*names, **options)
+        if section not in self.sections:
+            self.sections[section] = self.add_argument_group(section)
+        return self.sections[section].add_argument(*names, **options)  # type: ignore[no-any-return]
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         words = list(sys.argv[1:] if args is None else args)
@@ -45,7 +51,8 @@ class Parser(argparse.ArgumentParser):
 
 def add_flags(parser: Parser, fields: type[BaseModel], is_listed: bool = True) -> None:
     """Only the flags that are given appear in the result, so that they alone override a job file."""
-    for name, field in sorted(fields.model_fields.items(), key=lambda each: not each[1].is_required()):
+    for name, section in sections_of(fields).items():
+        field = fields.model_fields[name]
         if name == "input" or not field.description or f"--{name.replace('_', '-')}" in parser.flags:
             continue
         is_union = typing.get_origin(field.annotation) in (types.UnionType, typing.Union)
@@ -63,7 +70,7 @@ def add_flags(parser: Parser, fields: type[BaseModel], is_listed: bool = True) -
         repeats = " May be repeated." if options.get("action") == "append" else ""
         flags = ["-o", "--output"] if name == "output" else [f"--{name.replace('_', '-')}"]
         text = field.description + repeats + default if is_listed else argparse.SUPPRESS
-        parser.add_argument(*flags, default=argparse.SUPPRESS, help=text, **options)
+        parser.add_argument(*flags, default=argparse.SUPPRESS, help=text, section=section, **options)
 
 
 def add_cluster_flags(parser: Parser) -> None:

@@ -13,7 +13,10 @@ GROUPS = (Options, ClusterSpec, Job)
 
 def add_to(parser: Parser) -> None:
     parser.set_defaults(handler=_submit)
-    parser.passes_on = "args"
+    parser.passes_on, parser.usage = (
+        "args",
+        "%(prog)s JOB.yaml|INPUT|SCRIPT.py --address URL|--namespace NAME [FLAG ...]",
+    )
     parser.add_argument("source", metavar="JOB.yaml|INPUT|SCRIPT.py", help="A script's own arguments follow '--'.")
     add_cluster_flags(parser)
     parser.add_argument("--wait", action="store_true", help="Show the job's log until it ends, and exit as it does.")
