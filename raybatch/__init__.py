@@ -12,11 +12,12 @@ if TYPE_CHECKING:
     from ray.data.llm import vLLMEngineProcessorConfig
 
     from raybatch.evaluation.comparison import Comparison, compare
+    from raybatch.evaluation.report import status
     from raybatch.evaluation.score import Score, evaluate
     from raybatch.notebook.apply import apply
     from raybatch.notebook.session import Session, session
     from raybatch.output.results import results
-    from raybatch.output.status import Status, status
+    from raybatch.output.status import Status
     from raybatch.pipeline.processor import build_llm_processor, build_processor
     from raybatch.remote.client import Client
     from raybatch.remote.handle import JobHandle, JobStatus
@@ -59,11 +60,12 @@ __all__ = [
 # Imported on first use: Ray takes a second, and its config class brings in torch and vLLM.
 _HOMES = {
     "raybatch.evaluation.comparison": ("Comparison", "compare"),
+    "raybatch.evaluation.report": ("status",),
     "raybatch.evaluation.score": ("Score", "evaluate"),
     "raybatch.notebook.apply": ("apply",),
     "raybatch.notebook.session": ("Session", "session"),
     "raybatch.output.results": ("results",),
-    "raybatch.output.status": ("Status", "status"),
+    "raybatch.output.status": ("Status",),
     "raybatch.pipeline.processor": ("build_llm_processor", "build_processor"),
     "raybatch.remote.client": ("Client",),
     "raybatch.remote.handle": ("JobHandle", "JobStatus"),

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from raybatch.records import Usage
 
+ANSWER_FOLLOWS = " Its text: "  # in a row's error, before the answer that was paid for
 AT_THE_BUDGET = 3  # the exit status of a job that max_cost has paused
 _NEAR = 0.75  # as two swapped letters are in a word of four
 _FOR_A_PRIVATE_CA = " (for a private CA, name its file in RAYBATCH_CA_BUNDLE)"

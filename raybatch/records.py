@@ -57,6 +57,7 @@ class Request:
     inputs: list[Any] | None = None  # texts to embed, or one row to classify, or one query with its text
     adapter: str | None = None  # as the row names it. Empty for a row without one, among rows that may have one
     values: list[str] | None = None  # the row's own parts of the prompt, which truncate may cut
+    is_shown: bool = False  # asks for Result.prompt
 
 
 @dataclass(slots=True)
@@ -105,6 +106,7 @@ class Result:
     prediction: Row | None = None  # result columns, such as label and score
     truncated: bool = False
     wasted: Usage | None = None  # paid for on the way, as for a probe or an answer that the server gave up
+    prompt: str | None = None  # as the model read it, from an engine that templates or cuts what it is sent
 
     @property
     def usage(self) -> Usage:

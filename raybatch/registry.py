@@ -11,6 +11,9 @@ TASKS = {
 }
 DEFAULT_TASK, DEFAULT_TASK_OF_A_PREDICTOR = "generate", "classify"
 
+# What a Status shows in a notebook. It needs the tasks, which lie above it.
+REPORT = "raybatch.evaluation.report:in_a_notebook"
+
 # The choices of --engine. Under auto, a job gets the first that suits it.
 ENGINES = {
     "vllm": "raybatch.engines.vllm",

@@ -29,7 +29,7 @@ LAYERS = [
     "request",
     "output",
     "inputs",
-    "column_types errors models records registry runtime storage upstream",
+    "column_types errors excerpts models records registry runtime storage upstream",
 ]
 DEPTHS = {name: depth for depth, names in enumerate(LAYERS) for name in names.split()}
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -85,6 +85,14 @@ def test_the_driver_of_a_usual_job_imports_neither_vllm_nor_torch():
     )
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=ROOT).split()
     assert "ray" in loaded and not {"torch", "vllm", "transformers"} & set(loaded)
+
+
+def test_the_help_of_run_begins_with_a_first_job_and_has_every_flag_under_a_heading(capsys):
+    with pytest.raises(SystemExit):
+        cli.main(["run", "--help"])
+    usage, _, _, _, first, *others = capsys.readouterr().out.split("\n\n")
+    assert len(usage.splitlines()) == 2 and first.startswith("A first job:") and len(others) > 5
+    assert re.findall(r"^  (?:-o\b.*)?(--[\w-]+)", first, re.MULTILINE)[:3] == ["--output", "--model", "--prompt"]
 
 
 def test_the_command_reference_is_up_to_date():

@@ -12,8 +12,7 @@ from raybatch.cli import main
 from raybatch.evaluation import metrics
 from raybatch.openai_format import replies
 from tests.support.helpers import write_jsonl
-
-MARKUP = '<img src=x onerror="document.title=1"></td><script>document.title=1</script>'
+from tests.support.pages import MARKUP
 
 
 def output(path, *answers, **columns):

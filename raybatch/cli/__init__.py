@@ -17,7 +17,7 @@ from raybatch.runtime.extras import require
 from raybatch.server.options import KEY_VARIABLE, SERVER_MODULES, ServeOptions
 from raybatch.sizing.assumptions import Assumptions
 
-_INPUT = "A file, folder or glob of JSONL, JSON, Parquet, CSV or images, or a JOB.yaml."
+_INPUT = "A file, folder or glob, such as Parquet, JSONL or CSV, on a disk, s3:// or hf://datasets/; or a JOB.yaml."
 _Handler = Callable[[argparse.Namespace], object]
 
 
@@ -34,17 +34,20 @@ def build_parser() -> Parser:
 
     # A run shows its own summary, with its other messages.
     run = command("run", _run, "Give each row of a dataset an answer. Run it again to resume.", lambda summary: None)
+    run.usage = "%(prog)s INPUT -o OUTPUT --model MODEL [--prompt TEXT] [FLAG ...]\n       %(prog)s JOB.yaml [FLAG ...]"
     run.add_argument("input", metavar="INPUT", help=_INPUT)
     add_flags(run, Job)
 
     plan = command("plan", _plan, "Say what a job needs and will cost, without loading its weights.")
+    plan.usage = "%(prog)s INPUT|JOB.yaml [FLAG ...]"
     plan.add_argument("input", metavar="INPUT", help=_INPUT)
     add_flags(plan, Assumptions)
     add_cluster_flags(plan)
     add_flags(plan, Job)
 
-    status = command("status", lambda given: raybatch.status(given.output), "Say how far a run is, also while it runs.")
+    status = command("status", _status, "Say how far a run is, also while it runs.")
     status.add_argument("output", metavar="OUTPUT", help="The output of the run.")
+    status.add_argument("--html", metavar="FILE", help="Write a page with its errors, its answers and a few prompts.")
 
     cache = command("cache", _cache, "Say what a cache holds, or drop its old answers.")
     cache.add_argument("folder", metavar="DIR", help="The cache: a folder or s3://.")
@@ -96,6 +99,10 @@ def _report(handler: _Handler, arguments: argparse.Namespace, show: Callable[[ob
 
 def _run(arguments: argparse.Namespace) -> object:
     return raybatch.run(**given_fields(arguments, Job))
+
+
+def _status(arguments: argparse.Namespace) -> object:
+    return raybatch.status(arguments.output, arguments.html)
 
 
 def _cache(arguments: argparse.Namespace) -> object:

@@ -104,6 +104,13 @@ class Prompts:
         ids = self.tokenizer.encode(text, add_special_tokens=False)
         return text not in self.tokenizer.decode(ids, skip_special_tokens=True)
 
+    def shown(self, ids: list[int], request: Request) -> str | None:
+        """For Result.prompt, which is not worth a failure."""
+        if request.is_shown:
+            with suppress(Exception):
+                return str(self.tokenizer.decode(ids, skip_special_tokens=False))
+        return None
+
     def tail_of(self, ids: list[int]) -> str:
         return str(self.tokenizer.decode(ids[-reasoning.TAIL_TOKENS :], skip_special_tokens=False))
 

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,11 @@ import duckdb
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raybatch import storage
-from raybatch.errors import Refused, refusing
+from raybatch.errors import Refused
 from raybatch.evaluation import metrics, pages
 from raybatch.evaluation.answers import Answers, ScoredRow, at
 from raybatch.evaluation.options import CompareOptions
+from raybatch.excerpts import around_the_difference, clipped
 from raybatch.job.fields import validated
 from raybatch.job.fingerprint import VERSION_KEY
 from raybatch.records import Location, Row, in_lots, without_nulls
@@ -53,7 +54,7 @@ FROM pairs WHERE now - was IS NOT NULL
 """
 _EXAMPLES = f"""
 WITH shown AS (SELECT * FROM pairs WHERE differs ORDER BY was = now, in_a LIMIT {MAX_EXAMPLES})
-SELECT {", ".join(f"left({side}.{name}, {_SHOWN_CHARACTERS}) AS {name}_{side}" for side in "ab" for name in _TEXTS)},
+SELECT {", ".join(f"{side}.{name} AS {name}_{side}" for side in "ab" for name in _TEXTS)},
        CASE WHEN now > was THEN 'fixed' WHEN now < was THEN 'broken' ELSE 'changed' END AS verdict
 FROM shown JOIN a ON a.place = in_a JOIN b ON b.place = in_b ORDER BY was = now, in_a
 """
@@ -111,20 +112,23 @@ class Comparison:
         return f"the references differ in {self.references_differ:,} row(s), and each run is scored against its own."
 
     def __str__(self) -> str:
-        differences = [f"{name}: {a!r:.70} -> {b!r:.70}" for name, (a, b) in (self.differences or {}).items()]
+        pairs = {
+            name: around_the_difference(repr(a), repr(b), 120) for name, (a, b) in (self.differences or {}).items()
+        }
+        differences = [f"{name}: {a} -> {b}" for name, (a, b) in pairs.items()]
         return "\n".join([f"A: {self.a}", f"B: {self.b}", *self._summary, *differences])
 
     def _repr_html_(self) -> str:
         counts = {name: getattr(self, name) for name in ("same", "changed", "fixed", "broken", "only_a", "only_b")}
         bars = {name.replace("_a", " in A").replace("_b", " in B"): n for name, n in counts.items() if n is not None}
-        return pages.render("comparison.html", found=self, summary=self._summary, bars=bars)
+        settings = {name: _excerpts(*pair) for name, pair in (self.differences or {}).items()}
+        return pages.render("comparison.html", found=self, summary=self._summary, bars=bars, settings=settings)
 
 
 def compare(a: Location, b: Location, **fields: object) -> Comparison:
     """Join two outputs by id. `fields` are the flags of `raybatch compare`."""
     options = validated(CompareOptions, without_nulls(fields))
-    if options.html and options.html.suffix.lower() not in (".html", ".htm"):
-        raise Refused(f"The page's name must end in .html, and {options.html} does not.")
+    pages.check_name(options.html)
     sides = {"a": Answers(a, options), "b": Answers(b, options)}
     with tempfile.TemporaryDirectory() as folder:
         limits = _LIMITS | {"temp_directory": folder}
@@ -133,7 +137,7 @@ def compare(a: Location, b: Location, **fields: object) -> Comparison:
             rows = [_load(database, name, side, options.id_column, Path(folder)) for name, side in sides.items()]
             [(both, changed, *scored)] = database.execute(_PAIRS).execute(_COUNTS).fetchall()
             [(mean_a, mean_b, *of_differences)] = database.execute(_MEANS).fetchall()
-            examples = pa.table(database.sql(_EXAMPLES)).to_pylist()
+            examples = list(_examples(database))
     scores: Row = {}
     if (options.reference or options.is_of_values) and (difference := metrics.Mean(*of_differences)).count:
         scores = dict(zip(("fixed", "broken", "references_differ", "is_mean"), scored, strict=True))
@@ -147,10 +151,24 @@ def compare(a: Location, b: Location, **fields: object) -> Comparison:
     if found.references_differ:
         log.warning("In %s and %s, %s", found.a, found.b, found._warning)
     if options.html:
-        page = pages.whole(found._repr_html_()).encode(errors="replace")
-        with refusing(f"Cannot write {options.html}", OSError):
-            storage.replace(*storage.locate(str(options.html)), page)
+        pages.write(options.html, "raybatch compare", found._repr_html_())
     return found
+
+
+def _examples(database: duckdb.DuckDBPyConnection) -> Iterator[Row]:
+    names = [column[0] for column in database.execute(_EXAMPLES).description]
+    while values := database.fetchone():
+        row = dict(zip(names, values, strict=True))
+        for name in _TEXTS:
+            row[f"{name}_a"], row[f"{name}_b"] = _excerpts(row[f"{name}_a"], row[f"{name}_b"])
+        yield row
+
+
+def _excerpts(*pair: object) -> tuple[str | None, ...]:
+    a, b = (None if each is None else metrics.as_text(each) for each in pair)
+    if a is None or b is None or a == b:
+        return tuple(each and clipped(each, _SHOWN_CHARACTERS) for each in (a, b))
+    return around_the_difference(a, b, _SHOWN_CHARACTERS)
 
 
 def _load(database: duckdb.DuckDBPyConnection, name: str, answers: Answers, id_column: str | None, folder: Path) -> int:

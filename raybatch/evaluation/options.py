@@ -29,4 +29,4 @@ class CompareOptions(Scoring):
     id_column: str | None = flag(
         None, "The column that joins the runs, or several; by default id, or a batch's custom_id."
     )
-    html: Path | None = flag(None, "Write a page with a chart and the changed answers to this file.")
+    html: str | Path | None = flag(None, "Write a page with a chart and the changed answers to this file.")

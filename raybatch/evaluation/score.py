@@ -9,6 +9,7 @@ from raybatch.evaluation import metrics, pages
 from raybatch.evaluation.answers import Answers, at
 from raybatch.evaluation.metrics import Mean
 from raybatch.evaluation.options import MEAN, EvalOptions
+from raybatch.excerpts import clipped
 from raybatch.job.fields import validated
 from raybatch.records import Location, Row
 
@@ -69,7 +70,10 @@ class Score:
                 return f"{self._range(each['confidence_interval']):>20}  over {each['rows']:<7,}"
             return f"{each['correct']:>7,} of {each['rows']:<7,}"
 
-        labels = [f"{self._shown(each['accuracy']):>7}  {basis(each)} {label!r:.60}" for label, each in self._labels]
+        labels = [
+            f"{self._shown(each['accuracy']):>7}  {basis(each)} {clipped(repr(label), 60)}"
+            for label, each in self._labels
+        ]
         return "\n".join([*self._summary, *labels])
 
     def _repr_html_(self) -> str:
@@ -107,7 +111,7 @@ def evaluate(output: Location, reference: str | None = None, **fields: object) -
             whole.add(each.score)
             is_mean |= each.score not in (0, 1)
             if by and len(groups) <= MAX_LABELS:
-                groups[metrics.as_text(at(each.row, by))[:200]].add(each.score)
+                groups[clipped(metrics.as_text(at(each.row, by)), 200)].add(each.score)
     counts["rows_cut_off"] += answers.rows_cut_off_unseen
     if whole.value is None or counts["rows_without_reference"] == counts["rows"]:
         raise Refused(f"No row of {answers.url} has a value at '{options.reference or options.column}'.")

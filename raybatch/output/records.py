@@ -149,6 +149,15 @@ class AttemptRecord(Record, extra="allow"):
         return self.run == (run.steps or run).id if self.run else not run.is_a_successor
 
 
+class PromptRecord(Record):
+    position: int
+    text: str
+
+
+class PromptsRecord(Record):
+    prompts: list[PromptRecord]
+
+
 class CheckedRecord(Record):
     """For each file by its name, the hash that its bytes had, and its stamp at the time."""
 

@@ -1,9 +1,11 @@
 """How far the run at an output is."""
 
 import os
+import pkgutil
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from raybatch import registry
 from raybatch.errors import JobFailed, Refused
 from raybatch.output.attempts import rates, read_attempts
 from raybatch.output.folder import Folder
@@ -77,9 +79,11 @@ class Status:
             lines.append(f"The commonest error: {cause}")
         return "\n".join([*lines, self.message] if self.message else lines)
 
+    def _repr_html_(self) -> str:
+        return str(pkgutil.resolve_name(registry.REPORT)(self))
+
 
 def status(output: Location) -> Status:
-    """Read a run's record, also while it runs. This does not start Ray."""
     folder = Folder(os.path.expanduser(output))
     with folder.errors_as(Refused):
         plan = folder.plan()

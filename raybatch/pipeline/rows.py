@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 from raybatch.column_types import plain, to_json
-from raybatch.errors import RowError, describe, line_of
+from raybatch.errors import ANSWER_FOLLOWS, RowError, describe, line_of
 from raybatch.pipeline.names import Names
 from raybatch.records import Item, Result, Row, in_lots, size_of_item, weight
 from raybatch.tasks.base import Task
@@ -17,7 +17,6 @@ from raybatch.tasks.turns import CONVERSATION, conversation_of
 from raybatch.user_code.isolation import Isolated, Lost
 from raybatch.user_code.shipping import UserCode
 
-ANSWER_FOLLOWS = " Its text: "
 _ROWS_AT_ONCE, _BYTES_AT_ONCE = 256, 4 << 20
 _MOST_LOSSES = 10
 

@@ -6,7 +6,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import TextIO
 
@@ -15,7 +15,7 @@ import pyarrow as pa
 from raybatch import storage
 from raybatch.errors import AT_THE_BUDGET, JobFailed, Paused, RaybatchError, Refused, refusing
 from raybatch.output.results import results
-from raybatch.output.status import counts_at
+from raybatch.output.status import counts_at, status
 from raybatch.remote.backend import ACTIVE, Backend, JobState, LoginRejected, NoSuchJob, Unreachable
 from raybatch.runtime import progress
 from raybatch.runtime.console import messages, notice
@@ -60,7 +60,15 @@ class JobStatus:
             f'<div><progress value="{done}" max="{total}"></progress> <b>{html.escape(self.headline)}</b><br>'
             f"Output: <code>{html.escape(self.output)}</code>"
             + (f"<pre>{html.escape(self.message)}</pre></div>" if self.message else "</div>")
+            + self._report()
         )
+
+    def _report(self) -> str:
+        """Of a finished run whose output can be read from here."""
+        with suppress(Refused):
+            if self.state == "finished" and self.rows_total:
+                return status(self.output)._repr_html_()
+        return ""
 
 
 class JobHandle:

@@ -18,6 +18,7 @@ from ray.exceptions import RayError
 from raybatch.cache.entries import entries_of
 from raybatch.errors import JobFailed, describe, reported_as
 from raybatch.output.finished import Finished
+from raybatch.output.prompts import KEPT_PROMPTS
 from raybatch.pipeline.packets import RANK, opened
 from raybatch.pipeline.replica import Launch, Replica
 from raybatch.pipeline.roster import Place
@@ -26,6 +27,7 @@ from raybatch.runner.claiming import Claimant
 from raybatch.runner.inbox import Address, forward_notices
 from raybatch.runner.layout import Layout
 from raybatch.runner.meter import Metered
+from raybatch.runner.showing import show_prompts
 from raybatch.runner.trial import Trial
 
 DELIVERY_SECONDS = 0.25
@@ -59,9 +61,12 @@ class DeliveringReplica(Replica):
         self._clock: asyncio.Task[None] | None = None
         self._claimant = Claimant(inbox, packets_each) if packets_each else None
         self._metered = Metered(meter) if meter else None
+        self._to_mark = self._to_show = KEPT_PROMPTS  # of its first requests
         inbox.announce_replica.remote(self.is_successor)
 
     def ask(self, request: Request, on_text: OnText | None = None) -> Coroutine[Any, Any, Result]:
+        if self._to_mark:
+            request.is_shown, self._to_mark = True, self._to_mark - 1
         return self._metered.ask(super().ask, request) if self._metered else super().ask(request, on_text)
 
     def _give_up(self, cause: str) -> None:
@@ -139,6 +144,11 @@ class DeliveringReplica(Replica):
             self._deliveries.remove(delivery)
 
     async def _deliver(self, items: list[Item]) -> None:
+        if self._to_show:
+            shown = [item for item in items if item.request and item.request.is_shown and not item.is_duplicate]
+            self._to_show -= len(shown)
+            show_prompts(self._inbox, shown)
+            del shown
         thread, lots = self._hook_thread, deque(in_lots(items, _weigh, DELIVERY_BYTES, _DELIVERY_ROWS))
         items.clear()  # far larger than their bytes
         while lots:

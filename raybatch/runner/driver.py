@@ -12,6 +12,8 @@ from ray.actor import ActorHandle
 from raybatch.engines.contract import EngineSpec
 from raybatch.errors import JobFailed
 from raybatch.output.attempts import Attempt
+from raybatch.output.prompts import PromptLog
+from raybatch.output.records import PromptRecord
 from raybatch.records import Fields, Usage
 from raybatch.runner.asking import Asking
 from raybatch.runner.bad_places import BadPlaces
@@ -56,7 +58,11 @@ class Driver:
     _extra_replica_seconds: float = 0  # of those beyond concurrency
     _counted_at: float = 0
     _advice: str | None = None
+    _prompts: list[PromptRecord] = field(default_factory=list)
     _begun_at: float = field(default_factory=time.monotonic)
+
+    def __post_init__(self) -> None:
+        self._prompt_log = PromptLog(self.ledger.parts.folder, self.plan.record.id)
 
     def run(self) -> None:
         """Return once every row is committed."""
@@ -134,7 +140,7 @@ class Driver:
                 ledger.admit(*taken)
                 self._keep(execution)
             self._count_replicas(execution.replicas)
-            self._advice = execution.advice or self._advice
+            self._advice, self._prompts = execution.advice or self._advice, execution.prompts or self._prompts
             if execution.has_replica:
                 self._first_replica_at = self._first_replica_at or time.monotonic()
             tokens = ledger.this_attempt["prompt_tokens"] + ledger.this_attempt["completion_tokens"]
@@ -204,6 +210,7 @@ class Driver:
             self.ledger.commit(everything)
             self._last_commit_at = time.monotonic()
             if everything:
+                self._prompt_log.add(self._prompts)
                 self.attempt.update(**self.figures())
         self._can_write = True
 

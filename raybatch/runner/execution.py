@@ -18,6 +18,7 @@ from raybatch import upstream
 from raybatch.errors import JobFailed, describe, failure_within
 from raybatch.output.finished import Finished
 from raybatch.output.positions import Positions
+from raybatch.output.records import PromptRecord
 from raybatch.pipeline.ordering import PACKETS_PER_REPLICA
 from raybatch.pipeline.packets import pack
 from raybatch.pipeline.replica import MAX_WORKER_LOSSES
@@ -56,6 +57,7 @@ class Execution(ABC):
         self.has_replica, self.replicas, self._successors, self._vain_losses = False, 0, 0, 0
         self._ledger, self._layout, self._has_told_schema = ledger, ledger.layout, ledger.layout.is_settled
         self.advice: str | None = None
+        self.prompts: list[PromptRecord] = []
         self._failures: dict[Place, str] = {}
         self._executor = upstream.Executor()
         self._error: BaseException | None = None
@@ -95,7 +97,7 @@ class Execution(ABC):
         self._request = None
         news.show_notices()
         self.entries += news.entries
-        self._failures, self.advice = news.failures, news.advice
+        self._failures, self.advice, self.prompts = news.failures, news.advice, news.prompts
         self.has_replica |= news.starts > 0
         if news.successors > self._successors:
             log.warning("A replica was lost, and another takes its place.")

@@ -24,6 +24,8 @@ from ray.actor import ActorHandle
 
 from raybatch.output.finished import Finished
 from raybatch.output.positions import Bitmap, Positions
+from raybatch.output.prompts import KEPT_PROMPTS
+from raybatch.output.records import PromptRecord
 from raybatch.pipeline.ordering import PACKETS_PER_REPLICA
 from raybatch.pipeline.roster import Place
 from raybatch.runner.claims import Claims, Report
@@ -105,6 +107,7 @@ class News:
     failures: dict[Place, str]  # of engines, for good
     entries: list[bytes]  # for the cache: pickled tables, which cost Ray less than tables do
     advice: str | None  # on the prompt
+    prompts: list[PromptRecord]
 
     def show_notices(self) -> None:
         for logger, line in self.notices:
@@ -126,6 +129,7 @@ class Inbox:
         self._schema: pa.Schema | None = None
         self._has_passed_trial = self._is_closed = self._has_news = self._has_resender = False
         self._entries: list[bytes] = []
+        self._prompts: list[PromptRecord] = []
 
     async def notify(self, logger: str, line: str) -> None:
         self._notices = [*self._notices[-20:], (logger, line)]
@@ -135,6 +139,9 @@ class Inbox:
 
     async def advise(self, advice: str) -> None:
         self._advice = advice
+
+    async def show(self, prompts: list[PromptRecord]) -> None:
+        self._prompts = [*self._prompts, *prompts][:KEPT_PROMPTS]
 
     async def announce_schema(self, schema: pa.Schema) -> None:
         self._schema = schema
@@ -221,4 +228,5 @@ class Inbox:
             self._failures,
             entries,
             self._advice,
+            self._prompts,
         )

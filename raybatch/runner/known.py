@@ -10,6 +10,7 @@ from ray.actor import ActorHandle
 from ray.data import Dataset
 
 from raybatch.cache.keys import Keys
+from raybatch.output.prompts import KEPT_PROMPTS
 from raybatch.pipeline.ordering import Packer
 from raybatch.pipeline.stages import TASK_OPTIONS
 from raybatch.records import in_lots, size_of_item
@@ -21,6 +22,7 @@ from raybatch.runner.ledger import Ledger
 from raybatch.runner.plan import Plan
 from raybatch.runner.reading import FilePipeline, read_tasks
 from raybatch.runner.recall import Held, Recall, workers_here
+from raybatch.runner.showing import show_prompts
 from raybatch.runtime import cluster
 
 
@@ -54,7 +56,8 @@ class _Deliverer:
     def deliver(self, block: pa.Table) -> Iterator[pa.Table]:
         pipeline, layout = self.pipeline, self.layout
         known = self.held.restored(pipeline.prepare(pipeline.read(block)).items)
-        for items in in_lots(known, size_of_item, DELIVERY_BYTES):
+        for number, items in enumerate(in_lots(known, size_of_item, DELIVERY_BYTES)):
+            show_prompts(self.inbox, () if number else items[:KEPT_PROMPTS])
             drawn = (item for item in items if item.request and self.keys.is_sampled(item.request))
             may_draw = {item.position for item in drawn} if self.draws_again else set()
             items = pipeline.finish(items, layout.columns.names)

@@ -1,6 +1,5 @@
 """The driver's account of every row: it admits each position once, and commits what it has admitted."""
 
-import re
 import time
 from collections import Counter
 
@@ -10,10 +9,10 @@ from numpy.typing import NDArray
 from raybatch.errors import JobFailed
 from raybatch.job.fields import OutputFields
 from raybatch.output import positions
+from raybatch.output.causes import Causes
 from raybatch.output.finished import Finished
 from raybatch.output.parts import PartLog
 from raybatch.output.positions import Bitmap
-from raybatch.pipeline.rows import ANSWER_FOLLOWS
 from raybatch.runner.layout import Layout
 from raybatch.runtime.progress import Counts
 
@@ -22,7 +21,6 @@ _MAX_PART_BYTES = 32 << 20
 _MAX_ROWS_WITHOUT_A_SCHEMA, _MAX_BYTES_WITHOUT_A_SCHEMA = 100_000, 256 << 20
 _ALL_FAILING_ROWS = 200
 _SMALLEST_SAMPLE = 50
-_MAX_CAUSES = 1000
 
 
 class Ledger:
@@ -43,8 +41,7 @@ class Ledger:
         if job.retry_failed:
             self.rows_done, self.rows_failed = self.rows_done - self.rows_failed, 0
         self.this_attempt: Counter[str] = Counter()
-        self._causes: Counter[str] = Counter()
-        self._examples: dict[str, str] = {}
+        self._causes = Causes[None]()
         self._waiting: list[Finished] = []
         self._waiting_rows = self._waiting_bytes = 0
         self._last_commit = time.monotonic()
@@ -68,11 +65,7 @@ class Ledger:
         self._failed.add(rows.positions[is_newly_failed])
         for error in rows.errors[is_newly_failed]:
             self.rows_failed += 1
-            # Errors that differ only in line numbers and lengths count as one.
-            cause = re.sub(r"\d[\d,]*", "#", error.partition(ANSWER_FOLLOWS)[0])
-            if cause in self._examples or len(self._examples) < _MAX_CAUSES:
-                self._examples.setdefault(cause, error[:3000])
-                self._causes[cause] += 1
+            self._causes.add(error, None)
 
     @property
     def counts(self) -> Counts:
@@ -80,7 +73,7 @@ class Ledger:
 
     @property
     def commonest_error(self) -> str | None:
-        return self._examples[self._causes.most_common(1)[0][0]] if self._causes else None
+        return next((each.error for each in self._causes.commonest_first()), None)
 
     @property
     def is_time_to_commit(self) -> bool:
@@ -140,15 +133,17 @@ class Ledger:
             if count < len(ahead):
                 break
         seen, failed, limit = self._front, self._front_failed, self._max_error_rate
-        cause = f" The commonest cause: {self.commonest_error}" if self.commonest_error else ""
         if self.rows_failed == self.rows and not self.layout.share:
-            raise JobFailed(f"Every row failed.{cause}")
+            raise self._stopped("Every row failed.")
         if limit is None:
             if seen >= _ALL_FAILING_ROWS and self.rows_failed == self.rows_done:
-                raise JobFailed(f"All of the first {seen:,} rows failed; --max-error-rate 1 goes on regardless.{cause}")
+                raise self._stopped(f"All of the first {seen:,} rows failed; --max-error-rate 1 goes on regardless.")
             return
         if self.rows_failed > limit * self.rows:
             seen, failed = self.rows_done, self.rows_failed
         elif seen < _SMALLEST_SAMPLE or failed <= limit * seen + 4 * (seen * limit * (1 - limit)) ** 0.5:
             return  # within four standard deviations of what the limit allows
-        raise JobFailed(f"{failed:,} of {seen:,} rows failed, more than --max-error-rate {limit:g} allows.{cause}")
+        raise self._stopped(f"{failed:,} of {seen:,} rows failed, more than --max-error-rate {limit:g} allows.")
+
+    def _stopped(self, why: str) -> JobFailed:
+        return JobFailed(f"{why} The commonest cause: {cause}" if (cause := self.commonest_error) else why)

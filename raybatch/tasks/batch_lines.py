@@ -19,6 +19,7 @@ from raybatch.request import sampling
 from raybatch.tasks.base import Task
 
 _LINES_TO_RECOGNISE, _MOST_LINES_TO_TRY = 20, 1000
+_MARK = {"kind of input": "OpenAI batch lines"}
 _KEYS = ("custom_id", "method", "url", "body", "model", "extra_body", "metadata", "id")
 
 
@@ -62,7 +63,7 @@ class BatchLines(Task):
         return replies.failed_line(item.row.get("custom_id"), str(item.error))
 
     def fingerprint(self) -> Fields:
-        return self._inner.fingerprint() | {"kind of input": "OpenAI batch lines"}
+        return self._inner.fingerprint() | _MARK
 
     def check_columns(self, columns: Collection[str]) -> None:
         pass
@@ -83,6 +84,10 @@ class BatchLines(Task):
         for digest, given, place in ids() if suspects else ():
             if digest in suspects and places.setdefault(given, place) != place:
                 raise Refused(f"The custom_id {given!r:.80} is given twice: at {places[given]}, and at {place}.")
+
+
+def is_batch_run(fingerprint: Fields) -> bool:
+    return _MARK.items() <= fingerprint.items()
 
 
 def first_lines(file: InputFile) -> list[Row]:

@@ -73,12 +73,13 @@ class Generator:
             raise RowError(f"logit_bias names a token outside the vocabulary of {self._vocabulary_size:,}.")
         ids, image_inputs = self._inputs(request, pictures)
         self._prompts.fitting(ids)
+        shown = self._prompts.shown(ids, request)
         thinking = Thinking.of(self._reasoning, request, lambda: self._prompts.tail_of(ids))
         if scores.SETTING in params:
             choices = self._prompts.choices_after(ids, request, thinking)
             [logprobs] = await self._waiting.submit([Scoring(len(ids), ids, choices, image_inputs, adapter)])
             scored = scores.result_of(params[scores.SETTING], choices, logprobs, len(ids))
-            return dataclasses.replace(scored, truncated=is_truncated)
+            return dataclasses.replace(scored, truncated=is_truncated, prompt=shown)
         constraint = params.get("structured_outputs")
         if thinking and constraint and not thinking.is_expected:
             thinking = None
@@ -102,7 +103,8 @@ class Generator:
         answers = list(map(thinking.split, answers)) if thinking else answers
         if self._reads_calls or tool_calls.is_forced(request):
             answers = [tool_calls.extract(answer, request) for answer in answers]
-        return Result(answers, len(ids), sum(len(each.generated) for each in sequences), truncated=is_truncated)
+        generated = sum(len(each.generated) for each in sequences)
+        return Result(answers, len(ids), generated, truncated=is_truncated, prompt=shown)
 
     def _inputs(self, request: Request, pictures: list[Any]) -> tuple[list[int], Row]:
         if not pictures:

@@ -24,6 +24,7 @@ from raybatch.models.parsers import Reasoning
 from raybatch.records import OnText, Request, Result, Usage
 from raybatch.request import truncation
 from raybatch.request.reasoning import Thinking
+from raybatch.request.showing import as_sent
 from raybatch.runtime import cluster
 from raybatch.runtime.credentials import is_loopback
 
@@ -113,13 +114,14 @@ class EndpointEngine:
         characters = cutter.longest
         while True:
             try:
-                result = await self._persistently(cutter.cut(characters))
+                result = await self._persistently(sent := cutter.cut(characters))
             except Rejected as error:
                 if not (may_cut and error.is_of_length and characters > _FEWEST_CHARACTERS):
                     raise
                 characters = int(min(0.8 * characters, _CHARACTERS_PER_TOKEN * (error.context or characters)))
             else:
-                return dataclasses.replace(result, truncated=characters < cutter.longest)
+                shown = as_sent(sent) if request.is_shown else None
+                return dataclasses.replace(result, truncated=characters < cutter.longest, prompt=shown)
 
     async def _persistently(self, request: Request) -> Result:
         begun, failures, rounds, was_limited = time.monotonic(), 0, 0, False

@@ -36,7 +36,8 @@ class _Prepared:
     params: Row
     reader: Reader
     is_truncated: bool
-    choices: Choices = ()  # to score
+    choices: Choices  # to score
+    shown: str | None
 
 
 class Generator(VllmEngine):
@@ -85,8 +86,11 @@ class Generator(VllmEngine):
             pictures = [await asyncio.to_thread(images.load, slot["url"]) for slot in slots]
             prepared = await self._lots((request, pictures), sum(map(len, truncation.texts_of(request))))
             if prepared.choices:
-                return await self._score(prepared, adapter)
-            return await self._generate(prepared, adapter, on_text)
+                result = await self._score(prepared, adapter)
+            else:
+                result = await self._generate(prepared, adapter, on_text)
+        result.truncated, result.prompt = prepared.is_truncated, prepared.shown
+        return result
 
     def _prepared_together(self, asked: list[tuple[Request, list[Any]]]) -> list[_Prepared | Exception]:
         made = self._prompts.together([request for request, _ in asked]) if len(asked) > 1 else {}
@@ -111,7 +115,7 @@ class Generator(VllmEngine):
             if reader.needs_special_tokens() or (reader.thinking and prompts.is_special(reader.thinking.end)):
                 params = params | {"skip_special_tokens": False}
         choices = prompts.choices_after(ids, request, thinking) if scores.SETTING in params else ()
-        return _Prepared(prompt, params, reader, is_truncated, choices)
+        return _Prepared(prompt, params, reader, is_truncated, choices, prompts.shown(ids, request))
 
     @cached_property
     def _scorer(self) -> ChoiceScorer:
@@ -122,7 +126,7 @@ class Generator(VllmEngine):
             logprobs, cached = await self._scorer.logprobs(prepared.prompt, prepared.choices, adapter)
         texts, length = prepared.params[scores.SETTING], len(prepared.prompt["prompt_token_ids"])
         scored = scores.result_of(texts, prepared.choices, logprobs, length)
-        return dataclasses.replace(scored, cached_tokens=cached, truncated=prepared.is_truncated)
+        return dataclasses.replace(scored, cached_tokens=cached)
 
     async def _generate(self, prepared: _Prepared, adapter: Any, on_text: OnText | None) -> Result:
         params, reader = sampling_params(prepared.params, is_streamed=bool(on_text)), prepared.reader
@@ -148,7 +152,7 @@ class Generator(VllmEngine):
         if reader.has_work:
             answers = await self._with_the_tokenizer(self._read, reader, answers)
         prompt_tokens, generated = len(final.prompt_token_ids), sum(len(each.token_ids) for each in outputs.values())
-        return Result(answers, prompt_tokens, generated, final.num_cached_tokens or 0, truncated=prepared.is_truncated)
+        return Result(answers, prompt_tokens, generated, final.num_cached_tokens or 0)
 
     def _read(self, reader: Reader, answers: list[Answer]) -> list[Answer]:
         with blaming_the_row(f"vLLM's parser failed on the answer {answers[0].text!r:.1000}"):

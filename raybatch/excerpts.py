@@ -1,0 +1,35 @@
+"""Long texts made short, with every cut marked."""
+
+import bisect
+import re
+
+CUT = re.compile(r"\[… [\d,]+ characters cut …]")
+_NOT_WORTH_A_MARK = 30
+
+
+def clipped(text: str, most: int, tail: float = 0.3) -> str:
+    """About `most` characters, of which the share `tail` is from the end."""
+    if len(text) <= most + _NOT_WORTH_A_MARK:
+        return text
+    end = round(most * tail)
+    return f"{text[: most - end]}[… {len(text) - most:,} characters cut …]{text[len(text) - end :]}"
+
+
+def _shared_start(a: str, b: str) -> int:
+    return bisect.bisect(range(1, min(len(a), len(b)) + 1), False, key=lambda end: a[:end] != b[:end])
+
+
+def _shared_ends(a: str, b: str) -> tuple[int, int]:
+    """For how many characters two texts begin alike, and then end alike."""
+    start = _shared_start(a, b)
+    return start, _shared_start(a[start:][::-1], b[start:][::-1])
+
+
+def around_the_difference(a: str, b: str, most: int) -> tuple[str, str]:
+    """Two texts that differ still do, and their first and last differences are there."""
+    if max(len(a), len(b)) <= most:
+        return a, b
+    start, end = _shared_ends(a, b)
+    before, after = clipped(a[:start], most // 6, tail=0.5), clipped(a[len(a) - end :], most // 6, tail=0.5)
+    first, second = (before + clipped(each[start : len(each) - end], most * 2 // 3) + after for each in (a, b))
+    return first, second

@@ -1,0 +1,65 @@
+"""Rows' errors, grouped by cause in bounded memory."""
+
+import re
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Generic, TypeVar
+
+from raybatch.errors import ANSWER_FOLLOWS
+
+_Example = TypeVar("_Example")
+_MOST_KINDS, _MOST_CAUSES, _FEW_CAUSES, _TELLING_CHARACTERS = 200, 50, 8, 300
+# What differs from row to row: numbers other than a status, ids, places, and quoted values other than a column's name.
+_PARTICULARS = re.compile(
+    r"""^Step \S+: |(?:HTTP |answered |uses |KeyError: )(?:\d{3}\b|'[^']*')"""
+    r"""|((?<!\w)(?:'[^']*(?:'|$)|"[^"]*(?:"|$))|(?<!\S)[^\s/]*/\S*/[^\s:]*|\b[^\W\d]*\d(?:[\w-]|[.,]\d)*)"""
+)
+_KIND = re.compile(r"^(?:Step \S+: )?[^:]{0,80}")
+OTHERS = "Other causes"
+
+
+@lru_cache(1024)
+def _kind_and_pattern(message: str) -> tuple[str, str]:
+    pattern = _PARTICULARS.sub(lambda found: "…" if found[1] else found[0], message)
+    return _KIND.findall(pattern)[0], pattern
+
+
+@dataclass
+class Cause(Generic[_Example]):
+    title: str
+    rows: int
+    error: str  # of the first such row
+    example: _Example
+
+
+@dataclass
+class Causes(Generic[_Example]):
+    """A kind is what a message says before its colon. One that quotes each row's own words stays a single cause."""
+
+    _kinds: dict[str, dict[str, Cause[_Example]]] = field(default_factory=dict)
+
+    def add(self, error: str, example: _Example) -> None:
+        """`example` is kept only for the first row of a cause."""
+        message = error.partition(ANSWER_FOLLOWS)[0][:_TELLING_CHARACTERS]
+        kind, pattern = _kind_and_pattern(message)
+        if kind not in self._kinds and len(self._kinds) >= _MOST_KINDS:
+            kind = pattern = message = OTHERS
+        causes = self._kinds.setdefault(kind, {})
+        if pattern not in causes and len(causes) >= _MOST_CAUSES:
+            pattern = message = f"{kind}: …"
+        if cause := causes.get(pattern):
+            cause.rows += 1
+            cause.title = cause.title if cause.title == message else pattern
+        else:
+            causes[pattern] = Cause(message, 1, error[:3000], example)
+
+    def commonest_first(self) -> list[Cause[_Example]]:
+        found: list[Cause[_Example]] = []
+        for kind, of_a_kind in self._kinds.items():
+            causes = sorted(of_a_kind.values(), key=lambda each: -each.rows)
+            if len(causes) > _FEW_CAUSES:
+                common = [each for each in causes if each.rows > 1 and each.title != f"{kind}: …"][:_FEW_CAUSES]
+                rest = [each for each in causes if each not in common]
+                causes = [*common, Cause(f"{kind}: …", sum(each.rows for each in rest), rest[0].error, rest[0].example)]
+            found += causes
+        return sorted(found, key=lambda each: -each.rows)

@@ -1,0 +1,32 @@
+"""A request as people read it, for the few rows whose prompts a run keeps."""
+
+from raybatch.column_types import to_json
+from raybatch.records import Request
+from raybatch.request.messages import is_image, parts_of
+
+
+def as_sent(request: Request) -> str:
+    """Without its images, whose bytes are large and whose URLs may be signed."""
+    if request.messages is None:
+        return request.prompt or "\n".join(map(_input, request.inputs or ()))
+    lines = [f"{name}: {_text(value)}" for name, value in request.template_kwargs.items()]
+    for message in request.messages:
+        parts = [*parts_of(message.get("content") or []), *message.get("tool_calls", ())]
+        lines.append(f"{message['role']}: " + "\n".join(map(_part, parts)))
+    return "\n".join(lines)
+
+
+def _part(part: object) -> str:
+    return "[image]" if is_image(part) else _text(part.get("text", part) if isinstance(part, dict) else part)
+
+
+def _input(given: object) -> str:
+    if not isinstance(given, dict):
+        return _text(given)
+    return "\n".join(f"{name}: {'[image]' if name == 'image' else _text(value)}" for name, value in given.items())
+
+
+def _text(value: object) -> str:
+    if isinstance(value, bytes):
+        return f"[{len(value):,} bytes]"
+    return value if isinstance(value, str) else to_json(value).decode()

@@ -1,0 +1,193 @@
+"""A look at a run: `raybatch status --html`, and a Status in a notebook."""
+
+import shutil
+
+import pytest
+
+import raybatch
+from raybatch.cli import main
+from raybatch.evaluation import report
+from raybatch.evaluation.charts import Histogram, Labels
+from raybatch.output.causes import Causes
+from raybatch.output.folder import Folder
+from tests.support.helpers import ROOT, batch_line, write_jsonl
+from tests.support.openai_server import text_of
+from tests.support.pages import MARKUP, assert_it_fits_a_phone, words_of
+
+
+@pytest.fixture
+def echo(echo_session):
+    server, _ = echo_session
+    before = server.answer, server.fault
+    yield server
+    server.answer, server.fault = before
+
+
+@pytest.fixture
+def look(echo_session, tmp_path):
+    """Runs a job on rows, and returns the words of its page."""
+
+    def look(rows, output="out", **fields):
+        source = write_jsonl(tmp_path / "in.jsonl", rows)
+        return words_of(echo_session[1].run(source, output=tmp_path / output, **fields)._repr_html_())
+
+    return look
+
+
+def troubled(echo):
+    """30 rows, of which 5 fail for two causes and 5 are cut off."""
+    cut = {"message": {"content": "and so"}, "finish_reason": "length"}
+    echo.answer = lambda body: cut if "long" in text_of(body) else f"echo: {text_of(body)}"
+    echo.fault = lambda body: (400, {}, f"{text_of(body)!r} is not allowed") if "bad" in text_of(body) else None
+    texts = [*(f"fine {n}" for n in range(20)), *["long"] * 5, "bad one", "bad two", "bad three", None, None]
+    return [{"id": f"id-{n}", "text": text, "error": "mine", "response": "mine"} for n, text in enumerate(texts)]
+
+
+@pytest.mark.parametrize(
+    ("output", "fields"),
+    [("out", {}), ("out.jsonl", {}), ("out.csv", {"columns": "id"}), ("out.parquet", {"name": "one"})],
+)
+def test_errors_cut_off_answers_lengths_cost_and_prompts(look, echo, output, fields):
+    job = {"prompt": "Say: {{ text }}", "system": "Be brief.", "token_prices": "1000,2000", "order": "input"}
+    words = look(troubled(echo), output, **job, **fields)
+    assert "Finished: 30 of 30 rows" in words and "Failed 5 (16.7%)" in words and "Cut off 5 (20.0%) of 25" in words
+    rejected, null = words.index("3 rows The server rejected the request with HTTP 400"), words.index("2 rows The")
+    assert rejected < null and "Example Row 26" in words[rejected:null] and "id id-25" in words[rejected:null]
+    assert "Answer lengths, in tokens 2 25" in words and "Cost 0.175, or 5.833 for 1,000 rows" in words
+    assert "Row 1 Prompt system: Be brief. user: Say: fine 0" in words and "response echo: Say: fine 0" in words
+
+
+def test_the_prompt_of_a_hook_outlasts_the_hook_and_the_input_and_holds_no_secret(look, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("HF_TOKEN", "hf_a_secret")
+
+    def preprocess(row):
+        return {"prompt": f"{row['text'].upper()} hf_a_secret {'.' * 9000} the end"}
+
+    def postprocess(row):
+        return {"id": row["id"], "is_even": row["id"] % 2 == 0}
+
+    look([{"id": n, "text": f"row {n}"} for n in range(9)], preprocess=preprocess, postprocess=postprocess)
+    (tmp_path / "in.jsonl").unlink()
+    assert main(["status", str(tmp_path / "out"), "--html", str(tmp_path / "new/page.html")]) == 0
+    words = words_of((tmp_path / "new/page.html").read_text())
+    assert "Prompt ROW 0 [hidden] ..." in words and "characters cut …] ..." in words and "... the end" in words
+    assert "Label counts: is_even True 5 False 4" in words and "Cost Not known" in words
+    assert "Finished: 9 of 9" in capsys.readouterr().out
+    assert not [path for path in tmp_path.rglob("*.json") if "hf_a_secret" in path.read_text()]
+
+
+def test_choices_are_counted_and_answers_from_a_cache_have_their_prompts(look, echo, tmp_path):
+    echo.answer = lambda body: "yes" if "1" in text_of(body) else "no"
+    rows, job = [{"text": f"row {n}"} for n in range(3)], {"choices": "yes,no", "cache": str(tmp_path / "cache")}
+    assert "Label counts: response no 2 yes 1" in look(rows, **job)
+    words = look(rows, overwrite=True, **job)
+    assert "3 from the cache" in words and "Prompt user: row 2" in words
+    assert len(list(tmp_path.glob("out/_raybatch/prompts-*"))) == 1
+
+
+def test_batch_lines_and_vectors(look, echo, server, tmp_path):
+    words = look([batch_line("a", "Hello"), batch_line("b", stream=True)], "out.jsonl")
+    assert "1 row stream" in words and "custom_id b" in words and "Prompt user: Hello response echo: Hello" in words
+    job = {"model": "echo", "endpoint": server.url, "task": "embed"}
+    words = words_of(raybatch.run([{"text": "abc"}], tmp_path / "vectors", **job)._repr_html_())
+    assert "Lengths of the texts, in tokens 3 1" in words and "Prompt abc embedding [3, 1]" in words
+
+
+def test_each_step_has_its_own_and_a_retry_leaves_no_old_error(look, echo):
+    steps = [{"name": "first", "prompt": "{{ text }}"}, {"name": "second2", "prompt": "On {{ first.response }}"}]
+    rows = [{"text": text} for text in ("a", "b", "c")]
+    echo.fault = lambda body: (400, {}, "No.") if text_of(body) in ("b", "On echo: c") else None
+    words = look(rows, steps=steps)
+    assert "1 row Step first: The server" in words and "1 row Step second2: The server" in words
+    assert "Step second2: finished, 2 of 2 rows" in words and "Prompt user: On echo: a response echo: On" in words
+    echo.fault = lambda body: None
+    words = look(rows, steps=steps, retry_failed=True)
+    assert "Errors by cause" not in words and words.count("Answer lengths, in tokens 2 3") == 2
+
+
+@pytest.mark.parametrize("stored", ["runs-1/finished.parquet", "runs-1/interrupted"])
+def test_a_run_of_the_first_release_has_no_prompts(stored, tmp_path):
+    shutil.copytree(ROOT / "tests/stored/runs-1", tmp_path / "runs-1")
+    assert "no record of their prompts" in words_of(raybatch.status(tmp_path / stored)._repr_html_())
+
+
+def test_a_notebook_reads_only_some_of_a_large_run_and_says_so(look, tmp_path, monkeypatch):
+    monkeypatch.setattr(report, "NOTEBOOK_BYTES", 3000)
+    words = look([{"text": None if n == 17 else f"row {n}"} for n in range(40)], part_rows=2)
+    assert "of the 40 rows. raybatch status" in words and "Example Row 18" in words
+    raybatch.status(tmp_path / "out", html=tmp_path / "page.html")
+    assert "Answer lengths, in tokens 2 39" in words_of((tmp_path / "page.html").read_text())
+
+
+def test_a_status_whose_rows_are_gone_or_damaged_says_so(look, tmp_path):
+    look([{"text": "a"}])
+    then = raybatch.status(tmp_path / "out")
+    look([{"text": "b"}, {"text": "c"}], overwrite=True)
+    assert "1 of 1 rows" in (words := words_of(then._repr_html_())) and "Another run has taken" in words
+    with open(Folder(then.output).part_path(1, "parquet"), "r+b") as part:
+        part.write(b"oops")
+    with pytest.raises(raybatch.Refused, match="not as raybatch wrote it"):
+        raybatch.status(then.output, html=tmp_path / "page.html")
+    with pytest.raises(raybatch.Refused, match=r"must end in \.html"):
+        raybatch.status(then.output, html=tmp_path / "in.jsonl")
+    shutil.rmtree(then.output)
+    assert "The rows cannot be shown. There is no raybatch run" in words_of(then._repr_html_())
+
+
+@pytest.mark.slow
+def test_in_a_browser_users_text_stays_text(look, echo, tmp_path, browser):
+    rows = [
+        {"text": MARKUP, MARKUP: "שלום עולם. " * 3},
+        {"text": f"bad {MARKUP}"},
+        {"text": "a\0\ud800"},
+        *troubled(echo),
+    ]
+    look(rows, "out.jsonl", order="input", token_prices="1,2")
+    raybatch.status(tmp_path / "out.jsonl", html=tmp_path / "page.html")
+    page, requests = browser.new_page(), []
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto((tmp_path / "page.html").as_uri())
+    assert {f"user: {MARKUP}", f"echo: {MARKUP}", MARKUP} <= set(page.locator("td, th").all_inner_texts())
+    assert page.title() == "raybatch status" and len(requests) == 1 and not page.locator("img, script").count()
+    assert page.get_by_text("שלום").evaluate("text => getComputedStyle(text).direction") == "rtl"
+    assert_it_fits_a_phone(page, "report")
+
+
+@pytest.mark.parametrize(
+    ("errors", "expected"),
+    [
+        (["It has 9 tokens.", "It has 1,200 tokens."], {"It has … tokens.": 2}),
+        (["With HTTP 400: no", "With HTTP 413: no"], {"With HTTP 400: no": 1, "With HTTP 413: no": 1}),
+        (["hook raised KeyError: 'a'", "hook raised KeyError: 'b'"], 2),
+        (["Cannot read /a/b.png: gone", "Cannot read s3://c/d.png: gone"], {"Cannot read …: gone": 2}),
+        (["Bad: 'x' isn't one. Its text: a", "Bad: \"it's\" isn't one. Its text: b"], {"Bad: … isn't one.": 2}),
+        (["Refused: no"] * 3 + [f"Refused: {'a' * n}" for n in range(1, 99)], {"Refused: …": 98, "Refused: no": 3}),
+    ],
+)
+def test_errors_that_differ_only_in_a_rows_particulars_have_one_cause(errors, expected):
+    causes = Causes()
+    for error in errors:
+        causes.add(error, None)
+    found = {cause.title: cause.rows for cause in causes.commonest_first()}
+    assert expected in (found, len(found))
+
+
+def test_endless_causes_and_labels_are_counted_in_bounded_memory():
+    causes, labels = Causes(), Labels()
+    for number in range(12_000):
+        causes.add(word := "".join(chr(97 + int(digit)) for digit in str(number)), None)
+        labels.add(word)
+    assert len(found := causes.commonest_first()) == 201 and sum(each.rows for each in found) == 12_000
+    assert labels.bars()[-1] == ("All others", 11_980) and not labels.are_few
+
+
+@pytest.mark.parametrize(
+    ("values", "first", "last"),
+    [([0], "0", "0"), ([3, 512], "0 to 49", "500 to 549"), ([-0.25, 0.7], "-0.3 to -0.2", "0.7 to 0.8")],
+)
+def test_a_histogram_has_round_bins(values, first, last):
+    histogram = Histogram()
+    for value in (*values, None, float("nan")):
+        histogram.add(value)
+    bars = histogram.bars()
+    assert (bars[0], bars[-1]) == ((first, 1), (last, 1)) and sum(count for _, count in bars) == len(values)
