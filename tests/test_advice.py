@@ -27,6 +27,11 @@ def advice(source, prompt, **fields):
     return found and (found[1], int(found[2]))
 
 
+def test_a_prompt_whose_fixed_text_is_in_front_gets_no_advice_whatever_its_length():
+    rows = [{"text": letter * 30} for letter in "abcdefgh"]
+    assert not [length for length in range(55, 65) if advice(rows, f"{'.' * length}{{{{ text }}}}")]
+
+
 def test_the_saving_is_what_a_prefix_cache_would_gain(source):
     def computed(template):
         """By a cache of 64 characters to a block."""

@@ -33,6 +33,7 @@ from tests.support.helpers import (
     wait_until_gone,
 )
 from tests.support.helpers import write_jsonl as write
+from tests.support.pages import words_of
 from tests.support.questions import MAX_TOKENS, QUESTIONS, QUICK_START
 
 pytestmark = [pytest.mark.slow, pytest.mark.model]
@@ -147,7 +148,13 @@ def rows(request, tmp_path_factory):
     assert done.returncode == 0, done.stderr
     assert f"Engine: {request.param}, 1 replica(s), no GPU." in done.stderr
     assert len([line for line in done.stderr.splitlines() if " rows" not in line]) <= 4, "a log has leaked"
+    assert_that_the_report_has_the_prompts(output, is_templated=request.param != "endpoint")
     return by_id(read_rows(output))
+
+
+def assert_that_the_report_has_the_prompts(output, is_templated):
+    words = words_of(raybatch.status(output)._repr_html_())
+    assert ("Prompt <|im_start|>system You are a helpful AI assistant" if is_templated else "Prompt user: ") in words
 
 
 def results(row):

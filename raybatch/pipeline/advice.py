@@ -36,9 +36,13 @@ def on_the_order(task: Task, window: Iterable[Item]) -> str | None:
         if name is not None:
             lengths[name] += len(text)
     candidates = [name for name, _ in lengths.most_common(_MOST_CANDIDATES)]
-    reused = {name: _reusable([_fronted(parts, name) for parts in prompts]) for name in candidates}
-    best = max(reused, key=reused.__getitem__, default=None)
-    if best is None or (saved := (reused[best] - _reusable(texts)) / total) < WORTH_SAYING:
+    now = _reusable(texts)
+    # No more than what moves, or one character that happens to fill a block would count as that block.
+    gains = {
+        name: min(lengths[name], _reusable([_fronted(each, name) for each in prompts]) - now) for name in candidates
+    }
+    best = max(gains, key=gains.__getitem__, default=None)
+    if best is None or (saved := gains[best] / total) < WORTH_SAYING:
         return None
     what = "the template's fixed text" if best == _FIXED else f"{{{{ {best} }}}}"
     return (
