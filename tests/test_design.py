@@ -102,11 +102,17 @@ def test_the_command_reference_is_up_to_date():
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
 def test_the_manuals_links_lead_somewhere_and_its_examples_parse(page):
     text = page.read_text()
-    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / target).exists(), target
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], (
+            anchor
+        )
     for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         assert ast.parse(code).body
-    for line in "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)).replace("\\\n", "").splitlines():
+    shell = "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)).replace("\\\n", "").splitlines()
+    for line in shell + re.findall(r"^\$ (.*)", text.replace("\\\n", ""), re.MULTILINE):
         match shlex.split(line.partition(" -- ")[0], comments=True):
             case ["raybatch", *words]:
                 assert cli.build_parser().parse_args(words).handler

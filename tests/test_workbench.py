@@ -15,6 +15,7 @@ import yaml
 
 import raybatch
 from raybatch.runtime import trust
+from tests.support import manual
 from tests.support.helpers import BASE_MODEL, ROOT, copy_model, numbered, wait_for, write_jsonl
 from tests.support.notebooks import run_notebook
 from tests.support.pod import OF_THE_WORKBENCH, Pod
@@ -75,6 +76,18 @@ def test_the_second_notebook_runs_as_an_ordinary_user(project, workbench, tmp_pa
         operating.result()
     assert pages[1].count("passed") == 9 and "from the connection my-connection" in str(notebook.cells), pages
     assert any('<progress value="6" max="6">' in page for page in pages) and "T-006" in pages[-1] and "VPN" in pages[-1]
+
+
+@pytest.mark.model
+@pytest.mark.release
+def test_the_recipe_runs_as_an_ordinary_user(project, workbench, s3_server, tmp_path):
+    s3_server.fs.put_file(str(ROOT / "jobs/tickets.jsonl"), "data/tickets/monday.jsonl")
+    workbench()
+    with ThreadPoolExecutor() as threads:
+        operating = threads.submit(operate, project, tmp_path)
+        ours = {'"my-project"': repr(project.name), '"registry.example.com/my-project/raybatch"': '"raybatch"'}
+        manual.follow(manual.SECTIONS[manual.ON_A_CLUSTER], tmp_path / "workbench", ours)
+        operating.result()
 
 
 @pytest.mark.model
