@@ -1,5 +1,6 @@
 """A look at a run: `raybatch status --html`, and a Status in a notebook."""
 
+import math
 import shutil
 
 import pytest
@@ -8,9 +9,11 @@ import raybatch
 from raybatch.cli import main
 from raybatch.evaluation import report
 from raybatch.evaluation.charts import Histogram, Labels
+from raybatch.evaluation.findings import findings_in
+from raybatch.evaluation.stored_rows import StoredRows
 from raybatch.output.causes import Causes
 from raybatch.output.folder import Folder
-from tests.support.helpers import ROOT, batch_line, write_jsonl
+from tests.support.helpers import ROOT, TOOLS, WEATHER, batch_line, write_jsonl
 from tests.support.openai_server import text_of
 from tests.support.pages import MARKUP, assert_it_fits_a_phone, words_of
 
@@ -85,6 +88,30 @@ def test_choices_are_counted_and_answers_from_a_cache_have_their_prompts(look, e
     assert len(list(tmp_path.glob("out/_raybatch/prompts-*"))) == 1
 
 
+def test_tool_calls_are_no_empty_answers_and_labels_that_look_alike_are_told_apart(look, echo):
+    call = {"message": {"content": "", "tool_calls": [{"id": "1", "function": {"name": "weather", "arguments": "{}"}}]}}
+    echo.answer = lambda body: [call, "yes", "yes "][int(text_of(body)) % 3]
+    words = look([{"text": str(n)} for n in range(9)], tools=TOOLS, order="input")
+    assert all(f"{label} 3" in words for label in ("A call of weather", "yes", "yes·")) and "Empty" not in words
+
+
+def test_an_answer_that_failed_for_being_cut_off_counts_as_cut_off(look, echo):
+    cut = {"message": {"content": '{"ci'}, "finish_reason": "length"}
+    echo.answer = lambda body: cut if text_of(body) == "a" else '{"city": "Oslo"}'
+    words = look([{"text": "a"}, {"text": "b"}], json_schema=WEATHER)
+    assert "Cut off 1 (50.0%) of 2 answers" in words and "1 failed for it" in words
+
+
+def test_a_part_that_a_retry_replaces_meanwhile_is_not_called_damaged(look, echo, tmp_path):
+    echo.fault = lambda body: (400, {}, "No.") if text_of(body) == "b" else None
+    look(rows := [{"text": "a"}, {"text": "b"}])
+    stored = StoredRows(folder := Folder(str(tmp_path / "out")), folder.plan())
+    assert stored.totals["rows_failed"] == 1
+    echo.fault = lambda body: None
+    look(rows, retry_failed=True)
+    assert not findings_in([stored], math.inf).causes
+
+
 def test_batch_lines_and_vectors(look, echo, server, tmp_path):
     words = look([batch_line("a", "Hello"), batch_line("b", stream=True)], "out.jsonl")
     assert "1 row stream" in words and "custom_id b" in words and "Prompt user: Hello response echo: Hello" in words
@@ -93,7 +120,7 @@ def test_batch_lines_and_vectors(look, echo, server, tmp_path):
     assert "Lengths of the texts, in tokens 3 1" in words and "Prompt abc embedding [3, 1]" in words
 
 
-def test_each_step_has_its_own_and_a_retry_leaves_no_old_error(look, echo):
+def test_each_step_has_its_own_and_a_retry_leaves_no_old_error(look, echo, tmp_path):
     steps = [{"name": "first", "prompt": "{{ text }}"}, {"name": "second2", "prompt": "On {{ first.response }}"}]
     rows = [{"text": text} for text in ("a", "b", "c")]
     echo.fault = lambda body: (400, {}, "No.") if text_of(body) in ("b", "On echo: c") else None
@@ -102,6 +129,8 @@ def test_each_step_has_its_own_and_a_retry_leaves_no_old_error(look, echo):
     assert "Step second2: finished, 2 of 2 rows" in words and "Prompt user: On echo: a response echo: On" in words
     echo.fault = lambda body: None
     words = look(rows, steps=steps, retry_failed=True)
+    step = words_of(raybatch.status(tmp_path / "out").steps[0]._repr_html_())
+    assert "Request 1 Prompt user: a" in step and "On echo" not in step
     assert "Errors by cause" not in words and words.count("Answer lengths, in tokens 2 3") == 2
 
 
@@ -161,6 +190,7 @@ def test_in_a_browser_users_text_stays_text(look, echo, tmp_path, browser):
         (["hook raised KeyError: 'a'", "hook raised KeyError: 'b'"], 2),
         (["Cannot read /a/b.png: gone", "Cannot read s3://c/d.png: gone"], {"Cannot read …: gone": 2}),
         (["Bad: 'x' isn't one. Its text: a", "Bad: \"it's\" isn't one. Its text: b"], {"Bad: … isn't one.": 2}),
+        ([f"HTTP 400: {{'error': {{'message': '{each}', 'code': 1}}}}" for each in ("Filtered", "Too long")], 2),
         (["Refused: no"] * 3 + [f"Refused: {'a' * n}" for n in range(1, 99)], {"Refused: …": 98, "Refused: no": 3}),
     ],
 )
@@ -183,7 +213,12 @@ def test_endless_causes_and_labels_are_counted_in_bounded_memory():
 
 @pytest.mark.parametrize(
     ("values", "first", "last"),
-    [([0], "0", "0"), ([3, 512], "0 to 49", "500 to 549"), ([-0.25, 0.7], "-0.3 to -0.2", "0.7 to 0.8")],
+    [
+        ([0], "0", "0"),
+        ([3, 512], "0 to 49", "500 to 549"),
+        ([-0.25, 0.7], "-0.3 to -0.2", "0.7 to 0.8"),
+        ([0.5, 0.99999], "0.5 to 0.55", "0.95 to 1"),
+    ],
 )
 def test_a_histogram_has_round_bins(values, first, last):
     histogram = Histogram()

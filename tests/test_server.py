@@ -441,7 +441,7 @@ def test_in_a_browser_what_waits_what_was_not_run_and_what_is_wrong_with_a_file(
     assert_it_fits_a_phone(page, "ended")
 
 
-def test_in_a_browser_a_frozen_server_and_a_proxy_without_one_are_named(served, page):
+def test_in_a_browser_a_frozen_server_a_proxy_without_one_and_a_lost_model_are_named(served, page):
     served.process.suspend()
     try:
         expect(page.get_by_role("status")).to_contain_text(UNREACHABLE)
@@ -452,8 +452,10 @@ def test_in_a_browser_a_frozen_server_and_a_proxy_without_one_are_named(served, 
     for status in (503, 200):
         page.route("**/v1/**", lambda route, _, status=status: route.fulfill(status=status, body="<h1>A proxy</h1>"))
         expect(page.get_by_role("status")).to_contain_text(UNREACHABLE)
-        page.unroute_all(behavior="wait")
+        page.route("**/health", lambda route: route.fulfill(status=503, json={"model": "m", "model_loaded": False}))
+        page.unroute("**/v1/**")
         expect(page.get_by_role("status")).to_be_hidden()
+    expect(page.get_by_role("alert")).to_contain_text("its model does not answer")
 
 
 def test_what_is_refused_before_a_model_loads(served, tmp_path, capsys):

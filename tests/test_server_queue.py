@@ -44,11 +44,11 @@ def described(store, until=None):
     return now()
 
 
-def test_nothing_waits_behind_a_batch_that_is_paused_or_ending(store):
+def test_nothing_waits_behind_a_batch_that_is_paused(store):
     for key, fields in {"a": {"paused": True}, "b": {"status": "cancelling"}, "c": {}, "d": {}}.items():
         add(store, key, **fields)
-    behind = {"batches_ahead": 1, "behind": {"id": "c", "input_filename": "/in/c.jsonl"}}
-    assert [described(store)[key]["waiting"] for key in "abcd"] == [None, None, None, behind]
+    behind = [{"batches_ahead": ahead, "behind": {"id": "b", "input_filename": "/in/b.jsonl"}} for ahead in (1, 2)]
+    assert [described(store)[key]["waiting"] for key in "abcd"] == [None, None, *behind]
 
 
 def test_a_batch_whose_store_is_down_says_so(store, monkeypatch):

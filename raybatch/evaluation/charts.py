@@ -1,5 +1,6 @@
 """Counts as the bars of a chart, gathered in bounded memory."""
 
+import decimal
 import math
 from collections import Counter
 from dataclasses import dataclass, field
@@ -7,6 +8,8 @@ from dataclasses import dataclass, field
 from raybatch.excerpts import clipped
 
 _MOST_LABELS, _SHOWN_LABELS, _MOST_BINS = 10_000, 20, 12
+_MOST_EXACT = 100_000
+_DOWN = decimal.Context(prec=4, rounding=decimal.ROUND_FLOOR)  # so that a value stays within its bin
 Bars = list[tuple[str, int]]
 
 
@@ -34,19 +37,20 @@ class Labels:
 @dataclass
 class Histogram:
     _counts: Counter[float] = field(default_factory=Counter)
+    _are_whole: bool = True
 
     def add(self, value: object) -> None:
-        if isinstance(value, int) and abs(value) < 100_000:
+        if isinstance(value, int) and abs(value) < _MOST_EXACT:
             self._counts[value] += 1
         elif isinstance(value, int | float) and math.isfinite(value):
-            self._counts[float(f"{value:.4g}") if abs(value) > 1e-9 else 0.0] += 1
+            self._are_whole = False
+            self._counts[float(_DOWN.create_decimal(repr(value))) if abs(value) > 1e-9 else 0.0] += 1
 
     def bars(self) -> Bars:
         if not self._counts:
             return []
-        low, high = min(self._counts), max(self._counts)
-        are_whole = all(value == int(value) for value in self._counts)
-        least = max((high - low) / (_MOST_BINS - 1), 1 if are_whole else abs(high) / 1000)
+        low, high, are_whole = min(self._counts), max(self._counts), self._are_whole
+        least = max((high - low) / (_MOST_BINS - 1), 1 if are_whole else max(abs(low), abs(high), 1e-6) / 1000)
         power = 10 ** math.floor(math.log10(least))
         width = next(step * power for step in (1, 2, 5, 10) if step * power >= least)
         bins = Counter[int]()
@@ -55,7 +59,7 @@ class Histogram:
 
         def name(start: float) -> str:
             if not are_whole:
-                return f"{start:.4g} to {start + width:.4g}"
+                return f"{start:,.6g} to {start + width:,.6g}"
             return f"{start:,.0f}" if width == 1 else f"{start:,.0f} to {start + width - 1:,.0f}"
 
         return [(name(index * width), bins[index]) for index in range(min(bins), max(bins) + 1)]

@@ -10,6 +10,7 @@ Stretches = list[tuple[str, bool]]  # each with whether it differs
 
 _OWN_WORDS = r"\s!-/:-@\[-`{-~\u3000-\u9fff"  # white space, punctuation, and scripts that are written without spaces
 _WORD = re.compile(rf"{CUT.pattern}|[^{_OWN_WORDS}]+|.", re.DOTALL)
+_ODD_BLANKS = re.compile(r"^\s+|\s+\Z|\s{2,}|[^\S ]|[\u200b\u2060\ufeff]")
 _SIGNS = {" ": "·", "\t": "→", "\n": "↵\n"}
 
 
@@ -23,6 +24,11 @@ def marked(a: str, b: str) -> tuple[Stretches, Stretches]:
         for side, text in zip(sides, texts, strict=True):
             side += [("".join(map(_spelt, text)) if is_unseen else text, kind != "equal")] * bool(text)
     return sides
+
+
+def as_a_label(text: str) -> str:
+    """So that "yes" and "yes " do not look like one label that is listed twice."""
+    return _ODD_BLANKS.sub(lambda found: "".join(map(_spelt, found[0])), text) or "(empty)"
 
 
 def code_of(character: str) -> str:

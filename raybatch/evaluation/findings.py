@@ -3,11 +3,11 @@
 import math
 from dataclasses import dataclass, field
 
-from raybatch import tasks
+from raybatch.evaluation.answer_chart import AnswerChart
 from raybatch.evaluation.answers import at, reply_in
-from raybatch.evaluation.charts import Bars, Histogram, Labels
+from raybatch.evaluation.charts import Bars
 from raybatch.evaluation.metrics import as_text
-from raybatch.evaluation.stored_rows import Path, StoredRows
+from raybatch.evaluation.stored_rows import StoredRows
 from raybatch.excerpts import clipped
 from raybatch.output import positions
 from raybatch.output.causes import Cause, Causes
@@ -15,11 +15,11 @@ from raybatch.output.prompts import KEPT_PROMPTS, read_prompts
 from raybatch.output.records import Part
 from raybatch.records import Row
 from raybatch.steps.columns import OWN
-from raybatch.tasks.base import VECTOR
 from raybatch.tasks.batch_lines import is_batch_run
 
 SHOWN_CAUSES = 20
-_LABEL, _RESULT_CHARACTERS = "label", 3000
+_RESULT_CHARACTERS = 3000
+_CUT_OFF = "answer was cut off"  # as every error of that cause says
 Values = list[tuple[str, str]]  # a row's columns, as they are shown
 
 
@@ -39,59 +39,15 @@ class Findings:
     chart: str = ""
     bars: Bars = field(default_factory=list)
     empty_answers: int = 0
+    failed_cut_off: int = 0  # which a status does not count as cut off
     examples: list[Example] = field(default_factory=list)
-
-
-class _Answers:
-    """Sees each good row."""
-
-    def __init__(self, stored: StoredRows) -> None:
-        fingerprint = stored.plan.fingerprint
-        first = tasks.by_name()[fingerprint["task"]].columns[0]
-        self._are_replies, self._is_vector = is_batch_run(fingerprint), first.type == VECTOR
-        self._answer = [] if self._are_replies else stored.path("prompt_tokens" if self._is_vector else first.name)
-        constraint = fingerprint.get("sampling structured_outputs") or {}
-        has_choices = "choice" in constraint or "sampling scores" in fingerprint
-        self._are_labels = bool(self._answer) and (first.name == _LABEL or has_choices)
-        tokens = stored.path("completion_tokens") if self._answer and not stored.path("responses") else []
-        self._tokens = tokens if tokens and at(stored.typical, tokens) else []
-        self._answer = self._answer or (stored.first_plain_result() if stored.has_postprocess else [])
-        self._labels, self._lengths, self._numbers, self.empty = Labels(), Histogram(), Histogram(), 0
-
-    @property
-    def paths(self) -> list[Path]:
-        return [self._answer, self._tokens]
-
-    def add(self, row: Row) -> None:
-        if self._are_replies:
-            reply = reply_in(row["response"])
-            answer = at(row, ["response", "body", "usage", "prompt_tokens"]) if self._is_vector else reply.text
-        else:
-            answer = at(row, self._answer) if self._answer else None
-        if isinstance(answer, str):
-            self.empty += not answer.strip()
-            self._lengths.add(at(row, self._tokens) if self._tokens else len(answer))
-        else:
-            self._numbers.add(answer)
-        if isinstance(answer, str | int) and not self._is_vector:
-            self._labels.add(str(answer))
-
-    def chart(self) -> tuple[str, Bars]:
-        column = ".".join(self._answer) or "the answers"
-        if self._is_vector:
-            return "Lengths of the texts, in tokens", self._numbers.bars()
-        if (self._are_labels or self._labels.are_few) and (labels := self._labels.bars()):
-            return f"Label counts: {column}", labels
-        if lengths := self._lengths.bars():
-            return f"Answer lengths, in {'tokens' if self._tokens else 'characters'}", lengths
-        return f"Values of {column}", self._numbers.bars()
 
 
 def findings_in(runs: list[StoredRows], most_bytes: float, of_errors: bool = True, of_answers: bool = True) -> Findings:
     """Each of `runs` has asked again what failed in the one before. Past `most_bytes`, only some parts are read."""
     found, causes, runs = Findings(), Causes[int](), [each for each in runs if each.parts]
     best = max(runs, key=lambda run: run.totals["rows_done"] - run.totals["rows_failed"], default=None)
-    answers = _Answers(best) if best and of_answers else None
+    answers = AnswerChart(best) if best and of_answers else None
     for run in runs:
         error, has_errors = run.path("error"), of_errors and run is runs[-1]
         parts = [part for part in run.parts if answers or (has_errors and part.counts["rows_failed"])]
@@ -100,9 +56,11 @@ def findings_in(runs: list[StoredRows], most_bytes: float, of_errors: bool = Tru
         found.rows_read += run.totals["rows_done"] - _rows_in(parts) + _rows_in(chosen)
         for part in chosen:
             for position, has_failed, row in run.of_a_part(part, [error, *(answers.paths if answers else ())]):
-                if has_failed and has_errors:
-                    message = at(row, error)
-                    causes.add(str(message["message"] if isinstance(message, dict) else message), position)
+                if has_failed and run is runs[-1]:
+                    message = str(at(row, [*error, "message"]) or at(row, error))  # a batch line's error is a mapping
+                    found.failed_cut_off += _CUT_OFF in message[:100]
+                    if has_errors:
+                        causes.add(message, position)
                 elif answers and not has_failed:
                     answers.add(row)
     if found_causes := causes.commonest_first():
@@ -110,7 +68,7 @@ def findings_in(runs: list[StoredRows], most_bytes: float, of_errors: bool = Tru
         found.causes = found_causes
         found.failed_rows = {position: _shown(row, runs[-1], has_failed=True) for position, row in failed.items()}
     if best and answers:
-        (found.chart, found.bars), found.empty_answers = answers.chart(), answers.empty
+        (found.chart, found.bars), found.empty_answers = answers.drawn(), answers.empty
         found.examples = _examples(best)
     return found
 

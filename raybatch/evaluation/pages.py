@@ -31,7 +31,12 @@ def _with_cuts(text: str) -> Markup:
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("raybatch.evaluation"), autoescape=True, trim_blocks=True, finalize=_printable
 )
-_TEMPLATES.filters |= {"shown": _shown, "with_cuts": _with_cuts, "count": "{:,}".format}
+_TEMPLATES.filters |= {
+    "shown": _shown,
+    "with_cuts": _with_cuts,
+    "label": differences.as_a_label,
+    "count": "{:,}".format,
+}
 _TEMPLATES.globals["marked"] = differences.marked
 
 

@@ -40,9 +40,10 @@ def in_a_notebook(then: Status) -> str:
     """The run as it is now. Where its rows cannot be read, the figures of `then` with the reason."""
     try:
         now = stored.status(then.output)
-        if then.attempts and then.attempts[-1].get("run") not in (each.get("run") for each in now.attempts):
+        runs = {attempt.get("run") for each in (now, *now.steps) for attempt in each.attempts}
+        if then.attempts and then.attempts[-1].get("run") not in runs:
             raise Refused(f"Another run has taken this one's place at {then.output}.")
-        return _page(_sections(now, NOTEBOOK_BYTES))
+        return _page([each for each in _sections(now, NOTEBOOK_BYTES) if then.name in (None, each.status.name)])
     except RaybatchError as error:
         return _page([Section(then)], problem=str(error))
 
@@ -62,6 +63,7 @@ def _sections(job: Status, most_bytes: float) -> list[Section]:
             runs = (steps.run_of(tables[index]) for tables in rounds if index < len(tables))
             rows = [StoredRows(run, of_the_run) for run in runs if (of_the_run := run.plan())]
             sections.append(Section(step, findings_in(rows, share, of_errors=not is_written)))
+        sections[0].found.failed_cut_off = sum(each.found.failed_cut_off for each in sections[1:])
         return sections
 
 

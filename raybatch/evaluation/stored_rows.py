@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from raybatch.evaluation.answers import at
 from raybatch.inputs.arrow_rows import Converter
 from raybatch.output import formats, positions
-from raybatch.output.folder import Folder
+from raybatch.output.folder import Damaged, Folder
 from raybatch.output.parts import PartLog
 from raybatch.output.records import Part, RunRecord
 from raybatch.pipeline.names import generation_of
@@ -41,9 +41,20 @@ class StoredRows:
     def totals(self) -> Counter[str]:
         return self.log.totals()
 
+    def _read(self, part: Part) -> tuple[Part, bytes]:
+        """With its record as it is now, since --retry-failed may replace a part again and again."""
+        while True:
+            known = self.log.parts[part.number]
+            try:
+                return known, self.log.read(part.number)
+            except Damaged:
+                if self.log.load().parts.get(part.number, known).digest == known.digest:
+                    raise
+
     def of_a_part(self, part: Part, paths: Iterable[Path]) -> Iterator[tuple[int, bool, Row]]:
         """Each row's position, whether it failed, and at least these of its values."""
-        held, data = positions.decode(part.positions), self.log.read(part.number)
+        part, data = self._read(part)
+        held = positions.decode(part.positions)
         if self.plan.format == "jsonl":
             rows = map(json.loads, data.rstrip().split(b"\n"))
         else:
@@ -59,7 +70,7 @@ class StoredRows:
             held = positions.decode(part.positions)
             indices = np.flatnonzero(np.isin(held, places))
             start = 0
-            for rows in formats.read_in_slices(self.plan.format, self.log.read(part.number)) if len(indices) else ():
+            for rows in formats.read_in_slices(self.plan.format, self._read(part)[1]) if len(indices) else ():
                 for index in indices[(start <= indices) & (indices < start + len(rows))]:
                     [row] = Converter(rows.schema).rows(rows.slice(index - start, 1))
                     found[int(held[index])] = json.loads(row["line"]) if self.plan.format == "jsonl" else row
@@ -95,7 +106,7 @@ class StoredRows:
         generation, column = max((generation_of(each, result), each) for each in ("", *self.results))
         return self.results[column] if generation else []
 
-    def first_plain_result(self) -> Path:
-        """Of postprocess, which names its columns as it likes."""
-        plain = (path for path in self.results.values() if isinstance(at(self.typical, path), str | int | float))
-        return next(plain, [])
+    def last_plain_result(self) -> Path:
+        """Of postprocess or a predictor, which name their columns as they like, and mostly put an id first."""
+        paths = [[name] for name in self.typical] * self.has_postprocess + list(self.results.values())
+        return next((path for path in reversed(paths) if isinstance(at(self.typical, path), str | int | float)), [])

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Generic, TypeVar
 
 from raybatch.errors import ANSWER_FOLLOWS
+from raybatch.excerpts import clipped
 
 _Example = TypeVar("_Example")
 _MOST_KINDS, _MOST_CAUSES, _FEW_CAUSES, _TELLING_CHARACTERS = 200, 50, 8, 300
@@ -14,13 +15,14 @@ _PARTICULARS = re.compile(
     r"""^Step \S+: |(?:HTTP |answered |uses |KeyError: )(?:\d{3}\b|'[^']*')"""
     r"""|((?<!\w)(?:'[^']*(?:'|$)|"[^"]*(?:"|$))|(?<!\S)[^\s/]*/\S*/[^\s:]*|\b[^\W\d]*\d(?:[\w-]|[.,]\d)*)"""
 )
+_QUOTED_REPLY = re.compile(r"""\{.*?['"]message['"]: ?(['"])(.*?)(?:\1[,}].*|$)""")  # of a server behind a gateway
 _KIND = re.compile(r"^(?:Step \S+: )?[^:]{0,80}")
 OTHERS = "Other causes"
 
 
 @lru_cache(1024)
 def _kind_and_pattern(message: str) -> tuple[str, str]:
-    pattern = _PARTICULARS.sub(lambda found: "…" if found[1] else found[0], message)
+    pattern = _PARTICULARS.sub(lambda found: "…" if found[1] else found[0], _QUOTED_REPLY.sub(r"\2", message))
     return _KIND.findall(pattern)[0], pattern
 
 
@@ -40,7 +42,7 @@ class Causes(Generic[_Example]):
 
     def add(self, error: str, example: _Example) -> None:
         """`example` is kept only for the first row of a cause."""
-        message = error.partition(ANSWER_FOLLOWS)[0][:_TELLING_CHARACTERS]
+        message = clipped(error.partition(ANSWER_FOLLOWS)[0], _TELLING_CHARACTERS, tail=0)
         kind, pattern = _kind_and_pattern(message)
         if kind not in self._kinds and len(self._kinds) >= _MOST_KINDS:
             kind = pattern = message = OTHERS
@@ -51,7 +53,7 @@ class Causes(Generic[_Example]):
             cause.rows += 1
             cause.title = cause.title if cause.title == message else pattern
         else:
-            causes[pattern] = Cause(message, 1, error[:3000], example)
+            causes[pattern] = Cause(message, 1, clipped(error, 3000), example)
 
     def commonest_first(self) -> list[Cause[_Example]]:
         found: list[Cause[_Example]] = []

@@ -1,8 +1,12 @@
 """A request as people read it, for the few rows whose prompts a run keeps."""
 
+import re
+
 from raybatch.column_types import to_json
 from raybatch.records import Request
 from raybatch.request.messages import is_image, parts_of
+
+_QUERY = re.compile(r"(: https?://[^\s?]+)\?\S+$", re.MULTILINE)
 
 
 def as_sent(request: Request) -> str:
@@ -23,7 +27,8 @@ def _part(part: object) -> str:
 def _input(given: object) -> str:
     if not isinstance(given, dict):
         return _text(given)
-    return "\n".join(f"{name}: {'[image]' if name == 'image' else _text(value)}" for name, value in given.items())
+    lines = (f"{name}: {'[image]' if name == 'image' else _text(value)}" for name, value in given.items())
+    return _QUERY.sub(r"\1", "\n".join(lines))
 
 
 def _text(value: object) -> str:

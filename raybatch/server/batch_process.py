@@ -54,9 +54,9 @@ def main() -> None:
 
 def _first_fault(file: InputFile) -> str:
     if file.kind is not jsonl.FORMAT:
-        return f"{file.name} does not hold JSON lines."
+        return f"{file.url} does not hold JSON lines."
     if not (first := next(jsonl.read(file, Piece(start=0)), None)):
-        return f"{file.name} has only blank lines."
+        return f"{file.url} has only blank lines."
     lacking = " and no ".join(name for name in _NEEDED if name not in first.row)
     return first.error or f"{file.name}, line {next(jsonl.line_numbers(file))} has no {lacking}."
 

@@ -39,10 +39,11 @@ class BatchInput:
 
     def named_in(self, message: str) -> str:
         """In the place of the server's own name for it, and without advice that no client can follow."""
-        for own in (self.source, self.source.rpartition("/")[2]) if self.source else ():
-            if own in message:
-                return _FLAG_OF_A_RUN.sub("", message).replace(own, self.name)
-        return message
+        if not self.source:
+            return message
+        whole, last = map(re.escape, (self.source, self.source.rpartition("/")[2]))
+        named = re.sub(rf"{whole}|(?<!\S){last}(?=, (line|row|byte) )", lambda _: self.name, message)
+        return _FLAG_OF_A_RUN.sub("", named)
 
 
 class BatchResults:

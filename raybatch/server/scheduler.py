@@ -19,7 +19,7 @@ from raybatch.server import batch_files
 from raybatch.server.batch_results import NOT_RUN, BatchInput, BatchResults, count_not_run, request_counts
 from raybatch.server.exchange import ApiError
 from raybatch.server.options import ServeOptions
-from raybatch.server.store import ACTIVE, OPEN, Store
+from raybatch.server.store import OPEN, Store
 
 log = logging.getLogger(__name__)
 
@@ -66,17 +66,17 @@ class Scheduler:
     def described(self, batches: list[Row]) -> list[Row]:
         """With what OpenAI's fields cannot say: the input's name, and why a batch is not being worked on."""
         working = self._working[0] if self._working and not self._working[1].done() else None
-        queue = [each for each in self._store.active_batches() if each["status"] in OPEN and not each["paused"]]
-        queue.sort(key=lambda each: each["id"] != working)
+        queue = [each for each in self._store.active_batches() if not each["paused"]]
+        queue.sort(key=lambda each: (each["id"] != working, each["status"] in OPEN))  # an ending one goes first
         places = {each["id"]: place for place, each in enumerate(queue)}
 
         def more_on(batch: Row) -> Row:
-            ahead = places.get(batch["id"], 0)
+            ahead = places.get(batch["id"], 0) if batch["status"] in OPEN else 0
             first = ahead and {"id": queue[0]["id"], "input_filename": self._store.input_name(queue[0])}
             return {
                 "input_filename": self._store.input_name(batch),
                 "waiting": {"batches_ahead": ahead, "behind": first} if ahead else None,
-                "held_up_by": self._trouble if batch["status"] in ACTIVE and not batch["paused"] else None,
+                "held_up_by": self._trouble if batch["id"] in places and batch["id"] != working else None,
             }
 
         return [{NOT_RUN: 0} | batch | more_on(batch) for batch in batches]
@@ -90,7 +90,7 @@ class Scheduler:
     async def _count_what_never_ran(self) -> None:
         """For batches that ended under a release which did not count them."""
         for batch in self._store.stopped_early_without(NOT_RUN):
-            with suppress(OSError, ValueError):
+            with suppress(Exception):  # a damaged file or a full disk must not keep the batches from starting
                 count = await asyncio.to_thread(count_not_run, self._store.path_of_file(batch["error_file_id"]))
                 self._store.update(batch["id"], not_run=count)
 
@@ -159,6 +159,7 @@ class Scheduler:
             async for line in process.stdout:
                 if (report := json.loads(line)) != last and "counts" in report:
                     self._advance(key, "in_progress", request_counts=report["counts"])
+                    self._trouble = None
                 last = report
             await process.wait()
         finally:

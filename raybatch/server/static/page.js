@@ -4,8 +4,9 @@ const PAGE = 20;
 const SHOWN_ERRORS = 200;
 const SHOWN_ERROR_BYTES = 1e6;
 const PATIENCE_MS = 4000;
-const HEALTH_PATIENCE_MS = 15_000; // the server waits ten seconds for its model
+const HEALTH_MS = 15_000; // the server waits ten seconds for its model
 let health = null;
+let healthAskedAt = 0;
 let seenAt = null;
 let refreshes = 0;
 
@@ -17,7 +18,6 @@ class Unreachable extends Error {
 class SignedOut extends Error {}
 
 function signOut(message) {
-  health = null;
   sessionStorage.removeItem("key");
   find("#sign-in").hidden = false;
   find("main").hidden = true;
@@ -180,6 +180,7 @@ const fileActions = {
 };
 
 async function upload(file) {
+  if (!health) await askForHealth();
   if (file.size > health?.max_upload_mb * 2 ** 20) {
     throw new Error(`${apart(file.name)} has ${size(file.size)}, and the limit is ${health.max_upload_mb} MiB.`);
   }
@@ -243,15 +244,22 @@ class List {
 
 const lists = [new List("batches", fillBatch, batchActions), new List("files", fillFile, fileActions)];
 
+// Beside the lists, which a model that does not answer must not hold up.
+async function askForHealth() {
+  healthAskedAt = Date.now();
+  health = await look("health", HEALTH_MS).catch(() => health);
+  if (health) find("#model").textContent = `${health.model}, to ${health.task}`;
+  find("#no-model").hidden = health?.model_loaded !== false;
+}
+
 async function refresh() {
   const turn = ++refreshes;
   try {
     const batches = await lists[0].fetch();
     const files = await lists[1].fetch();
-    if (!health?.model_loaded) health = await look("health", HEALTH_PATIENCE_MS);
     if (turn < refreshes) return;
+    if (Date.now() - healthAskedAt > HEALTH_MS) askForHealth();
     seenAt = Date.now();
-    find("#model").textContent = `${health.model}, to ${health.task}${health.model_loaded ? "" : " (not answering)"}`;
     find("#space").textContent = `${count(files.total_files, "file")}, ${size(files.total_bytes)} in all`;
     [batches, files].forEach((page, index) => lists[index].show(page));
     find("#sign-in").hidden = true;
@@ -259,7 +267,7 @@ async function refresh() {
     showOutage("");
   } catch (error) {
     if (turn < refreshes && !(error instanceof SignedOut)) return;
-    health = null; // the server may come back with another model
+    healthAskedAt = 0; // the server may come back with another model
     showOutage(error instanceof SignedOut ? "" : error.message);
     if (error instanceof SignedOut) say(error.message);
   }
