@@ -220,3 +220,11 @@ def test_in_a_browser_the_page_needs_nothing_else_and_markup_is_text(pair, tmp_p
 def test_mistakes_are_refused(pair, tmp_path, monkeypatch, capsys, words, message):
     monkeypatch.chdir(tmp_path)
     assert main(words) == 2 and message in capsys.readouterr().err
+
+
+def test_a_table_in_memory_is_scored_and_compared():
+    rows = [{"id": n, "response": answer, "gold": "yes"} for n, answer in enumerate(["yes", "no"])]
+    assert raybatch.evaluate(rows, "gold").accuracy == 0.5
+    assert raybatch.compare(pa.Table.from_pylist(rows), [rows[0], rows[1] | {"response": "yes"}]).changed == 1
+    with pytest.raises(raybatch.Refused, match="the table has no column 'golf'"):
+        raybatch.evaluate(rows, "golf")

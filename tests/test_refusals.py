@@ -1,14 +1,20 @@
 """What can be known early is refused early, in a line or two, with exit status 2."""
 
 import json
+import re
 import subprocess
 import sys
 
 import pytest
 
+import raybatch
 from raybatch.cli import main
+from raybatch.errors import RowError
 from raybatch.job.fields import load_job
+from raybatch.request.template import Template
+from raybatch.runner.changes import of_settings
 from tests.support.helpers import BASE_MODEL, cli, numbered
+from tests.support.stand_in import JOB
 
 ECHO = ["--model", "echo", "--endpoint", "http://127.0.0.1:9/v1"]
 
@@ -138,3 +144,35 @@ def test_the_command_keeps_standard_output_for_json_and_shows_no_log_of_rays(ser
 def test_importing_and_reading_a_status_load_nothing_heavy():
     code = "import sys, raybatch.cli; raybatch.status; print({'torch', 'vllm', 'ray'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize(
+    "prompt", ["{{ row['Customer Mesage'] | trim }}", "{{ Customer_Message }}", "{{ Customer Message }}"]
+)
+def test_a_name_with_a_space_is_checked_like_any_other_and_its_spelling_is_shown(prompt):
+    with pytest.raises(raybatch.Refused, match=re.escape("{{ row['Customer Message'] }}")):
+        raybatch.plan([{"Customer Message": "a"}], prompt=prompt, **JOB)
+
+
+def test_a_key_of_the_row_matches_in_any_case_may_be_optional_and_is_named_where_it_is_null():
+    template = Template("{{ row['my text'] }}{% if row['other'] %}{{ row['other'] }}{% endif %}{{ row.x or '!' }}")
+    assert template.needs(["My Text"]) == ["my text"] and template.render({"My Text": "a"}) == "a!"
+    assert template.needs(["row"]) == [] and template.render({"row": {"my text": "b"}}) == "b!"
+    with pytest.raises(RowError, match="null here: my text"):
+        template.render({"My Text": None})
+
+
+@pytest.mark.parametrize("prompt", ["Sum: {text}", "{{ 'text' }}"])
+def test_a_prompt_that_uses_no_column_gets_a_warning(prompt, capsys):
+    raybatch.plan([{"text": "a"}], prompt=prompt, **JOB)
+    assert "every row gets the same one. Write a column as in {{ text }}" in capsys.readouterr().err
+
+
+def test_a_changed_setting_is_shown_where_it_differs():
+    old, new = (
+        {"prompt": f"{'Much the same. ' * 50}{word}", "sampling scores": [word], "sampling max_tokens": len(word)}
+        for word in ("yes", "no")
+    )
+    prompt, choices = of_settings(old, new)
+    assert "yes' and is now" in prompt and prompt.endswith("no'") and "characters cut" in prompt
+    assert choices == "the list of choices to score was ['yes'] and is now ['no']"

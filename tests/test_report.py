@@ -134,6 +134,23 @@ def test_each_step_has_its_own_and_a_retry_leaves_no_old_error(look, echo, tmp_p
     assert "Errors by cause" not in words and words.count("Answer lengths, in tokens 2 3") == 2
 
 
+def test_a_job_of_steps_that_is_under_way_has_its_errors_and_no_share_or_rate_yet(look, echo, tmp_path):
+    steps = [{"name": "first", "prompt": "{{ text }}"}, {"name": "second", "prompt": "On {{ first.response }}"}]
+    echo.fault = lambda body: (401, {}, "No.") if text_of(body).startswith("On") else None
+    with pytest.raises(raybatch.JobFailed):
+        raybatch.run(
+            [{"text": "a"}, {"text": None}],
+            tmp_path / "out",
+            model="echo",
+            endpoint=echo.url,
+            steps=steps,
+            token_prices="1000,0",
+        )
+    found = raybatch.status(tmp_path / "out")
+    assert found.cost_per_1000_rows is None and "The cost is 0.003\n" in str(found)
+    assert "Failed 1 Cut off" in (words := words_of(found._repr_html_())) and "Example Request 2" in words
+
+
 @pytest.mark.parametrize("stored", ["runs-1/finished.parquet", "runs-1/interrupted"])
 def test_a_run_of_the_first_release_has_no_prompts(stored, tmp_path):
     shutil.copytree(ROOT / "tests/stored/runs-1", tmp_path / "runs-1")

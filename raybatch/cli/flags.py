@@ -15,6 +15,12 @@ from raybatch.cli.sections import sections_of
 from raybatch.errors import suggest
 from raybatch.records import Fields
 
+_METAVARS = {
+    **dict.fromkeys(("json_schema", "tools", "hooks", "predictor", "html", "pod_template"), "FILE"),
+    **dict.fromkeys(("cache", "data_dir", "working_dir", "input_root"), "DIR"),
+    **{"output": "OUTPUT", "model": "MODEL", "endpoint": "URL"},
+}
+
 
 class Parser(argparse.ArgumentParser):
     """Says what is wrong in one line, with the nearest known flag."""
@@ -57,7 +63,7 @@ def add_flags(parser: Parser, fields: type[BaseModel], is_listed: bool = True) -
             continue
         is_union = typing.get_origin(field.annotation) in (types.UnionType, typing.Union)
         kind = typing.get_args(field.annotation)[0] if is_union else field.annotation
-        options: Fields = {"metavar": "N" if kind in (int, float) else "TEXT"}
+        options: Fields = {"metavar": "N" if kind in (int, float) else _METAVARS.get(name, "TEXT")}
         if kind is bool:
             options = {"action": argparse.BooleanOptionalAction if field.default else "store_true"}
         elif typing.get_origin(kind) is typing.Literal:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from raybatch.errors import Refused, describe, suggest
 from raybatch.evaluation import metrics
 from raybatch.evaluation.options import Scoring
 from raybatch.inputs import source
+from raybatch.inputs.tables import Table, with_a_file_for_input
 from raybatch.output.folder import Folder
 from raybatch.output.records import RunRecord
 from raybatch.output.results import result_files
@@ -33,14 +35,21 @@ class ScoredRow:
     whole: object  # the answer with what came beside it, such as tool calls and further answers
 
 
+@contextmanager
+def answers_in(output: Location | Table, scoring: Scoring) -> "Iterator[Answers]":
+    with with_a_file_for_input({"input": output}) as filed:
+        yield Answers(filed["input"], scoring, None if filed["input"] is output else "the table")
+
+
 class Answers:
-    def __init__(self, output: Location, scoring: Scoring) -> None:
-        self.url = os.path.expanduser(output)
+    def __init__(self, output: Location, scoring: Scoring, name: str | None = None) -> None:
+        output = os.path.expanduser(output)
+        self.url = name or output  # for messages
         self._metric = None if scoring.is_of_values else metrics.choose(scoring.metric)
-        self.status, self.plan = _record(self.url)
-        if self.status and self.status.state != "finished" and Folder(self.url).file:
+        self.status, self.plan = _record(output)
+        if self.status and self.status.state != "finished" and Folder(output).file:
             raise Refused(f"The run at {self.url} is {self.status.state}, so its file is not written yet.")
-        files = result_files(Folder(self.url)) if self.plan else source.files_of(self.url)
+        files = result_files(Folder(output)) if self.plan else source.files_of(output)
         self._source = source.scan(files, [scoring.reference] if scoring.reference else [])
         self.columns: list[str] = self._source.schema.names
         self._reference = self.path(scoring.reference) if scoring.reference else None

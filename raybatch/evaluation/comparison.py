@@ -14,9 +14,10 @@ import pyarrow.parquet as pq
 
 from raybatch.errors import Refused
 from raybatch.evaluation import metrics, pages
-from raybatch.evaluation.answers import Answers, ScoredRow, at
+from raybatch.evaluation.answers import Answers, ScoredRow, answers_in, at
 from raybatch.evaluation.options import CompareOptions
 from raybatch.excerpts import around_the_difference, clipped
+from raybatch.inputs.tables import Table
 from raybatch.job.fields import validated
 from raybatch.job.fingerprint import VERSION_KEY
 from raybatch.records import Location, Row, in_lots, without_nulls
@@ -125,12 +126,12 @@ class Comparison:
         return pages.render("comparison.html", found=self, summary=self._summary, bars=bars, settings=settings)
 
 
-def compare(a: Location, b: Location, **fields: object) -> Comparison:
-    """Join two outputs by id. `fields` are the flags of `raybatch compare`."""
+def compare(a: Location | Table, b: Location | Table, **fields: object) -> Comparison:
+    """Join two outputs or tables by id. `fields` are the flags of `raybatch compare`."""
     options = validated(CompareOptions, without_nulls(fields))
     pages.check_name(options.html)
-    sides = {"a": Answers(a, options), "b": Answers(b, options)}
-    with tempfile.TemporaryDirectory() as folder:
+    with answers_in(a, options) as first, answers_in(b, options) as second, tempfile.TemporaryDirectory() as folder:
+        sides = {"a": first, "b": second}
         limits = _LIMITS | {"temp_directory": folder}
         with duckdb.connect(config=limits) as database:  # type: ignore[arg-type]
             database.execute("SET enable_progress_bar = false")
@@ -146,7 +147,6 @@ def compare(a: Location, b: Location, **fields: object) -> Comparison:
         scores |= {"pairs": difference.count, "is_mean": scores["is_mean"] or options.is_of_values}
         scores["p_value"] = metrics.mcnemar(scores["fixed"], scores["broken"])
     counts = (both - changed, changed, rows[0] - both, rows[1] - both)
-    first, second = sides.values()
     found = Comparison(first.url, second.url, *counts, _differences(first, second), examples=examples, **scores)
     if found.references_differ:
         log.warning("In %s and %s, %s", found.a, found.b, found._warning)

@@ -104,5 +104,5 @@ def _shown(row: Row, stored: StoredRows, has_failed: bool = False) -> Values:
     return [
         (name, clipped(as_text(value), _RESULT_CHARACTERS if name in results and isinstance(value, str) else 400))
         for name, value in values.items()
-        if value is not None and not name.startswith(OWN)
+        if (value is not None or (has_failed and name in given)) and not name.startswith(OWN)
     ]

@@ -6,10 +6,11 @@ from typing import Any
 
 from raybatch.errors import Refused
 from raybatch.evaluation import metrics, pages
-from raybatch.evaluation.answers import Answers, at
+from raybatch.evaluation.answers import Answers, answers_in, at
 from raybatch.evaluation.metrics import Mean
 from raybatch.evaluation.options import MEAN, EvalOptions
 from raybatch.excerpts import clipped
+from raybatch.inputs.tables import Table
 from raybatch.job.fields import validated
 from raybatch.records import Location, Row
 
@@ -87,8 +88,8 @@ class Score:
         )
 
 
-def evaluate(output: Location, reference: str | None = None, **fields: object) -> Score:
-    """Score an output against its `reference` column. `fields` are the flags of `raybatch eval`.
+def evaluate(output: Location | Table, reference: str | None = None, **fields: object) -> Score:
+    """Score an output or a table against its `reference` column. `fields` are the flags of `raybatch eval`.
 
     `metric` may be a function of the answer and the reference that says whether the answer is right, or scores it.
     The metric "mean" takes the numbers in `column`, and needs no reference.
@@ -98,7 +99,11 @@ def evaluate(output: Location, reference: str | None = None, **fields: object) -
     options = validated(EvalOptions, {"metric": MEAN} | fields if is_of_a_column else fields)
     if not (options.reference or options.is_of_values):
         raise Refused("There is nothing to score against: give --reference, or --metric mean for a column of numbers.")
-    answers = Answers(output, options)
+    with answers_in(output, options) as answers:
+        return _scored(answers, options)
+
+
+def _scored(answers: Answers, options: EvalOptions) -> Score:
     by = answers.path(name) if (name := options.by or options.reference) else None
     counts = Counter(dict.fromkeys(("rows", "rows_failed", "rows_cut_off", "rows_without_reference"), 0))
     whole, groups, is_mean = Mean(), defaultdict[str, Mean](Mean), options.is_of_values

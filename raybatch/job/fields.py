@@ -127,7 +127,9 @@ class RequestFields(Group):
     """What is asked of the model for each row."""
 
     prompt: str | None = flag(
-        None, "A Jinja template over the row. By default the messages, prompt or text column is used."
+        None,
+        "A Jinja template, as in \"Summarise: {{ text }}\", or {{ row['my column'] }} for a name with a space. "
+        "By default the messages, prompt or text column is used.",
     )
     query: str | None = flag(None, "For rerank, a template for the query. By default the query column is used.")
     lora_column: str | None = flag(None, "A column that names each row's adapter, or is null for none.")
@@ -198,7 +200,9 @@ class RowFields(Group):
     """Which rows are asked, and what is kept of them."""
 
     where: Text = flag(
-        None, "Only the rows for which this DuckDB expression holds, such as lang = 'de'.", max_length=100_000
+        None,
+        "Only the rows for which this DuckDB expression holds, as in lang = 'de' or \"my column\" != ''.",
+        max_length=100_000,
     )
     columns: Any = flag(None, "The input columns that the output keeps, as in id,text.")
     cache: Harmless[Home[str | None]] = flag(

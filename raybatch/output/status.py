@@ -66,8 +66,9 @@ class Status:
         ]
         if self.rows_from_cache:
             lines.append(f"{self.rows_from_cache:,} row(s) came from the cache")
-        if self.cost_per_1000_rows is not None:
-            lines.append(f"The cost is {money(self.cost or 0)}, and 1,000 rows cost {self.cost_per_1000_rows:.4g}")
+        if self.cost is not None:
+            rate = "" if self.cost_per_1000_rows is None else f", and 1,000 rows cost {self.cost_per_1000_rows:.4g}"
+            lines.append(f"The cost is {money(self.cost)}{rate}")
         if self.rows_cut_off:
             lines.append(f"{self.rows_cut_off:,} answer(s) were cut off at the token limit (--max-tokens)")
         for part in self.steps or [self]:
@@ -150,7 +151,8 @@ def _with_steps(job: Status, folder: StepFolder, record: StepsRecord) -> Status:
     is_running = job.state != "finished" and any(each.state == "running" for each in steps)
     job = replace(job, **counts, state="running" if is_running else job.state)
     models = ", ".join(dict.fromkeys(each.model for each in steps))
-    return replace(replace(job, **_spent(steps, job.rows_done)), seconds=job.seconds, model=models, steps=steps)
+    rows = job.rows_done if job.state == "finished" or len(steps) == 1 else 0  # or other rows would share in the cost
+    return replace(replace(job, **_spent(steps, rows)), seconds=job.seconds, model=models, steps=steps)
 
 
 def _of_a_step(

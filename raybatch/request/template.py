@@ -3,6 +3,7 @@
 import datetime
 import functools
 import json
+import re
 from collections.abc import Callable, Collection, Iterator
 from contextvars import ContextVar
 from decimal import Decimal
@@ -16,13 +17,15 @@ from jinja2.sandbox import SandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 from raybatch.column_types import as_text, to_json
-from raybatch.errors import RowError, describe, refusing
+from raybatch.errors import RowError, describe, refusing, suggest
 from raybatch.records import Row
 
 WHOLE_ROW = "row"
 _OWN = "_raybatch_"  # before the names that are moved out of a column's way
 _NULL = "a value that it uses is null"
 _BINARY = "a value that it uses is binary"
+_OF_A_TEXT = ("trim", "lower", "upper", "title", "truncate", "tojson")
+_SPACED_NAME = re.compile(r"\{\{\s*(\w+(?: \w+)+)\s*}}")
 _PRINTED: ContextVar[list[str] | None] = ContextVar("printed", default=None)
 
 
@@ -64,6 +67,13 @@ def _seen(value: object, null: type[_Missing] = _Missing) -> object:
     if value is None or value != value:
         return null(_NULL)
     return _Decimal(value) if isinstance(value, Decimal) else value
+
+
+class _Row(dict[str, object]):
+    """For row['my column'], which finds a column as a bare name does."""
+
+    def __missing__(self, name: object) -> object:
+        return self[column] if (column := spelled_as(str(name), self)) else _Missing(f"the row has no {name!r}")
 
 
 def _printed(value: object, is_inner: bool = False) -> object:
@@ -212,10 +222,34 @@ def spelled_as(name: str, columns: Collection[str]) -> str | None:
     return alike[0] if len(alike) == 1 else None
 
 
+def reference_to(column: str) -> str:
+    return f"{{{{ {column if column.isidentifier() else f'{WHOLE_ROW}[{column!r}]'} }}}}"
+
+
+def advice_on_a_name(name: str, columns: Collection[str]) -> str:
+    """A "did you mean" sentence, in which a name that a template cannot say bare has its row[...]."""
+    usual = suggest(name, columns)
+    meant = next((each for each in columns if not each.isidentifier() and f"'{each}'" in usual), None)
+    return f" Did you mean {reference_to(meant)}?" if meant else usual
+
+
+def _key_of_the_row(printed: nodes.Node) -> str | None:
+    while isinstance(printed, nodes.Filter) and printed.node and printed.name in _OF_A_TEXT:
+        printed = printed.node
+    match printed:
+        case nodes.Getitem(node=nodes.Name(name=name), arg=nodes.Const(value=str(key))) if name == WHOLE_ROW:
+            return key
+        case nodes.Getattr(node=nodes.Name(name=name), attr=key) if name == WHOLE_ROW:
+            return key
+    return None
+
+
 class Template:
     def __init__(self, source: str, name: str = "prompt") -> None:
         self._source, self.name = source, name
-        with refusing(f"The {name} is not a valid Jinja template", jinja2.TemplateError, RecursionError):
+        spaced = _SPACED_NAME.search(source)
+        advice = f" (for a name with a space, write {reference_to(spaced[1])})" if spaced else ""
+        with refusing(f"The {name} is not a valid Jinja template{advice}", jinja2.TemplateError, RecursionError):
             tree = _parsed(source)
             self._names = {each: each.removeprefix(_OWN) for each in jinja2.meta.find_undeclared_variables(tree)}
             _compiled(source)
@@ -228,6 +262,14 @@ class Template:
         }
         self.variables = set(self._names.values())
         self.required = self.variables - guarded - {WHOLE_ROW}
+        is_own = any(each.name == WHOLE_ROW and each.ctx != "load" for each in tree.find_all(nodes.Name))
+        printed = (each for output in tree.body if isinstance(output, nodes.Output) for each in output.nodes)
+        # Without these, as in {{ row['my column'] }}, every row fails. Any other key may well be optional.
+        self.printed_keys = set() if is_own else set(filter(None, map(_key_of_the_row, printed)))
+
+    def needs(self, columns: Collection[str]) -> list[str]:
+        """The columns without which it fails. One that is named row takes the whole row's place."""
+        return sorted(self.required | (set() if spelled_as(WHOLE_ROW, columns) else self.printed_keys))
 
     def paths(self) -> Iterator[list[str | int]]:
         """Where it reaches into a column, as in quiz.parsed.questions[0]."""
@@ -259,10 +301,12 @@ class Template:
             if column := spelled_as(wanted, row):
                 values[name] = _seen(row[column])
             elif wanted == WHOLE_ROW:
-                values[name] = _seen(row)
+                values[name] = _Row({column: _seen(value, _InnerNull) for column, value in row.items()})
         try:
             return _compiled(self._source).render(values)
         except Exception as error:
-            nulls = ", ".join(sorted(self._names[name] for name in values if isinstance(values[name], _Missing)))
+            used = {self._names[name]: value for name, value in values.items()}
+            used |= {key: _seen(row[column]) for key in self.printed_keys if (column := spelled_as(key, row))}
+            nulls = ", ".join(sorted(name for name, value in used.items() if isinstance(value, _Missing)))
             cause = f"{describe(error).partition(': ')[2]}{f' (null here: {nulls})' if nulls else ''}"
             raise RowError(f"The {self.name} template failed: {cause}.") from None

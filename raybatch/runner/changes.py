@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import PurePosixPath
 
 from raybatch import models, storage
+from raybatch.excerpts import around_the_difference
 from raybatch.inputs import source as inputs
 from raybatch.inputs.files import InputFile
 from raybatch.inputs.splits import SPLIT
@@ -17,6 +18,8 @@ from raybatch.records import Fields
 from raybatch.runner import adapters
 
 log = logging.getLogger(__name__)
+
+_SHOWN_CHARACTERS, _SCORED = 120, "sampling scores"
 
 
 def source_if_unchanged(run: RunRecord, recipe: Recipe, files: list[InputFile], kind: str) -> inputs.Source | list[str]:
@@ -49,14 +52,16 @@ def _same_first_rows(run: RunRecord, recipe: Recipe, files: list[InputFile]) -> 
 
 
 def of_settings(old: Fields, new: Fields) -> list[str]:
-    def shown(value: object) -> str:
-        return "not set" if value is None else f"{value!r:.60}"
+    def change(name: str) -> str:
+        if name.startswith("hooks"):
+            return f"the {name} changed"
+        was, now = ("not set" if each.get(name) is None else repr(each[name]) for each in (old, new))
+        was, now = around_the_difference(was, now, _SHOWN_CHARACTERS)
+        return f"the {'list of choices to score' if name == _SCORED else name} was {was} and is now {now}"
 
-    return [
-        f"the {name} changed" if name.startswith("hooks") else f"the {name} was {shown(was)} and is now {shown(now)}"
-        for name in old | new
-        if (was := old.get(name)) != (now := new.get(name))
-    ]
+    changed = [name for name in old | new if old.get(name) != new.get(name)]
+    # With scores, max_tokens follows from the choices, whatever the user gave.
+    return [change(name) for name in changed if not (_SCORED in changed and name == "sampling max_tokens")]
 
 
 def of_the_model(old: ModelRecord, recipe: Recipe) -> list[str]:

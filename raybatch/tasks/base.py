@@ -1,5 +1,6 @@
 """What every task declares, and what all share: finding a row's prompt and image."""
 
+import logging
 import os
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -11,12 +12,14 @@ from raybatch.errors import MissingColumn, RowError, suggest
 from raybatch.models import Model
 from raybatch.records import Fields, Item, Request, Result, Row
 from raybatch.request import images, sampling
-from raybatch.request.template import WHOLE_ROW, Template, spelled_as
+from raybatch.request.template import WHOLE_ROW, Template, advice_on_a_name, reference_to, spelled_as
 from raybatch.tasks.turns import Turn
 
 if TYPE_CHECKING:
     from raybatch.inputs.files import InputFile
     from raybatch.job.fields import Job
+
+log = logging.getLogger(__name__)
 
 VECTOR = pa.list_(pa.float32())  # a column of this type gets a fixed size once that is known
 
@@ -116,7 +119,7 @@ class Task:
     def wanted_columns(self, has_preprocess: bool) -> Collection[str]:
         """Columns that the job is known to read; none when only the user's code knows."""
         if self.template:
-            named = tuple(self.template.variables)
+            named = (*self.template.variables, *self.template.printed_keys)
         else:
             named = () if has_preprocess or self.gives_rows else (*self.usual_columns, *self.rarer_columns)
         others = (name for template in self.other_templates for name in template.variables)
@@ -140,12 +143,14 @@ class Task:
         """Refuse an input that lacks what the job reads. A job with preprocess is not checked."""
         listed = ", ".join(list(columns)[:20])
         templates = filter(None, (self.template, *self.other_templates))
-        users = [(name, f"The {each.name}") for each in templates for name in sorted(each.required)]
+        users = [(name, f"The {each.name}") for each in templates for name in each.needs(columns)]
         for name, user in (*users, (self.image_column, "image_column"), (self.adapter_column, "lora_column")):
             if name and not spelled_as(name, columns):
-                raise MissingColumn(
-                    f"{user} uses '{name}', and the input's columns are {listed}.{suggest(name, columns)}"
-                )
+                advice = advice_on_a_name(name, columns) if user.startswith("The") else suggest(name, columns)
+                raise MissingColumn(f"{user} uses '{name}', and the input's columns are {listed}.{advice}")
+        if self.template and not (self.template.variables or self.image_column or self.turn):
+            example = reference_to(next(iter(columns), "text"))
+            log.warning("The prompt uses no column, so every row gets the same one. Write a column as in %s.", example)
         has_a_prompt = any(spelled_as(name, columns) for name in (*self.usual_columns, *self.rarer_columns))
         if not (self.template or self.gives_rows or has_a_prompt):
             *others, last = self.usual_columns
