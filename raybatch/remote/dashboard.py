@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from raybatch.runtime.progress import without_reports
 
 PAUSE_SECONDS = 30
 _AGENT_SECONDS = 180
+_WATCHED_SECONDS = 4  # after a job's end. Ray's monitor would list one that is deleted meanwhile again, as failed
 _STATES = {"PENDING": "pending", "RUNNING": "running", "STOPPED": "paused", "SUCCEEDED": "finished", "FAILED": "failed"}
 _KILLED = (-9, -15, 137, 143)
 _LOST = ("JOB_SUPERVISOR_ACTOR_DIED", "JOB_SUPERVISOR_ACTOR_UNKNOWN_FAILURE")
@@ -130,6 +132,8 @@ class Dashboard:
 
     def delete(self, job_id: str) -> None:
         for _, details in self._attempts().get(job_id, ()):
+            since_its_end = max(0, time.time() - (details.end_time or 0) / 1000)
+            time.sleep(max(0, _WATCHED_SECONDS - since_its_end))
             self._call("delete_job", details.submission_id)
         shutil.rmtree(_kept(job_id), ignore_errors=True)
 
