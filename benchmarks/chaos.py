@@ -33,8 +33,8 @@ from tests.support.stand_in import stand_in_command
 from tests.support.store_chaos import StoreChaos
 
 ROWS = 6000
-VICTIMS = {"driver": 3, "replica": 4, "reader or inbox": 1, "node": 2}  # by weight
-REPLICAS = ("ray::MapWorker", "ray::Resident")
+VICTIMS = {"driver": 3, "replica": 4, "reader": 1, "node": 2}  # by weight
+REPLICAS = "ray::ReplicaActor"
 STEPS = [
     {"name": "first", "prompt": "first question {{ id }}"},
     {"name": "each", "for_each": "parts", "prompt": "each question {{ item }}"},
@@ -157,7 +157,7 @@ def strike(victim: str, job: Job, cluster: Cluster, rng: random.Random) -> bool:
         job.driver.wait()
         job.start()
     elif victim == "node":
-        replicas = workers(*REPLICAS)
+        replicas = workers(REPLICAS)
         raylets = {node: node.all_processes["raylet"][0].process.pid for node in cluster.worker_nodes}
         busy = [node for node, pid in raylets.items() if any(each.ppid() == pid for each in replicas)]
         if not busy:
@@ -169,7 +169,7 @@ def strike(victim: str, job: Job, cluster: Cluster, rng: random.Random) -> bool:
         cluster.remove_node(node, allow_graceful=False)
         cluster.add_node(num_cpus=2, object_store_memory=200 << 20)
     else:
-        found = workers(*REPLICAS) if victim == "replica" else workers("ray::Inbox", "ray::MapBatches")
+        found = workers(REPLICAS) if victim == "replica" else workers("ray::MapBatches")
         if not found:
             return False
         rng.choice(found).kill()

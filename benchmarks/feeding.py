@@ -83,7 +83,7 @@ def run(texts: list[str], rate: int, **job: object) -> dict:
             core = partial(SimulatedCore, rate, len(texts), report)
             return dataclasses.replace(spec, start=partial(start_with, core, spec.start))
 
-        with mock.patch("raybatch.runner.run.choose", simulated):
+        with mock.patch("raybatch.runner.pool.choose", simulated):
             engine = {"max_num_seqs": PLACES, "max_num_batched_tokens": 8192}
             done = raybatch.run(source, Path(name, "out"), engine="vllm", engine_kwargs=engine, **job)
         assert (done.rows_done, done.rows_failed, done.rows_merged) == (len(texts), 0, 0)

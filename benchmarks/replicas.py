@@ -65,7 +65,7 @@ def simulate(replicas: int) -> dict:
         source, output = write_jsonl(Path(name, "in.jsonl"), ({"text": text} for text in texts)), Path(name, "out")
         engine = partial(SimulatedEngine, Path(ready), replicas)
         spec = EngineSpec("simulated", engine, Demand(replicas, 0))
-        with mock.patch("raybatch.runner.run.choose", return_value=spec):
+        with mock.patch("raybatch.runner.pool.choose", return_value=spec):
             done = raybatch.run(source, output, concurrency=replicas, **JOB)
         spans = [tuple(map(float, row["response"].split())) for row in read_rows(output)]
     seconds = max(end for _, end in spans) - min(start for start, _ in spans)

@@ -48,7 +48,7 @@ class SimulatedEngine:
 def as_raybatch(journal: str, *arguments: str) -> int:
     ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
     spec = EngineSpec("simulated", partial(SimulatedEngine, Path(journal)), Demand(1, 0), most_running=PLACES)
-    module = "raybatch.server.main" if arguments[0] == "serve" else "raybatch.runner.run"
+    module = "raybatch.server.main" if arguments[0] == "serve" else "raybatch.runner.pool"
     with mock.patch(f"{module}.choose", return_value=spec):
         return cli.main(list(arguments))
 

@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 from benchmarks.scale import write_input
 from raybatch.inputs.source import rows_of
@@ -17,8 +16,8 @@ from raybatch.job.fields import load_job
 from raybatch.output.folder import Folder
 from raybatch.output.parts import PartLog
 from raybatch.pipeline.ordering import MAX_PACKET_ROWS, Packer
-from raybatch.pipeline.packets import BlockRows, opened
-from raybatch.pipeline.replica import Launch, Replica
+from raybatch.pipeline.packets import BlockRows, decode_batch
+from raybatch.pipeline.replica import Replica
 from raybatch.pipeline.rows import finish_row, prepare_row
 from raybatch.runner.layout import Layout
 from raybatch.runner.ledger import Ledger
@@ -36,8 +35,7 @@ def main(folder: Path, rows: int = 200_000) -> None:
         return result
 
     async def answer(packets: list) -> None:
-        with mock.patch("ray.get_runtime_context"):
-            replica = Replica(Launch(partial(StandIn, 256)))
+        replica = Replica(partial(StandIn, 256))
         for packet in packets:
             await replica.answer(packet)
 
@@ -60,7 +58,9 @@ def main(folder: Path, rows: int = 200_000) -> None:
     items = timed("parse", lambda: list(rows_of(plan.source)))
     items = timed("prepare", lambda: [prepare_row(recipe.task, None, item) for item in items])
     packets = timed("merge and order", lambda: list(Packer(smallest=MAX_PACKET_ROWS).packets(items, rows)))
-    packets = timed("pickle", lambda: [opened(BlockRows(packet, 0, kept=kept).packet(packet))[0] for packet in packets])
+    packets = timed(
+        "pickle", lambda: [decode_batch(BlockRows(packet, 0, kept=kept).batch_of(packet)) for packet in packets]
+    )
     timed("the stand-in and its queue", lambda: asyncio.run(answer(packets)))
     packets = timed("finish", lambda: [list(map(finish, packet)) for packet in packets])
     packets = timed("lay out", lambda: [pickle.dumps(layout.finished(packet)) for packet in packets])

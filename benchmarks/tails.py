@@ -57,7 +57,7 @@ class SimulatedEngine:
 
 def run(folder: Path, rows: int, demand: Demand, has_a_slow_one: bool = False, **fields: object) -> None:
     spec = EngineSpec("simulated", partial(SimulatedEngine, folder, demand.replicas, has_a_slow_one), demand)
-    with mock.patch("raybatch.runner.run.choose", return_value=spec):
+    with mock.patch("raybatch.runner.pool.choose", return_value=spec):
         source = numbered(folder / "in.jsonl", rows)
         done = raybatch.run(source, folder / "out", concurrency=demand.replicas, **JOB, **fields)
     assert sorted(by_id(read_rows(folder / "out"))) == list(range(rows)) and len(done.attempts) == 1

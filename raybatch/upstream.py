@@ -14,6 +14,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from functools import cache, partial
 from types import ModuleType, SimpleNamespace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import psutil
 
@@ -113,67 +114,45 @@ def vllm_metrics_for_ray() -> type:
     return RayPrometheusStatLogger  # type: ignore[no-any-return]
 
 
-_STEPS_BEFORE_REST, _REST_SECONDS = 10, 0.5
+_executors: WeakKeyDictionary[threading.Thread, Any] = WeakKeyDictionary()  # by the thread that iterates
 
 
-class Executor:
-    """Runs datasets in one thread, and lets another end their tasks and actors."""
+class _ExecutorRecorder:
+    """An execution callback of Ray Data, whose base class is private."""
 
-    _starting = threading.Lock()
+    def before_execution_starts(self, executor: object) -> None:
+        _executors[threading.current_thread()] = executor
 
-    def __init__(self) -> None:
-        self._running: Any = None
-        self._is_stopped = False
-
-    def blocks(self, dataset: Any) -> Iterator[Any]:
-        """References to the dataset's blocks."""
-        owner, name = (dataset, "_create_executor")
-        if not hasattr(owner, name):  # in Ray 2.55
-            owner, name = dataset._plan, "create_executor"
-        executor = getattr(owner, name)()
-        execute, shutdown = executor.execute, executor.shutdown
-        # Unforced, an actor keeps its GPUs for as long as any traceback refers to it, or its constructor runs.
-        executor.shutdown = lambda force, *arguments, **options: shutdown(True, *arguments, **options)
-
-        def start(*arguments: object, **options: object) -> Any:
-            with self._starting, _without_native_messages():
-                if self._is_stopped:
-                    raise InterruptedError
-                self._running = executor
-                return execute(*arguments, **options)
-
-        executor.execute, executor._scheduling_loop_step = start, _restful(executor._scheduling_loop_step)
-        setattr(owner, name, lambda: executor)
-        for bundle in dataset.iter_internal_ref_bundles():
-            yield from bundle.block_refs
-
-    def stop(self) -> None:
-        with self._starting:
-            self._is_stopped = True
-        if self._running:
-            self._running.shutdown(force=True)
+    def __getattr__(self, event: str) -> Callable[..., None]:
+        return lambda *arguments, **options: None
 
 
-def _restful(step: Callable[[Any], bool]) -> Callable[[Any], bool]:
-    """Ray Data's scheduler works through its state ten times a second. While nothing happens, it may rest."""
-    import ray
+def make_stoppable(context: Any) -> None:
+    """Let `stop_execution` end the executions that use this DataContext."""
+    context.custom_execution_callback_classes = [*context.custom_execution_callback_classes, _ExecutorRecorder]
 
-    seen, quiet_steps = None, 0
 
-    def restful_step(topology: Any) -> bool:
-        nonlocal seen, quiet_steps
-        goes_on = step(topology)
-        tasks = [task.get_waitable() for operator in topology for task in operator.get_active_tasks()]
-        now = [*map(id, tasks), *(operator.metrics.num_task_outputs_generated for operator in topology)]
-        seen, quiet_steps = now, quiet_steps + 1 if now == seen else 0
-        if goes_on and tasks and quiet_steps >= _STEPS_BEFORE_REST:
-            # Those that are ready already are being held back, and would end every rest.
-            _, working = ray.wait(tasks, num_returns=len(tasks), timeout=0, fetch_local=False)
-            if working and ray.wait(working, timeout=_REST_SECONDS, fetch_local=False)[0]:
-                quiet_steps = 0
-        return goes_on
+def stop_execution(thread: threading.Thread) -> None:
+    """Kill the tasks of the dataset that a thread iterates. Closing its iterator would wait for their next block."""
+    if executor := _executors.get(thread):
+        executor.shutdown(force=True)
 
-    return restful_step
+
+def kv_put(key: str, value: bytes) -> None:
+    """Store a value in the cluster's key-value store."""
+    from ray.experimental import internal_kv
+
+    internal_kv._internal_kv_put(key, value)
+
+
+def kv_take(prefix: str) -> Iterator[tuple[str, bytes]]:
+    """Remove and yield the values whose keys begin with a prefix, in the order of their keys."""
+    from ray.experimental import internal_kv
+
+    for key in sorted(internal_kv._internal_kv_list(prefix)):
+        value = internal_kv._internal_kv_get(key)
+        internal_kv._internal_kv_del(key)
+        yield key.decode(), value
 
 
 def with_its_own_context(dataset: Any) -> Any:
@@ -190,19 +169,6 @@ def without_memory_detector(context: Any) -> None:
     """Every 30 s it asks for a pool's dynamic options, and Ray Data LLM makes a placement group for each call."""
     config = context.issue_detectors_config = copy.copy(context.issue_detectors_config)
     config.detectors = [each for each in config.detectors if each.__name__ != "HighMemoryIssueDetector"]
-
-
-@contextmanager
-def _without_native_messages() -> Iterator[None]:
-    """Ray's core prints a needless error about each actor pool that Ray Data starts."""
-    saved = os.dup(2)
-    with open(os.devnull, "wb") as nowhere:
-        os.dup2(nowhere.fileno(), 2)
-    try:
-        yield
-    finally:
-        os.dup2(saved, 2)
-        os.close(saved)
 
 
 def without_api_server() -> AbstractContextManager[None]:
@@ -291,14 +257,13 @@ _DATA = "ray.data._internal"
 DATA_HELPERS: dict[tuple[str, str], object] = {
     (f"{_DATA}.stats", "get_or_create_stats_actor"): _Nobody,
     (f"{_DATA}.stats:_StatsManager", "gen_dataset_id_from_stats_actor"): lambda: uuid.uuid4().hex[:8],
-    (f"{_DATA}.execution.operators.actor_pool_map_operator", "get_or_create_actor_location_tracker"): _Nobody,
     (f"{_DATA}.execution.streaming_executor", "create_cluster_autoscaler"): _FixedCluster,
 }
 
 
 @contextmanager
 def without_data_helpers() -> Iterator[None]:
-    """Keep Ray Data from starting its three helper actors, for the dashboard, locality and autoscaling."""
+    """Keep Ray Data from starting its two helper actors, for the dashboard and for autoscaling."""
     with ExitStack() as stack:
         for (owner, name), stand_in in DATA_HELPERS.items():
             with suppress(ImportError, AttributeError):  # then another version of Ray only starts more slowly

@@ -71,7 +71,7 @@ def test_trial_rows_a_shuffled_copy_and_an_edited_one(bench, tmp_path, monkeypat
     bench(edited)
     assert bench.asked == sorted(row["text"] for row in edited if not row["text"].startswith("row"))
 
-    monkeypatch.setattr("raybatch.runner.run.choose", lambda settings: pytest.fail("an engine was asked for"))
+    monkeypatch.setattr("raybatch.runner.pool.choose", lambda settings: pytest.fail("an engine was asked for"))
     monkeypatch.setenv("RAYBATCH_CACHE", str(bench.cache))
     pd.DataFrame(ROWS).assign(more=1).sample(frac=1, random_state=0).to_csv(tmp_path / "in.csv", index=False)
     shuffled = bench(tmp_path / "in.csv", run=raybatch.run, cache=None)

@@ -1,6 +1,5 @@
 """The cache's keys, entries and files, without Ray."""
 
-import asyncio
 import datetime
 import decimal
 import json
@@ -21,15 +20,12 @@ from raybatch.cache.keys import Keys
 from raybatch.cache.scope import Scope, scope_of
 from raybatch.cache.search import Search, asked_by
 from raybatch.cache.shelf import MERGED_AT_ONCE, Shelf
-from raybatch.errors import JobFailed, Refused
+from raybatch.errors import Refused
 from raybatch.job.fields import ModelFields, RequestFields, effect_of, load_job
 from raybatch.models import Model
 from raybatch.pipeline.recipe import make_recipe
-from raybatch.pipeline.replica import Launch
-from raybatch.pipeline.residents import Resident
 from raybatch.records import Answer, Item, Request, Result
 from tests.support.helpers import TOOLS, WEATHER, settings_of
-from tests.support.stand_in import StandIn
 
 MODEL = Model("org/m", commit="a")
 SCOPE = Scope("v1-" + "0" * 32, {"model": "m", "task": "generate"})
@@ -56,7 +52,8 @@ def found(shelf, folder, texts, meanwhile=lambda: None):
             meanwhile()
             for position, which in zip(hits.positions, hits.which, strict=True):
                 assert not items[position].result
-                entries.restore(items[position], hits.results[which].as_py())
+                items[position].stored = hits.results[which].as_py()
+                entries.restore(items[position])
     return [item.result and item.result.answers[0].text for item in items]
 
 
@@ -139,7 +136,8 @@ def test_a_result_comes_back_as_it_was():
     whole = Result([answer] * 2, 3, 4, 1, [np.array([0.1, 2], np.float32)], prediction, True)
     usual = Result([Answer("Köln", "stop", [1], [logprobs[0] | {"token": "K"}])], 3, 1)
     for item.result in (whole, Result([answer], 3, 4), usual):
-        entries.restore(back, entries.entries_of([item])["result"][0].as_py())
+        back.stored = entries.entries_of([item])["result"][0].as_py()
+        entries.restore(back)
         assert repr(back.result) == repr(item.result)
 
 
@@ -248,19 +246,3 @@ def test_an_outage_is_no_miss(tmp_path, monkeypatch):
     monkeypatch.setattr(storage, "read", mock.Mock(side_effect=storage.Outage("the store has failed")))
     with pytest.raises(Refused, match=r"Cannot read the cache .*the store has failed"):
         found(shelf, tmp_path, ["a"])
-
-
-def test_a_resident_refuses_an_adapter_that_has_changed_and_closes_an_engine_that_has_failed(monkeypatch):
-    monkeypatch.setattr("raybatch.pipeline.replica.collect_garbage_less_often", lambda: None)
-    monkeypatch.setattr("ray.get_runtime_context", lambda: mock.Mock(was_current_actor_reconstructed=False))
-    broken = mock.AsyncMock(capacity=1, **{"answer.side_effect": JobFailed("no store")})
-    resident = Resident(Launch(iter([broken, StandIn()]).__next__))
-    request = Request([{"content": "q"}], adapter="folder")
-
-    async def uses():
-        assert "no store" in str(await resident.answer("first", request, "a"))
-        assert (await resident.load("second")).capacity == 32 and broken.close.await_count == 1
-        assert (await resident.answer("second", request, "a")).answers
-        assert "has changed" in str(await resident.answer("second", request, "b"))
-
-    asyncio.run(uses())

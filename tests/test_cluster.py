@@ -19,9 +19,9 @@ from raybatch.engines import vllm
 from raybatch.engines.choose import check_room, choose
 from raybatch.engines.contract import EngineSpec
 from raybatch.job.resources import Demand
-from raybatch.pipeline.roster import Place
+from raybatch.pipeline.replica import GpuLocation
 from raybatch.records import Answer, Result
-from raybatch.runner.bad_places import BadPlaces
+from raybatch.runner.pool import ReplicaPool
 from raybatch.runtime import cluster
 from tests.support.helpers import (
     BASE_MODEL,
@@ -73,7 +73,7 @@ class TestFixedSize:
                 return Result([Answer(f"{context.get_node_id()} {len(gpus)} {os.getpid()}", "stop")], 1, 1)
 
         spec = dataclasses.replace(placed(2, tensor_parallel_size=2), start=partial(Reporter, 1, seconds=0.5))
-        monkeypatch.setattr("raybatch.runner.run.choose", lambda *_: spec)
+        monkeypatch.setattr("raybatch.runner.pool.choose", lambda *_: spec)
         with ThreadPoolExecutor() as pool:
             job = pool.submit(raybatch.run, numbered(tmp_path / "in.jsonl", 32), tmp_path / "out", **JOB)
             wait_for(lambda: ray.available_resources().get("GPU") == 6 - 2 * 2)
@@ -123,7 +123,7 @@ class TestFixedSize:
             return StandIn(seconds=0.3, capacity=1)
 
         spec = dataclasses.replace(placed(1, tensor_parallel_size=2, pipeline_parallel_size=2), start=start)
-        for module in ("runner.run", "pipeline.processor"):
+        for module in ("runner.pool", "pipeline.processor"):
             monkeypatch.setattr(f"raybatch.{module}.choose", lambda *_: spec)
         detector = ray.data.DataContext.get_current().issue_detectors_config.high_memory_detector_config
         monkeypatch.setattr(detector, "detection_time_interval_s", 0.1)  # so a second stands for five minutes
@@ -139,14 +139,14 @@ class TestFixedSize:
 
     @pytest.mark.parametrize(
         ("how", "replicas", "gpus", "fail_at"),
-        [("run", 1, 3, 0), ("run", 2, 3, 0), ("processor", 2, 3, 0), ("run", 6, 1, 2)],
-        ids=["the only replica", "one of two", "in a processor", "one GPU, in the midst of the job"],
+        [("run", 1, 3, 0), ("run", 2, 3, 0), ("processor", 2, 3, 0), ("run", 6, 1, 2), ("session", 1, 1, 2)],
+        ids=["the only replica", "one of two", "in a processor", "one GPU, in mid-run", "a session's, in mid-run"],
     )
     def test_a_bad_node_or_gpu_does_not_end_a_job_that_has_another(
         self, nodes, tmp_path, monkeypatch, how, replicas, gpus, fail_at
     ):
         def start():
-            here = repr(Place.here())
+            here = repr(GpuLocation.here())
             with suppress(FileExistsError):
                 os.symlink(here, tmp_path / "bad")  # the first place to be tried
             if os.readlink(tmp_path / "bad") == here:
@@ -154,15 +154,18 @@ class TestFixedSize:
             wait_for(lambda: (tmp_path / "journal").exists() and (tmp_path / "journal").read_text().count("start") >= 3)
             return StandIn()
 
-        for module in ("runner.run", "pipeline.processor"):
+        for module in ("runner.pool", "pipeline.processor"):
             monkeypatch.setattr(
-                f"raybatch.{module}.choose", lambda *_: EngineSpec("stand-in", start, Demand(replicas, gpus))
+                f"raybatch.{module}.choose", lambda *_, **__: EngineSpec("stand-in", start, Demand(replicas, gpus))
             )
         wait_for(lambda: ray.available_resources().get("GPU") == 6)
         source, job = numbered(tmp_path / "in.jsonl", 200), JOB | {"concurrency": replicas}
         if how == "run":
             raybatch.run(source, tmp_path / "out", **job)
             rows = read_rows(tmp_path / "out")
+        elif how == "session":
+            with raybatch.session(**job) as session:
+                rows = session.apply(read_rows(source))
         else:
             rows = raybatch.build_processor(**job)(ray.data.from_items(read_rows(source))).take_all()
         assert sorted(by_id(rows)) == list(range(200)) and not any(row["error"] for row in rows)
@@ -176,7 +179,7 @@ class TestFixedSize:
         journal, first, last = tmp_path / "journal", tmp_path / "first", tmp_path / "last"
         held = {f"q{index}": str(last if index == 0 else first) for index in range(200)}
         spec = EngineSpec("stand-in", partial(StandIn, 2, 0.02, held, journal), Demand(1, 3))
-        monkeypatch.setattr("raybatch.runner.run.choose", lambda *_: spec)
+        monkeypatch.setattr("raybatch.runner.pool.choose", lambda *_: spec)
         wait_for(lambda: ray.available_resources().get("GPU") == 6)
         other_job = ray.util.placement_group([{"GPU": 3}])
         assert other_job.wait(HANG_SECONDS)
@@ -198,10 +201,12 @@ class TestFixedSize:
         assert sorted(set(lines := journal.read_text().splitlines()) - {"start"}) == sorted(held)
         assert len(lines) - starts() == len(rows) == 200
 
-    def test_a_bad_gpu_is_left_out_of_a_job_that_may_grow(self, nodes):
-        spec, bad = EngineSpec("stand-in", StandIn, Demand(1, 1)), BadPlaces(most_replicas=6)
-        places = {Place(each.node_id, ("0",)) for each in nodes.worker_nodes}
-        assert bad.add(places, spec, has_done_rows=True) and (bad.gpus, bad.nodes) == (places, set())
+    def test_a_bad_gpu_on_each_node_leaves_their_other_gpus_in_use(self, nodes, monkeypatch):
+        monkeypatch.setattr("raybatch.runner.pool.choose", lambda _: EngineSpec("stand-in", StandIn, Demand(1, 1)))
+        pool = ReplicaPool()
+        pool.engine_for(None)
+        bad = [GpuLocation(each.node_id, (gpu,)) for gpu in "012" for each in nodes.worker_nodes]
+        assert pool.has_room_without(bad[:2]) and pool.has_room_without(bad[:5]) and not pool.has_room_without(bad)
 
     @pytest.mark.release
     def test_a_processor_grows_while_batches_wait(self, nodes, tmp_path, monkeypatch):
@@ -218,7 +223,7 @@ class TestFixedSize:
 
     def test_an_engine_that_starts_nowhere_ends_the_job(self, nodes, tmp_path, monkeypatch):
         spec = EngineSpec("stand-in", partial(StandIn, fail_at=0), Demand(2, 3))
-        monkeypatch.setattr("raybatch.runner.run.choose", lambda *_: spec)
+        monkeypatch.setattr("raybatch.runner.pool.choose", lambda *_: spec)
         with pytest.raises(raybatch.JobFailed, match="failed to start, after 3 tries"):
             raybatch.run(numbered(tmp_path / "in.jsonl", 9), tmp_path / "out", concurrency=2, **JOB)
 

@@ -230,3 +230,12 @@ def test_prompts_are_kept_when_they_read_no_dropped_column(echo, tmp_path):
     for name, hook in (("whole", dict), ("redacted", lambda row: row | {"text": "x", "response": "y"})):
         session.run(source, tmp_path / name, prompt="Say {{ text }}", postprocess=hook)
         assert ("user: Say public" in everything_in(tmp_path / name)) == (name == "whole")
+
+
+def test_a_value_that_postprocess_drops_from_some_rows_stays_in_no_prompt(echo, tmp_path):
+    def postprocess(row):
+        return {"id": row["id"]} | ({} if row["id"] else {"text": row["text"]})
+
+    source = write_jsonl(tmp_path / "in.jsonl", [{"id": 0, "text": "public"}, {"id": 1, "text": "private"}])
+    echo[1].run(source, tmp_path / "out", postprocess=postprocess)
+    assert "public" in everything_in(tmp_path / "out") and "private" not in everything_in(tmp_path / "out")

@@ -36,11 +36,11 @@ def test_packets_are_small_however_small_the_file_is(tmp_path, kind):
         pq.write_table(table, path := tmp_path / "in.parquet", store_schema=kind == "dictionary type")
     recipe, files = recognise_input(load_job({"input": path, "output": "unused"} | JOB))
     source = inputs.scan(files, ())
-    pipeline = FilePipeline(recipe, Packer(smallest=4096), {}, {}, None, keeps_lines=False)
+    pipeline = FilePipeline(recipe, Packer(smallest=4096), {}, "", keeps_lines=False)
     [task] = read_tasks(source, Bitmap(source.rows), 10_000, 1)
     with pytest.MonkeyPatch.context() as patch:  # what a worker does to its own process
-        for name in ("forward_notices", "collect_garbage_less_often"):
-            patch.setattr(f"raybatch.runner.reading.{name}", lambda *_: None)
+        for name in ("worker_messages.forward_notices", "cluster.set_up_worker"):
+            patch.setattr(f"raybatch.runtime.{name}", lambda *_: None)
         packets = pipeline.order(pipeline.prepare(pipeline.read(pack(task))))
         assert max(packet.nbytes for packet in packets) < 8 << 20
 

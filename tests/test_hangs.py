@@ -54,7 +54,7 @@ def test_a_replica_needs_nothing_of_preprocess(tmp_path):
 
 
 def test_results_that_cannot_be_written_end_the_job_at_once(tmp_path, monkeypatch):
-    monkeypatch.setattr("raybatch.runner.asking.partial", lambda *_, **__: lambda items: 1 / 0)  # finish
+    monkeypatch.setattr("raybatch.runner.reports.partial", lambda *_, **__: lambda items: 1 / 0)  # finish_rows
     with standing_in(seconds=1, capacity=1), pytest.raises(raybatch.JobFailed, match="Cannot write the results: Zero"):
         raybatch.run(numbered(tmp_path / "in.jsonl", 4000), tmp_path / "out", **JOB)
     assert raybatch.status(tmp_path / "out").rows_done == 0

@@ -49,7 +49,7 @@ def kill_workers(driver):
     """Idle ones too, or the replica would start again in one of those."""
     for worker in driver.children(recursive=True):
         with suppress(psutil.Error):
-            if worker.name().startswith(("ray::MapWorker", "ray::IDLE")) and worker.num_threads() > 10:
+            if worker.name().startswith(("ray::ReplicaActor", "ray::IDLE")) and worker.num_threads() > 10:
                 worker.kill()
 
 

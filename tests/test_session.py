@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
 import numpy as np
@@ -31,9 +32,9 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def llm(local_ray, folder):
-    held = {"held": str(folder / "go"), "relayed": str(folder / "relayed")}
+    held = {"held": str(folder / "go"), "waits": str(folder / "stop waiting")}
     options = {"journal": str(folder / "journal"), "held": held, "capacity": 4}
-    with standing_in("raybatch.runner.hosting", **options), raybatch.session(**JOB, max_tokens=9) as session:
+    with standing_in(**options), raybatch.session(**JOB, max_tokens=9) as session:
         yield session
     assert (folder / "journal").read_text().splitlines().count("start") == 1
 
@@ -107,7 +108,7 @@ def test_without_a_session_and_with_an_image_in_a_list(local_ray, server, capsys
 
 
 def test_a_run_on_a_table_resumes_and_any_output_is_read_in_order(llm, tmp_path):
-    frame = pd.DataFrame({"text": [f"{index % 7:<100} {index}" for index in range(1100)]})  # too many to be brief
+    frame = pd.DataFrame({"text": [f"{index % 7:<100} {index}" for index in range(1100)]})
     assert llm.run(frame, tmp_path / "parts", part_rows=100).rows_done == 1100
     assert len(llm.run(frame.copy(), tmp_path / "parts").attempts) == 1
     with pytest.raises(raybatch.Refused, match="the input changed"):
@@ -133,28 +134,22 @@ def test_an_interrupt_leaves_the_session_usable_and_its_engine_free(llm, folder)
     assert "held" not in (folder / "journal").read_text()
 
 
-def test_many_rows_are_finished_in_the_models_process_and_a_lost_relay_asks_none_again(llm, folder):
-    def kill_the_relay():
-        wait_for(lambda: "many 0" in (folder / "journal").read_text())
-        [relay] = [each for each in psutil.Process().children(recursive=True) if "(Relay" in " ".join(words_of(each))]
-        relay.kill()
-        (folder / "relayed").touch()
-
+def test_rows_are_finished_in_the_models_process_also_beside_another_threads_job(llm, folder):
     def postprocess(row):
         return {"by": os.getppid(), "response": row["response"]}
 
-    rows = [{"text": f"many {n}"} for n in range(1200)] + [{"text": "relayed"}]
-    threading.Thread(target=kill_the_relay).start()
-    out = llm.apply(rows, postprocess=postprocess)
+    rows = [{"text": f"many {n}"} for n in range(1200)]
+    with ThreadPoolExecutor() as pool:
+        other = pool.submit(llm.apply, [{"text": "waits"}, {"text": "of the other"}])
+        try:
+            wait_for(lambda: "of the other" in (folder / "journal").read_text())
+            out = llm.apply(rows, postprocess=postprocess)
+        finally:
+            (folder / "stop waiting").touch()
+        assert said(row["response"] for row in other.result()) == ["waits", "of the other"]
     assert said(row["response"] for row in out) == [row["text"] for row in rows]
     assert all(row["response"].split("|")[1] == str(row["by"]) for row in out)
     assert (folder / "journal").read_text().count("many ") == 1200
-
-
-def words_of(process):
-    with contextlib.suppress(psutil.Error):
-        return process.cmdline()
-    return []
 
 
 @pytest.mark.parametrize(
@@ -216,9 +211,9 @@ assert {row["label"] for row in second.apply(rows)} == {label} and ray.available
 signal.signal(signal.SIGINT, lambda *_: None)
 os.killpg(0, signal.SIGINT)  # as Jupyter does
 assert before["label"] in {row["label"] for row in second.apply(rows, cache="")}
-resident = psutil.Process(int(before["label"])).parent()
-assert "Resident" in resident.cmdline()[0]
-resident.kill()
+replica = psutil.Process(int(before["label"])).parent()
+assert "ReplicaActor" in replica.cmdline()[0]
+replica.kill()
 after = {row["label"]: row["error"] for row in second.apply(rows, cache="")}
 assert before["label"] not in after and not any(after.values())
 print(next(iter(after)), flush=True)
@@ -249,7 +244,7 @@ def test_a_session_holds_its_gpus_until_it_is_closed_or_its_process_dies(tmp_pat
 def test_what_an_engine_says_at_its_start_reaches_the_sessions_user(rows, tmp_path, capsys):
     loads_later = {"cache": str(tmp_path)} if rows else {}
     with (
-        standing_in("raybatch.runner.hosting", says="It runs smaller batches."),
+        standing_in(says="It runs smaller batches."),
         raybatch.session(**JOB, **loads_later) as session,
     ):
         if rows:

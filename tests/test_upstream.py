@@ -5,6 +5,7 @@ import os
 import pkgutil
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -42,17 +43,25 @@ def test_ray_data_llms_stage_places_a_replica_as_its_public_builder_would():
 
 
 def test_an_execution_can_be_stopped_from_another_thread(tmp_path):
-    class Sleeper:
-        def __call__(self, row):
-            (tmp_path / "pid").write_text(str(os.getpid()))
-            time.sleep(600)
+    def sleep(row):
+        (tmp_path / "pid").write_text(str(os.getpid()))
+        time.sleep(600)
 
-    executor = upstream.Executor()
-    with ThreadPoolExecutor() as pool:
-        waiting = pool.submit(list, executor.blocks(ray.data.range(1).map(Sleeper)))
+    dataset = ray.data.range(1)
+    upstream.make_stoppable(dataset.context)
+    with ThreadPoolExecutor(1) as pool:
+        thread = pool.submit(threading.current_thread).result()
+        waiting = pool.submit(lambda: list(dataset.map(sleep).iter_internal_ref_bundles()))
         worker = psutil.Process(int(wait_for(lambda: "".join(file.read_text() for file in tmp_path.iterdir()))))
-        executor.stop()
+        upstream.stop_execution(thread)
         wait_for(lambda: waiting.done() and not is_alive(worker))
+
+
+def test_values_in_the_key_value_store_are_taken_once_and_in_order():
+    for key in ("own/2", "own/1", "other/1"):
+        upstream.kv_put(key, key.encode())
+    assert list(upstream.kv_take("own/")) == [("own/1", b"own/1"), ("own/2", b"own/2")]
+    assert not list(upstream.kv_take("own/")) and len(list(upstream.kv_take("other/"))) == 1
 
 
 def test_a_task_may_have_more_than_two_blocks_waiting():

@@ -24,6 +24,7 @@ _LONG = pa.int64()
 INDEX = pa.schema(dict.fromkeys(("high", "low", "number", "least", "most", "time"), _LONG))
 SCHEMA = INDEX.append(pa.field("result", pa.large_binary()))
 _ANY_LIMIT = 2**62
+_DECODED_GROWTH = 4  # of a result's size, as Python objects
 # Several times as fast as json. It would make text of a date, and by default null of an infinite logprob.
 _QUICK = SchemaSerializer(core_schema.any_schema(), {"ser_json_inf_nan": "constants"})
 _LEADING_NAME = r'^\[(?P<name>"(?:[^"\\]|\\.)*")'
@@ -130,8 +131,12 @@ def _encoded(result: Result) -> bytes:
     return _ENCODER.encode(whole).encode()
 
 
-def restore(item: Item, stored: bytes) -> None:
-    values = _DECODER.raw_decode(stored.decode())[0]
+def restore(item: Item) -> None:
+    """Make a row's stored answer its result."""
+    assert item.stored
+    values = _DECODER.raw_decode(item.stored.decode())[0]
+    item.size += _DECODED_GROWTH * len(item.stored)
+    item.stored = None
     model = sys.intern(values.pop(0)) if isinstance(values[0], str) else None
     answers, *others = values
     item.result, item.is_from_cache = Result([Answer(*each) for each in answers], *others), True

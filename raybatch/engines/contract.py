@@ -63,9 +63,6 @@ class EngineSpec:
     placement: Fields = field(default_factory=dict, repr=False)  # Ray's options for a replica, beyond its GPUs
     embedding_size: int | None = None  # where the model's files give it
     most_running: int = 0  # where a replica may run more requests at once than its batch size
-    # Where the model is loaded already: an engine on all of its replicas, which any process can start at once.
-    start_warm: Callable[[], Engine] | None = field(default=None, repr=False)
-    relay: Callable[..., object] | None = field(default=None, repr=False)  # an actor that hands its packets on to one
 
     @property
     def actor_options(self) -> Fields:

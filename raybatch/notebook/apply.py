@@ -11,7 +11,7 @@ from raybatch.output.folder import Folder
 from raybatch.output.results import results
 from raybatch.pipeline.recipe import kept_columns
 from raybatch.records import Fields, without_nulls
-from raybatch.runner.hosting import Host
+from raybatch.runner.pool import SharedPool
 from raybatch.steps.run import positions_at, run_any
 
 _OF_AN_OUTPUT = ("input", "output", "format", "overwrite", "retry_failed")
@@ -26,7 +26,7 @@ def apply(table: Table, /, **fields: object) -> Table:
     return apply_on(None, table, fields)
 
 
-def apply_on(host: Host | None, table: Table, fields: Fields, defaults: Fields | None = None) -> Table:
+def apply_on(pool: SharedPool | None, table: Table, fields: Fields, defaults: Fields | None = None) -> Table:
     kind, fields = tables.kind_of(table), without_nulls(fields)
     for name in fields.keys() & _OF_AN_OUTPUT:
         raise Refused(f"{name} cannot be honoured by apply, which takes a table and returns one. Use run.")
@@ -36,7 +36,7 @@ def apply_on(host: Host | None, table: Table, fields: Fields, defaults: Fields |
     ):
         job = load_job(filed, defaults=defaults)
         try:
-            run_any(job, host=host, is_temporary=True)
+            run_any(job, pool=pool, is_temporary=True)
         except Paused as pause:  # and there is nothing to go on from
             if pause.exit_status == 128 + signal.SIGINT:
                 raise KeyboardInterrupt from None

@@ -14,7 +14,7 @@ from raybatch.output.results import first_input_digest
 from raybatch.output.status import Status
 from raybatch.pipeline.recipe import make_recipe
 from raybatch.records import Fields, Location, without_nulls
-from raybatch.runner.hosting import FIXED, Host
+from raybatch.runner.pool import FIXED, SharedPool
 from raybatch.runtime import console
 from raybatch.steps.run import run_any
 
@@ -39,24 +39,24 @@ class Session:
         try:
             job = load_job(fields | {"input": "unused", "output": "unused"})
             with console.messages(job.verbose), storage.at_first_contact():
-                self._host = Host(make_recipe(job), stack)
+                self._pool = SharedPool(make_recipe(job), stack)
                 if not job.cache:
-                    self._host.load()
+                    self._pool.load()
         except BaseException:
             self.close()
             raise
 
     def apply(self, table: Table, /, **fields: object) -> Table:
         """`raybatch.apply` on this session's model."""
-        return apply_on(self._open_host(), table, fields, self._defaults_for(fields))
+        return apply_on(self._open_pool(), table, fields, self._defaults_for(fields))
 
     def run(self, input: Location | Table | None = None, output: Location | None = None, **fields: object) -> Status:
         """`raybatch.run` on this session's model."""
-        host = self._open_host()
+        pool = self._open_pool()
         with with_a_file_for_input(
             without_nulls({"input": input, "output": output, **fields}), first_input_digest
         ) as filed:
-            return run_any(load_job(filed, defaults=self._defaults_for(fields)), host=host)
+            return run_any(load_job(filed, defaults=self._defaults_for(fields)), pool=pool)
 
     def close(self) -> None:
         """Free the model's GPUs."""
@@ -66,12 +66,12 @@ class Session:
         """A call's None takes a default away."""
         return {name: value for name, value in self._defaults.items() if name in FIXED or name not in fields}
 
-    def _open_host(self) -> Host:
+    def _open_pool(self) -> SharedPool:
         if not self._closing.alive:
             raise Refused("This session is closed. Start another with raybatch.session.")
         if not ray.is_initialized():
             raise Refused("This session's Ray has been shut down. Close it, and start another.")
-        return self._host
+        return self._pool
 
     def __enter__(self) -> "Session":
         return self
@@ -80,4 +80,4 @@ class Session:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<raybatch session on {self._host.settings.model.source}{'' if self._closing.alive else ', closed'}>"
+        return f"<raybatch session on {self._pool.settings.model.source}{'' if self._closing.alive else ', closed'}>"

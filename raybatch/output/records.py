@@ -180,6 +180,7 @@ class AttemptRecord(Record, extra="allow"):
 class PromptRecord(Record):
     position: int
     text: str
+    is_row_whole: bool = False  # whether postprocess returned every column that the row has a value in
 
 
 class PromptsRecord(Record):

@@ -14,10 +14,12 @@ from raybatch.column_types import (
     shape_of_all,
     shape_of_field,
     storable,
+    table,
     to_json,
     with_whole_numbers,
 )
 from raybatch.errors import ANSWER_FOLLOWS
+from raybatch.inputs import carried
 from raybatch.job.fields import ITEM
 from raybatch.output.widening import same_type
 from raybatch.pipeline.names import Names
@@ -61,6 +63,7 @@ class OutputColumns:
         )
         # Whether it takes rows to know the columns.
         self.is_open = self.has_postprocess or task.gives_rows or task.has_open_columns
+        self._no_results = {self.names[name]: None for name in task.columns.names}
         self._added = [*task.columns.names, *task.details_for(inputs.names, bool(recipe.preprocess))]
         self.late = [] if self.has_postprocess else task.late_columns.names
         self._added += task.ray_columns.names if task.adds_ray_columns else []
@@ -166,11 +169,31 @@ class OutputColumns:
             field = field_of(name, observed.shape)
         return field.with_type(storable(field.type))
 
-    def rows(self, items: Sequence[Item], schema: pa.Schema, typed: bool = True) -> list[Row]:
-        """Returns each item's values for `schema`, which must cover what `observe` finds in them.
+    def table(self, items: Sequence[Item], schema: pa.Schema, is_skipped: list[bool] | None = None) -> pa.Table:
+        """Return finished rows as the output's rows: the kept input columns, and then the job's own in `schema`.
+
+        A value that its column cannot hold fails its row, which would otherwise stop every rerun.
+        """
+        results = self.results(items, schema)
+        misfits: dict[int, str] = {}
+        kept = carried.kept_columns(items, self.kept, misfits)
+        own = table(results, schema, misfits)
+        if misfits:
+            for index, cause in misfits.items():
+                items[index].error = items[index].error or cause
+                results[index] = results[index] | {self.error: items[index].error}
+            own = table(results, schema, {})
+        if self.nest:
+            own = self.nest.table(own, is_skipped)
+        return pa.table(kept.columns + own.columns, schema=pa.schema([*self.kept, *own.schema]))
+
+    def results(self, items: Sequence[Item], schema: pa.Schema, typed: bool = True) -> list[Row]:
+        """Return each item's values for `schema`, which must cover what `observe` finds in them.
 
         When `typed`, an item that does not fit a declared type, or one of the task's own, becomes a failed row.
         """
+        if not self.is_open:
+            return [item.output or self._no_results | {self.error: item.error} for item in items]
         kinds = {field.name: None if is_json(field) or not typed else field.type for field in schema}
         nulls = dict.fromkeys(kinds)
         # Without types, the columns that other rows happen to have are nothing to a good row.
@@ -182,7 +205,7 @@ class OutputColumns:
 
         made = []
         for item in items:
-            for name, value in item.output.items() if typed and self.is_open and item.output else ():
+            for name, value in item.output.items() if typed and item.output else ():
                 if not ((self._infers_types and name not in self._fixed) or holds(name, value)):
                     problem = f"is not a {kinds[name]}" if name in kinds else "is not one of the output's columns"
                     returned = to_json(item.output).decode()

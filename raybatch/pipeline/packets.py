@@ -1,66 +1,78 @@
-"""How rows cross from one process to the next: pickled, in one cell of a table, which Arrow cannot reshape."""
+"""A batch: rows with their requests, and their passthrough columns as an Arrow table.
+
+It crosses processes pickled in one cell of a Ray Data block, where Arrow cannot reshape its values.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from operator import attrgetter
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import ray.cloudpickle
 
-from raybatch.inputs.carried import pack_up
+from raybatch.inputs.carried import Carried, pack_up
 from raybatch.records import Item, Request
 
-RANK = "rank"  # a column that a packet may have. The lowest goes first
+_PAYLOAD = "payload"
 _ITEM_FIELDS = [each.name for each in fields(Item)]
-_OF_A_PREPARED_ITEM = attrgetter(*_ITEM_FIELDS[: _ITEM_FIELDS.index("request")])
-_OF_A_REQUEST = attrgetter(*(each.name for each in fields(Request)))
+_fields_of_a_prepared_item = attrgetter(*_ITEM_FIELDS[: _ITEM_FIELDS.index("request")])
+_fields_of_a_request = attrgetter(*(each.name for each in fields(Request)))
 
 
 @dataclass
 class BlockRows:
-    """The rows of one block, as a worker streams through them."""
+    """The rows of one input block, as a worker streams through them."""
 
     items: Iterable[Item]
     rows_left: int  # these and all later ones
     window_rows: int = 0  # in the place of the job's order_window
-    table: pa.Table | None = None  # a dataset's own rows, by position. They travel along, which keeps their types
-    kept: pa.Schema | None = None  # where nothing but the output needs a file's rows any more: the columns that it has
+    table: pa.Table | None = None  # a dataset's block, whose columns all pass through with their types
+    kept: pa.Schema | None = None  # the columns of a file that pass through, if only the output needs them
 
-    def packet(self, items: list[Item]) -> pa.Table:
-        if self.kept is not None:
-            pack_up(with_duplicates(items), self.kept)
-        rows = None if self.table is None else self.table.take([item.position for item in with_duplicates(items)])
-        return packet_of(items, rows)
+    def batch_of(self, items: list[Item]) -> pa.Table:
+        """Return some of these rows, once they have their requests, as a batch."""
+        all_items = with_duplicates(items)
+        if self.table is not None:
+            positions = np.array([item.position for item in all_items], np.int64)
+            passthrough = Carried(self.table.take(positions), positions)
+            for item in all_items:
+                item.carried = passthrough
+        elif self.kept is not None:
+            pack_up(all_items, self.kept)
+        return encode_batch(items)
 
 
-def packet_of(items: list[Item], rows: pa.Table | None) -> pa.Table:
-    """A list for each field pickles several times as fast as the items would."""
+def encode_batch(items: list[Item]) -> pa.Table:
+    """Return prepared rows as a block. A list for each field pickles several times as fast as the items would."""
     requests = [item.request or Request() for item in items]
-    of_items = list(zip(*map(_OF_A_PREPARED_ITEM, items), strict=True))
-    of_requests = list(zip(*map(_OF_A_REQUEST, requests), strict=True))
+    of_items = list(zip(*map(_fields_of_a_prepared_item, items), strict=True))
+    of_requests = list(zip(*map(_fields_of_a_request, requests), strict=True))
     failed = [index for index, item in enumerate(items) if item.request is None]
-    return pack((of_items, of_requests, failed, rows))
+    return pack((of_items, of_requests, failed))
 
 
-def opened(packet: pa.Table) -> tuple[list[Item], pa.Table | None]:
-    of_items, of_requests, failed, rows = unpack(packet)
+def decode_batch(block: pa.Table) -> list[Item]:
+    of_items, of_requests, failed = unpack(block)
     items = list(map(Item, *of_items, map(Request, *of_requests)))
     for index in failed:
         items[index].request = None
-    return items, rows
+    return items
 
 
 def with_duplicates(items: list[Item]) -> list[Item]:
+    """Return the rows, each followed by those that were merged into it."""
     if not any(map(attrgetter("duplicates"), items)):
         return items
     return [each for item in items for each in (item, *item.duplicates)]
 
 
 def pack(contents: object) -> pa.Table:
-    return pa.table({"packet": pa.array([ray.cloudpickle.dumps(contents)], pa.large_binary())})
+    """Return any object as a block of one row."""
+    return pa.table({_PAYLOAD: pa.array([ray.cloudpickle.dumps(contents)], pa.large_binary())})
 
 
-def unpack(table: pa.Table) -> Any:
-    [cell] = table["packet"]
+def unpack(block: pa.Table) -> Any:
+    [cell] = block[_PAYLOAD]
     return ray.cloudpickle.loads(cell.as_py())

@@ -1,39 +1,33 @@
 """The processors that other Ray jobs import: the pipeline as a lazy Dataset -> Dataset."""
 
-import asyncio
 import copy
 import dataclasses
-import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 import ray
-from ray.data import Dataset
+from ray.data import DataContext, Dataset
 
 from raybatch import registry, upstream
-from raybatch.cache.entries import entries_of, restore
-from raybatch.cache.keys import Keys
-from raybatch.cache.scope import scope_of
-from raybatch.cache.shelf import Shelf
-from raybatch.column_types import table
+from raybatch.cache.lookup import Cache
 from raybatch.engines.choose import choose
 from raybatch.engines.contract import EngineSpec
-from raybatch.errors import Refused
+from raybatch.errors import JobFailed, Refused
 from raybatch.inputs.arrow_rows import Converter
 from raybatch.job.fields import Job, Work, validated
-from raybatch.pipeline import visiting
+from raybatch.pipeline import rows
 from raybatch.pipeline.choice import PASSED, Choice
 from raybatch.pipeline.columns import OutputColumns
+from raybatch.pipeline.dataset_cache import DatasetCache
+from raybatch.pipeline.dataset_replicas import ReplicaStage, failing_without_room
+from raybatch.pipeline.error_rate import too_many_failures
 from raybatch.pipeline.ordering import PACKETS_PER_REPLICA, Packer
-from raybatch.pipeline.packets import BlockRows, opened, pack, unpack, with_duplicates
-from raybatch.pipeline.recalling import StreamedCache, Writer
+from raybatch.pipeline.packets import BlockRows, unpack
 from raybatch.pipeline.recipe import Recipe, make_recipe
-from raybatch.pipeline.replica import Launch, Replica, ReplicaPool, pass_on
-from raybatch.pipeline.stages import TASK_OPTIONS, Pipeline, Stage
-from raybatch.pipeline.tally import Tally
-from raybatch.pipeline.trial import Trial
+from raybatch.pipeline.stages import TASK_OPTIONS, Pipeline
 from raybatch.records import Fields, Item, Request, without_nulls
 from raybatch.request.template import spelled_as
 from raybatch.runtime import cluster
@@ -42,12 +36,13 @@ from raybatch.user_code.hooks import Code
 if TYPE_CHECKING:
     from ray.data.llm import vLLMEngineProcessorConfig
 
-_PACKETS_EACH = 8
+Processor = Callable[[Dataset], Dataset]
+_MIN_BATCHES_IN_FLIGHT = 8
 _ROWS_AT_ONCE = 64  # that are turned into Python objects
 _NEEDS_OF_A_HOOK = ("num_gpus", "resources", "accelerator_type", "runtime_env", "label_selector")  # of Ray's options
 
 
-def build_processor(config: "vLLMEngineProcessorConfig | None" = None, *arguments: Any, **fields: Any) -> Stage:
+def build_processor(config: "vLLMEngineProcessorConfig | None" = None, *arguments: Any, **fields: Any) -> Processor:
     """Give each row of a dataset one result, or an `error` that names the cause.
 
     `fields` are those of `run`, apart from the ones about files, resuming and the job's seed.
@@ -56,11 +51,13 @@ def build_processor(config: "vLLMEngineProcessorConfig | None" = None, *argument
     if config is not None:
         return build_llm_processor(config, *arguments, **fields)
     recipe = _recipe(without_nulls(fields))
-    job, (engine, cache) = recipe.job, _engine(recipe, {})
+    job = recipe.job
+    engine, cache = _engine(recipe, {})
     # Of several replicas, the first to start could take the whole of a small dataset.
     most = 64 if job.most_replicas == 1 else PACKETS_PER_REPLICA
-    packets_each = min(most, max(_PACKETS_EACH, 2 * engine.most_running // job.batch_size))
-    return partial(_process, recipe, _pool(engine, job, packets_each, cache), cache, {}, {})
+    max_batches = min(most, max(_MIN_BATCHES_IN_FLIGHT, 2 * engine.most_running // job.batch_size))
+    replicas = ReplicaStage(engine, job.concurrency, job.most_replicas, max_batches, cache)
+    return partial(_process, recipe, replicas, {}, {})
 
 
 def build_llm_processor(
@@ -73,7 +70,7 @@ def build_llm_processor(
     *,
     output_schema: pa.Schema | Fields | None = None,
     **fields: object,
-) -> Stage:
+) -> Processor:
     """`build_processor` with the positional arguments of Ray's own, and with Ray's result columns too.
 
     `fields` are those of `build_processor` that the config has no place for, such as `engine` or `json_schema`.
@@ -97,16 +94,17 @@ def build_llm_processor(
         raise Refused(f"{min(twice)} comes from the config. Set it there.")
     hooks = {"preprocess": preprocess, "postprocess": postprocess, "output_schema": output_schema}
     recipe = _recipe(configured | hooks | fields)
-    recipe.task.as_chat, recipe.task.adds_ray_columns = chat["enabled"], True
+    recipe.task.as_chat = chat["enabled"]
+    recipe.task.adds_ray_columns = True
     placement = ("accelerator_type", "runtime_env", "placement_group_config")
     ray_config = {name: getattr(config, name) for name in (*placement, "max_pending_requests")}
     ray_config |= config.model_dump(include={"log_engine_metrics"}, exclude_unset=True)  # Ray's default costs speed
     older_place = getattr(config, "chat_template", None)  # which Ray 2.61 no longer has
     engine, cache = _engine(recipe, ray_config, chat.get("chat_template") or older_place)
     in_flight = getattr(config, "experimental", {}) | without_nulls(dict(config))  # Ray 2.55 has it in the first
-    packets_each = in_flight.get("max_tasks_in_flight_per_actor") or config.max_concurrent_batches
-    replicas = _pool(engine, recipe.job, packets_each, cache)
-    return partial(_process, recipe, replicas, cache, preprocess_map_kwargs or {}, postprocess_map_kwargs or {})
+    max_batches = in_flight.get("max_tasks_in_flight_per_actor") or config.max_concurrent_batches
+    replicas = ReplicaStage(engine, recipe.job.concurrency, recipe.job.most_replicas, max_batches, cache)
+    return partial(_process, recipe, replicas, preprocess_map_kwargs or {}, postprocess_map_kwargs or {})
 
 
 def _recipe(fields: Fields) -> Recipe:
@@ -118,7 +116,7 @@ def _recipe(fields: Fields) -> Recipe:
 
 
 def _stage(setting: bool | Fields) -> Fields:
-    """Ray takes a stage's settings as a bool, a dict or a model."""
+    """Return a stage's settings as a dict. Ray also takes them as a bool or a model."""
     return {"enabled": setting} if isinstance(setting, bool) else {"enabled": True} | dict(setting)
 
 
@@ -138,61 +136,65 @@ def _refuse_unsupported(config: "vLLMEngineProcessorConfig", builder_kwargs: Fie
 
 def _engine(
     recipe: Recipe, ray_config: Fields, chat_template: str | None = None
-) -> tuple[EngineSpec, StreamedCache | None]:
+) -> tuple[EngineSpec, DatasetCache | None]:
     settings = recipe.settings(ray_config, chat_template)
     if not ray.is_initialized():
         cluster.starting(ray.init, runtime_env=ray_config.get("runtime_env"))
     if not recipe.job.cache:
         return choose(settings), None
-    engine = visiting.on_demand(choose(settings, checks_room=False), settings)
-    return engine, StreamedCache.at(Shelf(recipe.job.cache, scope_of(settings)), Keys(settings))
+    return failing_without_room(choose(settings, checks_room=False)), DatasetCache(Cache(settings))
 
 
-def _pool(engine: EngineSpec, job: Job, packets_each: int, cache: StreamedCache | None) -> ReplicaPool:
-    return ReplicaPool(
-        engine,
-        job.concurrency,
-        packets_each,
-        _PacketReplica,
-        is_lazy=bool(cache),
-        grows_to=job.max_concurrency,
-    )
-
-
-def _process(
-    recipe: Recipe, replicas: ReplicaPool, cache: StreamedCache | None, before: Fields, after: Fields, dataset: Dataset
-) -> Dataset:
-    job, may_move = recipe.job, not dataset.context.execution_options.preserve_order
+def _process(recipe: Recipe, replicas: ReplicaStage, before: Fields, after: Fields, dataset: Dataset) -> Dataset:
+    """Add the stages to a dataset. `before` and `after` are Ray's options for those of preprocess and postprocess."""
+    job, cache = recipe.job, replicas.cache
+    may_reorder = not dataset.context.execution_options.preserve_order
     if isinstance(known := getattr(dataset.schema(fetch_if_missing=False), "base_schema", None), pa.Schema):
         Choice(job).check(known)  # before a model loads
         recipe.task.check_templates(known.names)
     if job.for_each:
         dataset = dataset.map_batches(Choice(job).fanned_out, **TASK_OPTIONS)
-    if cache and cache.keys.is_sampled(Request(sampling=recipe.task.sampling)):
+    if cache and cache.cache.keys.is_sampled(Request(sampling=recipe.task.sampling)):
         dataset = upstream.with_its_own_context(dataset)
         dataset.context.execution_options.preserve_order = True  # in which equal rows get their samples
-    order, asks_once = job.order if may_move else "input", may_move and recipe.asks_once
+    order = job.order if may_reorder else "input"
+    asks_once = may_reorder and recipe.asks_once
     packer = Packer(order, asks_once, job.order_window, job.most_replicas, job.batch_size, job.batch_size)
     window = {"batch_size": job.order_window if packer.needs_windows else None}
-    pipeline = DatasetPipeline(recipe, packer, before if packer.sorts_everything else window | before, window, cache)
-    columns_for = partial(OutputColumns, recipe, vector_size=replicas.engine.embedding_size or -1)
-    canary = _Canary(pipeline, columns_for, after) if recipe.postprocess and pipeline.tally else None
-    answered = pipeline.run(dataset, dataclasses.replace(replicas, arguments=(cache, canary)))
-    return answered.map_batches(pipeline.finish_block, fn_args=[columns_for], **TASK_OPTIONS | after)
+    reading = before if packer.sorts_everything else window | before
+    pipeline = DatasetPipeline(recipe, packer, reading, window, cache, replicas.engine.embedding_size)
+    if recipe.postprocess and pipeline.counter:
+        replicas = dataclasses.replace(replicas, canary=_CanaryHook(pipeline, pipeline.counter, after))
+
+    batches = pipeline.batches(pipeline.sort(dataset) if packer.sorts_everything else dataset)
+    batches = cache.look_up(batches) if cache else batches
+    answered = replicas.answer(batches.repartition(target_num_rows_per_block=1))
+    return answered.map_batches(pipeline.finish_block, **TASK_OPTIONS | after)
 
 
 class DatasetPipeline(Pipeline):
+    """Reads a dataset's blocks, and makes the output's blocks of the answered batches."""
+
     def __init__(
-        self, recipe: Recipe, packer: Packer, reading: Fields, ordering: Fields, cache: StreamedCache | None
+        self,
+        recipe: Recipe,
+        packer: Packer,
+        reading: Fields,
+        ordering: Fields,
+        cache: DatasetCache | None,
+        embedding_size: int | None,
     ) -> None:
-        super().__init__(recipe, packer, reading, ordering, cache.keys if cache else None)
-        self._choice, self._cache = Choice(recipe.job), cache
+        super().__init__(recipe, packer, reading, ordering, cache.cache.keys if cache else None)
+        self._credentials = cache.credentials if cache else None
+        self._postprocess = recipe.postprocess
+        self._columns_for = partial(OutputColumns, recipe, vector_size=embedding_size or -1)
+        self._choice = Choice(recipe.job)
         self._has_filter = bool(recipe.job.where)
-        self.tally = None if recipe.job.max_error_rate == 1 else Tally(recipe.job.max_error_rate)
+        self.counter = None if recipe.job.max_error_rate == 1 else _ErrorCounter(recipe.job.max_error_rate)
 
     def read(self, block: pa.Table) -> BlockRows:
-        if self._cache:
-            self._cache.credentials.apply()  # for images
+        if self._credentials:
+            self._credentials.apply()  # for the images in cache keys
         block, choose = self._choice.among(block)
         convert, starts = Converter(block.schema), range(0, len(block), _ROWS_AT_ONCE)
         items = (item for start in starts for item in convert(block.slice(start, _ROWS_AT_ONCE), start))
@@ -200,114 +202,88 @@ class DatasetPipeline(Pipeline):
             error = f"lora_column uses '{column}', which the dataset lacks."  # and not a null in every row
             items = (dataclasses.replace(item, error=error) for item in items)
         chosen = choose(items)
-        if self.tally:
-            self.tally.count(rows=len(block))
-            chosen = _recounted(chosen, len(block), self.tally) if self._has_filter else chosen
+        if self.counter:
+            self.counter.count(rows=len(block))
+            chosen = _recounted(chosen, len(block), self.counter) if self._has_filter else chosen
         return BlockRows(chosen, self._packer.rows_left_at(len(block)), table=block)
 
-    def answer(self, packets: Dataset, replicas: ReplicaPool) -> Dataset:
-        packets = self._cache.look_up(packets) if self._cache else packets
-        return super().answer(packets.repartition(target_num_rows_per_block=1), replicas)
+    def finish(self, items: list[Item]) -> tuple[list[Item], OutputColumns]:
+        """Give the rows of one batch their outputs, and return them with the output's columns."""
+        columns = self._columns_for(items[0].carried.rows.schema)
+        return rows.finish_rows(self.task, self._postprocess, columns.names, items), columns
 
-    def finish_block(self, block: pa.Table, columns_for: Callable[[pa.Schema], OutputColumns]) -> Iterator[pa.Table]:
+    def finish_block(self, block: pa.Table) -> Iterator[pa.Table]:
         for index in range(len(block)):
-            inputs, items = unpack(block.slice(index, 1))
-            columns = columns_for(inputs.schema)
-            items = self.finish(items, columns.names)
-            is_passed = [item.error == PASSED for item in items]
-            for item in itertools.compress(items, is_passed):
-                item.error = None
-            schema = columns.schema(items)
-            made = table(columns.rows(items, schema), schema)
-            if self.tally and made[columns.error].null_count < len(made):
-                self.tally.count(errors=made[columns.error].drop_null().to_pylist())
-            if columns.nest:
-                made = columns.nest.table(made, is_passed)
-            if columns.has_postprocess and not columns.nest:
-                yield made
-            else:
-                kept = inputs if columns.kept == inputs.schema else inputs.select(columns.kept.names)
-                yield pa.table([*kept.columns, *made.columns], schema=pa.schema([*kept.schema, *made.schema]))
+            items, columns = self.finish(unpack(block.slice(index, 1)))
+            is_skipped = [item.error == PASSED for item in items]
+            for item in items:
+                if item.error == PASSED:
+                    item.error = None
+            output = columns.table(items, columns.schema(items), is_skipped)
+            if self.counter and (errors := [item.error for item in items if item.error]):
+                self.counter.count(errors=errors)
+            yield output
 
 
-def _recounted(chosen: Iterable[Item], rows: int, tally: Tally) -> Iterator[Item]:
+def _recounted(chosen: Iterable[Item], rows: int, counter: "_ErrorCounter") -> Iterator[Item]:
     """Yield the rows that `where` chose of `rows`, and then take the others off the tally."""
     for item in chosen:
         rows -= 1
         yield item
-    tally.count(rows=-rows)
+    counter.count(rows=-rows)
+
+
+class _CounterActor:
+    """Holds what a processor's tasks share. A dataset may be executed several times, each with its own counts."""
+
+    def __init__(self) -> None:
+        self._rows: Counter[str] = Counter()
+        self._failed: Counter[str] = Counter()
+        self._has_passed_canary = False
+
+    def add(self, execution: str, rows: int, failed: int) -> tuple[int, int]:
+        self._rows[execution] += rows
+        self._failed[execution] += failed
+        return self._failed[execution], self._rows[execution]
+
+    def share_canary_outcome(self, has_passed: bool) -> bool:
+        self._has_passed_canary |= has_passed
+        return self._has_passed_canary
+
+
+class _ErrorCounter:
+    """Stops a processor when too many of the rows that it has read so far have failed."""
+
+    def __init__(self, max_error_rate: float | None) -> None:
+        self._max_error_rate = max_error_rate
+        self.actor = ray.remote(num_cpus=0, **cluster.on_this_node())(_CounterActor).remote()
+
+    def count(self, rows: int = 0, errors: list[str] | None = None) -> None:
+        """Add rows that were read, or the errors of finished ones. Raises JobFailed once those are too many."""
+        execution = DataContext.get_current().dataset_logger_id
+        failed, rows = ray.get(self.actor.add.remote(execution, rows, len(errors or ())))
+        if errors and (why := too_many_failures(failed, rows, self._max_error_rate)):
+            raise JobFailed(f"{why} One cause: {' '.join(errors[0][:1000].split())}")
 
 
 @dataclasses.dataclass
-class _Canary:
-    """Runs postprocess for a replica's first rows. The stage that does so for the others gets only whole packets."""
+class _CanaryHook:
+    """Lets a replica run postprocess on its first rows, where `map_kwargs` says that the hook can run."""
 
     pipeline: DatasetPipeline
-    columns_for: Callable[[pa.Schema], OutputColumns]
+    counter: _ErrorCounter
     map_kwargs: Fields
 
-    def finish(self, item: Item, inputs: pa.Schema) -> Item:
+    def finish(self, item: Item) -> Item:
         """Return a finished copy of the row."""
-        arguments = [copy.copy(item)], self.columns_for(inputs).names
+        items = [copy.copy(item)]
         if needs := {name: value for name, value in self.map_kwargs.items() if name in _NEEDS_OF_A_HOOK}:
-            [item] = ray.get(ray.remote(num_cpus=0, **needs)(DatasetPipeline.finish).remote(self.pipeline, *arguments))
+            [item], _ = ray.get(ray.remote(num_cpus=0, **needs)(DatasetPipeline.finish).remote(self.pipeline, items))
         else:
-            [item] = self.pipeline.finish(*arguments)
+            [item], _ = self.pipeline.finish(items)
         return item
 
-
-class _PacketReplica(Replica):
-    def __init__(self, launch: Launch, cache: StreamedCache | None, canary: _Canary | None) -> None:
-        super().__init__(launch)
-        self._writer = Writer(cache) if cache else None
-        self._reply_models: set[str] = set()
-        self._canary, self._hook_lock = canary, asyncio.Lock()
-        self._trial = Trial(canary.pipeline.tally.pass_trial) if canary and canary.pipeline.tally else None
-
-    async def __call__(self, packet: pa.Table) -> pa.Table:
-        items, inputs = opened(packet)
-        everyone = with_duplicates(items)
-        hits = []
-        for item in items:
-            if item.stored:
-                restore(item, item.stored)
-                item.stored = None
-                hits.append(item)
-        finished: dict[int, Item] = {}  # by position, so that postprocess is called once for each row
-        try:
-            await self._ask_for_the_rest(items, inputs, finished)
-            if outdated := [item for item in hits if self._is_of_another_model(item)]:
-                for item in outdated:
-                    item.result, item.is_from_cache = None, False
-                await self._ask_for_the_rest(outdated, inputs, finished)
-        finally:
-            if self._writer and (entries := entries_of(items)) is not None:
-                await self._writer.keep(entries)
-        for item in hits:
-            pass_on(item)
-        return pack((inputs, [finished.get(item.position, item) for item in everyone] if finished else everyone))
-
-    async def _ask_for_the_rest(self, items: list[Item], inputs: Any, finished: dict[int, Item]) -> None:
-        if asked := [item for item in items if item.request and not item.result]:
-            ask = partial(self._answer_on_trial, inputs, finished)
-            await (self._trial.answer(asked, ask) if self._trial else self.answer(asked))
-            if self._writer:
-                self._reply_models.update(item.result.model for item in asked if item.result and item.result.model)
-
-    def _is_of_another_model(self, hit: Item) -> bool:
-        """True if the endpoint's replies have named models, and none of them that of this cached answer."""
-        name = hit.result and hit.result.model
-        return bool(name and self._reply_models) and name not in self._reply_models
-
-    async def _answer_on_trial(self, inputs: Any, finished: dict[int, Item], items: Iterable[Item]) -> None:
-        trial, canary = self._trial, self._canary
-        assert trial and canary
-
-        async def try_one(item: Item) -> None:
-            await self.answer([item])
-            async with self._hook_lock:
-                if item.result and not trial.has_passed:
-                    finished[item.position] = await asyncio.to_thread(canary.finish, item, inputs.schema)
-                    trial.witness([finished[item.position].error])
-
-        await (self.answer(items) if trial.has_passed else asyncio.gather(*map(try_one, items)))
+    def share_outcome(self, has_passed: bool) -> Awaitable[bool]:
+        """Record whether postprocess has worked in this replica, and return whether it has in any."""
+        has_passed_anywhere: Awaitable[bool] = self.counter.actor.share_canary_outcome.remote(has_passed)
+        return has_passed_anywhere

@@ -106,22 +106,35 @@ def _call(hook: UserCode, row: Row, *, with_line: bool = False) -> Row:
         raise RowError(f"In what {hook.name} returned, {error}.") from None
 
 
-def map_safely(step: Step, hook: UserCode | None, items: Iterable[Item]) -> Iterator[Item]:
-    """A step that calls a hook runs where that can neither crash nor hang the worker."""
-    return _isolated(step, hook, items) if hook else map(step, items)
+def prepare_rows(task: Task, preprocess: UserCode | None, items: Iterable[Item]) -> Iterator[Item]:
+    """Yield the rows, each with a request or an error."""
+    step = partial(prepare_row, task, preprocess)
+    return _isolated(step, preprocess, items) if preprocess else map(step, items)
+
+
+def finish_rows(task: Task, postprocess: UserCode | None, names: Names, items: Iterable[Item]) -> list[Item]:
+    """Return the answered rows, each with an output, an error or both."""
+    step = partial(finish_row, task, postprocess, names)
+    return list(_isolated(step, postprocess, items) if postprocess else map(step, items))
 
 
 def _isolated(step: Step, hook: UserCode, items: Iterable[Item]) -> Iterator[Item]:
-    # Taken out while in use, since in a resident the thread of an execution that was given up may still be in it.
+    """Map a function that calls a hook over the rows, in a process where it can neither crash nor hang the worker."""
+    # Taken out while in use, since on a shared pool the thread of a cancelled job may still be in it.
     kept_for, process = _processes.pop(hook.name, ("", None))
     if not process or kept_for != hook.id:
         process = hook.process(hook.name, _MOST_LOSSES)
     start = partial(_loaded, hook, step)
     try:
         for some in in_lots(items, size_of_item, _BYTES_AT_ONCE, _ROWS_AT_ONCE):
-            for item, made in zip(some, process.map(start, some, _label), strict=True):
-                # A step calls no hook for a row that has failed.
-                yield step(dataclasses.replace(item, error=describe(made, 2000))) if isinstance(made, Lost) else made
+            passthrough = [item.carried for item in some]
+            for item in some:
+                item.carried = None  # which the hook's process would need Ray to unpickle
+            for item, columns, made in zip(some, passthrough, process.map(start, some, _label), strict=True):
+                if isinstance(made, Lost):
+                    made = step(dataclasses.replace(item, error=describe(made, 2000)))  # which now calls no hook
+                made.carried = columns
+                yield made
     finally:
         _processes[hook.name] = hook.id, process
 

@@ -1,34 +1,28 @@
-"""The way of a row. Start reading here.
+"""The stages that turn input rows into batches. They run in Ray Data tasks, for a run and for a processor alike.
 
     read -> prepare -> order -> answer -> finish
     ------ Ray Data tasks -----  replicas
 
-A row is an `Item` (records.py) all the way. Two subclasses say where rows come from, and where they go:
+A row is an `Item` (records.py) all the way. Two subclasses say where rows come from:
 
-- processor.py reads the blocks of a user's dataset, and finishes its rows in one more stage of that dataset.
-- runner/reading.py reads files. Its replicas finish their own rows (runner/delivery.py), and the driver commits them
-  (runner/ledger.py).
-
-A row whose answer is in the cache skips the engine: runner/recall.py and pipeline/recalling.py.
+- runner/reading.py reads files. runner/scheduler.py sends their batches to a pool's replicas, which also finish them.
+- processor.py reads the blocks of a user's dataset, and answers and finishes them in two more stages of that dataset.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Iterator
 
 import pyarrow as pa
 from ray.data import Dataset
 
 from raybatch.cache.keys import Keys
 from raybatch.pipeline import rows, sorting
-from raybatch.pipeline.names import Names
 from raybatch.pipeline.ordering import Packer
 from raybatch.pipeline.packets import BlockRows
 from raybatch.pipeline.recipe import Recipe
-from raybatch.pipeline.replica import MAX_WORKER_LOSSES, ReplicaPool
 from raybatch.records import Fields, Item
+from raybatch.runtime.cluster import MAX_WORKER_LOSSES
 
-Stage = Callable[[Dataset], Dataset]
 TASK_OPTIONS = {"batch_size": None, "batch_format": "pyarrow", "max_retries": MAX_WORKER_LOSSES}
 
 
@@ -36,55 +30,44 @@ class Pipeline(ABC):
     """Each worker gets a copy. `reading` and `ordering` are Ray's options for the tasks that do so."""
 
     def __init__(self, recipe: Recipe, packer: Packer, reading: Fields, ordering: Fields, keys: Keys | None) -> None:
-        self.keys = keys
-        self.task, self._preprocess, self._postprocess = recipe.task, recipe.preprocess, recipe.postprocess
-        self._packer, self._reading, self._ordering = packer, TASK_OPTIONS | reading, TASK_OPTIONS | ordering
+        self.task = recipe.task
+        self._preprocess = recipe.preprocess
+        self._keys = keys
+        self._packer = packer
+        self._reading = TASK_OPTIONS | reading
+        self._ordering = TASK_OPTIONS | ordering
 
-    def run(self, blocks: Dataset, replicas: ReplicaPool, after_sort: Stage = lambda dataset: dataset) -> Dataset:
-        """Stages 1 to 4, as a lazy dataset."""
+    def sort(self, blocks: Dataset) -> Dataset:
+        """Read, prepare and sort all the rows. Under --order global, this comes before `batches`."""
+        return blocks.map_batches(self._read_for_sorting, **self._reading).sort(sorting.KEY)
+
+    def batches(self, blocks: Dataset) -> Dataset:
+        """Return a lazy dataset in which each row is one batch."""
         if self._packer.sorts_everything:
-            keyed = blocks.map_batches(self._read_for_sorting, **self._reading)
-            packets = after_sort(keyed.sort(sorting.KEY)).map_batches(self._order_sorted, **self._ordering)
-        else:
-            packets = blocks.map_batches(self._read_and_order, **self._reading)
-        return self.answer(packets, replicas)
+            return blocks.map_batches(self._order_sorted, **self._ordering)
+        return blocks.map_batches(self._read_and_order, **self._reading)
 
     @abstractmethod
     def read(self, block: pa.Table) -> BlockRows:
-        """1. The rows that a block holds or stands for. Each has a position, and one that is unreadable an error."""
+        """Return the rows that a block holds or stands for. Each has a position, and an unreadable one an error."""
 
-    def prepare(self, batch: BlockRows) -> BlockRows:
-        """2. preprocess, and then the task, give each row its request (tasks/). With a cache, it also gets a key."""
-        step = partial(rows.prepare_row, self.task, self._preprocess)
-        batch.items = rows.map_safely(step, self._preprocess, batch.items)
-        if self.keys:
-            batch.items = self.keys.with_seeds(self.keys.given_to(batch.items))
-        return batch
+    def prepare(self, stream: BlockRows) -> BlockRows:
+        """Give each row its request, by preprocess and then the task (tasks/). With a cache, it also gets a key."""
+        stream.items = rows.prepare_rows(self.task, self._preprocess, stream.items)
+        if self._keys:
+            stream.items = self._keys.with_seeds(self._keys.given_to(stream.items))
+        return stream
 
-    def order(self, batch: BlockRows) -> Iterator[pa.Table]:
-        """3. Identical requests become one, and those that share a prefix go into one packet (ordering.py)."""
-        for items in self._packer.packets(batch.items, batch.rows_left, batch.window_rows):
-            yield self._packet(batch, items)
+    def order(self, stream: BlockRows) -> Iterator[pa.Table]:
+        """Merge identical requests, and put those that share a prefix into one batch (ordering.py)."""
+        for number, items in enumerate(self._packer.packets(stream.items, stream.rows_left, stream.window_rows)):
+            yield self._block_of(stream, number, items)
 
-    def _packet(self, batch: BlockRows, items: list[Item]) -> pa.Table:
-        return batch.packet(items)
-
-    def answer(self, packets: Dataset, replicas: ReplicaPool) -> Dataset:
-        """4. Each packet goes to one replica (replica.py), whose engine gives each request a result (engines/)."""
-        return replicas.answer(packets)
-
-    def finish(self, items: Iterable[Item], names: Names) -> list[Item]:
-        """5. The task, and then postprocess, turn each result into the row's output (columns.py has its types).
-
-        `DatasetPipeline.finish_block` calls this for a processor, and `DeliveringReplica._finish` for the runner.
-        """
-        step = partial(rows.finish_row, self.task, self._postprocess, names)
-        return list(rows.map_safely(step, self._postprocess, items))
+    def _block_of(self, stream: BlockRows, number: int, items: list[Item]) -> pa.Table:
+        return stream.batch_of(items)
 
     def _read_and_order(self, block: pa.Table) -> Iterator[pa.Table]:
         yield from self.order(self.prepare(self.read(block)))
-
-    # Under --order global, Ray Data sorts all the prepared rows before any is packed.
 
     def _read_for_sorting(self, block: pa.Table) -> Iterator[pa.Table]:
         yield from sorting.with_keys(self.prepare(self.read(block)))

@@ -11,7 +11,7 @@ from raybatch.errors import AT_THE_BUDGET, JobFailed, Paused, RaybatchError, Ref
 from raybatch.job.fields import Job
 from raybatch.output.attempts import Attempt
 from raybatch.records import Usage
-from raybatch.runner.meter import Meter, Reading
+from raybatch.runner.meter import Meter, Spending
 from raybatch.runtime import cluster
 from raybatch.runtime.progress import money
 
@@ -19,14 +19,18 @@ _DELIVERY_PATIENCE_SECONDS = 10  # for answers that are paid for, whose replica 
 
 
 class Budget:
-    """`earlier` is what the job's other attempts, and its other steps, have spent."""
+    """Stops an attempt at max_cost. `earlier` is what the job's other attempts, and its other steps, have spent."""
 
     def __init__(self, job: Job, attempt: Attempt, earlier: float) -> None:
         assert job.max_cost is not None
-        self._most, self._prices, self._attempt, self._earlier = job.max_cost, job.token_prices, attempt, earlier
-        self._hour_price, self._needs_usage = job.gpu_hour_price or 0, bool(job.endpoint)
-        self._reading = Reading(Usage(), is_stopping=False, is_at_rest=True, is_delivering=False, lacks_usage=False)
-        self._at_rest_since: float | None = None
+        self._most = job.max_cost
+        self._prices = job.token_prices
+        self._hour_price = job.gpu_hour_price or 0
+        self._needs_usage = bool(job.endpoint)
+        self._attempt = attempt
+        self._earlier = earlier
+        self._spending = Spending()
+        self._waiting_since: float | None = None  # for the last results, once no request is in flight
         self._failure: RaybatchError | None = None
         self._meter: ActorHandle | None = None
         self._is_closed = threading.Event()
@@ -34,7 +38,7 @@ class Budget:
 
     @property
     def usage(self) -> Usage:
-        return self._reading.usage
+        return self._spending.usage
 
     @property
     def _left_for_tokens(self) -> float:
@@ -45,7 +49,7 @@ class Budget:
         return self._left_for_tokens <= self.usage.cost(self._prices)
 
     def meter(self) -> ActorHandle | None:
-        """Time alone needs none."""
+        """Return the actor that limits the requests, or None if only time has a price."""
         if any(self._prices or ()) and not self._meter:
             kind = ray.remote(num_cpus=0, max_concurrency=100_000, **cluster.on_this_node())(Meter)
             self._meter = kind.remote(self._prices, self._left_for_tokens, self._most, self._needs_usage)
@@ -62,27 +66,30 @@ class Budget:
 
     def _read(self) -> None:
         assert self._meter
-        reading = ray.get(self._meter.read.remote(self._left_for_tokens, self.usage))
-        if reading.usage != self.usage:
-            self._attempt.update(**reading.usage._asdict())
-        self._reading = reading
+        spending = ray.get(self._meter.read.remote(self._left_for_tokens, self.usage))
+        if spending.usage != self.usage:
+            self._attempt.update(**spending.usage._asdict())
+        self._spending = spending
 
     def must_stop(self, delivered: Usage) -> bool:
-        """Only once the answers that are paid for have reached the driver."""
+        """True once the budget is used up, and the answers that are paid for have reached the driver."""
         if self._failure:
             raise self._failure
         if not self._meter:
             return self.is_used_up
-        reading = self._reading
-        if not (reading.is_at_rest and (reading.is_stopping or (self._hour_price and self.is_used_up))):
+        spending = self._spending
+        if not (spending.is_idle and (spending.is_stopping or (self._hour_price and self.is_used_up))):
             return False
-        if reading.is_delivering or not self._at_rest_since:  # postprocess may be slow
-            self._at_rest_since = time.monotonic()
+        self._waiting_since = self._waiting_since or time.monotonic()
         has_all = all(got >= paid for got, paid in zip(delivered, self.usage, strict=True))
-        return has_all or time.monotonic() - self._at_rest_since > _DELIVERY_PATIENCE_SECONDS
+        return has_all or time.monotonic() - self._waiting_since > _DELIVERY_PATIENCE_SECONDS
+
+    def expect_more_results(self) -> None:
+        """Keep waiting, since a replica holds answers. postprocess may be slow."""
+        self._waiting_since = None
 
     def why(self, done: str) -> RaybatchError:
-        if self._reading.lacks_usage:
+        if self._spending.lacks_usage:
             kind = JobFailed if self.usage.prompt_tokens else Refused
             return kind("max_cost cannot be honoured: an answer came without its usage, so its cost is unknown.")
         spent = self._most - self._left_for_tokens + self.usage.cost(self._prices)

@@ -1,213 +1,270 @@
-"""The driver's loop: take finished rows, commit them, and start again over lost workers."""
+"""The driver's loop for one attempt at a run: it steps the scheduler, commits, shows progress and watches the cost."""
 
 import logging
-import pickle
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from ray.actor import ActorHandle
-
-from raybatch.engines.contract import EngineSpec
+from raybatch.cache.lookup import Cache, Lookup
+from raybatch.engines.contract import EngineSpec, Settings
 from raybatch.errors import JobFailed
 from raybatch.output.attempts import Attempt
-from raybatch.output.finished import Finished
-from raybatch.output.prompts import PromptLog
+from raybatch.output.positions import Bitmap
+from raybatch.output.prompts import KEPT_PROMPTS, PromptLog
 from raybatch.output.records import PromptRecord
+from raybatch.pipeline.ordering import Packer, shares
 from raybatch.records import Fields, Usage
-from raybatch.runner.asking import Asking
-from raybatch.runner.bad_places import BadPlaces
+from raybatch.runner.batch_stream import BatchStream, ReadersLost, most_readers, reader_options
 from raybatch.runner.budget import Budget
+from raybatch.runner.cached_rows import CachedRowFinisher, CachedRowReader
 from raybatch.runner.consistency import Monitor
-from raybatch.runner.delivery import DELIVERY_SECONDS
-from raybatch.runner.execution import EnginesFailed, Execution, WorkersLost
-from raybatch.runner.known import Recalling
 from raybatch.runner.ledger import Ledger
 from raybatch.runner.plan import Plan
-from raybatch.runner.recall import Recall
+from raybatch.runner.pool import ReplicaPool
+from raybatch.runner.reading import FilePipeline, ReadTask, read_tasks
+from raybatch.runner.replica_actor import REPORT_SECONDS, ReplicaConfig
+from raybatch.runner.reports import Finisher, Report
+from raybatch.runner.scheduler import Scheduler
 from raybatch.runner.signals import PauseRequest
 from raybatch.runtime import cluster
+from raybatch.runtime.parallel import local_tasks
 from raybatch.runtime.progress import Bar, Watcher
+from raybatch.runtime.worker_messages import MessageReceiver
 
 log = logging.getLogger(__name__)
 
-_MAX_LOST_EXECUTIONS = 3
-_HEALTHY_SECONDS = 1800  # an execution that lasts this long meets evictions, not a fault of its own
+_MAX_READER_LOSSES = 3
+_HEALTHY_SECONDS = 1800  # a pass that lasts this long meets evictions, not a fault of its own
+_DRAIN_SECONDS = 3 * REPORT_SECONDS
 
 
 def facts_of(engine: EngineSpec | None) -> Fields:
-    """For the attempt's record."""
+    """Return what an attempt's record says of its engine."""
     return {"engine": engine.name if engine else "cache", "billed_units": engine.demand.billed_units if engine else 0}
 
 
 @dataclass
 class Driver:
+    """Makes passes over the missing rows until all are committed. Without a cache or a fault, one pass does it."""
+
     plan: Plan
-    ledger: Ledger
+    settings: Settings
+    checkpoint: Ledger
     attempt: Attempt
-    pause: PauseRequest
-    inboxes: ActorHandle
-    recall: Recall | None
     monitor: Monitor
-    choose_engine: Callable[[], EngineSpec]
-    engine: EngineSpec | None  # none while the cache seems to have every row
+    pool: ReplicaPool
+    engine: EngineSpec | None  # None while the cache seems to have every row
+    cache: Cache | None
+    lookup: Lookup | None
+    messages: MessageReceiver
+    pause: PauseRequest
     watch: Watcher | None = None
     earlier_cost: float = 0  # of the job's other attempts, and its other steps
-    _budget: Budget | None = None
     _can_write: bool = True
     _first_replica_at: float | None = None
     _last_commit_at: float = 0
-    _extra_replica_seconds: float = 0  # of those beyond concurrency
+    _extra_replica_seconds: float = 0  # of the replicas beyond concurrency
     _counted_at: float = 0
-    _advice: str | None = None
     _prompts: list[PromptRecord] = field(default_factory=list)
     _begun_at: float = field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:
-        self._prompt_log = PromptLog(self.ledger.parts.folder, self.plan.record.id)
+        job = self.plan.recipe.job
+        self._prompt_log = PromptLog(self.checkpoint.parts.folder, self.plan.record.id)
+        self._budget = None if job.max_cost is None else Budget(job, self.attempt, self.earlier_cost)
+        self._finisher = Finisher(self.plan.recipe, self.checkpoint.layout, self.monitor.hasher)
 
     def run(self) -> None:
         """Return once every row is committed."""
-        ledger, losses, bad = self.ledger, 0, BadPlaces(self.plan.recipe.job.most_replicas)
-        bar = Bar(ledger.rows, ledger.rows_done)
-        has_recalled = False
-        if self.plan.recipe.job.max_cost is not None:
-            self._budget = Budget(self.plan.recipe.job, self.attempt, self.earlier_cost)
+        checkpoint = self.checkpoint
+        self._bar = Bar(checkpoint.rows, checkpoint.rows_done)
         try:
-            while ledger.rows_done < ledger.rows:
-                before, begun = ledger.rows_done, time.monotonic()
-                hits_wait = not has_recalled and self._hits_must_wait()
-                execution = self._next_execution(has_recalled, hits_wait, bad)
-                try:
-                    self._follow(execution, bar)
-                    has_recalled = not hits_wait
-                    if isinstance(execution, Recalling):
-                        bar.leave_out(ledger.rows_done)
-                    elif ledger.rows_done == before:
-                        raise JobFailed("Ray finished without giving back the remaining rows.")
-                except EnginesFailed as error:
-                    assert self.engine
-                    if not bad.add(error.places, self.engine, has_done_rows=ledger.rows_done > before):
-                        raise JobFailed(str(error)) from None
-                    log.warning("%s\nGoing on without %s.", error, "; ".join(sorted(map(str, error.places))))
-                except WorkersLost as error:
-                    losses = 1 if time.monotonic() - begun > _HEALTHY_SECONDS else losses + 1
-                    if ledger.rows_done == before or losses >= _MAX_LOST_EXECUTIONS:
-                        raise
-                    log.warning("%s Starting the replicas again.", error)
-                finally:
-                    try:
-                        self._commit()
-                    finally:
-                        execution.stop()
-                        self._keep(execution, at_once=True)
-                if hits_wait and self.recall and not self.recall.lacking(ledger.done):
-                    self._drop_outdated_hits(self.recall)
+            if self.lookup:
+                self._use_the_cache(self.lookup)
+            self._until_done(checkpoint.done)
         finally:
-            bar.close()
+            if not self.pool.is_shared:
+                self.pool.close()
+            self.messages.close()
+            self._bar.close()
             if self._budget:
                 self._budget.close()
             if self.watch:
-                self.watch.report(ledger.counts)
+                self.watch.report(checkpoint.counts)
 
-    def _hits_must_wait(self) -> bool:
-        """True while rows have to be asked anyway, whose replies show whether the cached answers' model is gone."""
-        recall = self.recall
-        return bool(recall and recall.models.keys() - self.monitor.models.given and recall.lacking(self.ledger.done))
+    def _use_the_cache(self, lookup: Lookup) -> None:
+        """Finish the rows that the cache has. They come first, so that no GPU waits for them."""
+        checkpoint = self.checkpoint
+        if lookup.models and lookup.misses(checkpoint.done):
+            # These rows have to be asked anyway, and their replies show whether the cached answers' model is gone.
+            self._until_done(lookup.needs_no_engine)
+            if gone := self.monitor.models.in_doubt(lookup.models):
+                log.info("The endpoint no longer names %s, so those cached answers are asked again.", ", ".join(gone))
+                lookup.drop_hits_of(gone)
+        if not lookup.hits and lookup.misses(checkpoint.done):
+            return  # any rows that have failed already can go along with the others
+        tasks = self._read_tasks(checkpoint.done | ~lookup.needs_no_engine, local_tasks())
+        retries_failed = self.plan.recipe.job.retry_failed
+        reader = CachedRowReader(self._pipeline(Packer()), lookup.results, self._finisher, retries_failed)
+        # Workers can make tables of their rows only once the first rows have shown the output's columns.
+        groups = [tasks] if checkpoint.layout.is_settled else [tasks[:1], tasks[1:]]
+        for group in filter(None, groups):
+            finisher = CachedRowFinisher(group, reader, checkpoint, self._inspect)
+            self._follow(finisher, finisher.batches)
+        self._bar.leave_out(checkpoint.rows_done)
 
-    def _drop_outdated_hits(self, recall: Recall) -> None:
-        if gone := self.monitor.models.in_doubt(recall.models):
-            log.info("The endpoint no longer names %s, so those cached answers are asked again.", ", ".join(gone))
-            recall.drop_hits_of(gone)
+    def _until_done(self, left_out: Bitmap) -> None:
+        """Send every row that is neither done nor left out to the engine, and read again any that Ray loses."""
+        checkpoint = self.checkpoint
+        losses = 0
+        while (skipped := checkpoint.done | left_out).missing:
+            rows_before = checkpoint.rows_done
+            begun_at = time.monotonic()
+            try:
+                self._follow(*self._start_scheduler(skipped))
+            except ReadersLost as error:
+                losses = 1 if time.monotonic() - begun_at > _HEALTHY_SECONDS else losses + 1
+                if checkpoint.rows_done == rows_before or losses >= _MAX_READER_LOSSES:
+                    raise
+                log.warning("%s Reading the missing rows again.", error)
+            if checkpoint.rows_done == rows_before:
+                raise JobFailed("Ray finished without giving back the remaining rows.")
 
-    def _next_execution(self, has_recalled: bool, hits_wait: bool, bad: BadPlaces) -> Execution:
-        recall, done, hasher = self.recall, self.ledger.done, self.monitor.hasher
-        if recall and not (has_recalled or hits_wait) and recall.is_worth_an_execution(done):
-            return Recalling(self.plan, self.ledger, self.inboxes, recall, hasher)
+    def _start_scheduler(self, skipped: Bitmap) -> tuple[Scheduler, BatchStream]:
+        recipe, source, checkpoint = self.plan.recipe, self.plan.source, self.checkpoint
+        job = recipe.job
         if self._budget and self._budget.is_used_up:
             raise self._budget.why(self._how_far)
+        engine = self._engine()
+        most_replicas = max(engine.demand.replicas, job.most_replicas)
+        rows = skipped.missing
+        replicas = min(most_replicas, rows)
+        # Batches are sized for the replicas that the job counts on. Any later ones get rows that are taken back.
+        sharing = min(replicas, max(2, engine.demand.replicas))
+        row_bytes = sum(piece.size for piece in source.pieces) // source.rows
+        smallest, max_batches, fair = shares(rows, row_bytes, sharing, job.batch_size, engine.most_running)
+        packer = Packer(job.order, recipe.asks_once, job.order_window, replicas, smallest, fair=fair, rows=rows)
+        config = ReplicaConfig(
+            self._finisher,
+            replicas,
+            max_batches,
+            self.messages.channel,
+            needs_canary=bool(recipe.postprocess) and job.max_error_rate != 1 and not checkpoint.has_a_good_row,
+            cost_limiter=self._budget.meter() if self._budget else None,
+            adapter_settings=self.settings if self.pool.is_shared and not job.endpoint else None,
+        )
+        pipeline = self._pipeline(packer, reader_options(source, bool(recipe.preprocess), most_replicas))
+        tasks = self._read_tasks(skipped, most_readers(most_replicas))
+        batches = BatchStream(tasks, pipeline.batches, pipeline.sort if packer.sorts_everything else None, replicas)
+        return Scheduler(batches, self.pool, config, checkpoint, self._inspect), batches
+
+    def _engine(self) -> EngineSpec:
         if not self.engine:
-            self.engine = self.choose_engine()
-            with self.ledger.parts.folder.errors_as():
+            self.engine = self.pool.engine_for(self.settings)
+            with self.checkpoint.parts.folder.errors_as():
                 self.attempt.update(**facts_of(self.engine))
-        meter = self._budget.meter() if self._budget else None
-        left_out = done | recall.known if recall and hits_wait else done
-        return Asking(self.plan, self.ledger, self.inboxes, recall, self.engine, bad, hasher, left_out, meter)
+        return self.engine
 
-    def _admit(self, execution: Execution, deliveries: list[Finished], size: int) -> None:
-        self._keep(execution)
-        self.monitor.check(deliveries)
-        self.ledger.admit(deliveries, size)
+    def _read_tasks(self, skipped: Bitmap, readers: int) -> list[ReadTask]:
+        return read_tasks(self.plan.source, skipped, self.plan.recipe.job.order_window, readers, self.lookup)
 
-    def _keep(self, execution: Execution, at_once: bool = False) -> None:
-        entries, execution.entries = execution.entries, []
-        if self.recall:
-            self.recall.add(list(map(pickle.loads, entries)))
-            if at_once:
-                self.recall.write()
+    def _pipeline(self, packer: Packer, options: Fields | None = None) -> FilePipeline:
+        layout = self.checkpoint.layout
+        keys = self.cache.keys if self.cache else None
+        channel = self.messages.channel
+        return FilePipeline(self.plan.recipe, packer, options or {}, channel, layout.is_jsonl, keys, layout.carrying)
 
-    def _follow(self, execution: Execution, bar: Bar) -> None:
-        ledger = self.ledger
-        while ledger.rows_done < execution.rows_done_at_its_end:
-            if self.pause.signal:
-                self._wind_down(execution)
-                self.pause.raise_if_asked(self._how_far)
-            if self._budget and isinstance(execution, Asking) and self._budget.must_stop(self._delivered):
-                self._wind_down(execution)
-                if ledger.rows_done < execution.rows_done_at_its_end:
-                    raise self._budget.why(self._how_far)
-            was_running = execution.is_running
-            taken = execution.take()
-            if taken:
-                self._admit(execution, *taken)
-            self._count_replicas(execution.replicas)
-            self._advice, self._prompts = execution.advice or self._advice, execution.prompts or self._prompts
-            if execution.has_replica:
-                self._first_replica_at = self._first_replica_at or time.monotonic()
-            tokens = ledger.this_attempt["prompt_tokens"] + ledger.this_attempt["completion_tokens"]
-            bar.show(ledger.rows_done, ledger.rows_failed, tokens, self._waiting_for(execution), self._cost())
-            if self.watch:
-                self.watch(ledger.counts)
-            if ledger.is_time_to_commit or ledger.has_a_full_part:
-                self._commit(everything=ledger.is_time_to_commit)
-            ledger.check_error_rate()
-            if not was_running and not (taken and taken[0]):
-                execution.raise_any_error()
-                return
+    def _inspect(self, report: Report) -> None:
+        """Take from a report what is not for the checkpoint, and check its results against the run's earlier ones."""
+        if self.cache:
+            self.cache.add(report.cache_entries)
+        if self._budget and report.is_finishing:
+            self._budget.expect_more_results()
+        self._prompts = [*self._prompts, *report.prompts][:KEPT_PROMPTS]
+        self.monitor.check(report.results)
+
+    def _follow(self, work: Scheduler | CachedRowFinisher, batches: BatchStream) -> None:
+        """Run one pass to its end. Whatever happens, the rows that have arrived are committed."""
+        checkpoint = self.checkpoint
+        try:
+            while not (checkpoint.is_complete or work.is_finished):
+                self._stop_if_asked(work)
+                work.step()
+                self._show_progress(work)
+                if checkpoint.is_time_to_commit or checkpoint.has_a_full_part:
+                    self._commit(everything=checkpoint.is_time_to_commit)
+                checkpoint.check_error_rate()
+            if not checkpoint.is_complete:
+                batches.raise_if_failed(also_for_lost_readers=True)
+        finally:
+            try:
+                self._commit()
+            finally:
+                self._stop(work, batches)
+
+    def _stop_if_asked(self, work: Scheduler | CachedRowFinisher) -> None:
+        """Raise Paused after a signal, or at max_cost."""
+        budget = self._budget if isinstance(work, Scheduler) else None
+        if self.pause.signal or (budget and budget.must_stop(self._delivered)):
+            self._commit()  # first, because the same signal may be taking Ray down
+            with suppress(JobFailed if self.pause.signal else ()):
+                work.drain(_DRAIN_SECONDS)
+            self.pause.raise_if_asked(self._how_far)
+            if budget and not (self.checkpoint.is_complete or work.is_finished):
+                raise budget.why(self._how_far)
+
+    def _stop(self, work: Scheduler | CachedRowFinisher, batches: BatchStream) -> None:
+        """End a pass, and cache the answers that did not reach the output."""
+        last_reports: list[Report] = []
+        is_complete = self.checkpoint.is_complete
+
+        def stop() -> None:
+            try:
+                last_reports.extend(work.stop())
+            finally:
+                batches.stop(is_complete)
+
+        cluster.briefly(stop)
+        if self.cache:
+            self.cache.add([entries for report in last_reports for entries in report.cache_entries])
+            self.cache.flush()
+
+    def _show_progress(self, work: Scheduler | CachedRowFinisher) -> None:
+        checkpoint = self.checkpoint
+        replicas = len(work.ready_replicas)
+        self._count_replicas(replicas)
+        is_waiting = isinstance(work, Scheduler) and self._first_replica_at is None
+        tokens = checkpoint.this_attempt["prompt_tokens"] + checkpoint.this_attempt["completion_tokens"]
+        waiting_for = self._waiting_for() if is_waiting else None
+        self._bar.show(checkpoint.rows_done, checkpoint.rows_failed, tokens, waiting_for, self._cost())
+        if self.watch:
+            self.watch(checkpoint.counts)
 
     def _count_replicas(self, replicas: int) -> None:
-        now, job = time.monotonic(), self.plan.recipe.job
+        now = time.monotonic()
+        job = self.plan.recipe.job
+        if replicas and self._first_replica_at is None:
+            self._first_replica_at = now
         extra = max(0, min(replicas, job.most_replicas) - job.concurrency)
         self._extra_replica_seconds += extra * (now - (self._counted_at or now))
         self._counted_at = now
 
-    def _waiting_for(self, execution: Execution) -> str | None:
-        if execution.has_replica or isinstance(execution, Recalling) or not self.engine:
-            return None
-        demand = self.engine.demand
-        if not demand.gpus_each:
+    def _waiting_for(self) -> str:
+        if not (gpus := self._engine().demand.gpus_each):
             return "the engine to start"
-        return f"a replica to get {demand.gpus_each:g} GPU(s) and load the model ({cluster.gpu_count()} in the cluster)"
-
-    def _wind_down(self, execution: Execution) -> None:
-        self._commit()  # first, because the same signal may be taking Ray down
-        deadline = time.monotonic() + 3 * DELIVERY_SECONDS
-        with suppress(WorkersLost):
-            while time.monotonic() < deadline and (taken := execution.take()):
-                self._admit(execution, *taken)
+        return f"a replica to get {gpus:g} GPU(s) and load the model ({cluster.gpu_count()} in the cluster)"
 
     @property
     def _how_far(self) -> str:
-        return f" at {self.ledger.rows_done:,} of {self.ledger.rows:,} rows"
+        return f" at {self.checkpoint.rows_done:,} of {self.checkpoint.rows:,} rows"
 
     @property
     def _delivered(self) -> Usage:
-        return Usage.within(self.ledger.this_attempt)
+        return Usage.within(self.checkpoint.this_attempt)
 
     @property
     def _usage(self) -> Usage:
-        """The meter also knows of answers that were lost with their replica."""
+        """The attempt's tokens. A budget also knows of answers that were lost with their replica."""
         of_rows = self._delivered.at_least(self._budget.usage) if self._budget else self._delivered
         return of_rows + self.monitor.models.usage
 
@@ -215,22 +272,19 @@ class Driver:
         job = self.plan.recipe.job
         if job.token_prices is None and job.gpu_hour_price is None:
             return None
-        return (
-            self.earlier_cost
-            + self._usage.cost(job.token_prices)
-            + (job.gpu_hour_price or 0) * self.attempt.billed_hours
-        )
+        of_time = (job.gpu_hour_price or 0) * self.attempt.billed_hours
+        return self.earlier_cost + self._usage.cost(job.token_prices) + of_time
 
     def _commit(self, everything: bool = True) -> None:
-        if self.recall:
-            self.recall.write()  # first, so that the cache has every committed answer
+        if self.cache:
+            self.cache.flush()  # first, so that the cache has every committed answer
         if not self._can_write:
             return
         self._can_write = False  # and stays so if this raises
-        with self.ledger.parts.folder.errors_as():
+        with self.checkpoint.parts.folder.errors_as():
             self.attempt.check_standing()
             self.monitor.store(with_counts=everything)
-            self.ledger.commit(everything)
+            self.checkpoint.commit(everything)
             self._last_commit_at = time.monotonic()
             if everything:
                 self._prompt_log.add(self._prompts)
@@ -238,13 +292,16 @@ class Driver:
         self._can_write = True
 
     def figures(self) -> Fields:
+        """Return the counts and times for the attempt's record."""
         working = max(0, self._last_commit_at - self._first_replica_at) if self._first_replica_at else 0
-        figures: Fields = {"working_seconds": round(working, 2), "commonest_error": self.ledger.commonest_error}
-        figures |= {"advice": self._advice} if self._advice else {}
-        figures |= {"reply_models": sorted(names)} if (names := self.monitor.models.given) else {}
+        figures: Fields = {"working_seconds": round(working, 2), "commonest_error": self.checkpoint.commonest_error}
+        if self.messages.advice:
+            figures["advice"] = self.messages.advice
+        if self.monitor.models.given:
+            figures["reply_models"] = sorted(self.monitor.models.given)
         if self.engine and self._extra_replica_seconds:  # then these are means over the attempt
-            demand, extra = self.engine.demand, self._extra_replica_seconds
-            more = extra / (time.monotonic() - self._begun_at)
-            figures["billed_units"] = round(demand.billed_units * (1 + more / demand.replicas), 3)
-            figures["replicas"] = round(demand.replicas + extra / max(1, working), 3)
-        return dict(self.ledger.this_attempt) | self._usage._asdict() | figures
+            demand = self.engine.demand
+            extra_replicas = self._extra_replica_seconds / (time.monotonic() - self._begun_at)
+            figures["billed_units"] = round(demand.billed_units * (1 + extra_replicas / demand.replicas), 3)
+            figures["replicas"] = round(demand.replicas + self._extra_replica_seconds / max(1, working), 3)
+        return dict(self.checkpoint.this_attempt) | self._usage._asdict() | figures

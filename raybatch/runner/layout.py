@@ -7,9 +7,9 @@ from itertools import islice
 
 import pyarrow as pa
 
-from raybatch.column_types import table, to_json
+from raybatch.column_types import to_json
 from raybatch.errors import Refused
-from raybatch.inputs.carried import Carrying, kept_columns, trim
+from raybatch.inputs.carried import Carrying, trim
 from raybatch.output.finished import Finished
 from raybatch.output.folder import Folder
 from raybatch.output.formats import json_line, lines_table
@@ -33,7 +33,6 @@ class Layout:
         self._task, self._inputs, self._texts = plan.recipe.task, plan.source.schema, plan.source.unmarked_texts
         self.is_jsonl = plan.record.format == "jsonl"
         self.columns = OutputColumns(plan.recipe, self._inputs, repeats_prefix=plan.is_of_the_first_release)
-        self._no_results = {self.columns.names[name]: None for name in self._task.columns.names}
         self._kept, self._keeps_all = list(self.columns.kept), plan.recipe.job.columns is None
         self.schema: pa.Schema = None
         self._stored: pa.Schema = None
@@ -155,29 +154,17 @@ class Layout:
         if self._may_widen and (observations := self.columns.observe(items)):
             schema = self.schema = self._widened(schema, observations)
         own = self._own(schema)
-        if self.columns.is_open:
-            results = self.columns.rows(items, own, typed=not self.is_jsonl or self.columns.declared is not None)
-        else:
-            results = [item.output or self._no_results | {self.columns.error: item.error} for item in items]
         if not self.is_jsonl:
-            return self._table(items, results, own).replace_schema_metadata(schema.metadata)  # for `unified`
+            made = self.columns.table(items, own)
+            # With the stored fields, and with the observations that `unified` needs.
+            stored = self._with_own(schema, self._own(made.schema)).with_metadata(schema.metadata or {})
+            return pa.table(made.columns, schema=stored)
+        results = self.columns.results(items, own, typed=self.columns.declared is not None)
         if nest := self.columns.nest:
             results = list(map(nest.row, results))
         elif self.columns.has_postprocess:
             return lines_table([json_line(None, {}, row, self._texts) for row in results])
         return lines_table([self._line(item, row) for item, row in zip(items, results, strict=True)])
-
-    def _table(self, items: Sequence[Item], results: list[Row], own: pa.Schema) -> pa.Table:
-        """A value that the shards' common type cannot hold fails its row, which would otherwise stop every rerun."""
-        misfits: dict[int, str] = {}
-        kept = kept_columns(items, pa.schema(self._kept), misfits)
-        made = table(results, own, misfits)
-        for index, cause in misfits.items():
-            items[index].error = items[index].error or cause
-            results[index] = results[index] | {self.columns.error: items[index].error}
-        made = table(results, own, {}) if misfits else made
-        made = self.columns.nest.table(made) if self.columns.nest else made
-        return pa.table(kept.columns + made.columns, schema=self._with_own(self.schema, made.schema))
 
     def _line(self, item: Item, results: Row) -> bytes:
         if not self._keeps_all:

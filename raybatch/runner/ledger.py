@@ -68,6 +68,14 @@ class Ledger:
             self._causes.add(error, None)
 
     @property
+    def is_complete(self) -> bool:
+        return self.rows_done == self.rows
+
+    @property
+    def has_a_good_row(self) -> bool:
+        return self.rows_done > self.rows_failed
+
+    @property
     def counts(self) -> Counts:
         return Counts(self.rows, self.rows_done, self.rows_failed)
 

@@ -3,11 +3,10 @@
 import asyncio
 import math
 import time
-import uuid
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ray.actor import ActorHandle
 
@@ -15,8 +14,7 @@ from raybatch.errors import RowError
 from raybatch.records import Request, Result, Usage, weight
 from raybatch.request import messages, truncation
 
-BEAT_SECONDS = 1
-_SILENT_SECONDS = 20  # after which a replica's requests count as lost
+_READ_SECONDS = 1
 _ALONE_SECONDS = 30  # after which a first request that has no answer gets company
 _UNRECORDED_SHARE = 0.01  # of the budget, which is the most that a kill can hide beside the requests in flight
 _IMAGE_TOKENS = 4000
@@ -36,43 +34,45 @@ class _InFlight:
 
     count: int = 0
     most_cost: float = 0.0
-    heard_at: float = 0.0
 
 
 @dataclass(frozen=True)
-class Reading:
-    usage: Usage
-    is_stopping: bool  # no request will be let go any more, and one has been asked for
-    is_at_rest: bool  # and none is under way
-    is_delivering: bool  # whether a replica still holds answers
-    lacks_usage: bool
+class Spending:
+    """What the limiter has counted so far."""
+
+    usage: Usage = field(default_factory=Usage)
+    is_stopping: bool = False  # a request has been refused, and no more will be let through
+    is_idle: bool = True  # no request is in flight
+    lacks_usage: bool = False  # an answer came without its tokens
 
 
 class Meter:
-    """The actor. `left` is the money for this attempt's tokens."""
+    """The actor that all replicas ask before each request. `left` is the money for this attempt's tokens."""
 
     def __init__(self, prices: list[float], left: float, budget: float, needs_usage: bool) -> None:
         self._needs_usage = needs_usage
-        self._prices, self._left, self._most_unrecorded = prices, left, _UNRECORDED_SHARE * budget
-        self._usage, self._answers, self._spent, self._recorded = Usage(), 0, 0.0, 0.0
-        self._open: defaultdict[str, _InFlight] = defaultdict(_InFlight)  # by replica
+        self._prices = prices
+        self._left = left
+        self._most_unrecorded = _UNRECORDED_SHARE * budget
+        self._usage = Usage()
+        self._answers = 0
+        self._spent = 0.0
+        self._recorded = 0.0
+        self._in_flight: defaultdict[str, _InFlight] = defaultdict(_InFlight)  # by replica
+        self._forgotten: set[str] = set()
         self._lacks_usage = self._has_refused = self._is_closed = False
-        self._delivering_at = self._first_at = -math.inf
+        self._first_at = -math.inf
         self._changed = asyncio.Condition()
 
-    def _in_flight(self) -> list[_InFlight]:
-        silent_since = time.monotonic() - _SILENT_SECONDS
-        return [each for each in self._open.values() if each.count and each.heard_at > silent_since]
-
     def _under_way(self) -> int:
-        return sum(each.count for each in self._in_flight())
+        return sum(each.count for each in self._in_flight.values())
 
     def _has_room(self) -> bool:
-        """A request in flight counts at the most that it can cost, or at the mean so far if a server bills more.
+        """True if one more request may start. The first goes alone, to show whether the server reports usage.
 
-        The first goes alone, to show whether the server reports usage.
+        A request in flight counts at the most that it can cost, or at the mean so far if a server bills more.
         """
-        most_cost = sum(each.most_cost for each in self._in_flight())
+        most_cost = sum(each.most_cost for each in self._in_flight.values() if each.count)
         if self._spent - self._recorded > self._most_unrecorded or self._spent + most_cost >= self._left:
             return False
         under_way = self._under_way()
@@ -84,18 +84,21 @@ class Meter:
     def _is_used_up(self) -> bool:
         return self._is_closed or self._lacks_usage or self._spent >= self._left
 
-    async def beat(self, replica: str, holds_answers: bool) -> None:
-        self._delivering_at = time.monotonic() if holds_answers else self._delivering_at
-        self._open[replica].heard_at = time.monotonic()
+    async def forget(self, replica: str) -> None:
+        """Stop counting the requests of a replica that has died or left the job."""
+        async with self._changed:
+            self._forgotten.add(replica)
+            self._in_flight.pop(replica, None)
+            self._changed.notify_all()
 
     def _count(self, replica: str, change: int, most: Usage) -> None:
-        requests = self._open[replica]
-        requests.count += change
-        requests.most_cost += change * most.cost(self._prices)
-        requests.heard_at = time.monotonic()
+        if replica not in self._forgotten:
+            requests = self._in_flight[replica]
+            requests.count += change
+            requests.most_cost += change * most.cost(self._prices)
 
     async def enter(self, replica: str, most: Usage) -> bool:
-        """False once the budget is used up."""
+        """Wait until a request may start and return True, or return False once the budget is used up."""
         async with self._changed:
             await self._changed.wait_for(lambda: self._is_used_up() or self._has_room())
             self._has_refused |= self._is_used_up()
@@ -109,7 +112,8 @@ class Meter:
         async with self._changed:
             self._count(replica, -1, most)
             self._usage += usage
-            self._spent, self._answers = self._usage.cost(self._prices), self._answers + (is_answered or any(usage))
+            self._spent = self._usage.cost(self._prices)
+            self._answers += is_answered or any(usage)
             self._lacks_usage |= self._needs_usage and is_answered and not has_usage
             self._changed.notify_all()
 
@@ -121,35 +125,32 @@ class Meter:
     def _is_worth_recording(self) -> bool:
         return self._is_closed or self._spent - self._recorded > self._most_unrecorded / 2
 
-    async def read(self, left: float, recorded: Usage) -> Reading:
-        """Returns when there is enough to record, or after a beat."""
+    async def read(self, left: float, recorded: Usage) -> Spending:
+        """Return the counts once there is enough to record, or after a second."""
         async with self._changed:
-            self._left, self._recorded = left, recorded.cost(self._prices)
+            self._left = left
+            self._recorded = recorded.cost(self._prices)
             self._changed.notify_all()
             with suppress(TimeoutError):
-                async with asyncio.timeout(BEAT_SECONDS / (4 if self._has_refused else 1)):
+                async with asyncio.timeout(_READ_SECONDS / (4 if self._has_refused else 1)):
                     await self._changed.wait_for(self._is_worth_recording)
-            is_delivering = time.monotonic() - self._delivering_at < 3 * BEAT_SECONDS
-            return Reading(self._usage, self._has_refused, not self._under_way(), is_delivering, self._lacks_usage)
+            return Spending(self._usage, self._has_refused, not self._under_way(), self._lacks_usage)
 
 
-class Metered:
-    """One replica's way to the meter."""
+class CostLimiterClient:
+    """One replica's side of the limiter."""
 
-    def __init__(self, meter: ActorHandle) -> None:
-        self._meter, self._name, self._beat_at = meter, uuid.uuid4().hex, 0.0
-        self._queue = asyncio.Lock()
-
-    def beat(self, holds_answers: bool) -> None:
-        if (now := time.monotonic()) - self._beat_at >= BEAT_SECONDS:
-            self._beat_at = now
-            self._meter.beat.remote(self._name, holds_answers)
+    def __init__(self, limiter: ActorHandle, replica: str) -> None:
+        self._limiter = limiter
+        self._replica = replica
+        self._entering = asyncio.Lock()
 
     async def ask(self, ask: Callable[[Request], Awaitable[Result]], request: Request) -> Result:
+        """Ask once the budget has room for the request, and report what it cost."""
         most = most_used_by(request)
-        async with self._queue:
-            if not await self._meter.enter.remote(self._name, most):
-                await asyncio.Event().wait()  # for the driver to end the execution
+        async with self._entering:
+            if not await self._limiter.enter.remote(self._replica, most):
+                await asyncio.Event().wait()  # until the driver cancels the job
         usage, result = Usage(), None
         try:
             result = await ask(request)
@@ -162,4 +163,4 @@ class Metered:
             has_usage = bool(
                 result and result.prompt_tokens and (result.completion_tokens is not None or not result.answers)
             )
-            self._meter.leave.remote(self._name, most, usage, result is not None, has_usage)
+            self._limiter.leave.remote(self._replica, most, usage, result is not None, has_usage)

@@ -1,8 +1,8 @@
-"""The pipeline's reader for files: the rows that are still to do."""
+"""Reads the rows of a run's input that are still to do, in Ray Data tasks."""
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from raybatch import storage
 from raybatch.cache.keys import Keys
+from raybatch.cache.lookup import KEY_PREFIX_BYTES, Lookup
 from raybatch.errors import JobFailed, describe
 from raybatch.inputs import source as inputs
 from raybatch.inputs.carried import Carrying
@@ -18,28 +19,30 @@ from raybatch.inputs.formats import Piece
 from raybatch.job.fields import WINDOW_ROWS
 from raybatch.output.positions import Bitmap, Positions, Section
 from raybatch.pipeline import advice
-from raybatch.pipeline.names import Names
 from raybatch.pipeline.ordering import Packer, window_bytes
-from raybatch.pipeline.packets import RANK, BlockRows, unpack
+from raybatch.pipeline.packets import BlockRows, unpack
 from raybatch.pipeline.recipe import Recipe
-from raybatch.pipeline.replica import collect_garbage_less_often
-from raybatch.pipeline.request_hashes import RequestHasher
 from raybatch.pipeline.stages import Pipeline
 from raybatch.records import Fields, Item
-from raybatch.runner.inbox import Address, forward_notices
+from raybatch.runtime import cluster, worker_messages
 from raybatch.runtime.credentials import Credentials
 
-MARK_BYTES = 2
+# The columns of a batch's block that the driver reads. See batch_stream.Batch.
+RANK = "rank"
+POSITIONS = "positions"
 _SMALL_BYTES = 1 << 20
 _MAX_WINDOWS_PER_TASK = 5
 
 
 @dataclass
 class ReadTask:
+    """The splits that one Ray Data task reads, each with its file and with the rows of it that are done."""
+
     pieces: list[tuple[InputFile, Piece, Section]]
     rows_left: int  # in this task and all later ones
-    numbers: tuple[Positions, Positions] | None = None  # with a cache: the rows whose Item.number is not 0, and it
-    marks: bytes = b""  # for each position from the first on, how its key began
+    # With a cache: the position and the sample index of each row that repeats an earlier sampled request.
+    sample_numbers: tuple[Positions, Positions] | None = None
+    key_prefixes: bytes = b""  # with a cache: how the key of each row in the span began when it was looked up
 
     @property
     def span(self) -> tuple[int, int]:
@@ -47,8 +50,10 @@ class ReadTask:
         return first.position, last.position + last.rows
 
 
-def read_tasks(source: inputs.Source, done: Bitmap, window_rows: int, readers: int) -> list[ReadTask]:
-    """Small files share a task, and a piece with nothing to do is never opened."""
+def read_tasks(
+    source: inputs.Source, done: Bitmap, window_rows: int, readers: int, lookup: Lookup | None = None
+) -> list[ReadTask]:
+    """Divide the rows that are not done into tasks. Small files share one, and a split that is done is not opened."""
     sections = ((piece, done.section(piece.position, piece.rows)) for piece in source.pieces)
     pending = [(piece, section) for piece, section in sections if section.missing]
     rows_left = sum(section.missing for _, section in pending)
@@ -61,74 +66,79 @@ def read_tasks(source: inputs.Source, done: Bitmap, window_rows: int, readers: i
             tasks.append(ReadTask([], rows_left))
             rows = size = 0
         tasks[-1].pieces.append((source.files[piece.file], piece, section))
-        rows, size, rows_left = rows + piece.rows, size + piece.size, rows_left - section.missing
+        rows += piece.rows
+        size += piece.size
+        rows_left -= section.missing
+    if lookup:
+        positions, numbers = lookup.sample_numbers["position"], lookup.sample_numbers["number"]
+        for task in tasks:
+            start, stop = positions.searchsorted(task.span)
+            task.sample_numbers = positions[start:stop], numbers[start:stop]
+            task.key_prefixes = lookup.key_prefixes[slice(*task.span)].tobytes()
     return tasks
 
 
 class FilePipeline(Pipeline):
-    """Each of its blocks holds one ReadTask. Only JSONL output needs `keeps_lines`."""
+    """Reads files. Each of its input blocks holds one ReadTask. Only JSONL output needs `keeps_lines`."""
 
     def __init__(
         self,
         recipe: Recipe,
         packer: Packer,
-        reading: Fields,
-        ordering: Fields,
-        inbox: Address,
+        options: Fields,
+        channel: str,
         keeps_lines: bool,
         keys: Keys | None = None,
         carrying: Carrying | None = None,
-        hasher: RequestHasher | None = None,
     ) -> None:
-        super().__init__(recipe, packer, reading, ordering, keys)
-        self._credentials, self._inbox, self._keeps_lines = Credentials(), inbox, keeps_lines
+        super().__init__(recipe, packer, options, options, keys)
+        self._credentials = Credentials()
+        self._channel = channel
+        self._keeps_lines = keeps_lines
         self._carrying = None if packer.sorts_everything else carrying  # a sort pickles each row by itself
-        self._hasher = hasher
 
     def read(self, block: pa.Table) -> BlockRows:
-        """Where packets end follows from the task alone, as Ray needs when it runs a task again."""
-        self._credentials.apply()
-        forward_notices(self._inbox)
-        collect_garbage_less_often()
+        """Return a task's rows. Where batches end follows from the task alone, as Ray needs when it runs it again."""
+        cluster.set_up_worker(self._credentials)
+        worker_messages.forward_notices(self._channel)
         task: ReadTask = unpack(block)
         # Windows of equal size, because a short last one would find little to group.
         rows = sum(section.missing for _, _, section in task.pieces)
         windows = max(1, rows // self._packer.window_rows)
         window_rows = max(self._packer.window_rows, math.ceil(rows / windows))
-        items, carrying = items_of(task, self._keeps_lines, self._carrying), self._carrying
-        return BlockRows(items, task.rows_left, window_rows, kept=carrying.kept if carrying else None)
+        items = items_of(task, self._keeps_lines, self._carrying)
+        return BlockRows(items, task.rows_left, window_rows, kept=self._carrying.kept if self._carrying else None)
 
-    def prepare(self, batch: BlockRows) -> BlockRows:
-        """The job's first window is also judged for the order within its prompts."""
-        batch = super().prepare(batch)
-        if batch.rows_left == self._packer.rows and advice.is_possible(self.task):
-            rest = iter(batch.items)
-            window = advice.first_window(rest, batch.window_rows)
+    def prepare(self, stream: BlockRows) -> BlockRows:
+        """Give each row its request. From the job's first window, also advise on the order within its prompts."""
+        stream = super().prepare(stream)
+        if stream.rows_left == self._packer.rows and advice.is_possible(self.task):
+            rest = iter(stream.items)
+            window = advice.first_window(rest, stream.window_rows)
             if found := advice.on_the_order(self.task, window):
-                self._inbox.advise.remote(found)
-            batch.items = itertools.chain(iter(window), rest)
-        return batch
+                worker_messages.send(self._channel, worker_messages.ADVICE, found)
+            stream.items = itertools.chain(iter(window), rest)
+        return stream
 
-    def order(self, batch: BlockRows) -> Iterator[pa.Table]:
-        """A replica takes its earliest packet first, since it is by the first rows that a bad run is stopped."""
-        for rank, packet in enumerate(super().order(batch), -batch.rows_left):
-            yield packet.append_column(RANK, [[rank]])
+    def _block_of(self, stream: BlockRows, number: int, items: list[Item]) -> pa.Table:
+        return with_header(stream.batch_of(items), number - stream.rows_left, [item.position for item in items])
 
-    def finish(self, items: Iterable[Item], names: Names) -> list[Item]:
-        """A sample of the requests is hashed first, since this stage drops them."""
-        if self._hasher:
-            self._hasher.mark_sample(items := list(items))
-        return super().finish(items, names)
+
+def with_header(block: pa.Table, rank: int, positions: list[int]) -> pa.Table:
+    """Add the columns that the driver reads to a block of one row."""
+    return block.append_column(RANK, [[rank]]).append_column(POSITIONS, pa.array([positions], pa.list_(pa.int64())))
 
 
 def _not_among(done: Section, items: Iterator[Item]) -> Iterator[Item]:
-    """It reads no further than the last of them."""
+    """Yield the rows that are not done, and read no further than the last of them."""
     return itertools.islice((item for item in items if item.position not in done), done.missing)
 
 
 def items_of(task: ReadTask, keeps_lines: bool = False, carrying: Carrying | None = None) -> Iterator[Item]:
-    numbers = dict(zip(*(each.tolist() for each in task.numbers), strict=True)) if task.numbers else {}
-    marks, (first, _) = task.marks, task.span
+    """Yield the rows of a task that are not done."""
+    numbers = dict(zip(*(each.tolist() for each in task.sample_numbers), strict=True)) if task.sample_numbers else {}
+    key_prefixes = task.key_prefixes
+    first, _ = task.span
     small = {file.url: file for file, _, _ in task.pieces if file.size < _SMALL_BYTES and "://" in file.url}
     # A window of small files on S3 would take minutes one by one.
     with storage.outlasting_outages(), ThreadPoolExecutor(16) as pool:
@@ -139,9 +149,10 @@ def items_of(task: ReadTask, keeps_lines: bool = False, carrying: Carrying | Non
                 for item in items if done.missing == piece.rows else _not_among(done, items):
                     if not keeps_lines:
                         item.line = None
-                    if marks:
-                        start = (item.position - first) * MARK_BYTES
-                        item.key, item.number = marks[start : start + MARK_BYTES], numbers.get(item.position, 0)
+                    if key_prefixes:
+                        start = (item.position - first) * KEY_PREFIX_BYTES
+                        item.key = key_prefixes[start : start + KEY_PREFIX_BYTES]
+                        item.number = numbers.get(item.position, 0)
                     yield item
             except Exception as error:
                 pool.shutdown(cancel_futures=True)

@@ -1,5 +1,6 @@
 """The Ray that a job runs on: joining or starting it, and what hardware it has."""
 
+import gc
 import logging
 import os
 import threading
@@ -22,6 +23,7 @@ from raybatch.runtime.credentials import Credentials
 log = logging.getLogger(__name__)
 
 NODE_LABEL = "ray.io/node-id"
+MAX_WORKER_LOSSES = 5  # during one batch or task, which Ray would otherwise retry for ever
 _STARTS = 3
 _Started = TypeVar("_Started")
 _is_own = threading.Event()  # while this process has a Ray that `connected` has started
@@ -101,6 +103,12 @@ def briefly(clean_up: Callable[[], object]) -> None:
     thread = threading.Thread(target=attempt, daemon=True)
     thread.start()
     thread.join(10)
+
+
+def set_up_worker(credentials: Credentials) -> None:
+    """Prepare one of raybatch's own workers for a job."""
+    credentials.apply()
+    gc.set_threshold(100_000)  # at Python's default, scanning rows for cycles takes nearly half of a worker's time
 
 
 def on_this_node() -> Fields:

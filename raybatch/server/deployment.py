@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 
 import ray
@@ -10,12 +10,13 @@ from ray import serve
 from ray.serve.config import RequestRouterConfig
 from ray.serve.handle import DeploymentHandle
 
-from raybatch.engines.contract import EngineSpec
+from raybatch.engines.contract import Engine, EngineSpec
 from raybatch.errors import JobFailed, Refused, RowError, describe, failure_within
-from raybatch.pipeline.replica import Launch, Replica
+from raybatch.pipeline.replica import Replica
 from raybatch.records import OnText, Request, Result, Row
 from raybatch.runtime import cluster, gpus, versions
 from raybatch.runtime.console import notice, past_notices
+from raybatch.runtime.credentials import Credentials
 from raybatch.upstream import PREFIX_ROUTER
 
 Piece = tuple[int, str, bool]  # what OnText takes
@@ -26,8 +27,10 @@ _ACTOR_OPTIONS = ("num_cpus", "num_gpus", "resources", "accelerator_type", "runt
 class ModelReplica:
     """A positional argument is only for Serve's router, which reads its `prompt`."""
 
-    def __init__(self, launch: Launch) -> None:
-        self._replica = Replica(launch)
+    def __init__(self, start_engine: Callable[[], Engine], credentials: Credentials) -> None:
+        cluster.set_up_worker(credentials)
+        self._replica = Replica(start_engine)
+        self._replica.start()
         self.check_health()
 
     def check_health(self) -> None:
@@ -93,7 +96,8 @@ def deployed(engine: EngineSpec, name: str, verbose: bool) -> Iterator[Deploymen
         serve.delete(name)  # first, because those hold the GPUs
     try:
         try:
-            handle = serve.run(deployment.bind(Launch(engine.start)), name=name, route_prefix=None, logging_config=logs)
+            application = deployment.bind(engine.start, Credentials())
+            handle = serve.run(application, name=name, route_prefix=None, logging_config=logs)
         except RuntimeError as error:
             raise failure_within(str(error)) or JobFailed(f"The model did not start: {describe(error)}") from None
         for line in handle.notices.remote().result():  # nobody sees a replica's own log

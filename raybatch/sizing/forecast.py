@@ -9,9 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from raybatch import models
-from raybatch.cache.keys import Keys
-from raybatch.cache.scope import scope_of
-from raybatch.cache.shelf import Shelf
+from raybatch.cache.lookup import Cache
 from raybatch.engines.endpoint.pace import SHARE
 from raybatch.engines.prompts import DEFAULT_CONTEXT, Prompts
 from raybatch.errors import NoRows, Refused
@@ -26,8 +24,8 @@ from raybatch.output.positions import Bitmap
 from raybatch.output.status import Status, status
 from raybatch.pipeline.recipe import Recipe
 from raybatch.records import Fields, Location, Usage, without_nulls
+from raybatch.runner.cached_rows import look_up_input
 from raybatch.runner.plan import recognise_input
-from raybatch.runner.recall import recall
 from raybatch.runtime import cluster
 from raybatch.runtime.console import messages
 from raybatch.sizing import memory, tokens, workers
@@ -233,14 +231,16 @@ def _leave_out_the_cached(
 ) -> TokenCount:
     """Every row is looked up. Returns the count of those that the cache lacks."""
     settings, none = recipe.settings(), Bitmap(source.rows)
-    keys, shelf = Keys(settings, recipe.job.seed), Shelf(str(recipe.job.cache), scope_of(settings))
+    cache = Cache(settings, recipe.job.seed)
     recipe.task.seed = None
     with tempfile.TemporaryDirectory(prefix="raybatch-") as folder:
-        found = recall(recipe, source, keys, shelf, folder, none)
-    forecast.rows_from_cache, lacking = found.hits, found.lacking(none)
+        found = look_up_input(cache, recipe, source, none, folder)
+    forecast.rows_from_cache, lacking = found.hits, found.misses(none)
     if not found.hits:
         return counted
-    rest = tokens.count(selection.only(source, (~found.known).has), recipe, prompts) if lacking else TokenCount()
+    rest = (
+        tokens.count(selection.only(source, (~found.needs_no_engine).has), recipe, prompts) if lacking else TokenCount()
+    )
     scale = lacking / max(1, rest.rows)
     forecast.prompt_tokens = round(rest.prompt_tokens * scale)
     forecast.completion_tokens = round(rest.most_completion_tokens * scale)

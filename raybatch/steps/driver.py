@@ -21,8 +21,8 @@ from raybatch.output.steps import INPUT, StepFolder
 from raybatch.pipeline.recipe import EarlierRun, Recipe, Share
 from raybatch.runner.changes import DifferentJob
 from raybatch.runner.conclusion import conclude, unfinished_if_damaged
-from raybatch.runner.hosting import Host
 from raybatch.runner.plan import Plan, store_accepted_changes
+from raybatch.runner.pool import SharedPool
 from raybatch.runner.run import Runner
 from raybatch.runtime.progress import Counts, Watcher
 from raybatch.steps import dropped, tables, writing
@@ -43,7 +43,7 @@ class Driver:
     steps: list[Step]
     rounds: list[list[TableRecord]]
     edited: TableRecord | None
-    session: Host | None
+    session: SharedPool | None
     _attempt: Attempt | None = None
     _has_asked: bool = False
 
@@ -81,7 +81,7 @@ class Driver:
         for group in sharing_models(steps):
             for step in group:
                 with in_step(step.name):
-                    recipe = self.session.adopted(step.recipe) if self.session else step.recipe_with(**fields_in(group))
+                    recipe = self.session.bind(step.recipe) if self.session else step.recipe_with(**fields_in(group))
                     demand = choose(recipe.settings(), checks_room=False).demand
                     if not (self.session or step.job.cache):  # which may have every answer
                         check_room(demand)
@@ -135,12 +135,12 @@ class Driver:
             self._add_table(number, self._failed_rows(number - 1) if number else self._input_rows())
         for group in sharing_models(self.steps[len(self.rounds[number]) - 1 :]):
             with ExitStack() as stack:  # which frees the GPUs for the next
-                host = self.session
+                pool = self.session
                 for step in group:
-                    if self.rounds[number][-1].asked and not host and len(group) > 1:
-                        host = self._host_for(group, stack)
+                    if self.rounds[number][-1].asked and not pool and len(group) > 1:
+                        pool = self._pool_for(group, stack)
                     with in_step(step.name):
-                        answered = self._answered(step, number, {} if self.session else fields_in(group), host)
+                        answered = self._answered(step, number, {} if self.session else fields_in(group), pool)
                     if step is group[-1]:
                         stack.close()
                     self._add_table(number, answered)
@@ -159,10 +159,10 @@ class Driver:
         kept = set(kept_inputs(self.plan.recipe.job, self.steps))
         return [name for name in self.plan.source.schema.names if name not in kept]
 
-    def _host_for(self, group: list[Step], stack: ExitStack) -> Host:
+    def _pool_for(self, group: list[Step], stack: ExitStack) -> SharedPool:
         with_adapters = next((step for step in group if step.job.lora_column), group[0])
         with in_step(with_adapters.name):
-            return Host(with_adapters.recipe_with(**fields_in(group)), stack)
+            return SharedPool(with_adapters.recipe_with(**fields_in(group)), stack)
 
     def _add_table(self, number: int, rows: Tables) -> None:
         folder, index = self._folder, len(self.rounds[number])
@@ -179,7 +179,7 @@ class Driver:
         self.rounds[number].append(folder.commit(number, index, table, replaced))
         folder.tidy()
 
-    def _answered(self, step: Step, number: int, fields: dict[str, object], host: Host | None) -> Tables:
+    def _answered(self, step: Step, number: int, fields: dict[str, object], pool: SharedPool | None) -> Tables:
         """Runs the step, and returns its table with the results."""
         folder, table = self._folder, self.rounds[number][-1]
         if step.name:
@@ -200,7 +200,7 @@ class Driver:
         recipe = self._with_its_share(step.recipe_with(**fields), step, number, table)
         recipe = dataclasses.replace(recipe, earlier_runs=self._runs_before(step, table))
         self._has_asked = True
-        self._run_step(step, recipe, table, host)
+        self._run_step(step, recipe, table, pool)
         plan = run.plan()
         assert plan
         results = in_input_order(PartLog(run, plan.id, plan.format).load(), table.asked)
@@ -223,12 +223,12 @@ class Driver:
         stored = earlier.read(plan.schema_name, SchemaRecord) if earlier and plan else None
         return dataclasses.replace(recipe, share=Share(stored and stored.arrow))
 
-    def _run_step(self, step: Step, recipe: Recipe, table: TableRecord, host: Host | None) -> None:
+    def _run_step(self, step: Step, recipe: Recipe, table: TableRecord, pool: SharedPool | None) -> None:
         own, watch = self.runner, None
         if whole := own.watch:
             watch = Watcher(lambda counts: whole.report(counts._replace(step=step.name or None)), whole.seconds)
         with ExitStack() as stack:
-            run = Runner(self._folder.run_of(table), own.pause, stack, own.verbose, None, watch, host, own.is_temporary)
+            run = Runner(self._folder.run_of(table), own.pause, stack, own.verbose, None, watch, pool, own.is_temporary)
             run.other_steps_cost = self._cost_beside(table)
             plan = run.plan(recipe, inputs.files_of(recipe.job.input))
             if plan.source.rows != table.asked:

@@ -19,8 +19,8 @@ from raybatch.output.steps import StepFolder
 from raybatch.pipeline.recipe import Recipe, advising_on
 from raybatch.records import Fields
 from raybatch.runner import changes
-from raybatch.runner.hosting import FIXED, FIXED_FOR_A_PREDICTOR
 from raybatch.runner.plan import files_of, first_batch_lines, recipe_for_a_table
+from raybatch.runner.pool import FIXED, FIXED_FOR_A_PREDICTOR
 from raybatch.steps.checks import check, kept_inputs
 from raybatch.steps.columns import View
 from raybatch.steps.definition import OF_THE_WHOLE_JOB, in_step, steps_of

@@ -23,8 +23,8 @@ from raybatch.output.steps import StepFolder
 from raybatch.records import Location, without_nulls
 from raybatch.runner import replacement
 from raybatch.runner.empty import finish_empty
-from raybatch.runner.hosting import Host
 from raybatch.runner.plan import recognise_input
+from raybatch.runner.pool import SharedPool
 from raybatch.runner.run import Runner
 from raybatch.runner.signals import pause_on_signals
 from raybatch.runtime import console
@@ -53,7 +53,7 @@ def run_any(
     job: Job,
     overwrite_token: str | None = None,
     watch: Watcher | None = None,
-    host: Host | None = None,
+    pool: SharedPool | None = None,
     is_temporary: bool = False,
 ) -> Status:
     """However often a job with one `overwrite_token` is started, its `overwrite` acts once.
@@ -65,9 +65,9 @@ def run_any(
         stack.enter_context(_adding_the_status(job, output))
         pause = stack.enter_context(pause_on_signals())
         record = overwrite_token and f"{OVERWRITES}/{overwrite_token}.json"
-        own_host = None if job.has_steps else host  # each step has a runner of its own
-        runner = Runner(output, pause, stack, job.verbose, record, watch, own_host, is_temporary)
-        summary = _run_to_the_end(runner, job, host)
+        own_pool = None if job.has_steps else pool  # each step has a runner of its own
+        runner = Runner(output, pause, stack, job.verbose, record, watch, own_pool, is_temporary)
+        summary = _run_to_the_end(runner, job, pool)
         log.info("%s", dataclasses.replace(summary, output="a new table") if is_temporary else summary)
         return summary
 
@@ -96,7 +96,7 @@ class _Planned(NamedTuple):
     run: Callable[[], Status]
 
 
-def _run_to_the_end(runner: Runner, job: Job, host: Host | None) -> Status:
+def _run_to_the_end(runner: Runner, job: Job, pool: SharedPool | None) -> Status:
     output = runner.folder
     with storage.at_first_contact():
         replacement.install(output)  # which an earlier attempt may have been about to do
@@ -104,7 +104,7 @@ def _run_to_the_end(runner: Runner, job: Job, host: Host | None) -> Status:
             pending = output.replacement_of(output.readable_plan())
             job = _overwriting_once(job, runner.overwrite_record, output, pending)
         try:
-            planned = _plan(runner, job, host, pending)
+            planned = _plan(runner, job, pool, pending)
         except NoRows as nothing:
             if not job.allow_empty:
                 raise
@@ -129,14 +129,14 @@ def _overwriting_once(job: Job, record: str | None, *folders: Folder) -> Job:
     return job
 
 
-def _plan(runner: Runner, job: Job, host: Host | None, pending: Folder) -> _Planned:
+def _plan(runner: Runner, job: Job, pool: SharedPool | None, pending: Folder) -> _Planned:
     """Plan the job in the folder where it belongs: the output, or that of the output's replacement."""
     output = runner.folder
 
     def plan_in(folder: Folder) -> _Planned:
         there = runner if folder is output else dataclasses.replace(runner, folder=folder)
         if job.has_steps:
-            return _plan_steps(there, job, host)
+            return _plan_steps(there, job, pool)
         plan = there.plan(*recognise_input(job))
         return _Planned(folder, plan.is_stored, partial(there.carry_out, plan))
 
@@ -161,7 +161,7 @@ def _plan(runner: Runner, job: Job, host: Host | None, pending: Folder) -> _Plan
     return resumed if resumed.is_resumed else plan_in(output)
 
 
-def _plan_steps(runner: Runner, job: Job, host: Host | None) -> _Planned:
+def _plan_steps(runner: Runner, job: Job, pool: SharedPool | None) -> _Planned:
     plan = runner.plan(*whole_job(job))
     whole = plan.recipe  # with the rules under which a stored job began
     assert isinstance(whole, WholeJob)
@@ -174,7 +174,7 @@ def _plan_steps(runner: Runner, job: Job, host: Host | None) -> _Planned:
     with runner.folder.errors_as(Refused):
         edited = edited_table(plan.record, steps, folder, rounds)
         is_resumed = plan.is_stored and (record == stored or discarding.holds_results(runner.folder, plan.record))
-    return _Planned(runner.folder, is_resumed, Driver(runner, plan, record, steps, rounds, edited, host).run)
+    return _Planned(runner.folder, is_resumed, Driver(runner, plan, record, steps, rounds, edited, pool).run)
 
 
 def positions_at(output: Folder) -> Offsets:

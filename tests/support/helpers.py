@@ -134,7 +134,7 @@ def replicas_under(process):
     found = []
     for child in process.children(recursive=True):
         with contextlib.suppress(psutil.Error):
-            if "".join(child.cmdline()[:1]).startswith("ray::MapWorker"):
+            if "".join(child.cmdline()[:1]).startswith("ray::ReplicaActor"):
                 found.append(child)
     return found
 

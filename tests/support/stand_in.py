@@ -67,7 +67,7 @@ class StandIn:
         pass
 
 
-def standing_in(module="raybatch.runner.run", /, **options):
+def standing_in(module="raybatch.runner.pool", /, **options):
     """A context in which jobs run on the stand-in. They name an endpoint, so that no model is looked up."""
 
     def choose(settings, checks_room=True):
@@ -90,7 +90,6 @@ if __name__ == "__main__":
     options = json.loads(os.environ.get("STAND_IN", "{}"))
     with (
         standing_in(**options),
-        standing_in("raybatch.runner.hosting", **options),
         standing_in("raybatch.steps.driver"),
     ):
         sys.exit(main())

@@ -1,0 +1,174 @@
+"""Ray Data reads, prepares and orders the rows that are still to do, and the driver takes them as batches."""
+
+import os
+import queue
+import re
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+import ray
+import ray.data
+from numpy.typing import NDArray
+from ray.data import Dataset, ExecutionResources
+
+from raybatch import upstream
+from raybatch.errors import JobFailed, failure_within
+from raybatch.inputs.source import Source
+from raybatch.output.positions import Positions
+from raybatch.pipeline.ordering import PACKETS_PER_REPLICA, WINDOW_BYTES
+from raybatch.pipeline.packets import pack
+from raybatch.pipeline.stages import TASK_OPTIONS
+from raybatch.records import Fields
+from raybatch.runner.reading import POSITIONS, RANK, ReadTask
+from raybatch.runtime import cluster
+
+_MAX_READERS = 16
+_FEW_COLUMNS = 10
+_READY_BLOCKS = 8
+_BYTES_AHEAD_EACH = 192 << 20  # for each replica. Left alone, the readers would fill half of the object store
+_ENDING_SECONDS = 2
+_POLL_SECONDS = 0.1
+
+
+class ReadersLost(JobFailed):
+    """Ray gave up on a task that kept dying. Reading the missing rows again may fare better."""
+
+
+@dataclass(frozen=True, order=True)
+class Batch:
+    """A block in Ray's object store, and the rows of it that are meant."""
+
+    rank: int  # the lowest goes first, since it is by its first rows that a bad run is stopped
+    block: ray.ObjectRef = field(compare=False)
+    positions: Positions = field(compare=False)  # without the rows that are merged into these
+
+    def where(self, mask: NDArray[np.bool_]) -> Self:
+        return replace(self, positions=self.positions[mask])
+
+
+class BatchStream:
+    """Executes a dataset in a thread. `blocks_of` makes that of the read tasks, and `sort` may come before it."""
+
+    def __init__(
+        self,
+        tasks: Sequence[ReadTask],
+        blocks_of: Callable[[Dataset], Dataset],
+        sort: Callable[[Dataset], Dataset] | None = None,
+        consumers: int = 1,
+    ) -> None:
+        self._ready: queue.PriorityQueue[Batch] = queue.PriorityQueue(_READY_BLOCKS)
+        self._bytes_ahead = consumers * _BYTES_AHEAD_EACH
+        self._error: JobFailed | None = None
+        self._is_sorted = threading.Event()
+        self._is_stopped = False
+        if not sort:
+            self._is_sorted.set()
+        self._thread = threading.Thread(target=self._run, args=(tasks, blocks_of, sort), daemon=True)
+        self._thread.start()
+
+    def _run(
+        self,
+        tasks: Sequence[ReadTask],
+        blocks_of: Callable[[Dataset], Dataset],
+        sort: Callable[[Dataset], Dataset] | None,
+    ) -> None:
+        try:
+            dataset = ray.data.from_blocks(list(map(pack, tasks)))
+            if sort:
+                dataset = ray.data.from_arrow_refs(list(self._execute(sort, dataset, WINDOW_BYTES)))
+                self._is_sorted.set()
+            dataset.context.execution_options.resource_limits = ExecutionResources.for_limits(
+                object_store_memory=self._bytes_ahead
+            )
+            # At a target of one byte, each batch leaves its task at once, as a block of its own.
+            for block in self._execute(blocks_of, dataset, target_block_bytes=1):
+                self._put(block)
+        except BaseException as error:
+            self._error = _failure_of(error)
+
+    def _execute(
+        self, stage: Callable[[Dataset], Dataset], dataset: Dataset, target_block_bytes: int
+    ) -> Iterator[ray.ObjectRef]:
+        context = dataset.context
+        context.target_max_block_size = target_block_bytes
+        context.enable_progress_bars = False
+        context.print_on_execution_start = False
+        context.execution_no_progress_timeout_s = -1  # a store may falter for long
+        context.max_errored_blocks = 0
+        context.execution_options.preserve_order = False
+        upstream.let_tasks_run_ahead(context, PACKETS_PER_REPLICA)
+        upstream.make_stoppable(context)
+        for bundle in stage(dataset).iter_internal_ref_bundles():
+            yield from bundle.block_refs
+
+    def _put(self, block: ray.ObjectRef) -> None:
+        """Queue a block, once there is room. The driver reads only its small columns."""
+        table: pa.Table = ray.get(block)
+        if not len(table):  # as Ray Data gives for a task that yields nothing
+            return
+        batch = Batch(table[RANK][0].as_py(), block, np.array(table[POSITIONS][0].values))
+        while not self._is_stopped:
+            with suppress(queue.Full):
+                self._ready.put(batch, timeout=_ENDING_SECONDS)
+                return
+
+    def next_ready(self, timeout: float = 0) -> Batch | None:
+        try:
+            return self._ready.get(timeout=timeout)
+        except queue.Empty:
+            return None
+
+    def wait_until_sorted(self, timeout: float) -> bool:
+        self.raise_if_failed()
+        return self._is_sorted.wait(timeout)
+
+    @property
+    def is_finished(self) -> bool:
+        """True once there will be no more batches, which may be because of an error."""
+        return not self._thread.is_alive() and self._ready.empty()
+
+    def raise_if_failed(self, also_for_lost_readers: bool = False) -> None:
+        """Raise the error that ended the stream. After lost readers, the batches so far are worth finishing first."""
+        if self._error and (also_for_lost_readers or not isinstance(self._error, ReadersLost)):
+            raise self._error
+
+    def stop(self, is_complete: bool) -> None:
+        """End the execution. One whose rows are all done ends by itself, which keeps Ray's workers warm."""
+        self._is_stopped = True
+        self._thread.join(_ENDING_SECONDS if is_complete else 0)
+        # Ray ends the whole process if a thread calls it after ray.shutdown.
+        while self._thread.is_alive():
+            self.next_ready()
+            upstream.stop_execution(self._thread)
+            self._thread.join(_POLL_SECONDS)
+
+
+def _failure_of(error: BaseException) -> JobFailed:
+    text = re.sub(r"\x1b\[[0-9;]*m", "", f"{error}\n{error.__cause__ or ''}").strip()
+    last_line = text.splitlines()[-1] if text else ""
+    return failure_within(text) or ReadersLost(
+        f"A worker kept dying or could not start ({type(error).__name__}: {last_line[:400]}). "
+        "Its log is shown with --verbose."
+    )
+
+
+def most_readers(replicas: int) -> int:
+    return min(_MAX_READERS, replicas + 1)
+
+
+def reader_options(source: Source, has_preprocess: bool, replicas: int) -> Fields:
+    """Return Ray's options for the tasks that read the input."""
+    # One reader of narrow rows is as quick as a replica, and on two cores a second would only take that one's time.
+    is_light = source.is_local and len(source.schema) <= _FEW_COLUMNS and not has_preprocess
+    needs_only_one = is_light and replicas == 1 and (os.cpu_count() or 1) <= 2
+    return task_options(1 if needs_only_one else most_readers(replicas), source.is_local)
+
+
+def task_options(tasks_at_once: int, is_local: bool) -> Fields:
+    options = TASK_OPTIONS | {"compute": ray.data.TaskPoolStrategy(size=tasks_at_once), "num_cpus": 0}
+    return options | (cluster.on_this_node() if is_local else {})

@@ -1,0 +1,161 @@
+"""A model's replicas, as Ray actors. A run has a pool of its own, and a session or a job's steps share one."""
+
+import dataclasses
+import threading
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+import ray
+from ray.actor import ActorHandle
+from ray.exceptions import RayError
+from ray.util.placement_group import PlacementGroup
+
+from raybatch.cache.scope import scope_of
+from raybatch.engines.choose import choose, holding_gpus
+from raybatch.engines.contract import EngineSpec, Settings
+from raybatch.errors import JobFailed, Refused, describe
+from raybatch.job.fields import RATE_FIELDS, ModelFields, PoolFields
+from raybatch.pipeline.recipe import Recipe
+from raybatch.pipeline.replica import GpuLocation
+from raybatch.records import Fields
+from raybatch.runner.replica_actor import ReplicaActor
+from raybatch.runtime import cluster
+from raybatch.runtime.cluster import MAX_WORKER_LOSSES
+from raybatch.runtime.console import notice
+from raybatch.runtime.credentials import Credentials
+
+# The fields that all jobs on a shared pool must have in common.
+FIXED = (*ModelFields.model_fields, *PoolFields.model_fields, "endpoint", *RATE_FIELDS, "predictor")
+FIXED_FOR_A_PREDICTOR = ("image_column", "row_timeout")
+_MAX_REPLACEMENTS = 2  # with more failures than these, the cause is the model or the job, and not a machine
+
+
+class ReplicaPool:
+    """Starts and ends the actors. Ray places them, and restarts any that dies."""
+
+    is_shared = False
+
+    def __init__(self) -> None:
+        self._engine: EngineSpec | None = None
+        self._actors: dict[ActorHandle, PlacementGroup | None] = {}
+        self._replacements = 0
+
+    def engine_for(self, settings: Settings) -> EngineSpec:
+        """Choose a job's engine, and check that the cluster can hold its replicas."""
+        self._engine = choose(settings)
+        return self._engine
+
+    def actors(self, count: int) -> list[ActorHandle]:
+        """Return the actors, after adding any that are missing. One that waits for a GPU holds up nothing."""
+        while len(self._actors) < count:
+            self._add_actor({})
+        return list(self._actors)
+
+    def _add_actor(self, extra_options: Fields) -> ActorHandle:
+        assert self._engine
+        options = self._engine.actor_options | extra_options
+        group = None
+        if make_options := options.pop("ray_remote_args_fn", None):  # for a replica of several processes
+            options |= make_options()
+            group = options["scheduling_strategy"].placement_group
+        actor_class = ray.remote(max_restarts=-1)(ReplicaActor).options(**options)
+        actor: ActorHandle = actor_class.remote([ray.put(self._engine.start)])
+        self._actors[actor] = group
+        return actor
+
+    def add_replacement(self, bad_gpus: Sequence[GpuLocation]) -> ActorHandle | None:
+        """Add an actor in place of one whose engine has failed, or return None if that is unlikely to help."""
+        assert self._engine
+        if self._replacements >= _MAX_REPLACEMENTS or not self.has_room_without(bad_gpus):
+            return None
+        options: Fields = {}
+        if not self._engine.demand.gpus_each:  # so the failed actor holds nothing that would keep this one away
+            bad_nodes = sorted({location.node for location in bad_gpus})
+            has_own_placement = self._engine.placement.keys() & {"label_selector", "ray_remote_args_fn"}
+            if has_own_placement or not cluster.gpus_per_node(without=bad_nodes):
+                return None
+            options["label_selector"] = {cluster.NODE_LABEL: f"!in({','.join(bad_nodes)})"}
+        self._replacements += 1
+        return self._add_actor(options)
+
+    def has_room_without(self, bad_gpus: Sequence[GpuLocation]) -> bool:
+        """True if the cluster can hold a replica beside the failed ones."""
+        assert self._engine
+        return self._engine.demand.replicas_on(cluster.gpus_per_node()) > len(bad_gpus)
+
+    def release(self, actor: ActorHandle) -> None:
+        """End an actor, which frees its GPUs."""
+        group = self._actors.pop(actor)
+        ray.kill(actor)
+        if group:
+            ray.util.remove_placement_group(group)
+
+    def close(self) -> None:
+        def release_all() -> None:
+            for actor in list(self._actors):
+                self.release(actor)
+
+        if self._actors and ray.is_initialized():
+            cluster.briefly(release_all)
+
+
+class SharedPool(ReplicaPool):
+    """A pool that keeps its model loaded for several jobs, until `stack` closes.
+
+    The first job that needs the model loads it, unless `load` has.
+    """
+
+    is_shared = True
+
+    def __init__(self, recipe: Recipe, stack: ExitStack) -> None:
+        super().__init__()
+        self._stack = stack
+        self._starting = threading.Lock()  # a session's jobs may come from several threads
+        self.settings = recipe.settings()
+        self._cache_namespace = scope_of(self.settings)
+        for adapter in self.settings.adapters.values():
+            adapter.identity  # noqa: B018  # which is kept, and so describes the files as they are loaded
+        stack.enter_context(cluster.connected(recipe.job.verbose))
+        stack.callback(self.close)
+
+    def engine_for(self, settings: Settings) -> EngineSpec:
+        """Check a job's settings against the engine. The GPUs are the pool's, so no more are needed."""
+        engine = choose(settings, checks_room=False)
+        self._start()
+        return engine
+
+    def _start(self) -> None:
+        with self._starting:
+            if not self._actors:
+                engine = super().engine_for(self.settings)
+                demand = dataclasses.replace(engine.demand, replicas=self.settings.job.most_replicas)
+                self._stack.enter_context(holding_gpus(self.settings.model, demand))
+                self.actors(demand.replicas)
+
+    def load(self) -> None:
+        """Wait until one replica has loaded the model. Raises JobFailed if none can."""
+        self._start()
+        calls = [actor.load.options(max_task_retries=MAX_WORKER_LOSSES).remote(Credentials()) for actor in self._actors]
+        while calls:
+            [done], calls = ray.wait(calls)
+            try:
+                failure, notices = ray.get(done)
+            except RayError as error:
+                failure = f"The model's process kept dying or could not start ({describe(error, 400)})."
+            if not failure:
+                for line in notices:  # nobody sees a replica's own log
+                    notice.warning("%s", line)
+                return
+        raise JobFailed(failure)
+
+    def bind(self, recipe: Recipe) -> Recipe:
+        """Return the job with the pool's model. Raises Refused for a job that needs another."""
+        job, own = recipe.job, self.settings.job
+        for name in (*FIXED, *(FIXED_FOR_A_PREDICTOR if own.predictor else ())):
+            if (given := getattr(job, name)) is not getattr(own, name) and given != getattr(own, name):
+                raise Refused(f"{name} is fixed for a session. Close this one, and start another with that {name}.")
+        if job.lora_column and not (own.lora_column or own.endpoint):
+            raise Refused("lora_column needs an engine that was started for adapters. Give it to raybatch.session.")
+        if scope_of(dataclasses.replace(self.settings, predictor=recipe.predictor)) != self._cache_namespace:
+            raise Refused("The predictor, or what engine_kwargs names, has changed. Start another session.")
+        return dataclasses.replace(recipe, loaded=self.settings)
