@@ -1,4 +1,4 @@
-"""Arrow types for Python values, chosen so that no value changes. What has no one type is JSON text."""
+"""Chooses Arrow types for Python values so that no value changes. What has no one type is stored as JSON text."""
 
 import base64
 import datetime
@@ -33,6 +33,7 @@ _WIDENED = {frozenset({"int", "long"}): "long", frozenset({"int", "float"}): "fl
 
 
 def shape_of(value: object, depth: int = 0) -> Shape:
+    """Return a value's shape. Raises RowError if it is nested too deeply."""
     if isinstance(value, str):
         return "string" if value.isascii() or is_unicode(value) else "json"
     if value is None:
@@ -56,7 +57,7 @@ def shape_of(value: object, depth: int = 0) -> Shape:
 
 
 def _shape_of_a_scalar(value: Any) -> Shape:
-    """Returns Arrow's type for it, or "json" where Arrow has none that keeps the value."""
+    """Return Arrow's type for it, or "json" where Arrow has none that keeps the value."""
     if isinstance(value, datetime.time) and value.tzinfo:
         return "json"
     if (exact := scalar_of(value)) is not None:
@@ -71,7 +72,7 @@ def _shape_of_a_scalar(value: Any) -> Shape:
 
 
 def shape_of_field(field: pa.Field) -> Shape:
-    """Returns a shape that covers every value which the field can hold."""
+    """Return a shape that covers every value which the field can hold."""
     kind = field.type
     if is_json(field):
         return "json"
@@ -84,6 +85,7 @@ def shape_of_field(field: pa.Field) -> Shape:
 
 
 def shape_of_all(values: Sequence[Any]) -> Shape:
+    """Return the shape that covers all these values."""
     if len(values) == 1:
         return shape_of(values[0])
     kinds = set(map(type, values))
@@ -100,7 +102,7 @@ def shape_of_all(values: Sequence[Any]) -> Shape:
 
 
 def is_unicode(text: str) -> bool:
-    """False for text with half a surrogate pair, which JSON can spell and UTF-8 cannot."""
+    """Return whether a text can be UTF-8. Half a surrogate pair cannot, though JSON can spell it."""
     try:
         text.encode()
     except UnicodeEncodeError:
@@ -109,6 +111,7 @@ def is_unicode(text: str) -> bool:
 
 
 def merge(first: Shape, second: Shape) -> Shape:
+    """Return the shape that covers both of these, which may be "json"."""
     if first == second or second == "null":
         return first
     if first == "null":
@@ -153,12 +156,12 @@ def is_json(field: pa.Field) -> bool:
 
 
 def json_within(field: pa.Field) -> list[str]:
-    """The fields of a struct that hold JSON text, as among a step's results."""
+    """Return the fields of a struct that hold JSON text, as among a step's results."""
     return [each.name for each in field.type if is_json(each)] if pa.types.is_struct(field.type) else []
 
 
 def merge_fields(first: pa.Field, second: pa.Field) -> pa.Field:
-    """The field that holds one column of two files."""
+    """Return the field that holds one column of two files."""
     if is_json(first) or is_json(second):
         return json_field(first.name)
     if first.type == second.type:
@@ -182,7 +185,7 @@ def _would_round(exact: pa.DataType, other: pa.DataType) -> bool:
 
 
 def with_types(kind: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
-    """`kind` with each type in it changed, from the inside out."""
+    """Return `kind` with each type in it changed, from the inside out."""
 
     def inner(field: pa.Field) -> pa.Field:
         return field.with_type(with_types(field.type, change))
@@ -201,7 +204,7 @@ def with_types(kind: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) 
 
 
 def holds(kind: pa.DataType, is_wanted: Callable[[pa.DataType], bool]) -> bool:
-    """True if this type, or any type within it, is wanted."""
+    """Return whether this type, or any type within it, is wanted."""
     if pa.types.is_map(kind):
         return is_wanted(kind) or holds(kind.item_type, is_wanted)
     return is_wanted(kind) or any(holds(kind.field(index).type, is_wanted) for index in range(kind.num_fields))
@@ -219,14 +222,17 @@ def _with_a_wide_index(kind: pa.DataType) -> pa.DataType:
 
 
 def _in_plain_layout(kind: pa.DataType) -> pa.DataType:
-    """Tools differ in how they hold the same values."""
+    """Return a type without dictionary encoding or views, since tools differ in how they hold the same values."""
     if isinstance(kind, pa.BaseExtensionType):
         return kind.storage_type if isinstance(kind, pa.JsonType) else kind
     return _without_views(kind.value_type if pa.types.is_dictionary(kind) else kind)
 
 
 def storable(kind: pa.DataType) -> pa.DataType:
-    """Without the null type, which Spark cannot read and no later value fits, and views, which Arrow cannot reorder."""
+    """Return a type without nulls and views.
+
+    Spark cannot read the null type and no later value fits it, and Arrow cannot reorder views.
+    """
 
     def change(each: pa.DataType) -> pa.DataType:
         if isinstance(each, pa.BaseExtensionType):
@@ -237,7 +243,7 @@ def storable(kind: pa.DataType) -> pa.DataType:
 
 
 def fits(value: Any, kind: pa.DataType) -> bool:
-    """Whether Arrow would store the value unchanged. On its own it drops keys and splits strings."""
+    """Return whether Arrow would store the value unchanged. On its own it drops keys and splits strings."""
     if value is None:
         return True
     if pa.types.is_string(kind) or pa.types.is_large_string(kind):
@@ -262,7 +268,10 @@ def fits(value: Any, kind: pa.DataType) -> bool:
 
 
 def table(rows: Sequence[Row], schema: pa.Schema, misfits: dict[int, str] | None = None) -> pa.Table:
-    """Given `misfits`, a value that its column cannot hold is left null, and is described there by its row's index."""
+    """Return rows as a table of this schema.
+
+    Given `misfits`, a value that its column cannot hold is left null, and is described there by its row's index.
+    """
     columns = []
     for field in schema:
         name = field.name
@@ -289,7 +298,10 @@ def table(rows: Sequence[Row], schema: pa.Schema, misfits: dict[int, str] | None
 
 
 def _array(values: list[Any], kind: pa.DataType) -> pa.Array:
-    """Arrow builds some extension types, such as its own tensors and Ray's, only from the values that they store."""
+    """Return values as an array of this type.
+
+    Arrow builds some extension types, such as its own tensors and Ray's, only from the values that they store.
+    """
     try:
         return pa.array(values, kind)
     except (*_MISFITS, NotImplementedError):
@@ -305,7 +317,7 @@ def _as_stored(value: Any, stored: pa.DataType) -> object:
 
 
 def with_whole_numbers(value: Any) -> Any:
-    """Returns the value with 10.0 as 10, at any depth. A column of floats does not tell the two apart."""
+    """Return the value with 10.0 as 10, at any depth. A column of floats does not tell the two apart."""
     if isinstance(value, float):
         return int(value) if value.is_integer() and abs(value) <= 2**53 and str(value) != "-0.0" else value
     if isinstance(value, dict):
@@ -323,18 +335,19 @@ _TEXT_OR_NOT_FINITE = re.compile(rb'("(?:[^"\\]++|\\.)*+")|NaN|-?Infinity')
 
 
 def to_json(value: object) -> bytes:
+    """Return a value as valid JSON in UTF-8."""
     return as_valid_json(_encoded(value))
 
 
 def as_valid_json(text: bytes) -> bytes:
-    """Python writes NaN and Infinity, which JSON does not have. Each becomes null."""
+    """Return JSON with null for each NaN and Infinity, which Python writes and JSON does not have."""
     if b"NaN" not in text and b"Infinity" not in text:
         return text
     return _TEXT_OR_NOT_FINITE.sub(lambda found: found[1] or b"null", text)
 
 
 def _as_json_cell(value: object) -> str:
-    """A column that is stored as JSON text keeps its infinities, as numbers too large for a float."""
+    """Return a value for a column of JSON text. It keeps its infinities, as numbers too large for a float."""
     text = _encoded(value)
     if b"Infinity" in text:
         text = _TEXT_OR_NOT_FINITE.sub(lambda found: found[1] or found[0].replace(b"Infinity", b"1e999"), text)
@@ -356,7 +369,7 @@ def _with_text_keys(value: object) -> Any:
 
 
 def as_text(value: object) -> Any:
-    """Bytes that are UTF-8 as text, and anything else as it is. Some tools store their strings as plain binary."""
+    """Decode bytes that are UTF-8, and return anything else as it is. Some tools store strings as plain binary."""
     try:
         return value.decode() if isinstance(value, bytes) else value
     except UnicodeDecodeError:
@@ -377,7 +390,7 @@ _ENCODER = json.JSONEncoder(ensure_ascii=False, default=_json_default)
 
 
 def plain(value: object, depth: int = 0) -> Any:
-    """A hook's value as plain dicts, lists and scalars."""
+    """Return a hook's value as plain dicts, lists and scalars."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if depth >= MAX_NESTING:
@@ -399,7 +412,10 @@ _SCALARS = (str, int, float, bytes, datetime.date, datetime.time, datetime.timed
 
 
 def declared_schema(declared: object) -> pa.Schema:
-    """A user's schema: Arrow's own, or names mapped to Arrow types, their aliases, `list<...>` or `json`."""
+    """Return a user's output_schema as an Arrow schema.
+
+    It may be Arrow's own, or map names to Arrow types, their aliases, `list<...>` or `json`.
+    """
     if isinstance(declared, pa.Schema):
         return declared.remove_metadata()
     if not isinstance(declared, dict):

@@ -1,4 +1,4 @@
-"""The ways in which things fail: one row, a job before it starts, or a job under way."""
+"""The exceptions for a row, for a job before it starts and for a job under way, and helpers for their messages."""
 
 import difflib
 import os
@@ -79,7 +79,10 @@ class RowError(Exception):
 
 @contextmanager
 def blaming_the_row(what: str) -> Iterator[None]:
-    """For work on a row's own values. In an engine, any other exception would count as the engine's failure."""
+    """Turn any exception in the block into a RowError that begins with `what`.
+
+    Use it for work on a row's own values. In an engine, any other exception would count as the engine's failure.
+    """
     try:
         yield
     except RowError:
@@ -104,7 +107,7 @@ refusing = partial(reported_as, Refused)
 
 
 def describe(error: BaseException, limit: int = 500) -> str:
-    """One line for any exception, safe to store as UTF-8."""
+    """Return one line for any exception, safe to store as UTF-8."""
     text = " ".join(scrub(str(error)).split())
     if not isinstance(error, RowError | RaybatchError | EngineFailed):
         text = f"{type(error).__name__}: {text}" if text else type(error).__name__
@@ -114,7 +117,7 @@ def describe(error: BaseException, limit: int = 500) -> str:
 
 
 def line_of(error: BaseException) -> str:
-    """Where the user's own code raised it, to append to a message. Libraries' lines would say less."""
+    """Return where the user's own code raised an error, to append to a message. Libraries' lines would say less."""
     own = (os.path.dirname(__file__) + os.sep, os.path.dirname(os.__file__) + os.sep)
     stack = traceback.extract_tb(error.__traceback__)
     frames = [each for each in stack if not each.filename.startswith(own) and "-packages" not in each.filename]
@@ -125,13 +128,13 @@ def line_of(error: BaseException) -> str:
 
 
 def failure_within(text: str) -> JobFailed | None:
-    """Ray wraps a worker's exception in its own, and keeps only the text of the cause."""
+    """Return the JobFailed that an error from Ray quotes, if any. Ray keeps only the text of a cause."""
     causes = re.findall(r"raybatch\.errors\.JobFailed: (.+)", text)
     return JobFailed(causes[-1]) if causes else None
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A "did you mean" sentence to append to a message, or nothing."""
+    """Return a "did you mean" sentence to append to a message, or nothing."""
 
     def bare(word: str) -> str:
         return word.casefold().replace("-", "_").replace(" ", "_").strip("_")

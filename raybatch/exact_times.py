@@ -44,7 +44,7 @@ class NanoTime(datetime.time):
 
 
 def time_of(scalar: pa.Scalar) -> object:
-    """Returns a temporal scalar that is not null as a Python value that has all of it."""
+    """Return a temporal scalar that is not null as a Python value that loses nothing of it."""
     try:
         value = scalar.as_py()
     except (OverflowError, ValueError):
@@ -58,14 +58,14 @@ def time_of(scalar: pa.Scalar) -> object:
 
 
 def scalar_of(value: object) -> pa.Scalar | None:
-    """Returns the Arrow scalar that a value of this module stands for, and None for any other."""
+    """Return the Arrow scalar that a value of this module stands for, and None for any other."""
     if isinstance(value, OutOfRange | NanoTime) and value.ticks is not None:
         return pa.scalar(value.ticks, value.kind)
     return None
 
 
 def with_scalars(value: Any) -> Any:
-    """Returns the value with each of this module's values as its Arrow scalar, at any depth."""
+    """Return the value with each of this module's values as its Arrow scalar, at any depth."""
     if isinstance(value, dict):
         return {with_scalars(key): with_scalars(inner) for key, inner in value.items()}
     if isinstance(value, list | tuple):

@@ -1,4 +1,4 @@
-"""Long texts made short, with every cut marked."""
+"""Shortens long texts for display, and marks every cut."""
 
 import bisect
 import re
@@ -8,7 +8,7 @@ _NOT_WORTH_A_MARK = 30
 
 
 def clipped(text: str, most: int, tail: float = 0.3) -> str:
-    """About `most` characters, of which the share `tail` is from the end."""
+    """Return about `most` characters of a text, of which the share `tail` is from its end."""
     if len(text) <= most + _NOT_WORTH_A_MARK:
         return text
     end = round(most * tail)
@@ -20,13 +20,13 @@ def _shared_start(a: str, b: str) -> int:
 
 
 def _shared_ends(a: str, b: str) -> tuple[int, int]:
-    """For how many characters two texts begin alike, and then end alike."""
+    """Return for how many characters two texts begin alike, and then end alike."""
     start = _shared_start(a, b)
     return start, _shared_start(a[start:][::-1], b[start:][::-1])
 
 
 def around_the_difference(a: str, b: str, most: int) -> tuple[str, str]:
-    """Two texts that differ still do, and their first and last differences are there."""
+    """Shorten two texts to about `most` characters, keeping their first and last differences."""
     if max(len(a), len(b)) <= most:
         return a, b
     start, end = _shared_ends(a, b)

@@ -1,4 +1,4 @@
-"""The tasks, engines and input formats that there are. A new one is a module, and a line here.
+"""Lists the tasks, engines and input formats. A new one is a module, and a line here.
 
 They are named and not imported, so that `raybatch --help` loads none of them.
 """

@@ -1,4 +1,4 @@
-"""Where a model is, and which exact model it is, found without loading its weights."""
+"""Finds a model on the hub or in a folder, and identifies its exact version, without loading its weights."""
 
 import copy
 import functools
@@ -36,6 +36,8 @@ _SAMPLES, _SAMPLE_BYTES = 64, 16 << 10
 
 @dataclass(frozen=True)
 class Model:
+    """An exact version of a model or an adapter: its source, its commit or digest, and its config."""
+
     source: str
     commit: str | None = None  # of a hub model
     digest: str | None = None  # of a folder
@@ -49,7 +51,11 @@ class Model:
 
     @functools.cached_property
     def identity(self) -> str:
-        """For the cache, which needs more than a digest that only samples large files. It may miss a copy of them."""
+        """The model's identity in cache keys.
+
+        The digest only samples large files, which is not enough for a cache. This may tell a copy of them from the
+        original.
+        """
         if not self.digest:
             return f"{self.source}@{self.commit}"
         fs, (root, sizes) = storage.locate(self.source)[0], _model_files(self.source, self.is_own)
@@ -63,7 +69,7 @@ class Model:
         return digest.hexdigest()[:32]
 
     def setting(self, *names: str) -> Any:
-        """The first of these that the config has; for a model with several parts, that of its language model."""
+        """Return the first of these settings that the config has, preferring that of the language model."""
         scopes = (self.config.get("text_config") or {}, self.config)
         return next((scope[name] for scope in scopes for name in names if scope.get(name)), None)
 
@@ -81,14 +87,15 @@ class Model:
 
     @property
     def may_be_mistrals(self) -> bool:
-        """And so may have a tokenizer of its own kind. Their own layout names no type."""
+        """Whether this may be a Mistral model, with its own kind of tokenizer. Their own layout names no type."""
         return "tral" in self.config.get("model_type", "mistral")
 
     def is_a(self, *endings: str) -> bool:
+        """Return whether one of the model's architectures has one of these endings."""
         return any(name.endswith(endings) for name in self.config.get("architectures") or ())
 
     def with_defaults(self) -> "Model":
-        """A text_config may list only what differs from its class's defaults. This imports transformers."""
+        """Return the model with the defaults that its text_config leaves out. This imports transformers."""
         if text := self.config.get("text_config"):
             with suppress(ImportError, ValueError, TypeError):  # as for a model with code of its own
                 from transformers import AutoConfig
@@ -103,7 +110,7 @@ class Model:
             return data and json.loads(data)
 
     def read(self, name: str) -> bytes | None:
-        """One of the model's files, or None if it has no such file."""
+        """Return one of the model's files, or None if it has no such file."""
         from huggingface_hub import errors, hf_hub_download
 
         try:
@@ -115,7 +122,7 @@ class Model:
             raise Refused(f"Cannot read {name} of the model {self.source}: {describe(error)}") from None
 
     def local_source(self, weights: bool = True) -> str:
-        """What from_pretrained can load. A remote folder is copied once to each node."""
+        """Return the path or hub id that from_pretrained can load. A remote folder is copied once to each node."""
         if self.is_own and self.commit:
             from huggingface_hub import snapshot_download
 
@@ -152,7 +159,7 @@ class Model:
         return local
 
     def _check(self, folder: str) -> None:
-        """A replica may load the model hours after the job began."""
+        """Fail if the files no longer have the digest. A replica may load the model hours after the job began."""
         if resolve_folder(folder, self.is_own, self.is_adapter).digest != self.digest:
             raise JobFailed(f"The model's files changed during the run: {self.source}.")
 
@@ -163,7 +170,7 @@ def _sha256_of(path: str) -> str:
 
 
 def is_out_of_reach(error: Exception) -> bool:
-    """Whether the hub failed to answer. Its client says the same of a mirror that answers with a bare 404."""
+    """Return whether the hub failed to answer. Its client says the same of a mirror that answers with a bare 404."""
     from huggingface_hub import constants, errors
 
     if (status := getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)) is not None:
@@ -172,10 +179,12 @@ def is_out_of_reach(error: Exception) -> bool:
 
 
 def is_folder(source: str) -> bool:
+    """Return whether a source is a path or a URL, and not a hub id."""
     return "://" in source or os.path.exists(source) or source.startswith((".", "/")) or source.endswith(_WEIGHTS)
 
 
 def resolve(source: str, revision: str | None = None, is_own: bool = False) -> Model:
+    """Return the exact model that a hub id, a path or a URL names now, or refuse."""
     if not is_folder(source):
         return _resolve_hub(source, revision, is_own)
     if revision:
@@ -185,6 +194,7 @@ def resolve(source: str, revision: str | None = None, is_own: bool = False) -> M
 
 
 def _first_on_hub(name: str, files: tuple[str, ...], revision: str | None) -> Path:
+    """Download the first of these files that a hub model has, and return its path."""
     from huggingface_hub import errors, hf_hub_download
 
     try:
@@ -197,6 +207,7 @@ def _first_on_hub(name: str, files: tuple[str, ...], revision: str | None) -> Pa
 
 
 def on_hub(name: str, revision: str | None, is_adapter: bool = False) -> Model:
+    """Return a hub model or adapter, pinned to its commit."""
     path = _first_on_hub(name, (ADAPTER_CONFIG,) if is_adapter else CONFIGS, revision)
     # The hub's cache keeps each file in a folder named after its commit.
     return Model(name, commit=path.parent.name, config=json.loads(path.read_bytes()), is_adapter=is_adapter)
@@ -231,7 +242,7 @@ def stored_size(source: str, revision: str | None, is_own: bool) -> tuple[Model,
 
 
 def _model_files(source: str, is_own: bool) -> tuple[str, dict[str, int]]:
-    """A folder, and the sizes of the files within it."""
+    """Return a model's folder, and the sizes of the files in it that a replica loads."""
     fs, root = storage.locate(source)
     if is_own and storage.is_file(fs, root):
         return posixpath.dirname(root), {posixpath.basename(root): storage.info(fs, root)["size"]}
@@ -242,7 +253,10 @@ def _model_files(source: str, is_own: bool) -> tuple[str, dict[str, int]]:
 
 
 def files_to_load(names: Iterable[str]) -> list[str]:
-    """Leaves out other layouts of the same weights. sentence-transformers keeps its pooling in numbered folders."""
+    """Return the names of the files that an engine loads, without other layouts of the same weights.
+
+    sentence-transformers keeps its pooling in numbered folders, so those are included.
+    """
     names = [name for name in names if name.endswith(_MODEL_FILES) or _MISTRAL_TOKENIZER.fullmatch(name)]
     names = [name for name in names if re.fullmatch(r"(\d+_\w+/)?[^/]+", name)]
     if any(name.endswith(".safetensors") and "/" not in name for name in names):
@@ -251,6 +265,7 @@ def files_to_load(names: Iterable[str]) -> list[str]:
 
 
 def resolve_folder(source: str, is_own: bool = False, is_adapter: bool = False) -> Model:
+    """Return the model in a folder, with a digest of its files."""
     fs, path = storage.locate(source)
     root, sizes = _model_files(source, is_own)
     if is_own and not sizes:

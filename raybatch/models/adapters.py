@@ -1,4 +1,4 @@
-"""LoRA adapters, as peft saves them: finding one, and checking that it fits its model."""
+"""Finds a LoRA adapter, as peft saves it, and checks that it fits its base model."""
 
 import os
 import re
@@ -17,17 +17,21 @@ _UNPACKED = ("F32", "F16", "BF16")
 
 
 def rank_of(adapter: Model) -> int:
+    """Return the largest rank among an adapter's layers."""
     return int(max([adapter.config["r"], *(adapter.config.get("rank_pattern") or {}).values()]))
 
 
 class Finder:
-    """For the adapters of one model. A relative path starts in `folder` or, failing that, in the current one."""
+    """Finds adapters for one model. A relative path starts in `folder` or, failing that, in the current one."""
 
     def __init__(self, base: Model, folder: str = "") -> None:
         self._base, self._folder = base, folder
 
     def find(self, name: str, commit: str | None = None) -> Model:
-        """Raises Refused for a bad adapter. Any other exception is an outage, which says nothing of the adapter."""
+        """Return the adapter of this name, checked against the base model.
+
+        Raises Refused for a bad adapter. Any other exception is an outage, which says nothing of the adapter.
+        """
         beside = os.path.join(self._folder, name)
         source = beside if "://" not in beside and os.path.exists(beside) else name
         try:
@@ -47,7 +51,10 @@ class Finder:
 
     @cached_property
     def _layers(self) -> dict[str, dict[str, list[list[int]]]]:
-        """For each module and layer, the shapes of its weights. Checkpoints differ in what comes before the layer."""
+        """The shapes of the base model's weights, by module and layer.
+
+        Checkpoints differ in what comes before the layer in a weight's name, so that is left out.
+        """
         found: dict[str, dict[str, list[list[int]]]] = defaultdict(lambda: defaultdict(list))
         with suppress(Refused):  # then the engine is the first to know
             for name, (kind, shape) in weights.tensors_of(self._base).items():
@@ -57,7 +64,7 @@ class Finder:
         return {} if _MISTRALS_OWN_NAME in found else found
 
     def _check_fit(self, tensors: weights.Tensors, is_transposed: bool) -> None:
-        """vLLM passes over a layer that the model lacks, and may die of a wrong shape."""
+        """Refuse an adapter of another model. vLLM skips a layer that the model lacks, and may die of a wrong shape."""
         halves = [(place, shape) for name, (_, shape) in tensors.items() if (place := _LORA_WEIGHT.search(name))]
         halves = [each for each in halves if "experts" not in each[0][2]]  # which have several layouts
         known = [(place, shape) for place, shape in halves if place[2] in self._layers and len(shape) == 2]

@@ -1,4 +1,4 @@
-"""Which messages a chat template passes on to the model, found without importing a tokenizer."""
+"""Finds which messages a chat template passes on to the model, without importing a tokenizer."""
 
 from collections.abc import Sequence
 from typing import NoReturn
@@ -17,7 +17,10 @@ def _reject(message: str) -> NoReturn:
 
 
 def shows_every_message(template: str, roles: Sequence[str], switches: Row) -> bool | None:
-    """Whether the template prints each message of a chat with these roles. None if it takes transformers to tell."""
+    """Return whether a template prints each message of a chat with these roles.
+
+    Returns None if it takes transformers to tell.
+    """
     chat = [{"role": role, "content": f"message-{index}"} for index, role in enumerate(roles)]
     known = {"bos_token": "", "eos_token": "", "raise_exception": _reject, "strftime_now": str}
     try:

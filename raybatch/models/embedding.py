@@ -1,4 +1,4 @@
-"""What an embedding model's own files say about its use."""
+"""Reads an embedding model's pooling, prompts and limits from its own files."""
 
 import logging
 from dataclasses import dataclass, field, replace
@@ -18,6 +18,8 @@ _OF_THE_LIBRARYS_TOKENIZING = ("processing_kwargs", "query_length", "document_le
 
 @dataclass(frozen=True)
 class EmbeddingConfig:
+    """How an embedding model turns a text into a vector."""
+
     pooling: str = "mean"
     normalises: bool = False
     size: int | None = None
@@ -30,11 +32,12 @@ class EmbeddingConfig:
     legacy: "EmbeddingConfig | None" = None  # how the files were once read, where that differs (engines/legacy.py)
 
     def as_read(self, is_legacy: bool) -> "EmbeddingConfig":
+        """Return this config or, for a run that began under an earlier release, the one that it began with."""
         return self.legacy if is_legacy and self.legacy else self
 
 
 def embedding_config(model: Model, pooling: str | None) -> EmbeddingConfig:
-    """Reads the files of sentence-transformers. `pooling` overrides the model's own."""
+    """Read a model's config from the files of sentence-transformers. `pooling` overrides the model's own."""
     listed: list[Row] = model.read_json("modules.json") or []
     modules = {each["type"].rpartition(".")[2]: each["path"] for each in listed}
     size = model.setting("hidden_size", "dim", "n_embd", "d_model")
@@ -79,13 +82,16 @@ def embedding_config(model: Model, pooling: str | None) -> EmbeddingConfig:
 
 
 def _reading_config(model: Model) -> tuple[str | None, Row]:
-    """Returns the settings of the model's first module, and the family after which their file is named."""
+    """Return the settings of the model's first module, and the family after which their file is named."""
     found = ((family, model.read_json(f"sentence_{family}_config.json")) for family in _FAMILIES)
     return next(((family, config) for family, config in found if config), (None, {}))
 
 
 def _prompts(extras: Row) -> dict[str | None, str]:
-    """As in encode, encode_query and encode_document. Only the first of them takes the default prompt."""
+    """Return the prompt for each input_type, as in encode, encode_query and encode_document.
+
+    Only the first of them takes the default prompt.
+    """
     named = extras.get("prompts") or {}
     prompts: dict[str | None, str] = {None: named.get(extras.get("default_prompt_name")) or ""}
     for kind, names in _PROMPT_NAMES.items():
@@ -94,6 +100,7 @@ def _prompts(extras: Row) -> dict[str | None, str]:
 
 
 def _legacy_prompts(extras: Row) -> dict[str | None, str]:
+    """Return the prompt for each input_type, as earlier releases chose it."""
     named = extras.get("prompts") or {}
     prompts: dict[str | None, str] = {None: named.get(extras.get("default_prompt_name")) or ""}
     for kind, names in _LEGACY_PROMPT_NAMES.items():

@@ -1,4 +1,4 @@
-"""Which of vLLM's parsers read a model's reasoning and its tool calls. vLLM itself has to be told."""
+"""Chooses which of vLLM's parsers read a model's reasoning and its tool calls. vLLM itself has to be told."""
 
 import re
 from dataclasses import dataclass
@@ -75,19 +75,24 @@ _THINKS_UNASKED = re.compile(r"<think>(\s|\\n)*</think>|\uff5cAssistant\uff5c")
 
 @dataclass(frozen=True)
 class Reasoning:
+    """How a model marks its reasoning: the name of vLLM's parser for it, and whether to expect any."""
+
     parser: str
     is_given: bool = False
     is_expected: bool = True  # whether the model thinks also where the prompt has not begun its reasoning
 
     def is_expected_with(self, switches: Row) -> bool:
+        """Return whether the model reasons unprompted, under these chat template arguments."""
         return self.is_expected and (self.parser not in _ONLY_WHEN_SWITCHED_ON or bool(switches.get("enable_thinking")))
 
     @property
     def marks(self) -> tuple[str, str]:
+        """The texts that open and close the reasoning."""
         return _MARKS.get(self.parser, THINK)
 
 
 def reasoning_of(model: Model, given: str | None, chat_template: str | None = None) -> Reasoning | None:
+    """Return how a model marks its reasoning, or None if it has none. A `given` parser wins."""
     if given:
         return None if given == OFF else Reasoning(given, True, given not in _ONLY_WHEN_ASKED)
     parser, described = _chosen(_REASONING, model, chat_template)
@@ -96,18 +101,20 @@ def reasoning_of(model: Model, given: str | None, chat_template: str | None = No
 
 
 def tool_parser_of(model: Model, given: str | None, chat_template: str | None = None) -> str | None:
+    """Return the name of vLLM's parser for a model's tool calls, if it has one. A `given` parser wins."""
     return given or _chosen(_TOOLS, model, chat_template)[0]
 
 
 def _chosen(
     patterns: "dict[str, str | None] | dict[str, str]", model: Model, chat_template: str | None
 ) -> tuple[str | None, str]:
+    """Return the parser of the first pattern that matches, and the text that was searched."""
     described = f"{model.config.get('model_type', '')}\n{chat_template or template_of(model)}"
     return next((name for sign, name in patterns.items() if re.search(sign, described, re.DOTALL)), None), described
 
 
 def template_of(model: Model) -> str:
-    """Its chat templates, as one text."""
+    """Return a model's chat templates, as one text."""
     if not (model.commit or model.digest):
         return ""
     if text := optional_file(model, "chat_template.jinja"):

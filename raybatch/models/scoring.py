@@ -1,4 +1,4 @@
-"""What a classifier's or a reranker's own files say about its scores."""
+"""Turns a classifier's or a reranker's logits into scores, as the model's own files say."""
 
 from collections.abc import Callable
 
@@ -21,7 +21,7 @@ ACTIVATIONS: dict[str, Callable[[Logits], Logits]] = {"Identity": np.asarray, "S
 
 
 def best_label(config: Row, logits: Logits) -> Row:
-    """As in transformers' pipeline."""
+    """Return the best label and its score, as transformers' pipeline does."""
     kind, index = config.get("problem_type"), int(logits.argmax())
     if kind == "regression":
         score = logits[index]
@@ -34,12 +34,14 @@ def best_label(config: Row, logits: Logits) -> Row:
 
 
 def scored(score: float) -> Row:
+    """Return a score as a prediction, or raise RowError if it is not finite."""
     if not np.isfinite(score):
         raise RowError("The score is not a finite number. In half precision, a model may overflow: try float32.")
     return {"score": float(score)}
 
 
 def reranked(activation: str, logits: Logits) -> Row:
+    """Return a reranker's one logit as a prediction."""
     return scored(ACTIVATIONS[activation](logits)[0])
 
 
@@ -49,7 +51,7 @@ def check_classifier(model: Model) -> None:
 
 
 def check_reranker(model: Model) -> None:
-    """sentence-transformers would give any other model a head of random weights."""
+    """Refuse a model that is no reranker, to which sentence-transformers would give a head of random weights."""
     if model.is_a(TEXT_CLASSIFIER):
         labels = len(model.config.get("id2label") or ()) or model.config.get("num_labels", 2)
         if labels != 1:
@@ -63,13 +65,13 @@ def _settings(model: Model) -> Row:
 
 
 def activation_of(model: Model) -> str:
-    """The class name of what CrossEncoder.predict applies to a reranker's one logit."""
+    """Return the class name of what CrossEncoder.predict applies to a reranker's one logit."""
     places = (_settings(model), model.config.get("sentence_transformers") or {})
     names = [*(each.get("activation_fn") for each in places), model.config.get("sbert_ce_default_activation_function")]
     return str(next(filter(None, names), "Sigmoid")).rpartition(".")[2]
 
 
 def is_plain_reranker(model: Model) -> bool:
-    """Whether its score is just that, for a query and a text as a pair."""
+    """Return whether a model's score is just an activation of its logit for the pair of query and text."""
     has_more = len(model.read_json("modules.json") or ()) > 1 or _settings(model).get("default_prompt_name")
     return model.is_a(TEXT_CLASSIFIER) and not has_more and activation_of(model) in ACTIVATIONS

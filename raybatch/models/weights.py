@@ -1,4 +1,4 @@
-"""The names, types and shapes of a model's weights, from the headers of its safetensors files."""
+"""Reads the names, types and shapes of a model's weights from the headers of its safetensors files."""
 
 import json
 import math
@@ -15,7 +15,7 @@ _MAX_HEADER_BYTES = 100 << 20  # the limit of the safetensors format
 
 
 def tensors_of(model: Model) -> Tensors:
-    """Empty for a model without such files."""
+    """Return the type and shape of each of a model's tensors, or none if it has no safetensors files."""
     with refusing(f"Cannot read the headers of the weights of {model.source}"):
         folder = in_the_hubs_cache(model) if model.commit else model.source
         return tensors_in(folder) if folder else _on_the_hub(model)
@@ -33,6 +33,7 @@ def bytes_of(dtype: str) -> int:
 
 
 def tensors_in(folder: str) -> Tensors:
+    """Return the type and shape of each tensor in a folder's safetensors files."""
     fs, root = storage.locate(folder)
     files = storage.list_files(fs, root, recursive=False)
     names = [name for name in files if name.endswith(".safetensors")]
@@ -48,7 +49,10 @@ def tensors_in(folder: str) -> Tensors:
 
 
 def in_the_hubs_cache(model: Model) -> str | None:
-    """Its folder there, if that has all the weights. A cluster may have a cache and no way to the hub."""
+    """Return the model's folder in the hub's local cache, if that has all the weights.
+
+    A cluster may have a cache and no way to the hub.
+    """
     from huggingface_hub import try_to_load_from_cache
 
     if not isinstance(config := try_to_load_from_cache(model.source, "config.json", revision=model.commit), str):

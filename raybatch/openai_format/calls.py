@@ -1,4 +1,4 @@
-"""The body of an OpenAI request as an engine's request. What is not understood goes on, for the engine to refuse."""
+"""Parses the body of an OpenAI request. What is not understood is passed on, for the engine to refuse."""
 
 import posixpath
 from dataclasses import dataclass, field
@@ -19,11 +19,13 @@ _GROUPED = {
 
 
 class WrongModel(RowError):
-    pass
+    """A request names a model that is not the one being served."""
 
 
 @dataclass
 class Call:
+    """One parsed call of OpenAI's API: its requests for the engine, and what its reply needs."""
+
     route: str
     model: str
     requests: list[Request]  # several only for a list of prompts
@@ -31,7 +33,7 @@ class Call:
 
 
 def model_names(model: str, served_as: str | None) -> tuple[str, ...]:
-    """The names that a request may use, the main one first. The last part of a hub id or a path will do."""
+    """Return the names that a request may use, the main one first. The last part of a hub id or a path will do."""
     return served_as or model, model, posixpath.basename(model.rstrip("/"))
 
 
@@ -41,6 +43,7 @@ def check_model(asked: object, names: tuple[str, ...]) -> None:
 
 
 def parse(route: str, given: object, names: tuple[str, ...], defaults: Request) -> Call:
+    """Return the call that a body makes at a route, or raise RowError. `defaults` has the job's own settings."""
     if not isinstance(given, dict) or not isinstance(given.get("extra_body") or {}, dict):
         raise RowError("The body, and its extra_body, must be JSON objects.")
     body = without_nulls(given | (given.get("extra_body") or {}))
@@ -83,6 +86,7 @@ def _sampling(body: Row, defaults: Request) -> Row:
 
 
 def texts(name: str, value: object) -> list[str]:
+    """Return a field that is a text or a list of texts as a list, or raise RowError."""
     given = value if isinstance(value, list) else [value]
     if not given or not all(isinstance(each, str) for each in given):
         raise RowError(f"{name} must be a text or a list of texts; token ids are not taken.")
@@ -127,7 +131,7 @@ def _chat(body: Row, defaults: Request) -> Request:
 
 
 def _as_chat(body: Row) -> Row:
-    """A body of the responses route, in the names of the chat route."""
+    """Convert a body of the responses route to one of the chat route."""
     given = body.pop("input", None)
     chat = [{"role": "system", "content": body.pop("instructions")}] if "instructions" in body else []
     items = given if isinstance(given, list) else [{"role": "user", "content": messages.text(given)}]

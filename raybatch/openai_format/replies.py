@@ -1,4 +1,4 @@
-"""An engine's results as the body of OpenAI's reply, and as a line of a batch's output."""
+"""Formats an engine's results as the body of OpenAI's reply, and as a line of a batch's output."""
 
 import base64
 import itertools
@@ -19,6 +19,7 @@ def new_id(prefix: str) -> str:
 
 
 def reply(call: Call, results: list[Result]) -> Row:
+    """Return the body of the reply to a call."""
     if call.route == EMBEDDINGS:
         return _embeddings(call, results[0])
     if call.route == RESPONSES:
@@ -29,6 +30,7 @@ def reply(call: Call, results: list[Result]) -> Row:
 
 
 def heading(call: Call) -> Row:
+    """Return the fields with which a completion, and each chunk of a streamed one, begins."""
     prefix, kind = ("chatcmpl-", "chat.completion") if call.route == CHAT else ("cmpl-", "text_completion")
     return {"id": new_id(prefix), "object": kind, "created": int(time.time()), "model": call.model}
 
@@ -46,6 +48,7 @@ def usage(results: list[Result]) -> Row:
 
 
 def choice(call: Call, index: int, answer: Answer) -> Row:
+    """Return an answer as one of a reply's choices."""
     made: Row = {"index": index, "finish_reason": answer.finish_reason or "stop", "logprobs": None}
     if call.route != CHAT:
         return made | {"text": answer.text, "logprobs": answer.logprobs and _older_logprobs(answer.logprobs)}
@@ -72,6 +75,7 @@ def _logprobs(steps: list[Row]) -> list[Row]:
 
 
 def _older_logprobs(steps: list[Row]) -> Row:
+    """Return log probabilities in the format of the completions route."""
     steps = _logprobs(steps)
     return {
         "tokens": [step["token"] for step in steps],
@@ -132,10 +136,12 @@ def _response(call: Call, result: Result) -> Row:
 
 
 def answered_line(custom_id: object, body: Row) -> Row:
+    """Return a line of a batch's output file."""
     response = {"status_code": 200, "request_id": new_id("req_"), "body": body}
     return {"id": new_id("batch_req_"), "custom_id": custom_id, "response": response, "error": None}
 
 
 def failed_line(custom_id: object, message: str, code: str = "invalid_request_error") -> Row:
+    """Return a line of a batch's error file."""
     error = {"code": code, "message": message}
     return {"id": new_id("batch_req_"), "custom_id": custom_id, "response": None, "error": error}

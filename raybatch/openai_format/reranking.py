@@ -1,4 +1,4 @@
-"""The rerank route, which OpenAI lacks, as vLLM, Jina and Cohere have it."""
+"""The requests and replies of the rerank route, which OpenAI lacks, as vLLM, Jina and Cohere have them."""
 
 from raybatch.errors import RowError
 from raybatch.openai_format import calls, replies
@@ -9,7 +9,7 @@ ROUTE = "/v1/rerank"
 
 
 def parse(given: object, names: tuple[str, ...]) -> tuple[list[Request], int | None]:
-    """A request for each document, and how many of the best to give back."""
+    """Return a request for each document, and how many of the best to give back."""
     if not isinstance(given, dict):
         raise RowError("The body must be a JSON object.")
     body = without_nulls(given)
@@ -28,6 +28,7 @@ def parse(given: object, names: tuple[str, ...]) -> tuple[list[Request], int | N
 
 
 def reply(model: str, requests: list[Request], results: list[Result], top_n: int | None) -> Row:
+    """Return the body of a reply, with the `top_n` best documents in order."""
     texts = [pair["text"] for request in requests for pair in request.inputs or ()]
     scores = [(result.prediction or {})["score"] for result in results]
     best = sorted(range(len(scores)), key=lambda index: -scores[index])[:top_n]

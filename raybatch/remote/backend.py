@@ -1,4 +1,4 @@
-"""What a job handle needs from the place where its job runs."""
+"""The interface between a job handle and the cluster that runs its job: a Ray dashboard, or Kubernetes."""
 
 import re
 from dataclasses import dataclass
@@ -15,15 +15,17 @@ class Unreachable(JobFailed):
 
 
 class LoginRejected(Refused):
-    """It may have expired, and a new one may come while a client waits."""
+    """The cluster rejected the user's token. It may have expired, and may be renewed while a client waits."""
 
 
 class NoSuchJob(Refused):
-    pass
+    """The cluster knows no job with that id."""
 
 
 @dataclass(frozen=True)
 class JobState:
+    """A submitted job's state, as its cluster reports it."""
+
     submission: Submission
     state: str  # pending, running, paused, evicted, failed or finished
     message: str | None = None  # why it waits, or why it has stopped
@@ -32,24 +34,31 @@ class JobState:
 
 
 def at_the_budget(submission: Submission, log: str | None, resubmissions: int) -> JobState:
-    """To its cluster, a job that max_cost has paused has failed."""
+    """Return the state of a job that max_cost has paused. Its cluster reports such a job as failed."""
     figures = re.findall(r"Paused at .*?, and max_cost is [\d,.]*\d", log or "") or ["Paused at its max_cost"]
     message = f"{figures[-1]}. Submit it again with a higher --max-cost, and without --overwrite, to go on."
     return JobState(submission, "paused", message, resubmissions, AT_THE_BUDGET)
 
 
 class Backend(Protocol):
+    """The operations on submitted jobs that each kind of cluster provides."""
+
     deletes_only_stopped_jobs: bool
 
     def look(self, job_id: str) -> JobState:
-        """Raises NoSuchJob for an id that is not known."""
+        """Return a job's state. Raises NoSuchJob for an id that is not known."""
 
-    def look_at_all(self) -> list[JobState]: ...
+    def look_at_all(self) -> list[JobState]:
+        """Return the state of every raybatch job on the cluster."""
 
-    def logs(self, job_id: str) -> str: ...
+    def logs(self, job_id: str) -> str:
+        """Return the job's log, as far as the cluster still has it."""
 
-    def pause(self, job_id: str) -> None: ...
+    def pause(self, job_id: str) -> None:
+        """Ask the cluster to stop the job, without waiting for it."""
 
-    def resume(self, job_id: str) -> None: ...
+    def resume(self, job_id: str) -> None:
+        """Start a stopped job again."""
 
-    def delete(self, job_id: str) -> None: ...
+    def delete(self, job_id: str) -> None:
+        """Remove the job from the cluster."""

@@ -1,4 +1,4 @@
-"""From a notebook to a cluster in one call."""
+"""`Client`, which submits jobs to a remote cluster and finds them again by id."""
 
 import logging
 import os
@@ -84,7 +84,7 @@ class Client:
         return server
 
     def manifest(self, source: Location | None = None, /, **fields: object) -> str:
-        """The YAML that `submit` would apply in the namespace. This contacts no cluster."""
+        """Return the YAML that `submit` would apply in the namespace. This contacts no cluster."""
         with messages(verbose=False):
             package, cluster = self._pack(source, fields)
             if cluster is None:
@@ -115,6 +115,7 @@ class Client:
             return check(self._backend.api, package, cluster)
 
     def _pack(self, source: Location | None, fields: Fields) -> tuple[Package, ClusterSpec | None]:
+        """Return the job's package and, in a namespace, the spec of its own cluster."""
         fields = without_nulls(fields)
         if isinstance(self._backend, Dashboard) and (shape := taken(ClusterSpec, fields)):
             raise Refused(f"{min(shape)} describes a cluster for one job. Give --namespace in place of --address.")
@@ -133,25 +134,28 @@ class Client:
         return package, cluster
 
     def _is_mounted(self, package: Package, cluster: ClusterSpec) -> bool:
+        """Return whether the job's output is on a persistent volume of its head pod."""
         rayjob = manifest.rayjob_of(package, cluster, str(self._place), may_grow=False)
         return pods.outlasts_its_pod(rayjob, package.submission.output)
 
     def job(self, job_id: str) -> JobHandle:
+        """Return a handle to a job that was submitted earlier."""
         if not re.fullmatch(r"raybatch-[0-9a-f]{10}", job_id):
             raise Refused(f"'{job_id}' is not a job's id, which looks like raybatch-0123456789.")
         self._backend.look(job_id)
         return JobHandle(self._backend, job_id)
 
     def jobs(self) -> list[JobStatus]:
+        """Return the status of every raybatch job on the cluster or in the namespace."""
         return [JobHandle(self._backend, seen.submission.id)._status(seen) for seen in self._backend.look_at_all()]
 
     def gpu_count(self) -> int | None:
-        """The GPUs that the cluster has now; None where each job gets its own."""
+        """Return how many GPUs the cluster has now, or None where each job gets its own cluster."""
         return self._backend.gpu_count() if isinstance(self._backend, Dashboard) else None
 
 
 def _shape_of(source: Location | None, fields: Fields) -> Fields:
-    """Takes a cluster's fields from among the others. They override those of a job file."""
+    """Remove the ClusterSpec's fields from `fields`, and return them merged over those of the job file."""
     file = source or fields.get("input")
     written = read_job_file(Path(str(file)).expanduser()) if is_job_file(file) else {}
     return {name: written[name] for name in CLUSTER_KEYS if name in written} | taken(ClusterSpec, fields)

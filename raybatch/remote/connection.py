@@ -1,4 +1,4 @@
-"""CodeFlare's RayJobClient, with the time-outs, retries and plain errors that it lacks."""
+"""The HTTP connection to a Ray dashboard."""
 
 import logging
 import os
@@ -28,10 +28,12 @@ _OVERRIDING_VARIABLES = ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS")
 
 
 class _MayPass(Exception):
-    pass
+    """A request failed in a way that is worth a retry."""
 
 
 class Connection:
+    """CodeFlare's RayJobClient for one dashboard, with the time-outs, retries and plain errors that it lacks."""
+
     def __init__(self, address: str, token: str | None, verify: str | bool) -> None:
         url = urlsplit(address)
         if url.scheme not in ("http", "https") or not url.hostname or url.username or url.query:
@@ -52,6 +54,7 @@ class Connection:
             log.warning("The token goes to %s unencrypted. Use https://.", self.address)
 
     def get(self, route: str) -> Any:
+        """Return the JSON at one of the dashboard's routes."""
         send = partial(requests.get, self.address + route, verify=self._verify)
         try:
             return self._send(send).json()
@@ -60,6 +63,7 @@ class Connection:
 
     @cached_property
     def jobs(self) -> Any:
+        """The RayJobClient, with its requests routed through this connection."""
         client = self._retried(self._connect)
         upstream.route_requests(client, self._send)
         return client
@@ -76,6 +80,7 @@ class Connection:
             os.environ.update(hidden)
 
     def _send(self, send: Callable[..., requests.Response]) -> requests.Response:
+        """Send a request with retries. If the token is rejected, try once more with a renewed login."""
         try:
             return self._retried(partial(self._send_once, send))
         except LoginRejected:

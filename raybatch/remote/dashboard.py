@@ -1,4 +1,4 @@
-"""Jobs on a running Ray cluster. Each attempt at one is a Ray job of its own, named ID, ID-2 and so on."""
+"""The backend for a running Ray cluster, reached through its dashboard."""
 
 import json
 import re
@@ -31,6 +31,8 @@ _LOST = ("JOB_SUPERVISOR_ACTOR_DIED", "JOB_SUPERVISOR_ACTOR_UNKNOWN_FAILURE")
 
 
 class Dashboard:
+    """Runs jobs through Ray's Jobs API. Each attempt at one is a Ray job of its own, named ID, ID-2 and so on."""
+
     deletes_only_stopped_jobs = True
 
     def __init__(self, connection: Connection) -> None:
@@ -41,6 +43,7 @@ class Dashboard:
         return int(sum(node["resources_total"].get("GPU", 0) for node in nodes if node["state"] == "ALIVE"))
 
     def submit(self, package: Package) -> None:
+        """Keep a local copy of the package, and start the job's first attempt."""
         version = str(self._connection.get("/api/version").get("ray_version"))
         if package.steps:
             versions.warn("Ray", version)
@@ -51,6 +54,7 @@ class Dashboard:
         self._start(package.submission, attempt=1, resubmissions=0, earlier={})
 
     def _start(self, submission: Submission, attempt: int, resubmissions: int, earlier: Row) -> None:
+        """Submit one attempt. `earlier` is the runtime environment of the attempt before it."""
         folder = _kept(submission.id)
         variables = environment(submission.env, earlier.get("env_vars"))
         runtime_env = {
@@ -86,10 +90,11 @@ class Dashboard:
             (folder / "record.tmp").replace(folder / "record.json")
 
     def _session(self) -> object:
+        """Return the name of Ray's session, which changes when the head restarts."""
         return self._connection.get("/api/version").get("session_name")
 
     def _attempts(self) -> dict[str, list[tuple[Row, JobDetails]]]:
-        """Each job's records and Ray's details of them, oldest first."""
+        """Return each job's records and Ray's details of them, oldest first."""
         found: dict[str, list[tuple[Row, JobDetails]]] = {}
         for details in sorted(self._call("list_jobs"), key=lambda each: each.start_time or 0):
             if details.submission_id and "raybatch" in (details.metadata or {}):
@@ -98,7 +103,7 @@ class Dashboard:
         return found
 
     def _latest(self, job_id: str) -> tuple[Row, JobDetails | None]:
-        """With no details when the cluster has restarted and forgotten the job."""
+        """Return the job's last record, and Ray's details of it unless the cluster has restarted and forgotten it."""
         if attempts := self._attempts().get(job_id):
             return attempts[-1]
         with suppress(FileNotFoundError):
@@ -143,6 +148,7 @@ class Dashboard:
 
 
 def _kept(job_id: str) -> Path:
+    """Return the local folder that keeps a job's files and record, for later attempts."""
     return cache_folder() / "jobs" / job_id
 
 

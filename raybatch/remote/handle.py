@@ -1,4 +1,4 @@
-"""A submitted job. The handle holds only its id, so any process can get it back."""
+"""`JobHandle` and `JobStatus`, with which a user follows, pauses, resumes and reads a submitted job."""
 
 import html
 import logging
@@ -30,7 +30,7 @@ _STILL_HELD = "Its GPUs are still held."
 
 @dataclass(frozen=True)
 class JobStatus:
-    """The rows are None for a script, and until a job has begun."""
+    """A submitted job's state and progress. The counts of rows are None for a script, and until a job has begun."""
 
     id: str
     name: str
@@ -64,7 +64,7 @@ class JobStatus:
         )
 
     def _report(self) -> str:
-        """Of a finished run whose output can be read from here."""
+        """Return the HTML report of a finished run, or "" if there is none or it cannot be read from here."""
         with suppress(Refused):
             if self.state == "finished" and self.rows_total:
                 return status(self.output)._repr_html_()
@@ -72,6 +72,8 @@ class JobStatus:
 
 
 class JobHandle:
+    """A submitted job. The handle holds only its id, so any process can get it back with `Client.job`."""
+
     def __init__(self, backend: Backend, job_id: str) -> None:
         self._backend, self.id = backend, job_id
 
@@ -82,9 +84,11 @@ class JobHandle:
         return self.status()._repr_html_()
 
     def status(self) -> JobStatus:
+        """Return the job's present state and progress."""
         return self._status(self._backend.look(self.id))
 
     def _status(self, seen: JobState, logs: str | None = None) -> JobStatus:
+        """Return a state with the counts of rows, from the log while the job runs and otherwise from its output."""
         job = seen.submission
         counts = None
         if not job.is_script and seen.state != "pending":
@@ -97,7 +101,7 @@ class JobHandle:
         return JobStatus(job.id, job.name, seen.state, job.output, done, total, failed, again, seen.message, step)
 
     def logs(self) -> str:
-        """Of all attempts so far."""
+        """Return the log of all attempts so far."""
         return progress.without_reports(self._backend.logs(self.id))
 
     def wait(self, timeout: float | None = None, *, logs: TextIO | None = None) -> JobStatus:
@@ -126,6 +130,7 @@ class JobHandle:
         return status
 
     def _wait_for_line(self, start: str, timeout: float) -> str:
+        """Wait for a line of the running job's log that begins with `start`, and return it."""
         for seen, text in self._watch(timeout):
             if seen.state == "running" and (line := re.search(f"^{start}.*", text, re.MULTILINE)):
                 return line[0]
@@ -144,7 +149,10 @@ class JobHandle:
             raise (Refused if was_refused else JobFailed)(f"{self.id} failed: {seen.message}")
 
     def _watch(self, timeout: float | None) -> Iterator[tuple[JobState, str]]:
-        """Polls, because a log stream can end while its job runs on."""
+        """Yield the job's state and log until it ends, and resubmit it after an eviction.
+
+        This polls, because a log stream can end while its job runs on.
+        """
         started = answered = time.monotonic()
         seen = None
         while True:
@@ -169,7 +177,7 @@ class JobHandle:
             time.sleep(min(POLL_SECONDS, left))
 
     def results(self, *, partial: bool = False) -> pa.Table:
-        """A job's output, read from shared storage. `partial` allows the rows of an unfinished one."""
+        """Return a job's output, read from shared storage. `partial` allows the rows of an unfinished one."""
         seen = self._backend.look(self.id)
         if seen.submission.is_script:
             raise Refused(f"{self.id} is a script. Name the file that it wrote.")
@@ -179,14 +187,17 @@ class JobHandle:
         return read(seen.submission.output)
 
     def read(self, name: str) -> bytes:
-        """A file that a script wrote below RAYBATCH_OUTPUT."""
+        """Return the bytes of a file that a script wrote below RAYBATCH_OUTPUT."""
         url = f"{self._backend.look(self.id).submission.output.rstrip('/')}/{name}"
         fs, path = storage.locate(url)
         with refusing(f"Cannot read {url} from here"):
             return storage.read(fs, path)
 
     def pause(self) -> JobStatus:
-        """Returns once the job has stopped or, in a cluster of its own, once its pods have been told to end."""
+        """Stop the job so that it can be resumed, and return its status.
+
+        This returns once the job has stopped or, in a cluster of its own, once its pods have been told to end.
+        """
         deadline = time.monotonic() + _MAX_PAUSE_SECONDS
         with stopping(self.id):
             if self._backend.look(self.id).state in ACTIVE:
@@ -216,7 +227,7 @@ class JobHandle:
 
 @contextmanager
 def stopping(job_id: str) -> Iterator[None]:
-    """Whatever goes wrong in this block, its message says what that costs."""
+    """Add to any error in this block that the job has not been stopped, and still holds its GPUs."""
     try:
         yield
     except NoSuchJob:
@@ -227,7 +238,7 @@ def stopping(job_id: str) -> Iterator[None]:
 
 
 def _display() -> Callable[[JobStatus], None]:
-    """One live bar in a notebook, and elsewhere a line at each change."""
+    """Return a function that shows a status: as one live bar in a notebook, and elsewhere as a line at each change."""
     if "ipykernel" in sys.modules:
         from IPython.display import HTML, display
 

@@ -1,4 +1,4 @@
-"""Hooks from a notebook cell as the text of a hooks file. A pickle would not load under another Python."""
+"""Turns hooks from a notebook cell into the text of a hooks file. A pickle would not load under another Python."""
 
 import ast
 import inspect
@@ -16,6 +16,7 @@ _Definition = ast.FunctionDef | ast.Lambda
 
 
 def as_file(hooks: dict[str, Code]) -> str:
+    """Return the source of a module that defines these hooks and everything that they use."""
     writer = _Writer({getattr(hook, "__module__", "") for hook in hooks.values()} | {"__main__"})
     for name, hook in hooks.items():
         if not isinstance(hook, types.FunctionType):
@@ -25,6 +26,8 @@ def as_file(hooks: dict[str, Code]) -> str:
 
 
 class _Writer:
+    """Collects the imports and definitions of a hooks file. Functions of the modules in `homes` are copied."""
+
     def __init__(self, homes: set[str]) -> None:
         self._homes = homes
         self._bound: Fields = {}
@@ -32,6 +35,10 @@ class _Writer:
         self.definitions: list[str] = []
 
     def bind(self, name: str, value: object, user: str) -> None:
+        """Add what gives `name` this value: an import, a function or a literal.
+
+        `user` is the function that needs it.
+        """
         if name in self._bound:
             if self._bound[name] is not value:
                 raise Refused(f"The hooks use the name '{name}' for two different things. Rename one.")
@@ -48,6 +55,7 @@ class _Writer:
             self.definitions.append(f"{name} = {_literal(value, name, user)}")
 
     def _define(self, name: str, function: types.FunctionType) -> None:
+        """Add a function's source, after everything that it refers to."""
         node = _node(name, function)
         arguments = node.args
 
@@ -83,6 +91,7 @@ _ABSENT = object()
 
 
 def _node(name: str, function: types.FunctionType) -> _Definition:
+    """Return the syntax tree of a function's definition."""
     code = function.__code__
     try:
         tree = ast.parse("".join(inspect.findsource(code)[0]))
@@ -105,7 +114,7 @@ def _node(name: str, function: types.FunctionType) -> _Definition:
 
 
 def _literal(value: Any, name: str, user: str, depth: int = 0) -> str:
-    """Always the same text for the same value, since a run's fingerprint covers it."""
+    """Return source code for a constant. It is always the same text, since a run's fingerprint covers it."""
 
     def inner(each: object) -> str:
         return _literal(each, name, user, depth + 1)

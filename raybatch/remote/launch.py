@@ -1,4 +1,7 @@
-"""What the cluster runs. Until it has checked the cluster, it needs only the standard library of any Python 3.9."""
+"""The entry point of a submitted job, script or server on its cluster.
+
+Until it has checked the cluster, it needs only the standard library of any Python 3.9.
+"""
 
 import hashlib
 import importlib.util
@@ -29,7 +32,7 @@ _PACKAGES = (
 
 
 def mismatch(python: str) -> str:
-    """Another version of Ray only gets a warning, where the job chooses its engine."""
+    """Return why a job cannot run under this Python, or "". An untested Ray only gets a warning, later on."""
     if python in PYTHON_VERSIONS:
         return ""
     return (
@@ -39,6 +42,7 @@ def mismatch(python: str) -> str:
 
 
 def _missing(job: dict[str, Any]) -> str:
+    """Return a message that names the packages which the job needs and the cluster lacks, or ""."""
     is_own_engine = job.get("endpoint") or job.get("predictor")
     needed = [*_PACKAGES, *([] if is_own_engine else ["huggingface_hub", "transformers", "torch"])]
     if job.get("cache") or job.get("where") or job.get("when"):
@@ -80,6 +84,7 @@ def _serve(fields: dict[str, Any]) -> int:
 
 
 def _has_started_before(instructions: dict[str, Any]) -> bool:
+    """Record this start in the output folder, and return whether an earlier attempt had done so."""
     from raybatch import storage
 
     fs, path = storage.locate(instructions["output"])
@@ -92,6 +97,7 @@ def _has_started_before(instructions: dict[str, Any]) -> bool:
 
 
 def main() -> int:
+    """Run what the submitted instructions describe, and return the exit status."""
     instructions = json.loads(Path(INSTRUCTIONS).read_bytes())
     if fields := instructions.get("job") or instructions.get("server"):
         python = f"{sys.version_info[0]}.{sys.version_info[1]}"

@@ -10,12 +10,15 @@ from raybatch.errors import Refused, describe
 
 
 class Login:
+    """The user's Kubernetes login, which 'oc login' may renew while a client waits."""
+
     def __init__(self, settings: client.Configuration, context: str | None) -> None:
-        """Without a `context`, it is the pod's own service account."""
+        """Keep a client's settings. Without a `context`, they are those of the pod's own service account."""
         self.settings, self._context = settings, context
 
     @classmethod
     def found(cls) -> "Login":
+        """Return the login of the kubeconfig or, failing that, of the pod's service account."""
         try:
             return cls._of_the_kubeconfig()
         except Exception as error:  # a file that a person has edited can fail in any way
@@ -27,7 +30,10 @@ class Login:
 
     @classmethod
     def that_gave(cls, token: str) -> "Login | None":
-        """Only a token from 'oc whoami -t' is followed, since another server must never get that one unasked."""
+        """Return the kubeconfig's login if this token came from it, as from 'oc whoami -t'.
+
+        No other token is renewed, since another server must never get the kubeconfig's token unasked.
+        """
         with suppress(Exception):
             if token and token in _kubeconfig_text():  # loading may run a program, or open a browser
                 login = cls._of_the_kubeconfig()
@@ -49,7 +55,10 @@ class Login:
         return {"Authorization": token} if token else {}
 
     def renew(self) -> bool:
-        """Whether there is a newer login. Meanwhile the user may have turned to another cluster, which is not taken."""
+        """Switch to a newer login in the kubeconfig, and return whether there was one.
+
+        The user may have logged in to another cluster meanwhile, and that login is not taken.
+        """
         for context in (None, self._context):
             with suppress(Exception):  # 'oc login' may be writing the file
                 new = self._of_the_kubeconfig(context)

@@ -13,6 +13,8 @@ OneOrMore = Annotated[list[str], BeforeValidator(lambda given: [given] if isinst
 
 
 class Options(Group):
+    """What is sent with a submission, and the resources of a script."""
+
     working_dir: Path | None = flag(None, "The folder that travels; by default that of the file given.")
     include: OneOrMore = flag([], "A pattern for files that travel in any case, such as '*.pt'.")
     exclude: OneOrMore = flag([], "A pattern for files that stay behind.")
@@ -26,6 +28,8 @@ class Options(Group):
 
 
 class ClusterSpec(WorkerSpec):
+    """The cluster that is made for one job in a Kubernetes namespace."""
+
     image: str = flag(..., "The image of the job's cluster, as from deploy/Containerfile.", min_length=1)
     secrets: OneOrMore = flag([], "A Secret whose keys become environment variables in every pod.")
     volumes: dict[str, str] = flag({}, 'Claims to mount in every pod, such as {"/data": "my-claim"}.')

@@ -1,4 +1,4 @@
-"""What is sent to a cluster: one archive of files, and a few facts about how to run it."""
+"""Packs a job, a script or a server for a cluster: one archive of files, and a record of how to run it."""
 
 import glob
 import io
@@ -39,7 +39,7 @@ MAX_ARCHIVE_BYTES = 95 << 20  # Ray's dashboard takes 100 MiB
 
 @dataclass
 class Submission:
-    """Holds no secret: `env` has only names."""
+    """The record of a submission that its cluster keeps. It holds no secret: `env` has only names."""
 
     id: str
     name: str
@@ -53,13 +53,18 @@ class Submission:
 
 @dataclass
 class Package:
+    """Everything that is submitted: the record, the zipped files, and the jobs that size the cluster."""
+
     submission: Submission
     archive: bytes = field(repr=False)
     steps: list[Job]  # or the job or the server alone. A script has none
 
 
 def pack(source: str | None, fields: Fields, is_server: bool = False) -> Package:
-    """`source` is a job file, an input or a script. `fields` holds those of a job or a server, and the Options."""
+    """Check a submission, and return its package.
+
+    `source` is a job file, an input or a script. `fields` holds those of a job or a server, and the Options.
+    """
     options = validated(Options, taken(Options, fields))
     is_script = bool(source and source.lower().endswith(".py"))
     home = Path(source).expanduser().parent if source and (is_script or is_job_file(source)) else Path()
@@ -102,7 +107,10 @@ def pack(source: str | None, fields: Fields, is_server: bool = False) -> Package
 
 
 def _refuse_secrets(job: Job) -> None:
-    """A job's fields reach the cluster in a file, and some in its manifest, which others may read."""
+    """Refuse a job whose fields hold a secret.
+
+    A job's fields reach the cluster in a file, and some in its manifest, which others may read.
+    """
     advice = "Send a secret as an environment variable, or in a Secret."
     for name, value in job.engine_kwargs.items():
         if is_secret(name) and not isinstance(value, bool):
@@ -115,7 +123,7 @@ def _refuse_secrets(job: Job) -> None:
 
 
 def stand_in(fields: Fields) -> Package:
-    """For the size of a cluster, where there is no job yet. Its output may be empty."""
+    """Return a package without files, to check a project before there is a job. Its output may be empty."""
     options, output = validated(Options, taken(Options, fields)), str(fields.pop("output", ""))
     job = load_job({"input": "input", "output": "output", "model": "model"} | fields)
     if "model" not in fields:  # so there is no size to look up
@@ -134,6 +142,7 @@ def _submission(job_id: str, name: str, output: str, is_script: bool, options: O
 
 
 def environment(names: list[str], earlier: dict[str, str] | None = None) -> dict[str, str]:
+    """Return the values of these variables, from this process or else from an `earlier` attempt."""
     known = (earlier or {}) | dict(os.environ)
     for name in names:
         if name not in known:
@@ -142,6 +151,7 @@ def environment(names: list[str], earlier: dict[str, str] | None = None) -> dict
 
 
 def _for_script(script: Path, root: Path, options: Options, fields: Fields, files: dict[str, Path | bytes]) -> Fields:
+    """Add a script to `files`, and return the instructions that run it."""
     if fields:
         raise Refused(f"A script takes no '{min(fields)}'. Its own arguments go in args, or after '--'.")
     if not (script.is_file() and script.is_relative_to(root)):
@@ -152,7 +162,10 @@ def _for_script(script: Path, root: Path, options: Options, fields: Fields, file
 
 
 def _for_job(job: Job, steps: list[Job], root: Path, files: dict[str, Path | bytes]) -> Fields:
-    """The job's fields, with its paths as the cluster will see them. Each step has all of its own."""
+    """Add a job's files to `files`, and return its instructions, with paths as the cluster will see them.
+
+    Each step is given all of its own fields.
+    """
     if job.steps:
         fields = job.model_dump(exclude_unset=True, include={*OF_THE_WHOLE_JOB, "where"} - {"steps", "output"})
         fields["steps"], homes = [], [(step.model, step.lora, step.predictor) for step in steps]
@@ -168,6 +181,7 @@ def _for_job(job: Job, steps: list[Job], root: Path, files: dict[str, Path | byt
 
 
 def _for_work(job: Job, root: Path, files: dict[str, Path | bytes], for_models: str, for_hooks: str) -> Fields:
+    """Check one step or plain job, add its hooks, model and adapter to `files`, and return its fields."""
     if job.prompt is not None:
         Template(job.prompt)
     if job.query is not None:
@@ -210,6 +224,7 @@ def _for_work(job: Job, root: Path, files: dict[str, Path | bytes], for_models: 
 
 
 def _add_adapter(folder: str, files: dict[str, Path | bytes], home: str) -> str:
+    """Add a LoRA adapter to `files` unless it is too large, and return its path on the cluster."""
     with refusing(f"Cannot read the adapter {folder}"):
         paths = [Path(folder, name) for name in models.files_to_load(os.listdir(folder))]
     if sum(path.stat().st_size for path in paths) > MAX_INPUT_BYTES:
@@ -222,6 +237,7 @@ def _add_adapter(folder: str, files: dict[str, Path | bytes], home: str) -> str:
 
 
 def _add_hooks_file(path: Path, root: Path, files: dict[str, Path | bytes], home: str) -> str:
+    """Add a Python file to `files`, with its neighbours if it is outside `root`, and return its name there."""
     with refusing(f"Cannot load {path}", OSError, SyntaxError, ValueError):
         compile(path.read_bytes(), path, "exec")  # not run, since its imports may exist only on the cluster
     if path.is_relative_to(root):
@@ -234,6 +250,7 @@ def _add_hooks_file(path: Path, root: Path, files: dict[str, Path | bytes], home
 
 
 def _add_input(job: Job, files: dict[str, Path | bytes]) -> str:
+    """Add a local input to `files` unless it is too large, and return its path on the cluster."""
     source, home = job.input, f"{PRIVATE}/input"
     try:
         listing, found = find(source, Reading.of(job))

@@ -1,4 +1,4 @@
-"""Which files of the working folder travel."""
+"""Selects the files of the working folder that are sent to the cluster."""
 
 import logging
 import os
@@ -19,7 +19,10 @@ _WEIGHTS = (".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".onnx", ".gguf")
 
 
 def travelling_files(root: Path, include: Sequence[str], exclude: Sequence[str]) -> dict[str, Path]:
-    """By their names within `root`. Both lists hold .gitignore patterns, and `include` wins."""
+    """Return the files to send, by their names within `root`.
+
+    Both lists hold .gitignore patterns, and `include` wins.
+    """
     if not root.is_dir():
         raise Refused(f"The working folder {root} does not exist.")
     included, excluded = GitIgnoreSpec.from_lines(include), GitIgnoreSpec.from_lines(exclude)

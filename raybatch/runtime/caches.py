@@ -1,4 +1,4 @@
-"""Somewhere to keep caches, also in a pod that has an arbitrary user id and a read-only home."""
+"""Finds a folder for caches, also in a pod that has an arbitrary user id and a read-only home."""
 
 import getpass
 import os
@@ -7,11 +7,15 @@ from pathlib import Path
 
 
 def cache_folder() -> Path:
+    """Return the folder of raybatch's own downloads and records on this machine."""
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "raybatch")
 
 
 def move_unwritable_caches() -> None:
-    """Must come before the imports of the hub's client, torch and vLLM, which read these variables once."""
+    """Point the libraries' caches at a temporary folder if the usual one cannot be written.
+
+    This must come before the imports of the hub's client, torch and vLLM, which read these variables once.
+    """
     try:
         getpass.getuser()
     except (KeyError, OSError):  # torch names a cache after the user, and this id has no name

@@ -1,4 +1,4 @@
-"""Secrets: how they reach workers, and how they stay out of everything that is written down."""
+"""Passes secrets to workers, and keeps them out of messages and stored records."""
 
 import functools
 import hashlib
@@ -59,7 +59,10 @@ class Credentials:
         self._in_settings = frozenset(_in_settings)
 
     def apply(self) -> None:
-        """Ray reuses a worker, which must not keep an earlier job's endpoint or token."""
+        """Set the driver's variables in this worker.
+
+        Ray reuses workers, so any endpoint or token that an earlier job has set is undone.
+        """
         _in_settings.update(self._in_settings)
         for name, value in self._values.items():
             if os.environ.get(name) != value:
@@ -72,12 +75,12 @@ class Credentials:
 
 
 def is_secret(name: object) -> bool:
-    """True if a setting of this name may hold a secret. Its value is never written down."""
+    """Return whether a setting of this name may hold a secret. Its value is never written down."""
     return is_credential(name) or bool(_DOUBTFUL_NAME.search(_snake_case(name)))
 
 
 def is_credential(name: object, value: object = None) -> bool:
-    """True if a setting surely holds a credential, which changes no answer and may be replaced at any time."""
+    """Return whether a setting surely holds a credential, which changes no answer and may be replaced."""
     if isinstance(value, bool | Mapping | list | tuple):  # a switch, or a tool's parameter that is named password
         return False
     if str(name).rpartition(" ")[2].casefold() == "token":  # a fingerprint names it "engine setting token"
@@ -177,7 +180,7 @@ def _hashed(value: object) -> str:
 
 
 def is_loopback(host: str | None) -> bool:
-    """Whether what is sent there stays on this machine."""
+    """Return whether what is sent there stays on this machine."""
     with suppress(ValueError):
         return ipaddress.ip_address(host or "").is_loopback
     return host == "localhost"

@@ -1,4 +1,7 @@
-"""Processes whose imports are done before they are needed. The fork server imports this module first."""
+"""A fork server, which does the slow imports of child processes before they are needed.
+
+It imports this module first.
+"""
 
 import gc
 import multiprocessing.forkserver
@@ -14,7 +17,7 @@ if "multiprocessing.forkserver" in " ".join(sys.orig_argv[:8]):
 
 
 class _Process(ForkServerProcess):
-    """Has its parent's environment as that is now, and not as the fork server got it."""
+    """A forked process with its parent's present environment, and not the one that the fork server got."""
 
     def start(self) -> None:
         self._environment = dict(os.environ)
@@ -32,18 +35,23 @@ class _Process(ForkServerProcess):
 
 
 def _end_with_the_parent() -> None:
-    """When an actor ends, Ray kills only its own children, and this is the fork server's."""
+    """Kill this process when its parent ends.
+
+    When an actor ends, Ray kills only its own children, and this process is a child of the fork server.
+    """
     if parent := multiprocessing.parent_process():
         parent.join()
         os.kill(os.getpid(), signal.SIGKILL)
 
 
 class _Context(ForkServerContext):
+    """The multiprocessing context that makes such processes."""
+
     Process = _Process
 
 
 def importing_meanwhile(*modules: str) -> ForkServerContext:
-    """Returns at once. The context's processes begin with these modules, which are imported beside the caller."""
+    """Start a fork server that imports these modules in the background, and return its context at once."""
     context = _Context()
     context.set_forkserver_preload([__name__, *modules])
     multiprocessing.forkserver.ensure_running()

@@ -1,4 +1,4 @@
-"""This node's GPUs, and what a failure on them means. nvidia-smi is asked, since torch would take memory on each."""
+"""Lists this node's GPUs, and explains a failure on them. It asks nvidia-smi, since torch would take memory on each."""
 
 import os
 import re
@@ -14,6 +14,8 @@ _OLDEST = {"12": (525, 7.0), "13": (580, 7.5)}
 
 @dataclass(frozen=True)
 class Gpu:
+    """One GPU, as nvidia-smi reports it."""
+
     name: str
     driver: str
     capability: float
@@ -25,7 +27,7 @@ class Gpu:
 
 
 def visible() -> list[Gpu]:
-    """Those that Ray has given to this process, or else all."""
+    """Return the GPUs that Ray has given to this process, or else all of the node's."""
     words = ["nvidia-smi", f"--query-gpu={_QUERY}", "--format=csv,noheader,nounits"]
     given, found = os.environ.get("CUDA_VISIBLE_DEVICES"), []
     with suppress(OSError, ValueError, subprocess.SubprocessError):
@@ -38,7 +40,10 @@ def visible() -> list[Gpu]:
 
 
 def too_old(gpus: list[Gpu]) -> str | None:
-    """For after a failure. With NVIDIA's compatibility package, an older driver may well work."""
+    """Return a message if a GPU or its driver is too old for this build of torch.
+
+    Call it only after a failure. With NVIDIA's compatibility package, an older driver may well work.
+    """
     cuda = str(getattr(getattr(sys.modules.get("torch"), "version", None), "cuda", None) or "13").partition(".")[0]
     driver, capability = _OLDEST.get(cuda, _OLDEST["13"])
     for gpu in gpus:

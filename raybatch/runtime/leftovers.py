@@ -1,4 +1,4 @@
-"""Ends the processes of a local Ray that would outlive it. The one that ends them runs this file.
+"""Kills the orphan processes of a local Ray. The watcher that does so runs this file, which imports no raybatch.
 
 After a SIGKILL, Ray's agents wait a minute for the head that is gone, and a worker that was starting half of one.
 """
@@ -26,6 +26,7 @@ def ended_afterwards(raylet: psutil.Process, pid_variable: str) -> Iterator[None
 
 
 def _watch(pid_variable: str, session: str, raylet: str, *pids: str) -> None:
+    """Wait for a line or the end of standard input, and then kill the raylet's agents and workers."""
     agents = [each for each in psutil.process_iter() if str(each.pid) in pids]
     sys.stdin.readline()
     for process in agents:

@@ -1,4 +1,4 @@
-"""How far a job is: as a bar for people, and as data for the programs that follow it."""
+"""Reports a job's progress: as a bar for people, and as log lines for the programs that follow it."""
 
 import json
 import re
@@ -17,6 +17,8 @@ _REPORT = re.compile(_MARK + r"(\{.*\})\r?\n?")
 
 
 class Counts(NamedTuple):
+    """How many rows a job has, and how many are done and have failed."""
+
     total: int
     done: int  # with the failed ones
     failed: int
@@ -38,25 +40,28 @@ class Watcher:
 
 
 def write_to_log(counts: Counts) -> None:
-    """A remote job's log is all that its cluster gives back."""
+    """Print the counts as a marked line. A remote job's log is all that its cluster gives back."""
     print(f"{_MARK}{json.dumps(counts._asdict())}\n", end="", flush=True)
 
 
 def last_in(log: str) -> Counts | None:
+    """Return the last counts in a log, if it has any."""
     reports = _REPORT.findall(log)
     return Counts(**json.loads(reports[-1])) if reports else None
 
 
 def without_reports(log: str) -> str:
+    """Return a log without its lines of counts."""
     return _REPORT.sub("", log)
 
 
 def money(amount: float) -> str:
+    """Format a cost with two decimals or, below 10, with four significant digits."""
     return f"{amount:,.2f}" if amount >= 10 else numpy.format_float_positional(amount, 4, fractional=False, trim="-")
 
 
 class Bar:
-    """On a terminal or in a notebook, and otherwise a plain line now and then."""
+    """A progress bar on a terminal or in a notebook, and elsewhere a plain line now and then."""
 
     def __init__(self, total: int, done: int) -> None:
         self._total, self._first = total, done
@@ -87,7 +92,7 @@ class Bar:
             print(text, file=sys.stderr, flush=True)
 
     def leave_out(self, done: int) -> None:
-        """These rows say nothing of the speed of the others."""
+        """Measure the speed from this count on, since the rows before it say nothing about the others."""
         self._first, self._working_since = done, None
 
     def close(self) -> None:

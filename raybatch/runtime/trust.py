@@ -1,4 +1,4 @@
-"""A project's private CAs, added to those that each library trusts. Each library has its own variable for them."""
+"""Adds a project's private CAs to those that each library trusts. Each library has its own variable for them."""
 
 import hashlib
 import logging
@@ -20,7 +20,10 @@ _USUAL_PLACES = (
 
 
 def trust_the_projects_cas() -> None:
-    """A bundle may be absent or empty, or lack the public CAs, so no variable can point straight at it."""
+    """Point each library's CA variable at a file with its present CAs and the project's bundles.
+
+    A bundle may be absent or empty, or lack the public CAs, so no variable can point straight at it.
+    """
     places = [*_USUAL_PLACES, *filter(None, os.environ.get(BUNDLES_VARIABLE, "").split(os.pathsep))]
     try:
         if bundles := [bundle for place in places for bundle in _bundles_at(place)]:
@@ -36,6 +39,7 @@ def _bundles_at(place: str) -> list[bytes]:
 
 
 def _trusted_by(variable: str) -> str:
+    """Return the CA file that a library with this variable uses now."""
     import ssl
 
     import certifi
@@ -46,7 +50,7 @@ def _trusted_by(variable: str) -> str:
 
 
 def _with(bundles: list[bytes], file: str) -> str:
-    """A file with all that this one holds, and the bundles too."""
+    """Return the path of a file with all that this one holds, and the bundles too."""
     trusted = Path(file).read_bytes()
     lacking = [bundle for bundle in dict.fromkeys(bundles) if bundle not in trusted]
     if not lacking:

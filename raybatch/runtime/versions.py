@@ -1,4 +1,4 @@
-"""The versions of Ray and vLLM that raybatch has run with. Others get a warning, and are tried."""
+"""Reads the versions of installed packages, and warns of a Ray or a vLLM that raybatch has not been tested with."""
 
 import importlib.metadata
 import logging
@@ -20,7 +20,7 @@ def installed(*names: str) -> dict[str, str]:
 
 
 def is_at_least(name: str, oldest: str) -> bool:
-    """True if that package is installed, at that version or a later one."""
+    """Return whether a package is installed, at that version or a later one."""
     return _numbers(installed(name).get(name, "")) >= _numbers(oldest)
 
 
@@ -29,6 +29,7 @@ def _numbers(version: str) -> list[int]:
 
 
 def warn(product: str, version: str) -> None:
+    """Log a warning if this version of Ray or vLLM is outside the tested range."""
     oldest, newest, given = map(_numbers, (*TESTED[product], version))
     if given < oldest or given[: len(newest)] > newest:
         log.warning(

@@ -1,4 +1,4 @@
-"""The routes, put together behind the guard."""
+"""Builds the server's FastAPI application from its routes and middleware."""
 
 import asyncio
 import time
@@ -29,6 +29,8 @@ Keys = tuple[str | None, str]  # that of clients, and that of the server's own b
 
 
 def build(options: ServeOptions, store: Store, model: Model, scheduler: Scheduler, keys: Keys) -> FastAPI:
+    """Return the application. The batch scheduler runs for as long as it does."""
+
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         scheduling = asyncio.create_task(scheduler.run())
@@ -85,6 +87,7 @@ def build(options: ServeOptions, store: Store, model: Model, scheduler: Schedule
 
 
 async def _as_openai_does(request: Request, error: Exception) -> Response:
+    """Return an exception as an error response in OpenAI's shape."""
     match error:
         case ApiError():
             return error.response()

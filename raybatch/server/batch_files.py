@@ -1,4 +1,4 @@
-"""A batch's input that lies below a root which the operator has listed."""
+"""Checks a batch's input that is given as a path or URL below one of the operator's input roots."""
 
 import os
 
@@ -8,11 +8,15 @@ from raybatch.server.exchange import ApiError
 
 
 def is_elsewhere(input_file_id: str) -> bool:
+    """Return whether a batch's input is a path or a URL, and not the id of an upload."""
     return "/" in input_file_id
 
 
 def check_input(given: str, roots: list[str]) -> str:
-    """The file's real place. Nothing outside the roots is opened, so a refusal does not tell what is there."""
+    """Return the real location of an input, which must be a file below one of the roots.
+
+    Nothing outside the roots is opened, so a refusal does not tell what is there.
+    """
     # fsspec reads "::" as a chain of file systems, and some stores resolve "..".
     is_plain = given.isprintable() and "::" not in given and ".." not in given.split("/")
     url = _real(given) if is_plain and ("://" in given or os.path.isabs(given)) else ""

@@ -27,6 +27,7 @@ _OF_EVERY_BATCH = {
 
 
 def main() -> None:
+    """Run the job in the first argument, and report its counts and any error on standard output."""
     reports = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # libraries print too
 
@@ -58,6 +59,7 @@ def main() -> None:
 
 
 def _first_fault(file: InputFile) -> str:
+    """Return a sentence that says why a file is not a batch file."""
     if file.kind is not jsonl.FORMAT:
         return f"{file.url} does not hold JSON lines."
     if not (first := next(jsonl.read(file, Piece(start=0)), None)):

@@ -1,4 +1,4 @@
-"""A batch's results as the lines of its output and error files, with the client's own name for its input."""
+"""Writes a batch's results as the lines of its output and error files."""
 
 import json
 import re
@@ -29,16 +29,19 @@ _FLAG_OF_A_RUN = re.compile(r" (For a row from each line, g|G)ive --input-format
 
 
 def request_counts(counts: Counts) -> dict[str, int]:
+    """Return a job's counts as OpenAI's request_counts."""
     return {"total": counts.total, "completed": counts.done - counts.failed, "failed": counts.failed}
 
 
 @dataclass
 class BatchInput:
+    """A batch's input: where the server has it, and what the client calls it."""
+
     source: str | None  # None where it can no longer be reached
     name: str  # as the client knows it
 
     def named_in(self, message: str) -> str:
-        """In the place of the server's own name for it, and without advice that no client can follow."""
+        """Return a message with the client's name for the input, and without advice that no client can follow."""
         if not self.source:
             return message
         whole, last = map(re.escape, (self.source, self.source.rpartition("/")[2]))
@@ -47,12 +50,17 @@ class BatchInput:
 
 
 class BatchResults:
+    """The committed results in a batch's run folder."""
+
     def __init__(self, run: Path, given: BatchInput) -> None:
         self._folder, self._given = Folder(str(run)), given
         self._plan = self._folder.plan()
 
     def write(self, good: IO[bytes], bad: IO[bytes], ending: str | None = None) -> Counter[str]:
-        """Returns the counts. Given an `ending`, each line that has no result gets an error that names it."""
+        """Write the answered lines to `good` and the failed ones to `bad`, and return their counts.
+
+        Given an `ending`, such as "cancelled", each request without a result gets an error that names it.
+        """
         plan, counts = self._plan, Counter[str]()
         log = PartLog(self._folder, plan.id if plan else "", "jsonl")
         done = positions.Bitmap(plan.rows if plan else 0)
@@ -85,13 +93,14 @@ class BatchResults:
 
     @cached_property
     def _line_numbers(self) -> Offsets | None:
-        """By position, since blank lines are no rows."""
+        """The input's line number for each position. They differ, since blank lines are no rows."""
         with suppress(RaybatchError, OSError):
             if self._scanned and (file := self._scanned.files[0]).kind is jsonl.FORMAT:
                 return np.fromiter(jsonl.line_numbers(file), np.int64)
         return None
 
     def _placed(self, failed: Row, position: int) -> bytes:
+        """Return a failed row as a JSON line whose message names its line of the input."""
         message = self._given.named_in(failed["error"]["message"])
         if not message.startswith(f"{self._given.name}, line ") and self._line_numbers is not None:
             message += f" ({self._given.name}, line {self._line_numbers[position]})"
@@ -99,6 +108,7 @@ class BatchResults:
 
 
 def count_not_run(errors: Path) -> int:
+    """Count the requests in an error file that never ran."""
     with suppress(FileNotFoundError), errors.open("rb") as lines:
         return sum(json.loads(line)["error"]["code"] in _NOT_RUN_CODES for line in lines)
     return 0

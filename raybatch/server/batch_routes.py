@@ -1,4 +1,4 @@
-"""OpenAI's Batches API, with pause, resume and delete."""
+"""The routes of OpenAI's Batches API, with pause, resume and delete."""
 
 import asyncio
 import os
@@ -29,6 +29,7 @@ _TIMES = ("in_progress", "finalizing", "completed", "failed", "expired", "cancel
 
 
 def routes(store: Store, scheduler: Scheduler, options: ServeOptions) -> APIRouter:
+    """Return the router of /v1/batches."""
     router = APIRouter(prefix="/v1/batches")
 
     def described(batch: Row | None) -> Response:
@@ -55,7 +56,7 @@ def routes(store: Store, scheduler: Scheduler, options: ServeOptions) -> APIRout
 
     @router.get("/{batch_id}/files/{kind}")
     async def so_far(batch_id: str, kind: Literal["output", "error"]) -> Response:
-        """The committed lines of a batch that has not ended, and otherwise its file."""
+        """Return the committed lines of a batch that has not ended, and otherwise its file."""
         if (batch := store.get("batch", batch_id))["status"] in ACTIVE:
             if batch["paused"]:
                 await scheduler.stop_work_on(batch_id)  # whose last commit may be under way
@@ -76,6 +77,7 @@ def routes(store: Store, scheduler: Scheduler, options: ServeOptions) -> APIRout
         return FileResponse(store.path_of_file(file_id), media_type=_BYTES)
 
     def change(batch_id: str, verb: str, also_in: tuple[str, ...] = (), **changes: object) -> Row | None:
+        """Update an open batch. One whose status is in `also_in` is returned unchanged, and any other is an error."""
         batch = store.get("batch", batch_id)
         if batch["status"] in also_in:
             return batch
@@ -112,7 +114,7 @@ def routes(store: Store, scheduler: Scheduler, options: ServeOptions) -> APIRout
 
 
 def _snapshot(results: Callable[[], BatchResults], kind: str, folder: str) -> IO[bytes]:
-    """In a file with no name, of which a kill leaves nothing."""
+    """Return a batch's output or error lines so far, in an unnamed file of which a kill leaves nothing."""
     wanted = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
     with open(os.devnull, "wb") as other:
         results().write(*((wanted, other) if kind == "output" else (other, wanted)))
@@ -126,6 +128,7 @@ def _chunks(file: IO[bytes]) -> Iterator[bytes]:
 
 
 def _new_batch(body: object, options: ServeOptions) -> Row:
+    """Check the body of a request to create a batch, and return the batch's record."""
     if not isinstance(body, dict) or not isinstance(body.get("input_file_id"), str):
         raise ApiError(400, "The body must be an object with an input_file_id.", param="input_file_id")
     known = ("input_file_id", "endpoint", "completion_window", "metadata")

@@ -1,4 +1,4 @@
-"""What all routes share: bodies in, and JSON and errors out, in OpenAI's shape."""
+"""The HTTP helpers that all routes share: reading a body, and answering with JSON or an error in OpenAI's shape."""
 
 import asyncio
 import json
@@ -16,6 +16,8 @@ _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit
 
 
 class ApiError(Exception):
+    """An error that reaches the client with an HTTP status, in OpenAI's shape."""
+
     def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
         self.status = status
@@ -41,7 +43,10 @@ async def json_of(request: Request) -> object:
 
 
 async def while_connected(request: Request, work: Awaitable[_Outcome]) -> _Outcome:
-    """No token is computed for a client that has gone. Once the body is read, all that can arrive is its leaving."""
+    """Await `work`, and cancel it if the client disconnects, so that no token is computed in vain.
+
+    The body must have been read, so that the next message can only be the disconnect.
+    """
     working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
     try:
         await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
@@ -54,6 +59,7 @@ async def while_connected(request: Request, work: Awaitable[_Outcome]) -> _Outco
 
 
 def page(fetch: Callable[[int], list[Row]], limit: int, **more: object) -> Response:
+    """Return one page of a list, as OpenAI's API has it. `fetch` takes the number of records to get."""
     found = fetch(limit + 1)
     data = found[:limit]
     ends = {"first_id": data[0]["id"], "last_id": data[-1]["id"]} if data else {"first_id": None, "last_id": None}

@@ -1,4 +1,4 @@
-"""OpenAI's Files API."""
+"""The routes of OpenAI's Files API."""
 
 import asyncio
 from typing import Annotated, Literal
@@ -13,6 +13,7 @@ from raybatch.server.store import Store, sortable_id
 
 
 def routes(store: Store) -> APIRouter:
+    """Return the router of /v1/files."""
     router = APIRouter(prefix="/v1/files")
 
     @router.post("")

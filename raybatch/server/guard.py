@@ -1,4 +1,4 @@
-"""What a request passes before any route sees it: the key, its origin, and its size."""
+"""The middleware that checks a request's key, origin and size before any route sees it."""
 
 import hmac
 from urllib.parse import urlsplit
@@ -20,7 +20,10 @@ _SAFETY_HEADERS = [
 
 
 class Guard:
-    """`batch_key` is known only to the server's own batches, and marks their requests."""
+    """Middleware that checks a request's key, origin and size before any route sees it.
+
+    `batch_key` is known only to the server's own batches, and marks their requests.
+    """
 
     def __init__(self, app: ASGIApp, options: ServeOptions, key: str | None, batch_key: str) -> None:
         self._app, self._options, self._key, self._batch_key = app, options, key, batch_key

@@ -1,4 +1,4 @@
-"""The routes that answer at once."""
+"""The routes for live requests, which are answered at once and not as part of a batch."""
 
 import time
 from collections import Counter
@@ -22,6 +22,7 @@ from raybatch.server.options import ServeOptions
 
 
 def routes(model: Model, options: ServeOptions) -> APIRouter:
+    """Return the router of OpenAI's live routes, /v1/rerank, /generate, /batch and /classify."""
     router, started = APIRouter(), int(time.time())
     names = calls.model_names(options.model, options.served_model_name)
     card = {"id": names[0], "object": "model", "created": started, "owned_by": "raybatch"}
@@ -79,7 +80,7 @@ def routes(model: Model, options: ServeOptions) -> APIRouter:
 
     @router.post("/batch")
     async def batch(request: HttpRequest) -> Response:
-        """A bad entry gets an error in its place."""
+        """Answer a list of requests to /generate. A bad entry gets an error in its place."""
         begun, body = time.monotonic(), await body_of(request)
         if not (isinstance(body, list) and 0 < len(body) <= calls.MAX_INPUTS):
             raise RowError(f"The body must be a list of 1 to {calls.MAX_INPUTS:,} requests to /generate.")
@@ -120,6 +121,7 @@ def routes(model: Model, options: ServeOptions) -> APIRouter:
 
 
 def _entry(body: object, names: tuple[str, ...]) -> Row:
+    """Check a body of the form {"inputs": ..., "parameters": ...}, and return it."""
     if not (isinstance(body, dict) and isinstance(parameters := body.get("parameters") or {}, dict)):
         raise RowError('A request must look like {"inputs": "text", "parameters": {}}.')
     if unknown := body.keys() - {"inputs", "parameters", "model"}:
@@ -129,7 +131,7 @@ def _entry(body: object, names: tuple[str, ...]) -> Row:
 
 
 def _requests(body: object, names: tuple[str, ...]) -> list[Request]:
-    """As in transformers, an answer is greedy unless sampling is asked for."""
+    """Return the requests in a body of /generate. As in transformers, they are greedy unless sampling is asked for."""
     body = _entry(body, names)
     params = body["parameters"]
     if not params.pop("do_sample", params.keys() & {"temperature", "top_p", "top_k"}):
@@ -145,7 +147,10 @@ def _texts(results: list[Result]) -> list[str]:
 async def _events(
     call: calls.Call, pieces: AsyncGenerator[Piece | Result, None], with_usage: bool
 ) -> AsyncGenerator[bytes, None]:
-    """An error before the first event is raised. A later one is the last event."""
+    """Yield the server-sent events of a streamed reply.
+
+    An error before the first event is raised. A later one is the last event.
+    """
     heading = replies.heading(call) | ({"object": "chat.completion.chunk"} if call.route == calls.CHAT else {})
     # Only the whole text shows whether it is a tool call.
     is_held = bool(call.requests[0].template_kwargs.get("tools"))

@@ -1,4 +1,4 @@
-"""A server from start to end."""
+"""Starts the server: binds its ports, deploys the model, and answers requests until it is stopped."""
 
 import hashlib
 import json
@@ -66,7 +66,7 @@ def serve(**fields: object) -> None:
 
 
 def _version(recipe: Recipe, settings: Settings) -> str:
-    """Changes with whatever changes an answer. Stored batches hold it, so its formula must stay."""
+    """Return a hash of everything that changes an answer. Stored batches hold it, so its formula must stay."""
     affecting = {name: value for name, value in recipe.fingerprint().items() if value} | {VERSION_KEY: 2}
     for adapter in settings.adapters.values():
         affecting["adapter"] = adapter.commit or adapter.digest
@@ -75,7 +75,7 @@ def _version(recipe: Recipe, settings: Settings) -> str:
 
 
 def _batch_job(options: ServeOptions, model: Model, own: socket.socket, key: str) -> tuple[Row, dict[str, str]]:
-    """The fields and the environment of a job that asks this server."""
+    """Return the fields and the environment of a job that sends its requests to this server."""
     job = {name: getattr(options, name) for name in ("model", "served_model_name", "task")} | {
         "endpoint": f"http://127.0.0.1:{own.getsockname()[1]}/v1",
         "batch_size": model.most_for_batches,
@@ -103,7 +103,10 @@ def _answer_requests(application: FastAPI, options: ServeOptions, public: socket
 
 
 def _bound(host: str, port: int) -> socket.socket:
-    """Bound before the model loads, so that a port in use is refused early. It listens only once the model has."""
+    """Return a socket that is bound, and does not listen yet.
+
+    It is bound before the model loads, so that a port in use is refused early.
+    """
     made = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
     try:
         made.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

@@ -11,6 +11,8 @@ _SECONDS = (0.01, 0.05, 0.25, 1, 2.5, 5, 10, 30, 60, 300)
 
 
 class Metrics:
+    """The server's counters and gauges, in a registry of their own."""
+
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         self.requests = Counter("raybatch_requests", "HTTP requests.", ["route", "status"], registry=registry)
@@ -28,6 +30,8 @@ class Metrics:
 
 
 class Measured:
+    """Middleware that counts and times each HTTP request."""
+
     def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
         self._app, self._metrics = app, metrics
 

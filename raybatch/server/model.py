@@ -1,4 +1,4 @@
-"""The model as the routes see it. Live requests go straight to a replica, and batch work waits for room."""
+"""Sends the routes' requests to the model's replicas, and gives live requests priority over batch work."""
 
 import asyncio
 import math
@@ -25,8 +25,10 @@ _LIVE_SECONDS = 60  # after a live request, for which more are expected
 
 
 class Model:
+    """The model as the routes see it. Live requests go straight to a replica, and batch work waits for a free slot."""
+
     def __init__(self, handle: DeploymentHandle, options: ServeOptions, places: int, classifies_images: bool) -> None:
-        """`places` is how many requests the engines run at once."""
+        """Wrap a deployment whose engines, all together, run `slots` requests at once."""
         self._handle, self._options, self.metrics = handle, options, Metrics()
         self.classifies_images = classifies_images
         self._beside_live_traffic = max(1, places * 3 // 4)
@@ -39,10 +41,12 @@ class Model:
 
     @property
     def _batch_share(self) -> int:
+        """How many requests may be in flight before batch work has to wait."""
         has_live_traffic = self.live or time.monotonic() - self._live_at < _LIVE_SECONDS
         return self._beside_live_traffic if has_live_traffic else self.most_for_batches
 
     async def answer_all(self, requests: list[Request], is_batch: bool = False) -> list[Result | RowError]:
+        """Return a result or an error for each request."""
         if is_batch:
             async with self._turn:  # or each answer would wake all that wait
                 while self.live + self.batch >= self._batch_share:
@@ -52,6 +56,7 @@ class Model:
             return await asyncio.gather(*map(self._answer, requests))
 
     async def answer(self, requests: list[Request], is_batch: bool = False) -> list[Result]:
+        """Return a result for each request, or raise the first error."""
         outcomes = await self.answer_all(requests, is_batch)
         for outcome in outcomes:
             if isinstance(outcome, RowError):
@@ -59,6 +64,7 @@ class Model:
         return [each for each in outcomes if isinstance(each, Result)]
 
     async def stream(self, request: Request) -> AsyncGenerator[Piece | Result, None]:
+        """Yield an answer's text as it is generated, and then the whole result."""
         with self._admitted(_places(request), is_batch=False):
             await self._fetch_images(request)
             pieces = self._handle.options(stream=True).stream.remote(*_routing(request), request=request)
@@ -69,7 +75,7 @@ class Model:
                 pieces.cancel()
 
     async def gpus(self) -> list[Row] | None:
-        """Those of one replica, or None if no replica answers."""
+        """Return the GPUs of one replica, or None if no replica answers."""
         try:
             async with asyncio.timeout(10):
                 return list(await self._handle.gpus.remote())
@@ -78,6 +84,7 @@ class Model:
 
     @contextmanager
     def _admitted(self, count: int, is_batch: bool) -> Iterator[None]:
+        """Count requests as in flight during the block. Live ones beyond max_queue are refused."""
         limit = self._options.max_queue
         if not is_batch and self.live + count > limit:
             status, advice = (413, "Send fewer") if count > limit else (429, "Try again shortly")
@@ -109,13 +116,14 @@ class Model:
             return error
 
     def _counted(self, outcome: Result | Exception) -> Result:
+        """Add a result's tokens to the metrics and return it, or raise a replica's error."""
         if isinstance(outcome, Exception):
             raise outcome
         self.metrics.count_tokens(outcome)
         return outcome
 
     async def _fetch_images(self, request: Request) -> None:
-        """A replica gets only bytes, so it never opens a path or a URL for a client."""
+        """Replace a request's image URLs with bytes, so that a replica never opens a path or a URL for a client."""
         origins = tuple(f"{origin.rstrip('/')}/" for origin in self._options.image_origin)
         slots = [(slot, "url") for slot in messages.image_slots(request.messages)]
         slots += [(each, "image") for each in request.inputs or () if isinstance(each, dict) and "image" in each]
@@ -127,10 +135,14 @@ class Model:
 
 
 def _places(request: Request) -> int:
+    """Return how many of an engine's slots a request takes."""
     return len(request.inputs) if request.inputs else request.sampling.get("n", 1)
 
 
 def _routing(request: Request) -> list[SimpleNamespace]:
-    """Without an argument the router goes by load. Given an empty prompt, it would never answer."""
+    """Return the positional arguments that Serve's prefix router reads.
+
+    Without an argument the router goes by load. Given an empty prompt, it would never answer.
+    """
     text = prompt_text(request)[:_ROUTED_CHARACTERS]
     return [SimpleNamespace(prompt=text)] if text else []

@@ -1,4 +1,4 @@
-"""What `raybatch serve` takes."""
+"""The options of `raybatch serve`."""
 
 from pydantic import field_validator
 
@@ -10,6 +10,8 @@ READY = "Ready to serve"  # the start of a line that a client looks for in the l
 
 
 class ServeOptions(ResourceFields, ModelFields):
+    """The fields of a server: those of its model, and its address, data folder and limits."""
+
     data_dir: Home[str] = flag(..., "The folder for the server's database, files and batches.", min_length=1)
     host: str = flag("127.0.0.1", f"Any address but loopback needs {KEY_VARIABLE}.", min_length=1)
     port: int = flag(8000, "The port; 0 takes a free one.", ge=0, le=65535)

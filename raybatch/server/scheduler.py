@@ -1,4 +1,4 @@
-"""Takes the batches one at a time, oldest first. All that it knows is in the store, so a restart goes on."""
+"""Runs the server's batches one at a time, oldest first. All state is in the store, so a restart resumes them."""
 
 import asyncio
 import json
@@ -29,7 +29,10 @@ _MAX_FRUITLESS_TRIES = 3
 
 
 class Scheduler:
-    """`job` holds the fields of every batch's job, and `environment` what its process needs to run it."""
+    """Starts a process for each batch in turn, and finalizes the batches that have ended.
+
+    `job` holds the fields of every batch's job, and `environment` what its process needs to run it.
+    """
 
     def __init__(
         self, store: Store, options: ServeOptions, model_version: str, job: Row, environment: dict[str, str]
@@ -41,6 +44,7 @@ class Scheduler:
         self._trouble: str | None = None  # until a batch gets on again
 
     async def run(self) -> None:
+        """Schedule batches until cancelled."""
         try:
             await self._count_what_never_ran()
             while True:
@@ -56,7 +60,7 @@ class Scheduler:
                 await self.stop_work_on(self._working[0])
 
     async def stop_work_on(self, batch_id: str) -> None:
-        """Returns once its finished lines are committed."""
+        """Stop a batch's process, and return once its finished lines are committed."""
         if self._working and self._working[0] == batch_id:
             task = self._working[1]
             if not task.cancelling():
@@ -64,7 +68,7 @@ class Scheduler:
             await asyncio.wait([task])
 
     def described(self, batches: list[Row]) -> list[Row]:
-        """With what OpenAI's fields cannot say: the input's name, and why a batch is not being worked on."""
+        """Return batches with what OpenAI's fields cannot say: the input's name, and why a batch is waiting."""
         working = self._working[0] if self._working and not self._working[1].done() else None
         queue = [each for each in self._store.active_batches() if not each["paused"]]
         queue.sort(key=lambda each: (each["id"] != working, each["status"] in OPEN))  # an ending one goes first
@@ -88,13 +92,14 @@ class Scheduler:
         return BatchInput(source, self._store.input_name(batch))
 
     async def _count_what_never_ran(self) -> None:
-        """For batches that ended under a release which did not count them."""
+        """Add the count of requests that never ran to batches that ended under a release without it."""
         for batch in self._store.stopped_early_without(NOT_RUN):
             with suppress(Exception):  # a damaged file or a full disk must not keep the batches from starting
                 count = await asyncio.to_thread(count_not_run, self._store.path_of_file(batch["error_file_id"]))
                 self._store.update(batch["id"], not_run=count)
 
     async def _tick(self) -> None:
+        """Finalize one batch that has ended, or start the next if none is running."""
         if self._working and (task := self._working[1]).done():
             self._working = None
             if not task.cancelled():
@@ -117,6 +122,7 @@ class Scheduler:
         return str(self._store.path_of_file(given))
 
     async def _work(self, batch: Row) -> None:
+        """Make one attempt at a batch, and record whether it has finished or failed."""
         key, run = batch["id"], self._store.path_of_run(batch["id"])
         if batch["model_version"] not in (None, self._model_version):
             message = "The server has restarted with another model or settings, and results never mix."
@@ -145,7 +151,7 @@ class Scheduler:
             log.warning("%s stopped, and starts again: %s", key, message)
 
     async def _run_process(self, key: str, job: Row) -> Row:
-        """Returns its last report."""
+        """Run a batch's process, store its progress, and return its last report."""
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-m", "raybatch.server.batch_process", json.dumps(job)),
             stdin=asyncio.subprocess.PIPE,
@@ -170,7 +176,7 @@ class Scheduler:
         return last
 
     def _advance(self, key: str, state: str, **changes: object) -> None:
-        """Unless the batch has been cancelled or deleted meanwhile."""
+        """Set a batch's status, unless it has been cancelled or deleted meanwhile."""
         if (self._store.find("batch", key) or {}).get("status") in OPEN:
             self._store.update(key, status=state, **changes)
 
@@ -178,7 +184,10 @@ class Scheduler:
         self._advance(key, "finalizing", errors=_errors(code, message))
 
     async def _conclude(self, batch: Row, ending: str) -> None:
-        """The files' ids follow from the batch's, so doing this again after a kill changes nothing."""
+        """Write a batch's output and error files, set its final status, and remove its run.
+
+        The files' ids follow from the batch's, so doing this again after a kill changes nothing.
+        """
         key, store = batch["id"], self._store
         ids = {kind: f"file-{key.removeprefix('batch_')}-{kind}" for kind in ("output", "error")}
         given, paths = await self.input_of(batch), [store.path_of_file(each) for each in ids.values()]
@@ -216,6 +225,7 @@ def _errors(code: str, message: str) -> Row:
 
 
 def _ending(batch: Row) -> str | None:
+    """Return the final status that a batch is due to get, or None if it goes on."""
     if batch["status"] == "finalizing":
         return "failed" if batch["errors"] else "completed"
     if batch["status"] == "cancelling":

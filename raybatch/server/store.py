@@ -30,11 +30,13 @@ Kind = Literal["file", "batch"]
 
 
 def sortable_id(prefix: str) -> str:
-    """Sorts by time, so that a page can follow an id that has since been deleted."""
+    """Return a new id that sorts by time, so that a page can follow an id that has since been deleted."""
     return f"{prefix}{time.time_ns():016x}{secrets.token_hex(4)}"
 
 
 class Store:
+    """The records and files in a data folder. A lock keeps a second server out of it."""
+
     def __init__(self, folder: str) -> None:
         self.folder = Path(folder).absolute()
         try:
@@ -75,12 +77,13 @@ class Store:
         return next(iter(self._select(f"{kind} WHERE id = ?", key)), None) if key.isascii() else None
 
     def get(self, kind: Kind, key: str) -> Row:
+        """Return a record, or raise a 404."""
         if record := self.find(kind, key):
             return record
         raise ApiError(404, f"There is no {kind} {key!r:.100}.", "not_found")
 
     def update(self, batch_id: str, **changes: object) -> Row | None:
-        """None if the batch has been deleted. A new status gets its time."""
+        """Change a batch and return it, or None if it has been deleted. A new status gets its timestamp."""
         if (batch := self.find("batch", batch_id)) is None:
             return None
         if changes.get("status", batch["status"]) != batch["status"]:
@@ -90,6 +93,7 @@ class Store:
     def listed(
         self, kind: Kind, limit: int, after: str | None, order: str = "desc", purpose: str | None = None
     ) -> list[Row]:
+        """Return up to `limit` records that follow the id `after`."""
         later, direction = (">", "ASC") if order == "asc" else ("<", "DESC")
         where = f"(?1 IS NULL OR id {later} ?1) AND (?2 IS NULL OR json_extract(record, '$.purpose') = ?2)"
         return self._select(f"{kind} WHERE {where} ORDER BY id {direction} LIMIT ?3", after, purpose, limit)
@@ -98,12 +102,13 @@ class Store:
         return self._select(f"batch WHERE json_extract(record, '$.status') IN {ACTIVE} ORDER BY id")
 
     def stopped_early_without(self, field: str) -> list[Row]:
+        """Return the cancelled, expired and failed batches that have an error file and lack this field."""
         ended = "json_extract(record, '$.status') IN ('cancelled', 'expired', 'failed')"
         has_errors = "json_extract(record, '$.error_file_id') IS NOT NULL"
         return self._select(f"batch WHERE {ended} AND {has_errors} AND json_type(record, ?) IS NULL", f"$.{field}")
 
     def input_name(self, batch: Row) -> str:
-        """As the client gave it. An earlier release did not keep that beside the batch."""
+        """Return the client's name for a batch's input. An earlier release kept that only with the file."""
         given = batch["input_file_id"]
         return str(batch.get("input_filename") or (self.find("file", given) or {}).get("filename", given))
 
@@ -112,7 +117,7 @@ class Store:
         return dict(zip(("total_files", "total_bytes"), self._database.execute(query).fetchone(), strict=True))
 
     def add_file(self, file_id: str, name: str, purpose: str) -> Row:
-        """Once its bytes are in place."""
+        """Record a file whose bytes are already in place."""
         facts = {"bytes": self.path_of_file(file_id).stat().st_size, "created_at": int(time.time()), "expires_at": None}
         record = {"id": file_id, "object": "file", "filename": name, "purpose": purpose, "status": "processed"}
         return self.put("file", record | facts)

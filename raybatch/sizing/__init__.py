@@ -1,1 +1,1 @@
-"""What a job will need and cost, found without loading its weights."""
+"""Estimates what a job will need and cost, without loading its weights."""

@@ -1,4 +1,4 @@
-"""What `raybatch plan` takes beyond the fields of its job."""
+"""The options of `raybatch plan` beyond the fields of its job."""
 
 from raybatch.job.fields import flag
 from raybatch.sizing.worker_spec import WorkerSpec
@@ -11,6 +11,8 @@ GPU_MEMORY = {
 
 
 class Assumptions(WorkerSpec):
+    """The hardware and the speed that `raybatch plan` assumes."""
+
     gpu: str | None = flag(None, f"The GPU to size for: {', '.join(GPU_MEMORY)}, or its memory in GiB.")
     cluster_gpus: int | None = flag(None, "The cluster's GPUs; by default the cluster is asked.", ge=0)
     tokens_per_second: float | None = flag(None, "Prompt and completion tokens, of one replica.", gt=0)

@@ -1,4 +1,4 @@
-"""`raybatch plan`: what a job needs and will cost."""
+"""`raybatch plan`: forecasts a job's tokens, hardware, time and cost."""
 
 import dataclasses
 import os
@@ -41,7 +41,10 @@ from raybatch.steps.definition import in_step, steps_of
 
 @dataclass
 class Forecast:
-    """`estimates` names the fields that are estimates. A field is None when what it needs was not given."""
+    """What a job will need and cost.
+
+    `estimates` names the fields that are estimates. A field is None when what it needs was not given.
+    """
 
     rows: int
     prompts: list[str]
@@ -135,6 +138,7 @@ def _of_no_rows(job: Job, note: str) -> Forecast:
 
 
 def _of_steps(job: Job, assumed: Assumptions, earlier: Status | None) -> Forecast:
+    """Return the forecast of a job with steps, from a dry run of each."""
     known = {str(each.name): each for each in (earlier.steps if earlier else ()) if each.tokens_per_second}
     lengths = {name: each.completion_tokens // max(1, _computed_rows(each)) for name, each in known.items()}
     steps = []
@@ -180,7 +184,7 @@ def _of_a_step(rehearsal: Rehearsed, assumed: Assumptions, earlier: Status | Non
 def _forecast(
     recipe: Recipe, source: Source, assumed: Assumptions, earlier: Status | None, times: float = 1
 ) -> Forecast:
-    """Each row of `source` stands for so many `times`."""
+    """Return the forecast of one step or plain job. Each row of `source` stands for `times` rows."""
     job, settings, gpu_bytes = recipe.job, recipe.job.engine_settings, _gpu_bytes(assumed.gpu)
     model = None if job.endpoint or job.predictor else recipe.resolve_model().with_defaults()
     context = prompts = None
@@ -231,7 +235,7 @@ def _forecast(
 def _leave_out_the_cached(
     forecast: Forecast, recipe: Recipe, source: Source, counted: TokenCount, prompts: Prompts | None
 ) -> TokenCount:
-    """Every row is looked up. Returns the count of those that the cache lacks."""
+    """Look every row up in the cache, update the forecast, and return the tokens of the other rows."""
     settings, none = recipe.settings(), Bitmap(source.rows)
     keys, shelf = Keys(settings, recipe.job.seed), Shelf(str(recipe.job.cache), scope_of(settings))
     recipe.task.seed = None
@@ -261,6 +265,7 @@ def _gpu_bytes(gpu: str | None) -> int | None:
 def _add_hardware(
     forecast: Forecast, model: models.Model, settings: Fields, gpu_bytes: int | None, present: int | None
 ) -> None:
+    """Add the model's memory and the cluster's GPUs, and a note if the model will not fit."""
     if present is None:
         with cluster.connected(verbose=False):
             present = cluster.gpu_count()
@@ -316,6 +321,7 @@ def _computed_rows(run: Status) -> int:
 def _add_time(
     forecast: Forecast, job: Job, assumed: Assumptions, earlier: Status | None, computed_share: float
 ) -> None:
+    """Add the job's duration, from a given speed, an earlier run or its rate limits."""
     speed = assumed.tokens_per_second
     if earlier:
         answered = earlier.rows_done - earlier.rows_failed - earlier.rows_from_cache
@@ -356,6 +362,7 @@ def _add_cost(forecast: Forecast, job: Job, computed_share: float) -> None:
 
 
 def _with_its_budget(forecast: Forecast, job: Job) -> Forecast:
+    """Return the forecast, with a note if max_cost would pause the job."""
     if forecast.cost and job.max_cost is not None and forecast.cost > job.max_cost:
         forecast.notes.append(f"At that cost, max_cost pauses the job after {job.max_cost / forecast.cost:.0%} of it.")
     return forecast

@@ -1,4 +1,4 @@
-"""The memory that a model takes in an engine, from its config and the headers of its weight files."""
+"""Estimates the memory that a model takes in an engine, from its config and the headers of its weight files."""
 
 import math
 import re
@@ -17,17 +17,20 @@ _NOT_LOADED = (".attn.bias", ".attn.masked_bias", ".inv_freq")  # buffers that o
 
 @dataclass(frozen=True)
 class Footprint:
+    """The memory of a model's weights and of its KV cache."""
+
     weight_bytes: int | None  # None without safetensors files
     kv_bytes_per_token: int | None
     heads: int
     kv_heads: int
 
     def bytes_on_each_gpu(self, tensor: int, pipeline: int, context: int) -> float:
-        """With room for one request of full length, without which vLLM does not start."""
+        """Return the memory on each GPU, with room for one full context, without which vLLM does not start."""
         cache = (self.kv_bytes_per_token or 0) * context / min(tensor, self.kv_heads)  # a KV head is never split
         return ((self.weight_bytes or 0) / tensor + cache) / pipeline + RESERVED_BYTES
 
     def smallest_tensor_parallel_size(self, usable_bytes: float, pipeline: int, context: int) -> int | None:
+        """Return the fewest GPUs over which the model can be split and fits, or None."""
         for size in range(1, self.heads + 1):
             is_valid = self.heads % size == 0 and 0 in (self.kv_heads % size, size % self.kv_heads)
             if is_valid and self.bytes_on_each_gpu(size, pipeline, context) <= usable_bytes:
@@ -36,6 +39,7 @@ class Footprint:
 
 
 def dtype_of(model: Model, engine_kwargs: Fields, on_gpu: bool) -> str:
+    """Return the dtype in which an engine will load the model."""
     if (asked := dtype_in(engine_kwargs)) != "auto":
         return asked
     stored = model.setting("dtype", "torch_dtype")

@@ -1,4 +1,4 @@
-"""What each step of a job would be asked, found on a sample of its input with made-up answers for the earlier steps."""
+"""A dry run of a job's steps on a sample of its input, with made-up answers for the earlier steps."""
 
 import dataclasses
 import re
@@ -29,6 +29,8 @@ _WORDS_IN_A_FIELD, _SAMPLE_BYTES = 12, 64 << 20
 
 @dataclass
 class Rehearsed:
+    """The rows that one step would be asked in a dry run."""
+
     step: Step
     input_rows: int
     source: inputs.Source | None  # of the sample's rows that it asks
@@ -37,7 +39,11 @@ class Rehearsed:
 
 
 def rehearsed(job: Job, answer_tokens: dict[str, int]) -> Iterator[Rehearsed]:
-    """Each source lasts until the next is asked for. A step that is not in `answer_tokens` writes all that it may."""
+    """Yield a dry run of each step, on a sample of the input and with made-up answers for the earlier steps.
+
+    Each source lasts until the next is asked for. A step that is not in `answer_tokens` is taken to write as much as it
+    may.
+    """
     whole, files = whole_job(job)
     source = whole.scan(files)
     steps, sample = steps_on(whole, source, []), selection.select(source, None, SAMPLE_ROWS)
@@ -59,18 +65,19 @@ def rehearsed(job: Job, answer_tokens: dict[str, int]) -> Iterator[Rehearsed]:
 
 
 def _names_results(step: Step, text: str) -> bool:
+    """Return whether a text mentions a column that the earlier steps add."""
     names = step.view.added(step.index, has_item=step.index > 0)
     return not {name.casefold() for name in names}.isdisjoint(re.findall(r"\w+", text.casefold()))
 
 
 def _with_known_conditions(step: Step) -> Job:
-    """One that asks for an answer is taken to hold."""
+    """Return a step's job without the conditions that depend on an answer. Those are taken to hold."""
     unknown = (name for name in ("where", "when") if _names_results(step, getattr(step.job, name) or ""))
     return step.job.model_copy(update=dict.fromkeys(unknown))
 
 
 def _head(everything: tables.Tables) -> tuple[pa.Table, float]:
-    """With its share of the rows."""
+    """Return the first rows of some tables, and their share of all the rows."""
     kept, total = next(everything), 0
     for rows in everything:
         if len(kept) < SAMPLE_ROWS and kept.nbytes < _SAMPLE_BYTES:
@@ -82,6 +89,7 @@ def _head(everything: tables.Tables) -> tuple[pa.Table, float]:
 
 
 def _made_up_results(step: Step, source: inputs.Source, answer_tokens: int | None) -> pa.Table:
+    """Return a placeholder result of the step's type for each row."""
     task, kind = step.recipe.task, step.expected_type(source.schema)
     length = min(answer_tokens or task.sampling.get("max_tokens", 1), 32_000)
     text = step.job.choices[0] if step.job.choices else _words(length)

@@ -1,4 +1,4 @@
-"""A job's prompts, rendered and counted: all of them, or a sample of a large input."""
+"""Renders a job's prompts and counts their tokens: all of them, or a sample of a large input."""
 
 import importlib.util
 import itertools
@@ -23,7 +23,7 @@ _CHARACTERS_PER_TOKEN = 4  # of English, for when there is no tokenizer
 
 @dataclass
 class TokenCount:
-    """Over the rows that were looked at."""
+    """The tokens and errors of the rows that were sampled."""
 
     rows: int = 0
     prompt_tokens: int = 0
@@ -36,6 +36,7 @@ class TokenCount:
 
 
 def load_prompts(model: Model, context: int, trust_remote_code: bool) -> Prompts | None:
+    """Load the model's tokenizer. Returns None if transformers is not installed."""
     if importlib.util.find_spec("transformers") is None:
         return None
     from transformers import AutoProcessor, AutoTokenizer
@@ -48,7 +49,7 @@ def load_prompts(model: Model, context: int, trust_remote_code: bool) -> Prompts
 
 
 def count(source: inputs.Source, recipe: Recipe, prompts: Prompts | None) -> TokenCount:
-    """Identical requests within a window count as merged."""
+    """Count the tokens in a sample of the rows. Identical requests within a window count as merged."""
     pieces, share = source.pieces, min(1, SAMPLE_ROWS / source.rows)
     if share < 1:
         pieces = pieces[:: max(1, min(int(1 / share), len(pieces) // _SAMPLE_PIECES))]
@@ -72,7 +73,7 @@ def count(source: inputs.Source, recipe: Recipe, prompts: Prompts | None) -> Tok
 
 
 def advice_on(source: inputs.Source, recipe: Recipe) -> str | None:
-    """From the first window, as in a run."""
+    """Return advice on sharing the prompts' prefixes, if there is any. As in a run, it is from the first window."""
     if not advice.is_possible(recipe.task):
         return None
     prepared = (prepare_row(recipe.task, recipe.preprocess, item) for item in inputs.rows_of(source))
@@ -80,6 +81,7 @@ def advice_on(source: inputs.Source, recipe: Recipe) -> str | None:
 
 
 def _add(found: TokenCount, request: Request, prompts: Prompts | None) -> None:
+    """Add one request to the count."""
     limit = request.sampling.get("max_tokens", 0)
     if request.inputs:
         values = ([each] if isinstance(each, str) else [each.get("query"), each.get("text")] for each in request.inputs)

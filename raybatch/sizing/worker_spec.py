@@ -8,7 +8,7 @@ QUANTITY = r"^\d+(\.\d+)?([KMGT]i?)?$"
 
 
 def lacks_a_unit(quantity: str) -> bool:
-    """True for a bare number of bytes that is too small for anyone to mean it."""
+    """Return whether a size is a bare number of bytes that is too small for anyone to mean it."""
     return not quantity[-1].isalpha() and 0 < float(quantity) < 1 << 20
 
 
@@ -19,6 +19,8 @@ def bytes_in(quantity: str) -> int:
 
 
 class WorkerSpec(Group):
+    """The size of the workers of a job's own cluster, which `plan`, `check` and `submit` all take."""
+
     workers: int | None = flag(None, "Worker pods; by default one for each replica.", ge=1)
     worker_gpus: int | None = flag(None, "GPUs for each worker; by default those of one replica.", ge=0)
     worker_cpus: int = flag(4, "CPUs for each worker. Unless given, they are raised to what it needs.", ge=1)

@@ -1,4 +1,4 @@
-"""How many workers a job's own cluster has, and the CPUs, memory and disk that each of them needs."""
+"""Works out how many workers a job's own cluster has, and the CPUs, memory and disk that each of them needs."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -33,6 +33,8 @@ _CONSEQUENCES = {
 
 @dataclass(frozen=True)
 class Layout:
+    """How many workers a cluster starts with and may grow to, and the GPUs of each."""
+
     workers: int
     most_workers: int
     gpus: int  # of each
@@ -133,6 +135,8 @@ def _whole_gib(size: float) -> int:
 
 @dataclass(frozen=True)
 class _ModelSize:
+    """The bytes of a model that count towards a worker's memory and disk."""
+
     stored_bytes: int = 0
     copied_bytes: int = 0  # to a worker's own disk
     largest_tensor_bytes: int = 0  # of a streamed model

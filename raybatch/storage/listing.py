@@ -1,4 +1,4 @@
-"""Listings that are whole, or raise. fsspec's find, walk and glob pass over a folder that they cannot list."""
+"""Lists files completely, or raises. fsspec's find, walk and glob skip a folder that they cannot list."""
 
 import fnmatch
 import os
@@ -19,7 +19,7 @@ _Found = Iterator[tuple[str, Details]]
 
 
 def is_hidden(relative_path: str) -> bool:
-    """Whether this path is no part of a table, as `_SUCCESS`, `.cache/x` and what a desktop leaves are not."""
+    """Return whether a path is no part of a table, such as `_SUCCESS`, `.cache/x` or a desktop's own files."""
     return any(
         name.startswith((".", "_")) or name.lower() in ("thumbs.db", "desktop.ini", "lost+found")
         for name in relative_path.split("/")
@@ -29,10 +29,12 @@ def is_hidden(relative_path: str) -> bool:
 def list_files(
     fs: FileSystem, folder: str, recursive: bool = True, hidden: bool = True, skipped: dict[str, Details] | None = None
 ) -> dict[str, Details]:
-    """Every file below a folder, by its path within the folder.
+    """Return every file below a folder, by its path within the folder.
 
-    Without `hidden`, it is a table's files. Then links to folders are followed, and one to nowhere has the type "lost".
-    `skipped` is filled with the hidden files and folders that were met, by their full paths.
+    Without `hidden`, it returns a table's files. Then links to folders are followed, and a broken link has the type
+    "lost". `skipped` is filled with the hidden files and folders that were met, by their full paths.
+
+    fsspec's find, walk and glob skip a folder that they cannot list. This raises instead.
     """
     if not recursive:
         found: _Found = (entry for entry in _entries(fs, folder) if entry[1]["type"] != "directory")
@@ -54,7 +56,7 @@ def list_files(
 
 
 def glob(fs: FileSystem, root: str, pattern: str, skipped: dict[str, Details] | None = None) -> dict[str, Details]:
-    """The files below `root` that match, and those in the folders that do. Hidden ones go to `skipped`."""
+    """Return the files below `root` that match, and those in the folders that do. Hidden ones go to `skipped`."""
     first, _, rest = pattern.partition("/")
     if "**" in first:
         matches = re.compile(glob_translate(pattern)).match
@@ -79,7 +81,10 @@ def glob(fs: FileSystem, root: str, pattern: str, skipped: dict[str, Details] | 
 
 
 def _walk(fs: FileSystem, folder: str, covered: list[str] | None) -> _Found:
-    """Links are followed only with `covered`: the root, and then the targets that have been entered."""
+    """Yield the files below a folder.
+
+    Links are followed only with `covered`, which lists the root and then the targets that have been entered.
+    """
     for name, details in sorted(_entries(fs, folder), key=lambda entry: entry[0]):
         path = posixpath.join(folder, name)
         if details["type"] != "directory":
@@ -94,7 +99,10 @@ def _walk(fs: FileSystem, folder: str, covered: list[str] | None) -> _Found:
 
 
 def _is_new(path: str, covered: list[str]) -> bool:
-    """A link such as `latest` leads to a folder that is listed anyway, and would double its files."""
+    """Return whether a local folder has yet to be listed, and add a link's target to `covered`.
+
+    A link such as `latest` leads to a folder that is listed anyway, and would double its files.
+    """
     real = PurePosixPath(os.path.realpath(path))
     if not os.path.islink(path):
         return str(real) not in covered
@@ -108,6 +116,7 @@ def _is_new(path: str, covered: list[str]) -> bool:
 
 
 def _entries(fs: FileSystem, folder: str) -> _Found:
+    """Yield a folder's files and subfolders. A link has the details of its target."""
     for name, details in _within(folder, _listed(fs, folder, lambda: fs.ls(folder, detail=True))):
         if details.get("islink"):
             details = look(fs, posixpath.join(folder, name)) or details | {"type": "lost"}
@@ -125,6 +134,7 @@ def _listed(fs: FileSystem, folder: str, call: Callable[[], list[Details]]) -> l
 
 
 def _within(folder: str, listed: list[Details]) -> _Found:
+    """Yield the entries that are inside a folder, by their relative paths."""
     prefix = folder.rstrip("/") + "/"
     for details in listed:
         path = details["name"].rstrip("/") if details["type"] == "directory" else details["name"]

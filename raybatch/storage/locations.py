@@ -1,4 +1,4 @@
-"""The file system behind a path or a URL."""
+"""Opens the file system behind a path or a URL."""
 
 import os
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ _CHECKSUM_SETTINGS = ("request_checksum_calculation", "response_checksum_validat
 
 
 def locate(url: str) -> tuple[FileSystem, str]:
-    """The file system of a path or URL, and the absolute path within it."""
+    """Return the file system of a path or URL, and the absolute path within it."""
     if "://" not in url:
         return LocalFileSystem(), os.path.abspath(url)
     with refusing(f"Cannot open {url}", ImportError, ValueError):
@@ -52,6 +52,7 @@ def _s3_options() -> Fields:
 
 
 def s3_endpoint(variables: Mapping[str, str]) -> str | None:
+    """Return the S3 endpoint that these environment variables name, if any."""
     # The last name is the one that OpenShift AI's connections set, at times without a scheme.
     for name in ("FSSPEC_S3_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_S3_ENDPOINT"):
         if value := variables.get(name, "").strip().rstrip("/"):

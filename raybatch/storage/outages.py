@@ -1,4 +1,4 @@
-"""The one retry policy for stores: which failures pass, and how long they are waited out."""
+"""The one retry policy for stores: which failures are transient, and for how long they are retried."""
 
 import errno
 import logging
@@ -31,7 +31,7 @@ _last_line = -float("inf")
 
 
 class Outage(OSError):
-    """A store failed for longer than it is waited for."""
+    """A store kept failing until the retries ran out."""
 
 
 def _job_seconds() -> float:
@@ -51,15 +51,17 @@ def _waiting(seconds: float) -> Iterator[None]:
 
 
 def at_first_contact() -> AbstractContextManager[None]:
+    """Retry briefly within the block, as suits a job's start, when the store's address may be wrong."""
     return _waiting(min(_FIRST_CONTACT_SECONDS, _job_seconds()))
 
 
 def outlasting_outages() -> AbstractContextManager[None]:
+    """Retry within the block for as long as a running job waits for a store."""
     return _waiting(_job_seconds())
 
 
 def hurry() -> None:
-    """A process that was told to stop has only seconds left."""
+    """Cut all retries short, since a process that was told to stop has only seconds left."""
     _patience.update({key: min(seconds, _BRIEF_SECONDS) for key, seconds in _patience.copy().items()})
 
 
@@ -68,7 +70,7 @@ def _seconds() -> float:
 
 
 def patiently(fs: FileSystem, call: Callable[[], _Result]) -> _Result:
-    """Call again while the store falters. `call` must be safe to repeat, also if it took effect."""
+    """Return the result of `call`, retrying transient errors. It must be safe to repeat, also if it took effect."""
     if is_local(fs):
         return call()
     retrying = tenacity.Retrying(
@@ -129,7 +131,7 @@ def _give_up(state: tenacity.RetryCallState) -> None:
 
 
 def _reply_in(error: BaseException) -> tuple[int | None, str | None]:
-    """S3's status and code. s3fs raises an OSError of its own, with botocore's behind it."""
+    """Return S3's status and code. s3fs raises an OSError of its own, with botocore's behind it."""
     for each in (error, error.__cause__ or error.__context__):
         if isinstance(reply := getattr(each, "response", None), dict) and "Error" in reply:
             return reply.get("ResponseMetadata", {}).get("HTTPStatusCode"), reply["Error"].get("Code")
@@ -137,10 +139,12 @@ def _reply_in(error: BaseException) -> tuple[int | None, str | None]:
 
 
 def status_of(error: BaseException) -> int | None:
+    """Return the HTTP status behind an error from S3, if there is one."""
     return _reply_in(error)[0]
 
 
 def may_pass(error: BaseException) -> bool:
+    """Return whether an error from a store is worth a retry."""
     import aiohttp
     from botocore import exceptions, parsers
 

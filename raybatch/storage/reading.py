@@ -1,4 +1,4 @@
-"""One file's details and bytes. Only a store's own "no such file" means absent; any other failure is raised."""
+"""Reads one file's details and bytes. Only a store's own "no such file" means absent; any other failure is raised."""
 
 import os
 from contextlib import suppress
@@ -14,12 +14,15 @@ _DOWNLOAD_BYTES = 64 << 20
 
 
 def info(fs: FileSystem, path: str) -> Details:
-    """A file's details; for a link, those of its target."""
+    """Return a file's details or, for a link, those of its target."""
     return dict(patiently(fs, lambda: fs.info(os.path.realpath(path) if is_local(fs) else path)))
 
 
 def look(fs: FileSystem, path: str) -> Details | None:
-    """In the place of fsspec's exists, isfile and isdir, which answer False when they fail."""
+    """Return a file's details, or None if it is absent.
+
+    fsspec's exists, isfile and isdir would answer False when they fail.
+    """
     try:
         return info(fs, path)
     except ABSENT:
@@ -37,19 +40,20 @@ def is_file(fs: FileSystem, path: str) -> bool:
 
 
 def stamp_of(details: Details) -> str:
-    """Changes with every write. Empty where the store offers nothing that tells of one."""
+    """Return a text that changes with every write to a file, or "" if its store offers nothing of the kind."""
     marks = [details.get(key) for key in ("ETag", "etag", "blob_id", "mtime", "created", "ino")]
     return ":".join(str(mark) for mark in marks if mark is not None) if any(marks[:4]) else ""
 
 
 def read(fs: FileSystem, path: str, start: int | None = None, end: int | None = None) -> bytes:
+    """Return a file's bytes, or a range of them."""
     # Given no start, s3fs would fetch a large file in ranges, which may be of different versions.
     whole = {"max_concurrency": 1} if hasattr(fs, "max_concurrency") else {}
     return bytes(patiently(fs, lambda: fs.cat_file(path, start=start, end=end, **whole)))
 
 
 def download(fs: FileSystem, path: str, size: int, local: str) -> None:
-    """Range by range, so that an outage costs one range and not the gigabytes before it."""
+    """Copy a file to a local path range by range, so that an outage costs one range and not all before it."""
     with open(local, "wb") as file:
         for start in range(0, size, _DOWNLOAD_BYTES):
             file.write(read(fs, path, start, min(size, start + _DOWNLOAD_BYTES)))

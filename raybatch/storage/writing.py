@@ -1,4 +1,4 @@
-"""Writes that appear whole or not at all."""
+"""Atomic writes to a disk or an object store: a file appears whole or not at all."""
 
 import base64
 import errno
@@ -28,14 +28,14 @@ _without_conditions: set[FileSystem] = set()
 
 
 def rejects_conditions(fs: FileSystem) -> bool:
-    """Whether `create` has met a 501 there, and so has only looked before it wrote."""
+    """Return whether a store has answered a conditional write with 501, so that `create` is not exclusive."""
     return fs in _without_conditions
 
 
 def create(fs: FileSystem, path: str, data: bytes) -> str:
     """Publish `data` unless the path is taken by other bytes, which raises FileExistsError.
 
-    Returns the new file's stamp, or "" where that is not known for sure.
+    Returns the new file's etag, or "" where that is not known for sure.
     """
 
     def attempt() -> str:
@@ -90,7 +90,10 @@ def _stamp_in(reply: object) -> str:
 
 
 def _present(fs: FileSystem, path: str, after: Exception | None = None) -> bytes | None:
-    """One look, within a try of the caller's. If it fails for good, the write that it came `after` says more."""
+    """Return a file's bytes, or None if it is absent. The caller does the retrying.
+
+    If the read fails for good, the error of the write that it came `after` is raised, since that says more.
+    """
     try:
         return bytes(fs.cat_file(path))
     except ABSENT:
@@ -131,7 +134,7 @@ def swap(fs: FileSystem, path: str, old: bytes, new: bytes) -> None:
 
 @contextmanager
 def _locked(fs: FileSystem, path: str) -> Iterator[None]:
-    """The kernel drops this lock with its process, so it never goes stale."""
+    """Lock a local file during the block. The kernel drops the lock with its process, so it never goes stale."""
     if not is_local(fs) or os.name != "posix":
         yield
         return
@@ -144,6 +147,7 @@ def _locked(fs: FileSystem, path: str) -> Iterator[None]:
 
 
 def replace(fs: FileSystem, path: str, data: bytes) -> None:
+    """Write a file atomically, over any that is there."""
     patiently(fs, lambda: _replace(fs, path, data))
 
 
@@ -172,6 +176,7 @@ def replacing(fs: FileSystem, path: str, staging: str | None = None) -> Iterator
 
 
 def upload(fs: FileSystem, local: str, path: str) -> None:
+    """Copy a local file to a path atomically."""
     if is_local(fs):
         with open(local, "rb") as source:
             copy_in(source, fs, path)
@@ -183,12 +188,16 @@ def upload(fs: FileSystem, local: str, path: str) -> None:
 
 
 def copy_in(source: IO[bytes], fs: FileSystem, path: str) -> None:
+    """Copy an open file to a path atomically."""
     with replacing(fs, path) as file:
         shutil.copyfileobj(source, file)
 
 
 def rename_empty(fs: FileSystem, source: str, path: str) -> None:
-    """Raises FileNotFoundError, and writes nothing, if the source is gone by the time that the store acts."""
+    """Rename an empty file.
+
+    Raises FileNotFoundError, and writes nothing, if the source is gone by the time that the store acts.
+    """
     if is_local(fs):
         os.replace(source, path)
         return
@@ -217,6 +226,7 @@ def remove_folder(fs: FileSystem, folder: str) -> None:
 
 @contextmanager
 def _staged(path: str, staging: str | None = None) -> Iterator[tuple[IO[bytes], str]]:
+    """Yield a temporary file and its name, for the block to move to `path`. Then sync the folder."""
     folder = os.path.dirname(path)
     os.makedirs(folder, exist_ok=True)
     temporary = os.path.join(staging or folder, TEMPORARY_PREFIX + uuid.uuid4().hex)
@@ -241,6 +251,7 @@ def _sync(file: IO[bytes]) -> None:
 
 
 def _link(temporary: str, path: str) -> None:
+    """Give a temporary file its final name, or raise FileExistsError."""
     try:
         os.link(temporary, path)
     except OSError as error:

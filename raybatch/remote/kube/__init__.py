@@ -1,1 +1,1 @@
-"""A cluster for each job, as a RayJob in a Kubernetes namespace. rayjobs.py shows the whole way."""
+"""Runs each job on a cluster of its own, as a RayJob in a Kubernetes namespace. Begin with rayjobs.py."""

@@ -1,4 +1,4 @@
-"""The checks of what a job's pods can reach: their Secrets and volumes, and with those the job's places on S3."""
+"""Checks what a job's pods can reach: their Secrets and volumes, and with those the job's URLs on S3."""
 
 from collections.abc import Iterator
 
@@ -16,6 +16,7 @@ _FOR_KEYS = "Give an S3 connection's name as --secrets. 'oc get secrets -l opend
 
 
 def check_secrets(api: Api, package: Package, rayjob: Row) -> str:
+    """Check that the Secrets, ConfigMaps and claims of the pods exist, and that a job on S3 has keys."""
     own = {("secrets", name) for name in job_secrets.names_for(package.submission.id)}
     wanted = sorted({each for pod in pods.templates_of(rayjob).values() for each in _references_of(pod)} - own)
     for kind, name in wanted:
@@ -29,6 +30,7 @@ def check_secrets(api: Api, package: Package, rayjob: Row) -> str:
 
 
 def check_places(api: Api, package: Package, rayjob: Row) -> str:
+    """Check that the output outlasts its pod, and that the pods' keys can use the job's URLs on S3."""
     output, places = package.submission.output, project.places_on_s3(package)
     if output and "://" not in output and not pods.outlasts_its_pod(rayjob, output):
         raise Failed(f"{output} is a path on a pod, and would be lost with it.", "Use s3://, or --volumes.")
@@ -46,6 +48,7 @@ def check_places(api: Api, package: Package, rayjob: Row) -> str:
 
 
 def _references_of(pod: Row) -> Iterator[tuple[str, str]]:
+    """Yield the kind and name of each Secret, ConfigMap and volume claim that a pod requires."""
     yield from (("secrets", each["name"]) for each in pod["spec"].get("imagePullSecrets", ()))
     sources = list(pod["spec"].get("volumes", ()))
     for container in pods.containers_of(pod):
@@ -63,7 +66,7 @@ def _heads_variables(api: Api, package: Package, rayjob: Row) -> dict[str, str]:
 
 
 def _variables_of(api: Api, container: Row) -> dict[str, str]:
-    """As far as they come from Secrets and ConfigMaps that exist."""
+    """Return a container's environment variables, as far as their Secrets and ConfigMaps exist."""
 
     def values(reference: Row, is_secret: bool) -> dict[str, str]:
         found = api.get("secrets" if is_secret else "configmaps", reference["name"]) or {}

@@ -1,4 +1,4 @@
-"""One namespace of a Kubernetes API, as plain JSON and with plain errors.
+"""A client for one namespace of the Kubernetes API, with plain JSON and plain errors.
 
 CodeFlare's own calls log an error and return None, and the typed client refuses a field that is newer than itself.
 """
@@ -32,7 +32,7 @@ _RETRIES = urllib3.Retry(3, backoff_factor=0.3, status_forcelist=(429, 502, 503,
 
 
 class Absent(Refused):
-    pass
+    """The object, or its API group, does not exist."""
 
 
 class Taken(Refused):
@@ -56,12 +56,14 @@ def is_going(thing: Row) -> bool:
 
 
 def condition_of(thing: Row, kind: str, value: bool = True) -> Row | None:
-    """Its condition of that type, if that has this value."""
+    """Return an object's condition of that type, if it has this value."""
     conditions = (thing.get("status") or {}).get("conditions") or ()
     return next((each for each in conditions if each["type"] == kind and each.get("status") == str(value)), None)
 
 
 class Api:
+    """The Kubernetes API of one namespace. A `kind` is a resource's plural name, such as "pods"."""
+
     def __init__(self, namespace: str) -> None:
         self.namespace = namespace
 
@@ -82,6 +84,7 @@ class Api:
         return {each["name"]: "v1" if each["name"] == RAY else each["preferredVersion"]["version"] for each in groups}
 
     def has(self, group: str) -> bool:
+        """Return whether the cluster serves this API group."""
         return group in self._versions
 
     def get(self, kind: str, name: str) -> Row | None:
@@ -90,7 +93,7 @@ class Api:
         return None
 
     def get_if_allowed(self, kind: str, name: str) -> Row:
-        """Empty if it is not there, or may not be read."""
+        """Return an object, or an empty dict if it is absent or may not be read."""
         with suppress(Forbidden):
             return self.get(kind, name) or {}
         return {}
@@ -101,7 +104,7 @@ class Api:
         return []
 
     def all_if_allowed(self, kind: str, **selectors: str) -> list[Row]:
-        """For what only explains or improves something."""
+        """List objects, or none if that is forbidden. This is for what only explains or improves something."""
         with suppress(Forbidden):
             return self.all(kind, **selectors)
         return []
@@ -110,7 +113,7 @@ class Api:
         return self._call("get", "pods/log", pod, query={"container": container}).decode(errors="replace")
 
     def create(self, kind: str, thing: Row, is_trial: bool = False) -> Row:
-        """A trial passes every check and webhook, and stores nothing."""
+        """Create an object, and return it as admitted. A dry run passes every check and webhook, and stores nothing."""
         query = {"fieldValidation": "Strict"} | ({"dryRun": "All"} if is_trial else {})
         return dict(json.loads(self._call("create", kind, body=thing, query=query)))
 
@@ -122,6 +125,7 @@ class Api:
             self._call("delete", kind, name, options)
 
     def may(self, verb: str, kind: str) -> bool:
+        """Return whether the user has this right in the namespace."""
         resource, _, part = kind.partition("/")
         asked = {"namespace": self.namespace, "verb": verb, "resource": resource, "subresource": part}
         review = {"spec": {"resourceAttributes": asked | {"group": GROUPS.get(resource, "")}}}
@@ -141,6 +145,7 @@ class Api:
         return self._send(_METHODS[verb], f"{path}?{urlencode(query or {})}", body, about, right_to(verb, kind))
 
     def _send(self, method: str, path: str, body: Row | None, about: str, right: str = "") -> bytes:
+        """Send a request, again after a renewed login if need be, and return the body or raise a plain error."""
         reply = self._exchange(method, path, body)
         if reply.status in (401, 403) and self.login.renew():
             del self._pool

@@ -1,4 +1,4 @@
-"""Why a job's cluster is not whole, in the words of its pods and events. What a user may not read is passed over."""
+"""Explains from pods and events why a job's cluster is not up. What the user may not read is skipped."""
 
 import re
 from collections.abc import Iterator
@@ -52,6 +52,7 @@ _REMEDIES = {
 
 
 def remedy_for(cause: str) -> str:
+    """Return advice for a message from Kubernetes, or ""."""
     return next((remedy for sign, remedy in _REMEDIES.items() if re.search(sign, cause)), "")
 
 
@@ -60,7 +61,7 @@ def with_remedy(cause: str) -> str:
 
 
 def pods_of(api: Api, rayjob: Row) -> list[Row]:
-    """The pods of a job from an earlier release have only KubeRay's and Kubernetes' labels."""
+    """Return a RayJob's pods. Those of a job from an earlier release have only KubeRay's and Kubernetes' labels."""
     selectors = [f"{pods.LABEL}={name_of(rayjob)}", f"job-name={name_of(rayjob)}"]
     selectors += [f"ray.io/cluster={cluster}"] if (cluster := _cluster_of(rayjob)) else []
     found = {name_of(pod): pod for each in selectors for pod in api.all_if_allowed("pods", labelSelector=each)}
@@ -68,6 +69,7 @@ def pods_of(api: Api, rayjob: Row) -> list[Row]:
 
 
 def troubles_of(api: Api, rayjob: Row, is_starting: bool) -> list[str]:
+    """Return a line, with a remedy, for each problem of the job's cluster."""
     present = [pod for pod in pods_of(api, rayjob) if not is_going(pod) or condition_of(pod, "DisruptionTarget")]
     of_the_cluster = list(_of_the_cluster(api, rayjob))
     found = [line for pod in present for line in _of_a_pod(pod)] + of_the_cluster
@@ -81,7 +83,7 @@ def troubles_of(api: Api, rayjob: Row, is_starting: bool) -> list[str]:
 
 
 def without_preemption(message: str) -> str:
-    """The scheduler goes on to say that evicting others would not help either."""
+    """Return a scheduler's message without its ending, which says that preemption would not help."""
     return re.split(r"\s+(?:no new claims to deallocate|preemption:)", message)[0]
 
 
@@ -95,6 +97,7 @@ def _role_of(pod: Row) -> str:
 
 
 def _of_a_pod(pod: Row) -> Iterator[str]:
+    """Yield the problems in a pod's status."""
     status, whose = pod.get("status", {}), f"A {_role_of(pod)} pod"
     if scheduled := condition_of(pod, "PodScheduled", False):
         yield _line(f"{whose} has no node", without_preemption(scheduled.get("message") or scheduled["reason"]))
@@ -112,7 +115,7 @@ def _of_a_pod(pod: Row) -> Iterator[str]:
 
 
 def _of_the_cluster(api: Api, rayjob: Row) -> Iterator[str]:
-    """An older KubeRay does not copy this to the RayJob while it starts."""
+    """Yield the RayCluster's failure to make a pod. An older KubeRay does not copy it to a starting RayJob."""
     cluster = api.get_if_allowed("rayclusters", name) if (name := _cluster_of(rayjob)) else {}
     status = cluster.get("status") or rayjob.get("status", {}).get("rayClusterStatus")
     if failure := condition_of({"status": status}, "ReplicaFailure"):
@@ -120,7 +123,10 @@ def _of_the_cluster(api: Api, rayjob: Row) -> Iterator[str]:
 
 
 def _from_events(api: Api, rayjob: Row, present: list[Row], has_cluster_cause: bool) -> Iterator[str]:
-    """An event outlives its cause, so only the latest about each thing that is still awaited counts."""
+    """Yield the problems that warning events report.
+
+    An event outlives its cause, so only the latest about each thing that is still awaited counts.
+    """
     name, roles = name_of(rayjob), list(map(_role_of, present))
     expected = 1 + pods.workers_of(rayjob)["replicas"]
     awaited = {("Pod", name_of(pod)): f"A {_role_of(pod)} pod waits" for pod in present if _is_silently_pending(pod)}
@@ -140,7 +146,10 @@ def _from_events(api: Api, rayjob: Row, present: list[Row], has_cluster_cause: b
 
 
 def _killed_earlier(api: Api, rayjob: Row) -> Iterator[str]:
-    """KubeRay deletes such a pod at once. Only its event about that, on any of the job's clusters, keeps the cause."""
+    """Yield a line for each of the job's pods that was killed for memory and is gone.
+
+    KubeRay deletes such a pod at once. Only its event about that, on any of the job's clusters, keeps the cause.
+    """
     for event in api.all_if_allowed("events", fieldSelector="involvedObject.kind=RayCluster"):
         killed = re.match(r"Deleted (\w+) Pod.*OOMKilled", event.get("message", ""))
         is_ours = event["involvedObject"]["name"].startswith(name_of(rayjob))

@@ -1,4 +1,4 @@
-"""`raybatch check --namespace`: what a first submission needs, tried without taking a GPU."""
+"""`raybatch check --namespace`: tries what a first submission needs, without taking a GPU."""
 
 from contextlib import suppress
 from functools import cached_property
@@ -25,6 +25,7 @@ _RIGHTS_WITH_KUEUE = {
 
 
 def check(api: Api, package: Package, cluster: ClusterSpec) -> ProjectReport:
+    """Run every check of a project, and return the report. After a failed login, the others are left out."""
     steps, report = _Steps(api, package, cluster), ProjectReport(api.namespace)
     report.steps.append(taken("login", steps.login))
     if not report.exit_status:
@@ -36,6 +37,8 @@ def check(api: Api, package: Package, cluster: ClusterSpec) -> ProjectReport:
 
 
 class _Steps:
+    """The checks of a project, one to a method. Each returns what it saw, or raises CheckFailed."""
+
     def __init__(self, api: Api, package: Package, cluster: ClusterSpec) -> None:
         self._api, self._package, self._cluster = api, package, cluster
         self._are_pods_admitted = False

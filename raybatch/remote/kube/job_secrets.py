@@ -14,10 +14,12 @@ FILES, MORE_FILES, ENV = "files", "more-files", "env"
 
 
 def names_for(job_id: str) -> list[str]:
+    """Return the names of all Secrets that a job may own."""
     return [f"{job_id}-{kind}" for kind in (FILES, MORE_FILES, ENV)]
 
 
 def of(package: Package, namespace: str) -> list[Row]:
+    """Return the Secrets that hold a job's files and the variables of --env."""
     submission = package.submission
     archives = zip((FILES, MORE_FILES), _archives(package.archive), strict=False)
     values = {kind: {"working_dir.zip": text} for kind, text in archives}
@@ -29,7 +31,7 @@ def of(package: Package, namespace: str) -> list[Row]:
 
 
 def unpack_all(rayjob: Row, package: Package) -> None:
-    """CodeFlare's submitter unpacks one Secret. A second gets a container like that for the first."""
+    """Add an init container for a second Secret of files, if there is one. CodeFlare's submitter unpacks one."""
     if _fits(package.archive):
         return
     pod = rayjob["spec"]["submitterPodTemplate"]["spec"]
@@ -46,7 +48,10 @@ def _fits(archive: bytes) -> bool:
 
 
 def _archives(archive: bytes) -> list[str]:
-    """raybatch's own source fills most of a Secret, so the user's files may need one to themselves."""
+    """Return the archive in base64, split in two if it does not fit into one Secret.
+
+    raybatch's own source fills most of a Secret, so the user's files may need one to themselves.
+    """
     if _fits(archive):
         return [base64.b64encode(archive).decode()]
     own, theirs = (base64.b64encode(_part_of(archive, is_own)).decode() for is_own in (True, False))
@@ -59,6 +64,7 @@ def _archives(archive: bytes) -> list[str]:
 
 
 def _part_of(archive: bytes, is_own: bool) -> bytes:
+    """Return an archive of either raybatch's own source or all the other files."""
     with zipfile.ZipFile(io.BytesIO(archive)) as whole, zipfile.ZipFile(buffer := io.BytesIO(), "w") as part:
         for entry in whole.infolist():
             if entry.filename.startswith("raybatch/") == is_own:

@@ -1,4 +1,4 @@
-"""What Kueue has made of a RayJob: its Workloads, and what they say."""
+"""Reads and changes the Workloads by which Kueue queues a RayJob."""
 
 from raybatch.records import Row
 from raybatch.remote.kube.api import KUEUE, Api, Forbidden, condition_of, is_going
@@ -6,18 +6,18 @@ from raybatch.remote.kube.manifest import QUEUE_LABEL
 
 
 def all_workloads_of(api: Api, rayjob: Row) -> list[Row]:
-    """Oldest first. None, also for a user who may not see them."""
+    """Return a RayJob's Workloads, oldest first. A user who may not see them gets an empty list."""
     found = api.all_if_allowed("workloads", labelSelector=f"{KUEUE}/job-uid={rayjob['metadata']['uid']}")
     return sorted(found, key=lambda each: each["metadata"]["creationTimestamp"])
 
 
 def workloads_of(api: Api, rayjob: Row) -> list[Row]:
-    """Those in force. A job that has grown leaves finished ones behind."""
+    """Return the Workloads that are in force. A job that has grown leaves finished ones behind."""
     return [each for each in all_workloads_of(api, rayjob) if not is_going(each) and not condition_of(each, "Finished")]
 
 
 def manages(api: Api, rayjob: Row, workloads: list[Row]) -> bool:
-    """Then it owns the job's suspend field, and would set that back."""
+    """Return whether Kueue manages the RayJob. If so, it owns the suspend field and would undo a change to it."""
     return bool(workloads) or (QUEUE_LABEL in rayjob["metadata"]["labels"] and api.has(KUEUE))
 
 
@@ -26,7 +26,7 @@ def are_inactive(workloads: list[Row]) -> bool:
 
 
 def set_active(api: Api, workloads: list[Row], active: bool) -> bool:
-    """Whether that could be done. Kueue's role for users does not allow it."""
+    """Activate or deactivate Workloads, and return whether that was possible. Kueue's role for users forbids it."""
     try:
         for each in workloads:
             api.patch("workloads", each["metadata"]["name"], {"spec": {"active": active}})
@@ -41,6 +41,7 @@ def why_inactive(workloads: list[Row]) -> str:
 
 
 def why_queued(workloads: list[Row]) -> list[str]:
+    """Return a line for each reason that the Workloads have not been admitted."""
     lines = []
     for workload in workloads:
         if evicted := condition_of(workload, "Evicted") or condition_of(workload, "Preempted"):

@@ -1,4 +1,4 @@
-"""A cluster for one job, as the objects that Kubernetes takes. CodeFlare's RayJob lays them out."""
+"""Builds the RayJob for a submission, starting from the one that CodeFlare makes."""
 
 import json
 import re
@@ -23,6 +23,7 @@ _HEAD_CPUS, _HEAD_MEMORY = 2, "12Gi"  # the driver imports vLLM
 
 
 def rayjob_of(package: Package, spec: ClusterSpec, namespace: str, may_grow: bool) -> Row:
+    """Return the RayJob that runs a package. With `may_grow`, its cluster autoscales up to max_concurrency."""
     submission = package.submission
     layout = layout_of(package, spec)
     rayjob = _laid_out(package, spec, namespace, layout.workers, layout.gpus)
@@ -54,6 +55,7 @@ def rayjob_of(package: Package, spec: ClusterSpec, namespace: str, may_grow: boo
 
 
 def would_grow(package: Package, spec: ClusterSpec) -> bool:
+    """Return whether max_concurrency needs more workers than the job starts with."""
     layout = layout_of(package, spec)
     return layout.most_workers > layout.workers
 
@@ -63,6 +65,7 @@ def layout_of(package: Package, spec: ClusterSpec) -> sizing.Layout:
 
 
 def _laid_out(package: Package, spec: ClusterSpec, namespace: str, workers: int, gpus: int) -> Row:
+    """Return the RayJob as CodeFlare makes it."""
     submission = package.submission
     memory = client.V1EmptyDirVolumeSource(medium="Memory", size_limit=spec.shared_memory)
     volumes = {"/dev/shm": client.V1Volume(name="shared-memory", empty_dir=memory)}

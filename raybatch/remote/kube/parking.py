@@ -1,6 +1,7 @@
-"""A RayJob that is deleted, to be made again later. Under Kueue, nothing else lets an ordinary user free its GPUs.
+"""Saves a RayJob in a ConfigMap and deletes it, so that it can be recreated later.
 
-Meanwhile a ConfigMap holds it, and owns its Secrets. At every step they have an owner, so a client may die at any.
+Under Kueue, nothing else lets an ordinary user free its GPUs. Meanwhile the ConfigMap owns the job's Secrets. They have
+an owner at every step, so a client may die at any.
 """
 
 import copy
@@ -23,17 +24,22 @@ _ENDING_SECONDS = 300
 
 
 def owner(thing: Row) -> Row:
+    """Return an owner reference to an object."""
     kind = {key: thing[key] for key in ("apiVersion", "kind")}
     return kind | {"name": name_of(thing), "uid": thing["metadata"]["uid"]}
 
 
 def remove(api: Api, rayjob: Row) -> None:
-    """In the foreground the pods go at once, even while an operator that is down keeps its finalizer on the RayJob."""
+    """Delete a RayJob with its pods.
+
+    In the foreground the pods go at once, even while an operator that is down keeps its finalizer on the RayJob.
+    """
     policy = "Foreground" if rayjob["metadata"].get("finalizers") else "Background"
     api.delete("rayjobs", name_of(rayjob), propagationPolicy=policy)
 
 
 def park(api: Api, rayjob: Row) -> None:
+    """Save a RayJob in a ConfigMap, hand its Secrets to that, and delete the RayJob."""
     name, workloads = name_of(rayjob), kueue.all_workloads_of(api, rayjob)
     record = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name, "labels": {pods.LABEL: name}}}
     with suppress(Taken):  # by a try that was cut off
@@ -44,6 +50,7 @@ def park(api: Api, rayjob: Row) -> None:
 
 
 def parked(api: Api, job_id: str) -> Row | None:
+    """Return a job's saved RayJob, or None."""
     kept = api.get_if_allowed("configmaps", job_id)  # a user who may not read one has parked none
     return json.loads(kept["data"][_KEY]) if kept else None
 
@@ -53,7 +60,7 @@ def all_parked(api: Api) -> list[Row]:
 
 
 def unpark(api: Api, name: str) -> bool:
-    """False if the job has been deleted, also meanwhile."""
+    """Create a saved RayJob again. Returns False if the job has been deleted, also meanwhile."""
     until_gone = tenacity.Retrying(
         retry=tenacity.retry_if_result(lambda found: bool(found and is_going(found))),
         wait=tenacity.wait_fixed(0.5),
@@ -76,13 +83,14 @@ def unpark(api: Api, name: str) -> bool:
 
 
 def forget(api: Api, job_id: str) -> bool:
+    """Delete a job's ConfigMap, and return whether there was one."""
     if was_parked := bool(parked(api, job_id)):
         api.delete("configmaps", job_id)
     return was_parked
 
 
 def _hand_secrets_to(api: Api, thing: Row) -> bool:
-    """Whether the job has any."""
+    """Make an object the owner of its job's Secrets, and return whether there are any."""
     found = False
     for name in job_secrets.names_for(name_of(thing)):
         with suppress(Absent):
@@ -92,7 +100,10 @@ def _hand_secrets_to(api: Api, thing: Row) -> bool:
 
 
 def _as_submitted(rayjob: Row, workloads: list[Row]) -> Row:
-    """Kueue has written the nodes that it chose into the pods' templates. Its first Workload has them as they were."""
+    """Return a RayJob without what Kueue has added to it.
+
+    Kueue has written the nodes that it chose into the pods' templates. Its first Workload has them as they were.
+    """
     metadata = {key: rayjob["metadata"][key] for key in ("name", "namespace", "labels", "annotations")}
     fresh = copy.deepcopy({"apiVersion": "ray.io/v1", "kind": "RayJob", "metadata": metadata, "spec": rayjob["spec"]})
     fresh["spec"].pop("suspend", None)

@@ -1,4 +1,4 @@
-"""Whether nodes would take a job's pods, asked of the scheduler itself, since an ordinary user may not list them."""
+"""Asks the scheduler whether nodes would take a job's pods, since an ordinary user may not list nodes."""
 
 import copy
 import math
@@ -25,13 +25,15 @@ _WAITING_FOR_THE_HEAD = {"cpu": "200m", "memory": "256Mi"}
 
 
 class _Verdict(NamedTuple):
+    """The scheduler's answer about a pod: how many nodes would take it, and its message."""
+
     nodes: int
     words: str
     has_busy_nodes: bool
 
 
 def pod_of(role: str, template: Row) -> Row:
-    """As KubeRay would make it, but without the job's labels, so that nothing takes it for one of the job's pods."""
+    """Return a pod as KubeRay would make it, but without the job's labels, so that nothing takes it for the job's."""
     spec = copy.deepcopy(template["spec"])
     if role == "worker":
         like_rays = {key: spec["containers"][0].get(key) for key in ("image", "securityContext")}
@@ -41,6 +43,7 @@ def pod_of(role: str, template: Row) -> Row:
 
 
 def check_nodes(api: Api, rayjob: Row, is_queued: bool) -> str:
+    """Check that some node has room for each kind of pod, and that all workers can be placed."""
     made = {role: pod_of(role, template) for role, template in pods.templates_of(rayjob).items()}
     counts = {role: _nodes_for(api, role, pod, is_queued) for role, pod in made.items()}
     workers = pods.workers_of(rayjob)["replicas"]
@@ -53,6 +56,7 @@ def check_nodes(api: Api, rayjob: Row, is_queued: bool) -> str:
 
 
 def _nodes_for(api: Api, role: str, pod: Row, is_queued: bool) -> int:
+    """Return how many nodes would take a pod. If none would, raise with the reason and a remedy."""
     verdict = _asked(api, pod)
     if verdict.nodes:
         return verdict.nodes
@@ -68,6 +72,7 @@ def _nodes_for(api: Api, role: str, pod: Row, is_queued: bool) -> int:
 
 
 def _can_share(api: Api, worker: Row, workers: int, nodes: int) -> bool:
+    """Return whether that many nodes have the GPUs for all the workers."""
     each, pod = math.ceil(workers / nodes), copy.deepcopy(worker)
     resources = pod["spec"]["containers"][0]["resources"]
     if each == 1 or pods.GPU not in resources["limits"]:
@@ -80,7 +85,10 @@ def _can_share(api: Api, worker: Row, workers: int, nodes: int) -> bool:
 
 
 def _asked(api: Api, wanted: Row) -> _Verdict:
-    """The pod asks to be beside one that is nowhere, so it is never bound."""
+    """Create a probe pod, read the scheduler's verdict on it, and delete it.
+
+    The pod has an affinity to one that does not exist, so it is never bound.
+    """
     pod, nobody = copy.deepcopy(wanted), {"matchLabels": {"raybatch/nobody": uuid.uuid4().hex}}
     beside = [{"labelSelector": nobody, "topologyKey": "raybatch/nowhere"}]
     pod["spec"].setdefault("affinity", {})["podAffinity"] = {"requiredDuringSchedulingIgnoredDuringExecution": beside}

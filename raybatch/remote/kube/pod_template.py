@@ -25,7 +25,10 @@ _OWN_NAMES = {"ray-head", "ray-job-submitter", "unzip-working-dir", "unzip-more-
 
 
 def load(given: Path | Row | None) -> Row:
-    """As `metadata` and `spec`, also from a whole Pod or PodTemplate, or from a bare spec."""
+    """Read and check a pod template, and return its `metadata` and `spec`.
+
+    It may also be given as a whole Pod or PodTemplate, or as a bare spec.
+    """
     what = f"Cannot use the pod template {given}" if isinstance(given, Path) else "Cannot use the pod template"
     with refusing(what, OSError, ValueError, TypeError, yaml.YAMLError, RecursionError):
         written = read_yaml(given.expanduser()) if isinstance(given, Path) else given
@@ -84,7 +87,10 @@ def _check_container(container: Row) -> None:
 
 
 def merged_into(pod: Row, template: Row) -> Row:
-    """A container without a name stands for the pod's first. One of another of the job's pods is left out."""
+    """Return a pod with the template merged in, by the rules of Kubernetes' strategic merge patch.
+
+    A container without a name stands for the pod's first. One that belongs to another of the job's pods is left out.
+    """
     patch = copy.deepcopy(template)
     main = pod["spec"]["containers"][0]["name"]
     for kind in CONTAINER_LISTS:
@@ -111,7 +117,7 @@ def _merged(base: Any, patch: Any, field: str = "") -> Any:
 
 
 def _merged_list(base: list[Row], patch: list[Row], key: str) -> list[Row]:
-    """New items go last, since KubeRay takes the first container for Ray's."""
+    """Merge two lists by a key. New items go last, since KubeRay takes the first container for Ray's."""
     items = {} if {_DIRECTIVE: "replace"} in patch else {each[key]: each for each in base}
     for each in patch:
         if key in each:

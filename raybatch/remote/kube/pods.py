@@ -1,4 +1,4 @@
-"""What a locked-down project asks of a job's pods, and CodeFlare leaves out."""
+"""Completes a job's pod templates with what a locked-down project requires, and CodeFlare leaves out."""
 
 import copy
 import json
@@ -28,6 +28,7 @@ _SMALLEST_OBJECT_STORE = 80 << 20  # Ray starts with no less than 75 MiB
 
 
 def templates_of(rayjob: Row) -> dict[str, Row]:
+    """Return a RayJob's pod templates by role: head, worker and submitter."""
     return {
         "head": rayjob["spec"]["rayClusterSpec"]["headGroupSpec"]["template"],
         "worker": workers_of(rayjob)["template"],
@@ -36,13 +37,13 @@ def templates_of(rayjob: Row) -> dict[str, Row]:
 
 
 def workers_of(rayjob: Row) -> Row:
-    """Its one group of them."""
+    """Return a RayJob's one worker group."""
     group: Row = rayjob["spec"]["rayClusterSpec"]["workerGroupSpecs"][0]
     return group
 
 
 def head_of(rayjob: Row) -> Row:
-    """The spec of the pod in which the driver runs."""
+    """Return the spec of the pod in which the driver runs."""
     spec: Row = templates_of(rayjob)["head"]["spec"]
     return spec
 
@@ -52,7 +53,7 @@ def containers_of(pod: Row) -> list[Row]:
 
 
 def outlasts_its_pod(rayjob: Row, path: str, role: str = "head") -> bool:
-    """True if the path is on a lasting volume of that pod. The head is where the driver writes."""
+    """Return whether a path is on a persistent volume of that pod. The head is where the driver writes."""
     spec = templates_of(rayjob)[role]["spec"]
     lasting = {each["name"] for each in spec["volumes"] if not each.keys() & {"emptyDir", "ephemeral"}}
     mounts = (each["mountPath"] for each in spec["containers"][0]["volumeMounts"] if each["name"] in lasting)
@@ -60,7 +61,10 @@ def outlasts_its_pod(rayjob: Row, path: str, role: str = "head") -> bool:
 
 
 def complete(rayjob: Row, template: Row, secrets: list[str]) -> None:
-    """The user's template may change a default, but takes away neither the job's Secrets nor its way to a GPU node."""
+    """Add security settings, CA bundles, Secrets and the user's template to each of a RayJob's pods.
+
+    The user's template may change a default, but takes away neither the job's Secrets nor its way to a GPU node.
+    """
     for role, pod in templates_of(rayjob).items():
         own = {each["name"] for each in containers_of(pod)}
         _restrict(containers_of(pod))
@@ -89,6 +93,7 @@ def _keep_within_limits(resources: Row, own_requests: Row) -> None:
 
 
 def _restrict(containers: list[Row]) -> None:
+    """Give containers default resources, and the security context of the restricted Pod Security level."""
     for container in containers:
         container.setdefault("resources", {"requests": dict(_SMALL), "limits": dict(_SMALL)})
         container["securityContext"] = copy.deepcopy(_RESTRICTED_CONTAINER) | container.get("securityContext", {})
@@ -103,6 +108,7 @@ def _mount_ca_bundles(spec: Row) -> None:
 
 
 def _join_the_job(pod: Row, job_id: str, secrets: list[str]) -> None:
+    """Give a pod the job's label and Secrets, and a toleration for GPU nodes if it needs one."""
     spec, main = pod["spec"], pod["spec"]["containers"][0]
     pod.setdefault("metadata", {}).setdefault("labels", {})[LABEL] = job_id
     if secrets:
@@ -115,13 +121,16 @@ def _join_the_job(pod: Row, job_id: str, secrets: list[str]) -> None:
 
 
 def _gpus_of(container: Row) -> int:
-    """With slices of one, which are resources such as nvidia.com/mig-1g.10gb."""
+    """Count a container's GPUs, including slices such as nvidia.com/mig-1g.10gb."""
     limits = container.get("resources", {}).get("limits", {})
     return sum(int(count) for name, count in limits.items() if name.startswith("nvidia.com/"))
 
 
 def _size_ray(start: Row, spec: Row) -> None:
-    """An object store of Ray's own size can exceed /dev/shm, and goes to disk. NCCL and vLLM need room there too."""
+    """Set Ray's CPUs, GPUs and object store from the container's limits.
+
+    An object store of Ray's default size can exceed /dev/shm, and then goes to disk. NCCL and vLLM need room there too.
+    """
     ray = spec["containers"][0]
     limits = ray["resources"]["limits"]
     memory = int(parse_quantity(limits["memory"]))

@@ -1,4 +1,4 @@
-"""A job's RayJob, fitted to what its project has: a default queue, an S3 connection, pull secrets, leave to grow."""
+"""Fits a job's RayJob to its project: the default queue, an S3 connection, pull secrets and autoscaling."""
 
 import base64
 import logging
@@ -20,6 +20,7 @@ FIXED_SIZE = "The cluster will not grow to max_concurrency"
 
 
 def fitted(api: Api, package: Package, cluster: ClusterSpec, needs: Needs) -> Row:
+    """Return the job's RayJob, with the defaults and limits of its project applied."""
     cluster = cluster.model_copy(update={"queue": cluster.queue or _default_queue(api)})
     cluster = worker_size.sized(cluster, needs, api)
     rayjob = manifest.rayjob_of(package, cluster, api.namespace, may_grow=True)
@@ -36,7 +37,7 @@ def fitted(api: Api, package: Package, cluster: ClusterSpec, needs: Needs) -> Ro
 
 
 def places_on_s3(package: Package) -> list[tuple[str, str]]:
-    """Each with its field's name."""
+    """Return the field's name and the URL of everything that the job has on S3."""
     places = [(name, getattr(step, name)) for step in package.steps for name in ("input", "model", "lora", "cache")]
     if any(step.allow_empty for step in package.steps):
         places = [("input, which may be empty" if name == "input" else name, place) for name, place in places]
@@ -53,6 +54,7 @@ def may_have_keys(api: Api, package: Package, rayjob: Row) -> bool:
 
 
 def has_a_clouds_role(api: Api, rayjob: Row) -> bool:
+    """Return whether the head's service account has an IAM role, which takes the place of keys."""
     return any("role-arn" in name for name in _account_of(api, rayjob).get("metadata", {}).get("annotations", ()))
 
 
@@ -61,7 +63,10 @@ def _account_of(api: Api, rayjob: Row) -> Row:
 
 
 def _keep_the_heads_pull_secrets(api: Api, rayjob: Row) -> None:
-    """OpenShift AI and Ray's autoscaler each give the head another service account, which has none linked to it."""
+    """Name the service account's pull secrets in the head pod.
+
+    OpenShift AI and Ray's autoscaler each give the head another service account, which has none linked to it.
+    """
     linked = _account_of(api, rayjob).get("imagePullSecrets", ())
     if present := [each for each in linked if api.get_if_allowed("secrets", each["name"])]:
         pods.head_of(rayjob).setdefault("imagePullSecrets", present)
@@ -73,18 +78,22 @@ def _has_keys_by_name(package: Package, rayjob: Row) -> bool:
 
 
 def values_of(secret: Row) -> dict[str, str]:
+    """Return a Secret's decoded values."""
     return {name: base64.b64decode(value).decode(errors="replace") for name, value in secret.get("data", {}).items()}
 
 
 def _default_queue(api: Api) -> str | None:
-    """CodeFlare's is the one with its annotation, and Kueue's the one with this name."""
+    """Return the default LocalQueue: the one with CodeFlare's annotation, or else the one named default."""
     queues = {name_of(each): each["metadata"].get("annotations", {}) for each in api.all_if_allowed("localqueues")}
     marked = (name for name, notes in queues.items() if notes.get(f"{KUEUE}/default-queue", "").lower() == "true")
     return next(marked, "default" if "default" in queues else None)
 
 
 def _connection_for(api: Api, package: Package, rayjob: Row) -> str | None:
-    """Nothing in a workbench names its connection, so that is known by its values. Keys that the user gives win."""
+    """Return the name of the S3 connection that this workbench uses, unless the user has given keys.
+
+    Nothing in a workbench names its connection, so it is recognised by its values.
+    """
     if KEY_VARIABLE not in os.environ or _has_keys_by_name(package, rayjob):
         return None
     ray = pods.head_of(rayjob)["containers"][0]
@@ -100,7 +109,10 @@ def _is_in_use_here(values: dict[str, str]) -> bool:
 
 
 def _may_grow(api: Api, rayjob: Row) -> bool:
-    """That depends on Kueue's version and feature gates, which a user cannot see. Its webhook knows."""
+    """Return whether an autoscaling RayJob would be admitted.
+
+    That depends on Kueue's version and feature gates, which a user cannot see, so a dry run asks its webhook.
+    """
     try:
         api.create("rayjobs", rayjob, is_trial=True)
     except Refused as error:

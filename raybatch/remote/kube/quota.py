@@ -1,4 +1,4 @@
-"""What a RayJob asks for at its start, against a namespace's ResourceQuotas and a queue's limits."""
+"""Compares what a RayJob requests at its start with a namespace's ResourceQuotas and a queue's limits."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -16,7 +16,7 @@ _SCOPES_OF_EVERY_JOB = {"NotTerminating", "NotBestEffort"}
 
 
 def demand_of(rayjob: Row) -> Counter[str]:
-    """By the names that a ResourceQuota has for them, such as requests.cpu."""
+    """Return a RayJob's total resources, by the names that a ResourceQuota has for them, such as requests.cpu."""
     cluster, total = rayjob["spec"]["rayClusterSpec"], Counter[str]()
     for role, pod in pods.templates_of(rayjob).items():
         beside = [cluster["autoscalerOptions"]] if role == "head" and cluster.get("enableInTreeAutoscaling") else []
@@ -36,7 +36,7 @@ def _amounts(container: Row) -> Counter[str]:
 
 
 def shortfalls(rayjob: Row, quotas: list[Row]) -> Iterator[str]:
-    """For a job that has no pod yet."""
+    """Yield a line for each ResourceQuota that has no room for a job, which must have no pod yet."""
     demand = demand_of(rayjob)
     for quota in (each for each in quotas if _applies(each["spec"], rayjob)):
         used = quota.get("status", {}).get("used", {})
@@ -58,7 +58,7 @@ def _applies(quota: Row, rayjob: Row) -> bool:
 
 
 def shortfalls_in_a_queue(rayjob: Row, queue: Row) -> Iterator[str]:
-    """What a ClusterQueue could never admit. In a cohort, it may borrow."""
+    """Yield a line for each resource that a ClusterQueue could never grant, even by borrowing."""
     spec = queue["spec"]
     may_borrow = spec.get("cohortName") or spec.get("cohort")
     most: dict[str, Decimal] = {}
@@ -76,6 +76,7 @@ def _requests(demand: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def summary(rayjob: Row) -> str:
+    """Return a RayJob's total requests, in words."""
     demand = demand_of(rayjob)
     amounts = ", ".join(f"{shown(name, amount)} {name}" for name, amount in _requests(demand).items())
     return f"{amounts}, in {demand['pods']} pods"

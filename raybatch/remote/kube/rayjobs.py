@@ -1,4 +1,4 @@
-"""Jobs that each get a cluster of their own, as RayJobs in one Kubernetes namespace."""
+"""The backend for Kubernetes, where each job is a RayJob with a cluster of its own."""
 
 import json
 import logging
@@ -22,12 +22,15 @@ _NOT_RETRIED = ("JobStatusCheckTimeoutExceeded", "DeadlineExceeded")
 
 
 class RayJobs:
+    """Runs jobs as RayJobs in one namespace."""
+
     deletes_only_stopped_jobs = False
 
     def __init__(self, namespace: str) -> None:
         self.api = Api(namespace)
 
     def submit(self, package: Package, cluster: ClusterSpec) -> None:
+        """Create the job's RayJob and then its Secrets. If either fails, the job is deleted."""
         api, submission = self.api, package.submission
         secrets = job_secrets.of(package, api.namespace)
         needs = worker_size.needs_of(package, cluster)
@@ -48,7 +51,7 @@ class RayJobs:
             raise
 
     def _take_back(self, job_id: str) -> None:
-        """No GPU may go to a job that has no files."""
+        """Delete a job whose submission has failed, so that no GPU goes to a job that has no files."""
         try:
             with suppress(NoSuchJob):
                 self.delete(job_id)
@@ -56,6 +59,7 @@ class RayJobs:
             log.warning("The RayJob %s cannot run, and may hold GPUs until it is deleted. %s", job_id, error)
 
     def _live(self, job_id: str) -> Row | None:
+        """Return a job's RayJob, unless it is absent or being deleted."""
         rayjob = self.api.get("rayjobs", job_id)
         return None if not rayjob or is_going(rayjob) else rayjob
 
@@ -89,6 +93,7 @@ class RayJobs:
         return JobState(submission, state, message, max(0, min(failures, submission.max_resubmissions)))
 
     def _how_it_ended(self, rayjob: Row) -> tuple[str, list[str | None]]:
+        """Return the state of a RayJob that has ended, and the lines that explain it."""
         status = rayjob["status"]
         if status.get("jobStatus") == "SUCCEEDED":
             return "finished", []
@@ -98,6 +103,7 @@ class RayJobs:
         return "failed", [*lines, *causes.troubles_of(self.api, rayjob, is_starting=False)]
 
     def _how_it_goes(self, rayjob: Row) -> tuple[str, list[str | None]]:
+        """Return the state of a RayJob that has not ended, and the lines that explain it."""
         status, workloads = rayjob.get("status", {}), kueue.workloads_of(self.api, rayjob)
         is_suspended = rayjob["spec"].get("suspend")
         is_marked = manifest.PAUSED in rayjob["metadata"]["annotations"]
@@ -116,11 +122,12 @@ class RayJobs:
         return "pending", ["Waiting for its cluster.", without_reports(again or ""), *troubles]
 
     def _ending(self, rayjob: Row) -> str | None:
+        """Return a line about the pods of a paused job that still run, if there are any."""
         left = [pod for pod in causes.pods_of(self.api, rayjob) if pod["status"]["phase"] in ("Pending", "Running")]
         return f"{len(left)} of its pods have yet to end, and hold their GPUs until then." if left else None
 
     def logs(self, job_id: str) -> str:
-        """The submitter's pod follows the driver's log. KubeRay deletes it at a retry or a pause."""
+        """Return the log of the submitter pod, which follows the driver's. KubeRay deletes it at a retry or a pause."""
         texts = []
         try:
             submitters = self.api.all("pods", labelSelector=f"job-name={job_id}")
@@ -138,6 +145,7 @@ class RayJobs:
         return "".join(texts)
 
     def pause(self, job_id: str) -> None:
+        """Free the job's GPUs: suspend its RayJob, deactivate its Workloads, or else save and delete the RayJob."""
         if not (rayjob := self._live(job_id)):
             return
         workloads = kueue.workloads_of(self.api, rayjob)
@@ -165,6 +173,7 @@ class RayJobs:
             raise self._unknown(job_id)
 
     def _mark(self, job_id: str, paused: str | None, **spec: bool) -> None:
+        """Set or remove the annotation of a paused job, and patch these fields of its spec."""
         self.api.patch("rayjobs", job_id, {"metadata": {"annotations": {manifest.PAUSED: paused}}, "spec": spec})
 
     def delete(self, job_id: str) -> None:

@@ -1,4 +1,4 @@
-"""What the check of a project finds, and how a step says so."""
+"""The report of a project's checks, and the exceptions by which a check gives its outcome."""
 
 import html
 from collections.abc import Callable
@@ -12,6 +12,8 @@ from raybatch.runtime.credentials import scrub
 
 @dataclass
 class Finding:
+    """The outcome of one check."""
+
     name: str
     outcome: str  # passed, warning, failed or skipped
     detail: str
@@ -20,7 +22,7 @@ class Finding:
 
 @dataclass(repr=False)
 class ProjectReport:
-    """Holds no secret, so that it can be sent to an administrator."""
+    """The outcomes of a project's checks. It holds no secret, so that it can be sent to an administrator."""
 
     namespace: str
     steps: list[Finding] = field(default_factory=list)
@@ -41,6 +43,8 @@ class ProjectReport:
 
 
 class Failed(Exception):
+    """A check has found what would stop the job."""
+
     outcome = "failed"
 
     def __init__(self, cause: str, remedy: str = "") -> None:
@@ -49,15 +53,19 @@ class Failed(Exception):
 
 
 class Warned(Failed):
+    """A check has found what may stop or delay the job."""
+
     outcome = "warning"
 
 
 class Skipped(Failed):
+    """A check could not be made."""
+
     outcome = "skipped"
 
 
 def taken(name: str, step: Callable[[], str]) -> Finding:
-    """A step returns what it saw, or raises."""
+    """Run one check, which returns what it saw or raises, and return its finding."""
     try:
         return Finding(name, "passed", step())
     except Forbidden as error:  # the step on rights has named those that a job needs

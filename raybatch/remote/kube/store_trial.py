@@ -1,4 +1,4 @@
-"""A job's places on S3, tried from here with no more than its pods will have. As a program, it is that try."""
+"""Tries a job's S3 URLs with only the keys and CAs that its pods will have. Run as a program, it is that probe."""
 
 import json
 import os
@@ -23,7 +23,10 @@ _WITHOUT_THE_USERS_OWN = {
 
 
 def failure_with(api: Api, variables: dict[str, str], places: list[tuple[str, str]]) -> str | None:
-    """In a process of its own, since the notebook's keys and CAs would hide what the pods lack."""
+    """Probe S3 with the pods' variables, and return the error or None.
+
+    The probe has a process of its own, since the notebook's keys and CAs would hide what the pods lack.
+    """
     environment = {name: value for name, value in os.environ.items() if not _is_of_a_store(name)}
     environment |= {name: value for name, value in variables.items() if _is_of_a_store(name)}
     environment |= _WITHOUT_THE_USERS_OWN

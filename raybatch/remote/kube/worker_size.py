@@ -1,4 +1,4 @@
-"""A worker pod's CPUs, memory and disk: what the job needs, as far as the project allows it."""
+"""Chooses a worker pod's CPUs, memory and disk: what the job needs, as far as the project allows it."""
 
 import math
 from collections import defaultdict
@@ -18,6 +18,7 @@ _USUAL_CACHE = "/home/ray/.cache"  # in raybatch's image and in Ray's
 
 
 def needs_of(package: Package, spec: ClusterSpec) -> Needs:
+    """Return what one worker of the job's cluster needs."""
     on_volumes = _caches_on_volumes(manifest.rayjob_of(package, spec, "any", may_grow=False))
     needs = workers.needs_of(package.steps, spec, manifest.layout_of(package, spec), on_volumes)
     needs.resources[CPU] = max(needs.resources[CPU], math.ceil(package.submission.resources["num_cpus"] or 0))
@@ -77,7 +78,7 @@ def raise_the_disk_limit(rayjob: Row, api: Api) -> None:
 
 
 def _covers_disk(local_queue: Row) -> bool:
-    """True if the queue has a quota for disk. Its status lists each resource that its ClusterQueue covers."""
+    """Return whether a queue has a quota for disk. Its status lists each resource that its ClusterQueue covers."""
     flavors = local_queue.get("status", {}).get("flavorsReservation", ())
     return any(each["name"] == DISK for flavor in flavors for each in flavor["resources"])
 
