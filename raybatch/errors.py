@@ -64,7 +64,7 @@ class Paused(RaybatchError):
 
 
 class EngineFailed(Exception):
-    """An engine is broken, and the message says why as it stands. After a final one, no restart here can help."""
+    """An engine is broken, and the message tells the user why. With `is_final`, no restart here can help."""
 
     def __init__(self, message: str, is_final: bool = False) -> None:
         super().__init__(message)

@@ -9,7 +9,8 @@ TASKS = {
     "classify": "raybatch.tasks.classify:Classify",
     "rerank": "raybatch.tasks.rerank:Rerank",
 }
-DEFAULT_TASK, DEFAULT_TASK_OF_A_PREDICTOR = "generate", "classify"
+DEFAULT_TASK = "generate"
+DEFAULT_TASK_OF_A_PREDICTOR = "classify"
 
 # What a Status shows in a notebook. It needs the tasks, which lie above it.
 REPORT = "raybatch.evaluation.report:in_a_notebook"

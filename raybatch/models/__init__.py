@@ -26,8 +26,9 @@ _MODEL_FILES = (".json", ".safetensors", ".bin", ".pt", ".pth", ".model", ".txt"
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth")
 _MISTRAL_TOKENIZER = re.compile(r"tokenizer\.model\.v\w+")  # stored digests leave it out
 CONFIGS = ("config.json", "params.json")  # the second is all that some of Mistral's models have
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
-_ANSWERS_OF_THE_HUB = (400, 401, 403, 404)
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_DEFINITE_HUB_STATUSES = (400, 401, 403, 404)
 _HUB_SECONDS = 10
 _WHOLE_FILE_BYTES = 16 << 20
 _QUICK_TO_READ_BYTES = 1 << 30
@@ -58,7 +59,8 @@ class Model:
         """
         if not self.digest:
             return f"{self.source}@{self.commit}"
-        fs, (root, sizes) = storage.locate(self.source)[0], _model_files(self.source, self.is_own)
+        fs = storage.locate(self.source)[0]
+        root, sizes = _model_files(self.source, self.is_own)
         digest = hashlib.sha256(self.digest.encode())
         is_quick_to_read = storage.is_local(fs) and sum(sizes.values()) <= _QUICK_TO_READ_BYTES
         for name, size in sizes.items():
@@ -174,7 +176,7 @@ def is_out_of_reach(error: Exception) -> bool:
     from huggingface_hub import constants, errors
 
     if (status := getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)) is not None:
-        return status not in _ANSWERS_OF_THE_HUB
+        return status not in _DEFINITE_HUB_STATUSES
     return isinstance(error, errors.LocalEntryNotFoundError) and not constants.HF_HUB_OFFLINE
 
 

@@ -25,7 +25,8 @@ class Finder:
     """Finds adapters for one model. A relative path starts in `folder` or, failing that, in the current one."""
 
     def __init__(self, base: Model, folder: str = "") -> None:
-        self._base, self._folder = base, folder
+        self._base = base
+        self._folder = folder
 
     def find(self, name: str, commit: str | None = None) -> Model:
         """Return the adapter of this name, checked against the base model.
@@ -58,24 +59,24 @@ class Finder:
         found: dict[str, dict[str, list[list[int]]]] = defaultdict(lambda: defaultdict(list))
         with suppress(Refused):  # then the engine is the first to know
             for name, (kind, shape) in weights.tensors_of(self._base).items():
-                if place := _WEIGHT.search(name):
+                if match := _WEIGHT.search(name):
                     is_plain = kind in _UNPACKED and len(shape) == 2 and name.endswith(".weight")
-                    found[place[2]][place[1]].append(shape if is_plain else [])  # quantised ones say nothing
+                    found[match[2]][match[1]].append(shape if is_plain else [])  # quantised ones say nothing
         return {} if _MISTRALS_OWN_NAME in found else found
 
     def _check_fit(self, tensors: weights.Tensors, is_transposed: bool) -> None:
         """Refuse an adapter of another model. vLLM skips a layer that the model lacks, and may die of a wrong shape."""
-        halves = [(place, shape) for name, (_, shape) in tensors.items() if (place := _LORA_WEIGHT.search(name))]
+        halves = [(match, shape) for name, (_, shape) in tensors.items() if (match := _LORA_WEIGHT.search(name))]
         halves = [each for each in halves if "experts" not in each[0][2]]  # which have several layouts
-        known = [(place, shape) for place, shape in halves if place[2] in self._layers and len(shape) == 2]
-        misfits = [place.string for place, _ in halves] if self._layers and not known else []
-        for place, shape in known:
-            layer, module, half = place.groups()
+        known = [(match, shape) for match, shape in halves if match[2] in self._layers and len(shape) == 2]
+        misfits = [match.string for match, _ in halves] if self._layers and not known else []
+        for match, shape in known:
+            layer, module, half = match.groups()
             axis = int(half == "A")  # of the inputs
             widths = [
                 each[axis ^ is_transposed] if each else shape[axis] for each in self._layers[module].get(layer, ())
             ]
-            misfits += [] if shape[axis] in widths else [place.string]
+            misfits += [] if shape[axis] in widths else [match.string]
         if misfits:
             raise Refused(f"it was made for another model than {self._base.source} (see {misfits[0]}).")
 

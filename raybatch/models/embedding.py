@@ -13,7 +13,7 @@ _POOLINGS = {"cls_token": "cls", "mean_tokens": "mean", "lasttoken": "last"}
 _PROMPT_NAMES = {"query": ("query",), "passage": ("document", "passage", "corpus")}
 _LEGACY_PROMPT_NAMES = {"query": ("query",), "passage": ("passage", "document", "corpus")}
 _FAMILIES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
-_OF_THE_LIBRARYS_TOKENIZING = ("processing_kwargs", "query_length", "document_length")
+_CUSTOM_TOKENIZING_SETTINGS = ("processing_kwargs", "query_length", "document_length")
 
 
 @dataclass(frozen=True)
@@ -55,33 +55,33 @@ def embedding_config(model: Model, pooling: str | None) -> EmbeddingConfig:
     modes = [pooling] if pooling else [modes] if isinstance(modes, str) else modes
     dense = model.read_json(f"{modules['Dense']}/config.json") if "Dense" in modules else None
     size = dense["out_features"] if dense else size * len(modes)
-    family, reading = _reading_config(model)
+    family, transformer = _transformer_config(model)
     prompts = _prompts(extras)
-    own_tokenizing = [name for name in _OF_THE_LIBRARYS_TOKENIZING if reading.get(name)]
+    own_tokenizing = [name for name in _CUSTOM_TOKENIZING_SETTINGS if transformer.get(name)]
     own_tokenizing += ["Router layer"] if "Router" in modules else []
-    own_tokenizing += ["chat template"] if "message" in (reading.get("modality_config") or {}) else []
+    own_tokenizing += ["chat template"] if "message" in (transformer.get("modality_config") or {}) else []
     own_tokenizing += [] if listed[0]["type"].startswith("sentence_transformers.") else ["own code"]
     if config.get("include_prompt") is False and any(prompts.values()):
         own_tokenizing.append("pooling without its prompt")
-    made = EmbeddingConfig(
+    current = EmbeddingConfig(
         pooling="+".join(_POOLINGS.get(mode, mode) for mode in modes),
         normalises="Normalize" in modules,
         size=None if "Router" in modules else min(size, extras.get("truncate_dim") or size),
         truncate_dim=extras.get("truncate_dim"),
-        max_tokens=reading.get("max_seq_length"),
+        max_tokens=transformer.get("max_seq_length"),
         prompts=prompts,
-        lower_case=bool(reading.get("do_lower_case")),
+        lower_case=bool(transformer.get("do_lower_case")),
         own_tokenizing=next(iter(own_tokenizing), None),
         beyond_pooling=next(iter(layers + own_tokenizing), None),
     )
-    legacy = replace(made, size=size, truncate_dim=None, prompts=_legacy_prompts(extras), own_tokenizing=None)
+    legacy = replace(current, size=size, truncate_dim=None, prompts=_legacy_prompts(extras), own_tokenizing=None)
     legacy = replace(legacy, beyond_pooling=next(iter(layers), None))
-    if family != _FAMILIES[0] and reading:
+    if family != _FAMILIES[0] and transformer:
         legacy = replace(legacy, max_tokens=None, lower_case=False)
-    return made if legacy == made else replace(made, legacy=legacy)
+    return current if legacy == current else replace(current, legacy=legacy)
 
 
-def _reading_config(model: Model) -> tuple[str | None, Row]:
+def _transformer_config(model: Model) -> tuple[str | None, Row]:
     """Return the settings of the model's first module, and the family after which their file is named."""
     found = ((family, model.read_json(f"sentence_{family}_config.json")) for family in _FAMILIES)
     return next(((family, config) for family, config in found if config), (None, {}))

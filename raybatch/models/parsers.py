@@ -24,7 +24,7 @@ WITH_KNOWN_MARKS = (
 )
 _ONLY_WHEN_ASKED = ("mistral", "granite")  # by the system prompt, so that they may as well answer at once
 _ONLY_WHEN_SWITCHED_ON = ("gemma4",)  # of which the end of the prompt shows nothing
-_ALWAYS = "deepseek_r1"  # the parser for any other model that writes THINK
+_DEFAULT_PARSER = "deepseek_r1"  # the parser for any other model that writes THINK
 
 # The first pattern that is found in the model's type, a line break and its chat template.
 _REASONING = {
@@ -36,7 +36,7 @@ _REASONING = {
     r"\[THINK\]": "mistral",
     r"Here is my thought process": "granite",
     r"^qwen3.*(enable_thinking|add_generation_prompt.*<think>)": "qwen3",
-    r"^qwen3.*\uff5cAssistant\uff5c": _ALWAYS,  # distilled from DeepSeek-R1
+    r"^qwen3.*\uff5cAssistant\uff5c": _DEFAULT_PARSER,  # distilled from DeepSeek-R1
     r"^qwen3": None,  # an Instruct model, whose template only tidies earlier turns
     r"^glm4.*<think>": "glm45",
     r"^kimi_k2.*<think>": "kimi_k2",
@@ -44,7 +44,7 @@ _REASONING = {
     r"^nemotron_h.*<think>": "nemotron_v3",
     r"^olmo3.*<think>": "olmo3",
     r"^deepseek_v3.*thinking is defined": "deepseek_v3",
-    r"</?think>": _ALWAYS,
+    r"</?think>": _DEFAULT_PARSER,
 }
 _TOOLS = {
     r"^gpt_oss\n": "openai",
@@ -95,17 +95,19 @@ def reasoning_of(model: Model, given: str | None, chat_template: str | None = No
     """Return how a model marks its reasoning, or None if it has none. A `given` parser wins."""
     if given:
         return None if given == OFF else Reasoning(given, True, given not in _ONLY_WHEN_ASKED)
-    parser, described = _chosen(_REASONING, model, chat_template)
-    is_expected = bool(_THINKS_UNASKED.search(described)) if parser == _ALWAYS else parser not in _ONLY_WHEN_ASKED
+    parser, described = _matching_parser(_REASONING, model, chat_template)
+    is_expected = (
+        bool(_THINKS_UNASKED.search(described)) if parser == _DEFAULT_PARSER else parser not in _ONLY_WHEN_ASKED
+    )
     return Reasoning(parser, is_expected=is_expected) if parser else None
 
 
 def tool_parser_of(model: Model, given: str | None, chat_template: str | None = None) -> str | None:
     """Return the name of vLLM's parser for a model's tool calls, if it has one. A `given` parser wins."""
-    return given or _chosen(_TOOLS, model, chat_template)[0]
+    return given or _matching_parser(_TOOLS, model, chat_template)[0]
 
 
-def _chosen(
+def _matching_parser(
     patterns: "dict[str, str | None] | dict[str, str]", model: Model, chat_template: str | None
 ) -> tuple[str | None, str]:
     """Return the parser of the first pattern that matches, and the text that was searched."""

@@ -10,7 +10,8 @@ from raybatch.models import Model
 from raybatch.records import Row
 
 Logits = NDArray[np.float32]
-TEXT_CLASSIFIER, IMAGE_CLASSIFIER = "ForSequenceClassification", "ForImageClassification"
+TEXT_CLASSIFIER = "ForSequenceClassification"
+IMAGE_CLASSIFIER = "ForImageClassification"
 
 
 def _sigmoid(logits: Logits) -> Logits:
@@ -22,7 +23,8 @@ ACTIVATIONS: dict[str, Callable[[Logits], Logits]] = {"Identity": np.asarray, "S
 
 def best_label(config: Row, logits: Logits) -> Row:
     """Return the best label and its score, as transformers' pipeline does."""
-    kind, index = config.get("problem_type"), int(logits.argmax())
+    kind = config.get("problem_type")
+    index = int(logits.argmax())
     if kind == "regression":
         score = logits[index]
     elif kind == "multi_label_classification" or len(logits) == 1:

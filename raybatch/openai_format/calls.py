@@ -7,7 +7,10 @@ from raybatch.errors import RowError
 from raybatch.records import Request, Row, without_nulls
 from raybatch.request import images, messages, sampling, tool_calls
 
-CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses"
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+EMBEDDINGS = "/v1/embeddings"
+RESPONSES = "/v1/responses"
 ROUTES = (CHAT, COMPLETIONS, RESPONSES, EMBEDDINGS)
 MAX_INPUTS = 2048
 _LABELS = ("user", "safety_identifier", "prompt_cache_key", "metadata", "service_tier")  # which change no answer

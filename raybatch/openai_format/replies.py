@@ -102,7 +102,8 @@ def _embeddings(call: Call, result: Result) -> Row:
 
 
 def _response(call: Call, result: Result) -> Row:
-    [answer], counts = result.answers, usage([result])
+    [answer] = result.answers
+    counts = usage([result])
     status = "incomplete" if answer.finish_reason == "length" else "completed"
     output: list[Row] = []
     if answer.reasoning:

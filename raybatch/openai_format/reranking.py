@@ -16,7 +16,8 @@ def parse(given: object, names: tuple[str, ...]) -> tuple[list[Request], int | N
     calls.check_model(body.pop("model", names[0]), names)
     if not isinstance(query := body.pop("query", None), str):
         raise RowError("query must be a text.")
-    documents, top_n = calls.texts("documents", body.pop("documents", None)), body.pop("top_n", 0)
+    documents = calls.texts("documents", body.pop("documents", None))
+    top_n = body.pop("top_n", 0)
     if not (isinstance(top_n, int) and top_n >= 0):
         raise RowError("top_n must be a whole number, 0 or more.")
     if body not in ({}, {"truncate_prompt_tokens": -1}):

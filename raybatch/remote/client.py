@@ -42,8 +42,8 @@ class Client:
         namespace: str | None = None,
     ) -> None:
         self._backend: Dashboard | RayJobs
-        self._place = namespace or address or os.environ.get("RAYBATCH_ADDRESS")
-        if not self._place or (namespace and (address or token or ca_cert or insecure)):
+        self._target = namespace or address or os.environ.get("RAYBATCH_ADDRESS")
+        if not self._target or (namespace and (address or token or ca_cert or insecure)):
             raise Refused("Give either --address, a Ray dashboard's URL, or --namespace, for a cluster for each job.")
         if namespace:
             self._backend = RayJobs(namespace)
@@ -51,10 +51,10 @@ class Client:
         ca_cert = ca_cert or os.environ.get("RAYBATCH_CA_CERT")
         verify = False if insecure else os.path.expanduser(ca_cert) if ca_cert else True
         with messages(verbose=False):
-            self._backend = Dashboard(Connection(self._place, token or os.environ.get("RAYBATCH_TOKEN"), verify))
+            self._backend = Dashboard(Connection(self._target, token or os.environ.get("RAYBATCH_TOKEN"), verify))
 
     def __repr__(self) -> str:
-        return f"Client({self._place!r})"
+        return f"Client({self._target!r})"
 
     def submit(self, source: Location | None = None, /, **fields: object) -> JobHandle:
         """Submit a job file, an input or a .py script.
@@ -95,10 +95,10 @@ class Client:
                 log.warning("%s, as only the cluster knows whether its queue allows that.", project.FIXED_SIZE)
             needs = worker_size.needs_of(package, cluster)
             sized = worker_size.sized(cluster, needs, api=None)
-            rayjob = manifest.rayjob_of(package, sized, str(self._place), may_grow=not cluster.queue)
+            rayjob = manifest.rayjob_of(package, sized, str(self._target), may_grow=not cluster.queue)
             for line in worker_size.warnings_about(rayjob, cluster, needs):
                 log.warning("%s", line)
-            return str(yaml.safe_dump_all([*job_secrets.of(package, str(self._place)), rayjob], sort_keys=False))
+            return str(yaml.safe_dump_all([*job_secrets.of(package, str(self._target)), rayjob], sort_keys=False))
 
     def check(self, source: Location | None = None, /, **fields: object) -> ProjectReport:
         """Try what `submit` would need in the namespace, without taking a GPU. With no job, it tries one of one GPU."""
@@ -106,7 +106,7 @@ class Client:
             raise Refused("A check is of a Kubernetes project. Give --namespace in place of --address.")
         with messages(verbose=False):
             given = without_nulls(fields)
-            cluster = validated(ClusterSpec, {"image": "raybatch"} | _shape_of(source, given))
+            cluster = validated(ClusterSpec, {"image": "raybatch"} | _cluster_fields(source, given))
             package = (
                 pack(None if source is None else os.fspath(source), given)
                 if source or "input" in given
@@ -117,12 +117,14 @@ class Client:
     def _pack(self, source: Location | None, fields: Fields) -> tuple[Package, ClusterSpec | None]:
         """Return the job's package and, in a namespace, the spec of its own cluster."""
         fields = without_nulls(fields)
-        if isinstance(self._backend, Dashboard) and (shape := taken(ClusterSpec, fields)):
-            raise Refused(f"{min(shape)} describes a cluster for one job. Give --namespace in place of --address.")
-        shape = _shape_of(source, fields)
-        cluster = validated(ClusterSpec, shape) if isinstance(self._backend, RayJobs) else None
-        if shape and not cluster:
-            log.warning("A running cluster has no use for these keys of the job file: %s.", ", ".join(shape))
+        if isinstance(self._backend, Dashboard) and (cluster_fields := taken(ClusterSpec, fields)):
+            raise Refused(
+                f"{min(cluster_fields)} describes a cluster for one job. Give --namespace in place of --address."
+            )
+        cluster_fields = _cluster_fields(source, fields)
+        cluster = validated(ClusterSpec, cluster_fields) if isinstance(self._backend, RayJobs) else None
+        if cluster_fields and not cluster:
+            log.warning("A running cluster has no use for these keys of the job file: %s.", ", ".join(cluster_fields))
         package = pack(None if source is None else os.fspath(source), fields)
         output = package.submission.output
         if "://" not in output and not (cluster and self._is_mounted(package, cluster)):
@@ -135,7 +137,7 @@ class Client:
 
     def _is_mounted(self, package: Package, cluster: ClusterSpec) -> bool:
         """Return whether the job's output is on a persistent volume of its head pod."""
-        rayjob = manifest.rayjob_of(package, cluster, str(self._place), may_grow=False)
+        rayjob = manifest.rayjob_of(package, cluster, str(self._target), may_grow=False)
         return pods.outlasts_its_pod(rayjob, package.submission.output)
 
     def job(self, job_id: str) -> JobHandle:
@@ -147,14 +149,14 @@ class Client:
 
     def jobs(self) -> list[JobStatus]:
         """Return the status of every raybatch job on the cluster or in the namespace."""
-        return [JobHandle(self._backend, seen.submission.id)._status(seen) for seen in self._backend.look_at_all()]
+        return [JobHandle(self._backend, state.submission.id)._status(state) for state in self._backend.look_at_all()]
 
     def gpu_count(self) -> int | None:
         """Return how many GPUs the cluster has now, or None where each job gets its own cluster."""
         return self._backend.gpu_count() if isinstance(self._backend, Dashboard) else None
 
 
-def _shape_of(source: Location | None, fields: Fields) -> Fields:
+def _cluster_fields(source: Location | None, fields: Fields) -> Fields:
     """Remove the ClusterSpec's fields from `fields`, and return them merged over those of the job file."""
     file = source or fields.get("input")
     written = read_job_file(Path(str(file)).expanduser()) if is_job_file(file) else {}

@@ -20,14 +20,14 @@ from raybatch.runtime.credentials import is_loopback
 
 log = logging.getLogger(__name__)
 
-_Made = TypeVar("_Made")
+_Result = TypeVar("_Made")
 _TRIES = 5
 _TIMEOUTS = (10, 120)  # to connect, and between two bytes
 _WORTH_A_RETRY = (429, 502, 503, 504)
 _OVERRIDING_VARIABLES = ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS")
 
 
-class _MayPass(Exception):
+class _TransientError(Exception):
     """A request failed in a way that is worth a retry."""
 
 
@@ -75,7 +75,7 @@ class Connection:
         try:
             return upstream.codeflare().RayJobClient(self.address, headers=dict(self._headers), verify=self._verify)
         except OSError as error:
-            raise _MayPass(describe(error)) from None
+            raise _TransientError(describe(error)) from None
         finally:
             os.environ.update(hidden)
 
@@ -89,30 +89,31 @@ class Connection:
         self._headers = self._login.headers()
         return self._retried(partial(self._send_once, send))
 
-    def _signed(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
+    def _add_token(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
         request.headers.update(self._headers)
         return request
 
-    def _retried(self, call: Callable[[], _Made]) -> _Made:
-        passing, stop = tenacity.retry_if_exception_type(_MayPass), tenacity.stop_after_attempt(_TRIES)
-        retrying = tenacity.Retrying(retry=passing, wait=tenacity.wait_exponential(0.5), stop=stop, reraise=True)
+    def _retried(self, call: Callable[[], _Result]) -> _Result:
+        is_transient = tenacity.retry_if_exception_type(_TransientError)
+        stop = tenacity.stop_after_attempt(_TRIES)
+        retrying = tenacity.Retrying(retry=is_transient, wait=tenacity.wait_exponential(0.5), stop=stop, reraise=True)
         try:
             return retrying(call)
-        except _MayPass as cause:
+        except _TransientError as cause:
             raise Unreachable(f"Cannot reach {self.address}: {cause}, after {_TRIES} tries.") from None
 
     def _send_once(self, send: Callable[..., requests.Response]) -> requests.Response:
         try:
-            response = send(timeout=_TIMEOUTS, allow_redirects=False, auth=self._signed if self._headers else None)
+            response = send(timeout=_TIMEOUTS, allow_redirects=False, auth=self._add_token if self._headers else None)
         except AuthenticationError:
             raise self._not_authenticated("it refused the request") from None
         except requests.RequestException as error:
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
                 advice = "Give its CA's file as --ca-cert."
                 raise Refused(f"The TLS certificate of {self.address} is not trusted. {advice}") from None
-            raise _MayPass(type(error).__name__) from None
+            raise _TransientError(type(error).__name__) from None
         if response.status_code in _WORTH_A_RETRY:
-            raise _MayPass(f"HTTP {response.status_code}")
+            raise _TransientError(f"HTTP {response.status_code}")
         if response.status_code in (401, 403) or response.is_redirect:
             raise self._not_authenticated(f"HTTP {response.status_code}")
         if response.ok and "text/html" in response.headers.get("Content-Type", ""):

@@ -48,21 +48,21 @@ class Dashboard:
         if package.steps:
             versions.warn("Ray", version)
         # Ray drops an upload ten minutes after its job ends, and forgets all jobs with its head.
-        folder = _kept(package.submission.id)
+        folder = _local_folder(package.submission.id)
         folder.mkdir(mode=0o700, parents=True)
         (folder / "files.zip").write_bytes(package.archive)
         self._start(package.submission, attempt=1, resubmissions=0, earlier={})
 
     def _start(self, submission: Submission, attempt: int, resubmissions: int, earlier: Row) -> None:
         """Submit one attempt. `earlier` is the runtime environment of the attempt before it."""
-        folder = _kept(submission.id)
+        folder = _local_folder(submission.id)
         variables = environment(submission.env, earlier.get("env_vars"))
         runtime_env = {
             "working_dir": earlier.get("working_dir"),
             "env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(PAUSE_SECONDS)} | variables,
         } | ({"pip": submission.requirements} if submission.requirements else {})
         record = {"submission": vars(submission), "attempt": attempt, "resubmissions": resubmissions}
-        patiently = tenacity.Retrying(
+        retrying = tenacity.Retrying(
             # A head that has just started answers before its agent does. The id makes a second job impossible.
             retry=tenacity.retry_if_exception(lambda error: "No available agent" in str(error)),
             wait=tenacity.wait_exponential(0.5, max=10),
@@ -72,7 +72,7 @@ class Dashboard:
         try:
             if folder.is_dir():
                 runtime_env["working_dir"] = upstream.upload_archive(self._connection.jobs, str(folder / "files.zip"))
-            patiently(
+            retrying(
                 self._connection.jobs.submit_job,
                 entrypoint=f"exec {ENTRYPOINT}",
                 submission_id=submission.id if attempt == 1 else f"{submission.id}-{attempt}",
@@ -107,7 +107,7 @@ class Dashboard:
         if attempts := self._attempts().get(job_id):
             return attempts[-1]
         with suppress(FileNotFoundError):
-            record = json.loads((_kept(job_id) / "record.json").read_bytes())
+            record = json.loads((_local_folder(job_id) / "record.json").read_bytes())
             if record["address"] == self._connection.address and record["session"] != self._session():
                 return record, None
         raise NoSuchJob(f"There is no job {job_id} at {self._connection.address}.")
@@ -131,32 +131,34 @@ class Dashboard:
 
     def resume(self, job_id: str) -> None:
         record, details = self._latest(job_id)
-        seen = _state_of(record, details)
-        resubmissions = seen.resubmissions + (seen.state == "evicted")
-        self._start(seen.submission, record["attempt"] + 1, resubmissions, details.runtime_env if details else {})
+        job_state = _state_of(record, details)
+        resubmissions = job_state.resubmissions + (job_state.state == "evicted")
+        self._start(job_state.submission, record["attempt"] + 1, resubmissions, details.runtime_env if details else {})
 
     def delete(self, job_id: str) -> None:
         for _, details in self._attempts().get(job_id, ()):
             since_its_end = max(0, time.time() - (details.end_time or 0) / 1000)
             time.sleep(max(0, _WATCHED_SECONDS - since_its_end))
             self._call("delete_job", details.submission_id)
-        shutil.rmtree(_kept(job_id), ignore_errors=True)
+        shutil.rmtree(_local_folder(job_id), ignore_errors=True)
 
     def _call(self, method: str, *arguments: str) -> Any:
         with reported_as(JobFailed, f"{self._connection.address} failed at {method}", RuntimeError):
             return getattr(self._connection.jobs, method)(*arguments)
 
 
-def _kept(job_id: str) -> Path:
+def _local_folder(job_id: str) -> Path:
     """Return the local folder that keeps a job's files and record, for later attempts."""
     return cache_folder() / "jobs" / job_id
 
 
 def _state_of(record: Row, details: JobDetails | None) -> JobState:
-    submission, resubmissions = Submission(**record["submission"]), record["resubmissions"]
+    submission = Submission(**record["submission"])
+    resubmissions = record["resubmissions"]
     if details is None:
         return JobState(submission, "evicted", "The cluster has restarted, and has lost the job.", resubmissions)
-    state, code = _STATES[details.status.value], details.driver_exit_code
+    state = _STATES[details.status.value]
+    code = details.driver_exit_code
     if state == "failed" and (code in _KILLED or details.error_type in _LOST):
         state = "evicted"
     message = None

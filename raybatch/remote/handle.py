@@ -75,7 +75,8 @@ class JobHandle:
     """A submitted job. The handle holds only its id, so any process can get it back with `Client.job`."""
 
     def __init__(self, backend: Backend, job_id: str) -> None:
-        self._backend, self.id = backend, job_id
+        self._backend = backend
+        self.id = job_id
 
     def __repr__(self) -> str:
         return f"JobHandle({self.id!r})"
@@ -87,18 +88,20 @@ class JobHandle:
         """Return the job's present state and progress."""
         return self._status(self._backend.look(self.id))
 
-    def _status(self, seen: JobState, logs: str | None = None) -> JobStatus:
+    def _status(self, job_state: JobState, logs: str | None = None) -> JobStatus:
         """Return a state with the counts of rows, from the log while the job runs and otherwise from its output."""
-        job = seen.submission
+        job = job_state.submission
         counts = None
-        if not job.is_script and seen.state != "pending":
-            is_running = seen.state == "running"
+        if not job.is_script and job_state.state != "pending":
+            is_running = job_state.state == "running"
             counts = None if is_running else counts_at(job.output)
             logs = "" if counts else self._backend.logs(self.id) if logs is None else logs
             counts = counts or progress.last_in(logs) or (counts_at(job.output) if is_running and not logs else None)
         total, done, failed, step = counts or (None, None, None, None)
-        again = seen.resubmissions
-        return JobStatus(job.id, job.name, seen.state, job.output, done, total, failed, again, seen.message, step)
+        again = job_state.resubmissions
+        return JobStatus(
+            job.id, job.name, job_state.state, job.output, done, total, failed, again, job_state.message, step
+        )
 
     def logs(self) -> str:
         """Return the log of all attempts so far."""
@@ -110,20 +113,21 @@ class JobHandle:
         Raises JobFailed or Refused with the remote error, Paused, or TimeoutError, after which the job goes on.
         JobFailed and Paused carry the job's `status`.
         """
-        show, shown = _display(), ""
+        show = _display()
+        shown = ""
         with messages(verbose=False):
-            for seen, text in self._watch(timeout):
-                status = self._status(seen, text)
+            for job_state, text in self._watch(timeout):
+                status = self._status(job_state, text)
                 if logs:
                     text = progress.without_reports(text)
                     print(text.removeprefix(shown), end="", file=logs, flush=True)
                     shown = text or shown
-                    if seen.state in ACTIVE and seen.message:
-                        notice.info("%s", seen.message)
+                    if job_state.state in ACTIVE and job_state.message:
+                        notice.info("%s", job_state.message)
                 else:
                     show(status)
         try:
-            self._raise_unless_finished(seen)
+            self._raise_unless_finished(job_state)
         except (JobFailed, Paused) as error:
             error.status = status
             raise
@@ -131,22 +135,22 @@ class JobHandle:
 
     def _wait_for_line(self, start: str, timeout: float) -> str:
         """Wait for a line of the running job's log that begins with `start`, and return it."""
-        for seen, text in self._watch(timeout):
-            if seen.state == "running" and (line := re.search(f"^{start}.*", text, re.MULTILINE)):
+        for job_state, text in self._watch(timeout):
+            if job_state.state == "running" and (line := re.search(f"^{start}.*", text, re.MULTILINE)):
                 return line[0]
-        self._raise_unless_finished(seen)
+        self._raise_unless_finished(job_state)
         raise JobFailed(f"{self.id} ended before it was ready.")
 
-    def _raise_unless_finished(self, seen: JobState) -> None:
-        if seen.exit_code == AT_THE_BUDGET and seen.state == "paused":
-            raise Paused(f"{self.id}: {seen.message}", AT_THE_BUDGET)
-        if seen.state == "paused":
-            raise Paused(" ".join(filter(None, [f"{self.id} is paused.", seen.message, "Resume it to go on."])))
-        if seen.state == "evicted":
-            raise JobFailed(f"{self.id} was evicted, and its {seen.resubmissions} resubmission(s) are used up.")
-        if seen.state == "failed":
-            was_refused = seen.exit_code == 2 and not seen.submission.is_script
-            raise (Refused if was_refused else JobFailed)(f"{self.id} failed: {seen.message}")
+    def _raise_unless_finished(self, job_state: JobState) -> None:
+        if job_state.exit_code == AT_THE_BUDGET and job_state.state == "paused":
+            raise Paused(f"{self.id}: {job_state.message}", AT_THE_BUDGET)
+        if job_state.state == "paused":
+            raise Paused(" ".join(filter(None, [f"{self.id} is paused.", job_state.message, "Resume it to go on."])))
+        if job_state.state == "evicted":
+            raise JobFailed(f"{self.id} was evicted, and its {job_state.resubmissions} resubmission(s) are used up.")
+        if job_state.state == "failed":
+            was_refused = job_state.exit_code == 2 and not job_state.submission.is_script
+            raise (Refused if was_refused else JobFailed)(f"{self.id} failed: {job_state.message}")
 
     def _watch(self, timeout: float | None) -> Iterator[tuple[JobState, str]]:
         """Yield the job's state and log until it ends, and resubmit it after an eviction.
@@ -154,19 +158,19 @@ class JobHandle:
         This polls, because a log stream can end while its job runs on.
         """
         started = answered = time.monotonic()
-        seen = None
+        job_state = None
         while True:
             try:
-                seen = self._backend.look(self.id)
-                yield seen, self._backend.logs(self.id)
+                job_state = self._backend.look(self.id)
+                yield job_state, self._backend.logs(self.id)
                 answered = time.monotonic()
-                if seen.state == "evicted" and seen.resubmissions < seen.submission.max_resubmissions:
+                if job_state.state == "evicted" and job_state.resubmissions < job_state.submission.max_resubmissions:
                     log.warning("%s was evicted. Submitting it again.", self.id)
                     self._backend.resume(self.id)
-                elif seen.state not in ACTIVE:
+                elif job_state.state not in ACTIVE:
                     return
             except (Unreachable, LoginRejected) as error:
-                is_wrong_from_the_start = isinstance(error, LoginRejected) and not seen
+                is_wrong_from_the_start = isinstance(error, LoginRejected) and not job_state
                 if is_wrong_from_the_start or time.monotonic() - answered > MAX_OUTAGE_SECONDS:
                     raise
                 if isinstance(error, LoginRejected):
@@ -178,13 +182,13 @@ class JobHandle:
 
     def results(self, *, partial: bool = False) -> pa.Table:
         """Return a job's output, read from shared storage. `partial` allows the rows of an unfinished one."""
-        seen = self._backend.look(self.id)
-        if seen.submission.is_script:
+        job_state = self._backend.look(self.id)
+        if job_state.submission.is_script:
             raise Refused(f"{self.id} is a script. Name the file that it wrote.")
-        if seen.state != "finished" and not partial:
-            raise Refused(f"{self.id} is {seen.state}, not finished. Wait for it, or ask for partial results.")
-        read = results if seen.state == "finished" else latest_results
-        return read(seen.submission.output)
+        if job_state.state != "finished" and not partial:
+            raise Refused(f"{self.id} is {job_state.state}, not finished. Wait for it, or ask for partial results.")
+        read = results if job_state.state == "finished" else latest_results
+        return read(job_state.submission.output)
 
     def read(self, name: str) -> bytes:
         """Return the bytes of a file that a script wrote below RAYBATCH_OUTPUT."""
@@ -202,11 +206,11 @@ class JobHandle:
         with stopping(self.id):
             if self._backend.look(self.id).state in ACTIVE:
                 self._backend.pause(self.id)
-        while (seen := self._backend.look(self.id)).state in ACTIVE:
+        while (job_state := self._backend.look(self.id)).state in ACTIVE:
             if time.monotonic() > deadline:
-                raise JobFailed(f"{self.id} was asked to stop, and is still {seen.state}. {_STILL_HELD}")
+                raise JobFailed(f"{self.id} was asked to stop, and is still {job_state.state}. {_STILL_HELD}")
             time.sleep(0.5)
-        return self._status(seen)
+        return self._status(job_state)
 
     def resume(self) -> "JobHandle":
         """Go on with a job that is paused, evicted or failed. For any other, this does nothing."""

@@ -44,7 +44,8 @@ class _Writer:
                 raise Refused(f"The hooks use the name '{name}' for two different things. Rename one.")
             return
         self._bound[name] = value
-        module, own_name = getattr(value, "__module__", None), getattr(value, "__name__", None)
+        module = getattr(value, "__module__", None)
+        own_name = getattr(value, "__name__", None)
         if isinstance(value, types.ModuleType):
             self.imports.add(f"import {own_name} as {name}")
         elif module not in self._homes and getattr(sys.modules.get(str(module)), str(own_name), _ABSENT) is value:
@@ -69,7 +70,8 @@ class _Writer:
             if isinstance(argument, ast.arg):
                 argument.annotation = None  # which may name what does not travel
         if isinstance(node, ast.FunctionDef):
-            node.name, node.returns = name, None
+            node.name = name
+            node.returns = None
         text = ast.unparse(node) if isinstance(node, ast.FunctionDef) else f"{name} = {ast.unparse(node)}"
         try:
             compile(text, name, "exec")

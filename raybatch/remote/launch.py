@@ -106,13 +106,14 @@ def main() -> int:
             print(problem, file=sys.stderr)
             return 2
         return _run_job(instructions) if "job" in instructions else _serve(fields)
-    output, arguments = instructions["output"], instructions["args"]
+    output = instructions["output"]
+    arguments = instructions["args"]
     if "://" not in output:
         os.makedirs(output, exist_ok=True)
     if "--overwrite" in arguments and _has_started_before(instructions):
         arguments.remove("--overwrite")
-    words = [sys.executable, os.path.join(".", instructions["script"]), *arguments]
-    os.execve(sys.executable, words, {**os.environ, "RAYBATCH_OUTPUT": output})
+    command = [sys.executable, os.path.join(".", instructions["script"]), *arguments]
+    os.execve(sys.executable, command, {**os.environ, "RAYBATCH_OUTPUT": output})
 
 
 if __name__ == "__main__":

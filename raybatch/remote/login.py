@@ -14,7 +14,8 @@ class Login:
 
     def __init__(self, settings: client.Configuration, context: str | None) -> None:
         """Keep a client's settings. Without a `context`, they are those of the pod's own service account."""
-        self.settings, self._context = settings, context
+        self.settings = settings
+        self._context = context
 
     @classmethod
     def found(cls) -> "Login":
@@ -64,7 +65,8 @@ class Login:
                 new = self._of_the_kubeconfig(context)
                 is_here = self.is_the_pods_own or new.settings.host == self.settings.host
                 if is_here and new.headers() and new.headers() != self.headers():
-                    self.settings, self._context = new.settings, new._context
+                    self.settings = new.settings
+                    self._context = new._context
                     return True
         return False
 

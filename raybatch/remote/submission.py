@@ -74,8 +74,10 @@ def pack(source: str | None, fields: Fields, is_server: bool = False) -> Package
 
     own: dict[str, Path | bytes] = {}
     if source and is_script:
-        job, steps, output = None, [], str(fields.pop("output", f"/tmp/{job_id}"))
-        instructions = _for_script(Path(source).expanduser().resolve(), root, options, fields, own)
+        job = None
+        steps = []
+        output = str(fields.pop("output", f"/tmp/{job_id}"))
+        instructions = _script_instructions(Path(source).expanduser().resolve(), root, options, fields, own)
     else:
         if unusable := options.model_fields_set & {"args", "cpus", "gpus", "memory"}:
             raise Refused(f"{min(unusable)} is for a script. A job asks through concurrency and tensor_parallel_size.")
@@ -83,14 +85,17 @@ def pack(source: str | None, fields: Fields, is_server: bool = False) -> Package
             server = validated(ServeOptions, {"host": "0.0.0.0"} | fields, also_known=Options.model_fields)
             if not os.path.isabs(server.data_dir):
                 raise Refused("data_dir must be an absolute path on the cluster, best on a volume.")
-            job, output = Job.without_files(server), server.data_dir
-            steps, instructions = [job], {"server": server.model_dump(exclude_unset=True)}
+            job = Job.without_files(server)
+            output = server.data_dir
+            steps = [job]
+            instructions = {"server": server.model_dump(exclude_unset=True)}
         else:
             job = load_job(
                 fields | ({"input": source} if source else {}), also_known=[*Options.model_fields, *CLUSTER_KEYS]
             )
             steps = steps_of(job) if job.steps else [job]
-            output, instructions = job.output, _for_job(job, steps, root, own)
+            output = job.output
+            instructions = _job_instructions(job, steps, root, own)
         for step in (job, *steps):
             _refuse_secrets(step)
     output = output if "://" in output else os.path.abspath(output)
@@ -98,12 +103,12 @@ def pack(source: str | None, fields: Fields, is_server: bool = False) -> Package
 
     written = [output, *(os.path.abspath(step.cache) for step in steps if step.cache)]
     results = [f"/{Path(each).relative_to(root)}" for each in written if Path(each).is_relative_to(root)]
-    theirs = travelling_files(root, options.include, [*options.exclude, *results, "/raybatch/"])
+    user_files = travelling_files(root, options.include, [*options.exclude, *results, "/raybatch/"])
     package = Path(raybatch.__file__).parent
     sources = sorted(path for path in package.rglob("*") if path.suffix in (".py", ".html", ".js", ".css"))
     own |= {f"raybatch/{path.relative_to(package).as_posix()}": path for path in sources}
     name = "server" if is_server else os.path.basename(scrub_urls(source or str(fields["input"])).rstrip("/"))
-    return Package(_submission(job_id, name, output, is_script or is_server, options), _zipped(theirs | own), steps)
+    return Package(_submission(job_id, name, output, is_script or is_server, options), _zipped(user_files | own), steps)
 
 
 def _refuse_secrets(job: Job) -> None:
@@ -124,7 +129,8 @@ def _refuse_secrets(job: Job) -> None:
 
 def stand_in(fields: Fields) -> Package:
     """Return a package without files, to check a project before there is a job. Its output may be empty."""
-    options, output = validated(Options, taken(Options, fields)), str(fields.pop("output", ""))
+    options = validated(Options, taken(Options, fields))
+    output = str(fields.pop("output", ""))
     job = load_job({"input": "input", "output": "output", "model": "model"} | fields)
     if "model" not in fields:  # so there is no size to look up
         job = job.model_copy(update={"model": ""})
@@ -150,7 +156,9 @@ def environment(names: list[str], earlier: dict[str, str] | None = None) -> dict
     return {name: known[name] for name in names}
 
 
-def _for_script(script: Path, root: Path, options: Options, fields: Fields, files: dict[str, Path | bytes]) -> Fields:
+def _script_instructions(
+    script: Path, root: Path, options: Options, fields: Fields, files: dict[str, Path | bytes]
+) -> Fields:
     """Add a script to `files`, and return the instructions that run it."""
     if fields:
         raise Refused(f"A script takes no '{min(fields)}'. Its own arguments go in args, or after '--'.")
@@ -161,26 +169,27 @@ def _for_script(script: Path, root: Path, options: Options, fields: Fields, file
     return {"script": name, "args": options.args}
 
 
-def _for_job(job: Job, steps: list[Job], root: Path, files: dict[str, Path | bytes]) -> Fields:
+def _job_instructions(job: Job, steps: list[Job], root: Path, files: dict[str, Path | bytes]) -> Fields:
     """Add a job's files to `files`, and return its instructions, with paths as the cluster will see them.
 
     Each step is given all of its own fields.
     """
     if job.steps:
         fields = job.model_dump(exclude_unset=True, include={*OF_THE_WHOLE_JOB, "where"} - {"steps", "output"})
-        fields["steps"], homes = [], [(step.model, step.lora, step.predictor) for step in steps]
+        fields["steps"] = []
+        homes = [(step.model, step.lora, step.predictor) for step in steps]
         for step, home in zip(steps, homes, strict=True):
             with in_step(step.name):  # steps that share a model must find it at one path
-                own = _for_work(step, root, files, f"{PRIVATE}/{homes.index(home)}", f"{PRIVATE}/step-{step.name}")
+                own = _step_fields(step, root, files, f"{PRIVATE}/{homes.index(home)}", f"{PRIVATE}/step-{step.name}")
             fields["steps"].append({name: value for name, value in own.items() if name not in OF_THE_WHOLE_JOB})
     else:
-        fields = _for_work(job, root, files, PRIVATE, PRIVATE)
+        fields = _step_fields(job, root, files, PRIVATE, PRIVATE)
     fields["input"] = job.input if "://" in job.input else _add_input(job, files)
     schemas = [step.output_schema and schema_to_text(declared_schema(step.output_schema)) for step in steps]
     return {"job": fields, "schemas": schemas}
 
 
-def _for_work(job: Job, root: Path, files: dict[str, Path | bytes], for_models: str, for_hooks: str) -> Fields:
+def _step_fields(job: Job, root: Path, files: dict[str, Path | bytes], for_models: str, for_hooks: str) -> Fields:
     """Check one step or plain job, add its hooks, model and adapter to `files`, and return its fields."""
     if job.prompt is not None:
         Template(job.prompt)
@@ -251,7 +260,8 @@ def _add_hooks_file(path: Path, root: Path, files: dict[str, Path | bytes], home
 
 def _add_input(job: Job, files: dict[str, Path | bytes]) -> str:
     """Add a local input to `files` unless it is too large, and return its path on the cluster."""
-    source, home = job.input, f"{PRIVATE}/input"
+    source = job.input
+    home = f"{PRIVATE}/input"
     try:
         listing, found = find(source, Reading.of(job))
     except Refused as error:

@@ -27,10 +27,12 @@ def travelling_files(root: Path, include: Sequence[str], exclude: Sequence[str])
         raise Refused(f"The working folder {root} does not exist.")
     included, excluded = GitIgnoreSpec.from_lines(include), GitIgnoreSpec.from_lines(exclude)
     ignore_files: list[tuple[Path, GitIgnoreSpec]] = []
-    files, left, seen = {}, [], 0
-    for current, folders, names in os.walk(root, onerror=_left_behind):
+    files = {}
+    left_out = []
+    seen = 0
+    for current, folders, names in os.walk(root, onerror=_warn_unlisted):
         folder = Path(current)
-        folders[:] = sorted(name for name in folders if _is_worth_a_look(folder / name, root, include, excluded))
+        folders[:] = sorted(name for name in folders if _should_enter(folder / name, root, include, excluded))
         if ".gitignore" in names:
             lines = (folder / ".gitignore").read_text("utf-8-sig", errors="replace").splitlines()
             ignore_files.append((folder, GitIgnoreSpec.from_lines(lines)))
@@ -42,24 +44,26 @@ def travelling_files(root: Path, include: Sequence[str], exclude: Sequence[str])
                 files[name] = path
             elif excluded.match_file(name) or "/." in f"/{name}" or path.suffix == ".ipynb":
                 continue  # hidden files hold secrets, and notebooks hold outputs
-            elif path.suffix == ".py" or not (_is_heavy(path) or _is_ignored(path, ignore_files)):
+            elif path.suffix == ".py" or not (_is_large_or_weights(path) or _is_ignored(path, ignore_files)):
                 files[name] = path
             else:
-                left.append(name)
+                left_out.append(name)
     for pattern in include:
         if not any(GitIgnoreSpec.from_lines([pattern]).match_files(files)):
             raise Refused(f"--include '{pattern}' matches no file in {root}.")
-    if left:
-        more = f" and {len(left) - 5:,} more" if left[5:] else ""
-        log.warning("Large or git-ignored, and left behind unless you --include them: %s%s.", ", ".join(left[:5]), more)
+    if left_out:
+        more = f" and {len(left_out) - 5:,} more" if left_out[5:] else ""
+        log.warning(
+            "Large or git-ignored, and left behind unless you --include them: %s%s.", ", ".join(left_out[:5]), more
+        )
     return files
 
 
-def _left_behind(error: OSError) -> None:
+def _warn_unlisted(error: OSError) -> None:
     log.warning("%s cannot be listed (%s), so its files do not travel.", error.filename, error.strerror)
 
 
-def _is_worth_a_look(folder: Path, root: Path, include: Sequence[str], excluded: GitIgnoreSpec) -> bool:
+def _should_enter(folder: Path, root: Path, include: Sequence[str], excluded: GitIgnoreSpec) -> bool:
     if folder.name in _NEVER or any(os.path.exists(folder / sign) for sign in _SIGNS_OF_AN_ENVIRONMENT):
         return False
     if folder.name.startswith("."):
@@ -67,7 +71,7 @@ def _is_worth_a_look(folder: Path, root: Path, include: Sequence[str], excluded:
     return bool(include) or not excluded.match_file(f"{folder.relative_to(root).as_posix()}/")
 
 
-def _is_heavy(path: Path) -> bool:
+def _is_large_or_weights(path: Path) -> bool:
     return path.suffix.lower() in _WEIGHTS or path.stat().st_size > LARGE_FILE_BYTES
 
 

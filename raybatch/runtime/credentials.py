@@ -138,7 +138,8 @@ def scrub_urls(text: str, stand_in: Callable[[str], str] = lambda value: HIDDEN)
         return f"{name}={HIDDEN if is_credential(name) or _SIGNING_PARAMETER.fullmatch(name) else stand_in(value)}"
 
     def login(found: re.Match[str]) -> str:
-        web, (user, colon, _) = found[1] or "", found[2].partition(":")
+        web = found[1] or ""
+        user, colon, _ = found[2].partition(":")
         if colon:
             return f"{web}://{user}:{HIDDEN}@"
         return f"{web}://{HIDDEN}@" if web else found[0]  # on the web, a token may stand for the user

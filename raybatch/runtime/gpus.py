@@ -28,10 +28,11 @@ class Gpu:
 
 def visible() -> list[Gpu]:
     """Return the GPUs that Ray has given to this process, or else all of the node's."""
-    words = ["nvidia-smi", f"--query-gpu={_QUERY}", "--format=csv,noheader,nounits"]
-    given, found = os.environ.get("CUDA_VISIBLE_DEVICES"), []
+    command = ["nvidia-smi", f"--query-gpu={_QUERY}", "--format=csv,noheader,nounits"]
+    given = os.environ.get("CUDA_VISIBLE_DEVICES")
+    found = []
     with suppress(OSError, ValueError, subprocess.SubprocessError):
-        for line in subprocess.run(words, capture_output=True, text=True, timeout=8).stdout.splitlines():
+        for line in subprocess.run(command, capture_output=True, text=True, timeout=8).stdout.splitlines():
             index, uuid, name, driver, *numbers = (each.strip() for each in line.split(","))
             capability, total, used = (float(each) if each[:1].isdigit() else 0 for each in numbers)  # or "[N/A]"
             if not given or {index, uuid} & set(given.split(",")):

@@ -17,8 +17,8 @@ def ended_afterwards(raylet: psutil.Process, pid_variable: str) -> Iterator[None
     """When the block ends or this process dies, end the raylet's present children and those that name it as theirs."""
     agents = [child.pid for child in raylet.children()]
     # -P keeps this package's modules from hiding the standard ones, and a session keeps a group's signal away.
-    words = [sys.executable, "-P", __file__, pid_variable, *map(str, [os.getsid(0), raylet.pid, *agents])]
-    watcher = subprocess.Popen(words, stdin=subprocess.PIPE, start_new_session=True)
+    command = [sys.executable, "-P", __file__, pid_variable, *map(str, [os.getsid(0), raylet.pid, *agents])]
+    watcher = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
     try:
         yield
     finally:

@@ -64,7 +64,8 @@ class Bar:
     """A progress bar on a terminal or in a notebook, and elsewhere a plain line now and then."""
 
     def __init__(self, total: int, done: int) -> None:
-        self._total, self._first = total, done
+        self._total = total
+        self._done_at_start = done
         self._working_since: float | None = None
         self._last_line = time.monotonic()
         is_live = sys.stderr.isatty() or "ipykernel" in sys.modules
@@ -78,8 +79,8 @@ class Bar:
             text += f", waiting for {waiting_for}"
         else:
             self._working_since = self._working_since or now
-            if done > self._first and (seconds := now - self._working_since) > 0:
-                left = seconds * (self._total - done) / (done - self._first)
+            if done > self._done_at_start and (seconds := now - self._working_since) > 0:
+                left = seconds * (self._total - done) / (done - self._done_at_start)
                 text += f", {tokens / seconds:,.0f} tokens/s, {tqdm.format_interval(left)} left"
         if self._bar is not None:
             self._bar.n = done
@@ -93,7 +94,8 @@ class Bar:
 
     def leave_out(self, done: int) -> None:
         """Measure the speed from this count on, since the rows before it say nothing about the others."""
-        self._first, self._working_since = done, None
+        self._done_at_start = done
+        self._working_since = None
 
     def close(self) -> None:
         if self._bar is not None:

@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 BUNDLES_VARIABLE = "RAYBATCH_CA_BUNDLE"
 LIBRARY_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "AWS_CA_BUNDLE")
 # Where OpenShift AI mounts them in a workbench, and CodeFlare in a cluster's pods. It sets no variable in those.
-_USUAL_PLACES = (
+_DEFAULT_BUNDLE_PATHS = (
     "/etc/pki/tls/custom-certs/ca-bundle.crt",
     "/etc/pki/tls/certs/odh-trusted-ca-bundle.crt",
     "/etc/pki/tls/certs/odh-ca-bundle.crt",
@@ -24,21 +24,21 @@ def trust_the_projects_cas() -> None:
 
     A bundle may be absent or empty, or lack the public CAs, so no variable can point straight at it.
     """
-    places = [*_USUAL_PLACES, *filter(None, os.environ.get(BUNDLES_VARIABLE, "").split(os.pathsep))]
+    paths = [*_DEFAULT_BUNDLE_PATHS, *filter(None, os.environ.get(BUNDLES_VARIABLE, "").split(os.pathsep))]
     try:
-        if bundles := [bundle for place in places for bundle in _bundles_at(place)]:
-            os.environ.update({name: _with(bundles, _trusted_by(name)) for name in LIBRARY_VARIABLES})
+        if bundles := [bundle for path in paths for bundle in _bundles_at(path)]:
+            os.environ.update({name: _extended_ca_file(bundles, _current_ca_file(name)) for name in LIBRARY_VARIABLES})
     except OSError as error:
         log.warning("The project's CA bundle is not used: %s", error)
 
 
-def _bundles_at(place: str) -> list[bytes]:
-    files = sorted(Path(place).glob("[!.]*")) if os.path.isdir(place) else [Path(place)]
+def _bundles_at(path: str) -> list[bytes]:
+    files = sorted(Path(path).glob("[!.]*")) if os.path.isdir(path) else [Path(path)]
     contents = (file.read_bytes().strip() for file in files if os.path.isfile(file))
     return [content for content in contents if b"BEGIN CERTIFICATE" in content]
 
 
-def _trusted_by(variable: str) -> str:
+def _current_ca_file(variable: str) -> str:
     """Return the CA file that a library with this variable uses now."""
     import ssl
 
@@ -49,7 +49,7 @@ def _trusted_by(variable: str) -> str:
     return named or ssl.get_default_verify_paths().cafile or certifi.where()
 
 
-def _with(bundles: list[bytes], file: str) -> str:
+def _extended_ca_file(bundles: list[bytes], file: str) -> str:
     """Return the path of a file with all that this one holds, and the bundles too."""
     trusted = Path(file).read_bytes()
     lacking = [bundle for bundle in dict.fromkeys(bundles) if bundle not in trusted]

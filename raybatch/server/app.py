@@ -39,7 +39,8 @@ def build(options: ServeOptions, store: Store, model: Model, scheduler: Schedule
         await asyncio.wait([scheduling])
 
     metrics = model.metrics
-    app, started = FastAPI(openapi_url=None, lifespan=lifespan), time.monotonic()
+    app = FastAPI(openapi_url=None, lifespan=lifespan)
+    started = time.monotonic()
     app.include_router(live_routes.routes(model, options))
     app.include_router(file_routes.routes(store))
     app.include_router(batch_routes.routes(store, scheduler, options))
@@ -78,7 +79,7 @@ def build(options: ServeOptions, store: Store, model: Model, scheduler: Schedule
     for path in PAGE_FILES:
         app.get(path)(page_file)
     for kind in (ApiError, RowError, HTTPException, RequestValidationError, Exception):
-        app.add_exception_handler(kind, _as_openai_does)
+        app.add_exception_handler(kind, _error_response)
     app.add_middleware(Guard, options, *keys)
     if options.cors_origin:
         app.add_middleware(CORSMiddleware, allow_origins=options.cors_origin, allow_methods=["*"], allow_headers=["*"])
@@ -86,7 +87,7 @@ def build(options: ServeOptions, store: Store, model: Model, scheduler: Schedule
     return app
 
 
-async def _as_openai_does(request: Request, error: Exception) -> Response:
+async def _error_response(request: Request, error: Exception) -> Response:
     """Return an exception as an error response in OpenAI's shape."""
     match error:
         case ApiError():

@@ -53,7 +53,8 @@ class BatchResults:
     """The committed results in a batch's run folder."""
 
     def __init__(self, run: Path, given: BatchInput) -> None:
-        self._folder, self._given = Folder(str(run)), given
+        self._folder = Folder(str(run))
+        self._input = given
         self._plan = self._folder.plan()
 
     def write(self, good: IO[bytes], bad: IO[bytes], ending: str | None = None) -> Counter[str]:
@@ -61,14 +62,17 @@ class BatchResults:
 
         Given an `ending`, such as "cancelled", each request without a result gets an error that names it.
         """
-        plan, counts = self._plan, Counter[str]()
+        plan = self._plan
+        counts = Counter[str]()
         log = PartLog(self._folder, plan.id if plan else "", "jsonl")
         done = positions.Bitmap(plan.rows if plan else 0)
         for number, part in log.load().parts.items() if plan else ():
             done.add(held := positions.decode(part.positions))
             for position, line in zip(held.tolist(), log.read(number).splitlines(), strict=True):
                 is_good = (row := json.loads(line))["error"] is None
-                (good if is_good else bad).write((line.rstrip() if is_good else self._placed(row, position)) + b"\n")
+                (good if is_good else bad).write(
+                    (line.rstrip() if is_good else self._with_line_number(row, position)) + b"\n"
+                )
                 counts["completed" if is_good else "failed"] += 1
         if ending not in (None, "completed") and (plan or ending != "failed"):
             finished = done.section(0, plan.rows) if plan else ()
@@ -84,7 +88,7 @@ class BatchResults:
 
     @cached_property
     def _scanned(self) -> inputs.Source | None:
-        if not (source := self._given.source):
+        if not (source := self._input.source):
             return None
         if not self._plan:
             return inputs.scan(inputs.files_of(source), ())
@@ -99,11 +103,11 @@ class BatchResults:
                 return np.fromiter(jsonl.line_numbers(file), np.int64)
         return None
 
-    def _placed(self, failed: Row, position: int) -> bytes:
+    def _with_line_number(self, failed: Row, position: int) -> bytes:
         """Return a failed row as a JSON line whose message names its line of the input."""
-        message = self._given.named_in(failed["error"]["message"])
-        if not message.startswith(f"{self._given.name}, line ") and self._line_numbers is not None:
-            message += f" ({self._given.name}, line {self._line_numbers[position]})"
+        message = self._input.named_in(failed["error"]["message"])
+        if not message.startswith(f"{self._input.name}, line ") and self._line_numbers is not None:
+            message += f" ({self._input.name}, line {self._line_numbers[position]})"
         return to_json(failed | {"error": failed["error"] | {"message": message}})
 
 

@@ -16,7 +16,7 @@ from raybatch import tasks
 from raybatch.errors import JobFailed, Refused
 from raybatch.openai_format import calls
 from raybatch.records import Row
-from raybatch.server import batch_files
+from raybatch.server.batch_files import check_input, is_elsewhere
 from raybatch.server.batch_results import BatchResults
 from raybatch.server.exchange import ApiError, as_json, json_of, page
 from raybatch.server.options import ServeOptions
@@ -38,8 +38,8 @@ def routes(store: Store, scheduler: Scheduler, options: ServeOptions) -> APIRout
     @router.post("")
     async def create(request: Request) -> Response:
         batch = _new_batch(await json_of(request), options)
-        if batch_files.is_elsewhere(given := batch["input_file_id"]):
-            await asyncio.to_thread(batch_files.check_input, given, options.input_root)
+        if is_elsewhere(given := batch["input_file_id"]):
+            await asyncio.to_thread(check_input, given, options.input_root)
         elif store.get("file", given)["purpose"] != "batch":
             raise ApiError(400, "That file is the output of a batch, not an input.", param="input_file_id")
         if len(store.active_batches()) >= options.max_batches:
@@ -55,7 +55,7 @@ def routes(store: Store, scheduler: Scheduler, options: ServeOptions) -> APIRout
         return described(store.get("batch", batch_id))
 
     @router.get("/{batch_id}/files/{kind}")
-    async def so_far(batch_id: str, kind: Literal["output", "error"]) -> Response:
+    async def download_results(batch_id: str, kind: Literal["output", "error"]) -> Response:
         """Return the committed lines of a batch that has not ended, and otherwise its file."""
         if (batch := store.get("batch", batch_id))["status"] in ACTIVE:
             if batch["paused"]:

@@ -47,15 +47,16 @@ async def while_connected(request: Request, work: Awaitable[_Outcome]) -> _Outco
 
     The body must have been read, so that the next message can only be the disconnect.
     """
-    working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
+    task = asyncio.ensure_future(work)
+    disconnect = asyncio.ensure_future(request.receive())
     try:
-        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
-        if not working.done():
+        await asyncio.wait([task, disconnect], return_when=asyncio.FIRST_COMPLETED)
+        if not task.done():
             raise ApiError(499, "The client has closed the connection.")
-        return working.result()
+        return task.result()
     finally:
-        working.cancel()
-        leaving.cancel()
+        task.cancel()
+        disconnect.cancel()
 
 
 def page(fetch: Callable[[int], list[Row]], limit: int, **more: object) -> Response:

@@ -26,12 +26,16 @@ class Guard:
     """
 
     def __init__(self, app: ASGIApp, options: ServeOptions, key: str | None, batch_key: str) -> None:
-        self._app, self._options, self._key, self._batch_key = app, options, key, batch_key
+        self._app = app
+        self._options = options
+        self._key = key
+        self._batch_key = batch_key
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        headers, size = Headers(scope=scope), 0
+        headers = Headers(scope=scope)
+        size = 0
         is_batch = scope["is_batch"] = scope["path"] in ROUTES and _has_key(headers, self._batch_key)
         # A batch's line has passed the limit for files already.
         is_upload = is_batch or (scope["method"], scope["path"]) == ("POST", "/v1/files")
@@ -39,14 +43,14 @@ class Guard:
         limit = (megabytes << 20) + 4096 * is_upload  # for the form around the file
         too_large = ApiError(413, f"The request is larger than the limit of {megabytes} MiB.", "request_too_large")
 
-        async def counted() -> Message:
+        async def receive_within_limit() -> Message:
             nonlocal size
             message = await receive()
             if (size := size + len(message.get("body", b""))) > limit:
                 raise too_large
             return message
 
-        async def marked(message: Message) -> None:
+        async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 message["headers"] = [*message.get("headers", ()), *_SAFETY_HEADERS]
             await send(message)
@@ -55,14 +59,15 @@ class Guard:
         refusal = None if is_open or is_batch else self._refusal(headers)
         if not refusal and int(headers.get("content-length", 0)) > limit:
             refusal = too_large
-        await (refusal.response() if refusal else self._app)(scope, counted, marked)
+        await (refusal.response() if refusal else self._app)(scope, receive_within_limit, send_with_headers)
 
     def _refusal(self, headers: Headers) -> ApiError | None:
         if self._key:
             message = "Give the server's key, as 'Authorization: Bearer KEY' or as 'X-API-Key: KEY'."
             return None if _has_key(headers, self._key) else ApiError(401, message, "invalid_api_key")
         # With no key, any web page that the user visits could otherwise reach loopback through the browser.
-        host, origin = headers.get("host", "localhost"), headers.get("origin")
+        host = headers.get("host", "localhost")
+        origin = headers.get("origin")
         origins = self._options.cors_origin
         try:
             is_local = is_loopback(urlsplit(f"//{host}").hostname)

@@ -23,7 +23,8 @@ from raybatch.server.options import ServeOptions
 
 def routes(model: Model, options: ServeOptions) -> APIRouter:
     """Return the router of OpenAI's live routes, /v1/rerank, /generate, /batch and /classify."""
-    router, started = APIRouter(), int(time.time())
+    router = APIRouter()
+    started = int(time.time())
     names = calls.model_names(options.model, options.served_model_name)
     card = {"id": names[0], "object": "model", "created": started, "owned_by": "raybatch"}
 
@@ -34,7 +35,8 @@ def routes(model: Model, options: ServeOptions) -> APIRouter:
         return await json_of(request)
 
     async def openai_route(request: HttpRequest) -> Response:
-        route, body = request.scope["path"], await body_of(request)
+        route = request.scope["path"]
+        body = await body_of(request)
         if not (route in (calls.CHAT, calls.COMPLETIONS) and isinstance(body, dict) and body.get("stream") is True):
             call = calls.parse(route, body, names, Request())
             results = await while_connected(request, model.answer(call.requests, request.scope["is_batch"]))
@@ -75,13 +77,15 @@ def routes(model: Model, options: ServeOptions) -> APIRouter:
 
     @router.post("/generate")
     async def generate(request: HttpRequest) -> Response:
-        begun, requests = time.monotonic(), _requests(await body_of(request), names)
+        begun = time.monotonic()
+        requests = _requests(await body_of(request), names)
         return as_json(timed(_texts(await while_connected(request, model.answer(requests))), begun))
 
     @router.post("/batch")
     async def batch(request: HttpRequest) -> Response:
         """Answer a list of requests to /generate. A bad entry gets an error in its place."""
-        begun, body = time.monotonic(), await body_of(request)
+        begun = time.monotonic()
+        body = await body_of(request)
         if not (isinstance(body, list) and 0 < len(body) <= calls.MAX_INPUTS):
             raise RowError(f"The body must be a list of 1 to {calls.MAX_INPUTS:,} requests to /generate.")
         groups: list[list[Request] | RowError] = []
@@ -92,17 +96,18 @@ def routes(model: Model, options: ServeOptions) -> APIRouter:
                 groups.append(error)
         requests = [each for group in groups if isinstance(group, list) for each in group]
         outcomes = iter(await while_connected(request, model.answer_all(requests)))
-        made = []
+        bodies = []
         for group in groups:
             own = [next(outcomes) for _ in group] if isinstance(group, list) else [group]
             errors = [ApiError(400, str(each)).body for each in own if isinstance(each, RowError)]
             results = [each for each in own if isinstance(each, Result)]
-            made.append(errors[0] if errors else timed(_texts(results), begun))
-        return as_json(made)
+            bodies.append(errors[0] if errors else timed(_texts(results), begun))
+        return as_json(bodies)
 
     @router.post("/classify")
     async def classify(request: HttpRequest) -> Response:
-        begun, body = time.monotonic(), _entry(await body_of(request), names)
+        begun = time.monotonic()
+        body = _checked_body(await body_of(request), names)
         inputs = calls.texts("inputs", body.get("inputs"))
         honoured = [{}] if model.classifies_images else [{}, {"truncate": True}, {"truncate": False}]
         if body["parameters"] not in honoured:
@@ -120,7 +125,7 @@ def routes(model: Model, options: ServeOptions) -> APIRouter:
     return router
 
 
-def _entry(body: object, names: tuple[str, ...]) -> Row:
+def _checked_body(body: object, names: tuple[str, ...]) -> Row:
     """Check a body of the form {"inputs": ..., "parameters": ...}, and return it."""
     if not (isinstance(body, dict) and isinstance(parameters := body.get("parameters") or {}, dict)):
         raise RowError('A request must look like {"inputs": "text", "parameters": {}}.')
@@ -132,7 +137,7 @@ def _entry(body: object, names: tuple[str, ...]) -> Row:
 
 def _requests(body: object, names: tuple[str, ...]) -> list[Request]:
     """Return the requests in a body of /generate. As in transformers, they are greedy unless sampling is asked for."""
-    body = _entry(body, names)
+    body = _checked_body(body, names)
     params = body["parameters"]
     if not params.pop("do_sample", params.keys() & {"temperature", "top_p", "top_k"}):
         params["temperature"] = 0
@@ -153,7 +158,7 @@ async def _events(
     """
     heading = replies.heading(call) | ({"object": "chat.completion.chunk"} if call.route == calls.CHAT else {})
     # Only the whole text shows whether it is a tool call.
-    is_held = bool(call.requests[0].template_kwargs.get("tools"))
+    is_buffered = bool(call.requests[0].template_kwargs.get("tools"))
     sent: Counter[int] = Counter()
     reasoned: Counter[int] = Counter()
 
@@ -181,7 +186,7 @@ async def _events(
                         yield event(index, *rest, replies.choice(call, index, answer))
                     if with_usage:
                         yield _event(heading | {"choices": [], "usage": replies.usage([piece])})
-                elif not is_held:
+                elif not is_buffered:
                     index, text, is_reasoning = piece
                     yield event(index, "", text, {}) if is_reasoning else event(index, text, "", {})
     except (ApiError, RowError) as error:

@@ -46,8 +46,8 @@ def serve(**fields: object) -> None:
     recipe = make_recipe(Job.without_files(options))
     with console.messages(options.verbose), suppress(KeyboardInterrupt), ExitStack() as stack:
         store = stack.enter_context(closing(Store(options.data_dir)))
-        public = stack.enter_context(_bound(options.host, options.port))
-        own = stack.enter_context(_bound("127.0.0.1", 0))  # for the server's own batches
+        public_socket = stack.enter_context(_bound_socket(options.host, options.port))
+        batch_socket = stack.enter_context(_bound_socket("127.0.0.1", 0))  # for the server's own batches
         settings = recipe.settings(is_serving=True)
         stack.enter_context(cluster.connected(options.verbose))
         engine = choose(settings)
@@ -56,28 +56,34 @@ def serve(**fields: object) -> None:
         name = f"raybatch-{hashlib.sha256(os.fsencode(store.folder)).hexdigest()[:10]}"
         log.info("Loading %s.", options.model)
         handle = stack.enter_context(deployed(engine, name, options.verbose))
-        places = handle.places.remote().result() or options.batch_size  # vLLM chooses them for its GPU
+        slots = handle.places.remote().result() or options.batch_size  # vLLM chooses them for its GPU
 
         batch_key = secrets.token_urlsafe(32)
         classifies_images = settings.model.is_a(IMAGE_CLASSIFIER)
-        model = Model(handle, options, places * options.concurrency, classifies_images)
-        scheduler = Scheduler(store, options, _version(recipe, settings), *_batch_job(options, model, own, batch_key))
-        _answer_requests(app.build(options, store, model, scheduler, (key, batch_key)), options, public, own)
+        model = Model(handle, options, slots * options.concurrency, classifies_images)
+        scheduler = Scheduler(
+            store, options, _model_version(recipe, settings), *_batch_job(options, model, batch_socket, batch_key)
+        )
+        _answer_requests(
+            app.build(options, store, model, scheduler, (key, batch_key)), options, public_socket, batch_socket
+        )
 
 
-def _version(recipe: Recipe, settings: Settings) -> str:
+def _model_version(recipe: Recipe, settings: Settings) -> str:
     """Return a hash of everything that changes an answer. Stored batches hold it, so its formula must stay."""
-    affecting = {name: value for name, value in recipe.fingerprint().items() if value} | {VERSION_KEY: 2}
+    fingerprint = {name: value for name, value in recipe.fingerprint().items() if value} | {VERSION_KEY: 2}
     for adapter in settings.adapters.values():
-        affecting["adapter"] = adapter.commit or adapter.digest
-    text = json.dumps([settings.model.commit, settings.model.digest, affecting], sort_keys=True)
+        fingerprint["adapter"] = adapter.commit or adapter.digest
+    text = json.dumps([settings.model.commit, settings.model.digest, fingerprint], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def _batch_job(options: ServeOptions, model: Model, own: socket.socket, key: str) -> tuple[Row, dict[str, str]]:
+def _batch_job(
+    options: ServeOptions, model: Model, batch_socket: socket.socket, key: str
+) -> tuple[Row, dict[str, str]]:
     """Return the fields and the environment of a job that sends its requests to this server."""
     job = {name: getattr(options, name) for name in ("model", "served_model_name", "task")} | {
-        "endpoint": f"http://127.0.0.1:{own.getsockname()[1]}/v1",
+        "endpoint": f"http://127.0.0.1:{batch_socket.getsockname()[1]}/v1",
         "batch_size": model.most_for_batches,
         "engine_kwargs": {"timeout": 86_400},  # live requests may hold batch work back for any time
         "max_error_rate": 1,
@@ -87,7 +93,9 @@ def _batch_job(options: ServeOptions, model: Model, own: socket.socket, key: str
     return job, {"OPENAI_API_KEY": key, "RAY_ADDRESS": ray.get_runtime_context().gcs_address}
 
 
-def _answer_requests(application: FastAPI, options: ServeOptions, public: socket.socket, own: socket.socket) -> None:
+def _answer_requests(
+    application: FastAPI, options: ServeOptions, public_socket: socket.socket, batch_socket: socket.socket
+) -> None:
     config = uvicorn.Config(
         application,
         log_level="info" if options.verbose else "critical",
@@ -95,14 +103,16 @@ def _answer_requests(application: FastAPI, options: ServeOptions, public: socket
         timeout_keep_alive=75,  # longer than clients keep a connection, so that none is reused as it closes
         ws="none",
     )
-    for each in (public, own):
+    for each in (public_socket, batch_socket):
         each.listen(config.backlog)
     host = f"[{options.host}]" if ":" in options.host else options.host
-    log.info("%s %s at http://%s:%d", READY, options.served_model_name or options.model, host, public.getsockname()[1])
-    uvicorn.Server(config).run([public, own])
+    log.info(
+        "%s %s at http://%s:%d", READY, options.served_model_name or options.model, host, public_socket.getsockname()[1]
+    )
+    uvicorn.Server(config).run([public_socket, batch_socket])
 
 
-def _bound(host: str, port: int) -> socket.socket:
+def _bound_socket(host: str, port: int) -> socket.socket:
     """Return a socket that is bound, and does not listen yet.
 
     It is bound before the model loads, so that a port in use is refused early.

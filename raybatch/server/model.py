@@ -27,15 +27,18 @@ _LIVE_SECONDS = 60  # after a live request, for which more are expected
 class Model:
     """The model as the routes see it. Live requests go straight to a replica, and batch work waits for a free slot."""
 
-    def __init__(self, handle: DeploymentHandle, options: ServeOptions, places: int, classifies_images: bool) -> None:
+    def __init__(self, handle: DeploymentHandle, options: ServeOptions, slots: int, classifies_images: bool) -> None:
         """Wrap a deployment whose engines, all together, run `slots` requests at once."""
-        self._handle, self._options, self.metrics = handle, options, Metrics()
+        self._handle = handle
+        self._options = options
+        self.metrics = Metrics()
         self.classifies_images = classifies_images
-        self._beside_live_traffic = max(1, places * 3 // 4)
-        self.most_for_batches = max(1, places - max(1, places // 32))  # so that a first live request does not wait
+        self._batch_slots_with_live_traffic = max(1, slots * 3 // 4)
+        self.most_for_batches = max(1, slots - max(1, slots // 32))  # so that a first live request does not wait
         self._live_at = -math.inf
         self.live = self.batch = 0
-        self._freed, self._turn = asyncio.Event(), asyncio.Lock()
+        self._slot_freed = asyncio.Event()
+        self._batch_lock = asyncio.Lock()
         for source in ("live", "batch"):
             self.metrics.in_flight.labels(source).set_function(lambda source=source: getattr(self, source))  # type: ignore[misc]
 
@@ -43,16 +46,16 @@ class Model:
     def _batch_share(self) -> int:
         """How many requests may be in flight before batch work has to wait."""
         has_live_traffic = self.live or time.monotonic() - self._live_at < _LIVE_SECONDS
-        return self._beside_live_traffic if has_live_traffic else self.most_for_batches
+        return self._batch_slots_with_live_traffic if has_live_traffic else self.most_for_batches
 
     async def answer_all(self, requests: list[Request], is_batch: bool = False) -> list[Result | RowError]:
         """Return a result or an error for each request."""
         if is_batch:
-            async with self._turn:  # or each answer would wake all that wait
+            async with self._batch_lock:  # or each answer would wake all that wait
                 while self.live + self.batch >= self._batch_share:
-                    self._freed.clear()
-                    await self._freed.wait()
-        with self._admitted(sum(map(_places, requests)), is_batch):
+                    self._slot_freed.clear()
+                    await self._slot_freed.wait()
+        with self._admitted(sum(map(_slots_of, requests)), is_batch):
             return await asyncio.gather(*map(self._answer, requests))
 
     async def answer(self, requests: list[Request], is_batch: bool = False) -> list[Result]:
@@ -65,12 +68,12 @@ class Model:
 
     async def stream(self, request: Request) -> AsyncGenerator[Piece | Result, None]:
         """Yield an answer's text as it is generated, and then the whole result."""
-        with self._admitted(_places(request), is_batch=False):
+        with self._admitted(_slots_of(request), is_batch=False):
             await self._fetch_images(request)
-            pieces = self._handle.options(stream=True).stream.remote(*_routing(request), request=request)
+            pieces = self._handle.options(stream=True).stream.remote(*_routing_arguments(request), request=request)
             try:
                 async for piece in pieces:
-                    yield piece if isinstance(piece, tuple) else self._counted(piece)
+                    yield piece if isinstance(piece, tuple) else self._count_tokens(piece)
             finally:
                 pieces.cancel()
 
@@ -96,26 +99,27 @@ class Model:
             raise ApiError(503, f"The model is not available: {describe(error, 300)}") from None
         finally:
             self._add(-count, is_batch)
-            self._freed.set()
+            self._slot_freed.set()
 
     def _add(self, count: int, is_batch: bool) -> None:
         self.batch += count * is_batch
         if not is_batch:
-            self.live, self._live_at = self.live + count, time.monotonic()
+            self.live = self.live + count
+            self._live_at = time.monotonic()
 
     async def _answer(self, request: Request) -> Result | RowError:
         try:
             await self._fetch_images(request)
-            asked = self._handle.answer.remote(*_routing(request), request=request)
+            asked = self._handle.answer.remote(*_routing_arguments(request), request=request)
             try:
-                return self._counted(await asked)
+                return self._count_tokens(await asked)
             except asyncio.CancelledError:
                 asked.cancel()
                 raise
         except RowError as error:
             return error
 
-    def _counted(self, outcome: Result | Exception) -> Result:
+    def _count_tokens(self, outcome: Result | Exception) -> Result:
         """Add a result's tokens to the metrics and return it, or raise a replica's error."""
         if isinstance(outcome, Exception):
             raise outcome
@@ -125,21 +129,21 @@ class Model:
     async def _fetch_images(self, request: Request) -> None:
         """Replace a request's image URLs with bytes, so that a replica never opens a path or a URL for a client."""
         origins = tuple(f"{origin.rstrip('/')}/" for origin in self._options.image_origin)
-        slots = [(slot, "url") for slot in messages.image_slots(request.messages)]
-        slots += [(each, "image") for each in request.inputs or () if isinstance(each, dict) and "image" in each]
-        for holder, name in slots:
+        fields = [(slot, "url") for slot in messages.image_slots(request.messages)]
+        fields += [(each, "image") for each in request.inputs or () if isinstance(each, dict) and "image" in each]
+        for holder, name in fields:
             url = holder[name]
             if not (url.startswith("data:") or (url.startswith(images.WEB) and url.startswith(origins))):
                 raise RowError("An image must be a data URL, or come from an origin that the operator has listed.")
             holder[name] = await asyncio.to_thread(images.read, url, follow_redirects=False)
 
 
-def _places(request: Request) -> int:
+def _slots_of(request: Request) -> int:
     """Return how many of an engine's slots a request takes."""
     return len(request.inputs) if request.inputs else request.sampling.get("n", 1)
 
 
-def _routing(request: Request) -> list[SimpleNamespace]:
+def _routing_arguments(request: Request) -> list[SimpleNamespace]:
     """Return the positional arguments that Serve's prefix router reads.
 
     Without an argument the router goes by load. Given an empty prompt, it would never answer.

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.2
 _STOP_SECONDS = 20
-_MAX_FRUITLESS_TRIES = 3
+_MAX_TRIES_WITHOUT_PROGRESS = 3
 
 
 class Scheduler:
@@ -37,53 +37,58 @@ class Scheduler:
     def __init__(
         self, store: Store, options: ServeOptions, model_version: str, job: Row, environment: dict[str, str]
     ) -> None:
-        self._store, self._options, self._model_version = store, options, model_version
-        self._job, self._environment = job, environment
-        self._working: tuple[str, asyncio.Task[None]] | None = None
+        self._store = store
+        self._options = options
+        self._model_version = model_version
+        self._job = job
+        self._environment = environment
+        self._running: tuple[str, asyncio.Task[None]] | None = None
         self._tries: Counter[str] = Counter()
-        self._trouble: str | None = None  # until a batch gets on again
+        self._last_error: str | None = None  # kept until a batch makes progress again
 
     async def run(self) -> None:
         """Schedule batches until cancelled."""
         try:
-            await self._count_what_never_ran()
+            await self._backfill_not_run_counts()
             while True:
                 try:
                     await self._tick()
                 except Exception as error:  # such as a full disk, which the operator can mend
                     log.warning("The batches cannot go on at the moment: %s", describe(error))
-                    self._trouble = describe(error)
+                    self._last_error = describe(error)
                     await asyncio.sleep(10)
                 await asyncio.sleep(_TICK_SECONDS)
         finally:
-            if self._working:
-                await self.stop_work_on(self._working[0])
+            if self._running:
+                await self.stop_work_on(self._running[0])
 
     async def stop_work_on(self, batch_id: str) -> None:
         """Stop a batch's process, and return once its finished lines are committed."""
-        if self._working and self._working[0] == batch_id:
-            task = self._working[1]
+        if self._running and self._running[0] == batch_id:
+            task = self._running[1]
             if not task.cancelling():
                 task.cancel()
             await asyncio.wait([task])
 
     def described(self, batches: list[Row]) -> list[Row]:
         """Return batches with what OpenAI's fields cannot say: the input's name, and why a batch is waiting."""
-        working = self._working[0] if self._working and not self._working[1].done() else None
+        running_id = self._running[0] if self._running and not self._running[1].done() else None
         queue = [each for each in self._store.active_batches() if not each["paused"]]
-        queue.sort(key=lambda each: (each["id"] != working, each["status"] in OPEN))  # an ending one goes first
-        places = {each["id"]: place for place, each in enumerate(queue)}
+        queue.sort(key=lambda each: (each["id"] != running_id, each["status"] in OPEN))  # an ending one goes first
+        queue_positions = {each["id"]: position for position, each in enumerate(queue)}
 
-        def more_on(batch: Row) -> Row:
-            ahead = places.get(batch["id"], 0) if batch["status"] in OPEN else 0
+        def extra_fields(batch: Row) -> Row:
+            ahead = queue_positions.get(batch["id"], 0) if batch["status"] in OPEN else 0
             first = ahead and {"id": queue[0]["id"], "input_filename": self._store.input_name(queue[0])}
             return {
                 "input_filename": self._store.input_name(batch),
                 "waiting": {"batches_ahead": ahead, "behind": first} if ahead else None,
-                "held_up_by": self._trouble if batch["id"] in places and batch["id"] != working else None,
+                "held_up_by": self._last_error
+                if batch["id"] in queue_positions and batch["id"] != running_id
+                else None,
             }
 
-        return [{NOT_RUN: 0} | batch | more_on(batch) for batch in batches]
+        return [{NOT_RUN: 0} | batch | extra_fields(batch) for batch in batches]
 
     async def input_of(self, batch: Row) -> BatchInput:
         source = None
@@ -91,7 +96,7 @@ class Scheduler:
             source = await asyncio.to_thread(self._source, batch)
         return BatchInput(source, self._store.input_name(batch))
 
-    async def _count_what_never_ran(self) -> None:
+    async def _backfill_not_run_counts(self) -> None:
         """Add the count of requests that never ran to batches that ended under a release without it."""
         for batch in self._store.stopped_early_without(NOT_RUN):
             with suppress(Exception):  # a damaged file or a full disk must not keep the batches from starting
@@ -100,30 +105,30 @@ class Scheduler:
 
     async def _tick(self) -> None:
         """Finalize one batch that has ended, or start the next if none is running."""
-        if self._working and (task := self._working[1]).done():
-            self._working = None
+        if self._running and (task := self._running[1]).done():
+            self._running = None
             if not task.cancelled():
                 task.result()
         for batch in self._store.active_batches():
-            ending = _ending(batch)
+            ending = _final_status(batch)
             if ending:
                 await self.stop_work_on(batch["id"])
-                await self._conclude(batch, ending)
+                await self._finalize(batch, ending)
                 return  # the others may have changed meanwhile
-            if not (self._working or batch["paused"]):
-                self._working = batch["id"], asyncio.create_task(self._work(batch))
+            if not (self._running or batch["paused"]):
+                self._running = batch["id"], asyncio.create_task(self._run_batch(batch))
 
     def _source(self, batch: Row) -> str:
         given = batch["input_file_id"]
         if batch_files.is_elsewhere(given):
-            return batch_files.check_input(
-                given, self._options.input_root
-            )  # again: a link or the roots may have changed
+            # It is checked again, since a link or the roots may have changed.
+            return batch_files.check_input(given, self._options.input_root)
         return str(self._store.path_of_file(given))
 
-    async def _work(self, batch: Row) -> None:
+    async def _run_batch(self, batch: Row) -> None:
         """Make one attempt at a batch, and record whether it has finished or failed."""
-        key, run = batch["id"], self._store.path_of_run(batch["id"])
+        key = batch["id"]
+        run = self._store.path_of_run(batch["id"])
         if batch["model_version"] not in (None, self._model_version):
             message = "The server has restarted with another model or settings, and results never mix."
             return self._fail(key, message, "model_changed")
@@ -134,7 +139,7 @@ class Scheduler:
                 raise
             return self._fail(key, str(error), "invalid_input")
         self._store.update(key, model_version=self._model_version)
-        self._trouble = None
+        self._last_error = None
         before = await asyncio.to_thread(counts_at, str(run))
         try:
             last = await self._run_process(key, self._job | {"input": source, "output": str(run)})
@@ -145,7 +150,7 @@ class Scheduler:
         self._tries[key] = self._tries[key] + 1 if counts == before else 1
         if counts and counts.done == counts.total:
             self._advance(key, "finalizing")
-        elif last.get("is_refusal") or self._tries[key] >= _MAX_FRUITLESS_TRIES:
+        elif last.get("is_refusal") or self._tries[key] >= _MAX_TRIES_WITHOUT_PROGRESS:
             self._fail(key, message, "invalid_input" if last.get("is_refusal") else "server_error")
         else:
             log.warning("%s stopped, and starts again: %s", key, message)
@@ -165,7 +170,7 @@ class Scheduler:
             async for line in process.stdout:
                 if (report := json.loads(line)) != last and "counts" in report:
                     self._advance(key, "in_progress", request_counts=report["counts"])
-                    self._trouble = None
+                    self._last_error = None
                 last = report
             await process.wait()
         finally:
@@ -183,14 +188,16 @@ class Scheduler:
     def _fail(self, key: str, message: str, code: str) -> None:
         self._advance(key, "finalizing", errors=_errors(code, message))
 
-    async def _conclude(self, batch: Row, ending: str) -> None:
+    async def _finalize(self, batch: Row, ending: str) -> None:
         """Write a batch's output and error files, set its final status, and remove its run.
 
         The files' ids follow from the batch's, so doing this again after a kill changes nothing.
         """
-        key, store = batch["id"], self._store
+        key = batch["id"]
+        store = self._store
         ids = {kind: f"file-{key.removeprefix('batch_')}-{kind}" for kind in ("output", "error")}
-        given, paths = await self.input_of(batch), [store.path_of_file(each) for each in ids.values()]
+        given = await self.input_of(batch)
+        paths = [store.path_of_file(each) for each in ids.values()]
         try:
             counts = await asyncio.to_thread(_write_files, store.path_of_run(key), given, paths, ending)
         except (Refused, FileNotFoundError) as error:  # its run is damaged, or has just been deleted
@@ -202,19 +209,18 @@ class Scheduler:
                 files[f"{kind}_file_id"] = store.add_file(file_id, f"{key}_{kind}.jsonl", "batch_output")["id"]
             else:
                 path.unlink()
-        # failed counts all lines of the error file.
-        openais = {name: counts[name] for name in ("total", "completed")} | {
-            "failed": counts["failed"] + counts[NOT_RUN]
-        }
-        store.update(key, status=ending, paused=False, request_counts=openais, not_run=counts[NOT_RUN], **files)
-        self._trouble = None
+        error_lines = counts["failed"] + counts[NOT_RUN]  # OpenAI counts them all as failed
+        totals = {"total": counts["total"], "completed": counts["completed"], "failed": error_lines}
+        store.update(key, status=ending, paused=False, request_counts=totals, not_run=counts[NOT_RUN], **files)
+        self._last_error = None
         self._tries.pop(key, None)
         log.info("%s is %s: %s of %s requests were answered.", key, ending, counts["completed"], counts["total"])
         await asyncio.to_thread(store.remove_run, key)
 
 
 def _write_files(run: Path, given: BatchInput, paths: list[Path], ending: str) -> Counter[str]:
-    (fs, output), errors = storage.locate(str(paths[0])), str(paths[1])
+    fs, output = storage.locate(str(paths[0]))
+    errors = str(paths[1])
     with storage.replacing(fs, output) as good, storage.replacing(fs, errors) as bad:
         return BatchResults(run, given).write(good, bad, ending)
 
@@ -224,7 +230,7 @@ def _errors(code: str, message: str) -> Row:
     return {"object": "list", "data": [{"code": code, "message": message, "line": line, "param": None}]}
 
 
-def _ending(batch: Row) -> str | None:
+def _final_status(batch: Row) -> str | None:
     """Return the final status that a batch is due to get, or None if it goes on."""
     if batch["status"] == "finalizing":
         return "failed" if batch["errors"] else "completed"

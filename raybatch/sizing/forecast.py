@@ -121,37 +121,39 @@ def plan(input: Location | Table | None = None, output: Location | None = None, 
             earlier = status(assumed.like) if assumed.like else None
             try:
                 if job.has_steps:
-                    forecast = _of_steps(job, assumed, earlier)
+                    forecast = _forecast_steps(job, assumed, earlier)
                 else:
                     recipe, files = recognise_input(job)
                     forecast = _forecast(recipe, recipe.scan(files), assumed, earlier)
                 _add_worker_needs(forecast, job, assumed)
-                return _with_its_budget(forecast, job)
+                return _with_budget_note(forecast, job)
             except NoRows:
                 if not job.allow_empty:
                     raise
-                return _of_no_rows(job, "The input has no rows, so the output will be empty.")
+                return _empty_forecast(job, "The input has no rows, so the output will be empty.")
 
 
-def _of_no_rows(job: Job, note: str) -> Forecast:
+def _empty_forecast(job: Job, note: str) -> Forecast:
     return Forecast(0, [], 0, 0, 0, None, 0, None, None, job.concurrency, 0, notes=[note], name=job.name)
 
 
-def _of_steps(job: Job, assumed: Assumptions, earlier: Status | None) -> Forecast:
+def _forecast_steps(job: Job, assumed: Assumptions, earlier: Status | None) -> Forecast:
     """Return the forecast of a job with steps, from a dry run of each."""
     known = {str(each.name): each for each in (earlier.steps if earlier else ()) if each.tokens_per_second}
     lengths = {name: each.completion_tokens // max(1, _computed_rows(each)) for name, each in known.items()}
     steps = []
     for each in rehearsed(job, lengths):
         with in_step(each.step.name):
-            steps.append(found := _of_a_step(each, assumed, known.get(each.step.name, earlier)))
+            steps.append(found := _forecast_step(each, assumed, known.get(each.step.name, earlier)))
         if found.gpus_in_cluster is not None:
             assumed = assumed.model_copy(update={"cluster_gpus": found.gpus_in_cluster})
     if not job.steps:
         return steps[0]
     largest = max(steps, key=lambda step: step.gpus_needed)
     whole = Forecast(each.input_rows, [], 0, 0, 0, None, 0, None, None, largest.replicas, largest.gpus_per_replica)
-    whole.gpus_needed, whole.gpus_in_cluster, whole.steps = largest.gpus_needed, assumed.cluster_gpus, steps
+    whole.gpus_needed = largest.gpus_needed
+    whole.gpus_in_cluster = assumed.cluster_gpus
+    whole.steps = steps
     whole.longest_prompt_tokens = max(step.longest_prompt_tokens for step in steps)
     for name in ("prompt_tokens", "completion_tokens", "rows_too_long", "rows_failing", "seconds", "cost"):
         values = [getattr(step, name) for step in steps if step.rows]
@@ -162,19 +164,20 @@ def _of_steps(job: Job, assumed: Assumptions, earlier: Status | None) -> Forecas
     return whole
 
 
-def _of_a_step(rehearsal: Rehearsed, assumed: Assumptions, earlier: Status | None) -> Forecast:
-    step, is_exact = rehearsal.step, rehearsal.times == 1 and not rehearsal.is_made_up
-    if not rehearsal.source:
-        return _of_no_rows(
+def _forecast_step(dry_run: Rehearsed, assumed: Assumptions, earlier: Status | None) -> Forecast:
+    step = dry_run.step
+    is_exact = dry_run.times == 1 and not dry_run.is_made_up
+    if not dry_run.source:
+        return _empty_forecast(
             step.job, "No row of the sample reaches it, or its list comes from answers of no known type."
         )
     recipe = step.recipe_with(cache=step.job.cache if is_exact else None)
-    found = _forecast(recipe, rehearsal.source, assumed, earlier, rehearsal.times)
+    found = _forecast(recipe, dry_run.source, assumed, earlier, dry_run.times)
     found.name = step.name or None
     if not is_exact:
         found.estimates = list(dict.fromkeys([*found.estimates, "rows", "prompt_tokens", "longest_prompt_tokens"]))
         found.notes += ["The cache was not looked at, and may have these answers."] * bool(step.job.cache)
-    if rehearsal.is_made_up:
+    if dry_run.is_made_up:
         found.notes.append(
             f"Earlier answers are made up, a list has {ELEMENTS} elements, and a condition on them holds."
         )
@@ -185,7 +188,9 @@ def _forecast(
     recipe: Recipe, source: Source, assumed: Assumptions, earlier: Status | None, times: float = 1
 ) -> Forecast:
     """Return the forecast of one step or plain job. Each row of `source` stands for `times` rows."""
-    job, settings, gpu_bytes = recipe.job, recipe.job.engine_settings, _gpu_bytes(assumed.gpu)
+    job = recipe.job
+    settings = recipe.job.engine_settings
+    gpu_bytes = _gpu_bytes(assumed.gpu)
     model = None if job.endpoint or job.predictor else recipe.resolve_model().with_defaults()
     context = prompts = None
     if model:
@@ -219,8 +224,8 @@ def _forecast(
         forecast.notes.append(f"Tokens were counted in {counted.rows:,} rows{how}.")
     if forecast.commonest_error:
         forecast.notes.append(f"The commonest reason for a failing row: {forecast.commonest_error}")
-    if moving := tokens.advice_on(source, recipe):
-        forecast.notes.append(moving)
+    if order_advice := tokens.advice_on(source, recipe):
+        forecast.notes.append(order_advice)
     forecast.gpus_needed = forecast.replicas * forecast.gpus_per_replica
     if model:
         _add_hardware(forecast, model, settings, gpu_bytes, assumed.cluster_gpus)
@@ -269,7 +274,8 @@ def _add_hardware(
     if present is None:
         with cluster.connected(verbose=False):
             present = cluster.gpu_count()
-    forecast.gpus_in_cluster, forecast.gpu_memory_bytes = present, gpu_bytes
+    forecast.gpus_in_cluster = present
+    forecast.gpu_memory_bytes = gpu_bytes
     on_gpu = bool(gpu_bytes or present or forecast.gpus_per_replica > 1)
     if not on_gpu:
         forecast.gpus_per_replica = forecast.gpus_needed = 0
@@ -281,7 +287,8 @@ def _add_hardware(
         )
     forecast.dtype = memory.dtype_of(model, settings, on_gpu)
     needs = memory.footprint(model, forecast.dtype, settings.get("kv_cache_dtype", "auto"))
-    forecast.weight_bytes, forecast.kv_bytes_per_token = needs.weight_bytes, needs.kv_bytes_per_token
+    forecast.weight_bytes = needs.weight_bytes
+    forecast.kv_bytes_per_token = needs.kv_bytes_per_token
     forecast.estimates += ["weight_bytes", "smallest_tensor_parallel_size"]
     tensor, pipeline, _ = parallel_sizes(settings)
     if needs.heads % tensor:
@@ -361,7 +368,7 @@ def _add_cost(forecast: Forecast, job: Job, computed_share: float) -> None:
         forecast.cost_per_1000_rows = 1000 * forecast.cost / forecast.rows
 
 
-def _with_its_budget(forecast: Forecast, job: Job) -> Forecast:
+def _with_budget_note(forecast: Forecast, job: Job) -> Forecast:
     """Return the forecast, with a note if max_cost would pause the job."""
     if forecast.cost and job.max_cost is not None and forecast.cost > job.max_cost:
         forecast.notes.append(f"At that cost, max_cost pauses the job after {job.max_cost / forecast.cost:.0%} of it.")

@@ -65,7 +65,8 @@ def footprint(model: Model, dtype: str, kv_cache_dtype: str = "auto") -> Footpri
     head_size = model.setting("head_dim") or (model.setting("hidden_size", "n_embd", "dim") or 0) // heads
     values = 2 * kv_heads * head_size
     if rank := model.setting("kv_lora_rank"):  # latent attention keeps one vector for all heads
-        kv_heads, values = 1, rank + model.setting("qk_rope_head_dim")
+        kv_heads = 1
+        values = rank + model.setting("qk_rope_head_dim")
     kinds = model.setting("layer_types") or [""] * (model.setting("num_hidden_layers", "n_layer", "n_layers") or 0)
     layers = sum(kind not in ("linear_attention", "mamba") for kind in kinds)
     cache_width = width if kv_cache_dtype == "auto" else bytes_of(kv_cache_dtype)

@@ -24,7 +24,8 @@ from raybatch.steps.step import Step
 from raybatch.tasks.turns import CONVERSATION, conversation_of
 
 ELEMENTS = 3  # of a list that a step is yet to write
-_WORDS_IN_A_FIELD, _SAMPLE_BYTES = 12, 64 << 20
+_WORDS_IN_A_FIELD = 12
+_SAMPLE_BYTES = 64 << 20
 
 
 @dataclass
@@ -46,13 +47,17 @@ def rehearsed(job: Job, answer_tokens: dict[str, int]) -> Iterator[Rehearsed]:
     """
     whole, files = whole_job(job)
     source = whole.scan(files)
-    steps, sample = steps_on(whole, source, []), selection.select(source, None, SAMPLE_ROWS)
+    steps = steps_on(whole, source, [])
+    sample = selection.select(source, None, SAMPLE_ROWS)
     view = View(source.schema.names, [_with_known_conditions(step) for step in steps])
-    rows, times = tables.of_the_input(sample, keeps_lines=False), source.rows / sample.rows
+    rows = tables.of_the_input(sample, keeps_lines=False)
+    times = source.rows / sample.rows
     for step in (dataclasses.replace(each, view=view) for each in steps):
         with in_step(step.name), tempfile.TemporaryDirectory(prefix="raybatch-") as folder:
             kept, share = _head(step.reached_by(rows))
-            asked, found, times = step.input_of(kept), None, times / share
+            asked = step.input_of(kept)
+            found = None
+            times = times / share
             if len(asked):
                 pq.write_table(asked, path := f"{folder}/rows.parquet")
                 found = inputs.scan(inputs.files_of(path), ())
@@ -78,7 +83,8 @@ def _with_known_conditions(step: Step) -> Job:
 
 def _head(everything: tables.Tables) -> tuple[pa.Table, float]:
     """Return the first rows of some tables, and their share of all the rows."""
-    kept, total = next(everything), 0
+    kept = next(everything)
+    total = 0
     for rows in everything:
         if len(kept) < SAMPLE_ROWS and kept.nbytes < _SAMPLE_BYTES:
             kept = pa.concat_tables([kept, rows])
@@ -90,7 +96,8 @@ def _head(everything: tables.Tables) -> tuple[pa.Table, float]:
 
 def _made_up_results(step: Step, source: inputs.Source, answer_tokens: int | None) -> pa.Table:
     """Return a placeholder result of the step's type for each row."""
-    task, kind = step.recipe.task, step.expected_type(source.schema)
+    task = step.recipe.task
+    kind = step.expected_type(source.schema)
     length = min(answer_tokens or task.sampling.get("max_tokens", 1), 32_000)
     text = step.job.choices[0] if step.job.choices else _words(length)
     row = {each.name: _made_up(each) for each in kind} | {"response": text, "error": None}

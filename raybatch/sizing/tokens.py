@@ -50,11 +50,13 @@ def load_prompts(model: Model, context: int, trust_remote_code: bool) -> Prompts
 
 def count(source: inputs.Source, recipe: Recipe, prompts: Prompts | None) -> TokenCount:
     """Count the tokens in a sample of the rows. Identical requests within a window count as merged."""
-    pieces, share = source.pieces, min(1, SAMPLE_ROWS / source.rows)
+    pieces = source.pieces
+    share = min(1, SAMPLE_ROWS / source.rows)
     if share < 1:
         pieces = pieces[:: max(1, min(int(1 / share), len(pieces) // _SAMPLE_PIECES))]
         share = min(1, SAMPLE_ROWS / sum(piece.rows for piece in pieces))
-    found, asked = TokenCount(), set[tuple[int, int]]()
+    found = TokenCount()
+    asked = set[tuple[int, int]]()
     for piece in pieces:
         for item in itertools.islice(inputs.read(source.files[piece.file], piece), math.ceil(piece.rows * share)):
             found.rows += 1

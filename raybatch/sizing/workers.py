@@ -56,7 +56,8 @@ class Needs:
     def shortfalls(self, given: Mapping[str, float]) -> list[str]:
         """Return a line for each of these amounts that is too small."""
         return [
-            f"A worker has {shown(name, amount)} {name} and needs about {shown(name, self.resources[name])}, so "
+            f"A worker has {shown(name, amount)} {name} "
+            f"and needs about {shown(name, self.resources[name])}, so "
             f"{_CONSEQUENCES[name]}. Raise --{FIELDS[name].replace('_', '-')}."
             for name, amount in given.items()
             if 0 < amount < self.resources[name]
@@ -109,7 +110,7 @@ def needs_of(steps: list[Job], spec: WorkerSpec, layout: Layout, on_volumes: Col
     needs = Needs({})
     with_a_model = [step for step in steps if not step.endpoint]
     # A script may well run vLLM on its GPUs.
-    uses = [_use_of_vllm(layout.gpus, cores=1) if layout.gpus and not steps else (0, 0)]
+    uses = [_vllm_usage(layout.gpus, cores=1) if layout.gpus and not steps else (0, 0)]
     copies: dict[str, int] = {}
     for step in with_a_model:
         try:
@@ -120,7 +121,7 @@ def needs_of(steps: list[Job], spec: WorkerSpec, layout: Layout, on_volumes: Col
                 "If it is large, give --worker-disk and --worker-memory."
             )
             size = _ModelSize()
-        uses.append(_use_of(step, size, layout))
+        uses.append(_replica_usage(step, size, layout))
         copies[step.model] = max(size.copied_bytes, copies.get(step.model, 0))
     object_store = bytes_in(spec.shared_memory) / 2
     memory = _RAY_MEMORY + object_store + max(memory for _, memory in uses)
@@ -154,7 +155,7 @@ def _size_of(job: Job, on_volumes: Collection[str]) -> _ModelSize:
     return _ModelSize(stored, stored if is_copied else 0, weights.largest_tensor_bytes(model) if is_streamed else 0)
 
 
-def _use_of(job: Job, size: _ModelSize, layout: Layout) -> tuple[int, float]:
+def _replica_usage(job: Job, size: _ModelSize, layout: Layout) -> tuple[int, float]:
     """Return the CPUs and the memory of the job's replicas on one worker."""
     settings = job.engine_settings
     demand = demand_of(job, settings, has_gpus=bool(layout.gpus))
@@ -166,14 +167,14 @@ def _use_of(job: Job, size: _ModelSize, layout: Layout) -> tuple[int, float]:
     if not gpus or job.predictor or job.gpus_per_replica is not None or job.engine == "transformers":
         # Such a replica loads all the weights into its own memory, and on a CPU widens them to float32.
         return replicas, replicas * (_PROCESS_MEMORY + size.stored_bytes * (1 if gpus else 2))
-    cpus, memory = _use_of_vllm(int(gpus), cores=parallel_sizes(settings)[2])
+    cpus, memory = _vllm_usage(int(gpus), cores=parallel_sizes(settings)[2])
     memory += gpus * float(settings.get("cpu_offload_gb") or 0) * GIB
     if streamer.is_used(settings):  # vLLM copies each tensor out of the buffer
         memory += gpus * (streamer.buffer_bytes(size.largest_tensor_bytes) + size.largest_tensor_bytes)
     return replicas * cpus, replicas * memory
 
 
-def _use_of_vllm(gpus: int, cores: int) -> tuple[int, float]:
+def _vllm_usage(gpus: int, cores: int) -> tuple[int, float]:
     """Return the CPUs and the memory of one replica: its actor, its engine cores, and a worker for each GPU."""
     others = 1 + cores + (1 if cores > 1 else 0)  # several cores also have a coordinator
     return _CPUS_FOR_A_PROCESS * (others + gpus), others * _PROCESS_MEMORY + gpus * _GPU_WORKER_MEMORY

@@ -20,13 +20,14 @@ _JOB_SECONDS = 900
 _FIRST_CONTACT_SECONDS = 75  # the address may be wrong, and no GPU is held yet
 _BRIEF_SECONDS = 8  # for commands that only look, and after a signal
 _SHARE_FOR_CREDENTIALS = 0.1  # of those times, since a machine's role may falter, but there may also be none
-_QUIET_SECONDS, _LINE_SECONDS = 2, 30
-_PASSING_STATUSES = (408, 409, 429)
-_PASSING_CODES = ("RequestTimeout", "IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch", "InternalError")
-_PASSING_ERRNOS = (errno.EIO, errno.EBUSY, errno.EAGAIN, errno.ENETUNREACH, errno.EHOSTUNREACH)
+_QUIET_SECONDS = 2
+_LINE_SECONDS = 30
+_TRANSIENT_STATUSES = (408, 409, 429)
+_TRANSIENT_CODES = ("RequestTimeout", "IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch", "InternalError")
+_TRANSIENT_ERRNOS = (errno.EIO, errno.EBUSY, errno.EAGAIN, errno.ENETUNREACH, errno.EHOSTUNREACH)
 
 _Result = TypeVar("_Result")
-_patience: dict[object, float] = {}  # of all that is under way in this process, of which the longest holds
+_patience: dict[object, float] = {}  # the retry time of each open block in this process; the longest applies
 _last_line = -float("inf")
 
 
@@ -42,7 +43,7 @@ def _job_seconds() -> float:
 
 
 @contextmanager
-def _waiting(seconds: float) -> Iterator[None]:
+def _retrying_for(seconds: float) -> Iterator[None]:
     _patience[key := object()] = seconds
     try:
         yield
@@ -52,12 +53,12 @@ def _waiting(seconds: float) -> Iterator[None]:
 
 def at_first_contact() -> AbstractContextManager[None]:
     """Retry briefly within the block, as suits a job's start, when the store's address may be wrong."""
-    return _waiting(min(_FIRST_CONTACT_SECONDS, _job_seconds()))
+    return _retrying_for(min(_FIRST_CONTACT_SECONDS, _job_seconds()))
 
 
 def outlasting_outages() -> AbstractContextManager[None]:
     """Retry within the block for as long as a running job waits for a store."""
-    return _waiting(_job_seconds())
+    return _retrying_for(_job_seconds())
 
 
 def hurry() -> None:
@@ -77,7 +78,7 @@ def patiently(fs: FileSystem, call: Callable[[], _Result]) -> _Result:
         retry=tenacity.retry_if_exception(may_pass),
         wait=tenacity.wait_random_exponential(0.2, max=8),
         stop=_is_out_of_time,
-        before_sleep=_announce,
+        before_sleep=_log_retry,
         retry_error_callback=_give_up,
     )
     return retrying(lambda: _renewing_credentials(fs, call))
@@ -115,9 +116,10 @@ def _cause(state: tenacity.RetryCallState) -> str:
     return (f"HTTP {status}, " if status else "") + describe(error, 200)
 
 
-def _announce(state: tenacity.RetryCallState) -> None:
+def _log_retry(state: tenacity.RetryCallState) -> None:
     global _last_line
-    waited, now = state.seconds_since_start or 0, time.monotonic()
+    waited = state.seconds_since_start or 0
+    now = time.monotonic()
     if waited >= _QUIET_SECONDS and now - _last_line >= _LINE_SECONDS and _seconds() > _BRIEF_SECONDS:
         _last_line = now
         left = _seconds_for(state) - waited
@@ -130,7 +132,7 @@ def _give_up(state: tenacity.RetryCallState) -> None:
     raise Outage(f"the store has failed for {state.seconds_since_start:.0f} s ({_cause(state)})")
 
 
-def _reply_in(error: BaseException) -> tuple[int | None, str | None]:
+def _s3_status_and_code(error: BaseException) -> tuple[int | None, str | None]:
     """Return S3's status and code. s3fs raises an OSError of its own, with botocore's behind it."""
     for each in (error, error.__cause__ or error.__context__):
         if isinstance(reply := getattr(each, "response", None), dict) and "Error" in reply:
@@ -140,7 +142,7 @@ def _reply_in(error: BaseException) -> tuple[int | None, str | None]:
 
 def status_of(error: BaseException) -> int | None:
     """Return the HTTP status behind an error from S3, if there is one."""
-    return _reply_in(error)[0]
+    return _s3_status_and_code(error)[0]
 
 
 def may_pass(error: BaseException) -> bool:
@@ -152,11 +154,11 @@ def may_pass(error: BaseException) -> bool:
         return False
     if _lacks_credentials(error):
         return bool(_patience)  # only a job waits, since the machine that submits one often has no keys
-    status, code = _reply_in(error)
-    of_the_hub = getattr(getattr(error, "response", None), "status_code", None)
-    if status := status or getattr(error, "status", None) or of_the_hub:
-        return (status >= 500 and status != 501) or status in _PASSING_STATUSES or code in _PASSING_CODES
-    of_botocore = (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError)
-    of_the_network = (ConnectionError, TimeoutError, aiohttp.ClientError, parsers.ResponseParserError, *of_botocore)
-    is_of_httpx = any(kind.__name__ == "TransportError" for kind in type(error).__mro__)  # under either of its names
-    return is_of_httpx or isinstance(error, of_the_network) or getattr(error, "errno", None) in _PASSING_ERRNOS
+    status, code = _s3_status_and_code(error)
+    hub_status = getattr(getattr(error, "response", None), "status_code", None)
+    if status := status or getattr(error, "status", None) or hub_status:
+        return (status >= 500 and status != 501) or status in _TRANSIENT_STATUSES or code in _TRANSIENT_CODES
+    botocore_errors = (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError)
+    network_errors = (ConnectionError, TimeoutError, aiohttp.ClientError, parsers.ResponseParserError, *botocore_errors)
+    is_httpx_error = any(kind.__name__ == "TransportError" for kind in type(error).__mro__)  # under either of its names
+    return is_httpx_error or isinstance(error, network_errors) or getattr(error, "errno", None) in _TRANSIENT_ERRNOS

@@ -45,13 +45,13 @@ def create(fs: FileSystem, path: str, data: bytes) -> str:
             # A refusal, a lost reply and a real failure can look alike, so see what is there.
             if status_of(error) == 501:
                 _without_conditions.add(fs)
-            present = _present(fs, path, error)
+            present = _read_if_present(fs, path, error)
             if present == data:
                 return ""
             if present is not None:
                 raise FileExistsError(path) from None
             if status_of(error) == 501:
-                return _stamp_in(_put(fs, path, data))
+                return _etag_in(_put(fs, path, data))
             if isinstance(error, FileExistsError) and not is_local(fs):
                 raise OSError(errno.EBUSY, f"{path} was there, and is not") from None
             raise
@@ -61,7 +61,7 @@ def create(fs: FileSystem, path: str, data: bytes) -> str:
 
 def _create(fs: FileSystem, path: str, data: bytes) -> str:
     if not is_local(fs):
-        return _stamp_in(_put(fs, path, data, mode="create"))
+        return _etag_in(_put(fs, path, data, mode="create"))
     with _staged(path) as (file, temporary):
         file.write(data)
         _sync(file)
@@ -85,11 +85,11 @@ def _content_md5(fs: FileSystem, path: str, source: io.BufferedIOBase) -> dict[s
     return {"ContentMD5": base64.b64encode(digest.digest()).decode()}
 
 
-def _stamp_in(reply: object) -> str:
+def _etag_in(reply: object) -> str:
     return stamp_of(reply) if isinstance(reply, dict) else ""
 
 
-def _present(fs: FileSystem, path: str, after: Exception | None = None) -> bytes | None:
+def _read_if_present(fs: FileSystem, path: str, after: Exception | None = None) -> bytes | None:
     """Return a file's bytes, or None if it is absent. The caller does the retrying.
 
     If the read fails for good, the error of the write that it came `after` is raised, since that says more.
@@ -109,7 +109,7 @@ def swap(fs: FileSystem, path: str, old: bytes, new: bytes) -> None:
 
     def attempt() -> None:
         tag = fs.info(path).get("ETag") if is_s3(fs) else None  # first, so that it is no newer than the bytes
-        present = _present(fs, path)
+        present = _read_if_present(fs, path)
         if present == new:  # an earlier try, whose reply was lost
             return
         if present != old:
@@ -121,7 +121,7 @@ def swap(fs: FileSystem, path: str, old: bytes, new: bytes) -> None:
             except OSError as error:
                 if status_of(error) not in (412, 501):
                     raise
-            if (present := _present(fs, path)) not in (old, new):
+            if (present := _read_if_present(fs, path)) not in (old, new):
                 raise FileExistsError(path)
         _replace(fs, path, new)  # the store has no such condition, or refuses one that holds
 

@@ -31,7 +31,8 @@ def check_secrets(api: Api, package: Package, rayjob: Row) -> str:
 
 def check_places(api: Api, package: Package, rayjob: Row) -> str:
     """Check that the output outlasts its pod, and that the pods' keys can use the job's URLs on S3."""
-    output, places = package.submission.output, project.places_on_s3(package)
+    output = package.submission.output
+    places = project.places_on_s3(package)
     if output and "://" not in output and not pods.outlasts_its_pod(rayjob, output):
         raise Failed(f"{output} is a path on a pod, and would be lost with it.", "Use s3://, or --volumes.")
     if not places:

@@ -152,7 +152,8 @@ class Api:
             reply = self._exchange(method, path, body)
         if reply.status < 300:
             return reply.data
-        cause, reason = f"HTTP {reply.status}", None
+        cause = f"HTTP {reply.status}"
+        reason = None
         with suppress(ValueError, TypeError, KeyError):
             cause, reason = (json.loads(reply.data)[key] for key in ("message", "reason"))
         refusal = f"Kubernetes refused {about} in {self.namespace}: {cause.rstrip('.')}."
@@ -171,7 +172,8 @@ class Api:
 
     def _exchange(self, method: str, path: str, body: Row | None) -> urllib3.BaseHTTPResponse:
         kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
-        headers, host = {"Content-Type": kind} | self.login.headers(), self.login.settings.host
+        headers = {"Content-Type": kind} | self.login.headers()
+        host = self.login.settings.host
         data = None if body is None else json.dumps(body).encode()
         try:
             return self._pool.request(

@@ -7,7 +7,7 @@ from raybatch.records import Row
 from raybatch.remote.kube import pods, quota
 from raybatch.remote.kube.api import Api, condition_of, is_going, name_of
 
-_ON_ITS_WAY = ("ContainerCreating", "PodInitializing")
+_NORMAL_WAITING_REASONS = ("ContainerCreating", "PodInitializing")
 _MOST_LINES = 6
 # What Kubernetes says, and what to do about it. The first that fits holds.
 _REMEDIES = {
@@ -71,14 +71,14 @@ def pods_of(api: Api, rayjob: Row) -> list[Row]:
 def troubles_of(api: Api, rayjob: Row, is_starting: bool) -> list[str]:
     """Return a line, with a remedy, for each problem of the job's cluster."""
     present = [pod for pod in pods_of(api, rayjob) if not is_going(pod) or condition_of(pod, "DisruptionTarget")]
-    of_the_cluster = list(_of_the_cluster(api, rayjob))
-    found = [line for pod in present for line in _of_a_pod(pod)] + of_the_cluster
+    cluster_problems = list(_cluster_problems(api, rayjob))
+    found = [line for pod in present for line in _pod_problems(pod)] + cluster_problems
     if is_starting:
-        found += _from_events(api, rayjob, present, has_cluster_cause=bool(of_the_cluster))
+        found += _event_problems(api, rayjob, present, has_cluster_cause=bool(cluster_problems))
         if not (found or present) and api.may("list", "pods"):  # or its own pods would count against it
             found += quota.shortfalls(rayjob, api.all_if_allowed("resourcequotas"))
     if not any("OOMKilled" in line for line in found):
-        found += _killed_earlier(api, rayjob)
+        found += _earlier_oom_kills(api, rayjob)
     return list(map(with_remedy, dict.fromkeys(found)))[:_MOST_LINES]
 
 
@@ -96,16 +96,17 @@ def _role_of(pod: Row) -> str:
     return str(labels.get("ray.io/node-type", "submitter" if "job-name" in labels else "job's"))
 
 
-def _of_a_pod(pod: Row) -> Iterator[str]:
+def _pod_problems(pod: Row) -> Iterator[str]:
     """Yield the problems in a pod's status."""
-    status, whose = pod.get("status", {}), f"A {_role_of(pod)} pod"
+    status = pod.get("status", {})
+    whose = f"A {_role_of(pod)} pod"
     if scheduled := condition_of(pod, "PodScheduled", False):
         yield _line(f"{whose} has no node", without_preemption(scheduled.get("message") or scheduled["reason"]))
     if stopped := condition_of(pod, "DisruptionTarget") or (status.get("reason") and status):
         yield _line(f"{whose} was stopped", stopped.get("reason"), stopped.get("message"))
     for container in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
         waiting = container.get("state", {}).get("waiting")
-        if waiting and waiting.get("reason") not in _ON_ITS_WAY:
+        if waiting and waiting.get("reason") not in _NORMAL_WAITING_REASONS:
             yield _line(f"{whose} cannot start", waiting.get("reason"), waiting.get("message"))
         for ended in (container.get(when, {}).get("terminated") for when in ("state", "lastState")):
             if ended and ended.get("reason") == "OOMKilled":
@@ -114,7 +115,7 @@ def _of_a_pod(pod: Row) -> Iterator[str]:
                 yield _line(f"{whose} has ended", f"{container['name']} gave the exit status {ended['exitCode']}")
 
 
-def _of_the_cluster(api: Api, rayjob: Row) -> Iterator[str]:
+def _cluster_problems(api: Api, rayjob: Row) -> Iterator[str]:
     """Yield the RayCluster's failure to make a pod. An older KubeRay does not copy it to a starting RayJob."""
     cluster = api.get_if_allowed("rayclusters", name) if (name := _cluster_of(rayjob)) else {}
     status = cluster.get("status") or rayjob.get("status", {}).get("rayClusterStatus")
@@ -122,12 +123,13 @@ def _of_the_cluster(api: Api, rayjob: Row) -> Iterator[str]:
         yield _line("KubeRay cannot make a pod", failure.get("message"))
 
 
-def _from_events(api: Api, rayjob: Row, present: list[Row], has_cluster_cause: bool) -> Iterator[str]:
+def _event_problems(api: Api, rayjob: Row, present: list[Row], has_cluster_cause: bool) -> Iterator[str]:
     """Yield the problems that warning events report.
 
     An event outlives its cause, so only the latest about each thing that is still awaited counts.
     """
-    name, roles = name_of(rayjob), list(map(_role_of, present))
+    name = name_of(rayjob)
+    roles = list(map(_role_of, present))
     expected = 1 + pods.workers_of(rayjob)["replicas"]
     awaited = {("Pod", name_of(pod)): f"A {_role_of(pod)} pod waits" for pod in present if _is_silently_pending(pod)}
     if "submitter" not in roles:
@@ -145,7 +147,7 @@ def _from_events(api: Api, rayjob: Row, present: list[Row], has_cluster_cause: b
     yield from latest.values()
 
 
-def _killed_earlier(api: Api, rayjob: Row) -> Iterator[str]:
+def _earlier_oom_kills(api: Api, rayjob: Row) -> Iterator[str]:
     """Yield a line for each of the job's pods that was killed for memory and is gone.
 
     KubeRay deletes such a pod at once. Only its event about that, on any of the job's clusters, keeps the cause.
@@ -158,7 +160,7 @@ def _killed_earlier(api: Api, rayjob: Row) -> Iterator[str]:
 
 
 def _is_silently_pending(pod: Row) -> bool:
-    return pod.get("status", {}).get("phase") == "Pending" and "nodeName" in pod["spec"] and not any(_of_a_pod(pod))
+    return pod.get("status", {}).get("phase") == "Pending" and "nodeName" in pod["spec"] and not any(_pod_problems(pod))
 
 
 def _start_of(rayjob: Row) -> str:
@@ -169,7 +171,7 @@ def _time_of(event: Row) -> str:
     return str(event.get("lastTimestamp") or event["metadata"]["creationTimestamp"])
 
 
-def _line(start: str, *words: str | None) -> str:
+def _line(start: str, *parts: str | None) -> str:
     # Each try at a pod has a name of its own, which would make one cause look like many.
-    text = re.sub(r'pods "[^"]*" is forbidden: ', "", ": ".join(filter(None, words)))
+    text = re.sub(r'pods "[^"]*" is forbidden: ', "", ": ".join(filter(None, parts)))
     return f"{start}: {' '.join(text.split())[:600].rstrip('.')}."

@@ -26,21 +26,24 @@ _RIGHTS_WITH_KUEUE = {
 
 def check(api: Api, package: Package, cluster: ClusterSpec) -> ProjectReport:
     """Run every check of a project, and return the report. After a failed login, the others are left out."""
-    steps, report = _Steps(api, package, cluster), ProjectReport(api.namespace)
-    report.steps.append(taken("login", steps.login))
+    checks = _Checks(api, package, cluster)
+    report = ProjectReport(api.namespace)
+    report.steps.append(taken("login", checks.login))
     if not report.exit_status:
-        named = {"KubeRay": steps.kuberay, "rights": steps.rights, "size": steps.size, "queue": steps.queue}
-        named |= {"quota": steps.quota, "manifest": steps.manifest, "nodes": steps.nodes}
-        named |= {"Secrets": steps.secrets, "output": steps.output}
+        named = {"KubeRay": checks.kuberay, "rights": checks.rights, "size": checks.size, "queue": checks.queue}
+        named |= {"quota": checks.quota, "manifest": checks.manifest, "nodes": checks.nodes}
+        named |= {"Secrets": checks.secrets, "output": checks.output}
         report.steps += [taken(*each) for each in named.items()]
     return report
 
 
-class _Steps:
+class _Checks:
     """The checks of a project, one to a method. Each returns what it saw, or raises CheckFailed."""
 
     def __init__(self, api: Api, package: Package, cluster: ClusterSpec) -> None:
-        self._api, self._package, self._cluster = api, package, cluster
+        self._api = api
+        self._package = package
+        self._cluster = cluster
         self._are_pods_admitted = False
 
     @cached_property

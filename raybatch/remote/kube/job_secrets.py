@@ -32,18 +32,19 @@ def of(package: Package, namespace: str) -> list[Row]:
 
 def unpack_all(rayjob: Row, package: Package) -> None:
     """Add an init container for a second Secret of files, if there is one. CodeFlare's submitter unpacks one."""
-    if _fits(package.archive):
+    if _fits_one_secret(package.archive):
         return
     pod = rayjob["spec"]["submitterPodTemplate"]["spec"]
     volume = copy.deepcopy(next(each for each in pod["volumes"] if "secret" in each))
     container = copy.deepcopy(pod["initContainers"][0]) | {"name": f"unzip-{MORE_FILES}"}
     next(each for each in container["volumeMounts"] if each["name"] == volume["name"])["name"] = MORE_FILES
-    volume["name"], volume["secret"]["secretName"] = MORE_FILES, f"{package.submission.id}-{MORE_FILES}"
+    volume["name"] = MORE_FILES
+    volume["secret"]["secretName"] = f"{package.submission.id}-{MORE_FILES}"
     pod["volumes"].append(volume)
     pod["initContainers"].append(container)
 
 
-def _fits(archive: bytes) -> bool:
+def _fits_one_secret(archive: bytes) -> bool:
     return len(archive) <= MAX_SECRET_BYTES * 3 // 4  # as base64
 
 
@@ -52,9 +53,9 @@ def _archives(archive: bytes) -> list[str]:
 
     raybatch's own source fills most of a Secret, so the user's files may need one to themselves.
     """
-    if _fits(archive):
+    if _fits_one_secret(archive):
         return [base64.b64encode(archive).decode()]
-    own, theirs = (base64.b64encode(_part_of(archive, is_own)).decode() for is_own in (True, False))
+    own, theirs = (base64.b64encode(_sub_archive(archive, is_own)).decode() for is_own in (True, False))
     if len(theirs) > MAX_SECRET_BYTES:
         raise Refused(
             f"A RayJob carries its files in a Secret of at most 1 MiB, and these take {len(theirs) / 2**20:.2f}. "
@@ -63,7 +64,7 @@ def _archives(archive: bytes) -> list[str]:
     return [own, theirs]
 
 
-def _part_of(archive: bytes, is_own: bool) -> bytes:
+def _sub_archive(archive: bytes, is_own: bool) -> bytes:
     """Return an archive of either raybatch's own source or all the other files."""
     with zipfile.ZipFile(io.BytesIO(archive)) as whole, zipfile.ZipFile(buffer := io.BytesIO(), "w") as part:
         for entry in whole.infolist():

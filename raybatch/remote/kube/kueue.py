@@ -37,7 +37,9 @@ def set_active(api: Api, workloads: list[Row], active: bool) -> bool:
 
 def why_inactive(workloads: list[Row]) -> str:
     causes = (condition_of(each, kind) for each in workloads for kind in ("DeactivationTarget", "Evicted"))
-    return "Its Kueue Workload has been deactivated" + next((f": {_words(each)}" for each in causes if each), ".")
+    return "Its Kueue Workload has been deactivated" + next(
+        (f": {_describe_condition(each)}" for each in causes if each), "."
+    )
 
 
 def why_queued(workloads: list[Row]) -> list[str]:
@@ -46,14 +48,14 @@ def why_queued(workloads: list[Row]) -> list[str]:
     for workload in workloads:
         if evicted := condition_of(workload, "Evicted") or condition_of(workload, "Preempted"):
             is_preempted = condition_of(workload, "Preempted") or evicted.get("reason") == "Preempted"
-            lines.append(f"Kueue has {'preempted' if is_preempted else 'evicted'} it: {_words(evicted)}")
+            lines.append(f"Kueue has {'preempted' if is_preempted else 'evicted'} it: {_describe_condition(evicted)}")
         if quota := condition_of(workload, "QuotaReserved", False):
-            lines.append(f"Kueue has no quota for it: {_words(quota)}")
+            lines.append(f"Kueue has no quota for it: {_describe_condition(quota)}")
         for check in workload.get("status", {}).get("admissionChecks", ()):
             if check["state"] != "Ready":
                 lines.append(f"Its admission check {check['name']} is {check['state']}. {check.get('message', '')}")
     return lines
 
 
-def _words(condition: Row) -> str:
+def _describe_condition(condition: Row) -> str:
     return f"{(condition.get('message') or '').rstrip('.')} ({condition.get('reason')})."

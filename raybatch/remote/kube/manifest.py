@@ -18,7 +18,9 @@ from raybatch.remote.submission import Package
 from raybatch.sizing import workers as sizing
 from raybatch.sizing.worker_spec import bytes_in
 
-ANNOTATION, PAUSED, QUEUE_LABEL = "raybatch/submission", "raybatch/paused", f"{KUEUE}/queue-name"
+ANNOTATION = "raybatch/submission"
+PAUSED = "raybatch/paused"
+QUEUE_LABEL = f"{KUEUE}/queue-name"
 _HEAD_CPUS, _HEAD_MEMORY = 2, "12Gi"  # the driver imports vLLM
 
 
@@ -26,7 +28,7 @@ def rayjob_of(package: Package, spec: ClusterSpec, namespace: str, may_grow: boo
     """Return the RayJob that runs a package. With `may_grow`, its cluster autoscales up to max_concurrency."""
     submission = package.submission
     layout = layout_of(package, spec)
-    rayjob = _laid_out(package, spec, namespace, layout.workers, layout.gpus)
+    rayjob = _codeflare_rayjob(package, spec, namespace, layout.workers, layout.gpus)
     if spec.worker_disk and bytes_in(spec.worker_disk):  # with no limit, which would evict a pod beside free space
         worker = pods.workers_of(rayjob)["template"]["spec"]["containers"][0]
         worker["resources"]["requests"][sizing.DISK] = spec.worker_disk
@@ -64,7 +66,7 @@ def layout_of(package: Package, spec: ClusterSpec) -> sizing.Layout:
     return sizing.layout_of(package.steps, spec, package.submission.resources["num_gpus"] or 0)
 
 
-def _laid_out(package: Package, spec: ClusterSpec, namespace: str, workers: int, gpus: int) -> Row:
+def _codeflare_rayjob(package: Package, spec: ClusterSpec, namespace: str, workers: int, gpus: int) -> Row:
     """Return the RayJob as CodeFlare makes it."""
     submission = package.submission
     memory = client.V1EmptyDirVolumeSource(medium="Memory", size_limit=spec.shared_memory)

@@ -17,10 +17,10 @@ from raybatch.remote.kube.api import KUEUE, Absent, Api, Taken, is_going, name_o
 
 RIGHTS = [("create", "configmaps"), ("get", "configmaps"), ("list", "configmaps"), ("delete", "configmaps")]
 RIGHTS += [("patch", "secrets"), ("delete", "secrets")]  # OpenShift asks for the second of whoever changes an owner
-_KEY = "rayjob.json"
+_SAVED_RAYJOB_KEY = "rayjob.json"
 _ADDED_AT_ADMISSION = ("workload", "podset", "local-queue-name", "cluster-queue-name", "workload-slice-name")
 _ADDED_TO_THE_JOB = ("raycluster-podset-replica-sizes", "raycluster-generation")
-_ENDING_SECONDS = 300
+_DELETION_SECONDS = 300
 
 
 def owner(thing: Row) -> Row:
@@ -40,23 +40,27 @@ def remove(api: Api, rayjob: Row) -> None:
 
 def park(api: Api, rayjob: Row) -> None:
     """Save a RayJob in a ConfigMap, hand its Secrets to that, and delete the RayJob."""
-    name, workloads = name_of(rayjob), kueue.all_workloads_of(api, rayjob)
+    name = name_of(rayjob)
+    workloads = kueue.all_workloads_of(api, rayjob)
     record = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name, "labels": {pods.LABEL: name}}}
     with suppress(Taken):  # by a try that was cut off
-        api.create("configmaps", record | {"data": {_KEY: json.dumps(_as_submitted(rayjob, workloads))}})
-    if kept := api.get("configmaps", name):
-        _hand_secrets_to(api, kept)
+        api.create("configmaps", record | {"data": {_SAVED_RAYJOB_KEY: json.dumps(_as_submitted(rayjob, workloads))}})
+    if config_map := api.get("configmaps", name):
+        _set_secrets_owner(api, config_map)
         remove(api, rayjob)
 
 
 def parked(api: Api, job_id: str) -> Row | None:
     """Return a job's saved RayJob, or None."""
-    kept = api.get_if_allowed("configmaps", job_id)  # a user who may not read one has parked none
-    return json.loads(kept["data"][_KEY]) if kept else None
+    config_map = api.get_if_allowed("configmaps", job_id)  # a user who may not read one has parked none
+    return json.loads(config_map["data"][_SAVED_RAYJOB_KEY]) if config_map else None
 
 
 def all_parked(api: Api) -> list[Row]:
-    return [json.loads(each["data"][_KEY]) for each in api.all_if_allowed("configmaps", labelSelector=pods.LABEL)]
+    return [
+        json.loads(each["data"][_SAVED_RAYJOB_KEY])
+        for each in api.all_if_allowed("configmaps", labelSelector=pods.LABEL)
+    ]
 
 
 def unpark(api: Api, name: str) -> bool:
@@ -64,7 +68,7 @@ def unpark(api: Api, name: str) -> bool:
     until_gone = tenacity.Retrying(
         retry=tenacity.retry_if_result(lambda found: bool(found and is_going(found))),
         wait=tenacity.wait_fixed(0.5),
-        stop=tenacity.stop_after_delay(_ENDING_SECONDS),
+        stop=tenacity.stop_after_delay(_DELETION_SECONDS),
     )
     try:
         until_gone(api.get, "rayjobs", name)
@@ -75,7 +79,9 @@ def unpark(api: Api, name: str) -> bool:
             api.create("rayjobs", rayjob)
     if not (made := api.get("rayjobs", name)):
         return False
-    if not _hand_secrets_to(api, made) and not parked(api, name):  # it would hold GPUs, and wait for its files for ever
+    if not _set_secrets_owner(api, made) and not parked(
+        api, name
+    ):  # it would hold GPUs, and wait for its files for ever
         remove(api, made)
         return False
     forget(api, name)
@@ -89,7 +95,7 @@ def forget(api: Api, job_id: str) -> bool:
     return was_parked
 
 
-def _hand_secrets_to(api: Api, thing: Row) -> bool:
+def _set_secrets_owner(api: Api, thing: Row) -> bool:
     """Make an object the owner of its job's Secrets, and return whether there are any."""
     found = False
     for name in job_secrets.names_for(name_of(thing)):
@@ -108,12 +114,12 @@ def _as_submitted(rayjob: Row, workloads: list[Row]) -> Row:
     fresh = copy.deepcopy({"apiVersion": "ray.io/v1", "kind": "RayJob", "metadata": metadata, "spec": rayjob["spec"]})
     fresh["spec"].pop("suspend", None)
     fresh["metadata"]["annotations"].pop(manifest.PAUSED, None)
-    _without_kueues(fresh["metadata"], _ADDED_TO_THE_JOB)
+    _remove_kueue_metadata(fresh["metadata"], _ADDED_TO_THE_JOB)
     pod_sets = workloads[0]["spec"].get("podSets", ()) if workloads else ()
     before = {each["name"]: each["template"] for each in pod_sets}
     group = pods.workers_of(fresh)["groupName"]
     for role, pod in pods.templates_of(fresh).items():
-        _without_kueues(pod.get("metadata", {}), _ADDED_AT_ADMISSION)
+        _remove_kueue_metadata(pod.get("metadata", {}), _ADDED_AT_ADMISSION)
         if original := before.get(group.lower() if role == "worker" else role):
             for field in ("nodeSelector", "tolerations", "schedulingGates"):
                 pod["spec"].pop(field, None)
@@ -121,7 +127,7 @@ def _as_submitted(rayjob: Row, workloads: list[Row]) -> Row:
     return dict(fresh)
 
 
-def _without_kueues(metadata: Row, names: tuple[str, ...]) -> None:
+def _remove_kueue_metadata(metadata: Row, names: tuple[str, ...]) -> None:
     for notes in (metadata.get("labels", {}), metadata.get("annotations", {})):
         for name in names:
             notes.pop(f"{KUEUE}/{name}", None)

@@ -17,18 +17,18 @@ from raybatch.remote.kube.api import Api, condition_of, name_of
 from raybatch.remote.kube.causes import remedy_for, without_preemption
 from raybatch.remote.kube.report import Failed, Skipped, Warned
 
-_SECONDS = 30
+_SCHEDULER_SECONDS = 30
 # The scheduler tests affinity to other pods last, so the nodes that fail at that have passed everything else.
 _PASSED_ALL_ELSE = re.compile(r"(\d+) node\(s\) didn't match pod affinity rules")
 _ONLY_BUSY = "No preemption victims found"  # said of a node that would hold the pod if it were empty
-_WAITING_FOR_THE_HEAD = {"cpu": "200m", "memory": "256Mi"}
+_INIT_CONTAINER_RESOURCES = {"cpu": "200m", "memory": "256Mi"}
 
 
 class _Verdict(NamedTuple):
     """The scheduler's answer about a pod: how many nodes would take it, and its message."""
 
     nodes: int
-    words: str
+    message: str
     has_busy_nodes: bool
 
 
@@ -37,7 +37,7 @@ def pod_of(role: str, template: Row) -> Row:
     spec = copy.deepcopy(template["spec"])
     if role == "worker":
         like_rays = {key: spec["containers"][0].get(key) for key in ("image", "securityContext")}
-        resources = dict.fromkeys(("requests", "limits"), _WAITING_FOR_THE_HEAD)
+        resources = dict.fromkeys(("requests", "limits"), _INIT_CONTAINER_RESOURCES)
         spec.setdefault("initContainers", []).append(like_rays | {"name": "wait-gcs-ready", "resources": resources})
     return {"apiVersion": "v1", "kind": "Pod", "metadata": {"generateName": "raybatch-check-"}, "spec": spec}
 
@@ -57,58 +57,62 @@ def check_nodes(api: Api, rayjob: Row, is_queued: bool) -> str:
 
 def _nodes_for(api: Api, role: str, pod: Row, is_queued: bool) -> int:
     """Return how many nodes would take a pod. If none would, raise with the reason and a remedy."""
-    verdict = _asked(api, pod)
+    verdict = _ask_scheduler(api, pod)
     if verdict.nodes:
         return verdict.nodes
-    remedy = remedy_for(verdict.words.replace("untolerated taint", "")) or "Ask for a smaller pod, or wait."
+    remedy = remedy_for(verdict.message.replace("untolerated taint", "")) or "Ask for a smaller pod, or wait."
     with suppress(Refused):  # a project may allow only some tolerations
-        if _asked(api, pod | {"spec": pod["spec"] | {"tolerations": [{"operator": "Exists"}]}}).nodes:
+        if _ask_scheduler(api, pod | {"spec": pod["spec"] | {"tolerations": [{"operator": "Exists"}]}}).nodes:
             unless = ", unless the queue's flavor adds one" if is_queued else ""
             remedy = "Only a node with an untolerated taint has room. If that node is meant for you, ask an "
             remedy += f"administrator for its taint, and add a toleration with --pod-template{unless}."
     if verdict.has_busy_nodes:
-        raise Warned(f"The {role} pod would wait for a node that is busy: {verdict.words}", remedy)
-    raise Failed(f"No node takes the {role} pod: {verdict.words}", remedy)
+        raise Warned(f"The {role} pod would wait for a node that is busy: {verdict.message}", remedy)
+    raise Failed(f"No node takes the {role} pod: {verdict.message}", remedy)
 
 
 def _can_share(api: Api, worker: Row, workers: int, nodes: int) -> bool:
     """Return whether that many nodes have the GPUs for all the workers."""
-    each, pod = math.ceil(workers / nodes), copy.deepcopy(worker)
+    each = math.ceil(workers / nodes)
+    pod = copy.deepcopy(worker)
     resources = pod["spec"]["containers"][0]["resources"]
     if each == 1 or pods.GPU not in resources["limits"]:
         return True
     gpus = {pods.GPU: each * int(resources["limits"][pods.GPU])}
     resources.update({side: resources.get(side, {}) | gpus for side in ("requests", "limits")})
     with suppress(Refused):  # by the quota, which has a step of its own
-        return _asked(api, pod).nodes * each >= workers
+        return _ask_scheduler(api, pod).nodes * each >= workers
     return True
 
 
-def _asked(api: Api, wanted: Row) -> _Verdict:
+def _ask_scheduler(api: Api, wanted: Row) -> _Verdict:
     """Create a probe pod, read the scheduler's verdict on it, and delete it.
 
     The pod has an affinity to one that does not exist, so it is never bound.
     """
-    pod, nobody = copy.deepcopy(wanted), {"matchLabels": {"raybatch/nobody": uuid.uuid4().hex}}
+    pod = copy.deepcopy(wanted)
+    nobody = {"matchLabels": {"raybatch/nobody": uuid.uuid4().hex}}
     beside = [{"labelSelector": nobody, "topologyKey": "raybatch/nowhere"}]
     pod["spec"].setdefault("affinity", {})["podAffinity"] = {"requiredDuringSchedulingIgnoredDuringExecution": beside}
     admitted = api.create("pods", pod, is_trial=True)["spec"]
     if admitted.get("schedulingGates") or admitted.get("nodeName"):  # Kueue would reserve quota for it
         raise Skipped("A single pod does not go straight to the scheduler here.")
-    patiently = partial(tenacity.Retrying, wait=tenacity.wait_fixed(0.2), stop=tenacity.stop_after_delay(_SECONDS))
+    retrying = partial(
+        tenacity.Retrying, wait=tenacity.wait_fixed(0.2), stop=tenacity.stop_after_delay(_SCHEDULER_SECONDS)
+    )
     name = name_of(api.create("pods", pod))
     try:
-        words = patiently(retry=tenacity.retry_if_result(lambda words: not words))(_words_on, api, name)
+        message = retrying(retry=tenacity.retry_if_result(lambda message: not message))(_scheduler_message, api, name)
     except tenacity.RetryError:
-        raise Skipped(f"The scheduler said nothing in {_SECONDS} s.") from None
+        raise Skipped(f"The scheduler said nothing in {_SCHEDULER_SECONDS} s.") from None
     finally:
         api.delete("pods", name, gracePeriodSeconds=0)
     with suppress(tenacity.RetryError):  # a quota counts a deleted pod for a moment longer
-        patiently(retry=tenacity.retry_if_exception_type(Refused))(api.create, "pods", pod, is_trial=True)
-    passed = _PASSED_ALL_ELSE.search(without_preemption(words))
-    return _Verdict(int(passed[1]) if passed else 0, without_preemption(words), _ONLY_BUSY in words)
+        retrying(retry=tenacity.retry_if_exception_type(Refused))(api.create, "pods", pod, is_trial=True)
+    passed = _PASSED_ALL_ELSE.search(without_preemption(message))
+    return _Verdict(int(passed[1]) if passed else 0, without_preemption(message), _ONLY_BUSY in message)
 
 
-def _words_on(api: Api, name: str) -> str:
+def _scheduler_message(api: Api, name: str) -> str:
     verdict = condition_of(api.get("pods", name) or {}, "PodScheduled", False) or {}
     return str(verdict.get("message", ""))

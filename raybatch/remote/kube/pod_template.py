@@ -41,7 +41,8 @@ def load(given: Path | Row | None) -> Row:
 def _checked(written: Any) -> Row:
     template = _mapping(_mapping(written, "it").get("template", written), "template")
     rest = {key: value for key, value in template.items() if key not in ("apiVersion", "kind", "metadata", "spec")}
-    spec, metadata = _mapping(template.get("spec"), "spec") | rest, _mapping(template.get("metadata"), "metadata")
+    spec = _mapping(template.get("spec"), "spec") | rest
+    metadata = _mapping(template.get("metadata"), "metadata")
     _only_fields_of(client.V1PodSpec, spec, "a pod's spec")
     _check_lists(spec)
     for kind in CONTAINER_LISTS:

@@ -75,7 +75,7 @@ def complete(rayjob: Row, template: Row, secrets: list[str]) -> None:
         with refusing("Cannot use the pod template", LookupError, TypeError, ValueError, AttributeError):
             pod.update(pod_template.merged_into(pod, template))
             _restrict([each for each in containers_of(pod) if each["name"] not in own])
-            _join_the_job(pod, rayjob["metadata"]["name"], [] if role == "submitter" else secrets)
+            _add_job_settings(pod, rayjob["metadata"]["name"], [] if role == "submitter" else secrets)
         with refusing("Cannot size the job's pods", LookupError, TypeError, ValueError):
             _keep_within_limits(pod["spec"]["containers"][0].get("resources", {}), requests)
     cluster = rayjob["spec"]["rayClusterSpec"]
@@ -107,9 +107,10 @@ def _mount_ca_bundles(spec: Row) -> None:
     ray.setdefault("env", []).append({"name": BUNDLES_VARIABLE, "value": CA_FOLDERS})
 
 
-def _join_the_job(pod: Row, job_id: str, secrets: list[str]) -> None:
+def _add_job_settings(pod: Row, job_id: str, secrets: list[str]) -> None:
     """Give a pod the job's label and Secrets, and a toleration for GPU nodes if it needs one."""
-    spec, main = pod["spec"], pod["spec"]["containers"][0]
+    spec = pod["spec"]
+    main = pod["spec"]["containers"][0]
     pod.setdefault("metadata", {}).setdefault("labels", {})[LABEL] = job_id
     if secrets:
         main["envFrom"] = [*main.get("envFrom", ()), *({"secretRef": {"name": name}} for name in secrets)]
@@ -138,7 +139,8 @@ def _size_ray(start: Row, spec: Row) -> None:
     volume: Row = next((each.get("emptyDir", {}) for each in spec["volumes"] if each["name"] == mounted), {})
     shared = int(parse_quantity(volume.get("sizeLimit", memory)))
     if shared > memory:
-        volume["sizeLimit"], shared = limits["memory"], memory
+        volume["sizeLimit"] = limits["memory"]
+        shared = memory
     start["object-store-memory"] = str(max(_SMALLEST_OBJECT_STORE, min(shared // 2, memory * 3 // 10)))
     start |= {"num-gpus": str(gpus)} if (gpus := _gpus_of(ray)) else {}
     start["num-cpus"] = str(math.ceil(parse_quantity(limits["cpu"])))

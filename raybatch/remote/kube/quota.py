@@ -17,7 +17,8 @@ _SCOPES_OF_EVERY_JOB = {"NotTerminating", "NotBestEffort"}
 
 def demand_of(rayjob: Row) -> Counter[str]:
     """Return a RayJob's total resources, by the names that a ResourceQuota has for them, such as requests.cpu."""
-    cluster, total = rayjob["spec"]["rayClusterSpec"], Counter[str]()
+    cluster = rayjob["spec"]["rayClusterSpec"]
+    total = Counter[str]()
     for role, pod in pods.templates_of(rayjob).items():
         beside = [cluster["autoscalerOptions"]] if role == "head" and cluster.get("enableInTreeAutoscaling") else []
         one = sum(map(_amounts, [*pod["spec"]["containers"], *beside]), Counter({"pods": 1}))
@@ -68,7 +69,8 @@ def shortfalls_in_a_queue(rayjob: Row, queue: Row) -> Iterator[str]:
             most[each["name"]] = most.get(each["name"], Decimal(0)) + parse_quantity(each["nominalQuota"]) + borrowed
     for name, needed in _requests(demand_of(rayjob)).items():
         if needed > (allowed := most.get(name, Decimal(0))):
-            yield f"The job needs {shown(name, needed)} {name}, and {name_of(queue)} allows {shown(name, allowed)}."
+            limit = f"{name_of(queue)} allows {shown(name, allowed)}"
+            yield f"The job needs {shown(name, needed)} {name}, and {limit}."
 
 
 def _requests(demand: Mapping[str, Any]) -> dict[str, Any]:

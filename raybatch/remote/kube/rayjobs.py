@@ -31,7 +31,8 @@ class RayJobs:
 
     def submit(self, package: Package, cluster: ClusterSpec) -> None:
         """Create the job's RayJob and then its Secrets. If either fails, the job is deleted."""
-        api, submission = self.api, package.submission
+        api = self.api
+        submission = package.submission
         secrets = job_secrets.of(package, api.namespace)
         needs = worker_size.needs_of(package, cluster)
         rayjob = project.fitted(api, package, cluster, needs)
@@ -47,10 +48,10 @@ class RayJobs:
                 api.create("secrets", secret)
         except BaseException as error:
             if owner or not isinstance(error, Refused):  # the reply alone may have been lost
-                self._take_back(submission.id)
+                self._roll_back(submission.id)
             raise
 
-    def _take_back(self, job_id: str) -> None:
+    def _roll_back(self, job_id: str) -> None:
         """Delete a job whose submission has failed, so that no GPU goes to a job that has no files."""
         try:
             with suppress(NoSuchJob):
@@ -63,7 +64,7 @@ class RayJobs:
         rayjob = self.api.get("rayjobs", job_id)
         return None if not rayjob or is_going(rayjob) else rayjob
 
-    def _unknown(self, job_id: str) -> NoSuchJob:
+    def _not_found(self, job_id: str) -> NoSuchJob:
         advice = "" if self.api.has(RAY) else " KubeRay is not installed on this cluster."
         return NoSuchJob(f"The job {job_id} was not found in {self.api.namespace}.{advice}")
 
@@ -71,10 +72,10 @@ class RayJobs:
         if rayjob := self._live(job_id):
             return self._state_of(rayjob)
         if rayjob := parking.parked(self.api, job_id):
-            return JobState(_submission_of(rayjob), "paused", self._ending(rayjob))
+            return JobState(_submission_of(rayjob), "paused", self._remaining_pods_message(rayjob))
         if rayjob := self._live(job_id):  # another handle has just resumed it
             return self._state_of(rayjob)
-        raise self._unknown(job_id)
+        raise self._not_found(job_id)
 
     def look_at_all(self) -> list[JobState]:
         parked = {name_of(each): JobState(_submission_of(each), "paused") for each in parking.all_parked(self.api)}
@@ -82,9 +83,10 @@ class RayJobs:
         return list((parked | {name_of(each): self._state_of(each) for each in live}).values())
 
     def _state_of(self, rayjob: Row) -> JobState:
-        submission, status = _submission_of(rayjob), rayjob.get("status", {})
+        submission = _submission_of(rayjob)
+        status = rayjob.get("status", {})
         has_ended = status.get("jobDeploymentStatus") in _ENDED
-        state, lines = self._how_it_ended(rayjob) if has_ended else self._how_it_goes(rayjob)
+        state, lines = self._ended_state(rayjob) if has_ended else self._active_state(rayjob)
         failures = status.get("failed", 0) - (status.get("jobDeploymentStatus") == "Failed")  # the last had no retry
         message = "\n".join(filter(None, lines)) or None
         codes = re.findall(r"failed with exit code (\d+)", status.get("message") or "")  # any others are in its log
@@ -92,7 +94,7 @@ class RayJobs:
             return at_the_budget(submission, message, 0)
         return JobState(submission, state, message, max(0, min(failures, submission.max_resubmissions)))
 
-    def _how_it_ended(self, rayjob: Row) -> tuple[str, list[str | None]]:
+    def _ended_state(self, rayjob: Row) -> tuple[str, list[str | None]]:
         """Return the state of a RayJob that has ended, and the lines that explain it."""
         status = rayjob["status"]
         if status.get("jobStatus") == "SUCCEEDED":
@@ -102,14 +104,18 @@ class RayJobs:
             lines.append(f"KubeRay does not retry after {status['reason']}. Resume the job to go on from its output.")
         return "failed", [*lines, *causes.troubles_of(self.api, rayjob, is_starting=False)]
 
-    def _how_it_goes(self, rayjob: Row) -> tuple[str, list[str | None]]:
+    def _active_state(self, rayjob: Row) -> tuple[str, list[str | None]]:
         """Return the state of a RayJob that has not ended, and the lines that explain it."""
-        status, workloads = rayjob.get("status", {}), kueue.workloads_of(self.api, rayjob)
+        status = rayjob.get("status", {})
+        workloads = kueue.workloads_of(self.api, rayjob)
         is_suspended = rayjob["spec"].get("suspend")
         is_marked = manifest.PAUSED in rayjob["metadata"]["annotations"]
         stays_suspended = is_marked and is_suspended and not kueue.manages(self.api, rayjob, workloads)
         if stays_suspended or kueue.are_inactive(workloads):
-            return "paused", [None if is_marked else kueue.why_inactive(workloads), self._ending(rayjob)]
+            return "paused", [
+                None if is_marked else kueue.why_inactive(workloads),
+                self._remaining_pods_message(rayjob),
+            ]
         stage = status.get("jobDeploymentStatus")
         in_the_queue = kueue.why_queued(workloads)
         if is_suspended or (in_the_queue and stage != "Running"):
@@ -121,7 +127,7 @@ class RayJobs:
         again = stage == "Retrying" and f"KubeRay is starting it again, after: {status.get('message')}"
         return "pending", ["Waiting for its cluster.", without_reports(again or ""), *troubles]
 
-    def _ending(self, rayjob: Row) -> str | None:
+    def _remaining_pods_message(self, rayjob: Row) -> str | None:
         """Return a line about the pods of a paused job that still run, if there are any."""
         left = [pod for pod in causes.pods_of(self.api, rayjob) if pod["status"]["phase"] in ("Pending", "Running")]
         return f"{len(left)} of its pods have yet to end, and hold their GPUs until then." if left else None
@@ -151,9 +157,9 @@ class RayJobs:
         workloads = kueue.workloads_of(self.api, rayjob)
         try:
             if not kueue.manages(self.api, rayjob, workloads):
-                self._mark(job_id, "true", suspend=True)
+                self._set_paused(job_id, "true", suspend=True)
             elif kueue.set_active(self.api, workloads, False):
-                self._mark(job_id, "true")
+                self._set_paused(job_id, "true")
             else:
                 parking.park(self.api, rayjob)
         except Forbidden as error:
@@ -165,14 +171,14 @@ class RayJobs:
             workloads = kueue.workloads_of(self.api, rayjob)
             if rayjob.get("status", {}).get("jobDeploymentStatus") not in _ENDED:
                 if not kueue.manages(self.api, rayjob, workloads):
-                    return self._mark(job_id, None, suspend=False)
+                    return self._set_paused(job_id, None, suspend=False)
                 if kueue.set_active(self.api, workloads, True):
-                    return self._mark(job_id, None)
+                    return self._set_paused(job_id, None)
             parking.park(self.api, rayjob)  # KubeRay restarts no job that has ended
         if not parking.unpark(self.api, job_id):
-            raise self._unknown(job_id)
+            raise self._not_found(job_id)
 
-    def _mark(self, job_id: str, paused: str | None, **spec: bool) -> None:
+    def _set_paused(self, job_id: str, paused: str | None, **spec: bool) -> None:
         """Set or remove the annotation of a paused job, and patch these fields of its spec."""
         self.api.patch("rayjobs", job_id, {"metadata": {"annotations": {manifest.PAUSED: paused}}, "spec": spec})
 
@@ -180,7 +186,7 @@ class RayJobs:
         if rayjob := self._live(job_id):
             parking.remove(self.api, rayjob)
         elif not parking.parked(self.api, job_id):
-            raise self._unknown(job_id)
+            raise self._not_found(job_id)
         if parking.forget(self.api, job_id) and (rayjob := self._live(job_id)):  # resumed meanwhile
             parking.remove(self.api, rayjob)
 

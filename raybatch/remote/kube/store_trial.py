@@ -27,8 +27,8 @@ def failure_with(api: Api, variables: dict[str, str], places: list[tuple[str, st
 
     The probe has a process of its own, since the notebook's keys and CAs would hide what the pods lack.
     """
-    environment = {name: value for name, value in os.environ.items() if not _is_of_a_store(name)}
-    environment |= {name: value for name, value in variables.items() if _is_of_a_store(name)}
+    environment = {name: value for name, value in os.environ.items() if not _is_store_variable(name)}
+    environment |= {name: value for name, value in variables.items() if _is_store_variable(name)}
     environment |= _WITHOUT_THE_USERS_OWN
     has_own_cas = variables.keys() & LIBRARY_VARIABLES or variables.get(BUNDLES_VARIABLE) != pods.CA_FOLDERS
     with tempfile.TemporaryDirectory() as folder:
@@ -39,16 +39,16 @@ def failure_with(api: Api, variables: dict[str, str], places: list[tuple[str, st
                     Path(folder, name).write_text("\n".join(bundles.values()))
                 environment = {name: value for name, value in environment.items() if name not in LIBRARY_VARIABLES}
                 environment[BUNDLES_VARIABLE] = folder
-        words = [sys.executable, "-m", __name__, json.dumps(places)]
-        tried = subprocess.run(words, env=environment, capture_output=True, text=True)
-    return (tried.stderr.strip().splitlines() or ["It failed."])[-1] if tried.returncode else None
+        command = [sys.executable, "-m", __name__, json.dumps(places)]
+        probe = subprocess.run(command, env=environment, capture_output=True, text=True)
+    return (probe.stderr.strip().splitlines() or ["It failed."])[-1] if probe.returncode else None
 
 
-def _is_of_a_store(variable: str) -> bool:
+def _is_store_variable(variable: str) -> bool:
     return variable.startswith(("AWS_", "FSSPEC_")) and variable not in LIBRARY_VARIABLES
 
 
-def _try(field: str, url: str) -> None:
+def _probe(field: str, url: str) -> None:
     from raybatch.inputs.listing import Listing
     from raybatch.output.folder import Folder
 
@@ -66,10 +66,10 @@ def _try(field: str, url: str) -> None:
                 raise Refused(f"There is no {field} at {url}.")
 
 
-def _try_all() -> None:
+def _probe_all() -> None:
     for field, url in json.loads(sys.argv[1]):
-        _try(field, url)
+        _probe(field, url)
 
 
 if __name__ == "__main__":
-    sys.exit(exit_status(_try_all))
+    sys.exit(exit_status(_probe_all))

@@ -97,8 +97,9 @@ def warnings_about(rayjob: Row, spec: ClusterSpec, needs: Needs) -> list[str]:
     if spec.worker_disk is None:
         lines += needs.unknown_models
         if DISK not in resources and needs.resources[DISK] > 2 * workers.SPARE_DISK:
+            disk = workers.shown(DISK, needs.resources[DISK])
             lines.append(
-                f"A worker needs about {workers.shown(DISK, needs.resources[DISK])} of disk, and requests none, since "
+                f"A worker needs about {disk} of disk, and requests none, since "
                 f"its queue may have no quota for {DISK}. A node that fills up evicts it. Ask for such a quota, and "
                 "give --worker-disk, or stream the model from S3."
             )
