@@ -1,4 +1,4 @@
-"""The tasks, engines and input formats that there are. A new one is a module, and a line here.
+"""Lists the tasks, engines and input formats. A new one is a module, and a line here.
 
 They are named and not imported, so that `raybatch --help` loads none of them.
 """
@@ -9,7 +9,8 @@ TASKS = {
     "classify": "raybatch.tasks.classify:Classify",
     "rerank": "raybatch.tasks.rerank:Rerank",
 }
-DEFAULT_TASK, DEFAULT_TASK_OF_A_PREDICTOR = "generate", "classify"
+DEFAULT_TASK = "generate"
+DEFAULT_TASK_OF_A_PREDICTOR = "classify"
 
 # What a Status shows in a notebook. It needs the tasks, which lie above it.
 REPORT = "raybatch.evaluation.report:in_a_notebook"

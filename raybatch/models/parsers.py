@@ -1,4 +1,4 @@
-"""Which of vLLM's parsers read a model's reasoning and its tool calls. vLLM itself has to be told."""
+"""Chooses which of vLLM's parsers read a model's reasoning and its tool calls. vLLM itself has to be told."""
 
 import re
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ WITH_KNOWN_MARKS = (
 )
 _ONLY_WHEN_ASKED = ("mistral", "granite")  # by the system prompt, so that they may as well answer at once
 _ONLY_WHEN_SWITCHED_ON = ("gemma4",)  # of which the end of the prompt shows nothing
-_ALWAYS = "deepseek_r1"  # the parser for any other model that writes THINK
+_DEFAULT_PARSER = "deepseek_r1"  # the parser for any other model that writes THINK
 
 # The first pattern that is found in the model's type, a line break and its chat template.
 _REASONING = {
@@ -36,7 +36,7 @@ _REASONING = {
     r"\[THINK\]": "mistral",
     r"Here is my thought process": "granite",
     r"^qwen3.*(enable_thinking|add_generation_prompt.*<think>)": "qwen3",
-    r"^qwen3.*\uff5cAssistant\uff5c": _ALWAYS,  # distilled from DeepSeek-R1
+    r"^qwen3.*\uff5cAssistant\uff5c": _DEFAULT_PARSER,  # distilled from DeepSeek-R1
     r"^qwen3": None,  # an Instruct model, whose template only tidies earlier turns
     r"^glm4.*<think>": "glm45",
     r"^kimi_k2.*<think>": "kimi_k2",
@@ -44,7 +44,7 @@ _REASONING = {
     r"^nemotron_h.*<think>": "nemotron_v3",
     r"^olmo3.*<think>": "olmo3",
     r"^deepseek_v3.*thinking is defined": "deepseek_v3",
-    r"</?think>": _ALWAYS,
+    r"</?think>": _DEFAULT_PARSER,
 }
 _TOOLS = {
     r"^gpt_oss\n": "openai",
@@ -75,39 +75,48 @@ _THINKS_UNASKED = re.compile(r"<think>(\s|\\n)*</think>|\uff5cAssistant\uff5c")
 
 @dataclass(frozen=True)
 class Reasoning:
+    """How a model marks its reasoning: the name of vLLM's parser for it, and whether to expect any."""
+
     parser: str
     is_given: bool = False
     is_expected: bool = True  # whether the model thinks also where the prompt has not begun its reasoning
 
     def is_expected_with(self, switches: Row) -> bool:
+        """Return whether the model reasons unprompted, under these chat template arguments."""
         return self.is_expected and (self.parser not in _ONLY_WHEN_SWITCHED_ON or bool(switches.get("enable_thinking")))
 
     @property
     def marks(self) -> tuple[str, str]:
+        """The texts that open and close the reasoning."""
         return _MARKS.get(self.parser, THINK)
 
 
 def reasoning_of(model: Model, given: str | None, chat_template: str | None = None) -> Reasoning | None:
+    """Return how a model marks its reasoning, or None if it has none. A `given` parser wins."""
     if given:
         return None if given == OFF else Reasoning(given, True, given not in _ONLY_WHEN_ASKED)
-    parser, described = _chosen(_REASONING, model, chat_template)
-    is_expected = bool(_THINKS_UNASKED.search(described)) if parser == _ALWAYS else parser not in _ONLY_WHEN_ASKED
+    parser, described = _matching_parser(_REASONING, model, chat_template)
+    is_expected = (
+        bool(_THINKS_UNASKED.search(described)) if parser == _DEFAULT_PARSER else parser not in _ONLY_WHEN_ASKED
+    )
     return Reasoning(parser, is_expected=is_expected) if parser else None
 
 
 def tool_parser_of(model: Model, given: str | None, chat_template: str | None = None) -> str | None:
-    return given or _chosen(_TOOLS, model, chat_template)[0]
+    """Return the name of vLLM's parser for a model's tool calls, if it has one. A `given` parser wins."""
+    return given or _matching_parser(_TOOLS, model, chat_template)[0]
 
 
-def _chosen(
+def _matching_parser(
     patterns: "dict[str, str | None] | dict[str, str]", model: Model, chat_template: str | None
 ) -> tuple[str | None, str]:
+    """Return the parser of the first pattern that matches, and the text that was searched."""
     described = f"{model.config.get('model_type', '')}\n{chat_template or template_of(model)}"
     return next((name for sign, name in patterns.items() if re.search(sign, described, re.DOTALL)), None), described
 
 
 def template_of(model: Model) -> str:
-    """Its chat templates, as one text."""
+    """Return a model's chat templates, as one text."""
     if not (model.commit or model.digest):
         return ""
     if text := optional_file(model, "chat_template.jinja"):

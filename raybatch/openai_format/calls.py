@@ -1,4 +1,4 @@
-"""The body of an OpenAI request as an engine's request. What is not understood goes on, for the engine to refuse."""
+"""Parses the body of an OpenAI request. What is not understood is passed on, for the engine to refuse."""
 
 import posixpath
 from dataclasses import dataclass, field
@@ -7,7 +7,10 @@ from raybatch.errors import RowError
 from raybatch.records import Request, Row, without_nulls
 from raybatch.request import images, messages, sampling, tool_calls
 
-CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses"
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+EMBEDDINGS = "/v1/embeddings"
+RESPONSES = "/v1/responses"
 ROUTES = (CHAT, COMPLETIONS, RESPONSES, EMBEDDINGS)
 MAX_INPUTS = 2048
 _LABELS = ("user", "safety_identifier", "prompt_cache_key", "metadata", "service_tier")  # which change no answer
@@ -19,11 +22,13 @@ _GROUPED = {
 
 
 class WrongModel(RowError):
-    pass
+    """A request names a model that is not the one being served."""
 
 
 @dataclass
 class Call:
+    """One parsed call of OpenAI's API: its requests for the engine, and what its reply needs."""
+
     route: str
     model: str
     requests: list[Request]  # several only for a list of prompts
@@ -31,7 +36,7 @@ class Call:
 
 
 def model_names(model: str, served_as: str | None) -> tuple[str, ...]:
-    """The names that a request may use, the main one first. The last part of a hub id or a path will do."""
+    """Return the names that a request may use, the main one first. The last part of a hub id or a path will do."""
     return served_as or model, model, posixpath.basename(model.rstrip("/"))
 
 
@@ -41,6 +46,7 @@ def check_model(asked: object, names: tuple[str, ...]) -> None:
 
 
 def parse(route: str, given: object, names: tuple[str, ...], defaults: Request) -> Call:
+    """Return the call that a body makes at a route, or raise RowError. `defaults` has the job's own settings."""
     if not isinstance(given, dict) or not isinstance(given.get("extra_body") or {}, dict):
         raise RowError("The body, and its extra_body, must be JSON objects.")
     body = without_nulls(given | (given.get("extra_body") or {}))
@@ -83,6 +89,7 @@ def _sampling(body: Row, defaults: Request) -> Row:
 
 
 def texts(name: str, value: object) -> list[str]:
+    """Return a field that is a text or a list of texts as a list, or raise RowError."""
     given = value if isinstance(value, list) else [value]
     if not given or not all(isinstance(each, str) for each in given):
         raise RowError(f"{name} must be a text or a list of texts; token ids are not taken.")
@@ -127,7 +134,7 @@ def _chat(body: Row, defaults: Request) -> Request:
 
 
 def _as_chat(body: Row) -> Row:
-    """A body of the responses route, in the names of the chat route."""
+    """Convert a body of the responses route to one of the chat route."""
     given = body.pop("input", None)
     chat = [{"role": "system", "content": body.pop("instructions")}] if "instructions" in body else []
     items = given if isinstance(given, list) else [{"role": "user", "content": messages.text(given)}]

@@ -1,4 +1,4 @@
-"""CodeFlare's RayJobClient, with the time-outs, retries and plain errors that it lacks."""
+"""The HTTP connection to a Ray dashboard."""
 
 import logging
 import os
@@ -20,18 +20,20 @@ from raybatch.runtime.credentials import is_loopback
 
 log = logging.getLogger(__name__)
 
-_Made = TypeVar("_Made")
+_Result = TypeVar("_Made")
 _TRIES = 5
 _TIMEOUTS = (10, 120)  # to connect, and between two bytes
 _WORTH_A_RETRY = (429, 502, 503, 504)
 _OVERRIDING_VARIABLES = ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS")
 
 
-class _MayPass(Exception):
-    pass
+class _TransientError(Exception):
+    """A request failed in a way that is worth a retry."""
 
 
 class Connection:
+    """CodeFlare's RayJobClient for one dashboard, with the time-outs, retries and plain errors that it lacks."""
+
     def __init__(self, address: str, token: str | None, verify: str | bool) -> None:
         url = urlsplit(address)
         if url.scheme not in ("http", "https") or not url.hostname or url.username or url.query:
@@ -52,6 +54,7 @@ class Connection:
             log.warning("The token goes to %s unencrypted. Use https://.", self.address)
 
     def get(self, route: str) -> Any:
+        """Return the JSON at one of the dashboard's routes."""
         send = partial(requests.get, self.address + route, verify=self._verify)
         try:
             return self._send(send).json()
@@ -60,6 +63,7 @@ class Connection:
 
     @cached_property
     def jobs(self) -> Any:
+        """The RayJobClient, with its requests routed through this connection."""
         client = self._retried(self._connect)
         upstream.route_requests(client, self._send)
         return client
@@ -71,11 +75,12 @@ class Connection:
         try:
             return upstream.codeflare().RayJobClient(self.address, headers=dict(self._headers), verify=self._verify)
         except OSError as error:
-            raise _MayPass(describe(error)) from None
+            raise _TransientError(describe(error)) from None
         finally:
             os.environ.update(hidden)
 
     def _send(self, send: Callable[..., requests.Response]) -> requests.Response:
+        """Send a request with retries. If the token is rejected, try once more with a renewed login."""
         try:
             return self._retried(partial(self._send_once, send))
         except LoginRejected:
@@ -84,30 +89,31 @@ class Connection:
         self._headers = self._login.headers()
         return self._retried(partial(self._send_once, send))
 
-    def _signed(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
+    def _add_token(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
         request.headers.update(self._headers)
         return request
 
-    def _retried(self, call: Callable[[], _Made]) -> _Made:
-        passing, stop = tenacity.retry_if_exception_type(_MayPass), tenacity.stop_after_attempt(_TRIES)
-        retrying = tenacity.Retrying(retry=passing, wait=tenacity.wait_exponential(0.5), stop=stop, reraise=True)
+    def _retried(self, call: Callable[[], _Result]) -> _Result:
+        is_transient = tenacity.retry_if_exception_type(_TransientError)
+        stop = tenacity.stop_after_attempt(_TRIES)
+        retrying = tenacity.Retrying(retry=is_transient, wait=tenacity.wait_exponential(0.5), stop=stop, reraise=True)
         try:
             return retrying(call)
-        except _MayPass as cause:
+        except _TransientError as cause:
             raise Unreachable(f"Cannot reach {self.address}: {cause}, after {_TRIES} tries.") from None
 
     def _send_once(self, send: Callable[..., requests.Response]) -> requests.Response:
         try:
-            response = send(timeout=_TIMEOUTS, allow_redirects=False, auth=self._signed if self._headers else None)
+            response = send(timeout=_TIMEOUTS, allow_redirects=False, auth=self._add_token if self._headers else None)
         except AuthenticationError:
             raise self._not_authenticated("it refused the request") from None
         except requests.RequestException as error:
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
                 advice = "Give its CA's file as --ca-cert."
                 raise Refused(f"The TLS certificate of {self.address} is not trusted. {advice}") from None
-            raise _MayPass(type(error).__name__) from None
+            raise _TransientError(type(error).__name__) from None
         if response.status_code in _WORTH_A_RETRY:
-            raise _MayPass(f"HTTP {response.status_code}")
+            raise _TransientError(f"HTTP {response.status_code}")
         if response.status_code in (401, 403) or response.is_redirect:
             raise self._not_authenticated(f"HTTP {response.status_code}")
         if response.ok and "text/html" in response.headers.get("Content-Type", ""):

@@ -1,4 +1,4 @@
-"""A submitted job. The handle holds only its id, so any process can get it back."""
+"""`JobHandle` and `JobStatus`, with which a user follows, pauses, resumes and reads a submitted job."""
 
 import html
 import logging
@@ -30,7 +30,7 @@ _STILL_HELD = "Its GPUs are still held."
 
 @dataclass(frozen=True)
 class JobStatus:
-    """The rows are None for a script, and until a job has begun."""
+    """A submitted job's state and progress. The counts of rows are None for a script, and until a job has begun."""
 
     id: str
     name: str
@@ -64,7 +64,7 @@ class JobStatus:
         )
 
     def _report(self) -> str:
-        """Of a finished run whose output can be read from here."""
+        """Return the HTML report of a finished run, or "" if there is none or it cannot be read from here."""
         with suppress(Refused):
             if self.state == "finished" and self.rows_total:
                 return status(self.output)._repr_html_()
@@ -72,8 +72,11 @@ class JobStatus:
 
 
 class JobHandle:
+    """A submitted job. The handle holds only its id, so any process can get it back with `Client.job`."""
+
     def __init__(self, backend: Backend, job_id: str) -> None:
-        self._backend, self.id = backend, job_id
+        self._backend = backend
+        self.id = job_id
 
     def __repr__(self) -> str:
         return f"JobHandle({self.id!r})"
@@ -82,22 +85,26 @@ class JobHandle:
         return self.status()._repr_html_()
 
     def status(self) -> JobStatus:
+        """Return the job's present state and progress."""
         return self._status(self._backend.look(self.id))
 
-    def _status(self, seen: JobState, logs: str | None = None) -> JobStatus:
-        job = seen.submission
+    def _status(self, job_state: JobState, logs: str | None = None) -> JobStatus:
+        """Return a state with the counts of rows, from the log while the job runs and otherwise from its output."""
+        job = job_state.submission
         counts = None
-        if not job.is_script and seen.state != "pending":
-            is_running = seen.state == "running"
+        if not job.is_script and job_state.state != "pending":
+            is_running = job_state.state == "running"
             counts = None if is_running else counts_at(job.output)
             logs = "" if counts else self._backend.logs(self.id) if logs is None else logs
             counts = counts or progress.last_in(logs) or (counts_at(job.output) if is_running and not logs else None)
         total, done, failed, step = counts or (None, None, None, None)
-        again = seen.resubmissions
-        return JobStatus(job.id, job.name, seen.state, job.output, done, total, failed, again, seen.message, step)
+        again = job_state.resubmissions
+        return JobStatus(
+            job.id, job.name, job_state.state, job.output, done, total, failed, again, job_state.message, step
+        )
 
     def logs(self) -> str:
-        """Of all attempts so far."""
+        """Return the log of all attempts so far."""
         return progress.without_reports(self._backend.logs(self.id))
 
     def wait(self, timeout: float | None = None, *, logs: TextIO | None = None) -> JobStatus:
@@ -106,59 +113,64 @@ class JobHandle:
         Raises JobFailed or Refused with the remote error, Paused, or TimeoutError, after which the job goes on.
         JobFailed and Paused carry the job's `status`.
         """
-        show, shown = _display(), ""
+        show = _display()
+        shown = ""
         with messages(verbose=False):
-            for seen, text in self._watch(timeout):
-                status = self._status(seen, text)
+            for job_state, text in self._watch(timeout):
+                status = self._status(job_state, text)
                 if logs:
                     text = progress.without_reports(text)
                     print(text.removeprefix(shown), end="", file=logs, flush=True)
                     shown = text or shown
-                    if seen.state in ACTIVE and seen.message:
-                        notice.info("%s", seen.message)
+                    if job_state.state in ACTIVE and job_state.message:
+                        notice.info("%s", job_state.message)
                 else:
                     show(status)
         try:
-            self._raise_unless_finished(seen)
+            self._raise_unless_finished(job_state)
         except (JobFailed, Paused) as error:
             error.status = status
             raise
         return status
 
     def _wait_for_line(self, start: str, timeout: float) -> str:
-        for seen, text in self._watch(timeout):
-            if seen.state == "running" and (line := re.search(f"^{start}.*", text, re.MULTILINE)):
+        """Wait for a line of the running job's log that begins with `start`, and return it."""
+        for job_state, text in self._watch(timeout):
+            if job_state.state == "running" and (line := re.search(f"^{start}.*", text, re.MULTILINE)):
                 return line[0]
-        self._raise_unless_finished(seen)
+        self._raise_unless_finished(job_state)
         raise JobFailed(f"{self.id} ended before it was ready.")
 
-    def _raise_unless_finished(self, seen: JobState) -> None:
-        if seen.exit_code == AT_THE_BUDGET and seen.state == "paused":
-            raise Paused(f"{self.id}: {seen.message}", AT_THE_BUDGET)
-        if seen.state == "paused":
-            raise Paused(" ".join(filter(None, [f"{self.id} is paused.", seen.message, "Resume it to go on."])))
-        if seen.state == "evicted":
-            raise JobFailed(f"{self.id} was evicted, and its {seen.resubmissions} resubmission(s) are used up.")
-        if seen.state == "failed":
-            was_refused = seen.exit_code == 2 and not seen.submission.is_script
-            raise (Refused if was_refused else JobFailed)(f"{self.id} failed: {seen.message}")
+    def _raise_unless_finished(self, job_state: JobState) -> None:
+        if job_state.exit_code == AT_THE_BUDGET and job_state.state == "paused":
+            raise Paused(f"{self.id}: {job_state.message}", AT_THE_BUDGET)
+        if job_state.state == "paused":
+            raise Paused(" ".join(filter(None, [f"{self.id} is paused.", job_state.message, "Resume it to go on."])))
+        if job_state.state == "evicted":
+            raise JobFailed(f"{self.id} was evicted, and its {job_state.resubmissions} resubmission(s) are used up.")
+        if job_state.state == "failed":
+            was_refused = job_state.exit_code == 2 and not job_state.submission.is_script
+            raise (Refused if was_refused else JobFailed)(f"{self.id} failed: {job_state.message}")
 
     def _watch(self, timeout: float | None) -> Iterator[tuple[JobState, str]]:
-        """Polls, because a log stream can end while its job runs on."""
+        """Yield the job's state and log until it ends, and resubmit it after an eviction.
+
+        This polls, because a log stream can end while its job runs on.
+        """
         started = answered = time.monotonic()
-        seen = None
+        job_state = None
         while True:
             try:
-                seen = self._backend.look(self.id)
-                yield seen, self._backend.logs(self.id)
+                job_state = self._backend.look(self.id)
+                yield job_state, self._backend.logs(self.id)
                 answered = time.monotonic()
-                if seen.state == "evicted" and seen.resubmissions < seen.submission.max_resubmissions:
+                if job_state.state == "evicted" and job_state.resubmissions < job_state.submission.max_resubmissions:
                     log.warning("%s was evicted. Submitting it again.", self.id)
                     self._backend.resume(self.id)
-                elif seen.state not in ACTIVE:
+                elif job_state.state not in ACTIVE:
                     return
             except (Unreachable, LoginRejected) as error:
-                is_wrong_from_the_start = isinstance(error, LoginRejected) and not seen
+                is_wrong_from_the_start = isinstance(error, LoginRejected) and not job_state
                 if is_wrong_from_the_start or time.monotonic() - answered > MAX_OUTAGE_SECONDS:
                     raise
                 if isinstance(error, LoginRejected):
@@ -169,33 +181,36 @@ class JobHandle:
             time.sleep(min(POLL_SECONDS, left))
 
     def results(self, *, partial: bool = False) -> pa.Table:
-        """A job's output, read from shared storage. `partial` allows the rows of an unfinished one."""
-        seen = self._backend.look(self.id)
-        if seen.submission.is_script:
+        """Return a job's output, read from shared storage. `partial` allows the rows of an unfinished one."""
+        job_state = self._backend.look(self.id)
+        if job_state.submission.is_script:
             raise Refused(f"{self.id} is a script. Name the file that it wrote.")
-        if seen.state != "finished" and not partial:
-            raise Refused(f"{self.id} is {seen.state}, not finished. Wait for it, or ask for partial results.")
-        read = results if seen.state == "finished" else latest_results
-        return read(seen.submission.output)
+        if job_state.state != "finished" and not partial:
+            raise Refused(f"{self.id} is {job_state.state}, not finished. Wait for it, or ask for partial results.")
+        read = results if job_state.state == "finished" else latest_results
+        return read(job_state.submission.output)
 
     def read(self, name: str) -> bytes:
-        """A file that a script wrote below RAYBATCH_OUTPUT."""
+        """Return the bytes of a file that a script wrote below RAYBATCH_OUTPUT."""
         url = f"{self._backend.look(self.id).submission.output.rstrip('/')}/{name}"
         fs, path = storage.locate(url)
         with refusing(f"Cannot read {url} from here"):
             return storage.read(fs, path)
 
     def pause(self) -> JobStatus:
-        """Returns once the job has stopped or, in a cluster of its own, once its pods have been told to end."""
+        """Stop the job so that it can be resumed, and return its status.
+
+        This returns once the job has stopped or, in a cluster of its own, once its pods have been told to end.
+        """
         deadline = time.monotonic() + _MAX_PAUSE_SECONDS
         with stopping(self.id):
             if self._backend.look(self.id).state in ACTIVE:
                 self._backend.pause(self.id)
-        while (seen := self._backend.look(self.id)).state in ACTIVE:
+        while (job_state := self._backend.look(self.id)).state in ACTIVE:
             if time.monotonic() > deadline:
-                raise JobFailed(f"{self.id} was asked to stop, and is still {seen.state}. {_STILL_HELD}")
+                raise JobFailed(f"{self.id} was asked to stop, and is still {job_state.state}. {_STILL_HELD}")
             time.sleep(0.5)
-        return self._status(seen)
+        return self._status(job_state)
 
     def resume(self) -> "JobHandle":
         """Go on with a job that is paused, evicted or failed. For any other, this does nothing."""
@@ -216,7 +231,7 @@ class JobHandle:
 
 @contextmanager
 def stopping(job_id: str) -> Iterator[None]:
-    """Whatever goes wrong in this block, its message says what that costs."""
+    """Add to any error in this block that the job has not been stopped, and still holds its GPUs."""
     try:
         yield
     except NoSuchJob:
@@ -227,7 +242,7 @@ def stopping(job_id: str) -> Iterator[None]:
 
 
 def _display() -> Callable[[JobStatus], None]:
-    """One live bar in a notebook, and elsewhere a line at each change."""
+    """Return a function that shows a status: as one live bar in a notebook, and elsewhere as a line at each change."""
     if "ipykernel" in sys.modules:
         from IPython.display import HTML, display
 

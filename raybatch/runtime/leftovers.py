@@ -1,4 +1,4 @@
-"""Ends the processes of a local Ray that would outlive it. The one that ends them runs this file.
+"""Kills the orphan processes of a local Ray. The watcher that does so runs this file, which imports no raybatch.
 
 After a SIGKILL, Ray's agents wait a minute for the head that is gone, and a worker that was starting half of one.
 """
@@ -17,8 +17,8 @@ def ended_afterwards(raylet: psutil.Process, pid_variable: str) -> Iterator[None
     """When the block ends or this process dies, end the raylet's present children and those that name it as theirs."""
     agents = [child.pid for child in raylet.children()]
     # -P keeps this package's modules from hiding the standard ones, and a session keeps a group's signal away.
-    words = [sys.executable, "-P", __file__, pid_variable, *map(str, [os.getsid(0), raylet.pid, *agents])]
-    watcher = subprocess.Popen(words, stdin=subprocess.PIPE, start_new_session=True)
+    command = [sys.executable, "-P", __file__, pid_variable, *map(str, [os.getsid(0), raylet.pid, *agents])]
+    watcher = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
     try:
         yield
     finally:
@@ -26,6 +26,7 @@ def ended_afterwards(raylet: psutil.Process, pid_variable: str) -> Iterator[None
 
 
 def _watch(pid_variable: str, session: str, raylet: str, *pids: str) -> None:
+    """Wait for a line or the end of standard input, and then kill the raylet's agents and workers."""
     agents = [each for each in psutil.process_iter() if str(each.pid) in pids]
     sys.stdin.readline()
     for process in agents:

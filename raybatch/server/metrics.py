@@ -11,6 +11,8 @@ _SECONDS = (0.01, 0.05, 0.25, 1, 2.5, 5, 10, 30, 60, 300)
 
 
 class Metrics:
+    """The server's counters and gauges, in a registry of their own."""
+
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         self.requests = Counter("raybatch_requests", "HTTP requests.", ["route", "status"], registry=registry)
@@ -28,19 +30,23 @@ class Metrics:
 
 
 class Measured:
+    """Middleware that counts and times each HTTP request."""
+
     def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
-        self._app, self._metrics = app, metrics
+        self._app = app
+        self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        begun, status = time.monotonic(), 500
+        begun = time.monotonic()
+        status = 500
 
-        async def noted(message: Message) -> None:
+        async def send_noting_status(message: Message) -> None:
             nonlocal status
             status = message.get("status", status)
             await send(message)
 
         try:
-            await self._app(scope, receive, noted)
+            await self._app(scope, receive, send_noting_status)
         finally:
             if scope["type"] == "http":
                 # The route's pattern, since a label for each path that clients try would grow without end.

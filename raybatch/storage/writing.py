@@ -1,4 +1,4 @@
-"""Writes that appear whole or not at all."""
+"""Atomic writes to a disk or an object store: a file appears whole or not at all."""
 
 import base64
 import errno
@@ -28,14 +28,14 @@ _without_conditions: set[FileSystem] = set()
 
 
 def rejects_conditions(fs: FileSystem) -> bool:
-    """Whether `create` has met a 501 there, and so has only looked before it wrote."""
+    """Return whether a store has answered a conditional write with 501, so that `create` is not exclusive."""
     return fs in _without_conditions
 
 
 def create(fs: FileSystem, path: str, data: bytes) -> str:
     """Publish `data` unless the path is taken by other bytes, which raises FileExistsError.
 
-    Returns the new file's stamp, or "" where that is not known for sure.
+    Returns the new file's etag, or "" where that is not known for sure.
     """
 
     def attempt() -> str:
@@ -45,13 +45,13 @@ def create(fs: FileSystem, path: str, data: bytes) -> str:
             # A refusal, a lost reply and a real failure can look alike, so see what is there.
             if status_of(error) == 501:
                 _without_conditions.add(fs)
-            present = _present(fs, path, error)
+            present = _read_if_present(fs, path, error)
             if present == data:
                 return ""
             if present is not None:
                 raise FileExistsError(path) from None
             if status_of(error) == 501:
-                return _stamp_in(_put(fs, path, data))
+                return _etag_in(_put(fs, path, data))
             if isinstance(error, FileExistsError) and not is_local(fs):
                 raise OSError(errno.EBUSY, f"{path} was there, and is not") from None
             raise
@@ -61,7 +61,7 @@ def create(fs: FileSystem, path: str, data: bytes) -> str:
 
 def _create(fs: FileSystem, path: str, data: bytes) -> str:
     if not is_local(fs):
-        return _stamp_in(_put(fs, path, data, mode="create"))
+        return _etag_in(_put(fs, path, data, mode="create"))
     with _staged(path) as (file, temporary):
         file.write(data)
         _sync(file)
@@ -85,12 +85,15 @@ def _content_md5(fs: FileSystem, path: str, source: io.BufferedIOBase) -> dict[s
     return {"ContentMD5": base64.b64encode(digest.digest()).decode()}
 
 
-def _stamp_in(reply: object) -> str:
+def _etag_in(reply: object) -> str:
     return stamp_of(reply) if isinstance(reply, dict) else ""
 
 
-def _present(fs: FileSystem, path: str, after: Exception | None = None) -> bytes | None:
-    """One look, within a try of the caller's. If it fails for good, the write that it came `after` says more."""
+def _read_if_present(fs: FileSystem, path: str, after: Exception | None = None) -> bytes | None:
+    """Return a file's bytes, or None if it is absent. The caller does the retrying.
+
+    If the read fails for good, the error of the write that it came `after` is raised, since that says more.
+    """
     try:
         return bytes(fs.cat_file(path))
     except ABSENT:
@@ -106,7 +109,7 @@ def swap(fs: FileSystem, path: str, old: bytes, new: bytes) -> None:
 
     def attempt() -> None:
         tag = fs.info(path).get("ETag") if is_s3(fs) else None  # first, so that it is no newer than the bytes
-        present = _present(fs, path)
+        present = _read_if_present(fs, path)
         if present == new:  # an earlier try, whose reply was lost
             return
         if present != old:
@@ -118,7 +121,7 @@ def swap(fs: FileSystem, path: str, old: bytes, new: bytes) -> None:
             except OSError as error:
                 if status_of(error) not in (412, 501):
                     raise
-            if (present := _present(fs, path)) not in (old, new):
+            if (present := _read_if_present(fs, path)) not in (old, new):
                 raise FileExistsError(path)
         _replace(fs, path, new)  # the store has no such condition, or refuses one that holds
 
@@ -131,7 +134,7 @@ def swap(fs: FileSystem, path: str, old: bytes, new: bytes) -> None:
 
 @contextmanager
 def _locked(fs: FileSystem, path: str) -> Iterator[None]:
-    """The kernel drops this lock with its process, so it never goes stale."""
+    """Lock a local file during the block. The kernel drops the lock with its process, so it never goes stale."""
     if not is_local(fs) or os.name != "posix":
         yield
         return
@@ -144,6 +147,7 @@ def _locked(fs: FileSystem, path: str) -> Iterator[None]:
 
 
 def replace(fs: FileSystem, path: str, data: bytes) -> None:
+    """Write a file atomically, over any that is there."""
     patiently(fs, lambda: _replace(fs, path, data))
 
 
@@ -172,6 +176,7 @@ def replacing(fs: FileSystem, path: str, staging: str | None = None) -> Iterator
 
 
 def upload(fs: FileSystem, local: str, path: str) -> None:
+    """Copy a local file to a path atomically."""
     if is_local(fs):
         with open(local, "rb") as source:
             copy_in(source, fs, path)
@@ -183,12 +188,16 @@ def upload(fs: FileSystem, local: str, path: str) -> None:
 
 
 def copy_in(source: IO[bytes], fs: FileSystem, path: str) -> None:
+    """Copy an open file to a path atomically."""
     with replacing(fs, path) as file:
         shutil.copyfileobj(source, file)
 
 
 def rename_empty(fs: FileSystem, source: str, path: str) -> None:
-    """Raises FileNotFoundError, and writes nothing, if the source is gone by the time that the store acts."""
+    """Rename an empty file.
+
+    Raises FileNotFoundError, and writes nothing, if the source is gone by the time that the store acts.
+    """
     if is_local(fs):
         os.replace(source, path)
         return
@@ -217,6 +226,7 @@ def remove_folder(fs: FileSystem, folder: str) -> None:
 
 @contextmanager
 def _staged(path: str, staging: str | None = None) -> Iterator[tuple[IO[bytes], str]]:
+    """Yield a temporary file and its name, for the block to move to `path`. Then sync the folder."""
     folder = os.path.dirname(path)
     os.makedirs(folder, exist_ok=True)
     temporary = os.path.join(staging or folder, TEMPORARY_PREFIX + uuid.uuid4().hex)
@@ -241,6 +251,7 @@ def _sync(file: IO[bytes]) -> None:
 
 
 def _link(temporary: str, path: str) -> None:
+    """Give a temporary file its final name, or raise FileExistsError."""
     try:
         os.link(temporary, path)
     except OSError as error:

@@ -1,6 +1,7 @@
-"""A RayJob that is deleted, to be made again later. Under Kueue, nothing else lets an ordinary user free its GPUs.
+"""Saves a RayJob in a ConfigMap and deletes it, so that it can be recreated later.
 
-Meanwhile a ConfigMap holds it, and owns its Secrets. At every step they have an owner, so a client may die at any.
+Under Kueue, nothing else lets an ordinary user free its GPUs. Meanwhile the ConfigMap owns the job's Secrets. They have
+an owner at every step, so a client may die at any.
 """
 
 import copy
@@ -16,48 +17,58 @@ from raybatch.remote.kube.api import KUEUE, Absent, Api, Taken, is_going, name_o
 
 RIGHTS = [("create", "configmaps"), ("get", "configmaps"), ("list", "configmaps"), ("delete", "configmaps")]
 RIGHTS += [("patch", "secrets"), ("delete", "secrets")]  # OpenShift asks for the second of whoever changes an owner
-_KEY = "rayjob.json"
+_SAVED_RAYJOB_KEY = "rayjob.json"
 _ADDED_AT_ADMISSION = ("workload", "podset", "local-queue-name", "cluster-queue-name", "workload-slice-name")
 _ADDED_TO_THE_JOB = ("raycluster-podset-replica-sizes", "raycluster-generation")
-_ENDING_SECONDS = 300
+_DELETION_SECONDS = 300
 
 
 def owner(thing: Row) -> Row:
+    """Return an owner reference to an object."""
     kind = {key: thing[key] for key in ("apiVersion", "kind")}
     return kind | {"name": name_of(thing), "uid": thing["metadata"]["uid"]}
 
 
 def remove(api: Api, rayjob: Row) -> None:
-    """In the foreground the pods go at once, even while an operator that is down keeps its finalizer on the RayJob."""
+    """Delete a RayJob with its pods.
+
+    In the foreground the pods go at once, even while an operator that is down keeps its finalizer on the RayJob.
+    """
     policy = "Foreground" if rayjob["metadata"].get("finalizers") else "Background"
     api.delete("rayjobs", name_of(rayjob), propagationPolicy=policy)
 
 
 def park(api: Api, rayjob: Row) -> None:
-    name, workloads = name_of(rayjob), kueue.all_workloads_of(api, rayjob)
+    """Save a RayJob in a ConfigMap, hand its Secrets to that, and delete the RayJob."""
+    name = name_of(rayjob)
+    workloads = kueue.all_workloads_of(api, rayjob)
     record = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name, "labels": {pods.LABEL: name}}}
     with suppress(Taken):  # by a try that was cut off
-        api.create("configmaps", record | {"data": {_KEY: json.dumps(_as_submitted(rayjob, workloads))}})
-    if kept := api.get("configmaps", name):
-        _hand_secrets_to(api, kept)
+        api.create("configmaps", record | {"data": {_SAVED_RAYJOB_KEY: json.dumps(_as_submitted(rayjob, workloads))}})
+    if config_map := api.get("configmaps", name):
+        _set_secrets_owner(api, config_map)
         remove(api, rayjob)
 
 
 def parked(api: Api, job_id: str) -> Row | None:
-    kept = api.get_if_allowed("configmaps", job_id)  # a user who may not read one has parked none
-    return json.loads(kept["data"][_KEY]) if kept else None
+    """Return a job's saved RayJob, or None."""
+    config_map = api.get_if_allowed("configmaps", job_id)  # a user who may not read one has parked none
+    return json.loads(config_map["data"][_SAVED_RAYJOB_KEY]) if config_map else None
 
 
 def all_parked(api: Api) -> list[Row]:
-    return [json.loads(each["data"][_KEY]) for each in api.all_if_allowed("configmaps", labelSelector=pods.LABEL)]
+    return [
+        json.loads(each["data"][_SAVED_RAYJOB_KEY])
+        for each in api.all_if_allowed("configmaps", labelSelector=pods.LABEL)
+    ]
 
 
 def unpark(api: Api, name: str) -> bool:
-    """False if the job has been deleted, also meanwhile."""
+    """Create a saved RayJob again. Returns False if the job has been deleted, also meanwhile."""
     until_gone = tenacity.Retrying(
         retry=tenacity.retry_if_result(lambda found: bool(found and is_going(found))),
         wait=tenacity.wait_fixed(0.5),
-        stop=tenacity.stop_after_delay(_ENDING_SECONDS),
+        stop=tenacity.stop_after_delay(_DELETION_SECONDS),
     )
     try:
         until_gone(api.get, "rayjobs", name)
@@ -68,7 +79,9 @@ def unpark(api: Api, name: str) -> bool:
             api.create("rayjobs", rayjob)
     if not (made := api.get("rayjobs", name)):
         return False
-    if not _hand_secrets_to(api, made) and not parked(api, name):  # it would hold GPUs, and wait for its files for ever
+    if not _set_secrets_owner(api, made) and not parked(
+        api, name
+    ):  # it would hold GPUs, and wait for its files for ever
         remove(api, made)
         return False
     forget(api, name)
@@ -76,13 +89,14 @@ def unpark(api: Api, name: str) -> bool:
 
 
 def forget(api: Api, job_id: str) -> bool:
+    """Delete a job's ConfigMap, and return whether there was one."""
     if was_parked := bool(parked(api, job_id)):
         api.delete("configmaps", job_id)
     return was_parked
 
 
-def _hand_secrets_to(api: Api, thing: Row) -> bool:
-    """Whether the job has any."""
+def _set_secrets_owner(api: Api, thing: Row) -> bool:
+    """Make an object the owner of its job's Secrets, and return whether there are any."""
     found = False
     for name in job_secrets.names_for(name_of(thing)):
         with suppress(Absent):
@@ -92,17 +106,20 @@ def _hand_secrets_to(api: Api, thing: Row) -> bool:
 
 
 def _as_submitted(rayjob: Row, workloads: list[Row]) -> Row:
-    """Kueue has written the nodes that it chose into the pods' templates. Its first Workload has them as they were."""
+    """Return a RayJob without what Kueue has added to it.
+
+    Kueue has written the nodes that it chose into the pods' templates. Its first Workload has them as they were.
+    """
     metadata = {key: rayjob["metadata"][key] for key in ("name", "namespace", "labels", "annotations")}
     fresh = copy.deepcopy({"apiVersion": "ray.io/v1", "kind": "RayJob", "metadata": metadata, "spec": rayjob["spec"]})
     fresh["spec"].pop("suspend", None)
     fresh["metadata"]["annotations"].pop(manifest.PAUSED, None)
-    _without_kueues(fresh["metadata"], _ADDED_TO_THE_JOB)
+    _remove_kueue_metadata(fresh["metadata"], _ADDED_TO_THE_JOB)
     pod_sets = workloads[0]["spec"].get("podSets", ()) if workloads else ()
     before = {each["name"]: each["template"] for each in pod_sets}
     group = pods.workers_of(fresh)["groupName"]
     for role, pod in pods.templates_of(fresh).items():
-        _without_kueues(pod.get("metadata", {}), _ADDED_AT_ADMISSION)
+        _remove_kueue_metadata(pod.get("metadata", {}), _ADDED_AT_ADMISSION)
         if original := before.get(group.lower() if role == "worker" else role):
             for field in ("nodeSelector", "tolerations", "schedulingGates"):
                 pod["spec"].pop(field, None)
@@ -110,7 +127,7 @@ def _as_submitted(rayjob: Row, workloads: list[Row]) -> Row:
     return dict(fresh)
 
 
-def _without_kueues(metadata: Row, names: tuple[str, ...]) -> None:
+def _remove_kueue_metadata(metadata: Row, names: tuple[str, ...]) -> None:
     for notes in (metadata.get("labels", {}), metadata.get("annotations", {})):
         for name in names:
             notes.pop(f"{KUEUE}/{name}", None)

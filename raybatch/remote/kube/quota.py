@@ -1,4 +1,4 @@
-"""What a RayJob asks for at its start, against a namespace's ResourceQuotas and a queue's limits."""
+"""Compares what a RayJob requests at its start with a namespace's ResourceQuotas and a queue's limits."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -16,8 +16,9 @@ _SCOPES_OF_EVERY_JOB = {"NotTerminating", "NotBestEffort"}
 
 
 def demand_of(rayjob: Row) -> Counter[str]:
-    """By the names that a ResourceQuota has for them, such as requests.cpu."""
-    cluster, total = rayjob["spec"]["rayClusterSpec"], Counter[str]()
+    """Return a RayJob's total resources, by the names that a ResourceQuota has for them, such as requests.cpu."""
+    cluster = rayjob["spec"]["rayClusterSpec"]
+    total = Counter[str]()
     for role, pod in pods.templates_of(rayjob).items():
         beside = [cluster["autoscalerOptions"]] if role == "head" and cluster.get("enableInTreeAutoscaling") else []
         one = sum(map(_amounts, [*pod["spec"]["containers"], *beside]), Counter({"pods": 1}))
@@ -36,7 +37,7 @@ def _amounts(container: Row) -> Counter[str]:
 
 
 def shortfalls(rayjob: Row, quotas: list[Row]) -> Iterator[str]:
-    """For a job that has no pod yet."""
+    """Yield a line for each ResourceQuota that has no room for a job, which must have no pod yet."""
     demand = demand_of(rayjob)
     for quota in (each for each in quotas if _applies(each["spec"], rayjob)):
         used = quota.get("status", {}).get("used", {})
@@ -58,7 +59,7 @@ def _applies(quota: Row, rayjob: Row) -> bool:
 
 
 def shortfalls_in_a_queue(rayjob: Row, queue: Row) -> Iterator[str]:
-    """What a ClusterQueue could never admit. In a cohort, it may borrow."""
+    """Yield a line for each resource that a ClusterQueue could never grant, even by borrowing."""
     spec = queue["spec"]
     may_borrow = spec.get("cohortName") or spec.get("cohort")
     most: dict[str, Decimal] = {}
@@ -68,7 +69,8 @@ def shortfalls_in_a_queue(rayjob: Row, queue: Row) -> Iterator[str]:
             most[each["name"]] = most.get(each["name"], Decimal(0)) + parse_quantity(each["nominalQuota"]) + borrowed
     for name, needed in _requests(demand_of(rayjob)).items():
         if needed > (allowed := most.get(name, Decimal(0))):
-            yield f"The job needs {shown(name, needed)} {name}, and {name_of(queue)} allows {shown(name, allowed)}."
+            limit = f"{name_of(queue)} allows {shown(name, allowed)}"
+            yield f"The job needs {shown(name, needed)} {name}, and {limit}."
 
 
 def _requests(demand: Mapping[str, Any]) -> dict[str, Any]:
@@ -76,6 +78,7 @@ def _requests(demand: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def summary(rayjob: Row) -> str:
+    """Return a RayJob's total requests, in words."""
     demand = demand_of(rayjob)
     amounts = ", ".join(f"{shown(name, amount)} {name}" for name, amount in _requests(demand).items())
     return f"{amounts}, in {demand['pods']} pods"

@@ -1,4 +1,4 @@
-"""A worker pod's CPUs, memory and disk: what the job needs, as far as the project allows it."""
+"""Chooses a worker pod's CPUs, memory and disk: what the job needs, as far as the project allows it."""
 
 import math
 from collections import defaultdict
@@ -18,6 +18,7 @@ _USUAL_CACHE = "/home/ray/.cache"  # in raybatch's image and in Ray's
 
 
 def needs_of(package: Package, spec: ClusterSpec) -> Needs:
+    """Return what one worker of the job's cluster needs."""
     on_volumes = _caches_on_volumes(manifest.rayjob_of(package, spec, "any", may_grow=False))
     needs = workers.needs_of(package.steps, spec, manifest.layout_of(package, spec), on_volumes)
     needs.resources[CPU] = max(needs.resources[CPU], math.ceil(package.submission.resources["num_cpus"] or 0))
@@ -77,7 +78,7 @@ def raise_the_disk_limit(rayjob: Row, api: Api) -> None:
 
 
 def _covers_disk(local_queue: Row) -> bool:
-    """True if the queue has a quota for disk. Its status lists each resource that its ClusterQueue covers."""
+    """Return whether a queue has a quota for disk. Its status lists each resource that its ClusterQueue covers."""
     flavors = local_queue.get("status", {}).get("flavorsReservation", ())
     return any(each["name"] == DISK for flavor in flavors for each in flavor["resources"])
 
@@ -96,8 +97,9 @@ def warnings_about(rayjob: Row, spec: ClusterSpec, needs: Needs) -> list[str]:
     if spec.worker_disk is None:
         lines += needs.unknown_models
         if DISK not in resources and needs.resources[DISK] > 2 * workers.SPARE_DISK:
+            disk = workers.shown(DISK, needs.resources[DISK])
             lines.append(
-                f"A worker needs about {workers.shown(DISK, needs.resources[DISK])} of disk, and requests none, since "
+                f"A worker needs about {disk} of disk, and requests none, since "
                 f"its queue may have no quota for {DISK}. A node that fills up evicts it. Ask for such a quota, and "
                 "give --worker-disk, or stream the model from S3."
             )
