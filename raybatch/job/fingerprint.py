@@ -7,7 +7,6 @@ from operator import attrgetter
 
 from raybatch import models
 from raybatch.column_types import to_json
-from raybatch.job import old_fingerprints
 from raybatch.job.endpoints import deployment_of
 from raybatch.job.fields import Job
 from raybatch.job.resources import changes_answers
@@ -21,33 +20,26 @@ VERSION_KEY, VERSION = "fingerprint version", 3
 _ALWAYS_STORED = ("task", "prompt", "system", "pooling", "image_column", "seed")
 
 
-def version_of(stored: Fields) -> int:
-    """Return the version of the rules under which a stored run began."""
-    return int(stored.get(VERSION_KEY, 1))
-
-
-def fingerprint(job: Job, indirect: Fields, code: Mapping[str, Code | None], version: int = VERSION) -> Fields:
-    """Return a job's fingerprint.
+def fingerprint(job: Job, indirect: Fields, code: Mapping[str, Code | None]) -> Fields:
+    """Return a job's fingerprint. migrations.py has those of earlier versions.
 
     `indirect` holds what the fields of that kind stand for, and `code` the hooks and the predictor.
-    A run is compared by the `version` under which it began, so that stricter rules refuse no older run.
     """
-    found = {name: getattr(job, name) for name in _ALWAYS_STORED} | job.given("direct") | indirect
-    truncates = bool(indirect.get("sampling truncate"))
-    if version >= 3:
-        settings = settings_that_change_answers(job, attrgetter("digest"))
-        if not (truncates or job.predictor):
-            # Then the context only decides which rows fail or are cut off, which is what --retry-failed is for.
-            settings.pop("max_model_len", None)
-    else:
-        settings = old_fingerprints.engine_settings(job, version, truncates)
-        found.pop("endpoint", None)
-    digest = old_fingerprints.first_digest if version == 1 else code_digest.digest
-    found |= {f"hooks ({name})": digest(each) for name, each in code.items()}
-    found |= {f"engine setting {name}": value for name, value in settings.items()}
-    found |= without_nulls({"Azure deployment": deployment_of(job.endpoint)})
-    found |= {VERSION_KEY: version} if version > 1 else {}
-    return dict(without_secrets(json.loads(to_json(found))))
+    settings = settings_that_change_answers(job, attrgetter("digest"))
+    if not (indirect.get("sampling truncate") or job.predictor):
+        # Then the context only decides which rows fail or are cut off, which is what --retry-failed is for.
+        settings.pop("max_model_len", None)
+    digests = {name: code_digest.digest(each) for name, each in code.items()}
+    return fingerprint_entries(job, indirect, digests, settings) | {VERSION_KEY: VERSION}
+
+
+def fingerprint_entries(job: Job, indirect: Fields, code_digests: Fields, engine_settings: Fields) -> Fields:
+    """Return a fingerprint's entries apart from its version, as plain JSON values without secrets."""
+    entries = {name: getattr(job, name) for name in _ALWAYS_STORED} | job.given("direct") | indirect
+    entries |= {f"hooks ({name})": digest for name, digest in code_digests.items()}
+    entries |= {f"engine setting {name}": value for name, value in engine_settings.items()}
+    entries |= without_nulls({"Azure deployment": deployment_of(job.endpoint)})
+    return dict(without_secrets(json.loads(to_json(entries))))
 
 
 def settings_that_change_answers(job: Job, hash_of: Callable[[models.Model], object]) -> Fields:

@@ -2,21 +2,18 @@
 
 import dataclasses
 import logging
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import PurePosixPath
 
-from raybatch import models, storage
+from raybatch import migrations, models, storage
 from raybatch.errors import Refused
 from raybatch.excerpts import around_the_difference
 from raybatch.inputs import source as inputs
 from raybatch.inputs.files import InputFile
 from raybatch.inputs.splits import SPLIT
 from raybatch.job.fields import Job
-from raybatch.job.fingerprint import VERSION_KEY, version_of
-from raybatch.job.resources import changes_answers
+from raybatch.job.fingerprint import VERSION_KEY
 from raybatch.output.records import AcceptedChange, ModelRecord, RunRecord, TableRecord
 from raybatch.pipeline.recipe import Recipe
 from raybatch.records import Fields
@@ -26,7 +23,6 @@ from raybatch.runtime.credentials import scrub_urls, without_secrets
 log = logging.getLogger(__name__)
 
 _SHOWN_CHARACTERS, _SCORED = 120, "sampling scores"
-_LOAD_FORMAT = "engine setting load_format"
 # Entries of a fingerprint that may be accepted, with their names. Others would change the output's rows or columns.
 _ACCEPTED_AS = {
     **{name: name for name in ("endpoint", "model", "prompt", "system", "query", "seed")},
@@ -75,15 +71,15 @@ def source_if_unchanged(
     run: RunRecord, recipe: Recipe, files: list[InputFile], kind: str
 ) -> inputs.Source | list[Change]:
     """Return the run's input as it lies now, or else the changes that the job does not accept."""
-    version, before = version_of(run.fingerprint), run.input.files
+    before = run.input.files
     was, now = run.fingerprint | {"format": run.format}, recipe.fingerprint() | {"format": kind}
     if ("kind of job" in was) != ("kind of job" in now):
         return [Change(f"it {'had' if run.steps else 'had no'} steps")]
-    changes = _of_the_work(run, *_with_load_formats(was, now, run, recipe), run.model, recipe)
+    was, now = migrations.with_load_formats(was, now, run, recipe.job, recipe.version)
+    changes = _of_the_work(run, was, now, run.model, recipe)
     if run.input.digest:
         return changes or _of_adapters(run, recipe) or _same_first_rows(run, recipe, files)
-    seen = _without_new_links(before, files) if version == 1 else files
-    seen = _in_the_order_of(before, seen)
+    seen = _in_the_order_of(before, migrations.without_linked_folders(run, files))
     if changes := changes + list(map(Change, _input_changes(before, seen))) or _of_adapters(run, recipe):
         return changes
     moved = [dataclasses.replace(old, url=new.url, stamp=new.stamp) for old, new in zip(before, seen, strict=True)]
@@ -97,7 +93,8 @@ def of_a_step(job: RunRecord, table: TableRecord, now: Fields, recipe: Recipe, r
     """
     assert table.fingerprint
     was, name = table.fingerprint, table.fingerprint.get("name") or ""
-    was, now = _with_load_formats(was, now, run, recipe) if run else (was, now)
+    if run:
+        was, now = migrations.with_load_formats(was, now, run, recipe.job, recipe.version)
     found = _of_the_work(job, was, now, table.model, recipe, name)
     found = found or (_of_adapters(run, recipe) if run else [])
     return [dataclasses.replace(each, description=f"in the step {name}, {each}") for each in found] if name else found
@@ -119,18 +116,6 @@ def _of_the_work(
 
 def _of_adapters(run: RunRecord, recipe: Recipe) -> list[Change]:
     return list(map(Change, adapters.changes(run, recipe)))
-
-
-def _with_load_formats(was: Fields, now: Fields, run: RunRecord, recipe: Recipe) -> tuple[Fields, Fields]:
-    """Add the entry that fingerprints before version 3 lack. The record of the job has its value."""
-    if recipe.version >= 3 or run.steps or recipe.job.predictor:
-        return was, now
-    return was | _load_format_in(run.job.get("engine_kwargs") or {}), now | _load_format_in(recipe.job.engine_kwargs)
-
-
-def _load_format_in(settings: Fields) -> Fields:
-    value = settings.get("load_format", "auto")
-    return {_LOAD_FORMAT: value} if changes_answers("load_format", value) else {}
 
 
 def _same_first_rows(run: RunRecord, recipe: Recipe, files: list[InputFile]) -> inputs.Source | list[Change]:
@@ -193,20 +178,6 @@ def of_the_model(old: ModelRecord, recipe: Recipe) -> list[str]:
         return renamed
     commit = recipe.resolve_model().commit
     return [] if commit == old.commit else [f"the model's commit was {old.commit} and is now {commit}"]
-
-
-def _without_new_links(old: list[InputFile], new: list[InputFile]) -> list[InputFile]:
-    """The first release passed over linked folders, and its runs go on as they began."""
-
-    def is_linked(file: InputFile) -> bool:
-        root = file.url.removesuffix(file.name)
-        return any(os.path.islink(os.path.join(root, each)) for each in PurePosixPath(file.name).parents[:-1])
-
-    known = {file.name for file in old}
-    left_out = {file.name for file in new if file.name not in known and is_linked(file)}
-    if left_out:
-        log.warning("This run began without %d file(s) in linked folders, such as %s.", len(left_out), min(left_out))
-    return [file for file in new if file.name not in left_out]
 
 
 def _in_the_order_of(old: list[InputFile], new: list[InputFile]) -> list[InputFile]:

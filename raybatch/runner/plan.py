@@ -2,14 +2,13 @@
 
 import dataclasses
 import fnmatch
-import logging
 import os
 import uuid
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Literal
 
-from raybatch import models, storage
+from raybatch import migrations, models, storage
 from raybatch.engines.contract import Settings
 from raybatch.errors import Refused
 from raybatch.inputs import source as inputs
@@ -17,7 +16,6 @@ from raybatch.inputs import tables
 from raybatch.inputs.files import InputFile
 from raybatch.inputs.listing import Reading
 from raybatch.job.fields import HOOK_FIELDS, Job
-from raybatch.job.fingerprint import version_of
 from raybatch.output import discarding
 from raybatch.output.folder import FORMAT_VERSION, Damaged, Folder
 from raybatch.output.records import InputRecord, ModelRecord, RunRecord
@@ -26,7 +24,6 @@ from raybatch.records import Row
 from raybatch.runner import adapters, changes
 from raybatch.tasks import batch_lines
 
-log = logging.getLogger(__name__)
 _TREAT_IT_AS_A_TABLE = ("prompt", "hooks", "predictor", *HOOK_FIELDS)
 
 
@@ -44,10 +41,6 @@ class Plan:
         if self.record.seeds_by_request:
             self.recipe.task.seed = None
 
-    @property
-    def is_of_the_first_release(self) -> bool:
-        return version_of(self.record.fingerprint) == 1
-
     @cached_property
     def model(self) -> models.Model:
         """Always the commit at which the run began, wherever its branch is now."""
@@ -58,8 +51,7 @@ class Plan:
         return adapters.as_recorded(self.record, self.recipe, self.model) if self.record.adapters else {}
 
     def settings(self) -> Settings:
-        if self.model.config and self.model.may_be_mistrals and "reasons" not in self.record.model_fields_set:
-            log.warning("This run began before Mistral's own tokenizers were used, so its later prompts may differ.")
+        migrations.warn_of_mistral_tokenizer(self.record, self.model)
         return Settings(self.recipe.job, self.recipe.task, self.model, self.recipe.predictor, adapters=self.adapters)
 
 
@@ -126,8 +118,8 @@ def make_plan(
 
     if stored and stored.rows and not job.overwrite:
         resumed = stored.model_copy()  # which gains the changes that the job accepts
-        version = version_of(stored.fingerprint)
-        as_begun = recipe.as_legacy(version) if version < 3 else recipe
+        version = migrations.version_of(stored)
+        as_begun = recipe.as_legacy(version) if migrations.is_legacy(version) else recipe
         outcome = changes.source_if_unchanged(resumed, as_begun, files, kind)
         if isinstance(outcome, inputs.Source):
             if resumed.accepted_changes != stored.accepted_changes:

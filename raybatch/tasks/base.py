@@ -1,10 +1,9 @@
 """What every task declares, and what all share: finding a row's prompt and image."""
 
-import copy
 import functools
 import logging
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import pyarrow as pa
 
@@ -54,7 +53,7 @@ class Task:
     input_folder = ""  # where a relative path starts. Empty for a table in memory
     as_chat = True  # False sends a column's text to the model raw
     adds_ray_columns = False
-    is_legacy = False  # whether its run began under older rules, here and in engines/legacy.py
+    is_legacy = False  # whether its run began under the rules of an earlier release (migrations.py)
     reasons: bool | None = None  # whether reasoning is set apart. None leaves that to the answers
     turn: Turn | None = None  # in a job of steps
 
@@ -67,13 +66,6 @@ class Task:
         self.image_column, self.gives_rows = job.image_column, bool(job.predictor)
         self.usual_columns = self.prompt_columns  # of which the input must have one
 
-    def as_legacy(self) -> Self:
-        """Return a copy for a run that began before fingerprint version 3, with the rules and defaults of that time."""
-        legacy = copy.copy(self)
-        legacy.is_legacy = True
-        legacy._with_single_braces = []
-        return legacy
-
     @property
     def other_templates(self) -> tuple[Template, ...]:
         """Those over the row, beside the prompt."""
@@ -84,7 +76,7 @@ class Task:
         return list(filter(None, (self.template, *self.other_templates)))
 
     @functools.cached_property
-    def _with_single_braces(self) -> list[Template]:
+    def templates_with_single_braces(self) -> list[Template]:
         return [each for each in self.templates() if each.in_single_braces]
 
     @functools.cached_property
@@ -140,7 +132,9 @@ class Task:
         row = item.row | item.hook_keys if item.hook_keys else item.row
         if self.gives_rows:  # whole, to the user's own model
             return Request(inputs=[row | {self.image_column: self.image_of(item, row)} if self.image_column else row])
-        for template in self._with_single_braces:  # only a row shows the columns of preprocess, and of a processor
+        for (
+            template
+        ) in self.templates_with_single_braces:  # only a row shows the columns of preprocess, and of a processor
             template.check_braces(row)
         request = self.request(item, row)
         if self.is_legacy:
@@ -163,7 +157,7 @@ class Task:
     def columns_read(self) -> frozenset[str] | None:
         """Casefolded, in a job without hooks. None where it may be any."""
         named = (*self.wanted_columns(False), *self.prompt_columns, *self.setting_columns)
-        named += tuple(name for template in self._with_single_braces for name in template.in_single_braces)
+        named += tuple(name for template in self.templates_with_single_braces for name in template.in_single_braces)
         if self.needs_the_row_to_finish or self.turn or WHOLE_ROW in named:
             return None
         return frozenset(map(str.casefold, named))
@@ -173,7 +167,7 @@ class Task:
 
     def check_templates(self, columns: Collection[str]) -> None:
         """Refuse a template that is not valid, or that has one of these columns in single braces."""
-        for template in self._with_single_braces:
+        for template in self.templates_with_single_braces:
             sampling.for_the_job(template.check_braces, dict.fromkeys(columns))
 
     def check_columns(self, columns: Collection[str]) -> None:

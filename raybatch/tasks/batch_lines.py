@@ -4,7 +4,6 @@ import array
 import hashlib
 import itertools
 from collections.abc import Collection, Iterator
-from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -33,23 +32,17 @@ class BatchLines(Task):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self._name, self._inner = job.task, tasks.by_name()[job.task](job)
+        self._name, self.inner = job.task, tasks.by_name()[job.task](job)
         self._model_names = calls.model_names(job.model, job.served_model_name)
-        self.model_kind, self.sampling = self._inner.model_kind, self._inner.sampling
-        self.context_of = self._inner.context_of  # type: ignore[method-assign]
-
-    def as_legacy(self) -> Self:
-        legacy = super().as_legacy()
-        legacy._inner = self._inner.as_legacy()
-        legacy.sampling = legacy._inner.sampling
-        return legacy
+        self.model_kind, self.sampling = self.inner.model_kind, self.inner.sampling
+        self.context_of = self.inner.context_of  # type: ignore[method-assign]
 
     def request(self, item: Item, row: Row) -> Request:
         item.row, item.line = {"custom_id": row.get("custom_id")}, None  # all that the output repeats
         self._check_envelope(row)
-        generate = self._inner if isinstance(self._inner, Generate) else None
+        generate = self.inner if isinstance(self.inner, Generate) else None
         usual = generate.given_sampling if generate else self.sampling
-        call = _parse(row, self._model_names, Request(sampling=usual, template_kwargs=self._inner.template_kwargs))
+        call = _parse(row, self._model_names, Request(sampling=usual, template_kwargs=self.inner.template_kwargs))
         item.hook_keys, request = {"call": call}, call.requests.pop()
         if generate:
             request.sampling = generate.with_defaults(request.sampling)
@@ -62,7 +55,7 @@ class BatchLines(Task):
             raise RowError(f"The method must be POST, not {line['method']!r:.40}.")
         if (route := _route_of(line)) not in calls.ROUTES:
             raise RowError(f"The url {line.get('url')!r:.100} is not one of {', '.join(calls.ROUTES)}.")
-        if route not in self._inner.routes:
+        if route not in self.inner.routes:
             other = tasks.of_route(route)
             raise RowError(f"The url {route} is for the task {other}, and this model's is {self._name}.")
 
@@ -70,9 +63,9 @@ class BatchLines(Task):
         assert item.hook_keys and item.request
         for answer in result.answers:
             # OpenAI's format has a finish_reason for an answer that was cut off, and nothing for one that is wrong.
-            if isinstance(self._inner, Generate) and answer.finish_reason != "length":
+            if isinstance(self.inner, Generate) and answer.finish_reason != "length":
                 try:
-                    self._inner.checked(answer, item.request)
+                    self.inner.checked(answer, item.request)
                 except RowError as error:
                     raise RowError(f"{error}{ANSWER_FOLLOWS}{answer.text}") from None
         return replies.answered_line(item.row["custom_id"], replies.reply(item.hook_keys["call"], [result]))
@@ -81,7 +74,7 @@ class BatchLines(Task):
         return replies.failed_line(item.row.get("custom_id"), str(item.error))
 
     def fingerprint(self) -> Fields:
-        return self._inner.fingerprint() | _MARK
+        return self.inner.fingerprint() | _MARK
 
     def check_columns(self, columns: Collection[str]) -> None:
         pass

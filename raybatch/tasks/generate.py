@@ -3,7 +3,7 @@
 import functools
 import json
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
@@ -72,7 +72,7 @@ class Generate(Task):
     def __init__(self, job: "Job") -> None:
         super().__init__(job)
         self._system, self._truncates = job.system, job.truncate
-        self._fills_system = "{" in (job.system or "")  # any other text is spared Jinja
+        self.renders_system = "{" in (job.system or "")  # any other text is spared Jinja
         self.adapter_column = job.lora_column
         if job.lora and job.lora_column:
             raise Refused("An adapter comes either from lora or from lora_column. Give only one of them.")
@@ -87,37 +87,28 @@ class Generate(Task):
             self.sampling["structured_outputs"] = sampling.for_the_job(constraints.normalise, constraint)
         # One object for all the rows that set nothing, which is therefore never changed.
         self.sampling = {"max_tokens": sampling.DEFAULT_MAX_TOKENS} | self.sampling
-        self.given_sampling, self._is_greedy_by_default = self.sampling, bool(job.choices)
+        self.given_sampling, self.is_greedy_by_default = self.sampling, bool(job.choices)
         self.sampling = self.with_defaults(self.sampling)
         self.template_kwargs = dict(job.chat_template_kwargs)
         if tools := job.tools or self.template_kwargs.pop("tools", None):
             self.template_kwargs["tools"] = sampling.for_the_job(tool_calls.checked, tools)
-        self._parsed = self._answer_model = self._answer_model_digest = None
-        self._schema: str | None = self.sampling.get("structured_outputs", {}).get("json")
+        self.parsed_column = self._answer_model = self.answer_model_digest = None
+        self.schema_text: str | None = self.sampling.get("structured_outputs", {}).get("json")
         if isinstance(given := job.json_schema, answer_model.ModelSchema):
             self._answer_model = UserCode("json_schema", given.model, None, False)
-            self._answer_model_digest = code_digest.digest(given.model)
-        if self._schema:
-            self._parsed = parsed_field(json.dumps(given.of_the_values) if self._answer_model else self._schema)
-            self.columns = self.columns.append(self._parsed)
+            self.answer_model_digest = code_digest.digest(given.model)
+        if self.schema_text:
+            self.parsed_column = parsed_field(
+                json.dumps(given.of_the_values) if self._answer_model else self.schema_text
+            )
+            self.columns = self.columns.append(self.parsed_column)
         if job.truncate:
             self.columns = self.columns.append(pa.field("truncated", pa.bool_()))
         if self.gives_rows:
             self.details = Task.details
 
-    def as_legacy(self) -> Self:
-        """Its system message was sent as written, its choices were sampled, and `parsed` was what the model wrote."""
-        legacy = super().as_legacy()
-        legacy._fills_system = legacy._is_greedy_by_default = False
-        legacy.sampling = self.given_sampling
-        if self._answer_model and self._schema:
-            legacy._answer_model_digest = None
-            legacy._parsed = parsed_field(self._schema)
-            legacy.columns = self.columns.set(self.columns.get_field_index("parsed"), legacy._parsed)
-        return legacy
-
     def fingerprint(self) -> Fields:
-        return super().fingerprint() | without_nulls({"hooks (class of json_schema)": self._answer_model_digest})
+        return super().fingerprint() | without_nulls({"hooks (class of json_schema)": self.answer_model_digest})
 
     @functools.cached_property
     def _system_template(self) -> Template:
@@ -126,14 +117,14 @@ class Generate(Task):
 
     @property
     def other_templates(self) -> tuple[Template, ...]:
-        return (self._system_template,) if self._fills_system else ()
+        return (self._system_template,) if self.renders_system else ()
 
     def _system_of(self, row: Row) -> str | None:
-        return self._system_template.render(row) if self._fills_system else self._system
+        return self._system_template.render(row) if self.renders_system else self._system
 
     def with_defaults(self, params: Row) -> Row:
         """Return the sampling settings with the defaults that depend on them."""
-        return sampling.greedy_unless_sampled(params) if self._is_greedy_by_default else params
+        return sampling.greedy_unless_sampled(params) if self.is_greedy_by_default else params
 
     def set_reasoning(self, reasons: bool | None) -> None:
         super().set_reasoning(reasons)
@@ -244,7 +235,7 @@ class Generate(Task):
             values["truncated"] = result.truncated
         if self.reasons or (first.reasoning and self.reasons is None):
             values["reasoning"] = first.reasoning
-        if self._parsed:
+        if self.parsed_column:
             values["parsed"] = None
         if first.reasoning and not (first.text or first.tool_calls):
             is_cut = first.finish_reason == "length"
@@ -252,7 +243,7 @@ class Generate(Task):
         elif item.request:
             try:
                 value, *_ = [self.checked(each, item.request) for each in result.answers]
-                if field := self._parsed:
+                if field := self.parsed_column:
                     if not (is_json(field) or fits(value, field.type)):
                         raise RowError(f"The answer does not fit the parsed column, whose type is {field.type!s:.200}.")
                     values["parsed"] = value
@@ -266,11 +257,11 @@ class Generate(Task):
             tool_calls.check(answer, request)
         if answer.tool_calls or not (constraint := constraints.asked_in(request.sampling)):
             return None
-        if not (self._answer_model and constraint.get("json") == self._schema):
+        if not (self._answer_model and constraint.get("json") == self.schema_text):
             return constraints.parse(constraint, answer.text, answer.finish_reason)
         judge = functools.partial(answer_model.validated, self._answer_model.load())
         value = constraints.parse(constraint, answer.text, answer.finish_reason, judge)
-        return value if self._answer_model_digest else json.loads(answer.text)
+        return value if self.answer_model_digest else json.loads(answer.text)
 
     def results_for_ray(self, values: Row, result: Result) -> Row:
         tokens = result.answers[0].token_ids if result.answers else None
