@@ -59,7 +59,7 @@ class Request:
     adapter: str | None = None  # as the row names it. Empty for a row without one, among rows that may have one
     values: list[str] | None = None  # the row's own parts of the prompt, which truncate may cut
     is_shown: bool = False  # asks for Result.prompt
-    is_legacy: bool = False  # of a run that began under the old rules for a model's files and text (engines/legacy.py)
+    is_legacy: bool = False  # of a run that began under the old rules for a model's files and text (migrations.py)
 
 
 @dataclass(slots=True)

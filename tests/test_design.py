@@ -22,6 +22,7 @@ LAYERS = [
     "runner",
     "pipeline",
     "cache",
+    "migrations",
     "engines",
     "tasks",
     "job",

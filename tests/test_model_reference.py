@@ -14,6 +14,7 @@ from sentence_transformers.sentence_transformer import modules
 from transformers import AutoModelForCausalLM, AutoTokenizer, BertConfig, BertModel
 
 import raybatch
+from raybatch import migrations
 from raybatch.cache.keys import Keys
 from raybatch.cache.scope import scope_of
 from raybatch.engines.choose import choose
@@ -50,7 +51,7 @@ def engine_for(model, engine="transformers", engine_kwargs=None, **fields):
     def ask(text=None, *, raw=None, messages=None, is_legacy=False, **own):
         task = settings_of(model, **fields | own).task
         item = Item(0, {"text": text, "messages": messages}, hook_keys=raw and {"prompt": raw})
-        request = (task.as_legacy() if is_legacy else task).prepare(item)
+        request = (migrations.legacy_task(task) if is_legacy else task).prepare(item)
         return task.results(item, runner.run(started.answer(request)))
 
     with asyncio.Runner() as runner:

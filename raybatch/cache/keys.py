@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from raybatch.engines import legacy
+from raybatch import migrations
 from raybatch.engines.contract import Settings
 from raybatch.errors import Refused, RowError
 from raybatch.models.adapters import Finder
@@ -29,7 +29,7 @@ class Keys:
         self._may_be_random = bool(settings.predictor)
         self._image_input = "image" if settings.model.is_a(IMAGE_CLASSIFIER) else job.image_column
         self._finder = None if job.endpoint else Finder(settings.model, settings.task.input_folder)
-        self._has_new_rules = legacy.has_new_rules(settings)
+        self._has_new_rules = migrations.uses_current_rules(settings)
         self._passes_urls_on = bool(job.endpoint)
         self._own_adapter, self._draw = job.lora, settings.task.turn.draw if settings.task.turn else 0
         self._adapters: dict[str, str | None] = {name: each.identity for name, each in settings.adapters.items()}
@@ -121,7 +121,7 @@ class Keys:
         seed = None if is_greedy or "seed" in params else self._seed
         text = ascii((_in_order(params), _in_order(request.template_kwargs), seed))
         text += f" {self._draw}" if self._draw and not sampling.is_determined(request) else ""
-        text += " rules 2" if self._has_new_rules and legacy.changes_the_request(request.sampling) else ""
+        text += migrations.cache_key_suffix(request.sampling) if self._has_new_rules else ""
         return hashlib.blake2b(text.encode(), digest_size=KEY_BYTES)
 
     def _adapter(self, name: str) -> str | None:

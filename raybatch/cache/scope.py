@@ -4,8 +4,8 @@ import hashlib
 from dataclasses import dataclass, field
 from operator import attrgetter
 
+from raybatch import migrations
 from raybatch.column_types import to_json
-from raybatch.engines import legacy
 from raybatch.engines.contract import Settings
 from raybatch.job.fields import ModelFields
 from raybatch.job.fingerprint import settings_that_change_answers
@@ -30,7 +30,7 @@ def scope_of(settings: Settings) -> Scope:
         "predictor": settings.predictor and settings.predictor.identity,
         "reasons": settings.task.reasons,
         "chat template": settings.chat_template,
-        "rules": 2 if legacy.changes_the_model(settings) else None,
+        "rules": migrations.cache_namespace_rules(settings),
     }
     name = f"v{VERSION}-{hashlib.sha256(to_json(without_nulls(facts))).hexdigest()[:32]}"
     about = {"model": model.source, "commit": model.commit, "endpoint": job.endpoint, "task": job.task}

@@ -27,7 +27,7 @@ class EmbeddingConfig:
     lower_case: bool = False
     own_tokenizing: str | None = None  # a setting by which only sentence-transformers can make a text's tokens
     beyond_pooling: str | None = None  # that, or a step that only sentence-transformers takes
-    legacy: "EmbeddingConfig | None" = None  # how the files were once read, where that differs (engines/legacy.py)
+    legacy: "EmbeddingConfig | None" = None  # how the files were once read, where that differs (migrations.py)
 
     def as_read(self, is_legacy: bool) -> "EmbeddingConfig":
         return self.legacy if is_legacy and self.legacy else self

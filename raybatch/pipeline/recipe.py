@@ -9,7 +9,7 @@ from typing import Self
 
 import pyarrow as pa
 
-from raybatch import models, tasks
+from raybatch import migrations, models, tasks
 from raybatch.column_types import declared_schema, is_json, to_json
 from raybatch.engines.contract import Settings
 from raybatch.errors import MissingColumn, Refused, refusing, suggest
@@ -17,7 +17,7 @@ from raybatch.inputs import guessing, headers, selection
 from raybatch.inputs import source as inputs
 from raybatch.inputs.files import InputFile
 from raybatch.job.fields import HOOK_FIELDS, OF_EACH_STEP, RATE_FIELDS, CodeFields, Job
-from raybatch.job.fingerprint import VERSION, fingerprint
+from raybatch.job.fingerprint import VERSION
 from raybatch.models import adapters, parsers
 from raybatch.pipeline.nesting import check_free
 from raybatch.records import Fields
@@ -72,11 +72,12 @@ class Recipe:
         columns = self.declared and [f"{each.name}: {'json' if is_json(each) else each.type}" for each in self.declared]
         shipped = zip(_CODE, (self.preprocess, self.postprocess, self.predictor), strict=True)
         code = {name: each.load() if each else None for name, each in shipped}
-        return fingerprint(self.job, self.task.fingerprint() | {"output_schema": columns}, code, self.version)
+        indirect = self.task.fingerprint() | {"output_schema": columns}
+        return migrations.fingerprint_as_of(self.version, self.job, indirect, code)
 
     def as_legacy(self, version: int) -> Self:
-        """Return a copy for a run that began before fingerprint version 3. See Task.as_legacy."""
-        return replace(self, task=self.task.as_legacy(), version=version)
+        """Return a copy for a run that began before fingerprint version 3. See migrations.py."""
+        return replace(self, task=migrations.legacy_task(self.task), version=version)
 
     def job_record(self) -> Fields:
         """As plain JSON, since a record would spell an object out, with the fields that its repr hides."""

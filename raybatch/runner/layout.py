@@ -7,6 +7,7 @@ from itertools import islice
 
 import pyarrow as pa
 
+from raybatch import migrations
 from raybatch.column_types import table, to_json
 from raybatch.errors import Refused
 from raybatch.inputs.carried import Carrying, kept_columns, trim
@@ -32,7 +33,7 @@ class Layout:
     def __init__(self, plan: Plan) -> None:
         self._task, self._inputs, self._texts = plan.recipe.task, plan.source.schema, plan.source.unmarked_texts
         self.is_jsonl = plan.record.format == "jsonl"
-        self.columns = OutputColumns(plan.recipe, self._inputs, repeats_prefix=plan.is_of_the_first_release)
+        self.columns = OutputColumns(plan.recipe, self._inputs, repeats_prefix=migrations.repeats_prefix(plan.record))
         self._no_results = {self.columns.names[name]: None for name in self._task.columns.names}
         self._kept, self._keeps_all = list(self.columns.kept), plan.recipe.job.columns is None
         self.schema: pa.Schema = None
