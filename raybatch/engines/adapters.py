@@ -1,4 +1,4 @@
-"""The adapters that a replica's requests name, as folders on its node."""
+"""Finding and downloading the LoRA adapters that a replica's requests name."""
 
 import itertools
 import threading
@@ -11,7 +11,10 @@ from raybatch.models.adapters import Finder
 
 
 class NamedAdapters:
-    """`to_folder` may raise Refused for an adapter that the engine cannot take."""
+    """Fetches each adapter once, to a folder on the replica's node.
+
+    `to_folder` may raise Refused for an adapter that the engine cannot take.
+    """
 
     def __init__(self, settings: Settings, to_folder: Callable[[Model], str] = Model.local_source) -> None:
         self._known, self._to_folder = dict[str, Model | str](settings.adapters), to_folder
@@ -19,8 +22,8 @@ class NamedAdapters:
         self._outcomes: dict[str, tuple[int, str] | str] = {}
         self._numbers, self._fetching = itertools.count(1), threading.RLock()
 
-    def found(self, name: str) -> Model:
-        """Each is looked for once, and a bad one is the error of all its rows."""
+    def find(self, name: str) -> Model:
+        """Return the adapter of this name. Each is looked for once, and a bad one is the error of all its rows."""
         with self._fetching:
             if name not in self._known:
                 try:
@@ -32,11 +35,11 @@ class NamedAdapters:
         return adapter
 
     def fetch(self, name: str) -> tuple[int, str]:
-        """Its number and its folder."""
+        """Return the adapter's number and its local folder, or raise RowError."""
         with self._fetching:
             if name not in self._outcomes:
                 try:
-                    self._outcomes[name] = next(self._numbers), self._to_folder(self.found(name))
+                    self._outcomes[name] = next(self._numbers), self._to_folder(self.find(name))
                 except Refused as error:
                     self._outcomes[name] = str(error)
         if isinstance(outcome := self._outcomes[name], str):

@@ -11,33 +11,38 @@ from typing import Any, Generic, TypeVar
 from raybatch.errors import RowError, describe
 
 _ARRIVAL_SECONDS = 0.01
-_LONGEST_GATHERING = 10  # times that
+_LONGEST_GATHERING = 10  # in multiples of _ARRIVAL_SECONDS
 
 
 @dataclass(eq=False)
 class Ticket:
+    """A request that waits for the model's thread. `length` is in tokens, and `outcome` gets its result or error."""
+
     length: int
     outcome: "Future[Any]" = field(default_factory=Future, kw_only=True)
 
-    def settle(self, result: Any) -> None:
+    def resolve(self, result: Any) -> None:
         with suppress(InvalidStateError):  # whoever asked has gone
             (self.outcome.set_exception if isinstance(result, Exception) else self.outcome.set_result)(result)
 
 
-_Ticket = TypeVar("_Ticket", bound=Ticket)
+_Queued = TypeVar("_Queued", bound=Ticket)
 
 
-class Waiting(Generic[_Ticket]):
+class Waiting(Generic[_Queued]):
+    """A thread-safe queue of requests, which coroutines fill and the model's thread takes from."""
+
     def __init__(self) -> None:
-        self.tickets: list[_Ticket] = []
+        self.requests: list[_Queued] = []
         self.is_closed = False
         self._changed = threading.Condition()
 
-    async def submit(self, tickets: list[_Ticket]) -> list[Any]:
+    async def submit(self, requests: list[_Queued]) -> list[Any]:
+        """Queue the requests, and return their results."""
         with self._changed:
-            self.tickets += tickets
+            self.requests += requests
             self._changed.notify()
-        return await asyncio.gather(*(asyncio.wrap_future(each.outcome) for each in tickets))
+        return await asyncio.gather(*(asyncio.wrap_future(each.outcome) for each in requests))
 
     def close(self) -> None:
         with self._changed:
@@ -45,46 +50,54 @@ class Waiting(Generic[_Ticket]):
             self._changed.notify()
 
     def wait(self, enough: int) -> None:
-        """For a first ticket, and then briefly for those that arrive with it."""
+        """Block until there is a first request, and then briefly for those that arrive with it."""
         with self._changed:
-            self._changed.wait_for(lambda: self.tickets or self.is_closed)
+            self._changed.wait_for(lambda: self.requests or self.is_closed)
             for _ in range(_LONGEST_GATHERING):
-                before = len(self.tickets)
-                self._changed.wait_for(lambda: len(self.tickets) >= enough, _ARRIVAL_SECONDS)
-                if len(self.tickets) == before:
+                before = len(self.requests)
+                self._changed.wait_for(lambda: len(self.requests) >= enough, _ARRIVAL_SECONDS)
+                if len(self.requests) == before:
                     break
 
-    def take(self, count: int) -> list[_Ticket]:
-        """The oldest, so that none starves, and those nearest to it in length. Shortest first."""
+    def take(self, count: int) -> list[_Queued]:
+        """Remove and return up to `count` requests, shortest first.
+
+        They are the oldest, so that none starves, and those nearest to it in length.
+        """
         with self._changed:
-            length = self.tickets[0].length if self.tickets else 0
-            taken = sorted(self.tickets, key=lambda each: abs(each.length - length))[:count]
+            length = self.requests[0].length if self.requests else 0
+            taken = sorted(self.requests, key=lambda each: abs(each.length - length))[:count]
             chosen = set(taken)
-            self.tickets = [each for each in self.tickets if each not in chosen]
+            self.requests = [each for each in self.requests if each not in chosen]
         return sorted((each for each in taken if not each.outcome.cancelled()), key=lambda each: each.length)
 
 
-def alike(tickets: list[_Ticket], most_tokens: int) -> list[list[_Ticket]]:
-    """Splits tickets, given shortest first, into groups that need little padding."""
-    groups: list[list[_Ticket]] = []
+def alike(requests: list[_Queued], most_tokens: int) -> list[list[_Queued]]:
+    """Split requests, given shortest first, into groups that need little padding."""
+    groups: list[list[_Queued]] = []
     tokens = 0
-    for ticket in tickets:
-        padded = ticket.length * (len(groups[-1]) + 1) if groups else 0
-        tokens += ticket.length
+    for request in requests:
+        padded = request.length * (len(groups[-1]) + 1) if groups else 0
+        tokens += request.length
         if not groups or padded > min(most_tokens, 1.1 * tokens + 64):
             groups.append([])
-            tokens = ticket.length
-        groups[-1].append(ticket)
+            tokens = request.length
+        groups[-1].append(request)
     return groups
 
 
 @dataclass(eq=False)
 class _Input(Ticket):
+    """A queued value for `predict`."""
+
     value: Any
 
 
 class Batcher:
-    """Calls `predict` with lists of values. A batch that raises is halved until the bad value stands alone."""
+    """Gathers single values into batches for `predict`, which runs in a thread of its own.
+
+    A batch that raises is halved until the bad value stands alone.
+    """
 
     def __init__(self, predict: Callable[[list[Any]], list[Any]], batch_size: int, capacity: int) -> None:
         self._predict, self._batch_size, self._capacity = predict, batch_size, capacity
@@ -99,7 +112,7 @@ class Batcher:
 
     def _serve(self) -> None:
         while not self._waiting.is_closed:
-            if len(self._waiting.tickets) < self._batch_size:
+            if len(self._waiting.requests) < self._batch_size:
                 self._waiting.wait(self._capacity)
             for group in alike(self._waiting.take(self._batch_size), most_tokens=1 << 16):
                 self._run(group)
@@ -119,4 +132,4 @@ class Batcher:
             self._run(batch[len(batch) // 2 :])
         else:
             for each, outcome in zip(batch, outcomes, strict=True):
-                each.settle(outcome)
+                each.resolve(outcome)

@@ -1,4 +1,4 @@
-"""Work for one thread, in lots. Handing it each request would cost more than a short one's tokens do."""
+"""Micro-batches of work for one thread."""
 
 import asyncio
 from collections import deque
@@ -7,19 +7,23 @@ from concurrent.futures import Executor
 from typing import Generic, TypeVar
 
 _Value = TypeVar("_Value")
-_Made = TypeVar("_Made")
+_Result = TypeVar("_Result")
 _MOST_VALUES, _MOST_CHARACTERS = 256, 1 << 20
 
 
-class Lots(Generic[_Value, _Made]):
-    """`work` gets the values that came while it was busy, in their order. It gives an outcome for each."""
+class Lots(Generic[_Value, _Result]):
+    """Hands one thread the values that came while it was busy, in their order and in a single call.
 
-    def __init__(self, work: Callable[[list[_Value]], list[_Made | Exception]], thread: Executor) -> None:
+    `work` returns a result or an exception for each. A call for each request would cost more than tokenising a short
+    one.
+    """
+
+    def __init__(self, work: Callable[[list[_Value]], list[_Result | Exception]], thread: Executor) -> None:
         self._work, self._thread = work, thread
-        self._waiting: deque[tuple[_Value, int, asyncio.Future[_Made]]] = deque()
+        self._waiting: deque[tuple[_Value, int, asyncio.Future[_Result]]] = deque()
         self._draining: asyncio.Task[None] | None = None
 
-    def __call__(self, value: _Value, characters: int) -> asyncio.Future[_Made]:
+    def __call__(self, value: _Value, characters: int) -> asyncio.Future[_Result]:
         self._waiting.append((value, characters, outcome := asyncio.get_running_loop().create_future()))
         if not self._draining or self._draining.done():
             self._draining = asyncio.create_task(self._drain())
@@ -27,7 +31,7 @@ class Lots(Generic[_Value, _Made]):
 
     async def _drain(self) -> None:
         while self._waiting:
-            values, futures, size = list[_Value](), list[asyncio.Future[_Made]](), 0
+            values, futures, size = list[_Value](), list[asyncio.Future[_Result]](), 0
             while self._waiting and len(values) < _MOST_VALUES and size < _MOST_CHARACTERS:
                 value, characters, future = self._waiting.popleft()
                 values.append(value)
@@ -38,11 +42,16 @@ class Lots(Generic[_Value, _Made]):
             except Exception as error:
                 outcomes = [error] * len(values)
             for future, outcome in zip(futures, outcomes, strict=True):
-                if not future.done():  # whoever asked may have gone
-                    future.set_exception(outcome) if isinstance(outcome, Exception) else future.set_result(outcome)
+                if future.done():  # its caller has been cancelled
+                    continue
+                if isinstance(outcome, Exception):
+                    future.set_exception(outcome)
+                else:
+                    future.set_result(outcome)
 
 
-def outcome_of(work: Callable[..., _Made], *arguments: object) -> _Made | Exception:
+def outcome_of(work: Callable[..., _Result], *arguments: object) -> _Result | Exception:
+    """Call `work`, and return its result or the exception that it raises."""
     try:
         return work(*arguments)
     except Exception as error:

@@ -23,6 +23,7 @@ _READ = (*_APPLIED, *_OFF_AT_ONE, *_OFF_WHEN_EMPTY, "do_sample", "suppress_token
 
 
 def _config(settings: Settings) -> Row:
+    """Return the model's generation config, with the job's overrides applied."""
     given, model = settings.job.engine_settings, settings.model
     if settings.task.is_legacy:
         return {}
@@ -51,6 +52,8 @@ def check(settings: Settings) -> None:
 
 
 class ModelDefaults:
+    """The sampling defaults from a model's generation_config.json. It is false if there are none."""
+
     def __init__(self, settings: Settings) -> None:
         config = _config(settings)
         self._is_greedy = config.get("do_sample") is False
@@ -65,8 +68,8 @@ class ModelDefaults:
     def __bool__(self) -> bool:
         return bool(self._params or self._is_greedy or self._bias)
 
-    def under(self, request: Request) -> Row:
-        """Returns the settings for the sampler: a request's, and the model's where it has none."""
+    def applied_to(self, request: Request) -> Row:
+        """Return the settings for the sampler: a request's, and the model's where it has none."""
         params = tool_calls.sampling_for(request)
         if not self or request.is_legacy or scores.SETTING in params:
             return params

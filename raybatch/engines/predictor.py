@@ -1,4 +1,4 @@
-"""The user's own model: a class that loads once and predicts a batch of rows."""
+"""The engine for the user's own model: a class that loads once and predicts a batch of rows."""
 
 import asyncio
 import os
@@ -23,18 +23,20 @@ from raybatch.tasks.base import VECTOR
 from raybatch.user_code.isolation import Lost
 from raybatch.user_code.predictor import load
 
-_MOST_LOSSES = 5  # each of which loads the model twice
+_MAX_CRASHES = 5  # each of which loads the model twice
 
 
-def _specify(settings: Settings) -> EngineSpec:
+def _engine_spec(settings: Settings) -> EngineSpec:
     demand = demand_of(settings.job, {}, has_gpus=settings.job.gpus_per_replica is None and cluster.expects_gpus())
     return EngineSpec("predictor", partial(PredictorEngine, settings), demand)
 
 
-MODELS = defaultdict[str, object](lambda: _specify)  # it can be any kind
+MODELS = defaultdict[str, object](lambda: _engine_spec)  # a predictor can be any kind of model
 
 
 class PredictorEngine:
+    """Gathers rows into batches for the user's predictor, which runs in a process of its own."""
+
     def __init__(self, settings: Settings) -> None:
         assert settings.predictor
         job = settings.job
@@ -42,7 +44,7 @@ class PredictorEngine:
         os.environ["OMP_NUM_THREADS"] = str(cluster.cores_for_one_of(job.most_replicas))
         arguments = cloudpickle.dumps(job.engine_settings)
         self._start = partial(load, settings.predictor, settings.model.local_source(), arguments)
-        self._process = settings.predictor.process("The predictor", _MOST_LOSSES)
+        self._process = settings.predictor.process("The predictor", _MAX_CRASHES)
         self._process.ready(self._start)
         self._good_row: Row | None = None
         self._main, self._image_column = settings.task.columns.field(0), job.image_column
@@ -57,28 +59,32 @@ class PredictorEngine:
         return Result([], None, None, prediction=self._columns(prediction))
 
     def _predict(self, rows: list[Row]) -> list[Any]:
-        """A RowError has the batch halved. After a crash each row goes alone, which loads the model less often."""
+        """Return a prediction or an error for each row.
+
+        A RowError has the batch halved. After a crash each row goes alone, which loads the model less often.
+        """
         try:
             if len(rows) > 1:
                 with suppress(Lost):
                     [outcome] = self._process.attempt(self._start, [rows], _label)
-                    return self._taken(outcome, rows)
-            return [self._alone(row) for row in rows]
+                    return self._accept(outcome, rows)
+            return [self._predict_one(row) for row in rows]
         except RowError:
             raise
         except Exception as error:  # the engine's, such as a model that no longer loads
             return [error] * len(rows)
 
-    def _alone(self, row: Row) -> Any:
+    def _predict_one(self, row: Row) -> Any:
+        """Predict one row. After a crash, a row that is known to be good shows whether the model itself is broken."""
         [outcome] = self._process.map(self._start, [[row]], _label)
         if isinstance(outcome, Lost) and outcome.is_crash and self._good_row is not None:
             try:
                 list(self._process.attempt(self._start, [[self._good_row]], _label))
             except Lost as loss:
                 raise RuntimeError(f"Also for a row that it had answered: {loss}") from None
-        return outcome if isinstance(outcome, RowError) else self._taken(outcome, [row])[0]
+        return outcome if isinstance(outcome, RowError) else self._accept(outcome, [row])[0]
 
-    def _taken(self, outcome: list[Any] | RowError, rows: list[Row]) -> list[Any]:
+    def _accept(self, outcome: list[Any] | RowError, rows: list[Row]) -> list[Any]:
         if isinstance(outcome, RowError):
             raise outcome
         self._good_row = rows[0]

@@ -1,4 +1,4 @@
-"""From a request to token ids. vLLM has its own renderers for a chat (vllm/chat.py), and shares the rest."""
+"""Turning a request into token ids. For a chat, vLLM uses its own renderers (vllm/chat.py) and shares the rest."""
 
 import dataclasses
 import json
@@ -19,7 +19,7 @@ _MAX_CHARACTERS_PER_TOKEN = 256
 _EFFORT = "reasoning_effort"  # among OpenAI's sampling settings, and a switch of some templates
 NOT_FOR_THE_SAMPLER = (*tool_calls.SETTINGS, truncation.SETTING, scores.SETTING, _EFFORT)
 # A request's switches go to the tokenizer as keywords, and these would be taken for more than switches.
-_OF_THE_TOKENIZER = ("chat_template", "truncation", "max_length", "padding", "return_tensors", "return_dict")
+_TOKENIZER_KEYWORDS = ("chat_template", "truncation", "max_length", "padding", "return_tensors", "return_dict")
 _PROBE = "raybatch7probe"  # stands for a message's text, to see where a template prints it
 _TOKENS_BEFORE_A_CHOICE = 4  # that may shape its tokens. So few are the same in most rows
 Choices = tuple[tuple[int, ...], ...]  # the tokens of each
@@ -44,7 +44,7 @@ def token_ids(tokenizer: Any, text: str, **options: object) -> list[int]:
 
 
 class Prompts:
-    """`processor` is that of a model that also reads images."""
+    """Renders and tokenises a generative model's prompts. `processor` is that of a model that also reads images."""
 
     def __init__(self, tokenizer: Any, context: int, chat_template: str | None, processor: Any = None) -> None:
         self.tokenizer, self.context, self.processor = tokenizer, context, processor
@@ -59,7 +59,7 @@ class Prompts:
         return str(self._chat_template or getattr(self.tokenizer, "chat_template", None) or "")
 
     def prepared(self, request: Request, tokens_in: Callable[[Request], int] | None = None) -> tuple[Request, bool]:
-        """With the settings applied that are the prompt's and not the sampler's, and whether it was truncated."""
+        """Apply reasoning_effort and truncate, which shape the prompt. Return the request, and whether it was cut."""
         if _EFFORT not in request.sampling and truncation.SETTING not in request.sampling:
             return request, False
         params, switches = dict(request.sampling), request.template_kwargs
@@ -76,14 +76,15 @@ class Prompts:
         return cut or request, cut is not None
 
     def encode(self, request: Request) -> list[int]:
-        return self.fitting(self.ids_of(request))
+        return self.check_length(self.ids_of(request))
 
     def ids_of(self, request: Request) -> list[int]:
         text, marked_up = self.render(request)
         refuse_endless(len(text), self.context)
         return self.tokenize(request, text, marked_up)
 
-    def fitting(self, ids: list[int]) -> list[int]:
+    def check_length(self, ids: list[int]) -> list[int]:
+        """Return the ids, or raise RowError if there are none or they leave no room for an answer."""
         if not ids:
             raise RowError("The prompt is empty.")
         if len(ids) >= self.context:
@@ -96,7 +97,7 @@ class Prompts:
     def choices_after(
         self, ids: list[int], request: Request, thinking: reasoning.Thinking | None
     ) -> tuple[list[int], Choices]:
-        """Returns the tokens that all choices follow, and those of each choice, as in prompt and answer together.
+        """Return the tokens that all choices follow, and those of each choice, as in prompt and answer together.
 
         The first are the prompt's, but for a last one that merges with a choice, as a trailing space does.
         """
@@ -118,7 +119,7 @@ class Prompts:
     def _tokens_after(
         self, tail: tuple[int, ...], texts: tuple[str, ...], may_merge: bool = False
     ) -> tuple[int, Choices]:
-        """Returns how many of the tail's last tokens merge with a text, and each text's tokens in their place."""
+        """Return how many of the tail's last tokens merge with a text, and each text's tokens in their place."""
         before = self._decode(list(tail), skips_special=False) if tail else ""
         alone, *joined = (token_ids(self.tokenizer, before + text, add_special_tokens=False) for text in ("", *texts))
         shared = next(at for at in range(len(alone), -1, -1) if all(each[:at] == alone[:at] for each in joined))
@@ -128,7 +129,7 @@ class Prompts:
         return len(merged), tuple(tuple(each[shared:]) for each in joined)
 
     def _answer_prefix(self, request: Request) -> str:
-        """Returns the blank that the chat template puts before an answer, as Llama 2's does after [/INST]."""
+        """Return the blank that the chat template puts before an answer, as Llama 2's does after [/INST]."""
         if not (request.messages and self.template_for(request) and switches_of(request)["add_generation_prompt"]):
             return ""
         if (key := repr(request.template_kwargs)) not in self._answer_prefixes:
@@ -142,7 +143,7 @@ class Prompts:
 
     def tokenize(self, request: Request, text: str, marked_up: bool) -> list[int]:
         if self._has_own_format and marked_up:
-            return list(self._templated(request, tokenize=True, return_dict=False))
+            return list(self._apply_template(request, tokenize=True, return_dict=False))
         # A chat template has already written the special tokens that the model wants.
         return token_ids(self.tokenizer, text, add_special_tokens=not (marked_up or self.has_its_start(request, text)))
 
@@ -154,7 +155,7 @@ class Prompts:
         return len(token_ids(self.tokenizer, start, add_special_tokens=False)) == 1  # Mistral's own reads it as text
 
     def decoder_after(self, ids: list[int], params: Row, is_legacy: bool) -> Callable[[list[int]], str]:
-        """Returns the function that gives the text of tokens which follow this prompt.
+        """Return the function that gives the text of tokens which follow this prompt.
 
         SentencePiece drops the space that begins a text, so a token of the prompt is decoded along.
         """
@@ -170,12 +171,12 @@ class Prompts:
         return str(self.tokenizer.decode(tokens, skip_special_tokens=skips_special, **options))
 
     def is_special(self, text: str) -> bool:
-        """Whether decoding would leave it out."""
+        """True if this text is a special token, which decoding would leave out."""
         ids = self.tokenizer.encode(text, add_special_tokens=False)
         return text not in self.tokenizer.decode(ids, skip_special_tokens=True)
 
-    def shown(self, ids: list[int], request: Request) -> str | None:
-        """For Result.prompt, which is not worth a failure."""
+    def decoded_prompt(self, ids: list[int], request: Request) -> str | None:
+        """Return the decoded prompt if the request asks for it. That is not worth a failure, so an error gives None."""
         if request.is_shown:
             with suppress(Exception):
                 return str(self.tokenizer.decode(ids, skip_special_tokens=False))
@@ -185,12 +186,12 @@ class Prompts:
         return str(self.tokenizer.decode(ids[-reasoning.TAIL_TOKENS :], skip_special_tokens=False))
 
     def render(self, request: Request) -> tuple[str, bool]:
-        """The text that the model reads, and whether a chat template made it."""
+        """Return the text that the model reads, and whether a chat template made it."""
         if request.messages is None:
             return request.prompt or "", False
         if not (self._has_own_format or self.template_for(request)):
             return "\n\n".join(_as_text(each["content"]) for each in self.checked(request, takes_images=False)), False
-        text = self._templated(request, tokenize=False)
+        text = self._apply_template(request, tokenize=False)
         self.refuse_dropped_messages(request, text)
         return text, True
 
@@ -213,13 +214,13 @@ class Prompts:
                 )
 
     def _text_of(self, request: Request, chat: list[Row]) -> str:
-        """Returns another chat, without images, as the template writes it under this request's switches."""
-        return str(self._templated(dataclasses.replace(request, messages=chat), tokenize=False))
+        """Return another chat, without images, as the template writes it under this request's switches."""
+        return str(self._apply_template(dataclasses.replace(request, messages=chat), tokenize=False))
 
     def checked(self, request: Request, takes_images: bool) -> list[Row]:
-        """The messages, each with its content as parts that are text or one of the request's own images."""
+        """Return the messages, each with its content as parts that are text or one of the request's own images."""
         switches, template = request.template_kwargs, self.template_for(request)
-        for name in switches.keys() & _OF_THE_TOKENIZER:
+        for name in switches.keys() & _TOKENIZER_KEYWORDS:
             raise RowError(f"'{name}' is not a switch of the chat template, and cannot be honoured among them.")
         if switches.get("tools") and not (self._has_own_format or "tools" in template or tool_calls.is_forced(request)):
             raise RowError("tools cannot be honoured: this model's chat template has no place for them.")
@@ -231,7 +232,7 @@ class Prompts:
         return made
 
     @blaming_the_row("The chat template rejected the messages")
-    def _templated(self, request: Request, **options: object) -> Any:
+    def _apply_template(self, request: Request, **options: object) -> Any:
         chat = self.checked(request, takes_images=bool(self.processor))
         for message in chat:
             parts = [{"type": "image"} if is_image(part) else part for part in message["content"]]
@@ -246,6 +247,7 @@ class Prompts:
 
 
 def switches_of(request: Request) -> Row:
+    """Return the keyword arguments for the chat template."""
     switches = request.template_kwargs
     return {"add_generation_prompt": not switches.get("continue_final_message")} | switches
 
@@ -270,18 +272,18 @@ def _as_text(parts: list[Row]) -> str:
 
 
 class Texts:
-    """For models that read a text whole. It is cut to fit only where the request says so."""
+    """Tokenises the texts of a model that embeds, classifies or reranks. It truncates only where a request says so."""
 
     def __init__(self, engine: str, tokenizer: Any, config: EmbeddingConfig, *limits: int | None) -> None:
         self._engine, self.tokenizer, self._config = engine, tokenizer, config
         self.limit = min(filter(None, (config.max_tokens, tokenizer.model_max_length, *limits)))
 
     def encode_row(self, given: Row, options: Row) -> Any:
-        """What the tokenizer gives for a text to classify, or for a query with its text."""
+        """Return what the tokenizer gives for a text to classify, or for a query with its text."""
         return self.tokenized(self.to_score(given, options), options)
 
     def to_embed(self, text: str, request: Request) -> list[str]:
-        """Returns the text after the model's own prompt."""
+        """Return the text after the model's own prompt."""
         config, options = self._config.as_read(request.is_legacy), request.sampling
         sampling.check_names(self._engine, options, ("truncate", "input_type", "dimensions"))
         if options.get("dimensions", config.size) != config.size:
@@ -290,6 +292,7 @@ class Texts:
         return self._bounded([text.lower() if config.lower_case else text], options)
 
     def to_score(self, given: Row, options: Row) -> list[str]:
+        """Return the text to classify, or the query and the text to rerank."""
         sampling.check_names(self._engine, options, ("truncate",))
         if "text" not in given:
             raise RowError("The row has no text, which this model needs.")
@@ -305,25 +308,28 @@ class Texts:
         return texts
 
     def tokenized(self, texts: list[str], options: Row) -> Any:
-        """One text, or a pair."""
+        """Tokenise one text, or a pair."""
         with blaming_the_row("The tokenizer rejected the prompt"):
-            made = self.tokenizer(*texts, **self._cutting(options))
-        return self._fitting(made)
+            made = self.tokenizer(*texts, **self._truncation_options(options))
+        return self._check_length(made)
 
-    def tokenized_together(self, asked: list[tuple[list[str], Row]]) -> list[Any]:
-        """An outcome for each, from one call where they are alike. The tokenizer spreads that over the cores."""
+    def tokenize_batch(self, asked: list[tuple[list[str], Row]]) -> list[Any]:
+        """Return the tokens or an error for each text or pair.
+
+        Where their options agree they go in one call, which the tokenizer spreads over the cores.
+        """
         if len({(len(texts), bool(options.get("truncate"))) for texts, options in asked}) == 1:
             with suppress(Exception):  # then each is tried by itself
                 sides = map(list, zip(*(texts for texts, _ in asked), strict=True))
-                made = self.tokenizer(*sides, **self._cutting(asked[0][1]), return_attention_mask=False)
+                made = self.tokenizer(*sides, **self._truncation_options(asked[0][1]), return_attention_mask=False)
                 each = (dict(zip(made.keys(), values, strict=True)) for values in zip(*made.values(), strict=True))
-                return [outcome_of(self._fitting, one) for one in each]
+                return [outcome_of(self._check_length, one) for one in each]
         return [outcome_of(self.tokenized, *each) for each in asked]
 
-    def _cutting(self, options: Row) -> Row:
+    def _truncation_options(self, options: Row) -> Row:
         may_cut = bool(options.get("truncate"))
         return {"truncation": may_cut, "max_length": self.limit if may_cut else None}
 
-    def _fitting(self, made: Any) -> Any:
+    def _check_length(self, made: Any) -> Any:
         refuse_too_long(len(made["input_ids"]), self.limit)
         return made

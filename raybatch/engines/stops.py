@@ -6,12 +6,13 @@ from raybatch.records import Row
 
 
 def of(params: Row) -> list[str]:
+    """Return the stop strings among sampling settings."""
     stop = params.get("stop", [])
     return [stop] if isinstance(stop, str) else list(stop)
 
 
 def cut(tokens: list[int], params: Row, decode: Callable[[list[int]], str]) -> str | None:
-    """Returns the answer's text up to its earliest stop string, or None if it has none."""
+    """Return the answer's text up to its earliest stop string, or None if it has none."""
     text = decode(tokens)
     # A stop string that ended within min_tokens does not count.
     settled = len(decode(tokens[: params["min_tokens"]])) if params.get("min_tokens") else 0

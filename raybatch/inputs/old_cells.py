@@ -1,4 +1,7 @@
-"""A workbook's cell as its format shows it, for a stored run that began with such values. No new run uses this."""
+"""Reading a workbook's cell as its format shows it, for a stored run that began with such values.
+
+No new run uses this. It belongs with migrations.py, which lies in a layer that the readers cannot import.
+"""
 
 import datetime
 import operator
@@ -38,7 +41,10 @@ def value_of(cell: Any) -> object:
 
 
 def _whose_condition_holds(number: Decimal, number_format: str) -> str:
-    """Excel's own formats for postal codes and telephone numbers have one section for short ones, and one for long."""
+    """Return the section of a format whose condition holds for this number.
+
+    Excel's own formats for postal codes and telephone numbers have one section for short ones, and one for long.
+    """
     if not _CONDITION.match(number_format):
         return number_format
     for section in number_format.split(";"):
@@ -50,7 +56,7 @@ def _whose_condition_holds(number: Decimal, number_format: str) -> str:
 
 @lru_cache(1024)
 def _parsed(section: str) -> tuple[str, list[str]]:
-    """Its codes with a mark for each piece of text, and those pieces. Colours and padding are left out."""
+    """Return a section's codes with a mark for each literal text, and those texts. Colours and padding are left out."""
     codes, texts = "", []
     for quoted, escaped, currency, code in _TOKEN.findall(section):
         if code and (code.isalnum() or code in "#?,.%/@[") and code not in "123456789":
@@ -62,7 +68,7 @@ def _parsed(section: str) -> tuple[str, list[str]]:
 
 
 def _formatted(number: Decimal, number_format: str) -> str | None:
-    """None for a format of another kind, such as fractions and powers of ten."""
+    """Return a number as its format shows it, or None for another kind of format, such as a fraction."""
     sections = number_format.split(";")
     index = 1 if number < 0 and len(sections) > 1 else 2 if number == 0 and len(sections) > 2 else 0
     codes, texts = _parsed(sections[index])
@@ -78,8 +84,8 @@ def _formatted(number: Decimal, number_format: str) -> str | None:
         body = _in_a_mask(number, body)
     elif body:
         return None
-    pieces = iter(texts)
-    return sign + re.sub(_LITERAL, lambda _: next(pieces), before + body + after).strip()
+    literals = iter(texts)
+    return sign + re.sub(_LITERAL, lambda _: next(literals), before + body + after).strip()
 
 
 def _with_decimals(number: Decimal, whole: str, decimals: str) -> str:
@@ -90,7 +96,7 @@ def _with_decimals(number: Decimal, whole: str, decimals: str) -> str:
 
 
 def _in_a_mask(number: Decimal, mask: str) -> str:
-    """As for a telephone number. The first place takes the digits for which there is no other."""
+    """Return a number's digits in a mask, as for a telephone number. The first place takes any extra digits."""
     digits, made = list(_with_decimals(number, "", "")), ""
     for code in reversed(mask):
         made = (code if code in (_LITERAL, ".") else digits.pop() if digits else code.strip("#")) + made

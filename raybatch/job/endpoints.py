@@ -14,7 +14,10 @@ _DEPLOYMENT = re.compile(r"/openai/deployments/([^/]+)$")
 
 
 def checked(value: str) -> str:
-    """As it is stored and shown, and so without any key. Azure's portal shows it with a route, which is left off."""
+    """Check an endpoint's URL, and return it as it is stored and shown.
+
+    It may hold no key. Azure's portal shows it with a route, which is left off.
+    """
     url = urlsplit(value)
     if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
         raise ValueError("it must be a URL such as https://host/v1")
@@ -33,7 +36,7 @@ def _is_azure(url: SplitResult) -> bool:
 
 
 def deployment_of(endpoint: str | None) -> str | None:
-    """It, and not the request, says which model answers."""
+    """Return the Azure deployment in a URL, if any. It, and not the request, says which model answers."""
     found = _DEPLOYMENT.search(urlsplit(endpoint or "").path)
     return unquote(found[1]) if found else None
 
@@ -47,7 +50,7 @@ def url_of(endpoint: str, route: str, model: str) -> str:
 
 
 def key_variable(endpoint: str) -> str:
-    """Azure's own variables go to Azure's URLs alone."""
+    """Return the name of the variable that holds the endpoint's key. Azure's own variables go to Azure's URLs alone."""
     of_azure = ("AZURE_OPENAI_API_KEY", "AZURE_OPENAI_AD_TOKEN") if _is_azure(urlsplit(endpoint)) else ()
     names = (*of_azure, "OPENAI_API_KEY")
     return next((name for name in names if os.environ.get(name, "").strip()), names[0])

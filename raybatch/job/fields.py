@@ -61,7 +61,7 @@ ITEM = "item"  # the column of for_each
 
 
 def flag(default: object, description: str, **limits: Any) -> Any:
-    """A field that is also a flag. A default of ... makes it required."""
+    """Declare a field that is also a flag. A default of ... makes it required."""
     return Field(default, description=description, **limits)
 
 
@@ -90,13 +90,14 @@ class Group(BaseModel):
         return credentials.redact(dict(super().__repr_args__())).items()  # type: ignore[no-any-return]
 
     def given(self, effect: str = "") -> Fields:
-        """Those that are not at their defaults, or only the harmless, sampling, indirect or direct ones."""
+        """Return the fields that are not at their defaults, or only the harmless, sampling, indirect or direct ones."""
         fields = type(self).model_fields
         chosen = (name for name in fields if effect in ("", effect_of(type(self), name)))
         return {name: value for name in chosen if (value := getattr(self, name)) != fields[name].default}
 
 
 def effect_of(group: type[Group], name: str) -> str:
+    """Return how a field counts in the fingerprint: harmless, sampling, indirect or direct."""
     return next((mark for mark in group.model_fields[name].metadata if isinstance(mark, str)), "direct")
 
 
@@ -126,7 +127,7 @@ class ResourceFields(Group):
 
 
 class PoolFields(ResourceFields):
-    """Those of a job, whose number may change as it runs."""
+    """A job's replicas, whose number may change as it runs."""
 
     max_concurrency: Harmless[int | None] = flag(None, "Add replicas as GPUs come, up to so many.", ge=1, le=4096)
 
@@ -284,6 +285,8 @@ class Work(ErrorFields, StepFields, RowFields, OrderFields, CodeFields, RequestF
 
 
 class InputFields(Group):
+    """Where the rows come from, and which of them are read."""
+
     input: Indirect[Home[str]] = flag(..., "A file, folder or glob; local, s3:// or hf://datasets/.", min_length=1)
     input_format: FormatName | None = flag(None, "The input's format, where its name does not say.")
     header: Any = flag(None, "The column names of a CSV or a sheet that has none, as in id,text.")
@@ -311,6 +314,8 @@ class InputFields(Group):
 
 
 class OutputFields(ErrorFields):
+    """Where the results go, what they may cost, and what a rerun does with those that are there."""
+
     output: Harmless[Home[str]] = flag(
         ..., "A .jsonl, .parquet or .csv file, in input order, or else a folder of parts.", min_length=1
     )
@@ -365,12 +370,12 @@ class Job(OutputFields, InputFields, Work):
 
     @property
     def has_steps(self) -> bool:
-        """A job that fans its rows out, or lets some pass, is one of a single step."""
+        """True if the job runs as steps. One that explodes its rows, or lets some pass, has a single step."""
         return bool(self.steps or self.for_each or self.when or self.follows)
 
     @classmethod
     def without_files(cls, part: ModelFields) -> "Job":
-        """For a processor or a server, whose rows come from elsewhere."""
+        """Return a job for a processor or a server, whose rows come from elsewhere."""
         shared = {name: value for name, value in part if name in Work.model_fields}
         return cls.model_construct(**shared, input="", output="")
 
@@ -386,7 +391,7 @@ class Job(OutputFields, InputFields, Work):
 
     @property
     def engine_settings(self) -> Fields:
-        """engine_kwargs, with the two settings that have fields of their own in their usual places."""
+        """Return engine_kwargs with tensor_parallel_size and without revision, which have fields of their own."""
         settings = {name: value for name, value in self.engine_kwargs.items() if name != "revision"}
         return settings | without_nulls({"tensor_parallel_size": self._given_once("tensor_parallel_size")})
 
@@ -398,6 +403,7 @@ class Job(OutputFields, InputFields, Work):
 
 
 def validated(kind: type[_Group], fields: Fields, also_known: Collection[str] = ()) -> _Group:
+    """Return the fields as a group of this kind, or raise Refused for the first that is unknown or bad."""
     for name in fields:
         if name not in kind.model_fields:
             raise Refused(f"Unknown field '{name}'.{suggest(name, [*kind.model_fields, *also_known])}")
@@ -413,12 +419,15 @@ def validated(kind: type[_Group], fields: Fields, also_known: Collection[str] = 
 
 
 def taken(kind: type[Group], fields: Fields) -> Fields:
-    """Remove a group's fields from among others."""
+    """Remove a group's fields from among others, and return them."""
     return {name: fields.pop(name) for name in kind.model_fields if name in fields}
 
 
 def load_job(fields: Fields, also_known: Collection[str] = (), defaults: Fields | None = None) -> Job:
-    """When `input` names a YAML file, the other fields override that file's, and those the `defaults`."""
+    """Return the job that these fields describe.
+
+    When `input` names a YAML file, the other fields override that file's, and those the `defaults`.
+    """
     if is_job_file(fields.get("input")):
         overrides = dict(fields)
         written = read_job_file(Path(overrides.pop("input")).expanduser())

@@ -36,7 +36,7 @@ def not_blank(value: str | None) -> str | None:
 
 
 def json_in(given: object) -> object:
-    """From a Pydantic model, a file, JSON text, or the value itself."""
+    """Return a JSON value, given as a Pydantic model, a file, JSON text, or the value itself."""
     if hasattr(given, "model_json_schema"):
         return ModelSchema(given if isinstance(given, type) else type(given))
     if not isinstance(given, str | os.PathLike):
@@ -60,7 +60,10 @@ def _read_small(path: Path) -> bytes:
 
 
 class _NoAliases(yaml.SafeLoader):
-    """A few nested aliases can stand for gigabytes, and a job has no use for them."""
+    """A YAML loader that refuses aliases.
+
+    A few nested aliases can stand for gigabytes, and a job has no use for them.
+    """
 
     def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         if self.check_event(yaml.AliasEvent):
@@ -74,7 +77,7 @@ def read_yaml(path: Path) -> object:
 
 
 def read_job_file(path: Path) -> Fields:
-    """A job file's fields, with its paths taken as relative to the file."""
+    """Return a job file's fields, with its paths taken as relative to the file."""
     try:
         loaded = read_yaml(path)
     except (OSError, ValueError, yaml.YAMLError, RecursionError) as error:
@@ -83,24 +86,24 @@ def read_job_file(path: Path) -> Fields:
         raise Refused(f"Cannot read the job file {path}: {describe(error)}{hint}") from None
     if not isinstance(loaded, dict):
         raise Refused(f"{path} must hold 'name: value' lines, such as 'input: rows.jsonl'.")
-    fields = without_nulls(_located(path, loaded))
+    fields = without_nulls(_with_resolved_paths(path, loaded))
     if isinstance(steps := fields.get("steps"), list):  # where a null takes a default away
-        fields["steps"] = [_located(path, each) if isinstance(each, dict) else each for each in steps]
+        fields["steps"] = [_with_resolved_paths(path, each) if isinstance(each, dict) else each for each in steps]
     return fields
 
 
-def _located(path: Path, given: Fields) -> Fields:
+def _with_resolved_paths(path: Path, given: Fields) -> Fields:
     fields = {str(name).replace("-", "_"): value for name, value in given.items()}
     for name in _PATH_FIELDS:
         value = fields.get(name)
         if isinstance(value, str) and value and "://" not in value and not _is_json_text(value):
-            fields[name] = _beside(path, value)
+            fields[name] = _relative_to(path, value)
     for name in _PATHS_OR_HUB_IDS:
-        if isinstance(value := fields.get(name), str) and value and os.path.exists(_beside(path, value)):
-            fields[name] = _beside(path, value)
+        if isinstance(value := fields.get(name), str) and value and os.path.exists(_relative_to(path, value)):
+            fields[name] = _relative_to(path, value)
     return fields
 
 
-def _beside(job_file: Path, written: str) -> str:
-    """A file saved on Windows has backslashes in its paths."""
+def _relative_to(job_file: Path, written: str) -> str:
+    """Resolve a path against the job file's folder. A file saved on Windows has backslashes in its paths."""
     return os.path.normpath(job_file.parent / os.path.expanduser(written.replace("\\", "/")))

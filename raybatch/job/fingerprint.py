@@ -1,4 +1,4 @@
-"""Everything in a job that changes an answer, in the form that a run stores and a rerun compares."""
+"""The fingerprint: everything in a job that changes an answer, in the form that a run stores and a rerun compares."""
 
 import json
 import os
@@ -48,11 +48,11 @@ def settings_that_change_answers(job: Job, hash_of: Callable[[models.Model], obj
     A file that a setting names counts by `hash_of` its content, and an object by its state.
     """
 
-    def essence(name: str, value: object) -> object:
+    def comparable(name: str, value: object) -> object:
         if isinstance(value, dict):
-            return {key: essence(key, inner) for key, inner in value.items()}
+            return {key: comparable(key, inner) for key, inner in value.items()}
         if isinstance(value, list | tuple):
-            return [essence(name, inner) for inner in value]
+            return [comparable(name, inner) for inner in value]
         if isinstance(value, str | os.PathLike):
             is_read = os.path.isfile(value) or (name == "tokenizer" and os.path.isdir(value))
             return hash_of(models.resolve(os.path.abspath(value), is_own=True)) if is_read else value
@@ -60,4 +60,4 @@ def settings_that_change_answers(job: Job, hash_of: Callable[[models.Model], obj
 
     given = sorted(without_secrets(job.engine_settings).items())
     # Nothing is known of a predictor's settings, so they all count.
-    return {name: essence(name, value) for name, value in given if job.predictor or changes_answers(name, value)}
+    return {name: comparable(name, value) for name, value in given if job.predictor or changes_answers(name, value)}

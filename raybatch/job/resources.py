@@ -80,7 +80,7 @@ def in_effect(engine_kwargs: Fields) -> Fields:
 
 
 def take(engine: str, engine_kwargs: Fields, understood: Collection[str]) -> Fields:
-    """The settings that this engine understands. Others are refused, unless they only tune another's speed."""
+    """Return the settings that this engine understands. Others are refused, unless they only tune another's speed."""
     foreign = [name for name in in_effect(engine_kwargs) if name not in understood]
     for name in foreign:
         if name not in SPEED_ONLY:
@@ -96,7 +96,7 @@ def dtype_in(engine_kwargs: Fields) -> str:
 
 
 def parallel_sizes(engine_kwargs: Fields) -> tuple[int, int, int]:
-    """Tensor, pipeline and data."""
+    """Return the sizes of tensor, pipeline and data parallelism."""
     sizes = {kind: engine_kwargs.get(f"{kind}_parallel_size", 1) for kind in ("tensor", "pipeline", "data")}
     for kind, size in sizes.items():
         if not (isinstance(size, int) and size >= 1):
@@ -106,24 +106,26 @@ def parallel_sizes(engine_kwargs: Fields) -> tuple[int, int, int]:
 
 @dataclass(frozen=True)
 class Demand:
+    """The replicas that a job needs, and the GPUs of each."""
+
     replicas: int
     gpus_each: float
     nodes_each: int = 1  # over which a replica's GPUs may spread
 
     def replicas_on(self, gpus_per_node: list[float]) -> float:
-        """How many such nodes can hold."""
+        """Return how many replicas such nodes can hold."""
         if not self.gpus_each:
             return math.inf if gpus_per_node else 0
         return sum(gpus // self.gpus_each for gpus in (gpus_per_node if self.nodes_each == 1 else [sum(gpus_per_node)]))
 
     @property
     def billed_units(self) -> float:
-        """What a price for an hour applies to: the GPUs or, where there are none, the replicas."""
+        """Return what a price for an hour applies to: the GPUs or, where there are none, the replicas."""
         return self.replicas * (self.gpus_each or 1)
 
 
 def demand_of(job: Job, engine_kwargs: Fields, has_gpus: bool) -> Demand:
-    """For the engines, `raybatch plan` and a cluster's size. `engine_kwargs` are those that the engine takes."""
+    """Return a job's replicas and their GPUs. `engine_kwargs` are those that the engine takes."""
     if job.gpus_per_replica is not None:
         return Demand(job.concurrency, job.gpus_per_replica)
     if job.endpoint or not has_gpus:

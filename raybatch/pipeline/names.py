@@ -12,10 +12,10 @@ PREFIX = "raybatch_"
 
 
 class Names(dict[str, str]):
-    """Each result's column. Letter case does not count, because it does not in Spark or DuckDB."""
+    """Maps each result to its column. Letter case does not count, because it does not in Spark or DuckDB."""
 
     def __init__(self, input_columns: Collection[str] = (), repeats_prefix: bool = False) -> None:
-        """`repeats_prefix` goes on with a run that began when a third response was raybatch_raybatch_response."""
+        """Take the input's columns. `repeats_prefix` is for a run of the first release (migrations.py)."""
         self._repeats_prefix = repeats_prefix
         self._taken = {name.casefold() for name in input_columns}
         self._unchanged: set[str] = set()
@@ -40,6 +40,6 @@ class Names(dict[str, str]):
 
 
 def generation_of(column: str, name: str) -> int:
-    """Of which run in a chain this column is the result `name`, counted from 1. 0 if it is no such result."""
+    """Return of which run in a chain this column is the result `name`, counted from 1, or 0 if of none."""
     found = re.fullmatch(rf"((?:{PREFIX})*){name}|{PREFIX}{name}_(\d+)", column)
     return 0 if not found else 1 + (int(found[2]) if found[2] else found[1].count(PREFIX))

@@ -37,6 +37,7 @@ def from_response_format(given: object) -> Row | None:
 
 
 def normalise(given: object) -> Row:
+    """Check a constraint, and return it as a dict with one key."""
     asked = without_nulls(given) if isinstance(given, dict) else {}
     if len(asked) != 1 or not asked.keys() <= set(_KINDS):
         raise RowError(f"structured_outputs must hold exactly one of {', '.join(_KINDS)}.")
@@ -88,7 +89,10 @@ def for_decoding(constraint: Row) -> Row:
 
 @functools.lru_cache(256)
 def _closed(text: str) -> str:
-    """JSON Schema allows other keys unless told not to, and a model would invent them until it is cut off."""
+    """Return the schema with additionalProperties off.
+
+    JSON Schema allows other keys unless told not to, and a model would invent them until it is cut off.
+    """
     schema = json.loads(text)
     schemas = list(_schemas_in(schema))
     if not any(map(has_keys_in_branches, schemas)):  # which would shut out each other's keys
@@ -103,7 +107,7 @@ def has_keys_in_branches(schema: Row) -> bool:
 
 
 def moved(schema: Row, place: str) -> Row:
-    """A copy whose references hold once it lies at `place` in another schema."""
+    """Return a copy of a schema whose references hold once it lies at `place` in another schema."""
     made: Row = json.loads(normalise({"json": schema})["json"])
     for each in _schemas_in(made):
         if "$ref" in each:
@@ -112,7 +116,7 @@ def moved(schema: Row, place: str) -> Row:
 
 
 def for_a_server(constraint: Row) -> Row:
-    """The fields of a request's body. OpenAI has none for choices, so those keep vLLM's."""
+    """Return a constraint as the fields of a request's body. OpenAI has none for choices, so those keep vLLM's."""
     if "json_object" in constraint:
         return {"response_format": {"type": "json_object"}}
     if "json" not in constraint:
@@ -140,10 +144,10 @@ def asked_in(params: Row) -> Row | None:
     return normalise({kind: params.get(name) for name, kind in _OLDER_NAMES.items()})
 
 
-def parse(constraint: Row, text: str, finish_reason: str | None, judge: Callable[[str], Any] | None = None) -> Any:
+def parse(constraint: Row, text: str, finish_reason: str | None, validate: Callable[[str], Any] | None = None) -> Any:
     """Return the value of an answer, or raise RowError if it breaks its constraint, which a server may have ignored.
 
-    `judge` takes the place of the JSON schema: it gets the text, and returns the value.
+    `validate` takes the place of the JSON schema: it gets the text, and returns the value.
     """
     if finish_reason == "length":
         raise RowError("The constrained answer was cut off at the token limit. Raise max_tokens.")
@@ -156,7 +160,7 @@ def parse(constraint: Row, text: str, finish_reason: str | None, judge: Callable
         return text
     try:
         value = _DECODER.decode(text)
-        if kind == "json" and not judge:
+        if kind == "json" and not validate:
             _validator(rule).validate(value)
     except jsonschema.ValidationError as error:
         raise RowError(f"The answer breaks the JSON schema at {error.json_path}: {error.message:.200}.") from None
@@ -164,7 +168,7 @@ def parse(constraint: Row, text: str, finish_reason: str | None, judge: Callable
         raise RowError(f"The answer is not valid JSON: {describe(error, 200)}") from None
     if kind == "json_object" and not isinstance(value, dict):
         raise RowError("The answer is not a JSON object.")
-    return judge(text) if judge else value
+    return validate(text) if validate else value
 
 
 def _finite(text: str) -> float:
@@ -184,7 +188,7 @@ def _matcher(constraint: Row) -> matching.Matcher | None:
 
 
 def grammar(constraint: Row) -> str:
-    """For llguidance, which both local engines use."""
+    """Return a constraint as a grammar for llguidance, which both local engines use."""
     return _grammar(*((kind, json.dumps(value)) for kind, value in for_decoding(constraint).items()))
 
 
@@ -209,11 +213,11 @@ def _grammar(constraint: tuple[str, str]) -> str:
 
 
 def after_reasoning(constraint: Row, start: str, end: str) -> Row:
-    """One constraint for free text between two marks, and then this one. <|name|> in a mark is a special token."""
+    """Return a constraint for free text between two marks, and then this one. A mark's <|name|> is a special token."""
 
     def spelled(mark: str) -> str:
-        pieces = filter(None, re.split(r"(<\|\w+\|>)", mark))
-        return " ".join(piece if piece.startswith("<|") else json.dumps(piece) for piece in pieces)
+        parts = filter(None, re.split(r"(<\|\w+\|>)", mark))
+        return " ".join(part if part.startswith("<|") else json.dumps(part) for part in parts)
 
     given = grammar(constraint)
     [made] = json.loads(given)["grammars"] if given.startswith("{") else [{"lark_grammar": given}]
@@ -224,7 +228,7 @@ def after_reasoning(constraint: Row, start: str, end: str) -> Row:
 
 
 def parsed_field(schema_text: str) -> pa.Field:
-    """The column for answers that follow a JSON schema. It is JSON text where no one type holds them all."""
+    """Return the column for answers that follow a JSON schema. It is JSON text where no one type holds them all."""
     schema = json.loads(schema_text)
     kind = _type_of(schema, schema, 0)
     return json_field("parsed") if kind is None else pa.field("parsed", kind)

@@ -10,7 +10,7 @@ from raybatch.runtime.credentials import scrub_urls
 
 
 class ImagePaths:
-    """For one input. A table in memory and a processor's dataset have no `input_folder`."""
+    """Resolves one input's image paths. A table in memory and a processor's dataset have no `input_folder`."""
 
     def __init__(self, input_folder: str) -> None:
         self._root = input_folder
@@ -60,7 +60,10 @@ def _joined(start: str, path: str) -> str:
 
 
 def _is_below(place: str, folder: str) -> bool:
-    """On a disk, a link counts as what it leads to. fsspec reads what follows :: as another URL."""
+    """True if a path lies within a folder.
+
+    On a disk, a link counts as what it leads to. fsspec reads what follows :: as another URL.
+    """
     if "://" in place or "://" in folder:
         is_plain = "::" not in place and ".." not in place.split("/")
         return "://" in folder and is_plain and place.startswith(posixpath.join(folder, ""))

@@ -23,18 +23,21 @@ _PLAIN_MODES = ("RGB", "L", "P", "1", "CMYK")
 
 
 def reference(value: object) -> str | bytes:
-    """Hugging Face's datasets keep an image as a struct of its bytes and its path."""
+    """Return a cell's image as a path, a URL or bytes.
+
+    Hugging Face's datasets keep an image as a struct of its bytes and its path.
+    """
     if isinstance(value, dict):
         value = value.get("bytes") or value.get("url") or value.get("path")
-    if isinstance(value, bytes) and isinstance(text := as_text(value), str) and _is_a_place(text):
+    if isinstance(value, bytes) and isinstance(text := as_text(value), str) and _looks_like_a_path(text):
         value = text
     if not (isinstance(value, str | bytes) and value):
         raise RowError("The row has no image: it must be a path, a URL or bytes.")
     return value
 
 
-def _is_a_place(text: str) -> bool:
-    """For a path or a URL in a column of plain binary."""
+def _looks_like_a_path(text: str) -> bool:
+    """True if a value in a column of plain binary looks like a path or a URL."""
     return text.isprintable() and ("/" in text or "." in text)
 
 
@@ -43,7 +46,7 @@ def load(source: str | bytes) -> "Image":
 
 
 def as_url(source: str | bytes) -> str:
-    """What another server can take, and shows its model as a viewer would."""
+    """Return a URL that another server can take, and that shows its model the image as a viewer would."""
     if isinstance(source, str) and source.startswith(WEB):
         return source
     if isinstance(source, str) and source.startswith("data:"):
@@ -78,6 +81,8 @@ def read(source: str | bytes, follow_redirects: bool = True) -> bytes:
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
+    """Makes a redirect an error."""
+
     def redirect_request(self, *arguments: object, **options: object) -> None:
         return None
 
@@ -112,7 +117,10 @@ def _decoded(data: bytes, source: str | bytes) -> "Image":
 
 
 def _as_shown(image: "Image") -> "Image":
-    """Pillow's own conversion drops transparency, which leaves black, and clips 16 bits to white."""
+    """Convert an image to RGB as a viewer shows it.
+
+    Pillow's own conversion drops transparency, which leaves black, and clips 16 bits to white.
+    """
     import numpy as np
     from PIL import Image
 

@@ -11,7 +11,10 @@ Matcher = Callable[[str], bool]
 
 @functools.lru_cache(256)
 def for_regex(pattern: str) -> Matcher:
-    """Pydantic's engine is Rust's, whose syntax llguidance has too, and which takes linear time."""
+    """Return a function that says whether a whole text matches a regex, which a server may have ignored.
+
+    Pydantic's engine is Rust's, whose syntax llguidance has too, and which takes linear time.
+    """
     from pydantic_core import SchemaError, SchemaValidator, core_schema
 
     try:
@@ -26,7 +29,10 @@ def for_regex(pattern: str) -> Matcher:
 
 @functools.lru_cache(256)
 def for_grammar(grammar: str) -> Matcher | None:
-    """Takes a grammar in llguidance's form. None if it needs a model's own tokenizer, as for a special token."""
+    """Return a function that says whether a whole text matches a grammar in llguidance's form.
+
+    None if that needs a model's own tokenizer, as for a special token.
+    """
     from llguidance import LLMatcher, LLTokenizer
 
     tokenizer = LLTokenizer("byte")

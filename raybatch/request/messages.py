@@ -20,6 +20,7 @@ _SHAREGPT_ROLES = {
 
 
 def text(value: object) -> str:
+    """Return a prompt as text, or raise RowError if it is blank or of another type."""
     if not isinstance(value := as_text(value), str):
         raise RowError(f"The prompt must be text, not {type(value).__name__}.")
     if not value.strip():
@@ -28,6 +29,8 @@ def text(value: object) -> str:
 
 
 def conversation(value: object) -> list[Row]:
+    """Check a conversation in OpenAI's or ShareGPT's shape, and return it in OpenAI's."""
+
     def has_a_role(message: object) -> bool:
         return isinstance(message, dict) and isinstance(message.get("role"), str)
 
@@ -81,7 +84,7 @@ def is_image(part: object) -> bool:
 
 
 def image_slots(messages: list[Row] | None) -> Iterator[Row]:
-    """For each image, the object whose `url` holds it."""
+    """Yield, for each image, the object whose `url` holds it."""
     for message in messages or ():
         if isinstance(content := message.get("content"), list):
             yield from (part["image_url"] for part in content if is_image(part))

@@ -1,4 +1,4 @@
-"""A model's reasoning apart from its answer, by the two marks that enclose it. vLLM has parsers of its own for that."""
+"""Separating a model's reasoning from its answer, by the two marks that enclose it. vLLM also has its own parsers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ _FINAL, _TYPED = "<|channel|>final<|message|>", " <|constrain|>json"
 
 @dataclass(frozen=True)
 class Thinking:
-    """For one request."""
+    """Separates the reasoning from the answers to one request."""
 
     start: str
     end: str
@@ -21,7 +21,7 @@ class Thinking:
 
     @classmethod
     def of(cls, reasoning: Reasoning | None, request: Request, prompt_tail: Callable[[], str]) -> "Thinking | None":
-        """None where the whole text is the answer."""
+        """Return the splitter for a request, or None where the whole text is the answer."""
         if reasoning is None or request.messages is None:
             return None
         (start, end), tail = reasoning.marks, prompt_tail().rstrip()
@@ -38,7 +38,10 @@ class Thinking:
         )
 
     def shows_in(self, answer: Answer) -> bool:
-        """A model that may think can also answer at once. Only one that stops by itself shows that it did."""
+        """True if an answer holds reasoning.
+
+        A model that may think can also answer at once. Only one that stops by itself shows that it did.
+        """
         is_marked = answer.text.lstrip().startswith(self.start) or (self.is_expected and self.end in answer.text)
         return self.has_begun or is_marked or (self.is_expected and answer.finish_reason == "length")
 
@@ -50,7 +53,7 @@ class Thinking:
         return answer
 
     def streaming(self, on_text: OnText) -> OnText:
-        """Takes an answer's text as it grows, and passes on what is sure to be reasoning, or sure to follow it."""
+        """Wrap a callback for a growing text, so that it gets what is sure to be reasoning, or sure to follow it."""
         texts: dict[int, str] = {}
         shown: dict[tuple[int, bool], int] = {}
 
@@ -64,13 +67,17 @@ class Thinking:
         return take
 
     def _canonical(self, text: str) -> str:
-        """gpt-oss may name its answer's type, and may begin with its answer."""
+        """Return the text with its marks in their usual form.
+
+        gpt-oss may name its answer's type, and may begin with its answer.
+        """
         if not self.end.endswith(_FINAL):
             return text
         text = text.replace(_FINAL.replace("final", f"final{_TYPED}"), _FINAL)
         return self.start + self.end + text.removeprefix(_FINAL) if text.startswith(_FINAL) else text
 
     def _settled(self, text: str) -> tuple[str, str]:
+        """Return the reasoning and the answer, as far as later tokens cannot change them."""
         bare = (text := self._canonical(text)).lstrip()
         if self.start.startswith(bare):
             return "", ""

@@ -101,12 +101,12 @@ def is_greedy(request: Request) -> bool:
 
 
 def is_determined(request: Request) -> bool:
-    """Whether chance has no part in the answer."""
+    """True if chance has no part in the answer."""
     return is_greedy(request) or request.sampling.get("seed", -1) != -1  # to vLLM, -1 is no seed
 
 
 def seeded(request: Request, job_seed: int | None, position: int | str) -> Request:
-    """A row's seed has 31 bits, which every server accepts. Stored runs depend on this formula."""
+    """Give a request its row's seed, of 31 bits, which every server accepts. Stored runs depend on this formula."""
     if job_seed is not None:
         seed = int.from_bytes(hashlib.sha256(f"{job_seed}:{position}".encode()).digest()[:4], "big") >> 1
         request.sampling = {"seed": seed} | request.sampling

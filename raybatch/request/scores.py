@@ -20,7 +20,10 @@ _OF_A_WRITTEN_ANSWER = ("logprobs", "logit_bias", "structured_outputs", "tool_ch
 
 
 def settings(params: Row, choices: list[str]) -> Row:
-    """A request's sampling settings. Nothing is drawn, so those that shape a draw have no part in it."""
+    """Return the sampling settings of a request for scores.
+
+    Nothing is drawn, so those that shape a draw are dropped.
+    """
     for name in (*_OF_A_WRITTEN_ANSWER, *(["n"] if params.get("n", 1) > 1 else [])):
         if name in params:
             raise RowError(f"{name} cannot be honoured with scores, for which no answer is drawn.")
@@ -34,7 +37,7 @@ def settings(params: Row, choices: list[str]) -> Row:
 def result_of(
     choices: list[str], tokens: Sequence[Sequence[int]], logprobs: Sequence[float], prompt_tokens: int
 ) -> Result:
-    """The likeliest choice is the answer."""
+    """Return the result with each choice's probability. The likeliest choice is the answer."""
     best = max(range(len(choices)), key=logprobs.__getitem__)
     chances = [math.exp(each - logprobs[best]) for each in logprobs]
     if not math.isfinite(total := sum(chances)):

@@ -10,28 +10,28 @@ _QUERY = re.compile(r"(: https?://[^\s?]+)\?\S+$", re.MULTILINE)
 
 
 def as_sent(request: Request) -> str:
-    """Without its images, whose bytes are large and whose URLs may be signed."""
+    """Return a request as readable text, without its images, whose bytes are large and whose URLs may be signed."""
     if request.messages is None:
-        return request.prompt or "\n".join(map(_input, request.inputs or ()))
-    lines = [f"{name}: {_text(value)}" for name, value in request.template_kwargs.items()]
+        return request.prompt or "\n".join(map(_format_input, request.inputs or ()))
+    lines = [f"{name}: {_format_value(value)}" for name, value in request.template_kwargs.items()]
     for message in request.messages:
         parts = [*parts_of(message.get("content") or []), *message.get("tool_calls", ())]
-        lines.append(f"{message['role']}: " + "\n".join(map(_part, parts)))
+        lines.append(f"{message['role']}: " + "\n".join(map(_format_part, parts)))
     return "\n".join(lines)
 
 
-def _part(part: object) -> str:
-    return "[image]" if is_image(part) else _text(part.get("text", part) if isinstance(part, dict) else part)
+def _format_part(part: object) -> str:
+    return "[image]" if is_image(part) else _format_value(part.get("text", part) if isinstance(part, dict) else part)
 
 
-def _input(given: object) -> str:
+def _format_input(given: object) -> str:
     if not isinstance(given, dict):
-        return _text(given)
-    lines = (f"{name}: {'[image]' if name == 'image' else _text(value)}" for name, value in given.items())
+        return _format_value(given)
+    lines = (f"{name}: {'[image]' if name == 'image' else _format_value(value)}" for name, value in given.items())
     return _QUERY.sub(r"\1", "\n".join(lines))
 
 
-def _text(value: object) -> str:
+def _format_value(value: object) -> str:
     if isinstance(value, bytes):
         return f"[{len(value):,} bytes]"
     return value if isinstance(value, str) else to_json(value).decode()

@@ -13,7 +13,7 @@ _ATOM = r"[\w!#$%&'*+/=?^`{|}~-]+"
 _SCHEME = r"[a-z][a-z\d+.-]*:"
 _URI_TEXT = r"([\w.~:/?#\[\]@!$&'()*+,;=-]|%[\da-f]{2})*"
 _IRI_TEXT = r'[^\s<>"\\^`{|}]*'
-_PATTERNS = {
+_FORMAT_PATTERNS = {
     "time": _TIME,
     "duration": r"P(\d+W|(?=.)(\d+Y)?(\d+M)?(\d+D)?(T(?=.)(\d+H)?(\d+M)?(\d+(\.\d+)?S)?)?)",
     "hostname": _HOSTNAME,
@@ -26,18 +26,19 @@ _PATTERNS = {
 }
 
 
-def _matches(pattern: str, value: object) -> bool:
-    """A format says nothing of a value that is no string."""
+def _matches_format(pattern: str, value: object) -> bool:
+    """True if a value matches a format's pattern. A format says nothing of a value that is no string."""
     return not isinstance(value, str) or bool(re.fullmatch(pattern, value, re.IGNORECASE | re.ASCII))
 
 
 def _is_date_time(value: object) -> bool:
     if not isinstance(value, str):
         return True
-    return _matches(rf"\d{{4}}-\d\d-\d\dT{_TIME}", value) and bool(datetime.date.fromisoformat(value[:10]))
+    return _matches_format(rf"\d{{4}}-\d\d-\d\dT{_TIME}", value) and bool(datetime.date.fromisoformat(value[:10]))
 
 
+# jsonschema skips several of the usual string formats unless further packages are installed.
 CHECKER = jsonschema.FormatChecker()
 CHECKER.checks("date-time", raises=ValueError)(_is_date_time)
-for _name, _pattern in _PATTERNS.items():
-    CHECKER.checks(_name)(functools.partial(_matches, _pattern))
+for _name, _pattern in _FORMAT_PATTERNS.items():
+    CHECKER.checks(_name)(functools.partial(_matches_format, _pattern))

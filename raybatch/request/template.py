@@ -45,7 +45,7 @@ class _Missing(jinja2.ChainableUndefined):
 
 
 class _InnerNull(_Missing):
-    """Where a list or a mapping is shown whole, a null in it is part of what a person sees."""
+    """A null within a list or a mapping. Where that is printed whole, the null is part of what a person sees."""
 
     __slots__ = ()
 
@@ -54,6 +54,8 @@ class _InnerNull(_Missing):
 
 
 class _Decimal(Decimal):
+    """A decimal that prints without an exponent."""
+
     def __str__(self) -> str:
         return format(self, "f")  # and never 0E-18
 
@@ -63,7 +65,7 @@ class _QuotedBlank(str):
 
 
 def _seen(value: object, null: type[_Missing] = _Missing) -> object:
-    """A copy, so that a template cannot change the row either."""
+    """Return a value as a template sees it. It is a copy, so that a template cannot change the row."""
     if isinstance(value, str):
         return value
     if isinstance(value, dict):
@@ -78,7 +80,7 @@ def _seen(value: object, null: type[_Missing] = _Missing) -> object:
 
 
 class _Row(dict[str, object]):
-    """For row['my column'], which finds a column as a bare name does."""
+    """The variable `row`, in which row['my column'] finds a column as a bare name does."""
 
     def __missing__(self, name: object) -> object:
         return self[column] if (column := spelled_as(str(name), self)) else _Missing(f"the row has no {name!r}")
@@ -107,7 +109,10 @@ def _finalized(value: object) -> object:
 
 
 def _tojson(value: object, indent: int | None = None) -> str:
-    """Jinja's own is for a web page, and escapes accents, < and &. A null within the value is JSON's null."""
+    """Return a value as JSON, in which a null is JSON's null.
+
+    Jinja's own filter is for a web page, and escapes accents, < and &.
+    """
 
     def other(inner: object) -> object:
         if isinstance(inner, _Missing):
@@ -123,7 +128,7 @@ def _tojson(value: object, indent: int | None = None) -> str:
 
 
 class _Environment(SandboxedEnvironment):
-    """{{ order.items }} means the field, and {{ order.items() }} the method."""
+    """Jinja's sandbox, in which {{ order.items }} means the field, and {{ order.items() }} the method."""
 
     def getattr(self, obj: object, attribute: str) -> object:
         return self.getitem(obj, attribute) if isinstance(obj, dict) else self._data(super().getattr, obj, attribute)
@@ -144,7 +149,7 @@ class _Environment(SandboxedEnvironment):
 
 
 def _minding_nulls(name: str, original: Callable[..., object]) -> Callable[..., object]:
-    """These filters would take a null for an empty list, or fail at one in spite of a default."""
+    """Wrap a filter that would take a null for an empty list, or fail at one in spite of a default."""
 
     @functools.wraps(original)
     def checked(*arguments: object, **options: object) -> object:
@@ -174,7 +179,7 @@ _ENVIRONMENT = _environment()
 
 
 class _ColumnsFirst(NodeTransformer):
-    """Jinja keeps a name such as range or namespace only where the template calls it."""
+    """Rewrites a template so that a name such as range is a column, except where the template calls it."""
 
     def __init__(self, macros: Collection[str]) -> None:
         self._functions = jinja2.defaults.DEFAULT_NAMESPACE.keys() - set(macros)
@@ -189,7 +194,7 @@ class _ColumnsFirst(NodeTransformer):
         return call
 
     def visit_For(self, loop: nodes.For) -> nodes.For:
-        """Without this, {% for key, value in map %} would split each key into its letters."""
+        """Make {% for key, value in map %} go over the pairs. It would split each key into its letters."""
         self.generic_visit(loop)
         if isinstance(loop.target, nodes.Tuple):
             loop.iter = nodes.Filter(loop.iter, f"{_OWN}pairs", [], [], None, None)
@@ -204,7 +209,7 @@ class _ColumnsFirst(NodeTransformer):
         return output
 
     def _column(self, printed: nodes.Expr) -> nodes.Expr:
-        """Nobody prints the constant in {{ true }}, and a column of right answers may have that name."""
+        """Turn a printed {{ true }} into a column's name. Nobody prints the constant, and a column may be so named."""
         if isinstance(printed, nodes.Filter) and printed.node:
             printed.node = self._column(printed.node)
         is_word = isinstance(printed, nodes.Const) and isinstance(printed.value, bool | None)
@@ -224,7 +229,7 @@ def _compiled(source: str) -> jinja2.Template:
 
 
 def spelled_as(name: str, columns: Collection[str]) -> str | None:
-    """The column of that name or, failing that, the only one that differs from it in letter case."""
+    """Return the column of that name or, failing that, the only one that differs from it in letter case."""
     if name in columns:
         return name
     alike = [column for column in columns if column.casefold() == name.casefold()]
@@ -236,7 +241,7 @@ def reference_to(column: str) -> str:
 
 
 def advice_on_a_name(name: str, columns: Collection[str]) -> str:
-    """A "did you mean" sentence, in which a name that a template cannot say bare has its row[...]."""
+    """Return a "did you mean" sentence, in which a name that a template cannot say bare has its row[...]."""
     usual = suggest(name, columns)
     meant = next((each for each in columns if not each.isidentifier() and f"'{each}'" in usual), None)
     return f" Did you mean {reference_to(meant)}?" if meant else usual
@@ -264,6 +269,8 @@ def _key_of_the_row(printed: nodes.Node) -> str | None:
 
 
 class Template:
+    """A Jinja template over a row, with the columns that it reads. An invalid one raises Refused."""
+
     def __init__(self, source: str, name: str = "prompt") -> None:
         self._source, self.name = source, name
         spaced = _SPACED_NAME.search(source)
@@ -297,11 +304,11 @@ class Template:
                 )
 
     def needs(self, columns: Collection[str]) -> list[str]:
-        """The columns without which it fails. One that is named row takes the whole row's place."""
+        """Return the columns without which it fails. One that is named row takes the whole row's place."""
         return sorted(self.required | (set() if spelled_as(WHOLE_ROW, columns) else self.printed_keys))
 
     def paths(self) -> Iterator[list[str | int]]:
-        """Where it reaches into a column, as in quiz.parsed.questions[0]."""
+        """Yield each path by which it reaches into a column, as in quiz.parsed.questions[0]."""
         tree = _parsed(self._source)
         own = {name.name for name in tree.find_all(nodes.Name) if name.ctx != "load"}
         for node in tree.find_all((nodes.Getattr, nodes.Getitem)):
@@ -315,7 +322,7 @@ class Template:
                 yield [node.name, *path]
 
     def values(self, row: Row) -> list[str]:
-        """What its expressions print."""
+        """Return what its expressions print."""
         return self._rendered_with_values(row)[1]
 
     def filled(self, row: Row) -> str:

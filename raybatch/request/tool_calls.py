@@ -14,7 +14,7 @@ _TAGGED = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
 
 def checked(tools: object) -> list[Row]:
-    """Definitions in the shape of the chat route. That of the responses route has no inner object."""
+    """Check tool definitions, and return them in the chat route's shape. The responses route's has no inner object."""
     if not isinstance(tools, list):
         raise RowError("tools must be a list of function definitions.")
     found = []
@@ -52,7 +52,7 @@ def check(answer: Answer, request: Request) -> None:
 
 
 def sampling_for(request: Request) -> Row:
-    """The request's sampling settings, with a forced call turned into a constraint."""
+    """Return the request's sampling settings, with a forced call turned into a constraint."""
     params = {name: value for name, value in request.sampling.items() if name not in SETTINGS}
     if not is_forced(request):
         return params
@@ -76,7 +76,10 @@ def sampling_for(request: Request) -> Row:
 
 
 def extract(answer: Answer, request: Request) -> Answer:
-    """Without one of vLLM's parsers. Reads <tool_call> tags, or bare JSON, which is also what a forced call is."""
+    """Find an answer's tool calls without one of vLLM's parsers.
+
+    It reads <tool_call> tags, or bare JSON, which is also what a forced call is.
+    """
     names = [tool["function"]["name"] for tool in request.template_kwargs.get("tools", ())]
     if not names or request.sampling.get("tool_choice") == "none":
         return answer

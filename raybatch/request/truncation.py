@@ -1,4 +1,4 @@
-"""A prompt that is too long, made to fit by cutting its longest values. The text around them survives."""
+"""Truncating a prompt that is too long, by cutting its longest values. The text around them survives."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -38,7 +38,7 @@ def _changed(request: Request, change: Callable[[str], str]) -> Request:
 
 
 class Cutter:
-    """Without `values`, each of the request's texts counts as one."""
+    """Cuts a request's longest values. Without `values`, each of the request's texts counts as one."""
 
     def __init__(self, request: Request) -> None:
         self._request = request
@@ -47,20 +47,20 @@ class Cutter:
         self.longest = len(self._values[0]) if self._values else 0
 
     def cut(self, characters: int) -> Request:
-        """With no value longer than that."""
+        """Return the request with no value longer than so many characters."""
 
         def shortened(text: str) -> str:
-            pieces = [text]  # every second one is a value, in which no other is looked for
+            parts = [text]  # every second one is a value, in which no other is looked for
             for value in (each for each in self._values if len(each) > characters):
-                for index in reversed(range(0, len(pieces), 2)):
-                    around = pieces[index].split(value)
-                    pieces[index : index + 1] = [piece for each in around for piece in (each, value[:characters])][:-1]
-            return "".join(pieces)
+                for index in reversed(range(0, len(parts), 2)):
+                    around = parts[index].split(value)
+                    parts[index : index + 1] = [part for each in around for part in (each, value[:characters])][:-1]
+            return "".join(parts)
 
         return _changed(self._request, shortened)
 
     def to_fit(self, context: int, max_tokens: int, tokens_in: Callable[[Request], int]) -> Request | None:
-        """None if it fits as it is, or if no cut would do.
+        """Return the request cut to fit the context, or None if it fits as it is or no cut would do.
 
         The answer keeps its max_tokens, but at most half of what the text around the values leaves.
         """

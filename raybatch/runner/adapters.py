@@ -18,7 +18,7 @@ _OF_THE_JOB = ""  # in the place of its path, which may change
 
 
 def of_the_rows(recipe: Recipe, model: Model, source: inputs.Source) -> dict[str, Model]:
-    """This reads the whole input. A bad adapter is left out, to be its rows' error."""
+    """Return the adapters that the rows name, by reading the whole input. A bad one is left out, to fail its rows."""
     if not recipe.job.lora_column or recipe.job.endpoint:
         return {}
     names: dict[str | None, None] = {}
@@ -49,7 +49,7 @@ def records_of(adapters: dict[str, Model], job: Job) -> dict[str, AdapterRecord]
 
 
 def as_recorded(run: RunRecord, recipe: Recipe, model: Model) -> dict[str, Model]:
-    """One from the hub stays at the commit at which the run began."""
+    """Return a stored run's adapters. One from the hub stays at the commit at which the run began."""
     if recipe.job.lora:
         return recipe.adapter_of_the_job(model, run.adapters[_OF_THE_JOB].commit)
     finder = Finder(model, recipe.task.input_folder)
@@ -58,6 +58,7 @@ def as_recorded(run: RunRecord, recipe: Recipe, model: Model) -> dict[str, Model
 
 
 def changes(run: RunRecord, recipe: Recipe) -> list[str]:
+    """Return how the job's adapters differ from the run's."""
     lora, was = recipe.job.lora, run.job.get("lora")
     own = run.adapters.get(_OF_THE_JOB)
     if bool(own) != bool(lora) or (own and own.commit and lora != was):

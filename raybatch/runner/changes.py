@@ -34,11 +34,13 @@ _OF_A_DELTA_FILE = ("deleted", "partition", "schema")  # which the table's log c
 
 
 class DifferentJob(Refused):
-    """A resume has found a change only once it had begun. No new answer is committed."""
+    """Raised when a resume finds a change only once it has begun. No new answer is committed."""
 
 
 @dataclass(frozen=True)
 class Change:
+    """One difference between a stored run and the job."""
+
     description: str
     name: str = ""  # by which accept_changes takes it. Empty for one that no run can go on with
     fingerprint: Fields = field(default_factory=dict)  # the entries that hold once it is accepted
@@ -119,7 +121,7 @@ def _of_adapters(run: RunRecord, recipe: Recipe) -> list[Change]:
 
 
 def _same_first_rows(run: RunRecord, recipe: Recipe, files: list[InputFile]) -> inputs.Source | list[Change]:
-    """Under a limit, what comes after the chosen rows may change."""
+    """Return the input if its chosen rows are unchanged. Under a limit, what comes after them may change."""
     before, seen = run.input.files, files[: len(run.input.files)] if run.rows == recipe.job.limit else files
     is_untouched = [(each.url, each.stamp) for each in before] == [(each.url, each.stamp or None) for each in seen]
     if is_untouched and all(map(_has_the_same_log_entry, before, seen)):
@@ -166,6 +168,7 @@ def _name_of(key: str, old: Fields, new: Fields) -> str:
 
 
 def of_the_model(old: ModelRecord, recipe: Recipe) -> list[str]:
+    """Return how the job's model differs from the run's."""
     job, revision = recipe.job, recipe.job.model_revision
     was, now = scrub_urls(old.source), scrub_urls(job.model)
     renamed = [] if was == now else [f"the model was {was} and is now {now}"]
@@ -181,7 +184,7 @@ def of_the_model(old: ModelRecord, recipe: Recipe) -> list[str]:
 
 
 def _in_the_order_of(old: list[InputFile], new: list[InputFile]) -> list[InputFile]:
-    """A run keeps the order in which it has numbered its rows, whatever a dataset's card says of it."""
+    """Return the files in the order in which the run numbered its rows, whatever a dataset's card says now."""
     by_name = {file.name: file for file in new}
     is_reordered = len(by_name) == len(new) and by_name.keys() == {file.name for file in old}
     return [by_name[file.name] for file in old] if is_reordered else new

@@ -1,4 +1,7 @@
-"""A job under allow_empty whose input has no rows. It never replaces results, and any later job may take its place."""
+"""Finishing a job under allow_empty whose input has no rows.
+
+It never replaces results, and any later job may take its place.
+"""
 
 import dataclasses
 import logging
@@ -24,6 +27,7 @@ log = logging.getLogger(__name__)
 
 
 def finish_empty(job: Job, folder: Folder, inputs: pa.Schema | None) -> Status:
+    """Write a finished output with no rows, unless the output holds results."""
     inputs = inputs or pa.schema([])
     columns = _columns(job, inputs)
     record = RunRecord(
@@ -56,7 +60,7 @@ def finish_empty(job: Job, folder: Folder, inputs: pa.Schema | None) -> Status:
 
 
 def _columns(job: Job, inputs: pa.Schema) -> pa.Schema:
-    """As far as they are known without a row."""
+    """Return the output's columns, as far as they are known without a row."""
     if job.has_steps:
         return inputs if "error" in inputs.names else inputs.append(pa.field("error", pa.string()))
     output = OutputColumns(make_recipe(job if inputs else job.model_copy(update={"columns": None})), inputs)

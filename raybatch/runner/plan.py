@@ -29,6 +29,8 @@ _TREAT_IT_AS_A_TABLE = ("prompt", "hooks", "predictor", *HOOK_FIELDS)
 
 @dataclass
 class Plan:
+    """A run's record, with the resolved job and the input that it describes."""
+
     record: RunRecord
     recipe: Recipe
     source: inputs.Source
@@ -43,7 +45,7 @@ class Plan:
 
     @cached_property
     def model(self) -> models.Model:
-        """Always the commit at which the run began, wherever its branch is now."""
+        """Return the model at the commit at which the run began, wherever its branch is now."""
         return self.recipe.resolve_model(self.record.model.commit)
 
     @cached_property
@@ -56,7 +58,7 @@ class Plan:
 
 
 def recognise_input(job: Job) -> tuple[Recipe, list[InputFile]]:
-    """A job's files, and its recipe for what they hold: a table, images, or batch lines, which get their own task."""
+    """Return the resolved job and its files. They hold a table, images, or batch lines, which get their own task."""
     files = files_of(job)
     if first := first_batch_lines(job, files):
         return make_recipe(batch_lines.job_for(job, first), batch_lines.BatchLines), files
@@ -64,7 +66,7 @@ def recognise_input(job: Job) -> tuple[Recipe, list[InputFile]]:
 
 
 def first_batch_lines(job: Job, files: list[InputFile]) -> list[Row]:
-    """Empty for a table. `job` may be the first of several steps."""
+    """Return the input's first OpenAI batch lines, or none for a table. `job` may be the first of several steps."""
     first = [] if any(getattr(job, name) for name in _TREAT_IT_AS_A_TABLE) else batch_lines.first_lines(files[0])
     if first and (job.name or job.has_steps):
         raise Refused(
@@ -75,6 +77,8 @@ def first_batch_lines(job: Job, files: list[InputFile]) -> list[Row]:
 
 
 def files_of(job: Job) -> list[InputFile]:
+    """List a job's input files, by the rules and at the version with which its stored run began."""
+
     @cache
     def begun_with() -> list[InputFile]:
         with (folder := Folder(job.output)).errors_as(Refused):
@@ -110,7 +114,7 @@ def _folder_of(file: InputFile) -> str:
 def make_plan(
     recipe: Recipe, files: list[InputFile], folder: Folder, run_scans: inputs.ScanRunner = inputs.in_threads
 ) -> Plan:
-    """The stored plan if the job still matches it, or else a new one. Nothing is written."""
+    """Return the stored plan if the job still matches it, or else a new one. Nothing is written."""
     job, kind = recipe.job, format_of_the_parts(recipe.job, folder)
     _refuse_overlap(recipe, files, folder)
     with folder.errors_as(Refused):
@@ -154,14 +158,14 @@ def make_plan(
 
 
 def format_of_the_parts(job: Job, folder: Folder) -> Literal["parquet", "jsonl"]:
-    """A CSV is made from Parquet, which keeps the types."""
+    """Return the format of the committed parts. A CSV is made from Parquet, which keeps the types."""
     if job.format and folder.file_format not in (None, job.format):
         raise Refused(f"The format is {job.format}, but the output's name ends in .{folder.file_format}.")
     return "jsonl" if "jsonl" in (job.format, folder.file_format) else "parquet"
 
 
 def stored_plan(folder: Folder, overwrite: bool) -> tuple[RunRecord | None, bool]:
-    """With whether the output holds a run, which it may also when its plan is damaged or lost."""
+    """Return the stored plan, and whether the output holds a run, as it may also when its plan is damaged or lost."""
     try:
         if (stored := folder.plan()) is None:
             folder.refuse_foreign_files()
@@ -175,7 +179,7 @@ def stored_plan(folder: Folder, overwrite: bool) -> tuple[RunRecord | None, bool
 def store_record(
     folder: Folder, record: RunRecord, takes_over: bool, replaces: RunRecord | None, overwrite: bool
 ) -> RunRecord:
-    """Write a new plan, in the place of the run that was there when it was made. Returns the one that holds."""
+    """Write a new plan, in the place of the run that was there when it was made. Return the one that holds."""
     try:
         if takes_over:
             was_empty = bool(replaces and not replaces.rows)  # and so finished, with a file that holds no result
@@ -185,7 +189,7 @@ def store_record(
     except FileExistsError:
         # Another driver got there first. If its job is the same, both work from its plan.
         other = folder.plan()
-        if not other or (replaces and other.id == replaces.id) or _essence(other) != _essence(record):
+        if not other or (replaces and other.id == replaces.id) or _identity(other) != _identity(record):
             raise Refused(f"Another driver has just begun a different job in {folder.url}.") from None
         record = other
     discarding.sweep(folder, record)
@@ -205,13 +209,16 @@ def store_accepted_changes(record: RunRecord, folder: Folder) -> None:
             folder.swap("plan.json", data, stored.as_stored())
 
 
-def _essence(record: RunRecord) -> list[object]:
+def _identity(record: RunRecord) -> list[object]:
+    """Return the parts of a record on which two drivers of the same job agree."""
     files = [(file.digest, file.partition) for file in record.input.files]
     rows = [files, record.input.pieces, record.seeds_by_request]
     return [record.format, record.fingerprint, record.model, record.adapters, *rows]
 
 
 def _refuse_overlap(recipe: Recipe, files: list[InputFile], folder: Folder) -> None:
+    """Refuse an input, an output or a cache that lies within another of them."""
+
     def real(url: str) -> str:
         fs, path = storage.locate(url)
         return os.path.realpath(path) if storage.is_local(fs) else storage.url_of(fs, path)
@@ -230,7 +237,7 @@ def _refuse_overlap(recipe: Recipe, files: list[InputFile], folder: Folder) -> N
     if any(within(real(file.url), output) for file in files):
         raise Refused(f"The input lies inside the output {folder.url}. Choose another output.")
     for location in recipe.caches:
-        shelf = real(location)
-        is_in_the_input = within(shelf, source) and not storage.is_hidden(shelf[len(source) :])
-        if is_in_the_input or within(shelf, output):
+        cache_path = real(location)
+        is_in_the_input = within(cache_path, source) and not storage.is_hidden(cache_path[len(source) :])
+        if is_in_the_input or within(cache_path, output):
             raise Refused(f"The cache {location} lies inside the input or the output. Choose another place.")

@@ -1,4 +1,4 @@
-"""What a model is asked to do with a row. Each task is one module, and base.py says what it declares."""
+"""What a model is asked to do with a row. Each task is one class, and base.py says what it declares."""
 
 from functools import cache
 from pkgutil import resolve_name
@@ -9,9 +9,9 @@ from raybatch.tasks.base import Task
 
 @cache
 def by_name() -> dict[str, type[Task]]:
-    return {name: resolve_name(place) for name, place in registry.TASKS.items()}
+    return {name: resolve_name(target) for name, target in registry.TASKS.items()}
 
 
 def of_route(route: str) -> str | None:
-    """The name of the task that answers a route of the server or of a batch line."""
+    """Return the name of the task that answers a route of the server or of a batch line."""
     return next((name for name, kind in by_name().items() if route in kind.routes), None)

@@ -26,10 +26,11 @@ VECTOR = pa.list_(pa.float32())  # a column of this type gets a fixed size once 
 
 
 class Task:
-    """A subclass sets `model_kind`, `columns` and `fields`, and writes `request` and `results`.
+    """Makes a row's request, and the row's result columns from the engine's answer.
 
-    One that asks a generator should subclass Generate, which has the request, with its sampling settings and seed.
-    A task travels to every worker, so it keeps only the job's values that it needs.
+    A subclass sets `model_kind`, `columns` and `fields`, and writes `request` and `results`. One that asks a generator
+    should subclass Generate, which has the request, with its sampling settings and seed. A task travels to every
+    worker, so it keeps only the job's values that it needs.
     """
 
     model_kind: str  # the engines that can do the task are those whose MODELS have this key
@@ -61,18 +62,18 @@ class Task:
         general = sampling.for_the_job(sampling.normalise, job.sampling_params)
         self.sampling = sampling.for_the_job(sampling.normalise, general | job.given("sampling"))
         self.template_kwargs: Row = {}
-        self.seed = job.seed  # for seeds by position. A run with a cache takes it away (cache/keys.py)
+        self.seed = job.seed  # for seeds by position. A run with a cache takes it away and seeds by request
         self.template = None if job.prompt is None else Template(job.prompt)
         self.image_column, self.gives_rows = job.image_column, bool(job.predictor)
         self.usual_columns = self.prompt_columns  # of which the input must have one
 
     @property
     def other_templates(self) -> tuple[Template, ...]:
-        """Those over the row, beside the prompt."""
+        """Return the templates that a row fills beside the prompt."""
         return ()
 
     def templates(self) -> list[Template]:
-        """Return all that a row fills. Raises Refused for one that is not valid."""
+        """Return all the templates that a row fills. Raise Refused for one that is not valid."""
         return list(filter(None, (self.template, *self.other_templates)))
 
     @functools.cached_property
@@ -84,11 +85,11 @@ class Task:
         return ImagePaths(self.input_folder)
 
     def request(self, item: Item, row: Row) -> Request:
-        """`row` is the item's, with what preprocess returned. Raise RowError for a row that cannot be asked."""
+        """Return a row's request, or raise RowError. `row` is the item's, with what preprocess returned."""
         raise NotImplementedError
 
     def results(self, item: Item, result: Result) -> Row:
-        """The row's values for `columns`; by default what a classifier or a predictor gave.
+        """Return the row's values for `columns`; by default what a classifier or a predictor gave.
 
         An exception fails the row. So does a text under "error", which keeps the other values.
         """
@@ -98,18 +99,18 @@ class Task:
         return {}
 
     def failure(self, item: Item) -> Row:
-        """For a task that `writes_lines`, the line of a row that has no result."""
+        """Return the line of a row that has no result, for a task that `writes_lines`."""
         raise NotImplementedError
 
     def details_for(self, input_columns: Collection[str], has_preprocess: bool) -> list[str]:
-        """Those of `details` that this job's rows may fill."""
+        """Return those of `details` that this job's rows may fill."""
         return []
 
     def set_reasoning(self, reasons: bool | None) -> None:
         self.reasons = reasons
 
     def adapter_of(self, row: Row) -> str | None:
-        """See Request.adapter."""
+        """Return the adapter that a row names: empty for none, and None if the job has no such column."""
         if not self.adapter_column:
             return None
         name = as_text(row.get(spelled_as(self.adapter_column, row) or ""))
@@ -120,21 +121,21 @@ class Task:
         return name.strip()
 
     def context_of(self, model: Model, pooling: str | None) -> int | None:
-        """The most tokens that the model reads for this task, where that is not its whole context."""
+        """Return the most tokens that the model reads for this task, where that is not its whole context."""
         return None
 
     def fingerprint(self) -> Fields:
-        """What the job's sampling and indirect request fields come to."""
+        """Return the fingerprint's entries for the job's sampling and indirect request fields."""
         settings = {f"sampling {name}": value for name, value in self.sampling.items()}
         return {"chat_template_kwargs": self.template_kwargs} | settings
 
     def prepare(self, item: Item) -> Request:
+        """Return an item's request. This is what a caller uses, and `request` is what a subclass writes."""
         row = item.row | item.hook_keys if item.hook_keys else item.row
         if self.gives_rows:  # whole, to the user's own model
             return Request(inputs=[row | {self.image_column: self.image_of(item, row)} if self.image_column else row])
-        for (
-            template
-        ) in self.templates_with_single_braces:  # only a row shows the columns of preprocess, and of a processor
+        # Only a row shows the columns of preprocess, and of a processor.
+        for template in self.templates_with_single_braces:
             template.check_braces(row)
         request = self.request(item, row)
         if self.is_legacy:
@@ -142,7 +143,7 @@ class Task:
         return request
 
     def wanted_columns(self, has_preprocess: bool) -> Collection[str]:
-        """Columns that the job is known to read; none when only the user's code knows."""
+        """Return the columns that the job is known to read; none when only the user's code knows."""
         if self.template:
             named = (*self.template.variables, *self.template.printed_keys)
         else:
@@ -155,7 +156,7 @@ class Task:
         return self.gives_rows or not vars(type(self)).get("names_its_columns")
 
     def columns_read(self) -> frozenset[str] | None:
-        """Casefolded, in a job without hooks. None where it may be any."""
+        """Return the casefolded columns that a job without hooks reads, or None if they may be any."""
         named = (*self.wanted_columns(False), *self.prompt_columns, *self.setting_columns)
         named += tuple(name for template in self.templates_with_single_braces for name in template.in_single_braces)
         if self.needs_the_row_to_finish or self.turn or WHOLE_ROW in named:
@@ -191,7 +192,7 @@ class Task:
             )
 
     def prompt_of(self, item: Item, row: Row) -> tuple[str, Any]:
-        """Where the prompt came from, and the prompt, which may be None. "raw" is the `prompt` of preprocess."""
+        """Return where the prompt came from, and the prompt, which may be None. "raw" is the `prompt` of preprocess."""
         if self.template:
             return "text", self.template.render(row) if self.image_column else self.template.filled(row)
         if returned := item.hook_keys:
@@ -208,8 +209,8 @@ class Task:
 
     def image_of(self, item: Item, row: Row) -> str | bytes:
         image = images.reference(row.get(spelled_as(self.image_column or "image", row) or ""))
-        return self.located(image, item, is_confined=False)
+        return self.resolve_image(image, item, is_confined=False)
 
-    def located(self, image: str | bytes, item: Item, is_confined: bool) -> str | bytes:
-        """See ImagePaths.resolve. A legacy run's relative paths started at the input's folder."""
+    def resolve_image(self, image: str | bytes, item: Item, is_confined: bool) -> str | bytes:
+        """Return the image with an absolute path. In a legacy run, a relative one starts at the input's folder."""
         return self._image_paths.resolve(image, "" if self.is_legacy else item.folder, is_confined)

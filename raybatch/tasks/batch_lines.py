@@ -1,4 +1,4 @@
-"""The lines of an OpenAI batch file, each of which is a whole request for another task, and gets a whole reply."""
+"""The task for an OpenAI batch file. Each line is a whole request for another task, and gets a whole reply."""
 
 import array
 import hashlib
@@ -25,7 +25,7 @@ _KEYS = ("custom_id", "method", "url", "body", "model", "extra_body", "metadata"
 
 
 class BatchLines(Task):
-    """No job names this task. Its input does."""
+    """Answers the lines of an OpenAI batch file through an inner task. It is chosen by the input, and not by name."""
 
     columns = pa.schema([])
     writes_lines = True
@@ -102,13 +102,13 @@ def is_batch_run(fingerprint: Fields) -> bool:
 
 
 def first_lines(file: InputFile) -> list[Row]:
-    """The batch lines among a file's first rows."""
+    """Return the batch lines among a file's first rows."""
     rows = itertools.islice(inputs.placed_rows(file, _MOST_LINES_TO_TRY), _LINES_TO_RECOGNISE)
     return [row for _, row in rows if _is_line(row)]
 
 
 def job_for(job: Job, first: list[Row]) -> Job:
-    """With the format that such lines need and, unless the job names one, the task that most of them ask for."""
+    """Return the job with the JSONL format and, unless it names a task, the one that most of these lines ask for."""
     for name in ("system", "image_column", "lora_column", "columns"):
         if getattr(job, name):
             raise Refused(f"{name} cannot be honoured with an OpenAI batch file, whose lines are whole requests.")
@@ -128,7 +128,7 @@ def _route_of(line: Row) -> str:
 
 
 def _id_of(line: Row) -> str | None:
-    """As text, so that 7 and "7" count as the same."""
+    """Return a line's custom_id as text, so that 7 and "7" count as the same. None if it has no valid one."""
     given = line.get("custom_id")
     return str(given) if isinstance(given, str | int) and not isinstance(given, bool) and given != "" else None
 

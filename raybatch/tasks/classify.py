@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 
 class Classify(Task):
+    """The task classify: a text or an image in, a label and its score out."""
+
     model_kind = "classifier"
     columns = pa.schema({"label": pa.string(), "score": pa.float64(), "error": pa.string()})
     fields = ("image_column", "truncate")
@@ -29,7 +31,7 @@ class Classify(Task):
         self.usual_columns = (*self.prompt_columns, job.image_column or "image")
 
     def request(self, item: Item, row: Row) -> Request:
-        """With a text and an image, since only the engine knows which its model takes."""
+        """Return a request with both a text and an image, since only the engine knows which its model takes."""
         text = None if self.image_column else self.prompt_of(item, row)[1]
         given = {} if text is None else {"text": as_text(text)}
         try:

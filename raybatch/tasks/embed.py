@@ -13,6 +13,8 @@ from raybatch.tasks.base import VECTOR, Task
 
 
 class Embed(Task):
+    """The task embed: a text in, a vector out."""
+
     model_kind = "embedder"
     columns = pa.schema({"embedding": VECTOR, "prompt_tokens": pa.int64(), "error": pa.string()})
     ray_columns = pa.schema({"embeddings": VECTOR, "num_input_tokens": pa.int64()})

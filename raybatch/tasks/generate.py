@@ -33,6 +33,8 @@ _ENDED_IN_REASONING = "The model stopped inside its reasoning, before any answer
 
 
 class Generate(Task):
+    """Builds a chat or a raw prompt with its sampling settings, and checks each answer against its constraint."""
+
     model_kind = "generator"
     columns = pa.schema(
         {
@@ -112,7 +114,7 @@ class Generate(Task):
 
     @functools.cached_property
     def _system_template(self) -> Template:
-        """Made late, since a legacy run may have begun with a text that is no valid template."""
+        """Compile the system message. That is done late, since a legacy run's may be no valid template."""
         return Template(self._system or "", "system")
 
     @property
@@ -170,6 +172,7 @@ class Generate(Task):
         return request if self.seed is None else sampling.seeded(request, self.seed, item.position)
 
     def _values_in(self, request: Request, item: Item, row: Row) -> list[str] | None:
+        """Return the row's values within the prompt, which are what truncate may cut."""
         if self.template:
             return [value for template in self.templates() for value in template.values(row)]
         texts = truncation.texts_of(request)
@@ -180,8 +183,10 @@ class Generate(Task):
     def _conversation(self, kind: str, value: object, item: Item, row: Row) -> list[Row]:
         if kind == "messages" or isinstance(value, list):  # some datasets keep a conversation in their prompt column
             chat = messages.conversation(_decoded(value))
-            for slot in messages.image_slots(chat):
-                slot["url"] = self.located(slot["url"], item, is_confined=_is_named_by_the_row(slot["url"], item))
+            for entry in messages.image_slots(chat):
+                entry["url"] = self.resolve_image(
+                    entry["url"], item, is_confined=_is_named_by_the_row(entry["url"], item)
+                )
         else:
             chat = [{"role": "user", "content": messages.text(value)}]
         if self.image_column:
@@ -192,6 +197,7 @@ class Generate(Task):
         return chat
 
     def _settings(self, row: Row, has_tools: bool) -> Request:
+        """Return a request that has only its sampling settings and template switches: the job's, and the row's own."""
         params, switches = self.sampling, self.template_kwargs
         if row.keys().isdisjoint(_SETTING_COLUMNS):
             return Request(None, None, params, switches)
@@ -259,8 +265,8 @@ class Generate(Task):
             return None
         if not (self._answer_model and constraint.get("json") == self.schema_text):
             return constraints.parse(constraint, answer.text, answer.finish_reason)
-        judge = functools.partial(answer_model.validated, self._answer_model.load())
-        value = constraints.parse(constraint, answer.text, answer.finish_reason, judge)
+        validate = functools.partial(answer_model.validated, self._answer_model.load())
+        value = constraints.parse(constraint, answer.text, answer.finish_reason, validate)
         return value if self.answer_model_digest else json.loads(answer.text)
 
     def results_for_ray(self, values: Row, result: Result) -> Row:
@@ -296,7 +302,7 @@ def _without_bytes(steps: list[Row] | None) -> list[Row] | None:
 
 
 def _unpadded(value: object) -> Any:
-    """As JSON lines would give it. A Parquet struct has the keys of all rows, at every depth."""
+    """Return a value without the nulls of a Parquet struct, which has the keys of all rows at every depth."""
     if isinstance(value, dict):
         kept = without_nulls(value).items()
         return {
@@ -320,7 +326,10 @@ def _defines_functions(value: object) -> bool:
 
 
 def _decoded(value: object) -> Any:
-    """CSV has only text, and other tools keep JSON as text in Parquet too."""
+    """Return a value, parsed if it is JSON text.
+
+    CSV has only text, and other tools keep JSON as text in Parquet too.
+    """
     try:
         return json.loads(value) if isinstance(value, str | bytes) else value
     except ValueError:

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 
 class Rerank(Task):
+    """The task rerank: a query and a text in, a score for the pair out."""
+
     model_kind = "reranker"
     columns = pa.schema({"score": pa.float64(), "error": pa.string()})
     fields = ("query", "truncate")

@@ -1,4 +1,4 @@
-"""What a job of steps hands to a step's requests beside the row, and what it takes back for the next."""
+"""What a job of steps hands to a step's requests beside the row: a seed's position, and the conversation so far."""
 
 import base64
 import dataclasses
@@ -18,14 +18,18 @@ _SYSTEM = ("system", "developer")
 
 @dataclass(frozen=True)
 class Turn:
+    """A task's place within a job of steps."""
+
     index: int  # of the step
     is_followed: bool = False
     draw: int = 0  # how many earlier steps ask the same, each of which has samples of its own in a cache
 
     def taken_from(self, row: Row) -> Row:
+        """Remove the step's hidden columns from a row, and return them."""
         return {name: row.pop(name) for name in (FOLDER, PLACE, CONVERSATION) if name in row}
 
     def request(self, prepare: Callable[[Item], Request], item: Item, taken: Row) -> Request:
+        """Return an item's request, which goes on with the earlier step's conversation if there is one."""
         if place := taken.get(PLACE):  # for a seed, since a position depends on which rows have failed before
             seeded_as = int(place) if self.index == 0 and place.isdecimal() else f"{self.index}:{place}"
             item = dataclasses.replace(item, position=seeded_as)  # type: ignore[arg-type]
@@ -51,7 +55,7 @@ def _continued(earlier: Row, request: Request) -> Request:
 
 
 def conversation_of(request: Request, answer: Answer) -> str:
-    """As JSON, with the answer and without its reasoning, as chat templates expect of an earlier turn."""
+    """Return the conversation as JSON, with the answer but not its reasoning, as chat templates expect."""
     reply: Row = {"role": "assistant", "content": answer.text}
     if answer.tool_calls:
         reply["tool_calls"] = [

@@ -1,4 +1,4 @@
-"""A Pydantic model as `json_schema`. The engine gets its schema, and the class itself judges each answer."""
+"""A Pydantic model as `json_schema`. The engine gets its schema, and the class itself validates each answer."""
 
 import json
 from typing import Any

@@ -41,32 +41,36 @@ def hashed(text: str) -> str:
 
 
 def digest(hook: Code | None) -> str | None:
+    """Return the hash of a hook or a predictor. Stored runs depend on this formula."""
     if hook is None:
         return None
     if isinstance(hook, FileHook):
-        return hashed(hook.source + "".join(_beside(hook)))
-    return hashed(repr(_Walker(hook, names_in(hook)).essence(hook, 0)))
+        return hashed(hook.source + "".join(_imported_sources(hook)))
+    return hashed(repr(_Walker(hook, names_in(hook)).outline(hook, 0)))
 
 
 def digest_with_state(value: Any) -> str:
-    """For the cache, where a fitted model must count. Its pickle may differ at the next run, which is only a miss."""
+    """Return a hash that also covers the state of objects, such as a fitted model, for the cache.
+
+    A pickle may differ at the next run, which is only a miss.
+    """
     if isinstance(value, FileHook):
         return str(digest(value))
-    return hashed(repr(_Walker(value, names_in(value), sees_state=True).essence(value, 0)))
+    return hashed(repr(_Walker(value, names_in(value), sees_state=True).outline(value, 0)))
 
 
 def names_in(hook: Code) -> set[str]:
-    """The names and attributes that a hook, and the user's code that it reaches, may use."""
+    """Return the names and attributes that a hook, and the user's code that it reaches, may use."""
     names = set[str]()
     if isinstance(hook, FileHook):
-        for source in (hook.source, *_beside(hook)):
+        for source in (hook.source, *_imported_sources(hook)):
             with suppress(SyntaxError, ValueError):
                 names.update(_words_in(compile(source, hook.path, "exec", dont_inherit=True)))
         return names
     known = -1
     while known < len(names):  # a name may lead into a module, and so to more code
         known = len(names)
-        _Walker(hook, names).essence(hook, 0)
+        _Walker(hook, names).outline(hook, 0)
     return names
 
 
@@ -74,17 +78,17 @@ def modules_of(hook: Code, names: set[str]) -> list[types.ModuleType]:
     """Return the imported modules whose code, as it is loaded here, counts in a hook's digest."""
     if isinstance(hook, FileHook):
         return []
-    (walker := _Walker(hook, names)).essence(hook, 0)
+    (walker := _Walker(hook, names)).outline(hook, 0)
     modules = (sys.modules.get(name) for name in sorted(walker.modules - {"__main__"}))
     return [each for each in modules if each and getattr(each, "__file__", None)]
 
 
-def _beside(hook: FileHook) -> Iterator[str]:
+def _imported_sources(hook: FileHook) -> Iterator[str]:
     return _neighbours(os.path.dirname(hook.path), hook.source, {hook.path})
 
 
 def _neighbours(folder: str, source: str, seen: set[str], package: str = "") -> Iterator[str]:
-    """The text of the modules beside a file that it imports."""
+    """Yield the text of the modules beside a file that it imports."""
     for node in ast.walk(ast.parse(source)):
         if not isinstance(node, ast.Import | ast.ImportFrom):
             continue
@@ -102,10 +106,16 @@ def _neighbours(folder: str, source: str, seen: set[str], package: str = "") -> 
 
 
 class _Walker:
-    """Leaves out what differs between two runs of the same program: addresses, line numbers and the order of sets."""
+    """Describes a hook and all that it refers to as plain data, to be hashed.
+
+    It leaves out what differs between two runs of the same program: addresses, line numbers and the order of sets.
+    """
 
     def __init__(self, hook: Any, names: set[str], sees_state: bool = False) -> None:
-        """Of a module or a script's arguments, only the attributes in `names` count. It adds those that it meets."""
+        """Start at a hook. Of a module or a script's arguments, only the attributes in `names` count.
+
+        The walk adds the names that it meets to `names`.
+        """
         self.names, self._sees_state = names, sees_state
         while isinstance(hook, functools.partial):
             hook = hook.func
@@ -123,17 +133,17 @@ class _Walker:
             self.modules.add(str(module))
         return is_the_users
 
-    def essence(self, value: Any, depth: int) -> object:
+    def outline(self, value: Any, depth: int) -> object:
         if value is None or type(value) in (str, bytes, int, float, bool):
             return value
         if depth > _MAX_DEPTH:
             return "..."
 
         def inner(each: object) -> object:
-            return self.essence(each, depth + 1)
+            return self.outline(each, depth + 1)
 
         if isinstance(value, set | frozenset):
-            return sorted(repr(self._apart(each, depth + 1)) for each in value)
+            return sorted(repr(self._outline_member(each, depth + 1)) for each in value)
         if isinstance(value, tuple):  # equal ones are one object or several, as the interpreter pleases
             return [getattr(value, "_fields", None), *map(inner, value)]
         if isinstance(value, _SHOWN_WHOLE) or type(value).__module__ in ("typing", "zoneinfo"):
@@ -147,12 +157,13 @@ class _Walker:
             return inner([type(value), getattr(value, "default_factory", None), *value.items()])
         return inner(self._contents(value))
 
-    def _apart(self, value: Any, depth: int) -> object:
-        """For a member of a set, so that the order of the members leaves no trace."""
-        count, outline = len(self._seen), self.essence(value, depth)
+    def _outline_member(self, value: Any, depth: int) -> object:
+        """Describe a member of a set, so that the order of the members leaves no trace."""
+        count = len(self._seen)
+        described = self.outline(value, depth)
         while len(self._seen) > count:
             self._seen.popitem()
-        return outline
+        return described
 
     def _contents(self, value: Any) -> object:
         if isinstance(value, types.CodeType):
@@ -225,7 +236,7 @@ class _Walker:
         return self._of_an_unknown(value)
 
     def _of_an_unknown(self, value: object) -> str:
-        """A client, a lock or a model, whose state may differ at every run."""
+        """Describe a client, a lock or a model, whose state may differ at every run."""
         with suppress(Exception):
             if self._sees_state:
                 from ray import cloudpickle
@@ -235,14 +246,14 @@ class _Walker:
 
 
 def _words_in(code: types.CodeType) -> Iterator[str]:
-    """With its texts, which may be given to getattr."""
+    """Yield the names in a code object, and its strings, which may be given to getattr."""
     yield from code.co_names
     for each in code.co_consts:
         yield from _words_in(each) if isinstance(each, types.CodeType) else [each] * isinstance(each, str)
 
 
 def _imports_in(code: types.CodeType) -> Iterator[str]:
-    """Code for Ray often imports inside a function."""
+    """Yield the import statements within a code object. Code for Ray often imports inside a function."""
     module = ""
     for step in dis.get_instructions(code):
         if step.opname == "IMPORT_NAME" and (module := step.argval):
@@ -254,7 +265,7 @@ def _imports_in(code: types.CodeType) -> Iterator[str]:
 
 
 def referred_to(function: types.FunctionType) -> Fields:
-    """The globals and closure variables that a function reads, by name."""
+    """Return the globals and closure variables that a function reads, by name."""
 
     def global_names(code: types.CodeType) -> list[str]:
         own = [each.argval for each in dis.get_instructions(code) if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")]

@@ -1,4 +1,4 @@
-"""The user's preprocess and postprocess, given as functions or as a file."""
+"""Loading the user's preprocess, postprocess and predictor from a file."""
 
 import functools
 import hashlib
@@ -66,7 +66,7 @@ def load_named(path: str, name: str) -> FileHook:
 
 
 def load_file(path: str) -> Fields:
-    """Those of preprocess, postprocess and output_schema that the file defines."""
+    """Return those of preprocess, postprocess and output_schema that the file defines."""
     path, source, module = _load(path, "the hooks")
     defined = [name for name in ("preprocess", "postprocess") if callable(getattr(module, name, None))]
     found: Fields = {name: FileHook(path, source, name) for name in defined}

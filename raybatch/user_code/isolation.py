@@ -1,4 +1,4 @@
-"""The user's code in a process of its own, so that a crash or a hang costs one row, and names it.
+"""Running the user's code in a process of its own, so that a crash or a hang costs one row, and names it.
 
 The worker that starts the process keeps its engine, its rows and their answers.
 """
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 WARNING_SECONDS = 60
 _NAMESPACE = "RAYBATCH_RAY_NAMESPACE"
-_LAST_WORDS = b"Ended by: "
+_EXIT_CAUSE_MARK = b"Ended by: "
 _CHILD = "import sys; sys.path[:] = sys.argv[3:]; from raybatch.user_code.isolation import serve; serve()"
 
 Start = Callable[[], Callable[[Any], Any]]  # called in the process, and gives the function to call for each value
@@ -41,7 +41,7 @@ class Lost(RowError):
 
 
 class Isolated:
-    """For one thread at a time. `timeout` is for each call.
+    """Calls a function in a child process, for one thread at a time. `timeout` is for each call.
 
     If the first `most_losses` values all crash, the fault is the code's and not theirs, and the job fails.
     """
@@ -53,7 +53,7 @@ class Isolated:
         self._started: Start | None = None
 
     def map(self, start: Start, values: Sequence[Any], label: Callable[[Any], str]) -> Iterator[Any]:
-        """For each value, its result or a Lost. A crash may be chance, so that value gets a second try."""
+        """Yield each value's result, or a CallLost. A crash may be chance, so that value gets a second try."""
         index, crashed_at = 0, None
         while index < len(values):
             try:
@@ -74,7 +74,7 @@ class Isolated:
                 yield loss
 
     def attempt(self, start: Start, values: Sequence[Any], label: Callable[[Any], str]) -> Iterator[Any]:
-        """One try. Raises Lost for the first value that has no result."""
+        """Yield each value's result, in one try. Raise CallLost for the first value that has none."""
         process = self.ready(start)
         left = len(values)
         try:
@@ -88,6 +88,7 @@ class Isolated:
                 self.close()
 
     def ready(self, start: Start) -> "_Process":
+        """Return a live process that has loaded this function."""
         if self._process is None or not self._process.is_alive:
             self._process, self._started = _Process(), None
         if self._started is not start:
@@ -104,7 +105,7 @@ class Isolated:
 
     def _receive(self, process: "_Process", value: Any, label: Callable[[Any], str]) -> Any:
         begun, warning_at, limit = time.monotonic(), WARNING_SECONDS, self._timeout or float("inf")
-        while not process.has_news(min(warning_at, limit) - (time.monotonic() - begun)):
+        while not process.poll(min(warning_at, limit) - (time.monotonic() - begun)):
             if limit <= warning_at:
                 loss = Lost(f"{self._name} timed out after {limit:g} s (--row-timeout), {process.stack()}.")
                 loss.is_crash = False
@@ -125,7 +126,7 @@ class Isolated:
 
 
 class InTheWorker(Isolated):
-    """For code that asks Ray about the worker that it runs in, which no other process could answer."""
+    """Calls the function in this process, for code that asks Ray about the worker that it runs in."""
 
     def ready(self, start: Start) -> Any:
         if self._started is not start:
@@ -137,6 +138,8 @@ class InTheWorker(Isolated):
 
 
 class _Process:
+    """The child process, with its connection and the file to which it dumps its stack."""
+
     def __init__(self) -> None:
         ours, theirs = socket.socketpair()
         self._stacks = tempfile.TemporaryFile("a+b")  # noqa: SIM115
@@ -159,8 +162,8 @@ class _Process:
         except OSError:  # it has died, which the next receive finds
             self._child.kill()
 
-    def has_news(self, seconds: float) -> bool:
-        """Of a result or of its death. A process that it has forked may keep the socket open."""
+    def poll(self, seconds: float) -> bool:
+        """True once it has a result or has died, within these seconds. A fork of it may keep the socket open."""
         deadline = time.monotonic() + seconds
         while not self._poll.poll(1000 * max(0, min(1, deadline - time.monotonic()))) and self.is_alive:
             if time.monotonic() >= deadline:
@@ -168,7 +171,7 @@ class _Process:
         return True
 
     def receive(self) -> Any:
-        self.has_news(float("inf"))
+        self.poll(float("inf"))
         try:
             if self._poll.poll(0):
                 return pickle.loads(self._connection.recv_bytes())
@@ -182,12 +185,15 @@ class _Process:
         except subprocess.TimeoutExpired:
             return "it closed its connection"
         if status >= 0:
-            return self._dump().partition(_LAST_WORDS)[2].decode(errors="replace") or f"exit status {status}"
+            return self._dump().partition(_EXIT_CAUSE_MARK)[2].decode(errors="replace") or f"exit status {status}"
         cause = {signal.SIGKILL: "SIGKILL, as when memory runs out"}.get(-status, signal.Signals(-status).name)  # type: ignore[call-overload]
         return f"{cause}, {frames}" if (frames := self._frames()) else str(cause)
 
     def stack(self) -> str:
-        """It comes from a signal handler in C, and so also while a regular expression holds the interpreter."""
+        """Return where the process is now.
+
+        That comes from a signal handler in C, and so also while a regular expression holds the interpreter.
+        """
         self._stacks.truncate(0)
         self._child.send_signal(signal.SIGUSR1)
         deadline = time.monotonic() + 2
@@ -212,7 +218,7 @@ def _end(child: "subprocess.Popen[bytes]", stacks: Any) -> None:
 
 
 def _environment() -> dict[str, str]:
-    """Code that calls Ray must reach this cluster, and not start one."""
+    """Return the child's environment. Code that calls Ray must reach this cluster, and not start one."""
     ray = sys.modules.get("ray")
     if not (ray and ray.is_initialized()):
         return dict(os.environ)
@@ -222,7 +228,7 @@ def _environment() -> dict[str, str]:
 
 
 def join_ray() -> None:
-    """For code that uses Ray, as it could in the worker. Others are spared the second that this takes."""
+    """Connect to the worker's cluster, for code that uses Ray. Other code is spared the second that this takes."""
     if _NAMESPACE in os.environ:
         import ray
 
@@ -231,6 +237,7 @@ def join_ray() -> None:
 
 
 def serve() -> None:
+    """Run the child's loop: load a function, or call it on each value of a list."""
     connection, stacks = Connection(int(sys.argv[1])), int(sys.argv[2])
     faulthandler.enable(stacks, all_threads=False)
     faulthandler.register(signal.SIGUSR1, stacks, all_threads=False)
@@ -249,7 +256,7 @@ def serve() -> None:
                     connection.send_bytes(pickle.dumps(function(value), pickle.HIGHEST_PROTOCOL))
                 except BaseException as error:  # it cannot go on, and other threads must not keep it alive
                     traceback.print_exc()
-                    os.write(stacks, _LAST_WORDS + describe(error, 200).encode())
+                    os.write(stacks, _EXIT_CAUSE_MARK + describe(error, 200).encode())
                     os._exit(1)
             continue
         try:
@@ -260,7 +267,11 @@ def serve() -> None:
 
 
 def _die_with_the_parent() -> None:
-    """Its death closes the pipe on our standard input. On Linux the SIGIO of that ends even a process that is stuck."""
+    """Have this process end when its parent does.
+
+    The parent's death closes the pipe on our standard input. On Linux the SIGIO of that ends even a process that is
+    stuck.
+    """
     import fcntl  # here, because a job may be submitted from Windows
 
     lifeline = os.dup(0)

@@ -12,11 +12,12 @@ from raybatch.user_code.shipping import UserCode
 
 
 def load(predictor: UserCode, path: str, pickled_settings: bytes) -> Callable[[list[Row]], Any]:
+    """Construct the user's predictor, and return the function that predicts a batch. It runs in the child process."""
     return partial(_predict, predictor.load()(path, **pickle.loads(pickled_settings)))
 
 
 def _predict(own: Any, rows: list[Row]) -> list[Any] | RowError:
-    """A prediction or an error for each row, or one error for them all."""
+    """Return a prediction or an error for each row, or one error for them all."""
     try:
         returned = own.predict(rows)
         if hasattr(returned, "iterrows"):

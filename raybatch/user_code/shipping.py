@@ -1,4 +1,4 @@
-"""A hook or a predictor, as bytes for the process that runs it."""
+"""Pickling a hook or a predictor for the process that runs it."""
 
 import functools
 import io
@@ -23,7 +23,7 @@ _MOST_SNAPSHOT_BYTES = 16 << 20
 
 
 class UserCode:
-    """Workers pass it on unopened, so they need none of the user's imports.
+    """A pickled hook or predictor. Workers pass it on unopened, so they need none of the user's imports.
 
     `timeout` is for each call. With `is_persistent`, the job goes on however many rows crash it.
     """
@@ -106,6 +106,8 @@ class _Snapshot:
 
 
 class _SmallBuffer(io.BytesIO):
+    """A buffer that refuses to grow beyond the size of a snapshot."""
+
     def write(self, data: Any) -> int:
         if self.tell() + memoryview(data).nbytes > _MOST_SNAPSHOT_BYTES:
             raise OverflowError("too large to send with each task")

@@ -30,11 +30,12 @@ _SAMPLING = (
 
 
 def suits(settings: Settings) -> bool:
+    """True for any job, since --engine auto falls back to this engine."""
     return True
 
 
 def _generator(settings: Settings) -> EngineSpec:
-    spec, model = _specify(settings, "generator:Generator"), settings.model
+    spec, model = _engine_spec(settings, "generator:Generator"), settings.model
     sampling.for_the_job(check_sampling, settings.task.sampling)
     if model.config.get("is_encoder_decoder"):
         raise Refused(f"{model.source} is an encoder-decoder model; only decoder models can generate here.")
@@ -56,24 +57,25 @@ def _embedder(settings: Settings) -> EngineSpec:
     require("embedded", "torch", "transformers", "sentence_transformers")
     config = embedding_config(settings.model, settings.job.pooling)
     size = config.as_read(settings.task.is_legacy).size
-    return dataclasses.replace(_specify(settings, "encoders:Embedder", config), embedding_size=size)
+    return dataclasses.replace(_engine_spec(settings, "encoders:Embedder", config), embedding_size=size)
 
 
 def _classifier(settings: Settings) -> EngineSpec:
     scoring.check_classifier(settings.model)
-    return _specify(settings, "encoders:Classifier")
+    return _engine_spec(settings, "encoders:Classifier")
 
 
 def _reranker(settings: Settings) -> EngineSpec:
     require("embedded", "torch", "transformers", "sentence_transformers")
     scoring.check_reranker(settings.model)
-    return _specify(settings, "encoders:Reranker")
+    return _engine_spec(settings, "encoders:Reranker")
 
 
 MODELS = {"generator": _generator, "embedder": _embedder, "classifier": _classifier, "reranker": _reranker}
 
 
-def _specify(settings: Settings, place: str, *arguments: object) -> EngineSpec:
+def _engine_spec(settings: Settings, target: str, *arguments: object) -> EngineSpec:
+    """Check the job's settings, and return the spec of a replica that runs the class at `target`."""
     job = settings.job
     for name in ("tensor_parallel_size", "pipeline_parallel_size"):
         # Under auto, a job written for a cluster also runs on a laptop.
@@ -100,7 +102,7 @@ def _specify(settings: Settings, place: str, *arguments: object) -> EngineSpec:
     options = {"runtime_env": settings.ray_config.get("runtime_env")}
     if demand.gpus_each:
         options["accelerator_type"] = settings.ray_config.get("accelerator_type")
-    return EngineSpec("transformers", partial(_start, place, settings, *arguments), demand, options)
+    return EngineSpec("transformers", partial(_start, target, settings, *arguments), demand, options)
 
 
 def check_sampling(params: Row) -> None:
@@ -114,7 +116,7 @@ def check_sampling(params: Row) -> None:
         constraints.grammar(params["structured_outputs"])
 
 
-def _start(place: str, *arguments: object) -> Engine:
-    """Only a replica imports these modules, and with them torch."""
-    engine: Engine = resolve_name(f"{__name__}.{place}")(*arguments)
+def _start(target: str, *arguments: object) -> Engine:
+    """Import an engine's class, and start it. Only a replica imports these modules, and with them torch."""
+    engine: Engine = resolve_name(f"{__name__}.{target}")(*arguments)
     return engine

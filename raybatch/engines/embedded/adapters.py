@@ -14,16 +14,17 @@ _MOST_UNUSED = 16
 
 
 def merged(model: Any, folder: str) -> Any:
+    """Return the model with an adapter merged into its weights."""
     from peft import PeftModel
 
     return PeftModel.from_pretrained(model, folder).merge_and_unload()
 
 
 class MixedAdapters:
-    """Takes the model's place in a batch. One thread steps the model, and others load into it."""
+    """Runs a batch whose rows have different LoRA adapters. One thread steps the model, and others load into it."""
 
-    def __init__(self, model: Any, named: NamedAdapters) -> None:
-        self._model, self._named = model, named
+    def __init__(self, model: Any, fetcher: NamedAdapters) -> None:
+        self._model, self._fetcher = model, fetcher
         self._peft: Any = None
         self._users: Counter[str] = Counter()  # by peft's name for an adapter
         self._changing = threading.Lock()
@@ -32,9 +33,9 @@ class MixedAdapters:
         with self._changing:
             return self._peft(adapter_names=adapters, **inputs) if self._peft else self._model(**inputs)
 
-    def take(self, name: str) -> str:
-        """peft's name for the adapter, which stays loaded until it is given back."""
-        number, folder = self._named.fetch(name)
+    def acquire(self, name: str) -> str:
+        """Load an adapter, and return peft's name for it. It stays loaded until it is released."""
+        number, folder = self._fetcher.fetch(name)
         with self._changing:
             if (key := f"adapter{number}") not in self._users:
                 with self._blaming(name):
@@ -45,7 +46,7 @@ class MixedAdapters:
                 del self._users[unused]
         return key
 
-    def give_back(self, key: str) -> None:
+    def release(self, key: str) -> None:
         if key != NO_ADAPTER:
             self._users[key] -= 1
 

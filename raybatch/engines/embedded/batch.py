@@ -24,7 +24,7 @@ class Passes:
     def run(
         self, ids: torch.Tensor, mask: torch.Tensor, cache: Any, adapters: list[str], images: Row, kept: int = 1
     ) -> tuple[torch.Tensor, Any]:
-        """The logits of the last `kept` tokens, and the cache."""
+        """Return the logits of the last `kept` tokens, and the cache."""
         inputs = {name: value.to(ids.device) for name, value in images.items()}
         inputs |= {"input_ids": ids, "attention_mask": mask, self._cache_name: cache}
         if not self._has_images:  # for which some models count positions in a way of their own
@@ -35,7 +35,7 @@ class Passes:
 
 
 def padded_prompts(prompts: list[list[int]], device: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    """Their tokens, and their mask."""
+    """Return the prompts' tokens, padded on the left, and their attention mask."""
     longest = max(map(len, prompts))
     ids = [[0] * (longest - len(each)) + each for each in prompts]
     mask = [[0] * (longest - len(each)) + [1] * len(each) for each in prompts]
@@ -43,12 +43,15 @@ def padded_prompts(prompts: list[list[int]], device: Any) -> tuple[torch.Tensor,
 
 
 def is_plain(cache: Any) -> bool:
-    """Whether it holds just each token's keys and values, and so can be padded, cut and joined."""
+    """True if a KV cache holds just each token's keys and values, and so can be padded, cut and joined."""
     return all(type(layer) is DynamicLayer for layer in getattr(cache, "layers", [None]))
 
 
 class Batch:
-    """Making one reads the prompts and picks each first token."""
+    """Sequences that share each step of the model. Unlike in generate(), they join and leave one by one.
+
+    Making one prefills the prompts, and picks each first token.
+    """
 
     def __init__(self, model: Any, sequences: list[Sequence], adapters: MixedAdapters | None = None) -> None:
         self._passes, self.sequences = Passes(model, adapters, bool(sequences[0].image_inputs)), sequences
@@ -86,6 +89,7 @@ class Batch:
         self._cache.reorder_cache(rows)
 
     def absorb(self, others: "list[Batch]") -> None:
+        """Take over the sequences and the KV caches of other batches."""
         batches = [self, *others]
         self.sequences = [each for batch in batches for each in batch.sequences]
         self._ids = torch.cat([batch._ids for batch in batches])
@@ -96,7 +100,7 @@ class Batch:
 
 
 def _stacked(tensors: list[torch.Tensor], axis: int) -> torch.Tensor:
-    """The rows of all, with zeros before those that are shorter along the axis of tokens."""
+    """Return the rows of all, with zeros before those that are shorter along the axis of tokens."""
     shape = list(max(tensors, key=lambda each: each.shape[axis]).shape)
     whole = tensors[0].new_zeros([sum(map(len, tensors)), *shape[1:]])
     for rows, each in zip(whole.split(list(map(len, tensors))), tensors, strict=True):

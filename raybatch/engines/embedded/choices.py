@@ -19,7 +19,7 @@ _MAX_COPIED_TOKENS, _MAX_SCORED_TOKENS = 6 * MAX_PROMPT_TOKENS, 1024  # which bo
 
 @dataclass(eq=False)
 class Scoring(Ticket):
-    """Its outcome is a log probability for each choice."""
+    """A queued request to score choices. Its outcome is a log probability for each."""
 
     prompt: list[int]
     choices: Choices
@@ -28,7 +28,10 @@ class Scoring(Ticket):
 
 
 def score(model: Any, adapters: MixedAdapters | None, rows: list[Scoring], ends: list[int]) -> None:
-    """The rows have the same choices. One with images is alone."""
+    """Score rows that have the same choices: one pass over the prompts, then the choices on copies of its cache.
+
+    A row with images comes alone.
+    """
     passes, choices = Passes(model, adapters, bool(rows[0].image_inputs)), rows[0].choices
     names, (ids, mask) = [each.adapter for each in rows], padded_prompts([each.prompt for each in rows], model.device)
     logits, cache = passes.run(ids, mask, None, names, rows[0].image_inputs)
@@ -40,13 +43,13 @@ def score(model: Any, adapters: MixedAdapters | None, rows: list[Scoring], ends:
         rest = _after_the_first_token(passes, copy.deepcopy(cache), mask, names, some, ends)
         totals[:, start : start + len(some)] += rest
     for row, logprobs in zip(rows, totals.tolist(), strict=True):
-        row.settle(logprobs)
+        row.resolve(logprobs)
 
 
 def _after_the_first_token(
     passes: Passes, cache: Any, mask: torch.Tensor, names: list[str], choices: Choices, ends: list[int]
 ) -> torch.Tensor:
-    """For each row and choice, the log probability of its other tokens and of the end."""
+    """Return, for each row and choice, the log probability of its other tokens and of the end."""
     rows, longest, device = len(mask), max(map(len, choices)), mask.device
     copies = torch.arange(rows, device=device).repeat_interleave(len(choices))
     cache.reorder_cache(copies)

@@ -32,12 +32,16 @@ def _padded(batch: list[list[int]], pad: int | None, device: str) -> dict[str, t
 
 
 class _Text(NamedTuple):
+    """A tokenised text to embed."""
+
     ids: list[int]
     prompt_length: int = 0  # tokens that a model may leave out of its pooling
     task: str | None = None  # query or document, by which a model may choose its layers
 
 
 class Embedder:
+    """Embeds texts with sentence-transformers."""
+
     def __init__(self, settings: Settings, config: EmbeddingConfig) -> None:
         from sentence_transformers import SentenceTransformer
 
@@ -93,6 +97,8 @@ class Embedder:
 
 
 class Classifier:
+    """Classifies texts or images with transformers."""
+
     def __init__(self, settings: Settings) -> None:
         loader = Loader(settings)
         self._device, self._texts, self._config = loader.device, None, settings.model.config
@@ -133,6 +139,8 @@ class Classifier:
 
 
 class Reranker:
+    """Scores pairs of a query and a text with a CrossEncoder of sentence-transformers."""
+
     def __init__(self, settings: Settings) -> None:
         from sentence_transformers import CrossEncoder
 

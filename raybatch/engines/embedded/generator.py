@@ -32,17 +32,17 @@ _Row = TypeVar("_Row", Sequence, Scoring)
 
 
 class Generator:
-    """One thread steps a running batch, and gives the places of finished rows to waiting ones."""
+    """Generates text with continuous batching: one thread steps a batch, and refills the slots of finished rows."""
 
     def __init__(self, settings: Settings) -> None:
-        loader, sees = Loader(settings), settings.model.reads_images
-        kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+        loader, reads_images = Loader(settings), settings.model.reads_images
+        kind = transformers.AutoModelForImageTextToText if reads_images else transformers.AutoModelForCausalLM
         job, self._model = settings.job, loader.model(kind)
         if job.lora:
             self._model = merged(self._model, settings.adapters[job.lora].local_source())
         self._adapters = MixedAdapters(self._model, NamedAdapters(settings)) if job.lora_column else None
         self._reasoning, self._reads_calls = settings.reasoning, job.tool_parser != parsers.OFF
-        processor = loader.part(transformers.AutoProcessor) if sees else None
+        processor = loader.part(transformers.AutoProcessor) if reads_images else None
         tokenizer = processor.tokenizer if processor else loader.part(transformers.AutoTokenizer)
         self._prompts = Prompts(tokenizer, loader.context or DEFAULT_CONTEXT, settings.chat_template, processor)
         self._defaults = ModelDefaults(settings)
@@ -50,32 +50,32 @@ class Generator:
         self._end_tokens = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
         self._vocabulary_size = self._model.get_output_embeddings().weight.shape[0]
         self._batch_size, self.capacity = job.batch_size, 8 * job.batch_size
-        self._places_for_images = asyncio.Semaphore(job.batch_size)  # a waiting image takes megabytes
-        self._can_join = not sees
+        self._image_semaphore = asyncio.Semaphore(job.batch_size)  # a waiting image takes megabytes
+        self._can_join = not reads_images
         self._waiting: Waiting[Sequence | Scoring] = Waiting()
         threading.Thread(target=self._serve, daemon=True).start()
 
     async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
-        slots = list(messages.image_slots(request.messages))
-        async with self._places_for_images if slots else nullcontext():
-            pictures = [await asyncio.to_thread(images.load, slot["url"]) for slot in slots]
+        entries = list(messages.image_slots(request.messages))
+        async with self._image_semaphore if entries else nullcontext():
+            pictures = [await asyncio.to_thread(images.load, entry["url"]) for entry in entries]
             if not (self._adapters and request.adapter):
                 return await self._answer(request, pictures, NO_ADAPTER, on_text)
-            adapter = await asyncio.to_thread(self._adapters.take, request.adapter)
+            adapter = await asyncio.to_thread(self._adapters.acquire, request.adapter)
             try:
                 return await self._answer(request, pictures, adapter, on_text)
             finally:
-                self._adapters.give_back(adapter)
+                self._adapters.release(adapter)
 
     async def _answer(self, request: Request, pictures: list[Any], adapter: str, on_text: OnText | None) -> Result:
         request, is_truncated = self._prompts.prepared(request, lambda each: len(self._inputs(each, pictures)[0]))
-        params = self._defaults.under(request)
+        params = self._defaults.applied_to(request)
         check_sampling(params)
         if any(not 0 <= token < self._vocabulary_size for token in params.get("logit_bias", ())):
             raise RowError(f"logit_bias names a token outside the vocabulary of {self._vocabulary_size:,}.")
         ids, image_inputs = self._inputs(request, pictures)
-        self._prompts.fitting(ids)
-        shown = self._prompts.shown(ids, request)
+        self._prompts.check_length(ids)
+        shown = self._prompts.decoded_prompt(ids, request)
         thinking = Thinking.of(self._reasoning, request, lambda: self._prompts.tail_of(ids))
         if scores.SETTING in params:
             before, choices = self._prompts.choices_after(ids, request, thinking)
@@ -148,23 +148,24 @@ class Generator:
             if not running:
                 batch = None
                 self._waiting.wait(self.capacity)
-            newcomers = self._newcomers(len(running))
+            admitted = self._admit(len(running))
             try:
-                self._score([each for each in newcomers if isinstance(each, Scoring)])
-                batch = self._joined(batch, [each for each in newcomers if isinstance(each, Sequence)])
+                self._score([each for each in admitted if isinstance(each, Scoring)])
+                batch = self._joined(batch, [each for each in admitted if isinstance(each, Sequence)])
                 if batch and batch.sequences:
                     batch.step()
             except Exception as error:
                 batch = None
-                for sequence in (*running, *newcomers):
-                    sequence.settle(error)
-        for sequence in (*(batch.sequences if batch else []), *self._waiting.tickets):
-            sequence.settle(RuntimeError("the engine was closed"))
+                for sequence in (*running, *admitted):
+                    sequence.resolve(error)
+        for sequence in (*(batch.sequences if batch else []), *self._waiting.requests):
+            sequence.resolve(RuntimeError("the engine was closed"))
 
-    def _newcomers(self, running: int) -> list[Sequence | Scoring]:
+    def _admit(self, running: int) -> list[Sequence | Scoring]:
+        """Take from the queue the requests that are to join the running batch."""
         free = self._batch_size - running
-        # Reading prompts takes a step of its own, so it waits until several places are free.
-        is_worth_it = self._can_join and free >= min(len(self._waiting.tickets), self._batch_size // 8)
+        # Reading prompts takes a step of its own, so it waits until several slots are free.
+        is_worth_it = self._can_join and free >= min(len(self._waiting.requests), self._batch_size // 8)
         return self._waiting.take(free) if is_worth_it or not running else []
 
     def _score(self, rows: list[Scoring]) -> None:
@@ -172,9 +173,10 @@ class Generator:
             for group in _groups([each for each in rows if each.choices == choices], MAX_PROMPT_TOKENS):
                 score(self._model, self._adapters, group, sorted(self._end_tokens))
 
-    def _joined(self, batch: Batch | None, newcomers: list[Sequence]) -> Batch | None:
+    def _joined(self, batch: Batch | None, admitted: list[Sequence]) -> Batch | None:
+        """Prefill the new sequences, and return the running batch with them in it."""
         batches = [batch] if batch else []
-        for group in _groups(newcomers, _MAX_PADDED_PROMPT_TOKENS):
+        for group in _groups(admitted, _MAX_PADDED_PROMPT_TOKENS):
             started = Batch(self._model, group, self._adapters)
             self._can_join &= started.is_plain
             while started.sequences and not self._can_join:  # then it runs to its end alone
@@ -186,6 +188,6 @@ class Generator:
 
 
 def _groups(rows: list[_Row], most_tokens: int) -> list[list[_Row]]:
-    """Whose prompts are read in one pass."""
+    """Split rows into the groups whose prompts are read in one pass."""
     alone = [[each] for each in rows if each.image_inputs]
     return alone + alike([each for each in rows if not each.image_inputs], most_tokens)

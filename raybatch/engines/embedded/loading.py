@@ -13,6 +13,8 @@ from raybatch.runtime.cluster import cores_for_one_of
 
 
 class Loader:
+    """Picks the replica's device and dtype, and loads a model and its tokenizer or processor."""
+
     def __init__(self, settings: Settings) -> None:
         chosen = settings.job.engine_settings
         self.device = chosen.get("device") or ("cuda" if torch.cuda.is_available() else "cpu")
@@ -35,7 +37,10 @@ class Loader:
 
 
 def _refuse_an_idle_gpu() -> None:
-    """torch only warns of a GPU that it cannot use, and the job would pay for it while running on the CPU."""
+    """Raise EngineFailed if the replica has a GPU that torch cannot use.
+
+    torch only warns of that, and the job would pay for the GPU while running on the CPU.
+    """
     if given := gpus.visible():
         problem = gpus.too_old(given) or f"torch cannot use the {given[0]}. Install a build of it for CUDA."
         raise EngineFailed(problem, is_final=True)

@@ -16,7 +16,7 @@ _GREEDY_BELOW = 1e-5
 
 
 class Sequence(Ticket):
-    """Its settings mean what they mean in vLLM."""
+    """One answer in the making: it picks each next token, and ends. Its settings mean what they mean in vLLM."""
 
     def __init__(
         self, prompt: list[int], params: Row, index: int, prompts: Prompts, ends: set[int], is_legacy: bool = False
@@ -53,7 +53,7 @@ class Sequence(Ticket):
         try:
             return None if self.outcome.cancelled() else self._step(logits)
         except Exception as error:  # the model has done its part, so the cause is in this row's settings
-            self.settle(RowError(f"No token can follow under this row's settings: {describe(error)}"))
+            self.resolve(RowError(f"No token can follow under this row's settings: {describe(error)}"))
             return None
 
     def _step(self, logits: torch.Tensor) -> int | None:
@@ -76,11 +76,11 @@ class Sequence(Ticket):
             self._show(self.on_text, text if reason else self._settled_text())
         if reason is None:
             return token
-        self.settle(Answer(text, reason, self.generated, self._logprobs))
+        self.resolve(Answer(text, reason, self.generated, self._logprobs))
         return None
 
     def _settled_text(self) -> str:
-        """Without half a character, or what may become a stop string."""
+        """Return the text so far, without half a character or what may become a stop string."""
         text = self._text(self.generated).rstrip("\ufffd")
         return text[: max(0, len(text) - max(map(len, self._stop_strings), default=0))]
 

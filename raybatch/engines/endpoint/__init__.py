@@ -1,4 +1,4 @@
-"""An OpenAI-compatible server as the engine."""
+"""The endpoint engine: an OpenAI-compatible server, with retries that tell a row's failure from the server's."""
 
 import asyncio
 import dataclasses
@@ -40,7 +40,7 @@ _CHARACTERS_PER_TOKEN, _FEWEST_CHARACTERS = 6, 32  # where cutting a value begin
 
 @dataclasses.dataclass
 class _Tries:
-    """Of the row at hand, with its probes."""
+    """What the row at hand and its probes have cost, and when they got a 429."""
 
     paid: Usage = dataclasses.field(default_factory=Usage)
     refused_at: list[float] = dataclasses.field(default_factory=list)
@@ -49,7 +49,7 @@ class _Tries:
 _tries: ContextVar[_Tries] = ContextVar("tries")
 
 
-def _specify(settings: Settings) -> EngineSpec:
+def _engine_spec(settings: Settings) -> EngineSpec:
     job, url = settings.job, str(settings.job.endpoint)
     limits = DEFAULTS | resources.take("endpoint", job.engine_settings, DEFAULTS)
     if not (isinstance(limits["timeout"], int | float) and limits["timeout"] > 0):
@@ -63,14 +63,14 @@ def _specify(settings: Settings) -> EngineSpec:
     start = partial(
         EndpointEngine, url, settings.model.source, job.batch_size, reasoning=reasoning, rates=rates, **limits
     )
-    place = cluster.on_this_node() if is_loopback(urlsplit(url).hostname) else {}
-    return EngineSpec("endpoint", start, demand_of(job, {}, has_gpus=False), place)
+    placement = cluster.on_this_node() if is_loopback(urlsplit(url).hostname) else {}
+    return EngineSpec("endpoint", start, demand_of(job, {}, has_gpus=False), placement)
 
 
-MODELS = {"generator": _specify, "embedder": _specify, "reranker": _specify}
+MODELS = {"generator": _engine_spec, "embedder": _engine_spec, "reranker": _engine_spec}
 
 
-def _greeting_like(request: Request) -> Request:
+def _minimal_probe(request: Request) -> Request:
     """Return the plainest request for the same route."""
     if request.inputs:
         return Request(inputs=[dict.fromkeys(request.inputs[0], "Hi") if bodies.is_a_pair(request) else "Hi"])
@@ -81,6 +81,8 @@ def _greeting_like(request: Request) -> Request:
 
 
 class EndpointEngine:
+    """Sends requests to a server. When one keeps failing, a probe shows whether the row or the server is at fault."""
+
     def __init__(
         self,
         url: str,
@@ -94,7 +96,7 @@ class EndpointEngine:
         self.url, self.model, self.capacity = url, model, capacity
         self._reasoning = reasoning
         self._connection, self._max_retries = Connection(url, model, timeout), max_retries
-        self._pacer = Pacer(rates) if rates else None
+        self._rate_limiter = Pacer(rates) if rates else None
         self._known_good: Request | None = None
         self._probing = asyncio.Lock()
         self._accepted_at = -math.inf  # when the latest request that the server did not reject was sent
@@ -106,7 +108,7 @@ class EndpointEngine:
         is_cut_here = request.inputs is None and truncation.SETTING in request.sampling
         _tries.set(tries := _Tries())
         try:
-            result = await (self._cut_until_it_fits(request) if is_cut_here else self._or_blame(request))
+            result = await (self._cut_until_it_fits(request) if is_cut_here else self._ask_and_assign_blame(request))
         except RowError as error:
             error.wasted = tries.paid
             raise
@@ -119,32 +121,36 @@ class EndpointEngine:
         return result
 
     async def _cut_until_it_fits(self, request: Request) -> Result:
-        """Only the server has the tokenizer, and it bills nothing for a prompt that it rejects."""
+        """Ask with ever shorter values until the server accepts the prompt.
+
+        Only the server has the tokenizer, and it bills nothing for a prompt that it rejects.
+        """
         params = dict(request.sampling)
         may_cut = params.pop(truncation.SETTING)
         cutter = truncation.Cutter(request := dataclasses.replace(request, sampling=params))
         characters = cutter.longest
         while True:
             try:
-                result = await self._or_blame(sent := cutter.cut(characters))
+                result = await self._ask_and_assign_blame(sent := cutter.cut(characters))
             except Rejected as error:
-                if not (may_cut and error.is_of_length and characters > _FEWEST_CHARACTERS):
+                if not (may_cut and error.is_about_length and characters > _FEWEST_CHARACTERS):
                     raise
                 characters = int(min(0.8 * characters, _CHARACTERS_PER_TOKEN * (error.context or characters)))
             else:
                 shown = as_sent(sent) if request.is_shown else None
                 return dataclasses.replace(result, truncated=characters < cutter.longest, prompt=shown)
 
-    async def _or_blame(self, request: Request) -> Result:
+    async def _ask_and_assign_blame(self, request: Request) -> Result:
         """Ask, and fail the job for a rejection that is not the row's. An account at its limit may get a 400 too."""
         try:
-            return await self._persistently(request)
+            return await self._ask_with_retries(request)
         except Rejected as error:
-            if not error.is_of_length:
+            if not error.is_about_length:
                 await self._check_that_others_pass(request, error)
             raise
 
     async def _check_that_others_pass(self, failed: Request, error: Rejected) -> None:
+        """Raise JobFailed if the server also rejects a request that should pass."""
         rejected_at = time.monotonic()
         async with self._probing:  # so that rows which are rejected together share a probe
             if self._accepted_at > rejected_at:
@@ -152,10 +158,10 @@ class EndpointEngine:
             if good := self._known_good:
                 # A greeting with its settings costs least. The request itself decides only if that is rejected.
                 settings = {name: value for name, value in good.sampling.items() if name != "seed"}
-                probes = [dataclasses.replace(_greeting_like(good), sampling=settings, adapter=good.adapter), good]
+                probes = [dataclasses.replace(_minimal_probe(good), sampling=settings, adapter=good.adapter), good]
                 what = "a request that it had answered before"
             else:
-                probes = [] if error.is_of_a_parameter else [_greeting_like(failed)]
+                probes = [] if error.is_about_a_parameter else [_minimal_probe(failed)]
                 what = "a plain greeting"
             for probe in probes:
                 rejection = await self._rejection_of(probe)
@@ -166,48 +172,49 @@ class EndpointEngine:
 
     async def _rejection_of(self, probe: Request) -> Rejected | None:
         try:
-            await self._persistently(probe)
+            await self._ask_with_retries(probe)
         except Rejected as error:
             return error
         except RowError:  # which is an answer too
             pass
         return None
 
-    async def _persistently(self, request: Request) -> Result:
+    async def _ask_with_retries(self, request: Request) -> Result:
+        """Ask, and retry with backoff. Raise RowError if only this request fails, and JobFailed if all do."""
         begun, failures, rounds, was_limited = time.monotonic(), 0, 0, False
         for tries in itertools.count(1):
             try:
                 sent_at, result = time.monotonic(), await self._ask(request)
                 break
             except Trouble as error:
-                trouble = error
-            now, cause = time.monotonic(), f"{trouble}, after {tries} tries"
-            is_limited = isinstance(trouble, RateLimited)
-            begun = now if is_limited and tries == 1 else begun  # it may have waited long for its turn
+                failure = error
+            now, cause = time.monotonic(), f"{failure}, after {tries} tries"
+            is_limited = isinstance(failure, RateLimited)
+            begun = now if is_limited and tries == 1 else begun  # it may have waited long for the rate limiter
             was_limited |= is_limited
             failures += not is_limited
             if is_limited:
                 is_in_doubt = now - max(begun, self._limited_at) >= QUIET_SECONDS * self._max_retries
             else:
-                is_in_doubt = bool(trouble.advice) or failures > self._max_retries
+                is_in_doubt = bool(failure.advice) or failures > self._max_retries
             if not is_in_doubt:
                 rounds = 0
             elif rounds >= _ROUNDS_TO_BLAME:
                 raise RowError(f"The server answers other rows, but not this one: {cause}.")
-            elif await self._answers_others(request, in_full=is_limited or bool(trouble.advice)):
+            elif await self._answers_others(request, in_full=is_limited or bool(failure.advice)):
                 rounds += 1
                 continue
-            elif trouble.advice:
-                raise JobFailed(f"The server at {self.url} answered {trouble}. {trouble.advice}.")
+            elif failure.advice:
+                raise JobFailed(f"The server at {self.url} answered {failure}. {failure.advice}.")
             elif is_limited:
                 self._limited_at, rounds = time.monotonic(), 0
             elif self._answered_at < now - _LONGEST_WAIT or self._answered_at < begun or tries > 3 * self._max_retries:
                 raise JobFailed(f"The server at {self.url} is not answering: {cause}.")
-            patience = LIMIT_SECONDS * self._max_retries + (trouble.wait or 0)
+            patience = LIMIT_SECONDS * self._max_retries + (failure.wait or 0)
             if is_limited and now - max(min(begun, self._refused_since), self._answered_at) >= patience:
                 raise JobFailed(f"The server at {self.url} is not answering: {cause}.")
             backoff = min(_LONGEST_WAIT / (1 + is_limited), 0.25 * 2 ** min(tries, 10)) * random.uniform(0.75, 1.25)
-            await asyncio.sleep(max(backoff, trouble.wait or 0))
+            await asyncio.sleep(max(backoff, failure.wait or 0))
         self._known_good, self._answered_at = request, time.monotonic()
         self._accepted_at = max(self._accepted_at, sent_at)
         if was_limited:  # so a limit is at work, and a row that waits may only be unlucky
@@ -219,7 +226,7 @@ class EndpointEngine:
 
         A limit on tokens would let a short request through, so there the probe goes `in_full`.
         """
-        probe = self._known_good or _greeting_like(failed)
+        probe = self._known_good or _minimal_probe(failed)
         if not failed.inputs:
             limit = failed.sampling.get("max_tokens", _PROBE_TOKENS) if in_full else _PROBE_TOKENS
             probe = dataclasses.replace(probe, sampling=probe.sampling | {"max_tokens": limit})
@@ -232,11 +239,12 @@ class EndpointEngine:
         return True
 
     async def _ask(self, request: Request) -> Result:
+        """Make one attempt, under the server's name for max_tokens, and check that the reply is complete."""
         name = self._limit_name
         try:
             result = await self._post(request, name)
         except Rejected as error:
-            if not (error.is_of_max_tokens and request.messages):
+            if not (error.is_about_max_tokens and request.messages):
                 raise
             name = "max_completion_tokens" if name == "max_tokens" else "max_tokens"
             result = await self._post(request, name)
@@ -252,15 +260,15 @@ class EndpointEngine:
 
     async def _post(self, request: Request, limit_name: str) -> Result:
         route, body = await bodies.body_of(request, self.model, limit_name)
-        async with (
-            self._pacer.turn(bodies.size_of(request, body)) if self._pacer else nullcontext(Outcome(None)) as outcome
-        ):
+        limiter = self._rate_limiter
+        permit = limiter.acquire(bodies.size_of(request, body)) if limiter else nullcontext(Outcome(None))
+        async with permit as outcome:
             response, reply = await self._connection.post(route, body)
             outcome.limits = limits_in(response.headers)
             if response.status != 200:
                 error = error_of(self.url, endpoints.key_variable(self.url), response.status, response.headers, reply)
                 if isinstance(error, RateLimited):
-                    outcome.is_refused, outcome.wait = self._may_be_of_a_limit(error), error.wait
+                    outcome.is_refused, outcome.wait = self._suggests_a_rate_limit(error), error.wait
                 raise error
             self._refused_since = math.inf
             try:
@@ -272,8 +280,11 @@ class EndpointEngine:
             except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
                 raise Trouble(f"the reply is not in OpenAI's format: {message_in(reply)}") from None
 
-    def _may_be_of_a_limit(self, refusal: RateLimited) -> bool:
-        """A row that gets one 429 after another, while others are answered, must not hold those up."""
+    def _suggests_a_rate_limit(self, refusal: RateLimited) -> bool:
+        """True if this 429 should slow the whole job down.
+
+        A row that gets one 429 after another, while others are answered, must not hold those up.
+        """
         now, refused_at = time.monotonic(), _tries.get().refused_at
         is_a_new_spell = now > self._refused_until
         self._refused_since = now if is_a_new_spell else min(now, self._refused_since)

@@ -1,4 +1,4 @@
-"""A request as the body that an OpenAI-compatible server takes, and its reply as a result."""
+"""Converting a request to the body that an OpenAI-compatible server takes, and its reply to a result."""
 
 import asyncio
 import base64
@@ -29,7 +29,7 @@ def is_a_pair(request: Request) -> bool:
 
 
 async def body_of(request: Request, model: str, limit_name: str = "max_tokens") -> tuple[str, bytes]:
-    """The route below /v1, and the body."""
+    """Return the route below /v1, and the body."""
     body: Row = request.sampling | {"model": request.adapter or model}  # a server has each adapter as a model
     if request.inputs:
         if body.pop("truncate", False):
@@ -65,14 +65,14 @@ async def body_of(request: Request, model: str, limit_name: str = "max_tokens") 
 
 
 def size_of(request: Request, body: bytes) -> Size:
-    """An image counts as a page of text, and not by its bytes."""
+    """Estimate a request's tokens. An image counts as a page of text, and not by its bytes."""
     images_bytes = sum(len(each) for each in re.findall(rb'"data:[^"]{1000,}"', body))
     characters = len(body) - images_bytes + _PAGE_CHARACTERS * sum(1 for _ in messages.image_slots(request.messages))
     return Size(characters / 4, request.sampling.get("max_tokens", 0) * request.sampling.get("n", 1))
 
 
 def usage_of(reply: Row) -> Usage:
-    """Also of a reply that holds no usable answer."""
+    """Return the tokens that a reply has cost, even if it holds no usable answer."""
     usage = reply.get("usage") or {}
     total, completion = (int(usage.get(name) or 0) for name in ("total_tokens", "completion_tokens"))
     prompt = int(usage.get("prompt_tokens") or max(0, total - completion))
@@ -110,7 +110,7 @@ def _vector(given: str | list[float]) -> Any:
 
 
 def _storable(text: object) -> str:
-    """JSON can spell half a surrogate pair, which Parquet cannot hold."""
+    """Return a value as valid UTF-8 text. JSON can spell half a surrogate pair, which Parquet cannot hold."""
     return (text if isinstance(text, str) else to_json(text).decode()).encode(errors="replace").decode()
 
 
@@ -145,16 +145,16 @@ def _answer(choice: Row) -> Answer:
 
 
 def _reasoning(message: Row) -> str:
-    """As vLLM names it, as DeepSeek and older versions of vLLM do, or as Mistral's parts."""
+    """Return a message's reasoning, as vLLM names it, as DeepSeek and older vLLMs do, or from Mistral's parts."""
     parts = content if isinstance(content := message.get("content"), list) else []
     thoughts = [part.get("thinking") for part in parts if isinstance(part, dict)]
-    pieces = (piece for each in thoughts for piece in (each if isinstance(each, list) else [{"text": each}]))
+    fragments = (fragment for each in thoughts for fragment in (each if isinstance(each, list) else [{"text": each}]))
     given = message.get("reasoning") or message.get("reasoning_content")
-    return (given if isinstance(given, str) else "".join(piece.get("text") or "" for piece in pieces)).strip()
+    return (given if isinstance(given, str) else "".join(fragment.get("text") or "" for fragment in fragments)).strip()
 
 
 def _content(message: Row) -> tuple[Any, Any]:
-    """The text and the refusal. Other parts, such as a model's thinking, are no answer."""
+    """Return the text and the refusal. Other parts, such as a model's thinking, are no answer."""
     content = message.get("content")
     if not isinstance(content, list):
         return content, message.get("refusal")

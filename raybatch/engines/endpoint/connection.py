@@ -14,6 +14,8 @@ MAX_REPLY_BYTES = 256 << 20
 
 
 class Connection:
+    """An HTTP session with one endpoint, which is opened at the first request."""
+
     def __init__(self, url: str, model: str, timeout: float) -> None:
         self._url, self._model, self._timeout = url, model, timeout
         self._session: aiohttp.ClientSession | None = None
@@ -29,6 +31,7 @@ class Connection:
         )
 
     async def post(self, route: str, body: bytes) -> tuple[aiohttp.ClientResponse, bytearray]:
+        """Return the response and its body. A network error or a timeout raises TransientError."""
         self._session, url = self._session or self._opened(), endpoints.url_of(self._url, route, self._model)
         try:
             async with self._session.post(url, data=body, allow_redirects=False) as response:

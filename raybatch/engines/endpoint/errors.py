@@ -21,29 +21,31 @@ _UNKNOWN_NAME = re.compile(r"unsupported|not supported|instead|deprecated|unknow
 
 
 class Trouble(Exception):
-    """It may be the request's or the server's. Only other requests can tell."""
+    """A failure that is worth a retry. Only other requests can tell whether the request or the server is at fault."""
 
     def __init__(self, cause: str, wait: float | None = None, advice: str = "") -> None:
-        """With `advice`, time alone will not mend it."""
+        """Keep the cause, and the seconds that the server asks to wait. With `advice`, waiting will not help."""
         super().__init__(cause)
         self.wait, self.advice = wait, advice
 
 
 class RateLimited(Trouble):
-    pass
+    """The server answered with a 429."""
 
 
 class Rejected(RowError):
+    """The server will not take this request as it is."""
+
     @property
-    def is_of_max_tokens(self) -> bool:
+    def is_about_max_tokens(self) -> bool:
         return bool(re.search("max_(completion_)?tokens", str(self)) and _UNKNOWN_NAME.search(str(self)))
 
     @property
-    def is_of_length(self) -> bool:
+    def is_about_length(self) -> bool:
         return bool(_TOO_LONG.search(str(self)))
 
     @property
-    def is_of_a_parameter(self) -> bool:
+    def is_about_a_parameter(self) -> bool:
         return "parameter" in str(self).lower()
 
     def is_like(self, other: "Rejected") -> bool:
@@ -57,6 +59,7 @@ class Rejected(RowError):
 
 
 def error_of(url: str, key_variable: str, status: int, headers: Mapping[str, str], reply: bytearray) -> Exception:
+    """Return the exception for a reply whose status is not 200."""
     cause = f"HTTP {status}: {message_in(reply)}"
     if status in _FAULT_OF_THE_ROW or (status == 429 and _NEVER_FITS.search(cause)):
         return Rejected(f"The server rejected the request with {cause}")
@@ -76,7 +79,7 @@ def error_of(url: str, key_variable: str, status: int, headers: Mapping[str, str
 
 
 def limits_in(headers: Mapping[str, str]) -> tuple[float | None, float | None]:
-    """Requests and tokens a minute, as OpenAI, Azure and Anthropic name them. Azure may say -1."""
+    """Return the limits of requests and tokens a minute, as OpenAI, Azure and Anthropic name them. Azure may say -1."""
 
     def number(*names: str) -> float | None:
         with suppress(ValueError):
@@ -92,7 +95,7 @@ def limits_in(headers: Mapping[str, str]) -> tuple[float | None, float | None]:
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:
-    """In milliseconds, in seconds or as a date."""
+    """Return the seconds to wait, which a server gives in milliseconds, in seconds or as a date."""
     for name, unit in (("retry-after-ms", 1000), ("Retry-After", 1)):
         with suppress(ValueError):
             return float(headers.get(name, "")) / unit

@@ -1,8 +1,4 @@
-"""A provider's limit, as its 429s show it.
-
-A limit pauses the job. What was let through from the end of one pause to the end of the next is the rate. The job then
-goes just below that, and slowly faster, since the limit may be raised or someone else's traffic may end.
-"""
+"""Estimating a provider's rate limit from its 429s."""
 
 import math
 from collections import deque
@@ -11,94 +7,107 @@ from dataclasses import dataclass
 
 SHARE = 0.95  # of a limit. The rest is for requests that the network brings closer together
 MINUTE = 60
-_FEWEST_CHECKS, _MOST_CHECKS = 2, 8
+_MIN_PROBE_SIZE, _MAX_PROBE_SIZE = 2, 8
 _FIRST_PAUSE, _BRIEF_PAUSE, _LONGEST_PAUSE = 0.1, 0.6, 5
-_STEADY_TURNS, _ENOUGH_TO_TRUST = 8, 100  # between two pauses
-_FASTEST_CREEP = 8
+_STEADY_PERMITS, _ENOUGH_TO_TRUST = 8, 100  # between two pauses
+_FASTEST_RAMP = 8
 
 
 @dataclass
-class _Check:
-    """After a 429, a few requests go at once. A limit refuses nearly all of them, and a busy server only some."""
+class _LimitProbe:
+    """A few requests that go at once after a 429. A limit refuses nearly all, and a busy server only some."""
 
-    turns: range
+    permits: range
     refusals: int = 0
 
     @property
     def shows_a_limit(self) -> bool:
-        return self.refusals >= len(self.turns) - 1
+        return self.refusals >= len(self.permits) - 1
 
 
 @dataclass(frozen=True)
 class _Rate:
+    """A request rate that starts just below an estimated limit, and then ramps up."""
+
     per_second: float = math.inf
-    creep_seconds: float = MINUTE  # after which the job goes a tenth faster
+    ramp_seconds: float = MINUTE  # after which the job goes a tenth faster
 
     def after(self, seconds: float) -> float:
-        return SHARE * self.per_second * math.exp(min(100, 0.1 * (max(0, seconds) / self.creep_seconds) ** 2))
+        return SHARE * self.per_second * math.exp(min(100, 0.1 * (max(0, seconds) / self.ramp_seconds) ** 2))
 
 
 _SEARCH = _Rate(8, 2)  # a hundred times as fast after a quarter of a minute
 
 
 class FoundRate:
-    """Requests are known by the numbers of their turns."""
+    """Estimates a provider's rate limit from its 429s. Requests are known by the numbers of their permits.
+
+    A limit pauses the job. What was admitted from the end of one pause to the end of the next is the rate. The job then
+    goes just below that, and slowly faster, since the limit may be raised or someone else's traffic may end.
+    """
 
     def __init__(self, now: float) -> None:
         self.resumed_at = self._measured_from = now
         self._rate = self._former = _Rate()
         self._speed_at_the_limit = 0.0  # where the job had been going evenly
-        self._let_through: deque[float] = deque()  # times
-        self._first = 0  # the turn after the latest pause
+        self._admitted_at: deque[float] = deque()  # times
+        self._first = 0  # the permit after the latest pause
         self._pause = self._refusal_seconds = 0.0
-        self._check: _Check | None = None
-        self._checks = _FEWEST_CHECKS
+        self._probe: _LimitProbe | None = None
+        self._probe_size = _MIN_PROBE_SIZE
 
     def suggest(self, per_second: float) -> None:
+        """Start from this rate, unless one is known already."""
         if self._rate.per_second == math.inf:
             self._rate = _Rate(per_second, 5 * MINUTE)
 
-    def interval(self, now: float, turn: int) -> float:
-        """Since the turn before. After a pause, and after a check, the next waits for as long as a 429 takes."""
-        if (check := self._check) and turn in check.turns:
+    def interval(self, now: float, permit: int) -> float:
+        """Return the seconds that must lie between this permit and the one before.
+
+        After a pause, and after a probe, the next request waits for as long as a 429 takes.
+        """
+        if (probe := self._probe) and permit in probe.permits:
             return 0
-        awaits_news = turn == self._first + 1 or (check and turn == check.turns.stop and self._checks == _FEWEST_CHECKS)
+        awaits_news = permit == self._first + 1 or (
+            probe and permit == probe.permits.stop and self._probe_size == _MIN_PROBE_SIZE
+        )
         return max(1 / self._rate.after(now - self.resumed_at), 2 * self._refusal_seconds if awaits_news else 0)
 
     def take(self, now: float) -> None:
-        self._let_through.append(now)
-        while self._let_through[0] < now - 2 * MINUTE:
-            self._let_through.popleft()
+        self._admitted_at.append(now)
+        while self._admitted_at[0] < now - 2 * MINUTE:
+            self._admitted_at.popleft()
 
-    def refused(self, now: float, turn: int, sent_at: float, next_turn: int, wait: float | None) -> None:
+    def refused(self, now: float, permit: int, sent_at: float, next_permit: int, wait: float | None) -> None:
+        """Record a 429. If it confirms a limit, pause and estimate the rate again."""
         with suppress(ValueError):
-            self._let_through.remove(sent_at)
+            self._admitted_at.remove(sent_at)
         self._refusal_seconds = min(1, now - sent_at)
-        was_too_short = turn == self._first and self._pause > 0
-        if was_too_short or (turn >= self._first and self._is_of_a_limit(turn, next_turn)):
+        was_too_short = permit == self._first and self._pause > 0
+        if was_too_short or (permit >= self._first and self._confirms_a_limit(permit, next_permit)):
             if not was_too_short:
-                self._begin_a_pause(now, next_turn)
+                self._begin_a_pause(now, next_permit)
             self._pause = min(_LONGEST_PAUSE, max(_FIRST_PAUSE, 2 * self._pause))
-            self.resumed_at, self._first, self._check = now + max(self._pause, wait or 0), next_turn, None
+            self.resumed_at, self._first, self._probe = now + max(self._pause, wait or 0), next_permit, None
             if self.resumed_at - now > 2 or self._pause > _BRIEF_PAUSE:  # so it is not a limit for each second
                 self._speed_at_the_limit = 0
         if now < self.resumed_at:
             self._rate = self._measured()
 
-    def _is_of_a_limit(self, turn: int, next_turn: int) -> bool:
-        check = self._check
-        if check and turn < check.turns.stop:
-            check.refusals += turn in check.turns
-            self._checks = max(_FEWEST_CHECKS, self._checks - check.shows_a_limit)
-            return check.shows_a_limit
-        if check:  # which found none. So a limit needs more proof, and the last one may have been none either
-            self._checks = min(_MOST_CHECKS, self._checks + 1)
-            self._rate = _Rate(1.25 * self._rate.per_second, self._rate.creep_seconds)
-        self._check = _Check(range(next_turn, next_turn + self._checks))
+    def _confirms_a_limit(self, permit: int, next_permit: int) -> bool:
+        probe = self._probe
+        if probe and permit < probe.permits.stop:
+            probe.refusals += permit in probe.permits
+            self._probe_size = max(_MIN_PROBE_SIZE, self._probe_size - probe.shows_a_limit)
+            return probe.shows_a_limit
+        if probe:  # which found none. So a limit needs more proof, and the last one may have been none either
+            self._probe_size = min(_MAX_PROBE_SIZE, self._probe_size + 1)
+            self._rate = _Rate(1.25 * self._rate.per_second, self._rate.ramp_seconds)
+        self._probe = _LimitProbe(range(next_permit, next_permit + self._probe_size))
         return False
 
-    def _begin_a_pause(self, now: float, next_turn: int) -> None:
-        was_steady = next_turn - self._first > _STEADY_TURNS
+    def _begin_a_pause(self, now: float, next_permit: int) -> None:
+        was_steady = next_permit - self._first > _STEADY_PERMITS
         if was_steady or self._former.per_second == math.inf:  # or there is too little to measure by itself
             self._measured_from = self.resumed_at
         self._speed_at_the_limit = self._rate.after(now - self.resumed_at) if was_steady else 0
@@ -107,14 +116,14 @@ class FoundRate:
 
     def _measured(self) -> _Rate:
         start = max(self._measured_from, self.resumed_at - MINUTE - self._pause - 1)
-        count = sum(at >= start for at in self._let_through)
+        count = sum(at >= start for at in self._admitted_at)
         if not count or self._former.per_second == math.inf:  # a first burst shows only what had been saved up
-            return _Rate(min(_SEARCH.per_second, self._former.per_second), _SEARCH.creep_seconds)
+            return _Rate(min(_SEARCH.per_second, self._former.per_second), _SEARCH.ramp_seconds)
         measured = count / (self.resumed_at - start)
         # A limit for each second stops a job as soon as it is too fast, and saves nothing up during a pause.
         rate = max(measured, min(self._speed_at_the_limit, 1.6 * measured))
         # The surer the rate is, the longer the job keeps to it.
         agrees = 3 / 4 < rate / self._former.per_second < 4 / 3
         seconds = 2 * (self.resumed_at - self._measured_from) if agrees or count >= _ENOUGH_TO_TRUST else 0
-        seconds = max(seconds, 5 * self._former.creep_seconds if agrees else 0)
-        return _Rate(rate, max(_FASTEST_CREEP, min(seconds, max(MINUTE, 2 * _ENOUGH_TO_TRUST / rate))))
+        seconds = max(seconds, 5 * self._former.ramp_seconds if agrees else 0)
+        return _Rate(rate, max(_FASTEST_RAMP, min(seconds, max(MINUTE, 2 * _ENOUGH_TO_TRUST / rate))))

@@ -1,4 +1,4 @@
-"""vLLM as the driver sees it: which settings it takes, and where its replicas go.
+"""The vLLM engine as the driver sees it: which settings it takes, and where its replicas go.
 
 Importing vLLM takes many seconds, for which the GPUs may already be billed. The driver does so only for unusual jobs.
 """
@@ -44,6 +44,7 @@ _MOST_RUNNING = 1024  # vLLM's default for max_num_seqs on a large GPU
 
 
 def suits(settings: Settings) -> bool:
+    """True if --engine auto should pick vLLM for this job."""
     if settings.job.gpus_per_replica is not None or not _builds():  # vLLM takes whole GPUs
         return False
     if MODELS[settings.task.model_kind] in (_classifier, _reranker) and _cannot_score(settings):
@@ -60,7 +61,7 @@ def is_cpu_build() -> bool:
 
 
 def _generator(settings: Settings) -> EngineSpec:
-    engine_kwargs, job = _taken(settings), settings.job
+    engine_kwargs, job = _checked_engine_kwargs(settings), settings.job
     defaults = {name: value for name, value in settings.task.sampling.items() if name not in NOT_FOR_THE_SAMPLER}
     if not defaults.keys() <= USUAL_SAMPLING or defaults.get("temperature", 1) > HOTTEST:
         sampling.for_the_job(sampling_params, defaults)
@@ -77,7 +78,7 @@ def _generator(settings: Settings) -> EngineSpec:
 
 
 def _embedder(settings: Settings) -> EngineSpec:
-    engine_kwargs, config = _taken(settings), embedding_config(settings.model, settings.job.pooling)
+    engine_kwargs, config = _checked_engine_kwargs(settings), embedding_config(settings.model, settings.job.pooling)
     if config.pooling not in ("cls", "mean", "last"):
         raise Refused(f"The vllm engine cannot honour the pooling '{config.pooling}'. Use --engine transformers.")
     used = config.as_read(settings.task.is_legacy)
@@ -106,13 +107,14 @@ def _reranker(settings: Settings) -> EngineSpec:
 def _scorer(settings: Settings, columns_of: Callable[[scoring.Logits], Row]) -> EngineSpec:
     if problem := _cannot_score(settings):
         raise Refused(f"The vllm engine cannot honour {settings.model.source}: {problem}. Use --engine transformers.")
-    engine_kwargs: Fields = _taken(settings) | {"runner": "pooling", "convert": "classify"}
+    engine_kwargs: Fields = _checked_engine_kwargs(settings) | {"runner": "pooling", "convert": "classify"}
     # So vLLM gives the logits. With use_activation off, it would also skip the activation within BERT's pooler.
     engine_kwargs["hf_overrides"] = engine_kwargs.get("hf_overrides", {}) | {"problem_type": "regression"}
     return place(settings, engine_kwargs, partial(Scorer, columns_of))
 
 
 def _cannot_score(settings: Settings) -> str | None:
+    """Return why vLLM cannot classify or rerank with this model, or None if it can."""
     model = settings.model
     [architecture, *_] = model.config.get("architectures") or ["this"]
     if architecture.removesuffix(scoring.TEXT_CLASSIFIER) not in CLASSIFIERS:
@@ -125,7 +127,8 @@ def _cannot_score(settings: Settings) -> str | None:
 MODELS = {"generator": _generator, "embedder": _embedder, "classifier": _classifier, "reranker": _reranker}
 
 
-def _taken(settings: Settings) -> Fields:
+def _checked_engine_kwargs(settings: Settings) -> Fields:
+    """Check that vLLM can run the job, and return the engine settings that it understands."""
     if settings.job.gpus_per_replica is not None:
         raise Refused("The vllm engine cannot honour gpus_per_replica. Use --engine transformers.")
     require("vllm", "vllm")
@@ -144,6 +147,7 @@ def all_settings() -> set[str]:
 
 
 def place(settings: Settings, engine_kwargs: Fields, kind: Callable[..., Engine] = Generator) -> EngineSpec:
+    """Return the spec of a vLLM replica: its executor backend, its GPUs and its placement group."""
     model, config, on_cpu = settings.model, dict(settings.ray_config), is_cpu_build()
     tensor, pipeline, data = resources.parallel_sizes(engine_kwargs)
     if (heads := model.attention_heads) and heads % tensor:

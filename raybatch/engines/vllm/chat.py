@@ -1,4 +1,4 @@
-"""A chat as the tokens that vllm.LLM.chat would make of it, by the same renderer."""
+"""Tokenising a chat with vLLM's own renderer, so that it gets the tokens that vllm.LLM.chat would make."""
 
 import base64
 import dataclasses
@@ -18,13 +18,16 @@ _LIKELY_TO_FIT = 8  # characters for each token of the context
 
 
 class RenderedPrompts(Prompts):
+    """Renders and tokenises prompts with vLLM's renderer."""
+
     def __init__(self, renderer: Any, chat_template: str | None) -> None:
         config = renderer.model_config
         super().__init__(renderer.get_tokenizer(), config.max_model_len, chat_template)
         self._renderer, self._takes_images = renderer, config.is_multimodal_model
         self._has_own_format = not isinstance(renderer, upstream.from_vllm("HfRenderer"))
         self._is_mistral = upstream.from_vllm("is_mistral_tokenizer")(self.tokenizer)
-        self._unbounded = dataclasses.replace(renderer.default_chat_tok_params, max_total_tokens=None)  # see fitting
+        # check_length enforces the context, with a message of its own.
+        self._unbounded = dataclasses.replace(renderer.default_chat_tok_params, max_total_tokens=None)
         self._encoder = Encoder(self.tokenizer)
         self._templates: dict[bool, str] = {}  # with tools, and without
 
@@ -37,6 +40,7 @@ class RenderedPrompts(Prompts):
         return self._templates.get(bool(tools), "")
 
     def for_the_engine(self, request: Request, pictures: list[Any]) -> Row:
+        """Return a request's prompt in the form that vLLM's engine takes."""
         if request.messages is None or not (self._has_own_format or self.template_for(request)):
             return {"type": "token", "prompt_token_ids": self.ids_of(request)}
         refuse_endless(sum(map(len, truncation.texts_of(request))), self.context)
@@ -47,7 +51,7 @@ class RenderedPrompts(Prompts):
         return dict(rendered)
 
     def together(self, requests: list[Request]) -> dict[int, Row]:
-        """`for_the_engine` by index, for those that are plain text.
+        """Return `for_the_engine` of each request that is plain text, by its index, from batched calls.
 
         Any that is left out takes the usual way, which also names its fault.
         """
@@ -88,7 +92,7 @@ class RenderedPrompts(Prompts):
         return upstream.from_vllm("ChatParams")(chat_template=self._chat_template, chat_template_kwargs=switches)
 
     def _messages(self, request: Request, pictures: list[Any]) -> list[Row]:
-        """vLLM gets the images decoded, so that it opens no path or URL itself."""
+        """Return the chat for the renderer. vLLM gets the images decoded, so that it opens no path or URL itself."""
         chat, remaining = self.checked(request, self._takes_images), iter(pictures)
         for message, given in zip(chat, request.messages or (), strict=True):
             if isinstance(given.get("content"), list):

@@ -1,8 +1,4 @@
-"""Choices scored on vLLM, which cannot be made to write given tokens and report their own probabilities.
-
-The choices form a tree of tokens, and each node is a request for one token. The root computes the prompt, and the
-others find it in the prefix cache.
-"""
+"""Scoring choices on vLLM."""
 
 import asyncio
 import uuid
@@ -21,6 +17,12 @@ _MOST_TOKENS_ASKED = 128  # vLLM's limit for logprob_token_ids
 
 
 class ChoiceScorer:
+    """Scores choices on vLLM, which cannot be made to write given tokens and report their own probabilities.
+
+    The choices form a tree of tokens, and each node is a request for one token. The root computes the prompt, and the
+    others find it in the prefix cache.
+    """
+
     def __init__(self, engine: Any, tokenizer: Any) -> None:
         from vllm import SamplingParams
 
@@ -29,13 +31,13 @@ class ChoiceScorer:
         self._ends = sorted({*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None})
         self._asks_for_several = "logprob_token_ids" in SamplingParams.__struct_fields__
         # A node waits behind other rows' prompts, which must not push its own out of the cache meanwhile.
-        self._room = (config.cache_config.num_gpu_blocks or 0) * config.cache_config.block_size // 2
-        self._held, self._turn, self._freed = 0, asyncio.Lock(), asyncio.Event()
+        self._token_budget = (config.cache_config.num_gpu_blocks or 0) * config.cache_config.block_size // 2
+        self._held, self._admission, self._freed = 0, asyncio.Lock(), asyncio.Event()
         if not config.cache_config.enable_prefix_caching:
             notice.warning("Without prefix caching, scores computes each prompt once for every token of the choices.")
 
     async def logprobs(self, prompt: Row, choices: Choices, adapter: Any) -> tuple[list[float], int]:
-        """With how many of the prompt's tokens were cached before."""
+        """Return each choice's log probability, and how many of the prompt's tokens were cached before."""
         following: dict[tuple[int, ...], set[int]] = {}
         for tokens in choices:
             for length, token in enumerate(tokens):
@@ -46,7 +48,7 @@ class ChoiceScorer:
         root, *others = [(node, each[at : at + most]) for node, each in asked for at in range(0, len(each), most)]
         found: dict[tuple[int, ...], float] = {}
         block = self._engine.vllm_config.cache_config.block_size
-        async with self._holding(len(prompt["prompt_token_ids"]) + 2 * block * len(others)):
+        async with self._reserving(len(prompt["prompt_token_ids"]) + 2 * block * len(others)):
             cached = await self._ask(prompt, *root, adapter, found)
             await asyncio.gather(*(self._ask(prompt, *each, adapter, found) for each in others))
 
@@ -74,9 +76,10 @@ class ChoiceScorer:
         return final.num_cached_tokens or 0
 
     @asynccontextmanager
-    async def _holding(self, tokens: int) -> AsyncIterator[None]:
-        async with self._turn:
-            while self._held and self._held + tokens > self._room:
+    async def _reserving(self, tokens: int) -> AsyncIterator[None]:
+        """Wait until so many tokens fit the prefix cache beside those of the other rows, and reserve them."""
+        async with self._admission:
+            while self._held and self._held + tokens > self._token_budget:
                 self._freed.clear()
                 await self._freed.wait()
             self._held += tokens

@@ -18,11 +18,13 @@ from raybatch.runtime import gpus
 from raybatch.runtime.cluster import cores_for_one_of
 from raybatch.runtime.console import notice
 
-_Made = TypeVar("_Made")
+_Result = TypeVar("_Result")
 _BATCH_SIZES = {"max_num_seqs", "max_num_batched_tokens"}
 
 
 class VllmEngine:
+    """Starts vLLM's asynchronous engine in a replica. A subclass answers one kind of request."""
+
     _past_errors: ClassVar[list[str]] = []  # of this process's engines, which the next start avoids where it can
 
     def __init__(self, settings: Settings, engine_kwargs: Fields, cpu_workers: int) -> None:
@@ -59,7 +61,7 @@ class VllmEngine:
                 config.scheduler_config.max_num_batched_tokens,
             )
         self._context: int = config.model_config.max_model_len
-        self._tokenizing = ThreadPoolExecutor(1)  # one thread keeps the requests in order
+        self._tokenizer_thread = ThreadPoolExecutor(1)  # one thread keeps the requests in order
         schedulers = config.parallel_config.pipeline_parallel_size * engine_kwargs.get("data_parallel_size", 1)
         self.places: int = config.scheduler_config.max_num_seqs * schedulers
         if (pending := settings.ray_config.get("max_pending_requests")) is None:  # a long queue slows vLLM down
@@ -70,18 +72,18 @@ class VllmEngine:
         return any(map(error.search, self._past_errors))
 
     def _before_start(self, settings: Settings, engine_kwargs: Fields) -> Fields:
-        """More defaults for the engine."""
+        """Return more defaults for the engine."""
         return {}
 
     def _while_loading(self, settings: Settings, source: str, engine_kwargs: Fields) -> None:
-        """What would otherwise hold up the first request."""
+        """Do, while the model loads, what would otherwise hold up the first request."""
 
-    async def _with_the_tokenizer(self, work: Callable[..., _Made], *arguments: object) -> _Made:
-        return await asyncio.get_running_loop().run_in_executor(self._tokenizing, work, *arguments)
+    async def _in_tokenizer_thread(self, work: Callable[..., _Result], *arguments: object) -> _Result:
+        return await asyncio.get_running_loop().run_in_executor(self._tokenizer_thread, work, *arguments)
 
     @contextmanager
     def _blaming(self, what: str = "vLLM rejected the request") -> Iterator[None]:
-        """An error is the row's, unless the engine has died."""
+        """Turn an error in this block into a RowError or, if the engine has died, into EngineFailed."""
         try:
             yield
         except Exception as error:

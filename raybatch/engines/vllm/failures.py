@@ -45,14 +45,14 @@ SPLIT_SEEDED_PROMPT = re.compile("CPU Generator does not use offset")
 
 
 class Log:
-    """vLLM's own processes only print why they died, to the log that they share with this one."""
+    """Reads errors from the replica's log, where vLLM's own processes print why they died."""
 
     def __init__(self) -> None:
         files = (Path(f"/proc/self/fd/{descriptor}") for descriptor in (1, 2))
         self._starts = {file: file.stat().st_size for file in files if file.is_file()}
 
     def errors(self) -> list[str]:
-        """Since this was made."""
+        """Return the errors that were logged since this reader was made."""
         found = []
         for path, start in self._starts.items():
             with path.open("rb") as file:
@@ -67,7 +67,7 @@ def errors_in(log: str) -> list[str]:
 
 
 def with_remedy(causes: list[str]) -> str:
-    """The last of them, or a plain line for the last that is known."""
+    """Return a plain line with a remedy for the last cause that is known, or else the last cause itself."""
     for cause in reversed(causes):
         for sign, remedy in _REMEDIES.items():
             if found := re.search(sign, cause):

@@ -29,11 +29,13 @@ from raybatch.request import constraints, images, messages, sampling, scores, tr
 from raybatch.request.reasoning import Thinking
 from raybatch.runtime.console import notice
 
-_OF_THE_TOKENIZER = ("tokenizer_mode", "trust_remote_code")
+_TOKENIZER_SETTINGS = ("tokenizer_mode", "trust_remote_code")
 
 
 @dataclass
 class _Prepared:
+    """A request that is tokenised and ready for vLLM."""
+
     prompt: Row
     params: Row
     reader: Reader
@@ -45,14 +47,16 @@ class _Prepared:
 
 
 class Generator(VllmEngine):
+    """Generates text, or scores choices, on vLLM."""
+
     def __init__(self, settings: Settings, engine_kwargs: Fields, cpu_workers: int) -> None:
         super().__init__(settings, engine_kwargs, cpu_workers)
         job, self._most_rank = settings.job, engine_kwargs.get("max_lora_rank", 0)
         self._prompts = RenderedPrompts(self._engine.renderer, settings.chat_template)
         self._defaults = ModelDefaults(settings)
-        self._lots = Lots(self._prepared_together, self._tokenizing)
-        self._places_for_images = asyncio.Semaphore(2 * job.batch_size)  # a waiting image takes megabytes
-        self._adapter_of_the_job, self._named = job.lora, NamedAdapters(settings, self._folder_of)
+        self._prepare_in_batch = Lots(self._prepare_batch, self._tokenizer_thread)
+        self._image_semaphore = asyncio.Semaphore(2 * job.batch_size)  # a waiting image takes megabytes
+        self._adapter_of_the_job, self._fetcher = job.lora, NamedAdapters(settings, self._folder_of)
         self._adapters: dict[str, asyncio.Task[Any]] = {}
         is_cached = self._engine.vllm_config.cache_config.enable_prefix_caching
         if not (is_cached or "enable_prefix_caching" in engine_kwargs or job.order == "input"):
@@ -66,7 +70,7 @@ class Generator(VllmEngine):
         def load_tokenizer() -> Any:
             if hasattr(self, "_engine"):
                 return self._engine.get_tokenizer()
-            options = {name: engine_kwargs[name] for name in _OF_THE_TOKENIZER if name in engine_kwargs}
+            options = {name: engine_kwargs[name] for name in _TOKENIZER_SETTINGS if name in engine_kwargs}
             own = engine_kwargs.get("tokenizer") or settings.model.local_source(weights=False)
             return upstream.from_vllm("get_tokenizer")(own, revision=engine_kwargs.get("tokenizer_revision"), **options)
 
@@ -86,10 +90,10 @@ class Generator(VllmEngine):
 
     async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
         adapter = await self._adapter(name) if (name := request.adapter or self._adapter_of_the_job) else None
-        slots = list(messages.image_slots(request.messages))
-        async with self._places_for_images if slots else nullcontext():
-            pictures = [await asyncio.to_thread(images.load, slot["url"]) for slot in slots]
-            prepared = await self._lots((request, pictures), sum(map(len, truncation.texts_of(request))))
+        entries = list(messages.image_slots(request.messages))
+        async with self._image_semaphore if entries else nullcontext():
+            pictures = [await asyncio.to_thread(images.load, entry["url"]) for entry in entries]
+            prepared = await self._prepare_in_batch((request, pictures), sum(map(len, truncation.texts_of(request))))
             if prepared.choices:
                 result = await self._score(prepared, adapter)
             else:
@@ -97,7 +101,7 @@ class Generator(VllmEngine):
         result.truncated, result.prompt = prepared.is_truncated, prepared.shown
         return result
 
-    def _prepared_together(self, asked: list[tuple[Request, list[Any]]]) -> list[_Prepared | Exception]:
+    def _prepare_batch(self, asked: list[tuple[Request, list[Any]]]) -> list[_Prepared | Exception]:
         made = self._prompts.together([request for request, _ in asked]) if len(asked) > 1 else {}
         return [outcome_of(self._prepared, *each, made.get(index)) for index, each in enumerate(asked)]
 
@@ -110,8 +114,8 @@ class Generator(VllmEngine):
 
         request, is_truncated = prompts.prepared(request, tokens_in)
         prompt = None if is_truncated else prompt
-        params, prompt = self._defaults.under(request), prompt or prompts.for_the_engine(request, pictures)
-        ids = prompts.fitting(prompt["prompt_token_ids"])
+        params, prompt = self._defaults.applied_to(request), prompt or prompts.for_the_engine(request, pictures)
+        ids = prompts.check_length(prompt["prompt_token_ids"])
         with blaming_the_row("vLLM's parser rejected the request"):
             thinking = Thinking.of(self._parsers.reasoning, request, lambda: prompts.tail_of(ids))
             reader = self._parsers.reader(request, ids, thinking)
@@ -119,7 +123,9 @@ class Generator(VllmEngine):
                 params = params | {"structured_outputs": reader.constraint_for(constraint)}
             if reader.needs_special_tokens() or (reader.thinking and prompts.is_special(reader.thinking.end)):
                 params = params | {"skip_special_tokens": False}
-        prepared = _Prepared(prompt, params, reader, is_truncated, prompts.shown(ids, request), request.is_legacy)
+        prepared = _Prepared(
+            prompt, params, reader, is_truncated, prompts.decoded_prompt(ids, request), request.is_legacy
+        )
         if scores.SETTING in params:
             prepared.before_choices, prepared.choices = prompts.choices_after(ids, request, thinking)
         return prepared
@@ -149,7 +155,7 @@ class Generator(VllmEngine):
                 for each in final.outputs:
                     outputs[each.index] = each
                     if isinstance(each.stop_reason, str) and len(params.stop) > 1 and not prepared.is_legacy:
-                        each.text = await self._with_the_tokenizer(self._at_the_earliest_stop, prepared, each)
+                        each.text = await self._in_tokenizer_thread(self._at_the_earliest_stop, prepared, each)
                     if on_text and len(each.text) > shown[each.index]:
                         on_text(each.index, each.text[shown[each.index] :], False)
                         shown[each.index] = len(each.text)
@@ -160,12 +166,15 @@ class Generator(VllmEngine):
             raise RowError("vLLM ended this request with an error, as it does when a constraint cannot be kept.")
         answers = [_answer(outputs[index], params.logprobs) for index in sorted(outputs)]
         if reader.has_work:
-            answers = await self._with_the_tokenizer(self._read, reader, answers)
+            answers = await self._in_tokenizer_thread(self._read, reader, answers)
         prompt_tokens, generated = len(final.prompt_token_ids), sum(len(each.token_ids) for each in outputs.values())
         return Result(answers, prompt_tokens, generated, final.num_cached_tokens or 0)
 
     def _at_the_earliest_stop(self, prepared: _Prepared, output: Any) -> str:
-        """Where one token completes several stop strings, vLLM cuts at the one that is listed first."""
+        """Return the text up to its earliest stop string.
+
+        Where one token completes several stop strings, vLLM cuts at the one that is listed first.
+        """
         decode = self._prompts.decoder_after(prepared.prompt["prompt_token_ids"], prepared.params, is_legacy=False)
         text = stops.cut(list(output.token_ids), prepared.params, decode)
         return str(output.text) if text is None else text
@@ -176,15 +185,18 @@ class Generator(VllmEngine):
 
     async def _adapter(self, name: str) -> Any:
         if name not in self._adapters:
-            self._adapters[name] = asyncio.create_task(self._added(name))
+            self._adapters[name] = asyncio.create_task(self._load_adapter(name))
         if isinstance(outcome := await asyncio.shield(self._adapters[name]), str):
             raise JobFailed(outcome) if self._adapter_of_the_job else RowError(outcome)
         return outcome
 
-    async def _added(self, name: str) -> Any:
-        """vLLM's request for it, or what is wrong with it. Met in the midst of a batch, that would end the engine."""
+    async def _load_adapter(self, name: str) -> Any:
+        """Load an adapter, and return vLLM's request for it or else what is wrong with it.
+
+        A bad adapter that vLLM met in the midst of a batch would end the engine.
+        """
         try:
-            number, folder = await asyncio.to_thread(self._named.fetch, name)
+            number, folder = await asyncio.to_thread(self._fetcher.fetch, name)
             with self._blaming(f"Cannot use the adapter {name:.300}"):
                 problems = await self._engine.collective_rpc(lora.Worker.try_adapter.__name__, args=(number, folder))
         except RowError as error:
@@ -199,6 +211,7 @@ class Generator(VllmEngine):
 
 
 def sampling_params(params: Row, is_streamed: bool = False) -> Any:
+    """Return the settings as vLLM's SamplingParams, or raise RowError for one that it would not take."""
     import msgspec
     from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 

@@ -20,7 +20,7 @@ _UNSUPPORTED = {
 
 
 def engine_kwargs_for(settings: Settings, given: Fields) -> Fields:
-    """Refuses an adapter of the job that vLLM would not take."""
+    """Return vLLM's LoRA settings for a job, and refuse a job's adapter that vLLM would not take."""
     job, adapters = settings.job, settings.adapters
     if not (job.lora or job.lora_column):
         return {}
@@ -36,10 +36,12 @@ def engine_kwargs_for(settings: Settings, given: Fields) -> Fields:
 
 
 def room_for(rank: int) -> int:
+    """Return the smallest max_lora_rank that holds this rank."""
     return next((each for each in _RANKS if each >= rank), _RANKS[-1])
 
 
 def check(adapter: Model, most_rank: int) -> None:
+    """Refuse an adapter that has a feature which vLLM lacks, or too high a rank."""
     config, rank = adapter.config, rank_of(adapter)
     config = config | {"bias": config.get("bias", "none") != "none"}
     features = [name for key, name in _UNSUPPORTED.items() if config.get(key)]
@@ -59,7 +61,10 @@ def request_for(number: int, folder: str) -> Any:
 
 
 class Worker:
-    """vLLM adds this to its workers. Were several to raise, it would take their errors for answers to later calls."""
+    """An extension of vLLM's workers that tries to load an adapter.
+
+    It returns its error. Were several workers to raise, vLLM would take their errors for answers to later calls.
+    """
 
     def try_adapter(self: Any, number: int, folder: str) -> str | None:
         try:

@@ -1,4 +1,4 @@
-"""An answer's reasoning and tool calls, as vLLM's own parsers read them."""
+"""Finding an answer's reasoning and tool calls with vLLM's own parsers."""
 
 import inspect
 from collections.abc import Callable
@@ -19,7 +19,7 @@ _HARMONY, _HARMONY_TOOLS = "openai_gptoss", "openai"  # one parser reads both ki
 
 
 def with_known(function: Callable[..., Any], *arguments: object, **options: object) -> Any:
-    """Call it with those options that it has in this version of vLLM."""
+    """Call a function with only those options that it has in this version of vLLM."""
     names = _parameters(getattr(function, "__func__", function))
     return function(*arguments, **{name: each for name, each in options.items() if names is None or name in names})
 
@@ -31,12 +31,19 @@ def _parameters(function: Callable[..., Any]) -> set[str] | None:
 
 
 def class_of(kind: str, name: str) -> Any:
-    """`kind` is reasoning or tool. Raises KeyError for a name that this vLLM does not have."""
+    """Return the class of one of vLLM's parsers.
+
+    `kind` is reasoning or tool. Raises KeyError for a name that this vLLM does not have.
+    """
     return getattr(upstream.from_vllm(f"{kind.title()}ParserManager"), f"get_{kind}_parser")(name)
 
 
 class Parsers:
-    """Where one that raybatch chose does not suit the tokenizer, the marks and the plain reader take its place."""
+    """A model's reasoning and tool parsers.
+
+    Where one that raybatch chose does not suit the tokenizer, the reasoning marks and tool_calls.extract take its
+    place.
+    """
 
     def __init__(self, settings: Settings, load_tokenizer: Callable[[], Any]) -> None:
         self._settings, self._load_tokenizer = settings, load_tokenizer
@@ -54,7 +61,7 @@ class Parsers:
 
     @property
     def for_the_engine(self) -> Row:
-        """With this, a constraint waits for the end of the reasoning."""
+        """Return the engine setting with which a constraint waits for the end of the reasoning."""
         return {"reasoning_parser": self.reasoning.parser} if self._reasoner and self.reasoning else {}
 
     def _chosen_tool_parser(self) -> Any:
@@ -100,7 +107,7 @@ class Parsers:
 
 
 class Reader:
-    """For the answers to one request."""
+    """Finds the reasoning and the tool calls in the answers to one request."""
 
     reasoner: Any = None
     harmony: Any = None
@@ -128,7 +135,7 @@ class Reader:
         return constraint
 
     def needs_special_tokens(self) -> bool:
-        """A parser's marks may be such, and would then be missing from the text."""
+        """True if a parser's marks are special tokens, which decoding must then keep."""
         body = None
         for parser in filter(None, (self.thinking and self.reasoner, self.tool_parser)):
             if hasattr(parser, "adjust_request"):
@@ -180,7 +187,7 @@ def _call(given_id: str | None, function: Any) -> Row:
 
 
 def _as_body(request: Request) -> Any:
-    """The parsers take the request of vLLM's server, and read only its tools and switches."""
+    """Return the request as vLLM's server would hand it to the parsers, which read only its tools and switches."""
     switches = dict(request.template_kwargs)
     tools = switches.pop("tools", None)
     return upstream.from_vllm("ChatCompletionRequest")(messages=[], tools=tools, chat_template_kwargs=switches)

@@ -16,14 +16,16 @@ from raybatch.records import Fields, OnText, Request, Result, Row
 
 
 class _Pooling(VllmEngine):
+    """What vLLM's embedder and scorer share: tokenising in micro-batches, and one pooling call."""
+
     def __init__(self, config: EmbeddingConfig, settings: Settings, engine_kwargs: Fields, cpu_workers: int) -> None:
         super().__init__(settings, engine_kwargs, cpu_workers)
         self._config = config
         self._texts = Texts("vllm", self._engine.get_tokenizer(), config, self._context)
-        self._lots = Lots(self._texts.tokenized_together, self._tokenizing)
+        self._tokenize_in_batch = Lots(self._texts.tokenize_batch, self._tokenizer_thread)
 
     def _tokenized(self, texts: list[str], request: Request) -> asyncio.Future[Any]:
-        return self._lots((texts, request.sampling), sum(map(len, texts)))
+        return self._tokenize_in_batch((texts, request.sampling), sum(map(len, texts)))
 
     async def _pooled(self, ids: list[int], **params: object) -> Any:
         from vllm import PoolingParams
@@ -35,6 +37,8 @@ class _Pooling(VllmEngine):
 
 
 class Embedder(_Pooling):
+    """Embeds texts on vLLM."""
+
     async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
         texts = [self._texts.to_embed(text, request) for text in request.inputs or ()]
         if len(texts) == 1:  # as a job's rows are, for which two more tasks each would count
@@ -50,7 +54,7 @@ class Embedder(_Pooling):
 
 
 class Scorer(_Pooling):
-    """vLLM gives the logits, and `columns_of` makes the same of them as on the embedded engine."""
+    """Classifies or reranks on vLLM. `columns_of` turns its logits into results, as on the embedded engine."""
 
     def __init__(self, columns_of: Callable[[Logits], Row], *arguments: Any) -> None:
         super().__init__(EmbeddingConfig(), *arguments)

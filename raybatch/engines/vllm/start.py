@@ -27,12 +27,18 @@ _HOPPER, _BLACKWELL = 9, 10  # the compute capabilities of an H100 and a B200
 
 
 def cpu_environment() -> dict[str, str]:
-    """vLLM's own binding leaves no core on a small machine, and it would give one worker a process of its own."""
+    """Return the variables for vLLM's CPU build.
+
+    Its own binding leaves no core on a small machine, and it would give one worker a process of its own.
+    """
     return {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"} | dict(os.environ)
 
 
 def gpu_environment() -> dict[str, str]:
-    """Even where there is an nvcc, FlashInfer's sampler is not worth the minutes for which it compiles."""
+    """Return the variables that keep vLLM from compiling kernels with nvcc.
+
+    Even where there is an nvcc, FlashInfer's sampler is not worth the minutes for which it compiles.
+    """
     switched_off = ("VLLM_USE_FLASHINFER_SAMPLER", *(() if has_nvcc() else _WITHOUT_NVCC))
     return dict.fromkeys(switched_off, "0") | dict(os.environ)
 
@@ -77,7 +83,7 @@ def _attention_backend(model: Model, engine_kwargs: Fields, only_triton: bool) -
 
 
 def has_nvcc() -> bool:
-    """Where FlashInfer and DeepGEMM look for it. They do not find the one that pip installs."""
+    """True if nvcc is where FlashInfer and DeepGEMM look. They do not find the one that pip installs."""
     home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
     return any(map(shutil.which, [f"{home}/bin/nvcc"] if home else ["nvcc", "/usr/local/cuda/bin/nvcc"]))
 
@@ -92,12 +98,13 @@ def source_of(model: Model, engine_kwargs: Fields) -> str:
 
 
 def on_every_node(model: Model) -> str:
+    """Fetch a model or an adapter to each of the replica's nodes, and return its path there."""
     is_fetched = model.is_remote_folder or (model.is_adapter and model.commit)
     return cluster.same_on_own_nodes(model.local_source) if is_fetched else model.local_source()
 
 
 class Core:
-    """vLLM's process for the model. Its imports take ten seconds, and run beside those of the replica."""
+    """Launches vLLM's engine core, whose imports take ten seconds and run beside those of the replica."""
 
     def __init__(self, engine_kwargs: Fields) -> None:
         # In an actor, vLLM's first start sets that variable. So after a failure, it has its own way.
@@ -115,7 +122,7 @@ class Core:
 
 
 def started(settings: Settings, source: str, engine_kwargs: Fields, defaults: Fields, with_small_batches: bool) -> Any:
-    """`defaults` hold where this vLLM knows them."""
+    """Start vLLM's engine and return it. `defaults` hold where this vLLM knows them."""
     from vllm import AsyncEngineArgs, AsyncLLMEngine
     from vllm.config import PoolerConfig, StructuredOutputsConfig
     from vllm.usage.usage_lib import UsageContext
@@ -147,7 +154,7 @@ def _wants_metrics(settings: Settings, engine_kwargs: Fields) -> bool:
 
 @cache  # holds the pipe open
 def end_children_with_this_process() -> subprocess.Popen[bytes]:
-    """vLLM's processes outlive a killed parent, and keep their GPUs.
+    """Have vLLM's processes end with this one. They would outlive a killed parent, and keep their GPUs.
 
     This process leads a group of its own. A shell in the group waits for the pipe to close, and then ends the group.
     """

@@ -13,6 +13,7 @@ _USUAL_BUFFER_BYTES = 4 << 30
 
 
 def is_used(engine_kwargs: Fields) -> bool:
+    """True if vLLM is to read the weights with Run:ai's model streamer, without a copy on disk."""
     return engine_kwargs.get("load_format") in _FORMATS
 
 
