@@ -223,7 +223,8 @@ def cache_namespace_rules(settings: Settings) -> int | None:
 
 def _model_answers_differ(settings: Settings) -> bool:
     """True if any request to this model may get another answer than it did before version 3."""
-    model, kind = settings.model, settings.task.model_kind
+    model = settings.model
+    kind = settings.task.model_kind
     if not (settings.job.cache and uses_current_rules(settings)):
         return False
     if kind == "embedder":

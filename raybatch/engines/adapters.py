@@ -17,14 +17,16 @@ class NamedAdapters:
     """
 
     def __init__(self, settings: Settings, to_folder: Callable[[Model], str] = Model.local_source) -> None:
-        self._known, self._to_folder = dict[str, Model | str](settings.adapters), to_folder
+        self._known = dict[str, Model | str](settings.adapters)
+        self._to_folder = to_folder
         self._finder = Finder(settings.model, settings.task.input_folder)
         self._outcomes: dict[str, tuple[int, str] | str] = {}
-        self._numbers, self._fetching = itertools.count(1), threading.RLock()
+        self._numbers = itertools.count(1)
+        self._lock = threading.RLock()
 
     def find(self, name: str) -> Model:
         """Return the adapter of this name. Each is looked for once, and a bad one is the error of all its rows."""
-        with self._fetching:
+        with self._lock:
             if name not in self._known:
                 try:
                     self._known[name] = self._finder.find(name)
@@ -36,7 +38,7 @@ class NamedAdapters:
 
     def fetch(self, name: str) -> tuple[int, str]:
         """Return the adapter's number and its local folder, or raise RowError."""
-        with self._fetching:
+        with self._lock:
             if name not in self._outcomes:
                 try:
                     self._outcomes[name] = next(self._numbers), self._to_folder(self.find(name))

@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 from raybatch.errors import RowError, describe
 
 _ARRIVAL_SECONDS = 0.01
-_LONGEST_GATHERING = 10  # in multiples of _ARRIVAL_SECONDS
+_MAX_ARRIVAL_WAITS = 10  # in multiples of _ARRIVAL_SECONDS
 
 
 @dataclass(eq=False)
@@ -22,6 +22,7 @@ class Ticket:
     outcome: "Future[Any]" = field(default_factory=Future, kw_only=True)
 
     def resolve(self, result: Any) -> None:
+        """Hand the result, or an exception, to the coroutine that waits for it."""
         with suppress(InvalidStateError):  # whoever asked has gone
             (self.outcome.set_exception if isinstance(result, Exception) else self.outcome.set_result)(result)
 
@@ -53,7 +54,7 @@ class Waiting(Generic[_Queued]):
         """Block until there is a first request, and then briefly for those that arrive with it."""
         with self._changed:
             self._changed.wait_for(lambda: self.requests or self.is_closed)
-            for _ in range(_LONGEST_GATHERING):
+            for _ in range(_MAX_ARRIVAL_WAITS):
                 before = len(self.requests)
                 self._changed.wait_for(lambda: len(self.requests) >= enough, _ARRIVAL_SECONDS)
                 if len(self.requests) == before:
@@ -72,14 +73,14 @@ class Waiting(Generic[_Queued]):
         return sorted((each for each in taken if not each.outcome.cancelled()), key=lambda each: each.length)
 
 
-def alike(requests: list[_Queued], most_tokens: int) -> list[list[_Queued]]:
+def alike(requests: list[_Queued], max_tokens: int) -> list[list[_Queued]]:
     """Split requests, given shortest first, into groups that need little padding."""
     groups: list[list[_Queued]] = []
     tokens = 0
     for request in requests:
         padded = request.length * (len(groups[-1]) + 1) if groups else 0
         tokens += request.length
-        if not groups or padded > min(most_tokens, 1.1 * tokens + 64):
+        if not groups or padded > min(max_tokens, 1.1 * tokens + 64):
             groups.append([])
             tokens = request.length
         groups[-1].append(request)
@@ -100,9 +101,11 @@ class Batcher:
     """
 
     def __init__(self, predict: Callable[[list[Any]], list[Any]], batch_size: int, capacity: int) -> None:
-        self._predict, self._batch_size, self._capacity = predict, batch_size, capacity
+        self._predict = predict
+        self._batch_size = batch_size
+        self._capacity = capacity
         self._waiting: Waiting[_Input] = Waiting()
-        threading.Thread(target=self._serve, daemon=True).start()
+        threading.Thread(target=self._run_loop, daemon=True).start()
 
     async def __call__(self, values: list[Any], length: Callable[[Any], int] = lambda value: 0) -> list[Any]:
         return await self._waiting.submit([_Input(length(value), value) for value in values])
@@ -110,14 +113,15 @@ class Batcher:
     def close(self) -> None:
         self._waiting.close()
 
-    def _serve(self) -> None:
+    def _run_loop(self) -> None:
         while not self._waiting.is_closed:
             if len(self._waiting.requests) < self._batch_size:
                 self._waiting.wait(self._capacity)
-            for group in alike(self._waiting.take(self._batch_size), most_tokens=1 << 16):
-                self._run(group)
+            for group in alike(self._waiting.take(self._batch_size), max_tokens=1 << 16):
+                self._predict_batch(group)
 
-    def _run(self, batch: list[_Input]) -> None:
+    def _predict_batch(self, batch: list[_Input]) -> None:
+        """Predict a batch, halving it if it raises, and resolve each of its requests."""
         try:
             outcomes = self._predict([each.value for each in batch])
         except (Exception, SystemExit) as error:
@@ -128,8 +132,8 @@ class Batcher:
             else:
                 outcomes = None
         if outcomes is None:  # outside the handler, whose traceback would keep the batch's memory
-            self._run(batch[: len(batch) // 2])
-            self._run(batch[len(batch) // 2 :])
+            self._predict_batch(batch[: len(batch) // 2])
+            self._predict_batch(batch[len(batch) // 2 :])
         else:
             for each, outcome in zip(batch, outcomes, strict=True):
                 each.resolve(outcome)

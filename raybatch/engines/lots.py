@@ -6,24 +6,26 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 from typing import Generic, TypeVar
 
-_Value = TypeVar("_Value")
+_Argument = TypeVar("_Argument")
 _Result = TypeVar("_Result")
-_MOST_VALUES, _MOST_CHARACTERS = 256, 1 << 20
+_MAX_VALUES = 256
+_MAX_CHARACTERS = 1 << 20
 
 
-class Lots(Generic[_Value, _Result]):
+class Lots(Generic[_Argument, _Result]):
     """Hands one thread the values that came while it was busy, in their order and in a single call.
 
     `work` returns a result or an exception for each. A call for each request would cost more than tokenising a short
     one.
     """
 
-    def __init__(self, work: Callable[[list[_Value]], list[_Result | Exception]], thread: Executor) -> None:
-        self._work, self._thread = work, thread
-        self._waiting: deque[tuple[_Value, int, asyncio.Future[_Result]]] = deque()
+    def __init__(self, work: Callable[[list[_Argument]], list[_Result | Exception]], thread: Executor) -> None:
+        self._work = work
+        self._thread = thread
+        self._waiting: deque[tuple[_Argument, int, asyncio.Future[_Result]]] = deque()
         self._draining: asyncio.Task[None] | None = None
 
-    def __call__(self, value: _Value, characters: int) -> asyncio.Future[_Result]:
+    def __call__(self, value: _Argument, characters: int) -> asyncio.Future[_Result]:
         self._waiting.append((value, characters, outcome := asyncio.get_running_loop().create_future()))
         if not self._draining or self._draining.done():
             self._draining = asyncio.create_task(self._drain())
@@ -31,8 +33,10 @@ class Lots(Generic[_Value, _Result]):
 
     async def _drain(self) -> None:
         while self._waiting:
-            values, futures, size = list[_Value](), list[asyncio.Future[_Result]](), 0
-            while self._waiting and len(values) < _MOST_VALUES and size < _MOST_CHARACTERS:
+            values = list[_Argument]()
+            futures = list[asyncio.Future[_Result]]()
+            size = 0
+            while self._waiting and len(values) < _MAX_VALUES and size < _MAX_CHARACTERS:
                 value, characters, future = self._waiting.popleft()
                 values.append(value)
                 futures.append(future)

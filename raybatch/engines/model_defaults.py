@@ -24,7 +24,8 @@ _READ = (*_APPLIED, *_OFF_AT_ONE, *_OFF_WHEN_EMPTY, "do_sample", "suppress_token
 
 def _config(settings: Settings) -> Row:
     """Return the model's generation config, with the job's overrides applied."""
-    given, model = settings.job.engine_settings, settings.model
+    given = settings.job.engine_settings
+    model = settings.model
     if settings.task.is_legacy:
         return {}
     if (source := given.get("generation_config", "auto")) not in ("auto", "vllm"):

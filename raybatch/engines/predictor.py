@@ -47,7 +47,8 @@ class PredictorEngine:
         self._process = settings.predictor.process("The predictor", _MAX_CRASHES)
         self._process.ready(self._start)
         self._good_row: Row | None = None
-        self._main, self._image_column = settings.task.columns.field(0), job.image_column
+        self._answer_column = settings.task.columns.field(0)
+        self._image_column = job.image_column
         self.capacity = 2 * job.batch_size
         self._batcher = Batcher(self._predict, job.batch_size, self.capacity)
 
@@ -91,13 +92,14 @@ class PredictorEngine:
         return outcome
 
     def _columns(self, prediction: Any) -> Row:
-        name = self._main.name
+        """Return a prediction as result columns, with the main one converted to its type."""
+        name = self._answer_column.name
         columns = prediction if isinstance(prediction, dict) else {name: prediction}
         if error := columns.pop("error", None):
             raise RowError(str(error))
-        if (value := columns.get(name)) is None or self._main.type not in (pa.string(), VECTOR):
+        if (value := columns.get(name)) is None or self._answer_column.type not in (pa.string(), VECTOR):
             return columns
-        if self._main.type != VECTOR:
+        if self._answer_column.type != VECTOR:
             return columns | {name: value if isinstance(value, str) else to_json(value).decode()}
         try:
             return columns | {name: np.array(value, np.float32).reshape(len(value))}

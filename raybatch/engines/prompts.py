@@ -21,16 +21,18 @@ NOT_FOR_THE_SAMPLER = (*tool_calls.SETTINGS, truncation.SETTING, scores.SETTING,
 # A request's switches go to the tokenizer as keywords, and these would be taken for more than switches.
 _TOKENIZER_KEYWORDS = ("chat_template", "truncation", "max_length", "padding", "return_tensors", "return_dict")
 _PROBE = "raybatch7probe"  # stands for a message's text, to see where a template prints it
-_TOKENS_BEFORE_A_CHOICE = 4  # that may shape its tokens. So few are the same in most rows
+_CHOICE_CONTEXT_TOKENS = 4  # that may shape its tokens. So few are the same in most rows
 Choices = tuple[tuple[int, ...], ...]  # the tokens of each
 
 
 def refuse_endless(characters: int, context: int) -> None:
+    """Raise RowError for a text so long that it cannot fit the context, before it is tokenised."""
     if characters > _MAX_CHARACTERS_PER_TOKEN * context:  # not worth the tokenizer's time
         raise RowError(f"The prompt has {characters:,} characters, and the context holds {context:,} tokens.")
 
 
 def refuse_too_long(tokens: int, limit: int) -> None:
+    """Raise RowError for a text with more tokens than the model reads."""
     if tokens > limit:
         raise RowError(
             f"The text is too long: it has {tokens:,} tokens, and the model reads {limit:,}. "
@@ -39,6 +41,7 @@ def refuse_too_long(tokens: int, limit: int) -> None:
 
 
 def token_ids(tokenizer: Any, text: str, **options: object) -> list[int]:
+    """Return a text's token ids. A failure of the tokenizer is the row's error."""
     with blaming_the_row("The tokenizer rejected the prompt"):
         return list(tokenizer.encode(text, **options))
 
@@ -47,7 +50,9 @@ class Prompts:
     """Renders and tokenises a generative model's prompts. `processor` is that of a model that also reads images."""
 
     def __init__(self, tokenizer: Any, context: int, chat_template: str | None, processor: Any = None) -> None:
-        self.tokenizer, self.context, self.processor = tokenizer, context, processor
+        self.tokenizer = tokenizer
+        self.context = context
+        self.processor = processor
         self._chat_template = chat_template or getattr(processor, "chat_template", None)
         # Mistral's own tokenizer has no template. It makes the tokens of a chat with no text between.
         self._has_own_format = type(tokenizer).__name__.startswith("MistralCommon")
@@ -56,13 +61,15 @@ class Prompts:
         self._answer_prefixes: dict[str, str] = {}  # by the template's switches
 
     def template_for(self, request: Request) -> str:
+        """Return the chat template that renders this request, or an empty text if there is none."""
         return str(self._chat_template or getattr(self.tokenizer, "chat_template", None) or "")
 
     def prepared(self, request: Request, tokens_in: Callable[[Request], int] | None = None) -> tuple[Request, bool]:
         """Apply reasoning_effort and truncate, which shape the prompt. Return the request, and whether it was cut."""
         if _EFFORT not in request.sampling and truncation.SETTING not in request.sampling:
             return request, False
-        params, switches = dict(request.sampling), request.template_kwargs
+        params = dict(request.sampling)
+        switches = request.template_kwargs
         if _EFFORT in params:
             if not (self._has_own_format or _EFFORT in self.template_for(request)):
                 raise RowError(f"{_EFFORT} cannot be honoured: this model's chat template has no place for it.")
@@ -76,12 +83,14 @@ class Prompts:
         return cut or request, cut is not None
 
     def encode(self, request: Request) -> list[int]:
+        """Return the prompt's token ids, or raise RowError if they do not fit the context."""
         return self.check_length(self.ids_of(request))
 
     def ids_of(self, request: Request) -> list[int]:
-        text, marked_up = self.render(request)
+        """Return the prompt's token ids, whether or not they fit the context."""
+        text, is_templated = self.render(request)
         refuse_endless(len(text), self.context)
-        return self.tokenize(request, text, marked_up)
+        return self.tokenize(request, text, is_templated)
 
     def check_length(self, ids: list[int]) -> list[int]:
         """Return the ids, or raise RowError if there are none or they leave no room for an answer."""
@@ -103,7 +112,8 @@ class Prompts:
         """
         if thinking and thinking.is_expected:
             raise RowError(scores.WHILE_REASONING)
-        texts, tail = tuple(request.sampling[scores.SETTING]), tuple(ids[1:][-_TOKENS_BEFORE_A_CHOICE:])
+        texts = tuple(request.sampling[scores.SETTING])
+        tail = tuple(ids[1:][-_CHOICE_CONTEXT_TOKENS:])
         if request.is_legacy or (self._has_own_format and request.messages):  # which tokenises each message alone
             merged, choices = self._continuations((), texts)
         else:
@@ -133,7 +143,8 @@ class Prompts:
         if not (request.messages and self.template_for(request) and switches_of(request)["add_generation_prompt"]):
             return ""
         if (key := repr(request.template_kwargs)) not in self._answer_prefixes:
-            question, answer = {"role": "user", "content": "?"}, {"role": "assistant", "content": _PROBE}
+            question = {"role": "user", "content": "?"}
+            answer = {"role": "assistant", "content": _PROBE}
             between = ""
             with suppress(Exception):  # a template that takes no answers
                 asked, answered = (self._text_of(request, chat) for chat in ([question], [question, answer]))
@@ -141,11 +152,14 @@ class Prompts:
             self._answer_prefixes = {key: between if between.isspace() else ""}
         return self._answer_prefixes[key]
 
-    def tokenize(self, request: Request, text: str, marked_up: bool) -> list[int]:
-        if self._has_own_format and marked_up:
+    def tokenize(self, request: Request, text: str, is_templated: bool) -> list[int]:
+        """Return the token ids of a rendered prompt. `is_templated` says whether a chat template made it."""
+        if self._has_own_format and is_templated:
             return list(self._apply_template(request, tokenize=True, return_dict=False))
         # A chat template has already written the special tokens that the model wants.
-        return token_ids(self.tokenizer, text, add_special_tokens=not (marked_up or self.has_its_start(request, text)))
+        return token_ids(
+            self.tokenizer, text, add_special_tokens=not (is_templated or self.has_its_start(request, text))
+        )
 
     def has_its_start(self, request: Request, text: str) -> bool:
         """Whether a raw prompt begins with the start token, which the tokenizer would add again."""
@@ -183,6 +197,7 @@ class Prompts:
         return None
 
     def tail_of(self, ids: list[int]) -> str:
+        """Return the text of a prompt's last tokens, which show whether reasoning has begun."""
         return str(self.tokenizer.decode(ids[-reasoning.TAIL_TOKENS :], skip_special_tokens=False))
 
     def render(self, request: Request) -> tuple[str, bool]:
@@ -219,7 +234,8 @@ class Prompts:
 
     def checked(self, request: Request, takes_images: bool) -> list[Row]:
         """Return the messages, each with its content as parts that are text or one of the request's own images."""
-        switches, template = request.template_kwargs, self.template_for(request)
+        switches = request.template_kwargs
+        template = self.template_for(request)
         for name in switches.keys() & _TOKENIZER_KEYWORDS:
             raise RowError(f"'{name}' is not a switch of the chat template, and cannot be honoured among them.")
         if switches.get("tools") and not (self._has_own_format or "tools" in template or tool_calls.is_forced(request)):
@@ -275,7 +291,9 @@ class Texts:
     """Tokenises the texts of a model that embeds, classifies or reranks. It truncates only where a request says so."""
 
     def __init__(self, engine: str, tokenizer: Any, config: EmbeddingConfig, *limits: int | None) -> None:
-        self._engine, self.tokenizer, self._config = engine, tokenizer, config
+        self._engine = engine
+        self.tokenizer = tokenizer
+        self._config = config
         self.limit = min(filter(None, (config.max_tokens, tokenizer.model_max_length, *limits)))
 
     def encode_row(self, given: Row, options: Row) -> Any:
@@ -284,7 +302,8 @@ class Texts:
 
     def to_embed(self, text: str, request: Request) -> list[str]:
         """Return the text after the model's own prompt."""
-        config, options = self._config.as_read(request.is_legacy), request.sampling
+        config = self._config.as_read(request.is_legacy)
+        options = request.sampling
         sampling.check_names(self._engine, options, ("truncate", "input_type", "dimensions"))
         if options.get("dimensions", config.size) != config.size:
             raise RowError(f"dimensions cannot be honoured: this model's vectors have {config.size}.")
@@ -299,6 +318,7 @@ class Texts:
         return self._bounded([messages.text(given[name]) for name in ("query", "text") if name in given], options)
 
     def clipped(self, texts: list[str]) -> list[str]:
+        """Return the texts without the characters that are sure to lie beyond the model's limit."""
         return [text[: _MAX_CHARACTERS_PER_TOKEN * self.limit] for text in texts]
 
     def _bounded(self, texts: list[str], options: Row) -> list[str]:

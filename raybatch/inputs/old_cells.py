@@ -22,7 +22,8 @@ _DIGITS = Context(prec=400, rounding=ROUND_HALF_UP)
 
 def value_of(cell: Any) -> object:
     """Return a date, a number that its format leaves bare, or else the cell's text."""
-    value, number_format = cell.value, cell.number_format or "General"
+    value = cell.value
+    number_format = cell.number_format or "General"
     if isinstance(value, str):
         return cells.value_of(cell)
     if isinstance(value, datetime.datetime):
@@ -34,13 +35,13 @@ def value_of(cell: Any) -> object:
     if isinstance(value, bool) or not isinstance(value, int | float):
         return value
     number = Decimal(value) if isinstance(value, int) else Decimal(f"{value:.15g}")  # all that a spreadsheet shows
-    number_format = _whose_condition_holds(number, number_format) if "[" in number_format else number_format
+    number_format = _matching_section(number, number_format) if "[" in number_format else number_format
     if number_format not in ("General", "@") and (formatted := _formatted(number, number_format)) is not None:
         return int(formatted) if number_format == "0" else formatted
     return int(number) if number == number.to_integral_value() and abs(number) < 2**63 else float(number)
 
 
-def _whose_condition_holds(number: Decimal, number_format: str) -> str:
+def _matching_section(number: Decimal, number_format: str) -> str:
     """Return the section of a format whose condition holds for this number.
 
     Excel's own formats for postal codes and telephone numbers have one section for short ones, and one for long.
@@ -57,7 +58,8 @@ def _whose_condition_holds(number: Decimal, number_format: str) -> str:
 @lru_cache(1024)
 def _parsed(section: str) -> tuple[str, list[str]]:
     """Return a section's codes with a mark for each literal text, and those texts. Colours and padding are left out."""
-    codes, texts = "", []
+    codes = ""
+    texts = []
     for quoted, escaped, currency, code in _TOKEN.findall(section):
         if code and (code.isalnum() or code in "#?,.%/@[") and code not in "123456789":
             codes += code
@@ -72,7 +74,8 @@ def _formatted(number: Decimal, number_format: str) -> str | None:
     sections = number_format.split(";")
     index = 1 if number < 0 and len(sections) > 1 else 2 if number == 0 and len(sections) > 2 else 0
     codes, texts = _parsed(sections[index])
-    sign, number = "-" * (number < 0 and not index), abs(number) * 100 ** codes.count("%")
+    sign = "-" * (number < 0 and not index)
+    number = abs(number) * 100 ** codes.count("%")
     before, body, after = (
         re.split(r"([#0?.].*[#0?]|[#0?])", codes, maxsplit=1) if re.search("[#0?]", codes) else (codes, "", "")
     )
@@ -97,7 +100,8 @@ def _with_decimals(number: Decimal, whole: str, decimals: str) -> str:
 
 def _in_a_mask(number: Decimal, mask: str) -> str:
     """Return a number's digits in a mask, as for a telephone number. The first place takes any extra digits."""
-    digits, made = list(_with_decimals(number, "", "")), ""
+    digits = list(_with_decimals(number, "", ""))
+    made = ""
     for code in reversed(mask):
         made = (code if code in (_LITERAL, ".") else digits.pop() if digits else code.strip("#")) + made
     return "".join(digits) + made

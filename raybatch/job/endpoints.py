@@ -42,6 +42,7 @@ def deployment_of(endpoint: str | None) -> str | None:
 
 
 def url_of(endpoint: str, route: str, model: str) -> str:
+    """Return the URL of a route, such as chat/completions, on this endpoint."""
     url = urlsplit(endpoint)
     path = url.path
     if path in ("", "/openai") and (url.query or ".openai.azure." in url.netloc):  # a resource's own address
@@ -57,6 +58,7 @@ def key_variable(endpoint: str) -> str:
 
 
 def key_header(endpoint: str) -> dict[str, str]:
+    """Return the header that carries the endpoint's key, or none if no key is set."""
     name = key_variable(endpoint)
     if not (key := os.environ.get(name, "").strip()):
         return {}

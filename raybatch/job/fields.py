@@ -47,7 +47,8 @@ if TYPE_CHECKING:
     EngineName = str
     FormatName = str
 else:
-    TaskName, EngineName = Literal[*registry.TASKS], Literal["auto", *registry.ENGINES]
+    TaskName = Literal[*registry.TASKS]
+    EngineName = Literal["auto", *registry.ENGINES]
     FormatName = Literal[*registry.INPUT_FORMATS]
 
 HOOK_FIELDS = ("preprocess", "postprocess")
@@ -140,6 +141,7 @@ class PoolFields(ResourceFields):
 
     @property
     def most_replicas(self) -> int:
+        """Return the number of replicas to which the job may grow."""
         return self.max_concurrency or self.concurrency
 
 
@@ -381,11 +383,13 @@ class Job(OutputFields, InputFields, Work):
 
     @property
     def model_revision(self) -> str | None:
+        """Return the model's revision, from its field or from engine_kwargs."""
         revision = self._given_once("revision")
         return None if revision is None else str(revision)
 
     @property
     def given_reasoning_parser(self) -> str | None:
+        """Return the reasoning parser that the job names, in its field or in engine_kwargs."""
         parser = self._given_once("reasoning_parser")
         return str(parser) if parser else None
 
@@ -396,7 +400,8 @@ class Job(OutputFields, InputFields, Work):
         return settings | without_nulls({"tensor_parallel_size": self._given_once("tensor_parallel_size")})
 
     def _given_once(self, name: str) -> object:
-        field, setting = getattr(self, name), self.engine_kwargs.get(name)
+        field = getattr(self, name)
+        setting = self.engine_kwargs.get(name)
         if None not in (field, setting) and field != setting:
             raise Refused(f"{name} is {field}, but {setting} in engine_kwargs. Give it once.")
         return setting if field is None else field

@@ -26,10 +26,12 @@ def is_job_file(path: object) -> bool:
 
 
 def expanded(given: object) -> object:
+    """Return a path with ~ expanded, and any other value as it is."""
     return os.path.expanduser(given) if isinstance(given, str | os.PathLike) else given
 
 
 def not_blank(value: str | None) -> str | None:
+    """Return a text as it is, or raise ValueError if it is blank."""
     if value is not None and not value.strip():
         raise ValueError("it is empty")
     return value
@@ -72,6 +74,7 @@ class _NoAliases(yaml.SafeLoader):
 
 
 def read_yaml(path: Path) -> object:
+    """Return the value in a small YAML file that has no aliases."""
     # From a stream, an error names its line and does not quote it, as it may hold a secret.
     return yaml.load(io.BytesIO(_read_small(path)), _NoAliases)
 

@@ -15,7 +15,8 @@ from raybatch.runtime.credentials import without_secrets
 from raybatch.user_code import code_digest
 from raybatch.user_code.hooks import Code
 
-VERSION_KEY, VERSION = "fingerprint version", 3
+VERSION_KEY = "fingerprint version"
+VERSION = 3
 # Run format 1 stores these even at their defaults. Any other field is left out there, so a new one refuses no old run.
 _ALWAYS_STORED = ("task", "prompt", "system", "pooling", "image_column", "seed")
 

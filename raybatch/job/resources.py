@@ -91,6 +91,7 @@ def take(engine: str, engine_kwargs: Fields, understood: Collection[str]) -> Fie
 
 
 def dtype_in(engine_kwargs: Fields) -> str:
+    """Return the dtype among engine settings by its usual name, such as float16."""
     asked = str(engine_kwargs.get("dtype", "auto")).removeprefix("torch.")
     return {"half": "float16", "float": "float32"}.get(asked, asked)
 

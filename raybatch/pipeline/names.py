@@ -21,7 +21,8 @@ class Names(dict[str, str]):
         self._unchanged: set[str] = set()
 
     def __missing__(self, name: str) -> str:
-        column, number = name, 0
+        column = name
+        number = 0
         while column.casefold() in self._taken:
             number += 1
             column = PREFIX + column if number == 1 or self._repeats_prefix else f"{PREFIX}{name}_{number}"
@@ -31,9 +32,11 @@ class Names(dict[str, str]):
         return column
 
     def applied_to(self, values: Row) -> Row:
+        """Return a row's results under their columns' names."""
         return values if self._unchanged.issuperset(values) else {self[name]: value for name, value in values.items()}
 
     def announce(self, used: Iterable[str]) -> None:
+        """Warn of each of these results whose name the input has taken."""
         for name in used:
             if self[name] != name:
                 log.warning("The input already has a column '%s', so that result is in '%s'.", name, self[name])

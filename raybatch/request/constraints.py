@@ -26,6 +26,7 @@ _SCALARS = {"string": pa.string(), "integer": pa.int64(), "number": pa.float64()
 
 
 def from_response_format(given: object) -> Row | None:
+    """Return the constraint that OpenAI's response_format asks for, or None for plain text."""
     match given:
         case {"type": "text"}:
             return None
@@ -56,6 +57,7 @@ def normalise(given: object) -> Row:
 @functools.lru_cache(256)
 @blaming_the_row("The JSON schema cannot be read")
 def _validator(text: str) -> Any:
+    """Check a JSON schema, and return its validator."""
     if len(text) > MAX_SCHEMA_CHARACTERS:
         raise RowError(f"The JSON schema is longer than the limit of {MAX_SCHEMA_CHARACTERS:,} characters.")
     try:
@@ -84,11 +86,12 @@ def _schemas_in(schema: object) -> Iterator[Row]:
 
 
 def for_decoding(constraint: Row) -> Row:
-    return {"json": _closed(constraint["json"])} if "json" in constraint else constraint
+    """Return a constraint as the local engines enforce it, with no keys beyond those of a JSON schema."""
+    return {"json": _without_additional_properties(constraint["json"])} if "json" in constraint else constraint
 
 
 @functools.lru_cache(256)
-def _closed(text: str) -> str:
+def _without_additional_properties(text: str) -> str:
     """Return the schema with additionalProperties off.
 
     JSON Schema allows other keys unless told not to, and a model would invent them until it is cut off.
@@ -103,6 +106,7 @@ def _closed(text: str) -> str:
 
 
 def has_keys_in_branches(schema: Row) -> bool:
+    """True if an object's keys are spread over allOf, anyOf or oneOf."""
     return "allOf" in schema or ("properties" in schema and bool(schema.keys() & {"anyOf", "oneOf"}))
 
 
@@ -196,7 +200,8 @@ def grammar(constraint: Row) -> str:
 def _grammar(constraint: tuple[str, str]) -> str:
     from llguidance import LLMatcher, grammar_from
 
-    kind, value = constraint[0], json.loads(constraint[1])
+    kind = constraint[0]
+    value = json.loads(constraint[1])
     try:
         if kind in ("json", "json_object"):
             schema = value if kind == "json" else {"type": "object"}
@@ -235,6 +240,7 @@ def parsed_field(schema_text: str) -> pa.Field:
 
 
 def _type_of(schema: object, root: Row, depth: int) -> pa.DataType | None:
+    """Return the Arrow type of the values that follow a schema, or None if no one type holds them all."""
     if not isinstance(schema, dict) or depth > MAX_TYPED_NESTING or has_keys_in_branches(schema):
         return None
     if "$ref" in schema:

@@ -24,7 +24,7 @@ class ImagePaths:
         if isinstance(image, bytes) or image.startswith((*WEB, "data:")):
             return image
         path = image.removeprefix("file://")
-        found = _joined(self._start_of(path, row_folder, is_confined), path)
+        found = _join(self._base_folder(path, row_folder, is_confined), path)
         if is_confined and not (self._root and _is_below(found, self._root)):
             raise RowError(
                 f"A row's messages cannot name the image {image:.200}, which is not below the input's folder "
@@ -34,22 +34,23 @@ class ImagePaths:
             raise RowError(f"The image {image:.200} needs a whole URL, since that of the input holds a password.")
         return found
 
-    def _start_of(self, path: str, row_folder: str, is_confined: bool) -> str:
+    def _base_folder(self, path: str, row_folder: str, is_confined: bool) -> str:
+        """Return the folder at which a row's relative path starts."""
         own = posixpath.join(self._root, row_folder)
         if "://" not in self._root:
             starts = (own, self._root) if is_confined else (own, self._root, "")
-            return next((start for start in starts if os.path.exists(_joined(start, path))), own)
+            return next((start for start in starts if os.path.exists(_join(start, path))), own)
         if not row_folder or os.path.isabs(path) or "://" in path:
             return own
         if row_folder not in self._starts:  # a look at a store is too slow for every row
             for start in (own, self._root):
-                if _is_below(place := _joined(start, path), self._root) and storage.is_file(*storage.locate(place)):
+                if _is_below(place := _join(start, path), self._root) and storage.is_file(*storage.locate(place)):
                     self._starts[row_folder] = start
                     break
         return self._starts.get(row_folder, own)
 
 
-def _joined(start: str, path: str) -> str:
+def _join(start: str, path: str) -> str:
     if "://" in path:
         return path
     scheme, mark, folder = start.partition("://")

@@ -42,7 +42,8 @@ def _looks_like_a_path(text: str) -> bool:
 
 
 def load(source: str | bytes) -> "Image":
-    return _decoded(read(source), source)
+    """Return the image at a path or a URL, or in these bytes, decoded to RGB."""
+    return _decode(read(source), source)
 
 
 def as_url(source: str | bytes) -> str:
@@ -53,14 +54,16 @@ def as_url(source: str | bytes) -> str:
         with suppress(RowError):  # the server may know more formats
             return as_url(read(source))
         return source
-    image = _decoded(data := read(source), source)
+    image = _decode(data := read(source), source)
     if not (kind := image.info["type"]):
         image.save(buffer := io.BytesIO(), "PNG", compress_level=1)
-        kind, data = "image/png", buffer.getvalue()
+        kind = "image/png"
+        data = buffer.getvalue()
     return f"data:{kind};base64,{base64.b64encode(data).decode()}"
 
 
 def read(source: str | bytes, follow_redirects: bool = True) -> bytes:
+    """Return an image's bytes. An outage of its store fails the job, and any other failure its row."""
     try:
         if isinstance(source, bytes):
             data = source
@@ -72,11 +75,11 @@ def read(source: str | bytes, follow_redirects: bool = True) -> bytes:
             fs, path = storage.locate(source)
             data = storage.read(fs, path, 0, MAX_BYTES + 1)
     except storage.Outage as error:  # which is no fault of the row
-        raise JobFailed(f"Cannot read {_name(source)}: {error}") from None
+        raise JobFailed(f"Cannot read {_describe_source(source)}: {error}") from None
     except Exception as error:
-        raise RowError(f"Cannot read {_name(source)}: {describe(error, 200)}") from None
+        raise RowError(f"Cannot read {_describe_source(source)}: {describe(error, 200)}") from None
     if len(data) > MAX_BYTES:
-        raise RowError(f"Cannot use {_name(source)}: it is larger than the limit of {MAX_BYTES >> 20} MiB.")
+        raise RowError(f"Cannot use {_describe_source(source)}: it is larger than the limit of {MAX_BYTES >> 20} MiB.")
     return bytes(data)
 
 
@@ -89,7 +92,8 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
 
 def _fetch(url: str, follow_redirects: bool) -> bytes:
     opener = urllib.request.build_opener(*() if follow_redirects else [_NoRedirects])
-    data, deadline = bytearray(), time.monotonic() + _FETCH_SECONDS
+    data = bytearray()
+    deadline = time.monotonic() + _FETCH_SECONDS
     with opener.open(url, timeout=_FETCH_SECONDS) as reply:
         while len(data) <= MAX_BYTES and (chunk := reply.read1(1 << 20)):
             if time.monotonic() > deadline:
@@ -98,25 +102,28 @@ def _fetch(url: str, follow_redirects: bool) -> bytes:
     return bytes(data)
 
 
-def _decoded(data: bytes, source: str | bytes) -> "Image":
+def _decode(data: bytes, source: str | bytes) -> "Image":
+    """Return an image in RGB. Its `info` has the MIME type under which the bytes can be sent on unchanged, if any."""
     from PIL import Image, ImageOps, UnidentifiedImageError
 
     try:
         opened = Image.open(io.BytesIO(data), formats=_FORMATS)
         if opened.width * opened.height > MAX_PIXELS:
             raise Image.DecompressionBombError
-        image = _as_shown(ImageOps.exif_transpose(opened))
+        image = _to_rgb(ImageOps.exif_transpose(opened))
     except Image.DecompressionBombError:
-        raise RowError(f"Cannot use {_name(source)}: it has more than the limit of {MAX_PIXELS:,} pixels.") from None
+        raise RowError(
+            f"Cannot use {_describe_source(source)}: it has more than the limit of {MAX_PIXELS:,} pixels."
+        ) from None
     except Exception as error:
         cause = f"it is none of {', '.join(_FORMATS)}" if isinstance(error, UnidentifiedImageError) else describe(error)
-        raise RowError(f"Cannot read {_name(source)}: {cause}.") from None
+        raise RowError(f"Cannot read {_describe_source(source)}: {cause}.") from None
     is_plain = opened.format not in ("BMP", "TIFF") and opened.mode in _PLAIN_MODES and not opened.has_transparency_data
     image.info = {"type": opened.get_format_mimetype() if is_plain else None}  # in which its bytes can be sent on
     return image
 
 
-def _as_shown(image: "Image") -> "Image":
+def _to_rgb(image: "Image") -> "Image":
     """Convert an image to RGB as a viewer shows it.
 
     Pillow's own conversion drops transparency, which leaves black, and clips 16 bits to white.
@@ -135,6 +142,6 @@ def _as_shown(image: "Image") -> "Image":
     return image.convert("RGB")
 
 
-def _name(source: str | bytes) -> str:
+def _describe_source(source: str | bytes) -> str:
     is_named = isinstance(source, str) and not source.startswith("data:")
     return f"the image {str(source).partition('?')[0]:.200}" if is_named else "the image"  # a query may hold a key

@@ -62,6 +62,7 @@ def _from_sharegpt(turn: object) -> object:
 
 
 def parts_of(content: str | list[Row]) -> list[Row]:
+    """Return a message's content as a list of parts."""
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
@@ -76,6 +77,7 @@ def _part(part: object) -> Any:
 
 
 def image_part(image: object, detail: object = None) -> Row:
+    """Return the content part for an image, in OpenAI's shape."""
     return {"type": "image_url", "image_url": without_nulls({"url": images.reference(image), "detail": detail})}
 
 

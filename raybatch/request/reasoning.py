@@ -7,7 +7,8 @@ from raybatch.models.parsers import Reasoning
 from raybatch.records import Answer, OnText, Request
 
 TAIL_TOKENS = 16  # of a prompt, which show whether its template has begun or ended the reasoning
-_FINAL, _TYPED = "<|channel|>final<|message|>", " <|constrain|>json"
+_FINAL = "<|channel|>final<|message|>"
+_TYPED = " <|constrain|>json"
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,8 @@ class Thinking:
         """Return the splitter for a request, or None where the whole text is the answer."""
         if reasoning is None or request.messages is None:
             return None
-        (start, end), tail = reasoning.marks, prompt_tail().rstrip()
+        start, end = reasoning.marks
+        tail = prompt_tail().rstrip()
         if request.template_kwargs.get("continue_final_message"):
             begun = str(request.messages[-1].get("content"))
             return cls(start, end, True, True) if begun.rfind(start) > begun.rfind(end) else None
@@ -46,6 +48,7 @@ class Thinking:
         return self.has_begun or is_marked or (self.is_expected and answer.finish_reason == "length")
 
     def split(self, answer: Answer) -> Answer:
+        """Move the reasoning out of an answer's text, and return the answer."""
         answer.text = self._canonical(answer.text)
         if self.shows_in(answer):
             reasoning, _, text = answer.text.lstrip().removeprefix(self.start).partition(self.end)
@@ -90,4 +93,6 @@ class Thinking:
 
 
 def set_apart(answer: Answer, reasoning: str | None, text: str | None) -> None:
-    answer.reasoning, answer.text = (reasoning or "").strip() or None, (text or "").lstrip()
+    """Set an answer's reasoning and its text, without the blank space between them."""
+    answer.reasoning = (reasoning or "").strip() or None
+    answer.text = (text or "").lstrip()

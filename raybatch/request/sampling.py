@@ -19,7 +19,7 @@ _ALIASES = {
     "guided_decoding": "structured_outputs",
     "response_format": "structured_outputs",
 }
-_SWITCHES = ("skip_special_tokens", "ignore_eos", "include_stop_str_in_output", "parallel_tool_calls", "truncate")
+_BOOLEANS = ("skip_special_tokens", "ignore_eos", "include_stop_str_in_output", "parallel_tool_calls", "truncate")
 _INTEGERS = {
     "max_tokens": (1, 2**31),
     "min_tokens": (0, 2**31),
@@ -66,7 +66,7 @@ def normalise(given: object) -> Row:
                 kind = "a whole number" if name in _INTEGERS else "a number"
                 raise RowError(f"{name} must be {kind} from {low:g} to {high:g}, not {value!r}.")
             params[name] = int(value) if name in _INTEGERS else value
-        elif name in _SWITCHES and not isinstance(value, bool):
+        elif name in _BOOLEANS and not isinstance(value, bool):
             raise RowError(f"{name} must be true or false, not {value!r:.40}.")
     stop = params.get("stop", [])
     if not all(isinstance(text, str) and text for text in (stop if isinstance(stop, list) else [stop])):
@@ -97,6 +97,7 @@ def greedy_unless_sampled(params: Row) -> Row:
 
 
 def is_greedy(request: Request) -> bool:
+    """True if no token is sampled: the temperature is 0, or nothing is generated."""
     return request.sampling.get("temperature") == 0 or request.inputs is not None
 
 
@@ -114,6 +115,7 @@ def seeded(request: Request, job_seed: int | None, position: int | str) -> Reque
 
 
 def check_names(engine: str, params: Row, understood: Collection[str]) -> None:
+    """Raise RowError for a sampling setting that this engine does not understand."""
     for name in params:
         if name not in understood:
             advice = suggest(name, understood)

@@ -10,13 +10,14 @@ from raybatch.errors import RowError
 from raybatch.records import Answer, Result, Row
 
 SETTING = "scores"  # among a request's sampling settings, it holds the choices
-MAX_CHOICES, MAX_CHOICE_CHARACTERS = 256, 1000
+MAX_CHOICES = 256
+MAX_CHOICE_CHARACTERS = 1000
 WHILE_REASONING = (
     "scores cannot be honoured while the model reasons before it answers. "
     'Turn that off, as with chat_template_kwargs {"enable_thinking": false}, or use choices alone.'
 )
-_OF_THE_PROMPT = ("truncate", "reasoning_effort")
-_OF_A_WRITTEN_ANSWER = ("logprobs", "logit_bias", "structured_outputs", "tool_choice")
+_PROMPT_SETTINGS = ("truncate", "reasoning_effort")
+_GENERATION_SETTINGS = ("logprobs", "logit_bias", "structured_outputs", "tool_choice")
 
 
 def settings(params: Row, choices: list[str]) -> Row:
@@ -24,13 +25,13 @@ def settings(params: Row, choices: list[str]) -> Row:
 
     Nothing is drawn, so those that shape a draw are dropped.
     """
-    for name in (*_OF_A_WRITTEN_ANSWER, *(["n"] if params.get("n", 1) > 1 else [])):
+    for name in (*_GENERATION_SETTINGS, *(["n"] if params.get("n", 1) > 1 else [])):
         if name in params:
             raise RowError(f"{name} cannot be honoured with scores, for which no answer is drawn.")
     if len(choices) > MAX_CHOICES or max(map(len, choices)) > MAX_CHOICE_CHARACTERS:
         raise RowError(f"The limit for scores is {MAX_CHOICES} choices of {MAX_CHOICE_CHARACTERS:,} characters each.")
     room = 2 + max(len(each.encode(errors="replace")) for each in choices)  # which truncate leaves for the answer
-    kept = {name: params[name] for name in _OF_THE_PROMPT if name in params}
+    kept = {name: params[name] for name in _PROMPT_SETTINGS if name in params}
     return kept | {"max_tokens": room, "temperature": 0, SETTING: choices}
 
 
@@ -39,9 +40,9 @@ def result_of(
 ) -> Result:
     """Return the result with each choice's probability. The likeliest choice is the answer."""
     best = max(range(len(choices)), key=logprobs.__getitem__)
-    chances = [math.exp(each - logprobs[best]) for each in logprobs]
-    if not math.isfinite(total := sum(chances)):
+    weights = [math.exp(each - logprobs[best]) for each in logprobs]
+    if not math.isfinite(total := sum(weights)):
         raise RowError("The model's scores are not finite numbers.")
-    scores = {choice: chance / total for choice, chance in zip(choices, chances, strict=True)}
+    scores = {choice: weight / total for choice, weight in zip(choices, weights, strict=True)}
     answer = Answer(choices[best], "stop", list(tokens[best]))
     return Result([answer], prompt_tokens, len(tokens[best]) + 1, prediction={SETTING: scores})

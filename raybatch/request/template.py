@@ -21,10 +21,10 @@ from raybatch.errors import RowError, describe, refusing, suggest
 from raybatch.records import Row
 
 WHOLE_ROW = "row"
-_OWN = "_raybatch_"  # before the names that are moved out of a column's way
+_RESERVED_PREFIX = "_raybatch_"  # before the names that are moved out of a column's way
 _NULL = "a value that it uses is null"
 _BINARY = "a value that it uses is binary"
-_OF_A_TEXT = ("trim", "lower", "upper", "title", "truncate", "tojson")
+_TEXT_FILTERS = ("trim", "lower", "upper", "title", "truncate", "tojson")
 _SPACED_NAME = re.compile(r"\{\{\s*(\w+(?: \w+)+)\s*}}")
 # As in Python's format strings: {text}, {meta.title}, {text!r} or {price:.2f}. LaTeX's \boxed{answer} is none.
 _SINGLE_BRACES = re.compile(
@@ -64,14 +64,14 @@ class _QuotedBlank(str):
     """A blank text as JSON, which its quotes do not make a value."""
 
 
-def _seen(value: object, null: type[_Missing] = _Missing) -> object:
+def _template_value(value: object, null: type[_Missing] = _Missing) -> object:
     """Return a value as a template sees it. It is a copy, so that a template cannot change the row."""
     if isinstance(value, str):
         return value
     if isinstance(value, dict):
-        return {as_text(key): _seen(inner, _InnerNull) for key, inner in value.items()}
+        return {as_text(key): _template_value(inner, _InnerNull) for key, inner in value.items()}
     if isinstance(value, list | tuple):
-        return [_seen(inner, _InnerNull) for inner in value]
+        return [_template_value(inner, _InnerNull) for inner in value]
     if isinstance(value, bytes):
         return _Missing(_BINARY) if (text := as_text(value)) is value else text
     if value is None or value != value:
@@ -86,13 +86,14 @@ class _Row(dict[str, object]):
         return self[column] if (column := spelled_as(str(name), self)) else _Missing(f"the row has no {name!r}")
 
 
-def _printed(value: object, is_inner: bool = False) -> object:
+def _printable(value: object, is_inner: bool = False) -> object:
+    """Return a value as it is to be printed. A function or an iterator raises ValueError."""
     if isinstance(value, str | jinja2.Undefined):
         return value
     if isinstance(value, dict):
-        return {_printed(key, True): _printed(inner, True) for key, inner in value.items()}
+        return {_printable(key, True): _printable(inner, True) for key, inner in value.items()}
     if type(value) is list:
-        return [_printed(inner, True) for inner in value]
+        return [_printable(inner, True) for inner in value]
     if value is None:
         return _Missing(_NULL)
     if callable(value) or isinstance(value, Iterator):
@@ -101,8 +102,8 @@ def _printed(value: object, is_inner: bool = False) -> object:
     return str(value) if is_inner and not isinstance(value, int | float | tuple) else value
 
 
-def _finalized(value: object) -> object:
-    shown = _printed(value)
+def _finalize(value: object) -> object:
+    shown = _printable(value)
     if (found := _PRINTED.get()) is not None:
         found.append("" if isinstance(shown, _QuotedBlank) else str(shown))
     return shown
@@ -119,7 +120,7 @@ def _tojson(value: object, indent: int | None = None) -> str:
             return str(inner) if inner._undefined_hint == _BINARY else None  # the first raises
         if isinstance(inner, Decimal):
             return float(inner) if Decimal(str(float(inner))) == inner else str(inner)
-        return json.loads(to_json(inner)) if isinstance(inner, datetime.date) else _printed(inner, True)
+        return json.loads(to_json(inner)) if isinstance(inner, datetime.date) else _printable(inner, True)
 
     if isinstance(value, _Missing):
         str(value)  # which raises
@@ -148,7 +149,7 @@ class _Environment(SandboxedEnvironment):
         return _Missing(_NULL) if returned is None else returned
 
 
-def _minding_nulls(name: str, original: Callable[..., object]) -> Callable[..., object]:
+def _null_safe(name: str, original: Callable[..., object]) -> Callable[..., object]:
     """Wrap a filter that would take a null for an empty list, or fail at one in spite of a default."""
 
     @functools.wraps(original)
@@ -166,11 +167,11 @@ def _pairs(value: object) -> object:
 
 
 def _environment() -> _Environment:
-    made = _Environment(undefined=_Missing, finalize=_finalized, keep_trailing_newline=True)
-    made.globals = {_OWN + name: function for name, function in made.globals.items()}
-    made.filters |= {"tojson": _tojson, f"{_OWN}method": made.method, f"{_OWN}pairs": _pairs}
+    made = _Environment(undefined=_Missing, finalize=_finalize, keep_trailing_newline=True)
+    made.globals = {_RESERVED_PREFIX + name: function for name, function in made.globals.items()}
+    made.filters |= {"tojson": _tojson, f"{_RESERVED_PREFIX}method": made.method, f"{_RESERVED_PREFIX}pairs": _pairs}
     for name in ("map", "select", "reject", "selectattr", "rejectattr", "items", "int", "float"):
-        made.filters[name] = _minding_nulls(name, made.filters[name])
+        made.filters[name] = _null_safe(name, made.filters[name])
     made.tests["none"] = lambda value: value is None or isinstance(value, _Missing)
     return made
 
@@ -188,20 +189,22 @@ class _ColumnsFirst(NodeTransformer):
         self.generic_visit(call)
         called = call.node
         if isinstance(called, nodes.Name) and called.name in self._functions:
-            called.name = _OWN + called.name
+            called.name = _RESERVED_PREFIX + called.name
         elif isinstance(called, nodes.Getattr):
-            call.node = nodes.Filter(called.node, f"{_OWN}method", [nodes.Const(called.attr)], [], None, None)
+            call.node = nodes.Filter(
+                called.node, f"{_RESERVED_PREFIX}method", [nodes.Const(called.attr)], [], None, None
+            )
         return call
 
     def visit_For(self, loop: nodes.For) -> nodes.For:
         """Make {% for key, value in map %} go over the pairs. It would split each key into its letters."""
         self.generic_visit(loop)
         if isinstance(loop.target, nodes.Tuple):
-            loop.iter = nodes.Filter(loop.iter, f"{_OWN}pairs", [], [], None, None)
+            loop.iter = nodes.Filter(loop.iter, f"{_RESERVED_PREFIX}pairs", [], [], None, None)
         return loop
 
     def visit_Name(self, name: nodes.Name) -> nodes.Name:
-        return nodes.Name(f"{_OWN}self", name.ctx) if name.name == "self" else name
+        return nodes.Name(f"{_RESERVED_PREFIX}self", name.ctx) if name.name == "self" else name
 
     def visit_Output(self, output: nodes.Output) -> nodes.Output:
         output.nodes = list(map(self._column, output.nodes))
@@ -237,6 +240,7 @@ def spelled_as(name: str, columns: Collection[str]) -> str | None:
 
 
 def reference_to(column: str) -> str:
+    """Return the Jinja expression that prints a column."""
     return f"{{{{ {column if column.isidentifier() else f'{WHOLE_ROW}[{column!r}]'} }}}}"
 
 
@@ -249,7 +253,8 @@ def advice_on_a_name(name: str, columns: Collection[str]) -> str:
 
 def _names_in_single_braces(source: str) -> dict[str, str]:
     """Return each name with the text that holds it, apart from those within {% raw %}."""
-    found, is_raw = dict[str, str](), False
+    found = dict[str, str]()
+    is_raw = False
     for _, kind, text in _ENVIRONMENT.lex(source):
         is_raw = kind == "raw_begin" or (is_raw and kind != "raw_end")
         if kind == "data" and not is_raw:
@@ -257,8 +262,8 @@ def _names_in_single_braces(source: str) -> dict[str, str]:
     return found
 
 
-def _key_of_the_row(printed: nodes.Node) -> str | None:
-    while isinstance(printed, nodes.Filter) and printed.node and printed.name in _OF_A_TEXT:
+def _printed_row_key(printed: nodes.Node) -> str | None:
+    while isinstance(printed, nodes.Filter) and printed.node and printed.name in _TEXT_FILTERS:
         printed = printed.node
     match printed:
         case nodes.Getitem(node=nodes.Name(name=name), arg=nodes.Const(value=str(key))) if name == WHOLE_ROW:
@@ -272,15 +277,18 @@ class Template:
     """A Jinja template over a row, with the columns that it reads. An invalid one raises Refused."""
 
     def __init__(self, source: str, name: str = "prompt") -> None:
-        self._source, self.name = source, name
+        self._source = source
+        self.name = name
         spaced = _SPACED_NAME.search(source)
         advice = f" (for a name with a space, write {reference_to(spaced[1])})" if spaced else ""
         with refusing(f"The {name} is not a valid Jinja template{advice}", jinja2.TemplateError, RecursionError):
             tree = _parsed(source)
-            self._names = {each: each.removeprefix(_OWN) for each in jinja2.meta.find_undeclared_variables(tree)}
+            self._names = {
+                each: each.removeprefix(_RESERVED_PREFIX) for each in jinja2.meta.find_undeclared_variables(tree)
+            }
             _compiled(source)
         guarded = {
-            node.node.name.removeprefix(_OWN)
+            node.node.name.removeprefix(_RESERVED_PREFIX)
             for node in tree.find_all((nodes.Filter, nodes.Test))
             if isinstance(node, nodes.Filter | nodes.Test)
             and node.name in ("default", "d", "defined", "undefined")
@@ -291,7 +299,7 @@ class Template:
         is_own = any(each.name == WHOLE_ROW and each.ctx != "load" for each in tree.find_all(nodes.Name))
         printed = (each for output in tree.body if isinstance(output, nodes.Output) for each in output.nodes)
         # Without these, as in {{ row['my column'] }}, every row fails. Any other key may well be optional.
-        self.printed_keys = set() if is_own else set(filter(None, map(_key_of_the_row, printed)))
+        self.printed_keys = set() if is_own else set(filter(None, map(_printed_row_key, printed)))
         self.in_single_braces = _names_in_single_braces(source)
 
     def check_braces(self, columns: Collection[str]) -> None:
@@ -342,17 +350,18 @@ class Template:
             _PRINTED.reset(token)
 
     def render(self, row: Row) -> str:
+        """Return the text for a row, or raise RowError."""
         values = {}
         for name, wanted in self._names.items():
             if column := spelled_as(wanted, row):
-                values[name] = _seen(row[column])
+                values[name] = _template_value(row[column])
             elif wanted == WHOLE_ROW:
-                values[name] = _Row({column: _seen(value, _InnerNull) for column, value in row.items()})
+                values[name] = _Row({column: _template_value(value, _InnerNull) for column, value in row.items()})
         try:
             return _compiled(self._source).render(values)
         except Exception as error:
             used = {self._names[name]: value for name, value in values.items()}
-            used |= {key: _seen(row[column]) for key in self.printed_keys if (column := spelled_as(key, row))}
+            used |= {key: _template_value(row[column]) for key in self.printed_keys if (column := spelled_as(key, row))}
             nulls = ", ".join(sorted(name for name, value in used.items() if isinstance(value, _Missing)))
             cause = f"{describe(error).partition(': ')[2]}{f' (null here: {nulls})' if nulls else ''}"
             raise RowError(f"The {self.name} template failed: {cause}.") from None

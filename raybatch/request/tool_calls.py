@@ -33,6 +33,7 @@ def new_id() -> str:
 
 
 def is_forced(request: Request) -> bool:
+    """True if tool_choice demands a tool call."""
     return request.sampling.get("tool_choice", "auto") not in ("auto", "none")
 
 
@@ -103,6 +104,7 @@ def extract(answer: Answer, request: Request) -> Answer:
 
 
 def with_calls(answer: Answer, request: Request, calls: list[Row], other_text: str) -> Answer:
+    """Give an answer these tool calls, and the text that lay around them. Return the answer."""
     answer.tool_calls = calls[:1] if request.sampling.get("parallel_tool_calls") is False else calls
     answer.text = other_text.strip()
     answer.finish_reason = "tool_calls" if answer.finish_reason == "stop" else answer.finish_reason

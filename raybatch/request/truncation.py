@@ -7,12 +7,13 @@ from typing import Any
 from raybatch.records import Request
 
 SETTING = "truncate"
-_SHORTEST_VALUE = 32  # characters. A shorter one may as well be a word of the template
-_MOST_VALUES = 1000
+_MIN_VALUE_CHARACTERS = 32  # characters. A shorter one may as well be a word of the template
+_MAX_VALUES = 1000
 _CHARACTERS_TO_TRY = 16  # for each token of the context, which spares the tokenizer the rest of a book
 
 
 def texts_in(value: object) -> Iterator[str]:
+    """Yield the strings within a value, at any depth."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list):
@@ -21,12 +22,13 @@ def texts_in(value: object) -> Iterator[str]:
 
 
 def texts_of(request: Request) -> list[str]:
+    """Return the texts of a request's messages, or its raw prompt."""
     found: list[str] = []
-    _changed(request, lambda text: found.append(text) or text)  # type: ignore[func-returns-value]
+    _map_texts(request, lambda text: found.append(text) or text)  # type: ignore[func-returns-value]
     return found
 
 
-def _changed(request: Request, change: Callable[[str], str]) -> Request:
+def _map_texts(request: Request, change: Callable[[str], str]) -> Request:
     def content(given: Any) -> Any:
         if isinstance(given, list):
             return list(map(content, given))
@@ -42,8 +44,8 @@ class Cutter:
 
     def __init__(self, request: Request) -> None:
         self._request = request
-        values = {each for each in request.values or texts_of(request) if len(each) >= _SHORTEST_VALUE}
-        self._values = sorted(values, key=lambda each: (-len(each), each))[:_MOST_VALUES]
+        values = {each for each in request.values or texts_of(request) if len(each) >= _MIN_VALUE_CHARACTERS}
+        self._values = sorted(values, key=lambda each: (-len(each), each))[:_MAX_VALUES]
         self.longest = len(self._values[0]) if self._values else 0
 
     def cut(self, characters: int) -> Request:
@@ -57,7 +59,7 @@ class Cutter:
                     parts[index : index + 1] = [part for each in around for part in (each, value[:characters])][:-1]
             return "".join(parts)
 
-        return _changed(self._request, shortened)
+        return _map_texts(self._request, shortened)
 
     def to_fit(self, context: int, max_tokens: int, tokens_in: Callable[[Request], int]) -> Request | None:
         """Return the request cut to fit the context, or None if it fits as it is or no cut would do.

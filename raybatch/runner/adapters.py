@@ -14,7 +14,7 @@ from raybatch.pipeline.recipe import Recipe
 log = logging.getLogger(__name__)
 
 MAX_ADAPTERS = 1000
-_OF_THE_JOB = ""  # in the place of its path, which may change
+_JOB_ADAPTER_KEY = ""  # a job's own adapter is not stored under its path, which may change
 
 
 def of_the_rows(recipe: Recipe, model: Model, source: inputs.Source) -> dict[str, Model]:
@@ -29,7 +29,9 @@ def of_the_rows(recipe: Recipe, model: Model, source: inputs.Source) -> dict[str
             raise Refused(
                 f"The column {recipe.job.lora_column} names more than the limit of {MAX_ADAPTERS:,} adapters."
             )
-    finder, found, problems = Finder(model, recipe.task.input_folder), {}, []
+    finder = Finder(model, recipe.task.input_folder)
+    found = {}
+    problems = []
     for name in filter(None, names):
         with refusing(f"Cannot read the adapter {name:.300}"):
             try:
@@ -42,8 +44,9 @@ def of_the_rows(recipe: Recipe, model: Model, source: inputs.Source) -> dict[str
 
 
 def records_of(adapters: dict[str, Model], job: Job) -> dict[str, AdapterRecord]:
+    """Return the adapters as a run's record stores them."""
     return {
-        _OF_THE_JOB if job.lora else name: AdapterRecord(commit=each.commit, digest=each.digest)
+        _JOB_ADAPTER_KEY if job.lora else name: AdapterRecord(commit=each.commit, digest=each.digest)
         for name, each in adapters.items()
     }
 
@@ -51,7 +54,7 @@ def records_of(adapters: dict[str, Model], job: Job) -> dict[str, AdapterRecord]
 def as_recorded(run: RunRecord, recipe: Recipe, model: Model) -> dict[str, Model]:
     """Return a stored run's adapters. One from the hub stays at the commit at which the run began."""
     if recipe.job.lora:
-        return recipe.adapter_of_the_job(model, run.adapters[_OF_THE_JOB].commit)
+        return recipe.adapter_of_the_job(model, run.adapters[_JOB_ADAPTER_KEY].commit)
     finder = Finder(model, recipe.task.input_folder)
     with refusing("Cannot read an adapter"):
         return {name: finder.find(name, each.commit) for name, each in run.adapters.items()}
@@ -59,8 +62,9 @@ def as_recorded(run: RunRecord, recipe: Recipe, model: Model) -> dict[str, Model
 
 def changes(run: RunRecord, recipe: Recipe) -> list[str]:
     """Return how the job's adapters differ from the run's."""
-    lora, was = recipe.job.lora, run.job.get("lora")
-    own = run.adapters.get(_OF_THE_JOB)
+    lora = recipe.job.lora
+    was = run.job.get("lora")
+    own = run.adapters.get(_JOB_ADAPTER_KEY)
     if bool(own) != bool(lora) or (own and own.commit and lora != was):
         return [f"the lora was {was or 'not set'} and is now {lora or 'not set'}"]
     if not run.adapters:

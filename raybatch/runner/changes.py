@@ -22,7 +22,8 @@ from raybatch.runtime.credentials import scrub_urls, without_secrets
 
 log = logging.getLogger(__name__)
 
-_SHOWN_CHARACTERS, _SCORED = 120, "sampling scores"
+_SHOWN_CHARACTERS = 120
+_SCORES_KEY = "sampling scores"
 # Entries of a fingerprint that may be accepted, with their names. Others would change the output's rows or columns.
 _ACCEPTED_AS = {
     **{name: name for name in ("endpoint", "model", "prompt", "system", "query", "seed")},
@@ -30,7 +31,7 @@ _ACCEPTED_AS = {
     "Azure deployment": "deployment",
 }
 _SAMPLING_WITH_COLUMNS = ("n", "logprobs", "structured_outputs", "scores", "truncate")
-_OF_A_DELTA_FILE = ("deleted", "partition", "schema")  # which the table's log can change while the file stays
+_DELTA_FILE_KEYS = ("deleted", "partition", "schema")  # which the table's log can change while the file stays
 
 
 class DifferentJob(Refused):
@@ -78,11 +79,11 @@ def source_if_unchanged(
     if ("kind of job" in was) != ("kind of job" in now):
         return [Change(f"it {'had' if run.steps else 'had no'} steps")]
     was, now = migrations.with_load_formats(was, now, run, recipe.job, recipe.version)
-    changes = _of_the_work(run, was, now, run.model, recipe)
+    changes = _job_changes(run, was, now, run.model, recipe)
     if run.input.digest:
-        return changes or _of_adapters(run, recipe) or _same_first_rows(run, recipe, files)
+        return changes or _adapter_changes(run, recipe) or _source_if_same_first_rows(run, recipe, files)
     seen = _in_the_order_of(before, migrations.without_linked_folders(run, files))
-    if changes := changes + list(map(Change, _input_changes(before, seen))) or _of_adapters(run, recipe):
+    if changes := changes + list(map(Change, _input_changes(before, seen))) or _adapter_changes(run, recipe):
         return changes
     moved = [dataclasses.replace(old, url=new.url, stamp=new.stamp) for old, new in zip(before, seen, strict=True)]
     return inputs.Source(moved, run.input.pieces, run.input.arrow)
@@ -94,35 +95,39 @@ def of_a_step(job: RunRecord, table: TableRecord, now: Fields, recipe: Recipe, r
     `now` is the step's fingerprint, and `run` is the step's own first run.
     """
     assert table.fingerprint
-    was, name = table.fingerprint, table.fingerprint.get("name") or ""
+    was = table.fingerprint
+    name = table.fingerprint.get("name") or ""
     if run:
         was, now = migrations.with_load_formats(was, now, run, recipe.job, recipe.version)
-    found = _of_the_work(job, was, now, table.model, recipe, name)
-    found = found or (_of_adapters(run, recipe) if run else [])
+    found = _job_changes(job, was, now, table.model, recipe, name)
+    found = found or (_adapter_changes(run, recipe) if run else [])
     return [dataclasses.replace(each, description=f"in the step {name}, {each}") for each in found] if name else found
 
 
-def _of_the_work(
+def _job_changes(
     run: RunRecord, was: Fields, now: Fields, model: ModelRecord | None, recipe: Recipe, step: str = ""
 ) -> list[Change]:
     """Return the changes of the settings and the model that have not been accepted, now or before."""
     if model and recipe.job.endpoint:  # whose model is only a name
-        was, now, model = was | {"model": model.source}, now | {"model": recipe.job.model}, None
+        was = was | {"model": model.source}
+        now = now | {"model": recipe.job.model}
+        model = None
     for accepted in run.accepted_changes:
         was = was | accepted.fingerprint if accepted.step == step else was
     found = accept(of_settings(was, now), run, recipe.job, step)
     if was.get("output_schema") is None and found == of_settings({}, {"output_schema": now.get("output_schema")}):
         found = []  # a schema that is declared later converts the stored rows
-    return found + list(map(Change, of_the_model(model, recipe) if model else ()))
+    return found + list(map(Change, _model_changes(model, recipe) if model else ()))
 
 
-def _of_adapters(run: RunRecord, recipe: Recipe) -> list[Change]:
+def _adapter_changes(run: RunRecord, recipe: Recipe) -> list[Change]:
     return list(map(Change, adapters.changes(run, recipe)))
 
 
-def _same_first_rows(run: RunRecord, recipe: Recipe, files: list[InputFile]) -> inputs.Source | list[Change]:
+def _source_if_same_first_rows(run: RunRecord, recipe: Recipe, files: list[InputFile]) -> inputs.Source | list[Change]:
     """Return the input if its chosen rows are unchanged. Under a limit, what comes after them may change."""
-    before, seen = run.input.files, files[: len(run.input.files)] if run.rows == recipe.job.limit else files
+    before = run.input.files
+    seen = files[: len(run.input.files)] if run.rows == recipe.job.limit else files
     is_untouched = [(each.url, each.stamp) for each in before] == [(each.url, each.stamp or None) for each in seen]
     if is_untouched and all(map(_has_the_same_log_entry, before, seen)):
         return inputs.Source(before, run.input.pieces, run.input.arrow)
@@ -135,7 +140,7 @@ def _same_first_rows(run: RunRecord, recipe: Recipe, files: list[InputFile]) -> 
 
 def _has_the_same_log_entry(was: InputFile, now: InputFile) -> bool:
     """False for a Delta table's file whose rows a later version has deleted, or given other columns."""
-    return was.format != "delta" or all(was.dialect.get(key) == now.dialect.get(key) for key in _OF_A_DELTA_FILE)
+    return was.format != "delta" or all(was.dialect.get(key) == now.dialect.get(key) for key in _DELTA_FILE_KEYS)
 
 
 def of_settings(old: Fields, new: Fields) -> list[Change]:
@@ -149,15 +154,15 @@ def of_settings(old: Fields, new: Fields) -> list[Change]:
         if key.startswith("hooks"):
             return f"the {key} changed"
         was, now = around_the_difference(shown(key, old.get(key)), shown(key, new.get(key)), _SHOWN_CHARACTERS)
-        return f"the {'list of choices to score' if key == _SCORED else key} was {was} and is now {now}"
+        return f"the {'list of choices to score' if key == _SCORES_KEY else key} was {was} and is now {now}"
 
     changed = [key for key in old | new if old.get(key) != new.get(key) and key != VERSION_KEY]
-    if _SCORED in changed:  # max_tokens then follows from the choices, whatever the user gave
+    if _SCORES_KEY in changed:  # max_tokens then follows from the choices, whatever the user gave
         changed = [key for key in changed if key != "sampling max_tokens"]
-    return [Change(description(key), _name_of(key, old, new), {key: new.get(key)}) for key in changed]
+    return [Change(description(key), _acceptance_name(key, old, new), {key: new.get(key)}) for key in changed]
 
 
-def _name_of(key: str, old: Fields, new: Fields) -> str:
+def _acceptance_name(key: str, old: Fields, new: Fields) -> str:
     """Return the name by which a change of this entry is accepted, or nothing if it cannot be."""
     group, _, name = key.rpartition(" ")
     if group == "engine setting" or (group == "sampling" and name not in _SAMPLING_WITH_COLUMNS):
@@ -167,9 +172,10 @@ def _name_of(key: str, old: Fields, new: Fields) -> str:
     return _ACCEPTED_AS.get(key, "")
 
 
-def of_the_model(old: ModelRecord, recipe: Recipe) -> list[str]:
+def _model_changes(old: ModelRecord, recipe: Recipe) -> list[str]:
     """Return how the job's model differs from the run's."""
-    job, revision = recipe.job, recipe.job.model_revision
+    job = recipe.job
+    revision = recipe.job.model_revision
     was, now = scrub_urls(old.source), scrub_urls(job.model)
     renamed = [] if was == now else [f"the model was {was} and is now {now}"]
     if job.endpoint:
@@ -191,6 +197,7 @@ def _in_the_order_of(old: list[InputFile], new: list[InputFile]) -> list[InputFi
 
 
 def _input_changes(old: list[InputFile], new: list[InputFile]) -> list[str]:
+    """Return how the input's files differ from the run's."""
     if len(old) != len(new):
         name = min({file.name for file in old} ^ {file.name for file in new}, default="its card")
         return [f"the input had {len(old)} file(s) and now has {len(new)} (see {name})"]

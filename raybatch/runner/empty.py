@@ -26,10 +26,10 @@ from raybatch.runner.plan import format_of_the_parts, store_record, stored_plan
 log = logging.getLogger(__name__)
 
 
-def finish_empty(job: Job, folder: Folder, inputs: pa.Schema | None) -> Status:
+def finish_empty(job: Job, folder: Folder, input_schema: pa.Schema | None) -> Status:
     """Write a finished output with no rows, unless the output holds results."""
-    inputs = inputs or pa.schema([])
-    columns = _columns(job, inputs)
+    input_schema = input_schema or pa.schema([])
+    columns = _output_schema(job, input_schema)
     record = RunRecord(
         format_version=FORMAT_VERSION,
         id=uuid.uuid4().hex[:12],
@@ -37,7 +37,7 @@ def finish_empty(job: Job, folder: Folder, inputs: pa.Schema | None) -> Status:
         rows=0,
         model=ModelRecord(source=job.model, revision=None, commit=None, digest=None),
         fingerprint={VERSION_KEY: VERSION},
-        input=InputRecord(files=[], pieces=[], schema=inputs),
+        input=InputRecord(files=[], pieces=[], schema=input_schema),
     )
     with folder.errors_as(Refused):
         stored, is_taken = stored_plan(folder, job.overwrite)
@@ -59,10 +59,10 @@ def finish_empty(job: Job, folder: Folder, inputs: pa.Schema | None) -> Status:
         return summarise(folder, record, PartLog(folder, record.id, record.format), finished=True)
 
 
-def _columns(job: Job, inputs: pa.Schema) -> pa.Schema:
+def _output_schema(job: Job, input_schema: pa.Schema) -> pa.Schema:
     """Return the output's columns, as far as they are known without a row."""
     if job.has_steps:
-        return inputs if "error" in inputs.names else inputs.append(pa.field("error", pa.string()))
-    output = OutputColumns(make_recipe(job if inputs else job.model_copy(update={"columns": None})), inputs)
+        return input_schema if "error" in input_schema.names else input_schema.append(pa.field("error", pa.string()))
+    output = OutputColumns(make_recipe(job if input_schema else job.model_copy(update={"columns": None})), input_schema)
     own = output.schema([], is_final=True).empty_table()
     return pa.schema([*output.kept, *(output.nest.table(own) if output.nest else own).schema])

@@ -24,7 +24,7 @@ from raybatch.records import Row
 from raybatch.runner import adapters, changes
 from raybatch.tasks import batch_lines
 
-_TREAT_IT_AS_A_TABLE = ("prompt", "hooks", "predictor", *HOOK_FIELDS)
+_TABLE_ONLY_FIELDS = ("prompt", "hooks", "predictor", *HOOK_FIELDS)
 
 
 @dataclass
@@ -50,9 +50,11 @@ class Plan:
 
     @cached_property
     def adapters(self) -> dict[str, models.Model]:
+        """Return the run's LoRA adapters, by name."""
         return adapters.as_recorded(self.record, self.recipe, self.model) if self.record.adapters else {}
 
     def settings(self) -> Settings:
+        """Return what the run asks of its engine."""
         migrations.warn_of_mistral_tokenizer(self.record, self.model)
         return Settings(self.recipe.job, self.recipe.task, self.model, self.recipe.predictor, adapters=self.adapters)
 
@@ -67,7 +69,7 @@ def recognise_input(job: Job) -> tuple[Recipe, list[InputFile]]:
 
 def first_batch_lines(job: Job, files: list[InputFile]) -> list[Row]:
     """Return the input's first OpenAI batch lines, or none for a table. `job` may be the first of several steps."""
-    first = [] if any(getattr(job, name) for name in _TREAT_IT_AS_A_TABLE) else batch_lines.first_lines(files[0])
+    first = [] if any(getattr(job, name) for name in _TABLE_ONLY_FIELDS) else batch_lines.first_lines(files[0])
     if first and (job.name or job.has_steps):
         raise Refused(
             "The input is an OpenAI batch file, whose output has a fixed format with no place for steps, name, "
@@ -96,6 +98,7 @@ def _unpinned(file: InputFile) -> InputFile:
 
 
 def recipe_for_a_table(job: Job, files: list[InputFile], shows_images: bool = True) -> Recipe:
+    """Return the resolved job for an input of rows or images."""
     if shows_images and files[0].kind.is_one_image and not job.image_column:
         job = job.model_copy(update={"image_column": "image"})
     recipe = make_recipe(job)
@@ -115,7 +118,8 @@ def make_plan(
     recipe: Recipe, files: list[InputFile], folder: Folder, run_scans: inputs.ScanRunner = inputs.in_threads
 ) -> Plan:
     """Return the stored plan if the job still matches it, or else a new one. Nothing is written."""
-    job, kind = recipe.job, format_of_the_parts(recipe.job, folder)
+    job = recipe.job
+    kind = format_of_the_parts(recipe.job, folder)
     _refuse_overlap(recipe, files, folder)
     with folder.errors_as(Refused):
         stored, is_taken = stored_plan(folder, job.overwrite)
@@ -153,7 +157,8 @@ def make_plan(
         input=InputRecord(files=source.files, pieces=source.pieces, schema=source.schema, digest=source.digest),
     )
     plan = Plan(record, recipe, source, is_stored=False, takes_over=is_taken, replaces=stored)
-    plan.model, plan.adapters = model, found
+    plan.model = model
+    plan.adapters = found
     return plan
 
 
@@ -197,13 +202,15 @@ def store_record(
 
 
 def store_plan(plan: Plan, folder: Folder) -> None:
+    """Write a new plan to the output. If another driver of the same job came first, adopt its plan."""
     plan.record = store_record(folder, plan.record, plan.takes_over, plan.replaces, plan.recipe.job.overwrite)
 
 
 def store_accepted_changes(record: RunRecord, folder: Folder) -> None:
     """Add the changes that this attempt has accepted to the stored plan."""
     if record.accepted_changes:
-        data, stored = folder.read_bytes("plan.json"), folder.plan()
+        data = folder.read_bytes("plan.json")
+        stored = folder.plan()
         if data and stored and stored.id == record.id and stored.accepted_changes != record.accepted_changes:
             stored.accepted_changes = record.accepted_changes
             folder.swap("plan.json", data, stored.as_stored())
@@ -226,7 +233,8 @@ def _refuse_overlap(recipe: Recipe, files: list[InputFile], folder: Folder) -> N
     def within(path: str, outer: str) -> bool:
         return path == outer or path.startswith(outer.rstrip("/") + "/")
 
-    output, source = real(folder.url), real(recipe.job.input)
+    output = real(folder.url)
+    source = real(recipe.job.input)
     written = [output] if folder.file else [output, *(f"{output}/part-000000.{kind}" for kind in ("parquet", "jsonl"))]
     globbed = any(
         fnmatch.fnmatchcase(path, source) and ("**" in source or path.count("/") == source.count("/"))

@@ -9,6 +9,7 @@ from raybatch.tasks.base import Task
 
 @cache
 def by_name() -> dict[str, type[Task]]:
+    """Return the class of each task in the registry, by its name."""
     return {name: resolve_name(target) for name, target in registry.TASKS.items()}
 
 

@@ -64,7 +64,8 @@ class Task:
         self.template_kwargs: Row = {}
         self.seed = job.seed  # for seeds by position. A run with a cache takes it away and seeds by request
         self.template = None if job.prompt is None else Template(job.prompt)
-        self.image_column, self.gives_rows = job.image_column, bool(job.predictor)
+        self.image_column = job.image_column
+        self.gives_rows = bool(job.predictor)
         self.usual_columns = self.prompt_columns  # of which the input must have one
 
     @property
@@ -78,6 +79,7 @@ class Task:
 
     @functools.cached_property
     def templates_with_single_braces(self) -> list[Template]:
+        """Return the templates that have a name in single braces, which may be meant as a column."""
         return [each for each in self.templates() if each.in_single_braces]
 
     @functools.cached_property
@@ -96,6 +98,7 @@ class Task:
         return dict.fromkeys(self.columns.names) | (result.prediction or {})
 
     def results_for_ray(self, values: Row, result: Result) -> Row:
+        """Return the row's values for `ray_columns`."""
         return {}
 
     def failure(self, item: Item) -> Row:
@@ -107,6 +110,7 @@ class Task:
         return []
 
     def set_reasoning(self, reasons: bool | None) -> None:
+        """Say whether answers have their reasoning set apart. None leaves that to the answers."""
         self.reasons = reasons
 
     def adapter_of(self, row: Row) -> str | None:
@@ -153,6 +157,7 @@ class Task:
 
     @property
     def needs_the_row_to_finish(self) -> bool:
+        """True if `results` may read the row's own columns."""
         return self.gives_rows or not vars(type(self)).get("names_its_columns")
 
     def columns_read(self) -> frozenset[str] | None:
@@ -208,6 +213,7 @@ class Task:
         return next((pair for pair in present if pair[1] is not None), ("", None))
 
     def image_of(self, item: Item, row: Row) -> str | bytes:
+        """Return the image in a row's image column, as bytes, a URL or an absolute path."""
         image = images.reference(row.get(spelled_as(self.image_column or "image", row) or ""))
         return self.resolve_image(image, item, is_confined=False)
 

@@ -19,8 +19,9 @@ from raybatch.request import sampling
 from raybatch.tasks.base import Task
 from raybatch.tasks.generate import Generate
 
-_LINES_TO_RECOGNISE, _MOST_LINES_TO_TRY = 20, 1000
-_MARK = {"kind of input": "OpenAI batch lines"}
+_LINES_TO_RECOGNISE = 20
+_MAX_LINES_TO_TRY = 1000
+_FINGERPRINT_ENTRY = {"kind of input": "OpenAI batch lines"}
 _KEYS = ("custom_id", "method", "url", "body", "model", "extra_body", "metadata", "id")
 
 
@@ -32,18 +33,22 @@ class BatchLines(Task):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self._name, self.inner = job.task, tasks.by_name()[job.task](job)
+        self._name = job.task
+        self.inner = tasks.by_name()[job.task](job)
         self._model_names = calls.model_names(job.model, job.served_model_name)
-        self.model_kind, self.sampling = self.inner.model_kind, self.inner.sampling
+        self.model_kind = self.inner.model_kind
+        self.sampling = self.inner.sampling
         self.context_of = self.inner.context_of  # type: ignore[method-assign]
 
     def request(self, item: Item, row: Row) -> Request:
-        item.row, item.line = {"custom_id": row.get("custom_id")}, None  # all that the output repeats
+        item.row = {"custom_id": row.get("custom_id")}  # the output repeats nothing else
+        item.line = None
         self._check_envelope(row)
         generate = self.inner if isinstance(self.inner, Generate) else None
         usual = generate.given_sampling if generate else self.sampling
         call = _parse(row, self._model_names, Request(sampling=usual, template_kwargs=self.inner.template_kwargs))
-        item.hook_keys, request = {"call": call}, call.requests.pop()
+        item.hook_keys = {"call": call}
+        request = call.requests.pop()
         if generate:
             request.sampling = generate.with_defaults(request.sampling)
         return sampling.seeded(request, self.seed, item.position)
@@ -74,7 +79,7 @@ class BatchLines(Task):
         return replies.failed_line(item.row.get("custom_id"), str(item.error))
 
     def fingerprint(self) -> Fields:
-        return self.inner.fingerprint() | _MARK
+        return self.inner.fingerprint() | _FINGERPRINT_ENTRY
 
     def check_columns(self, columns: Collection[str]) -> None:
         pass
@@ -98,12 +103,13 @@ class BatchLines(Task):
 
 
 def is_batch_run(fingerprint: Fields) -> bool:
-    return _MARK.items() <= fingerprint.items()
+    """True if a run with this fingerprint answers an OpenAI batch file."""
+    return _FINGERPRINT_ENTRY.items() <= fingerprint.items()
 
 
 def first_lines(file: InputFile) -> list[Row]:
     """Return the batch lines among a file's first rows."""
-    rows = itertools.islice(inputs.placed_rows(file, _MOST_LINES_TO_TRY), _LINES_TO_RECOGNISE)
+    rows = itertools.islice(inputs.placed_rows(file, _MAX_LINES_TO_TRY), _LINES_TO_RECOGNISE)
     return [row for _, row in rows if _is_line(row)]
 
 
@@ -134,6 +140,7 @@ def _id_of(line: Row) -> str | None:
 
 
 def _parse(line: Row, model_names: tuple[str, ...], defaults: Request) -> calls.Call:
+    """Return the API call that a line makes, or raise RowError."""
     if beside := [name for name, value in line.items() if name not in _KEYS and value is not None]:
         raise RowError(f"{beside[0]!r:.60} cannot be honoured beside the body. A parameter goes within it.")
     body = line.get("body")

@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 _SETTING_COLUMNS = frozenset({"sampling_params", "chat_template_kwargs", "tools"})
 _SHAREGPT = "conversations"
 _REQUEST_COLUMNS = _SETTING_COLUMNS | {"messages", "prompt", _SHAREGPT}
-_TEXT, _COUNT = pa.string(), pa.int64()
+_TEXT = pa.string()
+_COUNT = pa.int64()
 _TOKEN = {"token": _TEXT, "logprob": pa.float64()}
 _LOGPROBS = pa.list_(pa.struct(_TOKEN | {"top_logprobs": pa.list_(pa.struct(_TOKEN))}))
 _REASONING = pa.field("reasoning", _TEXT)
@@ -73,15 +74,16 @@ class Generate(Task):
 
     def __init__(self, job: "Job") -> None:
         super().__init__(job)
-        self._system, self._truncates = job.system, job.truncate
+        self._system = job.system
+        self._truncates = job.truncate
         self.renders_system = "{" in (job.system or "")  # any other text is spared Jinja
         self.adapter_column = job.lora_column
         if job.lora and job.lora_column:
             raise Refused("An adapter comes either from lora or from lora_column. Give only one of them.")
         if job.json_schema is not None and job.choices:
             raise Refused("An answer follows either json_schema or choices. Give only one of them.")
-        self._scored = _choices_to_score(job)
-        if choices := self._scored:
+        self._scored_choices = _choices_to_score(job)
+        if choices := self._scored_choices:
             self.sampling = sampling.for_the_job(lambda params: scores.settings(params, choices), self.sampling)
             self.columns = self.columns.append(pa.field("scores", pa.struct(dict.fromkeys(choices, pa.float64()))))
         elif job.json_schema is not None or job.choices:
@@ -89,7 +91,8 @@ class Generate(Task):
             self.sampling["structured_outputs"] = sampling.for_the_job(constraints.normalise, constraint)
         # One object for all the rows that set nothing, which is therefore never changed.
         self.sampling = {"max_tokens": sampling.DEFAULT_MAX_TOKENS} | self.sampling
-        self.given_sampling, self.is_greedy_by_default = self.sampling, bool(job.choices)
+        self.given_sampling = self.sampling
+        self.is_greedy_by_default = bool(job.choices)
         self.sampling = self.with_defaults(self.sampling)
         self.template_kwargs = dict(job.chat_template_kwargs)
         if tools := job.tools or self.template_kwargs.pop("tools", None):
@@ -150,7 +153,7 @@ class Generate(Task):
         returned = item.hook_keys or {}
         if item.struct_columns:
             padded = _REQUEST_COLUMNS.intersection(name.casefold() for name in (*item.struct_columns, *returned))
-            row = row | {name: _unpadded(value) for name, value in row.items() if name.casefold() in padded}
+            row = row | {name: _without_struct_nulls(value) for name, value in row.items() if name.casefold() in padded}
         request = self._settings(row, has_tools="tools" in returned)
         kind, value = self.prompt_of(item, row)
         kind = "messages" if kind == _SHAREGPT else kind
@@ -161,8 +164,8 @@ class Generate(Task):
             request.prompt = f"{system}\n\n{messages.text(value)}" if system else messages.text(value)
         else:
             request.messages = self._conversation(kind, value, item, row)
-        if self._scored and request.sampling is not self.sampling:
-            request.sampling = scores.settings(request.sampling, self._scored)
+        if self._scored_choices and request.sampling is not self.sampling:
+            request.sampling = scores.settings(request.sampling, self._scored_choices)
         if self.adapter_column:
             request.adapter = self.adapter_of(row)
         if self._answer_model:
@@ -181,8 +184,9 @@ class Generate(Task):
         return own if 2 * sum(map(len, own)) >= asked else None  # else preprocess has made most of the prompt
 
     def _conversation(self, kind: str, value: object, item: Item, row: Row) -> list[Row]:
+        """Return a row's messages, with its images and the job's system message."""
         if kind == "messages" or isinstance(value, list):  # some datasets keep a conversation in their prompt column
-            chat = messages.conversation(_decoded(value))
+            chat = messages.conversation(_parse_if_json(value))
             for entry in messages.image_slots(chat):
                 entry["url"] = self.resolve_image(
                     entry["url"], item, is_confined=_is_named_by_the_row(entry["url"], item)
@@ -198,18 +202,19 @@ class Generate(Task):
 
     def _settings(self, row: Row, has_tools: bool) -> Request:
         """Return a request that has only its sampling settings and template switches: the job's, and the row's own."""
-        params, switches = self.sampling, self.template_kwargs
+        params = self.sampling
+        switches = self.template_kwargs
         if row.keys().isdisjoint(_SETTING_COLUMNS):
             return Request(None, None, params, switches)
         if given := row.get("chat_template_kwargs"):
             switches = switches | _mapping(given)
-        if own := _decoded(row.get("sampling_params")):
+        if own := _parse_if_json(row.get("sampling_params")):
             if isinstance(own, dict) and "chat_template_kwargs" in own:
                 own = dict(own)
                 switches = switches | _mapping(own.pop("chat_template_kwargs"))
             params = self.with_defaults(self.given_sampling | sampling.normalise(own))
         # A column of that name may well list hammers and saws.
-        if (tools := _decoded(row.get("tools"))) and (has_tools or _defines_functions(tools)):
+        if (tools := _parse_if_json(row.get("tools"))) and (has_tools or _defines_functions(tools)):
             switches = switches | {"tools": tools}
         if switches is not self.template_kwargs and "tools" in switches:
             switches["tools"] = tool_calls.checked(switches["tools"])
@@ -235,7 +240,7 @@ class Generate(Task):
             values["logprobs"] = _without_bytes(first.logprobs)
         if first.tool_calls:
             values["tool_calls"] = first.tool_calls
-        if self._scored:
+        if self._scored_choices:
             values |= result.prediction or {}
         if self._truncates:
             values["truncated"] = result.truncated
@@ -245,7 +250,8 @@ class Generate(Task):
             values["parsed"] = None
         if first.reasoning and not (first.text or first.tool_calls):
             is_cut = first.finish_reason == "length"
-            values["response"], values["error"] = None, _CUT_IN_REASONING if is_cut else _ENDED_IN_REASONING
+            values["response"] = None
+            values["error"] = _CUT_IN_REASONING if is_cut else _ENDED_IN_REASONING
         elif item.request:
             try:
                 value, *_ = [self.checked(each, item.request) for each in result.answers]
@@ -280,6 +286,7 @@ class Generate(Task):
 
 
 def _choices_to_score(job: "Job") -> list[str]:
+    """Return the distinct choices of a job with scores, and none for any other job."""
     if not job.scores:
         return []
     if not job.choices:
@@ -301,22 +308,24 @@ def _without_bytes(steps: list[Row] | None) -> list[Row] | None:
     return steps and [entry(step) | {"top_logprobs": list(map(entry, step["top_logprobs"]))} for step in steps]
 
 
-def _unpadded(value: object) -> Any:
+def _without_struct_nulls(value: object) -> Any:
     """Return a value without the nulls of a Parquet struct, which has the keys of all rows at every depth."""
     if isinstance(value, dict):
         kept = without_nulls(value).items()
         return {
-            as_text(key): inner if key in ("bytes", "image") and isinstance(inner, bytes) else _unpadded(inner)
+            as_text(key): inner
+            if key in ("bytes", "image") and isinstance(inner, bytes)
+            else _without_struct_nulls(inner)
             for key, inner in kept
         }
-    return list(map(_unpadded, value)) if isinstance(value, list) else as_text(value)
+    return list(map(_without_struct_nulls, value)) if isinstance(value, list) else as_text(value)
 
 
 def _is_named_by_the_row(image: str | bytes, item: Item) -> bool:
     """True if an image comes from a conversation in the input, and False if preprocess has chosen it."""
     if not item.hook_keys or item.hook_keys.keys().isdisjoint(("messages", "prompt", "text", _SHAREGPT)):
         return True
-    return any(image in messages.images_within(_decoded(value)) for value in item.row.values())
+    return any(image in messages.images_within(_parse_if_json(value)) for value in item.row.values())
 
 
 def _defines_functions(value: object) -> bool:
@@ -325,7 +334,7 @@ def _defines_functions(value: object) -> bool:
     )
 
 
-def _decoded(value: object) -> Any:
+def _parse_if_json(value: object) -> Any:
     """Return a value, parsed if it is JSON text.
 
     CSV has only text, and other tools keep JSON as text in Parquet too.
@@ -337,7 +346,7 @@ def _decoded(value: object) -> Any:
 
 
 def _mapping(value: object) -> Row:
-    value = _decoded(value) or {}
+    value = _parse_if_json(value) or {}
     if not isinstance(value, dict):
         raise RowError(f"chat_template_kwargs must be a mapping, not {type(value).__name__}.")
     return without_nulls(value)

@@ -12,7 +12,9 @@ from raybatch.records import Answer, Item, Request, Row
 from raybatch.request import messages
 
 # Columns of a step's input, which no template or hook sees. The last is also among its results.
-FOLDER, PLACE, CONVERSATION = "_raybatch/folder", "_raybatch/place", "_raybatch/conversation"
+FOLDER = "_raybatch/folder"
+PLACE = "_raybatch/place"
+CONVERSATION = "_raybatch/conversation"
 _SYSTEM = ("system", "developer")
 
 
@@ -43,12 +45,14 @@ def _chat_of(request: Request) -> list[Row]:
 
 
 def _continued(earlier: Row, request: Request) -> Request:
-    before, new = earlier["messages"], _chat_of(request)
+    before = earlier["messages"]
+    new = _chat_of(request)
     system = [each for each in (before[0], new[0]) if each["role"] in _SYSTEM]
     before, new = (chat[chat[0]["role"] in _SYSTEM :] for chat in (before, new))
     if not new:
         raise RowError("The prompt is empty.")
-    request.messages, request.prompt = [*system[:1], *before, *new], None
+    request.messages = [*system[:1], *before, *new]
+    request.prompt = None
     if request.values is not None:
         request.values = [*earlier["values"], *request.values]
     return request

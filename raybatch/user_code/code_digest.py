@@ -27,7 +27,7 @@ from typing import Any
 from raybatch.records import Fields
 from raybatch.user_code.hooks import Code, FileHook
 
-_SHOWN_WHOLE = (
+_HASHED_BY_REPR = (
     *(datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, fractions.Fraction, complex, range, slice),
     *(pathlib.PurePath, uuid.UUID, bytearray, operator.itemgetter, operator.attrgetter, operator.methodcaller),
 )
@@ -37,6 +37,7 @@ _RAYBATCH = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 
 
 def hashed(text: str) -> str:
+    """Return 32 hexadecimal digits of a text's SHA-256."""
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:32]
 
 
@@ -65,7 +66,7 @@ def names_in(hook: Code) -> set[str]:
     if isinstance(hook, FileHook):
         for source in (hook.source, *_imported_sources(hook)):
             with suppress(SyntaxError, ValueError):
-                names.update(_words_in(compile(source, hook.path, "exec", dont_inherit=True)))
+                names.update(_names_in_code(compile(source, hook.path, "exec", dont_inherit=True)))
         return names
     known = -1
     while known < len(names):  # a name may lead into a module, and so to more code
@@ -84,10 +85,10 @@ def modules_of(hook: Code, names: set[str]) -> list[types.ModuleType]:
 
 
 def _imported_sources(hook: FileHook) -> Iterator[str]:
-    return _neighbours(os.path.dirname(hook.path), hook.source, {hook.path})
+    return _local_imports(os.path.dirname(hook.path), hook.source, {hook.path})
 
 
-def _neighbours(folder: str, source: str, seen: set[str], package: str = "") -> Iterator[str]:
+def _local_imports(folder: str, source: str, seen: set[str], package: str = "") -> Iterator[str]:
     """Yield the text of the modules beside a file that it imports."""
     for node in ast.walk(ast.parse(source)):
         if not isinstance(node, ast.Import | ast.ImportFrom):
@@ -102,7 +103,7 @@ def _neighbours(folder: str, source: str, seen: set[str], package: str = "") -> 
                     seen.add(path)
                     with suppress(SyntaxError, ValueError):
                         yield (text := importlib.util.decode_source(pathlib.Path(path).read_bytes()))
-                        yield from _neighbours(folder, text, seen, os.path.dirname(path))
+                        yield from _local_imports(folder, text, seen, os.path.dirname(path))
 
 
 class _Walker:
@@ -116,24 +117,26 @@ class _Walker:
 
         The walk adds the names that it meets to `names`.
         """
-        self.names, self._sees_state = names, sees_state
+        self.names = names
+        self._sees_state = sees_state
         while isinstance(hook, functools.partial):
             hook = hook.func
-        self._homes = {"__main__", getattr(hook, "__module__", "")}
-        files = (getattr(sys.modules.get(name), "__file__", None) for name in self._homes)
+        self._user_modules = {"__main__", getattr(hook, "__module__", "")}
+        files = (getattr(sys.modules.get(name), "__file__", None) for name in self._user_modules)
         # A notebook has no file, and finds its modules in the current folder.
         self._folders = tuple(os.path.join(os.path.dirname(os.path.abspath(file or "x")), "") for file in files)
         self.modules: set[str] = set()  # the user's, as far as it has met them
         self._seen: dict[int, tuple[int, object]] = {}
 
-    def _is_the_users(self, module: Any) -> bool:
+    def _is_user_module(self, module: Any) -> bool:
         file = getattr(sys.modules.get(module), "__file__", None) or ""
         is_installed = file.startswith((os.path.dirname(os.__file__), _RAYBATCH)) or "-packages" in file
-        if is_the_users := module in self._homes or (file.startswith(self._folders) and not is_installed):
+        if is_user_module := module in self._user_modules or (file.startswith(self._folders) and not is_installed):
             self.modules.add(str(module))
-        return is_the_users
+        return is_user_module
 
     def outline(self, value: Any, depth: int) -> object:
+        """Return a value as nested lists of plain values."""
         if value is None or type(value) in (str, bytes, int, float, bool):
             return value
         if depth > _MAX_DEPTH:
@@ -146,7 +149,7 @@ class _Walker:
             return sorted(repr(self._outline_member(each, depth + 1)) for each in value)
         if isinstance(value, tuple):  # equal ones are one object or several, as the interpreter pleases
             return [getattr(value, "_fields", None), *map(inner, value)]
-        if isinstance(value, _SHOWN_WHOLE) or type(value).__module__ in ("typing", "zoneinfo"):
+        if isinstance(value, _HASHED_BY_REPR) or type(value).__module__ in ("typing", "zoneinfo"):
             return repr(value)
         if id(value) in self._seen:
             return "the same as", self._seen[id(value)][0]
@@ -166,16 +169,17 @@ class _Walker:
         return described
 
     def _contents(self, value: Any) -> object:
+        """Return the parts of a value that count in the hash."""
         if isinstance(value, types.CodeType):
             return value.co_code, value.co_names, value.co_consts, value.co_exceptiontable
         if isinstance(value, types.FunctionType):
-            return self._of_a_function(value)
-        if isinstance(value, types.ModuleType) and not self._is_the_users(value.__name__):
+            return self._function_contents(value)
+        if isinstance(value, types.ModuleType) and not self._is_user_module(value.__name__):
             return value.__name__
         if isinstance(value, types.ModuleType | argparse.Namespace):
             return {name: each for name, each in sorted(vars(value).items()) if name in self.names and name[:2] != "__"}
         if isinstance(value, type):
-            return self._of_a_class(value) if self._is_the_users(value.__module__) else value.__name__
+            return self._class_contents(value) if self._is_user_module(value.__module__) else value.__name__
         if isinstance(value, functools.partial | functools.partialmethod):
             return value.func, value.args, value.keywords
         if isinstance(value, types.MethodType | types.BuiltinMethodType):  # such as "Say {}".format
@@ -188,31 +192,34 @@ class _Walker:
             return value.template
         if isinstance(value, str | bytes | int | float):
             return type(value), repr(value)
-        return self._of_an_object(value)
+        return self._object_contents(value)
 
-    def _of_a_function(self, function: types.FunctionType) -> object:
+    def _function_contents(self, function: types.FunctionType) -> object:
+        """Return a function's code, its defaults and what it refers to."""
         used = referred_to(function)
-        if not self._is_the_users(function.__globals__.get("__name__")):
+        if not self._is_user_module(function.__globals__.get("__name__")):
             # A library's decorator holds the user's function, and state of its own.
             closed = (used.get(name) for name in function.__code__.co_freevars)
-            own = [each for each in closed if callable(each) and self._is_the_users(getattr(each, "__module__", ""))]
+            own = [each for each in closed if callable(each) and self._is_user_module(getattr(each, "__module__", ""))]
             return function.__name__, *(getattr(function, name, None) for name in ("__wrapped__", "registry")), own
-        self.names.update(_words_in(function.__code__))
+        self.names.update(_names_in_code(function.__code__))
         used.pop("__file__", None)  # the program may move
         imports = "".join(f"{line}\n" for line in _imports_in(function.__code__))
-        imported = [list(_neighbours(folder, imports, set())) for folder in self._folders]
+        imported = [list(_local_imports(folder, imports, set())) for folder in self._folders]
         defaults = function.__defaults__, function.__kwdefaults__
         return function.__code__, defaults, used, vars(function), sorted({text for each in imported for text in each})
 
-    def _of_a_class(self, kind: type) -> object:
+    def _class_contents(self, kind: type) -> object:
         members = {name: each for name, each in vars(kind).items() if not name.startswith("__") or callable(each)}
         schema = None
         with suppress(Exception):
             schema = kind.model_json_schema()  # type: ignore[attr-defined]
         return kind.__bases__, members, schema
 
-    def _of_an_object(self, value: Any) -> object:
-        kind, library = type(value), type(value).__module__.partition(".")[0]
+    def _object_contents(self, value: Any) -> object:
+        """Return an object's data, as far as its library has a stable way to show that."""
+        kind = type(value)
+        library = type(value).__module__.partition(".")[0]
         if library in ("builtins", "functools") and (names := [n for n in _WRAPPED_IN if hasattr(value, n)]):
             return getattr(value, names[0])
         if library == "jinja2" and hasattr(value, "root_render_func"):  # a template keeps no source
@@ -227,15 +234,15 @@ class _Walker:
             method = next((name for name in ("to_pylist", "to_dicts", "tolist") if hasattr(value, name)), None)
             if method:
                 return getattr(value, method)()
-            return str(value) if hasattr(value, "equals") else self._of_an_unknown(value)
+            return str(value) if hasattr(value, "equals") else self._opaque_contents(value)
         is_a_record = dataclasses.is_dataclass(value) or hasattr(kind, "model_fields")
-        if is_a_record or library in ("types", "textwrap") or self._is_the_users(kind.__module__):
+        if is_a_record or library in ("types", "textwrap") or self._is_user_module(kind.__module__):
             slots = [name for name in dir(kind) if isinstance(getattr(kind, name, None), types.MemberDescriptorType)]
             held = {name: getattr(value, name, None) for name in slots if not name.startswith("__")}
             return kind, getattr(value, "__dict__", None), held
-        return self._of_an_unknown(value)
+        return self._opaque_contents(value)
 
-    def _of_an_unknown(self, value: object) -> str:
+    def _opaque_contents(self, value: object) -> str:
         """Describe a client, a lock or a model, whose state may differ at every run."""
         with suppress(Exception):
             if self._sees_state:
@@ -245,11 +252,11 @@ class _Walker:
         return type(value).__name__
 
 
-def _words_in(code: types.CodeType) -> Iterator[str]:
+def _names_in_code(code: types.CodeType) -> Iterator[str]:
     """Yield the names in a code object, and its strings, which may be given to getattr."""
     yield from code.co_names
     for each in code.co_consts:
-        yield from _words_in(each) if isinstance(each, types.CodeType) else [each] * isinstance(each, str)
+        yield from _names_in_code(each) if isinstance(each, types.CodeType) else [each] * isinstance(each, str)
 
 
 def _imports_in(code: types.CodeType) -> Iterator[str]:

@@ -27,6 +27,7 @@ class FileHook:
     name: str
 
     def load(self) -> Code:
+        """Return the function or class itself, running the file's source if this process has not yet."""
         return cast(Code, getattr(_module(self.path, self.source), self.name))
 
     def __call__(self, /, *arguments: object, **options: object) -> object:
@@ -59,6 +60,7 @@ def _load(given: str, what: str) -> tuple[str, str, types.ModuleType]:
 
 
 def load_named(path: str, name: str) -> FileHook:
+    """Load a file, and return its function or class of this name."""
     path, source, module = _load(path, name)
     if not callable(getattr(module, name, None)):
         raise Refused(f"{path} does not define {name}.")

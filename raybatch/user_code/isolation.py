@@ -43,18 +43,20 @@ class Lost(RowError):
 class Isolated:
     """Calls a function in a child process, for one thread at a time. `timeout` is for each call.
 
-    If the first `most_losses` values all crash, the fault is the code's and not theirs, and the job fails.
+    If the first `max_crashes` values all crash, the fault is the code's and not theirs, and the job fails.
     """
 
-    def __init__(self, name: str, timeout: float | None, most_losses: float) -> None:
-        self._name, self._timeout = name, timeout
-        self._most_losses = self._losses_left = most_losses
+    def __init__(self, name: str, timeout: float | None, max_crashes: float) -> None:
+        self._name = name
+        self._timeout = timeout
+        self._max_crashes = self._crashes_left = max_crashes
         self._process: _Process | None = None
         self._started: Start | None = None
 
     def map(self, start: Start, values: Sequence[Any], label: Callable[[Any], str]) -> Iterator[Any]:
         """Yield each value's result, or a CallLost. A crash may be chance, so that value gets a second try."""
-        index, crashed_at = 0, None
+        index = 0
+        crashed_at = None
         while index < len(values):
             try:
                 for result in self.attempt(start, values[index:], label):
@@ -64,10 +66,10 @@ class Isolated:
                 if loss.is_crash and crashed_at != index:
                     crashed_at = index
                     continue
-                self._losses_left -= loss.is_crash
-                if not self._losses_left:
+                self._crashes_left -= loss.is_crash
+                if not self._crashes_left:
                     raise JobFailed(
-                        f"A process kept dying, at each of the first {self._most_losses} rows; "
+                        f"A process kept dying, at each of the first {self._max_crashes} rows; "
                         f"--max-error-rate 1 goes on regardless. At {label(values[index])}, {loss}"
                     ) from None
                 index += 1
@@ -81,7 +83,8 @@ class Isolated:
             process.send(list(values))
             for value in values:
                 result = self._receive(process, value, label)
-                left, self._losses_left = left - 1, float("inf")
+                left = left - 1
+                self._crashes_left = float("inf")
                 yield result
         finally:
             if left:  # its later results must not be taken for those of other values
@@ -90,7 +93,8 @@ class Isolated:
     def ready(self, start: Start) -> "_Process":
         """Return a live process that has loaded this function."""
         if self._process is None or not self._process.is_alive:
-            self._process, self._started = _Process(), None
+            self._process = _Process()
+            self._started = None
         if self._started is not start:
             self._process.send(start)
             try:
@@ -104,7 +108,10 @@ class Isolated:
         return self._process
 
     def _receive(self, process: "_Process", value: Any, label: Callable[[Any], str]) -> Any:
-        begun, warning_at, limit = time.monotonic(), WARNING_SECONDS, self._timeout or float("inf")
+        """Wait for one value's result, with a warning from time to time. Raise CallLost at a crash or a timeout."""
+        begun = time.monotonic()
+        warning_at = WARNING_SECONDS
+        limit = self._timeout or float("inf")
         while not process.poll(min(warning_at, limit) - (time.monotonic() - begun)):
             if limit <= warning_at:
                 loss = Lost(f"{self._name} timed out after {limit:g} s (--row-timeout), {process.stack()}.")
@@ -130,7 +137,8 @@ class InTheWorker(Isolated):
 
     def ready(self, start: Start) -> Any:
         if self._started is not start:
-            self._function, self._started = start(), start
+            self._function = start()
+            self._started = start
         return self._function
 
     def attempt(self, start: Start, values: Sequence[Any], label: Callable[[Any], str]) -> Iterator[Any]:
@@ -171,6 +179,7 @@ class _Process:
         return True
 
     def receive(self) -> Any:
+        """Wait for the child's next message. Raise EOFError if it has died."""
         self.poll(float("inf"))
         try:
             if self._poll.poll(0):
@@ -180,6 +189,7 @@ class _Process:
         raise EOFError
 
     def ending(self) -> str:
+        """Return why the process has ended."""
         try:
             status = self._child.wait(10)
         except subprocess.TimeoutExpired:
@@ -238,7 +248,8 @@ def join_ray() -> None:
 
 def serve() -> None:
     """Run the child's loop: load a function, or call it on each value of a list."""
-    connection, stacks = Connection(int(sys.argv[1])), int(sys.argv[2])
+    connection = Connection(int(sys.argv[1]))
+    stacks = int(sys.argv[2])
     faulthandler.enable(stacks, all_threads=False)
     faulthandler.register(signal.SIGUSR1, stacks, all_threads=False)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the driver's

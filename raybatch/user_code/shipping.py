@@ -19,7 +19,7 @@ from raybatch.user_code.hooks import Code, FileHook
 from raybatch.user_code.isolation import InTheWorker, Isolated, join_ray
 
 _CACHED = type(functools.cache(len))
-_MOST_SNAPSHOT_BYTES = 16 << 20
+_MAX_SNAPSHOT_BYTES = 16 << 20
 
 
 class UserCode:
@@ -34,8 +34,10 @@ class UserCode:
             self._data = _pickled(code, handles)
         except Exception as error:
             raise Refused(f"{name} cannot be sent to the workers: {describe(error)}") from None
-        self.name, self.id = name, uuid.uuid4().hex
-        self._timeout, self._is_persistent = timeout, is_persistent
+        self.name = name
+        self.id = uuid.uuid4().hex
+        self._timeout = timeout
+        self._is_persistent = is_persistent
         self._code: Code | None = code
         names = names_in(code)
         modules = modules_of(code, names)
@@ -49,9 +51,11 @@ class UserCode:
 
     @functools.cached_property
     def identity(self) -> str:
+        """Return the hash of the code and of its objects' state, by which a cache knows it."""
         return digest_with_state(self.load())
 
     def load(self) -> Code:
+        """Unpickle the code in this process, once, and return it."""
         if self._code is None:
             try:
                 if self._needs_ray:
@@ -62,9 +66,10 @@ class UserCode:
                 raise JobFailed(f"A worker cannot load {self.name}: {describe(error)}") from None
         return self._code
 
-    def process(self, title: str, most_losses: int) -> Isolated:
+    def process(self, title: str, max_crashes: int) -> Isolated:
+        """Return what calls the code: a child process, unless the code asks Ray about its own worker."""
         kind = InTheWorker if self._asks_about_its_worker and not self._timeout else Isolated
-        return kind(title, self._timeout, math.inf if self._is_persistent else most_losses)
+        return kind(title, self._timeout, math.inf if self._is_persistent else max_crashes)
 
 
 @dataclass(frozen=True)
@@ -82,9 +87,10 @@ class _Snapshot:
     def of(cls, code: Code, modules: list[ModuleType]) -> "_Snapshot":
         import psutil
 
-        data, edited = None, None
+        data = None
+        edited = None
         with suppress(Exception), _pickling_by_value(modules):
-            data = _pickled(code, [], _SmallBuffer())
+            data = _pickled(code, [], _BoundedBuffer())
         with suppress(OSError):
             begun_at = psutil.Process().create_time()
             edited = next((each.__file__ for each in modules if os.path.getmtime(str(each.__file__)) > begun_at), None)
@@ -105,11 +111,11 @@ class _Snapshot:
         return cast(Code, pickle.loads(self.data))
 
 
-class _SmallBuffer(io.BytesIO):
+class _BoundedBuffer(io.BytesIO):
     """A buffer that refuses to grow beyond the size of a snapshot."""
 
     def write(self, data: Any) -> int:
-        if self.tell() + memoryview(data).nbytes > _MOST_SNAPSHOT_BYTES:
+        if self.tell() + memoryview(data).nbytes > _MAX_SNAPSHOT_BYTES:
             raise OverflowError("too large to send with each task")
         return super().write(data)
 

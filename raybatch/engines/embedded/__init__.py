@@ -35,7 +35,9 @@ def suits(settings: Settings) -> bool:
 
 
 def _generator(settings: Settings) -> EngineSpec:
-    spec, model = _engine_spec(settings, "generator:Generator"), settings.model
+    """Check that the model can generate under these settings, and return the replica's spec."""
+    spec = _engine_spec(settings, "generator:Generator")
+    model = settings.model
     sampling.for_the_job(check_sampling, settings.task.sampling)
     if model.config.get("is_encoder_decoder"):
         raise Refused(f"{model.source} is an encoder-decoder model; only decoder models can generate here.")
@@ -87,7 +89,8 @@ def _engine_spec(settings: Settings, target: str, *arguments: object) -> EngineS
         raise Refused(f"The transformers engine cannot honour dtype '{chosen['dtype']}'. Use one of {list(_DTYPES)}.")
     if chosen.get("device", "cpu") not in ("cpu", "cuda", "mps"):
         raise Refused("The transformers engine's device must be cpu, cuda or mps.")
-    limit, asked = settings.model.context, chosen.get("max_model_len")
+    limit = settings.model.context
+    asked = chosen.get("max_model_len")
     if asked is not None and not (isinstance(asked, int) and 1 < asked <= (limit or asked)):
         raise Refused(f"max_model_len must be a whole number, at most the model's own {limit}; it is {asked!r}.")
     if "device" in chosen or job.gpus_per_replica is not None:
@@ -106,6 +109,7 @@ def _engine_spec(settings: Settings, target: str, *arguments: object) -> EngineS
 
 
 def check_sampling(params: Row) -> None:
+    """Raise RowError for a sampling setting that this engine does not take."""
     sampling.check_names("transformers", params, _SAMPLING)
     tokens = params.get("stop_token_ids", [])
     if not (isinstance(tokens, list) and all(isinstance(token, int) for token in tokens)):

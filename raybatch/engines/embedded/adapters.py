@@ -10,7 +10,7 @@ from raybatch.engines.adapters import NamedAdapters
 from raybatch.errors import RowError, describe
 
 NO_ADAPTER = "__base__"  # peft's word
-_MOST_UNUSED = 16
+_MAX_UNUSED_ADAPTERS = 16
 
 
 def merged(model: Any, folder: str) -> Any:
@@ -24,29 +24,32 @@ class MixedAdapters:
     """Runs a batch whose rows have different LoRA adapters. One thread steps the model, and others load into it."""
 
     def __init__(self, model: Any, fetcher: NamedAdapters) -> None:
-        self._model, self._fetcher = model, fetcher
+        self._model = model
+        self._fetcher = fetcher
         self._peft: Any = None
         self._users: Counter[str] = Counter()  # by peft's name for an adapter
-        self._changing = threading.Lock()
+        self._lock = threading.Lock()
 
     def forward(self, adapters: list[str], **inputs: object) -> Any:
-        with self._changing:
+        """Run a forward pass in which each row has its own adapter."""
+        with self._lock:
             return self._peft(adapter_names=adapters, **inputs) if self._peft else self._model(**inputs)
 
     def acquire(self, name: str) -> str:
         """Load an adapter, and return peft's name for it. It stays loaded until it is released."""
         number, folder = self._fetcher.fetch(name)
-        with self._changing:
+        with self._lock:
             if (key := f"adapter{number}") not in self._users:
-                with self._blaming(name):
+                with self._as_row_error(name):
                     self._load(key, folder)
             self._users[key] += 1
-            for unused in [each for each, users in self._users.items() if not users][:-_MOST_UNUSED]:
+            for unused in [each for each, users in self._users.items() if not users][:-_MAX_UNUSED_ADAPTERS]:
                 self._peft.delete_adapter(unused)
                 del self._users[unused]
         return key
 
     def release(self, key: str) -> None:
+        """Give back an acquired adapter, so that it may be unloaded."""
         if key != NO_ADAPTER:
             self._users[key] -= 1
 
@@ -62,7 +65,7 @@ class MixedAdapters:
         self._peft.eval()
 
     @contextmanager
-    def _blaming(self, name: str) -> Iterator[None]:
+    def _as_row_error(self, name: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:

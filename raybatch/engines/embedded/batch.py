@@ -17,7 +17,9 @@ class Passes:
     """A model's forward passes over rows that are padded on the left."""
 
     def __init__(self, model: Any, adapters: MixedAdapters | None, has_images: bool) -> None:
-        self._model, self._adapters, self._has_images = model, adapters, has_images
+        self._model = model
+        self._adapters = adapters
+        self._has_images = has_images
         # transformers is renaming this argument, and a model with its own code may have either name.
         self._cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
@@ -54,7 +56,8 @@ class Batch:
     """
 
     def __init__(self, model: Any, sequences: list[Sequence], adapters: MixedAdapters | None = None) -> None:
-        self._passes, self.sequences = Passes(model, adapters, bool(sequences[0].image_inputs)), sequences
+        self._passes = Passes(model, adapters, bool(sequences[0].image_inputs))
+        self.sequences = sequences
         self._cache: Any = None
         self._ids, self._mask = padded_prompts([each.prompt for each in sequences], model.device)
         self.step(sequences[0].image_inputs)
@@ -67,20 +70,21 @@ class Batch:
         return is_plain(self._cache)
 
     def step(self, images: Row | None = None) -> None:
+        """Run one forward pass, pick each sequence's next token, and drop the sequences that have ended."""
         names = [each.adapter for each in self.sequences]
         logits, self._cache = self._passes.run(self._ids, self._mask, self._cache, names, images or {})
         logits = logits[:, -1].float().cpu()
         tokens = [each.step(row) for each, row in zip(self.sequences, logits, strict=True)]
-        going = [index for index, token in enumerate(tokens) if token is not None]
-        self.sequences = [self.sequences[index] for index in going]
-        if not going:
+        unfinished = [index for index, token in enumerate(tokens) if token is not None]
+        self.sequences = [self.sequences[index] for index in unfinished]
+        if not unfinished:
             return
-        if len(going) < len(tokens):
-            self._keep(self._tensor(going))
-        self._ids = self._tensor([[tokens[index]] for index in going])
+        if len(unfinished) < len(tokens):
+            self._keep_rows(self._tensor(unfinished))
+        self._ids = self._tensor([[tokens[index]] for index in unfinished])
         self._mask = pad(self._mask, (0, 1), value=1)
 
-    def _keep(self, rows: torch.Tensor) -> None:
+    def _keep_rows(self, rows: torch.Tensor) -> None:
         self._mask = self._mask[rows]
         if self.is_plain and (unused := int(self._mask.any(0).int().argmax())):
             self._mask = self._mask[:, unused:]
@@ -93,13 +97,13 @@ class Batch:
         batches = [self, *others]
         self.sequences = [each for batch in batches for each in batch.sequences]
         self._ids = torch.cat([batch._ids for batch in batches])
-        self._mask = _stacked([batch._mask for batch in batches], axis=1)
+        self._mask = _concatenate_padded([batch._mask for batch in batches], axis=1)
         for layers in zip(*(batch._cache.layers for batch in batches), strict=True):
-            layers[0].keys = _stacked([layer.keys for layer in layers], axis=2)
-            layers[0].values = _stacked([layer.values for layer in layers], axis=2)
+            layers[0].keys = _concatenate_padded([layer.keys for layer in layers], axis=2)
+            layers[0].values = _concatenate_padded([layer.values for layer in layers], axis=2)
 
 
-def _stacked(tensors: list[torch.Tensor], axis: int) -> torch.Tensor:
+def _concatenate_padded(tensors: list[torch.Tensor], axis: int) -> torch.Tensor:
     """Return the rows of all, with zeros before those that are shorter along the axis of tokens."""
     shape = list(max(tensors, key=lambda each: each.shape[axis]).shape)
     whole = tensors[0].new_zeros([sum(map(len, tensors)), *shape[1:]])

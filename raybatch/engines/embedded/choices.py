@@ -14,7 +14,8 @@ from raybatch.engines.prompts import Choices
 from raybatch.records import Row
 
 MAX_PROMPT_TOKENS = 8192  # in one pass
-_MAX_COPIED_TOKENS, _MAX_SCORED_TOKENS = 6 * MAX_PROMPT_TOKENS, 1024  # which bound the cache, and the logits
+_MAX_COPIED_TOKENS = 6 * MAX_PROMPT_TOKENS  # bounds the copies of the KV cache
+_MAX_SCORED_TOKENS = 1024  # bounds the logits
 
 
 @dataclass(eq=False)
@@ -32,28 +33,33 @@ def score(model: Any, adapters: MixedAdapters | None, rows: list[Scoring], ends:
 
     A row with images comes alone.
     """
-    passes, choices = Passes(model, adapters, bool(rows[0].image_inputs)), rows[0].choices
-    names, (ids, mask) = [each.adapter for each in rows], padded_prompts([each.prompt for each in rows], model.device)
+    passes = Passes(model, adapters, bool(rows[0].image_inputs))
+    choices = rows[0].choices
+    names = [each.adapter for each in rows]
+    ids, mask = padded_prompts([each.prompt for each in rows], model.device)
     logits, cache = passes.run(ids, mask, None, names, rows[0].image_inputs)
     totals = logits[:, -1].float().log_softmax(-1)[:, [each[0] for each in choices]]
     longest = max(map(len, choices))
     at_once = max(1, min(_MAX_COPIED_TOKENS // mask.numel(), _MAX_SCORED_TOKENS // (len(rows) * longest)))
     for start in range(0, len(choices), at_once):
         some = choices[start : start + at_once]
-        rest = _after_the_first_token(passes, copy.deepcopy(cache), mask, names, some, ends)
+        rest = _score_remaining_tokens(passes, copy.deepcopy(cache), mask, names, some, ends)
         totals[:, start : start + len(some)] += rest
     for row, logprobs in zip(rows, totals.tolist(), strict=True):
         row.resolve(logprobs)
 
 
-def _after_the_first_token(
+def _score_remaining_tokens(
     passes: Passes, cache: Any, mask: torch.Tensor, names: list[str], choices: Choices, ends: list[int]
 ) -> torch.Tensor:
     """Return, for each row and choice, the log probability of its other tokens and of the end."""
-    rows, longest, device = len(mask), max(map(len, choices)), mask.device
+    rows = len(mask)
+    longest = max(map(len, choices))
+    device = mask.device
     copies = torch.arange(rows, device=device).repeat_interleave(len(choices))
     cache.reorder_cache(copies)
-    mask, names = mask[copies], [name for name in names for _ in choices]
+    mask = mask[copies]
+    names = [name for name in names for _ in choices]
     # What pads a choice comes after it, and so changes none of its logits.
     ids = torch.tensor([[*each, *[0] * (longest - len(each))] for each in choices], device=device).repeat(rows, 1)
     steps = []

@@ -23,11 +23,12 @@ from raybatch.request import images
 _BATCHES_TO_SORT = 32  # among which texts of similar length are found
 
 
-def _padded(batch: list[list[int]], pad: int | None, device: str) -> dict[str, torch.Tensor]:
+def _pad_batch(batch: list[list[int]], pad: int | None, device: str) -> dict[str, torch.Tensor]:
     ids = np.full((len(batch), max(map(len, batch))), pad or 0)
     mask = np.zeros_like(ids)
     for index, row in enumerate(batch):
-        ids[index, : len(row)], mask[index, : len(row)] = row, 1
+        ids[index, : len(row)] = row
+        mask[index, : len(row)] = 1
     return {"input_ids": torch.from_numpy(ids).to(device), "attention_mask": torch.from_numpy(mask).to(device)}
 
 
@@ -62,17 +63,18 @@ class Embedder:
 
     async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
         config = self._config.as_read(request.is_legacy)
-        tokenize = self._tokenized_by_the_model if config.own_tokenizing else self._tokenized
+        tokenize = self._tokenize_with_model if config.own_tokenizing else self._tokenize
         texts = [tokenize(text, request) for text in request.inputs or ()]
         vectors = [each[: config.truncate_dim] for each in await self._batcher(texts, lambda text: len(text.ids))]
         return Result([], sum(len(text.ids) for text in texts), None, embeddings=vectors)
 
-    def _tokenized(self, text: str, request: Request) -> _Text:
+    def _tokenize(self, text: str, request: Request) -> _Text:
         return _Text(self._texts.tokenized(self._texts.to_embed(text, request), request.sampling)["input_ids"])
 
-    def _tokenized_by_the_model(self, text: str, request: Request) -> _Text:
+    def _tokenize_with_model(self, text: str, request: Request) -> _Text:
         self._texts.to_embed(text, request)  # for its checks
-        [text], kind = self._texts.clipped([text]), request.sampling.get("input_type")
+        [text] = self._texts.clipped([text])
+        kind = request.sampling.get("input_type")
         task = "document" if kind == "passage" else kind
         preprocess = partial(self._model.preprocess, [text], prompt=self._config.prompts.get(kind) or None, task=task)
         with blaming_the_row("The tokenizer rejected the prompt"):
@@ -87,7 +89,7 @@ class Embedder:
     def _embed(self, batch: list[_Text]) -> list[Any]:
         vectors: list[Any] = []
         for (length, task), texts in itertools.groupby(batch, lambda text: (text.prompt_length, text.task)):
-            features: Row = _padded([text.ids for text in texts], self._texts.tokenizer.pad_token_id, self._device)
+            features: Row = _pad_batch([text.ids for text in texts], self._texts.tokenizer.pad_token_id, self._device)
             features |= {"prompt_length": length} if length else {}
             vectors += list(self._model(features, task=task)["sentence_embedding"].float().cpu().numpy())
         return vectors
@@ -101,7 +103,9 @@ class Classifier:
 
     def __init__(self, settings: Settings) -> None:
         loader = Loader(settings)
-        self._device, self._texts, self._config = loader.device, None, settings.model.config
+        self._device = loader.device
+        self._texts = None
+        self._config = settings.model.config
         if settings.model.is_a(scoring.IMAGE_CLASSIFIER):
             self._model = loader.model(transformers.AutoModelForImageClassification)
             self._images = loader.part(transformers.AutoImageProcessor)
@@ -129,7 +133,7 @@ class Classifier:
     @torch.inference_mode()
     def _classify(self, batch: list[Any]) -> list[Row]:
         if self._texts:
-            inputs = _padded(batch, self._model.config.pad_token_id, self._device)
+            inputs = _pad_batch(batch, self._model.config.pad_token_id, self._device)
         else:
             inputs = {"pixel_values": torch.cat(batch).to(self._device, self._model.dtype)}
         return [scoring.best_label(self._config, each) for each in self._model(**inputs).logits.float().cpu().numpy()]

@@ -35,13 +35,16 @@ class Generator:
     """Generates text with continuous batching: one thread steps a batch, and refills the slots of finished rows."""
 
     def __init__(self, settings: Settings) -> None:
-        loader, reads_images = Loader(settings), settings.model.reads_images
+        loader = Loader(settings)
+        reads_images = settings.model.reads_images
         kind = transformers.AutoModelForImageTextToText if reads_images else transformers.AutoModelForCausalLM
-        job, self._model = settings.job, loader.model(kind)
+        job = settings.job
+        self._model = loader.model(kind)
         if job.lora:
             self._model = merged(self._model, settings.adapters[job.lora].local_source())
         self._adapters = MixedAdapters(self._model, NamedAdapters(settings)) if job.lora_column else None
-        self._reasoning, self._reads_calls = settings.reasoning, job.tool_parser != parsers.OFF
+        self._reasoning = settings.reasoning
+        self._reads_calls = job.tool_parser != parsers.OFF
         processor = loader.part(transformers.AutoProcessor) if reads_images else None
         tokenizer = processor.tokenizer if processor else loader.part(transformers.AutoTokenizer)
         self._prompts = Prompts(tokenizer, loader.context or DEFAULT_CONTEXT, settings.chat_template, processor)
@@ -49,31 +52,33 @@ class Generator:
         ends = self._model.generation_config.eos_token_id
         self._end_tokens = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
         self._vocabulary_size = self._model.get_output_embeddings().weight.shape[0]
-        self._batch_size, self.capacity = job.batch_size, 8 * job.batch_size
+        self._batch_size = job.batch_size
+        self.capacity = 8 * job.batch_size
         self._image_semaphore = asyncio.Semaphore(job.batch_size)  # a waiting image takes megabytes
         self._can_join = not reads_images
         self._waiting: Waiting[Sequence | Scoring] = Waiting()
-        threading.Thread(target=self._serve, daemon=True).start()
+        threading.Thread(target=self._run_loop, daemon=True).start()
 
     async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
         entries = list(messages.image_slots(request.messages))
         async with self._image_semaphore if entries else nullcontext():
-            pictures = [await asyncio.to_thread(images.load, entry["url"]) for entry in entries]
+            loaded_images = [await asyncio.to_thread(images.load, entry["url"]) for entry in entries]
             if not (self._adapters and request.adapter):
-                return await self._answer(request, pictures, NO_ADAPTER, on_text)
+                return await self._answer(request, loaded_images, NO_ADAPTER, on_text)
             adapter = await asyncio.to_thread(self._adapters.acquire, request.adapter)
             try:
-                return await self._answer(request, pictures, adapter, on_text)
+                return await self._answer(request, loaded_images, adapter, on_text)
             finally:
                 self._adapters.release(adapter)
 
-    async def _answer(self, request: Request, pictures: list[Any], adapter: str, on_text: OnText | None) -> Result:
-        request, is_truncated = self._prompts.prepared(request, lambda each: len(self._inputs(each, pictures)[0]))
+    async def _answer(self, request: Request, loaded_images: list[Any], adapter: str, on_text: OnText | None) -> Result:
+        """Tokenise a request, queue it for the model's thread, and parse its answers."""
+        request, is_truncated = self._prompts.prepared(request, lambda each: len(self._inputs(each, loaded_images)[0]))
         params = self._defaults.applied_to(request)
         check_sampling(params)
         if any(not 0 <= token < self._vocabulary_size for token in params.get("logit_bias", ())):
             raise RowError(f"logit_bias names a token outside the vocabulary of {self._vocabulary_size:,}.")
-        ids, image_inputs = self._inputs(request, pictures)
+        ids, image_inputs = self._inputs(request, loaded_images)
         self._prompts.check_length(ids)
         shown = self._prompts.decoded_prompt(ids, request)
         thinking = Thinking.of(self._reasoning, request, lambda: self._prompts.tail_of(ids))
@@ -97,7 +102,8 @@ class Generator:
         ]
         in_this_thread: Any = asyncio.get_running_loop().call_soon_threadsafe
         for index, sequence in enumerate(sequences):
-            sequence.image_inputs, sequence.adapter = image_inputs, adapter
+            sequence.image_inputs = image_inputs
+            sequence.adapter = adapter
             if constraint:
                 sequence.constrain(self._matcher(constraint), after=thinking.end if thinking else None)
             if "logprobs" in params:
@@ -112,14 +118,14 @@ class Generator:
         generated = sum(len(each.generated) for each in sequences)
         return Result(answers, len(ids), generated, truncated=is_truncated, prompt=shown)
 
-    def _inputs(self, request: Request, pictures: list[Any]) -> tuple[list[int], Row]:
-        if not pictures:
+    def _inputs(self, request: Request, loaded_images: list[Any]) -> tuple[list[int], Row]:
+        if not loaded_images:
             return self._prompts.ids_of(request), {}
         text, _ = self._prompts.render(request)
         refuse_endless(len(text), self._prompts.context)
         with blaming_the_row("The model's processor rejected the images"):
             made = self._prompts.processor(
-                text=[text], images=[pictures], add_special_tokens=False, return_tensors="pt"
+                text=[text], images=[loaded_images], add_special_tokens=False, return_tensors="pt"
             )
         inputs = dict(made.to(self._model.dtype))
         del inputs["attention_mask"]
@@ -141,7 +147,8 @@ class Generator:
         self._waiting.close()
 
     @torch.inference_mode()
-    def _serve(self) -> None:
+    def _run_loop(self) -> None:
+        """Run the model's thread: admit waiting requests and step the batch, until the engine is closed."""
         batch: Batch | None = None
         while not self._waiting.is_closed:
             running = list(batch.sequences) if batch else []
@@ -151,7 +158,7 @@ class Generator:
             admitted = self._admit(len(running))
             try:
                 self._score([each for each in admitted if isinstance(each, Scoring)])
-                batch = self._joined(batch, [each for each in admitted if isinstance(each, Sequence)])
+                batch = self._prefill(batch, [each for each in admitted if isinstance(each, Sequence)])
                 if batch and batch.sequences:
                     batch.step()
             except Exception as error:
@@ -170,13 +177,13 @@ class Generator:
 
     def _score(self, rows: list[Scoring]) -> None:
         for choices in {each.choices for each in rows}:
-            for group in _groups([each for each in rows if each.choices == choices], MAX_PROMPT_TOKENS):
+            for group in _prefill_groups([each for each in rows if each.choices == choices], MAX_PROMPT_TOKENS):
                 score(self._model, self._adapters, group, sorted(self._end_tokens))
 
-    def _joined(self, batch: Batch | None, admitted: list[Sequence]) -> Batch | None:
+    def _prefill(self, batch: Batch | None, admitted: list[Sequence]) -> Batch | None:
         """Prefill the new sequences, and return the running batch with them in it."""
         batches = [batch] if batch else []
-        for group in _groups(admitted, _MAX_PADDED_PROMPT_TOKENS):
+        for group in _prefill_groups(admitted, _MAX_PADDED_PROMPT_TOKENS):
             started = Batch(self._model, group, self._adapters)
             self._can_join &= started.is_plain
             while started.sequences and not self._can_join:  # then it runs to its end alone
@@ -187,7 +194,7 @@ class Generator:
         return batches[0] if batches else None
 
 
-def _groups(rows: list[_Row], most_tokens: int) -> list[list[_Row]]:
+def _prefill_groups(rows: list[_Row], max_tokens: int) -> list[list[_Row]]:
     """Split rows into the groups whose prompts are read in one pass."""
     alone = [[each] for each in rows if each.image_inputs]
-    return alone + alike([each for each in rows if not each.image_inputs], most_tokens)
+    return alone + alike([each for each in rows if not each.image_inputs], max_tokens)

@@ -19,7 +19,7 @@ class Loader:
         chosen = settings.job.engine_settings
         self.device = chosen.get("device") or ("cuda" if torch.cuda.is_available() else "cpu")
         if "device" not in chosen and self.device == "cpu" and os.environ.get("CUDA_VISIBLE_DEVICES"):
-            _refuse_an_idle_gpu()
+            _refuse_unusable_gpu()
         dtype = resources.dtype_in(chosen)
         if self.device == "cpu":
             dtype = "float32" if dtype == "auto" else dtype
@@ -30,13 +30,15 @@ class Loader:
         self.context = chosen.get("max_model_len") or settings.model.with_defaults().context
 
     def part(self, kind: Any) -> Any:
+        """Load the model's tokenizer or processor with this Auto class of transformers."""
         return kind.from_pretrained(self.source, **self.common)
 
     def model(self, kind: Any) -> Any:
+        """Load the model onto the device with this Auto class of transformers."""
         return kind.from_pretrained(self.source, **self.common, **self.for_weights).to(self.device).eval()
 
 
-def _refuse_an_idle_gpu() -> None:
+def _refuse_unusable_gpu() -> None:
     """Raise EngineFailed if the replica has a GPU that torch cannot use.
 
     torch only warns of that, and the job would pay for the GPU while running on the CPU.

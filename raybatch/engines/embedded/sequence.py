@@ -29,12 +29,12 @@ class Sequence(Ticket):
         self.adapter = ""
         self.vocabulary: Any = None  # llguidance's, which knows the bytes of a token that splits a character
         self.on_text: Callable[[str, bool], object] | None = None
-        self._shown = 0  # characters that on_text has had
+        self._streamed_characters = 0  # characters that on_text has had
         self.generated: list[int] = []
         self._params = params
-        self._text = prompts.decoder_after(prompt, params, is_legacy)
+        self._decode = prompts.decoder_after(prompt, params, is_legacy)
         if "logprobs" in params:
-            self._text_with_marks = prompts.decoder_after(prompt, {"skip_special_tokens": False}, is_legacy)
+            self._decode_with_special_tokens = prompts.decoder_after(prompt, {"skip_special_tokens": False}, is_legacy)
         self._max_tokens = min(params["max_tokens"], prompts.context - len(prompt))
         self._end_tokens = set(params.get("stop_token_ids", ())) | (set() if params.get("ignore_eos") else ends)
         self._stop_strings = stops.of(params)
@@ -46,6 +46,7 @@ class Sequence(Ticket):
             self._random.seed()
 
     def constrain(self, matcher: Any, after: str | None) -> None:
+        """Constrain the answer with a matcher, at once or from where the text `after` has been generated."""
         self.matcher, self._waiting_matcher = (None, (after, matcher)) if after else (matcher, None)
 
     def step(self, logits: torch.Tensor) -> int | None:
@@ -60,20 +61,20 @@ class Sequence(Ticket):
         if self.matcher:  # first, so that logprobs are among the tokens that the constraint allows
             kept = torch.frombuffer(bytearray(self.matcher.compute_logit_bias()), dtype=torch.uint8)
             logits = logits.masked_fill(kept[: len(logits)] == 0, -torch.inf)
-        allowed = self._adjusted(logits)
+        allowed = self._process_logits(logits)
         if allowed.max() == -torch.inf or (self.matcher and self.matcher.is_error()):
             raise RowError("its constraint allows none.")
-        token = self._pick(allowed)
+        token = self._sample(allowed)
         self.generated.append(token)
         if self.matcher:
             self.matcher.consume_token(token)
-        elif self._waiting_matcher and self._waiting_matcher[0] in self._text(self.generated[-TAIL_TOKENS:]):
+        elif self._waiting_matcher and self._waiting_matcher[0] in self._decode(self.generated[-TAIL_TOKENS:]):
             self.matcher = self._waiting_matcher[1]
         if self._logprobs is not None:
             self._logprobs.append(self._logprob_entry(logits, token))
-        text, reason = self._ending(token)
+        text, reason = self._check_stop(token)
         if self.on_text:
-            self._show(self.on_text, text if reason else self._settled_text())
+            self._stream(self.on_text, text if reason else self._settled_text())
         if reason is None:
             return token
         self.resolve(Answer(text, reason, self.generated, self._logprobs))
@@ -81,27 +82,29 @@ class Sequence(Ticket):
 
     def _settled_text(self) -> str:
         """Return the text so far, without half a character or what may become a stop string."""
-        text = self._text(self.generated).rstrip("\ufffd")
+        text = self._decode(self.generated).rstrip("\ufffd")
         return text[: max(0, len(text) - max(map(len, self._stop_strings), default=0))]
 
-    def _show(self, on_text: Callable[[str, bool], object], text: str) -> None:
-        if len(text) > self._shown:
-            on_text(text[self._shown :], False)
-            self._shown = len(text)
+    def _stream(self, on_text: Callable[[str, bool], object], text: str) -> None:
+        if len(text) > self._streamed_characters:
+            on_text(text[self._streamed_characters :], False)
+            self._streamed_characters = len(text)
 
-    def _ending(self, token: int) -> tuple[str, str | None]:
+    def _check_stop(self, token: int) -> tuple[str, str | None]:
         keep_stop = self._params.get("include_stop_str_in_output")
         if token in self._end_tokens:
-            return self._text(self.generated if keep_stop else self.generated[:-1]), "stop"
+            return self._decode(self.generated if keep_stop else self.generated[:-1]), "stop"
         may_stop = self._stop_strings and len(self.generated) > self._params.get("min_tokens", 0)
-        if may_stop and (text := stops.cut(self.generated, self._params, self._text)) is not None:
+        if may_stop and (text := stops.cut(self.generated, self._params, self._decode)) is not None:
             return text, "stop"
         if len(self.generated) >= self._max_tokens:
-            return self._text(self.generated), "length"
+            return self._decode(self.generated), "length"
         return "", None
 
-    def _adjusted(self, raw: torch.Tensor) -> torch.Tensor:
-        params, logits = self._params, raw.clone()
+    def _process_logits(self, raw: torch.Tensor) -> torch.Tensor:
+        """Return the logits with the penalties, min_tokens and logit_bias applied."""
+        params = self._params
+        logits = raw.clone()
         if (penalty := params.get("repetition_penalty", 1)) != 1:
             seen = torch.tensor(self.prompt + self.generated).unique()
             logits[seen] = torch.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
@@ -114,26 +117,27 @@ class Sequence(Ticket):
             logits[token] += bias
         return logits
 
-    def _pick(self, logits: torch.Tensor) -> int:
+    def _sample(self, logits: torch.Tensor) -> int:
+        """Sample a token under temperature, min_p, top_k and top_p."""
         params = self._params
         if params.get("temperature", 1) < _GREEDY_BELOW:
             return int(logits.argmax())
-        chances = (logits / params.get("temperature", 1)).softmax(-1)
+        probabilities = (logits / params.get("temperature", 1)).softmax(-1)
         if params.get("min_p"):
-            chances[chances < params["min_p"] * chances.max()] = 0
-        if 0 < params.get("top_k", 0) < len(chances):
-            chances[chances < chances.topk(params["top_k"]).values[-1]] = 0
+            probabilities[probabilities < params["min_p"] * probabilities.max()] = 0
+        if 0 < params.get("top_k", 0) < len(probabilities):
+            probabilities[probabilities < probabilities.topk(params["top_k"]).values[-1]] = 0
         if params.get("top_p", 1) < 1:
-            ordered, order = (chances / chances.sum()).sort(descending=True)
-            chances[order[ordered.cumsum(-1) - ordered >= params["top_p"]]] = 0
-        return int(torch.multinomial(chances, 1, generator=self._random))
+            ordered, order = (probabilities / probabilities.sum()).sort(descending=True)
+            probabilities[order[ordered.cumsum(-1) - ordered >= params["top_p"]]] = 0
+        return int(torch.multinomial(probabilities, 1, generator=self._random))
 
     def _logprob_entry(self, logits: torch.Tensor, token: int) -> Row:
         logprobs = logits.log_softmax(-1)
 
         def entry(token: int) -> Row:
-            made = {"token": self._text_with_marks([token]), "logprob": float(logprobs[token])}
-            if made["token"] and not self._text([token]):  # and so no part of the answer
+            made = {"token": self._decode_with_special_tokens([token]), "logprob": float(logprobs[token])}
+            if made["token"] and not self._decode([token]):  # and so no part of the answer
                 return made | {"bytes": []}
             return made | {"bytes": list(self.vocabulary.decode_bytes([token]))} if self.vocabulary else made
 

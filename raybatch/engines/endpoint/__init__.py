@@ -34,23 +34,26 @@ LIMIT_SECONDS = 100  # with no answer at all, before the job fails
 QUIET_SECONDS = 15  # with no sign of a limit on other rows, before a row counts as the cause
 _ROUNDS_TO_BLAME = 2  # in which another request is answered, and then this one is not
 _PROBE_TOKENS = 16
-_LONGEST_WAIT = 30
-_CHARACTERS_PER_TOKEN, _FEWEST_CHARACTERS = 6, 32  # where cutting a value begins, and ends
+_MAX_BACKOFF_SECONDS = 30
+_CHARACTERS_PER_TOKEN = 6  # a generous guess, from which cutting a value begins
+_MIN_VALUE_CHARACTERS = 32  # a value is never cut shorter
 
 
 @dataclasses.dataclass
-class _Tries:
+class _RowAttempts:
     """What the row at hand and its probes have cost, and when they got a 429."""
 
     paid: Usage = dataclasses.field(default_factory=Usage)
     refused_at: list[float] = dataclasses.field(default_factory=list)
 
 
-_tries: ContextVar[_Tries] = ContextVar("tries")
+_row_attempts: ContextVar[_RowAttempts] = ContextVar("tries")
 
 
 def _engine_spec(settings: Settings) -> EngineSpec:
-    job, url = settings.job, str(settings.job.endpoint)
+    """Check the endpoint's settings, and return the spec of a replica that calls it."""
+    job = settings.job
+    url = str(settings.job.endpoint)
     limits = DEFAULTS | resources.take("endpoint", job.engine_settings, DEFAULTS)
     if not (isinstance(limits["timeout"], int | float) and limits["timeout"] > 0):
         raise Refused("The endpoint's timeout must be a number of seconds above 0.")
@@ -93,22 +96,27 @@ class EndpointEngine:
         reasoning: Reasoning | None = None,
         rates: Limits | None = None,
     ) -> None:
-        self.url, self.model, self.capacity = url, model, capacity
+        self.url = url
+        self.model = model
+        self.capacity = capacity
         self._reasoning = reasoning
-        self._connection, self._max_retries = Connection(url, model, timeout), max_retries
+        self._connection = Connection(url, model, timeout)
+        self._max_retries = max_retries
         self._rate_limiter = Pacer(rates) if rates else None
         self._known_good: Request | None = None
         self._probing = asyncio.Lock()
         self._accepted_at = -math.inf  # when the latest request that the server did not reject was sent
-        self._limit_name = "max_tokens"  # which every server knows, apart from OpenAI for its reasoning models
+        self._max_tokens_field = "max_tokens"  # which every server knows, apart from OpenAI for its reasoning models
         self._answered_at = self._limited_at = -math.inf
-        self._refused_since, self._refused_until = math.inf, -math.inf  # a spell of nothing but 429s
+        self._refused_since, self._refused_until = math.inf, -math.inf  # a period of nothing but 429s
 
     async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
-        is_cut_here = request.inputs is None and truncation.SETTING in request.sampling
-        _tries.set(tries := _Tries())
+        truncates_here = request.inputs is None and truncation.SETTING in request.sampling
+        _row_attempts.set(tries := _RowAttempts())
         try:
-            result = await (self._cut_until_it_fits(request) if is_cut_here else self._ask_and_assign_blame(request))
+            result = await (
+                self._ask_with_truncation(request) if truncates_here else self._ask_and_assign_blame(request)
+            )
         except RowError as error:
             error.wasted = tries.paid
             raise
@@ -120,7 +128,7 @@ class EndpointEngine:
                 Thinking(start, end, has_begun=self._reasoning.is_given and end in answer.text).split(answer)
         return result
 
-    async def _cut_until_it_fits(self, request: Request) -> Result:
+    async def _ask_with_truncation(self, request: Request) -> Result:
         """Ask with ever shorter values until the server accepts the prompt.
 
         Only the server has the tokenizer, and it bills nothing for a prompt that it rejects.
@@ -133,7 +141,7 @@ class EndpointEngine:
             try:
                 result = await self._ask_and_assign_blame(sent := cutter.cut(characters))
             except Rejected as error:
-                if not (may_cut and error.is_about_length and characters > _FEWEST_CHARACTERS):
+                if not (may_cut and error.is_about_length and characters > _MIN_VALUE_CHARACTERS):
                     raise
                 characters = int(min(0.8 * characters, _CHARACTERS_PER_TOKEN * (error.context or characters)))
             else:
@@ -181,14 +189,19 @@ class EndpointEngine:
 
     async def _ask_with_retries(self, request: Request) -> Result:
         """Ask, and retry with backoff. Raise RowError if only this request fails, and JobFailed if all do."""
-        begun, failures, rounds, was_limited = time.monotonic(), 0, 0, False
+        begun = time.monotonic()
+        failures = 0
+        rounds = 0
+        was_limited = False
         for tries in itertools.count(1):
             try:
-                sent_at, result = time.monotonic(), await self._ask(request)
+                sent_at = time.monotonic()
+                result = await self._ask(request)
                 break
             except Trouble as error:
                 failure = error
-            now, cause = time.monotonic(), f"{failure}, after {tries} tries"
+            now = time.monotonic()
+            cause = f"{failure}, after {tries} tries"
             is_limited = isinstance(failure, RateLimited)
             begun = now if is_limited and tries == 1 else begun  # it may have waited long for the rate limiter
             was_limited |= is_limited
@@ -207,15 +220,23 @@ class EndpointEngine:
             elif failure.advice:
                 raise JobFailed(f"The server at {self.url} answered {failure}. {failure.advice}.")
             elif is_limited:
-                self._limited_at, rounds = time.monotonic(), 0
-            elif self._answered_at < now - _LONGEST_WAIT or self._answered_at < begun or tries > 3 * self._max_retries:
+                self._limited_at = time.monotonic()
+                rounds = 0
+            elif (
+                self._answered_at < now - _MAX_BACKOFF_SECONDS
+                or self._answered_at < begun
+                or tries > 3 * self._max_retries
+            ):
                 raise JobFailed(f"The server at {self.url} is not answering: {cause}.")
-            patience = LIMIT_SECONDS * self._max_retries + (failure.wait or 0)
-            if is_limited and now - max(min(begun, self._refused_since), self._answered_at) >= patience:
+            timeout_seconds = LIMIT_SECONDS * self._max_retries + (failure.wait or 0)
+            if is_limited and now - max(min(begun, self._refused_since), self._answered_at) >= timeout_seconds:
                 raise JobFailed(f"The server at {self.url} is not answering: {cause}.")
-            backoff = min(_LONGEST_WAIT / (1 + is_limited), 0.25 * 2 ** min(tries, 10)) * random.uniform(0.75, 1.25)
+            backoff = min(_MAX_BACKOFF_SECONDS / (1 + is_limited), 0.25 * 2 ** min(tries, 10)) * random.uniform(
+                0.75, 1.25
+            )
             await asyncio.sleep(max(backoff, failure.wait or 0))
-        self._known_good, self._answered_at = request, time.monotonic()
+        self._known_good = request
+        self._answered_at = time.monotonic()
         self._accepted_at = max(self._accepted_at, sent_at)
         if was_limited:  # so a limit is at work, and a row that waits may only be unlucky
             self._limited_at = self._answered_at
@@ -240,7 +261,7 @@ class EndpointEngine:
 
     async def _ask(self, request: Request) -> Result:
         """Make one attempt, under the server's name for max_tokens, and check that the reply is complete."""
-        name = self._limit_name
+        name = self._max_tokens_field
         try:
             result = await self._post(request, name)
         except Rejected as error:
@@ -248,7 +269,7 @@ class EndpointEngine:
                 raise
             name = "max_completion_tokens" if name == "max_tokens" else "max_tokens"
             result = await self._post(request, name)
-            self._limit_name = name
+            self._max_tokens_field = name
         if bodies.is_a_pair(request):
             if not result.prediction:
                 raise RowError("The server gave no score.")
@@ -258,8 +279,9 @@ class EndpointEngine:
             raise RowError(f"The server gave {len(result.answers)} answer(s), and n asks for {asked}.")
         return result
 
-    async def _post(self, request: Request, limit_name: str) -> Result:
-        route, body = await bodies.body_of(request, self.model, limit_name)
+    async def _post(self, request: Request, max_tokens_field: str) -> Result:
+        """Send one HTTP request under the rate limiter, and return its result or raise what its status means."""
+        route, body = await bodies.body_of(request, self.model, max_tokens_field)
         limiter = self._rate_limiter
         permit = limiter.acquire(bodies.size_of(request, body)) if limiter else nullcontext(Outcome(None))
         async with permit as outcome:
@@ -268,12 +290,13 @@ class EndpointEngine:
             if response.status != 200:
                 error = error_of(self.url, endpoints.key_variable(self.url), response.status, response.headers, reply)
                 if isinstance(error, RateLimited):
-                    outcome.is_refused, outcome.wait = self._suggests_a_rate_limit(error), error.wait
+                    outcome.is_refused = self._suggests_a_rate_limit(error)
+                    outcome.wait = error.wait
                 raise error
             self._refused_since = math.inf
             try:
                 outcome.usage = bodies.usage_of(parsed := json.loads(reply))
-                _tries.get().paid += outcome.usage
+                _row_attempts.get().paid += outcome.usage
                 result = bodies.result_of(parsed)
                 result.model = bodies.model_in(parsed)
                 return result
@@ -285,9 +308,10 @@ class EndpointEngine:
 
         A row that gets one 429 after another, while others are answered, must not hold those up.
         """
-        now, refused_at = time.monotonic(), _tries.get().refused_at
-        is_a_new_spell = now > self._refused_until
-        self._refused_since = now if is_a_new_spell else min(now, self._refused_since)
+        now = time.monotonic()
+        refused_at = _row_attempts.get().refused_at
+        is_a_new_period = now > self._refused_until
+        self._refused_since = now if is_a_new_period else min(now, self._refused_since)
         self._refused_until = now + LIMIT_SECONDS + 4 * (refusal.wait or 0)
         refused_at.append(now)
         return len(refused_at) <= 2 or self._answered_at < refused_at[0]

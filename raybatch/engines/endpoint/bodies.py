@@ -25,10 +25,11 @@ _NAME_CHARACTERS = 200
 
 
 def is_a_pair(request: Request) -> bool:
+    """True if the request is a query and a text to rerank."""
     return bool(request.inputs and isinstance(request.inputs[0], dict))
 
 
-async def body_of(request: Request, model: str, limit_name: str = "max_tokens") -> tuple[str, bytes]:
+async def body_of(request: Request, model: str, max_tokens_field: str = "max_tokens") -> tuple[str, bytes]:
     """Return the route below /v1, and the body."""
     body: Row = request.sampling | {"model": request.adapter or model}  # a server has each adapter as a model
     if request.inputs:
@@ -46,21 +47,21 @@ async def body_of(request: Request, model: str, limit_name: str = "max_tokens") 
     if request.messages is None:
         return "completions", to_json(body | {"prompt": request.prompt})
     if "max_tokens" in body:
-        body[limit_name] = body.pop("max_tokens")
+        body[max_tokens_field] = body.pop("max_tokens")
     if "logprobs" in body:
         body |= {"logprobs": True, "top_logprobs": body["logprobs"]}
-    switches = dict(request.template_kwargs)
-    if tools := switches.pop("tools", None):
+    template_kwargs = dict(request.template_kwargs)
+    if tools := template_kwargs.pop("tools", None):
         body["tools"] = tools
-    if switches.get("continue_final_message"):
-        switches.setdefault("add_generation_prompt", False)
+    if template_kwargs.get("continue_final_message"):
+        template_kwargs.setdefault("add_generation_prompt", False)
     # vLLM's server puts these, or their defaults, over the template's switches.
-    body |= {name: switches.pop(name) for name in messages.TEMPLATE_FIELDS if name in switches}
-    if switches:
-        body["chat_template_kwargs"] = switches
+    body |= {name: template_kwargs.pop(name) for name in messages.TEMPLATE_FIELDS if name in template_kwargs}
+    if template_kwargs:
+        body["chat_template_kwargs"] = template_kwargs
     body["messages"] = copy.deepcopy(request.messages)
-    for slot in messages.image_slots(body["messages"]):
-        slot["url"] = await asyncio.to_thread(images.as_url, slot["url"])
+    for image in messages.image_slots(body["messages"]):
+        image["url"] = await asyncio.to_thread(images.as_url, image["url"])
     return "chat/completions", to_json(body)
 
 
@@ -83,10 +84,11 @@ def usage_of(reply: Row) -> Usage:
 def model_in(reply: Row) -> str | None:
     """Return the name that a reply gives its model. Equal names are one object, which pickles once."""
     name = reply.get("model")
-    return sys.intern(_storable(name[:_NAME_CHARACTERS])) if name and isinstance(name, str) else None
+    return sys.intern(_valid_utf8(name[:_NAME_CHARACTERS])) if name and isinstance(name, str) else None
 
 
 def result_of(reply: Row) -> Result:
+    """Return the result in a reply to a chat, a completion, an embedding or a reranking."""
     usage = reply.get("usage") or {}
     counts = [None if usage.get(name) is None else int(usage[name]) for name in ("prompt_tokens", "completion_tokens")]
     if "results" in reply or "relevance_score" in (reply.get("data") or [{}])[0]:
@@ -98,28 +100,29 @@ def result_of(reply: Row) -> Result:
     if not entries:
         raise ValueError("no choices")
     if "choices" not in reply:
-        vectors = [_vector(each["embedding"]) for each in entries]
+        vectors = [_parse_vector(each["embedding"]) for each in entries]
         return Result([], usage_of(reply).prompt_tokens or counts[0], None, embeddings=vectors)
-    return Result([_answer(choice) for choice in entries], counts[0], counts[1], usage_of(reply).cached_tokens)
+    return Result([_parse_choice(choice) for choice in entries], counts[0], counts[1], usage_of(reply).cached_tokens)
 
 
-def _vector(given: str | list[float]) -> Any:
+def _parse_vector(given: str | list[float]) -> Any:
     if isinstance(given, str):
         return np.frombuffer(base64.b64decode(given), "<f4")
     return np.array(given, np.float32).reshape(len(given))
 
 
-def _storable(text: object) -> str:
+def _valid_utf8(text: object) -> str:
     """Return a value as valid UTF-8 text. JSON can spell half a surrogate pair, which Parquet cannot hold."""
     return (text if isinstance(text, str) else to_json(text).decode()).encode(errors="replace").decode()
 
 
-def _answer(choice: Row) -> Answer:
+def _parse_choice(choice: Row) -> Answer:
+    """Return the answer in one of a reply's choices. Raise RowError if it was refused, withheld or empty."""
     reason = None if choice.get("finish_reason") is None else str(choice["finish_reason"])
     if reason in ("error", "abort", "insufficient_system_resource") or choice.get("error"):
         raise Trouble(f"the server gave the request up ({scrub(str(choice.get('error') or reason)):.200})")
     message = choice.get("message") or {}
-    text, refusal = _content(message) if message else (choice.get("text"), None)
+    text, refusal = _parse_content(message) if message else (choice.get("text"), None)
     if not isinstance(text, str | None) or not (message or "text" in choice or reason):
         raise TypeError("the content is not text")
     if refusal:
@@ -128,23 +131,23 @@ def _answer(choice: Row) -> Answer:
         shown = f" Its text: {text}" if text else ""
         raise RowError(f"The server withheld the answer (finish_reason: {reason}).{shown}")
     calls = [
-        {"id": _storable(call.get("id") or tool_calls.new_id())}
-        | {name: _storable(call["function"][name]) for name in ("name", "arguments")}
+        {"id": _valid_utf8(call.get("id") or tool_calls.new_id())}
+        | {name: _valid_utf8(call["function"][name]) for name in ("name", "arguments")}
         for call in message.get("tool_calls") or ()
     ]
-    reasoning = _reasoning(message)
+    reasoning = _parse_reasoning(message)
     if not (text or calls or reasoning):
         if reason == "length" and message:
             raise RowError("The answer was cut off before any text, as when reasoning takes all of max_tokens.")
         if text is None or reason not in (None, "stop", "length", "eos", "eos_token", "stop_sequence"):
             raise RowError(f"The server's reply has no content (finish_reason: {reason}).")
-    answer = Answer(_storable(text or ""), reason, None, _logprobs(choice.get("logprobs") or {}), calls or None)
+    answer = Answer(_valid_utf8(text or ""), reason, None, _parse_logprobs(choice.get("logprobs") or {}), calls or None)
     if reasoning:
-        set_apart(answer, _storable(reasoning), answer.text)
+        set_apart(answer, _valid_utf8(reasoning), answer.text)
     return answer
 
 
-def _reasoning(message: Row) -> str:
+def _parse_reasoning(message: Row) -> str:
     """Return a message's reasoning, as vLLM names it, as DeepSeek and older vLLMs do, or from Mistral's parts."""
     parts = content if isinstance(content := message.get("content"), list) else []
     thoughts = [part.get("thinking") for part in parts if isinstance(part, dict)]
@@ -153,7 +156,7 @@ def _reasoning(message: Row) -> str:
     return (given if isinstance(given, str) else "".join(fragment.get("text") or "" for fragment in fragments)).strip()
 
 
-def _content(message: Row) -> tuple[Any, Any]:
+def _parse_content(message: Row) -> tuple[Any, Any]:
     """Return the text and the refusal. Other parts, such as a model's thinking, are no answer."""
     content = message.get("content")
     if not isinstance(content, list):
@@ -164,9 +167,11 @@ def _content(message: Row) -> tuple[Any, Any]:
     return "".join(texts) if texts else None, message.get("refusal") or " ".join(refusals)
 
 
-def _logprobs(given: Row) -> list[Row] | None:
+def _parse_logprobs(given: Row) -> list[Row] | None:
+    """Return each token's log probabilities, from the chat route's format or the completions route's."""
+
     def entry(token: object, logprob: float | None, encoded: list[int] | None = None) -> Row:
-        made = {"token": _storable(token), "logprob": -np.inf if logprob is None else float(logprob)}
+        made = {"token": _valid_utf8(token), "logprob": -np.inf if logprob is None else float(logprob)}
         return made if encoded is None else made | {"bytes": list(bytes(list(encoded)))}
 
     def chat_entry(each: Row) -> Row:

@@ -17,10 +17,12 @@ class Connection:
     """An HTTP session with one endpoint, which is opened at the first request."""
 
     def __init__(self, url: str, model: str, timeout: float) -> None:
-        self._url, self._model, self._timeout = url, model, timeout
+        self._url = url
+        self._model = model
+        self._timeout = timeout
         self._session: aiohttp.ClientSession | None = None
 
-    def _opened(self) -> aiohttp.ClientSession:
+    def _open_session(self) -> aiohttp.ClientSession:
         # aiohttp's own context is from its import, which in a worker comes before the project's CAs are added.
         trusted = ssl.create_default_context() if self._url.startswith("https") else True
         return aiohttp.ClientSession(
@@ -32,7 +34,8 @@ class Connection:
 
     async def post(self, route: str, body: bytes) -> tuple[aiohttp.ClientResponse, bytearray]:
         """Return the response and its body. A network error or a timeout raises TransientError."""
-        self._session, url = self._session or self._opened(), endpoints.url_of(self._url, route, self._model)
+        self._session = self._session or self._open_session()
+        url = endpoints.url_of(self._url, route, self._model)
         try:
             async with self._session.post(url, data=body, allow_redirects=False) as response:
                 reply = bytearray()

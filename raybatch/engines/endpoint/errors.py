@@ -12,8 +12,8 @@ from raybatch.errors import JobFailed, RowError
 from raybatch.runtime.credentials import scrub
 
 MAX_RETRY_AFTER_SECONDS = 600
-_FAULT_OF_THE_ROW = (400, 413, 422)
-_WORTH_A_RETRY = (408, 409, 425)
+_ROW_ERROR_STATUSES = (400, 413, 422)
+_RETRYABLE_STATUSES = (408, 409, 425)
 _NEVER_FITS = re.compile(r"request too large", re.IGNORECASE)  # OpenAI's 429 for more than a minute's tokens
 _TOO_LONG = re.compile(r"context.(length|window|size)|model length|too long|too large|HTTP 413", re.IGNORECASE)
 _WITH_A_DIGIT = re.compile(r"\S*\d\S*")
@@ -26,7 +26,8 @@ class Trouble(Exception):
     def __init__(self, cause: str, wait: float | None = None, advice: str = "") -> None:
         """Keep the cause, and the seconds that the server asks to wait. With `advice`, waiting will not help."""
         super().__init__(cause)
-        self.wait, self.advice = wait, advice
+        self.wait = wait
+        self.advice = advice
 
 
 class RateLimited(Trouble):
@@ -38,10 +39,12 @@ class Rejected(RowError):
 
     @property
     def is_about_max_tokens(self) -> bool:
+        """True if the server wants the other of max_tokens and max_completion_tokens."""
         return bool(re.search("max_(completion_)?tokens", str(self)) and _UNKNOWN_NAME.search(str(self)))
 
     @property
     def is_about_length(self) -> bool:
+        """True if the request is too long."""
         return bool(_TOO_LONG.search(str(self)))
 
     @property
@@ -54,6 +57,7 @@ class Rejected(RowError):
 
     @property
     def context(self) -> int | None:
+        """Return the model's context length, if the message names it."""
         found = re.search(r"context length is (?:only )?(\d+)", str(self))
         return int(found[1]) if found else None
 
@@ -61,13 +65,13 @@ class Rejected(RowError):
 def error_of(url: str, key_variable: str, status: int, headers: Mapping[str, str], reply: bytearray) -> Exception:
     """Return the exception for a reply whose status is not 200."""
     cause = f"HTTP {status}: {message_in(reply)}"
-    if status in _FAULT_OF_THE_ROW or (status == 429 and _NEVER_FITS.search(cause)):
+    if status in _ROW_ERROR_STATUSES or (status == 429 and _NEVER_FITS.search(cause)):
         return Rejected(f"The server rejected the request with {cause}")
     if status == 401:
         return JobFailed(f"The server at {url} answered {cause}. Check {key_variable}.")
     if status == 402 or b"insufficient_quota" in reply[:10_000]:
         return JobFailed(f"The server at {url} answered {cause}. Check the account's credit.")
-    if status == 429 or status in _WORTH_A_RETRY or status >= 500:
+    if status == 429 or status in _RETRYABLE_STATUSES or status >= 500:
         wait = _retry_after(headers)
         if wait is not None and wait > MAX_RETRY_AFTER_SECONDS:
             return Trouble(cause, advice=f"It asks for a wait of {wait:.0f} s")
@@ -104,6 +108,7 @@ def _retry_after(headers: Mapping[str, str]) -> float | None:
 
 
 def message_in(reply: bytearray) -> str:
+    """Return an error reply's message, shortened and without secrets."""
     text = reply[:10_000].decode(errors="replace")
     with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
         body = json.loads(text)

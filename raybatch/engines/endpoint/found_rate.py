@@ -7,10 +7,14 @@ from dataclasses import dataclass
 
 SHARE = 0.95  # of a limit. The rest is for requests that the network brings closer together
 MINUTE = 60
-_MIN_PROBE_SIZE, _MAX_PROBE_SIZE = 2, 8
-_FIRST_PAUSE, _BRIEF_PAUSE, _LONGEST_PAUSE = 0.1, 0.6, 5
-_STEADY_PERMITS, _ENOUGH_TO_TRUST = 8, 100  # between two pauses
-_FASTEST_RAMP = 8
+_MIN_PROBE_SIZE = 2
+_MAX_PROBE_SIZE = 8
+_FIRST_PAUSE = 0.1
+_SHORT_PAUSE = 0.6
+_MAX_PAUSE = 5
+_STEADY_PERMITS = 8  # more than so many between two pauses, and the job was going evenly
+_ENOUGH_TO_TRUST = 100  # admitted requests, from which a measured rate is reliable
+_MIN_RAMP_SECONDS = 8
 
 
 @dataclass
@@ -33,10 +37,11 @@ class _Rate:
     ramp_seconds: float = MINUTE  # after which the job goes a tenth faster
 
     def after(self, seconds: float) -> float:
+        """Return the requests a second that may be sent so long after the ramp began."""
         return SHARE * self.per_second * math.exp(min(100, 0.1 * (max(0, seconds) / self.ramp_seconds) ** 2))
 
 
-_SEARCH = _Rate(8, 2)  # a hundred times as fast after a quarter of a minute
+_SLOW_START = _Rate(8, 2)  # a hundred times as fast after a quarter of a minute
 
 
 class FoundRate:
@@ -48,10 +53,10 @@ class FoundRate:
 
     def __init__(self, now: float) -> None:
         self.resumed_at = self._measured_from = now
-        self._rate = self._former = _Rate()
-        self._speed_at_the_limit = 0.0  # where the job had been going evenly
-        self._admitted_at: deque[float] = deque()  # times
-        self._first = 0  # the permit after the latest pause
+        self._rate = self._previous_rate = _Rate()
+        self._speed_at_the_limit = 0.0  # the rate at which an evenly going job met the limit
+        self._admitted_at: deque[float] = deque()  # when each recent request that got no 429 was sent
+        self._first_permit = 0  # the permit after the latest pause
         self._pause = self._refusal_seconds = 0.0
         self._probe: _LimitProbe | None = None
         self._probe_size = _MIN_PROBE_SIZE
@@ -68,12 +73,13 @@ class FoundRate:
         """
         if (probe := self._probe) and permit in probe.permits:
             return 0
-        awaits_news = permit == self._first + 1 or (
+        awaits_reply = permit == self._first_permit + 1 or (
             probe and permit == probe.permits.stop and self._probe_size == _MIN_PROBE_SIZE
         )
-        return max(1 / self._rate.after(now - self.resumed_at), 2 * self._refusal_seconds if awaits_news else 0)
+        return max(1 / self._rate.after(now - self.resumed_at), 2 * self._refusal_seconds if awaits_reply else 0)
 
     def take(self, now: float) -> None:
+        """Record that a request is being sent."""
         self._admitted_at.append(now)
         while self._admitted_at[0] < now - 2 * MINUTE:
             self._admitted_at.popleft()
@@ -83,16 +89,18 @@ class FoundRate:
         with suppress(ValueError):
             self._admitted_at.remove(sent_at)
         self._refusal_seconds = min(1, now - sent_at)
-        was_too_short = permit == self._first and self._pause > 0
-        if was_too_short or (permit >= self._first and self._confirms_a_limit(permit, next_permit)):
+        was_too_short = permit == self._first_permit and self._pause > 0
+        if was_too_short or (permit >= self._first_permit and self._confirms_a_limit(permit, next_permit)):
             if not was_too_short:
                 self._begin_a_pause(now, next_permit)
-            self._pause = min(_LONGEST_PAUSE, max(_FIRST_PAUSE, 2 * self._pause))
-            self.resumed_at, self._first, self._probe = now + max(self._pause, wait or 0), next_permit, None
-            if self.resumed_at - now > 2 or self._pause > _BRIEF_PAUSE:  # so it is not a limit for each second
+            self._pause = min(_MAX_PAUSE, max(_FIRST_PAUSE, 2 * self._pause))
+            self.resumed_at = now + max(self._pause, wait or 0)
+            self._first_permit = next_permit
+            self._probe = None
+            if self.resumed_at - now > 2 or self._pause > _SHORT_PAUSE:  # so it is not a limit for each second
                 self._speed_at_the_limit = 0
         if now < self.resumed_at:
-            self._rate = self._measured()
+            self._rate = self._estimate_rate()
 
     def _confirms_a_limit(self, permit: int, next_permit: int) -> bool:
         probe = self._probe
@@ -107,23 +115,25 @@ class FoundRate:
         return False
 
     def _begin_a_pause(self, now: float, next_permit: int) -> None:
-        was_steady = next_permit - self._first > _STEADY_PERMITS
-        if was_steady or self._former.per_second == math.inf:  # or there is too little to measure by itself
+        was_steady = next_permit - self._first_permit > _STEADY_PERMITS
+        if was_steady or self._previous_rate.per_second == math.inf:  # or there is too little to measure by itself
             self._measured_from = self.resumed_at
         self._speed_at_the_limit = self._rate.after(now - self.resumed_at) if was_steady else 0
-        is_a_first_burst = not self._first and now - self.resumed_at < MINUTE
-        self._former, self._pause = _Rate() if is_a_first_burst else self._rate, 0
+        is_a_first_burst = not self._first_permit and now - self.resumed_at < MINUTE
+        self._previous_rate = _Rate() if is_a_first_burst else self._rate
+        self._pause = 0
 
-    def _measured(self) -> _Rate:
+    def _estimate_rate(self) -> _Rate:
+        """Return the rate that the requests admitted before the current pause suggest."""
         start = max(self._measured_from, self.resumed_at - MINUTE - self._pause - 1)
         count = sum(at >= start for at in self._admitted_at)
-        if not count or self._former.per_second == math.inf:  # a first burst shows only what had been saved up
-            return _Rate(min(_SEARCH.per_second, self._former.per_second), _SEARCH.ramp_seconds)
+        if not count or self._previous_rate.per_second == math.inf:  # a first burst shows only what had been saved up
+            return _Rate(min(_SLOW_START.per_second, self._previous_rate.per_second), _SLOW_START.ramp_seconds)
         measured = count / (self.resumed_at - start)
         # A limit for each second stops a job as soon as it is too fast, and saves nothing up during a pause.
         rate = max(measured, min(self._speed_at_the_limit, 1.6 * measured))
         # The surer the rate is, the longer the job keeps to it.
-        agrees = 3 / 4 < rate / self._former.per_second < 4 / 3
+        agrees = 3 / 4 < rate / self._previous_rate.per_second < 4 / 3
         seconds = 2 * (self.resumed_at - self._measured_from) if agrees or count >= _ENOUGH_TO_TRUST else 0
-        seconds = max(seconds, 5 * self._former.ramp_seconds if agrees else 0)
-        return _Rate(rate, max(_FASTEST_RAMP, min(seconds, max(MINUTE, 2 * _ENOUGH_TO_TRUST / rate))))
+        seconds = max(seconds, 5 * self._previous_rate.ramp_seconds if agrees else 0)
+        return _Rate(rate, max(_MIN_RAMP_SECONDS, min(seconds, max(MINUTE, 2 * _ENOUGH_TO_TRUST / rate))))

@@ -15,8 +15,11 @@ from raybatch.engines.endpoint.pace import Pace, Size, Turn
 from raybatch.records import Usage
 
 _POLL_SECONDS = 0.25
-# While no limit is known, only so many requests may be so new that their 429 could still be on its way.
-_NEW_SECONDS, _FEWEST_NEW, _REQUESTS_FOR_ONE_MORE = 0.015, 2, 100
+# A burst is the requests that were sent so recently that their 429 could still be on its way. Its size is limited,
+# so that few are refused before a limit is known.
+_REPLY_SECONDS = 0.015
+_INITIAL_BURST = 2
+_REQUESTS_PER_BURST_INCREASE = 100
 _MAX_ACTOR_LOSSES = 5
 
 
@@ -35,9 +38,11 @@ class _SharedRateLimiter:
 
     def __init__(self, limits: Limits) -> None:
         self._limiter = Pace(time.monotonic(), limits.requests_per_minute, limits.tokens_per_minute)
-        self._queue, self._reported = asyncio.Lock(), asyncio.Event()
+        self._queue = asyncio.Lock()
+        self._reported = asyncio.Event()
 
     async def acquire(self, size: Size) -> Turn:
+        """Wait until a request of this size may be sent, and return its permit."""
         async with self._queue:
             while (wait := self._limiter.wait(time.monotonic(), size)) > 0:
                 self._reported.clear()
@@ -47,7 +52,9 @@ class _SharedRateLimiter:
             return self._limiter.take(time.monotonic(), size)
 
     async def report(self, outcome: "Outcome") -> None:
-        now, usage = time.monotonic(), outcome.usage
+        """Learn from a request's outcome, and wake the request that waits."""
+        now = time.monotonic()
+        usage = outcome.usage
         self._limiter.adopt_limits(*outcome.limits)
         if outcome.is_refused:
             self._limiter.refused(now, outcome.permit, outcome.wait)
@@ -78,39 +85,43 @@ class Pacer:
     """
 
     def __init__(self, limits: Limits) -> None:
-        self._limits, self._is_limited = limits, bool(limits.requests_per_minute or limits.tokens_per_minute)
+        self._limits = limits
+        self._is_limited = bool(limits.requests_per_minute or limits.tokens_per_minute)
         self._shared: Any = None
-        self._queue, self._new, self._requests = asyncio.Lock(), asyncio.Semaphore(_FEWEST_NEW), 0
+        self._queue = asyncio.Lock()
+        self._burst = asyncio.Semaphore(_INITIAL_BURST)
+        self._requests = 0
 
     @asynccontextmanager
     async def acquire(self, size: Size) -> AsyncIterator[Outcome]:
         """Wait for a permit, and report the request's outcome when the block ends."""
-        loop, is_new = asyncio.get_running_loop(), True
+        loop = asyncio.get_running_loop()
+        is_in_burst = True
 
-        def grow_old() -> None:
-            nonlocal is_new
-            if is_new:
-                is_new = False
-                self._new.release()
+        def leave_burst() -> None:
+            nonlocal is_in_burst
+            if is_in_burst:
+                is_in_burst = False
+                self._burst.release()
 
-        await self._new.acquire()
+        await self._burst.acquire()
         self._requests += 1
-        if self._requests % _REQUESTS_FOR_ONE_MORE == 0:
-            self._new.release()
+        if self._requests % _REQUESTS_PER_BURST_INCREASE == 0:
+            self._burst.release()
         try:
             if self._is_limited:
                 async with self._queue:  # so that a job which has ended leaves no queue behind
                     outcome = Outcome(await self._call("acquire", size))
             else:
                 outcome = Outcome(None)
-            timer = loop.call_later(_NEW_SECONDS, grow_old)
+            timer = loop.call_later(_REPLY_SECONDS, leave_burst)
             try:
                 yield outcome
             finally:
                 timer.cancel()
                 await self._report(outcome)
         finally:
-            grow_old()
+            leave_burst()
 
     async def _report(self, outcome: Outcome) -> None:
         self._is_limited |= outcome.is_refused or any(outcome.limits)
@@ -118,6 +129,7 @@ class Pacer:
             await self._call("report", outcome)
 
     async def _call(self, method: str, argument: object) -> Any:
+        """Call the job's rate limiter, in this process or in its actor, which is started again if it has died."""
         if not self._limits.is_shared:
             self._shared = self._shared or _SharedRateLimiter(self._limits)
             return await getattr(self._shared, method)(argument)

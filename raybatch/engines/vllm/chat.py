@@ -14,7 +14,7 @@ from raybatch.records import Request, Row
 from raybatch.request import truncation
 from raybatch.request.messages import image_slots, is_image
 
-_LIKELY_TO_FIT = 8  # characters for each token of the context
+_LIKELY_CHARACTERS_PER_TOKEN = 8  # characters for each token of the context
 
 
 class RenderedPrompts(Prompts):
@@ -23,7 +23,8 @@ class RenderedPrompts(Prompts):
     def __init__(self, renderer: Any, chat_template: str | None) -> None:
         config = renderer.model_config
         super().__init__(renderer.get_tokenizer(), config.max_model_len, chat_template)
-        self._renderer, self._takes_images = renderer, config.is_multimodal_model
+        self._renderer = renderer
+        self._takes_images = config.is_multimodal_model
         self._has_own_format = not isinstance(renderer, upstream.from_vllm("HfRenderer"))
         self._is_mistral = upstream.from_vllm("is_mistral_tokenizer")(self.tokenizer)
         # check_length enforces the context, with a message of its own.
@@ -39,13 +40,14 @@ class RenderedPrompts(Prompts):
             self._templates[bool(tools)] = found or ""
         return self._templates.get(bool(tools), "")
 
-    def for_the_engine(self, request: Request, pictures: list[Any]) -> Row:
+    def for_the_engine(self, request: Request, loaded_images: list[Any]) -> Row:
         """Return a request's prompt in the form that vLLM's engine takes."""
         if request.messages is None or not (self._has_own_format or self.template_for(request)):
             return {"type": "token", "prompt_token_ids": self.ids_of(request)}
         refuse_endless(sum(map(len, truncation.texts_of(request))), self.context)
         with blaming_the_row("The chat template rejected the messages"):
-            chat, params = self._messages(request, pictures), self._params(request)
+            chat = self._messages(request, loaded_images)
+            params = self._params(request)
             _, [rendered] = self._renderer.render_chat([chat], params, self._unbounded)
         self.refuse_dropped_messages(request, rendered.get("prompt", ""))
         return dict(rendered)
@@ -68,9 +70,10 @@ class RenderedPrompts(Prompts):
         return made
 
     def _as_plain_text(self, request: Request) -> tuple[str, bool] | None:
+        """Return a request's rendered text and whether it needs special tokens, or None if it is more than text."""
         if self._has_own_format or self._unbounded.do_lower_case or any(image_slots(request.messages)):
             return None
-        if sum(map(len, truncation.texts_of(request))) > _LIKELY_TO_FIT * self.context:
+        if sum(map(len, truncation.texts_of(request))) > _LIKELY_CHARACTERS_PER_TOKEN * self.context:
             return None
         request, _ = self.prepared(request, tokens_in=lambda _: 0)  # which cuts nothing
         if request.messages is None or not self.template_for(request):
@@ -91,9 +94,10 @@ class RenderedPrompts(Prompts):
         switches = {"continue_final_message": False} | switches_of(request) | {"tokenize": self._is_mistral}
         return upstream.from_vllm("ChatParams")(chat_template=self._chat_template, chat_template_kwargs=switches)
 
-    def _messages(self, request: Request, pictures: list[Any]) -> list[Row]:
+    def _messages(self, request: Request, loaded_images: list[Any]) -> list[Row]:
         """Return the chat for the renderer. vLLM gets the images decoded, so that it opens no path or URL itself."""
-        chat, remaining = self.checked(request, self._takes_images), iter(pictures)
+        chat = self.checked(request, self._takes_images)
+        remaining = iter(loaded_images)
         for message, given in zip(chat, request.messages or (), strict=True):
             if isinstance(given.get("content"), list):
                 parts = message["content"]
@@ -102,9 +106,9 @@ class RenderedPrompts(Prompts):
                 message["content"] = given.get("content")
         return chat
 
-    def _image(self, picture: Any) -> Row:
+    def _image(self, image: Any) -> Row:
         if not self._is_mistral:
-            return {"type": "image_pil", "image_pil": picture}
-        picture.save(encoded := io.BytesIO(), "PNG", compress_level=0)  # Mistral's tokenizer reads it too
+            return {"type": "image_pil", "image_pil": image}
+        image.save(encoded := io.BytesIO(), "PNG", compress_level=0)  # Mistral's tokenizer reads it too
         url = f"data:image/png;base64,{base64.b64encode(encoded.getvalue()).decode()}"
         return {"type": "image_url", "image_url": {"url": url}}

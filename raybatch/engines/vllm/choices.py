@@ -13,7 +13,7 @@ from raybatch.errors import EngineFailed
 from raybatch.records import Row
 from raybatch.runtime.console import notice
 
-_MOST_TOKENS_ASKED = 128  # vLLM's limit for logprob_token_ids
+_MAX_LOGPROB_TOKEN_IDS = 128  # vLLM's limit for logprob_token_ids
 
 
 class ChoiceScorer:
@@ -26,13 +26,16 @@ class ChoiceScorer:
     def __init__(self, engine: Any, tokenizer: Any) -> None:
         from vllm import SamplingParams
 
-        self._engine, config = engine, engine.vllm_config
+        self._engine = engine
+        config = engine.vllm_config
         ends = config.model_config.try_get_generation_config().get("eos_token_id")
         self._ends = sorted({*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None})
         self._asks_for_several = "logprob_token_ids" in SamplingParams.__struct_fields__
         # A node waits behind other rows' prompts, which must not push its own out of the cache meanwhile.
         self._token_budget = (config.cache_config.num_gpu_blocks or 0) * config.cache_config.block_size // 2
-        self._held, self._admission, self._freed = 0, asyncio.Lock(), asyncio.Event()
+        self._reserved_tokens = 0
+        self._admission = asyncio.Lock()
+        self._freed = asyncio.Event()
         if not config.cache_config.enable_prefix_caching:
             notice.warning("Without prefix caching, scores computes each prompt once for every token of the choices.")
 
@@ -43,7 +46,7 @@ class ChoiceScorer:
             for length, token in enumerate(tokens):
                 following.setdefault(tokens[:length], set()).add(token)
             following.setdefault(tokens, set()).update(self._ends)
-        most = _MOST_TOKENS_ASKED if self._asks_for_several else 1
+        most = _MAX_LOGPROB_TOKEN_IDS if self._asks_for_several else 1
         asked = [(node, sorted(wanted)) for node, wanted in following.items()]
         root, *others = [(node, each[at : at + most]) for node, each in asked for at in range(0, len(each), most)]
         found: dict[tuple[int, ...], float] = {}
@@ -61,6 +64,7 @@ class ChoiceScorer:
     async def _ask(
         self, prompt: Row, node: tuple[int, ...], wanted: list[int], adapter: Any, found: dict[tuple[int, ...], float]
     ) -> int:
+        """Add to `found` the log probabilities of the `wanted` tokens after a node. Return the cached tokens."""
         from vllm import SamplingParams
 
         # Either way the logprobs are the model's own, from before any token is ruled out.
@@ -79,12 +83,12 @@ class ChoiceScorer:
     async def _reserving(self, tokens: int) -> AsyncIterator[None]:
         """Wait until so many tokens fit the prefix cache beside those of the other rows, and reserve them."""
         async with self._admission:
-            while self._held and self._held + tokens > self._token_budget:
+            while self._reserved_tokens and self._reserved_tokens + tokens > self._token_budget:
                 self._freed.clear()
                 await self._freed.wait()
-            self._held += tokens
+            self._reserved_tokens += tokens
         try:
             yield
         finally:
-            self._held -= tokens
+            self._reserved_tokens -= tokens
             self._freed.set()

@@ -30,11 +30,13 @@ class VllmEngine:
     def __init__(self, settings: Settings, engine_kwargs: Fields, cpu_workers: int) -> None:
         if cpu_workers:
             os.environ.update(start.cpu_environment(), OMP_NUM_THREADS=str(cores_for_one_of(cpu_workers)))  # Ray sets 1
-            defaults = {"enable_chunked_prefill": False} if self._has_met(failures.SPLIT_SEEDED_PROMPT) else {}
+            defaults = {"enable_chunked_prefill": False} if self._has_failed_with(failures.SPLIT_SEEDED_PROMPT) else {}
         else:
             os.environ.update(start.gpu_environment() | start.loading_threads())
-            defaults = start.gpu_defaults(settings.model, engine_kwargs, self._has_met(failures.BACKEND_REFUSED))
-        with_small_batches = self._has_met(failures.OUT_OF_MEMORY)
+            defaults = start.gpu_defaults(
+                settings.model, engine_kwargs, self._has_failed_with(failures.BACKEND_REFUSED)
+            )
+        with_small_batches = self._has_failed_with(failures.OUT_OF_MEMORY)
         start.end_children_with_this_process()
         core = start.Core(engine_kwargs)
         source = start.source_of(settings.model, engine_kwargs)
@@ -46,7 +48,8 @@ class VllmEngine:
         except JobFailed:
             raise
         except Exception as error:
-            logged, own = self._log.errors(), [describe(error)]
+            logged = self._log.errors()
+            own = [describe(error)]
             self._past_errors.extend(logged + own)
             if not cpu_workers and (problem := gpus.too_old(gpus.visible())):
                 raise EngineFailed(problem, is_final=True) from error
@@ -68,7 +71,7 @@ class VllmEngine:
             pending = math.ceil(1.1 * self.places)
         self.capacity: int = pending if pending > 0 else 1 << 20
 
-    def _has_met(self, error: re.Pattern[str]) -> bool:
+    def _has_failed_with(self, error: re.Pattern[str]) -> bool:
         return any(map(error.search, self._past_errors))
 
     def _before_start(self, settings: Settings, engine_kwargs: Fields) -> Fields:
@@ -82,7 +85,7 @@ class VllmEngine:
         return await asyncio.get_running_loop().run_in_executor(self._tokenizer_thread, work, *arguments)
 
     @contextmanager
-    def _blaming(self, what: str = "vLLM rejected the request") -> Iterator[None]:
+    def _classifying_errors(self, what: str = "vLLM rejected the request") -> Iterator[None]:
         """Turn an error in this block into a RowError or, if the engine has died, into EngineFailed."""
         try:
             yield

@@ -62,6 +62,7 @@ class Log:
 
 
 def errors_in(log: str) -> list[str]:
+    """Return the lines of a log that name an exception, apart from those that only point at another."""
     found = re.findall(r"\b([\w.]*(?:Error|Exception): .+)", log)
     return [line for line in found if "root cause" not in line and "EngineDeadError" not in line]
 

@@ -33,7 +33,7 @@ _TOKENIZER_SETTINGS = ("tokenizer_mode", "trust_remote_code")
 
 
 @dataclass
-class _Prepared:
+class _PreparedRequest:
     """A request that is tokenised and ready for vLLM."""
 
     prompt: Row
@@ -51,12 +51,14 @@ class Generator(VllmEngine):
 
     def __init__(self, settings: Settings, engine_kwargs: Fields, cpu_workers: int) -> None:
         super().__init__(settings, engine_kwargs, cpu_workers)
-        job, self._most_rank = settings.job, engine_kwargs.get("max_lora_rank", 0)
+        job = settings.job
+        self._max_lora_rank = engine_kwargs.get("max_lora_rank", 0)
         self._prompts = RenderedPrompts(self._engine.renderer, settings.chat_template)
         self._defaults = ModelDefaults(settings)
         self._prepare_in_batch = Lots(self._prepare_batch, self._tokenizer_thread)
         self._image_semaphore = asyncio.Semaphore(2 * job.batch_size)  # a waiting image takes megabytes
-        self._adapter_of_the_job, self._fetcher = job.lora, NamedAdapters(settings, self._folder_of)
+        self._job_adapter = job.lora
+        self._fetcher = NamedAdapters(settings, self._folder_of)
         self._adapters: dict[str, asyncio.Task[Any]] = {}
         is_cached = self._engine.vllm_config.cache_config.enable_prefix_caching
         if not (is_cached or "enable_prefix_caching" in engine_kwargs or job.order == "input"):
@@ -66,6 +68,8 @@ class Generator(VllmEngine):
             )
 
     def _before_start(self, settings: Settings, engine_kwargs: Fields) -> Fields:
+        """Choose the parsers, and return the engine's defaults for them and for structured output."""
+
         @cache
         def load_tokenizer() -> Any:
             if hasattr(self, "_engine"):
@@ -80,7 +84,9 @@ class Generator(VllmEngine):
         # As on the embedded engine, where vLLM allows it. Given the choice, a small model writes only blank space.
         constraining = {"backend": "xgrammar" if is_mistral else "guidance", "disable_any_whitespace": True}
         # Unless the user has set vLLM's own parser, raybatch says for each request whether a constraint waits.
-        self._tells_of_reasoning = bool(self._parsers.for_the_engine) or "reasoning_parser" not in str(engine_kwargs)
+        self._passes_reasoning_options = bool(self._parsers.for_the_engine) or "reasoning_parser" not in str(
+            engine_kwargs
+        )
         # That cache counts on every image that is rendered to reach the engine, and one that is refused does not.
         return self._parsers.for_the_engine | {"structured_outputs_config": constraining, "mm_processor_cache_gb": 0}
 
@@ -89,32 +95,39 @@ class Generator(VllmEngine):
             upstream.vllm_look_for_a_template(source, engine_kwargs)
 
     async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
-        adapter = await self._adapter(name) if (name := request.adapter or self._adapter_of_the_job) else None
+        adapter = await self._adapter(name) if (name := request.adapter or self._job_adapter) else None
         entries = list(messages.image_slots(request.messages))
         async with self._image_semaphore if entries else nullcontext():
-            pictures = [await asyncio.to_thread(images.load, entry["url"]) for entry in entries]
-            prepared = await self._prepare_in_batch((request, pictures), sum(map(len, truncation.texts_of(request))))
+            loaded_images = [await asyncio.to_thread(images.load, entry["url"]) for entry in entries]
+            prepared = await self._prepare_in_batch(
+                (request, loaded_images), sum(map(len, truncation.texts_of(request)))
+            )
             if prepared.choices:
                 result = await self._score(prepared, adapter)
             else:
                 result = await self._generate(prepared, adapter, on_text)
-        result.truncated, result.prompt = prepared.is_truncated, prepared.shown
+        result.truncated = prepared.is_truncated
+        result.prompt = prepared.shown
         return result
 
-    def _prepare_batch(self, asked: list[tuple[Request, list[Any]]]) -> list[_Prepared | Exception]:
+    def _prepare_batch(self, asked: list[tuple[Request, list[Any]]]) -> list[_PreparedRequest | Exception]:
         made = self._prompts.together([request for request, _ in asked]) if len(asked) > 1 else {}
-        return [outcome_of(self._prepared, *each, made.get(index)) for index, each in enumerate(asked)]
+        return [outcome_of(self._prepare, *each, made.get(index)) for index, each in enumerate(asked)]
 
-    def _prepared(self, request: Request, pictures: list[Any], prompt: Row | None) -> _Prepared:
+    def _prepare(self, request: Request, loaded_images: list[Any], prompt: Row | None) -> _PreparedRequest:
+        """Return a request as vLLM takes it. `prompt` has its tokens, if a batched call has made them."""
         prompts = self._prompts
 
         def tokens_in(each: Request) -> int:
             is_whole = prompt and truncation.texts_of(each) == truncation.texts_of(request)
-            return len((prompt if prompt and is_whole else prompts.for_the_engine(each, pictures))["prompt_token_ids"])
+            return len(
+                (prompt if prompt and is_whole else prompts.for_the_engine(each, loaded_images))["prompt_token_ids"]
+            )
 
         request, is_truncated = prompts.prepared(request, tokens_in)
         prompt = None if is_truncated else prompt
-        params, prompt = self._defaults.applied_to(request), prompt or prompts.for_the_engine(request, pictures)
+        params = self._defaults.applied_to(request)
+        prompt = prompt or prompts.for_the_engine(request, loaded_images)
         ids = prompts.check_length(prompt["prompt_token_ids"])
         with blaming_the_row("vLLM's parser rejected the request"):
             thinking = Thinking.of(self._parsers.reasoning, request, lambda: prompts.tail_of(ids))
@@ -123,7 +136,7 @@ class Generator(VllmEngine):
                 params = params | {"structured_outputs": reader.constraint_for(constraint)}
             if reader.needs_special_tokens() or (reader.thinking and prompts.is_special(reader.thinking.end)):
                 params = params | {"skip_special_tokens": False}
-        prepared = _Prepared(
+        prepared = _PreparedRequest(
             prompt, params, reader, is_truncated, prompts.decoded_prompt(ids, request), request.is_legacy
         )
         if scores.SETTING in params:
@@ -134,28 +147,31 @@ class Generator(VllmEngine):
     def _scorer(self) -> ChoiceScorer:
         return ChoiceScorer(self._engine, self._prompts.tokenizer)
 
-    async def _score(self, prepared: _Prepared, adapter: Any) -> Result:
+    async def _score(self, prepared: _PreparedRequest, adapter: Any) -> Result:
         before = prepared.prompt | {"prompt_token_ids": prepared.before_choices}
-        with self._blaming():
+        with self._classifying_errors():
             logprobs, cached = await self._scorer.logprobs(before, prepared.choices, adapter)
-        texts, length = prepared.params[scores.SETTING], len(prepared.prompt["prompt_token_ids"])
+        texts = prepared.params[scores.SETTING]
+        length = len(prepared.prompt["prompt_token_ids"])
         scored = scores.result_of(texts, prepared.choices, logprobs, length)
         return dataclasses.replace(scored, cached_tokens=cached)
 
-    async def _generate(self, prepared: _Prepared, adapter: Any, on_text: OnText | None) -> Result:
-        params, reader = sampling_params(prepared.params, is_streamed=bool(on_text)), prepared.reader
+    async def _generate(self, prepared: _PreparedRequest, adapter: Any, on_text: OnText | None) -> Result:
+        """Generate a request's answers, streaming their text to `on_text` if there is one."""
+        params = sampling_params(prepared.params, is_streamed=bool(on_text))
+        reader = prepared.reader
         if on_text and reader.thinking:
             on_text = reader.thinking.streaming(on_text)
-        options = reader.for_the_engine() if self._tells_of_reasoning else {}
+        options = reader.for_the_engine() if self._passes_reasoning_options else {}
         outputs: dict[int, Any] = {}
         shown: Counter[int] = Counter()
-        with self._blaming():
+        with self._classifying_errors():
             arguments = (prepared.prompt, params, uuid.uuid4().hex)
             async for final in with_known(self._engine.generate, *arguments, lora_request=adapter, **options):
                 for each in final.outputs:
                     outputs[each.index] = each
                     if isinstance(each.stop_reason, str) and len(params.stop) > 1 and not prepared.is_legacy:
-                        each.text = await self._in_tokenizer_thread(self._at_the_earliest_stop, prepared, each)
+                        each.text = await self._in_tokenizer_thread(self._cut_at_earliest_stop, prepared, each)
                     if on_text and len(each.text) > shown[each.index]:
                         on_text(each.index, each.text[shown[each.index] :], False)
                         shown[each.index] = len(each.text)
@@ -164,13 +180,14 @@ class Generator(VllmEngine):
             raise EngineFailed("vLLM gave up a request.")
         if "error" in endings:
             raise RowError("vLLM ended this request with an error, as it does when a constraint cannot be kept.")
-        answers = [_answer(outputs[index], params.logprobs) for index in sorted(outputs)]
+        answers = [_answer_from_output(outputs[index], params.logprobs) for index in sorted(outputs)]
         if reader.has_work:
-            answers = await self._in_tokenizer_thread(self._read, reader, answers)
-        prompt_tokens, generated = len(final.prompt_token_ids), sum(len(each.token_ids) for each in outputs.values())
+            answers = await self._in_tokenizer_thread(self._parse_answers, reader, answers)
+        prompt_tokens = len(final.prompt_token_ids)
+        generated = sum(len(each.token_ids) for each in outputs.values())
         return Result(answers, prompt_tokens, generated, final.num_cached_tokens or 0)
 
-    def _at_the_earliest_stop(self, prepared: _Prepared, output: Any) -> str:
+    def _cut_at_earliest_stop(self, prepared: _PreparedRequest, output: Any) -> str:
         """Return the text up to its earliest stop string.
 
         Where one token completes several stop strings, vLLM cuts at the one that is listed first.
@@ -179,7 +196,7 @@ class Generator(VllmEngine):
         text = stops.cut(list(output.token_ids), prepared.params, decode)
         return str(output.text) if text is None else text
 
-    def _read(self, reader: Reader, answers: list[Answer]) -> list[Answer]:
+    def _parse_answers(self, reader: Reader, answers: list[Answer]) -> list[Answer]:
         with blaming_the_row(f"vLLM's parser failed on the answer {answers[0].text!r:.1000}"):
             return list(map(reader.read, answers))
 
@@ -187,7 +204,7 @@ class Generator(VllmEngine):
         if name not in self._adapters:
             self._adapters[name] = asyncio.create_task(self._load_adapter(name))
         if isinstance(outcome := await asyncio.shield(self._adapters[name]), str):
-            raise JobFailed(outcome) if self._adapter_of_the_job else RowError(outcome)
+            raise JobFailed(outcome) if self._job_adapter else RowError(outcome)
         return outcome
 
     async def _load_adapter(self, name: str) -> Any:
@@ -197,7 +214,7 @@ class Generator(VllmEngine):
         """
         try:
             number, folder = await asyncio.to_thread(self._fetcher.fetch, name)
-            with self._blaming(f"Cannot use the adapter {name:.300}"):
+            with self._classifying_errors(f"Cannot use the adapter {name:.300}"):
                 problems = await self._engine.collective_rpc(lora.Worker.try_adapter.__name__, args=(number, folder))
         except RowError as error:
             return str(error)
@@ -206,7 +223,7 @@ class Generator(VllmEngine):
         return lora.request_for(number, folder)
 
     def _folder_of(self, adapter: Model) -> str:
-        lora.check(adapter, self._most_rank)
+        lora.check(adapter, self._max_lora_rank)
         return start.on_every_node(adapter)
 
 
@@ -234,7 +251,7 @@ def sampling_params(params: Row, is_streamed: bool = False) -> Any:
         raise RowError(f"vLLM rejected the sampling settings: {describe(error)}") from None
 
 
-def _answer(output: Any, top: int | None) -> Answer:
+def _answer_from_output(output: Any, top: int | None) -> Answer:
     def entry(found: Any) -> Row:
         return {"token": found.decoded_token, "logprob": found.logprob}
 

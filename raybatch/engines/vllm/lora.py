@@ -10,8 +10,8 @@ from raybatch.models.adapters import rank_of
 from raybatch.records import Fields
 
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM has room for
-_RANK_OF_THE_UNSEEN = 64
-_AT_ONCE = 4  # in one batch. Each takes GPU memory, and rows come grouped by their adapter
+_RANK_FOR_UNKNOWN_ADAPTERS = 64
+_DEFAULT_MAX_LORAS = 4  # in one batch. Each takes GPU memory, and rows come grouped by their adapter
 _UNSUPPORTED = {
     "use_dora": "DoRA",
     "bias": "a trained bias",
@@ -21,18 +21,21 @@ _UNSUPPORTED = {
 
 def engine_kwargs_for(settings: Settings, given: Fields) -> Fields:
     """Return vLLM's LoRA settings for a job, and refuse a job's adapter that vLLM would not take."""
-    job, adapters = settings.job, settings.adapters
+    job = settings.job
+    adapters = settings.adapters
     if not (job.lora or job.lora_column):
         return {}
     ranks = [rank for each in adapters.values() if (rank := rank_of(each)) <= _RANKS[-1]]
     may_be_others = job.lora_column and (not adapters or job.preprocess or job.hooks)
-    needed = max(*ranks, 1, _RANK_OF_THE_UNSEEN if may_be_others else 1)
+    needed = max(*ranks, 1, _RANK_FOR_UNKNOWN_ADAPTERS if may_be_others else 1)
     rank = given.get("max_lora_rank") or room_for(needed)
     if job.lora:
         check(adapters[job.lora], rank)
-    at_once = given.get("max_loras") or (_AT_ONCE if may_be_others else min(_AT_ONCE, len(adapters)))
+    max_loras = given.get("max_loras") or (
+        _DEFAULT_MAX_LORAS if may_be_others else min(_DEFAULT_MAX_LORAS, len(adapters))
+    )
     extension = f"{__name__}.{Worker.__name__}"
-    return {"enable_lora": True, "max_lora_rank": rank, "max_loras": at_once, "worker_extension_cls": extension}
+    return {"enable_lora": True, "max_lora_rank": rank, "max_loras": max_loras, "worker_extension_cls": extension}
 
 
 def room_for(rank: int) -> int:
@@ -40,16 +43,17 @@ def room_for(rank: int) -> int:
     return next((each for each in _RANKS if each >= rank), _RANKS[-1])
 
 
-def check(adapter: Model, most_rank: int) -> None:
+def check(adapter: Model, max_rank: int) -> None:
     """Refuse an adapter that has a feature which vLLM lacks, or too high a rank."""
-    config, rank = adapter.config, rank_of(adapter)
+    config = adapter.config
+    rank = rank_of(adapter)
     config = config | {"bias": config.get("bias", "none") != "none"}
     features = [name for key, name in _UNSUPPORTED.items() if config.get(key)]
     if features:
         problem = f"vLLM cannot honour {features[0]}. Merge it into its model, or use --engine transformers."
-    elif rank > most_rank:
+    elif rank > max_rank:
         problem = (
-            f"its rank is {rank}, and max_lora_rank is {most_rank}. In engine_kwargs, that can be up to {_RANKS[-1]}."
+            f"its rank is {rank}, and max_lora_rank is {max_rank}. In engine_kwargs, that can be up to {_RANKS[-1]}."
         )
     else:
         return
@@ -57,6 +61,7 @@ def check(adapter: Model, most_rank: int) -> None:
 
 
 def request_for(number: int, folder: str) -> Any:
+    """Return vLLM's LoRARequest for the adapter in this folder."""
     return upstream.from_vllm("LoRARequest")(str(number), number, folder)
 
 
@@ -67,6 +72,7 @@ class Worker:
     """
 
     def try_adapter(self: Any, number: int, folder: str) -> str | None:
+        """Load an adapter, and return what went wrong or None."""
         try:
             self.add_lora(request_for(number, folder))
         except Exception as error:

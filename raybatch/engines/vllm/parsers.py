@@ -15,7 +15,8 @@ from raybatch.request import constraints, tool_calls
 from raybatch.request.reasoning import Thinking, set_apart
 from raybatch.runtime.console import notice
 
-_HARMONY, _HARMONY_TOOLS = "openai_gptoss", "openai"  # one parser reads both kinds, and from the tokens
+_HARMONY = "openai_gptoss"  # this parser reads both reasoning and tool calls, from the tokens
+_HARMONY_TOOLS = "openai"
 
 
 def with_known(function: Callable[..., Any], *arguments: object, **options: object) -> Any:
@@ -46,7 +47,8 @@ class Parsers:
     """
 
     def __init__(self, settings: Settings, load_tokenizer: Callable[[], Any]) -> None:
-        self._settings, self._load_tokenizer = settings, load_tokenizer
+        self._settings = settings
+        self._load_tokenizer = load_tokenizer
         self.reasoning = settings.reasoning
         self._tool_parser = cache(self._chosen_tool_parser)
         self._reasoner: Any = None
@@ -90,7 +92,9 @@ class Parsers:
         return found
 
     def reader(self, request: Request, prompt: list[int], thinking: Thinking | None) -> "Reader":
-        tokenizer, tools = self._load_tokenizer, request.template_kwargs.get("tools")
+        """Return the parser for the answers to one request."""
+        tokenizer = self._load_tokenizer
+        tools = request.template_kwargs.get("tools")
         reads_calls = self._settings.job.tool_parser != parsers.OFF or tool_calls.is_forced(request)
         reader = Reader(request, thinking, reads_calls)
         if tools and reader.may_call and self._harmony_error:
@@ -115,18 +119,23 @@ class Reader:
     waits = False  # whether a constraint applies only after the reasoning
 
     def __init__(self, request: Request, thinking: Thinking | None, reads_calls: bool) -> None:
-        self._request, self.thinking, self._reads_calls = request, thinking, reads_calls
+        self._request = request
+        self.thinking = thinking
+        self._reads_calls = reads_calls
         self.may_call = reads_calls and request.sampling.get("tool_choice", "auto") == "auto"
 
     @cached_property
     def body(self) -> Any:
+        """Return the request as vLLM's parsers take it."""
         return _as_body(self._request)
 
     @property
     def has_work(self) -> bool:
+        """True if an answer may hold reasoning or tool calls."""
         return bool(self.thinking or self._request.template_kwargs.get("tools"))
 
     def constraint_for(self, constraint: Row) -> Row:
+        """Return the constraint for vLLM, which for gpt-oss may have to allow the reasoning too."""
         if self.thinking and not self.waits:
             # For gpt-oss, later versions of vLLM do not wait, and make its reasoning a part of the grammar.
             if self.thinking.start == Reasoning(_HARMONY).marks[0]:
@@ -143,10 +152,12 @@ class Reader:
         return bool(body and not body.skip_special_tokens)
 
     def for_the_engine(self) -> Row:
+        """Return the options of vLLM's generate that say whether the constraint waits for the reasoning."""
         options = {"chat_template_kwargs": dict(self._request.template_kwargs)} if self.reasoner else None
         return {"reasoning_ended": not self.waits, "reasoning_parser_kwargs": options}
 
     def read(self, answer: Answer) -> Answer:
+        """Move the reasoning and the tool calls out of an answer's text, and return the answer."""
         if self.harmony and self._read_harmony(answer):
             return answer
         if self.thinking:
@@ -168,6 +179,7 @@ class Reader:
             thinking.split(answer)  # some parsers find nothing in reasoning that was cut off
 
     def _read_harmony(self, answer: Answer) -> bool:
+        """Parse an answer of gpt-oss. False if it is not in that model's format."""
         try:
             reasoning, text, calls = self.harmony.parse(answer.text, self.body, model_output_token_ids=answer.token_ids)
         except Exception:  # the model has broken its own format

@@ -24,14 +24,14 @@ class _Pooling(VllmEngine):
         self._texts = Texts("vllm", self._engine.get_tokenizer(), config, self._context)
         self._tokenize_in_batch = Lots(self._texts.tokenize_batch, self._tokenizer_thread)
 
-    def _tokenized(self, texts: list[str], request: Request) -> asyncio.Future[Any]:
+    def _tokenize(self, texts: list[str], request: Request) -> asyncio.Future[Any]:
         return self._tokenize_in_batch((texts, request.sampling), sum(map(len, texts)))
 
-    async def _pooled(self, ids: list[int], **params: object) -> Any:
+    async def _pool(self, ids: list[int], **params: object) -> Any:
         from vllm import PoolingParams
 
         prompt = {"type": "token", "prompt_token_ids": ids}
-        with self._blaming():
+        with self._classifying_errors():
             outputs = [each async for each in self._engine.encode(prompt, PoolingParams(**params), uuid.uuid4().hex)]
         return outputs[-1].outputs.data.float().numpy()
 
@@ -42,13 +42,11 @@ class Embedder(_Pooling):
     async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
         texts = [self._texts.to_embed(text, request) for text in request.inputs or ()]
         if len(texts) == 1:  # as a job's rows are, for which two more tasks each would count
-            encoded = [(await self._tokenized(texts[0], request))["input_ids"]]
-            vectors = [await self._pooled(encoded[0], task="embed")]
+            encoded = [(await self._tokenize(texts[0], request))["input_ids"]]
+            vectors = [await self._pool(encoded[0], task="embed")]
         else:
-            encoded = [
-                each["input_ids"] for each in await asyncio.gather(*(self._tokenized(t, request) for t in texts))
-            ]
-            vectors = await asyncio.gather(*(self._pooled(ids, task="embed") for ids in encoded))
+            encoded = [each["input_ids"] for each in await asyncio.gather(*(self._tokenize(t, request) for t in texts))]
+            vectors = await asyncio.gather(*(self._pool(ids, task="embed") for ids in encoded))
         kept = self._config.as_read(request.is_legacy).truncate_dim
         return Result([], sum(map(len, encoded)), None, embeddings=[each[:kept] for each in vectors])
 
@@ -62,8 +60,9 @@ class Scorer(_Pooling):
 
     async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
         [given] = request.inputs or []
-        encoded = await self._tokenized(self._texts.to_score(given, request.sampling), request)
-        ids, kinds = encoded["input_ids"], encoded.get("token_type_ids") or []
+        encoded = await self._tokenize(self._texts.to_score(given, request.sampling), request)
+        ids = encoded["input_ids"]
+        kinds = encoded.get("token_type_ids") or []
         extra = upstream.vllm_token_types(kinds) if any(kinds) else None  # which tell a text from its query
-        logits = await self._pooled(ids, task="classify", extra_kwargs=extra)
+        logits = await self._pool(ids, task="classify", extra_kwargs=extra)
         return Result([], len(ids), None, prediction=self._columns_of(logits.reshape(-1)))

@@ -23,7 +23,8 @@ from raybatch.runtime import cluster, forking, gpus, versions
 
 # Each of these would compile with nvcc at its first use, and has a stand-in that comes compiled or needs only Triton.
 _WITHOUT_NVCC = ("VLLM_USE_DEEP_GEMM", "VLLM_ALLREDUCE_USE_FLASHINFER", "VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER")
-_HOPPER, _BLACKWELL = 9, 10  # the compute capabilities of an H100 and a B200
+_HOPPER = 9  # the compute capability of an H100
+_BLACKWELL = 10  # and of a B200
 
 
 def cpu_environment() -> dict[str, str]:
