@@ -7,7 +7,9 @@ A few lie in the layers below this module, which cannot import it:
 
 - The engines test `Request.is_legacy` where they tokenise, decode and apply a model's own defaults, and
   `EmbeddingConfig.legacy` holds an embedding model's files as they were once read.
-- The readers in inputs/ follow the dialect that is stored with each file. Their one long rule is in legacy_cells.py.
+- The readers in inputs/ follow the dialect that is stored with each file, and list a folder as the stored run did.
+  Their one long rule is in legacy_cells.py.
+- The records in output/ have defaults for the fields that older runs lack.
 """
 
 import copy
@@ -23,6 +25,7 @@ from raybatch.engines import stops
 from raybatch.engines.contract import Settings
 from raybatch.engines.model_defaults import ModelDefaults
 from raybatch.inputs.files import InputFile
+from raybatch.inputs.splits import SPLIT
 from raybatch.job.fields import Job
 from raybatch.job.fingerprint import VERSION_KEY, fingerprint, fingerprint_entries
 from raybatch.job.resources import FREE_AT_RESUME, changes_answers
@@ -104,6 +107,11 @@ def without_linked_folders(run: RunRecord, files: list[InputFile]) -> list[Input
     if left_out:
         log.warning("This run began without %d file(s) in linked folders, such as %s.", len(left_out), min(left_out))
     return [file for file in files if file.name not in left_out]
+
+
+def partition_as_begun(was: InputFile, now: InputFile) -> Fields:
+    """Return a file's partition columns, without that of a dataset's split if its run began without it."""
+    return {key: value for key, value in now.partition.items() if key != SPLIT or key in was.partition}
 
 
 def with_load_formats(was: Fields, now: Fields, run: RunRecord, job: Job, version: int) -> tuple[Fields, Fields]:

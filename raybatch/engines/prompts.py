@@ -16,9 +16,9 @@ from raybatch.request.messages import is_image, parts_of
 
 DEFAULT_CONTEXT = 2048  # of a model whose config gives none
 _MAX_CHARACTERS_PER_TOKEN = 256
-_EFFORT = "reasoning_effort"  # among OpenAI's sampling settings, and a switch of some templates
+_EFFORT = "reasoning_effort"  # among OpenAI's sampling settings, and a variable of some chat templates
 NOT_FOR_THE_SAMPLER = (*tool_calls.SETTINGS, truncation.SETTING, scores.SETTING, _EFFORT)
-# A request's switches go to the tokenizer as keywords, and these would be taken for more than switches.
+# A request's template_kwargs go to the tokenizer as keywords, and it would take these for its own options.
 _TOKENIZER_KEYWORDS = ("chat_template", "truncation", "max_length", "padding", "return_tensors", "return_dict")
 _PROBE = "raybatch7probe"  # stands for a message's text, to see where a template prints it
 _CHOICE_CONTEXT_TOKENS = 4  # that may shape its tokens. So few are the same in most rows
@@ -55,10 +55,10 @@ class Prompts:
         self.processor = processor
         self._chat_template = chat_template or getattr(processor, "chat_template", None)
         # Mistral's own tokenizer has no template. It makes the tokens of a chat with no text between.
-        self._has_own_format = type(tokenizer).__name__.startswith("MistralCommon")
+        self._has_native_chat_format = type(tokenizer).__name__.startswith("MistralCommon")
         self._start_token = str(getattr(tokenizer, "bos_token", None) or "")
         self._continuations = lru_cache(1024)(self._tokens_after)
-        self._answer_prefixes: dict[str, str] = {}  # by the template's switches
+        self._answer_prefixes: dict[str, str] = {}  # by the request's template_kwargs
 
     def template_for(self, request: Request) -> str:
         """Return the chat template that renders this request, or an empty text if there is none."""
@@ -69,24 +69,24 @@ class Prompts:
         if _EFFORT not in request.sampling and truncation.SETTING not in request.sampling:
             return request, False
         params = dict(request.sampling)
-        switches = request.template_kwargs
+        template_kwargs = request.template_kwargs
         if _EFFORT in params:
-            if not (self._has_own_format or _EFFORT in self.template_for(request)):
+            if not (self._has_native_chat_format or _EFFORT in self.template_for(request)):
                 raise RowError(f"{_EFFORT} cannot be honoured: this model's chat template has no place for it.")
-            switches = switches | {_EFFORT: params.pop(_EFFORT)}
+            template_kwargs = template_kwargs | {_EFFORT: params.pop(_EFFORT)}
         may_cut = params.pop(truncation.SETTING, False)
-        request = dataclasses.replace(request, sampling=params, template_kwargs=switches)
+        request = dataclasses.replace(request, sampling=params, template_kwargs=template_kwargs)
         if not may_cut:
             return request, False
-        tokens_in = tokens_in or (lambda each: len(self.ids_of(each)))
+        tokens_in = tokens_in or (lambda each: len(self.encode_unchecked(each)))
         cut = truncation.Cutter(request).to_fit(self.context, params["max_tokens"], tokens_in)
         return cut or request, cut is not None
 
     def encode(self, request: Request) -> list[int]:
         """Return the prompt's token ids, or raise RowError if they do not fit the context."""
-        return self.check_length(self.ids_of(request))
+        return self.check_length(self.encode_unchecked(request))
 
-    def ids_of(self, request: Request) -> list[int]:
+    def encode_unchecked(self, request: Request) -> list[int]:
         """Return the prompt's token ids, whether or not they fit the context."""
         text, is_templated = self.render(request)
         refuse_endless(len(text), self.context)
@@ -103,7 +103,7 @@ class Prompts:
             )
         return ids
 
-    def choices_after(
+    def tokenize_choices(
         self, ids: list[int], request: Request, thinking: reasoning.Thinking | None
     ) -> tuple[list[int], Choices]:
         """Return the tokens that all choices follow, and those of each choice, as in prompt and answer together.
@@ -114,7 +114,9 @@ class Prompts:
             raise RowError(scores.WHILE_REASONING)
         texts = tuple(request.sampling[scores.SETTING])
         tail = tuple(ids[1:][-_CHOICE_CONTEXT_TOKENS:])
-        if request.is_legacy or (self._has_own_format and request.messages):  # which tokenises each message alone
+        if request.is_legacy or (
+            self._has_native_chat_format and request.messages
+        ):  # which tokenises each message alone
             merged, choices = self._continuations((), texts)
         else:
             prefix = self._answer_prefix(request)
@@ -140,7 +142,9 @@ class Prompts:
 
     def _answer_prefix(self, request: Request) -> str:
         """Return the blank that the chat template puts before an answer, as Llama 2's does after [/INST]."""
-        if not (request.messages and self.template_for(request) and switches_of(request)["add_generation_prompt"]):
+        if not (
+            request.messages and self.template_for(request) and template_kwargs_of(request)["add_generation_prompt"]
+        ):
             return ""
         if (key := repr(request.template_kwargs)) not in self._answer_prefixes:
             question = {"role": "user", "content": "?"}
@@ -154,21 +158,21 @@ class Prompts:
 
     def tokenize(self, request: Request, text: str, is_templated: bool) -> list[int]:
         """Return the token ids of a rendered prompt. `is_templated` says whether a chat template made it."""
-        if self._has_own_format and is_templated:
+        if self._has_native_chat_format and is_templated:
             return list(self._apply_template(request, tokenize=True, return_dict=False))
         # A chat template has already written the special tokens that the model wants.
         return token_ids(
-            self.tokenizer, text, add_special_tokens=not (is_templated or self.has_its_start(request, text))
+            self.tokenizer, text, add_special_tokens=not (is_templated or self.starts_with_bos(request, text))
         )
 
-    def has_its_start(self, request: Request, text: str) -> bool:
+    def starts_with_bos(self, request: Request, text: str) -> bool:
         """Whether a raw prompt begins with the start token, which the tokenizer would add again."""
         start = self._start_token
         if request.is_legacy or not (start and text.startswith(start)):
             return False
         return len(token_ids(self.tokenizer, start, add_special_tokens=False)) == 1  # Mistral's own reads it as text
 
-    def decoder_after(self, ids: list[int], params: Row, is_legacy: bool) -> Callable[[list[int]], str]:
+    def make_decoder(self, ids: list[int], params: Row, is_legacy: bool) -> Callable[[list[int]], str]:
         """Return the function that gives the text of tokens which follow this prompt.
 
         SentencePiece drops the space that begins a text, so a token of the prompt is decoded along.
@@ -181,7 +185,7 @@ class Prompts:
         return lambda tokens: self._decode(anchor + tokens, skips_special)[len(shown) :]
 
     def _decode(self, tokens: list[int], skips_special: bool) -> str:
-        options = {} if self._has_own_format else {"clean_up_tokenization_spaces": False}
+        options = {} if self._has_native_chat_format else {"clean_up_tokenization_spaces": False}
         return str(self.tokenizer.decode(tokens, skip_special_tokens=skips_special, **options))
 
     def is_special(self, text: str) -> bool:
@@ -204,15 +208,17 @@ class Prompts:
         """Return the text that the model reads, and whether a chat template made it."""
         if request.messages is None:
             return request.prompt or "", False
-        if not (self._has_own_format or self.template_for(request)):
-            return "\n\n".join(_as_text(each["content"]) for each in self.checked(request, takes_images=False)), False
+        if not (self._has_native_chat_format or self.template_for(request)):
+            return "\n\n".join(
+                _as_text(each["content"]) for each in self.checked_messages(request, takes_images=False)
+            ), False
         text = self._apply_template(request, tokenize=False)
         self.refuse_dropped_messages(request, text)
         return text, True
 
     def refuse_dropped_messages(self, request: Request, text: str) -> None:
         """Raise RowError if the chat template has left a message out of `text`. It may leave out earlier answers."""
-        if request.is_legacy or self._has_own_format:
+        if request.is_legacy or self._has_native_chat_format:
             return
         for index, message in enumerate(chat := request.messages or []):
             if message["role"] == "assistant" or _first_text(message).strip() in text:
@@ -229,16 +235,18 @@ class Prompts:
                 )
 
     def _text_of(self, request: Request, chat: list[Row]) -> str:
-        """Return another chat, without images, as the template writes it under this request's switches."""
+        """Return another chat, without images, as the template writes it under this request's template_kwargs."""
         return str(self._apply_template(dataclasses.replace(request, messages=chat), tokenize=False))
 
-    def checked(self, request: Request, takes_images: bool) -> list[Row]:
+    def checked_messages(self, request: Request, takes_images: bool) -> list[Row]:
         """Return the messages, each with its content as parts that are text or one of the request's own images."""
-        switches = request.template_kwargs
+        template_kwargs = request.template_kwargs
         template = self.template_for(request)
-        for name in switches.keys() & _TOKENIZER_KEYWORDS:
+        for name in template_kwargs.keys() & _TOKENIZER_KEYWORDS:
             raise RowError(f"'{name}' is not a switch of the chat template, and cannot be honoured among them.")
-        if switches.get("tools") and not (self._has_own_format or "tools" in template or tool_calls.is_forced(request)):
+        if template_kwargs.get("tools") and not (
+            self._has_native_chat_format or "tools" in template or tool_calls.is_forced(request)
+        ):
             raise RowError("tools cannot be honoured: this model's chat template has no place for them.")
         made = []
         for message in request.messages or ():
@@ -249,7 +257,7 @@ class Prompts:
 
     @blaming_the_row("The chat template rejected the messages")
     def _apply_template(self, request: Request, **options: object) -> Any:
-        chat = self.checked(request, takes_images=bool(self.processor))
+        chat = self.checked_messages(request, takes_images=bool(self.processor))
         for message in chat:
             parts = [{"type": "image"} if is_image(part) else part for part in message["content"]]
             message["content"] = parts if self.processor else _as_text(parts)
@@ -259,13 +267,13 @@ class Prompts:
                     for call in message["tool_calls"]
                 ]
         options |= {"chat_template": self._chat_template} if self._chat_template else {}
-        return self.tokenizer.apply_chat_template(chat, **switches_of(request) | options)
+        return self.tokenizer.apply_chat_template(chat, **template_kwargs_of(request) | options)
 
 
-def switches_of(request: Request) -> Row:
+def template_kwargs_of(request: Request) -> Row:
     """Return the keyword arguments for the chat template."""
-    switches = request.template_kwargs
-    return {"add_generation_prompt": not switches.get("continue_final_message")} | switches
+    template_kwargs = request.template_kwargs
+    return {"add_generation_prompt": not template_kwargs.get("continue_final_message")} | template_kwargs
 
 
 def _checked_part(part: object, takes_images: bool) -> Row:
@@ -298,9 +306,9 @@ class Texts:
 
     def encode_row(self, given: Row, options: Row) -> Any:
         """Return what the tokenizer gives for a text to classify, or for a query with its text."""
-        return self.tokenized(self.to_score(given, options), options)
+        return self.tokenize(self.scoring_input(given, options), options)
 
-    def to_embed(self, text: str, request: Request) -> list[str]:
+    def embedding_input(self, text: str, request: Request) -> list[str]:
         """Return the text after the model's own prompt."""
         config = self._config.as_read(request.is_legacy)
         options = request.sampling
@@ -310,7 +318,7 @@ class Texts:
         text = config.prompts.get(options.get("input_type"), "") + text
         return self._bounded([text.lower() if config.lower_case else text], options)
 
-    def to_score(self, given: Row, options: Row) -> list[str]:
+    def scoring_input(self, given: Row, options: Row) -> list[str]:
         """Return the text to classify, or the query and the text to rerank."""
         sampling.check_names(self._engine, options, ("truncate",))
         if "text" not in given:
@@ -327,7 +335,7 @@ class Texts:
         refuse_endless(sum(map(len, texts)), self.limit)
         return texts
 
-    def tokenized(self, texts: list[str], options: Row) -> Any:
+    def tokenize(self, texts: list[str], options: Row) -> Any:
         """Tokenise one text, or a pair."""
         with blaming_the_row("The tokenizer rejected the prompt"):
             made = self.tokenizer(*texts, **self._truncation_options(options))
@@ -344,7 +352,7 @@ class Texts:
                 made = self.tokenizer(*sides, **self._truncation_options(asked[0][1]), return_attention_mask=False)
                 each = (dict(zip(made.keys(), values, strict=True)) for values in zip(*made.values(), strict=True))
                 return [outcome_of(self._check_length, one) for one in each]
-        return [outcome_of(self.tokenized, *each) for each in asked]
+        return [outcome_of(self.tokenize, *each) for each in asked]
 
     def _truncation_options(self, options: Row) -> Row:
         may_cut = bool(options.get("truncate"))

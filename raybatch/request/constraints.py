@@ -15,7 +15,8 @@ import referencing
 from raybatch.column_types import MAX_TYPED_NESTING, json_field
 from raybatch.errors import RowError, blaming_the_row, describe
 from raybatch.records import Row, without_nulls
-from raybatch.request import matching, string_formats
+from raybatch.request.matching import Matcher, grammar_matcher, regex_matcher
+from raybatch.request.string_formats import FORMAT_CHECKER
 
 MAX_SCHEMA_CHARACTERS = 100_000
 _KINDS = ("json", "json_object", "choice", "regex", "grammar")
@@ -72,7 +73,7 @@ def _validator(text: str) -> Any:
         if not inner.get("$ref", "#").startswith("#"):
             raise RowError(f"The JSON schema refers to {inner['$ref']:.100}. Put that definition in its $defs.")
     registry: Any = referencing.Registry()  # an empty one never fetches
-    return kind(schema, registry=registry, format_checker=string_formats.CHECKER)
+    return kind(schema, registry=registry, format_checker=FORMAT_CHECKER)
 
 
 def _schemas_in(schema: object) -> Iterator[Row]:
@@ -185,10 +186,10 @@ def _finite(text: str) -> float:
 _DECODER = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)
 
 
-def _matcher(constraint: Row) -> matching.Matcher | None:
+def _matcher(constraint: Row) -> Matcher | None:
     if "regex" in constraint:
-        return matching.for_regex(constraint["regex"])
-    return matching.for_grammar(grammar(constraint)) if importlib.util.find_spec("llguidance") else None
+        return regex_matcher(constraint["regex"])
+    return grammar_matcher(grammar(constraint)) if importlib.util.find_spec("llguidance") else None
 
 
 def grammar(constraint: Row) -> str:

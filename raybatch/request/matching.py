@@ -10,7 +10,7 @@ Matcher = Callable[[str], bool]
 
 
 @functools.lru_cache(256)
-def for_regex(pattern: str) -> Matcher:
+def regex_matcher(pattern: str) -> Matcher:
     """Return a function that says whether a whole text matches a regex, which a server may have ignored.
 
     Pydantic's engine is Rust's, whose syntax llguidance has too, and which takes linear time.
@@ -28,7 +28,7 @@ def for_regex(pattern: str) -> Matcher:
 
 
 @functools.lru_cache(256)
-def for_grammar(grammar: str) -> Matcher | None:
+def grammar_matcher(grammar: str) -> Matcher | None:
     """Return a function that says whether a whole text matches a grammar in llguidance's form.
 
     None if that needs a model's own tokenizer, as for a special token.

@@ -39,7 +39,7 @@ class Thinking:
             tail.endswith(start) or reasoning.is_expected_with(request.template_kwargs),
         )
 
-    def shows_in(self, answer: Answer) -> bool:
+    def is_present_in(self, answer: Answer) -> bool:
         """True if an answer holds reasoning.
 
         A model that may think can also answer at once. Only one that stops by itself shows that it did.
@@ -50,7 +50,7 @@ class Thinking:
     def split(self, answer: Answer) -> Answer:
         """Move the reasoning out of an answer's text, and return the answer."""
         answer.text = self._canonical(answer.text)
-        if self.shows_in(answer):
+        if self.is_present_in(answer):
             reasoning, _, text = answer.text.lstrip().removeprefix(self.start).partition(self.end)
             set_apart(answer, reasoning, text)
         return answer

@@ -38,7 +38,7 @@ def _is_date_time(value: object) -> bool:
 
 
 # jsonschema skips several of the usual string formats unless further packages are installed.
-CHECKER = jsonschema.FormatChecker()
-CHECKER.checks("date-time", raises=ValueError)(_is_date_time)
+FORMAT_CHECKER = jsonschema.FormatChecker()
+FORMAT_CHECKER.checks("date-time", raises=ValueError)(_is_date_time)
 for _name, _pattern in _FORMAT_PATTERNS.items():
-    CHECKER.checks(_name)(functools.partial(_matches_format, _pattern))
+    FORMAT_CHECKER.checks(_name)(functools.partial(_matches_format, _pattern))

@@ -333,7 +333,7 @@ class Template:
         """Return what its expressions print."""
         return self._rendered_with_values(row)[1]
 
-    def filled(self, row: Row) -> str:
+    def render_not_blank(self, row: Row) -> str:
         """Render it, and raise RowError if all that it prints is blank. A default for every column allows that."""
         text, printed = self._rendered_with_values(row)
         if printed and not any(map(str.strip, printed)) and (names := sorted(self.required | self.printed_keys)):

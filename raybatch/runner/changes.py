@@ -11,13 +11,12 @@ from raybatch.errors import Refused
 from raybatch.excerpts import around_the_difference
 from raybatch.inputs import source as inputs
 from raybatch.inputs.files import InputFile
-from raybatch.inputs.splits import SPLIT
 from raybatch.job.fields import Job
 from raybatch.job.fingerprint import VERSION_KEY
 from raybatch.output.records import AcceptedChange, ModelRecord, RunRecord, TableRecord
 from raybatch.pipeline.recipe import Recipe
 from raybatch.records import Fields
-from raybatch.runner import adapters
+from raybatch.runner.adapters import adapter_differences
 from raybatch.runtime.credentials import scrub_urls, without_secrets
 
 log = logging.getLogger(__name__)
@@ -121,7 +120,7 @@ def _job_changes(
 
 
 def _adapter_changes(run: RunRecord, recipe: Recipe) -> list[Change]:
-    return list(map(Change, adapters.changes(run, recipe)))
+    return list(map(Change, adapter_differences(run, recipe)))
 
 
 def _source_if_same_first_rows(run: RunRecord, recipe: Recipe, files: list[InputFile]) -> inputs.Source | list[Change]:
@@ -203,8 +202,7 @@ def _input_changes(old: list[InputFile], new: list[InputFile]) -> list[str]:
         return [f"the input had {len(old)} file(s) and now has {len(new)} (see {name})"]
 
     def differs(was: InputFile, now: InputFile) -> bool:
-        # A run that began without a column for its splits goes on so.
-        partition = {key: value for key, value in now.partition.items() if key != SPLIT or key in was.partition}
+        partition = migrations.partition_as_begun(was, now)
         if (was.size, was.format, was.partition) != (now.size, now.format, partition):
             return True
         if not _has_the_same_log_entry(was, now):

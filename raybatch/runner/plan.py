@@ -2,28 +2,35 @@
 
 import dataclasses
 import fnmatch
+import logging
 import os
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Literal
 
 from raybatch import migrations, models, storage
 from raybatch.engines.contract import Settings
-from raybatch.errors import Refused
+from raybatch.errors import Refused, RowError, refusing
 from raybatch.inputs import source as inputs
 from raybatch.inputs import tables
 from raybatch.inputs.files import InputFile
 from raybatch.inputs.listing import Reading
 from raybatch.job.fields import HOOK_FIELDS, Job
+from raybatch.models.adapters import Finder
 from raybatch.output import discarding
 from raybatch.output.folder import FORMAT_VERSION, Damaged, Folder
 from raybatch.output.records import InputRecord, ModelRecord, RunRecord
 from raybatch.pipeline.recipe import Recipe, make_recipe
 from raybatch.records import Row
-from raybatch.runner import adapters, changes
+from raybatch.runner import changes
+from raybatch.runner.adapters import adapter_records, recorded_adapters
 from raybatch.tasks import batch_lines
 
+log = logging.getLogger(__name__)
+
+MAX_ADAPTERS = 1000
 _TABLE_ONLY_FIELDS = ("prompt", "hooks", "predictor", *HOOK_FIELDS)
 
 
@@ -51,7 +58,7 @@ class Plan:
     @cached_property
     def adapters(self) -> dict[str, models.Model]:
         """Return the run's LoRA adapters, by name."""
-        return adapters.as_recorded(self.record, self.recipe, self.model) if self.record.adapters else {}
+        return recorded_adapters(self.record, self.recipe, self.model) if self.record.adapters else {}
 
     def settings(self) -> Settings:
         """Return what the run asks of its engine."""
@@ -141,7 +148,7 @@ def make_plan(
     with storage.outlasting_outages():
         found = recipe.adapter_of_the_job(model)
         source = recipe.scan(files, run_scans)
-        found |= adapters.of_the_rows(recipe, model, source)
+        found |= _adapters_named_by_rows(recipe, model, source)
     recipe.task.check_files(source.files)
     record = RunRecord(
         format_version=FORMAT_VERSION,
@@ -149,7 +156,7 @@ def make_plan(
         format=kind,
         rows=source.rows,
         model=ModelRecord(source=model.source, revision=job.model_revision, commit=model.commit, digest=model.digest),
-        adapters=adapters.records_of(found, job),
+        adapters=adapter_records(found, job),
         reasons=recipe.reasons(model),
         seeds_by_request=bool(job.cache) and job.seed is not None,
         fingerprint=recipe.fingerprint(),
@@ -160,6 +167,32 @@ def make_plan(
     plan.model = model
     plan.adapters = found
     return plan
+
+
+def _adapters_named_by_rows(recipe: Recipe, model: models.Model, source: inputs.Source) -> dict[str, models.Model]:
+    """Return the adapters that the rows name, by reading the whole input. A bad one is left out, to fail its rows."""
+    if not recipe.job.lora_column or recipe.job.endpoint:
+        return {}
+    names: dict[str | None, None] = {}
+    for item in inputs.rows_of(source):
+        with suppress(RowError):
+            names[recipe.task.adapter_of(item.row) or None] = None
+        if len(names) - (None in names) > MAX_ADAPTERS:
+            raise Refused(
+                f"The column {recipe.job.lora_column} names more than the limit of {MAX_ADAPTERS:,} adapters."
+            )
+    finder = Finder(model, recipe.task.input_folder)
+    found = {}
+    problems = []
+    for name in filter(None, names):
+        with refusing(f"Cannot read the adapter {name:.300}"):
+            try:
+                found[name] = finder.find(name)
+            except Refused as error:
+                problems.append(error)
+    if problems:
+        log.warning("The rows of %d adapter(s) will fail. %s", len(problems), problems[0])
+    return found
 
 
 def format_of_the_parts(job: Job, folder: Folder) -> Literal["parquet", "jsonl"]:

@@ -41,13 +41,13 @@ class Task:
     fields: ClassVar[tuple[str, ...]] = ()  # of the job, which a task that does not list them refuses
     routes: ClassVar[tuple[str, ...]] = ()  # of the server and of batch lines
     prompt_columns: tuple[str, ...] = ("prompt", "text")  # the first that a row has is its prompt
-    rarer_columns: tuple[str, ...] = ()  # or else the first of these
+    fallback_prompt_columns: tuple[str, ...] = ()  # and failing those, the first of these
     setting_columns: frozenset[str] = frozenset()  # that it reads where a row has them, beside any prompt
     # True promises that `request` reads only the columns that are named here or by the job, and `results` none.
     # The others then stay in Arrow. A subclass does not inherit it.
-    names_its_columns = False
+    declares_input_columns = False
     adapter_column: str | None = None
-    has_open_columns = False  # whether it takes a row to know the columns' types
+    has_open_columns = False  # True if the columns' types are known only from a first result
     writes_lines = False  # whether a result is a whole line of JSON, in the place of the row
 
     # Set by the front end.
@@ -66,7 +66,7 @@ class Task:
         self.template = None if job.prompt is None else Template(job.prompt)
         self.image_column = job.image_column
         self.gives_rows = bool(job.predictor)
-        self.usual_columns = self.prompt_columns  # of which the input must have one
+        self.expected_columns = self.prompt_columns  # of which the input must have one
 
     @property
     def other_templates(self) -> tuple[Template, ...]:
@@ -151,14 +151,14 @@ class Task:
         if self.template:
             named = (*self.template.variables, *self.template.printed_keys)
         else:
-            named = () if has_preprocess or self.gives_rows else (*self.usual_columns, *self.rarer_columns)
+            named = () if has_preprocess or self.gives_rows else (*self.expected_columns, *self.fallback_prompt_columns)
         others = (name for template in self.other_templates for name in template.variables)
         return (*named, *others, *filter(None, (self.image_column, self.adapter_column)))
 
     @property
     def needs_the_row_to_finish(self) -> bool:
         """True if `results` may read the row's own columns."""
-        return self.gives_rows or not vars(type(self)).get("names_its_columns")
+        return self.gives_rows or not vars(type(self)).get("declares_input_columns")
 
     def columns_read(self) -> frozenset[str] | None:
         """Return the casefolded columns that a job without hooks reads, or None if they may be any."""
@@ -188,9 +188,11 @@ class Task:
         if self.template and not (any(each.variables for each in templates) or self.image_column or self.turn):
             example = reference_to(next(iter(columns), "text"))
             log.warning("The prompt uses no column, so every row gets the same one. Write a column as in %s.", example)
-        has_a_prompt = any(spelled_as(name, columns) for name in (*self.usual_columns, *self.rarer_columns))
+        has_a_prompt = any(
+            spelled_as(name, columns) for name in (*self.expected_columns, *self.fallback_prompt_columns)
+        )
         if not (self.template or self.gives_rows or has_a_prompt):
-            *others, last = self.usual_columns
+            *others, last = self.expected_columns
             raise MissingColumn(
                 f"The input has no {', '.join(others)} or {last} column; its columns are {listed}. "
                 "Say what the model reads, as in --prompt '{{ column }}'."
@@ -199,7 +201,7 @@ class Task:
     def prompt_of(self, item: Item, row: Row) -> tuple[str, Any]:
         """Return where the prompt came from, and the prompt, which may be None. "raw" is the `prompt` of preprocess."""
         if self.template:
-            return "text", self.template.render(row) if self.image_column else self.template.filled(row)
+            return "text", self.template.render(row) if self.image_column else self.template.render_not_blank(row)
         if returned := item.hook_keys:
             if returned.get("messages") is not None:
                 return "messages", row["messages"]
@@ -208,7 +210,7 @@ class Task:
         for name in self.prompt_columns:
             if row.get(name) is not None:
                 return name, row[name]
-        names = (*self.prompt_columns, *self.rarer_columns)
+        names = (*self.prompt_columns, *self.fallback_prompt_columns)
         present = ((name, row[column]) for name in names if (column := spelled_as(name, row)))
         return next((pair for pair in present if pair[1] is not None), ("", None))
 

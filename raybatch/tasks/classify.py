@@ -22,13 +22,13 @@ class Classify(Task):
     fields = ("image_column", "truncate")
     routes = ("/classify",)
     setting_columns = frozenset({"image"})
-    names_its_columns = True
+    declares_input_columns = True
 
     def __init__(self, job: "Job") -> None:
         super().__init__(job)
         if job.endpoint:
             raise Refused("The task classify cannot be honoured with --endpoint. For a chat model, use --choices.")
-        self.usual_columns = (*self.prompt_columns, job.image_column or "image")
+        self.expected_columns = (*self.prompt_columns, job.image_column or "image")
 
     def request(self, item: Item, row: Row) -> Request:
         """Return a request with both a text and an image, since only the engine knows which its model takes."""

@@ -20,7 +20,7 @@ class Embed(Task):
     ray_columns = pa.schema({"embeddings": VECTOR, "num_input_tokens": pa.int64()})
     fields = ("pooling", "input_type", "truncate")
     routes = (calls.EMBEDDINGS,)
-    has_open_columns = names_its_columns = True
+    has_open_columns = declares_input_columns = True
 
     def request(self, item: Item, row: Row) -> Request:
         _, text = self.prompt_of(item, row)

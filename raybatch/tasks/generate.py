@@ -68,9 +68,9 @@ class Generate(Task):
     )
     routes = (calls.CHAT, calls.COMPLETIONS, calls.RESPONSES, "/generate", "/batch")
     prompt_columns = ("messages", "prompt", "text")
-    rarer_columns = (_SHAREGPT,)
+    fallback_prompt_columns = (_SHAREGPT,)
     setting_columns = _SETTING_COLUMNS
-    names_its_columns = True
+    declares_input_columns = True
 
     def __init__(self, job: "Job") -> None:
         super().__init__(job)
@@ -104,7 +104,7 @@ class Generate(Task):
             self.answer_model_digest = code_digest.digest(given.model)
         if self.schema_text:
             self.parsed_column = parsed_field(
-                json.dumps(given.of_the_values) if self._answer_model else self.schema_text
+                json.dumps(given.serialization_schema) if self._answer_model else self.schema_text
             )
             self.columns = self.columns.append(self.parsed_column)
         if job.truncate:
@@ -201,24 +201,24 @@ class Generate(Task):
         return chat
 
     def _settings(self, row: Row, has_tools: bool) -> Request:
-        """Return a request that has only its sampling settings and template switches: the job's, and the row's own."""
+        """Return a request that has only its sampling settings and template_kwargs: the job's, and the row's own."""
         params = self.sampling
-        switches = self.template_kwargs
+        template_kwargs = self.template_kwargs
         if row.keys().isdisjoint(_SETTING_COLUMNS):
-            return Request(None, None, params, switches)
+            return Request(None, None, params, template_kwargs)
         if given := row.get("chat_template_kwargs"):
-            switches = switches | _mapping(given)
+            template_kwargs = template_kwargs | _mapping(given)
         if own := _parse_if_json(row.get("sampling_params")):
             if isinstance(own, dict) and "chat_template_kwargs" in own:
                 own = dict(own)
-                switches = switches | _mapping(own.pop("chat_template_kwargs"))
+                template_kwargs = template_kwargs | _mapping(own.pop("chat_template_kwargs"))
             params = self.with_defaults(self.given_sampling | sampling.normalise(own))
         # A column of that name may well list hammers and saws.
         if (tools := _parse_if_json(row.get("tools"))) and (has_tools or _defines_functions(tools)):
-            switches = switches | {"tools": tools}
-        if switches is not self.template_kwargs and "tools" in switches:
-            switches["tools"] = tool_calls.checked(switches["tools"])
-        return Request(sampling=params, template_kwargs=switches)
+            template_kwargs = template_kwargs | {"tools": tools}
+        if template_kwargs is not self.template_kwargs and "tools" in template_kwargs:
+            template_kwargs["tools"] = tool_calls.checked(template_kwargs["tools"])
+        return Request(sampling=params, template_kwargs=template_kwargs)
 
     def results(self, item: Item, result: Result) -> Row:
         if not result.answers:

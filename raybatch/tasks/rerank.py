@@ -22,7 +22,7 @@ class Rerank(Task):
     columns = pa.schema({"score": pa.float64(), "error": pa.string()})
     fields = ("query", "truncate")
     routes = (reranking.ROUTE,)
-    names_its_columns = True
+    declares_input_columns = True
 
     def __init__(self, job: "Job") -> None:
         super().__init__(job)
@@ -36,6 +36,6 @@ class Rerank(Task):
         _, text = self.prompt_of(item, row)
         if text is None:
             raise RowError("The row has no text: its prompt and text are null or missing.")
-        if not (query := self._query.filled(row)).strip():
+        if not (query := self._query.render_not_blank(row)).strip():
             raise RowError("The query is empty.")
         return Request(sampling=self.sampling, inputs=[{"query": query, "text": messages.text(text)}])

@@ -13,7 +13,7 @@ class ModelSchema(dict[str, Any]):
     def __init__(self, model: Any) -> None:
         super().__init__(model.model_json_schema())
         self.model = model
-        self.of_the_values: Row = model.model_json_schema(mode="serialization")
+        self.serialization_schema: Row = model.model_json_schema(mode="serialization")
 
     def __reduce__(self) -> tuple[object, ...]:
         return dict, (dict(self),)  # a worker may lack the user's imports

@@ -100,7 +100,9 @@ class Isolated:
             try:
                 problem = self._process.receive()
             except EOFError:
-                problem = RuntimeError(f"{self._name} crashed its process as it was loaded ({self._process.ending()})")
+                problem = RuntimeError(
+                    f"{self._name} crashed its process as it was loaded ({self._process.exit_cause()})"
+                )
             if problem:
                 self.close()
                 raise problem
@@ -124,7 +126,7 @@ class Isolated:
         try:
             return process.receive()
         except EOFError:
-            raise Lost(f"{self._name} crashed its process ({process.ending()}).") from None
+            raise Lost(f"{self._name} crashed its process ({process.exit_cause()}).") from None
 
     def close(self) -> None:
         if self._process:
@@ -188,7 +190,7 @@ class _Process:
             pass
         raise EOFError
 
-    def ending(self) -> str:
+    def exit_cause(self) -> str:
         """Return why the process has ended."""
         try:
             status = self._child.wait(10)

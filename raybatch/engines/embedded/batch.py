@@ -92,7 +92,7 @@ class Batch:
                 layer.keys, layer.values = layer.keys[:, :, unused:], layer.values[:, :, unused:]
         self._cache.reorder_cache(rows)
 
-    def absorb(self, others: "list[Batch]") -> None:
+    def merge(self, others: "list[Batch]") -> None:
         """Take over the sequences and the KV caches of other batches."""
         batches = [self, *others]
         self.sequences = [each for batch in batches for each in batch.sequences]

@@ -49,7 +49,7 @@ class Embedder:
         loader = Loader(settings)
         self._device = loader.device
         self._model = SentenceTransformer(
-            loader.source, device=loader.device, model_kwargs=loader.for_weights, **loader.common
+            loader.source, device=loader.device, model_kwargs=loader.model_kwargs, **loader.hub_kwargs
         ).eval()
         pooling = settings.job.pooling
         for module in self._model:
@@ -69,10 +69,10 @@ class Embedder:
         return Result([], sum(len(text.ids) for text in texts), None, embeddings=vectors)
 
     def _tokenize(self, text: str, request: Request) -> _Text:
-        return _Text(self._texts.tokenized(self._texts.to_embed(text, request), request.sampling)["input_ids"])
+        return _Text(self._texts.tokenize(self._texts.embedding_input(text, request), request.sampling)["input_ids"])
 
     def _tokenize_with_model(self, text: str, request: Request) -> _Text:
-        self._texts.to_embed(text, request)  # for its checks
+        self._texts.embedding_input(text, request)  # for its checks
         [text] = self._texts.clipped([text])
         kind = request.sampling.get("input_type")
         task = "document" if kind == "passage" else kind
@@ -107,11 +107,11 @@ class Classifier:
         self._texts = None
         self._config = settings.model.config
         if settings.model.is_a(scoring.IMAGE_CLASSIFIER):
-            self._model = loader.model(transformers.AutoModelForImageClassification)
-            self._images = loader.part(transformers.AutoImageProcessor)
+            self._model = loader.load_model(transformers.AutoModelForImageClassification)
+            self._images = loader.load_preprocessor(transformers.AutoImageProcessor)
         else:
-            self._model = loader.model(transformers.AutoModelForSequenceClassification)
-            tokenizer = loader.part(transformers.AutoTokenizer)
+            self._model = loader.load_model(transformers.AutoModelForSequenceClassification)
+            tokenizer = loader.load_preprocessor(transformers.AutoTokenizer)
             self._texts = Texts("transformers", tokenizer, EmbeddingConfig(), loader.context)
         self.capacity = (_BATCHES_TO_SORT if self._texts else 2) * settings.job.batch_size
         self._batcher = Batcher(self._classify, settings.job.batch_size, self.capacity)
@@ -150,7 +150,7 @@ class Reranker:
 
         loader = Loader(settings)
         self._model = CrossEncoder(
-            loader.source, device=loader.device, model_kwargs=loader.for_weights, **loader.common
+            loader.source, device=loader.device, model_kwargs=loader.model_kwargs, **loader.hub_kwargs
         )
         # A tokenizer of its own, since the model's is busy in the batcher's thread.
         self._texts = Texts("transformers", copy.deepcopy(self._model.tokenizer), EmbeddingConfig(), loader.context)

@@ -39,14 +39,14 @@ class Generator:
         reads_images = settings.model.reads_images
         kind = transformers.AutoModelForImageTextToText if reads_images else transformers.AutoModelForCausalLM
         job = settings.job
-        self._model = loader.model(kind)
+        self._model = loader.load_model(kind)
         if job.lora:
             self._model = merged(self._model, settings.adapters[job.lora].local_source())
         self._adapters = MixedAdapters(self._model, NamedAdapters(settings)) if job.lora_column else None
         self._reasoning = settings.reasoning
         self._reads_calls = job.tool_parser != parsers.OFF
-        processor = loader.part(transformers.AutoProcessor) if reads_images else None
-        tokenizer = processor.tokenizer if processor else loader.part(transformers.AutoTokenizer)
+        processor = loader.load_preprocessor(transformers.AutoProcessor) if reads_images else None
+        tokenizer = processor.tokenizer if processor else loader.load_preprocessor(transformers.AutoTokenizer)
         self._prompts = Prompts(tokenizer, loader.context or DEFAULT_CONTEXT, settings.chat_template, processor)
         self._defaults = ModelDefaults(settings)
         ends = self._model.generation_config.eos_token_id
@@ -83,7 +83,7 @@ class Generator:
         shown = self._prompts.decoded_prompt(ids, request)
         thinking = Thinking.of(self._reasoning, request, lambda: self._prompts.tail_of(ids))
         if scores.SETTING in params:
-            before, choices = self._prompts.choices_after(ids, request, thinking)
+            before, choices = self._prompts.tokenize_choices(ids, request, thinking)
             for name in image_inputs.keys() & {"token_type_ids", "mm_token_type_ids"}:
                 image_inputs[name] = image_inputs[name][:, : len(before)]
             [logprobs] = await self._waiting.submit([Scoring(len(before), before, choices, image_inputs, adapter)])
@@ -120,7 +120,7 @@ class Generator:
 
     def _inputs(self, request: Request, loaded_images: list[Any]) -> tuple[list[int], Row]:
         if not loaded_images:
-            return self._prompts.ids_of(request), {}
+            return self._prompts.encode_unchecked(request), {}
         text, _ = self._prompts.render(request)
         refuse_endless(len(text), self._prompts.context)
         with blaming_the_row("The model's processor rejected the images"):
@@ -190,7 +190,7 @@ class Generator:
                 started.step()
             batches += [started] if started.sequences else []
         if len(batches) > 1:
-            batches[0].absorb(batches[1:])
+            batches[0].merge(batches[1:])
         return batches[0] if batches else None
 
 

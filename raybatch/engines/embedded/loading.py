@@ -25,17 +25,20 @@ class Loader:
             dtype = "float32" if dtype == "auto" else dtype
             torch.set_num_threads(cores_for_one_of(settings.job.most_replicas))
         self.source = settings.model.local_source()
-        self.common = {"revision": settings.model.commit, "trust_remote_code": bool(chosen.get("trust_remote_code"))}
-        self.for_weights = {"dtype": dtype, "attn_implementation": chosen.get("attn_implementation")}
+        self.hub_kwargs = {
+            "revision": settings.model.commit,
+            "trust_remote_code": bool(chosen.get("trust_remote_code")),
+        }
+        self.model_kwargs = {"dtype": dtype, "attn_implementation": chosen.get("attn_implementation")}
         self.context = chosen.get("max_model_len") or settings.model.with_defaults().context
 
-    def part(self, kind: Any) -> Any:
+    def load_preprocessor(self, kind: Any) -> Any:
         """Load the model's tokenizer or processor with this Auto class of transformers."""
-        return kind.from_pretrained(self.source, **self.common)
+        return kind.from_pretrained(self.source, **self.hub_kwargs)
 
-    def model(self, kind: Any) -> Any:
+    def load_model(self, kind: Any) -> Any:
         """Load the model onto the device with this Auto class of transformers."""
-        return kind.from_pretrained(self.source, **self.common, **self.for_weights).to(self.device).eval()
+        return kind.from_pretrained(self.source, **self.hub_kwargs, **self.model_kwargs).to(self.device).eval()
 
 
 def _refuse_unusable_gpu() -> None:

@@ -32,9 +32,9 @@ class Sequence(Ticket):
         self._streamed_characters = 0  # characters that on_text has had
         self.generated: list[int] = []
         self._params = params
-        self._decode = prompts.decoder_after(prompt, params, is_legacy)
+        self._decode = prompts.make_decoder(prompt, params, is_legacy)
         if "logprobs" in params:
-            self._decode_with_special_tokens = prompts.decoder_after(prompt, {"skip_special_tokens": False}, is_legacy)
+            self._decode_with_special_tokens = prompts.make_decoder(prompt, {"skip_special_tokens": False}, is_legacy)
         self._max_tokens = min(params["max_tokens"], prompts.context - len(prompt))
         self._end_tokens = set(params.get("stop_token_ids", ())) | (set() if params.get("ignore_eos") else ends)
         self._stop_strings = stops.of(params)

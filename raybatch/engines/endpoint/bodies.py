@@ -55,7 +55,7 @@ async def body_of(request: Request, model: str, max_tokens_field: str = "max_tok
         body["tools"] = tools
     if template_kwargs.get("continue_final_message"):
         template_kwargs.setdefault("add_generation_prompt", False)
-    # vLLM's server puts these, or their defaults, over the template's switches.
+    # vLLM's server puts these, or their defaults, over chat_template_kwargs.
     body |= {name: template_kwargs.pop(name) for name in messages.TEMPLATE_FIELDS if name in template_kwargs}
     if template_kwargs:
         body["chat_template_kwargs"] = template_kwargs

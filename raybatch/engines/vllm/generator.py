@@ -84,11 +84,11 @@ class Generator(VllmEngine):
         # As on the embedded engine, where vLLM allows it. Given the choice, a small model writes only blank space.
         constraining = {"backend": "xgrammar" if is_mistral else "guidance", "disable_any_whitespace": True}
         # Unless the user has set vLLM's own parser, raybatch says for each request whether a constraint waits.
-        self._passes_reasoning_options = bool(self._parsers.for_the_engine) or "reasoning_parser" not in str(
+        self._passes_reasoning_options = bool(self._parsers.engine_kwargs) or "reasoning_parser" not in str(
             engine_kwargs
         )
         # That cache counts on every image that is rendered to reach the engine, and one that is refused does not.
-        return self._parsers.for_the_engine | {"structured_outputs_config": constraining, "mm_processor_cache_gb": 0}
+        return self._parsers.engine_kwargs | {"structured_outputs_config": constraining, "mm_processor_cache_gb": 0}
 
     def _while_loading(self, settings: Settings, source: str, engine_kwargs: Fields) -> None:
         if not settings.chat_template:
@@ -111,7 +111,7 @@ class Generator(VllmEngine):
         return result
 
     def _prepare_batch(self, asked: list[tuple[Request, list[Any]]]) -> list[_PreparedRequest | Exception]:
-        made = self._prompts.together([request for request, _ in asked]) if len(asked) > 1 else {}
+        made = self._prompts.engine_prompts([request for request, _ in asked]) if len(asked) > 1 else {}
         return [outcome_of(self._prepare, *each, made.get(index)) for index, each in enumerate(asked)]
 
     def _prepare(self, request: Request, loaded_images: list[Any], prompt: Row | None) -> _PreparedRequest:
@@ -121,13 +121,13 @@ class Generator(VllmEngine):
         def tokens_in(each: Request) -> int:
             is_whole = prompt and truncation.texts_of(each) == truncation.texts_of(request)
             return len(
-                (prompt if prompt and is_whole else prompts.for_the_engine(each, loaded_images))["prompt_token_ids"]
+                (prompt if prompt and is_whole else prompts.engine_prompt(each, loaded_images))["prompt_token_ids"]
             )
 
         request, is_truncated = prompts.prepared(request, tokens_in)
         prompt = None if is_truncated else prompt
         params = self._defaults.applied_to(request)
-        prompt = prompt or prompts.for_the_engine(request, loaded_images)
+        prompt = prompt or prompts.engine_prompt(request, loaded_images)
         ids = prompts.check_length(prompt["prompt_token_ids"])
         with blaming_the_row("vLLM's parser rejected the request"):
             thinking = Thinking.of(self._parsers.reasoning, request, lambda: prompts.tail_of(ids))
@@ -140,7 +140,7 @@ class Generator(VllmEngine):
             prompt, params, reader, is_truncated, prompts.decoded_prompt(ids, request), request.is_legacy
         )
         if scores.SETTING in params:
-            prepared.before_choices, prepared.choices = prompts.choices_after(ids, request, thinking)
+            prepared.before_choices, prepared.choices = prompts.tokenize_choices(ids, request, thinking)
         return prepared
 
     @cached_property
@@ -162,7 +162,7 @@ class Generator(VllmEngine):
         reader = prepared.reader
         if on_text and reader.thinking:
             on_text = reader.thinking.streaming(on_text)
-        options = reader.for_the_engine() if self._passes_reasoning_options else {}
+        options = reader.generate_options() if self._passes_reasoning_options else {}
         outputs: dict[int, Any] = {}
         shown: Counter[int] = Counter()
         with self._classifying_errors():
@@ -192,7 +192,7 @@ class Generator(VllmEngine):
 
         Where one token completes several stop strings, vLLM cuts at the one that is listed first.
         """
-        decode = self._prompts.decoder_after(prepared.prompt["prompt_token_ids"], prepared.params, is_legacy=False)
+        decode = self._prompts.make_decoder(prepared.prompt["prompt_token_ids"], prepared.params, is_legacy=False)
         text = stops.cut(list(output.token_ids), prepared.params, decode)
         return str(output.text) if text is None else text
 

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, cached_property
 from typing import Any
 
@@ -51,20 +52,20 @@ class Parsers:
         self._load_tokenizer = load_tokenizer
         self.reasoning = settings.reasoning
         self._tool_parser = cache(self._chosen_tool_parser)
-        self._reasoner: Any = None
+        self._reasoning_parser: Any = None
         self._harmony: Any = None
         self._harmony_error: str | None = None
         if self.reasoning:
-            self._reasoner = self._tried("reasoning", self.reasoning.parser, self.reasoning.is_given)
-        if self._reasoner and self.reasoning and self.reasoning.parser == _HARMONY:
+            self._reasoning_parser = self._tried("reasoning", self.reasoning.parser, self.reasoning.is_given)
+        if self._reasoning_parser and self.reasoning and self.reasoning.parser == _HARMONY:
             self._harmony = self._tried_harmony()
         if settings.job.tool_parser:
             self._tool_parser()
 
     @property
-    def for_the_engine(self) -> Row:
+    def engine_kwargs(self) -> Row:
         """Return the engine setting with which a constraint waits for the end of the reasoning."""
-        return {"reasoning_parser": self.reasoning.parser} if self._reasoner and self.reasoning else {}
+        return {"reasoning_parser": self.reasoning.parser} if self._reasoning_parser and self.reasoning else {}
 
     def _chosen_tool_parser(self) -> Any:
         given = self._settings.job.tool_parser
@@ -99,10 +100,14 @@ class Parsers:
         reader = Reader(request, thinking, reads_calls)
         if tools and reader.may_call and self._harmony_error:
             raise RowError(f"tools cannot be honoured: vLLM's parser for gpt-oss cannot start ({self._harmony_error}).")
-        if thinking and self._reasoner:
-            switches = dict(request.template_kwargs)
-            reader.reasoner = with_known(self._reasoner, tokenizer(), chat_template_kwargs=switches)
-            reader.waits = thinking.has_begun or (thinking.is_expected and not reader.reasoner.is_reasoning_end(prompt))
+        if thinking and self._reasoning_parser:
+            template_kwargs = dict(request.template_kwargs)
+            reader.reasoning_parser = with_known(
+                self._reasoning_parser, tokenizer(), chat_template_kwargs=template_kwargs
+            )
+            reader.waits = thinking.has_begun or (
+                thinking.is_expected and not reader.reasoning_parser.is_reasoning_end(prompt)
+            )
             if self._harmony:
                 reader.harmony = self._harmony(tokenizer(), reader.body.tools)
         if tools and reader.may_call and not reader.harmony and (kind := self._tool_parser()):
@@ -113,7 +118,7 @@ class Parsers:
 class Reader:
     """Finds the reasoning and the tool calls in the answers to one request."""
 
-    reasoner: Any = None
+    reasoning_parser: Any = None
     harmony: Any = None
     tool_parser: Any = None
     waits = False  # whether a constraint applies only after the reasoning
@@ -146,14 +151,14 @@ class Reader:
     def needs_special_tokens(self) -> bool:
         """True if a parser's marks are special tokens, which decoding must then keep."""
         body = None
-        for parser in filter(None, (self.thinking and self.reasoner, self.tool_parser)):
+        for parser in filter(None, (self.thinking and self.reasoning_parser, self.tool_parser)):
             if hasattr(parser, "adjust_request"):
                 body = parser.adjust_request(body or _as_body(self._request))
         return bool(body and not body.skip_special_tokens)
 
-    def for_the_engine(self) -> Row:
+    def generate_options(self) -> Row:
         """Return the options of vLLM's generate that say whether the constraint waits for the reasoning."""
-        options = {"chat_template_kwargs": dict(self._request.template_kwargs)} if self.reasoner else None
+        options = {"chat_template_kwargs": dict(self._request.template_kwargs)} if self.reasoning_parser else None
         return {"reasoning_ended": not self.waits, "reasoning_parser_kwargs": options}
 
     def read(self, answer: Answer) -> Answer:
@@ -169,11 +174,11 @@ class Reader:
         return tool_calls.extract(answer, self._request) if self._reads_calls else answer
 
     def _read_reasoning(self, thinking: Thinking, answer: Answer) -> None:
-        try:
-            reasoning, text = self.reasoner.extract_reasoning(answer.text, self.body) if self.reasoner else (None, None)
-        except NotImplementedError:  # as for gpt-oss
-            reasoning = text = None
-        if reasoning and (text or thinking.shows_in(answer)):
+        reasoning = text = None
+        if self.reasoning_parser:
+            with suppress(NotImplementedError):  # as for gpt-oss
+                reasoning, text = self.reasoning_parser.extract_reasoning(answer.text, self.body)
+        if reasoning and (text or thinking.is_present_in(answer)):
             set_apart(answer, reasoning, text)
         elif thinking.has_begun or thinking.start in answer.text or thinking.end in answer.text:
             thinking.split(answer)  # some parsers find nothing in reasoning that was cut off
@@ -199,7 +204,7 @@ def _call(given_id: str | None, function: Any) -> Row:
 
 
 def _as_body(request: Request) -> Any:
-    """Return the request as vLLM's server would hand it to the parsers, which read only its tools and switches."""
-    switches = dict(request.template_kwargs)
-    tools = switches.pop("tools", None)
-    return upstream.from_vllm("ChatCompletionRequest")(messages=[], tools=tools, chat_template_kwargs=switches)
+    """Return the request as vLLM's server would hand it to the parsers, which read only its template_kwargs."""
+    template_kwargs = dict(request.template_kwargs)
+    tools = template_kwargs.pop("tools", None)
+    return upstream.from_vllm("ChatCompletionRequest")(messages=[], tools=tools, chat_template_kwargs=template_kwargs)

@@ -40,7 +40,7 @@ class Embedder(_Pooling):
     """Embeds texts on vLLM."""
 
     async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
-        texts = [self._texts.to_embed(text, request) for text in request.inputs or ()]
+        texts = [self._texts.embedding_input(text, request) for text in request.inputs or ()]
         if len(texts) == 1:  # as a job's rows are, for which two more tasks each would count
             encoded = [(await self._tokenize(texts[0], request))["input_ids"]]
             vectors = [await self._pool(encoded[0], task="embed")]
@@ -60,7 +60,7 @@ class Scorer(_Pooling):
 
     async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
         [given] = request.inputs or []
-        encoded = await self._tokenize(self._texts.to_score(given, request.sampling), request)
+        encoded = await self._tokenize(self._texts.scoring_input(given, request.sampling), request)
         ids = encoded["input_ids"]
         kinds = encoded.get("token_type_ids") or []
         extra = upstream.vllm_token_types(kinds) if any(kinds) else None  # which tell a text from its query
