@@ -127,7 +127,7 @@ def test_an_engine_that_runs_out_of_memory_at_work_restarts_smaller_and_says_so(
     monkeypatch.setattr(start, "started", start_engine)
     monkeypatch.setattr(console._ONCE, "seen", set())
     first = VllmEngine(settings_of(MODEL), {}, cpu_workers=0)
-    with pytest.raises(EngineFailed), first._blaming():
+    with pytest.raises(EngineFailed), first._classifying_errors():
         raise RuntimeError("CUDA out of memory. Tried to allocate 2 GiB")
     VllmEngine(settings_of(MODEL), {"max_num_seqs": 64, "max_num_batched_tokens": 512}, cpu_workers=0)
     assert "smaller batches" not in caplog.text  # the user's own sizes stay

@@ -60,6 +60,6 @@ def test_texts_and_pairs_together_are_as_each_alone(options, query):
     texts = Texts("vllm", AutoTokenizer.from_pretrained(EMBEDDING_MODEL), EmbeddingConfig())
     for given in (TEXTS, [*TEXTS, "\ud800"]):
         asked = [([*query, text], options) for text in given]
-        alone = [seen(outcome_of(texts.tokenized, *each)) for each in asked]
-        assert list(map(seen, texts.tokenized_together(asked))) == alone
+        alone = [seen(outcome_of(texts.tokenize, *each)) for each in asked]
+        assert list(map(seen, texts.tokenize_batch(asked))) == alone
         assert ("too long" in alone[3]) != bool(options)

@@ -20,11 +20,11 @@ def simulated(admit, rows, told=(None, None), heard=(None, None), says_when=Fals
     """The share of 429s, and what was let through in a minute."""
     now = begun = 1017.3
     pace, news, refusals, passed, size = Pace(now, *told), [], 0, [], Size(40, 500)
-    pace.hear(*heard)
+    pace.adopt_limits(*heard)
     for amount in (tokens() for _ in range(unasked)):
         assert not admit(now, amount)
         passed.append(amount)
-        pace.went_unasked(now, amount, heard[0])
+        pace.count_unpermitted(now, amount, heard[0])
     while len(passed) < rows:
         while news and news[0][0] <= now:
             heapq.heappop(news)[2](now)

@@ -65,7 +65,7 @@ def test_token_ids_equal_those_of_llm_chat(request, family):
     cases += [(ASKED, {"enable_thinking": False})] if family == "thinker" else []
     seen = set()
     for chat, switches in cases:
-        own = prompts.for_the_engine(Request(chat, template_kwargs=switches), [])["prompt_token_ids"]
+        own = prompts.engine_prompt(Request(chat, template_kwargs=switches), [])["prompt_token_ids"]
         [theirs] = LLM._preprocess_chat(llm, [json.loads(json.dumps(chat))], chat_template_kwargs=switches)
         assert own == theirs["prompt_token_ids"]
         seen.add(tuple(own))
@@ -73,8 +73,8 @@ def test_token_ids_equal_those_of_llm_chat(request, family):
     long = [{"role": "user", "content": "Köln? " * 500}]
     asked = [Request(chat, template_kwargs=switches) for chat, switches in cases] + [Request(prompt="Raw <|im_end|>")]
     for some in (asked, asked + [Request(long)] * 30):  # which are enough for the quick way
-        together = {index: each["prompt_token_ids"] for index, each in prompts.together(some).items()}
-        alone = {index: prompts.for_the_engine(each, [])["prompt_token_ids"] for index, each in enumerate(some)}
+        together = {index: each["prompt_token_ids"] for index, each in prompts.engine_prompts(some).items()}
+        alone = {index: prompts.engine_prompt(each, [])["prompt_token_ids"] for index, each in enumerate(some)}
         assert together == (alone if family == "thinker" else {})
     assert family == "mistral" or transformers.__version__ < "5" or prompts._encoder.backend
     assert (type(prompts.tokenizer).__name__ == "MistralTokenizer") == (family == "mistral")
@@ -90,13 +90,13 @@ def test_token_ids_equal_those_of_llm_chat(request, family):
 )
 def test_vllm_gets_no_template_or_address_from_a_row(thinker, given, cause):
     with pytest.raises(RowError, match=cause):
-        RenderedPrompts(thinker, None).for_the_engine(given, [])
+        RenderedPrompts(thinker, None).engine_prompt(given, [])
 
 
 def read(renderer, text, reason="stop", fields=None, **switches):
     prompts, request = RenderedPrompts(renderer, None), Request(ASKED, template_kwargs=switches)
     found = Parsers(settings_of(renderer.model_config.model, **fields or {}), renderer.get_tokenizer)
-    ids = prompts.for_the_engine(request, [])["prompt_token_ids"]
+    ids = prompts.engine_prompt(request, [])["prompt_token_ids"]
     reader = found.reader(request, ids, Thinking.of(found.reasoning, request, lambda: prompts.tail_of(ids)))
     answer = reader.read(Answer(text, reason))
     calls = [(call["name"], json.loads(call["arguments"])) for call in answer.tool_calls or ()]
@@ -129,7 +129,7 @@ def test_a_parser_that_does_not_suit_the_tokenizer_stops_the_job_only_if_it_was_
     with pytest.raises(JobFailed, match="deepseek_r1 does not suit"):
         Parsers(settings_of(CHAT_MODEL, reasoning_parser="deepseek_r1"), lambda: tokenizer)
     chosen = Parsers(settings_of(CHAT_MODEL, chat_template="<think>"), lambda: tokenizer)
-    assert chosen.reasoning and not chosen.for_the_engine
+    assert chosen.reasoning and not chosen.engine_kwargs
 
 
 def test_tools_are_not_asked_for_where_the_parser_for_gpt_oss_cannot_start(monkeypatch):
