@@ -3,15 +3,17 @@
 import pickle
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from raybatch.column_types import plain
 from raybatch.errors import RowError, describe, line_of
 from raybatch.records import Row
-from raybatch.user_code.shipping import UserCode
+
+if TYPE_CHECKING:
+    from raybatch.user_code.shipping import UserCode
 
 
-def load(predictor: UserCode, path: str, pickled_settings: bytes) -> Callable[[list[Row]], Any]:
+def load(predictor: "UserCode", path: str, pickled_settings: bytes) -> Callable[[list[Row]], Any]:
     """Construct the user's predictor, and return the function that predicts a batch. It runs in the child process."""
     return partial(_predict, predictor.load()(path, **pickle.loads(pickled_settings)))
 
