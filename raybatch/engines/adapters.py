@@ -1,4 +1,4 @@
-"""The adapters that a replica's requests name, as folders on its node."""
+"""Finding and downloading the LoRA adapters that a replica's requests name."""
 
 import itertools
 import threading
@@ -11,17 +11,22 @@ from raybatch.models.adapters import Finder
 
 
 class NamedAdapters:
-    """`to_folder` may raise Refused for an adapter that the engine cannot take."""
+    """Fetches each adapter once, to a folder on the replica's node.
+
+    `to_folder` may raise Refused for an adapter that the engine cannot take.
+    """
 
     def __init__(self, settings: Settings, to_folder: Callable[[Model], str] = Model.local_source) -> None:
-        self._known, self._to_folder = dict[str, Model | str](settings.adapters), to_folder
+        self._known = dict[str, Model | str](settings.adapters)
+        self._to_folder = to_folder
         self._finder = Finder(settings.model, settings.task.input_folder)
         self._outcomes: dict[str, tuple[int, str] | str] = {}
-        self._numbers, self._fetching = itertools.count(1), threading.RLock()
+        self._numbers = itertools.count(1)
+        self._lock = threading.RLock()
 
-    def found(self, name: str) -> Model:
-        """Each is looked for once, and a bad one is the error of all its rows."""
-        with self._fetching:
+    def find(self, name: str) -> Model:
+        """Return the adapter of this name. Each is looked for once, and a bad one is the error of all its rows."""
+        with self._lock:
             if name not in self._known:
                 try:
                     self._known[name] = self._finder.find(name)
@@ -32,11 +37,11 @@ class NamedAdapters:
         return adapter
 
     def fetch(self, name: str) -> tuple[int, str]:
-        """Its number and its folder."""
-        with self._fetching:
+        """Return the adapter's number and its local folder, or raise RowError."""
+        with self._lock:
             if name not in self._outcomes:
                 try:
-                    self._outcomes[name] = next(self._numbers), self._to_folder(self.found(name))
+                    self._outcomes[name] = next(self._numbers), self._to_folder(self.find(name))
                 except Refused as error:
                     self._outcomes[name] = str(error)
         if isinstance(outcome := self._outcomes[name], str):

@@ -11,33 +11,39 @@ from typing import Any, Generic, TypeVar
 from raybatch.errors import RowError, describe
 
 _ARRIVAL_SECONDS = 0.01
-_LONGEST_GATHERING = 10  # times that
+_MAX_ARRIVAL_WAITS = 10  # in multiples of _ARRIVAL_SECONDS
 
 
 @dataclass(eq=False)
 class Ticket:
+    """A request that waits for the model's thread. `length` is in tokens, and `outcome` gets its result or error."""
+
     length: int
     outcome: "Future[Any]" = field(default_factory=Future, kw_only=True)
 
-    def settle(self, result: Any) -> None:
+    def resolve(self, result: Any) -> None:
+        """Hand the result, or an exception, to the coroutine that waits for it."""
         with suppress(InvalidStateError):  # whoever asked has gone
             (self.outcome.set_exception if isinstance(result, Exception) else self.outcome.set_result)(result)
 
 
-_Ticket = TypeVar("_Ticket", bound=Ticket)
+_Queued = TypeVar("_Queued", bound=Ticket)
 
 
-class Waiting(Generic[_Ticket]):
+class Waiting(Generic[_Queued]):
+    """A thread-safe queue of requests, which coroutines fill and the model's thread takes from."""
+
     def __init__(self) -> None:
-        self.tickets: list[_Ticket] = []
+        self.requests: list[_Queued] = []
         self.is_closed = False
         self._changed = threading.Condition()
 
-    async def submit(self, tickets: list[_Ticket]) -> list[Any]:
+    async def submit(self, requests: list[_Queued]) -> list[Any]:
+        """Queue the requests, and return their results."""
         with self._changed:
-            self.tickets += tickets
+            self.requests += requests
             self._changed.notify()
-        return await asyncio.gather(*(asyncio.wrap_future(each.outcome) for each in tickets))
+        return await asyncio.gather(*(asyncio.wrap_future(each.outcome) for each in requests))
 
     def close(self) -> None:
         with self._changed:
@@ -45,51 +51,61 @@ class Waiting(Generic[_Ticket]):
             self._changed.notify()
 
     def wait(self, enough: int) -> None:
-        """For a first ticket, and then briefly for those that arrive with it."""
+        """Block until there is a first request, and then briefly for those that arrive with it."""
         with self._changed:
-            self._changed.wait_for(lambda: self.tickets or self.is_closed)
-            for _ in range(_LONGEST_GATHERING):
-                before = len(self.tickets)
-                self._changed.wait_for(lambda: len(self.tickets) >= enough, _ARRIVAL_SECONDS)
-                if len(self.tickets) == before:
+            self._changed.wait_for(lambda: self.requests or self.is_closed)
+            for _ in range(_MAX_ARRIVAL_WAITS):
+                before = len(self.requests)
+                self._changed.wait_for(lambda: len(self.requests) >= enough, _ARRIVAL_SECONDS)
+                if len(self.requests) == before:
                     break
 
-    def take(self, count: int) -> list[_Ticket]:
-        """The oldest, so that none starves, and those nearest to it in length. Shortest first."""
+    def take(self, count: int) -> list[_Queued]:
+        """Remove and return up to `count` requests, shortest first.
+
+        They are the oldest, so that none starves, and those nearest to it in length.
+        """
         with self._changed:
-            length = self.tickets[0].length if self.tickets else 0
-            taken = sorted(self.tickets, key=lambda each: abs(each.length - length))[:count]
+            length = self.requests[0].length if self.requests else 0
+            taken = sorted(self.requests, key=lambda each: abs(each.length - length))[:count]
             chosen = set(taken)
-            self.tickets = [each for each in self.tickets if each not in chosen]
+            self.requests = [each for each in self.requests if each not in chosen]
         return sorted((each for each in taken if not each.outcome.cancelled()), key=lambda each: each.length)
 
 
-def alike(tickets: list[_Ticket], most_tokens: int) -> list[list[_Ticket]]:
-    """Splits tickets, given shortest first, into groups that need little padding."""
-    groups: list[list[_Ticket]] = []
+def alike(requests: list[_Queued], max_tokens: int) -> list[list[_Queued]]:
+    """Split requests, given shortest first, into groups that need little padding."""
+    groups: list[list[_Queued]] = []
     tokens = 0
-    for ticket in tickets:
-        padded = ticket.length * (len(groups[-1]) + 1) if groups else 0
-        tokens += ticket.length
-        if not groups or padded > min(most_tokens, 1.1 * tokens + 64):
+    for request in requests:
+        padded = request.length * (len(groups[-1]) + 1) if groups else 0
+        tokens += request.length
+        if not groups or padded > min(max_tokens, 1.1 * tokens + 64):
             groups.append([])
-            tokens = ticket.length
-        groups[-1].append(ticket)
+            tokens = request.length
+        groups[-1].append(request)
     return groups
 
 
 @dataclass(eq=False)
 class _Input(Ticket):
+    """A queued value for `predict`."""
+
     value: Any
 
 
 class Batcher:
-    """Calls `predict` with lists of values. A batch that raises is halved until the bad value stands alone."""
+    """Gathers single values into batches for `predict`, which runs in a thread of its own.
+
+    A batch that raises is halved until the bad value stands alone.
+    """
 
     def __init__(self, predict: Callable[[list[Any]], list[Any]], batch_size: int, capacity: int) -> None:
-        self._predict, self._batch_size, self._capacity = predict, batch_size, capacity
+        self._predict = predict
+        self._batch_size = batch_size
+        self._capacity = capacity
         self._waiting: Waiting[_Input] = Waiting()
-        threading.Thread(target=self._serve, daemon=True).start()
+        threading.Thread(target=self._run_loop, daemon=True).start()
 
     async def __call__(self, values: list[Any], length: Callable[[Any], int] = lambda value: 0) -> list[Any]:
         return await self._waiting.submit([_Input(length(value), value) for value in values])
@@ -97,14 +113,15 @@ class Batcher:
     def close(self) -> None:
         self._waiting.close()
 
-    def _serve(self) -> None:
+    def _run_loop(self) -> None:
         while not self._waiting.is_closed:
-            if len(self._waiting.tickets) < self._batch_size:
+            if len(self._waiting.requests) < self._batch_size:
                 self._waiting.wait(self._capacity)
-            for group in alike(self._waiting.take(self._batch_size), most_tokens=1 << 16):
-                self._run(group)
+            for group in alike(self._waiting.take(self._batch_size), max_tokens=1 << 16):
+                self._predict_batch(group)
 
-    def _run(self, batch: list[_Input]) -> None:
+    def _predict_batch(self, batch: list[_Input]) -> None:
+        """Predict a batch, halving it if it raises, and resolve each of its requests."""
         try:
             outcomes = self._predict([each.value for each in batch])
         except (Exception, SystemExit) as error:
@@ -115,8 +132,8 @@ class Batcher:
             else:
                 outcomes = None
         if outcomes is None:  # outside the handler, whose traceback would keep the batch's memory
-            self._run(batch[: len(batch) // 2])
-            self._run(batch[len(batch) // 2 :])
+            self._predict_batch(batch[: len(batch) // 2])
+            self._predict_batch(batch[len(batch) // 2 :])
         else:
             for each, outcome in zip(batch, outcomes, strict=True):
-                each.settle(outcome)
+                each.resolve(outcome)

@@ -1,4 +1,4 @@
-"""From a request to token ids. vLLM has its own renderers for a chat (vllm/chat.py), and shares the rest."""
+"""Turning a request into token ids. For a chat, vLLM uses its own renderers (vllm/chat.py) and shares the rest."""
 
 import dataclasses
 import json
@@ -16,21 +16,23 @@ from raybatch.request.messages import is_image, parts_of
 
 DEFAULT_CONTEXT = 2048  # of a model whose config gives none
 _MAX_CHARACTERS_PER_TOKEN = 256
-_EFFORT = "reasoning_effort"  # among OpenAI's sampling settings, and a switch of some templates
+_EFFORT = "reasoning_effort"  # among OpenAI's sampling settings, and a variable of some chat templates
 NOT_FOR_THE_SAMPLER = (*tool_calls.SETTINGS, truncation.SETTING, scores.SETTING, _EFFORT)
-# A request's switches go to the tokenizer as keywords, and these would be taken for more than switches.
-_OF_THE_TOKENIZER = ("chat_template", "truncation", "max_length", "padding", "return_tensors", "return_dict")
+# A request's template_kwargs go to the tokenizer as keywords, and it would take these for its own options.
+_TOKENIZER_KEYWORDS = ("chat_template", "truncation", "max_length", "padding", "return_tensors", "return_dict")
 _PROBE = "raybatch7probe"  # stands for a message's text, to see where a template prints it
-_TOKENS_BEFORE_A_CHOICE = 4  # that may shape its tokens. So few are the same in most rows
+_CHOICE_CONTEXT_TOKENS = 4  # that may shape its tokens. So few are the same in most rows
 Choices = tuple[tuple[int, ...], ...]  # the tokens of each
 
 
 def refuse_endless(characters: int, context: int) -> None:
+    """Raise RowError for a text so long that it cannot fit the context, before it is tokenised."""
     if characters > _MAX_CHARACTERS_PER_TOKEN * context:  # not worth the tokenizer's time
         raise RowError(f"The prompt has {characters:,} characters, and the context holds {context:,} tokens.")
 
 
 def refuse_too_long(tokens: int, limit: int) -> None:
+    """Raise RowError for a text with more tokens than the model reads."""
     if tokens > limit:
         raise RowError(
             f"The text is too long: it has {tokens:,} tokens, and the model reads {limit:,}. "
@@ -39,51 +41,59 @@ def refuse_too_long(tokens: int, limit: int) -> None:
 
 
 def token_ids(tokenizer: Any, text: str, **options: object) -> list[int]:
+    """Return a text's token ids. A failure of the tokenizer is the row's error."""
     with blaming_the_row("The tokenizer rejected the prompt"):
         return list(tokenizer.encode(text, **options))
 
 
 class Prompts:
-    """`processor` is that of a model that also reads images."""
+    """Renders and tokenises a generative model's prompts. `processor` is that of a model that also reads images."""
 
     def __init__(self, tokenizer: Any, context: int, chat_template: str | None, processor: Any = None) -> None:
-        self.tokenizer, self.context, self.processor = tokenizer, context, processor
+        self.tokenizer = tokenizer
+        self.context = context
+        self.processor = processor
         self._chat_template = chat_template or getattr(processor, "chat_template", None)
         # Mistral's own tokenizer has no template. It makes the tokens of a chat with no text between.
-        self._has_own_format = type(tokenizer).__name__.startswith("MistralCommon")
+        self._has_native_chat_format = type(tokenizer).__name__.startswith("MistralCommon")
         self._start_token = str(getattr(tokenizer, "bos_token", None) or "")
         self._continuations = lru_cache(1024)(self._tokens_after)
-        self._answer_prefixes: dict[str, str] = {}  # by the template's switches
+        self._answer_prefixes: dict[str, str] = {}  # by the request's template_kwargs
 
     def template_for(self, request: Request) -> str:
+        """Return the chat template that renders this request, or an empty text if there is none."""
         return str(self._chat_template or getattr(self.tokenizer, "chat_template", None) or "")
 
     def prepared(self, request: Request, tokens_in: Callable[[Request], int] | None = None) -> tuple[Request, bool]:
-        """With the settings applied that are the prompt's and not the sampler's, and whether it was truncated."""
+        """Apply reasoning_effort and truncate, which shape the prompt. Return the request, and whether it was cut."""
         if _EFFORT not in request.sampling and truncation.SETTING not in request.sampling:
             return request, False
-        params, switches = dict(request.sampling), request.template_kwargs
+        params = dict(request.sampling)
+        template_kwargs = request.template_kwargs
         if _EFFORT in params:
-            if not (self._has_own_format or _EFFORT in self.template_for(request)):
+            if not (self._has_native_chat_format or _EFFORT in self.template_for(request)):
                 raise RowError(f"{_EFFORT} cannot be honoured: this model's chat template has no place for it.")
-            switches = switches | {_EFFORT: params.pop(_EFFORT)}
+            template_kwargs = template_kwargs | {_EFFORT: params.pop(_EFFORT)}
         may_cut = params.pop(truncation.SETTING, False)
-        request = dataclasses.replace(request, sampling=params, template_kwargs=switches)
+        request = dataclasses.replace(request, sampling=params, template_kwargs=template_kwargs)
         if not may_cut:
             return request, False
-        tokens_in = tokens_in or (lambda each: len(self.ids_of(each)))
+        tokens_in = tokens_in or (lambda each: len(self.encode_unchecked(each)))
         cut = truncation.Cutter(request).to_fit(self.context, params["max_tokens"], tokens_in)
         return cut or request, cut is not None
 
     def encode(self, request: Request) -> list[int]:
-        return self.fitting(self.ids_of(request))
+        """Return the prompt's token ids, or raise RowError if they do not fit the context."""
+        return self.check_length(self.encode_unchecked(request))
 
-    def ids_of(self, request: Request) -> list[int]:
-        text, marked_up = self.render(request)
+    def encode_unchecked(self, request: Request) -> list[int]:
+        """Return the prompt's token ids, whether or not they fit the context."""
+        text, is_templated = self.render(request)
         refuse_endless(len(text), self.context)
-        return self.tokenize(request, text, marked_up)
+        return self.tokenize(request, text, is_templated)
 
-    def fitting(self, ids: list[int]) -> list[int]:
+    def check_length(self, ids: list[int]) -> list[int]:
+        """Return the ids, or raise RowError if there are none or they leave no room for an answer."""
         if not ids:
             raise RowError("The prompt is empty.")
         if len(ids) >= self.context:
@@ -93,17 +103,20 @@ class Prompts:
             )
         return ids
 
-    def choices_after(
+    def tokenize_choices(
         self, ids: list[int], request: Request, thinking: reasoning.Thinking | None
     ) -> tuple[list[int], Choices]:
-        """Returns the tokens that all choices follow, and those of each choice, as in prompt and answer together.
+        """Return the tokens that all choices follow, and those of each choice, as in prompt and answer together.
 
         The first are the prompt's, but for a last one that merges with a choice, as a trailing space does.
         """
         if thinking and thinking.is_expected:
             raise RowError(scores.WHILE_REASONING)
-        texts, tail = tuple(request.sampling[scores.SETTING]), tuple(ids[1:][-_TOKENS_BEFORE_A_CHOICE:])
-        if request.is_legacy or (self._has_own_format and request.messages):  # which tokenises each message alone
+        texts = tuple(request.sampling[scores.SETTING])
+        tail = tuple(ids[1:][-_CHOICE_CONTEXT_TOKENS:])
+        if request.is_legacy or (
+            self._has_native_chat_format and request.messages
+        ):  # which tokenises each message alone
             merged, choices = self._continuations((), texts)
         else:
             prefix = self._answer_prefix(request)
@@ -118,7 +131,7 @@ class Prompts:
     def _tokens_after(
         self, tail: tuple[int, ...], texts: tuple[str, ...], may_merge: bool = False
     ) -> tuple[int, Choices]:
-        """Returns how many of the tail's last tokens merge with a text, and each text's tokens in their place."""
+        """Return how many of the tail's last tokens merge with a text, and each text's tokens in their place."""
         before = self._decode(list(tail), skips_special=False) if tail else ""
         alone, *joined = (token_ids(self.tokenizer, before + text, add_special_tokens=False) for text in ("", *texts))
         shared = next(at for at in range(len(alone), -1, -1) if all(each[:at] == alone[:at] for each in joined))
@@ -128,11 +141,14 @@ class Prompts:
         return len(merged), tuple(tuple(each[shared:]) for each in joined)
 
     def _answer_prefix(self, request: Request) -> str:
-        """Returns the blank that the chat template puts before an answer, as Llama 2's does after [/INST]."""
-        if not (request.messages and self.template_for(request) and switches_of(request)["add_generation_prompt"]):
+        """Return the blank that the chat template puts before an answer, as Llama 2's does after [/INST]."""
+        if not (
+            request.messages and self.template_for(request) and template_kwargs_of(request)["add_generation_prompt"]
+        ):
             return ""
         if (key := repr(request.template_kwargs)) not in self._answer_prefixes:
-            question, answer = {"role": "user", "content": "?"}, {"role": "assistant", "content": _PROBE}
+            question = {"role": "user", "content": "?"}
+            answer = {"role": "assistant", "content": _PROBE}
             between = ""
             with suppress(Exception):  # a template that takes no answers
                 asked, answered = (self._text_of(request, chat) for chat in ([question], [question, answer]))
@@ -140,21 +156,24 @@ class Prompts:
             self._answer_prefixes = {key: between if between.isspace() else ""}
         return self._answer_prefixes[key]
 
-    def tokenize(self, request: Request, text: str, marked_up: bool) -> list[int]:
-        if self._has_own_format and marked_up:
-            return list(self._templated(request, tokenize=True, return_dict=False))
+    def tokenize(self, request: Request, text: str, is_templated: bool) -> list[int]:
+        """Return the token ids of a rendered prompt. `is_templated` says whether a chat template made it."""
+        if self._has_native_chat_format and is_templated:
+            return list(self._apply_template(request, tokenize=True, return_dict=False))
         # A chat template has already written the special tokens that the model wants.
-        return token_ids(self.tokenizer, text, add_special_tokens=not (marked_up or self.has_its_start(request, text)))
+        return token_ids(
+            self.tokenizer, text, add_special_tokens=not (is_templated or self.starts_with_bos(request, text))
+        )
 
-    def has_its_start(self, request: Request, text: str) -> bool:
+    def starts_with_bos(self, request: Request, text: str) -> bool:
         """Whether a raw prompt begins with the start token, which the tokenizer would add again."""
         start = self._start_token
         if request.is_legacy or not (start and text.startswith(start)):
             return False
         return len(token_ids(self.tokenizer, start, add_special_tokens=False)) == 1  # Mistral's own reads it as text
 
-    def decoder_after(self, ids: list[int], params: Row, is_legacy: bool) -> Callable[[list[int]], str]:
-        """Returns the function that gives the text of tokens which follow this prompt.
+    def make_decoder(self, ids: list[int], params: Row, is_legacy: bool) -> Callable[[list[int]], str]:
+        """Return the function that gives the text of tokens which follow this prompt.
 
         SentencePiece drops the space that begins a text, so a token of the prompt is decoded along.
         """
@@ -166,37 +185,40 @@ class Prompts:
         return lambda tokens: self._decode(anchor + tokens, skips_special)[len(shown) :]
 
     def _decode(self, tokens: list[int], skips_special: bool) -> str:
-        options = {} if self._has_own_format else {"clean_up_tokenization_spaces": False}
+        options = {} if self._has_native_chat_format else {"clean_up_tokenization_spaces": False}
         return str(self.tokenizer.decode(tokens, skip_special_tokens=skips_special, **options))
 
     def is_special(self, text: str) -> bool:
-        """Whether decoding would leave it out."""
+        """True if this text is a special token, which decoding would leave out."""
         ids = self.tokenizer.encode(text, add_special_tokens=False)
         return text not in self.tokenizer.decode(ids, skip_special_tokens=True)
 
-    def shown(self, ids: list[int], request: Request) -> str | None:
-        """For Result.prompt, which is not worth a failure."""
+    def decoded_prompt(self, ids: list[int], request: Request) -> str | None:
+        """Return the decoded prompt if the request asks for it. That is not worth a failure, so an error gives None."""
         if request.is_shown:
             with suppress(Exception):
                 return str(self.tokenizer.decode(ids, skip_special_tokens=False))
         return None
 
     def tail_of(self, ids: list[int]) -> str:
+        """Return the text of a prompt's last tokens, which show whether reasoning has begun."""
         return str(self.tokenizer.decode(ids[-reasoning.TAIL_TOKENS :], skip_special_tokens=False))
 
     def render(self, request: Request) -> tuple[str, bool]:
-        """The text that the model reads, and whether a chat template made it."""
+        """Return the text that the model reads, and whether a chat template made it."""
         if request.messages is None:
             return request.prompt or "", False
-        if not (self._has_own_format or self.template_for(request)):
-            return "\n\n".join(_as_text(each["content"]) for each in self.checked(request, takes_images=False)), False
-        text = self._templated(request, tokenize=False)
+        if not (self._has_native_chat_format or self.template_for(request)):
+            return "\n\n".join(
+                _as_text(each["content"]) for each in self.checked_messages(request, takes_images=False)
+            ), False
+        text = self._apply_template(request, tokenize=False)
         self.refuse_dropped_messages(request, text)
         return text, True
 
     def refuse_dropped_messages(self, request: Request, text: str) -> None:
         """Raise RowError if the chat template has left a message out of `text`. It may leave out earlier answers."""
-        if request.is_legacy or self._has_own_format:
+        if request.is_legacy or self._has_native_chat_format:
             return
         for index, message in enumerate(chat := request.messages or []):
             if message["role"] == "assistant" or _first_text(message).strip() in text:
@@ -213,15 +235,18 @@ class Prompts:
                 )
 
     def _text_of(self, request: Request, chat: list[Row]) -> str:
-        """Returns another chat, without images, as the template writes it under this request's switches."""
-        return str(self._templated(dataclasses.replace(request, messages=chat), tokenize=False))
+        """Return another chat, without images, as the template writes it under this request's template_kwargs."""
+        return str(self._apply_template(dataclasses.replace(request, messages=chat), tokenize=False))
 
-    def checked(self, request: Request, takes_images: bool) -> list[Row]:
-        """The messages, each with its content as parts that are text or one of the request's own images."""
-        switches, template = request.template_kwargs, self.template_for(request)
-        for name in switches.keys() & _OF_THE_TOKENIZER:
+    def checked_messages(self, request: Request, takes_images: bool) -> list[Row]:
+        """Return the messages, each with its content as parts that are text or one of the request's own images."""
+        template_kwargs = request.template_kwargs
+        template = self.template_for(request)
+        for name in template_kwargs.keys() & _TOKENIZER_KEYWORDS:
             raise RowError(f"'{name}' is not a switch of the chat template, and cannot be honoured among them.")
-        if switches.get("tools") and not (self._has_own_format or "tools" in template or tool_calls.is_forced(request)):
+        if template_kwargs.get("tools") and not (
+            self._has_native_chat_format or "tools" in template or tool_calls.is_forced(request)
+        ):
             raise RowError("tools cannot be honoured: this model's chat template has no place for them.")
         made = []
         for message in request.messages or ():
@@ -231,8 +256,8 @@ class Prompts:
         return made
 
     @blaming_the_row("The chat template rejected the messages")
-    def _templated(self, request: Request, **options: object) -> Any:
-        chat = self.checked(request, takes_images=bool(self.processor))
+    def _apply_template(self, request: Request, **options: object) -> Any:
+        chat = self.checked_messages(request, takes_images=bool(self.processor))
         for message in chat:
             parts = [{"type": "image"} if is_image(part) else part for part in message["content"]]
             message["content"] = parts if self.processor else _as_text(parts)
@@ -242,12 +267,13 @@ class Prompts:
                     for call in message["tool_calls"]
                 ]
         options |= {"chat_template": self._chat_template} if self._chat_template else {}
-        return self.tokenizer.apply_chat_template(chat, **switches_of(request) | options)
+        return self.tokenizer.apply_chat_template(chat, **template_kwargs_of(request) | options)
 
 
-def switches_of(request: Request) -> Row:
-    switches = request.template_kwargs
-    return {"add_generation_prompt": not switches.get("continue_final_message")} | switches
+def template_kwargs_of(request: Request) -> Row:
+    """Return the keyword arguments for the chat template."""
+    template_kwargs = request.template_kwargs
+    return {"add_generation_prompt": not template_kwargs.get("continue_final_message")} | template_kwargs
 
 
 def _checked_part(part: object, takes_images: bool) -> Row:
@@ -270,32 +296,37 @@ def _as_text(parts: list[Row]) -> str:
 
 
 class Texts:
-    """For models that read a text whole. It is cut to fit only where the request says so."""
+    """Tokenises the texts of a model that embeds, classifies or reranks. It truncates only where a request says so."""
 
     def __init__(self, engine: str, tokenizer: Any, config: EmbeddingConfig, *limits: int | None) -> None:
-        self._engine, self.tokenizer, self._config = engine, tokenizer, config
+        self._engine = engine
+        self.tokenizer = tokenizer
+        self._config = config
         self.limit = min(filter(None, (config.max_tokens, tokenizer.model_max_length, *limits)))
 
     def encode_row(self, given: Row, options: Row) -> Any:
-        """What the tokenizer gives for a text to classify, or for a query with its text."""
-        return self.tokenized(self.to_score(given, options), options)
+        """Return what the tokenizer gives for a text to classify, or for a query with its text."""
+        return self.tokenize(self.scoring_input(given, options), options)
 
-    def to_embed(self, text: str, request: Request) -> list[str]:
-        """Returns the text after the model's own prompt."""
-        config, options = self._config.as_read(request.is_legacy), request.sampling
+    def embedding_input(self, text: str, request: Request) -> list[str]:
+        """Return the text after the model's own prompt."""
+        config = self._config.as_read(request.is_legacy)
+        options = request.sampling
         sampling.check_names(self._engine, options, ("truncate", "input_type", "dimensions"))
         if options.get("dimensions", config.size) != config.size:
             raise RowError(f"dimensions cannot be honoured: this model's vectors have {config.size}.")
         text = config.prompts.get(options.get("input_type"), "") + text
         return self._bounded([text.lower() if config.lower_case else text], options)
 
-    def to_score(self, given: Row, options: Row) -> list[str]:
+    def scoring_input(self, given: Row, options: Row) -> list[str]:
+        """Return the text to classify, or the query and the text to rerank."""
         sampling.check_names(self._engine, options, ("truncate",))
         if "text" not in given:
             raise RowError("The row has no text, which this model needs.")
         return self._bounded([messages.text(given[name]) for name in ("query", "text") if name in given], options)
 
     def clipped(self, texts: list[str]) -> list[str]:
+        """Return the texts without the characters that are sure to lie beyond the model's limit."""
         return [text[: _MAX_CHARACTERS_PER_TOKEN * self.limit] for text in texts]
 
     def _bounded(self, texts: list[str], options: Row) -> list[str]:
@@ -304,26 +335,29 @@ class Texts:
         refuse_endless(sum(map(len, texts)), self.limit)
         return texts
 
-    def tokenized(self, texts: list[str], options: Row) -> Any:
-        """One text, or a pair."""
+    def tokenize(self, texts: list[str], options: Row) -> Any:
+        """Tokenise one text, or a pair."""
         with blaming_the_row("The tokenizer rejected the prompt"):
-            made = self.tokenizer(*texts, **self._cutting(options))
-        return self._fitting(made)
+            made = self.tokenizer(*texts, **self._truncation_options(options))
+        return self._check_length(made)
 
-    def tokenized_together(self, asked: list[tuple[list[str], Row]]) -> list[Any]:
-        """An outcome for each, from one call where they are alike. The tokenizer spreads that over the cores."""
+    def tokenize_batch(self, asked: list[tuple[list[str], Row]]) -> list[Any]:
+        """Return the tokens or an error for each text or pair.
+
+        Where their options agree they go in one call, which the tokenizer spreads over the cores.
+        """
         if len({(len(texts), bool(options.get("truncate"))) for texts, options in asked}) == 1:
             with suppress(Exception):  # then each is tried by itself
                 sides = map(list, zip(*(texts for texts, _ in asked), strict=True))
-                made = self.tokenizer(*sides, **self._cutting(asked[0][1]), return_attention_mask=False)
+                made = self.tokenizer(*sides, **self._truncation_options(asked[0][1]), return_attention_mask=False)
                 each = (dict(zip(made.keys(), values, strict=True)) for values in zip(*made.values(), strict=True))
-                return [outcome_of(self._fitting, one) for one in each]
-        return [outcome_of(self.tokenized, *each) for each in asked]
+                return [outcome_of(self._check_length, one) for one in each]
+        return [outcome_of(self.tokenize, *each) for each in asked]
 
-    def _cutting(self, options: Row) -> Row:
+    def _truncation_options(self, options: Row) -> Row:
         may_cut = bool(options.get("truncate"))
         return {"truncation": may_cut, "max_length": self.limit if may_cut else None}
 
-    def _fitting(self, made: Any) -> Any:
+    def _check_length(self, made: Any) -> Any:
         refuse_too_long(len(made["input_ids"]), self.limit)
         return made

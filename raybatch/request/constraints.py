@@ -15,7 +15,8 @@ import referencing
 from raybatch.column_types import MAX_TYPED_NESTING, json_field
 from raybatch.errors import RowError, blaming_the_row, describe
 from raybatch.records import Row, without_nulls
-from raybatch.request import matching, string_formats
+from raybatch.request.matching import Matcher, grammar_matcher, regex_matcher
+from raybatch.request.string_formats import FORMAT_CHECKER
 
 MAX_SCHEMA_CHARACTERS = 100_000
 _KINDS = ("json", "json_object", "choice", "regex", "grammar")
@@ -26,6 +27,7 @@ _SCALARS = {"string": pa.string(), "integer": pa.int64(), "number": pa.float64()
 
 
 def from_response_format(given: object) -> Row | None:
+    """Return the constraint that OpenAI's response_format asks for, or None for plain text."""
     match given:
         case {"type": "text"}:
             return None
@@ -37,6 +39,7 @@ def from_response_format(given: object) -> Row | None:
 
 
 def normalise(given: object) -> Row:
+    """Check a constraint, and return it as a dict with one key."""
     asked = without_nulls(given) if isinstance(given, dict) else {}
     if len(asked) != 1 or not asked.keys() <= set(_KINDS):
         raise RowError(f"structured_outputs must hold exactly one of {', '.join(_KINDS)}.")
@@ -55,6 +58,7 @@ def normalise(given: object) -> Row:
 @functools.lru_cache(256)
 @blaming_the_row("The JSON schema cannot be read")
 def _validator(text: str) -> Any:
+    """Check a JSON schema, and return its validator."""
     if len(text) > MAX_SCHEMA_CHARACTERS:
         raise RowError(f"The JSON schema is longer than the limit of {MAX_SCHEMA_CHARACTERS:,} characters.")
     try:
@@ -69,7 +73,7 @@ def _validator(text: str) -> Any:
         if not inner.get("$ref", "#").startswith("#"):
             raise RowError(f"The JSON schema refers to {inner['$ref']:.100}. Put that definition in its $defs.")
     registry: Any = referencing.Registry()  # an empty one never fetches
-    return kind(schema, registry=registry, format_checker=string_formats.CHECKER)
+    return kind(schema, registry=registry, format_checker=FORMAT_CHECKER)
 
 
 def _schemas_in(schema: object) -> Iterator[Row]:
@@ -83,12 +87,16 @@ def _schemas_in(schema: object) -> Iterator[Row]:
 
 
 def for_decoding(constraint: Row) -> Row:
-    return {"json": _closed(constraint["json"])} if "json" in constraint else constraint
+    """Return a constraint as the local engines enforce it, with no keys beyond those of a JSON schema."""
+    return {"json": _without_additional_properties(constraint["json"])} if "json" in constraint else constraint
 
 
 @functools.lru_cache(256)
-def _closed(text: str) -> str:
-    """JSON Schema allows other keys unless told not to, and a model would invent them until it is cut off."""
+def _without_additional_properties(text: str) -> str:
+    """Return the schema with additionalProperties off.
+
+    JSON Schema allows other keys unless told not to, and a model would invent them until it is cut off.
+    """
     schema = json.loads(text)
     schemas = list(_schemas_in(schema))
     if not any(map(has_keys_in_branches, schemas)):  # which would shut out each other's keys
@@ -99,11 +107,12 @@ def _closed(text: str) -> str:
 
 
 def has_keys_in_branches(schema: Row) -> bool:
+    """True if an object's keys are spread over allOf, anyOf or oneOf."""
     return "allOf" in schema or ("properties" in schema and bool(schema.keys() & {"anyOf", "oneOf"}))
 
 
 def moved(schema: Row, place: str) -> Row:
-    """A copy whose references hold once it lies at `place` in another schema."""
+    """Return a copy of a schema whose references hold once it lies at `place` in another schema."""
     made: Row = json.loads(normalise({"json": schema})["json"])
     for each in _schemas_in(made):
         if "$ref" in each:
@@ -112,7 +121,7 @@ def moved(schema: Row, place: str) -> Row:
 
 
 def for_a_server(constraint: Row) -> Row:
-    """The fields of a request's body. OpenAI has none for choices, so those keep vLLM's."""
+    """Return a constraint as the fields of a request's body. OpenAI has none for choices, so those keep vLLM's."""
     if "json_object" in constraint:
         return {"response_format": {"type": "json_object"}}
     if "json" not in constraint:
@@ -140,10 +149,10 @@ def asked_in(params: Row) -> Row | None:
     return normalise({kind: params.get(name) for name, kind in _OLDER_NAMES.items()})
 
 
-def parse(constraint: Row, text: str, finish_reason: str | None, judge: Callable[[str], Any] | None = None) -> Any:
+def parse(constraint: Row, text: str, finish_reason: str | None, validate: Callable[[str], Any] | None = None) -> Any:
     """Return the value of an answer, or raise RowError if it breaks its constraint, which a server may have ignored.
 
-    `judge` takes the place of the JSON schema: it gets the text, and returns the value.
+    `validate` takes the place of the JSON schema: it gets the text, and returns the value.
     """
     if finish_reason == "length":
         raise RowError("The constrained answer was cut off at the token limit. Raise max_tokens.")
@@ -156,7 +165,7 @@ def parse(constraint: Row, text: str, finish_reason: str | None, judge: Callable
         return text
     try:
         value = _DECODER.decode(text)
-        if kind == "json" and not judge:
+        if kind == "json" and not validate:
             _validator(rule).validate(value)
     except jsonschema.ValidationError as error:
         raise RowError(f"The answer breaks the JSON schema at {error.json_path}: {error.message:.200}.") from None
@@ -164,7 +173,7 @@ def parse(constraint: Row, text: str, finish_reason: str | None, judge: Callable
         raise RowError(f"The answer is not valid JSON: {describe(error, 200)}") from None
     if kind == "json_object" and not isinstance(value, dict):
         raise RowError("The answer is not a JSON object.")
-    return judge(text) if judge else value
+    return validate(text) if validate else value
 
 
 def _finite(text: str) -> float:
@@ -177,14 +186,14 @@ def _finite(text: str) -> float:
 _DECODER = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)
 
 
-def _matcher(constraint: Row) -> matching.Matcher | None:
+def _matcher(constraint: Row) -> Matcher | None:
     if "regex" in constraint:
-        return matching.for_regex(constraint["regex"])
-    return matching.for_grammar(grammar(constraint)) if importlib.util.find_spec("llguidance") else None
+        return regex_matcher(constraint["regex"])
+    return grammar_matcher(grammar(constraint)) if importlib.util.find_spec("llguidance") else None
 
 
 def grammar(constraint: Row) -> str:
-    """For llguidance, which both local engines use."""
+    """Return a constraint as a grammar for llguidance, which both local engines use."""
     return _grammar(*((kind, json.dumps(value)) for kind, value in for_decoding(constraint).items()))
 
 
@@ -192,7 +201,8 @@ def grammar(constraint: Row) -> str:
 def _grammar(constraint: tuple[str, str]) -> str:
     from llguidance import LLMatcher, grammar_from
 
-    kind, value = constraint[0], json.loads(constraint[1])
+    kind = constraint[0]
+    value = json.loads(constraint[1])
     try:
         if kind in ("json", "json_object"):
             schema = value if kind == "json" else {"type": "object"}
@@ -209,11 +219,11 @@ def _grammar(constraint: tuple[str, str]) -> str:
 
 
 def after_reasoning(constraint: Row, start: str, end: str) -> Row:
-    """One constraint for free text between two marks, and then this one. <|name|> in a mark is a special token."""
+    """Return a constraint for free text between two marks, and then this one. A mark's <|name|> is a special token."""
 
     def spelled(mark: str) -> str:
-        pieces = filter(None, re.split(r"(<\|\w+\|>)", mark))
-        return " ".join(piece if piece.startswith("<|") else json.dumps(piece) for piece in pieces)
+        parts = filter(None, re.split(r"(<\|\w+\|>)", mark))
+        return " ".join(part if part.startswith("<|") else json.dumps(part) for part in parts)
 
     given = grammar(constraint)
     [made] = json.loads(given)["grammars"] if given.startswith("{") else [{"lark_grammar": given}]
@@ -224,13 +234,14 @@ def after_reasoning(constraint: Row, start: str, end: str) -> Row:
 
 
 def parsed_field(schema_text: str) -> pa.Field:
-    """The column for answers that follow a JSON schema. It is JSON text where no one type holds them all."""
+    """Return the column for answers that follow a JSON schema. It is JSON text where no one type holds them all."""
     schema = json.loads(schema_text)
     kind = _type_of(schema, schema, 0)
     return json_field("parsed") if kind is None else pa.field("parsed", kind)
 
 
 def _type_of(schema: object, root: Row, depth: int) -> pa.DataType | None:
+    """Return the Arrow type of the values that follow a schema, or None if no one type holds them all."""
     if not isinstance(schema, dict) or depth > MAX_TYPED_NESTING or has_keys_in_branches(schema):
         return None
     if "$ref" in schema:

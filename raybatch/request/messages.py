@@ -20,6 +20,7 @@ _SHAREGPT_ROLES = {
 
 
 def text(value: object) -> str:
+    """Return a prompt as text, or raise RowError if it is blank or of another type."""
     if not isinstance(value := as_text(value), str):
         raise RowError(f"The prompt must be text, not {type(value).__name__}.")
     if not value.strip():
@@ -28,6 +29,8 @@ def text(value: object) -> str:
 
 
 def conversation(value: object) -> list[Row]:
+    """Check a conversation in OpenAI's or ShareGPT's shape, and return it in OpenAI's."""
+
     def has_a_role(message: object) -> bool:
         return isinstance(message, dict) and isinstance(message.get("role"), str)
 
@@ -59,6 +62,7 @@ def _from_sharegpt(turn: object) -> object:
 
 
 def parts_of(content: str | list[Row]) -> list[Row]:
+    """Return a message's content as a list of parts."""
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
@@ -73,6 +77,7 @@ def _part(part: object) -> Any:
 
 
 def image_part(image: object, detail: object = None) -> Row:
+    """Return the content part for an image, in OpenAI's shape."""
     return {"type": "image_url", "image_url": without_nulls({"url": images.reference(image), "detail": detail})}
 
 
@@ -81,7 +86,7 @@ def is_image(part: object) -> bool:
 
 
 def image_slots(messages: list[Row] | None) -> Iterator[Row]:
-    """For each image, the object whose `url` holds it."""
+    """Yield, for each image, the object whose `url` holds it."""
     for message in messages or ():
         if isinstance(content := message.get("content"), list):
             yield from (part["image_url"] for part in content if is_image(part))

@@ -1,4 +1,4 @@
-"""A model's reasoning apart from its answer, by the two marks that enclose it. vLLM has parsers of its own for that."""
+"""Separating a model's reasoning from its answer, by the two marks that enclose it. vLLM also has its own parsers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,12 +7,13 @@ from raybatch.models.parsers import Reasoning
 from raybatch.records import Answer, OnText, Request
 
 TAIL_TOKENS = 16  # of a prompt, which show whether its template has begun or ended the reasoning
-_FINAL, _TYPED = "<|channel|>final<|message|>", " <|constrain|>json"
+_FINAL = "<|channel|>final<|message|>"
+_TYPED = " <|constrain|>json"
 
 
 @dataclass(frozen=True)
 class Thinking:
-    """For one request."""
+    """Separates the reasoning from the answers to one request."""
 
     start: str
     end: str
@@ -21,10 +22,11 @@ class Thinking:
 
     @classmethod
     def of(cls, reasoning: Reasoning | None, request: Request, prompt_tail: Callable[[], str]) -> "Thinking | None":
-        """None where the whole text is the answer."""
+        """Return the splitter for a request, or None where the whole text is the answer."""
         if reasoning is None or request.messages is None:
             return None
-        (start, end), tail = reasoning.marks, prompt_tail().rstrip()
+        start, end = reasoning.marks
+        tail = prompt_tail().rstrip()
         if request.template_kwargs.get("continue_final_message"):
             begun = str(request.messages[-1].get("content"))
             return cls(start, end, True, True) if begun.rfind(start) > begun.rfind(end) else None
@@ -37,20 +39,24 @@ class Thinking:
             tail.endswith(start) or reasoning.is_expected_with(request.template_kwargs),
         )
 
-    def shows_in(self, answer: Answer) -> bool:
-        """A model that may think can also answer at once. Only one that stops by itself shows that it did."""
+    def is_present_in(self, answer: Answer) -> bool:
+        """True if an answer holds reasoning.
+
+        A model that may think can also answer at once. Only one that stops by itself shows that it did.
+        """
         is_marked = answer.text.lstrip().startswith(self.start) or (self.is_expected and self.end in answer.text)
         return self.has_begun or is_marked or (self.is_expected and answer.finish_reason == "length")
 
     def split(self, answer: Answer) -> Answer:
+        """Move the reasoning out of an answer's text, and return the answer."""
         answer.text = self._canonical(answer.text)
-        if self.shows_in(answer):
+        if self.is_present_in(answer):
             reasoning, _, text = answer.text.lstrip().removeprefix(self.start).partition(self.end)
             set_apart(answer, reasoning, text)
         return answer
 
     def streaming(self, on_text: OnText) -> OnText:
-        """Takes an answer's text as it grows, and passes on what is sure to be reasoning, or sure to follow it."""
+        """Wrap a callback for a growing text, so that it gets what is sure to be reasoning, or sure to follow it."""
         texts: dict[int, str] = {}
         shown: dict[tuple[int, bool], int] = {}
 
@@ -64,13 +70,17 @@ class Thinking:
         return take
 
     def _canonical(self, text: str) -> str:
-        """gpt-oss may name its answer's type, and may begin with its answer."""
+        """Return the text with its marks in their usual form.
+
+        gpt-oss may name its answer's type, and may begin with its answer.
+        """
         if not self.end.endswith(_FINAL):
             return text
         text = text.replace(_FINAL.replace("final", f"final{_TYPED}"), _FINAL)
         return self.start + self.end + text.removeprefix(_FINAL) if text.startswith(_FINAL) else text
 
     def _settled(self, text: str) -> tuple[str, str]:
+        """Return the reasoning and the answer, as far as later tokens cannot change them."""
         bare = (text := self._canonical(text)).lstrip()
         if self.start.startswith(bare):
             return "", ""
@@ -83,4 +93,6 @@ class Thinking:
 
 
 def set_apart(answer: Answer, reasoning: str | None, text: str | None) -> None:
-    answer.reasoning, answer.text = (reasoning or "").strip() or None, (text or "").lstrip()
+    """Set an answer's reasoning and its text, without the blank space between them."""
+    answer.reasoning = (reasoning or "").strip() or None
+    answer.text = (text or "").lstrip()

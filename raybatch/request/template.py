@@ -21,10 +21,10 @@ from raybatch.errors import RowError, describe, refusing, suggest
 from raybatch.records import Row
 
 WHOLE_ROW = "row"
-_OWN = "_raybatch_"  # before the names that are moved out of a column's way
+_RESERVED_PREFIX = "_raybatch_"  # before the names that are moved out of a column's way
 _NULL = "a value that it uses is null"
 _BINARY = "a value that it uses is binary"
-_OF_A_TEXT = ("trim", "lower", "upper", "title", "truncate", "tojson")
+_TEXT_FILTERS = ("trim", "lower", "upper", "title", "truncate", "tojson")
 _SPACED_NAME = re.compile(r"\{\{\s*(\w+(?: \w+)+)\s*}}")
 # As in Python's format strings: {text}, {meta.title}, {text!r} or {price:.2f}. LaTeX's \boxed{answer} is none.
 _SINGLE_BRACES = re.compile(
@@ -45,7 +45,7 @@ class _Missing(jinja2.ChainableUndefined):
 
 
 class _InnerNull(_Missing):
-    """Where a list or a mapping is shown whole, a null in it is part of what a person sees."""
+    """A null within a list or a mapping. Where that is printed whole, the null is part of what a person sees."""
 
     __slots__ = ()
 
@@ -54,6 +54,8 @@ class _InnerNull(_Missing):
 
 
 class _Decimal(Decimal):
+    """A decimal that prints without an exponent."""
+
     def __str__(self) -> str:
         return format(self, "f")  # and never 0E-18
 
@@ -62,14 +64,14 @@ class _QuotedBlank(str):
     """A blank text as JSON, which its quotes do not make a value."""
 
 
-def _seen(value: object, null: type[_Missing] = _Missing) -> object:
-    """A copy, so that a template cannot change the row either."""
+def _template_value(value: object, null: type[_Missing] = _Missing) -> object:
+    """Return a value as a template sees it. It is a copy, so that a template cannot change the row."""
     if isinstance(value, str):
         return value
     if isinstance(value, dict):
-        return {as_text(key): _seen(inner, _InnerNull) for key, inner in value.items()}
+        return {as_text(key): _template_value(inner, _InnerNull) for key, inner in value.items()}
     if isinstance(value, list | tuple):
-        return [_seen(inner, _InnerNull) for inner in value]
+        return [_template_value(inner, _InnerNull) for inner in value]
     if isinstance(value, bytes):
         return _Missing(_BINARY) if (text := as_text(value)) is value else text
     if value is None or value != value:
@@ -78,19 +80,20 @@ def _seen(value: object, null: type[_Missing] = _Missing) -> object:
 
 
 class _Row(dict[str, object]):
-    """For row['my column'], which finds a column as a bare name does."""
+    """The variable `row`, in which row['my column'] finds a column as a bare name does."""
 
     def __missing__(self, name: object) -> object:
         return self[column] if (column := spelled_as(str(name), self)) else _Missing(f"the row has no {name!r}")
 
 
-def _printed(value: object, is_inner: bool = False) -> object:
+def _printable(value: object, is_inner: bool = False) -> object:
+    """Return a value as it is to be printed. A function or an iterator raises ValueError."""
     if isinstance(value, str | jinja2.Undefined):
         return value
     if isinstance(value, dict):
-        return {_printed(key, True): _printed(inner, True) for key, inner in value.items()}
+        return {_printable(key, True): _printable(inner, True) for key, inner in value.items()}
     if type(value) is list:
-        return [_printed(inner, True) for inner in value]
+        return [_printable(inner, True) for inner in value]
     if value is None:
         return _Missing(_NULL)
     if callable(value) or isinstance(value, Iterator):
@@ -99,22 +102,25 @@ def _printed(value: object, is_inner: bool = False) -> object:
     return str(value) if is_inner and not isinstance(value, int | float | tuple) else value
 
 
-def _finalized(value: object) -> object:
-    shown = _printed(value)
+def _finalize(value: object) -> object:
+    shown = _printable(value)
     if (found := _PRINTED.get()) is not None:
         found.append("" if isinstance(shown, _QuotedBlank) else str(shown))
     return shown
 
 
 def _tojson(value: object, indent: int | None = None) -> str:
-    """Jinja's own is for a web page, and escapes accents, < and &. A null within the value is JSON's null."""
+    """Return a value as JSON, in which a null is JSON's null.
+
+    Jinja's own filter is for a web page, and escapes accents, < and &.
+    """
 
     def other(inner: object) -> object:
         if isinstance(inner, _Missing):
             return str(inner) if inner._undefined_hint == _BINARY else None  # the first raises
         if isinstance(inner, Decimal):
             return float(inner) if Decimal(str(float(inner))) == inner else str(inner)
-        return json.loads(to_json(inner)) if isinstance(inner, datetime.date) else _printed(inner, True)
+        return json.loads(to_json(inner)) if isinstance(inner, datetime.date) else _printable(inner, True)
 
     if isinstance(value, _Missing):
         str(value)  # which raises
@@ -123,7 +129,7 @@ def _tojson(value: object, indent: int | None = None) -> str:
 
 
 class _Environment(SandboxedEnvironment):
-    """{{ order.items }} means the field, and {{ order.items() }} the method."""
+    """Jinja's sandbox, in which {{ order.items }} means the field, and {{ order.items() }} the method."""
 
     def getattr(self, obj: object, attribute: str) -> object:
         return self.getitem(obj, attribute) if isinstance(obj, dict) else self._data(super().getattr, obj, attribute)
@@ -143,8 +149,8 @@ class _Environment(SandboxedEnvironment):
         return _Missing(_NULL) if returned is None else returned
 
 
-def _minding_nulls(name: str, original: Callable[..., object]) -> Callable[..., object]:
-    """These filters would take a null for an empty list, or fail at one in spite of a default."""
+def _null_safe(name: str, original: Callable[..., object]) -> Callable[..., object]:
+    """Wrap a filter that would take a null for an empty list, or fail at one in spite of a default."""
 
     @functools.wraps(original)
     def checked(*arguments: object, **options: object) -> object:
@@ -161,11 +167,11 @@ def _pairs(value: object) -> object:
 
 
 def _environment() -> _Environment:
-    made = _Environment(undefined=_Missing, finalize=_finalized, keep_trailing_newline=True)
-    made.globals = {_OWN + name: function for name, function in made.globals.items()}
-    made.filters |= {"tojson": _tojson, f"{_OWN}method": made.method, f"{_OWN}pairs": _pairs}
+    made = _Environment(undefined=_Missing, finalize=_finalize, keep_trailing_newline=True)
+    made.globals = {_RESERVED_PREFIX + name: function for name, function in made.globals.items()}
+    made.filters |= {"tojson": _tojson, f"{_RESERVED_PREFIX}method": made.method, f"{_RESERVED_PREFIX}pairs": _pairs}
     for name in ("map", "select", "reject", "selectattr", "rejectattr", "items", "int", "float"):
-        made.filters[name] = _minding_nulls(name, made.filters[name])
+        made.filters[name] = _null_safe(name, made.filters[name])
     made.tests["none"] = lambda value: value is None or isinstance(value, _Missing)
     return made
 
@@ -174,7 +180,7 @@ _ENVIRONMENT = _environment()
 
 
 class _ColumnsFirst(NodeTransformer):
-    """Jinja keeps a name such as range or namespace only where the template calls it."""
+    """Rewrites a template so that a name such as range is a column, except where the template calls it."""
 
     def __init__(self, macros: Collection[str]) -> None:
         self._functions = jinja2.defaults.DEFAULT_NAMESPACE.keys() - set(macros)
@@ -183,20 +189,22 @@ class _ColumnsFirst(NodeTransformer):
         self.generic_visit(call)
         called = call.node
         if isinstance(called, nodes.Name) and called.name in self._functions:
-            called.name = _OWN + called.name
+            called.name = _RESERVED_PREFIX + called.name
         elif isinstance(called, nodes.Getattr):
-            call.node = nodes.Filter(called.node, f"{_OWN}method", [nodes.Const(called.attr)], [], None, None)
+            call.node = nodes.Filter(
+                called.node, f"{_RESERVED_PREFIX}method", [nodes.Const(called.attr)], [], None, None
+            )
         return call
 
     def visit_For(self, loop: nodes.For) -> nodes.For:
-        """Without this, {% for key, value in map %} would split each key into its letters."""
+        """Make {% for key, value in map %} go over the pairs. It would split each key into its letters."""
         self.generic_visit(loop)
         if isinstance(loop.target, nodes.Tuple):
-            loop.iter = nodes.Filter(loop.iter, f"{_OWN}pairs", [], [], None, None)
+            loop.iter = nodes.Filter(loop.iter, f"{_RESERVED_PREFIX}pairs", [], [], None, None)
         return loop
 
     def visit_Name(self, name: nodes.Name) -> nodes.Name:
-        return nodes.Name(f"{_OWN}self", name.ctx) if name.name == "self" else name
+        return nodes.Name(f"{_RESERVED_PREFIX}self", name.ctx) if name.name == "self" else name
 
     def visit_Output(self, output: nodes.Output) -> nodes.Output:
         output.nodes = list(map(self._column, output.nodes))
@@ -204,7 +212,7 @@ class _ColumnsFirst(NodeTransformer):
         return output
 
     def _column(self, printed: nodes.Expr) -> nodes.Expr:
-        """Nobody prints the constant in {{ true }}, and a column of right answers may have that name."""
+        """Turn a printed {{ true }} into a column's name. Nobody prints the constant, and a column may be so named."""
         if isinstance(printed, nodes.Filter) and printed.node:
             printed.node = self._column(printed.node)
         is_word = isinstance(printed, nodes.Const) and isinstance(printed.value, bool | None)
@@ -224,7 +232,7 @@ def _compiled(source: str) -> jinja2.Template:
 
 
 def spelled_as(name: str, columns: Collection[str]) -> str | None:
-    """The column of that name or, failing that, the only one that differs from it in letter case."""
+    """Return the column of that name or, failing that, the only one that differs from it in letter case."""
     if name in columns:
         return name
     alike = [column for column in columns if column.casefold() == name.casefold()]
@@ -232,11 +240,12 @@ def spelled_as(name: str, columns: Collection[str]) -> str | None:
 
 
 def reference_to(column: str) -> str:
+    """Return the Jinja expression that prints a column."""
     return f"{{{{ {column if column.isidentifier() else f'{WHOLE_ROW}[{column!r}]'} }}}}"
 
 
 def advice_on_a_name(name: str, columns: Collection[str]) -> str:
-    """A "did you mean" sentence, in which a name that a template cannot say bare has its row[...]."""
+    """Return a "did you mean" sentence, in which a name that a template cannot say bare has its row[...]."""
     usual = suggest(name, columns)
     meant = next((each for each in columns if not each.isidentifier() and f"'{each}'" in usual), None)
     return f" Did you mean {reference_to(meant)}?" if meant else usual
@@ -244,7 +253,8 @@ def advice_on_a_name(name: str, columns: Collection[str]) -> str:
 
 def _names_in_single_braces(source: str) -> dict[str, str]:
     """Return each name with the text that holds it, apart from those within {% raw %}."""
-    found, is_raw = dict[str, str](), False
+    found = dict[str, str]()
+    is_raw = False
     for _, kind, text in _ENVIRONMENT.lex(source):
         is_raw = kind == "raw_begin" or (is_raw and kind != "raw_end")
         if kind == "data" and not is_raw:
@@ -252,8 +262,8 @@ def _names_in_single_braces(source: str) -> dict[str, str]:
     return found
 
 
-def _key_of_the_row(printed: nodes.Node) -> str | None:
-    while isinstance(printed, nodes.Filter) and printed.node and printed.name in _OF_A_TEXT:
+def _printed_row_key(printed: nodes.Node) -> str | None:
+    while isinstance(printed, nodes.Filter) and printed.node and printed.name in _TEXT_FILTERS:
         printed = printed.node
     match printed:
         case nodes.Getitem(node=nodes.Name(name=name), arg=nodes.Const(value=str(key))) if name == WHOLE_ROW:
@@ -264,16 +274,21 @@ def _key_of_the_row(printed: nodes.Node) -> str | None:
 
 
 class Template:
+    """A Jinja template over a row, with the columns that it reads. An invalid one raises Refused."""
+
     def __init__(self, source: str, name: str = "prompt") -> None:
-        self._source, self.name = source, name
+        self._source = source
+        self.name = name
         spaced = _SPACED_NAME.search(source)
         advice = f" (for a name with a space, write {reference_to(spaced[1])})" if spaced else ""
         with refusing(f"The {name} is not a valid Jinja template{advice}", jinja2.TemplateError, RecursionError):
             tree = _parsed(source)
-            self._names = {each: each.removeprefix(_OWN) for each in jinja2.meta.find_undeclared_variables(tree)}
+            self._names = {
+                each: each.removeprefix(_RESERVED_PREFIX) for each in jinja2.meta.find_undeclared_variables(tree)
+            }
             _compiled(source)
         guarded = {
-            node.node.name.removeprefix(_OWN)
+            node.node.name.removeprefix(_RESERVED_PREFIX)
             for node in tree.find_all((nodes.Filter, nodes.Test))
             if isinstance(node, nodes.Filter | nodes.Test)
             and node.name in ("default", "d", "defined", "undefined")
@@ -284,7 +299,7 @@ class Template:
         is_own = any(each.name == WHOLE_ROW and each.ctx != "load" for each in tree.find_all(nodes.Name))
         printed = (each for output in tree.body if isinstance(output, nodes.Output) for each in output.nodes)
         # Without these, as in {{ row['my column'] }}, every row fails. Any other key may well be optional.
-        self.printed_keys = set() if is_own else set(filter(None, map(_key_of_the_row, printed)))
+        self.printed_keys = set() if is_own else set(filter(None, map(_printed_row_key, printed)))
         self.in_single_braces = _names_in_single_braces(source)
 
     def check_braces(self, columns: Collection[str]) -> None:
@@ -297,11 +312,11 @@ class Template:
                 )
 
     def needs(self, columns: Collection[str]) -> list[str]:
-        """The columns without which it fails. One that is named row takes the whole row's place."""
+        """Return the columns without which it fails. One that is named row takes the whole row's place."""
         return sorted(self.required | (set() if spelled_as(WHOLE_ROW, columns) else self.printed_keys))
 
     def paths(self) -> Iterator[list[str | int]]:
-        """Where it reaches into a column, as in quiz.parsed.questions[0]."""
+        """Yield each path by which it reaches into a column, as in quiz.parsed.questions[0]."""
         tree = _parsed(self._source)
         own = {name.name for name in tree.find_all(nodes.Name) if name.ctx != "load"}
         for node in tree.find_all((nodes.Getattr, nodes.Getitem)):
@@ -315,10 +330,10 @@ class Template:
                 yield [node.name, *path]
 
     def values(self, row: Row) -> list[str]:
-        """What its expressions print."""
+        """Return what its expressions print."""
         return self._rendered_with_values(row)[1]
 
-    def filled(self, row: Row) -> str:
+    def render_not_blank(self, row: Row) -> str:
         """Render it, and raise RowError if all that it prints is blank. A default for every column allows that."""
         text, printed = self._rendered_with_values(row)
         if printed and not any(map(str.strip, printed)) and (names := sorted(self.required | self.printed_keys)):
@@ -335,17 +350,18 @@ class Template:
             _PRINTED.reset(token)
 
     def render(self, row: Row) -> str:
+        """Return the text for a row, or raise RowError."""
         values = {}
         for name, wanted in self._names.items():
             if column := spelled_as(wanted, row):
-                values[name] = _seen(row[column])
+                values[name] = _template_value(row[column])
             elif wanted == WHOLE_ROW:
-                values[name] = _Row({column: _seen(value, _InnerNull) for column, value in row.items()})
+                values[name] = _Row({column: _template_value(value, _InnerNull) for column, value in row.items()})
         try:
             return _compiled(self._source).render(values)
         except Exception as error:
             used = {self._names[name]: value for name, value in values.items()}
-            used |= {key: _seen(row[column]) for key in self.printed_keys if (column := spelled_as(key, row))}
+            used |= {key: _template_value(row[column]) for key in self.printed_keys if (column := spelled_as(key, row))}
             nulls = ", ".join(sorted(name for name, value in used.items() if isinstance(value, _Missing)))
             cause = f"{describe(error).partition(': ')[2]}{f' (null here: {nulls})' if nulls else ''}"
             raise RowError(f"The {self.name} template failed: {cause}.") from None

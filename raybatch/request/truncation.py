@@ -1,4 +1,4 @@
-"""A prompt that is too long, made to fit by cutting its longest values. The text around them survives."""
+"""Truncating a prompt that is too long, by cutting its longest values. The text around them survives."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -7,12 +7,13 @@ from typing import Any
 from raybatch.records import Request
 
 SETTING = "truncate"
-_SHORTEST_VALUE = 32  # characters. A shorter one may as well be a word of the template
-_MOST_VALUES = 1000
+_MIN_VALUE_CHARACTERS = 32  # characters. A shorter one may as well be a word of the template
+_MAX_VALUES = 1000
 _CHARACTERS_TO_TRY = 16  # for each token of the context, which spares the tokenizer the rest of a book
 
 
 def texts_in(value: object) -> Iterator[str]:
+    """Yield the strings within a value, at any depth."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list):
@@ -21,12 +22,13 @@ def texts_in(value: object) -> Iterator[str]:
 
 
 def texts_of(request: Request) -> list[str]:
+    """Return the texts of a request's messages, or its raw prompt."""
     found: list[str] = []
-    _changed(request, lambda text: found.append(text) or text)  # type: ignore[func-returns-value]
+    _map_texts(request, lambda text: found.append(text) or text)  # type: ignore[func-returns-value]
     return found
 
 
-def _changed(request: Request, change: Callable[[str], str]) -> Request:
+def _map_texts(request: Request, change: Callable[[str], str]) -> Request:
     def content(given: Any) -> Any:
         if isinstance(given, list):
             return list(map(content, given))
@@ -38,29 +40,29 @@ def _changed(request: Request, change: Callable[[str], str]) -> Request:
 
 
 class Cutter:
-    """Without `values`, each of the request's texts counts as one."""
+    """Cuts a request's longest values. Without `values`, each of the request's texts counts as one."""
 
     def __init__(self, request: Request) -> None:
         self._request = request
-        values = {each for each in request.values or texts_of(request) if len(each) >= _SHORTEST_VALUE}
-        self._values = sorted(values, key=lambda each: (-len(each), each))[:_MOST_VALUES]
+        values = {each for each in request.values or texts_of(request) if len(each) >= _MIN_VALUE_CHARACTERS}
+        self._values = sorted(values, key=lambda each: (-len(each), each))[:_MAX_VALUES]
         self.longest = len(self._values[0]) if self._values else 0
 
     def cut(self, characters: int) -> Request:
-        """With no value longer than that."""
+        """Return the request with no value longer than so many characters."""
 
         def shortened(text: str) -> str:
-            pieces = [text]  # every second one is a value, in which no other is looked for
+            parts = [text]  # every second one is a value, in which no other is looked for
             for value in (each for each in self._values if len(each) > characters):
-                for index in reversed(range(0, len(pieces), 2)):
-                    around = pieces[index].split(value)
-                    pieces[index : index + 1] = [piece for each in around for piece in (each, value[:characters])][:-1]
-            return "".join(pieces)
+                for index in reversed(range(0, len(parts), 2)):
+                    around = parts[index].split(value)
+                    parts[index : index + 1] = [part for each in around for part in (each, value[:characters])][:-1]
+            return "".join(parts)
 
-        return _changed(self._request, shortened)
+        return _map_texts(self._request, shortened)
 
     def to_fit(self, context: int, max_tokens: int, tokens_in: Callable[[Request], int]) -> Request | None:
-        """None if it fits as it is, or if no cut would do.
+        """Return the request cut to fit the context, or None if it fits as it is or no cut would do.
 
         The answer keeps its max_tokens, but at most half of what the text around the values leaves.
         """

@@ -2,31 +2,27 @@
 
 import dataclasses
 import logging
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import PurePosixPath
 
-from raybatch import models, storage
+from raybatch import migrations, models, storage
 from raybatch.errors import Refused
 from raybatch.excerpts import around_the_difference
 from raybatch.inputs import source as inputs
 from raybatch.inputs.files import InputFile
-from raybatch.inputs.splits import SPLIT
 from raybatch.job.fields import Job
-from raybatch.job.fingerprint import VERSION_KEY, version_of
-from raybatch.job.resources import changes_answers
+from raybatch.job.fingerprint import VERSION_KEY
 from raybatch.output.records import AcceptedChange, ModelRecord, RunRecord, TableRecord
 from raybatch.pipeline.recipe import Recipe
 from raybatch.records import Fields
-from raybatch.runner import adapters
+from raybatch.runner.adapters import adapter_differences
 from raybatch.runtime.credentials import scrub_urls, without_secrets
 
 log = logging.getLogger(__name__)
 
-_SHOWN_CHARACTERS, _SCORED = 120, "sampling scores"
-_LOAD_FORMAT = "engine setting load_format"
+_SHOWN_CHARACTERS = 120
+_SCORES_KEY = "sampling scores"
 # Entries of a fingerprint that may be accepted, with their names. Others would change the output's rows or columns.
 _ACCEPTED_AS = {
     **{name: name for name in ("endpoint", "model", "prompt", "system", "query", "seed")},
@@ -34,15 +30,17 @@ _ACCEPTED_AS = {
     "Azure deployment": "deployment",
 }
 _SAMPLING_WITH_COLUMNS = ("n", "logprobs", "structured_outputs", "scores", "truncate")
-_OF_A_DELTA_FILE = ("deleted", "partition", "schema")  # which the table's log can change while the file stays
+_DELTA_FILE_KEYS = ("deleted", "partition", "schema")  # which the table's log can change while the file stays
 
 
 class DifferentJob(Refused):
-    """A resume has found a change only once it had begun. No new answer is committed."""
+    """Raised when a resume finds a change only once it has begun. No new answer is committed."""
 
 
 @dataclass(frozen=True)
 class Change:
+    """One difference between a stored run and the job."""
+
     description: str
     name: str = ""  # by which accept_changes takes it. Empty for one that no run can go on with
     fingerprint: Fields = field(default_factory=dict)  # the entries that hold once it is accepted
@@ -75,16 +73,16 @@ def source_if_unchanged(
     run: RunRecord, recipe: Recipe, files: list[InputFile], kind: str
 ) -> inputs.Source | list[Change]:
     """Return the run's input as it lies now, or else the changes that the job does not accept."""
-    version, before = version_of(run.fingerprint), run.input.files
+    before = run.input.files
     was, now = run.fingerprint | {"format": run.format}, recipe.fingerprint() | {"format": kind}
     if ("kind of job" in was) != ("kind of job" in now):
         return [Change(f"it {'had' if run.steps else 'had no'} steps")]
-    changes = _of_the_work(run, *_with_load_formats(was, now, run, recipe), run.model, recipe)
+    was, now = migrations.with_load_formats(was, now, run, recipe.job, recipe.version)
+    changes = _job_changes(run, was, now, run.model, recipe)
     if run.input.digest:
-        return changes or _of_adapters(run, recipe) or _same_first_rows(run, recipe, files)
-    seen = _without_new_links(before, files) if version == 1 else files
-    seen = _in_the_order_of(before, seen)
-    if changes := changes + list(map(Change, _input_changes(before, seen))) or _of_adapters(run, recipe):
+        return changes or _adapter_changes(run, recipe) or _source_if_same_first_rows(run, recipe, files)
+    seen = _in_the_order_of(before, migrations.without_linked_folders(run, files))
+    if changes := changes + list(map(Change, _input_changes(before, seen))) or _adapter_changes(run, recipe):
         return changes
     moved = [dataclasses.replace(old, url=new.url, stamp=new.stamp) for old, new in zip(before, seen, strict=True)]
     return inputs.Source(moved, run.input.pieces, run.input.arrow)
@@ -96,46 +94,39 @@ def of_a_step(job: RunRecord, table: TableRecord, now: Fields, recipe: Recipe, r
     `now` is the step's fingerprint, and `run` is the step's own first run.
     """
     assert table.fingerprint
-    was, name = table.fingerprint, table.fingerprint.get("name") or ""
-    was, now = _with_load_formats(was, now, run, recipe) if run else (was, now)
-    found = _of_the_work(job, was, now, table.model, recipe, name)
-    found = found or (_of_adapters(run, recipe) if run else [])
+    was = table.fingerprint
+    name = table.fingerprint.get("name") or ""
+    if run:
+        was, now = migrations.with_load_formats(was, now, run, recipe.job, recipe.version)
+    found = _job_changes(job, was, now, table.model, recipe, name)
+    found = found or (_adapter_changes(run, recipe) if run else [])
     return [dataclasses.replace(each, description=f"in the step {name}, {each}") for each in found] if name else found
 
 
-def _of_the_work(
+def _job_changes(
     run: RunRecord, was: Fields, now: Fields, model: ModelRecord | None, recipe: Recipe, step: str = ""
 ) -> list[Change]:
     """Return the changes of the settings and the model that have not been accepted, now or before."""
     if model and recipe.job.endpoint:  # whose model is only a name
-        was, now, model = was | {"model": model.source}, now | {"model": recipe.job.model}, None
+        was = was | {"model": model.source}
+        now = now | {"model": recipe.job.model}
+        model = None
     for accepted in run.accepted_changes:
         was = was | accepted.fingerprint if accepted.step == step else was
     found = accept(of_settings(was, now), run, recipe.job, step)
     if was.get("output_schema") is None and found == of_settings({}, {"output_schema": now.get("output_schema")}):
         found = []  # a schema that is declared later converts the stored rows
-    return found + list(map(Change, of_the_model(model, recipe) if model else ()))
+    return found + list(map(Change, _model_changes(model, recipe) if model else ()))
 
 
-def _of_adapters(run: RunRecord, recipe: Recipe) -> list[Change]:
-    return list(map(Change, adapters.changes(run, recipe)))
+def _adapter_changes(run: RunRecord, recipe: Recipe) -> list[Change]:
+    return list(map(Change, adapter_differences(run, recipe)))
 
 
-def _with_load_formats(was: Fields, now: Fields, run: RunRecord, recipe: Recipe) -> tuple[Fields, Fields]:
-    """Add the entry that fingerprints before version 3 lack. The record of the job has its value."""
-    if recipe.version >= 3 or run.steps or recipe.job.predictor:
-        return was, now
-    return was | _load_format_in(run.job.get("engine_kwargs") or {}), now | _load_format_in(recipe.job.engine_kwargs)
-
-
-def _load_format_in(settings: Fields) -> Fields:
-    value = settings.get("load_format", "auto")
-    return {_LOAD_FORMAT: value} if changes_answers("load_format", value) else {}
-
-
-def _same_first_rows(run: RunRecord, recipe: Recipe, files: list[InputFile]) -> inputs.Source | list[Change]:
-    """Under a limit, what comes after the chosen rows may change."""
-    before, seen = run.input.files, files[: len(run.input.files)] if run.rows == recipe.job.limit else files
+def _source_if_same_first_rows(run: RunRecord, recipe: Recipe, files: list[InputFile]) -> inputs.Source | list[Change]:
+    """Return the input if its chosen rows are unchanged. Under a limit, what comes after them may change."""
+    before = run.input.files
+    seen = files[: len(run.input.files)] if run.rows == recipe.job.limit else files
     is_untouched = [(each.url, each.stamp) for each in before] == [(each.url, each.stamp or None) for each in seen]
     if is_untouched and all(map(_has_the_same_log_entry, before, seen)):
         return inputs.Source(before, run.input.pieces, run.input.arrow)
@@ -148,7 +139,7 @@ def _same_first_rows(run: RunRecord, recipe: Recipe, files: list[InputFile]) -> 
 
 def _has_the_same_log_entry(was: InputFile, now: InputFile) -> bool:
     """False for a Delta table's file whose rows a later version has deleted, or given other columns."""
-    return was.format != "delta" or all(was.dialect.get(key) == now.dialect.get(key) for key in _OF_A_DELTA_FILE)
+    return was.format != "delta" or all(was.dialect.get(key) == now.dialect.get(key) for key in _DELTA_FILE_KEYS)
 
 
 def of_settings(old: Fields, new: Fields) -> list[Change]:
@@ -162,15 +153,15 @@ def of_settings(old: Fields, new: Fields) -> list[Change]:
         if key.startswith("hooks"):
             return f"the {key} changed"
         was, now = around_the_difference(shown(key, old.get(key)), shown(key, new.get(key)), _SHOWN_CHARACTERS)
-        return f"the {'list of choices to score' if key == _SCORED else key} was {was} and is now {now}"
+        return f"the {'list of choices to score' if key == _SCORES_KEY else key} was {was} and is now {now}"
 
     changed = [key for key in old | new if old.get(key) != new.get(key) and key != VERSION_KEY]
-    if _SCORED in changed:  # max_tokens then follows from the choices, whatever the user gave
+    if _SCORES_KEY in changed:  # max_tokens then follows from the choices, whatever the user gave
         changed = [key for key in changed if key != "sampling max_tokens"]
-    return [Change(description(key), _name_of(key, old, new), {key: new.get(key)}) for key in changed]
+    return [Change(description(key), _acceptance_name(key, old, new), {key: new.get(key)}) for key in changed]
 
 
-def _name_of(key: str, old: Fields, new: Fields) -> str:
+def _acceptance_name(key: str, old: Fields, new: Fields) -> str:
     """Return the name by which a change of this entry is accepted, or nothing if it cannot be."""
     group, _, name = key.rpartition(" ")
     if group == "engine setting" or (group == "sampling" and name not in _SAMPLING_WITH_COLUMNS):
@@ -180,8 +171,10 @@ def _name_of(key: str, old: Fields, new: Fields) -> str:
     return _ACCEPTED_AS.get(key, "")
 
 
-def of_the_model(old: ModelRecord, recipe: Recipe) -> list[str]:
-    job, revision = recipe.job, recipe.job.model_revision
+def _model_changes(old: ModelRecord, recipe: Recipe) -> list[str]:
+    """Return how the job's model differs from the run's."""
+    job = recipe.job
+    revision = recipe.job.model_revision
     was, now = scrub_urls(old.source), scrub_urls(job.model)
     renamed = [] if was == now else [f"the model was {was} and is now {now}"]
     if job.endpoint:
@@ -195,35 +188,21 @@ def of_the_model(old: ModelRecord, recipe: Recipe) -> list[str]:
     return [] if commit == old.commit else [f"the model's commit was {old.commit} and is now {commit}"]
 
 
-def _without_new_links(old: list[InputFile], new: list[InputFile]) -> list[InputFile]:
-    """The first release passed over linked folders, and its runs go on as they began."""
-
-    def is_linked(file: InputFile) -> bool:
-        root = file.url.removesuffix(file.name)
-        return any(os.path.islink(os.path.join(root, each)) for each in PurePosixPath(file.name).parents[:-1])
-
-    known = {file.name for file in old}
-    left_out = {file.name for file in new if file.name not in known and is_linked(file)}
-    if left_out:
-        log.warning("This run began without %d file(s) in linked folders, such as %s.", len(left_out), min(left_out))
-    return [file for file in new if file.name not in left_out]
-
-
 def _in_the_order_of(old: list[InputFile], new: list[InputFile]) -> list[InputFile]:
-    """A run keeps the order in which it has numbered its rows, whatever a dataset's card says of it."""
+    """Return the files in the order in which the run numbered its rows, whatever a dataset's card says now."""
     by_name = {file.name: file for file in new}
     is_reordered = len(by_name) == len(new) and by_name.keys() == {file.name for file in old}
     return [by_name[file.name] for file in old] if is_reordered else new
 
 
 def _input_changes(old: list[InputFile], new: list[InputFile]) -> list[str]:
+    """Return how the input's files differ from the run's."""
     if len(old) != len(new):
         name = min({file.name for file in old} ^ {file.name for file in new}, default="its card")
         return [f"the input had {len(old)} file(s) and now has {len(new)} (see {name})"]
 
     def differs(was: InputFile, now: InputFile) -> bool:
-        # A run that began without a column for its splits goes on so.
-        partition = {key: value for key, value in now.partition.items() if key != SPLIT or key in was.partition}
+        partition = migrations.partition_as_begun(was, now)
         if (was.size, was.format, was.partition) != (now.size, now.format, partition):
             return True
         if not _has_the_same_log_entry(was, now):

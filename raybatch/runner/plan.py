@@ -5,33 +5,39 @@ import fnmatch
 import logging
 import os
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Literal
 
-from raybatch import models, storage
+from raybatch import migrations, models, storage
 from raybatch.engines.contract import Settings
-from raybatch.errors import Refused
+from raybatch.errors import Refused, RowError, refusing
 from raybatch.inputs import source as inputs
 from raybatch.inputs import tables
 from raybatch.inputs.files import InputFile
 from raybatch.inputs.listing import Reading
 from raybatch.job.fields import HOOK_FIELDS, Job
-from raybatch.job.fingerprint import version_of
+from raybatch.models.adapters import Finder
 from raybatch.output import discarding
 from raybatch.output.folder import FORMAT_VERSION, Damaged, Folder
 from raybatch.output.records import InputRecord, ModelRecord, RunRecord
 from raybatch.pipeline.recipe import Recipe, make_recipe
 from raybatch.records import Row
-from raybatch.runner import adapters, changes
+from raybatch.runner import changes
+from raybatch.runner.adapters import adapter_records, recorded_adapters
 from raybatch.tasks import batch_lines
 
 log = logging.getLogger(__name__)
-_TREAT_IT_AS_A_TABLE = ("prompt", "hooks", "predictor", *HOOK_FIELDS)
+
+MAX_ADAPTERS = 1000
+_TABLE_ONLY_FIELDS = ("prompt", "hooks", "predictor", *HOOK_FIELDS)
 
 
 @dataclass
 class Plan:
+    """A run's record, with the resolved job and the input that it describes."""
+
     record: RunRecord
     recipe: Recipe
     source: inputs.Source
@@ -44,27 +50,24 @@ class Plan:
         if self.record.seeds_by_request:
             self.recipe.task.seed = None
 
-    @property
-    def is_of_the_first_release(self) -> bool:
-        return version_of(self.record.fingerprint) == 1
-
     @cached_property
     def model(self) -> models.Model:
-        """Always the commit at which the run began, wherever its branch is now."""
+        """Return the model at the commit at which the run began, wherever its branch is now."""
         return self.recipe.resolve_model(self.record.model.commit)
 
     @cached_property
     def adapters(self) -> dict[str, models.Model]:
-        return adapters.as_recorded(self.record, self.recipe, self.model) if self.record.adapters else {}
+        """Return the run's LoRA adapters, by name."""
+        return recorded_adapters(self.record, self.recipe, self.model) if self.record.adapters else {}
 
     def settings(self) -> Settings:
-        if self.model.config and self.model.may_be_mistrals and "reasons" not in self.record.model_fields_set:
-            log.warning("This run began before Mistral's own tokenizers were used, so its later prompts may differ.")
+        """Return what the run asks of its engine."""
+        migrations.warn_of_mistral_tokenizer(self.record, self.model)
         return Settings(self.recipe.job, self.recipe.task, self.model, self.recipe.predictor, adapters=self.adapters)
 
 
 def recognise_input(job: Job) -> tuple[Recipe, list[InputFile]]:
-    """A job's files, and its recipe for what they hold: a table, images, or batch lines, which get their own task."""
+    """Return the resolved job and its files. They hold a table, images, or batch lines, which get their own task."""
     files = files_of(job)
     if first := first_batch_lines(job, files):
         return make_recipe(batch_lines.job_for(job, first), batch_lines.BatchLines), files
@@ -72,8 +75,8 @@ def recognise_input(job: Job) -> tuple[Recipe, list[InputFile]]:
 
 
 def first_batch_lines(job: Job, files: list[InputFile]) -> list[Row]:
-    """Empty for a table. `job` may be the first of several steps."""
-    first = [] if any(getattr(job, name) for name in _TREAT_IT_AS_A_TABLE) else batch_lines.first_lines(files[0])
+    """Return the input's first OpenAI batch lines, or none for a table. `job` may be the first of several steps."""
+    first = [] if any(getattr(job, name) for name in _TABLE_ONLY_FIELDS) else batch_lines.first_lines(files[0])
     if first and (job.name or job.has_steps):
         raise Refused(
             "The input is an OpenAI batch file, whose output has a fixed format with no place for steps, name, "
@@ -83,6 +86,8 @@ def first_batch_lines(job: Job, files: list[InputFile]) -> list[Row]:
 
 
 def files_of(job: Job) -> list[InputFile]:
+    """List a job's input files, by the rules and at the version with which its stored run began."""
+
     @cache
     def begun_with() -> list[InputFile]:
         with (folder := Folder(job.output)).errors_as(Refused):
@@ -100,6 +105,7 @@ def _unpinned(file: InputFile) -> InputFile:
 
 
 def recipe_for_a_table(job: Job, files: list[InputFile], shows_images: bool = True) -> Recipe:
+    """Return the resolved job for an input of rows or images."""
     if shows_images and files[0].kind.is_one_image and not job.image_column:
         job = job.model_copy(update={"image_column": "image"})
     recipe = make_recipe(job)
@@ -118,16 +124,17 @@ def _folder_of(file: InputFile) -> str:
 def make_plan(
     recipe: Recipe, files: list[InputFile], folder: Folder, run_scans: inputs.ScanRunner = inputs.in_threads
 ) -> Plan:
-    """The stored plan if the job still matches it, or else a new one. Nothing is written."""
-    job, kind = recipe.job, format_of_the_parts(recipe.job, folder)
+    """Return the stored plan if the job still matches it, or else a new one. Nothing is written."""
+    job = recipe.job
+    kind = format_of_the_parts(recipe.job, folder)
     _refuse_overlap(recipe, files, folder)
     with folder.errors_as(Refused):
         stored, is_taken = stored_plan(folder, job.overwrite)
 
     if stored and stored.rows and not job.overwrite:
         resumed = stored.model_copy()  # which gains the changes that the job accepts
-        version = version_of(stored.fingerprint)
-        as_begun = recipe.as_legacy(version) if version < 3 else recipe
+        version = migrations.version_of(stored)
+        as_begun = recipe.as_legacy(version) if migrations.is_legacy(version) else recipe
         outcome = changes.source_if_unchanged(resumed, as_begun, files, kind)
         if isinstance(outcome, inputs.Source):
             if resumed.accepted_changes != stored.accepted_changes:
@@ -141,7 +148,7 @@ def make_plan(
     with storage.outlasting_outages():
         found = recipe.adapter_of_the_job(model)
         source = recipe.scan(files, run_scans)
-        found |= adapters.of_the_rows(recipe, model, source)
+        found |= _adapters_named_by_rows(recipe, model, source)
     recipe.task.check_files(source.files)
     record = RunRecord(
         format_version=FORMAT_VERSION,
@@ -149,7 +156,7 @@ def make_plan(
         format=kind,
         rows=source.rows,
         model=ModelRecord(source=model.source, revision=job.model_revision, commit=model.commit, digest=model.digest),
-        adapters=adapters.records_of(found, job),
+        adapters=adapter_records(found, job),
         reasons=recipe.reasons(model),
         seeds_by_request=bool(job.cache) and job.seed is not None,
         fingerprint=recipe.fingerprint(),
@@ -157,19 +164,46 @@ def make_plan(
         input=InputRecord(files=source.files, pieces=source.pieces, schema=source.schema, digest=source.digest),
     )
     plan = Plan(record, recipe, source, is_stored=False, takes_over=is_taken, replaces=stored)
-    plan.model, plan.adapters = model, found
+    plan.model = model
+    plan.adapters = found
     return plan
 
 
+def _adapters_named_by_rows(recipe: Recipe, model: models.Model, source: inputs.Source) -> dict[str, models.Model]:
+    """Return the adapters that the rows name, by reading the whole input. A bad one is left out, to fail its rows."""
+    if not recipe.job.lora_column or recipe.job.endpoint:
+        return {}
+    names: dict[str | None, None] = {}
+    for item in inputs.rows_of(source):
+        with suppress(RowError):
+            names[recipe.task.adapter_of(item.row) or None] = None
+        if len(names) - (None in names) > MAX_ADAPTERS:
+            raise Refused(
+                f"The column {recipe.job.lora_column} names more than the limit of {MAX_ADAPTERS:,} adapters."
+            )
+    finder = Finder(model, recipe.task.input_folder)
+    found = {}
+    problems = []
+    for name in filter(None, names):
+        with refusing(f"Cannot read the adapter {name:.300}"):
+            try:
+                found[name] = finder.find(name)
+            except Refused as error:
+                problems.append(error)
+    if problems:
+        log.warning("The rows of %d adapter(s) will fail. %s", len(problems), problems[0])
+    return found
+
+
 def format_of_the_parts(job: Job, folder: Folder) -> Literal["parquet", "jsonl"]:
-    """A CSV is made from Parquet, which keeps the types."""
+    """Return the format of the committed parts. A CSV is made from Parquet, which keeps the types."""
     if job.format and folder.file_format not in (None, job.format):
         raise Refused(f"The format is {job.format}, but the output's name ends in .{folder.file_format}.")
     return "jsonl" if "jsonl" in (job.format, folder.file_format) else "parquet"
 
 
 def stored_plan(folder: Folder, overwrite: bool) -> tuple[RunRecord | None, bool]:
-    """With whether the output holds a run, which it may also when its plan is damaged or lost."""
+    """Return the stored plan, and whether the output holds a run, as it may also when its plan is damaged or lost."""
     try:
         if (stored := folder.plan()) is None:
             folder.refuse_foreign_files()
@@ -183,7 +217,7 @@ def stored_plan(folder: Folder, overwrite: bool) -> tuple[RunRecord | None, bool
 def store_record(
     folder: Folder, record: RunRecord, takes_over: bool, replaces: RunRecord | None, overwrite: bool
 ) -> RunRecord:
-    """Write a new plan, in the place of the run that was there when it was made. Returns the one that holds."""
+    """Write a new plan, in the place of the run that was there when it was made. Return the one that holds."""
     try:
         if takes_over:
             was_empty = bool(replaces and not replaces.rows)  # and so finished, with a file that holds no result
@@ -193,7 +227,7 @@ def store_record(
     except FileExistsError:
         # Another driver got there first. If its job is the same, both work from its plan.
         other = folder.plan()
-        if not other or (replaces and other.id == replaces.id) or _essence(other) != _essence(record):
+        if not other or (replaces and other.id == replaces.id) or _identity(other) != _identity(record):
             raise Refused(f"Another driver has just begun a different job in {folder.url}.") from None
         record = other
     discarding.sweep(folder, record)
@@ -201,25 +235,30 @@ def store_record(
 
 
 def store_plan(plan: Plan, folder: Folder) -> None:
+    """Write a new plan to the output. If another driver of the same job came first, adopt its plan."""
     plan.record = store_record(folder, plan.record, plan.takes_over, plan.replaces, plan.recipe.job.overwrite)
 
 
 def store_accepted_changes(record: RunRecord, folder: Folder) -> None:
     """Add the changes that this attempt has accepted to the stored plan."""
     if record.accepted_changes:
-        data, stored = folder.read_bytes("plan.json"), folder.plan()
+        data = folder.read_bytes("plan.json")
+        stored = folder.plan()
         if data and stored and stored.id == record.id and stored.accepted_changes != record.accepted_changes:
             stored.accepted_changes = record.accepted_changes
             folder.swap("plan.json", data, stored.as_stored())
 
 
-def _essence(record: RunRecord) -> list[object]:
+def _identity(record: RunRecord) -> list[object]:
+    """Return the parts of a record on which two drivers of the same job agree."""
     files = [(file.digest, file.partition) for file in record.input.files]
     rows = [files, record.input.pieces, record.seeds_by_request]
     return [record.format, record.fingerprint, record.model, record.adapters, *rows]
 
 
 def _refuse_overlap(recipe: Recipe, files: list[InputFile], folder: Folder) -> None:
+    """Refuse an input, an output or a cache that lies within another of them."""
+
     def real(url: str) -> str:
         fs, path = storage.locate(url)
         return os.path.realpath(path) if storage.is_local(fs) else storage.url_of(fs, path)
@@ -227,7 +266,8 @@ def _refuse_overlap(recipe: Recipe, files: list[InputFile], folder: Folder) -> N
     def within(path: str, outer: str) -> bool:
         return path == outer or path.startswith(outer.rstrip("/") + "/")
 
-    output, source = real(folder.url), real(recipe.job.input)
+    output = real(folder.url)
+    source = real(recipe.job.input)
     written = [output] if folder.file else [output, *(f"{output}/part-000000.{kind}" for kind in ("parquet", "jsonl"))]
     globbed = any(
         fnmatch.fnmatchcase(path, source) and ("**" in source or path.count("/") == source.count("/"))
@@ -238,7 +278,7 @@ def _refuse_overlap(recipe: Recipe, files: list[InputFile], folder: Folder) -> N
     if any(within(real(file.url), output) for file in files):
         raise Refused(f"The input lies inside the output {folder.url}. Choose another output.")
     for location in recipe.caches:
-        shelf = real(location)
-        is_in_the_input = within(shelf, source) and not storage.is_hidden(shelf[len(source) :])
-        if is_in_the_input or within(shelf, output):
+        cache_path = real(location)
+        is_in_the_input = within(cache_path, source) and not storage.is_hidden(cache_path[len(source) :])
+        if is_in_the_input or within(cache_path, output):
             raise Refused(f"The cache {location} lies inside the input or the output. Choose another place.")

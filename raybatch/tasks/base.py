@@ -1,10 +1,9 @@
 """What every task declares, and what all share: finding a row's prompt and image."""
 
-import copy
 import functools
 import logging
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import pyarrow as pa
 
@@ -27,10 +26,11 @@ VECTOR = pa.list_(pa.float32())  # a column of this type gets a fixed size once 
 
 
 class Task:
-    """A subclass sets `model_kind`, `columns` and `fields`, and writes `request` and `results`.
+    """Makes a row's request, and the row's result columns from the engine's answer.
 
-    One that asks a generator should subclass Generate, which has the request, with its sampling settings and seed.
-    A task travels to every worker, so it keeps only the job's values that it needs.
+    A subclass sets `model_kind`, `columns` and `fields`, and writes `request` and `results`. One that asks a generator
+    should subclass Generate, which has the request, with its sampling settings and seed. A task travels to every
+    worker, so it keeps only the job's values that it needs.
     """
 
     model_kind: str  # the engines that can do the task are those whose MODELS have this key
@@ -41,20 +41,20 @@ class Task:
     fields: ClassVar[tuple[str, ...]] = ()  # of the job, which a task that does not list them refuses
     routes: ClassVar[tuple[str, ...]] = ()  # of the server and of batch lines
     prompt_columns: tuple[str, ...] = ("prompt", "text")  # the first that a row has is its prompt
-    rarer_columns: tuple[str, ...] = ()  # or else the first of these
+    fallback_prompt_columns: tuple[str, ...] = ()  # and failing those, the first of these
     setting_columns: frozenset[str] = frozenset()  # that it reads where a row has them, beside any prompt
     # True promises that `request` reads only the columns that are named here or by the job, and `results` none.
     # The others then stay in Arrow. A subclass does not inherit it.
-    names_its_columns = False
+    declares_input_columns = False
     adapter_column: str | None = None
-    has_open_columns = False  # whether it takes a row to know the columns' types
+    has_open_columns = False  # True if the columns' types are known only from a first result
     writes_lines = False  # whether a result is a whole line of JSON, in the place of the row
 
     # Set by the front end.
     input_folder = ""  # where a relative path starts. Empty for a table in memory
     as_chat = True  # False sends a column's text to the model raw
     adds_ray_columns = False
-    is_legacy = False  # whether its run began under older rules, here and in engines/legacy.py
+    is_legacy = False  # whether its run began under the rules of an earlier release (migrations.py)
     reasons: bool | None = None  # whether reasoning is set apart. None leaves that to the answers
     turn: Turn | None = None  # in a job of steps
 
@@ -62,29 +62,24 @@ class Task:
         general = sampling.for_the_job(sampling.normalise, job.sampling_params)
         self.sampling = sampling.for_the_job(sampling.normalise, general | job.given("sampling"))
         self.template_kwargs: Row = {}
-        self.seed = job.seed  # for seeds by position. A run with a cache takes it away (cache/keys.py)
+        self.seed = job.seed  # for seeds by position. A run with a cache takes it away and seeds by request
         self.template = None if job.prompt is None else Template(job.prompt)
-        self.image_column, self.gives_rows = job.image_column, bool(job.predictor)
-        self.usual_columns = self.prompt_columns  # of which the input must have one
-
-    def as_legacy(self) -> Self:
-        """Return a copy for a run that began before fingerprint version 3, with the rules and defaults of that time."""
-        legacy = copy.copy(self)
-        legacy.is_legacy = True
-        legacy._with_single_braces = []
-        return legacy
+        self.image_column = job.image_column
+        self.gives_rows = bool(job.predictor)
+        self.expected_columns = self.prompt_columns  # of which the input must have one
 
     @property
     def other_templates(self) -> tuple[Template, ...]:
-        """Those over the row, beside the prompt."""
+        """Return the templates that a row fills beside the prompt."""
         return ()
 
     def templates(self) -> list[Template]:
-        """Return all that a row fills. Raises Refused for one that is not valid."""
+        """Return all the templates that a row fills. Raise Refused for one that is not valid."""
         return list(filter(None, (self.template, *self.other_templates)))
 
     @functools.cached_property
-    def _with_single_braces(self) -> list[Template]:
+    def templates_with_single_braces(self) -> list[Template]:
+        """Return the templates that have a name in single braces, which may be meant as a column."""
         return [each for each in self.templates() if each.in_single_braces]
 
     @functools.cached_property
@@ -92,32 +87,34 @@ class Task:
         return ImagePaths(self.input_folder)
 
     def request(self, item: Item, row: Row) -> Request:
-        """`row` is the item's, with what preprocess returned. Raise RowError for a row that cannot be asked."""
+        """Return a row's request, or raise RowError. `row` is the item's, with what preprocess returned."""
         raise NotImplementedError
 
     def results(self, item: Item, result: Result) -> Row:
-        """The row's values for `columns`; by default what a classifier or a predictor gave.
+        """Return the row's values for `columns`; by default what a classifier or a predictor gave.
 
         An exception fails the row. So does a text under "error", which keeps the other values.
         """
         return dict.fromkeys(self.columns.names) | (result.prediction or {})
 
     def results_for_ray(self, values: Row, result: Result) -> Row:
+        """Return the row's values for `ray_columns`."""
         return {}
 
     def failure(self, item: Item) -> Row:
-        """For a task that `writes_lines`, the line of a row that has no result."""
+        """Return the line of a row that has no result, for a task that `writes_lines`."""
         raise NotImplementedError
 
     def details_for(self, input_columns: Collection[str], has_preprocess: bool) -> list[str]:
-        """Those of `details` that this job's rows may fill."""
+        """Return those of `details` that this job's rows may fill."""
         return []
 
     def set_reasoning(self, reasons: bool | None) -> None:
+        """Say whether answers have their reasoning set apart. None leaves that to the answers."""
         self.reasons = reasons
 
     def adapter_of(self, row: Row) -> str | None:
-        """See Request.adapter."""
+        """Return the adapter that a row names: empty for none, and None if the job has no such column."""
         if not self.adapter_column:
             return None
         name = as_text(row.get(spelled_as(self.adapter_column, row) or ""))
@@ -128,19 +125,21 @@ class Task:
         return name.strip()
 
     def context_of(self, model: Model, pooling: str | None) -> int | None:
-        """The most tokens that the model reads for this task, where that is not its whole context."""
+        """Return the most tokens that the model reads for this task, where that is not its whole context."""
         return None
 
     def fingerprint(self) -> Fields:
-        """What the job's sampling and indirect request fields come to."""
+        """Return the fingerprint's entries for the job's sampling and indirect request fields."""
         settings = {f"sampling {name}": value for name, value in self.sampling.items()}
         return {"chat_template_kwargs": self.template_kwargs} | settings
 
     def prepare(self, item: Item) -> Request:
+        """Return an item's request. This is what a caller uses, and `request` is what a subclass writes."""
         row = item.row | item.hook_keys if item.hook_keys else item.row
         if self.gives_rows:  # whole, to the user's own model
             return Request(inputs=[row | {self.image_column: self.image_of(item, row)} if self.image_column else row])
-        for template in self._with_single_braces:  # only a row shows the columns of preprocess, and of a processor
+        # Only a row shows the columns of preprocess, and of a processor.
+        for template in self.templates_with_single_braces:
             template.check_braces(row)
         request = self.request(item, row)
         if self.is_legacy:
@@ -148,22 +147,23 @@ class Task:
         return request
 
     def wanted_columns(self, has_preprocess: bool) -> Collection[str]:
-        """Columns that the job is known to read; none when only the user's code knows."""
+        """Return the columns that the job is known to read; none when only the user's code knows."""
         if self.template:
             named = (*self.template.variables, *self.template.printed_keys)
         else:
-            named = () if has_preprocess or self.gives_rows else (*self.usual_columns, *self.rarer_columns)
+            named = () if has_preprocess or self.gives_rows else (*self.expected_columns, *self.fallback_prompt_columns)
         others = (name for template in self.other_templates for name in template.variables)
         return (*named, *others, *filter(None, (self.image_column, self.adapter_column)))
 
     @property
     def needs_the_row_to_finish(self) -> bool:
-        return self.gives_rows or not vars(type(self)).get("names_its_columns")
+        """True if `results` may read the row's own columns."""
+        return self.gives_rows or not vars(type(self)).get("declares_input_columns")
 
     def columns_read(self) -> frozenset[str] | None:
-        """Casefolded, in a job without hooks. None where it may be any."""
+        """Return the casefolded columns that a job without hooks reads, or None if they may be any."""
         named = (*self.wanted_columns(False), *self.prompt_columns, *self.setting_columns)
-        named += tuple(name for template in self._with_single_braces for name in template.in_single_braces)
+        named += tuple(name for template in self.templates_with_single_braces for name in template.in_single_braces)
         if self.needs_the_row_to_finish or self.turn or WHOLE_ROW in named:
             return None
         return frozenset(map(str.casefold, named))
@@ -173,7 +173,7 @@ class Task:
 
     def check_templates(self, columns: Collection[str]) -> None:
         """Refuse a template that is not valid, or that has one of these columns in single braces."""
-        for template in self._with_single_braces:
+        for template in self.templates_with_single_braces:
             sampling.for_the_job(template.check_braces, dict.fromkeys(columns))
 
     def check_columns(self, columns: Collection[str]) -> None:
@@ -188,18 +188,20 @@ class Task:
         if self.template and not (any(each.variables for each in templates) or self.image_column or self.turn):
             example = reference_to(next(iter(columns), "text"))
             log.warning("The prompt uses no column, so every row gets the same one. Write a column as in %s.", example)
-        has_a_prompt = any(spelled_as(name, columns) for name in (*self.usual_columns, *self.rarer_columns))
+        has_a_prompt = any(
+            spelled_as(name, columns) for name in (*self.expected_columns, *self.fallback_prompt_columns)
+        )
         if not (self.template or self.gives_rows or has_a_prompt):
-            *others, last = self.usual_columns
+            *others, last = self.expected_columns
             raise MissingColumn(
                 f"The input has no {', '.join(others)} or {last} column; its columns are {listed}. "
                 "Say what the model reads, as in --prompt '{{ column }}'."
             )
 
     def prompt_of(self, item: Item, row: Row) -> tuple[str, Any]:
-        """Where the prompt came from, and the prompt, which may be None. "raw" is the `prompt` of preprocess."""
+        """Return where the prompt came from, and the prompt, which may be None. "raw" is the `prompt` of preprocess."""
         if self.template:
-            return "text", self.template.render(row) if self.image_column else self.template.filled(row)
+            return "text", self.template.render(row) if self.image_column else self.template.render_not_blank(row)
         if returned := item.hook_keys:
             if returned.get("messages") is not None:
                 return "messages", row["messages"]
@@ -208,14 +210,15 @@ class Task:
         for name in self.prompt_columns:
             if row.get(name) is not None:
                 return name, row[name]
-        names = (*self.prompt_columns, *self.rarer_columns)
+        names = (*self.prompt_columns, *self.fallback_prompt_columns)
         present = ((name, row[column]) for name in names if (column := spelled_as(name, row)))
         return next((pair for pair in present if pair[1] is not None), ("", None))
 
     def image_of(self, item: Item, row: Row) -> str | bytes:
+        """Return the image in a row's image column, as bytes, a URL or an absolute path."""
         image = images.reference(row.get(spelled_as(self.image_column or "image", row) or ""))
-        return self.located(image, item, is_confined=False)
+        return self.resolve_image(image, item, is_confined=False)
 
-    def located(self, image: str | bytes, item: Item, is_confined: bool) -> str | bytes:
-        """See ImagePaths.resolve. A legacy run's relative paths started at the input's folder."""
+    def resolve_image(self, image: str | bytes, item: Item, is_confined: bool) -> str | bytes:
+        """Return the image with an absolute path. In a legacy run, a relative one starts at the input's folder."""
         return self._image_paths.resolve(image, "" if self.is_legacy else item.folder, is_confined)

@@ -1,10 +1,9 @@
-"""The lines of an OpenAI batch file, each of which is a whole request for another task, and gets a whole reply."""
+"""The task for an OpenAI batch file. Each line is a whole request for another task, and gets a whole reply."""
 
 import array
 import hashlib
 import itertools
 from collections.abc import Collection, Iterator
-from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -20,37 +19,36 @@ from raybatch.request import sampling
 from raybatch.tasks.base import Task
 from raybatch.tasks.generate import Generate
 
-_LINES_TO_RECOGNISE, _MOST_LINES_TO_TRY = 20, 1000
-_MARK = {"kind of input": "OpenAI batch lines"}
+_LINES_TO_RECOGNISE = 20
+_MAX_LINES_TO_TRY = 1000
+_FINGERPRINT_ENTRY = {"kind of input": "OpenAI batch lines"}
 _KEYS = ("custom_id", "method", "url", "body", "model", "extra_body", "metadata", "id")
 
 
 class BatchLines(Task):
-    """No job names this task. Its input does."""
+    """Answers the lines of an OpenAI batch file through an inner task. It is chosen by the input, and not by name."""
 
     columns = pa.schema([])
     writes_lines = True
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self._name, self._inner = job.task, tasks.by_name()[job.task](job)
+        self._name = job.task
+        self.inner = tasks.by_name()[job.task](job)
         self._model_names = calls.model_names(job.model, job.served_model_name)
-        self.model_kind, self.sampling = self._inner.model_kind, self._inner.sampling
-        self.context_of = self._inner.context_of  # type: ignore[method-assign]
-
-    def as_legacy(self) -> Self:
-        legacy = super().as_legacy()
-        legacy._inner = self._inner.as_legacy()
-        legacy.sampling = legacy._inner.sampling
-        return legacy
+        self.model_kind = self.inner.model_kind
+        self.sampling = self.inner.sampling
+        self.context_of = self.inner.context_of  # type: ignore[method-assign]
 
     def request(self, item: Item, row: Row) -> Request:
-        item.row, item.line = {"custom_id": row.get("custom_id")}, None  # all that the output repeats
+        item.row = {"custom_id": row.get("custom_id")}  # the output repeats nothing else
+        item.line = None
         self._check_envelope(row)
-        generate = self._inner if isinstance(self._inner, Generate) else None
+        generate = self.inner if isinstance(self.inner, Generate) else None
         usual = generate.given_sampling if generate else self.sampling
-        call = _parse(row, self._model_names, Request(sampling=usual, template_kwargs=self._inner.template_kwargs))
-        item.hook_keys, request = {"call": call}, call.requests.pop()
+        call = _parse(row, self._model_names, Request(sampling=usual, template_kwargs=self.inner.template_kwargs))
+        item.hook_keys = {"call": call}
+        request = call.requests.pop()
         if generate:
             request.sampling = generate.with_defaults(request.sampling)
         return sampling.seeded(request, self.seed, item.position)
@@ -62,7 +60,7 @@ class BatchLines(Task):
             raise RowError(f"The method must be POST, not {line['method']!r:.40}.")
         if (route := _route_of(line)) not in calls.ROUTES:
             raise RowError(f"The url {line.get('url')!r:.100} is not one of {', '.join(calls.ROUTES)}.")
-        if route not in self._inner.routes:
+        if route not in self.inner.routes:
             other = tasks.of_route(route)
             raise RowError(f"The url {route} is for the task {other}, and this model's is {self._name}.")
 
@@ -70,9 +68,9 @@ class BatchLines(Task):
         assert item.hook_keys and item.request
         for answer in result.answers:
             # OpenAI's format has a finish_reason for an answer that was cut off, and nothing for one that is wrong.
-            if isinstance(self._inner, Generate) and answer.finish_reason != "length":
+            if isinstance(self.inner, Generate) and answer.finish_reason != "length":
                 try:
-                    self._inner.checked(answer, item.request)
+                    self.inner.checked(answer, item.request)
                 except RowError as error:
                     raise RowError(f"{error}{ANSWER_FOLLOWS}{answer.text}") from None
         return replies.answered_line(item.row["custom_id"], replies.reply(item.hook_keys["call"], [result]))
@@ -81,7 +79,7 @@ class BatchLines(Task):
         return replies.failed_line(item.row.get("custom_id"), str(item.error))
 
     def fingerprint(self) -> Fields:
-        return self._inner.fingerprint() | _MARK
+        return self.inner.fingerprint() | _FINGERPRINT_ENTRY
 
     def check_columns(self, columns: Collection[str]) -> None:
         pass
@@ -105,17 +103,18 @@ class BatchLines(Task):
 
 
 def is_batch_run(fingerprint: Fields) -> bool:
-    return _MARK.items() <= fingerprint.items()
+    """True if a run with this fingerprint answers an OpenAI batch file."""
+    return _FINGERPRINT_ENTRY.items() <= fingerprint.items()
 
 
 def first_lines(file: InputFile) -> list[Row]:
-    """The batch lines among a file's first rows."""
-    rows = itertools.islice(inputs.placed_rows(file, _MOST_LINES_TO_TRY), _LINES_TO_RECOGNISE)
+    """Return the batch lines among a file's first rows."""
+    rows = itertools.islice(inputs.placed_rows(file, _MAX_LINES_TO_TRY), _LINES_TO_RECOGNISE)
     return [row for _, row in rows if _is_line(row)]
 
 
 def job_for(job: Job, first: list[Row]) -> Job:
-    """With the format that such lines need and, unless the job names one, the task that most of them ask for."""
+    """Return the job with the JSONL format and, unless it names a task, the one that most of these lines ask for."""
     for name in ("system", "image_column", "lora_column", "columns"):
         if getattr(job, name):
             raise Refused(f"{name} cannot be honoured with an OpenAI batch file, whose lines are whole requests.")
@@ -135,12 +134,13 @@ def _route_of(line: Row) -> str:
 
 
 def _id_of(line: Row) -> str | None:
-    """As text, so that 7 and "7" count as the same."""
+    """Return a line's custom_id as text, so that 7 and "7" count as the same. None if it has no valid one."""
     given = line.get("custom_id")
     return str(given) if isinstance(given, str | int) and not isinstance(given, bool) and given != "" else None
 
 
 def _parse(line: Row, model_names: tuple[str, ...], defaults: Request) -> calls.Call:
+    """Return the API call that a line makes, or raise RowError."""
     if beside := [name for name, value in line.items() if name not in _KEYS and value is not None]:
         raise RowError(f"{beside[0]!r:.60} cannot be honoured beside the body. A parameter goes within it.")
     body = line.get("body")

@@ -15,21 +15,23 @@ if TYPE_CHECKING:
 
 
 class Classify(Task):
+    """The task classify: a text or an image in, a label and its score out."""
+
     model_kind = "classifier"
     columns = pa.schema({"label": pa.string(), "score": pa.float64(), "error": pa.string()})
     fields = ("image_column", "truncate")
     routes = ("/classify",)
     setting_columns = frozenset({"image"})
-    names_its_columns = True
+    declares_input_columns = True
 
     def __init__(self, job: "Job") -> None:
         super().__init__(job)
         if job.endpoint:
             raise Refused("The task classify cannot be honoured with --endpoint. For a chat model, use --choices.")
-        self.usual_columns = (*self.prompt_columns, job.image_column or "image")
+        self.expected_columns = (*self.prompt_columns, job.image_column or "image")
 
     def request(self, item: Item, row: Row) -> Request:
-        """With a text and an image, since only the engine knows which its model takes."""
+        """Return a request with both a text and an image, since only the engine knows which its model takes."""
         text = None if self.image_column else self.prompt_of(item, row)[1]
         given = {} if text is None else {"text": as_text(text)}
         try:

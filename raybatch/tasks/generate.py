@@ -3,7 +3,7 @@
 import functools
 import json
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 _SETTING_COLUMNS = frozenset({"sampling_params", "chat_template_kwargs", "tools"})
 _SHAREGPT = "conversations"
 _REQUEST_COLUMNS = _SETTING_COLUMNS | {"messages", "prompt", _SHAREGPT}
-_TEXT, _COUNT = pa.string(), pa.int64()
+_TEXT = pa.string()
+_COUNT = pa.int64()
 _TOKEN = {"token": _TEXT, "logprob": pa.float64()}
 _LOGPROBS = pa.list_(pa.struct(_TOKEN | {"top_logprobs": pa.list_(pa.struct(_TOKEN))}))
 _REASONING = pa.field("reasoning", _TEXT)
@@ -33,6 +34,8 @@ _ENDED_IN_REASONING = "The model stopped inside its reasoning, before any answer
 
 
 class Generate(Task):
+    """Builds a chat or a raw prompt with its sampling settings, and checks each answer against its constraint."""
+
     model_kind = "generator"
     columns = pa.schema(
         {
@@ -65,21 +68,22 @@ class Generate(Task):
     )
     routes = (calls.CHAT, calls.COMPLETIONS, calls.RESPONSES, "/generate", "/batch")
     prompt_columns = ("messages", "prompt", "text")
-    rarer_columns = (_SHAREGPT,)
+    fallback_prompt_columns = (_SHAREGPT,)
     setting_columns = _SETTING_COLUMNS
-    names_its_columns = True
+    declares_input_columns = True
 
     def __init__(self, job: "Job") -> None:
         super().__init__(job)
-        self._system, self._truncates = job.system, job.truncate
-        self._fills_system = "{" in (job.system or "")  # any other text is spared Jinja
+        self._system = job.system
+        self._truncates = job.truncate
+        self.renders_system = "{" in (job.system or "")  # any other text is spared Jinja
         self.adapter_column = job.lora_column
         if job.lora and job.lora_column:
             raise Refused("An adapter comes either from lora or from lora_column. Give only one of them.")
         if job.json_schema is not None and job.choices:
             raise Refused("An answer follows either json_schema or choices. Give only one of them.")
-        self._scored = _choices_to_score(job)
-        if choices := self._scored:
+        self._scored_choices = _choices_to_score(job)
+        if choices := self._scored_choices:
             self.sampling = sampling.for_the_job(lambda params: scores.settings(params, choices), self.sampling)
             self.columns = self.columns.append(pa.field("scores", pa.struct(dict.fromkeys(choices, pa.float64()))))
         elif job.json_schema is not None or job.choices:
@@ -87,53 +91,45 @@ class Generate(Task):
             self.sampling["structured_outputs"] = sampling.for_the_job(constraints.normalise, constraint)
         # One object for all the rows that set nothing, which is therefore never changed.
         self.sampling = {"max_tokens": sampling.DEFAULT_MAX_TOKENS} | self.sampling
-        self.given_sampling, self._is_greedy_by_default = self.sampling, bool(job.choices)
+        self.given_sampling = self.sampling
+        self.is_greedy_by_default = bool(job.choices)
         self.sampling = self.with_defaults(self.sampling)
         self.template_kwargs = dict(job.chat_template_kwargs)
         if tools := job.tools or self.template_kwargs.pop("tools", None):
             self.template_kwargs["tools"] = sampling.for_the_job(tool_calls.checked, tools)
-        self._parsed = self._answer_model = self._answer_model_digest = None
-        self._schema: str | None = self.sampling.get("structured_outputs", {}).get("json")
+        self.parsed_column = self._answer_model = self.answer_model_digest = None
+        self.schema_text: str | None = self.sampling.get("structured_outputs", {}).get("json")
         if isinstance(given := job.json_schema, answer_model.ModelSchema):
             self._answer_model = UserCode("json_schema", given.model, None, False)
-            self._answer_model_digest = code_digest.digest(given.model)
-        if self._schema:
-            self._parsed = parsed_field(json.dumps(given.of_the_values) if self._answer_model else self._schema)
-            self.columns = self.columns.append(self._parsed)
+            self.answer_model_digest = code_digest.digest(given.model)
+        if self.schema_text:
+            self.parsed_column = parsed_field(
+                json.dumps(given.serialization_schema) if self._answer_model else self.schema_text
+            )
+            self.columns = self.columns.append(self.parsed_column)
         if job.truncate:
             self.columns = self.columns.append(pa.field("truncated", pa.bool_()))
         if self.gives_rows:
             self.details = Task.details
 
-    def as_legacy(self) -> Self:
-        """Its system message was sent as written, its choices were sampled, and `parsed` was what the model wrote."""
-        legacy = super().as_legacy()
-        legacy._fills_system = legacy._is_greedy_by_default = False
-        legacy.sampling = self.given_sampling
-        if self._answer_model and self._schema:
-            legacy._answer_model_digest = None
-            legacy._parsed = parsed_field(self._schema)
-            legacy.columns = self.columns.set(self.columns.get_field_index("parsed"), legacy._parsed)
-        return legacy
-
     def fingerprint(self) -> Fields:
-        return super().fingerprint() | without_nulls({"hooks (class of json_schema)": self._answer_model_digest})
+        return super().fingerprint() | without_nulls({"hooks (class of json_schema)": self.answer_model_digest})
 
     @functools.cached_property
     def _system_template(self) -> Template:
-        """Made late, since a legacy run may have begun with a text that is no valid template."""
+        """Compile the system message. That is done late, since a legacy run's may be no valid template."""
         return Template(self._system or "", "system")
 
     @property
     def other_templates(self) -> tuple[Template, ...]:
-        return (self._system_template,) if self._fills_system else ()
+        return (self._system_template,) if self.renders_system else ()
 
     def _system_of(self, row: Row) -> str | None:
-        return self._system_template.render(row) if self._fills_system else self._system
+        return self._system_template.render(row) if self.renders_system else self._system
 
     def with_defaults(self, params: Row) -> Row:
         """Return the sampling settings with the defaults that depend on them."""
-        return sampling.greedy_unless_sampled(params) if self._is_greedy_by_default else params
+        return sampling.greedy_unless_sampled(params) if self.is_greedy_by_default else params
 
     def set_reasoning(self, reasons: bool | None) -> None:
         super().set_reasoning(reasons)
@@ -157,7 +153,7 @@ class Generate(Task):
         returned = item.hook_keys or {}
         if item.struct_columns:
             padded = _REQUEST_COLUMNS.intersection(name.casefold() for name in (*item.struct_columns, *returned))
-            row = row | {name: _unpadded(value) for name, value in row.items() if name.casefold() in padded}
+            row = row | {name: _without_struct_nulls(value) for name, value in row.items() if name.casefold() in padded}
         request = self._settings(row, has_tools="tools" in returned)
         kind, value = self.prompt_of(item, row)
         kind = "messages" if kind == _SHAREGPT else kind
@@ -168,8 +164,8 @@ class Generate(Task):
             request.prompt = f"{system}\n\n{messages.text(value)}" if system else messages.text(value)
         else:
             request.messages = self._conversation(kind, value, item, row)
-        if self._scored and request.sampling is not self.sampling:
-            request.sampling = scores.settings(request.sampling, self._scored)
+        if self._scored_choices and request.sampling is not self.sampling:
+            request.sampling = scores.settings(request.sampling, self._scored_choices)
         if self.adapter_column:
             request.adapter = self.adapter_of(row)
         if self._answer_model:
@@ -179,6 +175,7 @@ class Generate(Task):
         return request if self.seed is None else sampling.seeded(request, self.seed, item.position)
 
     def _values_in(self, request: Request, item: Item, row: Row) -> list[str] | None:
+        """Return the row's values within the prompt, which are what truncate may cut."""
         if self.template:
             return [value for template in self.templates() for value in template.values(row)]
         texts = truncation.texts_of(request)
@@ -187,10 +184,13 @@ class Generate(Task):
         return own if 2 * sum(map(len, own)) >= asked else None  # else preprocess has made most of the prompt
 
     def _conversation(self, kind: str, value: object, item: Item, row: Row) -> list[Row]:
+        """Return a row's messages, with its images and the job's system message."""
         if kind == "messages" or isinstance(value, list):  # some datasets keep a conversation in their prompt column
-            chat = messages.conversation(_decoded(value))
-            for slot in messages.image_slots(chat):
-                slot["url"] = self.located(slot["url"], item, is_confined=_is_named_by_the_row(slot["url"], item))
+            chat = messages.conversation(_parse_if_json(value))
+            for entry in messages.image_slots(chat):
+                entry["url"] = self.resolve_image(
+                    entry["url"], item, is_confined=_is_named_by_the_row(entry["url"], item)
+                )
         else:
             chat = [{"role": "user", "content": messages.text(value)}]
         if self.image_column:
@@ -201,22 +201,24 @@ class Generate(Task):
         return chat
 
     def _settings(self, row: Row, has_tools: bool) -> Request:
-        params, switches = self.sampling, self.template_kwargs
+        """Return a request that has only its sampling settings and template_kwargs: the job's, and the row's own."""
+        params = self.sampling
+        template_kwargs = self.template_kwargs
         if row.keys().isdisjoint(_SETTING_COLUMNS):
-            return Request(None, None, params, switches)
+            return Request(None, None, params, template_kwargs)
         if given := row.get("chat_template_kwargs"):
-            switches = switches | _mapping(given)
-        if own := _decoded(row.get("sampling_params")):
+            template_kwargs = template_kwargs | _mapping(given)
+        if own := _parse_if_json(row.get("sampling_params")):
             if isinstance(own, dict) and "chat_template_kwargs" in own:
                 own = dict(own)
-                switches = switches | _mapping(own.pop("chat_template_kwargs"))
+                template_kwargs = template_kwargs | _mapping(own.pop("chat_template_kwargs"))
             params = self.with_defaults(self.given_sampling | sampling.normalise(own))
         # A column of that name may well list hammers and saws.
-        if (tools := _decoded(row.get("tools"))) and (has_tools or _defines_functions(tools)):
-            switches = switches | {"tools": tools}
-        if switches is not self.template_kwargs and "tools" in switches:
-            switches["tools"] = tool_calls.checked(switches["tools"])
-        return Request(sampling=params, template_kwargs=switches)
+        if (tools := _parse_if_json(row.get("tools"))) and (has_tools or _defines_functions(tools)):
+            template_kwargs = template_kwargs | {"tools": tools}
+        if template_kwargs is not self.template_kwargs and "tools" in template_kwargs:
+            template_kwargs["tools"] = tool_calls.checked(template_kwargs["tools"])
+        return Request(sampling=params, template_kwargs=template_kwargs)
 
     def results(self, item: Item, result: Result) -> Row:
         if not result.answers:
@@ -238,21 +240,22 @@ class Generate(Task):
             values["logprobs"] = _without_bytes(first.logprobs)
         if first.tool_calls:
             values["tool_calls"] = first.tool_calls
-        if self._scored:
+        if self._scored_choices:
             values |= result.prediction or {}
         if self._truncates:
             values["truncated"] = result.truncated
         if self.reasons or (first.reasoning and self.reasons is None):
             values["reasoning"] = first.reasoning
-        if self._parsed:
+        if self.parsed_column:
             values["parsed"] = None
         if first.reasoning and not (first.text or first.tool_calls):
             is_cut = first.finish_reason == "length"
-            values["response"], values["error"] = None, _CUT_IN_REASONING if is_cut else _ENDED_IN_REASONING
+            values["response"] = None
+            values["error"] = _CUT_IN_REASONING if is_cut else _ENDED_IN_REASONING
         elif item.request:
             try:
                 value, *_ = [self.checked(each, item.request) for each in result.answers]
-                if field := self._parsed:
+                if field := self.parsed_column:
                     if not (is_json(field) or fits(value, field.type)):
                         raise RowError(f"The answer does not fit the parsed column, whose type is {field.type!s:.200}.")
                     values["parsed"] = value
@@ -266,11 +269,11 @@ class Generate(Task):
             tool_calls.check(answer, request)
         if answer.tool_calls or not (constraint := constraints.asked_in(request.sampling)):
             return None
-        if not (self._answer_model and constraint.get("json") == self._schema):
+        if not (self._answer_model and constraint.get("json") == self.schema_text):
             return constraints.parse(constraint, answer.text, answer.finish_reason)
-        judge = functools.partial(answer_model.validated, self._answer_model.load())
-        value = constraints.parse(constraint, answer.text, answer.finish_reason, judge)
-        return value if self._answer_model_digest else json.loads(answer.text)
+        validate = functools.partial(answer_model.validated, self._answer_model.load())
+        value = constraints.parse(constraint, answer.text, answer.finish_reason, validate)
+        return value if self.answer_model_digest else json.loads(answer.text)
 
     def results_for_ray(self, values: Row, result: Result) -> Row:
         tokens = result.answers[0].token_ids if result.answers else None
@@ -283,6 +286,7 @@ class Generate(Task):
 
 
 def _choices_to_score(job: "Job") -> list[str]:
+    """Return the distinct choices of a job with scores, and none for any other job."""
     if not job.scores:
         return []
     if not job.choices:
@@ -304,22 +308,24 @@ def _without_bytes(steps: list[Row] | None) -> list[Row] | None:
     return steps and [entry(step) | {"top_logprobs": list(map(entry, step["top_logprobs"]))} for step in steps]
 
 
-def _unpadded(value: object) -> Any:
-    """As JSON lines would give it. A Parquet struct has the keys of all rows, at every depth."""
+def _without_struct_nulls(value: object) -> Any:
+    """Return a value without the nulls of a Parquet struct, which has the keys of all rows at every depth."""
     if isinstance(value, dict):
         kept = without_nulls(value).items()
         return {
-            as_text(key): inner if key in ("bytes", "image") and isinstance(inner, bytes) else _unpadded(inner)
+            as_text(key): inner
+            if key in ("bytes", "image") and isinstance(inner, bytes)
+            else _without_struct_nulls(inner)
             for key, inner in kept
         }
-    return list(map(_unpadded, value)) if isinstance(value, list) else as_text(value)
+    return list(map(_without_struct_nulls, value)) if isinstance(value, list) else as_text(value)
 
 
 def _is_named_by_the_row(image: str | bytes, item: Item) -> bool:
     """True if an image comes from a conversation in the input, and False if preprocess has chosen it."""
     if not item.hook_keys or item.hook_keys.keys().isdisjoint(("messages", "prompt", "text", _SHAREGPT)):
         return True
-    return any(image in messages.images_within(_decoded(value)) for value in item.row.values())
+    return any(image in messages.images_within(_parse_if_json(value)) for value in item.row.values())
 
 
 def _defines_functions(value: object) -> bool:
@@ -328,8 +334,11 @@ def _defines_functions(value: object) -> bool:
     )
 
 
-def _decoded(value: object) -> Any:
-    """CSV has only text, and other tools keep JSON as text in Parquet too."""
+def _parse_if_json(value: object) -> Any:
+    """Return a value, parsed if it is JSON text.
+
+    CSV has only text, and other tools keep JSON as text in Parquet too.
+    """
     try:
         return json.loads(value) if isinstance(value, str | bytes) else value
     except ValueError:
@@ -337,7 +346,7 @@ def _decoded(value: object) -> Any:
 
 
 def _mapping(value: object) -> Row:
-    value = _decoded(value) or {}
+    value = _parse_if_json(value) or {}
     if not isinstance(value, dict):
         raise RowError(f"chat_template_kwargs must be a mapping, not {type(value).__name__}.")
     return without_nulls(value)

@@ -1,4 +1,4 @@
-"""The user's preprocess and postprocess, given as functions or as a file."""
+"""Loading the user's preprocess, postprocess and predictor from a file."""
 
 import functools
 import hashlib
@@ -27,6 +27,7 @@ class FileHook:
     name: str
 
     def load(self) -> Code:
+        """Return the function or class itself, running the file's source if this process has not yet."""
         return cast(Code, getattr(_module(self.path, self.source), self.name))
 
     def __call__(self, /, *arguments: object, **options: object) -> object:
@@ -59,6 +60,7 @@ def _load(given: str, what: str) -> tuple[str, str, types.ModuleType]:
 
 
 def load_named(path: str, name: str) -> FileHook:
+    """Load a file, and return its function or class of this name."""
     path, source, module = _load(path, name)
     if not callable(getattr(module, name, None)):
         raise Refused(f"{path} does not define {name}.")
@@ -66,7 +68,7 @@ def load_named(path: str, name: str) -> FileHook:
 
 
 def load_file(path: str) -> Fields:
-    """Those of preprocess, postprocess and output_schema that the file defines."""
+    """Return those of preprocess, postprocess and output_schema that the file defines."""
     path, source, module = _load(path, "the hooks")
     defined = [name for name in ("preprocess", "postprocess") if callable(getattr(module, name, None))]
     found: Fields = {name: FileHook(path, source, name) for name in defined}

@@ -30,11 +30,14 @@ _SAMPLING = (
 
 
 def suits(settings: Settings) -> bool:
+    """True for any job, since --engine auto falls back to this engine."""
     return True
 
 
 def _generator(settings: Settings) -> EngineSpec:
-    spec, model = _specify(settings, "generator:Generator"), settings.model
+    """Check that the model can generate under these settings, and return the replica's spec."""
+    spec = _engine_spec(settings, "generator:Generator")
+    model = settings.model
     sampling.for_the_job(check_sampling, settings.task.sampling)
     if model.config.get("is_encoder_decoder"):
         raise Refused(f"{model.source} is an encoder-decoder model; only decoder models can generate here.")
@@ -56,24 +59,25 @@ def _embedder(settings: Settings) -> EngineSpec:
     require("embedded", "torch", "transformers", "sentence_transformers")
     config = embedding_config(settings.model, settings.job.pooling)
     size = config.as_read(settings.task.is_legacy).size
-    return dataclasses.replace(_specify(settings, "encoders:Embedder", config), embedding_size=size)
+    return dataclasses.replace(_engine_spec(settings, "encoders:Embedder", config), embedding_size=size)
 
 
 def _classifier(settings: Settings) -> EngineSpec:
     scoring.check_classifier(settings.model)
-    return _specify(settings, "encoders:Classifier")
+    return _engine_spec(settings, "encoders:Classifier")
 
 
 def _reranker(settings: Settings) -> EngineSpec:
     require("embedded", "torch", "transformers", "sentence_transformers")
     scoring.check_reranker(settings.model)
-    return _specify(settings, "encoders:Reranker")
+    return _engine_spec(settings, "encoders:Reranker")
 
 
 MODELS = {"generator": _generator, "embedder": _embedder, "classifier": _classifier, "reranker": _reranker}
 
 
-def _specify(settings: Settings, place: str, *arguments: object) -> EngineSpec:
+def _engine_spec(settings: Settings, target: str, *arguments: object) -> EngineSpec:
+    """Check the job's settings, and return the spec of a replica that runs the class at `target`."""
     job = settings.job
     for name in ("tensor_parallel_size", "pipeline_parallel_size"):
         # Under auto, a job written for a cluster also runs on a laptop.
@@ -85,7 +89,8 @@ def _specify(settings: Settings, place: str, *arguments: object) -> EngineSpec:
         raise Refused(f"The transformers engine cannot honour dtype '{chosen['dtype']}'. Use one of {list(_DTYPES)}.")
     if chosen.get("device", "cpu") not in ("cpu", "cuda", "mps"):
         raise Refused("The transformers engine's device must be cpu, cuda or mps.")
-    limit, asked = settings.model.context, chosen.get("max_model_len")
+    limit = settings.model.context
+    asked = chosen.get("max_model_len")
     if asked is not None and not (isinstance(asked, int) and 1 < asked <= (limit or asked)):
         raise Refused(f"max_model_len must be a whole number, at most the model's own {limit}; it is {asked!r}.")
     if "device" in chosen or job.gpus_per_replica is not None:
@@ -100,10 +105,11 @@ def _specify(settings: Settings, place: str, *arguments: object) -> EngineSpec:
     options = {"runtime_env": settings.ray_config.get("runtime_env")}
     if demand.gpus_each:
         options["accelerator_type"] = settings.ray_config.get("accelerator_type")
-    return EngineSpec("transformers", partial(_start, place, settings, *arguments), demand, options)
+    return EngineSpec("transformers", partial(_start, target, settings, *arguments), demand, options)
 
 
 def check_sampling(params: Row) -> None:
+    """Raise RowError for a sampling setting that this engine does not take."""
     sampling.check_names("transformers", params, _SAMPLING)
     tokens = params.get("stop_token_ids", [])
     if not (isinstance(tokens, list) and all(isinstance(token, int) for token in tokens)):
@@ -114,7 +120,7 @@ def check_sampling(params: Row) -> None:
         constraints.grammar(params["structured_outputs"])
 
 
-def _start(place: str, *arguments: object) -> Engine:
-    """Only a replica imports these modules, and with them torch."""
-    engine: Engine = resolve_name(f"{__name__}.{place}")(*arguments)
+def _start(target: str, *arguments: object) -> Engine:
+    """Import an engine's class, and start it. Only a replica imports these modules, and with them torch."""
+    engine: Engine = resolve_name(f"{__name__}.{target}")(*arguments)
     return engine

@@ -23,28 +23,33 @@ from raybatch.request import images
 _BATCHES_TO_SORT = 32  # among which texts of similar length are found
 
 
-def _padded(batch: list[list[int]], pad: int | None, device: str) -> dict[str, torch.Tensor]:
+def _pad_batch(batch: list[list[int]], pad: int | None, device: str) -> dict[str, torch.Tensor]:
     ids = np.full((len(batch), max(map(len, batch))), pad or 0)
     mask = np.zeros_like(ids)
     for index, row in enumerate(batch):
-        ids[index, : len(row)], mask[index, : len(row)] = row, 1
+        ids[index, : len(row)] = row
+        mask[index, : len(row)] = 1
     return {"input_ids": torch.from_numpy(ids).to(device), "attention_mask": torch.from_numpy(mask).to(device)}
 
 
 class _Text(NamedTuple):
+    """A tokenised text to embed."""
+
     ids: list[int]
     prompt_length: int = 0  # tokens that a model may leave out of its pooling
     task: str | None = None  # query or document, by which a model may choose its layers
 
 
 class Embedder:
+    """Embeds texts with sentence-transformers."""
+
     def __init__(self, settings: Settings, config: EmbeddingConfig) -> None:
         from sentence_transformers import SentenceTransformer
 
         loader = Loader(settings)
         self._device = loader.device
         self._model = SentenceTransformer(
-            loader.source, device=loader.device, model_kwargs=loader.for_weights, **loader.common
+            loader.source, device=loader.device, model_kwargs=loader.model_kwargs, **loader.hub_kwargs
         ).eval()
         pooling = settings.job.pooling
         for module in self._model:
@@ -58,17 +63,18 @@ class Embedder:
 
     async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
         config = self._config.as_read(request.is_legacy)
-        tokenize = self._tokenized_by_the_model if config.own_tokenizing else self._tokenized
+        tokenize = self._tokenize_with_model if config.own_tokenizing else self._tokenize
         texts = [tokenize(text, request) for text in request.inputs or ()]
         vectors = [each[: config.truncate_dim] for each in await self._batcher(texts, lambda text: len(text.ids))]
         return Result([], sum(len(text.ids) for text in texts), None, embeddings=vectors)
 
-    def _tokenized(self, text: str, request: Request) -> _Text:
-        return _Text(self._texts.tokenized(self._texts.to_embed(text, request), request.sampling)["input_ids"])
+    def _tokenize(self, text: str, request: Request) -> _Text:
+        return _Text(self._texts.tokenize(self._texts.embedding_input(text, request), request.sampling)["input_ids"])
 
-    def _tokenized_by_the_model(self, text: str, request: Request) -> _Text:
-        self._texts.to_embed(text, request)  # for its checks
-        [text], kind = self._texts.clipped([text]), request.sampling.get("input_type")
+    def _tokenize_with_model(self, text: str, request: Request) -> _Text:
+        self._texts.embedding_input(text, request)  # for its checks
+        [text] = self._texts.clipped([text])
+        kind = request.sampling.get("input_type")
         task = "document" if kind == "passage" else kind
         preprocess = partial(self._model.preprocess, [text], prompt=self._config.prompts.get(kind) or None, task=task)
         with blaming_the_row("The tokenizer rejected the prompt"):
@@ -83,7 +89,7 @@ class Embedder:
     def _embed(self, batch: list[_Text]) -> list[Any]:
         vectors: list[Any] = []
         for (length, task), texts in itertools.groupby(batch, lambda text: (text.prompt_length, text.task)):
-            features: Row = _padded([text.ids for text in texts], self._texts.tokenizer.pad_token_id, self._device)
+            features: Row = _pad_batch([text.ids for text in texts], self._texts.tokenizer.pad_token_id, self._device)
             features |= {"prompt_length": length} if length else {}
             vectors += list(self._model(features, task=task)["sentence_embedding"].float().cpu().numpy())
         return vectors
@@ -93,15 +99,19 @@ class Embedder:
 
 
 class Classifier:
+    """Classifies texts or images with transformers."""
+
     def __init__(self, settings: Settings) -> None:
         loader = Loader(settings)
-        self._device, self._texts, self._config = loader.device, None, settings.model.config
+        self._device = loader.device
+        self._texts = None
+        self._config = settings.model.config
         if settings.model.is_a(scoring.IMAGE_CLASSIFIER):
-            self._model = loader.model(transformers.AutoModelForImageClassification)
-            self._images = loader.part(transformers.AutoImageProcessor)
+            self._model = loader.load_model(transformers.AutoModelForImageClassification)
+            self._images = loader.load_preprocessor(transformers.AutoImageProcessor)
         else:
-            self._model = loader.model(transformers.AutoModelForSequenceClassification)
-            tokenizer = loader.part(transformers.AutoTokenizer)
+            self._model = loader.load_model(transformers.AutoModelForSequenceClassification)
+            tokenizer = loader.load_preprocessor(transformers.AutoTokenizer)
             self._texts = Texts("transformers", tokenizer, EmbeddingConfig(), loader.context)
         self.capacity = (_BATCHES_TO_SORT if self._texts else 2) * settings.job.batch_size
         self._batcher = Batcher(self._classify, settings.job.batch_size, self.capacity)
@@ -123,7 +133,7 @@ class Classifier:
     @torch.inference_mode()
     def _classify(self, batch: list[Any]) -> list[Row]:
         if self._texts:
-            inputs = _padded(batch, self._model.config.pad_token_id, self._device)
+            inputs = _pad_batch(batch, self._model.config.pad_token_id, self._device)
         else:
             inputs = {"pixel_values": torch.cat(batch).to(self._device, self._model.dtype)}
         return [scoring.best_label(self._config, each) for each in self._model(**inputs).logits.float().cpu().numpy()]
@@ -133,12 +143,14 @@ class Classifier:
 
 
 class Reranker:
+    """Scores pairs of a query and a text with a CrossEncoder of sentence-transformers."""
+
     def __init__(self, settings: Settings) -> None:
         from sentence_transformers import CrossEncoder
 
         loader = Loader(settings)
         self._model = CrossEncoder(
-            loader.source, device=loader.device, model_kwargs=loader.for_weights, **loader.common
+            loader.source, device=loader.device, model_kwargs=loader.model_kwargs, **loader.hub_kwargs
         )
         # A tokenizer of its own, since the model's is busy in the batcher's thread.
         self._texts = Texts("transformers", copy.deepcopy(self._model.tokenizer), EmbeddingConfig(), loader.context)

@@ -32,53 +32,58 @@ _Row = TypeVar("_Row", Sequence, Scoring)
 
 
 class Generator:
-    """One thread steps a running batch, and gives the places of finished rows to waiting ones."""
+    """Generates text with continuous batching: one thread steps a batch, and refills the slots of finished rows."""
 
     def __init__(self, settings: Settings) -> None:
-        loader, sees = Loader(settings), settings.model.reads_images
-        kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
-        job, self._model = settings.job, loader.model(kind)
+        loader = Loader(settings)
+        reads_images = settings.model.reads_images
+        kind = transformers.AutoModelForImageTextToText if reads_images else transformers.AutoModelForCausalLM
+        job = settings.job
+        self._model = loader.load_model(kind)
         if job.lora:
             self._model = merged(self._model, settings.adapters[job.lora].local_source())
         self._adapters = MixedAdapters(self._model, NamedAdapters(settings)) if job.lora_column else None
-        self._reasoning, self._reads_calls = settings.reasoning, job.tool_parser != parsers.OFF
-        processor = loader.part(transformers.AutoProcessor) if sees else None
-        tokenizer = processor.tokenizer if processor else loader.part(transformers.AutoTokenizer)
+        self._reasoning = settings.reasoning
+        self._reads_calls = job.tool_parser != parsers.OFF
+        processor = loader.load_preprocessor(transformers.AutoProcessor) if reads_images else None
+        tokenizer = processor.tokenizer if processor else loader.load_preprocessor(transformers.AutoTokenizer)
         self._prompts = Prompts(tokenizer, loader.context or DEFAULT_CONTEXT, settings.chat_template, processor)
         self._defaults = ModelDefaults(settings)
         ends = self._model.generation_config.eos_token_id
         self._end_tokens = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
         self._vocabulary_size = self._model.get_output_embeddings().weight.shape[0]
-        self._batch_size, self.capacity = job.batch_size, 8 * job.batch_size
-        self._places_for_images = asyncio.Semaphore(job.batch_size)  # a waiting image takes megabytes
-        self._can_join = not sees
+        self._batch_size = job.batch_size
+        self.capacity = 8 * job.batch_size
+        self._image_semaphore = asyncio.Semaphore(job.batch_size)  # a waiting image takes megabytes
+        self._can_join = not reads_images
         self._waiting: Waiting[Sequence | Scoring] = Waiting()
-        threading.Thread(target=self._serve, daemon=True).start()
+        threading.Thread(target=self._run_loop, daemon=True).start()
 
     async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
-        slots = list(messages.image_slots(request.messages))
-        async with self._places_for_images if slots else nullcontext():
-            pictures = [await asyncio.to_thread(images.load, slot["url"]) for slot in slots]
+        entries = list(messages.image_slots(request.messages))
+        async with self._image_semaphore if entries else nullcontext():
+            loaded_images = [await asyncio.to_thread(images.load, entry["url"]) for entry in entries]
             if not (self._adapters and request.adapter):
-                return await self._answer(request, pictures, NO_ADAPTER, on_text)
-            adapter = await asyncio.to_thread(self._adapters.take, request.adapter)
+                return await self._answer(request, loaded_images, NO_ADAPTER, on_text)
+            adapter = await asyncio.to_thread(self._adapters.acquire, request.adapter)
             try:
-                return await self._answer(request, pictures, adapter, on_text)
+                return await self._answer(request, loaded_images, adapter, on_text)
             finally:
-                self._adapters.give_back(adapter)
+                self._adapters.release(adapter)
 
-    async def _answer(self, request: Request, pictures: list[Any], adapter: str, on_text: OnText | None) -> Result:
-        request, is_truncated = self._prompts.prepared(request, lambda each: len(self._inputs(each, pictures)[0]))
-        params = self._defaults.under(request)
+    async def _answer(self, request: Request, loaded_images: list[Any], adapter: str, on_text: OnText | None) -> Result:
+        """Tokenise a request, queue it for the model's thread, and parse its answers."""
+        request, is_truncated = self._prompts.prepared(request, lambda each: len(self._inputs(each, loaded_images)[0]))
+        params = self._defaults.applied_to(request)
         check_sampling(params)
         if any(not 0 <= token < self._vocabulary_size for token in params.get("logit_bias", ())):
             raise RowError(f"logit_bias names a token outside the vocabulary of {self._vocabulary_size:,}.")
-        ids, image_inputs = self._inputs(request, pictures)
-        self._prompts.fitting(ids)
-        shown = self._prompts.shown(ids, request)
+        ids, image_inputs = self._inputs(request, loaded_images)
+        self._prompts.check_length(ids)
+        shown = self._prompts.decoded_prompt(ids, request)
         thinking = Thinking.of(self._reasoning, request, lambda: self._prompts.tail_of(ids))
         if scores.SETTING in params:
-            before, choices = self._prompts.choices_after(ids, request, thinking)
+            before, choices = self._prompts.tokenize_choices(ids, request, thinking)
             for name in image_inputs.keys() & {"token_type_ids", "mm_token_type_ids"}:
                 image_inputs[name] = image_inputs[name][:, : len(before)]
             [logprobs] = await self._waiting.submit([Scoring(len(before), before, choices, image_inputs, adapter)])
@@ -97,7 +102,8 @@ class Generator:
         ]
         in_this_thread: Any = asyncio.get_running_loop().call_soon_threadsafe
         for index, sequence in enumerate(sequences):
-            sequence.image_inputs, sequence.adapter = image_inputs, adapter
+            sequence.image_inputs = image_inputs
+            sequence.adapter = adapter
             if constraint:
                 sequence.constrain(self._matcher(constraint), after=thinking.end if thinking else None)
             if "logprobs" in params:
@@ -112,14 +118,14 @@ class Generator:
         generated = sum(len(each.generated) for each in sequences)
         return Result(answers, len(ids), generated, truncated=is_truncated, prompt=shown)
 
-    def _inputs(self, request: Request, pictures: list[Any]) -> tuple[list[int], Row]:
-        if not pictures:
-            return self._prompts.ids_of(request), {}
+    def _inputs(self, request: Request, loaded_images: list[Any]) -> tuple[list[int], Row]:
+        if not loaded_images:
+            return self._prompts.encode_unchecked(request), {}
         text, _ = self._prompts.render(request)
         refuse_endless(len(text), self._prompts.context)
         with blaming_the_row("The model's processor rejected the images"):
             made = self._prompts.processor(
-                text=[text], images=[pictures], add_special_tokens=False, return_tensors="pt"
+                text=[text], images=[loaded_images], add_special_tokens=False, return_tensors="pt"
             )
         inputs = dict(made.to(self._model.dtype))
         del inputs["attention_mask"]
@@ -141,51 +147,54 @@ class Generator:
         self._waiting.close()
 
     @torch.inference_mode()
-    def _serve(self) -> None:
+    def _run_loop(self) -> None:
+        """Run the model's thread: admit waiting requests and step the batch, until the engine is closed."""
         batch: Batch | None = None
         while not self._waiting.is_closed:
             running = list(batch.sequences) if batch else []
             if not running:
                 batch = None
                 self._waiting.wait(self.capacity)
-            newcomers = self._newcomers(len(running))
+            admitted = self._admit(len(running))
             try:
-                self._score([each for each in newcomers if isinstance(each, Scoring)])
-                batch = self._joined(batch, [each for each in newcomers if isinstance(each, Sequence)])
+                self._score([each for each in admitted if isinstance(each, Scoring)])
+                batch = self._prefill(batch, [each for each in admitted if isinstance(each, Sequence)])
                 if batch and batch.sequences:
                     batch.step()
             except Exception as error:
                 batch = None
-                for sequence in (*running, *newcomers):
-                    sequence.settle(error)
-        for sequence in (*(batch.sequences if batch else []), *self._waiting.tickets):
-            sequence.settle(RuntimeError("the engine was closed"))
+                for sequence in (*running, *admitted):
+                    sequence.resolve(error)
+        for sequence in (*(batch.sequences if batch else []), *self._waiting.requests):
+            sequence.resolve(RuntimeError("the engine was closed"))
 
-    def _newcomers(self, running: int) -> list[Sequence | Scoring]:
+    def _admit(self, running: int) -> list[Sequence | Scoring]:
+        """Take from the queue the requests that are to join the running batch."""
         free = self._batch_size - running
-        # Reading prompts takes a step of its own, so it waits until several places are free.
-        is_worth_it = self._can_join and free >= min(len(self._waiting.tickets), self._batch_size // 8)
+        # Reading prompts takes a step of its own, so it waits until several slots are free.
+        is_worth_it = self._can_join and free >= min(len(self._waiting.requests), self._batch_size // 8)
         return self._waiting.take(free) if is_worth_it or not running else []
 
     def _score(self, rows: list[Scoring]) -> None:
         for choices in {each.choices for each in rows}:
-            for group in _groups([each for each in rows if each.choices == choices], MAX_PROMPT_TOKENS):
+            for group in _prefill_groups([each for each in rows if each.choices == choices], MAX_PROMPT_TOKENS):
                 score(self._model, self._adapters, group, sorted(self._end_tokens))
 
-    def _joined(self, batch: Batch | None, newcomers: list[Sequence]) -> Batch | None:
+    def _prefill(self, batch: Batch | None, admitted: list[Sequence]) -> Batch | None:
+        """Prefill the new sequences, and return the running batch with them in it."""
         batches = [batch] if batch else []
-        for group in _groups(newcomers, _MAX_PADDED_PROMPT_TOKENS):
+        for group in _prefill_groups(admitted, _MAX_PADDED_PROMPT_TOKENS):
             started = Batch(self._model, group, self._adapters)
             self._can_join &= started.is_plain
             while started.sequences and not self._can_join:  # then it runs to its end alone
                 started.step()
             batches += [started] if started.sequences else []
         if len(batches) > 1:
-            batches[0].absorb(batches[1:])
+            batches[0].merge(batches[1:])
         return batches[0] if batches else None
 
 
-def _groups(rows: list[_Row], most_tokens: int) -> list[list[_Row]]:
-    """Whose prompts are read in one pass."""
+def _prefill_groups(rows: list[_Row], max_tokens: int) -> list[list[_Row]]:
+    """Split rows into the groups whose prompts are read in one pass."""
     alone = [[each] for each in rows if each.image_inputs]
-    return alone + alike([each for each in rows if not each.image_inputs], most_tokens)
+    return alone + alike([each for each in rows if not each.image_inputs], max_tokens)

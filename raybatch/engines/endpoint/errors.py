@@ -12,8 +12,8 @@ from raybatch.errors import JobFailed, RowError
 from raybatch.runtime.credentials import scrub
 
 MAX_RETRY_AFTER_SECONDS = 600
-_FAULT_OF_THE_ROW = (400, 413, 422)
-_WORTH_A_RETRY = (408, 409, 425)
+_ROW_ERROR_STATUSES = (400, 413, 422)
+_RETRYABLE_STATUSES = (408, 409, 425)
 _NEVER_FITS = re.compile(r"request too large", re.IGNORECASE)  # OpenAI's 429 for more than a minute's tokens
 _TOO_LONG = re.compile(r"context.(length|window|size)|model length|too long|too large|HTTP 413", re.IGNORECASE)
 _WITH_A_DIGIT = re.compile(r"\S*\d\S*")
@@ -21,29 +21,34 @@ _UNKNOWN_NAME = re.compile(r"unsupported|not supported|instead|deprecated|unknow
 
 
 class Trouble(Exception):
-    """It may be the request's or the server's. Only other requests can tell."""
+    """A failure that is worth a retry. Only other requests can tell whether the request or the server is at fault."""
 
     def __init__(self, cause: str, wait: float | None = None, advice: str = "") -> None:
-        """With `advice`, time alone will not mend it."""
+        """Keep the cause, and the seconds that the server asks to wait. With `advice`, waiting will not help."""
         super().__init__(cause)
-        self.wait, self.advice = wait, advice
+        self.wait = wait
+        self.advice = advice
 
 
 class RateLimited(Trouble):
-    pass
+    """The server answered with a 429."""
 
 
 class Rejected(RowError):
+    """The server will not take this request as it is."""
+
     @property
-    def is_of_max_tokens(self) -> bool:
+    def is_about_max_tokens(self) -> bool:
+        """True if the server wants the other of max_tokens and max_completion_tokens."""
         return bool(re.search("max_(completion_)?tokens", str(self)) and _UNKNOWN_NAME.search(str(self)))
 
     @property
-    def is_of_length(self) -> bool:
+    def is_about_length(self) -> bool:
+        """True if the request is too long."""
         return bool(_TOO_LONG.search(str(self)))
 
     @property
-    def is_of_a_parameter(self) -> bool:
+    def is_about_a_parameter(self) -> bool:
         return "parameter" in str(self).lower()
 
     def is_like(self, other: "Rejected") -> bool:
@@ -52,19 +57,21 @@ class Rejected(RowError):
 
     @property
     def context(self) -> int | None:
+        """Return the model's context length, if the message names it."""
         found = re.search(r"context length is (?:only )?(\d+)", str(self))
         return int(found[1]) if found else None
 
 
 def error_of(url: str, key_variable: str, status: int, headers: Mapping[str, str], reply: bytearray) -> Exception:
+    """Return the exception for a reply whose status is not 200."""
     cause = f"HTTP {status}: {message_in(reply)}"
-    if status in _FAULT_OF_THE_ROW or (status == 429 and _NEVER_FITS.search(cause)):
+    if status in _ROW_ERROR_STATUSES or (status == 429 and _NEVER_FITS.search(cause)):
         return Rejected(f"The server rejected the request with {cause}")
     if status == 401:
         return JobFailed(f"The server at {url} answered {cause}. Check {key_variable}.")
     if status == 402 or b"insufficient_quota" in reply[:10_000]:
         return JobFailed(f"The server at {url} answered {cause}. Check the account's credit.")
-    if status == 429 or status in _WORTH_A_RETRY or status >= 500:
+    if status == 429 or status in _RETRYABLE_STATUSES or status >= 500:
         wait = _retry_after(headers)
         if wait is not None and wait > MAX_RETRY_AFTER_SECONDS:
             return Trouble(cause, advice=f"It asks for a wait of {wait:.0f} s")
@@ -76,7 +83,7 @@ def error_of(url: str, key_variable: str, status: int, headers: Mapping[str, str
 
 
 def limits_in(headers: Mapping[str, str]) -> tuple[float | None, float | None]:
-    """Requests and tokens a minute, as OpenAI, Azure and Anthropic name them. Azure may say -1."""
+    """Return the limits of requests and tokens a minute, as OpenAI, Azure and Anthropic name them. Azure may say -1."""
 
     def number(*names: str) -> float | None:
         with suppress(ValueError):
@@ -92,7 +99,7 @@ def limits_in(headers: Mapping[str, str]) -> tuple[float | None, float | None]:
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:
-    """In milliseconds, in seconds or as a date."""
+    """Return the seconds to wait, which a server gives in milliseconds, in seconds or as a date."""
     for name, unit in (("retry-after-ms", 1000), ("Retry-After", 1)):
         with suppress(ValueError):
             return float(headers.get(name, "")) / unit
@@ -101,6 +108,7 @@ def _retry_after(headers: Mapping[str, str]) -> float | None:
 
 
 def message_in(reply: bytearray) -> str:
+    """Return an error reply's message, shortened and without secrets."""
     text = reply[:10_000].decode(errors="replace")
     with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
         body = json.loads(text)

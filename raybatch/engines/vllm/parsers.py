@@ -1,7 +1,8 @@
-"""An answer's reasoning and tool calls, as vLLM's own parsers read them."""
+"""Finding an answer's reasoning and tool calls with vLLM's own parsers."""
 
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, cached_property
 from typing import Any
 
@@ -15,11 +16,12 @@ from raybatch.request import constraints, tool_calls
 from raybatch.request.reasoning import Thinking, set_apart
 from raybatch.runtime.console import notice
 
-_HARMONY, _HARMONY_TOOLS = "openai_gptoss", "openai"  # one parser reads both kinds, and from the tokens
+_HARMONY = "openai_gptoss"  # this parser reads both reasoning and tool calls, from the tokens
+_HARMONY_TOOLS = "openai"
 
 
 def with_known(function: Callable[..., Any], *arguments: object, **options: object) -> Any:
-    """Call it with those options that it has in this version of vLLM."""
+    """Call a function with only those options that it has in this version of vLLM."""
     names = _parameters(getattr(function, "__func__", function))
     return function(*arguments, **{name: each for name, each in options.items() if names is None or name in names})
 
@@ -31,31 +33,39 @@ def _parameters(function: Callable[..., Any]) -> set[str] | None:
 
 
 def class_of(kind: str, name: str) -> Any:
-    """`kind` is reasoning or tool. Raises KeyError for a name that this vLLM does not have."""
+    """Return the class of one of vLLM's parsers.
+
+    `kind` is reasoning or tool. Raises KeyError for a name that this vLLM does not have.
+    """
     return getattr(upstream.from_vllm(f"{kind.title()}ParserManager"), f"get_{kind}_parser")(name)
 
 
 class Parsers:
-    """Where one that raybatch chose does not suit the tokenizer, the marks and the plain reader take its place."""
+    """A model's reasoning and tool parsers.
+
+    Where one that raybatch chose does not suit the tokenizer, the reasoning marks and tool_calls.extract take its
+    place.
+    """
 
     def __init__(self, settings: Settings, load_tokenizer: Callable[[], Any]) -> None:
-        self._settings, self._load_tokenizer = settings, load_tokenizer
+        self._settings = settings
+        self._load_tokenizer = load_tokenizer
         self.reasoning = settings.reasoning
         self._tool_parser = cache(self._chosen_tool_parser)
-        self._reasoner: Any = None
+        self._reasoning_parser: Any = None
         self._harmony: Any = None
         self._harmony_error: str | None = None
         if self.reasoning:
-            self._reasoner = self._tried("reasoning", self.reasoning.parser, self.reasoning.is_given)
-        if self._reasoner and self.reasoning and self.reasoning.parser == _HARMONY:
+            self._reasoning_parser = self._tried("reasoning", self.reasoning.parser, self.reasoning.is_given)
+        if self._reasoning_parser and self.reasoning and self.reasoning.parser == _HARMONY:
             self._harmony = self._tried_harmony()
         if settings.job.tool_parser:
             self._tool_parser()
 
     @property
-    def for_the_engine(self) -> Row:
-        """With this, a constraint waits for the end of the reasoning."""
-        return {"reasoning_parser": self.reasoning.parser} if self._reasoner and self.reasoning else {}
+    def engine_kwargs(self) -> Row:
+        """Return the engine setting with which a constraint waits for the end of the reasoning."""
+        return {"reasoning_parser": self.reasoning.parser} if self._reasoning_parser and self.reasoning else {}
 
     def _chosen_tool_parser(self) -> Any:
         given = self._settings.job.tool_parser
@@ -83,15 +93,21 @@ class Parsers:
         return found
 
     def reader(self, request: Request, prompt: list[int], thinking: Thinking | None) -> "Reader":
-        tokenizer, tools = self._load_tokenizer, request.template_kwargs.get("tools")
+        """Return the parser for the answers to one request."""
+        tokenizer = self._load_tokenizer
+        tools = request.template_kwargs.get("tools")
         reads_calls = self._settings.job.tool_parser != parsers.OFF or tool_calls.is_forced(request)
         reader = Reader(request, thinking, reads_calls)
         if tools and reader.may_call and self._harmony_error:
             raise RowError(f"tools cannot be honoured: vLLM's parser for gpt-oss cannot start ({self._harmony_error}).")
-        if thinking and self._reasoner:
-            switches = dict(request.template_kwargs)
-            reader.reasoner = with_known(self._reasoner, tokenizer(), chat_template_kwargs=switches)
-            reader.waits = thinking.has_begun or (thinking.is_expected and not reader.reasoner.is_reasoning_end(prompt))
+        if thinking and self._reasoning_parser:
+            template_kwargs = dict(request.template_kwargs)
+            reader.reasoning_parser = with_known(
+                self._reasoning_parser, tokenizer(), chat_template_kwargs=template_kwargs
+            )
+            reader.waits = thinking.has_begun or (
+                thinking.is_expected and not reader.reasoning_parser.is_reasoning_end(prompt)
+            )
             if self._harmony:
                 reader.harmony = self._harmony(tokenizer(), reader.body.tools)
         if tools and reader.may_call and not reader.harmony and (kind := self._tool_parser()):
@@ -100,26 +116,31 @@ class Parsers:
 
 
 class Reader:
-    """For the answers to one request."""
+    """Finds the reasoning and the tool calls in the answers to one request."""
 
-    reasoner: Any = None
+    reasoning_parser: Any = None
     harmony: Any = None
     tool_parser: Any = None
     waits = False  # whether a constraint applies only after the reasoning
 
     def __init__(self, request: Request, thinking: Thinking | None, reads_calls: bool) -> None:
-        self._request, self.thinking, self._reads_calls = request, thinking, reads_calls
+        self._request = request
+        self.thinking = thinking
+        self._reads_calls = reads_calls
         self.may_call = reads_calls and request.sampling.get("tool_choice", "auto") == "auto"
 
     @cached_property
     def body(self) -> Any:
+        """Return the request as vLLM's parsers take it."""
         return _as_body(self._request)
 
     @property
     def has_work(self) -> bool:
+        """True if an answer may hold reasoning or tool calls."""
         return bool(self.thinking or self._request.template_kwargs.get("tools"))
 
     def constraint_for(self, constraint: Row) -> Row:
+        """Return the constraint for vLLM, which for gpt-oss may have to allow the reasoning too."""
         if self.thinking and not self.waits:
             # For gpt-oss, later versions of vLLM do not wait, and make its reasoning a part of the grammar.
             if self.thinking.start == Reasoning(_HARMONY).marks[0]:
@@ -128,18 +149,20 @@ class Reader:
         return constraint
 
     def needs_special_tokens(self) -> bool:
-        """A parser's marks may be such, and would then be missing from the text."""
+        """True if a parser's marks are special tokens, which decoding must then keep."""
         body = None
-        for parser in filter(None, (self.thinking and self.reasoner, self.tool_parser)):
+        for parser in filter(None, (self.thinking and self.reasoning_parser, self.tool_parser)):
             if hasattr(parser, "adjust_request"):
                 body = parser.adjust_request(body or _as_body(self._request))
         return bool(body and not body.skip_special_tokens)
 
-    def for_the_engine(self) -> Row:
-        options = {"chat_template_kwargs": dict(self._request.template_kwargs)} if self.reasoner else None
+    def generate_options(self) -> Row:
+        """Return the options of vLLM's generate that say whether the constraint waits for the reasoning."""
+        options = {"chat_template_kwargs": dict(self._request.template_kwargs)} if self.reasoning_parser else None
         return {"reasoning_ended": not self.waits, "reasoning_parser_kwargs": options}
 
     def read(self, answer: Answer) -> Answer:
+        """Move the reasoning and the tool calls out of an answer's text, and return the answer."""
         if self.harmony and self._read_harmony(answer):
             return answer
         if self.thinking:
@@ -151,16 +174,17 @@ class Reader:
         return tool_calls.extract(answer, self._request) if self._reads_calls else answer
 
     def _read_reasoning(self, thinking: Thinking, answer: Answer) -> None:
-        try:
-            reasoning, text = self.reasoner.extract_reasoning(answer.text, self.body) if self.reasoner else (None, None)
-        except NotImplementedError:  # as for gpt-oss
-            reasoning = text = None
-        if reasoning and (text or thinking.shows_in(answer)):
+        reasoning = text = None
+        if self.reasoning_parser:
+            with suppress(NotImplementedError):  # as for gpt-oss
+                reasoning, text = self.reasoning_parser.extract_reasoning(answer.text, self.body)
+        if reasoning and (text or thinking.is_present_in(answer)):
             set_apart(answer, reasoning, text)
         elif thinking.has_begun or thinking.start in answer.text or thinking.end in answer.text:
             thinking.split(answer)  # some parsers find nothing in reasoning that was cut off
 
     def _read_harmony(self, answer: Answer) -> bool:
+        """Parse an answer of gpt-oss. False if it is not in that model's format."""
         try:
             reasoning, text, calls = self.harmony.parse(answer.text, self.body, model_output_token_ids=answer.token_ids)
         except Exception:  # the model has broken its own format
@@ -180,7 +204,7 @@ def _call(given_id: str | None, function: Any) -> Row:
 
 
 def _as_body(request: Request) -> Any:
-    """The parsers take the request of vLLM's server, and read only its tools and switches."""
-    switches = dict(request.template_kwargs)
-    tools = switches.pop("tools", None)
-    return upstream.from_vllm("ChatCompletionRequest")(messages=[], tools=tools, chat_template_kwargs=switches)
+    """Return the request as vLLM's server would hand it to the parsers, which read only its template_kwargs."""
+    template_kwargs = dict(request.template_kwargs)
+    tools = template_kwargs.pop("tools", None)
+    return upstream.from_vllm("ChatCompletionRequest")(messages=[], tools=tools, chat_template_kwargs=template_kwargs)
