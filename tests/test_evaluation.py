@@ -82,6 +82,12 @@ def test_the_result_is_told_from_an_input_column_of_the_same_name(tmp_path):
     )
 
 
+def test_a_runs_own_result_is_scored_and_not_an_input_column_with_the_prefix(echo_session, tmp_path):
+    rows = [{"text": "a", "gold": "echo: a", "raybatch_response": "of an earlier run"}]
+    echo_session[1].run(write_jsonl(tmp_path / "in.jsonl", rows), output=tmp_path / "out")
+    assert raybatch.evaluate(tmp_path / "out", "gold").correct == 1
+
+
 @pytest.mark.slow
 def test_two_runs_are_joined_by_id_with_their_records(run, server, tmp_path):
     source = write_jsonl(

@@ -10,9 +10,9 @@ from raybatch.cli import main
 from raybatch.evaluation import report
 from raybatch.evaluation.charts import Histogram, Labels
 from raybatch.evaluation.findings import findings_in
-from raybatch.evaluation.stored_rows import StoredRows
 from raybatch.output.causes import Causes
 from raybatch.output.folder import Folder
+from raybatch.output.results import OutputReader
 from tests.support.helpers import ROOT, TOOLS, WEATHER, batch_line, write_jsonl
 from tests.support.openai_server import text_of
 from tests.support.pages import MARKUP, assert_it_fits_a_phone, words_of
@@ -106,7 +106,7 @@ def test_an_answer_that_failed_for_being_cut_off_counts_as_cut_off(look, echo):
 def test_a_part_that_a_retry_replaces_meanwhile_is_not_called_damaged(look, echo, tmp_path):
     echo.fault = lambda body: (400, {}, "No.") if text_of(body) == "b" else None
     look(rows := [{"text": "a"}, {"text": "b"}])
-    stored = StoredRows(folder := Folder(str(tmp_path / "out")), folder.plan())
+    stored = OutputReader(folder := Folder(str(tmp_path / "out")), folder.plan(), verify_at_once=False)
     assert stored.totals["rows_failed"] == 1
     echo.fault = lambda body: None
     look(rows, retry_failed=True)

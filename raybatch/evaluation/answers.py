@@ -16,11 +16,10 @@ from raybatch.evaluation import metrics
 from raybatch.evaluation.options import Scoring
 from raybatch.inputs import source
 from raybatch.inputs.tables import Table, with_a_file_for_input
+from raybatch.output.columns import ColumnPath, ResultColumns, generation_of, value_at
 from raybatch.output.folder import Folder
-from raybatch.output.records import RunRecord
-from raybatch.output.results import result_files
-from raybatch.output.status import Status, status
-from raybatch.pipeline.names import generation_of
+from raybatch.output.results import OutputReader
+from raybatch.output.status import status
 from raybatch.records import Location, Row
 from raybatch.request.template import spelled_as
 from raybatch.tasks.base import VECTOR
@@ -49,58 +48,58 @@ class Answers:
         self.url = name or output  # for messages
         self._metric = None if scoring.is_of_values else metrics.choose(scoring.metric)
         self._metric_name = scoring.metric if metrics.is_right_or_wrong(scoring.metric) else None
-        self.status, self.plan = _record(output)
+
+        reader = _open_run(output)
+        self.plan = reader.plan if reader else None
+        self.status = status(output) if reader else None
         if self.status and self.status.state != "finished" and Folder(output).file:
             raise Refused(f"The run at {self.url} is {self.status.state}, so its file is not written yet.")
-        files = result_files(Folder(output)) if self.plan else source.files_of(output)
+        files = reader.files() if reader else source.files_of(output)
         self._source = source.scan(files, [scoring.reference] if scoring.reference else [])
         self._is_csv = files[0].format == "csv"
+
         self.columns: list[str] = self._source.schema.names
-        self._reference = self.path(scoring.reference) if scoring.reference else None
         self.is_batch_output = set(self.columns) == {"id", "custom_id", "response", "error"}
-        last = self.plan and (self.plan.steps.steps[-1].fingerprint if self.plan.steps else self.plan.fingerprint)
-        task = tasks.by_name().get(last["task"]) if last else None
-        # Named results are the fields of one column: by default those of the last step.
-        self._within = (scoring.column or "").partition(".")[0] or (last and last.get("name")) or ""
-        self._fields = self._fields_of(self._within)
-        of_the_task = [task.columns[0].name] if task and task.columns[0].type != VECTOR else []
-        answer = scoring.column or self._result(*of_the_task, "response", "label")
-        if answer is None:
-            raise Refused(f"{self.url} has no response or label column. Name the answers with --column.")
-        self._answer, self._error = self.path(answer), self._flat_result("error")
-        reason = self._result("finish_reason")
-        self._reason: list[str] = self.path(reason) if reason else []
         self._reads_replies = self.is_batch_output and not scoring.column
-        self._beside = [] if scoring.column else list(filter(None, map(self._result, ("tool_calls", "responses"))))
+        self._reference = self.path(scoring.reference) if scoring.reference else None
+        self._find_results(scoring.column)
 
-    def _fields_of(self, column: str) -> list[str]:
-        """Of a struct that holds results."""
-        names = self._source.schema.field(column).type if column in self.columns else None
-        if names is not None and pa.types.is_struct(names):
-            return list(names.names) if "error" in names.names else []
-        values = (item.row.get(column) for item in source.rows_of(self._source)) if names is not None else ()
-        first = next(filter(None, values), None)  # JSON lines whose keys differ
-        return list(first) if isinstance(first, dict) and "error" in first else []
+    def _find_results(self, column: str | None) -> None:
+        """Find the columns of the answer and of what comes with it. By default they are the last step's."""
+        plan = self.plan
+        fingerprint = (plan.steps.steps[-1] if plan.steps else plan).fingerprint if plan else {}
+        nest = (column or "").partition(".")[0] or fingerprint.get("name")
+        sample_row = {name: self._sample_value(name) if name == nest else None for name in self.columns}
+        results = ResultColumns(sample_row, plan, nest)
 
-    def _result(self, *names: str) -> str | None:
-        if not self._fields:
-            return self._flat_result(*names)
-        return next((f"{self._within}.{name}" for name in names if name in self._fields), None)
+        def find(*names: str, among: ResultColumns = results) -> ColumnPath:
+            paths = (among.path(name, or_from_the_input=True) for name in names)
+            return next((path for path in paths if path and (among.nest or path != self._reference)), [])
 
-    def _flat_result(self, *names: str) -> str | None:
-        """The column of the first of these that has one. A result takes a prefix where the input had its name."""
-        for name in names:
-            generation, column = max((generation_of(each, name), each) for each in self.columns)
-            if generation and [column] != self._reference:
-                return column
-        return None
+        task = tasks.by_name().get(fingerprint["task"]) if fingerprint else None
+        of_the_task = [task.columns[0].name] if task and task.columns[0].type != VECTOR else []
+        self._answer = self.path(column) if column else find(*of_the_task, "response", "label")
+        if not self._answer:
+            raise Refused(f"{self.url} has no response or label column. Name the answers with --column.")
+        self._nest = results.nest
+        self._row_error = find("error", among=ResultColumns(sample_row, plan))
+        self._finish_reason = find("finish_reason")
+        self._extras = [] if column else list(filter(None, map(find, ("tool_calls", "responses"))))
+
+    def _sample_value(self, column: str) -> object:
+        """Return a value that shows which fields a column has."""
+        kind = self._source.schema.field(column).type
+        if pa.types.is_struct(kind):
+            return dict.fromkeys(kind.names)
+        values = (item.row.get(column) for item in source.rows_of(self._source))  # JSON lines whose keys differ
+        return next(filter(None, values), None)
 
     @property
     def rows_cut_off_unseen(self) -> int:
         """From the run's record, where postprocess has left finish_reason out."""
-        return self.status.rows_cut_off if self.status and not self._reason else 0
+        return self.status.rows_cut_off if self.status and not self._finish_reason else 0
 
-    def path(self, name: str) -> list[str]:
+    def path(self, name: str) -> ColumnPath:
         """A column, or a dotted path into one."""
         first, *rest = [name] if spelled_as(name, self.columns) else name.split(".")
         if not (column := spelled_as(first, self.columns)):
@@ -116,10 +115,10 @@ class Answers:
         seen: Counter[str] = Counter()
         for item in source.rows_of(self._source):
             row = item.row
-            own = row.get(self._within) if self._fields else None  # a later step's failure is not this answer's
-            error = item.error or (at(own, ["error"]) if own else row.get(self._error or "")) or None
-            answer = at(row, self._answer)
-            is_cut_off, whole = at(row, self._reason) == "length", self._with_the_rest(answer, row)
+            error = item.error or self._error_in(row) or None
+            answer = value_at(row, self._answer)
+            is_cut_off = value_at(row, self._finish_reason) == "length"
+            whole = self._with_extras(answer, row)
             if self._reads_replies:
                 answer, whole, is_cut_off, refusal = reply_in(row.get("response"))
                 error = error or refusal
@@ -147,9 +146,15 @@ class Answers:
             if seen[f"compound {side}"] and not seen["alike"]:
                 raise self._not_one_value(self._answer if side == "answer" else self._reference)
 
+    def _error_in(self, row: Row) -> object:
+        """Return a row's error. Nested results have their own, so that a later step's failure does not count."""
+        if self._nest and (nested := row.get(self._nest)):
+            return value_at(nested, ["error"])
+        return value_at(row, self._row_error) if self._row_error else None
+
     def _reference_in(self, row: Row) -> object:
         """Return None where the row has none, which a CSV writes as an empty cell and pandas as NaN."""
-        value = at(row, self._reference) if self._reference else None
+        value = value_at(row, self._reference) if self._reference else None
         is_missing = (self._is_csv and value == "") or (isinstance(value, float) and math.isnan(value))
         return None if is_missing else value
 
@@ -166,7 +171,7 @@ class Answers:
             return "compound reference"
         return "alike"
 
-    def _not_one_value(self, path: list[str] | None) -> Refused:
+    def _not_one_value(self, path: ColumnPath | None) -> Refused:
         name = ".".join(path or ())
         return Refused(
             f"'{name}' in {self.url} holds lists or mappings, and the metric {self._metric_name} needs one value here. "
@@ -179,9 +184,9 @@ class Answers:
         is_scored = error is None and answer is not None and reference is not None
         return metrics.as_score(self._metric(answer, reference)) if is_scored else 0
 
-    def _with_the_rest(self, answer: object, row: Row) -> Any:
+    def _with_extras(self, answer: object, row: Row) -> Any:
         """Ids differ at every run, and logprobs with the hardware."""
-        lists = (at(row, column.split(".")) for column in self._beside)
+        lists = (value_at(row, path) for path in self._extras)
         beside = [each for found in lists if isinstance(found, list) for each in found]
         kept = ("name", "arguments", "text")
         rest = [
@@ -190,23 +195,13 @@ class Answers:
         return [answer, *rest] if rest else answer
 
 
-def at(value: object, path: list[str]) -> Any:
-    for step in path:
-        if isinstance(value, list) and step.isdecimal() and int(step) < len(value):
-            value = value[int(step)]
-        else:
-            value = value.get(step) if isinstance(value, dict) else None
-    return value
-
-
-def _record(url: str) -> tuple[Status | None, RunRecord | None]:
+def _open_run(url: str) -> OutputReader | None:
+    """Return a reader of the run that wrote this output, or None for any other file or folder."""
     try:
         folder = Folder(url)
-    except Refused:  # a name that no run writes, such as a CSV
-        return None, None
-    with folder.errors_as(Refused):
-        plan = folder.plan()
-    return (status(url), plan) if plan else (None, None)
+    except Refused:  # a name that no run writes, such as that of a workbook
+        return None
+    return OutputReader.open(folder)
 
 
 class Reply(NamedTuple):

@@ -14,12 +14,13 @@ import pyarrow.parquet as pq
 
 from raybatch.errors import Refused
 from raybatch.evaluation import metrics, pages
-from raybatch.evaluation.answers import Answers, ScoredRow, answers_in, at
+from raybatch.evaluation.answers import Answers, ScoredRow, answers_in
 from raybatch.evaluation.options import CompareOptions
 from raybatch.excerpts import around_the_difference, clipped
 from raybatch.inputs.tables import Table
 from raybatch.job.fields import validated
 from raybatch.job.fingerprint import VERSION_KEY
+from raybatch.output.columns import value_at
 from raybatch.records import Location, Row, in_lots, without_nulls
 from raybatch.request.template import spelled_as
 
@@ -180,7 +181,7 @@ def _load(database: duckdb.DuckDBPyConnection, name: str, answers: Answers, id_c
     id_paths, path = [answers.path(each.strip()) for each in several], folder / f"{name}.parquet"
 
     def values(place: int, each: ScoredRow) -> tuple[Any, ...]:
-        first, *others = (at(each.row, id_path) for id_path in id_paths)
+        first, *others = (value_at(each.row, id_path) for id_path in id_paths)
         texts = ([first, *others] if others else first, each.whole, each.error, each.reference)
         return place, *[None if value is None else metrics.as_text(value) for value in texts], each.score
 

@@ -4,15 +4,16 @@ import math
 from dataclasses import dataclass, field
 
 from raybatch.evaluation.answer_chart import AnswerChart
-from raybatch.evaluation.answers import at, reply_in
+from raybatch.evaluation.answers import reply_in
 from raybatch.evaluation.charts import Bars
 from raybatch.evaluation.metrics import as_text
-from raybatch.evaluation.stored_rows import StoredRows
 from raybatch.excerpts import clipped
 from raybatch.output import positions
 from raybatch.output.causes import Cause, Causes
+from raybatch.output.columns import ColumnPath, value_at
 from raybatch.output.prompts import KEPT_PROMPTS, read_prompts
 from raybatch.output.records import Part
+from raybatch.output.results import OutputReader
 from raybatch.records import Row
 from raybatch.steps.columns import OWN
 from raybatch.tasks.batch_lines import is_batch_run
@@ -43,34 +44,47 @@ class Findings:
     examples: list[Example] = field(default_factory=list)
 
 
-def findings_in(runs: list[StoredRows], most_bytes: float, of_errors: bool = True, of_answers: bool = True) -> Findings:
+def findings_in(
+    runs: list[OutputReader], most_bytes: float, of_errors: bool = True, of_answers: bool = True
+) -> Findings:
     """Each of `runs` has asked again what failed in the one before. Past `most_bytes`, only some parts are read."""
-    found, causes, runs = Findings(), Causes[int](), [each for each in runs if each.parts]
+    found, causes = Findings(), Causes[int]()
+    runs = [each for each in runs if each.parts]
     best = max(runs, key=lambda run: run.totals["rows_done"] - run.totals["rows_failed"], default=None)
     answers = AnswerChart(best) if best and of_answers else None
     for run in runs:
-        error, has_errors = run.path("error"), of_errors and run is runs[-1]
+        error = _error_path(run)
+        has_errors = of_errors and run is runs[-1]
         parts = [part for part in run.parts if answers or (has_errors and part.counts["rows_failed"])]
         chosen = _spread(parts, most_bytes)
         found.rows += run.totals["rows_done"]
         found.rows_read += run.totals["rows_done"] - _rows_in(parts) + _rows_in(chosen)
         for part in chosen:
-            for position, has_failed, row in run.of_a_part(part, [error, *(answers.paths if answers else ())]):
+            for position, has_failed, row in run.rows_in_part(
+                part.number, [error, *(answers.paths if answers else ())]
+            ):
                 if has_failed and run is runs[-1]:
-                    message = str(at(row, [*error, "message"]) or at(row, error))  # a batch line's error is a mapping
+                    message = str(
+                        value_at(row, [*error, "message"]) or value_at(row, error)
+                    )  # a batch line's error is a mapping
                     found.failed_cut_off += _CUT_OFF in message[:100]
                     if has_errors:
                         causes.add(message, position)
                 elif answers and not has_failed:
                     answers.add(row)
     if found_causes := causes.commonest_first():
-        failed = runs[-1].at(cause.example for cause in found_causes[:SHOWN_CAUSES])
+        failed = runs[-1].rows_at(cause.example for cause in found_causes[:SHOWN_CAUSES])
         found.causes = found_causes
         found.failed_rows = {position: _shown(row, runs[-1], has_failed=True) for position, row in failed.items()}
     if best and answers:
         (found.chart, found.bars), found.empty_answers = answers.drawn(), answers.empty
         found.examples = _examples(best)
     return found
+
+
+def _error_path(run: OutputReader) -> ColumnPath:
+    """Return the path of a row's error. A batch file's lines have theirs in "error", even if the input has one too."""
+    return run.result_columns.path("error", or_from_the_input=True)
 
 
 def _rows_in(parts: list[Part]) -> int:
@@ -84,22 +98,22 @@ def _spread(parts: list[Part], most_bytes: float) -> list[Part]:
     return [*chosen, worst] if worst and worst.counts["rows_failed"] and worst not in chosen else chosen
 
 
-def _examples(stored: StoredRows) -> list[Example]:
-    prompts = {each.position: each.text for each in read_prompts(stored.folder, stored.plan.id)}
-    rows = stored.at(prompts) or stored.at(positions.decode(stored.parts[0].positions)[:KEPT_PROMPTS])
-    return [Example(position, _shown(rows[position], stored), prompts.get(position)) for position in sorted(rows)]
+def _examples(run: OutputReader) -> list[Example]:
+    prompts = {each.position: each.text for each in read_prompts(run.folder, run.plan.id)}
+    rows = run.rows_at(prompts) or run.rows_at(positions.decode(run.parts[0].positions)[:KEPT_PROMPTS])
+    return [Example(position, _shown(rows[position], run), prompts.get(position)) for position in sorted(rows)]
 
 
-def _shown(row: Row, stored: StoredRows, has_failed: bool = False) -> Values:
+def _shown(row: Row, run: OutputReader, has_failed: bool = False) -> Values:
     """The results first. Of a failed row, which has its error beside it, the input first."""
-    results = {".".join(path): at(row, path) for path in stored.results.values()}
-    own = {path[0] for path in stored.results.values()}
+    results = {".".join(path): value_at(row, path) for path in run.result_columns.paths.values()}
+    own = {path[0] for path in run.result_columns.paths.values()}
     given = {name: value for name, value in row.items() if name not in own}
-    if is_batch_run(stored.plan.fingerprint):
+    if is_batch_run(run.plan.fingerprint):
         given, results = {"custom_id": row["custom_id"]}, {"response": reply_in(row["response"]).whole}
-        results["error"] = at(row, ["error", "message"])
+        results["error"] = value_at(row, ["error", "message"])
     if has_failed:
-        results.pop(".".join(stored.path("error")), None)
+        results.pop(".".join(_error_path(run)), None)
     values = given | results if has_failed else results | given
     return [
         (name, clipped(as_text(value), _RESULT_CHARACTERS if name in results and isinstance(value, str) else 400))

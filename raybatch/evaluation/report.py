@@ -7,9 +7,9 @@ from datetime import UTC, datetime
 from raybatch.errors import RaybatchError, Refused
 from raybatch.evaluation import pages
 from raybatch.evaluation.findings import SHOWN_CAUSES, Findings, findings_in
-from raybatch.evaluation.stored_rows import StoredRows
 from raybatch.output import status as stored
 from raybatch.output.folder import Folder
+from raybatch.output.results import OutputReader
 from raybatch.output.status import Status
 from raybatch.output.steps import StepFolder
 from raybatch.records import Location
@@ -54,15 +54,16 @@ def _sections(job: Status, most_bytes: float) -> list[Section]:
     with folder.errors_as(Refused):
         if not (plan := folder.plan()):
             raise Refused(f"There is no raybatch run at {folder.url}.")
+        reader = OutputReader(folder, plan, verify_at_once=False)
         if not plan.steps:
-            return [Section(job, findings_in([StoredRows(folder, plan)], most_bytes))]
+            return [Section(job, findings_in([reader], most_bytes))]
         steps, share = StepFolder(folder, plan.steps.id), most_bytes / (len(job.steps) + 1)
         rounds, is_written = steps.rounds(), job.state == "finished"
-        sections = [Section(job, findings_in([StoredRows(folder, plan)] * is_written, share, of_answers=False))]
+        sections = [Section(job, findings_in([reader] if is_written else [], share, of_answers=False))]
         for index, step in enumerate(job.steps):
             runs = (steps.run_of(tables[index]) for tables in rounds if index < len(tables))
-            rows = [StoredRows(run, of_the_run) for run in runs if (of_the_run := run.plan())]
-            sections.append(Section(step, findings_in(rows, share, of_errors=not is_written)))
+            readers = [OutputReader(run, record, verify_at_once=False) for run in runs if (record := run.plan())]
+            sections.append(Section(step, findings_in(readers, share, of_errors=not is_written)))
         sections[0].found.failed_cut_off = sum(each.found.failed_cut_off for each in sections[1:])
         return sections
 

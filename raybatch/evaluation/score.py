@@ -6,12 +6,13 @@ from typing import Any
 
 from raybatch.errors import Refused
 from raybatch.evaluation import metrics, pages
-from raybatch.evaluation.answers import Answers, answers_in, at
+from raybatch.evaluation.answers import Answers, answers_in
 from raybatch.evaluation.metrics import Mean
 from raybatch.evaluation.options import MEAN, EvalOptions
 from raybatch.excerpts import clipped
 from raybatch.inputs.tables import Table
 from raybatch.job.fields import validated
+from raybatch.output.columns import value_at
 from raybatch.records import Location, Row
 
 MAX_LABELS = 1000
@@ -116,7 +117,7 @@ def _scored(answers: Answers, options: EvalOptions) -> Score:
             whole.add(each.score)
             is_mean |= each.score not in (0, 1)
             if by and len(groups) <= MAX_LABELS:
-                groups[clipped(metrics.as_text(at(each.row, by)), 200)].add(each.score)
+                groups[clipped(metrics.as_text(value_at(each.row, by)), 200)].add(each.score)
     counts["rows_cut_off"] += answers.rows_cut_off_unseen
     if whole.value is None:
         raise Refused(f"No row of {answers.url} has a value at '{options.reference or options.column}'.")

@@ -123,6 +123,10 @@ class RunRecord(Versioned):
         return "first_part" in self.model_fields_set
 
     @property
+    def has_postprocess(self) -> bool:
+        return bool(self.fingerprint.get("hooks (postprocess)"))
+
+    @property
     def schema_name(self) -> str:
         return f"schema-{self.id}.json" if self.is_a_successor else "schema.json"
 
