@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from raybatch.sizing.forecast import Forecast, plan
     from raybatch.steps.run import run
 
-# Here, because every worker imports raybatch too.
+# These run at import, because every worker needs them too.
 move_unwritable_caches()
 trust_the_projects_cas()
 
@@ -77,6 +77,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
+    """Import a public name at its first use."""
     if name == "vLLMEngineProcessorConfig":
         require("embedded", "torch", "transformers")
     if name in ("Client", "ProjectReport"):

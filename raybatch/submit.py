@@ -1,20 +1,21 @@
-"""`python -m raybatch.submit`, which is the same as `raybatch submit`."""
+"""Runs `python -m raybatch.submit`, which is the same as `raybatch submit`."""
 
 import sys
 from collections.abc import Sequence
 
-from raybatch.cli import submit
 from raybatch.cli.flags import Parser
+from raybatch.cli.submit import SUBMIT_SUMMARY, add_submit_arguments
 from raybatch.runtime.console import exit_status
 
 
 def build_parser() -> Parser:
-    parser = Parser(prog="python -m raybatch.submit", description=submit.SUMMARY)
-    submit.add_to(parser)
+    parser = Parser(prog="python -m raybatch.submit", description=SUBMIT_SUMMARY)
+    add_submit_arguments(parser)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line, and return its exit status."""
     arguments = build_parser().parse_args(argv)
     return exit_status(lambda: arguments.handler(arguments))
 

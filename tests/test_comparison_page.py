@@ -1,11 +1,11 @@
-"""The page of `raybatch compare` shows whatever differs."""
+"""Tests that the page of `raybatch compare` shows whatever differs."""
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import raybatch
-from raybatch.evaluation.differences import marked
+from raybatch.evaluation.differences import mark_differences
 from raybatch.excerpts import around_the_difference
 from tests.support.helpers import write_jsonl
 from tests.support.pages import MARKUP, assert_it_fits_a_phone
@@ -69,5 +69,8 @@ def test_settings_that_differ_late_differ_in_the_terminal_and_on_the_page():
 @given(*[st.text("ab \n\t\u200b\u00a0", max_size=150)] * 4)
 def test_texts_that_differ_never_look_the_same(start, first, second, end):
     a, b = start + first + end, start + second + end
-    shown = [" ".join("".join(text for text, _ in side).split()) for side in marked(*around_the_difference(a, b, 60))]
+    shown = [
+        " ".join("".join(text for text, _ in side).split())
+        for side in mark_differences(*around_the_difference(a, b, 60))
+    ]
     assert (shown[0] == shown[1]) == (a == b)

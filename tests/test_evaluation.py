@@ -1,3 +1,5 @@
+"""Tests `raybatch eval` and `raybatch compare`."""
+
 import datetime
 import json
 

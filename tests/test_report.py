@@ -1,4 +1,4 @@
-"""A look at a run: `raybatch status --html`, and a Status in a notebook."""
+"""Tests the report of a run: `raybatch status --html`, and a Status in a notebook."""
 
 import math
 import shutil
@@ -8,8 +8,8 @@ import pytest
 import raybatch
 from raybatch.cli import main
 from raybatch.evaluation import report
-from raybatch.evaluation.charts import Histogram, Labels
-from raybatch.evaluation.findings import findings_in
+from raybatch.evaluation.charts import Histogram, LabelCounts
+from raybatch.evaluation.findings import summarise_rows
 from raybatch.output.causes import Causes
 from raybatch.output.folder import Folder
 from raybatch.output.results import OutputReader
@@ -27,18 +27,18 @@ def echo(echo_session):
 
 
 @pytest.fixture
-def look(echo_session, tmp_path):
-    """Runs a job on rows, and returns the words of its page."""
+def report_of(echo_session, tmp_path):
+    """Return a function that runs a job on rows, and returns the words of its report."""
 
-    def look(rows, output="out", **fields):
+    def report_of(rows, output="out", **fields):
         source = write_jsonl(tmp_path / "in.jsonl", rows)
         return words_of(echo_session[1].run(source, output=tmp_path / output, **fields)._repr_html_())
 
-    return look
+    return report_of
 
 
 def troubled(echo):
-    """30 rows, of which 5 fail for two causes and 5 are cut off."""
+    """Return 30 rows, of which 5 will fail for two causes and 5 will be cut off."""
     cut = {"message": {"content": "and so"}, "finish_reason": "length"}
     echo.answer = lambda body: cut if "long" in text_of(body) else f"echo: {text_of(body)}"
     echo.fault = lambda body: (413, {}, f"{text_of(body)!r} is not allowed") if "bad" in text_of(body) else None
@@ -50,9 +50,9 @@ def troubled(echo):
     ("output", "fields"),
     [("out", {}), ("out.jsonl", {}), ("out.csv", {"columns": "id"}), ("out.parquet", {"name": "one"})],
 )
-def test_errors_cut_off_answers_lengths_cost_and_prompts(look, echo, output, fields):
+def test_errors_cut_off_answers_lengths_cost_and_prompts(report_of, echo, output, fields):
     job = {"prompt": "Say: {{ text }}", "system": "Be brief.", "token_prices": "1000,2000", "order": "input"}
-    words = look(troubled(echo), output, **job, **fields)
+    words = report_of(troubled(echo), output, **job, **fields)
     assert "Finished: 30 of 30 rows" in words and "Failed 5 (16.7%)" in words and "Cut off 5 (20.0%) of 25" in words
     rejected, null = words.index("3 rows The server rejected the request with HTTP 413"), words.index("2 rows The")
     assert rejected < null and "Example Row 26" in words[rejected:null] and "id id-25" in words[rejected:null]
@@ -61,7 +61,9 @@ def test_errors_cut_off_answers_lengths_cost_and_prompts(look, echo, output, fie
     assert "response echo: Say: fine 0" in words
 
 
-def test_the_prompt_of_a_hook_outlasts_the_hook_and_the_input_and_holds_no_secret(look, tmp_path, monkeypatch, capsys):
+def test_the_prompt_of_a_hook_outlasts_the_hook_and_the_input_and_holds_no_secret(
+    report_of, tmp_path, monkeypatch, capsys
+):
     monkeypatch.setenv("HF_TOKEN", "hf_a_secret")
 
     def preprocess(row):
@@ -70,7 +72,7 @@ def test_the_prompt_of_a_hook_outlasts_the_hook_and_the_input_and_holds_no_secre
     def postprocess(row):
         return {"id": row["id"], "text": row["text"], "is_even": row["id"] % 2 == 0}
 
-    look([{"id": n, "text": f"row {n}"} for n in range(9)], preprocess=preprocess, postprocess=postprocess)
+    report_of([{"id": n, "text": f"row {n}"} for n in range(9)], preprocess=preprocess, postprocess=postprocess)
     (tmp_path / "in.jsonl").unlink()
     assert main(["status", str(tmp_path / "out"), "--html", str(tmp_path / "new/page.html")]) == 0
     words = words_of((tmp_path / "new/page.html").read_text())
@@ -80,62 +82,62 @@ def test_the_prompt_of_a_hook_outlasts_the_hook_and_the_input_and_holds_no_secre
     assert not [path for path in tmp_path.rglob("*.json") if "hf_a_secret" in path.read_text()]
 
 
-def test_choices_are_counted_and_answers_from_a_cache_have_their_prompts(look, echo, tmp_path):
+def test_choices_are_counted_and_answers_from_a_cache_have_their_prompts(report_of, echo, tmp_path):
     echo.answer = lambda body: "yes" if "1" in text_of(body) else "no"
     rows, job = [{"text": f"row {n}"} for n in range(3)], {"choices": "yes,no", "cache": str(tmp_path / "cache")}
-    assert "Label counts: response no 2 yes 1" in look(rows, **job)
-    words = look(rows, overwrite=True, **job)
+    assert "Label counts: response no 2 yes 1" in report_of(rows, **job)
+    words = report_of(rows, overwrite=True, **job)
     assert "3 from the cache" in words and "Prompt user: row 2" in words
     assert len(list(tmp_path.glob("out/_raybatch/prompts-*"))) == 1
 
 
-def test_tool_calls_are_no_empty_answers_and_labels_that_look_alike_are_told_apart(look, echo):
+def test_tool_calls_are_no_empty_answers_and_labels_that_look_alike_are_told_apart(report_of, echo):
     call = {"message": {"content": "", "tool_calls": [{"id": "1", "function": {"name": "weather", "arguments": "{}"}}]}}
     echo.answer = lambda body: [call, "yes", "yes "][int(text_of(body)) % 3]
-    words = look([{"text": str(n)} for n in range(9)], tools=TOOLS, order="input")
+    words = report_of([{"text": str(n)} for n in range(9)], tools=TOOLS, order="input")
     assert all(f"{label} 3" in words for label in ("A call of weather", "yes", "yes·")) and "Empty" not in words
 
 
-def test_an_answer_that_failed_for_being_cut_off_counts_as_cut_off(look, echo):
+def test_an_answer_that_failed_for_being_cut_off_counts_as_cut_off(report_of, echo):
     cut = {"message": {"content": '{"ci'}, "finish_reason": "length"}
     echo.answer = lambda body: cut if text_of(body) == "a" else '{"city": "Oslo"}'
-    words = look([{"text": "a"}, {"text": "b"}], json_schema=WEATHER)
+    words = report_of([{"text": "a"}, {"text": "b"}], json_schema=WEATHER)
     assert "Cut off 1 (50.0%) of 2 answers" in words and "1 failed for it" in words
 
 
-def test_a_part_that_a_retry_replaces_meanwhile_is_not_called_damaged(look, echo, tmp_path):
+def test_a_part_that_a_retry_replaces_meanwhile_is_not_called_damaged(report_of, echo, tmp_path):
     echo.fault = lambda body: (400, {}, "No.") if text_of(body) == "b" else None
-    look(rows := [{"text": "a"}, {"text": "b"}])
-    stored = OutputReader(folder := Folder(str(tmp_path / "out")), folder.plan(), verify_at_once=False)
-    assert stored.totals["rows_failed"] == 1
+    report_of(rows := [{"text": "a"}, {"text": "b"}])
+    reader = OutputReader(folder := Folder(str(tmp_path / "out")), folder.plan(), verify_at_once=False)
+    assert reader.totals["rows_failed"] == 1
     echo.fault = lambda body: None
-    look(rows, retry_failed=True)
-    assert not findings_in([stored], math.inf).causes
+    report_of(rows, retry_failed=True)
+    assert not summarise_rows([reader], math.inf).causes
 
 
-def test_batch_lines_and_vectors(look, echo, server, tmp_path):
-    words = look([batch_line("a", "Hello"), batch_line("b", stream=True)], "out.jsonl")
+def test_batch_lines_and_vectors(report_of, echo, server, tmp_path):
+    words = report_of([batch_line("a", "Hello"), batch_line("b", stream=True)], "out.jsonl")
     assert "1 row stream" in words and "custom_id b" in words and "Prompt user: Hello response echo: Hello" in words
     job = {"model": "echo", "endpoint": server.url, "task": "embed"}
     words = words_of(raybatch.run([{"text": "abc"}], tmp_path / "vectors", **job)._repr_html_())
     assert "Lengths of the texts, in tokens 3 1" in words and "Prompt abc embedding [3, 1]" in words
 
 
-def test_each_step_has_its_own_and_a_retry_leaves_no_old_error(look, echo, tmp_path):
+def test_each_step_has_its_own_and_a_retry_leaves_no_old_error(report_of, echo, tmp_path):
     steps = [{"name": "first", "prompt": "{{ text }}"}, {"name": "second2", "prompt": "On {{ first.response }}"}]
     rows = [{"text": text} for text in ("a", "b", "c")]
     echo.fault = lambda body: (400, {}, "No.") if text_of(body) in ("b", "On echo: c") else None
-    words = look(rows, steps=steps)
+    words = report_of(rows, steps=steps)
     assert "1 row Step first: The server" in words and "1 row Step second2: The server" in words
     assert "Step second2: finished, 2 of 2 rows" in words and "Prompt user: On echo: a response echo: On" in words
     echo.fault = lambda body: None
-    words = look(rows, steps=steps, retry_failed=True)
+    words = report_of(rows, steps=steps, retry_failed=True)
     step = words_of(raybatch.status(tmp_path / "out").steps[0]._repr_html_())
     assert "Request 1 Prompt user: a" in step and "On echo" not in step
     assert "Errors by cause" not in words and words.count("Answer lengths, in tokens 2 3") == 2
 
 
-def test_a_job_of_steps_that_is_under_way_has_its_errors_and_no_share_or_rate_yet(look, echo, tmp_path):
+def test_a_job_of_steps_that_is_under_way_has_its_errors_and_no_share_or_rate_yet(report_of, echo, tmp_path):
     steps = [{"name": "first", "prompt": "{{ text }}"}, {"name": "second", "prompt": "On {{ first.response }}"}]
     echo.fault = lambda body: (401, {}, "No.") if text_of(body).startswith("On") else None
     with pytest.raises(raybatch.JobFailed):
@@ -158,18 +160,18 @@ def test_a_run_of_the_first_release_has_no_prompts(stored, tmp_path):
     assert "no record of their prompts" in words_of(raybatch.status(tmp_path / stored)._repr_html_())
 
 
-def test_a_notebook_reads_only_some_of_a_large_run_and_says_so(look, tmp_path, monkeypatch):
+def test_a_notebook_reads_only_some_of_a_large_run_and_says_so(report_of, tmp_path, monkeypatch):
     monkeypatch.setattr(report, "NOTEBOOK_BYTES", 3000)
-    words = look([{"text": None if n == 17 else f"row {n}"} for n in range(40)], part_rows=2)
+    words = report_of([{"text": None if n == 17 else f"row {n}"} for n in range(40)], part_rows=2)
     assert "of the 40 rows. raybatch status" in words and "Example Row 18" in words
     raybatch.status(tmp_path / "out", html=tmp_path / "page.html")
     assert "Answer lengths, in tokens 2 39" in words_of((tmp_path / "page.html").read_text())
 
 
-def test_a_status_whose_rows_are_gone_or_damaged_says_so(look, tmp_path):
-    look([{"text": "a"}])
+def test_a_status_whose_rows_are_gone_or_damaged_says_so(report_of, tmp_path):
+    report_of([{"text": "a"}])
     then = raybatch.status(tmp_path / "out")
-    look([{"text": "b"}, {"text": "c"}], overwrite=True)
+    report_of([{"text": "b"}, {"text": "c"}], overwrite=True)
     assert "1 of 1 rows" in (words := words_of(then._repr_html_())) and "Another run has taken" in words
     with open(Folder(then.output).part_path(1, "parquet"), "r+b") as part:
         part.write(b"oops")
@@ -182,14 +184,14 @@ def test_a_status_whose_rows_are_gone_or_damaged_says_so(look, tmp_path):
 
 
 @pytest.mark.slow
-def test_in_a_browser_users_text_stays_text(look, echo, tmp_path, browser):
+def test_in_a_browser_users_text_stays_text(report_of, echo, tmp_path, browser):
     rows = [
         {"text": MARKUP, MARKUP: "שלום עולם. " * 3},
         {"text": f"bad {MARKUP}"},
         {"text": "a\0\ud800"},
         *troubled(echo),
     ]
-    look(rows, "out.jsonl", order="input", token_prices="1,2")
+    report_of(rows, "out.jsonl", order="input", token_prices="1,2")
     raybatch.status(tmp_path / "out.jsonl", html=tmp_path / "page.html")
     page, requests = browser.new_page(), []
     page.on("request", lambda request: requests.append(request.url))
@@ -212,7 +214,7 @@ def test_in_a_browser_users_text_stays_text(look, echo, tmp_path, browser):
         (["Refused: no"] * 3 + [f"Refused: {'a' * n}" for n in range(1, 99)], {"Refused: …": 98, "Refused: no": 3}),
     ],
 )
-def test_errors_that_differ_only_in_a_rows_particulars_have_one_cause(errors, expected):
+def test_errors_that_differ_only_in_a_rows_own_values_have_one_cause(errors, expected):
     causes = Causes()
     for error in errors:
         causes.add(error, None)
@@ -221,7 +223,7 @@ def test_errors_that_differ_only_in_a_rows_particulars_have_one_cause(errors, ex
 
 
 def test_endless_causes_and_labels_are_counted_in_bounded_memory():
-    causes, labels = Causes(), Labels()
+    causes, labels = Causes(), LabelCounts()
     for number in range(12_000):
         causes.add(word := "".join(chr(97 + int(digit)) for digit in str(number)), None)
         labels.add(word)

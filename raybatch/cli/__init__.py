@@ -1,4 +1,4 @@
-"""The raybatch command."""
+"""Parses the `raybatch` command line, and runs its subcommands."""
 
 import argparse
 import sys
@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 
 import raybatch
-from raybatch.cli import jobs, submit
 from raybatch.cli.flags import Parser, add_cluster_flags, add_flags, client_of, given_fields, json_object, print_json
+from raybatch.cli.jobs import add_jobs_arguments
+from raybatch.cli.submit import SUBMIT_FIELD_GROUPS, SUBMIT_SUMMARY, add_submit_arguments
 from raybatch.errors import RaybatchError, Refused
 from raybatch.evaluation.options import CompareOptions, EvalOptions
 from raybatch.job.fields import Job
@@ -17,30 +18,33 @@ from raybatch.runtime.extras import require
 from raybatch.server.options import KEY_VARIABLE, SERVER_MODULES, ServeOptions
 from raybatch.sizing.assumptions import Assumptions
 
-_INPUT = "A file, folder or glob, such as Parquet, JSONL or CSV, on a disk, s3:// or hf://datasets/; or a JOB.yaml."
+_INPUT_HELP = (
+    "A file, folder or glob, such as Parquet, JSONL or CSV, on a disk, s3:// or hf://datasets/; or a JOB.yaml."
+)
 _Handler = Callable[[argparse.Namespace], object]
 
 
 def build_parser() -> Parser:
+    """Return the parser of all subcommands. It imports nothing slow, so that --help is quick."""
     parser = Parser(prog="raybatch", description=raybatch.__doc__)
     parser.add_argument("--version", action="version", version=raybatch.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=Parser)
 
     def command(name: str, handler: _Handler, summary: str, show: Callable[[object], None] = print) -> Parser:
         added = commands.add_parser(name, help=summary, description=summary)
-        added.set_defaults(handler=lambda arguments: _report(handler, arguments, show))
+        added.set_defaults(handler=lambda arguments: _run_and_print(handler, arguments, show))
         added.add_argument("--json", action="store_true", help="Print the result as JSON, to standard output.")
         return added
 
     # A run shows its own summary, with its other messages.
     run = command("run", _run, "Give each row of a dataset an answer. Run it again to resume.", lambda summary: None)
     run.usage = "%(prog)s INPUT -o OUTPUT --model MODEL [--prompt TEXT] [FLAG ...]\n       %(prog)s JOB.yaml [FLAG ...]"
-    run.add_argument("input", metavar="INPUT", help=_INPUT)
+    run.add_argument("input", metavar="INPUT", help=_INPUT_HELP)
     add_flags(run, Job)
 
     plan = command("plan", _plan, "Say what a job needs and will cost, without loading its weights.")
     plan.usage = "%(prog)s INPUT|JOB.yaml [FLAG ...]"
-    plan.add_argument("input", metavar="INPUT", help=_INPUT)
+    plan.add_argument("input", metavar="INPUT", help=_INPUT_HELP)
     add_flags(plan, Assumptions)
     add_cluster_flags(plan)
     add_flags(plan, Job)
@@ -75,7 +79,7 @@ def build_parser() -> Parser:
     check.add_argument("--tensor-parallel-size", type=int, metavar="N", help="The size to try. Default: 2.")
     check.add_argument("--lora", metavar="TEXT", help="An adapter of that model to try too.")
     check.add_argument("--engine-kwargs", type=json_object, metavar="JSON", help="Anything else for vLLM.")
-    for fields in submit.GROUPS:
+    for fields in SUBMIT_FIELD_GROUPS:
         add_flags(check, fields, is_listed=False)
 
     copy = command("copy-model", _copy_model, "Copy a hub model to S3 or a folder, at one commit, which is printed.")
@@ -83,14 +87,15 @@ def build_parser() -> Parser:
     copy.add_argument("target", metavar="TARGET", help="An empty prefix or folder.")
     copy.add_argument("--revision", metavar="TEXT", help="A branch, tag or commit.")
 
-    submit.add_to(commands.add_parser("submit", help=submit.SUMMARY, description=submit.SUMMARY))
+    add_submit_arguments(commands.add_parser("submit", help=SUBMIT_SUMMARY, description=SUBMIT_SUMMARY))
 
     summary = "List, follow, pause, resume and delete submitted jobs, and fetch their results."
-    jobs.add_to(commands.add_parser("jobs", help=summary, description=summary))
+    add_jobs_arguments(commands.add_parser("jobs", help=summary, description=summary))
     return parser
 
 
-def _report(handler: _Handler, arguments: argparse.Namespace, show: Callable[[object], None]) -> int:
+def _run_and_print(handler: _Handler, arguments: argparse.Namespace, show: Callable[[object], None]) -> int:
+    """Run a subcommand, print its result, and return the exit status."""
     with redirect_stdout(sys.stderr):  # libraries and hooks print too, and standard output is for the result
         result = handler(arguments)
     (print_json if arguments.json else show)(result)
@@ -127,11 +132,11 @@ def _serve(arguments: argparse.Namespace) -> None:
 
 
 def _check(arguments: argparse.Namespace) -> object:
-    fields = without_nulls(given_fields(arguments, *submit.GROUPS))
+    fields = without_nulls(given_fields(arguments, *SUBMIT_FIELD_GROUPS))
     if arguments.namespace:
         return raybatch.Client(namespace=arguments.namespace).check(arguments.source, **fields)
-    of_a_project = fields.keys() - {"model", "tensor_parallel_size", "engine_kwargs", "lora"}
-    if extra := arguments.source or min(of_a_project, default=None):
+    project_fields = fields.keys() - {"model", "tensor_parallel_size", "engine_kwargs", "lora"}
+    if extra := arguments.source or min(project_fields, default=None):
         raise Refused(f"'{extra}' is for the check of a project. Give --namespace too.")
     from raybatch.cli.check import check
 
@@ -141,8 +146,8 @@ def _check(arguments: argparse.Namespace) -> object:
 
 
 def _plan(arguments: argparse.Namespace) -> object:
-    asked: Fields = {"cluster_gpus": client_of(arguments).gpu_count()} if arguments.address else {}
-    return raybatch.plan(**asked | given_fields(arguments, Job, Assumptions))
+    from_the_cluster: Fields = {"cluster_gpus": client_of(arguments).gpu_count()} if arguments.address else {}
+    return raybatch.plan(**from_the_cluster | given_fields(arguments, Job, Assumptions))
 
 
 def _copy_model(arguments: argparse.Namespace) -> str:
@@ -153,6 +158,7 @@ def _copy_model(arguments: argparse.Namespace) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line, and return its exit status."""
     arguments = build_parser().parse_args(argv)
     return exit_status(lambda: _handle(arguments))
 

@@ -1,4 +1,4 @@
-"""The steps of `raybatch check`. Each job is a process of its own, as a user's is, and gives its GPUs back."""
+"""Implements the single checks of `raybatch check`."""
 
 import json
 import subprocess
@@ -10,7 +10,8 @@ from pathlib import Path
 
 import psutil
 
-from raybatch.engines.vllm import failures, lora, start
+from raybatch.engines.vllm import failures, start
+from raybatch.engines.vllm.lora import room_for
 from raybatch.errors import JobFailed
 from raybatch.models import Model
 from raybatch.models.adapters import rank_of
@@ -32,9 +33,9 @@ _OTHER_ROWS: dict[str, list[Row]] = {
     ],
     "prefix": [{"text": _DOCUMENT + text} for text in _QUESTIONS[:16]],
 }
-_STEP_SECONDS = 1800
-_SHARE_THAT_MUST_AGREE_ON_A_GPU = 0.75  # in half precision, a greedy answer can change with the batch that it is in
-_PLAIN_VLLM = """
+_TIMEOUT_SECONDS = 1800
+_MIN_GPU_AGREEMENT = 0.75  # in half precision, a greedy answer can change with the batch that it is in
+_PLAIN_VLLM_SCRIPT = """
 import json, sys, vllm
 from vllm.lora.request import LoRARequest
 if __name__ == "__main__":
@@ -51,17 +52,23 @@ if __name__ == "__main__":
 
 
 class Skipped(Exception):
-    pass
+    """A check cannot run here."""
 
 
 class Steps:
-    """Each returns what it saw, or raises JobFailed. `gpus` is None for vLLM's CPU build."""
+    """The single checks. Each returns what it saw, or raises JobFailed. `gpus` is None for vLLM's CPU build.
+
+    Each job is a process of its own, as a user's is, and so gives its GPUs back.
+    """
 
     def __init__(
         self, folder: Path, model: Model, adapter: Model | None, engine_kwargs: Fields, gpus: int | None
     ) -> None:
-        self._folder, self._model, self._adapter = folder, model, adapter
-        self._engine_kwargs, self._gpus = engine_kwargs, gpus
+        self._folder = folder
+        self._model = model
+        self._adapter = adapter
+        self._engine_kwargs = engine_kwargs
+        self._gpus = gpus
         self._reference: list[str] = []
         self._other_rows: list[Row] = []
         questions = [{"text": text} for text in _QUESTIONS]
@@ -71,16 +78,18 @@ class Steps:
             (folder / f"{name}.jsonl").write_text("\n".join(lines))
 
     def plain_vllm(self) -> str:
+        """Get the reference answers from vLLM alone."""
         self._reference = self._plain_answers({}, None)
         return f"{len(self._reference)} greedy answers, as the reference."
 
     def one_replica(self) -> str:
-        """This one start also answers the rows of the next three steps."""
-        rows = self._answers("one", source="all")
+        """Compare one replica's answers with the reference. This job also answers the rows of the next three checks."""
+        rows = self._run_job("one", source="all")
         self._other_rows = rows[len(_QUESTIONS) :]
-        return self._compared(rows, self._reference)
+        return self._compare(rows, self._reference)
 
     def sampling(self) -> str:
+        """Check that different seeds give different answers."""
         rows = self._good_rows("sampling")
         distinct = len({row["response"] for row in rows})
         detail = f"{len(rows)} seeds gave {distinct} different answers."
@@ -89,10 +98,13 @@ class Steps:
         return detail
 
     def constraint(self) -> str:
+        """Check that answers follow a JSON schema."""
         return f"{len(self._good_rows('constraint'))} answers follow a JSON schema."  # any other is a row's error
 
     def prefix_caching(self) -> str:
-        rows, cached = self._good_rows("prefix"), status(self._folder / "one").cached_tokens
+        """Check that a shared prefix comes from vLLM's cache."""
+        rows = self._good_rows("prefix")
+        cached = status(self._folder / "one").cached_tokens
         shared = min(row["prompt_tokens"] for row in rows)
         detail = f"{cached:,} tokens came from the cache, with {len(rows)} rows that share about {shared}."
         if cached < shared:
@@ -100,28 +112,31 @@ class Steps:
         return detail
 
     def tensor_parallel(self, size: int) -> str:
+        """Compare the answers of a model that is split over `size` devices with the reference."""
         if self._gpus is not None and self._gpus < size:
             raise Skipped(f"It needs {size} GPUs.")
         if (heads := self._model.attention_heads) and heads % size:
             raise Skipped(f"{size} does not divide the model's {heads} attention heads.")
-        return self._compared(self._answers("split", f"--tensor-parallel-size={size}"), self._reference)
+        return self._compare(self._run_job("split", f"--tensor-parallel-size={size}"), self._reference)
 
     def kill_and_resume(self) -> str:
+        """Kill a job, and check that its rerun does exactly the remaining rows."""
         output = self._folder / "killed"
-        slowly = [*self._job(output.name, "questions", {"max_num_seqs": 1}), "--part-rows=1"]
+        slowly = [*self._run_arguments(output.name, "questions", {"max_num_seqs": 1}), "--part-rows=1"]
         self._execute(*slowly, kill_when=lambda: len(list(output.glob("part-*"))) >= 3)
         kept = status(output).rows_done
-        detail = self._compared(self._answers(output.name), self._reference)
+        detail = self._compare(self._run_job(output.name), self._reference)
         if kept == len(_QUESTIONS) or status(output).attempts[-1]["rows_done"] != len(_QUESTIONS) - kept:
             raise JobFailed(f"The kill came at {kept} rows, and the rerun did not do exactly the others.")
         return f"Killed at {kept} rows. {detail}"
 
     def adapter(self) -> str:
+        """Compare a LoRA adapter's answers with those of plain vLLM."""
         assert self._adapter
-        settings = {"enable_lora": True, "max_lora_rank": lora.room_for(rank_of(self._adapter))}
+        settings = {"enable_lora": True, "max_lora_rank": room_for(rank_of(self._adapter))}
         expected = self._plain_answers(settings, self._adapter.local_source())
         changed = sum(own != plain for own, plain in zip(expected, self._reference, strict=False))
-        detail = self._compared(self._answers("adapted", f"--lora={self._adapter.source}"), expected)
+        detail = self._compare(self._run_job("adapted", f"--lora={self._adapter.source}"), expected)
         return f"It changes {changed} answers. {detail}"
 
     def _plain_answers(self, engine_kwargs: Fields, adapter: str | None) -> list[str]:
@@ -129,23 +144,24 @@ class Steps:
         engine_kwargs = engine_kwargs | self._engine_kwargs
         if self._gpus is not None:
             engine_kwargs = start.gpu_defaults(self._model, engine_kwargs) | engine_kwargs
-        script.write_text(_PLAIN_VLLM)
+        script.write_text(_PLAIN_VLLM_SCRIPT)
         source = start.source_of(self._model, engine_kwargs)
         exchange.write_text(json.dumps([source, engine_kwargs, adapter, _GREEDY, _QUESTIONS]))
         self._execute(str(script), str(exchange))
         return list(json.loads(exchange.read_bytes()))
 
-    def _answers(self, name: str, *flags: str, source: str = "questions") -> list[Row]:
-        self._execute(*self._job(name, source, {}), *flags)
+    def _run_job(self, name: str, *flags: str, source: str = "questions") -> list[Row]:
+        """Run a job, and return its rows by id. Fails if one is lost or doubled."""
+        self._execute(*self._run_arguments(name, source, {}), *flags)
         rows: list[Row] = results(str(self._folder / name)).sort_by("id").to_pylist()
         if [row["id"] for row in rows] != list(range(status(self._folder / name).rows_total)):
             raise JobFailed("A row was lost or doubled.")
         return rows
 
-    def _compared(self, rows: list[Row], expected: list[str]) -> str:
+    def _compare(self, rows: list[Row], expected: list[str]) -> str:
         equal = sum(row["response"] == text for row, text in zip(rows, expected, strict=False))
         detail = f"Every row once; {equal} of {len(_QUESTIONS)} answers equal plain vLLM's."
-        if equal < (1 if self._gpus is None else _SHARE_THAT_MUST_AGREE_ON_A_GPU) * len(_QUESTIONS):
+        if equal < (1 if self._gpus is None else _MIN_GPU_AGREEMENT) * len(_QUESTIONS):
             raise JobFailed(detail)
         return detail
 
@@ -156,7 +172,7 @@ class Steps:
             raise JobFailed(f"{len(errors)} of {len(rows)} rows failed: {errors[0]}")
         return rows
 
-    def _job(self, name: str, source: str, engine_kwargs: Fields) -> list[str]:
+    def _run_arguments(self, name: str, source: str, engine_kwargs: Fields) -> list[str]:
         settings = {"engine-kwargs": self._engine_kwargs | engine_kwargs, "sampling-params": _GREEDY}
         flags = [f"--model={self._model.source}", "--engine=vllm", "--reasoning-parser=none"]  # as in plain vLLM
         flags.append("--cache=")  # every answer must come from the engine
@@ -164,7 +180,9 @@ class Steps:
         return ["-m", "raybatch", "run", str(self._folder / f"{source}.jsonl"), "-o", str(self._folder / name), *flags]
 
     def _execute(self, *arguments: str, kill_when: Callable[[], bool] = lambda: False) -> None:
-        deadline, path = time.monotonic() + _STEP_SECONDS, self._folder / "log"
+        """Run Python with these arguments until it ends or `kill_when` is true, and leave none of its processes."""
+        deadline = time.monotonic() + _TIMEOUT_SECONDS
+        path = self._folder / "log"
         with path.open("wb") as file:
             environment = start.cpu_environment() if self._gpus is None else start.gpu_environment()
             process = psutil.Popen([sys.executable, *arguments], stdout=file, stderr=subprocess.STDOUT, env=environment)
@@ -173,7 +191,7 @@ class Steps:
                 if kill_when():
                     return
                 if time.monotonic() > deadline:
-                    raise JobFailed(f"It did not end within {_STEP_SECONDS // 60} minutes.")
+                    raise JobFailed(f"It did not end within {_TIMEOUT_SECONDS // 60} minutes.")
                 time.sleep(0.05)
         finally:
             with suppress(psutil.Error):

@@ -1,4 +1,4 @@
-"""`raybatch copy-model`: a hub model at one commit, copied to a bucket or a folder."""
+"""Copies a hub model at one commit to a bucket or a folder, for `raybatch copy-model`."""
 
 import logging
 import tempfile
@@ -8,11 +8,11 @@ from raybatch.errors import JobFailed, Refused, reported_as
 
 log = logging.getLogger(__name__)
 
-_ORIGIN = "_origin"  # holds NAME@COMMIT
+_ORIGIN_FILE = "_origin"  # holds NAME@COMMIT
 
 
 def copy_model(name: str, target: str, revision: str | None = None) -> str:
-    """Returns the commit. Running it again goes on with the files that are missing."""
+    """Copy a model, and return its commit. Running it again goes on with the files that are missing."""
     if models.is_folder(name):
         raise Refused(f"{name} is not a hub id, such as Qwen/Qwen2.5-7B-Instruct.")
     with reported_as(JobFailed, f"Cannot copy {name} to {target}"), storage.outlasting_outages():
@@ -24,13 +24,14 @@ def _copy(name: str, target: str, revision: str | None) -> str:
 
     fs, root = storage.locate(target)
     present = storage.list_files(fs, root)
-    begun, _, commit = (storage.read(fs, f"{root}/{_ORIGIN}").decode() if _ORIGIN in present else "").partition("@")
-    if begun != name or revision:
+    origin = storage.read(fs, f"{root}/{_ORIGIN_FILE}").decode() if _ORIGIN_FILE in present else ""
+    copied_name, _, commit = origin.partition("@")
+    if copied_name != name or revision:
         wanted = str(models.resolve(name, revision).commit)
-        if present and (begun, commit) != (name, wanted):
-            raise Refused(f"{target} already holds {f'{begun} at {commit}' if begun else 'other files'}.")
+        if present and (copied_name, commit) != (name, wanted):
+            raise Refused(f"{target} already holds {f'{copied_name} at {commit}' if copied_name else 'other files'}.")
         commit = wanted
-    storage.replace(fs, f"{root}/{_ORIGIN}", f"{name}@{commit}".encode())
+    storage.replace(fs, f"{root}/{_ORIGIN_FILE}", f"{name}@{commit}".encode())
 
     # The config goes last, so that half a copy is never taken for a model.
     for file in sorted(models.files_to_load(list_repo_files(name, revision=commit)), key=models.CONFIGS.__contains__):

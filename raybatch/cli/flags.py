@@ -1,4 +1,4 @@
-"""What the command lines share: a job's fields as flags, and errors as plain lines with an exit status."""
+"""Turns the fields of a job or of other options into command-line flags, and the parsed flags back into fields."""
 
 import argparse
 import dataclasses
@@ -24,9 +24,9 @@ _METAVARS = {
 
 
 class Parser(argparse.ArgumentParser):
-    """Says what is wrong in one line, with the nearest known flag."""
+    """An argument parser that says what is wrong in one line, with the nearest known flag."""
 
-    passes_on: str | None = None  # the field that gets the words after "--"
+    remainder_field: str | None = None  # the field that gets the words after "--"
 
     def __init__(self, **options: Any) -> None:
         self.flags: list[str] = []
@@ -44,10 +44,10 @@ class Parser(argparse.ArgumentParser):
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         words = list(sys.argv[1:] if args is None else args)
-        end = words.index("--") if self.passes_on and "--" in words else len(words)
+        end = words.index("--") if self.remainder_field and "--" in words else len(words)
         parsed, unknown = super().parse_known_args(words[:end], namespace)
-        if self.passes_on and words[end + 1 :]:
-            setattr(parsed, self.passes_on, words[end + 1 :])
+        if self.remainder_field and words[end + 1 :]:
+            setattr(parsed, self.remainder_field, words[end + 1 :])
         if unknown:
             self.error(f"unknown argument {unknown[0]}.{suggest(unknown[0].partition('=')[0], self.flags)}")
         return parsed, unknown
@@ -57,7 +57,10 @@ class Parser(argparse.ArgumentParser):
 
 
 def add_flags(parser: Parser, fields: type[BaseModel], is_listed: bool = True) -> None:
-    """Only the flags that are given appear in the result, so that they alone override a job file."""
+    """Add a flag for each field that has a description. Unless `is_listed`, --help leaves them out.
+
+    Only the flags that are given appear in the parsed arguments, so that they alone override a job file.
+    """
     for name, section in sections_of(fields).items():
         field = fields.model_fields[name]
         if name == "input" or not field.description or f"--{name.replace('_', '-')}" in parser.flags:
@@ -81,6 +84,7 @@ def add_flags(parser: Parser, fields: type[BaseModel], is_listed: bool = True) -
 
 
 def add_cluster_flags(parser: Parser) -> None:
+    """Add the flags that say how to reach a cluster."""
     parser.add_argument("--address", metavar="URL", help="A Ray dashboard. The token, if any, is RAYBATCH_TOKEN.")
     parser.add_argument("--ca-cert", metavar="FILE", help="The certificate of the CA that signed the dashboard's.")
     parser.add_argument("--insecure", action="store_true", help="Do not verify the dashboard's certificate.")
@@ -88,15 +92,18 @@ def add_cluster_flags(parser: Parser) -> None:
 
 
 def client_of(arguments: argparse.Namespace) -> "raybatch.Client":
+    """Return a client for the cluster that those flags name."""
     names = ("address", "ca_cert", "insecure", "namespace")
     return raybatch.Client(**{name: getattr(arguments, name) for name in names})
 
 
 def given_fields(arguments: argparse.Namespace, *kinds: type[BaseModel]) -> Fields:
+    """Return the parsed arguments that are fields of these models."""
     return {name: value for name, value in vars(arguments).items() if any(name in kind.model_fields for kind in kinds)}
 
 
 def json_object(text: str) -> Any:
+    """Parse a flag's value as a JSON object."""
     try:
         return dict(**json.loads(text))
     except (ValueError, TypeError, RecursionError) as error:

@@ -1,4 +1,4 @@
-"""`raybatch jobs`: a job handle on the command line."""
+"""Lists, follows and controls submitted jobs, for `raybatch jobs`."""
 
 import argparse
 import sys
@@ -13,16 +13,20 @@ from raybatch.errors import JobFailed, Refused, refusing
 if TYPE_CHECKING:
     from raybatch.remote.handle import JobHandle
 
-_FORMATS = dict.fromkeys(("", ".jsonl", ".ndjson", ".txt"), "jsonl") | dict.fromkeys((".parquet", ".pq"), "parquet")
-_FORMATS[".csv"] = "csv"
+_FORMATS_BY_SUFFIX = {
+    **dict.fromkeys(("", ".jsonl", ".ndjson", ".txt"), "jsonl"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    ".csv": "csv",
+}
 
 
-def add_to(parser: Parser) -> None:
+def add_jobs_arguments(parser: Parser) -> None:
+    """Add the actions of `raybatch jobs` to its parser."""
     actions = parser.add_subparsers(required=True, metavar="ACTION", parser_class=Parser)
 
     def action(name: str, act: Callable[["JobHandle", argparse.Namespace], object] | None, summary: str) -> Parser:
         added = actions.add_parser(name, help=summary, description=summary)
-        added.set_defaults(handler=_act if act else _list, act=act, stops=name in ("pause", "delete"))
+        added.set_defaults(handler=_act_on_job if act else _list, act=act, stops=name in ("pause", "delete"))
         if act:
             added.add_argument("id", metavar="ID", help="The id that submitting printed.")
         add_cluster_flags(added)
@@ -46,10 +50,13 @@ def add_to(parser: Parser) -> None:
 
 def _list(arguments: argparse.Namespace) -> None:
     jobs = client_of(arguments).jobs()
-    print_json(jobs) if arguments.json else print("\n".join(job.headline for job in jobs) or "No jobs.")
+    if arguments.json:
+        print_json(jobs)
+    else:
+        print("\n".join(job.headline for job in jobs) or "No jobs.")
 
 
-def _act(arguments: argparse.Namespace) -> None:
+def _act_on_job(arguments: argparse.Namespace) -> None:
     client = client_of(arguments)
     from raybatch.remote.handle import stopping
 
@@ -81,7 +88,7 @@ def _results(job: "JobHandle", arguments: argparse.Namespace) -> None:
     if arguments.name:
         data = job.read(arguments.name)
     else:
-        kind = _FORMATS.get(Path(arguments.output or "").suffix.lower())
+        kind = _FORMATS_BY_SUFFIX.get(Path(arguments.output or "").suffix.lower())
         if kind is None:
             raise Refused(f"Cannot write {arguments.output}: results go to a .jsonl, .parquet or .csv file.")
         data = formats.export(kind, job.results(partial=arguments.partial))

@@ -1,4 +1,4 @@
-"""The headings under which --help lists a job's flags."""
+"""Sorts a job's flags under the headings of --help."""
 
 from pydantic import BaseModel
 
@@ -22,14 +22,14 @@ _SECTIONS: dict[str, tuple[str | type[BaseModel], ...]] = {
 
 
 def sections_of(group: type[BaseModel]) -> dict[str, str | None]:
-    """Each field's heading, in the order of --help. Only a job has enough flags for headings."""
+    """Return each field's heading, in the order of --help. Only a job has enough flags for headings."""
     if group is not fields.Job:
         return dict.fromkeys(sorted(group.model_fields, key=lambda name: not group.model_fields[name].is_required()))
-    homes = {member: title for title, members in _SECTIONS.items() for member in members}
-    kinds = sorted((each for each in homes if not isinstance(each, str)), key=lambda kind: len(kind.model_fields))
+    headings = {member: title for title, members in _SECTIONS.items() for member in members}
+    kinds = sorted((each for each in headings if not isinstance(each, str)), key=lambda kind: len(kind.model_fields))
 
     def member_for(name: str) -> str | type[BaseModel]:
-        return name if name in homes else next(kind for kind in kinds if name in kind.model_fields)
+        return name if name in headings else next(kind for kind in kinds if name in kind.model_fields)
 
-    in_order = sorted(group.model_fields, key=lambda name: list(homes).index(member_for(name)))
-    return {name: homes[member_for(name)] for name in in_order}
+    in_order = sorted(group.model_fields, key=lambda name: list(headings).index(member_for(name)))
+    return {name: headings[member_for(name)] for name in in_order}

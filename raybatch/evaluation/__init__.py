@@ -1,1 +1,1 @@
-"""A verdict on a run: its score against a reference, and how it differs from another."""
+"""Scores a run against a reference, compares two runs, and renders a run's report."""

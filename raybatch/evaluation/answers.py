@@ -1,4 +1,4 @@
-"""The answers of an output, streamed. Any table that `run` can read will do."""
+"""Streams the answers of an output with their scores. Any table that `run` can read will do."""
 
 import math
 import os
@@ -13,7 +13,7 @@ import pyarrow as pa
 from raybatch import tasks
 from raybatch.errors import Refused, describe, suggest
 from raybatch.evaluation import metrics
-from raybatch.evaluation.options import Scoring
+from raybatch.evaluation.options import ScoringOptions
 from raybatch.inputs import source
 from raybatch.inputs.tables import Table, with_a_file_for_input
 from raybatch.output.columns import ColumnPath, ResultColumns, generation_of, value_at
@@ -27,27 +27,32 @@ from raybatch.tasks.base import VECTOR
 
 @dataclass(slots=True)
 class ScoredRow:
+    """One row with its answer, reference and score."""
+
     row: Row
     answer: object
     error: object
     is_cut_off: bool
     reference: object
     score: float | None  # 1 or 0, unless the metric gives numbers. None where the column of a mean has no value
-    whole: object  # the answer with what came beside it, such as tool calls and further answers
+    full_answer: object  # the answer with its tool calls and, where several were sampled, the other answers
 
 
 @contextmanager
-def answers_in(output: Location | Table, scoring: Scoring) -> "Iterator[Answers]":
-    with with_a_file_for_input({"input": output}) as filed:
-        yield Answers(filed["input"], scoring, None if filed["input"] is output else "the table")
+def open_scored_output(output: Location | Table, scoring: ScoringOptions) -> "Iterator[ScoredOutput]":
+    """Open an output, or a table in memory by way of a temporary file."""
+    with with_a_file_for_input({"input": output}) as fields:
+        yield ScoredOutput(fields["input"], scoring, None if fields["input"] is output else "the table")
 
 
-class Answers:
-    def __init__(self, output: Location, scoring: Scoring, name: str | None = None) -> None:
+class ScoredOutput:
+    """Iterates over an output's rows, and scores each answer against its reference."""
+
+    def __init__(self, output: Location, scoring: ScoringOptions, name: str | None = None) -> None:
         output = os.path.expanduser(output)
         self.url = name or output  # for messages
-        self._metric = None if scoring.is_of_values else metrics.choose(scoring.metric)
-        self._metric_name = scoring.metric if metrics.is_right_or_wrong(scoring.metric) else None
+        self._metric = None if scoring.is_mean_metric else metrics.choose(scoring.metric)
+        self._metric_name = scoring.metric if metrics.is_builtin(scoring.metric) else None
 
         reader = _open_run(output)
         self.plan = reader.plan if reader else None
@@ -60,14 +65,15 @@ class Answers:
 
         self.columns: list[str] = self._source.schema.names
         self.is_batch_output = set(self.columns) == {"id", "custom_id", "response", "error"}
-        self._reads_replies = self.is_batch_output and not scoring.column
-        self._reference = self.path(scoring.reference) if scoring.reference else None
+        self._parses_responses = self.is_batch_output and not scoring.column
+        self._reference = self.path(scoring.reference) if scoring.reference else []
         self._find_results(scoring.column)
 
     def _find_results(self, column: str | None) -> None:
         """Find the columns of the answer and of what comes with it. By default they are the last step's."""
         plan = self.plan
-        fingerprint = (plan.steps.steps[-1] if plan.steps else plan).fingerprint if plan else {}
+        last_step = plan.steps.steps[-1] if plan and plan.steps else plan
+        fingerprint = last_step.fingerprint if last_step else {}
         nest = (column or "").partition(".")[0] or fingerprint.get("name")
         sample_row = {name: self._sample_value(name) if name == nest else None for name in self.columns}
         results = ResultColumns(sample_row, plan, nest)
@@ -77,8 +83,8 @@ class Answers:
             return next((path for path in paths if path and (among.nest or path != self._reference)), [])
 
         task = tasks.by_name().get(fingerprint["task"]) if fingerprint else None
-        of_the_task = [task.columns[0].name] if task and task.columns[0].type != VECTOR else []
-        self._answer = self.path(column) if column else find(*of_the_task, "response", "label")
+        task_results = [task.columns[0].name] if task and task.columns[0].type != VECTOR else []
+        self._answer = self.path(column) if column else find(*task_results, "response", "label")
         if not self._answer:
             raise Refused(f"{self.url} has no response or label column. Name the answers with --column.")
         self._nest = results.nest
@@ -95,12 +101,12 @@ class Answers:
         return next(filter(None, values), None)
 
     @property
-    def rows_cut_off_unseen(self) -> int:
-        """From the run's record, where postprocess has left finish_reason out."""
+    def rows_cut_off_by_record(self) -> int:
+        """The run record's count of cut-off answers where postprocess left finish_reason out, and otherwise 0."""
         return self.status.rows_cut_off if self.status and not self._finish_reason else 0
 
     def path(self, name: str) -> ColumnPath:
-        """A column, or a dotted path into one."""
+        """Return the path for a column's name, or for a dotted path into one. Refuses an unknown column."""
         first, *rest = [name] if spelled_as(name, self.columns) else name.split(".")
         if not (column := spelled_as(first, self.columns)):
             listed = ", ".join(self.columns[:20])
@@ -109,6 +115,7 @@ class Answers:
 
     @property
     def rows_missing(self) -> int:
+        """The number of rows that an unfinished run has yet to do."""
         return self.status.rows_total - self.status.rows_done if self.status else 0
 
     def __iter__(self) -> Iterator[ScoredRow]:
@@ -118,9 +125,9 @@ class Answers:
             error = item.error or self._error_in(row) or None
             answer = value_at(row, self._answer)
             is_cut_off = value_at(row, self._finish_reason) == "length"
-            whole = self._with_extras(answer, row)
-            if self._reads_replies:
-                answer, whole, is_cut_off, refusal = reply_in(row.get("response"))
+            full_answer = self._with_extras(answer, row)
+            if self._parses_responses:
+                answer, full_answer, is_cut_off, refusal = parse_batch_response(row.get("response"))
                 error = error or refusal
             reference = self._reference_in(row)
             if self._metric_name and error is None and answer is not None and reference is not None:
@@ -134,45 +141,45 @@ class Answers:
                         f"Cannot take the mean of '{'.'.join(self._answer)}': {problem}, at {place}."
                     ) from None
                 raise Refused(f"The metric raised {describe(problem)}, at {place}.") from None
-            seen["answers"] += whole is not None
+            seen["answers"] += full_answer is not None
             seen["good rows"] += error is None
             seen["references"] += reference is not None
-            yield ScoredRow(row, answer, error, is_cut_off, reference, score, whole)
+            yield ScoredRow(row, answer, error, is_cut_off, reference, score, full_answer)
         if seen["good rows"] and not seen["answers"]:
             raise Refused(f"No row of {self.url} has a value at '{'.'.join(self._answer)}'.")
         if self._metric and self._reference and not seen["references"]:
             raise Refused(f"No row of {self.url} has a value at '{'.'.join(self._reference)}'.")
         for side in ("answer", "reference"):
             if seen[f"compound {side}"] and not seen["alike"]:
-                raise self._not_one_value(self._answer if side == "answer" else self._reference)
+                raise self._not_scalar_error(self._answer if side == "answer" else self._reference)
 
     def _error_in(self, row: Row) -> object:
         """Return a row's error. Nested results have their own, so that a later step's failure does not count."""
         if self._nest and (nested := row.get(self._nest)):
             return value_at(nested, ["error"])
-        return value_at(row, self._row_error) if self._row_error else None
+        return value_at(row, self._row_error)
 
     def _reference_in(self, row: Row) -> object:
-        """Return None where the row has none, which a CSV writes as an empty cell and pandas as NaN."""
-        value = value_at(row, self._reference) if self._reference else None
+        """Return a row's reference, or None if it has none, which a CSV writes as an empty cell and pandas as NaN."""
+        value = value_at(row, self._reference)
         is_missing = (self._is_csv and value == "") or (isinstance(value, float) and math.isnan(value))
         return None if is_missing else value
 
     def _kind_of_pair(self, answer: object, reference: object) -> str:
         """Say which of the two alone is a list or a mapping. The metric `number` refuses any."""
         if self._is_csv and generation_of(self._answer[0], "responses"):
-            answer = metrics.parsed(answer)
+            answer = metrics.parse_json(answer)
         for value, path in ((answer, self._answer), (reference, self._reference)):
             if self._metric_name == "number" and metrics.is_compound(value):
-                raise self._not_one_value(path)
-        if metrics.is_compound(answer) and not metrics.is_compound(metrics.parsed(reference)):
+                raise self._not_scalar_error(path)
+        if metrics.is_compound(answer) and not metrics.is_compound(metrics.parse_json(reference)):
             return "compound answer"
-        if metrics.is_compound(reference) and not metrics.is_compound(metrics.parsed(answer)):
+        if metrics.is_compound(reference) and not metrics.is_compound(metrics.parse_json(answer)):
             return "compound reference"
         return "alike"
 
-    def _not_one_value(self, path: ColumnPath | None) -> Refused:
-        name = ".".join(path or ())
+    def _not_scalar_error(self, path: ColumnPath) -> Refused:
+        name = ".".join(path)
         return Refused(
             f"'{name}' in {self.url} holds lists or mappings, and the metric {self._metric_name} needs one value here. "
             f"Name one, as in {name}.0 or {name}.KEY, or give a metric of your own."
@@ -185,12 +192,15 @@ class Answers:
         return metrics.as_score(self._metric(answer, reference)) if is_scored else 0
 
     def _with_extras(self, answer: object, row: Row) -> Any:
-        """Ids differ at every run, and logprobs with the hardware."""
+        """Return an answer with its tool calls and further answers.
+
+        Ids and logprobs are left out: the former differ at every run, and the latter with the hardware.
+        """
         lists = (value_at(row, path) for path in self._extras)
-        beside = [each for found in lists if isinstance(found, list) for each in found]
+        extras = [each for found in lists if isinstance(found, list) for each in found]
         kept = ("name", "arguments", "text")
         rest = [
-            {name: each[name] for name in kept if name in each} if isinstance(each, dict) else each for each in beside
+            {name: each[name] for name in kept if name in each} if isinstance(each, dict) else each for each in extras
         ]
         return [answer, *rest] if rest else answer
 
@@ -204,43 +214,48 @@ def _open_run(url: str) -> OutputReader | None:
     return OutputReader.open(folder)
 
 
-class Reply(NamedTuple):
+class BatchResponse(NamedTuple):
+    """The answer in one line of an OpenAI batch's output."""
+
     text: object = None  # of the first answer
-    whole: object = None  # all texts and calls, or vectors, without the ids that differ at every run
+    full_answer: object = None  # all texts and calls, or vectors, without the ids that differ at every run
     is_cut_off: bool = False
     error: str | None = None
 
 
-def reply_in(response: object) -> Reply:
+def parse_batch_response(response: object) -> BatchResponse:
+    """Return the answer in a batch line's `response`, for chat, completions, embeddings or the Responses API."""
     if not (isinstance(response, dict) and isinstance(body := response.get("body"), dict)):
-        return Reply()
+        return BatchResponse()
     if response.get("status_code") not in (None, 200):
-        return Reply(error=f"HTTP {response['status_code']}: {body.get('error')}")
+        return BatchResponse(error=f"HTTP {response['status_code']}: {body.get('error')}")
     if body.get("data"):
         vectors = [each.get("embedding") for each in body["data"]]
-        return Reply(vectors[0], vectors)
+        return BatchResponse(vectors[0], vectors)
     if body.get("output"):
-        return _of_a_response(body)
+        return _parse_responses_api_body(body)
     choices = body.get("choices") or [{}]
     messages = [choice.get("message") or {"content": choice.get("text")} for choice in choices]
     texts = [message.get("content") for message in messages]
-    calls = [_call(call.get("function") or call) for message in messages for call in message.get("tool_calls") or ()]
-    return _reply(texts, calls, choices[0].get("finish_reason") == "length", messages[0].get("refusal"))
+    calls = [
+        _tool_call(call.get("function") or call) for message in messages for call in message.get("tool_calls") or ()
+    ]
+    return _batch_response(texts, calls, choices[0].get("finish_reason") == "length", messages[0].get("refusal"))
 
 
-def _of_a_response(body: Row) -> Reply:
+def _parse_responses_api_body(body: Row) -> BatchResponse:
     messages = [item for item in body["output"] if item.get("type") == "message"]
     parts = [part for message in messages for part in message.get("content") or ()]
     text = "".join(part.get("text") or "" for part in parts) if parts else None
-    calls = [_call(item) for item in body["output"] if item.get("type") == "function_call"]
+    calls = [_tool_call(item) for item in body["output"] if item.get("type") == "function_call"]
     refusal = next((part["refusal"] for part in parts if part.get("refusal")), None)
-    return _reply([text], calls, body.get("status") == "incomplete", refusal)
+    return _batch_response([text], calls, body.get("status") == "incomplete", refusal)
 
 
-def _call(function: Row) -> Row:
+def _tool_call(function: Row) -> Row:
     return {name: function.get(name) for name in ("name", "arguments")}
 
 
-def _reply(texts: list[object], calls: list[Row], is_cut_off: bool, refusal: str | None) -> Reply:
-    whole = [*texts, *calls] if calls or len(texts) > 1 else texts[0]
-    return Reply(texts[0], whole, is_cut_off, refusal and f"The model refused: {refusal}")
+def _batch_response(texts: list[object], calls: list[Row], is_cut_off: bool, refusal: str | None) -> BatchResponse:
+    full_answer = [*texts, *calls] if calls or len(texts) > 1 else texts[0]
+    return BatchResponse(texts[0], full_answer, is_cut_off, refusal and f"The model refused: {refusal}")

@@ -1,4 +1,4 @@
-"""`raybatch compare`. DuckDB joins the two runs, on disk where they are large."""
+"""Compares two runs row by row, for `raybatch compare`. DuckDB joins them, on disk where they are large."""
 
 import itertools
 import logging
@@ -13,9 +13,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raybatch.errors import Refused
-from raybatch.evaluation import metrics, pages
-from raybatch.evaluation.answers import Answers, ScoredRow, answers_in
+from raybatch.evaluation import metrics
+from raybatch.evaluation.answers import ScoredOutput, ScoredRow, open_scored_output
 from raybatch.evaluation.options import CompareOptions
+from raybatch.evaluation.pages import check_page_name, render_html, write_page
 from raybatch.excerpts import around_the_difference, clipped
 from raybatch.inputs.tables import Table
 from raybatch.job.fields import validated
@@ -28,43 +29,51 @@ log = logging.getLogger(__name__)
 
 MAX_EXAMPLES = 200
 _SHOWN_CHARACTERS = 4000
-_WRITTEN_BYTES = 8 << 20
-_LIMITS = {"memory_limit": "700MB", "threads": 2, "autoinstall_known_extensions": False}
-_TEXTS = ("id", "answer", "error", "reference")
-_SIDE = pa.schema([("place", pa.int64()), *((name, pa.large_string()) for name in _TEXTS), ("score", pa.float64())])
-_FIRST_DUPLICATE = """
-SELECT id, min(place), max(place) FROM {} WHERE id IS NOT NULL GROUP BY id HAVING count(*) > 1 ORDER BY 2 LIMIT 1
-"""
-_HASHED = (
-    "SELECT id, place, score, md5_number(answer) AS said, md5_number(reference) AS wanted, error IS NOT NULL AS failed"
+_WRITE_BATCH_BYTES = 8 << 20
+_DUCKDB_CONFIG = {"memory_limit": "700MB", "threads": 2, "autoinstall_known_extensions": False}
+_TEXT_COLUMNS = ("id", "answer", "error", "reference")
+_RUN_SCHEMA = pa.schema(
+    [("row_index", pa.int64()), *((name, pa.large_string()) for name in _TEXT_COLUMNS), ("score", pa.float64())]
 )
+_FIRST_DUPLICATE = """
+SELECT id, min(row_index), max(row_index) FROM {} WHERE id IS NOT NULL
+GROUP BY id HAVING count(*) > 1 ORDER BY 2 LIMIT 1
+"""
+_HASHED = """
+SELECT id, row_index, score, md5_number(answer) AS answer_hash, md5_number(reference) AS reference_hash,
+       error IS NOT NULL AS failed
+"""
 _PAIRS = f"""
 CREATE TABLE pairs AS
-SELECT a.place AS in_a, b.place AS in_b, a.score AS was, b.score AS now,
-       a.said IS DISTINCT FROM b.said OR a.failed != b.failed AS differs,
-       a.wanted IS DISTINCT FROM b.wanted AS reference_differs
+SELECT a.row_index AS index_a, b.row_index AS index_b, a.score AS score_a, b.score AS score_b,
+       a.answer_hash IS DISTINCT FROM b.answer_hash OR a.failed != b.failed AS differs,
+       a.reference_hash IS DISTINCT FROM b.reference_hash AS reference_differs
 FROM ({_HASHED} FROM a) a JOIN ({_HASHED} FROM b) b USING (id)
 """
 _COUNTS = """
-SELECT count(*), count(*) FILTER (differs), count(*) FILTER (now > was), count(*) FILTER (now < was),
-       count(*) FILTER (reference_differs), bool_or(was NOT IN (0, 1) OR now NOT IN (0, 1))
+SELECT count(*), count(*) FILTER (differs),
+       count(*) FILTER (score_b > score_a), count(*) FILTER (score_b < score_a),
+       count(*) FILTER (reference_differs), bool_or(score_a NOT IN (0, 1) OR score_b NOT IN (0, 1))
 FROM pairs
 """
 _MEANS = """
-SELECT avg(was), avg(now), count(*), sum(now - was), var_pop(now - was) * count(*)
-FROM pairs WHERE now - was IS NOT NULL
+SELECT avg(score_a), avg(score_b), count(*), sum(score_b - score_a), var_pop(score_b - score_a) * count(*)
+FROM pairs WHERE score_b - score_a IS NOT NULL
 """
 _EXAMPLES = f"""
-WITH shown AS (SELECT * FROM pairs WHERE differs ORDER BY was = now, in_a LIMIT {MAX_EXAMPLES})
-SELECT {", ".join(f"{side}.{name} AS {name}_{side}" for side in "ab" for name in _TEXTS)},
-       CASE WHEN now > was THEN 'fixed' WHEN now < was THEN 'broken' ELSE 'changed' END AS verdict
-FROM shown JOIN a ON a.place = in_a JOIN b ON b.place = in_b ORDER BY was = now, in_a
+WITH shown AS (SELECT * FROM pairs WHERE differs ORDER BY score_a = score_b, index_a LIMIT {MAX_EXAMPLES})
+SELECT {", ".join(f"{side}.{name} AS {name}_{side}" for side in "ab" for name in _TEXT_COLUMNS)},
+       CASE WHEN score_b > score_a THEN 'fixed' WHEN score_b < score_a THEN 'broken' ELSE 'changed' END AS verdict
+FROM shown JOIN a ON a.row_index = index_a JOIN b ON b.row_index = index_b ORDER BY score_a = score_b, index_a
 """
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """The fields from `fixed` on need a reference or the metric mean, and cover the rows that both runs have."""
+    """How two runs differ in their answers, scores and settings.
+
+    The fields from `fixed` on need a reference or the metric mean, and cover the rows that both runs have.
+    """
 
     a: str
     b: str
@@ -124,72 +133,83 @@ class Comparison:
         counts = {name: getattr(self, name) for name in ("same", "changed", "fixed", "broken", "only_a", "only_b")}
         bars = {name.replace("_a", " in A").replace("_b", " in B"): n for name, n in counts.items() if n is not None}
         settings = {name: _excerpts(*pair) for name, pair in (self.differences or {}).items()}
-        return pages.render("comparison.html", found=self, summary=self._summary, bars=bars, settings=settings)
+        return render_html("comparison.html", found=self, summary=self._summary, bars=bars, settings=settings)
 
 
 def compare(a: Location | Table, b: Location | Table, **fields: object) -> Comparison:
     """Join two outputs or tables by id. `fields` are the flags of `raybatch compare`."""
     options = validated(CompareOptions, without_nulls(fields))
-    pages.check_name(options.html)
-    with answers_in(a, options) as first, answers_in(b, options) as second, tempfile.TemporaryDirectory() as folder:
+    check_page_name(options.html)
+    with (
+        open_scored_output(a, options) as first,
+        open_scored_output(b, options) as second,
+        tempfile.TemporaryDirectory() as folder,
+    ):
         sides = {"a": first, "b": second}
-        limits = _LIMITS | {"temp_directory": folder}
+        limits = _DUCKDB_CONFIG | {"temp_directory": folder}
         with duckdb.connect(config=limits) as database:  # type: ignore[arg-type]
             database.execute("SET enable_progress_bar = false")
-            rows = [_load(database, name, side, options.id_column, Path(folder)) for name, side in sides.items()]
+            rows = [_load_run(database, name, side, options.id_column, Path(folder)) for name, side in sides.items()]
             [(both, changed, *scored)] = database.execute(_PAIRS).execute(_COUNTS).fetchall()
-            [(mean_a, mean_b, *of_differences)] = database.execute(_MEANS).fetchall()
+            [(mean_a, mean_b, *difference_moments)] = database.execute(_MEANS).fetchall()
             examples = list(_examples(database))
     scores: Row = {}
-    if (options.reference or options.is_of_values) and (difference := metrics.Mean(*of_differences)).count:
+    if (options.reference or options.is_mean_metric) and (difference := metrics.RunningMean(*difference_moments)).count:
         scores = dict(zip(("fixed", "broken", "references_differ", "is_mean"), scored, strict=True))
         scores |= {"accuracy_a": mean_a, "accuracy_b": mean_b, "mean_a": mean_a, "mean_b": mean_b}
         scores |= {"mean_difference": difference.value, "difference_interval": difference.interval}
-        scores |= {"pairs": difference.count, "is_mean": scores["is_mean"] or options.is_of_values}
+        scores |= {"pairs": difference.count, "is_mean": scores["is_mean"] or options.is_mean_metric}
         scores["p_value"] = metrics.mcnemar(scores["fixed"], scores["broken"])
     counts = (both - changed, changed, rows[0] - both, rows[1] - both)
-    found = Comparison(first.url, second.url, *counts, _differences(first, second), examples=examples, **scores)
+    found = Comparison(first.url, second.url, *counts, _setting_differences(first, second), examples=examples, **scores)
     if found.references_differ:
         log.warning("In %s and %s, %s", found.a, found.b, found._warning)
     if options.html:
-        pages.write(options.html, "raybatch compare", found._repr_html_())
+        write_page(options.html, "raybatch compare", found._repr_html_())
     return found
 
 
 def _examples(database: duckdb.DuckDBPyConnection) -> Iterator[Row]:
+    """Yield the changed rows that are shown, with their texts shortened."""
     names = [column[0] for column in database.execute(_EXAMPLES).description]
     while values := database.fetchone():
         row = dict(zip(names, values, strict=True))
-        for name in _TEXTS:
+        for name in _TEXT_COLUMNS:
             row[f"{name}_a"], row[f"{name}_b"] = _excerpts(row[f"{name}_a"], row[f"{name}_b"])
         yield row
 
 
 def _excerpts(*pair: object) -> tuple[str | None, ...]:
+    """Return two values as shortened texts that still show how they differ."""
     a, b = (None if each is None else metrics.as_text(each) for each in pair)
     if a is None or b is None or a == b:
         return tuple(each and clipped(each, _SHOWN_CHARACTERS) for each in (a, b))
     return around_the_difference(a, b, _SHOWN_CHARACTERS)
 
 
-def _load(database: duckdb.DuckDBPyConnection, name: str, answers: Answers, id_column: str | None, folder: Path) -> int:
+def _load_run(
+    database: duckdb.DuckDBPyConnection, name: str, answers: ScoredOutput, id_column: str | None, folder: Path
+) -> int:
+    """Load one run into DuckDB as the view `name`, and return its number of rows. Refuses a duplicate id."""
     usual = ("custom_id", "id") if answers.is_batch_output else ("id",)
     id_column = id_column or next((each for each in usual if spelled_as(each, answers.columns)), None)
     if id_column is None:
         raise Refused(f"{answers.url} has no id column. Give --id-column, one of {', '.join(answers.columns[:20])}.")
-    several = [id_column] if spelled_as(id_column, answers.columns) else id_column.split(",")
-    id_paths, path = [answers.path(each.strip()) for each in several], folder / f"{name}.parquet"
+    id_columns = [id_column] if spelled_as(id_column, answers.columns) else id_column.split(",")
+    id_paths = [answers.path(each.strip()) for each in id_columns]
+    path = folder / f"{name}.parquet"
 
-    def values(place: int, each: ScoredRow) -> tuple[Any, ...]:
+    def values(row_index: int, each: ScoredRow) -> tuple[Any, ...]:
         first, *others = (value_at(each.row, id_path) for id_path in id_paths)
-        texts = ([first, *others] if others else first, each.whole, each.error, each.reference)
-        return place, *[None if value is None else metrics.as_text(value) for value in texts], each.score
+        texts = ([first, *others] if others else first, each.full_answer, each.error, each.reference)
+        return row_index, *[None if value is None else metrics.as_text(value) for value in texts], each.score
 
-    rows, count = itertools.starmap(values, enumerate(answers)), 0
-    with pq.ParquetWriter(path, _SIDE) as writer:
-        for some in in_lots(rows, lambda row: 500 + sum(len(text or "") for text in row[1:-1]), _WRITTEN_BYTES):
-            writer.write_table(pa.table(list(zip(*some, strict=True)), schema=_SIDE))
-            count += len(some)
+    rows = itertools.starmap(values, enumerate(answers))
+    count = 0
+    with pq.ParquetWriter(path, _RUN_SCHEMA) as writer:
+        for group in in_lots(rows, lambda row: 500 + sum(len(text or "") for text in row[1:-1]), _WRITE_BATCH_BYTES):
+            writer.write_table(pa.table(list(zip(*group, strict=True)), schema=_RUN_SCHEMA))
+            count += len(group)
     database.read_parquet(str(path)).create_view(name)
     for repeated, first, last in database.execute(_FIRST_DUPLICATE.format(name)).fetchall():
         places = f"rows {first + 1} and {last + 1}"
@@ -197,11 +217,14 @@ def _load(database: duckdb.DuckDBPyConnection, name: str, answers: Answers, id_c
     return count
 
 
-def _differences(a: Answers, b: Answers) -> dict[str, list[object]] | None:
-    def facts(side: Answers) -> Row:
+def _setting_differences(a: ScoredOutput, b: ScoredOutput) -> dict[str, list[object]] | None:
+    """Return the settings in which two runs differ, as [a, b], or None if one has no run record."""
+
+    def settings_of(side: ScoredOutput) -> Row:
         assert side.plan and side.status
         last = side.status.attempts[-1] if side.status.attempts else {}
-        model, steps = side.plan.model, side.plan.steps.steps if side.plan.steps else []
+        model = side.plan.model
+        steps = side.plan.steps.steps if side.plan.steps else []
         return {
             **{f"{each.name}: model": each.model for each in steps},
             **{f"{each.name}: {name}": value for each in steps for name, value in each.fingerprint.items()},
@@ -216,5 +239,5 @@ def _differences(a: Answers, b: Answers) -> dict[str, list[object]] | None:
 
     if not (a.plan and b.plan):
         return None
-    first, second = facts(a), facts(b)
+    first, second = settings_of(a), settings_of(b)
     return {name: pair for name in first | second if (pair := [first.get(name), second.get(name)])[0] != pair[1]}

@@ -1,4 +1,4 @@
-"""Whether one answer is right, and what a count of right answers shows."""
+"""Defines the metrics that score one answer, and the statistics over many scores."""
 
 import inspect
 import json
@@ -22,7 +22,7 @@ _NUMBER = re.compile(
     r"(?:/\d{1,15}(?![\d/]|\.\d))?"
 )
 _MINUS = "[\N{MINUS SIGN}\N{EN DASH}\N{FULLWIDTH HYPHEN-MINUS}]"
-_SPELLINGS = {
+_NUMBER_SPELLINGS = {
     r"(?<=\d)(?:\{,\}|,\\!|\\[,; ]|[\u00a0\u2009\u202f])(?=\d{3}(?!\d))": ",",  # between thousands
     r"\\[dt]?frac\{(-?[\d,]+)\}\{(\d+)\}": r"\1/\2",
     r"\{\.\}": ".",
@@ -33,11 +33,11 @@ _SPELLINGS = {
 _MEANINGFUL_MARK = re.compile(r"[-.,/](?=\d)|-(?=[.$€£¥]\d)|(?<=\b[a-z])[-#](?!\w)")
 _EXPONENT = re.compile("(?<=\\d)(?=[⁰¹²³⁴-⁹])")
 _Z = 1.959964  # for 95%
-_STUDENT = (12.7062, 4.30265, 3.18245, 2.77645)
+_T_QUANTILES = (12.7062, 4.30265, 3.18245, 2.77645)  # for 95%, at 1 to 4 degrees of freedom
 
 
 def as_text(value: object) -> str:
-    """So that 3, 3.0 and "3" are one answer, whichever type a file gave them."""
+    """Return a value as canonical text, so that 3, 3.0 and "3" are one answer, whichever type a file gave them."""
     if isinstance(value := column_types.as_text(value), str):
         return value.encode(errors="backslashreplace").decode()
     text = to_json(_canonical(value)).decode()
@@ -67,18 +67,19 @@ def normalised(value: object) -> str:
 
 
 def last_number(value: object) -> Decimal | None:
+    """Return the last number in a text, or None. It may be a fraction, an amount of money, or in LaTeX."""
     if isinstance(value, float):
         return Decimal(str(value))
     text = as_text(value)
-    for spelling, usual in _SPELLINGS.items():
+    for spelling, usual in _NUMBER_SPELLINGS.items():
         text = re.sub(spelling, usual, text)
     if not (found := list(_NUMBER.finditer(text))):
         return None
-    above, _, below = re.sub("[$€£¥,]", "", found[-1][0]).partition("/")
-    if not below:
-        return Decimal(above)
-    is_a_fraction = int(below) and not text[: found[-1].start()].endswith("/")  # and not the end of a date
-    return Decimal(above) / int(below) if is_a_fraction else Decimal(below)
+    numerator, _, denominator = re.sub("[$€£¥,]", "", found[-1][0]).partition("/")
+    if not denominator:
+        return Decimal(numerator)
+    is_a_fraction = int(denominator) and not text[: found[-1].start()].endswith("/")  # and not the end of a date
+    return Decimal(numerator) / int(denominator) if is_a_fraction else Decimal(denominator)
 
 
 def as_score(returned: object) -> float:
@@ -97,8 +98,10 @@ def as_score(returned: object) -> float:
 
 
 def as_number(value: object) -> float | None:
-    """A value of which the mean is taken. Choices and the cells of a CSV are text."""
-    value = value.strip() or None if isinstance(value := column_types.as_text(value), str) else value
+    """Return a value as a number, or None if it is missing. Text is parsed, as choices and a CSV's cells are text."""
+    value = column_types.as_text(value)
+    if isinstance(value, str):
+        value = value.strip() or None
     try:
         number = math.nan if value is None else float(value)
     except (TypeError, ValueError, OverflowError):
@@ -112,7 +115,7 @@ def is_compound(value: object) -> bool:
     return isinstance(value, list | tuple | dict)
 
 
-def parsed(value: object) -> object:
+def parse_json(value: object) -> object:
     """Return the list or the mapping that a text holds as JSON, and any other value as it is."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with suppress(ValueError, RecursionError):
@@ -121,48 +124,55 @@ def parsed(value: object) -> object:
 
 
 def _equal_as(key: Callable[[object], object]) -> Metric:
-    def of_each(value: object) -> object:
+    """Return a metric that is true where the answer and the reference have the same `key`, element by element."""
+
+    def apply_key(value: object) -> object:
         if isinstance(value, dict):
-            return {name: of_each(each) for name, each in value.items()}
-        return list(map(of_each, value)) if isinstance(value, list | tuple) else value if value is None else key(value)
+            return {name: apply_key(each) for name, each in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(apply_key, value))
+        return None if value is None else key(value)
 
     def is_equal(answer: object, reference: object) -> bool:
         if is_compound(answer) or is_compound(reference):
-            return of_each(parsed(answer)) == of_each(parsed(reference))
+            return apply_key(parse_json(answer)) == apply_key(parse_json(reference))
         return key(answer) == (wanted := key(reference)) and wanted is not None
 
     return is_equal
 
 
-_NAMED = {"exact": as_text, "normalised": normalised, "normalized": normalised, "number": last_number}
+_BUILTIN_KEYS = {"exact": as_text, "normalised": normalised, "normalized": normalised, "number": last_number}
 
 
-def is_right_or_wrong(metric: str | Metric) -> bool:
-    return isinstance(metric, str) and metric in _NAMED
+def is_builtin(metric: str | Metric) -> bool:
+    """True for the built-in metrics that say right or wrong: exact, normalised and number."""
+    return isinstance(metric, str) and metric in _BUILTIN_KEYS
 
 
 def choose(metric: str | Metric) -> Metric:
+    """Return the metric for a built-in name, a .py file or a function."""
     if callable(metric):
         return metric
-    if metric in _NAMED:
-        return _equal_as(_NAMED[metric])
+    if metric in _BUILTIN_KEYS:
+        return _equal_as(_BUILTIN_KEYS[metric])
     if not metric.lower().endswith(".py"):
-        raise Refused(
-            f"The metric must be exact, normalised, number, mean or a .py file.{suggest(metric, [*_NAMED, 'mean'])}"
-        )
+        hint = suggest(metric, [*_BUILTIN_KEYS, "mean"])
+        raise Refused(f"The metric must be exact, normalised, number, mean or a .py file.{hint}")
     from raybatch.user_code.hooks import load_named
 
     return load_named(metric, "score")
 
 
 def wilson_interval(correct: int, rows: int) -> tuple[float, float]:
-    middle, spread = correct + _Z**2 / 2, _Z * math.sqrt(correct * (rows - correct) / rows + _Z**2 / 4)
+    """Return Wilson's 95% confidence interval for a share of correct rows."""
+    middle = correct + _Z**2 / 2
+    spread = _Z * math.sqrt(correct * (rows - correct) / rows + _Z**2 / 4)
     return max(0.0, (middle - spread) / (rows + _Z**2)), min(1.0, (middle + spread) / (rows + _Z**2))
 
 
 @dataclass
-class Mean:
-    """Taken one value at a time, by Welford's method."""
+class RunningMean:
+    """Computes a mean and its variance one value at a time, by Welford's method."""
 
     count: int = 0
     total: float = 0
@@ -170,7 +180,8 @@ class Mean:
 
     def add(self, value: float) -> None:
         before = self.value or 0
-        self.count, self.total = self.count + 1, self.total + value
+        self.count += 1
+        self.total += value
         self.squares += (value - before) * (value - self.total / self.count)
 
     @property
@@ -179,22 +190,22 @@ class Mean:
 
     @property
     def interval(self) -> tuple[float, float] | None:
-        """Student's, at 95%. One value gives none."""
+        """Student's 95% confidence interval, or None for fewer than two values."""
         if self.count < 2:
             return None
-        spread = _student(self.count - 1) * math.sqrt(max(0.0, self.squares) / (self.count - 1) / self.count)
+        spread = _t_quantile(self.count - 1) * math.sqrt(max(0.0, self.squares) / (self.count - 1) / self.count)
         return self.total / self.count - spread, self.total / self.count + spread
 
 
-def _student(freedom: int) -> float:
-    """Beyond the first few, a series in 1 / freedom is right to four digits."""
-    if freedom <= len(_STUDENT):
-        return _STUDENT[freedom - 1]
+def _t_quantile(freedom: int) -> float:
+    """Return Student's t for 95%. Beyond the first few degrees, a series in 1 / freedom is right to four digits."""
+    if freedom <= len(_T_QUANTILES):
+        return _T_QUANTILES[freedom - 1]
     return _Z + sum(term / freedom**power for power, term in enumerate((2.37227, 2.8225, 2.55585, 1.58953), 1))
 
 
 def mcnemar(fixed: int, broken: int) -> float:
-    """The exact two-sided p-value: the chance of so uneven a split if neither run were better."""
+    """Return McNemar's exact two-sided p-value: the chance of so uneven a split if neither run were better."""
     count = fixed + broken
     whole = math.lgamma(count + 1) - count * math.log(2)
     chances = (math.exp(whole - math.lgamma(k + 1) - math.lgamma(count - k + 1)) for k in range(min(fixed, broken) + 1))

@@ -1,4 +1,4 @@
-"""What `eval` and `compare` take."""
+"""Defines the options of `raybatch eval` and `raybatch compare`."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -8,7 +8,9 @@ from raybatch.job.fields import Group, flag
 MEAN = "mean"
 
 
-class Scoring(Group):
+class ScoringOptions(Group):
+    """The options that say which answers are scored, and how."""
+
     reference: str | None = flag(None, "The column with the right answers.")
     column: str | None = flag(None, "The answers, as in parsed.label; by default response or label.")
     metric: str | Callable[..., object] = flag(
@@ -16,16 +18,20 @@ class Scoring(Group):
     )
 
     @property
-    def is_of_values(self) -> bool:
-        """Whether the column holds the numbers, of which the mean is wanted."""
+    def is_mean_metric(self) -> bool:
+        """True if the column already holds the numbers, of which the mean is wanted."""
         return self.metric == MEAN
 
 
-class EvalOptions(Scoring):
+class EvalOptions(ScoringOptions):
+    """The options of `raybatch eval`."""
+
     by: str | None = flag(None, "The column of the breakdown; by default the reference.")
 
 
-class CompareOptions(Scoring):
+class CompareOptions(ScoringOptions):
+    """The options of `raybatch compare`."""
+
     id_column: str | None = flag(
         None, "The column that joins the runs, or several; by default id, or a batch's custom_id."
     )

@@ -1,16 +1,16 @@
-"""`raybatch status --html`, and a Status in a notebook: a look at a run before it is trusted."""
+"""Renders the report of a run, for `raybatch status --html` and for a Status in a notebook."""
 
 import math
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from raybatch.errors import RaybatchError, Refused
-from raybatch.evaluation import pages
-from raybatch.evaluation.findings import SHOWN_CAUSES, Findings, findings_in
-from raybatch.output import status as stored
+from raybatch.evaluation.findings import SHOWN_CAUSES, RowSummary, summarise_rows
+from raybatch.evaluation.pages import check_page_name, render_html, write_page
 from raybatch.output.folder import Folder
 from raybatch.output.results import OutputReader
 from raybatch.output.status import Status
+from raybatch.output.status import status as read_status
 from raybatch.output.steps import StepFolder
 from raybatch.records import Location
 from raybatch.runtime.progress import money
@@ -19,9 +19,11 @@ NOTEBOOK_BYTES = 256 << 20  # a cell that ends in a run must not download all of
 
 
 @dataclass
-class Section:
+class ReportSection:
+    """The report on a job or on one of its steps."""
+
     status: Status
-    found: Findings = field(default_factory=Findings)
+    summary: RowSummary = field(default_factory=RowSummary)
 
 
 def status(output: Location, html: Location | None = None) -> Status:
@@ -29,45 +31,52 @@ def status(output: Location, html: Location | None = None) -> Status:
 
     `html` names a file for a page with the run's errors by cause, a chart of its answers, and a few of its rows.
     """
-    pages.check_name(html)
-    found = stored.status(output)
+    check_page_name(html)
+    found = read_status(output)
     if html:
-        pages.write(html, "raybatch status", _page(_sections(found, math.inf)))
+        write_page(html, "raybatch status", _render_report(_sections(found, math.inf)))
     return found
 
 
-def in_a_notebook(then: Status) -> str:
-    """The run as it is now. Where its rows cannot be read, the figures of `then` with the reason."""
+def in_a_notebook(earlier: Status) -> str:
+    """Return the report of the run as it is now. If its rows cannot be read, show `earlier` with the reason."""
     try:
-        now = stored.status(then.output)
+        now = read_status(earlier.output)
         runs = {attempt.get("run") for each in (now, *now.steps) for attempt in each.attempts}
-        if then.attempts and then.attempts[-1].get("run") not in runs:
-            raise Refused(f"Another run has taken this one's place at {then.output}.")
-        return _page([each for each in _sections(now, NOTEBOOK_BYTES) if then.name in (None, each.status.name)])
+        if earlier.attempts and earlier.attempts[-1].get("run") not in runs:
+            raise Refused(f"Another run has taken this one's place at {earlier.output}.")
+        return _render_report(
+            [each for each in _sections(now, NOTEBOOK_BYTES) if earlier.name in (None, each.status.name)]
+        )
     except RaybatchError as error:
-        return _page([Section(then)], problem=str(error))
+        return _render_report([ReportSection(earlier)], problem=str(error))
 
 
-def _sections(job: Status, most_bytes: float) -> list[Section]:
-    """The job's, and then one for each step. Until a job of steps has its output, only the steps know the errors."""
+def _sections(job: Status, max_bytes: float) -> list[ReportSection]:
+    """Return the job's section, and then one for each step.
+
+    Until a job of steps has its output, only the steps know the errors.
+    """
     folder = Folder(job.output)
     with folder.errors_as(Refused):
         if not (plan := folder.plan()):
             raise Refused(f"There is no raybatch run at {folder.url}.")
         reader = OutputReader(folder, plan, verify_at_once=False)
         if not plan.steps:
-            return [Section(job, findings_in([reader], most_bytes))]
-        steps, share = StepFolder(folder, plan.steps.id), most_bytes / (len(job.steps) + 1)
-        rounds, is_written = steps.rounds(), job.state == "finished"
-        sections = [Section(job, findings_in([reader] if is_written else [], share, of_answers=False))]
+            return [ReportSection(job, summarise_rows([reader], max_bytes))]
+        steps = StepFolder(folder, plan.steps.id)
+        rounds = steps.rounds()
+        share = max_bytes / (len(job.steps) + 1)
+        is_written = job.state == "finished"
+        sections = [ReportSection(job, summarise_rows([reader] if is_written else [], share, with_answers=False))]
         for index, step in enumerate(job.steps):
             runs = (steps.run_of(tables[index]) for tables in rounds if index < len(tables))
             readers = [OutputReader(run, record, verify_at_once=False) for run in runs if (record := run.plan())]
-            sections.append(Section(step, findings_in(readers, share, of_errors=not is_written)))
-        sections[0].found.failed_cut_off = sum(each.found.failed_cut_off for each in sections[1:])
+            sections.append(ReportSection(step, summarise_rows(readers, share, with_errors=not is_written)))
+        sections[0].summary.failed_cut_off = sum(each.summary.failed_cut_off for each in sections[1:])
         return sections
 
 
-def _page(sections: list[Section], problem: str | None = None) -> str:
-    values = {"problem": problem, "money": money, "most_causes": SHOWN_CAUSES, "time": datetime.now(UTC)}
-    return pages.render("report.html", sections=sections, **values)
+def _render_report(sections: list[ReportSection], problem: str | None = None) -> str:
+    values = {"problem": problem, "money": money, "max_causes": SHOWN_CAUSES, "time": datetime.now(UTC)}
+    return render_html("report.html", sections=sections, **values)

@@ -1,14 +1,15 @@
-"""`raybatch eval`."""
+"""Scores an output against a reference column, for `raybatch eval`."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
 from raybatch.errors import Refused
-from raybatch.evaluation import metrics, pages
-from raybatch.evaluation.answers import Answers, answers_in
-from raybatch.evaluation.metrics import Mean
+from raybatch.evaluation import metrics
+from raybatch.evaluation.answers import ScoredOutput, open_scored_output
+from raybatch.evaluation.metrics import RunningMean
 from raybatch.evaluation.options import MEAN, EvalOptions
+from raybatch.evaluation.pages import render_html
 from raybatch.excerpts import clipped
 from raybatch.inputs.tables import Table
 from raybatch.job.fields import validated
@@ -21,7 +22,10 @@ _SHOWN_LABELS = 20
 
 @dataclass(frozen=True)
 class Score:
-    """Failed and cut-off rows, and those without a reference, all count in `rows`."""
+    """The score of an output, overall and by label.
+
+    Failed and cut-off rows, and those without a reference, all count in `rows`.
+    """
 
     output: str
     metric: str
@@ -38,18 +42,19 @@ class Score:
     mean: float = 0  # the same as `accuracy`
     rows_without_value: int = 0  # failed or null, which the metric mean leaves out
 
-    def _shown(self, share: float) -> str:
+    def _format(self, share: float) -> str:
         return f"{share:.4g}" if self.is_mean else f"{share:.1%}"
 
-    def _range(self, interval: tuple[float, float] | None) -> str:
-        return " to ".join(map(self._shown, interval)) if interval else "unknown"
+    def _format_interval(self, interval: tuple[float, float] | None) -> str:
+        return " to ".join(map(self._format, interval)) if interval else "unknown"
 
     @property
     def _summary(self) -> list[str]:
-        mean, share = f"Mean {self.accuracy:.4g}: over", f"Accuracy {self.accuracy:.1%}: {self.correct:,} of"
+        mean = f"Mean {self.accuracy:.4g}: over"
+        share = f"Accuracy {self.accuracy:.1%}: {self.correct:,} of"
         lines = [
             f"{mean if self.is_mean else share} {self.rows - self.rows_without_value:,} rows, "
-            f"by the metric {self.metric} (95% interval {self._range(self.confidence_interval)})",
+            f"by the metric {self.metric} (95% interval {self._format_interval(self.confidence_interval)})",
             f"Among these, {self.rows_failed:,} failed, {self.rows_cut_off:,} were cut off, "
             f"and {self.rows_without_reference:,} have no reference.",
         ]
@@ -62,29 +67,29 @@ class Score:
 
     @property
     def _labels(self) -> list[tuple[str, Row]]:
-        """None are shown where most rows have a label of their own."""
-        is_telling = len(self.by_label) <= max(_SHOWN_LABELS, self.rows // 2)
-        return list(self.by_label.items())[:_SHOWN_LABELS] if is_telling else []
+        """The labels that are shown: the commonest, or none where most rows have a label of their own."""
+        is_informative = len(self.by_label) <= max(_SHOWN_LABELS, self.rows // 2)
+        return list(self.by_label.items())[:_SHOWN_LABELS] if is_informative else []
 
     def __str__(self) -> str:
         def basis(each: Row) -> str:
             if self.is_mean:
-                return f"{self._range(each['confidence_interval']):>20}  over {each['rows']:<7,}"
+                return f"{self._format_interval(each['confidence_interval']):>20}  over {each['rows']:<7,}"
             return f"{each['correct']:>7,} of {each['rows']:<7,}"
 
         labels = [
-            f"{self._shown(each['accuracy']):>7}  {basis(each)} {clipped(repr(label), 60)}"
+            f"{self._format(each['accuracy']):>7}  {basis(each)} {clipped(repr(label), 60)}"
             for label, each in self._labels
         ]
         return "\n".join([*self._summary, *labels])
 
     def _repr_html_(self) -> str:
-        return pages.render(
+        return render_html(
             "score.html",
             summary=self._summary,
             labels=self._labels,
-            shown=self._shown,
-            range=self._range,
+            shown=self._format,
+            range=self._format_interval,
             is_mean=self.is_mean,
         )
 
@@ -96,40 +101,42 @@ def evaluate(output: Location | Table, reference: str | None = None, **fields: o
     The metric "mean" takes the numbers in `column`, and needs no reference.
     """
     fields |= {"reference": reference} if reference else {}
-    is_of_a_column = "column" in fields and not fields.keys() & {"reference", "metric"}
-    options = validated(EvalOptions, {"metric": MEAN} | fields if is_of_a_column else fields)
-    if not (options.reference or options.is_of_values):
+    has_only_a_column = "column" in fields and not fields.keys() & {"reference", "metric"}
+    options = validated(EvalOptions, {"metric": MEAN} | fields if has_only_a_column else fields)
+    if not (options.reference or options.is_mean_metric):
         raise Refused("There is nothing to score against: give --reference, or --metric mean for a column of numbers.")
-    with answers_in(output, options) as answers:
-        return _scored(answers, options)
+    with open_scored_output(output, options) as answers:
+        return _total_score(answers, options)
 
 
-def _scored(answers: Answers, options: EvalOptions) -> Score:
+def _total_score(answers: ScoredOutput, options: EvalOptions) -> Score:
     by = answers.path(name) if (name := options.by or options.reference) else None
     counts = Counter(dict.fromkeys(("rows", "rows_failed", "rows_cut_off", "rows_without_reference"), 0))
-    whole, groups, is_mean = Mean(), defaultdict[str, Mean](Mean), options.is_of_values
+    overall = RunningMean()
+    groups = defaultdict[str, RunningMean](RunningMean)
+    is_mean = options.is_mean_metric
     for each in answers:
         counts["rows"] += 1
         counts["rows_failed"] += each.error is not None
         counts["rows_cut_off"] += each.is_cut_off
-        counts["rows_without_reference"] += each.reference is None and not options.is_of_values
+        counts["rows_without_reference"] += each.reference is None and not options.is_mean_metric
         if each.score is not None:
-            whole.add(each.score)
+            overall.add(each.score)
             is_mean |= each.score not in (0, 1)
             if by and len(groups) <= MAX_LABELS:
                 groups[clipped(metrics.as_text(value_at(each.row, by)), 200)].add(each.score)
-    counts["rows_cut_off"] += answers.rows_cut_off_unseen
-    if whole.value is None:
+    counts["rows_cut_off"] += answers.rows_cut_off_by_record
+    if overall.value is None:
         raise Refused(f"No row of {answers.url} has a value at '{options.reference or options.column}'.")
 
-    def figures(of: Mean) -> Row:
+    def figures(of: RunningMean) -> Row:
         interval = of.interval if is_mean else metrics.wilson_interval(int(of.total), of.count)
         correct = of.total if is_mean else int(of.total)
         return {"correct": correct, "accuracy": of.value, "mean": of.value, "confidence_interval": interval}
 
-    def of_a_label(group: Mean) -> Row:
+    def label_figures(group: RunningMean) -> Row:
         found = figures(group)
-        shown = ("correct", "accuracy") if metrics.is_right_or_wrong(options.metric) else found
+        shown = ("correct", "accuracy") if metrics.is_builtin(options.metric) else found
         return {"rows": group.count} | {name: found[name] for name in shown}
 
     commonest = sorted(groups.items(), key=lambda group: -group[1].count) if len(groups) <= MAX_LABELS else []
@@ -138,8 +145,8 @@ def _scored(answers: Answers, options: EvalOptions) -> Score:
         metric=getattr(options.metric, "__name__", str(options.metric)),
         is_mean=is_mean,
         rows_missing=answers.rows_missing,
-        rows_without_value=counts["rows"] - whole.count,
-        by_label={label: of_a_label(group) for label, group in commonest},
-        **figures(whole),
+        rows_without_value=counts["rows"] - overall.count,
+        by_label={label: label_figures(group) for label, group in commonest},
+        **figures(overall),
         **dict[str, Any](counts),
     )

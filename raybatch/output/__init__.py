@@ -1,1 +1,1 @@
-"""The output: a numbered log of atomic parts, and the record of the run beside it."""
+"""Writes and reads a run's output: a numbered log of atomically written parts, with the run's records beside it."""

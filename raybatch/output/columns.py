@@ -1,4 +1,4 @@
-"""Tell which of an output's columns hold the job's results, and which come from its input.
+"""Tells which of an output's columns hold the job's results, and which come from its input.
 
 A hook's process imports this module, so it imports neither Ray nor pydantic.
 """
@@ -21,7 +21,7 @@ ColumnPath = list[str]
 class ResultColumns:
     """The columns of an output that hold its job's results.
 
-    Where the column `nest` is a mapping with an error, as that of a named job or a step is, its fields are the results.
+    A named job or a step nests its results: if the column `nest` is a mapping with an error, they are its fields.
     Otherwise they are the columns that the input did not have. Without a run record, any column may be one.
     """
 
@@ -68,7 +68,9 @@ def generation_of(column: str, result: str) -> int:
 
 
 def value_at(value: object, path: ColumnPath) -> Any:
-    """Return what lies at a path within a row or another value, or None if the path leads nowhere."""
+    """Return what lies at a path within a row or another value, or None if the path is empty or leads nowhere."""
+    if not path:
+        return None
     for key in path:
         if isinstance(value, list) and key.isdecimal() and int(key) < len(value):
             value = value[int(key)]

@@ -1,7 +1,7 @@
-"""Putting a new run in the place of an old one.
+"""Overwrites a stored run with a new one, and removes what the old one has left.
 
-One write decides it: that of the new plan. The new run's parts go on from the old one's numbers, so what is left of
-the old run never counts, and an old driver that is still alive meets the new one at the same number.
+The write of the new plan.json decides it. The new run's parts go on from the old one's numbers, so what is left of
+the old run never counts, and an old driver that is still alive collides with the new one at the same number.
 """
 
 import json
@@ -18,7 +18,10 @@ from raybatch.output.steps import StepFolder, others_than
 
 
 def holds_results(folder: Folder, plan: RunRecord) -> bool:
-    """An empty listing is not enough to say no, so each part that may be there is asked for by name."""
+    """True if the run has committed any result.
+
+    An empty listing is not enough to say no, so each part that may be there is asked for by name.
+    """
     if not plan.rows:
         return False
     if plan.steps and any(has_answers(run) for run in StepFolder(folder, plan.steps.id).runs()):
@@ -32,7 +35,7 @@ def holds_results(folder: Folder, plan: RunRecord) -> bool:
 
 
 def has_answers(folder: Folder) -> bool:
-    """Whether a step's run has any row that did not fail."""
+    """True if a step's run has any row that did not fail."""
     plan = folder.plan()
     totals = PartLog(folder, plan.id, plan.format).load(thorough=False).totals() if plan else Counter()
     return totals["rows_done"] > totals["rows_failed"]
@@ -45,9 +48,10 @@ def remove_prompts(folder: Folder, plan: RunRecord) -> None:
 
 
 def supersede(folder: Folder, replaced: RunRecord | None, record: RunRecord, with_results: bool) -> None:
-    """Raises FileExistsError if another driver has stored a plan, or results that may not be discarded, meanwhile.
+    """Store `record` as the output's plan, in the place of `replaced`, which is None if it is damaged or lost.
 
-    `replaced` is None where that plan is damaged or lost.
+    Only `with_results` may a run that has results be replaced. Raises FileExistsError if another driver has meanwhile
+    stored a plan, or results that may not be overwritten.
     """
     old = folder.read_bytes("plan.json")
     if replaced and old is not None and json.loads(old)["id"] != replaced.id:
@@ -65,7 +69,7 @@ def supersede(folder: Folder, replaced: RunRecord | None, record: RunRecord, wit
     else:
         folder.swap("plan.json", old, record.as_stored())
     if with_results:
-        folder.break_seals(record.id)  # a later seal is never used, since its driver then sees the new plan
+        folder.break_seals(record.id)  # a marker staged later is never used: its driver sees the new plan
 
 
 def sweep(folder: Folder, plan: RunRecord | None) -> None:
@@ -84,7 +88,7 @@ def sweep(folder: Folder, plan: RunRecord | None) -> None:
             attempt = folder.read(name, AttemptRecord)
             records += [name] if attempt and not attempt.is_of(plan) else []
     records += others_than(folder, plan.steps.id if plan.steps else "")
-    replacements = _spent_replacements(folder, plan)
+    replacements = _obsolete_replacements(folder, plan)
     if parts or records or replacements:
         folder.check_run(plan.id)  # after the listings, so that they hold nothing of a later run
     if parts:
@@ -95,8 +99,8 @@ def sweep(folder: Folder, plan: RunRecord | None) -> None:
         storage.remove_folder(folder.fs, path)
 
 
-def _spent_replacements(folder: Folder, plan: RunRecord) -> set[str]:
-    """Return the folders of replacements that have been copied, or whose output has been discarded."""
+def _obsolete_replacements(folder: Folder, plan: RunRecord) -> set[str]:
+    """Return the folders of replacements that have been copied, or whose output has been overwritten."""
     names = storage.list_files(folder.fs, folder.path(RECORDS, REPLACEMENTS))
     found = {folder.path(RECORDS, REPLACEMENTS, name.partition("/")[0]) for name in names if "/" in name}
     found.discard(folder.replacement_of(plan).root)

@@ -1,4 +1,4 @@
-"""Finished rows, held in columns so that the driver does no work for each one."""
+"""Holds finished rows on their way to a commit."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from raybatch.output.positions import Positions
 from raybatch.records import Item, size_of_item
 
+# For each count in a part's record, the attribute of an Item that adds to it.
 _COUNTED = {
     "rows_cut_off": "cut_off",
     "rows_merged": "is_duplicate",
@@ -22,15 +23,19 @@ _COUNTED = {
 
 @dataclass(frozen=True, eq=False)
 class Finished:
+    """Finished rows, held in columns so that the driver does no work for each one."""
+
     positions: Positions
     errors: NDArray[np.object_]
     reply_models: NDArray[np.object_]
     request_hashes: NDArray[np.object_]
-    counts: NDArray[np.int64]  # a line for each of _COUNTED
+    counts: NDArray[np.int64]  # one row for each entry of _COUNTED, and one column for each finished row
     rows: Any  # a table as in a part or, while the output's columns are unknown, an array of the items
 
     @classmethod
     def of(cls, items: Sequence[Item], rows: pa.Table | None = None) -> "Finished":
+        """Collect finished items. `rows` is their table, if the output's schema is known."""
+
         def column(name: str, kind: type = np.int64) -> NDArray[Any]:
             return np.fromiter(map(attrgetter(name), items), kind, len(items))
 
@@ -41,12 +46,13 @@ class Finished:
 
     @classmethod
     def copied(cls, positions: Positions, errors: NDArray[np.object_], rows: pa.Table) -> "Finished":
-        """Rows whose work is counted elsewhere."""
+        """Wrap rows that are copied from another run, where their tokens are already counted."""
         nothing = np.full(len(positions), None)
         return cls(positions, errors, nothing, nothing, np.zeros((len(_COUNTED), len(positions)), np.int64), rows)
 
     @classmethod
     def joined(cls, several: "Sequence[Finished]") -> "Finished":
+        """Concatenate several, each of which holds a table."""
         return cls(
             np.concatenate([each.positions for each in several]),
             np.concatenate([each.errors for each in several]),
@@ -66,11 +72,12 @@ class Finished:
 
     @property
     def is_laid_out(self) -> bool:
+        """True if `rows` is a table with the output's schema."""
         return isinstance(self.rows, pa.Table)
 
     @property
     def bytes_to_lay_out(self) -> int:
-        """Far more than those of their pickle, where the rows share their values."""
+        """The size that the items will have as a table: far more than their pickle's, where they share values."""
         return 0 if self.is_laid_out else sum(map(size_of_item, self.rows))
 
     @property
@@ -86,6 +93,7 @@ class Finished:
         return np.asarray(self.counts[list(_COUNTED).index("rows_from_cache")], bool)
 
     def tally(self) -> dict[str, int]:
+        """Return the counts for a part's record. A failed row does not count as cut off."""
         is_failed = self.is_failed
         sums = dict(zip(_COUNTED, self.counts.sum(axis=1).tolist(), strict=True))
         sums["rows_cut_off"] -= int(self.counts[0, is_failed].sum())

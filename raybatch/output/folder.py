@@ -1,4 +1,4 @@
-"""The names of an output's files, and the records among them. Nothing else knows these names."""
+"""Names the files of an output, and reads and writes the JSON records among them."""
 
 import copy
 import json
@@ -34,7 +34,7 @@ class Superseded(JobFailed):
 
 
 class Folder:
-    """Holds the parts: the output itself or, for a single file, a hidden folder beside it."""
+    """The folder of a run's parts and records: the output itself or, for a single file, a hidden folder beside it."""
 
     def __init__(self, url: str) -> None:
         self.url = url
@@ -54,7 +54,7 @@ class Folder:
         return self.path(f"part-{number:06d}.{kind}")
 
     def part_files(self) -> dict[tuple[int, str], storage.Details]:
-        """By number and format, with those that a discarded run has left."""
+        """Return the part files by number and format, including those that an overwritten run has left."""
         names = storage.list_files(self.fs, self.root, recursive=False)
         return {(int(match[1]), match[2]): info for name, info in names.items() if (match := _PART.fullmatch(name))}
 
@@ -62,52 +62,58 @@ class Folder:
         return {number: info["size"] for (number, _), info in self.part_files().items()}
 
     def read_bytes(self, name: str) -> bytes | None:
+        """Return a record's bytes, or None if it does not exist."""
         try:
             return storage.read(self.fs, self.path(RECORDS, name))
         except (FileNotFoundError, NotADirectoryError):
             return None
 
-    def read(self, name: str, kind: type[_Record], way_out: str = "") -> _Record | None:
+    def read(self, name: str, kind: type[_Record], advice: str = "") -> _Record | None:
+        """Return a record, or None if it does not exist. If it does not parse, raise Damaged with `advice`."""
         data = self.read_bytes(name)
-        return None if data is None else self._parsed(name, data, kind, way_out)
+        return None if data is None else self._parse(name, data, kind, advice)
 
-    def _parsed(self, name: str, data: bytes, kind: type[_Record], way_out: str = "") -> _Record:
+    def _parse(self, name: str, data: bytes, kind: type[_Record], advice: str = "") -> _Record:
         try:
             return kind.model_validate(json.loads(data))
         except Exception as error:
-            raise self.damaged(name, f"is damaged ({describe(error, 120)})", way_out) from None
+            raise self.damaged(name, f"is damaged ({describe(error, 120)})", advice) from None
 
-    def damaged(self, name: str, how: str, way_out: str = "") -> Damaged:
-        way_out = way_out or "Restore it, choose another output, or start again with --overwrite."
-        return Damaged(f"The record {storage.url_of(self.fs, self.path(RECORDS, name))} {how}. {way_out}")
+    def damaged(self, name: str, how: str, advice: str = "") -> Damaged:
+        """Return the error for a damaged record. `advice` tells the user what to do about it."""
+        advice = advice or "Restore it, choose another output, or start again with --overwrite."
+        return Damaged(f"The record {storage.url_of(self.fs, self.path(RECORDS, name))} {how}. {advice}")
 
     def create(self, name: str, record: Row) -> None:
+        """Write a new record. Raises FileExistsError if there is one of this name."""
         storage.create(self.fs, self.path(RECORDS, name), to_json(record))
 
     def replace(self, name: str, record: Row) -> None:
         storage.replace(self.fs, self.path(RECORDS, name), to_json(record))
 
     def swap(self, name: str, old: bytes, record: Row) -> None:
+        """Replace a record if its bytes are still `old`. Raises FileExistsError otherwise."""
         storage.swap(self.fs, self.path(RECORDS, name), old, to_json(record))
 
     def remove(self, name: str) -> None:
         storage.remove(self.fs, self.path(RECORDS, name))
 
     def record_names(self, group: str) -> list[str]:
-        """Other programs leave files too, such as Thumbs.db and conflicted copies."""
+        """Return the names of a subfolder's records, without other files such as Thumbs.db and conflicted copies."""
         names = storage.list_files(self.fs, self.path(RECORDS, group), hidden=False)
         return sorted(f"{group}/{name}" for name in names if _RECORD.fullmatch(posixpath.basename(name)))
 
     def plan(self) -> RunRecord | None:
+        """Return the run's record from plan.json, or None if no run has begun here."""
         data = self.read_bytes("plan.json")
         if data is None:
             return None
-        if (version := self._parsed("plan.json", data, Versioned).format_version) > FORMAT_VERSION:
+        if (version := self._parse("plan.json", data, Versioned).format_version) > FORMAT_VERSION:
             raise Refused(
                 f"{self.url} was written in format version {version}, and this raybatch reads "
                 f"up to version {FORMAT_VERSION}. Upgrade raybatch."
             )
-        return self._parsed("plan.json", data, RunRecord)
+        return self._parse("plan.json", data, RunRecord)
 
     def readable_plan(self) -> RunRecord | None:
         """Return the plan, or None if it is missing or damaged."""
@@ -136,14 +142,15 @@ class Folder:
 
     def _replacement(self, name: str) -> "Folder":
         inner = copy.copy(self)  # with the output's URL and format, but with no single file of its own
-        inner.root, inner.file = self.path(RECORDS, REPLACEMENTS, name), None
+        inner.root = self.path(RECORDS, REPLACEMENTS, name)
+        inner.file = None
         return inner
 
     def check_run(self, run_id: str) -> None:
-        """Raises unless the output still belongs to this run. A plan's id is among its first bytes."""
+        """Raise JobFailed unless the output still belongs to this run."""
         message = f"{self.url} was removed or started again by someone else, so this driver stopped."
         try:
-            head = storage.read(self.fs, self.path(RECORDS, "plan.json"), 0, 128)
+            head = storage.read(self.fs, self.path(RECORDS, "plan.json"), 0, 128)  # the id is among these bytes
         except FileNotFoundError:
             raise JobFailed(message) from None
         if run_id.encode() not in head:
@@ -153,27 +160,33 @@ class Folder:
                 raise Superseded(message)
 
     def is_finished(self) -> bool:
+        """True if _SUCCESS exists, and the single file too where the output is one."""
         return all(storage.is_file(self.fs, path) for path in (self.path("_SUCCESS"), self.file) if path)
 
     def make_seal(self, run_id: str) -> str:
-        """The file that becomes _SUCCESS. Whoever discards the run removes it, so that a late request fails."""
-        storage.replace(self.fs, seal := self.path(RECORDS, f"seal-{run_id}-{uuid.uuid4().hex[:6]}"), b"")
-        return seal
+        """Write the file that `mark_finished` renames to _SUCCESS, and return its path.
+
+        A driver that overwrites the run removes this file, so that a rename that arrives late fails.
+        """
+        path = self.path(RECORDS, f"seal-{run_id}-{uuid.uuid4().hex[:6]}")
+        storage.replace(self.fs, path, b"")
+        return path
 
     def break_seals(self, new_run_id: str) -> None:
-        """After this, no _SUCCESS of another run stands or is on its way."""
+        """Remove _SUCCESS and other runs' staged markers, so that no other run can mark the output finished."""
         for name in storage.list_files(self.fs, self.path(RECORDS), recursive=False):
             if name.startswith("seal-") and not name.startswith(f"seal-{new_run_id}"):
                 self.remove(name)
         self.mark_unfinished()
 
-    def mark_finished(self, seal: str) -> None:
+    def mark_finished(self, staged_marker: str) -> None:
+        """Remove temporary files, and rename the staged marker to _SUCCESS."""
         for folder in (self.root, self.path(RECORDS)) if storage.is_local(self.fs) else ():
             for name in storage.list_files(self.fs, folder, recursive=folder != self.root):
                 if posixpath.basename(name).startswith(storage.TEMPORARY_PREFIX):  # left by a kill
                     storage.remove(self.fs, posixpath.join(folder, name))
         try:
-            storage.rename_empty(self.fs, seal, self.path("_SUCCESS"))
+            storage.rename_empty(self.fs, staged_marker, self.path("_SUCCESS"))
         except FileNotFoundError:
             raise Superseded(f"{self.url} is being started again by someone else, so this driver stopped.") from None
 
@@ -181,7 +194,7 @@ class Folder:
         storage.remove(self.fs, self.path("_SUCCESS"))
 
     def refuse_foreign_files(self) -> None:
-        """For an output that has no plan, so that whatever is there belongs to someone else."""
+        """Refuse an output that has files but no plan, since they belong to someone else."""
         if self.record_names("parts") and self.part_files():
             raise self.damaged("plan.json", "is missing")
         try:
@@ -203,7 +216,7 @@ class Folder:
             )
 
     def probe(self) -> bool:
-        """Write once, which raises if that is not allowed, and say whether the store refuses to write twice."""
+        """Return whether the store refuses to create a file twice. Raises if it allows no write at all."""
         name = f"probe-{uuid.uuid4().hex}.json"
         self.create(name, {"write": 1})
         try:
@@ -216,7 +229,7 @@ class Folder:
 
     @contextmanager
     def errors_as(self, kind: type[RaybatchError] = JobFailed) -> Iterator[None]:
-        """One plain message, whose cause is the store's own exception."""
+        """Turn a store's exception into one of this kind, with a plain message and the original as its cause."""
         try:
             yield
         except RaybatchError:

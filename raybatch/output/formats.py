@@ -1,4 +1,7 @@
-"""The bytes of a part. In memory both formats are tables; that of JSONL has one column, the line."""
+"""Writes rows as Parquet, JSONL or CSV, and reads parts back.
+
+In memory a part is always a table. That of a JSONL part has one column, which holds each line.
+"""
 
 import io
 from collections.abc import Collection, Iterable, Iterator
@@ -9,18 +12,19 @@ import pyarrow.parquet as pq
 
 from raybatch.column_types import as_text, as_valid_json, to_json
 from raybatch.inputs import arrow_rows, parquet
-from raybatch.output import spreadsheet
+from raybatch.output.spreadsheet import write_csv
 from raybatch.records import Row, in_lots
 
 _SLICE_BYTES = 8 << 20
 
 
 def lines_table(lines: list[bytes]) -> pa.Table:
+    """Return the table that stands for these JSON lines."""
     return pa.table({"line": pa.array(lines, pa.large_binary())})
 
 
 def json_line(line: bytes | None, row: Row, results: Row, texts: Collection[str]) -> bytes:
-    """An input row with its results. `texts` are its binary columns that hold text."""
+    """Return an input row with its results as a JSON line. `texts` are its binary columns that hold text."""
     if line:  # the input's own text keeps what parsing would change, such as the digits of 0.10000000000000000001
         return as_valid_json(line)[:-1] + b", " + to_json(results)[1:]
     row = row | results
@@ -28,9 +32,9 @@ def json_line(line: bytes | None, row: Row, results: Row, texts: Collection[str]
 
 
 def write(kind: str, tables: Iterable[pa.Table], file: IO[bytes], salt: int = 0) -> None:
-    """`salt` changes the bytes and not the rows."""
+    """Write tables as one file of this format. `salt` changes the bytes and not the rows."""
     if kind == "csv":
-        return spreadsheet.write(tables, file)
+        return write_csv(tables, file)
     writer = None
     for table in tables:
         if kind == "jsonl":
@@ -45,6 +49,7 @@ def write(kind: str, tables: Iterable[pa.Table], file: IO[bytes], salt: int = 0)
 
 
 def read(kind: str, data: bytes) -> pa.Table:
+    """Return a part's bytes as a table."""
     if kind == "jsonl":
         return lines_table(data.rstrip().split(b"\n"))
     return pq.ParquetFile(pa.BufferReader(data)).read()
@@ -55,7 +60,7 @@ def schema_of(kind: str, data: bytes) -> pa.Schema:
 
 
 def read_in_slices(kind: str, data: bytes) -> Iterator[pa.Table]:
-    """Of a bounded size once decoded, and so without dictionaries."""
+    """Yield a part's rows as tables whose decoded size is bounded, and which therefore have no dictionary columns."""
     if kind == "jsonl":
         yield read(kind, data)
         return
@@ -63,12 +68,12 @@ def read_in_slices(kind: str, data: bytes) -> Iterator[pa.Table]:
     dense = pa.schema(field.with_type(arrow_rows.without_dictionaries(field.type)) for field in source.schema_arrow)
     stored = (batch for group in range(source.num_row_groups) for batch in parquet.small_batches(source, group))
     batches = (batch if batch.schema == dense else batch.cast(dense) for batch in stored)
-    for some in in_lots(batches, lambda batch: batch.get_total_buffer_size(), _SLICE_BYTES):
-        yield pa.Table.from_batches(some).combine_chunks()
+    for group in in_lots(batches, lambda batch: batch.get_total_buffer_size(), _SLICE_BYTES):
+        yield pa.Table.from_batches(group).combine_chunks()
 
 
 def export(kind: str, rows: pa.Table) -> bytes:
-    """Any table as the bytes of one file."""
+    """Return any table as the bytes of one file of this format."""
     if kind == "jsonl":
         rows = lines_table([to_json(item.row) for item in arrow_rows.items_of(rows)])
     buffer = io.BytesIO()

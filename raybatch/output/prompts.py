@@ -1,11 +1,12 @@
-"""The prompts of a run's first few rows. They cannot be made again later: hooks, input and tokenizer may be gone."""
+"""Stores the prompts of a run's first few rows."""
 
 from contextlib import suppress
 
 from raybatch.output.folder import Damaged, Folder
 from raybatch.output.records import PromptRecord, PromptsRecord
 
-KEPT_PROMPTS, KEPT_CHARACTERS = 5, 6000
+KEPT_PROMPTS = 5
+KEPT_CHARACTERS = 6000  # of each prompt
 
 
 def prompts_name(run_id: str) -> str:
@@ -13,6 +14,7 @@ def prompts_name(run_id: str) -> str:
 
 
 def read_prompts(folder: Folder, run_id: str) -> list[PromptRecord]:
+    """Return a run's stored prompts: none if their record is missing or damaged."""
     with suppress(Damaged):  # no result depends on it
         if stored := folder.read(prompts_name(run_id), PromptsRecord):
             return stored.prompts
@@ -20,11 +22,15 @@ def read_prompts(folder: Folder, run_id: str) -> list[PromptRecord]:
 
 
 class PromptLog:
+    """Stores a few prompts for the report, which cannot build them later: hooks, input and tokenizer may be gone."""
+
     def __init__(self, folder: Folder, run_id: str) -> None:
-        self._folder, self._run_id = folder, run_id
+        self._folder = folder
+        self._run_id = run_id
         self._kept: dict[int, PromptRecord] | None = None
 
     def add(self, prompts: list[PromptRecord]) -> None:
+        """Store these prompts as far as there is room. A row's new prompt replaces its old one."""
         if not prompts:
             return
         if self._kept is None:

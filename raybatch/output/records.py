@@ -1,4 +1,7 @@
-"""The records of a run, as they are stored. One that does not fit its type is damaged."""
+"""Defines the JSON records that a run stores beside its parts. One that does not fit its type is damaged.
+
+The names of the fields are the stored keys, so they cannot change.
+"""
 
 from datetime import datetime
 from typing import Annotated, Literal
@@ -32,15 +35,22 @@ _Time = Annotated[AwareDatetime, PlainSerializer(lambda time: datetime.isoformat
 
 
 class Record(BaseModel):
+    """The base of all stored records."""
+
     def as_stored(self) -> Row:
+        """Return the record as JSON values, with only the fields that were set."""
         return self.model_dump(by_alias=True, exclude_unset=True)
 
 
 class Versioned(Record):
+    """The one field of plan.json that every format version has."""
+
     format_version: int
 
 
 class ModelRecord(Record):
+    """Identifies the model of a run."""
+
     source: _Location
     revision: str | None
     commit: str | None
@@ -48,43 +58,54 @@ class ModelRecord(Record):
 
 
 class AdapterRecord(Record):
+    """Identifies the version of a LoRA adapter."""
+
     commit: str | None
     digest: str | None
 
 
 class InputRecord(Record):
+    """Identifies the input of a run: its files, their splits and its schema."""
+
     files: list[InputFile]
-    pieces: list[Piece]
+    pieces: list[Piece]  # the splits
     arrow: _Schema = Field(alias="schema")  # pydantic has a "schema" of its own
     digest: str | None = None  # under a limit, of the chosen rows
 
     @field_serializer("files", mode="wrap")
     def _without_secrets(self, files: list[InputFile], dump: SerializerFunctionWrapHandler) -> list[Row]:
-        """A rerun takes each URL from its own job. The digest of a file that was read in part holds its URL."""
+        """Remove credentials from the files' URLs, which a rerun takes from its own job.
+
+        The digest of a file that was read in part holds its URL too.
+        """
         return [file | {name: scrub_urls(file[name]) for name in ("url", "digest")} for file in dump(files)]
 
 
 class StepRecord(Record):
+    """Identifies one step of a job of steps."""
+
     name: str
     model: _Location
     fingerprint: Fields
 
 
 class StepsRecord(Record):
+    """The steps of a job, and how far its output is written."""
+
     id: str  # of their folder, which outlasts each writing of the output
     steps: list[StepRecord]
     written_round: int | None = None  # up to which the output holds their rows. Until then, `rows` are the input's
 
 
 class TableRecord(Record):
-    """A job's rows as they reach one step in one round or, with no `fingerprint`, as they leave the last."""
+    """Describes a job's rows as they reach one step in one round or, with no `fingerprint`, as they leave the last."""
 
     folder: str
     digests: list[str]  # of its files
     arrow: _Schema
     rows: int
-    asked: int  # by this step
-    retried: int  # those of them that it had failed on in the round before
+    asked: int  # how many of the rows this step runs on
+    retried: int  # how many of those it had failed on in the round before
     failed: int
     may_be_retried: int
     fingerprint: Fields | None = None
@@ -101,7 +122,10 @@ class AcceptedChange(Record):
 
 
 class RunRecord(Versioned):
-    """plan.json. A run that took another's place has a `first_part`, and shares no file with the other."""
+    """Describes a run: its input, model and fingerprint. It is stored as plan.json.
+
+    A run that overwrote another has a `first_part`, and shares no file with the other.
+    """
 
     id: str  # among the first bytes, where a driver looks for it
     format: Literal["parquet", "jsonl"]
@@ -120,6 +144,7 @@ class RunRecord(Versioned):
 
     @property
     def is_a_successor(self) -> bool:
+        """True if this run overwrote another."""
         return "first_part" in self.model_fields_set
 
     @property
@@ -138,14 +163,18 @@ class RunRecord(Versioned):
 
 
 class SchemaRecord(Record):
+    """The schema of a run's output."""
+
     arrow: _Schema
     of_the_parts: _Schema | None = None  # set once `arrow` has changed: what the parts get, at the latest at the end
 
 
 class Part(Record):
+    """Describes one part file: which rows it holds, their counts, and its hash and size."""
+
     number: int
-    positions: str  # of its rows, which are in ascending order
-    failed: str
+    positions: str  # encoded, of its rows, which are in ascending order
+    failed: str  # the encoded positions of its failed rows
     counts: dict[str, int]
     digest: str
     size: int
@@ -159,7 +188,7 @@ class Part(Record):
 
 
 class AttemptRecord(Record, extra="allow"):
-    """With the fields that raybatch reads again. The others are for people."""
+    """Describes one attempt at a run. Only the fields that raybatch reads again are declared; others are for people."""
 
     run: str | None = None  # the first release named none
     state: str
@@ -178,27 +207,32 @@ class AttemptRecord(Record, extra="allow"):
     message: str | None = None
 
     def is_of(self, run: RunRecord) -> bool:
+        """True if this attempt belongs to that run, and not to one that it overwrote."""
         return self.run == (run.steps or run).id if self.run else not run.is_a_successor
 
 
 class PromptRecord(Record):
+    """The prompt of one row."""
+
     position: int
     text: str
 
 
 class PromptsRecord(Record):
+    """The prompts that are kept for a run's report."""
+
     prompts: list[PromptRecord]
 
 
 class ReplyModel(Record):
-    """The answers whose replies gave one name for their model."""
+    """Counts the answers whose replies gave one name for their model."""
 
     rows: int = 0
     positions: list[int] = []  # of a few of them
 
 
 class SeenRecord(Record):
-    """What a run has seen beyond its job. A resume compares with it."""
+    """The request hashes and reply models of a run, with which a resume compares its own."""
 
     requests: dict[int, RequestHash] = {}  # for a sample of the good rows, by position
     failed_requests: dict[int, RequestHash] = {}  # with which a step's retry compares, as it has no good row
@@ -207,6 +241,6 @@ class SeenRecord(Record):
 
 
 class CheckedRecord(Record):
-    """For each file by its name, the hash that its bytes had, and its stamp at the time."""
+    """Caches each file's hash by its name, with the etag that the file had when it was hashed."""
 
     files: dict[str, tuple[str, str]]

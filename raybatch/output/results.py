@@ -1,4 +1,4 @@
-"""Read a run's committed rows back: as one table, as files to stream, or one part at a time."""
+"""Reads a run's committed rows back: as one table, as files to stream, or one part at a time."""
 
 import json
 import logging
@@ -29,12 +29,12 @@ from raybatch.records import Fields, Location, Row
 
 log = logging.getLogger(__name__)
 
-_ROWS_AT_ONCE = 256
+_READ_BATCH_ROWS = 256
 
 
 @dataclass
 class OutputReader:
-    """The committed rows of one run, finished or not. It sees nothing that is stray, damaged or of an older run.
+    """Reads the committed rows of one run, finished or not, and nothing that is stray, damaged or of an older run.
 
     Only `table` holds more than one part in memory. Without `verify_at_once`, a part is hashed only when it is read.
     """
@@ -123,7 +123,7 @@ class OutputReader:
             rows: Iterable[Row] = map(json.loads, data.rstrip().split(b"\n"))
         else:
             columns = [".".join(path) for path in paths if path]
-            batches = pq.ParquetFile(pa.BufferReader(data)).iter_batches(_ROWS_AT_ONCE, columns=columns)
+            batches = pq.ParquetFile(pa.BufferReader(data)).iter_batches(_READ_BATCH_ROWS, columns=columns)
             rows = (row for batch in batches for row in batch.to_pylist())
         held = positions.decode(part.positions)
         return zip(held.tolist(), np.isin(held, positions.decode(part.failed)).tolist(), rows, strict=True)
@@ -156,6 +156,7 @@ class OutputReader:
 
     @cached_property
     def result_columns(self) -> ResultColumns:
+        """The columns that hold the job's results."""
         return ResultColumns(self.sample_row, self.plan, self.plan.fingerprint.get("name"))
 
 
@@ -183,6 +184,7 @@ def first_input_digest(fields: Fields) -> str | None:
 
 
 def _read_output(folder: Folder) -> pa.Table:
+    """Return the rows of a run, or of a single output file that has no records."""
     with folder.errors_as(Refused):
         if reader := OutputReader.open(folder):
             return reader.table()

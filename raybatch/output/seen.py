@@ -1,4 +1,4 @@
-"""The record of what a run has seen beyond its job: some of its requests, and the models that replies named."""
+"""Stores what a resume compares with: the hashes of some requests, and the models that replies named."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,6 +17,7 @@ def seen_name(run_id: str) -> str:
 
 
 def read_seen(folder: Folder, run: RunRecord) -> SeenRecord | None:
+    """Return a run's request hashes and reply models, or None if their record is missing or damaged."""
     with suppress(Damaged):  # the run then goes on as one that began before this record existed
         return folder.read(seen_name(run.id), SeenRecord)
     return None
@@ -24,7 +25,7 @@ def read_seen(folder: Folder, run: RunRecord) -> SeenRecord | None:
 
 @dataclass
 class SeenLog:
-    """Adds finished rows to the record. The driver stores it before it commits them."""
+    """Samples finished rows' request hashes and reply models. The driver stores them before it commits the rows."""
 
     folder: Folder
     run_id: str
@@ -37,24 +38,26 @@ class SeenLog:
         known = self.record.reply_models
         for name in filter(None, dict.fromkeys(models.tolist())):
             if name in known or len(known) <= MOST_MODELS:
-                own, model = positions[models == name], known.setdefault(name, ReplyModel())
+                own = positions[models == name]
+                model = known.setdefault(name, ReplyModel())
                 model.rows += len(own)
                 model.positions = [*model.positions, *own[:KEPT_POSITIONS].tolist()][:KEPT_POSITIONS]
         for index in rows.request_hashes.nonzero()[0].tolist():
             sample = self.record.requests if is_good[index] else self.record.failed_requests
             sample[int(rows.positions[index])] = rows.request_hashes[index]
             if len(sample) > KEPT_REQUESTS:
-                del sample[max(sample, key=_scattered)]
+                del sample[max(sample, key=_sampling_rank)]
 
     def store(self, with_counts: bool) -> None:
         """Write the record if it has changed. Without `with_counts`, only a new name or a first request is a change."""
-        record, stored = self.record, self._stored or SeenRecord()
-        is_news = record.reply_models.keys() != stored.reply_models.keys() or (record.requests and not stored.requests)
-        if is_news or (with_counts and record != stored):
+        record = self.record
+        stored = self._stored or SeenRecord()
+        is_new = record.reply_models.keys() != stored.reply_models.keys() or (record.requests and not stored.requests)
+        if is_new or (with_counts and record != stored):
             self.folder.replace(seen_name(self.run_id), record.model_dump())
             self._stored = record.model_copy(deep=True)
 
 
-def _scattered(position: int) -> int:
+def _sampling_rank(position: int) -> int:
     """Return a rank that spreads the kept positions over the input (Knuth's multiplicative hash)."""
     return position * 2654435761 % 2**32

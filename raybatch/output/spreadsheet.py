@@ -1,4 +1,4 @@
-"""Rows as a CSV that a spreadsheet opens with its accents intact, and in which it runs no cell as a formula."""
+"""Writes rows as a CSV for spreadsheets."""
 
 import base64
 import codecs
@@ -19,26 +19,31 @@ from raybatch.inputs.arrow_rows import Converter
 
 log = logging.getLogger(__name__)
 
-_EXCELS_ROWS, _EXCELS_CHARACTERS = 1 << 20, 32_767
+_EXCEL_MAX_ROWS = 1 << 20
+_EXCEL_MAX_CHARACTERS = 32_767
 
 
-def write(tables: Iterable[pa.Table], file: IO[bytes]) -> None:
-    """Every text is quoted, since some spreadsheets also split at semicolons and tabs."""
+def write_csv(tables: Iterable[pa.Table], file: IO[bytes]) -> None:
+    """Write a CSV that a spreadsheet opens with its accents intact, and in which it runs no cell as a formula.
+
+    Every text is quoted, since some spreadsheets also split at semicolons and tabs.
+    """
     count = longest = 0
     file.write(codecs.BOM_UTF8)  # without which Excel assumes the system's own encoding
     for table in tables:
         rows = (row.values() for batch in table.to_batches(1024) for row in Converter(table.schema).rows(batch))
         lines = csv.writer(text := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC)
         for values in itertools.chain([] if count else [table.column_names], rows):
-            lines.writerow(cells := list(map(_cell, values)))
-            count, longest = count + 1, max([longest, *(len(each) for each in cells if isinstance(each, str))])
+            lines.writerow(cells := list(map(_csv_cell, values)))
+            count += 1
+            longest = max([longest, *(len(each) for each in cells if isinstance(each, str))])
         file.write(text.getvalue().encode(errors="backslashreplace"))
-    if count > _EXCELS_ROWS or longest > _EXCELS_CHARACTERS:
-        limits = f"{_EXCELS_ROWS:,} rows, and {_EXCELS_CHARACTERS:,} characters in a cell"
+    if count > _EXCEL_MAX_ROWS or longest > _EXCEL_MAX_CHARACTERS:
+        limits = f"{_EXCEL_MAX_ROWS:,} rows, and {_EXCEL_MAX_CHARACTERS:,} characters in a cell"
         log.warning("The CSV is whole, but Excel shows only %s.", limits)
 
 
-def _cell(value: object) -> object:
+def _csv_cell(value: object) -> object:
     value = as_text(value)
     if value is None or (isinstance(value, float) and not math.isfinite(value)):
         return ""

@@ -1,4 +1,4 @@
-"""How far the run at an output is."""
+"""Computes the status of a run from its records: its state, progress, tokens and cost."""
 
 import os
 import pkgutil
@@ -16,7 +16,14 @@ from raybatch.records import Location, Row, Usage
 from raybatch.runtime.credentials import scrub_urls
 from raybatch.runtime.progress import Counts, money
 
-_ADDED_UP = ("rows_cut_off", "rows_merged", "rows_from_cache", "prompt_tokens", "completion_tokens", "cached_tokens")
+_SUMMED_COUNTS = (
+    "rows_cut_off",
+    "rows_merged",
+    "rows_from_cache",
+    "prompt_tokens",
+    "completion_tokens",
+    "cached_tokens",
+)
 
 
 @dataclass(frozen=True)
@@ -43,12 +50,12 @@ class Status:
     attempts: list[Row] = field(default_factory=list, repr=False)
     rows_from_cache: int = 0
     cost: float | None = None  # given token_prices or gpu_hour_price
-    name: str | None = None  # of a step, whose rows are those that it asks, and whose state may be "waiting"
+    name: str | None = None  # of a step, whose rows are those that it runs on, and whose state may be "waiting"
     steps: "list[Status]" = field(default_factory=list)
     replacement: "Status | None" = None  # the run that --overwrite has begun, until it takes this one's place
 
     @property
-    def _as_a_step(self) -> str:
+    def _step_line(self) -> str:
         if self.state == "waiting":
             return f"Step {self.name}: waiting"
         tokens = self.prompt_tokens + self.completion_tokens
@@ -64,7 +71,7 @@ class Status:
             f"{self.completion_tokens:,} completion tokens, {self.rows_merged:,} merged rows, "
             f"{self.tokens_per_second or 0:,.0f} tokens/s, "
             f"in {self.seconds:,.0f} s and {len(self.attempts)} attempt(s)",
-            *(step._as_a_step for step in self.steps if step.name),
+            *(step._step_line for step in self.steps if step.name),
         ]
         if self.rows_from_cache:
             lines.append(f"{self.rows_from_cache:,} row(s) came from the cache")
@@ -73,9 +80,9 @@ class Status:
             lines.append(f"The cost is {money(self.cost)}{rate}")
         if self.rows_cut_off:
             lines.append(f"{self.rows_cut_off:,} answer(s) were cut off at the token limit (--max-tokens)")
-        for part in self.steps or [self]:
-            if advice := next(filter(None, (attempt.get("advice") for attempt in part.attempts)), None):
-                lines.append(f"Step {part.name}: {advice}" if part.name else advice)
+        for run in self.steps or [self]:
+            if advice := next(filter(None, (attempt.get("advice") for attempt in run.attempts)), None):
+                lines.append(f"Step {run.name}: {advice}" if run.name else advice)
         failing = max(self.steps, key=lambda step: step.rows_failed, default=self)
         causes = (attempt.get("commonest_error") for attempt in reversed(failing.attempts))
         if self.rows_failed and not self.message and (cause := next(filter(None, causes), None)):
@@ -91,6 +98,7 @@ class Status:
 
 
 def status(output: Location) -> Status:
+    """Return the status of the run at an output, with that of its replacement if one is under way."""
     folder = Folder(os.path.expanduser(output))
     with folder.errors_as(Refused):
         if (found := status_of(folder)) is None:
@@ -111,7 +119,7 @@ def status_of(folder: Folder) -> Status | None:
 
 
 def counts_at(output: str) -> Counts | None:
-    """None for a run that has not begun, or whose store cannot be read from here."""
+    """Return the progress of a run or of its current step. None if it has not begun, or cannot be read from here."""
     try:
         found = status(output)
     except Refused:
@@ -123,7 +131,9 @@ def counts_at(output: str) -> Counts | None:
 
 
 def summarise(folder: Folder, plan: RunRecord, parts: PartLog, finished: bool) -> Status:
-    attempts, totals = read_attempts(folder, plan), parts.totals()
+    """Return the status of a run whose parts are already loaded."""
+    attempts = read_attempts(folder, plan)
+    totals = parts.totals()
     stop = attempts[-1] if attempts and attempts[-1].state in ("paused", "failed") else None
     if finished and totals["rows_done"] == plan.rows:
         state = "finished"
@@ -148,13 +158,14 @@ def summarise(folder: Folder, plan: RunRecord, parts: PartLog, finished: bool) -
 
 
 def _with_steps(job: Status, folder: StepFolder, record: StepsRecord) -> Status:
-    """A job's rows are done once they have passed its last step."""
+    """Return a job's status with those of its steps. Its rows are done once they have passed its last step."""
     rounds = folder.rounds()
-    steps = [_of_a_step(job, folder, rounds, index, step) for index, step in enumerate(record.steps)]
+    steps = [_step_status(job, folder, rounds, index, step) for index, step in enumerate(record.steps)]
     counts: Row = {}
     if rounds and record.written_round != len(rounds) - 1:
         *earlier, latest = (tables[-1] for tables in rounds)
-        settled, index = sum(each.rows - each.may_be_retried for each in earlier), len(rounds[-1]) - 1
+        settled = sum(each.rows - each.may_be_retried for each in earlier)
+        index = len(rounds[-1]) - 1
         run = status_of(folder.run_of(latest)) if latest.fingerprint else None
         is_last = index >= len(steps) - 1
         done = latest.rows - latest.asked + (run.rows_done if run else 0) if is_last else 0
@@ -165,17 +176,18 @@ def _with_steps(job: Status, folder: StepFolder, record: StepsRecord) -> Status:
     job = replace(job, **counts, state="running" if is_running else job.state)
     models = ", ".join(dict.fromkeys(each.model for each in steps))
     rows = job.rows_done if job.state == "finished" or len(steps) == 1 else 0  # or other rows would share in the cost
-    return replace(replace(job, **_spent(steps, rows)), seconds=job.seconds, model=models, steps=steps)
+    return replace(replace(job, **_summed_usage(steps, rows)), seconds=job.seconds, model=models, steps=steps)
 
 
-def _of_a_step(
+def _step_status(
     job: Status, folder: StepFolder, rounds: list[list[TableRecord]], index: int, step: StepRecord
 ) -> Status:
-    """Over all rounds, in each of which it has a run of its own."""
+    """Return one step's status over all rounds, in each of which it has a run of its own."""
     tables = [each[index] for each in rounds if index < len(each)]
     runs = [run for table in tables if table.asked and (run := status_of(folder.run_of(table)))]
     retried = sum(table.retried for table in tables)
-    total, done = sum(table.asked for table in tables) - retried, sum(run.rows_done for run in runs) - retried
+    total = sum(table.asked for table in tables) - retried
+    done = sum(run.rows_done for run in runs) - retried
     if not rounds or index >= len(rounds[-1]):
         state = "waiting"
     elif index < len(rounds[-1]) - 1 or done == total:
@@ -184,23 +196,29 @@ def _of_a_step(
         state = "running" if any(run.state == "running" for run in runs) else job.state
     commit = tables[0].model.commit if tables and tables[0].model else None
     return Status(
-        *(job.output, state, step.model, commit, job.format_version, total, done),
+        output=job.output,
+        state=state,
+        model=step.model,
+        model_commit=commit,
+        format_version=job.format_version,
+        rows_total=total,
+        rows_done=done,
         rows_failed=sum(run.rows_failed for run in runs) - retried,
         attempts=[attempt for run in runs for attempt in run.attempts],
         name=step.name,
-        **_spent(runs, done),
+        **_summed_usage(runs, done),
     )
 
 
-def _spent(several: list[Status], rows: int) -> Row:
-    sums = {name: sum(getattr(each, name) for each in several) for name in _ADDED_UP}
-    working = sum(attempt.get("working_seconds", 0) for each in several for attempt in each.attempts)
-    costs = [each.cost for each in several if each.cost is not None]
+def _summed_usage(statuses: list[Status], rows: int) -> Row:
+    """Return the counts, time and cost of several runs together, as fields of a Status."""
+    sums = {name: sum(getattr(each, name) for each in statuses) for name in _SUMMED_COUNTS}
+    working = sum(attempt.get("working_seconds", 0) for each in statuses for attempt in each.attempts)
+    tokens = sums["prompt_tokens"] + sums["completion_tokens"]
+    costs = [each.cost for each in statuses if each.cost is not None]
     return sums | {
-        "seconds": round(sum(each.seconds for each in several), 1),
-        "tokens_per_second": round((sums["prompt_tokens"] + sums["completion_tokens"]) / working, 1)
-        if working
-        else None,
+        "seconds": round(sum(each.seconds for each in statuses), 1),
+        "tokens_per_second": round(tokens / working, 1) if working else None,
         "cost": sum(costs) if costs else None,
         "cost_per_1000_rows": 1000 * sum(costs) / rows if costs and rows else None,
     }
