@@ -1,14 +1,12 @@
 """The names of a job's result columns, beside input columns that may have taken them."""
 
 import logging
-import re
 from collections.abc import Collection, Iterable
 
+from raybatch.output.columns import PREFIX
 from raybatch.records import Row
 
 log = logging.getLogger(__name__)
-
-PREFIX = "raybatch_"
 
 
 class Names(dict[str, str]):
@@ -37,9 +35,3 @@ class Names(dict[str, str]):
         for name in used:
             if self[name] != name:
                 log.warning("The input already has a column '%s', so that result is in '%s'.", name, self[name])
-
-
-def generation_of(column: str, name: str) -> int:
-    """Of which run in a chain this column is the result `name`, counted from 1. 0 if it is no such result."""
-    found = re.fullmatch(rf"((?:{PREFIX})*){name}|{PREFIX}{name}_(\d+)", column)
-    return 0 if not found else 1 + (int(found[2]) if found[2] else found[1].count(PREFIX))
