@@ -1,6 +1,6 @@
 """Defines the JSON records that a run stores beside its parts. One that does not fit its type is damaged.
 
-The names of the fields are the stored keys, so they cannot change.
+A field is stored under its name, so a renamed one needs its old name as an alias.
 """
 
 from datetime import datetime
@@ -68,7 +68,7 @@ class InputRecord(Record):
     """Identifies the input of a run: its files, their splits and its schema."""
 
     files: list[InputFile]
-    pieces: list[Piece]  # the splits
+    pieces: list[Piece]
     arrow: _Schema = Field(alias="schema")  # pydantic has a "schema" of its own
     digest: str | None = None  # under a limit, of the chosen rows
 
