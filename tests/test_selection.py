@@ -4,6 +4,8 @@ import gzip
 import json
 
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import ray
 
@@ -11,7 +13,11 @@ import raybatch
 from raybatch import storage
 from raybatch.inputs import selection
 from raybatch.inputs import source as inputs
+from raybatch.inputs.arrow_rows import Converter
+from raybatch.inputs.carried import Carrying, kept_columns
+from raybatch.inputs.row_filter import SKIPPED, filter_block
 from raybatch.job.fields import load_job
+from raybatch.pipeline.explode import explode_block
 from raybatch.runner.plan import recognise_input
 from tests.support.helpers import batch_line, write_jsonl
 from tests.support.stand_in import JOB
@@ -34,15 +40,19 @@ def ids(path, **fields):
     return found
 
 
-@pytest.fixture(params=["jsonl", "jsonl.gz", "json", "csv", "tsv", "parquet"])
+@pytest.fixture(params=["jsonl", "jsonl.gz", "json", "csv", "tsv", "parquet", "arrow"])
 def shards(request, tmp_path, monkeypatch):
     monkeypatch.setattr("raybatch.inputs.jsonl.PIECE_ROWS", 40)
+    monkeypatch.setattr("raybatch.inputs.selection._TASK_ROWS", 70)
+    monkeypatch.setattr("raybatch.inputs.selection._ARROW_CHUNK_ROWS", 25)
     monkeypatch.setattr("raybatch.inputs.selection._FIRST_ROWS", 1)
     monkeypatch.setattr("raybatch.inputs.selection._FIRST_ROWS_FOR_WHERE", 2)
     for start in range(0, 300, 100):
         frame, path = pd.DataFrame(ROWS[start : start + 100]), tmp_path / f"{start}.{request.param}"
         if request.param == "parquet":
             frame.to_parquet(path, row_group_size=40)
+        elif request.param == "arrow":
+            frame.to_feather(path, chunksize=30)
         elif request.param.endswith("sv"):
             frame.to_csv(path, index=False, sep="," if request.param == "csv" else "\t")
         else:
@@ -114,6 +124,54 @@ def test_where_reaches_into_ragged_objects_and_keeps_a_row_that_cannot_be_read(t
     (tmp_path / "in.jsonl").write_text("\n".join([*lines, "{broken"]))
     first, broken = inputs.rows_of(scanned(tmp_path / "in.jsonl", where="(meta ->> 'lang') = 'de'"))
     assert first.row["meta"] == {"lang": "de"} and "line 3" in broken.error
+
+
+def test_only_the_selected_parquet_rows_become_python_values(tmp_path, monkeypatch):
+    numbers = range(50_000)
+    rows = pa.table({"id": numbers, "text": [f"row {n}" for n in numbers], "other": [f"other {n}" for n in numbers]})
+    pq.write_table(rows, tmp_path / "in.parquet", row_group_size=20_000)
+    converted = []
+    convert = Converter.rows
+    monkeypatch.setattr(
+        Converter, "rows", lambda self, batch, *rest: converted.append(len(batch)) or convert(self, batch, *rest)
+    )
+    source = scanned(tmp_path / "in.parquet", where="id % 5000 = 7")
+    assert not converted
+    needs = Carrying(frozenset({"text"}), source.schema)
+    items = [item for split in source.pieces for item in inputs.read(source.files[split.file], split, needs)]
+    assert sum(converted) == 10 and items[1].row == {"text": "row 5007"}
+    assert kept_columns(items, source.schema, {}) == rows.take(list(range(7, 50_000, 5000)))
+
+
+@pytest.mark.parametrize("where", ["id = 0", "text = 'a'"])
+def test_where_keeps_a_parquet_row_that_cannot_be_read_whichever_column_it_names(tmp_path, where):
+    texts = pa.array([b"a", b"b", b"\xff"]).view(pa.string())
+    pq.write_table(pa.table({"id": range(3), "text": texts}), tmp_path / "in.parquet")
+    first, broken = inputs.rows_of(scanned(tmp_path / "in.parquet", where=where))
+    assert first.row == {"id": 0, "text": "a"} and "'text' cannot be read" in broken.error
+
+
+def test_where_sees_partitions_and_columns_that_differ_between_files(tmp_path):
+    files = {
+        "lang=de/0.parquet": {"id": [0, 1], "text": ["a", "b"], "score": pa.array([1, 2], pa.int32())},
+        "lang=en/1.parquet": {"id": [2, 3], "text": ["c", "d"], "score": [1.5, 2.5]},
+        "lang=en/2.parquet": {"id": [4], "text": ["e"]},
+    }
+    for name, columns in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        pq.write_table(pa.table(columns), tmp_path / name)
+    assert ids(tmp_path, where="lang = 'en'") == [2, 3, 4]
+    assert ids(tmp_path, where="score >= 2") == [1, 3]
+    assert ids(tmp_path, where="score is null") == [4]
+    assert ids(tmp_path, where="true") == list(range(5))
+
+
+def test_a_block_passes_through_for_each_then_where_then_when():
+    block = pa.table({"id": range(4), "list": [[1, 2, 3], [], [4], [2]]})
+    [exploded] = explode_block(block, "list")
+    rows, errors = filter_block(exploded, where="id < 3 and item is distinct from 3", when="item % 2 = 0")
+    assert rows.select(["id", "item"]).to_pydict() == {"id": [0, 0, 1, 2], "item": [1, 2, None, 4]}
+    assert errors == [SKIPPED, None, SKIPPED, None]
 
 
 def test_under_a_limit_only_the_chosen_rows_identify_the_input(tmp_path):

@@ -6,8 +6,8 @@ from typing import IO
 
 import pyarrow as pa
 
+from raybatch.column_types import holds
 from raybatch.inputs import columnar
-from raybatch.inputs.arrow_rows import holds
 from raybatch.inputs.carried import Carrying
 from raybatch.inputs.columnar import GATHERED_BYTES, MANY_ROWS
 from raybatch.inputs.features import Meanings
@@ -50,24 +50,53 @@ def _scan(file: InputFile, wanted: Collection[str], start: int) -> FileStats:
     return columnar.stats_of(file, meanings.schema, pieces, images=meanings.images)
 
 
-def _small_batches(batches: _Placed, rows: int) -> Iterator[pa.RecordBatch]:
+def _first_batches(batches: _Placed, rows: int) -> Iterator[pa.RecordBatch]:
+    """Yield the stored batches that hold the first `rows` rows."""
     for _, batch in batches:
         batch.validate()  # its offsets come from the file as they are
+        yield batch
+        if (rows := rows - len(batch)) <= 0:
+            return
+
+
+def _small_batches(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    for batch in batches:
         step = max(1, min(MANY_ROWS, GATHERED_BYTES * len(batch) // max(1, batch.nbytes)))
         for start in range(0, len(batch), step):
             # A copy, since a slice keeps all that it was cut from alive.
             yield batch if len(batch) <= step else pa.concat_batches([batch[start : start + step]])
-        if (rows := rows - len(batch)) <= 0:
-            return
 
 
 def _read(file: InputFile, piece: Piece, carrying: Carrying | None = None) -> Iterator[Item]:
     with file.open() as stream:
         schema, stored = _opened(stream, piece.start)
         meanings = Meanings.of(file, schema)
-        batches = columnar.gathered(_small_batches(stored, int(piece.offsets[-1]) + 1), schema)
+        batches = _small_batches(_first_batches(stored, int(piece.offsets[-1]) + 1))
+        batches = columnar.gathered(columnar.selected_rows(batches, piece), schema)
         yield from columnar.items_of(file, piece, map(meanings, batches), meanings.schema, carrying)
 
 
+def _read_columns(file: InputFile, splits: list[Piece], names: Collection[str]) -> Iterator[pa.RecordBatch]:
+    with file.open() as stream:
+        schema, stored = _opened(stream, splits[0].start)
+        wanted = columnar.only_columns(schema, names)
+        meanings = Meanings.of(file, wanted)
+        for batch in _first_batches(stored, sum(split.rows for split in splits)):
+            if not wanted:
+                yield columnar.placeholder(len(batch))
+            elif len(batch):
+                # A copy, since a column keeps the whole stored batch alive.
+                yield meanings(pa.concat_batches([batch.select(wanted.names)]))
+
+
 _SUFFIXES = (".arrow", ".arrows", ".feather", ".ipc")
-FORMAT = Format(_SUFFIXES, _scan, _read, read_carrying=_read, is_slow_to_scan=False, may_be_packed=False, rank=2)
+FORMAT = Format(
+    _SUFFIXES,
+    _scan,
+    _read,
+    read_carrying=_read,
+    read_columns=_read_columns,
+    is_slow_to_scan=False,
+    may_be_packed=False,
+    rank=2,
+)

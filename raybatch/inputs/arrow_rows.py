@@ -1,10 +1,12 @@
 """Arrow's rows as the values that a person sees in them, and that the same table as JSON lines would give."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from raybatch.column_types import holds, is_json, json_within, with_types
 from raybatch.errors import describe
@@ -12,6 +14,7 @@ from raybatch.exact_times import NANOSECONDS, time_of
 from raybatch.records import Item, Row, weight
 
 _UNREADABLE = (OverflowError, ValueError, KeyError, TypeError)
+_ROWS_AT_ONCE = 64  # that are turned into Python objects
 
 
 def without_dictionaries(kind: pa.DataType) -> pa.DataType:
@@ -20,6 +23,30 @@ def without_dictionaries(kind: pa.DataType) -> pa.DataType:
 
 def items_of(rows: pa.Table) -> list[Item]:
     return Converter(rows.schema)(rows, 0)
+
+
+def is_valid(rows: pa.RecordBatch | pa.Table) -> bool:
+    """Return whether every value passes Arrow's full validation. Text that is not UTF-8 does not."""
+    try:
+        rows.validate(full=True)
+    except pa.ArrowInvalid:
+        return False
+    return True
+
+
+def is_always_readable(kind: pa.DataType) -> bool:
+    """Return whether every value of this type converts to Python, whatever its bytes are."""
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+        return is_always_readable(kind.value_type)
+    is_a_number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
+    return bool(is_a_number or pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
+
+
+def unreadable_rows(rows: pa.Table) -> NDArray[np.bool_]:
+    """Return a mask of the rows with a value that cannot be read. Only a table that has one passes through Python."""
+    if is_valid(rows):
+        return np.zeros(len(rows), bool)
+    return np.array([bool(item.error) for item in Converter(rows.schema).items(rows)], bool)
 
 
 class Converter:
@@ -41,6 +68,11 @@ class Converter:
             Item(position + index, row, error=errors.get(index), size=weight(row), struct_columns=self._structs)
             for index, row in enumerate(rows)
         ]
+
+    def items(self, rows: pa.Table) -> Iterator[Item]:
+        """Yield a table's rows as items, numbered from 0, and convert only a few at a time."""
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            yield from self(rows.slice(start, _ROWS_AT_ONCE), start)
 
     def rows(self, batch: pa.RecordBatch | pa.Table, errors: dict[int, str] | None = None) -> list[Row]:
         """`errors` gets those of the values that cannot be read, by their row's index."""

@@ -1,16 +1,16 @@
 """What the formats that are in Arrow have in common: a file's columns, and its batches as items."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
 
 from raybatch.column_types import holds, is_json, json_field
 from raybatch.errors import Refused
-from raybatch.inputs.arrow_rows import Converter
+from raybatch.inputs.arrow_rows import Converter, is_valid
 from raybatch.inputs.carried import Carried, Carrying
 from raybatch.inputs.files import InputFile
-from raybatch.inputs.formats import MAX_COLUMNS, FileStats, Piece, too_many_columns
+from raybatch.inputs.formats import MAX_COLUMNS, FileStats, Offsets, Piece, too_many_columns
 from raybatch.records import Item, in_lots
 
 MANY_ROWS, GATHERED_BYTES = 1024, 2 << 20
@@ -36,7 +36,8 @@ def items_of(
     whole = Converter(schema, json_columns, place)
     some = Converter(pa.schema(map(schema.field, converted)), {*json_columns} & {*converted}, place)
     for batch in batches:
-        if converted and _is_sound(rest := batch.select(carried)):
+        # Text that is not UTF-8 fails its row, and must not pass through to the output.
+        if converted and is_valid(rest := batch.select(carried)):
             items = some(batch.select(converted), position)
             _attach(rest, items)
         else:
@@ -57,13 +58,39 @@ def gathered(batches: Iterator[pa.RecordBatch], schema: pa.Schema) -> Iterator[p
     return (each[0] if len(each) == 1 else pa.Table.from_batches(each).combine_chunks() for each in lots)
 
 
-def _is_sound(batch: pa.RecordBatch) -> bool:
-    """Text that is not UTF-8 fails its row, and must not reach the output."""
+def selected_rows(batches: Iterator[pa.RecordBatch], piece: Piece) -> Iterator[pa.RecordBatch]:
+    """Yield only a split's selected rows, in small batches, and read no further than the last of them."""
+    if not piece.chosen:
+        yield from batches
+        return
+    offsets, start = piece.offsets, 0
+    for batch in batches:
+        own, offsets = np.split(offsets, [offsets.searchsorted(start + len(batch))])
+        if len(own):
+            step = max(1, min(MANY_ROWS, GATHERED_BYTES * len(batch) // max(1, batch.nbytes)))
+            for first in range(0, len(own), step):
+                yield _take(batch, own[first : first + step] - start)
+        if not len(offsets):
+            return
+        start += len(batch)
+
+
+def _take(batch: pa.RecordBatch, indices: Offsets) -> pa.RecordBatch:
+    """Return a copy of these rows, also of the types that Arrow cannot reorder, such as string views."""
     try:
-        batch.validate(full=True)
-    except pa.ArrowInvalid:
-        return False
-    return True
+        return batch.take(indices)
+    except pa.ArrowNotImplementedError:
+        return pa.concat_batches([batch.slice(index, 1) for index in indices.tolist()])
+
+
+def only_columns(schema: pa.Schema, names: Collection[str]) -> pa.Schema:
+    """Return the schema with only those of these columns that it has, and with its metadata."""
+    return pa.schema([field for field in schema if field.name in names], schema.metadata)
+
+
+def placeholder(rows: int) -> pa.RecordBatch:
+    """Return a batch that has only a length, for a file that holds none of the columns that are asked for."""
+    return pa.record_batch({"_raybatch/placeholder": pa.nulls(rows)})
 
 
 def _attach(rest: pa.RecordBatch, items: list[Item]) -> None:

@@ -1,7 +1,8 @@
 """`where`: a DuckDB expression over a row, which can reach no file and no network."""
 
+import itertools
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import duckdb
@@ -11,8 +12,8 @@ from numpy.typing import NDArray
 
 from raybatch.column_types import as_text, is_json, table
 from raybatch.errors import Refused, refusing, suggest
-from raybatch.json_columns import Columns, TypedValues
-from raybatch.records import Item, Row, in_lots, size_of_item
+from raybatch.inputs.json_columns import Columns, TypedValues
+from raybatch.records import Row
 
 _SEALED = {
     "enable_external_access": False,
@@ -23,7 +24,6 @@ _SEALED = {
     "threads": 1,
 }
 _INDEX = "__raybatch_index"
-_ROWS_AT_ONCE, _BYTES_AT_ONCE = 10_000, 32 << 20
 _WORD = re.compile(rb'(\w+)(\.["a-zA-Z_])?')
 _HINTS = {
     "Malformed JSON": "Compare a part of JSON text with ->>, as in (meta ->> 'lang') = 'de'.",
@@ -58,7 +58,10 @@ def _refusal(field: str, text: str, error: Exception) -> Refused:
 
 
 class Condition:
-    """It is checked against the columns at once. `texts` are binary columns that hold text."""
+    """A `where` or `when` expression, checked against `schema` when it is made.
+
+    `texts` names the binary columns that hold text, `field` the job's field, and `steps` the job's steps.
+    """
 
     def __init__(
         self,
@@ -68,48 +71,48 @@ class Condition:
         field: str = "where",
         steps: Collection[str] = (),
     ) -> None:
-        self._text, self._field, self._columns = text, field, schema.names
+        self._text, self._field, self._all_names = text, field, schema.names
         parsed(text, field, steps)  # so that a refusal quotes the user's own text
         named = [each for each in schema if each.name.casefold().replace('"', '""') in text.casefold()]
         self._texts = [each.name for each in named if each.name in texts]
-        self._schema = pa.schema(each.with_type(pa.string()) if each.name in texts else each for each in named)
-        self._values = TypedValues(text, self._schema)
+        self.columns = pa.schema(each.with_type(pa.string()) if each.name in texts else each for each in named)
+        self._values = TypedValues(text, self.columns)
         self._expression = parsed(self._values.condition, field, steps)
         self._database = duckdb.connect(config=_SEALED)  # type: ignore[arg-type]
-        with self._blamed():
-            indexes, forms = next(self._values.groups(table([], self._schema), 0))
+        with self._explaining_errors():
+            indexes, forms = next(self._values.groups(table([], self.columns), 0))
             rows = self._relation(next(forms), indexes)
             rows.filter(self._expression).fetchall()
             if kinds := {str(each) for each in rows.select(self._expression).types} - {"BOOLEAN", '"NULL"'}:
                 raise Refused(f"Cannot use {field} ({text:.200}): it must be true or false, and is a {min(kinds)}.")
 
-    def kept(self, items: Iterable[Item]) -> Iterator[Item]:
-        """A row that cannot be read is kept, with its error, since nobody can say that it is not wanted."""
-        return (item for item, holds in self.tested(items) if holds or item.error)
+    def evaluate(self, rows: pa.Table | Sequence[Row], among: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        """Return a mask of the rows for which the expression is true. It sees only those in `among`.
 
-    def tested(self, items: Iterable[Item]) -> Iterator[tuple[Item, bool]]:
-        typed = pa.schema(each for each in self._schema if not is_json(each))
-        for some in in_lots(items, size_of_item, _BYTES_AT_ONCE, _ROWS_AT_ONCE):
-            rows = [item.row for item in some]
+        Rows that a text format has parsed may come as dicts. Their named columns are put into Arrow here.
+        """
+        holds = np.zeros(len(among), bool)
+        if not among.any():
+            return holds
+        if isinstance(rows, pa.Table):
+            arrow, dicts = self._named_columns(rows, among), None
+        else:
+            dicts = list(itertools.compress(rows, among))
             if self._texts:
-                rows = [row | {name: as_text(row.get(name)) for name in self._texts} for row in rows]
-            yield from zip(some, self._holds(table(rows, typed, {}), len(some), rows).tolist(), strict=True)
+                dicts = [row | {name: as_text(row.get(name)) for name in self._texts} for row in dicts]
+            arrow = table(dicts, pa.schema(each for each in self.columns if not is_json(each)), {})
+        seen = np.flatnonzero(among)
+        with self._explaining_errors():
+            for indexes, forms in self._values.groups(arrow, len(seen), dicts):
+                holds[seen[self._matching(forms, indexes)]] = True
+        return holds
 
-    def holds_for(self, rows: pa.Table, chosen: NDArray[np.bool_]) -> NDArray[np.bool_]:
-        """False for the rows that are not `chosen`, which it never sees."""
-        found = np.zeros(len(rows), bool)
-        if chosen.any():
-            with refusing(f"Cannot use {self._field} ({self._text:.200})", pa.ArrowException):
-                named = rows.select(self._schema.names).filter(chosen).cast(self._schema) if self._schema else rows
-            found[chosen] = self._holds(named, int(chosen.sum()))
-        return found
-
-    def _holds(self, arrow: pa.Table, count: int, rows: list[Row] | None = None) -> NDArray[np.bool_]:
-        found = np.zeros(count, bool)
-        with self._blamed():
-            for indexes, forms in self._values.groups(arrow, count, rows):
-                found[self._matching(forms, indexes)] = True
-        return found
+    def _named_columns(self, rows: pa.Table, among: NDArray[np.bool_]) -> pa.Table:
+        if not self.columns:
+            return pa.table({})
+        with refusing(f"Cannot use {self._field} ({self._text:.200})", pa.ArrowException):
+            named = rows.select(self.columns.names)
+            return (named if among.all() else named.filter(among)).cast(self.columns)
 
     def _matching(self, forms: Iterable[Columns], indexes: NDArray[np.intp]) -> NDArray[np.intp]:
         """Returns the indexes of the rows that match, in the first of their forms that the expression can take."""
@@ -126,13 +129,13 @@ class Condition:
         return self._database.from_arrow(pa.table(columns | {_INDEX: indexes}))
 
     @contextmanager
-    def _blamed(self) -> Iterator[None]:
+    def _explaining_errors(self) -> Iterator[None]:
         try:
             yield
         except duckdb.Error as error:
             if unknown := re.search(r'Referenced (?:column|table) "+(.+?)"+ (?:was )?not found', str(error)):
-                name, listed = unknown[1], ", ".join(self._columns[:20])
+                name, listed = unknown[1], ", ".join(self._all_names[:20])
                 quotes = " A text takes single quotes." if f'"{name}"' in self._text else ""
-                advice = suggest(name, self._columns) or quotes
+                advice = suggest(name, self._all_names) or quotes
                 raise Refused(f"{self._field} uses '{name}', and the input's columns are {listed}.{advice}") from None
             raise _refusal(self._field, self._text, error) from None

@@ -43,10 +43,32 @@ def _scan(file: InputFile, wanted: Collection[str], start: int) -> FileStats:
 def _read(file: InputFile, piece: Piece, carrying: Carrying | None = None) -> Iterator[Item]:
     schema = schema_from_text(file.dialect["schema"])
     with parquet.reopened(file) as source:
-        batches = columnar.gathered(parquet.small_batches(source, piece.start), source.schema_arrow)
+        batches = parquet.batches_of(file, source, piece)
+        if not piece.chosen:
+            batches = columnar.gathered(batches, source.schema_arrow)
         if "deleted" in file.dialect:
             batches = _only(batches, _kept_rows(file, source.metadata.num_rows)[piece.line :])
-        yield from columnar.items_of(file, piece, _as_in_the_table(batches, file, schema), schema, carrying)
+        if piece.chosen:
+            batches = columnar.gathered(columnar.selected_rows(batches, piece), source.schema_arrow)
+        yield from columnar.items_of(file, piece, _as_in_the_table(batches, file, schema.names), schema, carrying)
+
+
+def _read_columns(file: InputFile, splits: list[Piece], names: Collection[str]) -> Iterator[pa.Table]:
+    stored_names = [stored.name for _, stored in _fields(file, names)]
+    with parquet.reopened(file) as source:
+        # The row groups between two splits have only deleted rows.
+        batches = parquet.large_batches(file, source, list(range(splits[0].start, splits[-1].start + 1)), stored_names)
+        if "deleted" in file.dialect:
+            batches = _only(batches, _kept_rows(file, source.metadata.num_rows)[splits[0].line :])
+        yield from _as_in_the_table(batches, file, names) if names else batches
+
+
+def _fields(file: InputFile, names: Collection[str]) -> list[tuple[pa.Field, pa.Field]]:
+    """Return each of these columns as the table has it, and as its files store it."""
+    schema = schema_from_text(file.dialect["schema"])
+    stored = schema_from_text(file.dialect["stored"]) if "stored" in file.dialect else schema
+    wanted = set(names)
+    return [(field, as_stored) for field, as_stored in zip(schema, stored, strict=True) if field.name in wanted]
 
 
 def _only(batches: Iterator[pa.RecordBatch], kept: NDArray[np.bool_]) -> Iterator[pa.RecordBatch]:
@@ -56,14 +78,19 @@ def _only(batches: Iterator[pa.RecordBatch], kept: NDArray[np.bool_]) -> Iterato
         kept = kept[len(batch) :]
 
 
-def _as_in_the_table(batches: Iterator[pa.RecordBatch], file: InputFile, schema: pa.Schema) -> Iterator[pa.Table]:
-    """A file lacks its partition's columns, and has the others as they were when it was written."""
-    stored = schema_from_text(file.dialect["stored"]) if "stored" in file.dialect else schema
+def _as_in_the_table(batches: Iterator[pa.RecordBatch], file: InputFile, names: Collection[str]) -> Iterator[pa.Table]:
+    """Yield these columns of a file's batches with the table's names and types.
+
+    A file lacks its partition's columns, and has the others as they were when it was written.
+    """
+    fields = _fields(file, names)
+    schema = pa.schema(field for field, _ in fields)
     constants = {}
     if "partition" in file.dialect:
-        names, row = file.dialect["partition"]
-        values = pa.ipc.read_record_batch(pa.py_buffer(_unpacked(row)), pa.schema(map(schema.field, names)))
-        constants = {name: values[name][0] for name in names}
+        keys, row = file.dialect["partition"]
+        whole = schema_from_text(file.dialect["schema"])
+        values = pa.ipc.read_record_batch(pa.py_buffer(_unpacked(row)), pa.schema(map(whole.field, keys)))
+        constants = {key: values[key][0] for key in keys}
 
     def column(rows: pa.Table, field: pa.Field, as_stored: pa.Field) -> pa.Array:
         if field.name in constants:
@@ -74,12 +101,10 @@ def _as_in_the_table(batches: Iterator[pa.RecordBatch], file: InputFile, schema:
         return pa.chunked_array([chunk.view(field.type) for chunk in chunks], field.type)
 
     for rows in map(pa.table, batches):
-        is_as_it_should_be = rows.schema == schema and stored is schema and not constants
-        yield (
-            rows
-            if is_as_it_should_be
-            else pa.table([column(rows, *each) for each in zip(schema, stored, strict=True)], schema=schema)
-        )
+        if rows.schema == schema and "stored" not in file.dialect and not constants:
+            yield rows
+        else:
+            yield pa.table([column(rows, *each) for each in fields], schema=schema)
 
 
-FORMAT = Format((), _scan, _read, read_carrying=_read, is_slow_to_scan=False)
+FORMAT = Format((), _scan, _read, read_carrying=_read, read_columns=_read_columns, is_slow_to_scan=False)

@@ -100,7 +100,10 @@ class Format:
     # Where a row may be an OpenAI batch line: the readable rows with their places, within so many lines or all.
     placed_rows: "Callable[[InputFile, int | None], Iterator[tuple[str, Row]]]" = lambda file, most_lines: iter(())
     # As `read`, for a format that is in Arrow already and can leave some columns there.
+    # Both functions of such a format give only a split's selected rows.
     read_carrying: "Callable[[InputFile, Piece, Carrying], Iterator[Item]] | None" = None
+    # For a format that is in Arrow already: all the rows of neighbouring splits, with those of these columns it has.
+    read_columns: "Callable[[InputFile, list[Piece], Collection[str]], Iterator[pa.RecordBatch]] | None" = None
     is_splittable: bool = False  # whether each SCAN_BYTES of it are scanned on their own
     is_slow_to_scan: bool = True
     is_one_row: bool = False  # and so even an empty file counts

@@ -1,10 +1,13 @@
 """Parquet, whose footer gives the counts and the types."""
 
+import itertools
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import IO
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from raybatch.inputs import columnar
@@ -16,15 +19,19 @@ from raybatch.inputs.formats import FileStats, Format, Piece
 from raybatch.records import Item
 
 _BATCH_BYTES, _FEW_ROWS = 64 << 20, 8
+_LARGE_BATCH_ROWS = 1 << 15
+_BATCHES_WORTH_A_LOOK = 100  # so many small batches cost as much as reading a row group's dictionaries once more
 _SAMPLE_ROWS = 1000
 
 _last_footer: dict[str, pq.FileMetaData] = {}  # by the file's hash; to parse it for each row group would be quadratic
 
 
-def opened(stream: IO[bytes], footer: pq.FileMetaData | None = None) -> pq.ParquetFile:
+def opened(
+    stream: IO[bytes], footer: pq.FileMetaData | None = None, read_dictionary: list[str] | None = None
+) -> pq.ParquetFile:
     # In nanoseconds, the default, Spark's and Impala's INT96 dates wrap around after the year 2262.
     options = {"buffer_size": 1 << 20, "pre_buffer": False, "coerce_int96_timestamp_unit": "us"}
-    return pq.ParquetFile(stream, metadata=footer, **options)
+    return pq.ParquetFile(stream, metadata=footer, read_dictionary=read_dictionary, **options)
 
 
 def scan(file: InputFile, wanted: Collection[str], start: int) -> FileStats:
@@ -59,11 +66,9 @@ def _unmarked_texts(source: pq.ParquetFile) -> list[str]:
 
 
 def small_batches(source: pq.ParquetFile, group: int) -> Iterator[pa.RecordBatch]:
-    """A footer has no decoded size. Through a dictionary, each row may be as large as its whole row group is stored."""
+    """Yield a row group in batches that are small once decoded, whatever it holds."""
     stored = source.metadata.row_group(group)
-    size = max(1, stored.total_byte_size)
-    average_allows = max(1, _BATCH_BYTES * stored.num_rows // (_FEW_ROWS * size))
-    rows = min(MANY_ROWS, max(_FEW_ROWS, _BATCH_BYTES // size), average_allows)
+    rows = _safe_batch_rows(stored.num_rows, stored.total_byte_size)
     # A column of Arrow's dictionary type stays encoded, and each batch gets a copy of its whole dictionary.
     encoded = {field.name for field in source.schema_arrow if pa.types.is_dictionary(field.type)}
     chunks = (stored.column(index) for index in range(stored.num_columns if encoded else 0))
@@ -71,6 +76,76 @@ def small_batches(source: pq.ParquetFile, group: int) -> Iterator[pa.RecordBatch
     at_once = max(rows, min(MANY_ROWS, copied >> 17))
     for batch in source.iter_batches(at_once, row_groups=[group], use_threads=False):
         yield from (batch[start : start + rows] for start in range(0, len(batch), rows))
+
+
+def _safe_batch_rows(rows: int, stored_bytes: int) -> int:
+    """Return how many rows of a row group may be decoded at once, judged by the footer alone.
+
+    A footer has no decoded size. Through a dictionary, each row may be as large as its whole row group is stored.
+    """
+    worst_case_allows = max(_FEW_ROWS, _BATCH_BYTES // max(1, stored_bytes))
+    return min(MANY_ROWS, worst_case_allows, _rows_by_average(rows, stored_bytes))
+
+
+def _rows_by_average(rows: int, stored_bytes: int) -> int:
+    """Return how many rows fit in a batch if they are several times as large as the average one is stored."""
+    return max(1, _BATCH_BYTES * rows // (_FEW_ROWS * max(1, stored_bytes)))
+
+
+def large_batches(
+    file: InputFile, source: pq.ParquetFile, groups: list[int], names: Collection[str] | None = None
+) -> Iterator[pa.RecordBatch]:
+    """Yield these columns of these row groups in few batches, for a caller that leaves most of the rows in Arrow."""
+    columns = [name for name in source.schema_arrow.names if names is None or name in names]
+    if not columns:
+        yield from (columnar.placeholder(source.metadata.row_group(group).num_rows) for group in groups)
+        return
+    leaves = [
+        (index, leaf)
+        for index, leaf in enumerate(map(source.schema.column, range(source.metadata.num_columns)))
+        if names is None or any(f"{leaf.path}.".startswith(f"{name}.") for name in columns)
+    ]
+    for rows, run in itertools.groupby(groups, partial(_large_batch_rows, file, source.metadata, leaves)):
+        for batch in source.iter_batches(rows, list(run), None if names is None else columns, use_threads=False):
+            yield batch if names is None else batch.select(columns)  # a name with a dot also selects a struct's field
+
+
+def _large_batch_rows(
+    file: InputFile, footer: pq.FileMetaData, leaves: list[tuple[int, pq.ColumnSchema]], group: int
+) -> int:
+    """Return how many rows of these columns may be decoded at once. It looks into dictionaries where that pays."""
+    stored = footer.row_group(group)
+    chunks = [(leaf, stored.column(index)) for index, leaf in leaves]
+    size = sum(chunk.total_uncompressed_size for _, chunk in chunks)
+    safe_rows = _safe_batch_rows(stored.num_rows, size)
+    row_bytes, dictionaries = 1, []  # the most that a row takes, beyond what is stored for it alone
+    for leaf, chunk in chunks:
+        if leaf.max_repetition_level or "DELTA_BYTE_ARRAY" in chunk.encodings:  # of any length, from few bytes
+            row_bytes += chunk.total_uncompressed_size
+        elif leaf.physical_type == "BYTE_ARRAY" and any("DICTIONARY" in each for each in chunk.encodings):
+            dictionaries.append(chunk)
+        else:
+            row_bytes += max(16, leaf.length or 0)
+    is_worth_a_look = stored.num_rows > safe_rows * _BATCHES_WORTH_A_LOOK
+    for chunk in dictionaries:
+        longest = _longest_in_dictionary(file, footer, group, chunk.path_in_schema) if is_worth_a_look else None
+        row_bytes += chunk.total_uncompressed_size if longest is None else longest
+    return max(safe_rows, min(_LARGE_BATCH_ROWS, _BATCH_BYTES // row_bytes, _rows_by_average(stored.num_rows, size)))
+
+
+def _longest_in_dictionary(file: InputFile, footer: pq.FileMetaData, group: int, path: str) -> int | None:
+    """Return the length of the longest value in a column's dictionary page, or None if Arrow does not show it."""
+    with file.open() as stream:
+        source = opened(stream, footer, read_dictionary=[path])
+        column = next(source.iter_batches(1, [group], [path], use_threads=False)).column(0)
+    while pa.types.is_struct(column.type) and column.type.num_fields == 1:
+        column = column.field(0)
+    return pc.max(pc.binary_length(column.dictionary)).as_py() if pa.types.is_dictionary(column.type) else None
+
+
+def batches_of(file: InputFile, source: pq.ParquetFile, piece: Piece) -> Iterator[pa.RecordBatch]:
+    """Yield all the stored rows of a split: in large batches if only some are selected, and in small ones otherwise."""
+    return large_batches(file, source, [piece.start]) if piece.chosen else small_batches(source, piece.start)
 
 
 @contextmanager
@@ -85,8 +160,14 @@ def reopened(file: InputFile) -> Iterator[pq.ParquetFile]:
 def read(file: InputFile, piece: Piece, carrying: Carrying | None = None) -> Iterator[Item]:
     with reopened(file) as source:
         meanings = Meanings.of(file, source.schema_arrow)
-        batches = columnar.gathered(small_batches(source, piece.start), source.schema_arrow)
+        batches = columnar.gathered(columnar.selected_rows(batches_of(file, source, piece), piece), source.schema_arrow)
         yield from columnar.items_of(file, piece, map(meanings, batches), meanings.schema, carrying)
 
 
-FORMAT = Format((".parquet", ".pq"), scan, read, read_carrying=read, is_slow_to_scan=False)
+def _read_columns(file: InputFile, splits: list[Piece], names: Collection[str]) -> Iterator[pa.RecordBatch]:
+    with reopened(file) as source:
+        meanings = Meanings.of(file, columnar.only_columns(source.schema_arrow, names))
+        yield from map(meanings, large_batches(file, source, [split.start for split in splits], names))
+
+
+FORMAT = Format((".parquet", ".pq"), scan, read, read_carrying=read, read_columns=_read_columns, is_slow_to_scan=False)

@@ -1,101 +1,238 @@
-"""`where`, `limit` and `sample`. The chosen rows are numbered anew, so that all later steps see a smaller input."""
+"""Selects an input's rows by `where`, `limit` and `sample`.
+
+The selected rows are numbered anew, so that the rest of a run just sees a smaller input.
+"""
 
 import dataclasses
 import hashlib
 import itertools
+import os
 import random
+import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import partial
+from operator import attrgetter
 
 import numpy as np
-from numpy.typing import NDArray
+import pyarrow as pa
 
-from raybatch.column_types import to_json
+from raybatch.column_types import is_json, storable, to_json
 from raybatch.errors import NoRows
 from raybatch.inputs import source as inputs
+from raybatch.inputs.arrow_rows import Converter, is_always_readable, is_valid, without_dictionaries
 from raybatch.inputs.files import InputFile
 from raybatch.inputs.formats import Offsets, Piece
+from raybatch.inputs.row_filter import Mask, RowFilter
 from raybatch.inputs.source import Source
+from raybatch.records import Item, in_lots, size_of_item
 
 _FIRST_ROWS, _FIRST_ROWS_FOR_WHERE = 100, 10_000  # that show the columns, however low the limit
 _GROWTH = 8
+# Each query costs DuckDB milliseconds, so it gets many rows at once, and fewer where those are Python objects.
+_ARROW_CHUNK_ROWS, _PYTHON_CHUNK_ROWS, _CHUNK_BYTES = 250_000, 10_000, 32 << 20
+# A task opens a database of its own, so it takes splits until it has this many rows, bytes or files.
+_TASK_ROWS, _TASK_BYTES, _TASK_FILES = 250_000, 64 << 20, 64
+_MOST_THREADS = 8
 
-_Choice = tuple[Piece, Offsets]
+_Selected = tuple[Piece, Offsets]
+_parsing = threading.Lock()  # threads would parse no faster, and each would hold its own rows
 
 
-def select(source: Source, where: str | None, sample: int | None) -> Source:
+def select(source: Source, where: str | None, sample: int | None, run: inputs.ScanRunner = inputs.in_threads) -> Source:
+    """Return the source with only the rows that `where` keeps, and of those an even sample of `sample` rows.
+
+    `run` may spread the splits over processes. It gets those of the formats that are parsed in Python.
+    """
     if where:
-        source = _narrowed(source, _matching(source, where), where)
+        source = _narrowed(source, _filter_in_parallel(source, where, run), where)
     if sample and sample < source.rows:
-        source = _narrowed(source, _spread(source, sample))
+        source = _narrowed(source, _stratified_sample(source, sample))
     return source
 
 
 def first_rows(files: list[InputFile], wanted: Collection[str], where: str | None, limit: int) -> Source:
-    """This reads no more of the files than it takes, and so it is the rows that identify the input."""
+    """Return a source of the first `limit` rows that `where` keeps.
+
+    This reads no more of the files than it takes, and so it is the rows that identify the input.
+    """
     most = max(limit, _FIRST_ROWS_FOR_WHERE if where else _FIRST_ROWS)
     while True:
         head = inputs.scan_head(files, wanted, most)
-        everything = ((piece, piece.offsets) for piece in head.pieces)
-        chosen = list(_up_to(limit, _matching(head, where, limit) if where else everything))
-        if head.rows < most or sum(len(offsets) for _, offsets in chosen) == limit:
+        everything = ((split, split.offsets) for split in head.pieces)
+        selected = list(_up_to(limit, _filter_lazily(head, where, limit) if where else everything))
+        if head.rows < most or sum(len(offsets) for _, offsets in selected) == limit:
             break
         most = head.rows * _GROWTH
-    source, digest = _narrowed(head, chosen, where), hashlib.sha256()
-    for piece in source.pieces:
-        file = source.files[piece.file]
+    source, digest = _narrowed(head, selected, where), hashlib.sha256()
+    for split in source.pieces:
+        file = source.files[split.file]
         with inputs.refusing_to_read(file):
-            for item in inputs.read(file, piece):
+            for item in inputs.read(file, split):
                 digest.update(to_json([file.name, file.digest] if file.kind.is_one_image else item.row))
     return dataclasses.replace(source, files=source.files[: source.pieces[-1].file + 1], digest=digest.hexdigest())
 
 
-def only(source: Source, is_wanted: Callable[[Offsets], NDArray[np.bool_]]) -> Source:
-    """`is_wanted` takes positions, and must want at least one."""
+def only(source: Source, is_wanted: Callable[[Offsets], Mask]) -> Source:
+    """Return the source with only the rows whose positions `is_wanted` accepts. It must accept at least one."""
     return _narrowed(
         source, ((each, each.offsets[is_wanted(each.position + np.arange(each.rows))]) for each in source.pieces)
     )
 
 
-def origins(pieces: list[Piece]) -> Offsets:
-    """For each chosen row, its place in the whole input."""
-    places = ((each.origin if each.chosen else each.position) + each.offsets for each in pieces)
-    return np.concatenate([np.arange(0), *places])
+def origins(splits: list[Piece]) -> Offsets:
+    """Return the position that each selected row has in the whole input."""
+    positions = ((each.origin if each.chosen else each.position) + each.offsets for each in splits)
+    return np.concatenate([np.arange(0), *positions])
 
 
-def _matching(source: Source, where: str, most: int | None = None) -> Iterator[_Choice]:
-    from raybatch.inputs.condition import Condition  # DuckDB is needed only for this
+class _SplitFilter:
+    """Applies `where` to the rows of an input's splits."""
 
-    condition = Condition(where, source.schema, source.unmarked_texts)
-    for piece in source.pieces:
-        with inputs.refusing_to_read(file := source.files[piece.file]):
-            items = itertools.islice(condition.kept(inputs.read(file, piece)), most)
-            kept = np.fromiter((item.position for item in items), np.int64)
-        yield piece, kept - piece.position
+    def __init__(self, schema: pa.Schema, where: str, texts: Collection[str]) -> None:
+        self._row_filter = RowFilter(schema, where, texts=texts)
+        self._named = self._row_filter.columns
+        # A row with an unreadable value stays, to fail with its error. So the columns that may hold one are read too.
+        self._names = {*self._named.names, *(field.name for field in schema if not is_always_readable(field.type))}
+
+    def kept_masks(self, file: InputFile, splits: list[Piece], chunk_rows: int) -> Iterator[Mask]:
+        """Yield which rows of these splits of one file stay, chunk by chunk."""
+        if not file.kind.read_columns:
+            for split in splits:
+                yield from self._kept_items(inputs.read(file, split))
+            return
+        json_names = file.dialect.get("json", ())
+        for rows in inputs.read_columns(file, splits, self._names, chunk_rows, _CHUNK_BYTES):
+            if (typed := _with_types_of(self._named, rows, json_names)) is not None:
+                yield self._row_filter.apply(typed, np.zeros(len(rows), bool)).is_kept
+            else:
+                convert = Converter(rows.schema, [name for name in json_names if name in rows.column_names])
+                yield from self._kept_items(convert.items(rows))
+
+    def _kept_items(self, items: Iterable[Item]) -> Iterator[Mask]:
+        for chunk in in_lots(items, size_of_item, _CHUNK_BYTES, _PYTHON_CHUNK_ROWS):
+            has_failed = np.array([bool(item.error) for item in chunk])
+            yield self._row_filter.apply([item.row for item in chunk], has_failed).is_kept
 
 
-def _up_to(limit: int, choices: Iterable[_Choice]) -> Iterator[_Choice]:
-    for piece, offsets in choices:
-        yield piece, offsets[:limit]
+def _filter_in_parallel(source: Source, where: str, run: inputs.ScanRunner) -> list[_Selected]:
+    """Apply `where` to every split. Arrow and DuckDB release the GIL, so threads are enough for the Arrow formats."""
+    make_filter = partial(_SplitFilter, source.schema, where, source.unmarked_texts)
+    make_filter()  # refuses a bad expression before any file is read
+
+    def tasks(task: Callable[..., list[_Selected]], splits: list[Piece]) -> list[Callable[[], list[_Selected]]]:
+        return [
+            partial(task, make_filter, {split.file: source.files[split.file] for split in group}, group)
+            for group in _task_groups(splits)
+        ]
+
+    in_arrow = [split for split in source.pieces if source.files[split.file].kind.read_columns]
+    in_python = [split for split in source.pieces if not source.files[split.file].kind.read_columns]
+    results = inputs.in_threads(tasks(_filter_task, in_arrow), min(_MOST_THREADS, os.cpu_count() or 1))
+    if in_python:
+        results += run(tasks(_parsing_filter_task, in_python))
+    return sorted(itertools.chain.from_iterable(results), key=lambda selected: selected[0].position)
+
+
+def _task_groups(splits: list[Piece]) -> Iterator[list[Piece]]:
+    """Group neighbouring splits into tasks."""
+    group: list[Piece] = []
+    rows = size = 0
+    for split in splits:
+        if group and (rows >= _TASK_ROWS or size >= _TASK_BYTES or split.file - group[0].file >= _TASK_FILES):
+            yield group
+            group, rows, size = [], 0, 0
+        group.append(split)
+        rows += split.rows
+        size += split.size
+    if group:
+        yield group
+
+
+def _filter_task(
+    make_filter: Callable[[], _SplitFilter], files: dict[int, InputFile], splits: list[Piece]
+) -> list[_Selected]:
+    """Return the offsets of the rows that stay in each of these splits."""
+    split_filter = make_filter()
+    selected = []
+    for index, group in itertools.groupby(splits, attrgetter("file")):
+        own = list(group)
+        with inputs.refusing_to_read(files[index]):
+            is_kept = np.concatenate(list(split_filter.kept_masks(files[index], own, _ARROW_CHUNK_ROWS)))
+        masks = np.split(is_kept, np.cumsum([split.rows for split in own])[:-1])
+        selected += [(split, np.flatnonzero(mask)) for split, mask in zip(own, masks, strict=True)]
+    return selected
+
+
+def _parsing_filter_task(
+    make_filter: Callable[[], _SplitFilter], files: dict[int, InputFile], splits: list[Piece]
+) -> list[_Selected]:
+    """Run `_filter_task` for a format that is parsed in Python, one such task at a time in each process."""
+    with _parsing:
+        return _filter_task(make_filter, files, splits)
+
+
+def _filter_lazily(source: Source, where: str, limit: int) -> Iterator[_Selected]:
+    """Apply `where` to one split after the other, and leave a split once `limit` of its rows have stayed."""
+    split_filter = _SplitFilter(source.schema, where, source.unmarked_texts)
+    for split in source.pieces:
+        masks = []
+        kept = 0
+        with inputs.refusing_to_read(file := source.files[split.file]):
+            for mask in split_filter.kept_masks(file, [split], _PYTHON_CHUNK_ROWS):
+                masks.append(mask)
+                kept += int(mask.sum())
+                if kept >= limit:
+                    break
+        yield split, np.flatnonzero(np.concatenate(masks))
+
+
+def _with_types_of(columns: pa.Schema, rows: pa.Table, json_names: Collection[str]) -> pa.Table | None:
+    """Return a file's columns with the types that they have in the whole input.
+
+    Return None if a value cannot be read, or if a cast might change one. Such rows have to pass through Python.
+    """
+    if not is_valid(rows):
+        return None
+    arrays = []
+    for field in columns:
+        if field.name not in rows.column_names:
+            arrays.append(pa.nulls(len(rows), field.type))
+            continue
+        stored, wanted = (without_dictionaries(storable(each)) for each in (rows[field.name].type, field.type))
+        is_text = pa.types.is_binary(stored) and pa.types.is_string(wanted)
+        if (stored != wanted and not is_text) or is_json(field) != (field.name in json_names):
+            return None
+        try:
+            arrays.append(rows[field.name].cast(field.type))
+        except pa.ArrowException:
+            return None
+    return pa.table(arrays, schema=columns)
+
+
+def _up_to(limit: int, selected: Iterable[_Selected]) -> Iterator[_Selected]:
+    for split, offsets in selected:
+        yield split, offsets[:limit]
         if (limit := limit - len(offsets)) <= 0:
             return
 
 
-def _spread(source: Source, count: int) -> Iterator[_Choice]:
-    """One row from each of `count` equal stretches. A fixed step could fall in with a pattern of the input."""
+def _stratified_sample(source: Source, count: int) -> Iterator[_Selected]:
+    """Draw one row from each of `count` equal ranges. A fixed step could fall in with a pattern of the input."""
     chance, edges = random.Random(0), (index * source.rows // count for index in range(count + 1))
-    places = (low + int(chance.random() * (high - low)) for low, high in itertools.pairwise(edges))
-    chosen = np.fromiter(places, np.int64, count)
-    for piece in source.pieces:
-        start, stop = chosen.searchsorted([piece.position, piece.position + piece.rows])
-        yield piece, piece.offsets[chosen[start:stop] - piece.position]
+    drawn = (low + int(chance.random() * (high - low)) for low, high in itertools.pairwise(edges))
+    positions = np.fromiter(drawn, np.int64, count)
+    for split in source.pieces:
+        start, stop = positions.searchsorted([split.position, split.position + split.rows])
+        yield split, split.offsets[positions[start:stop] - split.position]
 
 
-def _narrowed(source: Source, choices: Iterable[_Choice], where: str | None = None) -> Source:
-    pieces, position = [], 0
-    for piece, offsets in choices:
+def _narrowed(source: Source, selected: Iterable[_Selected], where: str | None = None) -> Source:
+    """Return the source with only the selected rows, numbered from 0."""
+    splits, position = [], 0
+    for split, offsets in selected:
         if len(offsets):
-            pieces.append(piece.narrowed(offsets, position))
+            splits.append(split.narrowed(offsets, position))
             position += len(offsets)
-    if not pieces:
+    if not splits:
         raise NoRows(f"where ({where:.200}) matches none of the input's {source.rows:,} rows.", source.schema)
-    return dataclasses.replace(source, pieces=pieces)
+    return dataclasses.replace(source, pieces=splits)

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import pyarrow as pa
 
@@ -22,13 +22,14 @@ from raybatch.inputs.finding import find_files
 from raybatch.inputs.formats import MAX_COLUMNS, SCAN_BYTES, FileStats, Piece, too_many_columns
 from raybatch.inputs.listing import Reading
 from raybatch.inputs.steady import InputChanged
-from raybatch.records import Item, Row, weight
+from raybatch.records import Item, Row, in_lots, weight
 
 log = logging.getLogger(__name__)
 
 _Made = TypeVar("_Made")
 Scan = Callable[[], FileStats]
-ScanRunner = Callable[[list[Scan]], list[FileStats]]
+# Maps picklable calls to their results, in order, on threads or in other processes.
+ScanRunner = Callable[[list[Callable[[], Any]]], list[Any]]
 _QUICK_TO_HASH = 8 << 20
 _MOST_WARNINGS = 5
 
@@ -140,14 +141,13 @@ def read(file: InputFile, piece: Piece, carrying: Carrying | None = None) -> Ite
     """Exactly the rows that the scan found in this piece."""
     kind, count = file.kind, 0
     folder = posixpath.dirname(file.name)
-    # A carrier knows its rows by their positions, which chosen rows do not keep.
-    if carrying and kind.read_carrying and not piece.chosen:
+    if carrying and kind.read_carrying:
         items = kind.read_carrying(file, piece, carrying)
+    elif piece.chosen and not kind.read_carrying:  # an Arrow format leaves the other rows out itself
+        wanted = set((piece.position + piece.offsets).tolist())
+        items = (item for item in kind.read(file, piece) if item.position in wanted)
     else:
         items = kind.read(file, piece)
-    if piece.chosen:
-        wanted = set((piece.position + piece.offsets).tolist())
-        items = (item for item in items if item.position in wanted)
     for item in itertools.islice(items, piece.rows):
         item.position = piece.position + count
         item.folder = folder
@@ -158,6 +158,30 @@ def read(file: InputFile, piece: Piece, carrying: Carrying | None = None) -> Ite
         count += 1
         yield item
     if count < piece.rows:
+        raise InputChanged(file.url)
+
+
+def read_columns(
+    file: InputFile, splits: list[Piece], names: Collection[str], most_rows: int, most_bytes: int
+) -> Iterator[pa.Table]:
+    """Yield some columns of neighbouring splits of a file in an Arrow format, in tables of about these sizes.
+
+    A table has the file's own types, and lacks a column that neither the file nor its partition has.
+    """
+    assert file.kind.read_columns
+
+    def size_of(batch: pa.RecordBatch) -> int:
+        return max(int(batch.get_total_buffer_size()), len(batch) * most_bytes // most_rows)
+
+    count = 0
+    for batches in in_lots(file.kind.read_columns(file, splits, names), size_of, most_bytes):
+        rows = pa.concat_tables(map(pa.table, batches))
+        for name, value in file.partition.items():
+            if name in names and name not in rows.column_names:
+                rows = rows.append_column(name, pa.repeat(pa.scalar(value, pa.string()), len(rows)))
+        count += len(rows)
+        yield from (rows.slice(start, most_rows) for start in range(0, len(rows), most_rows))
+    if count != sum(split.rows for split in splits):
         raise InputChanged(file.url)
 
 

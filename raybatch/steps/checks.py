@@ -4,7 +4,7 @@ import pyarrow as pa
 
 from raybatch.errors import Refused
 from raybatch.job.fields import ITEM, Job
-from raybatch.pipeline.fanning import ForEach, reached
+from raybatch.pipeline.explode import ForEach, field_at
 from raybatch.pipeline.nesting import check_free
 from raybatch.pipeline.recipe import kept_columns
 from raybatch.request.template import spelled_as
@@ -54,8 +54,7 @@ def _refuse_later_steps(step: Step, user: str, name: str) -> None:
 
 def _check_readers(step: Step, seen: pa.Schema) -> None:
     task, added = step.recipe.task, step.view.added(step.index)
-    for field in ("where", "when"):
-        step.condition(field, seen)
+    step.row_filter(seen)
     if step.recipe.postprocess and not step.name:
         raise Refused("With for_each or when, postprocess needs a name for the column of what it returns.")
     read = {*task.setting_columns, *(() if task.template or step.recipe.preprocess else task.prompt_columns)}
@@ -69,5 +68,5 @@ def _check_readers(step: Step, seen: pa.Schema) -> None:
             _refuse_later_steps(step, f"The {template.name}", name)
         for root, *path in template.paths():
             if column := spelled_as(str(root), added):
-                reached(seen.field(column), path, f"The {template.name}")
+                field_at(seen.field(column), path, f"The {template.name}")
     task.check_columns(seen.names)

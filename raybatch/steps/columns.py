@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from raybatch.inputs.row_filter import Mask
 from raybatch.job.fields import ITEM, Job
 from raybatch.output.widening import converted
 from raybatch.tasks.turns import PLACE
@@ -20,7 +21,6 @@ FAILED_AT = f"{OWN}failed at"  # a step's index, unless no retry can help
 RESUMES_AT = f"{OWN}resumes at"  # the step at which it failed in the round before, or -1
 IS_EMPTY = f"{OWN}is empty"  # whether it stands for a list that had no element
 IS_ASKED = f"{OWN}is asked"  # by the step that it has reached
-Mask = NDArray[np.bool_]
 
 
 def of_step(kind: str, index: int) -> str:

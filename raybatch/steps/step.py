@@ -4,27 +4,24 @@ import copy
 import dataclasses
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from raybatch.column_types import json_field
+from raybatch.inputs.row_filter import Mask, RowFilter
 from raybatch.job.fields import ITEM, Job
 from raybatch.output.records import ModelRecord
 from raybatch.pipeline.columns import OutputColumns
-from raybatch.pipeline.fanning import ForEach, elements_of
+from raybatch.pipeline.explode import ForEach, elements_of
 from raybatch.pipeline.nesting import blaming, struct_of
 from raybatch.pipeline.recipe import Recipe
 from raybatch.records import Fields
 from raybatch.request.template import WHOLE_ROW
 from raybatch.steps import columns
-from raybatch.steps.columns import ERROR, FAILED_AT, IS_ASKED, IS_EMPTY, RESUMES_AT, Mask, View, mask_of, with_column
+from raybatch.steps.columns import ERROR, FAILED_AT, IS_ASKED, IS_EMPTY, RESUMES_AT, View, mask_of, with_column
 from raybatch.tasks.turns import CONVERSATION, FOLDER, PLACE
-
-if TYPE_CHECKING:
-    from raybatch.inputs.condition import Condition
 
 # As the step's run sees them. The table has dealt with the rest, and keeps the input's columns.
 OF_ITS_RUN: Fields = dict.fromkeys(("name", "for_each", "when", "follows", "where")) | {"columns": []}
@@ -60,29 +57,27 @@ class Step:
     def _earlier_conversation(self) -> str:
         return columns.conversation_of([each.name for each in self.view.steps].index(self.job.follows))
 
-    def condition(self, field: str, seen: pa.Schema) -> "Condition | None":
-        if not (text := getattr(self.job, field)):
-            return None
-        from raybatch.inputs.condition import Condition  # DuckDB is needed only for this
-
-        return Condition(text, seen, self.texts, field, [each.name or "" for each in self.view.steps])
+    def row_filter(self, seen: pa.Schema) -> RowFilter:
+        """Return the step's `where` and `when`, checked against the columns that it sees."""
+        return RowFilter(seen, self.job.where, self.job.when, self.texts, [each.name or "" for each in self.view.steps])
 
     def reached_by(self, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
-        """for_each, then where, then when. A row that is retried has been through them up to its step."""
-        where = when = None
-        for rows in (each for table in tables for each in self._fanned_out(table)):
-            seen, is_new = self.view.before(rows, self.index), self._is_new(rows)
-            where, when = where or self.condition("where", seen.schema), when or self.condition("when", seen.schema)
-            stays = ~is_new | where.holds_for(seen, is_new) if where else np.ones(len(rows), bool)
-            is_asked = is_new & stays & ~self._lacks_its_subject(rows, seen)
-            is_asked = when.holds_for(seen, is_asked) if when else is_asked
+        """Yield the tables after this step's for_each, where and when, with the rows to ask marked in IS_ASKED.
+
+        A row that is retried has been through them already, up to the step at which it failed.
+        """
+        row_filter = None
+        for rows in (each for table in tables for each in self._exploded(table)):
+            seen = self.view.before(rows, self.index)
+            row_filter = row_filter or self.row_filter(seen.schema)
+            is_kept, is_asked = row_filter.apply(seen, ~self._is_new(rows), self._lacks_its_subject(rows, seen))
             rows = with_column(rows, IS_ASKED, is_asked | (rows[RESUMES_AT].to_numpy() == self.index))
-            yield rows if stays.all() else rows.filter(stays)
+            yield rows if is_kept.all() else rows.filter(is_kept)
 
     def _is_new(self, rows: pa.Table) -> Mask:
         return mask_of(pc.and_(rows[ERROR].is_null(), pc.less(rows[RESUMES_AT], self.index)))
 
-    def _fanned_out(self, rows: pa.Table) -> Iterator[pa.Table]:
+    def _exploded(self, rows: pa.Table) -> Iterator[pa.Table]:
         if not self.job.for_each:
             yield rows
             return
@@ -91,18 +86,18 @@ class Step:
         as_written = self.view.before(rows, self.index, has_item=False, is_exact=True)
         has_twin = as_written.schema.field(for_each.column) != seen.schema.field(for_each.column)
         twins = for_each.lists_in(as_written)[0] if has_twin else None
-        for lot, elements in for_each.lots(rows, seen, is_new):
-            made, chosen = rows.take(lot.parents), is_new[lot.parents]
-            made = columns.with_values(made, for_each.item.with_name(name), elements.filter(chosen), chosen)
+        for chunk in for_each.explode(rows, seen, is_new):
+            made, chosen = rows.take(chunk.parents), is_new[chunk.parents]
+            made = columns.with_values(made, for_each.item.with_name(name), chunk.elements.filter(chosen), chosen)
             if twins is not None:
-                values = elements_of(twins, lot.parents, lot.indices).filter(chosen)
+                values = elements_of(twins, chunk.parents, chunk.indices).filter(chosen)
                 made = columns.with_values(made, json_field(columns.exact(name)), values, chosen)
-            ending = columns.digits(np.maximum(lot.indices, 0), columns.ELEMENT_DIGITS)
+            ending = columns.digits(np.maximum(chunk.indices, 0), columns.ELEMENT_DIGITS)
             made = with_column(
                 made, PLACE, pc.if_else(chosen, pc.binary_join_element_wise(made[PLACE], ending, "."), made[PLACE])
             )
-            made = with_column(made, IS_EMPTY, np.where(chosen, lot.indices < 0, mask_of(made[IS_EMPTY])))
-            yield with_column(made, ERROR, pc.coalesce(made[ERROR], self._blamed(lot.errors)))
+            made = with_column(made, IS_EMPTY, np.where(chosen, chunk.indices < 0, mask_of(made[IS_EMPTY])))
+            yield with_column(made, ERROR, pc.coalesce(made[ERROR], self._blamed(chunk.errors)))
 
     def _lacks_its_subject(self, rows: pa.Table, seen: pa.Table) -> Mask:
         """A row whose list was empty, where the step needs an element; and one with no conversation to go on with."""

@@ -4,7 +4,6 @@ DuckDB would read such a column as text with quotes, and round its 1.4 to compar
 condition names becomes a column of its own, and rows are tested in groups whose values have the same types.
 """
 
-import json
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
@@ -18,6 +17,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from raybatch.column_types import field_of, is_json, shape_of, table, to_json
+from raybatch.inputs.arrow_rows import Converter
 from raybatch.records import Row
 
 Columns = dict[str, pa.Array]
@@ -116,10 +116,9 @@ def _column_of(use: _Use, arrow: pa.Table, rows: Sequence[Row] | None) -> pa.Arr
         column = pc.struct_field(column, list(use.fields[1:])) if use.fields[1:] else column
         if not (use.is_json or use.is_wanted_as_json):
             return pc.if_else(pc.is_nan(column), None, column)
-        if use.is_json and use.is_wanted_as_json and not use.keys:
-            return column.cast(pa.json_())
-        values, keys = column.to_pylist(), use.keys
-        values = list(map(_parsed, values)) if use.is_json else values
+        leaf = pa.table({"value": column})
+        values = Converter(leaf.schema, ["value"] if use.is_json else []).rows(leaf)
+        keys = ("value", *use.keys)
     for key in keys:
         values = [value.get(key) if isinstance(value, dict) else _element(value, key) for value in values]
     values = [value if value == value else None for value in values]
@@ -131,13 +130,6 @@ def _element(value: object, key: str | int) -> object:
     if isinstance(value, list | str) and isinstance(key, int) and 0 < abs(key) <= len(value):
         return value[key - 1 if key > 0 else key]
     return None
-
-
-def _parsed(text: str | None) -> object:
-    try:
-        return None if text is None else json.loads(text)
-    except (ValueError, RecursionError):  # text that another tool put there
-        return text
 
 
 def _kind_of(value: object) -> Hashable:
