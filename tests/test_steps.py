@@ -14,7 +14,7 @@ import ray
 
 import raybatch
 from raybatch.cli import main
-from raybatch.pipeline import fanning
+from raybatch.pipeline import explode
 from tests.support.helpers import picture, read_rows, wait_for, write_jsonl
 from tests.support.openai_server import text_of
 
@@ -180,7 +180,7 @@ def test_a_paused_job_resumes_and_a_step_without_answers_may_be_edited(run, serv
 @pytest.mark.slow
 @pytest.mark.parametrize("output", ["out.jsonl", "out.parquet"])
 def test_values_reach_each_step_as_they_were_written(run, server, tmp_path, monkeypatch, output):
-    monkeypatch.setattr(fanning, "MAX_ELEMENTS", 3)
+    monkeypatch.setattr(explode, "MAX_ELEMENTS", 3)
     rows = [
         {"id": 0, "x": 1, "sizes": [1, 2.5], "error": "mine", "any": ["p", {"q": 1}]},
         {"id": 1, "x": 0.5, "sizes": [1, 2, 3, 4]},
@@ -336,8 +336,6 @@ def test_a_plan_has_each_step_and_a_cluster_the_gpus_of_the_largest(tmp_path):
 
 def test_a_long_list_in_a_large_row_is_fanned_out_in_small_lots():
     rows = pa.table({"text": ["a", "b" * (1 << 20), "c"], "list": [[1], list(range(200)), None]})
-    lots = [
-        lot for lot, _ in fanning.ForEach("list", rows.schema).lots(rows, rows, pa.array([True] * 3).to_numpy(False))
-    ]
+    lots = list(explode.ForEach("list", rows.schema).explode(rows, rows, pa.array([True] * 3).to_numpy(False)))
     assert Counter(parent for lot in lots for parent in lot.parents) == {0: 1, 1: 200, 2: 1}
     assert max(rows.take(lot.parents).nbytes for lot in lots) < 20 << 20

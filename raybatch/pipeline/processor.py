@@ -22,14 +22,16 @@ from raybatch.engines.choose import choose
 from raybatch.engines.contract import EngineSpec
 from raybatch.errors import Refused
 from raybatch.inputs.arrow_rows import Converter
+from raybatch.inputs.row_filter import SKIPPED, filter_block
 from raybatch.job.fields import Job, Work, validated
 from raybatch.pipeline import visiting
-from raybatch.pipeline.choice import PASSED, Choice
 from raybatch.pipeline.columns import OutputColumns
+from raybatch.pipeline.explode import explode_block
+from raybatch.pipeline.nesting import check_free
 from raybatch.pipeline.ordering import PACKETS_PER_REPLICA, Packer
 from raybatch.pipeline.packets import BlockRows, opened, pack, unpack, with_duplicates
 from raybatch.pipeline.recalling import StreamedCache, Writer
-from raybatch.pipeline.recipe import Recipe, make_recipe
+from raybatch.pipeline.recipe import Recipe, kept_columns, make_recipe
 from raybatch.pipeline.replica import Launch, Replica, ReplicaPool, pass_on
 from raybatch.pipeline.stages import TASK_OPTIONS, Pipeline, Stage
 from raybatch.pipeline.tally import Tally
@@ -43,7 +45,6 @@ if TYPE_CHECKING:
     from ray.data.llm import vLLMEngineProcessorConfig
 
 _PACKETS_EACH = 8
-_ROWS_AT_ONCE = 64  # that are turned into Python objects
 _NEEDS_OF_A_HOOK = ("num_gpus", "resources", "accelerator_type", "runtime_env", "label_selector")  # of Ray's options
 
 
@@ -164,10 +165,11 @@ def _process(
 ) -> Dataset:
     job, may_move = recipe.job, not dataset.context.execution_options.preserve_order
     if isinstance(known := getattr(dataset.schema(fetch_if_missing=False), "base_schema", None), pa.Schema):
-        Choice(job).check(known)  # before a model loads
+        for block in explode_block(known.empty_table(), job.for_each) if job.for_each else [known.empty_table()]:
+            _check_names(job, filter_block(block, job.where, job.when)[0].column_names)  # before a model loads
         recipe.task.check_templates(known.names)
     if job.for_each:
-        dataset = dataset.map_batches(Choice(job).fanned_out, **TASK_OPTIONS)
+        dataset = dataset.map_batches(explode_block, fn_args=[job.for_each], **TASK_OPTIONS)
     if cache and cache.keys.is_sampled(Request(sampling=recipe.task.sampling)):
         dataset = upstream.with_its_own_context(dataset)
         dataset.context.execution_options.preserve_order = True  # in which equal rows get their samples
@@ -181,29 +183,36 @@ def _process(
     return answered.map_batches(pipeline.finish_block, fn_args=[columns_for], **TASK_OPTIONS | after)
 
 
+def _check_names(job: Job, columns: list[str]) -> None:
+    """Refuse `columns` that a dataset lacks, and a `name` that one of its kept columns has."""
+    if columns:  # Ray Data's empty block has none
+        kept = kept_columns(job.columns, columns)
+        if job.name:
+            check_free(job.name, columns if kept is None else kept)
+
+
 class DatasetPipeline(Pipeline):
     def __init__(
         self, recipe: Recipe, packer: Packer, reading: Fields, ordering: Fields, cache: StreamedCache | None
     ) -> None:
         super().__init__(recipe, packer, reading, ordering, cache.keys if cache else None)
-        self._choice, self._cache = Choice(recipe.job), cache
-        self._has_filter = bool(recipe.job.where)
+        self._cache = cache
+        self._filter = partial(filter_block, where=recipe.job.where, when=recipe.job.when)
+        self._job = recipe.job
         self.tally = None if recipe.job.max_error_rate == 1 else Tally(recipe.job.max_error_rate)
 
     def read(self, block: pa.Table) -> BlockRows:
         if self._cache:
             self._cache.credentials.apply()  # for images
-        block, choose = self._choice.among(block)
-        convert, starts = Converter(block.schema), range(0, len(block), _ROWS_AT_ONCE)
-        items = (item for start in starts for item in convert(block.slice(start, _ROWS_AT_ONCE), start))
+        block, errors = self._filter(block)
+        _check_names(self._job, block.column_names)
+        items = _with_errors(Converter(block.schema).items(block), errors)
         if (column := self.task.adapter_column) and not (self._preprocess or spelled_as(column, block.schema.names)):
             error = f"lora_column uses '{column}', which the dataset lacks."  # and not a null in every row
             items = (dataclasses.replace(item, error=error) for item in items)
-        chosen = choose(items)
         if self.tally:
             self.tally.count(rows=len(block))
-            chosen = _recounted(chosen, len(block), self.tally) if self._has_filter else chosen
-        return BlockRows(chosen, self._packer.rows_left_at(len(block)), table=block)
+        return BlockRows(items, self._packer.rows_left_at(len(block)), table=block)
 
     def answer(self, packets: Dataset, replicas: ReplicaPool) -> Dataset:
         packets = self._cache.look_up(packets) if self._cache else packets
@@ -214,7 +223,7 @@ class DatasetPipeline(Pipeline):
             inputs, items = unpack(block.slice(index, 1))
             columns = columns_for(inputs.schema)
             items = self.finish(items, columns.names)
-            is_passed = [item.error == PASSED for item in items]
+            is_passed = [item.error == SKIPPED for item in items]
             for item in itertools.compress(items, is_passed):
                 item.error = None
             schema = columns.schema(items)
@@ -230,12 +239,11 @@ class DatasetPipeline(Pipeline):
                 yield pa.table([*kept.columns, *made.columns], schema=pa.schema([*kept.schema, *made.schema]))
 
 
-def _recounted(chosen: Iterable[Item], rows: int, tally: Tally) -> Iterator[Item]:
-    """Yield the rows that `where` chose of `rows`, and then take the others off the tally."""
-    for item in chosen:
-        rows -= 1
+def _with_errors(items: Iterable[Item], errors: list[str | None]) -> Iterator[Item]:
+    """Yield the items, each with the error that the row filter gave it, unless it has one of its own."""
+    for item, error in zip(items, errors, strict=True):
+        item.error = item.error or error
         yield item
-    tally.count(rows=-rows)
 
 
 @dataclasses.dataclass

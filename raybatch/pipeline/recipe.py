@@ -99,7 +99,7 @@ class Recipe:
             job.image_column or self.preprocess or job.model == OF_EACH_STEP
         ):
             log.warning("The column '%s' holds images, which the model gets only with --image-column.", images[0])
-        return source if job.limit else selection.select(source, job.where, job.sample)
+        return source if job.limit else selection.select(source, job.where, job.sample, run)
 
     def wanted_columns(self) -> Collection[str]:
         return self.task.wanted_columns(bool(self.preprocess))
