@@ -1,1 +1,1 @@
-"""From an input path to rows, each with a position that never changes."""
+"""Finds and reads a job's input, as rows that each have a position that never changes."""

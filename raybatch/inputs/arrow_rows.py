@@ -1,4 +1,4 @@
-"""Arrow's rows as the values that a person sees in them, and that the same table as JSON lines would give."""
+"""Converts Arrow rows to the Python values that a person sees in them, and that the same table as JSON lines gives."""
 
 import json
 from collections.abc import Collection, Iterator
@@ -18,10 +18,12 @@ _ROWS_AT_ONCE = 64  # that are turned into Python objects
 
 
 def without_dictionaries(kind: pa.DataType) -> pa.DataType:
+    """Return the type with each dictionary in it replaced by the type of its values."""
     return with_types(kind, lambda each: each.value_type if pa.types.is_dictionary(each) else each)
 
 
 def items_of(rows: pa.Table) -> list[Item]:
+    """Return a table's rows as items, numbered from 0."""
     return Converter(rows.schema)(rows, 0)
 
 
@@ -50,7 +52,10 @@ def unreadable_rows(rows: pa.Table) -> NDArray[np.bool_]:
 
 
 class Converter:
-    """`json_columns` hold JSON text; by default they are those that the schema marks so."""
+    """Converts batches of one schema to Python rows. A value that cannot be read becomes its row's error.
+
+    `json_columns` hold JSON text; by default they are those that the schema marks so. `place` begins each error.
+    """
 
     def __init__(self, schema: pa.Schema, json_columns: Collection[str] | None = None, place: str = "") -> None:
         self._place = place
@@ -63,6 +68,7 @@ class Converter:
         self._has_short_floats = [holds(field.type, pa.types.is_float32) for field in schema]
 
     def __call__(self, batch: pa.RecordBatch | pa.Table, position: int) -> list[Item]:
+        """Return a batch's rows as items, numbered from `position`."""
         rows = self.rows(batch, errors := dict[int, str]())
         return [
             Item(position + index, row, error=errors.get(index), size=weight(row), struct_columns=self._structs)
@@ -75,7 +81,7 @@ class Converter:
             yield from self(rows.slice(start, _ROWS_AT_ONCE), start)
 
     def rows(self, batch: pa.RecordBatch | pa.Table, errors: dict[int, str] | None = None) -> list[Row]:
-        """`errors` gets those of the values that cannot be read, by their row's index."""
+        """Return a batch's rows as dicts, and add the unreadable values to `errors`, by their row's index."""
         errors = {} if errors is None else errors
         columns = [self._values(index, column, errors) for index, column in enumerate(batch.columns)]
         rows = [dict(zip(self._names, values, strict=True)) for values in zip(*columns, strict=True)]
@@ -107,7 +113,7 @@ class Converter:
 
 
 def _cell(cell: pa.Scalar) -> object:
-    """Returns one value, also where it holds a date or a time that Python's own types cannot."""
+    """Return one value, also where it holds a date or a time that Python's own types cannot."""
     if not cell.is_valid:
         return None
     if isinstance(cell, pa.StructScalar):
@@ -124,7 +130,10 @@ def _cell(cell: pa.Scalar) -> object:
 
 
 def _as_printed(column: pa.Array) -> pa.Array:
-    """Widened bit by bit, the float32 0.1 would read 0.10000000149011612. Its shortest text narrows back to itself."""
+    """Return the column with each float32 widened by way of its shortest text, which narrows back to the same value.
+
+    Widened bit by bit, the float32 0.1 would read 0.10000000149011612.
+    """
 
     def having(other: pa.DataType) -> pa.DataType:
         return with_types(column.type, lambda each: other if pa.types.is_float32(each) else each)

@@ -1,4 +1,7 @@
-"""Input columns that reach the output in Arrow. As Python objects they would cost more than all else in a row's way."""
+"""Passthrough columns: input columns that the job does not read, and that reach the output without leaving Arrow.
+
+As Python objects they would cost more than everything else that happens to a row.
+"""
 
 import pickle
 from collections import defaultdict
@@ -17,15 +20,16 @@ _SMALL_ROW_BYTES = 4096  # a larger row's text is better left where its request 
 
 @dataclass(frozen=True)
 class Carrying:
-    """What a job needs of its input's columns."""
+    """The input columns that a job reads, and those that it keeps in its output."""
 
     read: frozenset[str] | None  # casefolded names. None where it may read any
     kept: pa.Schema
 
-    def sorted_out(self, stored: pa.Schema) -> tuple[list[str], list[str]]:
-        """A file's columns that must become Python objects, and those that can stay as they are."""
+    def converted_and_passthrough(self, stored: pa.Schema) -> tuple[list[str], list[str]]:
+        """Return the names of a file's columns that must become Python objects, and of those that can stay in Arrow."""
         kept = {each.name: each for each in self.kept}
-        converted, carried = list[str](), list[str]()
+        converted = list[str]()
+        carried = list[str]()
         for each in stored:
             if self.read is None or each.name.casefold() in self.read:
                 converted.append(each.name)
@@ -37,33 +41,36 @@ class Carrying:
 
 @dataclass(eq=False)
 class Carried:
-    """Some columns of several rows, each of which has this as its `carried`."""
+    """The passthrough columns of several rows. Each of those rows refers to this object."""
 
     rows: pa.Table
     positions: NDArray[np.int64]
     misfits: dict[int, str] = field(default_factory=dict)  # by position: a value that its column could not hold
 
     def of(self, positions: NDArray[np.int64], as_a_copy: bool = False) -> pa.Table:
+        """Return the rows at these positions. `as_a_copy` makes sure that they share no buffer with other rows."""
         if not as_a_copy and np.array_equal(positions, self.positions):
             return self.rows
         order = self.positions.argsort(kind="stable")
         return self.rows.take(order[self.positions.searchsorted(positions, sorter=order)])
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _unpickled, (pickle.dumps(self.rows), self.positions, self.misfits)  # Ray's way knows fewer types
+        # Ray's own serializer for Arrow tables supports fewer types than pickle does.
+        return _unpickled, (pickle.dumps(self.rows), self.positions, self.misfits)
 
 
 def _unpickled(rows: bytes, positions: NDArray[np.int64], misfits: dict[int, str]) -> Carried:
     return Carried(pickle.loads(rows), positions, misfits)
 
 
-def _by_carrier(items: Sequence[Item]) -> dict[Carried | None, Sequence[int]]:
-    carriers = [item.carried for item in items]
-    if len(set(carriers)) == 1:
-        return {carriers[0]: range(len(items))}
+def _by_passthrough(items: Sequence[Item]) -> dict[Carried | None, Sequence[int]]:
+    """Group the items' indexes by the object that holds their passthrough columns."""
+    passthroughs = [item.carried for item in items]
+    if len(set(passthroughs)) == 1:
+        return {passthroughs[0]: range(len(items))}
     found: dict[Carried | None, list[int]] = defaultdict(list)
-    for index, carrier in enumerate(carriers):
-        found[carrier].append(index)
+    for index, passthrough in enumerate(passthroughs):
+        found[passthrough].append(index)
     return dict(found)
 
 
@@ -72,42 +79,52 @@ def _positions(items: Sequence[Item]) -> NDArray[np.int64]:
 
 
 def kept_columns(items: Sequence[Item], kept: pa.Schema, misfits: dict[int, str]) -> pa.Table:
-    """Of these rows, from wherever each is. `misfits` is as for `table`."""
-    made, groups = [], _by_carrier(items)
-    for carrier, indexes in groups.items():
+    """Return the kept columns of these rows, whether their values are in Arrow or in Python.
+
+    A value that its column cannot hold is left null, and is described in `misfits` by its row's index.
+    """
+    tables = []
+    groups = _by_passthrough(items)
+    for passthrough, indexes in groups.items():
         own = items if len(groups) == 1 else [items[index] for index in indexes]
-        rows = carrier.of(_positions(own)) if carrier else pa.table({})
-        columns, unfit = dict(zip(rows.column_names, rows.columns, strict=True)), dict[int, str]()
+        rows = passthrough.of(_positions(own)) if passthrough else pa.table({})
+        columns = dict(zip(rows.column_names, rows.columns, strict=True))
+        unfit = dict[int, str]()
         if others := [each for each in kept if each.name not in columns]:
             rows = table([item.row for item in own], pa.schema(others), unfit)
             columns |= zip(rows.column_names, rows.columns, strict=True)
-        if carrier and (earlier := carrier.misfits):
+        if passthrough and (earlier := passthrough.misfits):
             unfit |= {index: earlier[item.position] for index, item in enumerate(own) if item.position in earlier}
         misfits |= {indexes[index]: cause for index, cause in unfit.items()}
-        made.append(pa.table([columns[name] for name in kept.names], schema=kept))
-    if len(made) < 2 or not kept:
-        return made[0] if made else kept.empty_table()
+        tables.append(pa.table([columns[name] for name in kept.names], schema=kept))
+    if len(tables) < 2 or not kept:
+        return tables[0] if tables else kept.empty_table()
     order = np.concatenate([np.asarray(each) for each in groups.values()]).argsort(kind="stable")
-    return pa.concat_tables(made).take(order)
+    return pa.concat_tables(tables).take(order)
 
 
 def pack_up(items: Sequence[Item], kept: pa.Schema) -> None:
-    """For rows that have their requests and travel together. They take no others' values along."""
+    """Move the kept columns of a batch of prepared rows into Arrow, so that it pickles quickly.
+
+    Large rows keep their Python values. In either case the batch holds no values of other rows.
+    """
     if sum([item.size for item in items]) <= _SMALL_ROW_BYTES * len(items):
-        rows, positions = kept_columns(items, kept, misfits := dict[int, str]()), _positions(items)
-        carrier = Carried(rows, positions, {items[index].position: cause for index, cause in misfits.items()})
+        rows = kept_columns(items, kept, misfits := dict[int, str]())
+        positions = _positions(items)
+        passthrough = Carried(rows, positions, {items[index].position: cause for index, cause in misfits.items()})
         nothing: dict[str, object] = {}
         for item in items:
-            item.carried, item.row = carrier if kept else None, nothing
+            item.carried = passthrough if kept else None
+            item.row = nothing
     else:
         trim(items)
 
 
 def trim(items: Sequence[Item]) -> None:
-    """Their carriers keep only these rows. A slice would be pickled with all that it was cut from."""
-    for former, indexes in _by_carrier(items).items():
+    """Cut the items' passthrough columns down to these rows. A slice would be pickled with all that it was cut from."""
+    for former, indexes in _by_passthrough(items).items():
         if former:
             positions = _positions(own := [items[index] for index in indexes])
-            carrier = Carried(former.of(positions, as_a_copy=True), positions, former.misfits)
+            passthrough = Carried(former.of(positions, as_a_copy=True), positions, former.misfits)
             for item in own:
-                item.carried = carrier
+                item.carried = passthrough

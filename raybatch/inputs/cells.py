@@ -1,4 +1,4 @@
-"""The value of a workbook's cell. It is the stored one, except that an id keeps the zeros and marks of its format."""
+"""Reads the value of an Excel cell, with the dates and the padded ids that its number format stands for."""
 
 import datetime
 import re
@@ -16,11 +16,16 @@ _MASK_TOKEN = re.compile(r'"([^"]*)"|\\(.)|_.|(.)', re.DOTALL)
 # Built-in dates and times of East Asian and Thai versions of Excel, which openpyxl takes for plain numbers.
 _LOCAL_DATE_FORMATS = frozenset((*range(27, 37), *range(50, 59), *range(71, 82)))
 
-_Mask = list[tuple[str, str]]  # each piece is a digit's place ("0" or "#"), or else a text
+_Mask = list[tuple[str, str]]  # each part is a digit's place ("0" or "#"), or else a text
+
+# With the empty ones before the last of each row.
 
 
 def value_of(cell: Any) -> object:
-    """Return what an openpyxl cell holds. A date has no time only where it is midnight and its format shows none."""
+    """Return an openpyxl cell's stored value, except that an id keeps the zeros and marks of its format.
+
+    A date has no time only where it is midnight and its format shows none.
+    """
     value = cell.value
     if isinstance(value, str):
         text = _CONTROL_CHARACTER.sub(lambda found: chr(int(found[1], 16)), value)
@@ -66,19 +71,19 @@ def _date_converter(number_format: str, format_id: int) -> Callable[[float, date
 
 def _as_an_id(number: int, number_format: str) -> str | None:
     """Return the number's digits in the places of its format, or None if that is no format for an id."""
-    if choice := _SHORT_AND_LONG.fullmatch(number_format):
-        number_format = choice[2] if number <= int(choice[1]) else choice[3]
+    if sections := _SHORT_AND_LONG.fullmatch(number_format):
+        number_format = sections[2] if number <= int(sections[1]) else sections[3]
     if not (mask := _mask_of(number_format)):
         return None
     digits = list(str(number).lstrip("0"))
     first_place = next(index for index, (place, _) in enumerate(mask) if place)
-    pieces = []
+    parts = []
     for index, (place, text) in reversed(list(enumerate(mask))):
         if place:
             text = digits.pop() if digits else place.strip("#")
         # The first place also takes the digits for which there is no other.
-        pieces.append("".join(digits) + text if index == first_place else text)
-    return "".join(reversed(pieces)).strip()
+        parts.append("".join(digits) + text if index == first_place else text)
+    return "".join(reversed(parts)).strip()
 
 
 @lru_cache(1024)

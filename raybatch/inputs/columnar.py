@@ -1,4 +1,4 @@
-"""What the formats that are in Arrow have in common: a file's columns, and its batches as items."""
+"""Turns the record batches of a columnar file into items. Parquet, Arrow and Delta share this."""
 
 from collections.abc import Collection, Iterable, Iterator
 
@@ -13,61 +13,68 @@ from raybatch.inputs.files import InputFile
 from raybatch.inputs.formats import MAX_COLUMNS, FileStats, Offsets, Piece, too_many_columns
 from raybatch.records import Item, in_lots
 
-MANY_ROWS, GATHERED_BYTES = 1024, 2 << 20
+BATCH_ROWS = 1024
+BATCH_BYTES = 2 << 20
 
 
-def stats_of(file: InputFile, schema: pa.Schema, pieces: list[Piece], **noted: list[str]) -> FileStats:
-    """`noted` holds columns of some kind, for the file's dialect."""
+def stats_of(file: InputFile, schema: pa.Schema, pieces: list[Piece], **column_lists: list[str]) -> FileStats:
+    """Check a file's schema, and return its scan's result. `column_lists` go into the file's dialect."""
     if len(schema) > MAX_COLUMNS:
         raise too_many_columns()
     if len(set(schema.names)) < len(schema):
         raise Refused(f"{file.url} has two columns with the same name.")
     # A failed row or another file may leave any column null.
     fields = (json_field(each.name) if is_json(each) else each.with_nullable(True).remove_metadata() for each in schema)
-    noted["json"] = [field.name for field in schema if is_json(field)]
-    return FileStats(pieces, schema=pa.schema(fields), dialect={kind: names for kind, names in noted.items() if names})
+    column_lists["json"] = [field.name for field in schema if is_json(field)]
+    return FileStats(
+        pieces, schema=pa.schema(fields), dialect={kind: names for kind, names in column_lists.items() if names}
+    )
 
 
-def items_of(
-    file: InputFile, piece: Piece, batches: Iterable[pa.RecordBatch], schema: pa.Schema, carrying: Carrying | None
+def split_items(
+    file: InputFile, split: Piece, batches: Iterable[pa.RecordBatch], schema: pa.Schema, projection: Carrying | None
 ) -> Iterator[Item]:
-    position, json_columns, place = piece.position, file.dialect.get("json", ()), f"In {file.name}, "
-    converted, carried = carrying.sorted_out(schema) if carrying else (schema.names, [])
-    whole = Converter(schema, json_columns, place)
-    some = Converter(pa.schema(map(schema.field, converted)), {*json_columns} & {*converted}, place)
+    """Yield a split's batches as items. With a `projection`, the columns that the job does not read stay in Arrow."""
+    position = split.position
+    json_columns = file.dialect.get("json", ())
+    place = f"In {file.name}, "
+    converted, passthrough_names = projection.converted_and_passthrough(schema) if projection else (schema.names, [])
+    convert_all = Converter(schema, json_columns, place)
+    convert_some = Converter(pa.schema(map(schema.field, converted)), {*json_columns} & {*converted}, place)
     for batch in batches:
         # Text that is not UTF-8 fails its row, and must not pass through to the output.
-        if converted and is_valid(rest := batch.select(carried)):
-            items = some(batch.select(converted), position)
-            _attach(rest, items)
+        if converted and is_valid(rest := batch.select(passthrough_names)):
+            items = convert_some(batch.select(converted), position)
+            _attach_passthrough(rest, items)
         else:
-            items = whole(batch, position)
+            items = convert_all(batch, position)
         yield from items
         position += len(batch)
 
 
-def gathered(batches: Iterator[pa.RecordBatch], schema: pa.Schema) -> Iterator[pa.RecordBatch]:
-    """Each batch costs Python the same, whatever its rows."""
+def coalesced(batches: Iterator[pa.RecordBatch], schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+    """Join small batches into larger ones, since each batch costs Python the same, whatever its rows."""
     if any(holds(field.type, pa.types.is_dictionary) for field in schema):  # whose buffers say nothing of its size
         return batches
 
     def size_of(batch: pa.RecordBatch) -> int:
-        return max(batch.get_total_buffer_size(), len(batch) * GATHERED_BYTES // MANY_ROWS)
+        return max(batch.get_total_buffer_size(), len(batch) * BATCH_BYTES // BATCH_ROWS)
 
-    lots = in_lots(batches, size_of, GATHERED_BYTES)
-    return (each[0] if len(each) == 1 else pa.Table.from_batches(each).combine_chunks() for each in lots)
+    groups = in_lots(batches, size_of, BATCH_BYTES)
+    return (each[0] if len(each) == 1 else pa.Table.from_batches(each).combine_chunks() for each in groups)
 
 
-def selected_rows(batches: Iterator[pa.RecordBatch], piece: Piece) -> Iterator[pa.RecordBatch]:
+def selected_rows(batches: Iterator[pa.RecordBatch], split: Piece) -> Iterator[pa.RecordBatch]:
     """Yield only a split's selected rows, in small batches, and read no further than the last of them."""
-    if not piece.chosen:
+    if not split.selected:
         yield from batches
         return
-    offsets, start = piece.offsets, 0
+    offsets = split.offsets
+    start = 0
     for batch in batches:
         own, offsets = np.split(offsets, [offsets.searchsorted(start + len(batch))])
         if len(own):
-            step = max(1, min(MANY_ROWS, GATHERED_BYTES * len(batch) // max(1, batch.nbytes)))
+            step = max(1, min(BATCH_ROWS, BATCH_BYTES * len(batch) // max(1, batch.nbytes)))
             for first in range(0, len(own), step):
                 yield _take(batch, own[first : first + step] - start)
         if not len(offsets):
@@ -93,8 +100,10 @@ def placeholder(rows: int) -> pa.RecordBatch:
     return pa.record_batch({"_raybatch/placeholder": pa.nulls(rows)})
 
 
-def _attach(rest: pa.RecordBatch, items: list[Item]) -> None:
+def _attach_passthrough(rest: pa.RecordBatch, items: list[Item]) -> None:
     if rest.num_columns and items:
-        carrier, size = Carried(pa.table(rest), items[0].position + np.arange(len(items))), rest.nbytes // len(items)
+        passthrough = Carried(pa.table(rest), items[0].position + np.arange(len(items)))
+        size = rest.nbytes // len(items)
         for item in items:
-            item.carried, item.size = carrier, item.size + size
+            item.carried = passthrough
+            item.size = item.size + size

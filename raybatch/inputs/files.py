@@ -1,23 +1,33 @@
-"""One file of an input, and what identifies it."""
+"""One file of an input, and reads of it that are verified against the hash that it had when the run began."""
 
+import functools
+import hashlib
 import io
 import posixpath
+import zlib
 from dataclasses import dataclass, field
-from typing import IO
+from typing import IO, Any, ClassVar
 from urllib.parse import unquote
 
 import pyarrow as pa
 
 from raybatch import storage
+from raybatch.errors import JobFailed
 from raybatch.inputs import formats
-from raybatch.inputs.steady import InputChanged, SteadyFile, hashes_of
 from raybatch.records import Fields
 
 _CODECS = {".gz": "gzip", ".zst": "zstd"}
 
+_BLOCK_BYTES = 1 << 20
+_HASHED_AT_ONCE = 8 * _BLOCK_BYTES
+
 
 @dataclass
 class InputFile:
+    """One file of an input: where it is, what identifies its bytes, and how it is read. Run records store it."""
+
+    __pydantic_config__: ClassVar[Fields] = formats.stored_as(etag="stamp", max_rows="most_rows")
+
     url: str
     name: str  # within the input, so that it survives a copy
     size: int
@@ -34,28 +44,29 @@ class InputFile:
         return formats.by_name()[self.format]
 
     def open(self) -> IO[bytes]:
-        """The file's bytes, decompressed. Reading raises InputChanged before it gives any that `digest` is not of."""
+        """Open the file, decompressed. A read raises InputChanged if its bytes are not those that were hashed."""
         stored = self._open_stored()
         return io.BufferedReader(pa.CompressedInputStream(stored, self.codec), 1 << 16) if self.codec else stored
 
     def _open_stored(self) -> IO[bytes]:
         ahead = 8 << 20 if self.digest and "://" in self.url else 1 << 18
-        steady = SteadyFile(self.url, self.size, self.stamp, self.digest)
-        return io.BufferedReader(steady, max(1, min(ahead, self.size)))
+        verified = VerifiedFile(self.url, self.size, self.stamp, self.digest)
+        return io.BufferedReader(verified, max(1, min(ahead, self.size)))
 
     def fetched(self) -> "InputFile":
-        """The same file, held in memory."""
+        """Return the same file, held in memory."""
         with self._open_stored() as stream:
-            return _HeldFile(**vars(self), content=stream.read())
+            return _InMemoryFile(**vars(self), content=stream.read())
 
     def read_digest(self) -> str:
+        """Read the whole file, and return its hash."""
         digest, size, _ = hashes_of(self.url)
         if size != self.size:
             raise InputChanged(self.url)
         return digest
 
     def has_changed(self) -> bool:
-        """Since it was hashed. A file that has gone has not."""
+        """Return whether the file has changed since it was hashed. A file that has gone has not."""
         now = storage.look(*storage.locate(self.url))
         if now is None or (self.stamp and storage.stamp_of(now) == self.stamp):
             return False
@@ -63,7 +74,7 @@ class InputFile:
 
 
 @dataclass
-class _HeldFile(InputFile):
+class _InMemoryFile(InputFile):
     content: bytes = b""
 
     def _open_stored(self) -> IO[bytes]:
@@ -71,9 +82,10 @@ class _HeldFile(InputFile):
 
 
 def describe_file(url: str, name: str, info: storage.Details) -> InputFile:
+    """Return a listed file, with the format, the codec and the Hive partition that its name shows."""
     suffix, codec = suffix_of(name)
     kind = formats.by_suffix().get(suffix, "")
-    kind = "" if codec and kind and not formats.by_name()[kind].may_be_packed else kind
+    kind = "" if codec and kind and not formats.by_name()[kind].may_be_compressed else kind
     folders = (folder.partition("=") for folder in name.split("/")[:-1])
     partition = {
         unquote(key): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
@@ -84,7 +96,111 @@ def describe_file(url: str, name: str, info: storage.Details) -> InputFile:
 
 
 def suffix_of(name: str) -> tuple[str, str | None]:
-    """The one that names its format, and the codec that any after it names."""
+    """Return the suffix that names a file's format, and the codec that a suffix after it names."""
     stem, suffix = posixpath.splitext(name.lower())
     codec = _CODECS.get(suffix)
     return posixpath.splitext(stem)[1] if codec else suffix, codec
+
+
+class InputChanged(JobFailed):
+    """An input file no longer has the bytes that were hashed."""
+
+    def __init__(self, url: str) -> None:
+        super().__init__(f"The input changed during the run: {url}.")
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return JobFailed, self.args
+
+
+def hashes_of(url: str) -> tuple[str, int, list[int]]:
+    """Return the hash of a file as it is now, its size, and a checksum for each block."""
+    fs, path = storage.locate(url)
+    digest = hashlib.sha256()
+    size = storage.info(fs, path)["size"]
+    checksums = []
+    for start in range(0, size, _HASHED_AT_ONCE):
+        data = storage.read(fs, path, start, min(size, start + _HASHED_AT_ONCE))
+        digest.update(data)
+        checksums += _checksums(data)
+    return digest.hexdigest(), size, checksums
+
+
+def _checksums(data: bytes) -> list[int]:
+    view = memoryview(data)
+    return [zlib.crc32(view[start : start + _BLOCK_BYTES]) for start in range(0, len(data), _BLOCK_BYTES)]
+
+
+@functools.lru_cache(64)
+def _known_checksums(url: str, digest: str) -> list[int]:
+    """Return the checksums of a file's blocks, provided that it still has this hash."""
+    found, _, checksums = hashes_of(url)
+    if found != digest:
+        raise InputChanged(url)
+    return checksums
+
+
+class VerifiedFile(io.RawIOBase):
+    """A file's bytes as they were when it was hashed. Each range is checked after it is read, before anyone sees it.
+
+    While the etag is the same, so are the bytes. Where it is not, or there is none, checksums of the blocks decide.
+    """
+
+    def __init__(self, url: str, size: int, etag: str, digest: str) -> None:
+        self._url = url
+        self._size = size
+        self._etag = etag
+        self._digest = digest
+        self._fs, self._path = storage.locate(url)
+        self._offset = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._offset = max(0, offset + (0, self._offset, self._size)[whence])
+        return self._offset
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._range(self._offset, min(self._size, self._offset + len(buffer)))
+        buffer[: len(data)] = data
+        self._offset += len(data)
+        return len(data)
+
+    def readall(self) -> bytes:
+        start = self._offset
+        self._offset = self._size
+        return self._range(start, self._size)
+
+    def _range(self, start: int, end: int) -> bytes:
+        if start >= end:
+            return b""
+        if not self._digest:  # a first look, from which no row comes
+            return self._fetch(start, end)
+        if self._etag:
+            data = self._fetch(start, end)
+            if storage.stamp_of(storage.info(self._fs, self._path)) == self._etag:
+                return data
+            self._etag = ""
+        first = start // _BLOCK_BYTES
+        last = -(-end // _BLOCK_BYTES)
+        expected = _known_checksums(self._url, self._digest)[first:last]
+        data = self._fetch(first * _BLOCK_BYTES, min(self._size, last * _BLOCK_BYTES))
+        if _checksums(data) != expected:
+            raise InputChanged(self._url)
+        return data[start - first * _BLOCK_BYTES : end - first * _BLOCK_BYTES]
+
+    def _fetch(self, start: int, end: int) -> bytes:
+        try:
+            data = storage.read(self._fs, self._path, start, end)
+        except OSError as error:
+            if isinstance(error, storage.Outage) or storage.info(self._fs, self._path)["size"] == self._size:
+                raise
+            raise InputChanged(self._url) from None  # a store refuses a range past the end
+        if len(data) > end - start:
+            raise OSError("the server does not give ranges of a file")
+        if len(data) < end - start:
+            raise InputChanged(self._url)
+        return data

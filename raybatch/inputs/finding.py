@@ -1,68 +1,85 @@
-"""Which files an input names, and in which format each is read."""
+"""Finds the files that an input names, and decides in which format each is read."""
 
 import logging
 import posixpath
 import re
+from collections.abc import Iterator
 
 from raybatch import registry, storage
 from raybatch.errors import NoRows, Refused, refusing
-from raybatch.inputs import guessing, hub, lakes, runs, splits
+from raybatch.inputs import guessing, lakes
 from raybatch.inputs.files import InputFile, suffix_of
 from raybatch.inputs.listing import SKIPS_NO_DATA, Listing, Reading
+from raybatch.inputs.splits import dataset_files, pin_to_commit
 
 log = logging.getLogger(__name__)
 
-_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.md|\.txt)?", re.IGNORECASE)
+_README_OR_LICENSE = re.compile(r"(readme|licen[cs]e)(\.md|\.txt)?", re.IGNORECASE)
 # Code, settings, checksums, logs and backups, which may lie beside the data.
 _NO_DATA = (
     *(".py", ".pyc", ".ipynb", ".sh", ".sql", ".jinja", ".j2", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".cff"),
     *(".crc", ".md5", ".sha256", ".log", ".lock", ".bak", ".tmp", "~"),
 )
 _HEAD_BYTES = 1 << 16
-_AS_THEY_COME = Reading()
+_DEFAULT_OPTIONS = Reading()
+
+# The names that a run writes into its output.
+_PLAN = "_raybatch/plan.json"
+_SUCCESS = "_SUCCESS"
+_RECORDS = re.compile(r"(.*?/(?:_raybatch|\.[^/]+\.raybatch))(?:/|$)")
+_PART = re.compile(r"part-\d{6,}\.(parquet|jsonl)")
+_FIRST_PARTS = ("part-000000.parquet", "part-000000.jsonl")
+_FILE_SUFFIXES = (".jsonl", ".parquet", ".csv")
+_READ_ONLY_PROTOCOLS = ("http://", "https://", "hf://")
 
 
-def find_files(source: str, reading: Reading = _AS_THEY_COME) -> list[InputFile]:
-    return find(source, reading)[1]
+def find_files(source: str, options: Reading = _DEFAULT_OPTIONS) -> list[InputFile]:
+    """Return an input's files, in the order in which their rows are numbered."""
+    return find(source, options)[1]
 
 
-def find(source: str, reading: Reading = _AS_THEY_COME) -> tuple[Listing, list[InputFile]]:
+def find(source: str, options: Reading = _DEFAULT_OPTIONS) -> tuple[Listing, list[InputFile]]:
+    """Return an input's listing, and the files in it that hold its rows."""
     with refusing(f"Cannot read the input {source}"):
-        place, pin = hub.at_a_commit(source, reading)
-        listing = Listing.at(place)
-        runs.refuse_unfinished(listing)
-        files = lakes.files_of_a_table(listing, reading)
+        location, pin = pin_to_commit(source, options)
+        listing = Listing.at(location)
+        _refuse_unfinished_output(listing)
+        files = lakes.files_of_a_table(listing, options)
         if files is None:
-            _add_underscored_documents(listing, reading)
+            _add_underscored_documents(listing, options)
             _refuse_nothing(listing)
-            files = splits.chosen(listing, reading, lambda found: _readable(listing, found, reading))
+            files = dataset_files(listing, options, lambda found: _readable(listing, found, options))
             if not any(file.size for file in files):
                 raise NoRows(f"The input has no rows: {source} is empty.")
             files = [file for file in files if file.size or file.kind.is_one_row]
     for file in files:
         file.dialect |= pin
-    if not reading.is_of_an_earlier_release:
+    if not options.is_of_an_earlier_release:
         files[0].dialect[SKIPS_NO_DATA] = True
-    _pass_on_options(files, reading)
+    _pass_on_options(files, options)
     return listing, files
 
 
-def _add_underscored_documents(listing: Listing, reading: Reading) -> None:
+def _add_underscored_documents(listing: Listing, options: Reading) -> None:
     """Add such files as `_posts/a.md` and a camera's `_DSC0001.jpg`. Only among tables does `_` mean hidden."""
 
     def is_a_document(name: str) -> bool:
         return bool((kind := guessing.kind_named(name)) and kind.is_one_row)
 
-    if listing.hidden and not reading.is_of_an_earlier_release:
+    if listing.hidden and not options.is_of_an_earlier_release:
         has_tables = any(guessing.kind_named(name) and not is_a_document(name) for name in listing.entries)
-        if reading.input_format in ("text", "image") or not has_tables:
+        if options.input_format in ("text", "image") or not has_tables:
             listing.add_underscored(is_a_document)
 
 
 def _refuse_nothing(listing: Listing) -> None:
-    """On S3, a folder with no files does not exist. A mistyped file or bucket is never taken for one."""
+    """Refuse an input with no files.
+
+    On S3, a folder with no files does not exist. A mistyped file or bucket is never taken for an empty folder.
+    """
     if not listing.entries:
-        fs, is_a_file = listing.fs, listing.root == listing.path and guessing.format_named(listing.path)
+        fs = listing.fs
+        is_a_file = listing.root == listing.path and guessing.format_named(listing.path)
         home = listing.root.partition("/")[0] if storage.is_s3(fs) and not is_a_file else listing.root
         try:
             is_there = storage.look(fs, home)
@@ -71,23 +88,24 @@ def _refuse_nothing(listing: Listing) -> None:
         raise (NoRows if is_there else Refused)(f"The input {listing.source} does not exist, or holds no files.")
 
 
-def _readable(listing: Listing, found: list[InputFile], reading: Reading) -> list[InputFile]:
-    given = reading.input_format
+def _readable(listing: Listing, found: list[InputFile], options: Reading) -> list[InputFile]:
+    """Return the files that are of the input's format. Warn of the others, or refuse them if they may be data."""
+    given = options.input_format
     for file in found:
         # Without an extension it may stand for a folder, as on a share that is not mounted.
         is_lost = listing.entries[file.name]["type"] == "lost"
-        if is_lost and ((file.format and not _is_about_the_data(file)) or not posixpath.splitext(file.name)[1]):
+        if is_lost and ((file.format and not _is_readme_or_license(file)) or not posixpath.splitext(file.name)[1]):
             raise Refused(f"Cannot read the input {file.url}: it is a link to something that is not there.")
     found = [file for file in found if not posixpath.basename(file.name).startswith("~$")] or found  # Office's locks
     is_meant = listing.is_one_file or given == "text"
-    data = [file for file in found if not _is_about_the_data(file)] or (found if is_meant else [])
+    data = [file for file in found if not _is_readme_or_license(file)] or (found if is_meant else [])
     if not any(file.size for file in data):
         raise NoRows(f"The input has no rows: {listing.source} is empty.")
     taken = _of_the_format(data, given) if given else _of_the_likeliest_format(listing, data)
     names = {file.name for file in taken}
     if skipped := [file for file in data if file.name not in names and file.size]:
-        if not (given or reading.is_of_an_earlier_release):
-            _refuse_to_skip_data(listing, taken, skipped, reading)
+        if not (given or options.is_of_an_earlier_release):
+            _refuse_to_skip_data(listing, taken, skipped, options)
         way = f" --input-format {kind} reads those instead." if (kind := guessing.format_named(skipped[0].name)) else ""
         log.warning("Skipping %d file(s) of another format, such as %s.%s", len(skipped), skipped[0].name, way)
     if taken[0].format == "text":  # which READMEs are among
@@ -95,10 +113,10 @@ def _readable(listing: Listing, found: list[InputFile], reading: Reading) -> lis
     return taken
 
 
-def _refuse_to_skip_data(listing: Listing, taken: list[InputFile], skipped: list[InputFile], reading: Reading) -> None:
+def _refuse_to_skip_data(listing: Listing, taken: list[InputFile], skipped: list[InputFile], options: Reading) -> None:
     data = [file for file in skipped if not file.name.lower().endswith(_NO_DATA)]
     images = [file for file in data if file.format and file.kind.is_one_image]
-    if images and (reading.image_column or _name_images(taken, images)):
+    if images and (options.image_column or _mention_images(taken, images)):
         data = [file for file in data if not (file.format and file.kind.is_one_image)]
     if data:
         kinds = dict.fromkeys(filter(None, (guessing.format_named(file.name) for file in (*taken, *data))))
@@ -109,8 +127,8 @@ def _refuse_to_skip_data(listing: Listing, taken: list[InputFile], skipped: list
         )
 
 
-def _name_images(tables: list[InputFile], images: list[InputFile]) -> bool:
-    """True if the images belong to the rows of these tables, as they do to a `metadata.jsonl`."""
+def _mention_images(tables: list[InputFile], images: list[InputFile]) -> bool:
+    """Return whether the images belong to the rows of these tables, as they do to a `metadata.jsonl`."""
     names = {posixpath.basename(image.name) for image in images}
     for table in tables:
         with table.open() as stream:
@@ -121,12 +139,12 @@ def _name_images(tables: list[InputFile], images: list[InputFile]) -> bool:
     return False
 
 
-def _is_about_the_data(file: InputFile) -> bool:
-    return bool(_ABOUT_THE_DATA.fullmatch(posixpath.basename(file.name)))
+def _is_readme_or_license(file: InputFile) -> bool:
+    return bool(_README_OR_LICENSE.fullmatch(posixpath.basename(file.name)))
 
 
 def _of_the_format(files: list[InputFile], given: str) -> list[InputFile]:
-    """Those whose names say so, or else those whose names say nothing, or else all."""
+    """Return the files whose names show this format, or else those whose names show none, or else all."""
     kind = registry.INPUT_FORMATS[given]
     named = [file for file in files if file.format == kind]
     unnamed = [file for file in files if not file.format or suffix_of(file.name)[0] == ".txt"]
@@ -138,6 +156,7 @@ def _of_the_format(files: list[InputFile], given: str) -> list[InputFile]:
 
 
 def _of_the_likeliest_format(listing: Listing, files: list[InputFile]) -> list[InputFile]:
+    """Return the files of the lowest-ranked formats that their names show, or refuse the input."""
     known = [file for file in files if file.format]
     # An empty table does not hide another, but it does hide the images or notes beside it.
     with_rows = [file for file in known if file.size and not file.kind.is_one_row]
@@ -159,11 +178,61 @@ def _of_the_likeliest_format(listing: Listing, files: list[InputFile]) -> list[I
     return taken
 
 
-def _pass_on_options(files: list[InputFile], reading: Reading) -> None:
+def _pass_on_options(files: list[InputFile], options: Reading) -> None:
+    """Put the job's header, sheet and quoting into the dialect of each file whose format takes them."""
     for name in ("header", "sheet", "quoting"):
-        if value := getattr(reading, name):
+        if value := getattr(options, name):
             takers = [file for file in files if name in file.kind.options]
             if not takers and name != "quoting":
                 raise Refused(f"{name} cannot be honoured with {files[0].url}, which is read as {files[0].format}.")
             for file in takers:
                 file.dialect[name] = value
+
+
+def _refuse_unfinished_output(listing: Listing) -> None:
+    """Refuse an input that is, holds or lies in the output of a run that has not finished."""
+    if listing.source.startswith(_READ_ONLY_PROTOCOLS):
+        return
+    for output, folder in sorted(set(_outputs_in(listing))):
+        if _was_unfinished(listing, output, folder):
+            url = storage.url_of(listing.fs, output)
+            raise Refused(
+                f"The input {listing.source} would lack rows: the run at {url} is not finished. "
+                f"Finish that run first; `raybatch status {url}` says how far it is."
+            )
+
+
+def _outputs_in(listing: Listing) -> Iterator[tuple[str, str]]:
+    """Yield the outputs that the input may take rows from, each with the folder of its records."""
+    parent, name = posixpath.split(listing.path)
+    if listing.is_one_file or not listing.entries:
+        if name.lower().endswith(_FILE_SUFFIXES):
+            yield listing.path, posixpath.join(parent, f".{name}.raybatch")
+        if _PART.fullmatch(name):
+            yield parent, parent
+    records = {found[1] for name in listing.hidden if (found := _RECORDS.match(f"/{name}"))}
+    with_files = {posixpath.dirname(name) for name in listing.entries} if records else set()
+    for path in records:
+        folder, own = posixpath.split(path.removeprefix("/"))
+        if storage.is_hidden(folder):
+            continue
+        if own.startswith("."):
+            file = posixpath.join(folder, own.removeprefix(".").removesuffix(".raybatch"))
+            if listing.covers(file) and not storage.is_hidden(file):
+                yield listing.path_of(file), listing.path_of(posixpath.join(folder, own))
+        elif folder in with_files or any(listing.covers(posixpath.join(folder, part)) for part in _FIRST_PARTS):
+            yield listing.path_of(folder), listing.path_of(folder)
+
+
+def _was_unfinished(listing: Listing, output: str, folder: str) -> bool:
+    """Return whether a run had begun and not finished when the input was listed, even if it has finished since."""
+    fs = listing.fs
+    success = posixpath.join(folder, _SUCCESS)
+    is_a_listed_folder = output == folder and not listing.is_one_file and bool(listing.entries)
+    if is_a_listed_folder and posixpath.relpath(success, listing.root) in listing.hidden:
+        return False
+    try:
+        has_a_plan = storage.look(fs, posixpath.join(folder, _PLAN))
+    except PermissionError:  # the user's rights may end with the input's own files
+        return False
+    return bool(has_a_plan) and (is_a_listed_folder or not storage.look(fs, success))

@@ -1,4 +1,4 @@
-"""What an input format declares. Each is a module with a FORMAT, named in registry.py."""
+"""Defines what an input format provides, and the splits into which it divides a file. registry.py names each format."""
 
 import base64
 import itertools
@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -29,33 +29,42 @@ SCAN_BYTES = 64 << 20
 Offsets = NDArray[np.int64]  # of rows, ascending
 
 
+def stored_as(**keys: str) -> Fields:
+    """Return the pydantic config that stores these fields of a dataclass under other keys, as run records hold them."""
+    return {"alias_generator": lambda name: keys.get(name, name), "populate_by_name": True}
+
+
 @dataclass
 class Piece:
-    """A stretch of one file that a worker can read on its own."""
+    """A range of one file that a worker can read on its own. Run records store it."""
+
+    __pydantic_config__: ClassVar[Fields] = stored_as(selected="chosen")
 
     start: int  # a byte offset in JSONL, a row group in Parquet, either in Arrow
     rows: int = 0
     size: int = 0  # in bytes, once decompressed; in Parquet the rows may be far larger once decoded
     line: int = 0  # how many lines, or stored rows, come before it
-    file: int = 0
-    position: int = 0
-    # Where only some of its rows are wanted: a bit for each, and the position that it has in the whole input.
-    chosen: str = ""
+    file: int = 0  # its file's index in the source
+    position: int = 0  # of its first row
+    # Where only some of its rows are wanted: a compressed bitmap of them, and its position in the whole input.
+    selected: str = ""
     origin: int = 0
 
     @property
     def offsets(self) -> Offsets:
-        """Of its `rows`, among all that lie in it."""
-        if not self.chosen:
+        """The offsets of its selected rows, among all the rows that lie in it."""
+        if not self.selected:
             return np.arange(self.rows)
-        return np.flatnonzero(np.unpackbits(np.frombuffer(zlib.decompress(base64.b64decode(self.chosen)), np.uint8)))
+        return np.flatnonzero(np.unpackbits(np.frombuffer(zlib.decompress(base64.b64decode(self.selected)), np.uint8)))
 
-    def narrowed(self, offsets: Offsets, position: int) -> "Piece":
+    def with_only(self, offsets: Offsets, position: int) -> "Piece":
+        """Return the split with only the rows at these offsets, numbered from `position`."""
         bits = np.zeros(offsets[-1] + 1, bool)
         bits[offsets] = True
-        chosen = base64.b64encode(zlib.compress(np.packbits(bits).tobytes())).decode()
-        size, origin = self.size * len(offsets) // self.rows, self.origin if self.chosen else self.position
-        return replace(self, rows=len(offsets), size=size, position=position, chosen=chosen, origin=origin)
+        selected = base64.b64encode(zlib.compress(np.packbits(bits).tobytes())).decode()
+        size = self.size * len(offsets) // self.rows
+        origin = self.origin if self.selected else self.position
+        return replace(self, rows=len(offsets), size=size, position=position, selected=selected, origin=origin)
 
 
 @dataclass
@@ -71,12 +80,13 @@ class FileStats:
     warnings: list[str] = field(default_factory=list)  # for the driver to give, since a worker may have scanned
 
     def add_row(self, row: Row) -> None:
+        """Merge the shapes of a row's values into those of the columns."""
         for name, value in row.items():
             if (shape := shape_of(value)) != self.shapes.get(name):
                 self.add_shape(name, shape)
 
     def add_rows(self, rows: list[Row]) -> None:
-        """Column by column where rows have the same keys, which is several times as fast."""
+        """Add many rows, column by column where they have the same keys, which is several times as fast."""
         for names, alike in itertools.groupby(rows, tuple):
             for name, values in zip(names, zip(*map(dict.values, alike), strict=True), strict=True):
                 self.add_shape(name, shape_of_all(values))
@@ -91,14 +101,16 @@ class FileStats:
 
 @dataclass(frozen=True)
 class Format:
+    """The functions that scan and read one file format, and what the rest of a run needs to know about it."""
+
     suffixes: tuple[str, ...]
     # Counts the rows and finds the columns. It also gets the columns that the job reads, and a range's first byte.
     # It may stop at the file's `most_rows`, and must not stop before them at the end of a range.
     scan: "Callable[[InputFile, Collection[str], int], FileStats]"
-    read: "Callable[[InputFile, Piece], Iterator[Item]]"  # a piece's rows, numbered from its position
+    read: "Callable[[InputFile, Piece], Iterator[Item]]"  # a split's rows, numbered from its position
     inspect: "Callable[[InputFile], None] | None" = None  # may refuse a file by its first bytes, or change its format
-    # Where a row may be an OpenAI batch line: the readable rows with their places, within so many lines or all.
-    placed_rows: "Callable[[InputFile, int | None], Iterator[tuple[str, Row]]]" = lambda file, most_lines: iter(())
+    # Where a row may be an OpenAI batch line: the readable rows and their locations, in so many lines or all.
+    placed_rows: "Callable[[InputFile, int | None], Iterator[tuple[str, Row]]]" = lambda file, max_lines: iter(())
     # As `read`, for a format that is in Arrow already and can leave some columns there.
     # Both functions of such a format give only a split's selected rows.
     read_carrying: "Callable[[InputFile, Piece, Carrying], Iterator[Item]] | None" = None
@@ -108,18 +120,20 @@ class Format:
     is_slow_to_scan: bool = True
     is_one_row: bool = False  # and so even an empty file counts
     is_one_image: bool = False  # which an engine opens by itself
-    may_be_packed: bool = True  # as .gz or .zst
+    may_be_compressed: bool = True  # as .gz or .zst
     rank: int = 0  # formats of one rank are read together. A folder with several ranks needs --input-format
     options: tuple[str, ...] = ()  # fields of the job, which it finds in a file's dialect
 
 
 @cache
 def by_name() -> dict[str, Format]:
+    """Return every format, by the name that stored runs hold."""
     return {name: resolve_name(place) for name, place in registry.FORMATS.items()}
 
 
 @cache
 def by_suffix() -> dict[str, str]:
+    """Return the name of the format that each file suffix stands for."""
     return {suffix: name for name, kind in by_name().items() for suffix in kind.suffixes}
 
 

@@ -1,4 +1,4 @@
-"""The apostrophe that keeps a spreadsheet from running a cell of a run's CSV, and its removal on reading."""
+"""Adds and removes the apostrophe that keeps a spreadsheet from running a cell of a run's CSV as a formula."""
 
 import codecs
 import re
@@ -14,10 +14,12 @@ _ERROR_COLUMN = re.compile(rb'(?i)(^|,)"(raybatch_)*error(_\d+)?"')  # with the 
 
 
 def add(text: str) -> str:
+    """Return a cell's text, with an apostrophe before it if a spreadsheet might run it."""
     return f"'{text}" if _needs_one(text) else text
 
 
 def remove(text: str) -> str:
+    """Undo `add`."""
     return text[1:] if text.startswith("'") and _needs_one(text[1:]) else text
 
 
@@ -26,7 +28,7 @@ def _needs_one(text: str) -> bool:
 
 
 def is_in(stream: IO[bytes]) -> bool:
-    """True for a CSV in the form that a run writes, wherever it has been copied to.
+    """Return whether a CSV has the form that a run writes, wherever it has been copied to.
 
     That is a byte-order mark, then a header with every name quoted and the column `error`, and then CRLF.
     """

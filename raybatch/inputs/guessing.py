@@ -1,4 +1,4 @@
-"""What a file seems to be, for a refusal to say. No guess ever decides how a file is read."""
+"""Guesses what a file is, as a hint for a refusal. No guess from a file's bytes ever decides how it is read."""
 
 import re
 
@@ -8,8 +8,8 @@ from raybatch.inputs.files import InputFile, suffix_of
 
 _HEAD_BYTES = 4096
 _CONVERT = "Save it as Parquet, JSON lines or CSV."
-# Each sign in a file's first bytes with what it shows, and either the input_format that reads that or other advice.
-_SURE_SIGNS = (
+# Each signature of a file's first bytes, what it shows, and either the input_format that reads that or other advice.
+_CERTAIN_SIGNATURES = (
     (rb"PAR1", "Parquet", "parquet"),
     (rb"ARROW1|\xff\xff\xff\xff", "Arrow", "arrow"),
     (rb"PK.*opendocument\.spreadsheet", "an OpenDocument workbook", "Save it as .xlsx."),
@@ -28,7 +28,7 @@ _SURE_SIGNS = (
     (rb"(?i)\s*<(!doctype html|html)", "a web page", "A download may have failed."),
     (rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"', "JSON", "jsonl"),
 )
-_WEAK_SIGNS = (
+_LIKELY_SIGNATURES = (
     (rb"[^\0\n]*\t[^\0\n]*\n\s*[^\0\n]*\t", "a table with tabs", "tsv"),
     (rb"(?!\s*[{\[])[^\0\n]*?([,;|])[^\0\n]*\n\s*[^\0\n]*\1", "a CSV", "csv"),
     (rb"(?!\s*[{\[])[^\0]+\Z", "plain text", "For a row from each line, give --input-format tsv --header text."),
@@ -36,28 +36,37 @@ _WEAK_SIGNS = (
 
 
 def format_named(name: str) -> str | None:
-    """The input_format that a name's ending stands for."""
+    """Return the input_format that a name's suffix stands for."""
     kind = formats.by_suffix().get(suffix_of(name)[0])
     return kind if kind in registry.INPUT_FORMATS else None
 
 
 def kind_named(name: str) -> formats.Format | None:
-    """The format that a name's ending stands for."""
+    """Return the format that a name's suffix stands for."""
     return formats.by_name().get(formats.by_suffix().get(suffix_of(name)[0], ""))
 
 
 def advice_on(file: InputFile, is_sure: bool = False) -> str:
-    """Sentences to append to a message. Nothing where the file seems to be what it is read as."""
+    """Return sentences to append to a message, or none if the file seems to be what it is read as.
+
+    With `is_sure`, a file that is read as CSV or JSON gets advice only from a signature that leaves no doubt.
+    """
     try:
         with file.open() as stream:
             head = stream.read(_HEAD_BYTES)
     except Exception:  # the message has its cause already
         return ""
     is_a_table_of_text = file.format in ("csv", "jsonl", "array")
-    signs = _SURE_SIGNS + (() if (is_sure and is_a_table_of_text) or file.format == "csv" else _WEAK_SIGNS)
-    what, way = next(((what, way) for sign, what, way in signs if re.match(sign, head, re.DOTALL)), ("", ""))
-    if not what or registry.INPUT_FORMATS.get(way) == {"array": "jsonl", "delta": "parquet"}.get(
+    signatures = _CERTAIN_SIGNATURES + (
+        () if (is_sure and is_a_table_of_text) or file.format == "csv" else _LIKELY_SIGNATURES
+    )
+    what, remedy = next(
+        ((what, remedy) for signature, what, remedy in signatures if re.match(signature, head, re.DOTALL)), ("", "")
+    )
+    if not what or registry.INPUT_FORMATS.get(remedy) == {"array": "jsonl", "delta": "parquet"}.get(
         file.format, file.format
     ):
         return ""
-    return f" It seems to be {what}. " + (f"Give --input-format {way}." if way in registry.INPUT_FORMATS else way)
+    return f" It seems to be {what}. " + (
+        f"Give --input-format {remedy}." if remedy in registry.INPUT_FORMATS else remedy
+    )

@@ -1,20 +1,29 @@
-"""Which of a sheet's first rows is its header, in a CSV or a workbook."""
+"""Finds the header of a CSV or a workbook's sheet, and warns of a first or last row that may be no data."""
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from raybatch.errors import Refused
+from raybatch.inputs.files import InputFile
 
 SEARCHED_ROWS = 30
 ADVICE = "If that is a row of data, name the columns with --header, as in --header id,text."
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
 _YEAR = re.compile(r"(19|20)\d\d")
 
+_TOTAL = re.compile(r"(grand |sub)?(totals?|sum):?", re.IGNORECASE)
+_COMPARED_ROWS = 20
+
+_Row = Mapping[Any, object]
+
 
 @dataclass(frozen=True)
 class Header:
+    """A table's column names, and where they were found. `doubt` is a warning for the user."""
+
     number: int  # of its row or, where the job gives the names, of the first row of data
     names: list[str]
     is_in_the_file: bool = True
@@ -22,17 +31,20 @@ class Header:
 
 
 def filled(cells: Iterable[str]) -> int:
+    """Return how many cells are not blank."""
     return sum(bool(cell.strip()) for cell in cells)
 
 
 def find(place: str, unit: str, top: dict[int, list[str]], wanted: Collection[str], given: list[str] | None) -> Header:
-    """`top` has the first rows that hold anything, by their numbers.
+    """Return a table's header, or refuse a table in which it cannot be told.
 
-    `wanted` holds the columns that the job reads, which tell the header from a title above it.
+    `top` has the first rows that hold anything, by their numbers. `wanted` holds the columns that the job reads, which
+    tell the header from a title above it. `place` and `unit` ("line" or "row") are for messages.
     """
     if given:
         return _given(place, unit, top, given)
-    (first, *later), known = top, {name.casefold() for name in wanted}
+    (first, *later) = top
+    known = {name.casefold() for name in wanted}
     named = next((number for number, cells in top.items() if known & {cell.casefold() for cell in cells}), None)
     if named and named != first and filled(top[first]) >= filled(top[named]):
         # That first row is as wide as a header. Unless a gap sets it apart as a title, this one is a row of data.
@@ -40,7 +52,8 @@ def find(place: str, unit: str, top: dict[int, list[str]], wanted: Collection[st
     number = named or first
     if not named and later and filled(top[first]) == 1 < filled(top[later[0]]) and not wanted:
         raise title_or_header(place, unit, number)
-    names, doubt = _trimmed(top[number]), ""
+    names = _trimmed(top[number])
+    doubt = ""
     if not named and later and (cell := _number_among(names, top[later[0]])):
         doubt = f"{place} seems to have no header: {unit} {number} holds the number {cell:.20}. {ADVICE}"
         if cell == names[0] or any(name.count(" ") > 2 for name in names):  # an id, or a sentence
@@ -53,6 +66,7 @@ def find(place: str, unit: str, top: dict[int, list[str]], wanted: Collection[st
 
 
 def title_or_header(place: str, unit: str, number: int) -> Refused:
+    """Return the refusal of a row of one cell that may be a title or the header."""
     quotes = " A cell that holds the separator needs quotes." if unit == "line" else ""
     return Refused(
         f"{place}, {unit} {number} has one cell and later {unit}s have more, so it may be a title or the header. "
@@ -61,7 +75,7 @@ def title_or_header(place: str, unit: str, number: int) -> Refused:
 
 
 def _given(place: str, unit: str, top: dict[int, list[str]], names: list[str]) -> Header:
-    """A file may have that very header, below a title or not."""
+    """Return the header for names that the job gives. The file may have that very header, below a title or not."""
     for number, cells in top.items():
         if [cell.casefold() for cell in _trimmed(cells)] == [name.casefold() for name in names]:
             above = [each for each in top if each < number]
@@ -83,10 +97,44 @@ def _trimmed(cells: list[str]) -> list[str]:
 
 
 def _number_among(names: list[str], below: list[str]) -> str | None:
-    """One with another below it. Columns are named for years, and pandas and surveys number theirs in a row."""
+    """Return a name that is a number with another below it, and so suggests that there is no header.
+
+    Years do not count, and neither do consecutive numbers, with which pandas and surveys name their columns.
+    """
     numbers = [name for name in names if _NUMBER.fullmatch(name)]
     counts_up = len(numbers) > 1 and numbers in ([str(start + n) for n in range(len(numbers))] for start in (0, 1))
     over_numbers = [name for name, cell in zip(names, below, strict=False) if name and _NUMBER.fullmatch(cell)]
     if counts_up or not {*over_numbers} <= {*numbers}:
         return None
     return next((name for name in over_numbers if not _YEAR.fullmatch(name)), None)
+
+
+class OddRowFinder:
+    """Finds a first or last row that may be no data, such as units, a total or a note. It is read, with a warning."""
+
+    def __init__(self, file: InputFile) -> None:
+        self._file = file
+        self._count = 0
+        self._first: list[_Row] = []
+        self._last: _Row = {}
+
+    def add(self, row: _Row) -> None:
+        self._count += 1
+        self._last = {} if self._count == self._file.most_rows else row  # where a scan stops, the file goes on
+        if len(self._first) < _COMPARED_ROWS:
+            self._first.append(row)
+
+    def warnings(self) -> list[str]:
+        if not (between := self._first[1:-1]):
+            return []
+        fewest = min(len(_texts(row)) for row in between)
+        return [
+            f"The {which} row of {self._file.url} holds only {' | '.join(texts)[:60]!r}, and may be no data. "
+            "It is read as a row, unless --where leaves it out."
+            for which, texts in (("first", _texts(self._first[0])), ("last", _texts(self._last)))
+            if texts and len(texts) < fewest and (2 * len(texts) <= fewest or _TOTAL.fullmatch(texts[0]))
+        ]
+
+
+def _texts(row: _Row) -> list[str]:
+    return [text for value in row.values() if value is not None and (text := str(value).strip())]

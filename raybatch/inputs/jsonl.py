@@ -1,4 +1,4 @@
-"""JSON lines: one object on each line."""
+"""Reads JSON lines, with one object on each line, and files that are one JSON array of objects."""
 
 import codecs
 import io
@@ -6,6 +6,7 @@ import itertools
 import json
 import math
 import re
+import threading
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import partial
@@ -19,15 +20,21 @@ from raybatch.inputs.files import InputFile
 from raybatch.inputs.formats import MAX_LINE_BYTES, SCAN_BYTES, FileStats, Format, Piece, line_too_long
 from raybatch.records import Item, Row
 
-PIECE_ROWS, PIECE_BYTES = 10_000, 32 << 20
-_HEAD_BYTES, _LOT_BYTES = 1 << 16, 1 << 14
+PIECE_ROWS = 10_000
+PIECE_BYTES = 32 << 20
+_HEAD_BYTES = 1 << 16
+_LOT_BYTES = 1 << 14
 _from_json = partial(from_json, cache_strings="keys")
 _BLANK = codecs.BOM_UTF8 + b" \t\r\n"
 _ROWS_PARTED_BY_CR = re.compile(rb"\}[ \t]*\r[ \t\r]*+\{")  # which no valid line holds
 
+MAX_ARRAY_BYTES = 64 << 20
+
+_parsing = threading.Lock()  # an array takes ten times its size, and threads would parse no faster
+
 
 def _inspect(file: InputFile) -> None:
-    """A name does not tell JSON lines from one JSON array, or text from other bytes."""
+    """Look at a file's first bytes, since a name does not tell JSON lines from one array, or text from other bytes."""
     with file.open() as stream:
         head = stream.read(_HEAD_BYTES)
         rest_of_line_1 = stream.readline(MAX_LINE_BYTES) if b"\n" not in head else b""
@@ -74,65 +81,79 @@ def _open(file: InputFile) -> IO[bytes]:
 
 def scan(file: InputFile, wanted: Collection[str], start: int) -> FileStats:
     """Count and type the lines that begin in a range of bytes."""
-    found, stop = FileStats(), math.inf if file.codec or file.most_rows else start + SCAN_BYTES
-    piece, rows, most_rows = None, 0, file.most_rows or math.inf
+    found = FileStats()
+    stop = math.inf if file.codec or file.most_rows else start + SCAN_BYTES
+    split = None
+    rows = 0
+    most_rows = file.most_rows or math.inf
 
     def has_room(more_rows: int = 1, more_bytes: int = 1) -> bool:
-        """A compressed file cannot be entered in the middle, so it is one piece."""
-        if piece is None or file.codec:
-            return piece is not None
-        return piece.rows + more_rows <= PIECE_ROWS and piece.size + more_bytes <= PIECE_BYTES
+        """Return whether the split can grow. A compressed file is one split, since nothing can seek in it."""
+        if split is None or file.codec:
+            return split is not None
+        return split.rows + more_rows <= PIECE_ROWS and split.size + more_bytes <= PIECE_BYTES
 
     with _open(file) as stream:
         offset = start
         if start:
             stream.seek(start - 1)
             offset += len(stream.readline(MAX_LINE_BYTES + 1)) - 1
-        for lot in _lots(stream):
-            count, size = len(lot), sum(map(len, lot))
+        for chunk in _line_chunks(stream):
+            count = len(chunk)
+            size = sum(map(len, chunk))
             is_wanted = offset + size <= stop and rows + count <= most_rows
-            if piece and is_wanted and has_room(count, size) and (parsed := _all_parsed(lot)):
+            if split and is_wanted and has_room(count, size) and (parsed := _all_parsed(chunk)):
                 found.add_rows(parsed)
-                piece.rows, piece.size = piece.rows + count, piece.size + size
-                rows, offset, found.lines = rows + count, offset + size, found.lines + count
+                split.rows = split.rows + count
+                split.size = split.size + size
+                rows = rows + count
+                offset = offset + size
+                found.lines = found.lines + count
             else:
-                for raw in lot:
+                for raw in chunk:
                     if offset >= stop or rows >= most_rows:
                         break
                     if len(raw) > MAX_LINE_BYTES:
                         raise line_too_long(file, f"byte {offset:,}" if start else f"line {found.lines + 1}")
                     if line := _trim(raw):
-                        if not (piece and has_room()):
-                            piece = Piece(start=0 if file.codec else offset, line=0 if file.codec else found.lines)
-                            found.pieces.append(piece)
-                        rows, piece.rows, piece.size = rows + 1, piece.rows + 1, piece.size + len(raw)
+                        if not (split and has_room()):
+                            split = Piece(start=0 if file.codec else offset, line=0 if file.codec else found.lines)
+                            found.pieces.append(split)
+                        rows = rows + 1
+                        split.rows = split.rows + 1
+                        split.size = split.size + len(raw)
                         try:
                             found.add_row(parse(line))
                         except RowError:
                             found.bad_rows += 1
-                    offset, found.lines = offset + len(raw), found.lines + 1
+                    offset = offset + len(raw)
+                    found.lines = found.lines + 1
             if offset >= stop or rows >= most_rows:
                 break
     return found
 
 
-def read(file: InputFile, piece: Piece) -> Iterator[Item]:
-    return itertools.chain.from_iterable(_read_in_lots(file, piece))
+def read(file: InputFile, split: Piece) -> Iterator[Item]:
+    """Yield the rows from a split's start on. A line that cannot be read is a row with an error."""
+    return itertools.chain.from_iterable(_read_in_chunks(file, split))
 
 
-def _read_in_lots(file: InputFile, piece: Piece) -> Iterator[list[Item]]:
-    position, lines_before, nothing = piece.position, piece.line, itertools.repeat(None)
+def _read_in_chunks(file: InputFile, split: Piece) -> Iterator[list[Item]]:
+    position = split.position
+    lines_before = split.line
+    nothing = itertools.repeat(None)
     with _open(file) as stream:
-        if piece.start:
-            stream.seek(piece.start)
-        for lot in _lots(stream):
-            if parsed := _all_parsed(lot):
-                lines = list(map(bytes.strip, lot))
+        if split.start:
+            stream.seek(split.start)
+        for chunk in _line_chunks(stream):
+            if parsed := _all_parsed(chunk):
+                lines = list(map(bytes.strip, chunk))
                 items = list(map(Item, itertools.count(position), parsed, lines, nothing, nothing, map(len, lines)))
             else:
-                filled = ((number, line) for number, line in enumerate(map(_trim, lot), lines_before + 1) if line)
+                filled = ((number, line) for number, line in enumerate(map(_trim, chunk), lines_before + 1) if line)
                 items = [_item(file, *each, place) for place, each in enumerate(filled, position)]
-            position, lines_before = position + len(items), lines_before + len(lot)
+            position = position + len(items)
+            lines_before = lines_before + len(chunk)
             yield items
 
 
@@ -143,32 +164,32 @@ def _item(file: InputFile, number: int, line: bytes, position: int) -> Item:
         return Item(position, {}, error=f"{file.name}, line {number} cannot be read: {error}.")
 
 
-def _lots(stream: IO[bytes]) -> Iterator[list[bytes]]:
-    """Of whole lines, apart from one that is past the limit."""
+def _line_chunks(stream: IO[bytes]) -> Iterator[list[bytes]]:
+    """Yield lists of lines. Each line is whole, apart from one that is past the limit."""
     while data := stream.read(_LOT_BYTES):
-        lot = io.BytesIO(data).readlines()
+        chunk = io.BytesIO(data).readlines()
         if not data.endswith(b"\n"):
-            lot[-1] += stream.readline(MAX_LINE_BYTES + 1)
-        yield lot
+            chunk[-1] += stream.readline(MAX_LINE_BYTES + 1)
+        yield chunk
 
 
-def _all_parsed(lot: list[bytes]) -> list[Row] | None:
-    """In half of the time that `parse` takes. None if any line needs its closer look."""
-    if len(lot[-1]) > MAX_LINE_BYTES:
+def _all_parsed(chunk: list[bytes]) -> list[Row] | None:
+    """Parse the lines in half of the time that `parse` takes. Return None if any line needs its closer look."""
+    if len(chunk[-1]) > MAX_LINE_BYTES:
         return None
-    data = b"".join(lot)
-    if data.count(b"[") + data.count(b"{") - len(lot) >= MAX_NESTING and any(map(_may_be_deep, lot)):
+    data = b"".join(chunk)
+    if data.count(b"[") + data.count(b"{") - len(chunk) >= MAX_NESTING and any(map(_may_be_deep, chunk)):
         return None
     try:
-        rows = list(map(_from_json, lot))
+        rows = list(map(_from_json, chunk))
     except ValueError:
         return None
     return rows if set(map(type, rows)) == {dict} else None
 
 
-def _placed_rows(file: InputFile, most_lines: int | None) -> Iterator[tuple[str, Row]]:
+def _located_rows(file: InputFile, max_lines: int | None) -> Iterator[tuple[str, Row]]:
     with _open(file) as stream:
-        for number, raw in enumerate(itertools.islice(_lines(stream), most_lines), 1):
+        for number, raw in enumerate(itertools.islice(_lines(stream), max_lines), 1):
             if len(raw) > MAX_LINE_BYTES:
                 raise line_too_long(file, f"line {number}")
             with suppress(RowError):
@@ -176,13 +197,13 @@ def _placed_rows(file: InputFile, most_lines: int | None) -> Iterator[tuple[str,
 
 
 def line_numbers(file: InputFile) -> Iterator[int]:
-    """Of its rows."""
+    """Yield the line number of each row."""
     with _open(file) as stream:
         yield from (number for number, raw in enumerate(_lines(stream), 1) if _trim(raw))
 
 
 def _is_one_array(file: InputFile) -> bool:
-    """A whole array on the first line, with other lines after it, is only a bad line."""
+    """Return whether a file is one JSON array. One on the first line, with objects after it, is only a bad line."""
     with _open(file) as stream:
         filled = filter(None, map(_trim, _lines(stream)))
         first = next(filled, b"")
@@ -198,19 +219,20 @@ def _trim(raw: bytes) -> bytes:
 
 
 def parse(line: bytes) -> Row:
+    """Return a line's object, or raise a RowError that says why it is none."""
     try:
         row = _from_json(line)
     except ValueError:
-        return checked(_parse_doubtful(line))
-    return row if type(row) is dict and not _may_be_deep(line) else checked(row)
+        return _checked_row(_parse_slowly(line))
+    return row if type(row) is dict and not _may_be_deep(line) else _checked_row(row)
 
 
 def _may_be_deep(line: bytes) -> bool:
     return len(line) > MAX_NESTING and line.count(b"[") + line.count(b"{") > MAX_NESTING
 
 
-def _parse_doubtful(line: bytes) -> object:
-    """Python's parser is slower, but it tells the causes apart, and keeps a row that has half a surrogate pair."""
+def _parse_slowly(line: bytes) -> object:
+    """Parse with Python's own parser, which tells the causes apart and keeps a row with half a surrogate pair."""
     try:
         return json.loads(line.decode())
     except UnicodeDecodeError:
@@ -223,7 +245,8 @@ def _parse_doubtful(line: bytes) -> object:
         raise RowError(f"it is nested deeper than the limit of {MAX_NESTING} levels") from None
 
 
-def checked(row: object) -> Row:
+def _checked_row(row: object) -> Row:
+    """Return a parsed value if it can be a row, or raise a RowError."""
     if not isinstance(row, dict):
         raise RowError(f"it holds a JSON {'array' if isinstance(row, list) else 'value'}, not an object")
     if not all(map(is_unicode, row)):
@@ -232,4 +255,55 @@ def checked(row: object) -> Row:
     return row
 
 
-FORMAT = Format((".jsonl", ".ndjson", ".json"), scan, read, _inspect, _placed_rows, is_splittable=True)
+FORMAT = Format((".jsonl", ".ndjson", ".json"), scan, read, _inspect, _located_rows, is_splittable=True)
+
+
+def _scan_array(file: InputFile, wanted: Collection[str], start: int) -> FileStats:
+    """Count and type the objects of a file that is one JSON array. It is parsed whole."""
+    data = _array_bytes(file)
+    with _parsing:
+        elements = _array_elements(file, data)
+        found = FileStats(pieces=[Piece(0, len(elements), len(data))])
+        for item in _array_items(file, elements, 0):
+            found.bad_rows += item.error is not None
+            found.add_row(item.row)
+        del elements
+    return found
+
+
+def _read_array(file: InputFile, split: Piece) -> Iterator[Item]:
+    return _array_items(file, _array_elements(file, _array_bytes(file)), split.position)
+
+
+def _array_items(file: InputFile, elements: list[object], position: int) -> Iterator[Item]:
+    for index, element in enumerate(elements):
+        try:
+            yield Item(position + index, _checked_row(element))
+        except RowError as error:
+            yield Item(position + index, {}, error=f"{file.name}, element {index + 1} cannot be read: {error}.")
+
+
+def _array_bytes(file: InputFile) -> bytes:
+    with file.open() as stream:
+        data = stream.read(MAX_ARRAY_BYTES + 1)
+    if len(data) > MAX_ARRAY_BYTES:
+        raise Refused(
+            f"{file.url} is one JSON array past the limit of {MAX_ARRAY_BYTES >> 20} MiB. Save it as JSON lines."
+        )
+    return data
+
+
+def _array_elements(file: InputFile, data: bytes) -> list[object]:
+    try:
+        return list(json.loads(data))
+    except RecursionError:
+        raise Refused(f"{file.url} is nested deeper than the limit of {MAX_NESTING} levels.") from None
+    except ValueError as error:
+        raise Refused(f"{file.url} begins as one JSON array, and is not valid JSON: {error}.") from None
+
+
+def _located_array_rows(file: InputFile, max_lines: int | None) -> Iterator[tuple[str, Row]]:
+    return ((f"element {item.position + 1}", item.row) for item in _read_array(file, Piece(0)))
+
+
+ARRAY_FORMAT = Format((), _scan_array, _read_array, placed_rows=_located_array_rows)  # `_inspect` finds such files

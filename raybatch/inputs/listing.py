@@ -1,4 +1,4 @@
-"""What lies at an input's place, and what the job says about reading it."""
+"""Lists the files at an input's path, and holds the job's options for reading them."""
 
 import posixpath
 import re
@@ -18,7 +18,7 @@ SKIPS_NO_DATA = "skips_no_data"
 
 @dataclass(frozen=True)
 class Reading:
-    """The job's fields of these names."""
+    """The job's fields that say how its input is read."""
 
     input_format: str | None = None
     header: list[str] | None = None
@@ -26,25 +26,27 @@ class Reading:
     split: str | None = None
     quoting: str | None = None
     image_column: str | None = None
-    begun_with: Callable[[], list[InputFile]] = list  # the files of the run that the job goes on with
+    resumed_files: Callable[[], list[InputFile]] = list  # returns the files of the run that the job resumes
 
     @classmethod
-    def of(cls, job: Any, begun_with: Callable[[], list[InputFile]] = list) -> "Reading":
-        return cls(job.input_format, job.header, job.sheet, job.split, job.quoting, job.image_column, begun_with)
+    def of(cls, job: Any, resumed_files: Callable[[], list[InputFile]] = list) -> "Reading":
+        return cls(job.input_format, job.header, job.sheet, job.split, job.quoting, job.image_column, resumed_files)
 
     @property
     def is_of_an_earlier_release(self) -> bool:
-        """True if the job goes on with a run that chose its files by the earlier rules."""
-        return any(SKIPS_NO_DATA not in file.dialect for file in self.begun_with()[:1])
+        """Whether the job resumes a run that chose its files by the earlier rules."""
+        return any(SKIPS_NO_DATA not in file.dialect for file in self.resumed_files()[:1])
 
     def pin(self) -> tuple[str, str]:
-        """Which table or dataset that run began on, and at which version. Both are empty for any other input."""
-        identity, version = next((file.dialect.get("pin") for file in self.begun_with()), None) or ("", "")
+        """Return the table or dataset that the resumed run began on, and its version. Else both are empty."""
+        identity, version = next((file.dialect.get("pin") for file in self.resumed_files()), None) or ("", "")
         return identity, version
 
 
 @dataclass
 class Listing:
+    """The files that an input's file, folder or glob covers, by their names within `root`."""
+
     source: str
     fs: storage.FileSystem
     path: str
@@ -57,7 +59,7 @@ class Listing:
 
     @classmethod
     def at(cls, source: str) -> "Listing":
-        """Of a file, a folder or a glob. A name that exists is never a pattern, so "rows [1].csv" is just a file."""
+        """List a file, a folder or a glob. A name that exists is never a pattern, so "rows [1].csv" is just a file."""
         fs, path = storage.locate(source)
         is_on_the_web = source.startswith(("http://", "https://"))
         bare = path.partition("?")[0] if is_on_the_web else path  # a query is no pattern, and may hold a key
@@ -67,7 +69,8 @@ class Listing:
         magic = re.search(r"[*?\[]", bare)
         skipped: dict[str, storage.Details] = {}
         if not magic or storage.look(fs, path):
-            root, entries = path, storage.list_files(fs, path, hidden=False, skipped=skipped)
+            root = path
+            entries = storage.list_files(fs, path, hidden=False, skipped=skipped)
         else:
             root = posixpath.dirname(path[: magic.start()])
             entries = storage.glob(fs, root, posixpath.relpath(path, root), skipped)
@@ -75,7 +78,7 @@ class Listing:
         return cls(source, fs, path, root, entries, hidden=hidden)
 
     def covers(self, name: str) -> bool:
-        """True if the input's folder or glob would take a file of this name."""
+        """Return whether the input's folder or glob would take a file of this name."""
         if self.path == self.root:
             return True
         pattern = glob_translate(self.path.removeprefix(self.root).lstrip("/"))
@@ -103,11 +106,12 @@ class Listing:
         return storage.url_of(self.fs, self.path_of(name))
 
     def files(self, names: Iterable[str] | None = None) -> list[InputFile]:
-        """In the order in which their rows are numbered."""
-        chosen = sorted(self.entries if names is None else names, key=natural)
-        return [describe_file(self.url(name), name, self.entries[name]) for name in chosen]
+        """Return these files, or all, in the order in which their rows are numbered."""
+        ordered = sorted(self.entries if names is None else names, key=natural)
+        return [describe_file(self.url(name), name, self.entries[name]) for name in ordered]
 
     def read_companion(self, name: str) -> bytes:
+        """Read a file that holds no rows, and note that the input needs it."""
         self.companions.append(name)
         return storage.read(self.fs, self.path_of(name))
 
@@ -118,5 +122,5 @@ def _is_only_underscored(name: str) -> bool:
 
 
 def natural(name: str) -> tuple[list[int | str], str]:
-    """Sorts shard-2 before shard-10."""
+    """Return a key that sorts shard-2 before shard-10."""
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))], name

@@ -1,4 +1,4 @@
-"""Parquet, whose footer gives the counts and the types."""
+"""Reads Parquet. A file's footer gives its counts and types, and each row group is one split."""
 
 import itertools
 from collections.abc import Collection, Iterator
@@ -12,15 +12,16 @@ import pyarrow.parquet as pq
 
 from raybatch.inputs import columnar
 from raybatch.inputs.carried import Carrying
-from raybatch.inputs.columnar import MANY_ROWS
-from raybatch.inputs.features import Meanings
+from raybatch.inputs.columnar import BATCH_ROWS
 from raybatch.inputs.files import InputFile
 from raybatch.inputs.formats import FileStats, Format, Piece
+from raybatch.inputs.splits import FeatureDecoder
 from raybatch.records import Item
 
-_BATCH_BYTES, _FEW_ROWS = 64 << 20, 8
+_MAX_DECODED_BYTES = 64 << 20
+_FEW_ROWS = 8
 _LARGE_BATCH_ROWS = 1 << 15
-_BATCHES_WORTH_A_LOOK = 100  # so many small batches cost as much as reading a row group's dictionaries once more
+_BATCHES_PER_DICTIONARY_READ = 100  # so many small batches cost as much as reading a row group's dictionaries once more
 _SAMPLE_ROWS = 1000
 
 _last_footer: dict[str, pq.FileMetaData] = {}  # by the file's hash; to parse it for each row group would be quadratic
@@ -29,16 +30,18 @@ _last_footer: dict[str, pq.FileMetaData] = {}  # by the file's hash; to parse it
 def opened(
     stream: IO[bytes], footer: pq.FileMetaData | None = None, read_dictionary: list[str] | None = None
 ) -> pq.ParquetFile:
+    """Open a Parquet file so that it is read a little at a time. A known `footer` is not parsed again."""
     # In nanoseconds, the default, Spark's and Impala's INT96 dates wrap around after the year 2262.
     options = {"buffer_size": 1 << 20, "pre_buffer": False, "coerce_int96_timestamp_unit": "us"}
     return pq.ParquetFile(stream, metadata=footer, read_dictionary=read_dictionary, **options)
 
 
 def scan(file: InputFile, wanted: Collection[str], start: int) -> FileStats:
+    """Return a file's row groups and schema, from its footer."""
     with file.open() as stream:
         source = opened(stream)
-        meanings = Meanings.of(file, source.schema_arrow)
-        found = columnar.stats_of(file, meanings.schema, row_groups(source), images=meanings.images)
+        decode = FeatureDecoder.of(file, source.schema_arrow)
+        found = columnar.stats_of(file, decode.schema, row_groups(source), images=decode.images)
         found.dialect |= {"texts": texts} if (texts := _unmarked_texts(source)) else {}
     return found
 
@@ -49,7 +52,10 @@ def row_groups(source: pq.ParquetFile) -> list[Piece]:
 
 
 def _unmarked_texts(source: pq.ParquetFile) -> list[str]:
-    """Impala and older Spark store strings as plain binary. A file that Arrow wrote says what it means."""
+    """Return the binary columns that hold text, as Impala and older Spark store strings.
+
+    A file that Arrow wrote has none, since it says what it means.
+    """
     if b"ARROW:schema" in (source.metadata.metadata or {}):
         return []
 
@@ -73,7 +79,7 @@ def small_batches(source: pq.ParquetFile, group: int) -> Iterator[pa.RecordBatch
     encoded = {field.name for field in source.schema_arrow if pa.types.is_dictionary(field.type)}
     chunks = (stored.column(index) for index in range(stored.num_columns if encoded else 0))
     copied = sum(chunk.total_uncompressed_size for chunk in chunks if chunk.path_in_schema in encoded)
-    at_once = max(rows, min(MANY_ROWS, copied >> 17))
+    at_once = max(rows, min(BATCH_ROWS, copied >> 17))
     for batch in source.iter_batches(at_once, row_groups=[group], use_threads=False):
         yield from (batch[start : start + rows] for start in range(0, len(batch), rows))
 
@@ -83,13 +89,13 @@ def _safe_batch_rows(rows: int, stored_bytes: int) -> int:
 
     A footer has no decoded size. Through a dictionary, each row may be as large as its whole row group is stored.
     """
-    worst_case_allows = max(_FEW_ROWS, _BATCH_BYTES // max(1, stored_bytes))
-    return min(MANY_ROWS, worst_case_allows, _rows_by_average(rows, stored_bytes))
+    worst_case_allows = max(_FEW_ROWS, _MAX_DECODED_BYTES // max(1, stored_bytes))
+    return min(BATCH_ROWS, worst_case_allows, _rows_by_average(rows, stored_bytes))
 
 
 def _rows_by_average(rows: int, stored_bytes: int) -> int:
     """Return how many rows fit in a batch if they are several times as large as the average one is stored."""
-    return max(1, _BATCH_BYTES * rows // (_FEW_ROWS * max(1, stored_bytes)))
+    return max(1, _MAX_DECODED_BYTES * rows // (_FEW_ROWS * max(1, stored_bytes)))
 
 
 def large_batches(
@@ -118,7 +124,9 @@ def _large_batch_rows(
     chunks = [(leaf, stored.column(index)) for index, leaf in leaves]
     size = sum(chunk.total_uncompressed_size for _, chunk in chunks)
     safe_rows = _safe_batch_rows(stored.num_rows, size)
-    row_bytes, dictionaries = 1, []  # the most that a row takes, beyond what is stored for it alone
+    # The most that a row takes, beyond what is stored for it alone.
+    row_bytes = 1
+    dictionaries = []
     for leaf, chunk in chunks:
         if leaf.max_repetition_level or "DELTA_BYTE_ARRAY" in chunk.encodings:  # of any length, from few bytes
             row_bytes += chunk.total_uncompressed_size
@@ -126,11 +134,13 @@ def _large_batch_rows(
             dictionaries.append(chunk)
         else:
             row_bytes += max(16, leaf.length or 0)
-    is_worth_a_look = stored.num_rows > safe_rows * _BATCHES_WORTH_A_LOOK
+    reads_dictionaries = stored.num_rows > safe_rows * _BATCHES_PER_DICTIONARY_READ
     for chunk in dictionaries:
-        longest = _longest_in_dictionary(file, footer, group, chunk.path_in_schema) if is_worth_a_look else None
+        longest = _longest_in_dictionary(file, footer, group, chunk.path_in_schema) if reads_dictionaries else None
         row_bytes += chunk.total_uncompressed_size if longest is None else longest
-    return max(safe_rows, min(_LARGE_BATCH_ROWS, _BATCH_BYTES // row_bytes, _rows_by_average(stored.num_rows, size)))
+    return max(
+        safe_rows, min(_LARGE_BATCH_ROWS, _MAX_DECODED_BYTES // row_bytes, _rows_by_average(stored.num_rows, size))
+    )
 
 
 def _longest_in_dictionary(file: InputFile, footer: pq.FileMetaData, group: int, path: str) -> int | None:
@@ -143,13 +153,14 @@ def _longest_in_dictionary(file: InputFile, footer: pq.FileMetaData, group: int,
     return pc.max(pc.binary_length(column.dictionary)).as_py() if pa.types.is_dictionary(column.type) else None
 
 
-def batches_of(file: InputFile, source: pq.ParquetFile, piece: Piece) -> Iterator[pa.RecordBatch]:
+def batches_of(file: InputFile, source: pq.ParquetFile, split: Piece) -> Iterator[pa.RecordBatch]:
     """Yield all the stored rows of a split: in large batches if only some are selected, and in small ones otherwise."""
-    return large_batches(file, source, [piece.start]) if piece.chosen else small_batches(source, piece.start)
+    return large_batches(file, source, [split.start]) if split.selected else small_batches(source, split.start)
 
 
 @contextmanager
 def reopened(file: InputFile) -> Iterator[pq.ParquetFile]:
+    """Open an input file, with the footer that was parsed last if that is this file's."""
     global _last_footer
     with file.open() as stream:
         source = opened(stream, _last_footer.get(file.digest))
@@ -157,17 +168,20 @@ def reopened(file: InputFile) -> Iterator[pq.ParquetFile]:
         yield source
 
 
-def read(file: InputFile, piece: Piece, carrying: Carrying | None = None) -> Iterator[Item]:
+def read(file: InputFile, split: Piece, projection: Carrying | None = None) -> Iterator[Item]:
+    """Yield a row group's selected rows. The others never leave Arrow."""
     with reopened(file) as source:
-        meanings = Meanings.of(file, source.schema_arrow)
-        batches = columnar.gathered(columnar.selected_rows(batches_of(file, source, piece), piece), source.schema_arrow)
-        yield from columnar.items_of(file, piece, map(meanings, batches), meanings.schema, carrying)
+        decode = FeatureDecoder.of(file, source.schema_arrow)
+        batches = columnar.coalesced(
+            columnar.selected_rows(batches_of(file, source, split), split), source.schema_arrow
+        )
+        yield from columnar.split_items(file, split, map(decode, batches), decode.schema, projection)
 
 
 def _read_columns(file: InputFile, splits: list[Piece], names: Collection[str]) -> Iterator[pa.RecordBatch]:
     with reopened(file) as source:
-        meanings = Meanings.of(file, columnar.only_columns(source.schema_arrow, names))
-        yield from map(meanings, large_batches(file, source, [split.start for split in splits], names))
+        decode = FeatureDecoder.of(file, columnar.only_columns(source.schema_arrow, names))
+        yield from map(decode, large_batches(file, source, [split.start for split in splits], names))
 
 
 FORMAT = Format((".parquet", ".pq"), scan, read, read_carrying=read, read_columns=_read_columns, is_slow_to_scan=False)

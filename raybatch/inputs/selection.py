@@ -26,13 +26,19 @@ from raybatch.inputs.row_filter import Mask, RowFilter
 from raybatch.inputs.source import Source
 from raybatch.records import Item, in_lots, size_of_item
 
-_FIRST_ROWS, _FIRST_ROWS_FOR_WHERE = 100, 10_000  # that show the columns, however low the limit
+# That show the columns, however low the limit.
+_FIRST_ROWS = 100
+_FIRST_ROWS_FOR_WHERE = 10_000
 _GROWTH = 8
 # Each query costs DuckDB milliseconds, so it gets many rows at once, and fewer where those are Python objects.
-_ARROW_CHUNK_ROWS, _PYTHON_CHUNK_ROWS, _CHUNK_BYTES = 250_000, 10_000, 32 << 20
+_ARROW_CHUNK_ROWS = 250_000
+_PYTHON_CHUNK_ROWS = 10_000
+_CHUNK_BYTES = 32 << 20
 # A task opens a database of its own, so it takes splits until it has this many rows, bytes or files.
-_TASK_ROWS, _TASK_BYTES, _TASK_FILES = 250_000, 64 << 20, 64
-_MOST_THREADS = 8
+_TASK_ROWS = 250_000
+_TASK_BYTES = 64 << 20
+_TASK_FILES = 64
+_MAX_THREADS = 8
 
 _Selected = tuple[Piece, Offsets]
 _parsing = threading.Lock()  # threads would parse no faster, and each would hold its own rows
@@ -44,9 +50,9 @@ def select(source: Source, where: str | None, sample: int | None, run: inputs.Sc
     `run` may spread the splits over processes. It gets those of the formats that are parsed in Python.
     """
     if where:
-        source = _narrowed(source, _filter_in_parallel(source, where, run), where)
+        source = _with_only(source, _filter_in_parallel(source, where, run), where)
     if sample and sample < source.rows:
-        source = _narrowed(source, _stratified_sample(source, sample))
+        source = _with_only(source, _stratified_sample(source, sample))
     return source
 
 
@@ -55,15 +61,16 @@ def first_rows(files: list[InputFile], wanted: Collection[str], where: str | Non
 
     This reads no more of the files than it takes, and so it is the rows that identify the input.
     """
-    most = max(limit, _FIRST_ROWS_FOR_WHERE if where else _FIRST_ROWS)
+    head_rows = max(limit, _FIRST_ROWS_FOR_WHERE if where else _FIRST_ROWS)
     while True:
-        head = inputs.scan_head(files, wanted, most)
+        head = inputs.scan_head(files, wanted, head_rows)
         everything = ((split, split.offsets) for split in head.pieces)
         selected = list(_up_to(limit, _filter_lazily(head, where, limit) if where else everything))
-        if head.rows < most or sum(len(offsets) for _, offsets in selected) == limit:
+        if head.rows < head_rows or sum(len(offsets) for _, offsets in selected) == limit:
             break
-        most = head.rows * _GROWTH
-    source, digest = _narrowed(head, selected, where), hashlib.sha256()
+        head_rows = head.rows * _GROWTH
+    source = _with_only(head, selected, where)
+    digest = hashlib.sha256()
     for split in source.pieces:
         file = source.files[split.file]
         with inputs.refusing_to_read(file):
@@ -74,14 +81,14 @@ def first_rows(files: list[InputFile], wanted: Collection[str], where: str | Non
 
 def only(source: Source, is_wanted: Callable[[Offsets], Mask]) -> Source:
     """Return the source with only the rows whose positions `is_wanted` accepts. It must accept at least one."""
-    return _narrowed(
+    return _with_only(
         source, ((each, each.offsets[is_wanted(each.position + np.arange(each.rows))]) for each in source.pieces)
     )
 
 
 def origins(splits: list[Piece]) -> Offsets:
     """Return the position that each selected row has in the whole input."""
-    positions = ((each.origin if each.chosen else each.position) + each.offsets for each in splits)
+    positions = ((each.origin if each.selected else each.position) + each.offsets for each in splits)
     return np.concatenate([np.arange(0), *positions])
 
 
@@ -127,7 +134,7 @@ def _filter_in_parallel(source: Source, where: str, run: inputs.ScanRunner) -> l
 
     in_arrow = [split for split in source.pieces if source.files[split.file].kind.read_columns]
     in_python = [split for split in source.pieces if not source.files[split.file].kind.read_columns]
-    results = inputs.in_threads(tasks(_filter_task, in_arrow), min(_MOST_THREADS, os.cpu_count() or 1))
+    results = inputs.in_threads(tasks(_filter_task, in_arrow), min(_MAX_THREADS, os.cpu_count() or 1))
     if in_python:
         results += run(tasks(_parsing_filter_task, in_python))
     return sorted(itertools.chain.from_iterable(results), key=lambda selected: selected[0].position)
@@ -140,7 +147,9 @@ def _task_groups(splits: list[Piece]) -> Iterator[list[Piece]]:
     for split in splits:
         if group and (rows >= _TASK_ROWS or size >= _TASK_BYTES or split.file - group[0].file >= _TASK_FILES):
             yield group
-            group, rows, size = [], 0, 0
+            group = []
+            rows = 0
+            size = 0
         group.append(split)
         rows += split.rows
         size += split.size
@@ -218,20 +227,22 @@ def _up_to(limit: int, selected: Iterable[_Selected]) -> Iterator[_Selected]:
 
 def _stratified_sample(source: Source, count: int) -> Iterator[_Selected]:
     """Draw one row from each of `count` equal ranges. A fixed step could fall in with a pattern of the input."""
-    chance, edges = random.Random(0), (index * source.rows // count for index in range(count + 1))
-    drawn = (low + int(chance.random() * (high - low)) for low, high in itertools.pairwise(edges))
+    generator = random.Random(0)
+    edges = (index * source.rows // count for index in range(count + 1))
+    drawn = (low + int(generator.random() * (high - low)) for low, high in itertools.pairwise(edges))
     positions = np.fromiter(drawn, np.int64, count)
     for split in source.pieces:
         start, stop = positions.searchsorted([split.position, split.position + split.rows])
         yield split, split.offsets[positions[start:stop] - split.position]
 
 
-def _narrowed(source: Source, selected: Iterable[_Selected], where: str | None = None) -> Source:
+def _with_only(source: Source, selected: Iterable[_Selected], where: str | None = None) -> Source:
     """Return the source with only the selected rows, numbered from 0."""
-    splits, position = [], 0
+    splits = []
+    position = 0
     for split, offsets in selected:
         if len(offsets):
-            splits.append(split.narrowed(offsets, position))
+            splits.append(split.with_only(offsets, position))
             position += len(offsets)
     if not splits:
         raise NoRows(f"where ({where:.200}) matches none of the input's {source.rows:,} rows.", source.schema)

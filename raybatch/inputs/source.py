@@ -1,4 +1,4 @@
-"""The input as a whole: scanned once for its rows and types, then read piece by piece."""
+"""Scans an input once for its rows and types, and then reads it split by split."""
 
 import dataclasses
 import itertools
@@ -17,25 +17,26 @@ from raybatch.column_types import field_of, merge_fields, storable
 from raybatch.errors import NoRows, Refused, refusing
 from raybatch.inputs import guessing
 from raybatch.inputs.carried import Carrying
-from raybatch.inputs.files import InputFile
+from raybatch.inputs.files import InputChanged, InputFile
 from raybatch.inputs.finding import find_files
 from raybatch.inputs.formats import MAX_COLUMNS, SCAN_BYTES, FileStats, Piece, too_many_columns
 from raybatch.inputs.listing import Reading
-from raybatch.inputs.steady import InputChanged
 from raybatch.records import Item, Row, in_lots, weight
 
 log = logging.getLogger(__name__)
 
-_Made = TypeVar("_Made")
+_Result = TypeVar("_Made")
 Scan = Callable[[], FileStats]
 # Maps picklable calls to their results, in order, on threads or in other processes.
 ScanRunner = Callable[[list[Callable[[], Any]]], list[Any]]
 _QUICK_TO_HASH = 8 << 20
-_MOST_WARNINGS = 5
+_MAX_WARNINGS = 5
 
 
 @dataclass
 class Source:
+    """A scanned input: its files, their splits in the order of the rows, and one schema for all of them."""
+
     files: list[InputFile]
     pieces: list[Piece]
     schema: pa.Schema
@@ -47,23 +48,27 @@ class Source:
 
     @property
     def is_local(self) -> bool:
-        """And so perhaps on the driver's disk alone."""
+        """Whether the files are local, and so perhaps on the driver's disk alone."""
         return "://" not in self.files[0].url
 
     @property
     def unmarked_texts(self) -> set[str]:
-        """Binary columns that hold text."""
+        """The binary columns that hold text."""
         return {name for file in self.files for name in file.dialect.get("texts", ())}
 
 
-def in_threads(work: Iterable[Callable[[], _Made]], threads: int = 16) -> list[_Made]:
+def in_threads(work: Iterable[Callable[[], _Result]], threads: int = 16) -> list[_Result]:
+    """Run the calls on a pool of threads, and return their results in order."""
     with ThreadPoolExecutor(threads) as pool:
         return list(pool.map(lambda call: call(), work))
 
 
-def files_of(source: str, for_its_head: bool = False, reading: Reading | None = None) -> list[InputFile]:
-    """`scan_head` looks into further files as it needs them."""
-    files = find_files(source, reading or Reading())
+def files_of(source: str, for_its_head: bool = False, options: Reading | None = None) -> list[InputFile]:
+    """Return an input's files, checked by their first bytes.
+
+    With `for_its_head` only the first is checked, and `scan_head` checks further files as it needs them.
+    """
+    files = find_files(source, options or Reading())
     _inspect(files[:1] if for_its_head else files)
     return files
 
@@ -72,9 +77,10 @@ def _inspect(files: list[InputFile]) -> None:
     in_threads(partial(refusing_to_read(file)(file.kind.inspect), file) for file in files if file.kind.inspect)
 
 
-def placed_rows(file: InputFile, most_lines: int | None = None) -> Iterator[tuple[str, Row]]:
+def placed_rows(file: InputFile, max_lines: int | None = None) -> Iterator[tuple[str, Row]]:
+    """Yield a JSON file's readable rows, each with its location for a message, such as its line."""
     with refusing_to_read(file):
-        yield from file.kind.placed_rows(file, most_lines)
+        yield from file.kind.placed_rows(file, max_lines)
 
 
 def scan(files: list[InputFile], wanted: Collection[str], run: ScanRunner = in_threads) -> Source:
@@ -83,48 +89,51 @@ def scan(files: list[InputFile], wanted: Collection[str], run: ScanRunner = in_t
         file.digest = digest
     ranges = [(index, start) for index, file in enumerate(files) for start in _range_starts(file)]
     stats = run([partial(_scan_range, files[index], start, wanted) for index, start in ranges])
-    return _joined(files, ranges, stats)
+    return _merged_source(files, ranges, stats)
 
 
 def scan_head(files: list[InputFile], wanted: Collection[str], rows: int) -> Source:
-    """At least so many first rows, if there are that many. A large file is known by its stamp and not by its hash."""
+    """Scan at least so many first rows, if there are that many. A large file is known by its etag, not its hash."""
     stats: list[FileStats] = []
     while rows > 0 and (some := files[len(stats) : 2 * len(stats) + 1]):
         _inspect(some)
         for found in in_threads(partial(_scan_start, file, wanted, rows) for file in some):
             if rows > 0:
                 stats.append(found)
-                rows -= sum(piece.rows for piece in found.pieces)
-    return _joined(files[: len(stats)], [(index, 0) for index in range(len(stats))], stats)
+                rows -= sum(split.rows for split in found.pieces)
+    return _merged_source(files[: len(stats)], [(index, 0) for index in range(len(stats))], stats)
 
 
 def _scan_start(file: InputFile, wanted: Collection[str], rows: int) -> FileStats:
     is_hashed = file.size <= _QUICK_TO_HASH or file.kind.is_one_image or not file.stamp
-    file.digest, file.most_rows = digest_of(file) if is_hashed else f"{file.url} at {file.stamp}", rows
+    file.digest = digest_of(file) if is_hashed else f"{file.url} at {file.stamp}"
+    file.most_rows = rows
     return _scan_range(file, 0, wanted)
 
 
-def _joined(files: list[InputFile], ranges: list[tuple[int, int]], stats: list[FileStats]) -> Source:
-    whole, fields = FileStats(), dict[str, pa.Field]()
+def _merged_source(files: list[InputFile], ranges: list[tuple[int, int]], stats: list[FileStats]) -> Source:
+    """Join the scans of all ranges into a source: number the rows, and merge the columns' types."""
+    whole = FileStats()
+    fields = dict[str, pa.Field]()
     position = lines = 0
     for (index, start), found in zip(ranges, stats, strict=True):
         lines = lines if start else 0
         files[index].dialect |= found.dialect
-        for piece in filter(lambda piece: piece.rows, found.pieces):
-            whole.pieces.append(dataclasses.replace(piece, file=index, position=position, line=lines + piece.line))
-            position += piece.rows
+        for split in filter(lambda split: split.rows, found.pieces):
+            whole.pieces.append(dataclasses.replace(split, file=index, position=position, line=lines + split.line))
+            position += split.rows
         lines += found.lines
         whole.bad_rows += found.bad_rows
         for name, shape in (dict.fromkeys(files[index].partition, "string") | found.shapes).items():
             if found.schema is None or name not in found.schema.names:
                 whole.add_shape(name, shape)
-        for field in found.schema if found.schema and any(piece.rows for piece in found.pieces) else ():
+        for field in found.schema if found.schema and any(split.rows for split in found.pieces) else ():
             fields[field.name] = merge_fields(fields.get(field.name, field), field)
     for name, shape in whole.shapes.items():
         field = field_of(name, shape)
         fields[name] = merge_fields(fields.get(name, field), field)
 
-    for warning in itertools.islice((each for found in stats for each in found.warnings), _MOST_WARNINGS):
+    for warning in itertools.islice((each for found in stats for each in found.warnings), _MAX_WARNINGS):
         log.warning("%s", warning)
     if len(fields) > MAX_COLUMNS:
         raise too_many_columns()
@@ -137,32 +146,34 @@ def _joined(files: list[InputFile], ranges: list[tuple[int, int]], stats: list[F
     return Source(files, whole.pieces, pa.schema(field.with_type(storable(field.type)) for field in fields.values()))
 
 
-def read(file: InputFile, piece: Piece, carrying: Carrying | None = None) -> Iterator[Item]:
-    """Exactly the rows that the scan found in this piece."""
-    kind, count = file.kind, 0
+def read(file: InputFile, split: Piece, projection: Carrying | None = None) -> Iterator[Item]:
+    """Yield exactly the rows that the scan found in a split, or those of them that are selected."""
+    kind = file.kind
+    count = 0
     folder = posixpath.dirname(file.name)
-    if carrying and kind.read_carrying:
-        items = kind.read_carrying(file, piece, carrying)
-    elif piece.chosen and not kind.read_carrying:  # an Arrow format leaves the other rows out itself
-        wanted = set((piece.position + piece.offsets).tolist())
-        items = (item for item in kind.read(file, piece) if item.position in wanted)
+    if projection and kind.read_carrying:
+        items = kind.read_carrying(file, split, projection)
+    elif split.selected and not kind.read_carrying:  # an Arrow format leaves the other rows out itself
+        wanted = set((split.position + split.offsets).tolist())
+        items = (item for item in kind.read(file, split) if item.position in wanted)
     else:
-        items = kind.read(file, piece)
-    for item in itertools.islice(items, piece.rows):
-        item.position = piece.position + count
+        items = kind.read(file, split)
+    for item in itertools.islice(items, split.rows):
+        item.position = split.position + count
         item.folder = folder
         for name, value in file.partition.items():
             if name not in item.row:
-                item.row[name], item.line = value, None
+                item.row[name] = value
+                item.line = None
         item.size = item.size or weight(item.row)
         count += 1
         yield item
-    if count < piece.rows:
+    if count < split.rows:
         raise InputChanged(file.url)
 
 
 def read_columns(
-    file: InputFile, splits: list[Piece], names: Collection[str], most_rows: int, most_bytes: int
+    file: InputFile, splits: list[Piece], names: Collection[str], max_rows: int, max_bytes: int
 ) -> Iterator[pa.Table]:
     """Yield some columns of neighbouring splits of a file in an Arrow format, in tables of about these sizes.
 
@@ -171,22 +182,23 @@ def read_columns(
     assert file.kind.read_columns
 
     def size_of(batch: pa.RecordBatch) -> int:
-        return max(int(batch.get_total_buffer_size()), len(batch) * most_bytes // most_rows)
+        return max(int(batch.get_total_buffer_size()), len(batch) * max_bytes // max_rows)
 
     count = 0
-    for batches in in_lots(file.kind.read_columns(file, splits, names), size_of, most_bytes):
+    for batches in in_lots(file.kind.read_columns(file, splits, names), size_of, max_bytes):
         rows = pa.concat_tables(map(pa.table, batches))
         for name, value in file.partition.items():
             if name in names and name not in rows.column_names:
                 rows = rows.append_column(name, pa.repeat(pa.scalar(value, pa.string()), len(rows)))
         count += len(rows)
-        yield from (rows.slice(start, most_rows) for start in range(0, len(rows), most_rows))
+        yield from (rows.slice(start, max_rows) for start in range(0, len(rows), max_rows))
     if count != sum(split.rows for split in splits):
         raise InputChanged(file.url)
 
 
 def rows_of(source: Source) -> Iterator[Item]:
-    return (item for piece in source.pieces for item in read(source.files[piece.file], piece))
+    """Yield all the rows of a source, in order."""
+    return (item for split in source.pieces for item in read(source.files[split.file], split))
 
 
 def digest_of(file: InputFile) -> str:
@@ -206,6 +218,7 @@ def _scan_range(file: InputFile, start: int, wanted: Collection[str]) -> FileSta
 
 @contextmanager
 def refusing_to_read(file: InputFile) -> Iterator[None]:
+    """Turn any failure to read a file into a refusal, with a hint if the file seems to be of another format."""
     try:
         with refusing(f"Cannot read {file.url}"):
             yield

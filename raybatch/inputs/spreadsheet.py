@@ -1,4 +1,4 @@
-"""CSV as spreadsheets save it. Every cell is text, so that an id keeps its leading zeros."""
+"""Reads CSV and TSV files as people save them. Every cell is text, so that an id keeps its leading zeros."""
 
 import csv
 import io
@@ -14,8 +14,7 @@ from raybatch.errors import Refused
 from raybatch.inputs import formula_guard, headers
 from raybatch.inputs.files import InputFile
 from raybatch.inputs.formats import MAX_LINE_BYTES, FileStats, Format, Piece, line_too_long
-from raybatch.inputs.headers import filled
-from raybatch.inputs.odd_rows import OddRows
+from raybatch.inputs.headers import OddRowFinder, filled
 from raybatch.records import Fields, Item, in_lots
 
 _SEPARATORS = ",;\t|"
@@ -27,6 +26,7 @@ _ENCLOSED = re.compile(r'"(?:[^"]++|"")*+"')
 
 
 def _inspect(file: InputFile) -> None:
+    """Refuse a file that is not UTF-8 text."""
     with file.open() as stream:
         before, nul, _ = stream.read(_HEAD_BYTES).partition(b"\0")
     if nul and not (b"\n" in before and as_text(before) is not before):  # damaged text has a line before its first NUL
@@ -38,9 +38,13 @@ def _not_text(file: InputFile) -> Refused:
 
 
 def scan(file: InputFile, wanted: Collection[str], start: int) -> FileStats:
-    """`wanted` holds the columns that the job reads, which tell the header from a title above it."""
+    """Find a file's dialect, and count its rows.
+
+    `wanted` holds the columns that the job reads, which tell the header from a title above it.
+    """
     dialect = _find_header(file, wanted)
-    found, odd = FileStats(pieces=[Piece(0)], dialect=dialect), OddRows(file)
+    found = FileStats(pieces=[Piece(0)], dialect=dialect)
+    odd = OddRowFinder(file)
     if dialect:
         with file.open() as stream:
             if formula_guard.is_in(stream):
@@ -57,8 +61,8 @@ def scan(file: InputFile, wanted: Collection[str], start: int) -> FileStats:
     return found
 
 
-def read(file: InputFile, piece: Piece) -> Iterator[Item]:
-    return _items(file, file.dialect, piece.position)
+def read(file: InputFile, split: Piece) -> Iterator[Item]:
+    return _items(file, file.dialect, split.position)
 
 
 def _is_tsv(file: InputFile) -> bool:
@@ -66,14 +70,14 @@ def _is_tsv(file: InputFile) -> bool:
 
 
 def _quoting(file: InputFile, dialect: Fields) -> str:
-    """CSV has quoting. TSV has none, unless the file shows that it has."""
+    """Return "csv" or "none", the file's quoting. CSV has quoting. TSV has none, unless the file shows that it has."""
     if dialect["separator"] != "\t":
         return "csv"
     with _text_lines(file) as first, _text_lines(file) as second:
         most = file.most_rows and max(file.most_rows, _QUOTING_SEARCH_ROWS)
-        plain = itertools.islice(_body(first, dialect | {"quoting": "none"}), most)
-        readings = plain, itertools.islice(_body(second, dialect), most)
-        verdict = _has_quoting(*readings, len(dialect["names"]), not _is_tsv(file), dialect["is_header_quoted"])
+        plain = itertools.islice(_body_reader(first, dialect | {"quoting": "none"}), most)
+        both_parses = plain, itertools.islice(_body_reader(second, dialect), most)
+        verdict = _has_quoting(*both_parses, len(dialect["names"]), not _is_tsv(file), dialect["is_header_quoted"])
     if verdict is None:
         raise Refused(
             f"{file.url} has cells that begin with a quote, which may enclose the cell or be part of its text. "
@@ -82,7 +86,8 @@ def _quoting(file: InputFile, dialect: Fields) -> str:
     return "csv" if verdict else "none"
 
 
-def _body(lines: Iterator[str], dialect: Fields) -> Any:
+def _body_reader(lines: Iterator[str], dialect: Fields) -> Any:
+    """Return a `csv.reader` of the lines below the header."""
     return csv.reader(
         itertools.islice(lines, dialect["header_line"], None),
         delimiter=dialect["separator"],
@@ -109,19 +114,23 @@ def _text_lines(file: InputFile) -> Iterator[Iterator[str]]:
 
 
 def _find_header(file: InputFile, wanted: Collection[str]) -> Fields:
+    """Return the dialect that a file's first lines show: its separator, header line and names. It may be empty."""
     with _text_lines(file) as lines:
         with_text = (each for each in _records(lines) if each[1].strip(_SEPARATORS + ' "\r\n'))
-        lots = in_lots(with_text, lambda each: len(each[1]), _HEADER_SEARCH_CHARACTERS, _HEADER_SEARCH_LINES)
-        texts = dict(next(lots, []))
-    texts = {number: line for number, line in texts.items() if _split(line)[1][0].lower() != "sep="}  # Excel's hint
+        groups = in_lots(with_text, lambda each: len(each[1]), _HEADER_SEARCH_CHARACTERS, _HEADER_SEARCH_LINES)
+        texts = dict(next(groups, []))
+    texts = {
+        number: line for number, line in texts.items() if _parse_line(line)[1][0].lower() != "sep="
+    }  # Excel's hint
     if not texts:
         return {}
     given = file.dialect.get("header")
     marks = _separator_for(given, list(texts.values()), _is_tsv(file)) if given else _SEPARATORS
-    splits = {number: _split(line, marks) for number, line in texts.items()}
-    header = headers.find(file.url, "line", {number: cells for number, (_, cells) in splits.items()}, wanted, given)
-    number, names = header.number, header.names
-    separator = "\t" if len(names) == 1 and _is_tsv(file) else splits[number][0]  # so its one column may hold commas
+    parsed = {number: _parse_line(line, marks) for number, line in texts.items()}
+    header = headers.find(file.url, "line", {number: cells for number, (_, cells) in parsed.items()}, wanted, given)
+    number = header.number
+    names = header.names
+    separator = "\t" if len(names) == 1 and _is_tsv(file) else parsed[number][0]  # so its one column may hold commas
     if not header.is_in_the_file:  # where ", " may be within a text
         is_spaced = separator != "\t" and all(f"{separator} " in line for line in texts.values())
         found = {"separator": separator, "is_spaced": is_spaced, "names": names, "is_header_quoted": False}
@@ -133,24 +142,24 @@ def _find_header(file: InputFile, wanted: Collection[str]) -> Fields:
 
 
 def _separator_for(names: list[str], lines: list[str], is_tsv: bool) -> str:
-    """The one that gives the most lines a cell for each name."""
+    """Return the separator that gives the most lines a cell for each name."""
     marks = "\t" if is_tsv else _SEPARATORS
 
     def fit(mark: str) -> tuple[int, int]:
-        rows = [_split(line, mark)[1] for line in lines]
-        doubts = sum(_doubts(line, mark, cells) for line, cells in zip(lines, rows, strict=True))
-        return sum(len(cells) == len(names) for cells in rows), -doubts
+        rows = [_parse_line(line, mark)[1] for line in lines]
+        signs = sum(_misparse_signs(line, mark, cells) for line, cells in zip(lines, rows, strict=True))
+        return sum(len(cells) == len(names) for cells in rows), -signs
 
     return max(marks, key=fit)
 
 
-def _doubts(line: str, separator: str, cells: list[str]) -> int:
-    """A mark within a text leaves quotes in the cells, and has a space after it."""
+def _misparse_signs(line: str, separator: str, cells: list[str]) -> int:
+    """Count the signs that a separator is really part of a text: it leaves quotes in cells, or a space follows it."""
     return "".join(cells).count('"') + (f"{separator} " in line and f'{separator} "' not in line)
 
 
 def _records(lines: Iterator[str]) -> Iterator[tuple[int, str]]:
-    """Each with the number of its last line, since a quoted cell may hold line breaks."""
+    """Yield each record with the number of its last line, since a quoted cell may hold line breaks."""
     numbered = enumerate(lines, 1)
     for number, record in numbered:
         is_open = False
@@ -158,24 +167,28 @@ def _records(lines: Iterator[str]) -> Iterator[tuple[int, str]]:
             before_the_quote = f",{record}".replace('""', "").rpartition('"')[0].rstrip(" ")
             is_open = before_the_quote[-1] in _SEPARATORS
         for _, line in itertools.islice(numbered, _HEADER_SEARCH_LINES if is_open else 0):
-            number, record = number + 1, record + line
+            number = number + 1
+            record = record + line
             if record.count('"') % 2 == 0:
                 break
         yield number, record
 
 
-def _split(line: str, marks: str = _SEPARATORS) -> tuple[str, list[str]]:
-    """The separator that gives a line the most cells, and those cells."""
+def _parse_line(line: str, marks: str = _SEPARATORS) -> tuple[str, list[str]]:
+    """Return the separator that gives a line the most cells, and those cells."""
     lines = list(io.StringIO(line, newline=""))
-    splits = ((mark, next(csv.reader(lines, delimiter=mark, skipinitialspace=True))) for mark in marks)
-    separator, cells = max(splits, key=lambda split: (len(split[1]), -_doubts(line, *split)))
+    parsed = ((mark, next(csv.reader(lines, delimiter=mark, skipinitialspace=True))) for mark in marks)
+    separator, cells = max(parsed, key=lambda each: (len(each[1]), -_misparse_signs(line, *each)))
     return separator, [cell.strip() for cell in cells]
 
 
 def _items(file: InputFile, dialect: Fields, position: int) -> Iterator[Item]:
-    names, skipped = dialect["names"], dialect["header_line"]
+    """Yield a file's rows. One with more cells than the header has an error."""
+    names = dialect["names"]
+    skipped = dialect["header_line"]
     with _text_lines(file) as lines:
-        records, is_guarded = _body(lines, dialect), dialect.get("is_guarded")
+        records = _body_reader(lines, dialect)
+        is_guarded = dialect.get("is_guarded")
         number = skipped + 1
         try:
             for cells in records:
@@ -201,18 +214,18 @@ def _items(file: InputFile, dialect: Fields, position: int) -> Iterator[Item]:
 def _has_quoting(
     as_plain: Iterable[list[str]], as_quoted: Iterator[list[str]], width: int, by_default: bool, is_header_quoted: bool
 ) -> bool | None:
-    """Whether quotes enclose a TSV's cells, from its rows as each reading gives them. None where it does not show."""
-    plain = _signs(as_plain, width)
+    """Return whether quotes enclose a TSV's cells, from its rows as parsed both ways. None means that it is unclear."""
+    plain = _quoting_evidence(as_plain, width)
     if not plain["starts with a quote"]:
         return by_default or is_header_quoted
     is_shown = is_header_quoted or plain["doubled"] > 0
     try:
-        quoted = _signs(as_quoted, width)
+        quoted = _quoting_evidence(as_quoted, width)
     except csv.Error:
         return None if plain["ragged"] and (is_shown or by_default) else False
     if quoted["ragged"] != plain["ragged"]:
         return quoted["ragged"] < plain["ragged"]
-    if quoted["rows"] != plain["rows"]:  # each reading gives a whole table, and not the same one
+    if quoted["rows"] != plain["rows"]:  # each parse gives a whole table, and not the same one
         return True if is_header_quoted else None if is_shown or by_default or width == 1 else False
     if is_shown or by_default:
         return True
@@ -221,7 +234,8 @@ def _has_quoting(
     return None if may_be and not plain["bare"] else False
 
 
-def _signs(rows: Iterable[list[str]], width: int) -> Counter[str]:
+def _quoting_evidence(rows: Iterable[list[str]], width: int) -> Counter[str]:
+    """Count the rows, the ragged rows, and the cells with each use of quotes."""
     signs: Counter[str] = Counter()
     for cells in rows:
         if any(cell.strip() for cell in cells):

@@ -1,4 +1,4 @@
-"""Tables in memory: each kind as Arrow, and with a job's results as that kind again."""
+"""Converts tables in memory (pandas, Polars, Arrow, Hugging Face, lists) to Arrow, and results back to their kind."""
 
 import base64
 import io
@@ -19,27 +19,30 @@ import pyarrow.parquet as pq
 from raybatch import column_types
 from raybatch.errors import NoRows, Refused, RowError, refusing
 from raybatch.inputs.arrow_rows import items_of
-from raybatch.inputs.features import Meanings
+from raybatch.inputs.files import hashes_of
 from raybatch.inputs.formats import Offsets
-from raybatch.inputs.steady import hashes_of
+from raybatch.inputs.splits import FeatureDecoder
 from raybatch.records import Fields, Row
 
 Table = Any  # one of KINDS
 _FOLDER_PREFIX = "raybatch-table-"
-_GROUP_ROWS, _GROUP_BYTES = 10_000, 64 << 20
+_GROUP_ROWS = 10_000
+_GROUP_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
 class Kind:
+    """The conversions for one library's tables."""
+
     as_arrow: Callable[[Table], pa.Table]
-    # From the table: these rows with these columns, as they are. The results follow them.
+    # Returns these rows and columns of the table as they are, followed by the results' columns.
     with_results: Callable[[Table, Offsets, list[str], pa.Table], Table]
-    # As earlier releases read it, for the runs that they began.
+    # Converts as earlier releases did, for the runs that they began.
     as_arrow_before: Callable[[Table], pa.Table] | None = None
 
 
 def _column_of(name: str, given: Sequence[object]) -> tuple[pa.Field, pa.ChunkedArray]:
-    """Typed as a file of JSON lines would be, except that 1 beside 1.5 stays 1."""
+    """Return Python values as a column, typed as in a file of JSON lines, except that 1 beside 1.5 stays 1."""
     values = list(map(_plain, given))
     try:
         shapes = dict.fromkeys(map(column_types.shape_of, values))  # in order, so that the bytes are the same each time
@@ -56,6 +59,7 @@ def _column_of(name: str, given: Sequence[object]) -> tuple[pa.Field, pa.Chunked
 
 
 def _plain(value: Any, is_for_json: bool = False) -> object:
+    """Return a value without the types of NumPy, pandas and PIL. A missing value becomes None."""
     if isinstance(value, str):
         return value
     if isinstance(value, np.ndarray | np.generic):
@@ -74,7 +78,7 @@ def _plain(value: Any, is_for_json: bool = False) -> object:
 
 
 def _of_numpy(value: Any) -> object:
-    """NumPy's own `tolist` gives a time in nanoseconds as an integer."""
+    """Return a NumPy value as a Python one. NumPy's own `tolist` gives a time in nanoseconds as an integer."""
     if value.dtype.kind not in "Mm" or np.datetime_data(value.dtype)[0] != "ns":
         return value.tolist()
     return list(map(_of_numpy, value)) if value.ndim else pa.array(value.reshape(1))[0].as_py()
@@ -92,25 +96,26 @@ def _rows_as_arrow(rows: list[Row]) -> pa.Table:
     return _of_columns([_column_of(str(name), [row.get(name) for row in rows]) for name in names])
 
 
-def _rows_with(rows: list[Row], chosen: Offsets, kept: list[str], results: pa.Table) -> list[Row]:
+def _rows_with(rows: list[Row], selected: Offsets, kept: list[str], results: pa.Table) -> list[Row]:
     names = set(kept)
-    own = ({name: value for name, value in rows[index].items() if str(name) in names} for index in chosen.tolist())
+    own = ({name: value for name, value in rows[index].items() if str(name) in names} for index in selected.tolist())
     return [row | item.row for row, item in zip(own, items_of(results), strict=True)]
 
 
 def _pandas_as_arrow(frame: Any) -> pa.Table:
-    """The levels of a named index come first, as columns. One without a name of its own is `level_N`."""
+    """Convert a DataFrame. The levels of a named index come first, and one without a name of its own is `level_N`."""
     import pandas
 
-    index, made = frame.index, _pandas_columns(frame, keeps_arrays=True)
+    index = frame.index
+    result = _pandas_columns(frame, keeps_arrays=True)
     for level in reversed(range(index.nlevels)) if any(name is not None for name in index.names) else ():
         name = f"level_{level}" if index.names[level] is None else str(index.names[level])
         values = _pandas_columns(pandas.DataFrame({name: index.get_level_values(level)}))
-        if name not in made.column_names:
-            made = _with_first(values.field(0), values[0], made)
-        elif not made.select([made.column_names.index(name)]).equals(values):  # or set_index has kept its column
-            made = _with_first(values.field(0).with_name(f"level_{level}"), values[0], made)
-    return made
+        if name not in result.column_names:
+            result = _with_first(values.field(0), values[0], result)
+        elif not result.select([result.column_names.index(name)]).equals(values):  # or set_index has kept its column
+            result = _with_first(values.field(0).with_name(f"level_{level}"), values[0], result)
+    return result
 
 
 def _with_first(field: pa.Field, values: pa.ChunkedArray, rows: pa.Table) -> pa.Table:
@@ -118,13 +123,16 @@ def _with_first(field: pa.Field, values: pa.ChunkedArray, rows: pa.Table) -> pa.
 
 
 def _are_typed_arrays(series: Any) -> bool:
-    """True for a column of lists of one type, as pandas holds Arrow's."""
+    """Return whether a column holds lists of one type, as pandas holds Arrow's."""
     kinds = {value.dtype if getattr(value, "ndim", 0) == 1 else object for value in series if value is not None}
     return len(kinds) == 1 and getattr(kinds.pop(), "kind", "O") in "biufMm"
 
 
 def _pandas_columns(frame: Any, keeps_arrays: bool = False) -> pa.Table:
-    """Arrow would give the dicts of a column each other's keys, and refuse one of mixed types."""
+    """Convert a DataFrame's columns.
+
+    Arrow's own conversion would give the dicts of a column each other's keys, and refuse one of mixed types.
+    """
 
     def column(name: str, series: Any) -> tuple[pa.Field, pa.ChunkedArray]:
         with suppress(pa.ArrowException):
@@ -138,11 +146,13 @@ def _pandas_columns(frame: Any, keeps_arrays: bool = False) -> pa.Table:
     return _of_columns([column(str(name), series) for name, series in frame.items()])
 
 
-def _pandas_with(frame: Any, chosen: Offsets, kept: list[str], results: pa.Table) -> Any:
+def _pandas_with(frame: Any, selected: Offsets, kept: list[str], results: pa.Table) -> Any:
     import pandas
 
-    places = {str(name): index for index, name in enumerate(frame.columns)}
-    made = frame.iloc[chosen, [places[name] for name in kept if name in places]].copy()  # the others are its index
+    indexes = {str(name): index for index, name in enumerate(frame.columns)}
+    result = frame.iloc[
+        selected, [indexes[name] for name in kept if name in indexes]
+    ].copy()  # the others are its index
     for field in results.schema:
         column = results.select([field.name])
         if column_types.is_json(field) or (
@@ -152,18 +162,19 @@ def _pandas_with(frame: Any, chosen: Offsets, kept: list[str], results: pa.Table
         else:
             has_gaps = pa.types.is_integer(field.type) and column[0].null_count  # which would make floats of them
             series = column[0].to_pandas(types_mapper=pandas.ArrowDtype if has_gaps else None)
-        made[field.name] = series.set_axis(made.index)
-    return made
+        result[field.name] = series.set_axis(result.index)
+    return result
 
 
-def _arrow_with(rows: pa.Table, chosen: Offsets, kept: list[str], results: pa.Table) -> pa.Table:
+def _arrow_with(rows: pa.Table, selected: Offsets, kept: list[str], results: pa.Table) -> pa.Table:
     own = rows.select(kept)
-    if kept and not np.array_equal(chosen, np.arange(len(rows))):
+    if kept and not np.array_equal(selected, np.arange(len(rows))):
         own = own.cast(pa.schema(each.with_type(column_types.storable(each.type)) for each in own.schema))
-        batches, start = [], 0
+        batches = []
+        start = 0
         for batch in own.to_batches():  # the table's own take would join its chunks, and fail past 2 GB
-            low, high = chosen.searchsorted([start, start + len(batch)])
-            batches.append(batch.take(chosen[low:high] - start))
+            low, high = selected.searchsorted([start, start + len(batch)])
+            batches.append(batch.take(selected[low:high] - start))
             start += len(batch)
         own = pa.Table.from_batches(batches, own.schema)
     return pa.table([*own.columns, *results.columns], schema=pa.schema([*own.schema, *results.schema]))
@@ -178,28 +189,30 @@ def _polars_as_arrow(frame: Any) -> pa.Table:
     return _of_columns(list(map(column, frame.get_columns())))
 
 
-def _polars_with(frame: Any, chosen: Offsets, kept: list[str], results: pa.Table) -> Any:
+def _polars_with(frame: Any, selected: Offsets, kept: list[str], results: pa.Table) -> Any:
     import polars
 
-    return polars.DataFrame([*(frame[name].gather(chosen) for name in kept), *polars.DataFrame(results).get_columns()])
+    return polars.DataFrame(
+        [*(frame[name].gather(selected) for name in kept), *polars.DataFrame(results).get_columns()]
+    )
 
 
 def _dataset_as_arrow(dataset: Any) -> pa.Table:
-    """Returns what the dataset's saved copy is read as, in which a class label is its name."""
+    """Return what the dataset's saved copy is read as, in which a class label is its name."""
     rows = _dataset_as_stored(dataset).replace_schema_metadata(dataset.features.arrow_schema.metadata)
-    return Meanings.of_a_dataset(rows.schema)(rows)
+    return FeatureDecoder.for_dataset(rows.schema)(rows)
 
 
 def _dataset_as_stored(dataset: Any) -> pa.Table:
     return dataset.with_format("arrow")[:]
 
 
-def _dataset_with(dataset: Any, chosen: Offsets, kept: list[str], results: pa.Table) -> Any:
+def _dataset_with(dataset: Any, selected: Offsets, kept: list[str], results: pa.Table) -> Any:
     import datasets
 
     features = {name: dataset.features[name] for name in kept} | datasets.Features.from_arrow_schema(results.schema)
     info = datasets.DatasetInfo(features=datasets.Features(features))
-    return datasets.Dataset(_arrow_with(_dataset_as_stored(dataset), chosen, kept, results), info, dataset.split)
+    return datasets.Dataset(_arrow_with(_dataset_as_stored(dataset), selected, kept, results), info, dataset.split)
 
 
 KINDS = {
@@ -212,7 +225,7 @@ KINDS = {
 
 
 def kind_of(rows: Table) -> Kind:
-    """Whoever has such a table has imported its library."""
+    """Return the conversions for a table. It imports no library, since whoever has such a table has done so."""
     for (module, name), kind in KINDS.items():
         if module in sys.modules and isinstance(rows, getattr(sys.modules[module], name, ())):
             return kind
@@ -223,10 +236,13 @@ def kind_of(rows: Table) -> Kind:
 
 
 @contextmanager
-def with_a_file_for_input(fields: Fields, begun_with: Callable[[Fields], str | None] | None = None) -> Iterator[Fields]:
-    """A job's fields, with a file in the place of a table. The same table gives the same bytes, and so can resume.
+def with_a_file_for_input(
+    fields: Fields, stored_digest: Callable[[Fields], str | None] | None = None
+) -> Iterator[Fields]:
+    """Give a job's fields, with a temporary Parquet file in the place of a table in memory.
 
-    `begun_with` returns the hash of the file with which the job's stored run began, if it has one.
+    The same table gives the same bytes, and so can resume. `stored_digest` returns the hash of the file with which the
+    job's stored run began, if it has one.
     """
     given = fields.get("input")
     if given is None or isinstance(given, str | os.PathLike):
@@ -239,7 +255,11 @@ def with_a_file_for_input(fields: Fields, begun_with: Callable[[Fields], str | N
             if not (rows.num_rows and rows.num_columns) and not fields.get("allow_empty"):
                 raise NoRows("The input has no rows: the table is empty.")
             _write(rows, path := f"{folder}/table.parquet")
-            if kind.as_arrow_before and begun_with and (digest := begun_with(fields)) not in (None, hashes_of(path)[0]):
+            if (
+                kind.as_arrow_before
+                and stored_digest
+                and (digest := stored_digest(fields)) not in (None, hashes_of(path)[0])
+            ):
                 _write(kind.as_arrow_before(given), earlier := f"{folder}/earlier.parquet")
                 if hashes_of(earlier)[0] == digest:
                     os.replace(earlier, path)
@@ -247,7 +267,7 @@ def with_a_file_for_input(fields: Fields, begun_with: Callable[[Fields], str | N
 
 
 def is_from_memory(url: str) -> bool:
-    """True if `with_a_file_for_input` has made this file."""
+    """Return whether `with_a_file_for_input` has made this file."""
     return os.path.dirname(url).startswith(os.path.join(tempfile.gettempdir(), _FOLDER_PREFIX))
 
 

@@ -1,20 +1,20 @@
-"""A text or Markdown file as one row."""
+"""Reads a whole text, Markdown or image file as one row. An image's folder is often its class."""
 
 import io
 import posixpath
 from collections.abc import Collection, Iterator
 
-from raybatch.inputs.files import InputFile
+from raybatch.inputs.files import InputChanged, InputFile
 from raybatch.inputs.formats import MAX_LINE_BYTES, FileStats, Format, Piece
 from raybatch.records import Item
 
 
-def _scan(file: InputFile, wanted: Collection[str], start: int) -> FileStats:
+def _scan_text(file: InputFile, wanted: Collection[str], start: int) -> FileStats:
     return FileStats([Piece(0, 1, file.size)], shapes=dict.fromkeys(("name", "folder", "text"), "string"))
 
 
-def _read(file: InputFile, piece: Piece) -> Iterator[Item]:
-    item = Item(piece.position, {"name": file.name, "folder": posixpath.dirname(file.name), "text": None})
+def _read_text(file: InputFile, split: Piece) -> Iterator[Item]:
+    item = Item(split.position, {"name": file.name, "folder": posixpath.dirname(file.name), "text": None})
     with file.open() as stream:
         data = stream.read(MAX_LINE_BYTES + 1)
     if len(data) > MAX_LINE_BYTES:
@@ -27,4 +27,22 @@ def _read(file: InputFile, piece: Piece) -> Iterator[Item]:
     yield item
 
 
-FORMAT = Format((".txt", ".md", ".markdown"), _scan, _read, is_slow_to_scan=False, is_one_row=True, rank=4)
+TEXT_FORMAT = Format(
+    (".txt", ".md", ".markdown"), _scan_text, _read_text, is_slow_to_scan=False, is_one_row=True, rank=4
+)
+
+
+def _scan_image(file: InputFile, wanted: Collection[str], start: int) -> FileStats:
+    return FileStats([Piece(0, 1, len(file.url))], shapes=dict.fromkeys(("name", "folder", "image"), "string"))
+
+
+def _read_image(file: InputFile, split: Piece) -> Iterator[Item]:
+    if file.digest and file.has_changed():
+        raise InputChanged(file.url)
+    yield Item(split.position, {"name": file.name, "folder": posixpath.dirname(file.name), "image": file.url})
+
+
+_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff")
+IMAGE_FORMAT = Format(
+    _IMAGE_SUFFIXES, _scan_image, _read_image, is_one_row=True, is_one_image=True, may_be_compressed=False, rank=1
+)

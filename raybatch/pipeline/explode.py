@@ -52,9 +52,12 @@ class ForEach:
 
     def lists_in(self, rows: pa.Table) -> tuple[pa.LargeListArray, Mask]:
         """Return each row's list, and a mask of the rows that hold something other than a list."""
-        field, values, path = rows.schema.field(self.column), rows[self.column].combine_chunks(), list(self._path)
+        field = rows.schema.field(self.column)
+        values = rows[self.column].combine_chunks()
+        path = list(self._path)
         while path and pa.types.is_struct(field.type):
-            field, values = field.type.field(path[0]), pc.struct_field(values, [path.pop(0)])
+            field = field.type.field(path[0])
+            values = pc.struct_field(values, [path.pop(0)])
         if _is_list(field.type) and not path:
             return values.cast(pa.large_list(field.type.value_type)), np.zeros(len(rows), bool)
         found = values.to_pylist(maps_as_pydicts="lossy")
@@ -63,8 +66,8 @@ class ForEach:
             found = [_value_at(each, key) for each in found]
         lists = [each if isinstance(each, list) else [] for each in found]
         elements = table([{ITEM: element} for each in lists for element in each], pa.schema([json_field(ITEM)]))
-        made = pa.LargeListArray.from_arrays(np.cumsum([0, *map(len, lists)]), elements[0].combine_chunks())
-        return made, np.array([not isinstance(each, list | None) for each in found], bool)
+        result = pa.LargeListArray.from_arrays(np.cumsum([0, *map(len, lists)]), elements[0].combine_chunks())
+        return result, np.array([not isinstance(each, list | None) for each in found], bool)
 
     def explode(self, rows: pa.Table, visible: pa.Table, among: Mask) -> Iterator[Exploded]:
         """Yield one row for each element, in chunks that are small enough to copy.

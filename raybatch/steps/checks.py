@@ -1,4 +1,4 @@
-"""Every step is held against the columns that will reach it, before the first one runs."""
+"""Checks every step against the columns that will reach it, before the first one runs."""
 
 import pyarrow as pa
 
@@ -14,7 +14,9 @@ from raybatch.steps.step import Step
 
 
 def check(steps: list[Step], inputs: pa.Schema) -> None:
-    rows, taken = inputs.empty_table(), list(inputs.names)
+    """Refuse steps whose names, conditions or templates do not fit the columns that will reach them."""
+    rows = inputs.empty_table()
+    taken = list(inputs.names)
     for name in filter(lambda name: name.startswith(columns.OWN), taken):
         raise Refused(f"The input's column '{name}' has a name that a job of steps keeps for itself.")
     for step in steps:
@@ -27,12 +29,12 @@ def check(steps: list[Step], inputs: pa.Schema) -> None:
                 item = ForEach(for_each, step.view.before(rows, step.index, has_item=False).schema).item
                 rows = rows.append_column(item.with_name(columns.of_step(ITEM, step.index)), pa.nulls(0, item.type))
                 _check_items(step, taken)
-            _check_readers(step, step.view.before(rows, step.index).schema)
+            _check_column_uses(step, step.view.before(rows, step.index).schema)
             rows = step.without_results(rows)
 
 
 def kept_inputs(job: Job, steps: list[Step]) -> list[str]:
-    """The field `columns`. What the steps add is kept in any case."""
+    """Return the input columns that the field `columns` keeps. What the steps add is kept in any case."""
     view = steps[0].view
     added = {name.casefold() for name in view.added(len(steps))}
     asked = job.columns and [name for name in job.columns if name.casefold() not in added]
@@ -40,6 +42,7 @@ def kept_inputs(job: Job, steps: list[Step]) -> list[str]:
 
 
 def _check_items(step: Step, inputs: list[str]) -> None:
+    """Refuse a for_each whose column of elements would take the name of an input column or a step."""
     others = [*inputs, *(each.name or "" for each in step.view.steps)]
     for name, stored in step.view.added(step.index).items():
         if stored.startswith(f"{columns.OWN}{ITEM}") and name.casefold() in map(str.casefold, others):
@@ -52,15 +55,17 @@ def _refuse_later_steps(step: Step, user: str, name: str) -> None:
             raise Refused(f"{user} uses '{name}', which is {'this very' if index == step.index else 'a later'} step.")
 
 
-def _check_readers(step: Step, seen: pa.Schema) -> None:
-    task, added = step.recipe.task, step.view.added(step.index)
-    step.row_filter(seen)
+def _check_column_uses(step: Step, visible: pa.Schema) -> None:
+    """Check a step's conditions, settings and templates against the columns that it sees."""
+    task = step.recipe.task
+    added = step.view.added(step.index)
+    step.row_filter(visible)
     if step.recipe.postprocess and not step.name:
         raise Refused("With for_each or when, postprocess needs a name for the column of what it returns.")
     read = {*task.setting_columns, *(() if task.template or step.recipe.preprocess else task.prompt_columns)}
     for name in (name for name in added if name.casefold() in read):
         raise Refused(f"It would take the results of the step {name} for its own {name}. Give that step another name.")
-    task.check_templates(seen.names)
+    task.check_templates(visible.names)
     if step.recipe.preprocess:  # which may give the templates anything
         return
     for template in task.templates():
@@ -68,5 +73,5 @@ def _check_readers(step: Step, seen: pa.Schema) -> None:
             _refuse_later_steps(step, f"The {template.name}", name)
         for root, *path in template.paths():
             if column := spelled_as(str(root), added):
-                field_at(seen.field(column), path, f"The {template.name}")
-    task.check_columns(seen.names)
+                field_at(visible.field(column), path, f"The {template.name}")
+    task.check_columns(visible.names)

@@ -1,4 +1,4 @@
-"""Each step as a job of its own, with the defaults that it takes from the top."""
+"""Makes each step a job of its own, with the defaults that it takes from the whole job."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,28 +9,30 @@ from raybatch.job.fields import OF_EACH_STEP, InputFields, Job, OutputFields, St
 from raybatch.pipeline.recipe import unhonoured
 from raybatch.records import Fields, without_nulls
 
-_ALSO_OF_A_STEP = ("seed", "gpu_hour_price", "token_prices", "max_error_rate")
-OF_THE_WHOLE_JOB = {*InputFields.model_fields, *OutputFields.model_fields, "columns", "steps"} - {*_ALSO_OF_A_STEP}
-_PASSED_DOWN = ("part_rows", "retry_failed", "verbose", "max_cost", "allow_empty", "accept_changes")
+_ALSO_STEP_FIELDS = ("seed", "gpu_hour_price", "token_prices", "max_error_rate")
+OF_THE_WHOLE_JOB = {*InputFields.model_fields, *OutputFields.model_fields, "columns", "steps"} - {*_ALSO_STEP_FIELDS}
+_INHERITED_FIELDS = ("part_rows", "retry_failed", "verbose", "max_cost", "allow_empty", "accept_changes")
 
 
 @contextmanager
 def in_step(name: object) -> Iterator[None]:
-    """Puts the step's name before a message."""
+    """Put the step's name before the message of any error."""
     try:
         yield
     except RaybatchError as error:
         if not name:
             raise
         message = f"Step {name}: {error}"
-        raise (
-            Paused(message, error.exit_status) if isinstance(error, Paused) else type(error)(message)
-        ) from error.__cause__
+        named = Paused(message, error.exit_status) if isinstance(error, Paused) else type(error)(message)
+        raise named from error.__cause__
 
 
 def steps_of(job: Job) -> list[Job]:
+    """Return a job for each step, checked. A job with no `steps` is one step."""
     given = {name: getattr(job, name) for name in job.model_fields_set - {"where"}}
-    defaults = {name: value for name, value in given.items() if name in _PASSED_DOWN or name not in OF_THE_WHOLE_JOB}
+    defaults = {
+        name: value for name, value in given.items() if name in _INHERITED_FIELDS or name not in OF_THE_WHOLE_JOB
+    }
     if job.model == OF_EACH_STEP:
         del defaults["model"]
     if not job.steps:
@@ -39,19 +41,20 @@ def steps_of(job: Job) -> list[Job]:
         return [validated(Job, defaults | {"input": job.input, "output": job.output})]
     for name in without_nulls(defaults).keys() & StepFields.model_fields:
         raise Refused(f"{name} belongs to one step, and cannot be every step's default.")
-    made: dict[str, Job] = {}
+    steps_by_name: dict[str, Job] = {}
     for number, own in enumerate(job.steps, 1):
         with in_step(f"{own.get('name') or number!s:.64}"):
-            step = _step(own, defaults, job)
-            if (key := str(step.name).casefold()) in made:
+            step = _step_job(own, defaults, job)
+            if (key := str(step.name).casefold()) in steps_by_name:
                 raise Refused("Two steps have this name.")
             if step.follows:
-                _check_follows(step, own, {str(each.name): each for each in made.values()})
-            made[key] = step
-    return list(made.values())
+                _check_follows(step, own, {str(each.name): each for each in steps_by_name.values()})
+            steps_by_name[key] = step
+    return list(steps_by_name.values())
 
 
-def _step(own: Fields, defaults: Fields, job: Job) -> Job:
+def _step_job(own: Fields, defaults: Fields, job: Job) -> Job:
+    """Return one step's job, from its own fields and the defaults that it has a use for."""
     for name in own.keys() & OF_THE_WHOLE_JOB:
         raise Refused(f"{name} is for the whole job. Give it beside steps.")
     if not own.get("name"):
@@ -61,13 +64,14 @@ def _step(own: Fields, defaults: Fields, job: Job) -> Job:
     if "model" not in fields:
         raise Refused("It has no model. Give one in the step, or beside steps.")
     # A default is for the steps that have a use for it. An image is in the conversation already.
-    unused = {name for name, _ in unhonoured(validated(Job, fields))} | (
-        {"image_column"} if own.get("follows") else set()
-    )
+    unused = {name for name, _ in unhonoured(validated(Job, fields))}
+    if own.get("follows"):
+        unused.add("image_column")
     return validated(Job, {name: value for name, value in fields.items() if name in own or name not in unused})
 
 
 def _check_follows(step: Job, own: Fields, earlier: dict[str, Job]) -> None:
+    """Refuse a `follows` that names no earlier conversation, or that the step cannot continue."""
     if not (followed := earlier.get(str(step.follows))):
         raise Refused(f"follows names '{step.follows}', which is no earlier step.{suggest(str(step.follows), earlier)}")
     for each in (followed, step):

@@ -26,7 +26,8 @@ def blanked(rows: pa.Table, dropped: list[str], steps: list[Step]) -> pa.Table:
         rows = with_column(rows, field, pa.nulls(len(rows), field.type))
     for step in steps:
         if followers := [later.index for later in steps if step.name and later.job.follows == step.name]:
-            failed_at, name = rows[FAILED_AT], columns.conversation_of(step.index)
+            failed_at = rows[FAILED_AT]
+            name = columns.conversation_of(step.index)
             is_needed = pc.less_equal(failed_at, max(followers)).fill_null(False)
             rows = with_column(rows, name, pc.if_else(is_needed, rows[name], None))
     return rows
@@ -54,12 +55,14 @@ def restored(failed: Tables, inputs: Tables, dropped: list[str]) -> Tables:
         if not len(rows):
             yield rows
         while len(rows):
-            wanted, held = columns.positions_of(rows), columns.positions_of(given)
+            wanted = columns.positions_of(rows)
+            held = columns.positions_of(given)
             count = int(np.searchsorted(wanted, held[-1], side="right"))
             if not count:
                 given = next(inputs)
                 continue
-            originals, ready = given.take(np.searchsorted(held, wanted[:count])), rows[:count]
+            originals = given.take(np.searchsorted(held, wanted[:count]))
+            ready = rows[:count]
             for name in _stored_names(rows, dropped):
                 ready = with_column(ready, rows.schema.field(name), originals[name])
             yield ready
