@@ -28,14 +28,14 @@ ENGINES_OF_FIELDS = {
 # Stored runs hold these names.
 FORMATS = {
     "jsonl": "raybatch.inputs.jsonl:FORMAT",
-    "array": "raybatch.inputs.json_array:FORMAT",
+    "array": "raybatch.inputs.jsonl:ARRAY_FORMAT",
     "parquet": "raybatch.inputs.parquet:FORMAT",
     "csv": "raybatch.inputs.spreadsheet:FORMAT",
-    "image": "raybatch.inputs.image:FORMAT",
+    "image": "raybatch.inputs.text:IMAGE_FORMAT",
     "arrow": "raybatch.inputs.arrow_files:FORMAT",
     "xlsx": "raybatch.inputs.workbook:FORMAT",
-    "delta": "raybatch.inputs.delta:FORMAT",
-    "text": "raybatch.inputs.text:FORMAT",
+    "delta": "raybatch.inputs.lakes:DELTA_FORMAT",
+    "text": "raybatch.inputs.text:TEXT_FORMAT",
 }
 # The choices of --input-format, each with the format that reads it.
 INPUT_FORMATS = {name: name for name in FORMATS if name != "array"} | {"json": "jsonl", "tsv": "csv"}

@@ -24,7 +24,7 @@ JOB = {"model": "echo", "endpoint": "http://127.0.0.1:9/v1"}
 
 
 def read(path, **reading):
-    scanned = source.scan(source.files_of(str(path), reading=Reading(**reading)), ["text"])
+    scanned = source.scan(source.files_of(str(path), options=Reading(**reading)), ["text"])
     return [item.error or item.row for item in source.rows_of(scanned)]
 
 

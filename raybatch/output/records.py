@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 import pyarrow as pa
 from pydantic import (
+    AliasChoices,
     AwareDatetime,
     BaseModel,
     Field,
@@ -54,7 +55,7 @@ class AdapterRecord(Record):
 
 class InputRecord(Record):
     files: list[InputFile]
-    pieces: list[Piece]
+    pieces: list[Piece] = Field(validation_alias=AliasChoices("pieces", "splits"), serialization_alias="pieces")
     arrow: _Schema = Field(alias="schema")  # pydantic has a "schema" of its own
     digest: str | None = None  # under a limit, of the chosen rows
 
