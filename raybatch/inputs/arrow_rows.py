@@ -1,10 +1,12 @@
-"""Arrow's rows as the values that a person sees in them, and that the same table as JSON lines would give."""
+"""Converts Arrow rows to the Python values that a person sees in them, and that the same table as JSON lines gives."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from raybatch.column_types import holds, is_json, json_within, with_types
 from raybatch.errors import describe
@@ -12,18 +14,48 @@ from raybatch.exact_times import NANOSECONDS, time_of
 from raybatch.records import Item, Row, weight
 
 _UNREADABLE = (OverflowError, ValueError, KeyError, TypeError)
+_ROWS_AT_ONCE = 64  # that are turned into Python objects
 
 
 def without_dictionaries(kind: pa.DataType) -> pa.DataType:
+    """Return the type with each dictionary in it replaced by the type of its values."""
     return with_types(kind, lambda each: each.value_type if pa.types.is_dictionary(each) else each)
 
 
 def items_of(rows: pa.Table) -> list[Item]:
+    """Return a table's rows as items, numbered from 0."""
     return Converter(rows.schema)(rows, 0)
 
 
+def is_valid(rows: pa.RecordBatch | pa.Table) -> bool:
+    """Return whether every value passes Arrow's full validation. Text that is not UTF-8 does not."""
+    try:
+        rows.validate(full=True)
+    except pa.ArrowInvalid:
+        return False
+    return True
+
+
+def is_always_readable(kind: pa.DataType) -> bool:
+    """Return whether every value of this type converts to Python, whatever its bytes are."""
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+        return is_always_readable(kind.value_type)
+    is_a_number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
+    return bool(is_a_number or pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
+
+
+def unreadable_rows(rows: pa.Table) -> NDArray[np.bool_]:
+    """Return a mask of the rows with a value that cannot be read. Only a table that has one passes through Python."""
+    if is_valid(rows):
+        return np.zeros(len(rows), bool)
+    return np.array([bool(item.error) for item in Converter(rows.schema).items(rows)], bool)
+
+
 class Converter:
-    """`json_columns` hold JSON text; by default they are those that the schema marks so."""
+    """Converts batches of one schema to Python rows. A value that cannot be read becomes its row's error.
+
+    `json_columns` hold JSON text; by default they are those that the schema marks so. `place` begins each error.
+    """
 
     def __init__(self, schema: pa.Schema, json_columns: Collection[str] | None = None, place: str = "") -> None:
         self._place = place
@@ -36,14 +68,20 @@ class Converter:
         self._has_short_floats = [holds(field.type, pa.types.is_float32) for field in schema]
 
     def __call__(self, batch: pa.RecordBatch | pa.Table, position: int) -> list[Item]:
+        """Return a batch's rows as items, numbered from `position`."""
         rows = self.rows(batch, errors := dict[int, str]())
         return [
             Item(position + index, row, error=errors.get(index), size=weight(row), struct_columns=self._structs)
             for index, row in enumerate(rows)
         ]
 
+    def items(self, rows: pa.Table) -> Iterator[Item]:
+        """Yield a table's rows as items, numbered from 0, and convert only a few at a time."""
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            yield from self(rows.slice(start, _ROWS_AT_ONCE), start)
+
     def rows(self, batch: pa.RecordBatch | pa.Table, errors: dict[int, str] | None = None) -> list[Row]:
-        """`errors` gets those of the values that cannot be read, by their row's index."""
+        """Return a batch's rows as dicts, and add the unreadable values to `errors`, by their row's index."""
         errors = {} if errors is None else errors
         columns = [self._values(index, column, errors) for index, column in enumerate(batch.columns)]
         rows = [dict(zip(self._names, values, strict=True)) for values in zip(*columns, strict=True)]
@@ -75,7 +113,7 @@ class Converter:
 
 
 def _cell(cell: pa.Scalar) -> object:
-    """Returns one value, also where it holds a date or a time that Python's own types cannot."""
+    """Return one value, also where it holds a date or a time that Python's own types cannot."""
     if not cell.is_valid:
         return None
     if isinstance(cell, pa.StructScalar):
@@ -92,7 +130,10 @@ def _cell(cell: pa.Scalar) -> object:
 
 
 def _as_printed(column: pa.Array) -> pa.Array:
-    """Widened bit by bit, the float32 0.1 would read 0.10000000149011612. Its shortest text narrows back to itself."""
+    """Return the column with each float32 widened by way of its shortest text, which narrows back to the same value.
+
+    Widened bit by bit, the float32 0.1 would read 0.10000000149011612.
+    """
 
     def having(other: pa.DataType) -> pa.DataType:
         return with_types(column.type, lambda each: other if pa.types.is_float32(each) else each)

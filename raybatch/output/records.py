@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 
 import pyarrow as pa
 from pydantic import (
+    AliasChoices,
     AwareDatetime,
     BaseModel,
     Field,
@@ -68,7 +69,7 @@ class InputRecord(Record):
     """Identifies the input of a run: its files, their splits and its schema."""
 
     files: list[InputFile]
-    pieces: list[Piece]
+    pieces: list[Piece] = Field(validation_alias=AliasChoices("pieces", "splits"), serialization_alias="pieces")
     arrow: _Schema = Field(alias="schema")  # pydantic has a "schema" of its own
     digest: str | None = None  # under a limit, of the chosen rows
 

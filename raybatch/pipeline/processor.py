@@ -17,16 +17,18 @@ from raybatch.engines.choose import choose
 from raybatch.engines.contract import EngineSpec
 from raybatch.errors import JobFailed, Refused
 from raybatch.inputs.arrow_rows import Converter
+from raybatch.inputs.row_filter import SKIPPED, filter_block
 from raybatch.job.fields import Job, Work, validated
 from raybatch.pipeline import rows
-from raybatch.pipeline.choice import PASSED, Choice
 from raybatch.pipeline.columns import OutputColumns
 from raybatch.pipeline.dataset_cache import DatasetCache
 from raybatch.pipeline.dataset_replicas import ReplicaStage, failing_without_room
 from raybatch.pipeline.error_rate import too_many_failures
+from raybatch.pipeline.explode import explode_block
+from raybatch.pipeline.nesting import check_free
 from raybatch.pipeline.ordering import PACKETS_PER_REPLICA, Packer
 from raybatch.pipeline.packets import BlockRows, unpack
-from raybatch.pipeline.recipe import Recipe, make_recipe
+from raybatch.pipeline.recipe import Recipe, kept_columns, make_recipe
 from raybatch.pipeline.stages import TASK_OPTIONS, Pipeline
 from raybatch.records import Fields, Item, Request, without_nulls
 from raybatch.request.template import spelled_as
@@ -38,7 +40,6 @@ if TYPE_CHECKING:
 
 Processor = Callable[[Dataset], Dataset]
 _MIN_BATCHES_IN_FLIGHT = 8
-_ROWS_AT_ONCE = 64  # that are turned into Python objects
 _NEEDS_OF_A_HOOK = ("num_gpus", "resources", "accelerator_type", "runtime_env", "label_selector")  # of Ray's options
 
 
@@ -150,10 +151,11 @@ def _process(recipe: Recipe, replicas: ReplicaStage, before: Fields, after: Fiel
     job, cache = recipe.job, replicas.cache
     may_reorder = not dataset.context.execution_options.preserve_order
     if isinstance(known := getattr(dataset.schema(fetch_if_missing=False), "base_schema", None), pa.Schema):
-        Choice(job).check(known)  # before a model loads
+        for block in explode_block(known.empty_table(), job.for_each) if job.for_each else [known.empty_table()]:
+            _check_names(job, filter_block(block, job.where, job.when)[0].column_names)  # before a model loads
         recipe.task.check_templates(known.names)
     if job.for_each:
-        dataset = dataset.map_batches(Choice(job).fanned_out, **TASK_OPTIONS)
+        dataset = dataset.map_batches(explode_block, fn_args=[job.for_each], **TASK_OPTIONS)
     if cache and cache.cache.keys.is_sampled(Request(sampling=recipe.task.sampling)):
         dataset = upstream.with_its_own_context(dataset)
         dataset.context.execution_options.preserve_order = True  # in which equal rows get their samples
@@ -172,6 +174,14 @@ def _process(recipe: Recipe, replicas: ReplicaStage, before: Fields, after: Fiel
     return answered.map_batches(pipeline.finish_block, **TASK_OPTIONS | after)
 
 
+def _check_names(job: Job, columns: list[str]) -> None:
+    """Refuse `columns` that a dataset lacks, and a `name` that one of its kept columns has."""
+    if columns:  # Ray Data's empty block has none
+        kept = kept_columns(job.columns, columns)
+        if job.name:
+            check_free(job.name, columns if kept is None else kept)
+
+
 class DatasetPipeline(Pipeline):
     """Reads a dataset's blocks, and makes the output's blocks of the answered batches."""
 
@@ -188,24 +198,21 @@ class DatasetPipeline(Pipeline):
         self._credentials = cache.credentials if cache else None
         self._postprocess = recipe.postprocess
         self._columns_for = partial(OutputColumns, recipe, vector_size=embedding_size or -1)
-        self._choice = Choice(recipe.job)
-        self._has_filter = bool(recipe.job.where)
+        self._job = recipe.job
         self.counter = None if recipe.job.max_error_rate == 1 else _ErrorCounter(recipe.job.max_error_rate)
 
     def read(self, block: pa.Table) -> BlockRows:
         if self._credentials:
             self._credentials.apply()  # for the images in cache keys
-        block, choose = self._choice.among(block)
-        convert, starts = Converter(block.schema), range(0, len(block), _ROWS_AT_ONCE)
-        items = (item for start in starts for item in convert(block.slice(start, _ROWS_AT_ONCE), start))
+        block, errors = filter_block(block, self._job.where, self._job.when)
+        _check_names(self._job, block.column_names)
+        items = _with_errors(Converter(block.schema).items(block), errors)
         if (column := self.task.adapter_column) and not (self._preprocess or spelled_as(column, block.schema.names)):
             error = f"lora_column uses '{column}', which the dataset lacks."  # and not a null in every row
             items = (dataclasses.replace(item, error=error) for item in items)
-        chosen = choose(items)
         if self.counter:
             self.counter.count(rows=len(block))
-            chosen = _recounted(chosen, len(block), self.counter) if self._has_filter else chosen
-        return BlockRows(chosen, self._packer.rows_left_at(len(block)), table=block)
+        return BlockRows(items, self._packer.rows_left_at(len(block)), table=block)
 
     def finish(self, items: list[Item]) -> tuple[list[Item], OutputColumns]:
         """Give the rows of one batch their outputs, and return them with the output's columns."""
@@ -215,9 +222,9 @@ class DatasetPipeline(Pipeline):
     def finish_block(self, block: pa.Table) -> Iterator[pa.Table]:
         for index in range(len(block)):
             items, columns = self.finish(unpack(block.slice(index, 1)))
-            is_skipped = [item.error == PASSED for item in items]
+            is_skipped = [item.error == SKIPPED for item in items]
             for item in items:
-                if item.error == PASSED:
+                if item.error == SKIPPED:
                     item.error = None
             output = columns.table(items, columns.schema(items), is_skipped)
             if self.counter and (errors := [item.error for item in items if item.error]):
@@ -225,12 +232,11 @@ class DatasetPipeline(Pipeline):
             yield output
 
 
-def _recounted(chosen: Iterable[Item], rows: int, counter: "_ErrorCounter") -> Iterator[Item]:
-    """Yield the rows that `where` chose of `rows`, and then take the others off the tally."""
-    for item in chosen:
-        rows -= 1
+def _with_errors(items: Iterable[Item], errors: list[str | None]) -> Iterator[Item]:
+    """Yield the items, each with the error that the row filter gave it, unless it has one of its own."""
+    for item, error in zip(items, errors, strict=True):
+        item.error = item.error or error
         yield item
-    counter.count(rows=-rows)
 
 
 class _CounterActor:
