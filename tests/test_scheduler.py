@@ -305,7 +305,7 @@ def test_a_shared_replica_closes_an_engine_that_has_failed_and_refuses_an_adapte
             assert (await actor.report(identity)) is not None
             job = actor._jobs[identity]
             await job._replica.engine()
-            job._adapters = mock.Mock(**{"found.return_value": mock.Mock(source="folder", identity=identity)})
+            job._adapters = mock.Mock(**{"find.return_value": mock.Mock(source="folder", identity=identity)})
             return await job._ask(request)
 
         with pytest.raises(JobFailed, match="no store"):

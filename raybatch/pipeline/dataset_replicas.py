@@ -129,7 +129,7 @@ class _DatasetReplica:
     async def load(self) -> str | None:
         """Start the engine, and return the cause if that fails."""
         await self._replica.engine()
-        return self._replica.fatal and str(self._replica.fatal)
+        return str(self._replica.fatal) if self._replica.fatal else None
 
     async def __call__(self, batch: pa.Table) -> pa.Table:
         return await self.answer(batch)

@@ -1,5 +1,6 @@
 """The rows of a run that are in its cache: finding them before any engine starts, and finishing them without one."""
 
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -41,7 +42,7 @@ def look_up_input(
     source: Source,
     done: Bitmap,
     folder: str,
-    run: Callable[[list[Callable[[], _Keyed]]], Iterable[_Keyed]] = lambda calls: (call() for call in calls),
+    run: Callable[[list[Callable[[], _Keyed]]], Iterable[_Keyed]] = partial(map, operator.call),
     others: OtherSamples | None = None,
 ) -> Lookup:
     """Make the key of every row, and look up those that are not done. The others count among the equal requests."""

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 
 from raybatch.cache.lookup import Cache, Lookup
@@ -207,7 +207,7 @@ class Driver:
         budget = self._budget if isinstance(work, Scheduler) else None
         if self.pause.signal or (budget and budget.must_stop(self._delivered)):
             self._commit()  # first, because the same signal may be taking Ray down
-            with suppress(JobFailed if self.pause.signal else ()):
+            with suppress(JobFailed) if self.pause.signal else nullcontext():
                 work.drain(_DRAIN_SECONDS)
             self.pause.raise_if_asked(self._how_far)
             if budget and not (self.checkpoint.is_complete or work.is_finished):

@@ -70,7 +70,7 @@ class ReplicaActor:
         """Start the engine before any job. Returns the cause if that fails, and the notices that it gave."""
         set_up_worker(credentials)
         await self._replica.engine()
-        return self._replica.fatal and str(self._replica.fatal), past_notices()
+        return str(self._replica.fatal) if self._replica.fatal else None, past_notices()
 
     @ray.method(max_task_retries=-1)
     async def join(self, job_id: str, config: ReplicaConfig) -> Report:
@@ -249,7 +249,7 @@ class _ReplicaJob:
     async def _ask_with_adapter(self, request: Request) -> Result:
         """Look the adapter up anew for this job, and refuse one that has changed since the engine loaded it."""
         assert self._adapters and request.adapter
-        adapter = await asyncio.to_thread(self._adapters.found, request.adapter)
+        adapter = await asyncio.to_thread(self._adapters.find, request.adapter)
         if self._adapter_identities.setdefault(adapter.source, adapter.identity) != adapter.identity:
             raise JobFailed(f"The adapter {adapter.source} has changed since it was loaded. Start another session.")
         return await self._replica.ask(dataclasses.replace(request, adapter=adapter.source))

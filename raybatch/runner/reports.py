@@ -27,7 +27,10 @@ from raybatch.runtime.credentials import scrub
 _CHUNK_ROWS = 100_000
 _CHUNK_BYTES = 8 << 20
 _FULL_REPORT_BYTES = 4 << 20
-_no_positions = partial(np.zeros, 0, np.int64)
+
+
+def _no_positions() -> Positions:
+    return np.zeros(0, np.int64)
 
 
 @dataclass
