@@ -133,7 +133,7 @@ def make_stoppable(context: Any) -> None:
 
 
 def stop_execution(thread: threading.Thread) -> None:
-    """Kill the tasks of the dataset that a thread iterates. Closing its iterator would wait for their next block."""
+    """Cancel the tasks of the dataset that a thread iterates. Closing its iterator would wait for their next block."""
     if executor := _executors.get(thread):
         executor.shutdown(force=True)
 

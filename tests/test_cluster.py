@@ -204,7 +204,7 @@ class TestFixedSize:
     def test_a_bad_gpu_on_each_node_leaves_their_other_gpus_in_use(self, nodes, monkeypatch):
         monkeypatch.setattr("raybatch.runner.pool.choose", lambda _: EngineSpec("stand-in", StandIn, Demand(1, 1)))
         pool = ReplicaPool()
-        pool.engine_for(None)
+        pool.engine_for(settings=None)
         bad = [GpuLocation(each.node_id, (gpu,)) for gpu in "012" for each in nodes.worker_nodes]
         assert pool.has_room_without(bad[:2]) and pool.has_room_without(bad[:5]) and not pool.has_room_without(bad)
 

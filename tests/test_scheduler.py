@@ -36,8 +36,9 @@ class LocalActor:
     """A ReplicaActor behind calls that return futures, as its handle's do. Like Ray's, it restarts when it dies."""
 
     def __init__(self, loop, start_engine):
-        self._loop, self._start_engine = loop, start_engine
-        self._actor, self._calls = ReplicaActor([start_engine]), []
+        self._loop, self._actor, self._calls = loop, ReplicaActor(), []
+        working_replica = self._actor._working_replica
+        self._actor._working_replica = lambda _: working_replica(start_engine)  # each has an engine of its own
 
     def __getattr__(self, method):
         def remote(*arguments):
@@ -84,7 +85,7 @@ class Cluster:
             return Finished.of(items, pa.table({"text": [text] * len(items)})), []
 
         finisher = mock.Mock(has_postprocess=False, to_output=to_output)
-        self.config = ReplicaConfig(finisher, len(engines), max_batches, "")
+        self.config = ReplicaConfig(None, finisher, len(engines), max_batches, "")
         self.scheduler = Scheduler(self, self.pool, self.config, self.checkpoint, lambda report: None)
 
     # What the scheduler needs of a BatchStream.

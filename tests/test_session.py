@@ -34,7 +34,9 @@ def folder(tmp_path_factory):
 def llm(local_ray, folder):
     held = {"held": str(folder / "go"), "waits": str(folder / "stop waiting")}
     options = {"journal": str(folder / "journal"), "held": held, "capacity": 4}
-    with standing_in(**options), raybatch.session(**JOB, max_tokens=9) as session:
+    with standing_in(**options):
+        session = raybatch.session(**JOB, max_tokens=9)
+    with session:
         yield session
     assert (folder / "journal").read_text().splitlines().count("start") == 1
 

@@ -12,7 +12,6 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
-import psutil
 import pytest
 import ray
 from ray._private.node import Node
@@ -27,7 +26,7 @@ from ray.llm._internal.batch.processor.vllm_engine_proc import build_vllm_engine
 from raybatch import upstream
 from raybatch.records import without_nulls
 from raybatch.runtime import cluster
-from tests.support.helpers import BASE_MODEL, is_alive, wait_for
+from tests.support.helpers import BASE_MODEL, wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local_ray")]
 
@@ -44,17 +43,21 @@ def test_ray_data_llms_stage_places_a_replica_as_its_public_builder_would():
 
 def test_an_execution_can_be_stopped_from_another_thread(tmp_path):
     def sleep(row):
-        (tmp_path / "pid").write_text(str(os.getpid()))
-        time.sleep(600)
+        try:
+            (tmp_path / "started").touch()
+            while True:
+                time.sleep(0.05)
+        finally:
+            (tmp_path / "ended").touch()
 
     dataset = ray.data.range(1)
     upstream.make_stoppable(dataset.context)
     with ThreadPoolExecutor(1) as pool:
         thread = pool.submit(threading.current_thread).result()
         waiting = pool.submit(lambda: list(dataset.map(sleep).iter_internal_ref_bundles()))
-        worker = psutil.Process(int(wait_for(lambda: "".join(file.read_text() for file in tmp_path.iterdir()))))
+        wait_for((tmp_path / "started").exists)
         upstream.stop_execution(thread)
-        wait_for(lambda: waiting.done() and not is_alive(worker))
+        wait_for(lambda: waiting.done() and (tmp_path / "ended").exists())
 
 
 def test_values_in_the_key_value_store_are_taken_once_and_in_order():

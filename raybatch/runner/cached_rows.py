@@ -1,6 +1,5 @@
 """The rows of a run that are in its cache: finding them before any engine starts, and finishing them without one."""
 
-import operator
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -36,13 +35,17 @@ _WAIT_SECONDS = 0.1
 _Keyed = tuple[pa.Table, list[int]]  # a read task's requests, and the positions of its rows that have failed
 
 
+def _one_by_one(calls: list[Callable[[], _Keyed]]) -> Iterator[_Keyed]:
+    return (call() for call in calls)
+
+
 def look_up_input(
     cache: Cache,
     recipe: Recipe,
     source: Source,
     done: Bitmap,
     folder: str,
-    run: Callable[[list[Callable[[], _Keyed]]], Iterable[_Keyed]] = partial(map, operator.call),
+    run: Callable[[list[Callable[[], _Keyed]]], Iterable[_Keyed]] = _one_by_one,
     others: OtherSamples | None = None,
 ) -> Lookup:
     """Make the key of every row, and look up those that are not done. The others count among the equal requests."""

@@ -145,6 +145,7 @@ class Driver:
         smallest, max_batches, fair = shares(rows, row_bytes, sharing, job.batch_size, engine.most_running)
         packer = Packer(job.order, recipe.asks_once, job.order_window, replicas, smallest, fair=fair, rows=rows)
         config = ReplicaConfig(
+            self.pool.start_engine,
             self._finisher,
             replicas,
             max_batches,

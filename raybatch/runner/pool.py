@@ -43,6 +43,7 @@ class ReplicaPool:
     def engine_for(self, settings: Settings) -> EngineSpec:
         """Choose a job's engine, and check that the cluster can hold its replicas."""
         self._engine = choose(settings)
+        self.start_engine: ray.ObjectRef = ray.put(self._engine.start)  # unpickled only where the engine starts
         return self._engine
 
     def actors(self, count: int) -> list[ActorHandle]:
@@ -59,7 +60,7 @@ class ReplicaPool:
             options |= make_options()
             group = options["scheduling_strategy"].placement_group
         actor_class = ray.remote(max_restarts=-1)(ReplicaActor).options(**options)
-        actor: ActorHandle = actor_class.remote([ray.put(self._engine.start)])
+        actor: ActorHandle = actor_class.remote()
         self._actors[actor] = group
         return actor
 
@@ -135,7 +136,8 @@ class SharedPool(ReplicaPool):
     def load(self) -> None:
         """Wait until one replica has loaded the model. Raises JobFailed if none can."""
         self._start()
-        calls = [actor.load.options(max_task_retries=MAX_WORKER_LOSSES).remote(Credentials()) for actor in self._actors]
+        loads = (actor.load.options(max_task_retries=MAX_WORKER_LOSSES) for actor in self._actors)
+        calls = [load.remote([self.start_engine], Credentials()) for load in loads]
         while calls:
             [done], calls = ray.wait(calls)
             try:

@@ -46,6 +46,7 @@ _CANARY_SECONDS = 2 * _QUIET_SECONDS  # in which the news arrives that postproce
 class ReplicaConfig:
     """What one job asks of its replicas."""
 
+    start_engine: ray.ObjectRef  # to the pool's EngineSpec.start
     finisher: Finisher
     replicas: int
     max_batches: int  # in flight, for each replica
@@ -59,28 +60,34 @@ class ReplicaConfig:
 class ReplicaActor:
     """Holds one engine for any number of jobs. A call that names an unknown job was meant for an earlier process."""
 
-    def __init__(self, start: list[ray.ObjectRef]) -> None:
+    def __init__(self) -> None:
         # Nothing that can fail happens here, since Ray would restart the actor for ever and bury the cause.
-        self._start_engine = lambda: ray.get(start[0])()
-        self._replica = Replica(self._start_engine)
+        self._replica: Replica | None = None
         self._jobs: dict[str, _ReplicaJob] = {}
         self._adapter_identities: dict[str, str] = {}  # as each adapter was when the engine first got it
 
-    async def load(self, credentials: Credentials) -> tuple[str | None, list[str]]:
+    async def _working_replica(self, start_engine: ray.ObjectRef) -> Replica:
+        """Return the replica. An engine that has failed an earlier job gets a new start."""
+        if not self._replica or self._replica.fatal:
+            failed, self._replica = self._replica, Replica(lambda: ray.get(start_engine)())
+            if failed:
+                await failed.close()
+        return self._replica
+
+    async def load(self, start_engine: list[ray.ObjectRef], credentials: Credentials) -> tuple[str | None, list[str]]:
         """Start the engine before any job. Returns the cause if that fails, and the notices that it gave."""
         set_up_worker(credentials)
-        await self._replica.engine()
-        return str(self._replica.fatal) if self._replica.fatal else None, past_notices()
+        replica = await self._working_replica(start_engine[0])
+        await replica.engine()
+        return str(replica.fatal) if replica.fatal else None, past_notices()
 
     @ray.method(max_task_retries=-1)
     async def join(self, job_id: str, config: ReplicaConfig) -> Report:
-        """Take on a job. An engine that has failed an earlier one gets a new start."""
+        """Take on a job. Ray retries this call, and so it returns once a dead actor has been restarted."""
         set_up_worker(config.credentials)
         forward_notices(config.channel)
-        if (failed := self._replica).fatal:
-            self._replica = Replica(self._start_engine)
-            await failed.close()
-        self._jobs[job_id] = _ReplicaJob(job_id, config, self._replica, self._adapter_identities)
+        replica = await self._working_replica(config.start_engine)
+        self._jobs[job_id] = _ReplicaJob(job_id, config, replica, self._adapter_identities)
         return Report()
 
     async def report(self, job_id: str) -> Report | None:
