@@ -11,8 +11,7 @@ from raybatch.inputs import columnar
 from raybatch.inputs.carried import Carrying
 from raybatch.inputs.columnar import BATCH_BYTES, BATCH_ROWS
 from raybatch.inputs.files import InputFile
-from raybatch.inputs.formats import FileStats, Format, Piece
-from raybatch.inputs.jsonl import PIECE_BYTES, PIECE_ROWS
+from raybatch.inputs.formats import PIECE_BYTES, PIECE_ROWS, FileStats, Format, Piece
 from raybatch.inputs.splits import FeatureDecoder
 from raybatch.records import Item
 

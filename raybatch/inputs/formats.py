@@ -25,6 +25,9 @@ if TYPE_CHECKING:
 MAX_LINE_BYTES = 64 << 20
 MAX_COLUMNS = 10_000
 SCAN_BYTES = 64 << 20
+# A split ends at either limit, where its format lets it end.
+PIECE_ROWS = 10_000
+PIECE_BYTES = 32 << 20
 
 Offsets = NDArray[np.int64]  # of rows, ascending
 

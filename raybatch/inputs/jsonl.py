@@ -17,11 +17,18 @@ from pydantic_core import from_json
 from raybatch.column_types import MAX_NESTING, is_unicode, shape_of
 from raybatch.errors import Refused, RowError
 from raybatch.inputs.files import InputFile
-from raybatch.inputs.formats import MAX_LINE_BYTES, SCAN_BYTES, FileStats, Format, Piece, line_too_long
+from raybatch.inputs.formats import (
+    MAX_LINE_BYTES,
+    PIECE_BYTES,
+    PIECE_ROWS,
+    SCAN_BYTES,
+    FileStats,
+    Format,
+    Piece,
+    line_too_long,
+)
 from raybatch.records import Item, Row
 
-PIECE_ROWS = 10_000
-PIECE_BYTES = 32 << 20
 _HEAD_BYTES = 1 << 16
 _LOT_BYTES = 1 << 14
 _from_json = partial(from_json, cache_strings="keys")

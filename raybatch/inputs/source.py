@@ -25,7 +25,7 @@ from raybatch.records import Item, Row, in_lots, weight
 
 log = logging.getLogger(__name__)
 
-_Result = TypeVar("_Made")
+_Result = TypeVar("_Result")
 Scan = Callable[[], FileStats]
 # Maps picklable calls to their results, in order, on threads or in other processes.
 ScanRunner = Callable[[list[Callable[[], Any]]], list[Any]]
