@@ -149,7 +149,7 @@ class Visitor:
         """And that one's identity. It is found anew for each job, while an engine keeps what it has loaded."""
         if not (request.adapter and self._adapters):
             return request, ""
-        adapter = await asyncio.to_thread(self._adapters.found, request.adapter)
+        adapter = await asyncio.to_thread(self._adapters.find, request.adapter)
         return dataclasses.replace(request, adapter=adapter.source), adapter.identity
 
     async def close(self) -> None:
