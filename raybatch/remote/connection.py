@@ -20,7 +20,7 @@ from raybatch.runtime.credentials import is_loopback
 
 log = logging.getLogger(__name__)
 
-_Result = TypeVar("_Made")
+_Result = TypeVar("_Result")
 _TRIES = 5
 _TIMEOUTS = (10, 120)  # to connect, and between two bytes
 _WORTH_A_RETRY = (429, 502, 503, 504)
