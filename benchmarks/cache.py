@@ -15,8 +15,8 @@ import pyarrow.parquet as pq
 import raybatch
 from benchmarks.scale import measure, write_input
 from raybatch.cache.entries import SCHEMA
-from raybatch.cache.scope import Scope
-from raybatch.cache.shelf import Shelf
+from raybatch.cache.keys import Namespace
+from raybatch.cache.store import CacheStore
 from tests.support.stand_in import stand_in_command
 
 MOST = {"all hits / no cache": 1.5, "all misses / no cache": 1.3, "largest process, MB": 1500}
@@ -25,7 +25,7 @@ MOST = {"all hits / no cache": 1.5, "all misses / no cache": 1.3, "largest proce
 def add_others(cache: Path, answers: int, files: int) -> None:
     """Real results under other keys, in the scope that the cache has, in files as a run writes them."""
     [folder] = cache.iterdir()
-    shelf, rng, count = Shelf(str(cache), Scope(folder.name)), np.random.default_rng(answers), answers // files
+    shelf, rng, count = CacheStore(str(cache), Namespace(folder.name)), np.random.default_rng(answers), answers // files
     model = pq.read_table(next(folder.iterdir()), schema=SCHEMA)
     model = model.take(np.arange(count) % len(model))
     for _ in range(files):
@@ -50,10 +50,10 @@ def main() -> int:
             assert raybatch.status(output).rows_from_cache == hits
             print(case, found[case][-1], file=sys.stderr)
 
-        large, tidy, littered = folder / "large", folder / "tidy", folder / "littered"
+        large, tidy, littered = folder / "large", folder / "compact", folder / "littered"
         run("an empty cache", rows, 0, large)
         add_others(large, 9_000_000, 900)
-        Shelf(str(large), Scope(next(large.iterdir()).name)).tidy()
+        CacheStore(str(large), Namespace(next(large.iterdir()).name)).compact()
         run("1,000 rows, to fill a cache", few, 0, tidy)
         for number in range(arguments.runs):
             run("no cache", rows, 0)

@@ -35,7 +35,7 @@ class Settings:
 
 def variables_for(on_cpu: bool) -> dict[str, str]:
     """Return this process's variables and those that raybatch sets for vLLM, so that every contender has them."""
-    from raybatch.engines.vllm.start import cpu_environment, gpu_environment
+    from raybatch.engines.vllm.startup import cpu_environment, gpu_environment
 
     return cpu_environment() | {"OMP_NUM_THREADS": str(os.cpu_count())} if on_cpu else gpu_environment()
 

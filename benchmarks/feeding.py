@@ -68,7 +68,7 @@ class SimulatedCore:
 
 def start_with(core, start):
     with (
-        mock.patch("raybatch.engines.vllm.start.forking.importing_meanwhile"),
+        mock.patch("raybatch.engines.vllm.startup.fork_server.start"),
         mock.patch("vllm.v1.engine.core_client.EngineCoreClient.make_async_mp_client", return_value=core()),
     ):
         return start()

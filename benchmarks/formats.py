@@ -16,7 +16,7 @@ from deltalake import write_deltalake
 
 from benchmarks.scale import measure
 from raybatch.errors import Refused
-from raybatch.inputs import source, workbook
+from raybatch.inputs import excel, source
 from tests.support.formats import sheets
 from tests.support.stand_in import stand_in_command
 from tests.test_workbooks import rewritten
@@ -43,7 +43,7 @@ def seconds_to_read(path: Path) -> float:
 def workbooks(folder: Path) -> dict[str, float]:
     lines = [["id", "text", *"abcdefgh"], *([index, f"Ticket {index}", *range(8)] for index in range(50_000))]
     found = {"50,000 rows of 10 cells": seconds_to_read(sheets(folder / "a.xlsx", Rows=lines))}
-    rewritten(sheets(folder / "a.xlsx", Rows=lines[:2]), lambda data: data + b" " * 4 * workbook.MAX_UNPACKED_BYTES)
+    rewritten(sheets(folder / "a.xlsx", Rows=lines[:2]), lambda data: data + b" " * 4 * excel.MAX_UNPACKED_BYTES)
     begun = time.monotonic()
     try:
         seconds_to_read(folder / "a.xlsx")

@@ -16,9 +16,9 @@ from unittest import mock
 import ray
 
 import raybatch
+from raybatch.datatypes import Answer, Result
 from raybatch.engines.contract import EngineSpec
-from raybatch.job.resources import Demand
-from raybatch.records import Answer, Result
+from raybatch.job.resources import GpuDemand
 from raybatch.runtime.cluster import connected
 from tests.support.helpers import read_rows, write_jsonl
 from tests.support.stand_in import JOB
@@ -64,7 +64,7 @@ def simulate(replicas: int) -> dict:
     with tempfile.TemporaryDirectory() as name, tempfile.TemporaryDirectory() as ready:
         source, output = write_jsonl(Path(name, "in.jsonl"), ({"text": text} for text in texts)), Path(name, "out")
         engine = partial(SimulatedEngine, Path(ready), replicas)
-        spec = EngineSpec("simulated", engine, Demand(replicas, 0))
+        spec = EngineSpec("simulated", engine, GpuDemand(replicas, 0))
         with mock.patch("raybatch.runner.pool.choose", return_value=spec):
             done = raybatch.run(source, output, concurrency=replicas, **JOB)
         spans = [tuple(map(float, row["response"].split())) for row in read_rows(output)]

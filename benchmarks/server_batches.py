@@ -18,9 +18,9 @@ from unittest import mock
 import ray
 
 from raybatch import cli
+from raybatch.datatypes import Answer, Result
 from raybatch.engines.contract import EngineSpec
-from raybatch.job.resources import Demand
-from raybatch.records import Answer, Result
+from raybatch.job.resources import GpuDemand
 from tests.support.helpers import CHAT_MODEL, batch_line, wait_for, write_jsonl
 from tests.support.served import Served
 
@@ -29,7 +29,7 @@ SECONDS = (4, 12)  # for an answer, so about 128 end each second
 
 
 class SimulatedEngine:
-    places, capacity = PLACES, int(1.1 * PLACES)  # as on vLLM
+    slots, capacity = PLACES, int(1.1 * PLACES)  # as on vLLM
 
     def __init__(self, journal: Path) -> None:
         self._journal, self._places = journal.open("w", buffering=1), asyncio.Semaphore(PLACES)
@@ -47,8 +47,8 @@ class SimulatedEngine:
 
 def as_raybatch(journal: str, *arguments: str) -> int:
     ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
-    spec = EngineSpec("simulated", partial(SimulatedEngine, Path(journal)), Demand(1, 0), most_running=PLACES)
-    module = "raybatch.server.main" if arguments[0] == "serve" else "raybatch.runner.pool"
+    spec = EngineSpec("simulated", partial(SimulatedEngine, Path(journal)), GpuDemand(1, 0), max_running=PLACES)
+    module = "raybatch.server.app" if arguments[0] == "serve" else "raybatch.runner.pool"
     with mock.patch(f"{module}.choose", return_value=spec):
         return cli.main(list(arguments))
 

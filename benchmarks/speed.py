@@ -18,7 +18,7 @@ from benchmarks import workloads
 from benchmarks.contenders import launched, variables_for
 from raybatch import models
 from raybatch.engines.vllm import is_cpu_build
-from raybatch.sizing import memory
+from raybatch.sizing import hardware
 from tests.support.helpers import CHAT_MODEL, ROOT, write_jsonl
 
 ON_CPU = is_cpu_build()
@@ -27,8 +27,8 @@ BLOCK = 32 if ON_CPU else 16
 
 def settings(model: str, workload: workloads.Workload) -> dict:
     resolved = models.resolve(model)
-    dtype = memory.dtype_of(resolved, {}, on_gpu=not ON_CPU)
-    cache_bytes = workload.cache_tokens * memory.footprint(resolved, dtype).kv_bytes_per_token
+    dtype = hardware.dtype_of(resolved, {}, on_gpu=not ON_CPU)
+    cache_bytes = workload.cache_tokens * hardware.model_memory(resolved, dtype).kv_bytes_per_token
     engine = {"dtype": dtype, "max_model_len": 1024, "kv_cache_memory_bytes": cache_bytes, "block_size": BLOCK}
     engine["generation_config"] = "vllm"  # the other contenders do not apply a model's own sampling defaults
     if ON_CPU:

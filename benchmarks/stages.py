@@ -13,14 +13,14 @@ from pathlib import Path
 from benchmarks.scale import write_input
 from raybatch.inputs.source import rows_of
 from raybatch.job.fields import load_job
-from raybatch.output.folder import Folder
-from raybatch.output.parts import PartLog
-from raybatch.pipeline.ordering import MAX_PACKET_ROWS, Packer
-from raybatch.pipeline.packets import BlockRows, decode_batch
+from raybatch.output.folder import OutputFolder
+from raybatch.output.part_log import PartLog
+from raybatch.pipeline.batch import RowStream, decode_batch
+from raybatch.pipeline.ordering import MAX_BATCH_ROWS, BatchBuilder
 from raybatch.pipeline.replica import Replica
-from raybatch.pipeline.rows import finish_row, prepare_row
-from raybatch.runner.layout import Layout
-from raybatch.runner.ledger import Ledger
+from raybatch.pipeline.row_processing import finish_row, prepare_row
+from raybatch.runner.checkpoint import Checkpoint
+from raybatch.runner.output_schema import OutputSchema
 from raybatch.runner.plan import make_plan, recognise_input, store_plan
 from tests.support.stand_in import JOB, StandIn
 
@@ -41,29 +41,29 @@ def main(folder: Path, rows: int = 200_000) -> None:
 
     def commit(packets: list) -> None:
         for packet in packets:
-            ledger.admit([pickle.loads(packet)], 0)
-            ledger.commit(everything=False)
+            checkpoint.add([pickle.loads(packet)], 0)
+            checkpoint.commit(everything=False)
 
     job = load_job({"input": write_input(folder / "in", rows), "output": folder / "out", "temperature": 0} | JOB)
     job = job.model_copy(update={"reasoning_parser": "none"})  # so that the columns are known at once
-    output, (recipe, files) = Folder(job.output), recognise_input(job)
-    plan = timed("scan for types", lambda: make_plan(recipe, files, output))
+    output, (resolved, files) = OutputFolder(job.output), recognise_input(job)
+    plan = timed("scan for types", lambda: make_plan(resolved, files, output))
     store_plan(plan, output)
-    layout = Layout(plan)
-    layout.settle(output)
-    ledger = Ledger(PartLog(output, plan.record.id, "parquet"), layout, rows, job)
-    finish = partial(finish_row, recipe.task, None, layout.columns.names)
-    kept = layout.carrying.kept
+    output_schema = OutputSchema(plan)
+    output_schema.settle(output)
+    checkpoint = Checkpoint(PartLog(output, plan.record.id, "parquet"), output_schema, rows, job)
+    finish = partial(finish_row, resolved.task, None, output_schema.columns.names)
+    kept = output_schema.carrying.kept
     gc.disable()  # or the time would grow with all that this one process holds
     items = timed("parse", lambda: list(rows_of(plan.source)))
-    items = timed("prepare", lambda: [prepare_row(recipe.task, None, item) for item in items])
-    packets = timed("merge and order", lambda: list(Packer(smallest=MAX_PACKET_ROWS).packets(items, rows)))
+    items = timed("prepare", lambda: [prepare_row(resolved.task, None, item) for item in items])
+    packets = timed("merge and order", lambda: list(BatchBuilder(smallest=MAX_BATCH_ROWS).batches(items, rows)))
     packets = timed(
-        "pickle", lambda: [decode_batch(BlockRows(packet, 0, kept=kept).batch_of(packet)) for packet in packets]
+        "pickle", lambda: [decode_batch(RowStream(packet, 0, kept=kept).batch_of(packet)) for packet in packets]
     )
     timed("the stand-in and its queue", lambda: asyncio.run(answer(packets)))
     packets = timed("finish", lambda: [list(map(finish, packet)) for packet in packets])
-    packets = timed("lay out", lambda: [pickle.dumps(layout.finished(packet)) for packet in packets])
+    packets = timed("lay out", lambda: [pickle.dumps(output_schema.finished(packet)) for packet in packets])
     timed("admit and commit", lambda: commit(packets))
     print(json.dumps(found | {"in all": round(sum(found.values()), 1)}, indent=2))
 

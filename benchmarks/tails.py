@@ -19,9 +19,9 @@ import ray
 from ray.cluster_utils import Cluster
 
 import raybatch
+from raybatch.datatypes import Answer, Result
 from raybatch.engines.contract import EngineSpec
-from raybatch.job.resources import Demand
-from raybatch.records import Answer, Result
+from raybatch.job.resources import GpuDemand
 from raybatch.runtime import cluster
 from tests.support.helpers import by_id, numbered, read_rows, wait_for
 from tests.support.stand_in import JOB
@@ -55,7 +55,7 @@ class SimulatedEngine:
         pass
 
 
-def run(folder: Path, rows: int, demand: Demand, has_a_slow_one: bool = False, **fields: object) -> None:
+def run(folder: Path, rows: int, demand: GpuDemand, has_a_slow_one: bool = False, **fields: object) -> None:
     spec = EngineSpec("simulated", partial(SimulatedEngine, folder, demand.replicas, has_a_slow_one), demand)
     with mock.patch("raybatch.runner.pool.choose", return_value=spec):
         source = numbered(folder / "in.jsonl", rows)
@@ -75,7 +75,7 @@ def journals(folder: Path) -> tuple[dict[str, list[tuple[float, float]]], int]:
 
 
 def one_slow(folder: Path, rows: int = 6000) -> dict:
-    run(folder, rows, Demand(4, 0), has_a_slow_one=True)
+    run(folder, rows, GpuDemand(4, 0), has_a_slow_one=True)
     spans, again = journals(folder)
     everything = [span for each in spans.values() for span in each[1:]]
     seconds = max(ended for _, ended in everything) - min(begun for begun, _ in everything)
@@ -93,7 +93,7 @@ def changing(folder: Path, nodes: Cluster, rows: int = 30_000) -> dict:
         return {path.stem for path in folder.glob("*.journal") if path.stat().st_size}
 
     with ThreadPoolExecutor(1) as pool:
-        job = pool.submit(run, folder, rows, Demand(2, 1), max_concurrency=8)
+        job = pool.submit(run, folder, rows, GpuDemand(2, 1), max_concurrency=8)
         wait_for(lambda: len(started()) == 2 or job.done())
         first = started()
         doomed = add()

@@ -4,9 +4,9 @@ import importlib
 from typing import TYPE_CHECKING
 
 from raybatch.errors import JobFailed, Paused, RaybatchError, Refused
-from raybatch.runtime.caches import move_unwritable_caches
-from raybatch.runtime.extras import require
-from raybatch.runtime.trust import trust_the_projects_cas
+from raybatch.runtime.ca_bundle import add_ca_bundles
+from raybatch.runtime.cache_folders import move_unwritable_caches
+from raybatch.runtime.packages import require
 
 if TYPE_CHECKING:
     from ray.data.llm import vLLMEngineProcessorConfig
@@ -14,20 +14,19 @@ if TYPE_CHECKING:
     from raybatch.evaluation.comparison import Comparison, compare
     from raybatch.evaluation.report import status
     from raybatch.evaluation.score import Score, evaluate
-    from raybatch.notebook.apply import apply
-    from raybatch.notebook.session import Session, session
-    from raybatch.output.results import results
+    from raybatch.notebook import Session, apply, session
+    from raybatch.output.reader import results
     from raybatch.output.status import Status
     from raybatch.pipeline.processor import build_llm_processor, build_processor
     from raybatch.remote.client import Client
     from raybatch.remote.handle import JobHandle, JobStatus
-    from raybatch.remote.kube.report import ProjectReport
+    from raybatch.remote.kube.check import ProjectReport
     from raybatch.sizing.forecast import Forecast, plan
     from raybatch.steps.run import run
 
 # These run at import, because every worker needs them too.
 move_unwritable_caches()
-trust_the_projects_cas()
+add_ca_bundles()
 
 __version__ = "0.1.0"
 __all__ = [
@@ -62,14 +61,13 @@ _HOMES = {
     "raybatch.evaluation.comparison": ("Comparison", "compare"),
     "raybatch.evaluation.report": ("status",),
     "raybatch.evaluation.score": ("Score", "evaluate"),
-    "raybatch.notebook.apply": ("apply",),
-    "raybatch.notebook.session": ("Session", "session"),
-    "raybatch.output.results": ("results",),
+    "raybatch.notebook": ("apply", "Session", "session"),
+    "raybatch.output.reader": ("results",),
     "raybatch.output.status": ("Status",),
     "raybatch.pipeline.processor": ("build_llm_processor", "build_processor"),
     "raybatch.remote.client": ("Client",),
     "raybatch.remote.handle": ("JobHandle", "JobStatus"),
-    "raybatch.remote.kube.report": ("ProjectReport",),
+    "raybatch.remote.kube.check": ("ProjectReport",),
     "raybatch.steps.run": ("run",),
     "raybatch.sizing.forecast": ("Forecast", "plan"),
     "ray.data.llm": ("vLLMEngineProcessorConfig",),

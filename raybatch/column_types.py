@@ -11,9 +11,9 @@ from typing import Any
 
 import pyarrow as pa
 
+from raybatch.datatypes import JSON_TEXT, Row
 from raybatch.errors import Refused, RowError
 from raybatch.exact_times import scalar_of, with_scalars
-from raybatch.records import JSON_TEXT, Row
 
 MAX_NESTING = 100
 MAX_TYPED_NESTING = 16
@@ -203,11 +203,11 @@ def with_types(kind: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) 
     return change(kind)
 
 
-def holds(kind: pa.DataType, is_wanted: Callable[[pa.DataType], bool]) -> bool:
+def contains_type(kind: pa.DataType, is_wanted: Callable[[pa.DataType], bool]) -> bool:
     """Return whether this type, or any type within it, is wanted."""
     if pa.types.is_map(kind):
-        return is_wanted(kind) or holds(kind.item_type, is_wanted)
-    return is_wanted(kind) or any(holds(kind.field(index).type, is_wanted) for index in range(kind.num_fields))
+        return is_wanted(kind) or contains_type(kind.item_type, is_wanted)
+    return is_wanted(kind) or any(contains_type(kind.field(index).type, is_wanted) for index in range(kind.num_fields))
 
 
 def _without_views(kind: pa.DataType) -> pa.DataType:
@@ -280,7 +280,7 @@ def table(rows: Sequence[Row], schema: pa.Schema, misfits: dict[int, str] | None
             values = [None if value is None else _as_json_cell(value) for value in values]
         for key in json_within(field):
             values = [_with_json_at(key, value) for value in values]
-        if holds(field.type, pa.types.is_temporal):
+        if contains_type(field.type, pa.types.is_temporal):
             values = with_scalars(values)
         try:
             columns.append(_array(values, field.type))
@@ -389,16 +389,16 @@ def _json_default(value: object) -> Any:
 _ENCODER = json.JSONEncoder(ensure_ascii=False, default=_json_default)
 
 
-def plain(value: object, depth: int = 0) -> Any:
+def to_plain_value(value: object, depth: int = 0) -> Any:
     """Return a hook's value as plain dicts, lists and scalars."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if depth >= MAX_NESTING:
         raise RowError(f"a value is nested deeper than the limit of {MAX_NESTING} levels")
     if isinstance(value, dict):
-        return {str(as_text(key)): plain(inner, depth + 1) for key, inner in value.items()}
+        return {str(as_text(key)): to_plain_value(inner, depth + 1) for key, inner in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(inner, depth + 1) for inner in value]
+        return [to_plain_value(inner, depth + 1) for inner in value]
     for kind, exact in _EXACT.items():  # of a class of the user's, which no other process knows
         if isinstance(value, kind) and type(value) not in (kind, bool):
             return exact(value)

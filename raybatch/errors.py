@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 from raybatch.runtime.credentials import scrub
 
 if TYPE_CHECKING:
-    from raybatch.records import Usage
+    from raybatch.datatypes import Usage
 
 ANSWER_FOLLOWS = " Its text: "  # in a row's error, before the answer that was paid for
-AT_THE_BUDGET = 3  # the exit status of a job that max_cost has paused
+MAX_COST_EXIT_STATUS = 3  # the exit status of a job that max_cost has paused
 _NEAR = 0.75  # as two swapped letters are in a word of four
 _FOR_A_PRIVATE_CA = " (for a private CA, name its file in RAYBATCH_CA_BUNDLE)"
 
@@ -78,7 +78,7 @@ class RowError(Exception):
 
 
 @contextmanager
-def blaming_the_row(what: str) -> Iterator[None]:
+def as_row_error(what: str) -> Iterator[None]:
     """Turn any exception in the block into a RowError that begins with `what`.
 
     Use it for work on a row's own values. In an engine, any other exception would count as the engine's failure.
@@ -116,7 +116,7 @@ def describe(error: BaseException, limit: int = 500) -> str:
     return line + _FOR_A_PRIVATE_CA if needs_advice else line
 
 
-def line_of(error: BaseException) -> str:
+def user_code_location(error: BaseException) -> str:
     """Return where the user's own code raised an error, to append to a message. Libraries' lines would say less."""
     own = (os.path.dirname(__file__) + os.sep, os.path.dirname(os.__file__) + os.sep)
     stack = traceback.extract_tb(error.__traceback__)
@@ -127,7 +127,7 @@ def line_of(error: BaseException) -> str:
     return f", at {os.path.basename(last.filename)}, line {last.lineno}" + (f": {last.line:.200}" if last.line else "")
 
 
-def failure_within(text: str) -> JobFailed | None:
+def job_failure_in(text: str) -> JobFailed | None:
     """Return the JobFailed that an error from Ray quotes, if any. Ray keeps only the text of a cause."""
     causes = re.findall(r"raybatch\.errors\.JobFailed: (.+)", text)
     return JobFailed(causes[-1]) if causes else None

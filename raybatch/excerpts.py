@@ -7,7 +7,7 @@ CUT = re.compile(r"\[… [\d,]+ characters cut …]")
 _NOT_WORTH_A_MARK = 30
 
 
-def clipped(text: str, most: int, tail: float = 0.3) -> str:
+def shorten(text: str, most: int, tail: float = 0.3) -> str:
     """Return about `most` characters of a text, of which the share `tail` is from its end."""
     if len(text) <= most + _NOT_WORTH_A_MARK:
         return text
@@ -25,11 +25,11 @@ def _shared_ends(a: str, b: str) -> tuple[int, int]:
     return start, _shared_start(a[start:][::-1], b[start:][::-1])
 
 
-def around_the_difference(a: str, b: str, most: int) -> tuple[str, str]:
+def shorten_around_difference(a: str, b: str, most: int) -> tuple[str, str]:
     """Shorten two texts to about `most` characters, keeping their first and last differences."""
     if max(len(a), len(b)) <= most:
         return a, b
     start, end = _shared_ends(a, b)
-    before, after = clipped(a[:start], most // 6, tail=0.5), clipped(a[len(a) - end :], most // 6, tail=0.5)
-    first, second = (before + clipped(each[start : len(each) - end], most * 2 // 3) + after for each in (a, b))
+    before, after = shorten(a[:start], most // 6, tail=0.5), shorten(a[len(a) - end :], most // 6, tail=0.5)
+    first, second = (before + shorten(each[start : len(each) - end], most * 2 // 3) + after for each in (a, b))
     return first, second

@@ -21,27 +21,26 @@ import types
 from collections.abc import Mapping
 from pathlib import PurePosixPath
 
-from raybatch.engines import stops
-from raybatch.engines.contract import Settings
-from raybatch.engines.model_defaults import ModelDefaults
+from raybatch.datatypes import Fields, Row
+from raybatch.engines.contract import EngineSettings
+from raybatch.engines.generation_config import GenerationDefaults
 from raybatch.inputs.files import InputFile
-from raybatch.inputs.splits import SPLIT
+from raybatch.inputs.huggingface import SPLIT_COLUMN
 from raybatch.job.fields import Job
 from raybatch.job.fingerprint import VERSION_KEY, fingerprint, fingerprint_entries
 from raybatch.job.resources import FREE_AT_RESUME, changes_answers
-from raybatch.models import Model, parsers
-from raybatch.models.chat_template import shows_every_message
-from raybatch.models.embedding import embedding_config
+from raybatch.models import ResolvedModel, chat_templates
+from raybatch.models.chat_templates import shows_every_message
+from raybatch.models.pooling_models import embedding_config
 from raybatch.models.weights import optional_json
 from raybatch.output.records import RunRecord
-from raybatch.records import Fields, Row
-from raybatch.request import scores
+from raybatch.request import sampling, scores
 from raybatch.request.constraints import parsed_field
-from raybatch.tasks.base import Task
-from raybatch.tasks.batch_lines import BatchLines
+from raybatch.tasks import Task
 from raybatch.tasks.generate import Generate
-from raybatch.user_code.code_digest import digest, hashed, referred_to
-from raybatch.user_code.hooks import Code, FileHook
+from raybatch.tasks.openai_batch import BatchLines
+from raybatch.user_code.code_digest import digest, hash_text, referenced_variables
+from raybatch.user_code.loading import Code, FileHook
 
 log = logging.getLogger(__name__)
 
@@ -111,7 +110,7 @@ def without_linked_folders(run: RunRecord, files: list[InputFile]) -> list[Input
 
 def partition_as_begun(was: InputFile, now: InputFile) -> Fields:
     """Return a file's partition columns, without that of a dataset's split if its run began without it."""
-    return {key: value for key, value in now.partition.items() if key != SPLIT or key in was.partition}
+    return {key: value for key, value in now.partition.items() if key != SPLIT_COLUMN or key in was.partition}
 
 
 def with_load_formats(was: Fields, now: Fields, run: RunRecord, job: Job, version: int) -> tuple[Fields, Fields]:
@@ -126,9 +125,9 @@ def _load_format_in(settings: Fields) -> Fields:
     return {"engine setting load_format": value} if changes_answers("load_format", value) else {}
 
 
-def warn_of_mistral_tokenizer(run: RunRecord, model: Model) -> None:
+def warn_of_mistral_tokenizer(run: RunRecord, model: ResolvedModel) -> None:
     """Warn if a run of a Mistral model began on another tokenizer. Such a run's record has no `reasons`."""
-    if model.config and model.may_be_mistrals and "reasons" not in run.model_fields_set:
+    if model.config and model.may_be_mistral and "reasons" not in run.model_fields_set:
         log.warning("This run began before Mistral's own tokenizers were used, so its later prompts may differ.")
 
 
@@ -165,7 +164,7 @@ def _without_secrets(settings: Fields) -> Fields:
     kept = {name: value for name, value in settings.items() if not _CREDENTIAL_NAME.search(str(name))}
     for name, value in kept.items():
         if _SECRET_NAME.search(str(name)):
-            kept[name] = f"[hash {hashed(repr(value))[:8]}]"
+            kept[name] = f"[hash {hash_text(repr(value))[:8]}]"
         elif isinstance(value, dict):
             kept[name] = _without_secrets(value)
     return kept
@@ -176,7 +175,7 @@ def _version_1_digest(hook: Code | None) -> str | None:
     if hook is None:
         return None
     home = getattr(hook, "__module__", "")
-    return hashed(hook.source if isinstance(hook, FileHook) else repr(_version_1_outline(hook, home, ())))
+    return hash_text(hook.source if isinstance(hook, FileHook) else repr(_version_1_outline(hook, home, ())))
 
 
 def _version_1_outline(value: object, home: str, path: tuple[int, ...]) -> object:
@@ -201,7 +200,7 @@ def _version_1_outline(value: object, home: str, path: tuple[int, ...]) -> objec
     if isinstance(value, types.MethodType):
         return inner([value.__func__, value.__self__])
     if isinstance(value, types.FunctionType) and value.__module__ == home:
-        return inner([value.__code__, value.__defaults__, value.__kwdefaults__, referred_to(value)])
+        return inner([value.__code__, value.__defaults__, value.__kwdefaults__, referenced_variables(value)])
     if isinstance(value, type) and value.__module__ == home:
         return inner({name: each for name, each in vars(value).items() if name[0] != "_" or callable(each)})
     if type(value).__module__ == home:
@@ -213,7 +212,7 @@ def _version_1_outline(value: object, home: str, path: tuple[int, ...]) -> objec
 # older answers that this has changed, and should find all the others.
 
 
-def uses_current_rules(settings: Settings) -> bool:
+def uses_current_rules(settings: EngineSettings) -> bool:
     """True for a job on a local model that did not begin before version 3."""
     job = settings.job
     return not (job.endpoint or job.predictor or settings.task.is_legacy)
@@ -221,15 +220,15 @@ def uses_current_rules(settings: Settings) -> bool:
 
 def cache_key_suffix(params: Row) -> str:
     """Return what a cache key gains under the current rules, if these sampling settings may give another answer."""
-    return " rules 2" if scores.SETTING in params or len(stops.of(params)) > 1 else ""
+    return " rules 2" if scores.SETTING in params or len(sampling.stop_strings(params)) > 1 else ""
 
 
-def cache_namespace_rules(settings: Settings) -> int | None:
+def cache_namespace_rules(settings: EngineSettings) -> int | None:
     """Return the number that sets a job's cache namespace apart from an earlier release's, or None to share it."""
     return 2 if _model_answers_differ(settings) else None
 
 
-def _model_answers_differ(settings: Settings) -> bool:
+def _model_answers_differ(settings: EngineSettings) -> bool:
     """True if any request to this model may get another answer than it did before version 3."""
     model = settings.model
     kind = settings.task.model_kind
@@ -239,13 +238,13 @@ def _model_answers_differ(settings: Settings) -> bool:
         return embedding_config(model, settings.job.pooling).legacy is not None
     if kind != "generator":
         return False
-    template = settings.chat_template or parsers.template_of(model)
+    template = settings.chat_template or chat_templates.template_of(model)
     may_drop_a_message = template and not shows_every_message(template, _EVERY_ROLE, {})
     has_another_tokenizer = "tokenizer" in settings.job.engine_settings
-    return bool(may_drop_a_message or ModelDefaults(settings) or has_another_tokenizer or not _is_plain_bpe(model))
+    return bool(may_drop_a_message or GenerationDefaults(settings) or has_another_tokenizer or not _is_plain_bpe(model))
 
 
-def _is_plain_bpe(model: Model) -> bool:
+def _is_plain_bpe(model: ResolvedModel) -> bool:
     """True if the tokenizer is byte-level and adds no start token, so that a text's context changes nothing."""
     if (key := (model.source, model.commit, model.digest)) not in _plain_bpe_by_model:
         tokenizer = optional_json(model, "tokenizer.json")

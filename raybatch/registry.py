@@ -5,9 +5,9 @@ They are named and not imported, so that `raybatch --help` loads none of them.
 
 TASKS = {
     "generate": "raybatch.tasks.generate:Generate",
-    "embed": "raybatch.tasks.embed:Embed",
-    "classify": "raybatch.tasks.classify:Classify",
-    "rerank": "raybatch.tasks.rerank:Rerank",
+    "embed": "raybatch.tasks.pooling:Embed",
+    "classify": "raybatch.tasks.pooling:Classify",
+    "rerank": "raybatch.tasks.pooling:Rerank",
 }
 DEFAULT_TASK = "generate"
 DEFAULT_TASK_OF_A_PREDICTOR = "classify"
@@ -31,12 +31,12 @@ FORMATS = {
     "jsonl": "raybatch.inputs.jsonl:FORMAT",
     "array": "raybatch.inputs.jsonl:ARRAY_FORMAT",
     "parquet": "raybatch.inputs.parquet:FORMAT",
-    "csv": "raybatch.inputs.spreadsheet:FORMAT",
-    "image": "raybatch.inputs.text:IMAGE_FORMAT",
-    "arrow": "raybatch.inputs.arrow_files:FORMAT",
-    "xlsx": "raybatch.inputs.workbook:FORMAT",
-    "delta": "raybatch.inputs.lakes:DELTA_FORMAT",
-    "text": "raybatch.inputs.text:TEXT_FORMAT",
+    "csv": "raybatch.inputs.csv:FORMAT",
+    "image": "raybatch.inputs.text_and_images:IMAGE_FORMAT",
+    "arrow": "raybatch.inputs.arrow_ipc:FORMAT",
+    "xlsx": "raybatch.inputs.excel:FORMAT",
+    "delta": "raybatch.inputs.table_formats:DELTA_FORMAT",
+    "text": "raybatch.inputs.text_and_images:TEXT_FORMAT",
 }
 # The choices of --input-format, each with the format that reads it.
 INPUT_FORMATS = {name: name for name in FORMATS if name != "array"} | {"json": "jsonl", "tsv": "csv"}

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from raybatch.cli.flags import Parser
-from raybatch.cli.submit import SUBMIT_SUMMARY, add_submit_arguments
+from raybatch.cli.remote_jobs import SUBMIT_SUMMARY, add_submit_arguments
 from raybatch.runtime.console import exit_status
 
 

@@ -18,7 +18,7 @@ from weakref import WeakKeyDictionary
 
 import psutil
 
-from raybatch.records import Fields
+from raybatch.datatypes import Fields
 
 
 @contextmanager

@@ -12,10 +12,10 @@ import pytest
 
 import raybatch
 from raybatch import models
+from raybatch.datatypes import Request
 from raybatch.engines import embedded, vllm
 from raybatch.engines.vllm import lora
-from raybatch.models.adapters import Finder
-from raybatch.records import Request
+from raybatch.models.adapters import AdapterResolver
 from raybatch.remote.submission import pack
 from tests.support import made_models
 from tests.support.helpers import BASE_MODEL, CHAT_MODEL, numbered, read_rows, settings_of, write_jsonl
@@ -133,7 +133,7 @@ def test_one_from_the_hub_stays_at_its_commit_and_an_outage_is_no_fault_of_a_row
             raise LocalEntryNotFoundError("no way to the hub")
         return tmp_path / (revision or "newer") / file
 
-    finder = Finder(models.resolve(CHAT_MODEL))
+    finder = AdapterResolver(models.resolve(CHAT_MODEL))
     finder.find(str(shutil.copytree(made / "first", tmp_path / "older")))
     shutil.copytree(made / "second", tmp_path / "newer")
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)

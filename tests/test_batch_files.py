@@ -11,7 +11,7 @@ from openai.types.responses import Response
 
 import raybatch
 from raybatch.engines.vllm import CPU_DEFAULTS
-from raybatch.engines.vllm.start import cpu_environment
+from raybatch.engines.vllm.startup import cpu_environment
 from tests.support.helpers import CHAT_MODEL, TOOLS, WEATHER, batch_line, cli, commit_of, read_rows, write_jsonl
 from tests.support.questions import MAX_TOKENS, QUESTIONS
 

@@ -5,7 +5,7 @@ import time
 import pytest
 
 import raybatch
-from raybatch.runtime.progress import Bar
+from raybatch.runtime.progress import ProgressBar
 from tests.support.helpers import by_id, command, numbered, read_rows, started, wait_for
 
 PRICES = "200000,200000"  # at which an answer costs 1
@@ -39,7 +39,7 @@ def test_the_cost_is_in_the_plan_the_progress_line_and_the_record(echo, tmp_path
     job = {"model": "echo", "endpoint": server.url, "max_tokens": 100, "token_prices": "1,10", "max_cost": 0.01}
     forecast = raybatch.plan(tmp_path / "in.jsonl", **job)
     assert forecast.cost == pytest.approx((forecast.prompt_tokens + 10 * 2000) / 1e6) and "after 50%" in str(forecast)
-    bar = Bar(10, 0)
+    bar = ProgressBar(10, 0)
     bar._last_line = -float("inf")
     bar.show(1, 0, 5, None, 0.00125)
     assert "1/10 rows, cost 0.00125" in capsys.readouterr().err

@@ -13,7 +13,7 @@ import ray
 import raybatch
 from raybatch import cli
 from raybatch.engines.contract import EngineSpec
-from raybatch.job.resources import Demand
+from raybatch.job.resources import GpuDemand
 from tests.support.helpers import ROOT, WEATHER, batch_line, numbered, picture, read_rows, write_jsonl
 from tests.support.openai_server import text_of
 
@@ -212,7 +212,7 @@ def test_a_processor_shares_the_cache_and_takes_no_gpu_when_it_lacks_nothing(ben
     assert first[:24] == known and len(set(first)) == 32 and bench.asked == ["same"] * 8
     assert answers(bench(rows)) == first and not bench.asked
 
-    on_gpus = EngineSpec("on GPUs that the cluster lacks", lambda: 1 / 0, Demand(1, 8))
+    on_gpus = EngineSpec("on GPUs that the cluster lacks", lambda: 1 / 0, GpuDemand(1, 8))
     monkeypatch.setattr("raybatch.pipeline.processor.choose", lambda settings, checks_room: on_gpus)
     again = processed(rows, where="id < 28", columns="id")
     assert answers(again) == first[:28] and "text" not in again[0]

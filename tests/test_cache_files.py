@@ -16,20 +16,19 @@ from hypothesis import strategies as st
 
 from raybatch import cli, models, storage
 from raybatch.cache import entries
-from raybatch.cache.keys import Keys
-from raybatch.cache.scope import Scope, scope_of
-from raybatch.cache.search import Search, asked_by
-from raybatch.cache.shelf import MERGED_AT_ONCE, Shelf
+from raybatch.cache.index_join import IndexJoin, requests_table
+from raybatch.cache.keys import KeyMaker, Namespace, namespace_of
+from raybatch.cache.store import MERGED_AT_ONCE, CacheStore
+from raybatch.datatypes import Answer, Item, Request, Result
 from raybatch.errors import Refused
 from raybatch.job.fields import ModelFields, RequestFields, effect_of, load_job
-from raybatch.models import Model
-from raybatch.pipeline.recipe import make_recipe
-from raybatch.records import Answer, Item, Request, Result
+from raybatch.models import ResolvedModel
+from raybatch.pipeline.resolved_job import resolve_job
 from tests.support.helpers import TOOLS, WEATHER, settings_of
 
-MODEL = Model("org/m", commit="a")
-SCOPE = Scope("v1-" + "0" * 32, {"model": "m", "task": "generate"})
-KEYS = Keys(settings_of(MODEL))
+MODEL = ResolvedModel("org/m", commit="a")
+SCOPE = Namespace("v1-" + "0" * 32, {"model": "m", "task": "generate"})
+KEYS = KeyMaker(settings_of(MODEL))
 
 
 def keyed(texts, **sampling):
@@ -46,8 +45,8 @@ def keep(shelf, texts, **sampling):
 
 def found(shelf, folder, texts, meanwhile=lambda: None):
     items = keyed(texts, temperature=0)
-    with closing(Search(shelf, str(folder))) as search:
-        search.ask([asked_by(items, KEYS)])
+    with closing(IndexJoin(shelf, str(folder))) as search:
+        search.ask([requests_table(items, KEYS)])
         for hits in search.hits():
             meanwhile()
             for position, which in zip(hits.positions, hits.which, strict=True):
@@ -61,9 +60,9 @@ def filed_under(row=None, model=MODEL, **fields):
     made = settings_of(model, **fields)
     item = Item(0, {"text": "a", "image": "data:,YQ==", "adapter": None} | (row or {}))
     item.request = made.task.prepare(item)
-    [item] = Keys(made, made.job.seed).given_to([item])
+    [item] = KeyMaker(made, made.job.seed).given_to([item])
     assert item.key
-    return scope_of(made).name, item.key
+    return namespace_of(made).name, item.key
 
 
 CHANGES = {
@@ -86,8 +85,8 @@ CHANGES = {
     "reasoning_parser": {"reasoning_parser": "qwen3"},
     "tool_parser": {"tool_parser": "hermes"},
     "engine_kwargs": {"engine_kwargs": {"dtype": "half"}},
-    "revision": {"model": Model("org/m", commit="b")},
-    "model": {"model": Model("org/other", commit="a")},
+    "revision": {"model": ResolvedModel("org/m", commit="b")},
+    "model": {"model": ResolvedModel("org/other", commit="a")},
     "context": {"engine_kwargs": {"max_model_len": 99}},
     "random weights": {"engine_kwargs": {"load_format": "dummy"}},
     "endpoint": {"endpoint": "http://127.0.0.1:9/v1"},
@@ -113,7 +112,9 @@ def test_what_changes_no_answer_changes_neither():
 
 
 def test_a_folder_counts_by_all_of_its_bytes_and_an_adapter_likewise(tmp_path, monkeypatch):
-    monkeypatch.setattr("raybatch.models.adapters.Finder.find", lambda _, name, commit=None: models.resolve(name))
+    monkeypatch.setattr(
+        "raybatch.models.adapters.AdapterResolver.find", lambda _, name, commit=None: models.resolve(name)
+    )
     weights = bytearray(17 << 20)
     for name in "abc":
         weights[100_000] = name == "c"  # between the samples of a run's digest
@@ -175,32 +176,32 @@ def test_the_limits_that_an_answer_serves(sampling, endings, limits):
 @given(lots=st.lists(st.lists(st.sampled_from("abc"), max_size=8), min_size=1, max_size=3))
 def test_equal_sampled_rows_are_numbered_in_order_over_all_lots(tmp_path_factory, lots):
     seen = []
-    with closing(Search(None, str(tmp_path_factory.mktemp("search")), is_repeated=True)) as search:
+    with closing(IndexJoin(None, str(tmp_path_factory.mktemp("search")), is_repeated=True)) as search:
         for texts in lots:
-            numbers = dict(zip(*search.ask([asked_by(keyed(texts), KEYS)]).values(), strict=True))
+            numbers = dict(zip(*search.ask([requests_table(keyed(texts), KEYS)]).values(), strict=True))
             expected = [(seen + texts[:index]).count(text) for index, text in enumerate(texts)]
             assert [numbers.get(index, 0) for index in range(len(texts))] == expected
             seen += texts
 
 
 def test_no_damage_to_a_file_gives_a_wrong_answer(tmp_path):
-    shelf, texts = Shelf(str(tmp_path / "cache"), SCOPE), list("abcde")
+    shelf, texts = CacheStore(str(tmp_path / "cache"), SCOPE), list("abcde")
     [name] = keep(shelf, texts)
     path = tmp_path / "cache" / SCOPE.name / name
     whole = path.read_bytes()
     for place in range(0, len(whole), len(whole) // 40):
         path.write_bytes(whole[:place] + bytes([whole[place] ^ 4]) + whole[place + 1 :])
-        assert found(Shelf(shelf.cache, SCOPE), tmp_path, texts) in (texts, [None] * 5)
+        assert found(CacheStore(shelf.cache, SCOPE), tmp_path, texts) in (texts, [None] * 5)
     path.write_bytes(whole)
     path.parent.rename(path.parent.with_name(other := "v1-" + "1" * 32))
-    assert found(Shelf(shelf.cache, Scope(other)), tmp_path, texts) == [None] * 5
+    assert found(CacheStore(shelf.cache, Namespace(other)), tmp_path, texts) == [None] * 5
 
 
 def test_small_files_are_merged_also_in_the_midst_of_anothers_search(tmp_path):
-    shelf, texts = Shelf(str(tmp_path / "cache"), SCOPE), [str(index) for index in range(2 * MERGED_AT_ONCE)]
+    shelf, texts = CacheStore(str(tmp_path / "cache"), SCOPE), [str(index) for index in range(2 * MERGED_AT_ONCE)]
     for text in texts:
         keep(shelf, [text])
-    assert found(shelf, tmp_path, [*texts, "new"], Shelf(shelf.cache, SCOPE).tidy) == [*texts, None]
+    assert found(shelf, tmp_path, [*texts, "new"], CacheStore(shelf.cache, SCOPE).compact) == [*texts, None]
     assert len(shelf.files()) == 1
 
 
@@ -210,14 +211,14 @@ def test_the_command_shows_a_cache_and_drops_its_old_answers(tmp_path, store, re
         assert cli.main(["cache", shelf.cache, "--json", *flags]) == 0
         return json.loads(capsys.readouterr().out)
 
-    shelf = Shelf(request.getfixturevalue("s3") if store == "s3" else str(tmp_path / "cache"), SCOPE)
+    shelf = CacheStore(request.getfixturevalue("s3") if store == "s3" else str(tmp_path / "cache"), SCOPE)
     assert cli.main(["cache", shelf.cache]) == 2 and "no cache" in capsys.readouterr().err
     texts, now = [str(index) for index in range(MERGED_AT_ONCE)], time.time_ns()
     for days, text in enumerate(texts):
         with monkeypatch.context() as patch:
             patch.setattr(time, "time_ns", lambda days=days: now - days * 86_400 * 10**9)
             keep(shelf, [text])
-    shelf.tidy()
+    shelf.compact()
     assert (shown()["answers"], shown()["files"], shown()["models"][0]["model"]) == (16, 1, "m")
     assert cli.main(["cache", shelf.cache, "--drop-older-than", "30"]) == 2 and "30d" in capsys.readouterr().err
     assert shown("--drop-older-than", "10d")["answers_dropped"] == 6
@@ -232,7 +233,7 @@ def test_a_predictors_fitted_objects_and_files_count(tmp_path):
                 return [fitted.random() for _ in rows]
 
         job = load_job({"input": "in", "output": "out", "model": __file__, "predictor": Own, "engine_kwargs": settings})
-        return scope_of(make_recipe(job).settings()).name
+        return namespace_of(resolve_job(job).settings()).name
 
     (labels := tmp_path / "labels.json").write_text("[]")
     one, other = random.Random(1), random.Random(2)
@@ -242,7 +243,7 @@ def test_a_predictors_fitted_objects_and_files_count(tmp_path):
 
 
 def test_an_outage_is_no_miss(tmp_path, monkeypatch):
-    keep(shelf := Shelf(str(tmp_path / "cache"), SCOPE), ["a"])
+    keep(shelf := CacheStore(str(tmp_path / "cache"), SCOPE), ["a"])
     monkeypatch.setattr(storage, "read", mock.Mock(side_effect=storage.Outage("the store has failed")))
     with pytest.raises(Refused, match=r"Cannot read the cache .*the store has failed"):
         found(shelf, tmp_path, ["a"])

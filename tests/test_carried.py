@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 import raybatch
 from raybatch.column_types import table
 from raybatch.inputs import jsonl, source
-from raybatch.inputs.carried import Carrying, kept_columns, pack_up
+from raybatch.inputs.passthrough import Projection, kept_table, move_to_passthrough
 from raybatch.job.fields import load_job
-from raybatch.pipeline.recipe import make_recipe
+from raybatch.pipeline.resolved_job import resolve_job
 from raybatch.tasks.generate import Generate
 from tests.support.stand_in import JOB, standing_in
 
@@ -41,33 +41,33 @@ def shards(folder, text="q"):
 
 
 def items_of(scanned, carrying=None):
-    return [item for piece in scanned.pieces for item in source.read(scanned.files[piece.file], piece, carrying)]
+    return [item for piece in scanned.splits for item in source.read(scanned.files[piece.file], piece, carrying)]
 
 
 @pytest.mark.parametrize("text", ["q", "q" * 5000], ids=["short rows", "long rows"])
 def test_carried_columns_equal_converted_ones_in_any_order_and_mix(tmp_path, text):
     scanned = shards(tmp_path / "in", text)
-    items, plain = items_of(scanned, Carrying(frozenset({"text"}), scanned.schema)), items_of(scanned)
+    items, plain = items_of(scanned, Projection(frozenset({"text"}), scanned.schema)), items_of(scanned)
     assert (list(items[0].row), list(items[-1].row)) == (["Text", "kind"], ["id", "Text", "kind"])
     random.Random(0).shuffle(items)
     for start in (0, 1000):
-        pack_up(items[start : start + 1000], scanned.schema)
+        move_to_passthrough(items[start : start + 1000], scanned.schema)
     alone = pickle.loads(pickle.dumps(items[:1000]))
-    assert sum(len(each.rows) for each in {item.carried for item in alone}) == 1000
+    assert sum(len(each.rows) for each in {item.passthrough for item in alone}) == 1000
     mixed = random.Random(1).sample(alone + items[1000:], 2000)
     expected = table([plain[item.position].row for item in mixed], scanned.schema)
-    assert kept_columns(mixed, scanned.schema, {}).to_pylist() == expected.to_pylist()
+    assert kept_table(mixed, scanned.schema, {}).to_pylist() == expected.to_pylist()
 
 
 def test_a_value_that_does_not_fit_or_is_not_utf8_still_fails_only_its_row(tmp_path):
     notes = pa.array([b"fine", b"\xff", b"fine"]).view(pa.string())
     pq.write_table(pa.table({"text": ["a", "b", "c"], "note": notes}), tmp_path / "in.parquet")
     scanned = source.scan(source.files_of(str(tmp_path / "in.parquet")), ["text"])
-    items = items_of(scanned, Carrying(frozenset({"text"}), scanned.schema))
+    items = items_of(scanned, Projection(frozenset({"text"}), scanned.schema))
     assert [bool(item.error) for item in items] == [False, True, False]
     items[2].row["note"] = 7
-    pack_up(items, scanned.schema)
-    assert kept_columns(items[::-1], scanned.schema, misfits := {})["note"].to_pylist() == [None, None, "fine"]
+    move_to_passthrough(items, scanned.schema)
+    assert kept_table(items[::-1], scanned.schema, misfits := {})["note"].to_pylist() == [None, None, "fine"]
     assert list(misfits) == [0] and "cannot hold 7" in misfits[0]
 
 
@@ -76,7 +76,7 @@ def test_a_job_that_may_read_any_column_gets_all():
         pass
 
     def read(kind=None, **fields):
-        return make_recipe(load_job({"input": "in", "output": "out"} | JOB | fields), kind).columns_read()
+        return resolve_job(load_job({"input": "in", "output": "out"} | JOB | fields), kind).columns_read()
 
     assert {"a", "b", "c", "sampling_params"} <= read(prompt="{{ A }} {{ b | default('') }}", image_column="c")
     assert read(prompt="{{ row }}") is read(preprocess=lambda row: row) is read(truncate=True) is read(Own) is None
@@ -111,10 +111,10 @@ def test_json_lines_in_lots_are_scanned_and_read_as_one_by_one(tmp_path_factory,
 
     def loaded():
         scanned = source.scan(source.files_of(str(path)), [])
-        return scanned.schema, scanned.pieces, items_of(scanned)
+        return scanned.schema, scanned.splits, items_of(scanned)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(jsonl, "PIECE_ROWS", 20)
+        patch.setattr(jsonl, "SPLIT_ROWS", 20)
         patch.setattr(jsonl, "_LOT_BYTES", 50)
         in_lots = loaded()
         patch.setattr(jsonl, "_all_parsed", lambda lot: None)

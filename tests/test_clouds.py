@@ -10,8 +10,8 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import raybatch
 from raybatch import storage
-from raybatch.engines.vllm import streamer
-from raybatch.models import Model
+from raybatch.engines.vllm import startup
+from raybatch.models import ResolvedModel
 from tests.support import formats
 from tests.support.loopback import LoopbackServer
 from tests.support.s3_proxy import error
@@ -43,7 +43,7 @@ def test_a_delta_table_and_a_streamed_model_in_another_region_open(s3_server, fa
         monkeypatch.setenv(name, value)
     faulty.fault = in_another_region
     assert rows_of(table) == ROWS
-    assert streamer.environment(Model(table))["AWS_REGION"] == REGION
+    assert startup.streamer_environment(ResolvedModel(table))["AWS_REGION"] == REGION
 
 
 class _Role(BaseHTTPRequestHandler):
@@ -77,7 +77,7 @@ def test_a_roles_credentials_are_asked_for_again(s3, s3_server, role, tmp_path, 
     formats.delta(tmp_path, ROWS)
     s3_server.fs.put(str(tmp_path / "delta"), f"{s3}/table", recursive=True)
     role.failures = 3
-    with storage.at_first_contact():
+    with storage.startup_retries():
         assert rows_of(f"{s3}/table") == ROWS
     assert role.failures < 0
 

@@ -15,12 +15,12 @@ from ray.cluster_utils import Cluster
 from ray.core.generated.autoscaler_pb2 import ClusterConfig
 
 import raybatch
+from raybatch.datatypes import Answer, Result
 from raybatch.engines import vllm
 from raybatch.engines.choose import check_room, choose
 from raybatch.engines.contract import EngineSpec
-from raybatch.job.resources import Demand
+from raybatch.job.resources import GpuDemand
 from raybatch.pipeline.replica import GpuLocation
-from raybatch.records import Answer, Result
 from raybatch.runner.pool import ReplicaPool
 from raybatch.runtime import cluster
 from tests.support.helpers import (
@@ -56,7 +56,7 @@ def nodes():
 
 
 def placed(replicas, **engine_kwargs):
-    return vllm.place(settings_of(BASE_MODEL, concurrency=replicas), engine_kwargs)
+    return vllm.replica_spec(settings_of(BASE_MODEL, concurrency=replicas), engine_kwargs)
 
 
 class TestFixedSize:
@@ -156,7 +156,7 @@ class TestFixedSize:
 
         for module in ("runner.pool", "pipeline.processor"):
             monkeypatch.setattr(
-                f"raybatch.{module}.choose", lambda *_, **__: EngineSpec("stand-in", start, Demand(replicas, gpus))
+                f"raybatch.{module}.choose", lambda *_, **__: EngineSpec("stand-in", start, GpuDemand(replicas, gpus))
             )
         wait_for(lambda: ray.available_resources().get("GPU") == 6)
         source, job = numbered(tmp_path / "in.jsonl", 200), JOB | {"concurrency": replicas}
@@ -178,7 +178,7 @@ class TestFixedSize:
 
         journal, first, last = tmp_path / "journal", tmp_path / "first", tmp_path / "last"
         held = {f"q{index}": str(last if index == 0 else first) for index in range(200)}
-        spec = EngineSpec("stand-in", partial(StandIn, 2, 0.02, held, journal), Demand(1, 3))
+        spec = EngineSpec("stand-in", partial(StandIn, 2, 0.02, held, journal), GpuDemand(1, 3))
         monkeypatch.setattr("raybatch.runner.pool.choose", lambda *_: spec)
         wait_for(lambda: ray.available_resources().get("GPU") == 6)
         other_job = ray.util.placement_group([{"GPU": 3}])
@@ -202,7 +202,7 @@ class TestFixedSize:
         assert len(lines) - starts() == len(rows) == 200
 
     def test_a_bad_gpu_on_each_node_leaves_their_other_gpus_in_use(self, nodes, monkeypatch):
-        monkeypatch.setattr("raybatch.runner.pool.choose", lambda _: EngineSpec("stand-in", StandIn, Demand(1, 1)))
+        monkeypatch.setattr("raybatch.runner.pool.choose", lambda _: EngineSpec("stand-in", StandIn, GpuDemand(1, 1)))
         pool = ReplicaPool()
         pool.engine_for(settings=None)
         bad = [GpuLocation(each.node_id, (gpu,)) for gpu in "012" for each in nodes.worker_nodes]
@@ -215,14 +215,14 @@ class TestFixedSize:
             return StandIn(held={"q": str(tmp_path / "second")}, journal=tmp_path / "journal")
 
         monkeypatch.setattr(
-            "raybatch.pipeline.processor.choose", lambda *_: EngineSpec("stand-in", start, Demand(1, 3))
+            "raybatch.pipeline.processor.choose", lambda *_: EngineSpec("stand-in", start, GpuDemand(1, 3))
         )
         processor = raybatch.build_processor(max_concurrency=4, batch_size=2, **JOB)
         rows = processor(ray.data.from_items([{"text": "q"}] * 400)).take_all()
         assert len(rows) == 400 and len({row["response"].split("|")[1] for row in rows}) == 2
 
     def test_an_engine_that_starts_nowhere_ends_the_job(self, nodes, tmp_path, monkeypatch):
-        spec = EngineSpec("stand-in", partial(StandIn, fail_at=0), Demand(2, 3))
+        spec = EngineSpec("stand-in", partial(StandIn, fail_at=0), GpuDemand(2, 3))
         monkeypatch.setattr("raybatch.runner.pool.choose", lambda *_: spec)
         with pytest.raises(raybatch.JobFailed, match="failed to start, after 3 tries"):
             raybatch.run(numbered(tmp_path / "in.jsonl", 9), tmp_path / "out", concurrency=2, **JOB)
@@ -251,7 +251,7 @@ def test_on_a_cluster_that_can_grow_a_job_waits_for_gpus_and_says_so(caplog, mon
     head = headed(no_monitor=True)
     ray.init(address=head.address, log_to_driver=False)
     try:
-        check_room(Demand(2, 2))
+        check_room(GpuDemand(2, 2))
         assert "needs 4 GPU(s)" in caplog.text and "Waiting for the autoscaler" in caplog.text
         assert (gpus_of(), gpus_of(gpus_per_replica=0), gpus_of(engine_kwargs={"device": "cpu"})) == (1, 0, 0)
         for resources in ({"CPU": 4, "GPU": 1}, {"CPU": 4}):  # as the second version of the autoscaler reports them

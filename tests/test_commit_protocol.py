@@ -13,14 +13,14 @@ from hypothesis import strategies as st
 
 import raybatch
 from raybatch import storage
+from raybatch.datatypes import Item
 from raybatch.job.fields import load_job
 from raybatch.output import formats
-from raybatch.output.folder import Folder
-from raybatch.output.parts import PartLog
-from raybatch.records import Item
-from raybatch.runner.conclusion import conclude
-from raybatch.runner.layout import Layout
-from raybatch.runner.ledger import Ledger
+from raybatch.output.folder import OutputFolder
+from raybatch.output.part_log import PartLog
+from raybatch.runner.checkpoint import Checkpoint
+from raybatch.runner.finalizing import finalize
+from raybatch.runner.output_schema import OutputSchema
 from raybatch.runner.plan import make_plan, recognise_input, store_plan
 from tests.support.helpers import by_id, numbered, read_rows
 from tests.support.stand_in import JOB
@@ -63,32 +63,32 @@ class Session:
 
     def __init__(self, source, output, **fields):
         self.job = load_job({"input": source, "output": output, "part_rows": 3} | JOB | fields)
-        self.folder, (self.recipe, files) = Folder(self.job.output), recognise_input(self.job)
-        self.plan = plan = make_plan(self.recipe, files, self.folder)
+        self.folder, (self.resolved, files) = OutputFolder(self.job.output), recognise_input(self.job)
+        self.plan = plan = make_plan(self.resolved, files, self.folder)
         if not plan.is_stored:
             store_plan(plan, self.folder)
         self.parts = PartLog(self.folder, plan.record.id, plan.record.format).load()
-        self.layout = layout = Layout(plan)
-        self.ledger = Ledger(self.parts, layout, plan.source.rows, self.job)
-        if self.ledger.rows_done < self.ledger.rows:
+        self.output_schema = output_schema = OutputSchema(plan)
+        self.checkpoint = Checkpoint(self.parts, output_schema, plan.source.rows, self.job)
+        if self.checkpoint.rows_done < self.checkpoint.rows:
             self.folder.mark_unfinished()
 
     def answer(self, positions, tag, failing=(), anonymous=False):
         for position in positions:
             item = Item(position, {"id": 0 if anonymous else position, "text": "t"})
             item.error, item.output = ("no", None) if position in failing else (None, {"response": tag, "error": None})
-            self.ledger.admit([self.layout.finished([item, item])], 1)
-        self.ledger.commit()
+            self.checkpoint.add([self.output_schema.finished([item, item])], 1)
+        self.checkpoint.commit()
 
     def complete(self, rng, tag, failing=()):
         order = rng.sample(range(ROWS), ROWS)
         for chunk in (order[:2], order[2:]):
             self.answer(chunk, tag, failing)
-        conclude(self.ledger)
+        finalize(self.checkpoint)
 
 
 def committed(output):
-    folder = Folder(str(output))
+    folder = OutputFolder(str(output))
     return by_id(read_rows(folder.root)) if folder.part_sizes() else {}
 
 
@@ -159,7 +159,7 @@ def test_the_driver_that_loses_a_race_stops(request, tmp_path, store, kind, anon
     with pytest.raises(raybatch.JobFailed, match="Another driver"):
         second.answer([1, 2], "a", anonymous=anonymous)
     seen = Session(source, output, format=kind)  # which is also a listing after another client's write
-    assert seen.parts.parts == first.parts.parts and seen.ledger.rows_done == 2
+    assert seen.parts.parts == first.parts.parts and seen.checkpoint.rows_done == 2
 
 
 def test_a_write_whose_reply_was_lost_counts():
@@ -175,9 +175,9 @@ def test_a_write_whose_reply_was_lost_counts():
 
 
 def test_a_disk_without_hard_links_works_and_is_known_not_to_be_exclusive(tmp_path):
-    assert Folder(str(tmp_path)).probe()
+    assert OutputFolder(str(tmp_path)).probe()
     with mock.patch.object(os, "link", side_effect=OSError(errno.EPERM, "no links")):
-        assert not Folder(str(tmp_path)).probe()
+        assert not OutputFolder(str(tmp_path)).probe()
 
 
 def test_a_single_file_that_fails_halfway_is_not_published(s3, s3_server):

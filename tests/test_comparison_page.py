@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import raybatch
-from raybatch.evaluation.differences import mark_differences
-from raybatch.excerpts import around_the_difference
+from raybatch.evaluation.html_pages import mark_differences
+from raybatch.excerpts import shorten_around_difference
 from tests.support.helpers import write_jsonl
 from tests.support.pages import MARKUP, assert_it_fits_a_phone
 
@@ -71,6 +71,6 @@ def test_texts_that_differ_never_look_the_same(start, first, second, end):
     a, b = start + first + end, start + second + end
     shown = [
         " ".join("".join(text for text, _ in side).split())
-        for side in mark_differences(*around_the_difference(a, b, 60))
+        for side in mark_differences(*shorten_around_difference(a, b, 60))
     ]
     assert (shown[0] == shown[1]) == (a == b)

@@ -16,7 +16,7 @@ import pytest
 from transformers import AutoTokenizer
 
 import raybatch
-from raybatch.engines.vllm.start import cpu_environment
+from raybatch.engines.vllm.startup import cpu_environment
 from tests.support.helpers import (
     CHAT_MODEL,
     TOOLS,

@@ -10,7 +10,7 @@ from PIL import Image
 from raybatch import Refused
 from raybatch.errors import NoRows, RowError, suggest
 from raybatch.inputs import source
-from raybatch.inputs.listing import Reading
+from raybatch.inputs.listing import ReadOptions
 from raybatch.job.fields import Job
 from raybatch.remote.submission import _add_input
 from raybatch.request import images, messages
@@ -24,7 +24,7 @@ JOB = {"model": "echo", "endpoint": "http://127.0.0.1:9/v1"}
 
 
 def read(path, **reading):
-    scanned = source.scan(source.files_of(str(path), options=Reading(**reading)), ["text"])
+    scanned = source.scan(source.files_of(str(path), options=ReadOptions(**reading)), ["text"])
     return [item.error or item.row for item in source.rows_of(scanned)]
 
 
@@ -82,7 +82,7 @@ def test_arrow_is_read_in_pieces(tmp_path, new, batch_rows, has_a_dictionary):
         file.write_table(rows, batch_rows)
     assert read(tmp_path) == rows.to_pylist()
     is_one = not batch_rows or (has_a_dictionary and new is pa.ipc.new_stream)
-    assert len(source.scan(source.files_of(str(tmp_path)), ()).pieces) == (1 if is_one else 3)
+    assert len(source.scan(source.files_of(str(tmp_path)), ()).splits) == (1 if is_one else 3)
     (tmp_path / "a.arrow").write_bytes((tmp_path / "a.arrow").read_bytes()[:-1000])
     with pytest.raises(Refused, match=r"Cannot read .*a\.arrow"):
         read(tmp_path)
@@ -116,7 +116,7 @@ def test_splits_are_known_by_the_names_of_files(tmp_path, names, splits):
 def test_a_run_that_began_without_the_column_of_splits_goes_on_so(tmp_path, monkeypatch):
     path = formats.splits(tmp_path, ROWS)["input"]
     with monkeypatch.context() as patch:
-        patch.setattr("raybatch.inputs.splits._by_name", lambda files: dict.fromkeys(each.name for each in files))
+        patch.setattr("raybatch.inputs.huggingface._by_name", lambda files: dict.fromkeys(each.name for each in files))
         planned(tmp_path, input=path, **JOB)
     resumed = planned(tmp_path, input=path, **JOB)
     assert resumed.is_stored and next(source.rows_of(resumed.source)).row == ROWS[0]

@@ -114,7 +114,7 @@ def test_a_run_that_began_on_the_plain_files_goes_on_only_if_they_were_right(tmp
     write_deltalake(table := tmp_path / "table", pa.Table.from_pylist(ROWS))
     write_deltalake(table, pa.Table.from_pylist(ROWS), mode="overwrite" if has_stale_files else "append")
     with monkeypatch.context() as patch:
-        patch.setattr("raybatch.inputs.lakes.files_of_a_table", lambda *arguments: None)
+        patch.setattr("raybatch.inputs.table_formats.files_of_a_table", lambda *arguments: None)
         planned(tmp_path, input=table, **JOB)
     if has_stale_files:
         with pytest.raises(Refused, match="had 2 file"):

@@ -66,7 +66,7 @@ def test_the_source_has_no_mock():
 
 
 def test_a_hooks_own_process_imports_neither_ray_nor_pydantic():
-    code = "import sys, raybatch.pipeline.rows, raybatch.tasks.generate; print(*sys.modules)"
+    code = "import sys, raybatch.pipeline.row_processing, raybatch.tasks.generate; print(*sys.modules)"
     assert not {"ray", "pydantic"} & set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
 
 
@@ -78,7 +78,7 @@ def test_help_imports_nothing_that_is_slow():
 
 def test_the_driver_of_a_usual_job_imports_neither_vllm_nor_torch():
     code = (
-        "import sys, raybatch.runner.run; from raybatch.models import Model\n"
+        "import sys, raybatch.runner.run; from raybatch.models import ResolvedModel as Model\n"
         "from raybatch.engines import vllm; from tests.support.helpers import settings_of\n"
         "vllm.require = lambda *names: None\n"
         "usual = settings_of(Model('m'), concurrency=3, tensor_parallel_size=2, temperature=0)\n"

@@ -6,9 +6,9 @@ import time
 import pytest
 
 from raybatch import JobFailed
+from raybatch.datatypes import Request
 from raybatch.engines.endpoint import EndpointEngine
 from raybatch.errors import RowError
-from raybatch.records import Request
 from tests.support.helpers import free_port, numbered
 from tests.support.openai_server import text_of
 

@@ -10,9 +10,9 @@ import pytest
 from scipy import stats
 
 import raybatch
+from raybatch import openai_format
 from raybatch.cli import main
 from raybatch.evaluation import metrics
-from raybatch.openai_format import replies
 from tests.support.helpers import write_jsonl
 from tests.support.pages import MARKUP
 
@@ -106,7 +106,7 @@ def test_two_runs_are_joined_by_id_with_their_records(run, server, tmp_path):
 def test_the_outputs_of_a_batch_file_are_joined_by_custom_id(tmp_path):
     for name, texts in {"a": "xy", "b": "xz"}.items():
         bodies = [{"choices": [{"message": {"content": text}}]} for text in texts]
-        write_jsonl(tmp_path / f"{name}.jsonl", [replies.answered_line(n, body) for n, body in enumerate(bodies)])
+        write_jsonl(tmp_path / f"{name}.jsonl", [openai_format.answered_line(n, body) for n, body in enumerate(bodies)])
     found = raybatch.compare(tmp_path / "a.jsonl", tmp_path / "b.jsonl")
     assert (found.same, found.changed) == (1, 1)
 
@@ -162,7 +162,7 @@ def test_a_mean_by_group_leaves_out_and_counts_rows_without_a_value(tmp_path, ca
 @pytest.mark.parametrize("kind", ["completions", "responses", "calls", "responses' calls", "second answer", "vectors"])
 def test_batch_outputs_of_every_route_differ_by_their_answers_and_not_by_their_ids(tmp_path, kind):
     def body(text):
-        call = {"id": replies.new_id("call_"), "name": "f", "arguments": text}
+        call = {"id": openai_format.new_id("call_"), "name": "f", "arguments": text}
         return {
             "completions": {"choices": [{"text": text}]},
             "responses": {"output": [{"type": "message", "content": [{"type": "output_text", "text": text}]}]},
@@ -175,8 +175,8 @@ def test_batch_outputs_of_every_route_differ_by_their_answers_and_not_by_their_i
         }[kind]
 
     for name, texts in {"a": "xy", "b": "xz"}.items():
-        answered = [replies.answered_line(n, body(text)) for n, text in enumerate(texts)]
-        write_jsonl(tmp_path / f"{name}.jsonl", [*answered, replies.failed_line(2, "no")])
+        answered = [openai_format.answered_line(n, body(text)) for n, text in enumerate(texts)]
+        write_jsonl(tmp_path / f"{name}.jsonl", [*answered, openai_format.failed_line(2, "no")])
     found = raybatch.compare(tmp_path / "a.jsonl", tmp_path / "b.jsonl")
     assert (found.same, found.changed) == (2, 1)
 

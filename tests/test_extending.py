@@ -33,8 +33,8 @@ class Rhyme(Generate):
 """,
     "engines/parrot.py": """
 from raybatch.engines.contract import EngineSpec
-from raybatch.job.resources import demand_of
-from raybatch.records import Answer, Result
+from raybatch.job.resources import gpu_demand as demand_of
+from raybatch.datatypes import Answer, Result
 
 
 class Parrot:
@@ -54,8 +54,8 @@ def suits(settings):
 MODELS = {"generator": lambda settings: EngineSpec("parrot", Parrot, demand_of(settings.job, {}, has_gpus=False))}
 """,
     "inputs/words.py": """
-from raybatch.inputs.formats import FileStats, Format, Piece
-from raybatch.records import Item
+from raybatch.inputs.formats import FileStats, InputFormat as Format, Split as Piece
+from raybatch.datatypes import Item
 
 
 def read(file, piece):

@@ -7,7 +7,7 @@ import pytest
 
 import raybatch
 from raybatch.job.fields import load_job
-from raybatch.pipeline.recipe import make_recipe
+from raybatch.pipeline.resolved_job import resolve_job
 from tests.support.helpers import numbered
 from tests.support.stand_in import JOB
 from tests.test_resume import planned
@@ -73,7 +73,7 @@ def fingerprint(folder, monkeypatch, edit="none", as_file=False):
         monkeypatch.delitem(sys.modules, name, raising=False)
     monkeypatch.syspath_prepend(folder)
     hooks = {"hooks": folder / "program.py"} if as_file else {"preprocess": __import__("program").preprocess}
-    return make_recipe(load_job({"input": "a", "output": "b"} | JOB | hooks)).fingerprint()
+    return resolve_job(load_job({"input": "a", "output": "b"} | JOB | hooks)).fingerprint()
 
 
 @pytest.mark.parametrize("edit", [*EDITS.split(), "jinja", "factory", "repeat", "argument", "late"])

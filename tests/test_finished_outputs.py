@@ -15,9 +15,9 @@ import pytest
 
 import raybatch
 from raybatch import cli
-from raybatch.output import attempts
-from raybatch.output.folder import Folder
-from raybatch.runner import conclusion
+from raybatch.output import status
+from raybatch.output.folder import OutputFolder
+from raybatch.runner import finalizing
 from tests.support.helpers import by_id, numbered, read_rows, wait_for, write_jsonl
 from tests.support.openai_server import text_of
 from tests.support.stand_in import JOB
@@ -89,12 +89,12 @@ def test_a_kill_at_any_write_while_a_replacement_takes_over_leaves_one_whole_out
     for step in itertools.count():
         output, was_killed = shutil.copytree(start, tmp_path / str(step)) / name, True
         with killed_at(step):
-            replacement.install(Folder(str(output)))
+            replacement.install(OutputFolder(str(output)))
             was_killed = False
         assert responses(output) in (old, new)
         if output.suffix or (output / "_SUCCESS").exists():
             assert sorted(row["response"] for row in read_rows(output)) in (old, new)
-        replacement.install(Folder(str(output)))
+        replacement.install(OutputFolder(str(output)))
         assert sorted(row["response"] for row in read_rows(output)) == new
         assert raybatch.status(output).state == "finished"
         if not was_killed:
@@ -167,16 +167,16 @@ def test_a_driver_that_assembles_a_file_is_seen_running_from_elsewhere(echo, tmp
     if not has_rows_to_ask:
         session.run(source, output)
         output.unlink()
-    monkeypatch.setattr(attempts, "HEARTBEAT_SECONDS", 0.05, raising=False)
-    assemble, clock = conclusion.assemble, mock.Mock(wraps=datetime)
+    monkeypatch.setattr(status, "HEARTBEAT_SECONDS", 0.05, raising=False)
+    assemble, clock = finalizing.write_single_file, mock.Mock(wraps=datetime)
     clock.now.side_effect = lambda zone: datetime.now(UTC).replace(year=2100)
 
     def much_later(parts):
-        with mock.patch.object(attempts, "datetime", clock), mock.patch("socket.gethostname", lambda: "elsewhere"):
+        with mock.patch.object(status, "datetime", clock), mock.patch("socket.gethostname", lambda: "elsewhere"):
             states.append(wait_for(lambda: raybatch.status(output).state == "running", 30))
         assemble(parts)
 
-    monkeypatch.setattr(conclusion, "assemble", much_later)
+    monkeypatch.setattr(finalizing, "write_single_file", much_later)
     assert len(session.run(source, output).attempts) == 1 and states == [True]
     wait_for(lambda: not any(thread.name == "raybatch-heartbeat" for thread in threading.enumerate()))
 

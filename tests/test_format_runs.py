@@ -12,7 +12,7 @@ from deltalake import DeltaTable
 
 import raybatch
 from raybatch.inputs import source
-from raybatch.inputs.listing import Reading
+from raybatch.inputs.listing import ReadOptions
 from raybatch.job.fields import load_job
 from raybatch.remote import submission
 from tests.support import formats
@@ -73,7 +73,7 @@ def test_a_format_travels_to_a_cluster_and_can_be_planned(tmp_path, write):
         (tmp_path / "cluster" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "cluster" / name).write_bytes(path and path.read_bytes())  # or an empty one
     here, there = (
-        source.scan(source.files_of(str(each), options=Reading.of(checked)), ["text"])
+        source.scan(source.files_of(str(each), options=ReadOptions.of(checked)), ["text"])
         for each in (checked.input, there)
     )
     assert [item.row for item in source.rows_of(there)] == [item.row for item in source.rows_of(here)]

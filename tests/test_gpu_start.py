@@ -10,16 +10,16 @@ import ray
 
 import raybatch
 from raybatch.engines import vllm
-from raybatch.engines.vllm import start
+from raybatch.engines.vllm import startup
 from raybatch.engines.vllm.engine import VllmEngine
 from raybatch.errors import EngineFailed
-from raybatch.job.resources import demand_of
-from raybatch.models import Model
-from raybatch.runtime import console, gpus, versions
+from raybatch.job.resources import gpu_demand
+from raybatch.models import ResolvedModel
+from raybatch.runtime import console, gpus, packages
 from tests.support.helpers import ROOT, settings_of
 
 H100 = "NVIDIA H100 80GB HBM3, 580.65.06, 9.0, 81559, 4"
-MODEL = Model("m")
+MODEL = ResolvedModel("m")
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def machine(tmp_path, monkeypatch):
         (tmp_path / "nvidia-smi").chmod(0o755)
 
     monkeypatch.setattr("os.environ", {"PATH": str(tmp_path), "CUDA_HOME": str(tmp_path)})
-    monkeypatch.setattr(start, "end_children_with_this_process", lambda: None)
+    monkeypatch.setattr(startup, "end_children_with_this_process", lambda: None)
     monkeypatch.setattr(VllmEngine, "_past_errors", [])
     return with_gpus
 
@@ -41,10 +41,10 @@ def started_with(monkeypatch, error, **engine_kwargs):
     seen = {}
 
     def fail(settings, source, given, defaults, with_small_batches):
-        seen.update(start.os.environ | defaults, with_small_batches=with_small_batches)
+        seen.update(startup.os.environ | defaults, with_small_batches=with_small_batches)
         raise error
 
-    monkeypatch.setattr(start, "started", fail)
+    monkeypatch.setattr(startup, "start_async_engine", fail)
     with pytest.raises(EngineFailed) as failure:
         VllmEngine(settings_of(MODEL), engine_kwargs, cpu_workers=0)
     return seen, failure.value
@@ -52,16 +52,18 @@ def started_with(monkeypatch, error, **engine_kwargs):
 
 def test_without_nvcc_nothing_that_needs_it_is_left_on_unless_the_user_says_so(machine, monkeypatch, tmp_path):
     machine(H100)
-    start.os.environ["VLLM_ALLREDUCE_USE_FLASHINFER"] = "1"
+    startup.os.environ["VLLM_ALLREDUCE_USE_FLASHINFER"] = "1"
     seen, _ = started_with(monkeypatch, RuntimeError())
     assert seen["VLLM_USE_FLASHINFER_SAMPLER"] == seen["VLLM_USE_DEEP_GEMM"] == "0"
     assert seen["VLLM_ALLREDUCE_USE_FLASHINFER"] == "1" and "attention_backend" not in seen
-    assert start.gpu_defaults(Model("m", config={"linear_key_head_dim": 128}), {}) == {"gdn_prefill_backend": "triton"}
+    assert startup.gpu_defaults(ResolvedModel("m", config={"linear_key_head_dim": 128}), {}) == {
+        "gdn_prefill_backend": "triton"
+    }
     machine("NVIDIA B200, 580.65.06, 10.0, 183359, 0")
-    assert start.gpu_defaults(MODEL, {}) == {"attention_backend": "FLASH_ATTN"}
+    assert startup.gpu_defaults(MODEL, {}) == {"attention_backend": "FLASH_ATTN"}
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin/nvcc").touch(0o755)
-    assert start.gpu_defaults(MODEL, {}) == {}
+    assert startup.gpu_defaults(MODEL, {}) == {}
 
 
 LATENT = {"kv_lora_rank": 512}
@@ -88,7 +90,7 @@ BACKENDS = [
 @pytest.mark.parametrize(("capability", "config", "engine_kwargs", "backend"), BACKENDS)
 def test_without_nvcc_attention_takes_vllms_next_choice(machine, capability, config, engine_kwargs, backend):
     machine(f"A GPU, 580.65.06, {capability}, 81559, 0")
-    assert start.gpu_defaults(Model("m", config=config), engine_kwargs).get("attention_backend") == backend
+    assert startup.gpu_defaults(ResolvedModel("m", config=config), engine_kwargs).get("attention_backend") == backend
 
 
 def test_a_backend_that_vllm_refuses_for_the_model_gives_way_to_triton(machine, monkeypatch):
@@ -124,14 +126,14 @@ def test_an_engine_that_runs_out_of_memory_at_work_restarts_smaller_and_says_so(
         return mock.Mock(vllm_config=config, errored=True)
 
     machine(H100)
-    monkeypatch.setattr(start, "started", start_engine)
+    monkeypatch.setattr(startup, "start_async_engine", start_engine)
     monkeypatch.setattr(console._ONCE, "seen", set())
     first = VllmEngine(settings_of(MODEL), {}, cpu_workers=0)
     with pytest.raises(EngineFailed), first._classifying_errors():
         raise RuntimeError("CUDA out of memory. Tried to allocate 2 GiB")
     VllmEngine(settings_of(MODEL), {"max_num_seqs": 64, "max_num_batched_tokens": 512}, cpu_workers=0)
     assert "smaller batches" not in caplog.text  # the user's own sizes stay
-    assert (first.places, VllmEngine(settings_of(MODEL), {}, cpu_workers=0).places) == (1024, 128)
+    assert (first.slots, VllmEngine(settings_of(MODEL), {}, cpu_workers=0).slots) == (1024, 128)
     assert "ran out of memory, so a replica now runs smaller batches: at most 128 requests" in caplog.text
 
 
@@ -144,8 +146,8 @@ def test_a_vllm_that_can_gets_threads_for_loading_unless_the_user_has_set_them(v
     @ray.remote(num_cpus=0, runtime_env={"env_vars": variables})
     class Replica:
         def threads(self):
-            with mock.patch.object(versions, "installed", return_value={"vllm": version}):
-                return os.environ["OMP_NUM_THREADS"], start.loading_threads().get("OMP_NUM_THREADS")
+            with mock.patch.object(packages, "installed_versions", return_value={"vllm": version}):
+                return os.environ["OMP_NUM_THREADS"], startup.loading_threads().get("OMP_NUM_THREADS")
 
     assert ray.get(Replica.remote().threads.remote()) == ("1", threads)
 
@@ -155,7 +157,7 @@ def test_the_streamers_buffer_is_bounded_and_holds_the_largest_tensor(tmp_path, 
         header = json.dumps({"experts": {"dtype": "BF16", "shape": [rows, 1 << 20], "data_offsets": [0, 0]}}).encode()
         (tmp_path / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
         with mock.patch.dict(os.environ):
-            start.source_of(Model(str(tmp_path)), {"load_format": "runai_streamer"})
+            startup.source_of(ResolvedModel(str(tmp_path)), {"load_format": "runai_streamer"})
             assert {"RUNAI_STREAMER_MEMORY_LIMIT", "OWN"} <= {*os.environ["VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"].split(",")}
             return int(os.environ["RUNAI_STREAMER_MEMORY_LIMIT"])
 
@@ -208,11 +210,11 @@ def test_a_process_is_told_only_of_its_own_gpus(machine):
 
 def test_data_parallel_size_is_counted():
     settings = settings_of(MODEL, concurrency=2, tensor_parallel_size=2, engine_kwargs={"data_parallel_size": 3})
-    spec = vllm.place(settings, settings.job.engine_settings)
-    assert spec.demand == demand_of(settings.job, settings.job.engine_settings, has_gpus=True)
+    spec = vllm.replica_spec(settings, settings.job.engine_settings)
+    assert spec.demand == gpu_demand(settings.job, settings.job.engine_settings, has_gpus=True)
     assert (spec.actor_options["num_gpus"], spec.demand.billed_units) == (6, 12)
     with pytest.raises(raybatch.Refused, match="data_parallel_size cannot be honoured"):
-        vllm.place(settings, {"data_parallel_size": 2, "distributed_executor_backend": "ray"})
+        vllm.replica_spec(settings, {"data_parallel_size": 2, "distributed_executor_backend": "ray"})
 
 
 def locked(name):
@@ -241,7 +243,7 @@ def test_the_image_installs_its_lock_whose_versions_are_those_that_the_tests_run
     ],
 )
 def test_a_version_outside_the_tested_range_gets_a_warning(caplog, product, version, warns):
-    versions.warn(product, version)
+    packages.warn_if_untested(product, version)
     assert ("outside the tested range" in caplog.text) == warns
 
 
@@ -249,4 +251,4 @@ def test_of_two_copies_of_a_package_the_version_is_that_of_the_one_that_is_impor
     (tmp_path / "ray-9.dist-info").mkdir()
     (tmp_path / "ray-9.dist-info/METADATA").write_text("Name: ray\nVersion: 9\n")
     monkeypatch.syspath_prepend(tmp_path)
-    assert versions.installed("ray", "absent") == {"ray": "9"}
+    assert packages.installed_versions("ray", "absent") == {"ray": "9"}

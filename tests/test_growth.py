@@ -14,8 +14,8 @@ from raybatch.inputs import source as inputs
 from raybatch.job.fields import load_job
 from raybatch.output import formats, positions
 from raybatch.output.positions import Bitmap
-from raybatch.pipeline.ordering import Packer
-from raybatch.pipeline.packets import pack
+from raybatch.pipeline.batch import pack
+from raybatch.pipeline.ordering import BatchBuilder
 from raybatch.runner.plan import recognise_input
 from raybatch.runner.reading import FilePipeline, read_tasks
 from tests.support.helpers import numbered, read_rows
@@ -34,9 +34,9 @@ def test_packets_are_small_however_small_the_file_is(tmp_path, kind):
         notes = pa.DictionaryArray.from_arrays([0, 1] * 100, long)
         table = pa.table({"text": ["a"] * 200, "notes": notes})
         pq.write_table(table, path := tmp_path / "in.parquet", store_schema=kind == "dictionary type")
-    recipe, files = recognise_input(load_job({"input": path, "output": "unused"} | JOB))
+    resolved, files = recognise_input(load_job({"input": path, "output": "unused"} | JOB))
     source = inputs.scan(files, ())
-    pipeline = FilePipeline(recipe, Packer(smallest=4096), {}, "", keeps_lines=False)
+    pipeline = FilePipeline(resolved, BatchBuilder(smallest=4096), {}, "", keeps_lines=False)
     [task] = read_tasks(source, Bitmap(source.rows), 10_000, 1)
     with pytest.MonkeyPatch.context() as patch:  # what a worker does to its own process
         for name in ("worker_messages.forward_notices", "cluster.set_up_worker"):
@@ -50,7 +50,7 @@ def test_packets_are_small_however_small_the_file_is(tmp_path, kind):
 @pytest.mark.parametrize("is_shuffled", [False, True])
 def test_a_single_file_is_made_in_bounded_memory_and_reads_each_part_once(tmp_path, monkeypatch, name, is_shuffled):
     count, largest, reads = 2000, [], []
-    monkeypatch.setattr("raybatch.output.assembly.MEMORY_BYTES", 20_000)
+    monkeypatch.setattr("raybatch.output.reader.SORT_MEMORY_BYTES", 20_000)
     session = Session(numbered(tmp_path / "in.jsonl", count), tmp_path / name, part_rows=50)
     session.answer(random.Random(0).sample(range(count), count) if is_shuffled else range(count), "a" * 100)
     write, read = formats.write, formats.read_in_slices

@@ -54,7 +54,7 @@ def test_a_replica_needs_nothing_of_preprocess(tmp_path):
 
 
 def test_results_that_cannot_be_written_end_the_job_at_once(tmp_path, monkeypatch):
-    monkeypatch.setattr("raybatch.runner.reports.partial", lambda *_, **__: lambda items: 1 / 0)  # finish_rows
+    monkeypatch.setattr("raybatch.runner.worker_reports.partial", lambda *_, **__: lambda items: 1 / 0)  # finish_rows
     with standing_in(seconds=1, capacity=1), pytest.raises(raybatch.JobFailed, match="Cannot write the results: Zero"):
         raybatch.run(numbered(tmp_path / "in.jsonl", 4000), tmp_path / "out", **JOB)
     assert raybatch.status(tmp_path / "out").rows_done == 0
@@ -73,7 +73,7 @@ def test_two_replicas_share_a_small_file_and_a_slow_row_holds_up_no_other(tmp_pa
 
 
 def test_a_slow_model_is_committed_by_the_clock_and_not_by_the_batch(tmp_path, monkeypatch):
-    monkeypatch.setattr("raybatch.runner.ledger.COMMIT_SECONDS", 1)
+    monkeypatch.setattr("raybatch.runner.checkpoint.COMMIT_SECONDS", 1)
     with standing_in(seconds=0.15, capacity=1):
         raybatch.run(numbered(tmp_path / "in.jsonl", 32), tmp_path / "out", **JOB)
     assert len(list((tmp_path / "out").glob("part-*"))) >= 3

@@ -7,12 +7,11 @@ from types import SimpleNamespace
 import openai
 import pytest
 
-from raybatch import JobFailed, Refused
+from raybatch import JobFailed, Refused, openai_format
+from raybatch.datatypes import Request
 from raybatch.engines import endpoint
 from raybatch.errors import RowError
-from raybatch.job import endpoints
-from raybatch.openai_format import calls
-from raybatch.records import Request
+from raybatch.job import endpoint_url
 from tests.support.helpers import numbered
 from tests.support.openai_server import text_of
 
@@ -139,7 +138,7 @@ def test_a_request_that_the_server_gave_up_is_asked_again(server, clock):
 
 
 def sent(server, route, **body):
-    ask(server, *calls.parse(route, body, ("echo",), Request()).requests)
+    ask(server, *openai_format.parse_call(route, body, ("echo",), Request()).requests)
     return server.bodies[-1]
 
 
@@ -148,7 +147,7 @@ def test_a_responses_line_is_translated_for_the_chat_route(server):
     given = {"reasoning": {"effort": "low"}, "text": {"verbosity": "low", "format": {"type": "json_object"}}}
     body = sent(
         server,
-        calls.RESPONSES,
+        openai_format.RESPONSES,
         input=[{"role": "user", "content": "Hi"}, *called, {"role": "user", "content": "?"}],
         **given,
     )
@@ -162,14 +161,14 @@ def test_a_responses_line_is_translated_for_the_chat_route(server):
 
 def test_the_switches_at_the_top_of_a_body_reach_the_template_or_the_server(server):
     body = {"messages": [{"role": "user", "content": "Hi"}], "continue_final_message": True}
-    [request] = calls.parse(calls.CHAT, body, ("echo",), Request()).requests
+    [request] = openai_format.parse_call(openai_format.CHAT, body, ("echo",), Request()).requests
     assert request.template_kwargs == {"continue_final_message": True} and list(request.sampling) == ["max_tokens"]
     assert (
-        sent(server, calls.CHAT, **body).items()
+        sent(server, openai_format.CHAT, **body).items()
         >= {"continue_final_message": True, "add_generation_prompt": False}.items()
     )
     with pytest.raises(RowError, match="not both true"):
-        sent(server, calls.CHAT, **body, add_generation_prompt=True)
+        sent(server, openai_format.CHAT, **body, add_generation_prompt=True)
 
 
 @pytest.mark.parametrize(
@@ -187,7 +186,7 @@ def test_azure_is_called_as_its_own_client_calls_it(server, monkeypatch, given, 
     origin = server.url.removesuffix("/v1")
     client = openai.AzureOpenAI(azure_endpoint=origin, api_key="the-secret", api_version="2024-10-21")
     client.chat.completions.create(model=called, messages=[{"role": "user", "content": "Hi"}])
-    assert ask(SimpleNamespace(url=endpoints.checked(origin + given)), "Hi") == ["echo: Hi"]
+    assert ask(SimpleNamespace(url=endpoint_url.normalise(origin + given)), "Hi") == ["echo: Hi"]
     assert server.paths[0] == server.paths[1] and server.headers[1]["api-key"] == "the-secret"
     assert "Authorization" not in server.headers[1]
 
@@ -195,9 +194,11 @@ def test_azure_is_called_as_its_own_client_calls_it(server, monkeypatch, given, 
 def test_azures_key_goes_to_azure_alone_and_is_never_stored(run, server, monkeypatch, tmp_path):
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     monkeypatch.setenv("AZURE_OPENAI_API_KEY", "the-secret")
-    assert not any(map(endpoints.key_header, ["https://api.example.com/openai/v1", "http://a.cloudapp.azure.com/v1"]))
+    assert not any(
+        map(endpoint_url.key_header, ["https://api.example.com/openai/v1", "http://a.cloudapp.azure.com/v1"])
+    )
     resource = "https://own.openai.azure.com"
-    assert endpoints.url_of(resource, "embeddings", "m") == f"{resource}/openai/v1/embeddings"
+    assert endpoint_url.url_of(resource, "embeddings", "m") == f"{resource}/openai/v1/embeddings"
     url, source = server.url.replace("/v1", "/openai/deployments/%s?api-version=1"), numbered(tmp_path / "in.jsonl", 2)
     server.fault = lambda body: (400, {}, "Bad key the-secret") if text_of(body) == "row 1" else None
     assert run(source, endpoint=url % "a")[0]["response"] and server.headers[0]["api-key"] == "the-secret"

@@ -18,7 +18,7 @@ from deltalake import write_deltalake
 import raybatch
 from raybatch import cli
 from raybatch.remote.submission import pack
-from raybatch.user_code.shipping import UserCode
+from raybatch.user_code.pickling import UserCode
 from tests.support.helpers import numbered, picture, read_rows, write_jsonl
 from tests.support.openai_server import EchoServer, text_of
 from tests.test_hosted_endpoints import ask

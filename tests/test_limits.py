@@ -11,7 +11,7 @@ import pytest
 from starlette.responses import PlainTextResponse
 from starlette.testclient import TestClient
 
-from raybatch.server.guard import Guard
+from raybatch.server.app import AccessMiddleware
 from raybatch.server.options import ServeOptions
 from tests.support.helpers import numbered, picture
 
@@ -83,5 +83,5 @@ def test_input_past_each_limit_is_refused_under_a_cap_on_memory(tmp_path):
     ],
 )
 def test_a_server_without_a_key_is_closed_to_other_web_pages(headers, status):
-    guard = Guard(PlainTextResponse("ok"), ServeOptions(model="m", data_dir="d"), None, "batch key")
+    guard = AccessMiddleware(PlainTextResponse("ok"), ServeOptions(model="m", data_dir="d"), None, "batch key")
     assert TestClient(guard, "http://127.0.0.1:8000").post("/generate", headers=headers).status_code == status

@@ -11,7 +11,7 @@ import pytest
 import raybatch
 from raybatch import storage
 from raybatch.inputs import source as inputs
-from raybatch.runner.conclusion import conclude
+from raybatch.runner.finalizing import finalize
 from tests.support.helpers import by_id, numbered, picture, read_rows, write_jsonl
 from tests.support.s3_proxy import error
 from tests.support.stand_in import JOB
@@ -31,7 +31,7 @@ def finished(source, output, tag="first", failing=(), **fields):
 
 
 def finish(session):
-    conclude(session.ledger)
+    finalize(session.checkpoint)
 
 
 def answers_on(s3_server, url):
@@ -58,7 +58,7 @@ def test_a_listing_that_fails_deletes_nothing(source, s3, s3_server, faulty, mon
 def test_a_part_that_a_listing_misses_is_not_done_again(source, s3, faulty):
     finished(source, s3)
     faulty.fault = lambda call: as_if_empty(call) if call.kind == "LIST" and call.query.get("delimiter") else None
-    assert Session(source, s3).ledger.rows_done == ROWS
+    assert Session(source, s3).checkpoint.rows_done == ROWS
 
 
 @pytest.mark.parametrize("pattern", ["", "/*", "/*/*.jsonl", "/**/*.jsonl"])

@@ -15,11 +15,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BertConfig, BertMo
 
 import raybatch
 from raybatch import migrations
-from raybatch.cache.keys import Keys
-from raybatch.cache.scope import scope_of
+from raybatch.cache.keys import KeyMaker, namespace_of
+from raybatch.datatypes import Item
 from raybatch.engines.choose import choose
 from raybatch.errors import RowError
-from raybatch.records import Item
 from tests.support.helpers import settings_of
 from tests.support.made_models import TOKENIZERS, small_llama, small_tokenizer
 from tests.support.questions import QUICK_START
@@ -250,7 +249,7 @@ def test_a_cache_misses_only_where_an_older_answer_may_differ(tmp_path):
             settings.task.is_legacy = is_legacy
             item = Item(0, {"text": "Is it?"})
             item.request = settings.task.prepare(item)
-            places |= {(scope_of(settings).name, each.key) for each in Keys(settings).given_to([item])}
+            places |= {(namespace_of(settings).name, each.key) for each in KeyMaker(settings).given_to([item])}
         return len(places) == 1
 
     plain = small_llama(tmp_path / "plain", "gpt2")

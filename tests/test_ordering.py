@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import raybatch
-from raybatch.pipeline import sorting
-from raybatch.pipeline.ordering import Packer, shares
-from raybatch.pipeline.packets import BlockRows
-from raybatch.records import Item, Request
+from raybatch.datatypes import Item, Request
+from raybatch.pipeline import global_sort
+from raybatch.pipeline.batch import RowStream
+from raybatch.pipeline.ordering import BatchBuilder, batch_limits
 from tests.support.helpers import BASE_MODEL, by_id, read_rows, write_jsonl
 from tests.support.stand_in import JOB, standing_in
 
@@ -28,7 +28,7 @@ def questions(documents, each):
 def packed(texts, sampling=None, **options):
     chats = ([{"role": "system", "content": SYSTEM}, {"role": "user", "content": text}] for text in texts)
     items = [Item(index, {}, request=Request(chat, sampling=sampling or {})) for index, chat in enumerate(chats)]
-    return list(Packer(**options).packets(items, len(items)))
+    return list(BatchBuilder(**options).batches(items, len(items)))
 
 
 def visits(texts):
@@ -50,7 +50,7 @@ def test_one_giant_group_is_spread_and_rows_that_share_nothing_keep_their_order(
 
 def arranged(requests, **options):
     items = [Item(index, {}, request=request) for index, request in enumerate(requests)]
-    return [[item.position for item in packet] for packet in Packer(**options).packets(items, len(items))]
+    return [[item.position for item in packet] for packet in BatchBuilder(**options).batches(items, len(items))]
 
 
 def test_rows_are_grouped_by_their_tools_and_by_the_text_of_their_parts():
@@ -66,31 +66,31 @@ def test_long_prompts_of_short_rows_fill_a_packet_and_a_long_document_still_stay
     assert max(map(len, arranged([Request(prompt=f"{index}{'x' * 100_000}") for index in range(100)]))) <= 42
     requests = [Request(prompt=f"{index % 4}{'x' * 100_000}{index}") for index in range(240)]
     items = [Item(index, {}, request=request) for index, request in enumerate(requests)]
-    assert [len(packet) for packet in Packer(replicas=2).packets(items, 100_000)] == [60] * 4
+    assert [len(packet) for packet in BatchBuilder(replicas=2).batches(items, 100_000)] == [60] * 4
 
 
 @pytest.mark.parametrize(("documents", "each", "times"), [(8192, 1, 1), (46, 180, 1), (200, 1, 10), (13, 1, 1)])
 def test_the_replicas_that_start_first_cannot_hold_all_the_packets(documents, each, times):
     requests = [Request(prompt=text, sampling={"temperature": 0}) for text in questions(documents, each) * times]
-    smallest, packets_each, fair = shares(len(requests), 500, 8, 32, 1024)
+    smallest, packets_each, fair = batch_limits(len(requests), 500, 8, 32, 1024)
     assert len(arranged(requests, replicas=8, smallest=smallest, fair=fair)) > 6 * packets_each
 
 
 def test_a_replica_holds_enough_to_fill_its_engine():
-    smallest, packets_each, _ = shares(1_000_000, 500, 8, 32, 1024)
+    smallest, packets_each, _ = batch_limits(1_000_000, 500, 8, 32, 1024)
     assert smallest * packets_each == 2048
-    assert shares(4096, 1 << 20, 8, 32, 1024)[:2] == (4, 16)
+    assert batch_limits(4096, 1 << 20, 8, 32, 1024)[:2] == (4, 16)
 
 
 def test_the_global_order_sees_past_a_long_common_prefix():
     texts = [SYSTEM * 100 + text for text in questions(6, 5)]
     items = [Item(index, {}, request=Request(prompt=text)) for index, text in enumerate(texts)]
-    [block] = sorting.with_keys(BlockRows(items, 30))
+    [block] = global_sort.with_keys(RowStream(items, 30))
     ordered = [
         item.request.prompt.removeprefix(SYSTEM * 100)
-        for item in sorting.batch_of(block.sort_by(sorting.KEY), 30).items
+        for item in global_sort.stream_of(block.sort_by(global_sort.KEY), 30).items
     ]
-    assert visits(ordered) == 6 and len(block[sorting.KEY].unique()) == 30
+    assert visits(ordered) == 6 and len(block[global_sort.KEY].unique()) == 30
 
 
 @pytest.mark.usefixtures("local_ray")
@@ -184,5 +184,5 @@ def test_the_processor_groups_and_merges_across_blocks(tmp_path, order):
 
 def test_texts_to_embed_travel_with_those_of_similar_length():
     items = [Item(n, {}, request=Request(inputs=["x" * length])) for n, length in enumerate((1, 90, 2, 80))]
-    packets = Packer(smallest=2, largest=2).packets(items, 4)
+    packets = BatchBuilder(smallest=2, largest=2).batches(items, 4)
     assert [[item.position for item in packet] for packet in packets] == [[1, 3], [2, 0]]

@@ -77,7 +77,7 @@ def test_every_kind_of_call_gets_through_a_fault(s3, s3_server, faulty, tmp_path
             return FAULTS[fault](call)
 
     faulty.fault = once_each
-    with storage.outlasting_outages():
+    with storage.job_retries():
         for fields in ({"failing": {1}}, {"retry_failed": True}, {"overwrite": True}):
             struck.clear()
             finished(source, f"{s3}/out.jsonl", **fields)
@@ -95,7 +95,7 @@ def test_commits_model_copies_and_images_outlast_ten_minutes_and_not_an_hour(
     s3_server.fs.pipe({f"{s3}/{name}": data for name, data in files.items()})
     model, session = models.resolve(f"{s3}/m"), Session(numbered(tmp_path / "in.jsonl", ROWS), f"{s3}/out")
     monkeypatch.setattr("random.uniform", lambda low, high: high * 20)  # fewer tries in the same time
-    with storage.outlasting_outages():
+    with storage.job_retries():
         for work in (model.local_source, lambda: session.answer([0], "a"), lambda: images.load(f"{s3}/a.png")):
             end = clock.now + 660
             faulty.fault = lambda call, end=end: error(503, "ServiceUnavailable") if clock.now < end else None
@@ -114,7 +114,7 @@ def test_a_request_that_hangs_is_sent_again(s3, s3_server, faulty, monkeypatch):
     monkeypatch.setattr("s3fs.S3FileSystem.read_timeout", 1)
     calls = []
     faulty.fault = lambda call: calls.append(call) or (len(calls) == 1 and wait_for(lambda: len(calls) > 1) and None)
-    with storage.outlasting_outages():
+    with storage.job_retries():
         storage.replace(*storage.locate(f"{s3}/a"), b"whole")
     assert s3_server.fs.cat_file(f"{s3}/a") == b"whole"
 

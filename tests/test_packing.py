@@ -17,7 +17,7 @@ import pytest
 
 from raybatch import JobStatus, Refused
 from raybatch.job.fields import load_job
-from raybatch.pipeline.recipe import make_recipe
+from raybatch.pipeline.resolved_job import resolve_job
 from raybatch.remote import launch
 from raybatch.remote.hook_source import as_file
 from raybatch.remote.submission import pack
@@ -121,8 +121,8 @@ def test_mistakes_are_refused_before_submission(folder, source, fields, message)
 
 
 def test_another_python_on_the_cluster_is_explained():
-    assert not launch.mismatch("3.12")
-    assert "runs Python 3.9" in launch.mismatch("3.9")
+    assert not launch.python_mismatch("3.12")
+    assert "runs Python 3.9" in launch.python_mismatch("3.9")
 
 
 def test_a_pod_with_an_arbitrary_user_and_a_read_only_home_gets_writable_caches(tmp_path):
@@ -145,7 +145,7 @@ def test_a_remote_error_stays_text_in_a_notebook():
 @pytest.mark.parametrize("path", sorted((ROOT / "jobs").glob("*.*")), ids=lambda path: path.name)
 def test_every_file_in_jobs_loads(path):
     if path.suffix == ".yaml":
-        assert all(make_recipe(step).fingerprint() for step in steps_of(load_job({"input": path})))
+        assert all(resolve_job(step).fingerprint() for step in steps_of(load_job({"input": path})))
     elif path.suffix == ".py":
         assert any(map(callable, runpy.run_path(path).values()))
     elif path.suffix == ".json":

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import raybatch
 from raybatch import models
 from raybatch.cli import main
-from raybatch.sizing.memory import GIB, Footprint
+from raybatch.sizing.hardware import GIB, ModelMemory
 from tests.support.helpers import BASE_MODEL, CHAT_MODEL, cli, commit_of, numbered, write_jsonl
 
 
@@ -61,7 +61,7 @@ def test_the_kv_bytes_of_a_token_are_vllms_own(source, model):
 @pytest.mark.slow
 def test_a_text_config_that_lists_only_what_differs_gets_its_defaults():
     partial = {"model_type": "llava", "text_config": {"model_type": "llama", "max_position_embeddings": 4096}}
-    model = models.Model("m", config=partial).with_defaults()
+    model = models.ResolvedModel("m", config=partial).with_defaults()
     assert (model.attention_heads, model.setting("num_hidden_layers"), model.context) == (32, 32, 4096)
 
 
@@ -76,7 +76,7 @@ def test_a_cached_model_is_planned_with_no_hub(source):
 
 
 def test_the_smallest_tensor_parallel_size_is_valid_and_holds_a_full_context():
-    large = Footprint(weight_bytes=130 * GIB, kv_bytes_per_token=320 << 10, heads=64, kv_heads=8)
+    large = ModelMemory(weight_bytes=130 * GIB, kv_bytes_per_token=320 << 10, heads=64, kv_heads=8)
     assert [large.smallest_tensor_parallel_size(72 * GIB, 1, context) for context in (8192, 131_072)] == [2, 4]
     assert large.smallest_tensor_parallel_size(3 * GIB, 1, 8192) is None
 

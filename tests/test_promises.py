@@ -13,8 +13,8 @@ import ray
 import raybatch
 from raybatch.output.folder import FORMAT_VERSION
 from raybatch.server.options import ServeOptions
-from raybatch.server.scheduler import Scheduler
-from raybatch.server.store import SCHEMA_VERSION, Store
+from raybatch.server.scheduler import BatchScheduler
+from raybatch.server.store import SCHEMA_VERSION, ServerStore
 from tests.support import interface
 from tests.support.helpers import ROOT, by_id, read_rows
 
@@ -94,7 +94,7 @@ def work_off(store, url, until):
         job = {"model": "echo", "endpoint": url, "batch_size": 1, "max_error_rate": 1}
         environment = {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
         options = ServeOptions(model="echo", data_dir=str(store.folder))
-        running = asyncio.create_task(Scheduler(store, options, "version", job, environment).run())
+        running = asyncio.create_task(BatchScheduler(store, options, "version", job, environment).run())
         while not until():
             await asyncio.sleep(0.1)
         running.cancel()
@@ -106,7 +106,7 @@ def work_off(store, url, until):
 @pytest.mark.slow
 @pytest.mark.parametrize("stored", sorted(STORED.glob("server-*")), ids=lambda path: path.name)
 def test_a_servers_data_folder_opens_and_its_batch_resumes(stored, server, local_ray, tmp_path):
-    with closing(Store(shutil.copytree(stored, tmp_path / "data"))) as store:
+    with closing(ServerStore(shutil.copytree(stored, tmp_path / "data"))) as store:
         assert [each["status"] for each in store.listed("batch", 9, None)] == ["in_progress", "completed"]
         work_off(store, server.url, lambda: not store.active_batches())
         for batch in store.listed("batch", 9, None):
@@ -120,4 +120,4 @@ def test_a_newer_data_folder_is_refused_plainly(tmp_path):
     with closing(sqlite3.connect(tmp_path / "server.db")) as database:
         database.execute(f"PRAGMA user_version = {SCHEMA_VERSION + 1}")
     with pytest.raises(raybatch.Refused, match="Upgrade raybatch"):
-        Store(tmp_path)
+        ServerStore(tmp_path)

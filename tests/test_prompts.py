@@ -4,9 +4,9 @@ import pytest
 from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer
 
-from raybatch.engines.prompts import Prompts
+from raybatch.datatypes import Answer, Request
+from raybatch.engines.tokenization import PromptTokenizer
 from raybatch.errors import RowError
-from raybatch.records import Answer, Request
 from raybatch.request import constraints, tool_calls
 from tests.support.helpers import BASE_MODEL, TOOLS
 
@@ -25,7 +25,7 @@ def prompts():
     start = (tokenizer.bos_token, tokenizer.bos_token_id)
     tokenizer.backend_tokenizer.post_processor = TemplateProcessing(f"{start[0]} $A", special_tokens=[start])
     tokenizer.chat_template = TEMPLATE
-    return Prompts(tokenizer, 20, None)
+    return PromptTokenizer(tokenizer, 20, None)
 
 
 def test_the_start_token_comes_once(prompts):

@@ -7,8 +7,8 @@ import random
 import pytest
 
 import raybatch
-from raybatch.engines.endpoint.errors import limits_in
-from raybatch.engines.endpoint.pace import Pace, Size
+from raybatch.engines.endpoint.connection import rate_limits_in
+from raybatch.engines.endpoint.rate_limiter import RateLimiter, RequestSize
 from tests.support import rate_limits
 from tests.support.helpers import numbered
 
@@ -19,28 +19,32 @@ ROUND_TRIP, ANSWER_SECONDS = 0.02, 2
 def simulated(admit, rows, told=(None, None), heard=(None, None), says_when=False, tokens=lambda: 1, unasked=0):
     """The share of 429s, and what was let through in a minute."""
     now = begun = 1017.3
-    pace, news, refusals, passed, size = Pace(now, *told), [], 0, [], Size(40, 500)
-    pace.adopt_limits(*heard)
+    limiter, news, refusals, passed, size = RateLimiter(now, *told), [], 0, [], RequestSize(40, 500)
+    limiter.adopt_limits(*heard)
     for amount in (tokens() for _ in range(unasked)):
         assert not admit(now, amount)
         passed.append(amount)
-        pace.count_unpermitted(now, amount, heard[0])
+        limiter.count_unpermitted(now, amount, heard[0])
     while len(passed) < rows:
         while news and news[0][0] <= now:
             heapq.heappop(news)[2](now)
-        if (wait := pace.wait(now, size)) > 0:
+        if (wait := limiter.wait(now, size)) > 0:
             now += max(1e-4, min(wait, 0.25, news[0][0] - now if news else 1))
             continue
-        turn, amount = pace.take(now, size), tokens()
+        permit, amount = limiter.take(now, size), tokens()
         if wait := admit(now, amount):
             refusals, wait = refusals + 1, math.ceil(wait) if says_when else None
-            event = now + ROUND_TRIP, turn.number, lambda now, turn=turn, wait=wait: pace.refused(now, turn, wait)
+            event = (
+                now + ROUND_TRIP,
+                permit.number,
+                lambda now, permit=permit, wait=wait: limiter.refused(now, permit, wait),
+            )
         else:
             passed.append(amount)
             event = (
                 now + ANSWER_SECONDS,
-                turn.number,
-                lambda now, turn=turn, used=amount: pace.answered(turn, 1, used - 1),
+                permit.number,
+                lambda now, permit=permit, used=amount: limiter.answered(permit, 1, used - 1),
             )
         heapq.heappush(news, event)
         now += 0.004
@@ -84,9 +88,15 @@ def test_429s_that_come_by_chance_are_not_taken_for_a_limit(share):
 
 
 def test_the_headers_of_providers():
-    assert limits_in({"x-ratelimit-limit-requests": "500", "x-ratelimit-limit-tokens": "-1"}) == (500, None)
-    assert limits_in({"x-ratelimit-limit-requests": "100", "x-ratelimit-renewalperiod-requests": "10"}) == (600, None)
-    assert limits_in({"anthropic-ratelimit-tokens-limit": "8000", "x-ratelimit-limit-requests": "n/a"}) == (None, 8000)
+    assert rate_limits_in({"x-ratelimit-limit-requests": "500", "x-ratelimit-limit-tokens": "-1"}) == (500, None)
+    assert rate_limits_in({"x-ratelimit-limit-requests": "100", "x-ratelimit-renewalperiod-requests": "10"}) == (
+        600,
+        None,
+    )
+    assert rate_limits_in({"anthropic-ratelimit-tokens-limit": "8000", "x-ratelimit-limit-requests": "n/a"}) == (
+        None,
+        8000,
+    )
 
 
 def test_replicas_share_one_limit(run, server, tmp_path):

@@ -16,7 +16,7 @@ import raybatch
 from raybatch import cli
 from raybatch.job.fields import load_job
 from raybatch.job.files import CLUSTER_KEYS
-from raybatch.remote.kube import pod_template, pods
+from raybatch.remote.kube import pods
 from raybatch.remote.options import ClusterSpec
 from raybatch.server.options import ServeOptions
 from tests.support.helpers import ROOT, wait_for
@@ -128,7 +128,7 @@ def test_a_template_is_merged_as_the_api_server_merges_it(project):
     head = pods.templates_of(manifest(pod_template={"tolerations": [{"key": "old"}]}))["head"]
     project.admin.make("PodTemplate", "head", template=head)
     for patch in PATCHES:
-        merged = pod_template.merged_into(head, pod_template.load(patch))
+        merged = pods.merge_template(head, pods.load_template(patch))
         ours = {"apiVersion": "v1", "kind": "PodTemplate", "metadata": {"name": "ours"}, "template": merged}
         theirs = project.admin.merge("PodTemplate", "head", {"template": {"spec": patch}})
         assert in_any_order(project.admin.apply(ours, dryRun="All")["template"]) == in_any_order(theirs["template"]), (

@@ -9,7 +9,7 @@ import pytest
 
 import raybatch
 from raybatch import cli
-from raybatch.remote.kube.api import Api
+from raybatch.remote.kube.api import KubeApi
 from tests.support.helpers import HANG_SECONDS, ROOT, wait_for
 from tests.support.kubernetes_api import KUEUE, TOKEN, write_kubeconfig
 
@@ -96,7 +96,7 @@ def test_an_ordinary_user_pauses_a_job_in_a_queue_and_it_comes_back_as_it_was(pr
 
 
 def test_a_client_that_dies_at_any_step_of_a_pause_or_a_resume_loses_nothing(project, submit, monkeypatch):
-    job, send, writes_left = submit(queue="batch"), Api._send, -1
+    job, send, writes_left = submit(queue="batch"), KubeApi._send, -1
 
     def dying(api, method, *arguments):
         nonlocal writes_left
@@ -106,7 +106,7 @@ def test_a_client_that_dies_at_any_step_of_a_pause_or_a_resume_loses_nothing(pro
             raise KeyboardInterrupt
         return reply
 
-    monkeypatch.setattr(Api, "_send", dying)
+    monkeypatch.setattr(KubeApi, "_send", dying)
     for writes in (1, 2, 3):
         for act, state in ((job.pause, "paused"), (job.resume, "pending")):
             writes_left = writes

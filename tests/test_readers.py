@@ -23,7 +23,7 @@ CLEAN = [{"id": "007", "text": "Hello, world"}, {"id": "008", "text": "two\nline
 
 def load(path, wanted=("text",)):
     scanned = source.scan(source.files_of(str(path)), wanted)
-    items = [item for piece in scanned.pieces for item in source.read(scanned.files[piece.file], piece)]
+    items = [item for piece in scanned.splits for item in source.read(scanned.files[piece.file], piece)]
     assert [item.position for item in items] == list(range(scanned.rows))
     return scanned, items
 
@@ -197,7 +197,7 @@ def test_byte_ranges_meet_without_a_gap_or_an_overlap(tmp_path_factory, lengths,
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(source, "SCAN_BYTES", step)
         patch.setattr(jsonl, "SCAN_BYTES", step)
-        patch.setattr(jsonl, "PIECE_ROWS", 3)
+        patch.setattr(jsonl, "SPLIT_ROWS", 3)
         assert rows_of(path) == expected
     assert len(expected) == sum(map(bool, lines))
 

@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import raybatch
+from raybatch import openai_format
+from raybatch.datatypes import Answer, Request, Result
 from raybatch.engines import embedded
-from raybatch.models import Model, parsers
-from raybatch.openai_format import calls, replies
-from raybatch.records import Answer, Request, Result
+from raybatch.models import ResolvedModel, chat_templates
 from raybatch.request import constraints
-from raybatch.request.reasoning import Thinking
+from raybatch.request.reasoning import ReasoningSplitter
 from raybatch.server import live_routes
 from tests.support import made_models
 from tests.support.helpers import CHAT_MODEL, TOOLS, WEATHER, batch_line, numbered, read_rows, settings_of, write_jsonl
@@ -43,10 +43,10 @@ CHAT = [{"role": "user", "content": "Capital?"}]
     ],
 )
 def test_parsers_are_chosen_from_the_model(kind, template, reasoning, tools):
-    model = Model("m", config={"model_type": kind})
-    found = parsers.reasoning_of(model, None, template)
-    assert (found and found.parser, parsers.tool_parser_of(model, None, template)) == (reasoning, tools)
-    assert parsers.reasoning_of(model, "none", template) is None
+    model = ResolvedModel("m", config={"model_type": kind})
+    found = chat_templates.reasoning_of(model, None, template)
+    assert (found and found.parser, chat_templates.tool_parser_of(model, None, template)) == (reasoning, tools)
+    assert chat_templates.reasoning_of(model, "none", template) is None
 
 
 @given(
@@ -55,7 +55,10 @@ def test_parsers_are_chosen_from_the_model(kind, template, reasoning, tools):
     st.booleans(),
 )
 def test_what_is_streamed_is_always_the_start_of_the_final_answer(pieces, has_begun, is_expected):
-    thinking, shown = Thinking(*parsers.THINK, has_begun, has_begun or is_expected), {True: "", False: ""}
+    thinking, shown = (
+        ReasoningSplitter(*chat_templates.THINK_TAGS, has_begun, has_begun or is_expected),
+        {True: "", False: ""},
+    )
     stream = thinking.streaming(lambda _, text, is_reasoning: shown.update({is_reasoning: shown[is_reasoning] + text}))
     for piece in pieces:
         stream(0, piece, False)
@@ -65,7 +68,9 @@ def test_what_is_streamed_is_always_the_start_of_the_final_answer(pieces, has_be
 
 def test_gemma_4_thinks_only_when_switched_on_and_gpt_oss_may_vary_its_header():
     def thinking(parser, **switches):
-        return Thinking.of(parsers.Reasoning(parser), Request(CHAT, template_kwargs=switches), lambda: "model\n")
+        return ReasoningSplitter.of(
+            chat_templates.ReasoningFormat(parser), Request(CHAT, template_kwargs=switches), lambda: "model\n"
+        )
 
     assert thinking("gemma4", enable_thinking=True).is_expected and not thinking("gemma4").is_expected
     typed = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final <|constrain|>json<|message|>1"
@@ -107,16 +112,16 @@ def test_the_embedded_engine_thinks_apart_and_then_keeps_its_constraint(thinker,
 )
 def test_the_servers_stream_has_the_reasoning_first_and_apart(thinker, local_ray, parser, expected):
     engine = embedded.MODELS["generator"](settings_of(thinker, reasoning_parser=parser)).start()
-    call = calls.parse(calls.CHAT, {"messages": CHAT, "temperature": 0}, ("m",), Request())
+    call = openai_format.parse_call(openai_format.CHAT, {"messages": CHAT, "temperature": 0}, ("m",), Request())
 
-    async def pieces():
+    async def splits():
         result = await engine.answer(call.requests[0], lambda *piece: gained.append(piece))
         await engine.close()
         for piece in (*gained, result):
             yield piece
 
     async def deltas():
-        events = [event async for event in live_routes._events(call, pieces(), with_usage=False)]
+        events = [event async for event in live_routes._events(call, splits(), with_usage=False)]
         return [json.loads(event[6:])["choices"][0]["delta"] for event in events[:-1]]
 
     gained = []
@@ -134,7 +139,10 @@ def test_for_gpt_oss_one_grammar_holds_the_reasoning_and_the_answer(constraint, 
     from llguidance.hf import from_tokenizer
     from transformers import AutoTokenizer
 
-    tokenizer, (start, end) = AutoTokenizer.from_pretrained(CHAT_MODEL), parsers.Reasoning("openai_gptoss").marks
+    tokenizer, (start, end) = (
+        AutoTokenizer.from_pretrained(CHAT_MODEL),
+        chat_templates.ReasoningFormat("openai_gptoss").marks,
+    )
     tokenizer.add_tokens(["<|channel|>", "<|message|>", "<|end|>", "<|start|>"], special_tokens=True)
     whole = constraints.after_reasoning(constraints.normalise(constraint), start, end)["grammar"]
 
@@ -179,7 +187,7 @@ def test_the_column_is_there_only_where_the_answers_or_the_parser_call_for_it(ru
 
 def test_batch_output_has_it_on_both_routes(run, server, tmp_path):
     server.answer = lambda body: said("Yes", reasoning="Hm.")
-    lines = [batch_line("chat"), {"custom_id": "responses", "url": calls.RESPONSES, "body": {"input": "Hi"}}]
+    lines = [batch_line("chat"), {"custom_id": "responses", "url": openai_format.RESPONSES, "body": {"input": "Hi"}}]
     chat, response = (row["response"]["body"] for row in run(write_jsonl(tmp_path / "in.jsonl", lines)))
     assert chat["choices"][0]["message"]["reasoning"] == "Hm."
     assert [(each["type"], each["content"][0]["text"]) for each in response["output"]] == [
@@ -191,8 +199,8 @@ def test_batch_output_has_it_on_both_routes(run, server, tmp_path):
 def test_a_response_is_valid_to_openais_client_and_can_be_sent_back():
     from openai.types.responses import Response
 
-    call = calls.parse(calls.RESPONSES, {"input": "Hi"}, ("m",), Request())
-    reply = replies.reply(call, [Result([Answer("Yes", "stop", reasoning="Hm.")], 1, 1)])
+    call = openai_format.parse_call(openai_format.RESPONSES, {"input": "Hi"}, ("m",), Request())
+    reply = openai_format.reply_body(call, [Result([Answer("Yes", "stop", reasoning="Hm.")], 1, 1)])
     assert Response.model_validate(reply).output_text == "Yes"
-    [again] = calls.parse(calls.RESPONSES, {"input": reply["output"]}, ("m",), Request()).requests
+    [again] = openai_format.parse_call(openai_format.RESPONSES, {"input": reply["output"]}, ("m",), Request()).requests
     assert [each["role"] for each in again.messages] == ["assistant"]

@@ -12,7 +12,7 @@ from raybatch.cli import main
 from raybatch.errors import RowError
 from raybatch.job.fields import load_job
 from raybatch.request.template import Template
-from raybatch.runner.changes import of_settings
+from raybatch.runner.changes import fingerprint_changes
 from tests.support.helpers import BASE_MODEL, cli, numbered
 from tests.support.stand_in import JOB
 
@@ -173,6 +173,6 @@ def test_a_changed_setting_is_shown_where_it_differs():
         {"prompt": f"{'Much the same. ' * 50}{word}", "sampling scores": [word], "sampling max_tokens": len(word)}
         for word in ("yes", "no")
     )
-    prompt, choices = map(str, of_settings(old, new))
+    prompt, choices = map(str, fingerprint_changes(old, new))
     assert "yes' and is now" in prompt and prompt.endswith("no'") and "characters cut" in prompt
     assert choices == "the list of choices to score was ['yes'] and is now ['no']"

@@ -10,9 +10,9 @@ import pytest
 
 from benchmarks.gpu.cases import CASES
 from raybatch import models
-from raybatch.cli.check_steps import Steps
+from raybatch.cli.check import Checks
 from raybatch.engines.vllm import CPU_DEFAULTS
-from raybatch.models.adapters import Finder
+from raybatch.models.adapters import AdapterResolver
 from tests.support import made_models
 from tests.support.helpers import CHAT_MODEL, ROOT, altered_model, cli, read_rows, wait_for
 from tests.support.questions import QUICK_START
@@ -51,9 +51,9 @@ def test_every_case_of_the_gpu_benchmark_runs_at_a_tiny_size(tmp_path):
 def test_the_checks_step_for_an_adapter(tmp_path):
     """Apart, since vLLM has no LoRA for the model with which the CPU is checked."""
     model = models.resolve(made_models.mistral_model(tmp_path / "model", "mistral_instruct_tokenizer_240323.model.v3"))
-    adapter = Finder(model).find(made_models.adapter(model.source, tmp_path / "adapter"))
+    adapter = AdapterResolver(model).find(made_models.adapter(model.source, tmp_path / "adapter"))
     formats = {"load_format": "hf", "config_format": "hf"}
-    steps = Steps(tmp_path, model, adapter, CPU_DEFAULTS | QUICK_START | formats, gpus=None)
+    steps = Checks(tmp_path, model, adapter, CPU_DEFAULTS | QUICK_START | formats, gpus=None)
     assert "64 of 64 answers equal plain vLLM's" in steps.adapter()
 
 

@@ -9,10 +9,10 @@ import raybatch
 from raybatch.cli import main
 from raybatch.evaluation import report
 from raybatch.evaluation.charts import Histogram, LabelCounts
-from raybatch.evaluation.findings import summarise_rows
-from raybatch.output.causes import Causes
-from raybatch.output.folder import Folder
-from raybatch.output.results import OutputReader
+from raybatch.evaluation.report import summarise_rows
+from raybatch.output.error_causes import ErrorCauses
+from raybatch.output.folder import OutputFolder
+from raybatch.output.reader import OutputReader
 from tests.support.helpers import ROOT, TOOLS, WEATHER, batch_line, write_jsonl
 from tests.support.openai_server import text_of
 from tests.support.pages import MARKUP, assert_it_fits_a_phone, words_of
@@ -108,7 +108,7 @@ def test_an_answer_that_failed_for_being_cut_off_counts_as_cut_off(report_of, ec
 def test_a_part_that_a_retry_replaces_meanwhile_is_not_called_damaged(report_of, echo, tmp_path):
     echo.fault = lambda body: (400, {}, "No.") if text_of(body) == "b" else None
     report_of(rows := [{"text": "a"}, {"text": "b"}])
-    reader = OutputReader(folder := Folder(str(tmp_path / "out")), folder.plan(), verify_at_once=False)
+    reader = OutputReader(folder := OutputFolder(str(tmp_path / "out")), folder.plan(), verify_at_once=False)
     assert reader.totals["rows_failed"] == 1
     echo.fault = lambda body: None
     report_of(rows, retry_failed=True)
@@ -173,7 +173,7 @@ def test_a_status_whose_rows_are_gone_or_damaged_says_so(report_of, tmp_path):
     then = raybatch.status(tmp_path / "out")
     report_of([{"text": "b"}, {"text": "c"}], overwrite=True)
     assert "1 of 1 rows" in (words := words_of(then._repr_html_())) and "Another run has taken" in words
-    with open(Folder(then.output).part_path(1, "parquet"), "r+b") as part:
+    with open(OutputFolder(then.output).part_path(1, "parquet"), "r+b") as part:
         part.write(b"oops")
     with pytest.raises(raybatch.Refused, match="not as raybatch wrote it"):
         raybatch.status(then.output, html=tmp_path / "page.html")
@@ -215,7 +215,7 @@ def test_in_a_browser_users_text_stays_text(report_of, echo, tmp_path, browser):
     ],
 )
 def test_errors_that_differ_only_in_a_rows_own_values_have_one_cause(errors, expected):
-    causes = Causes()
+    causes = ErrorCauses()
     for error in errors:
         causes.add(error, None)
     found = {cause.title: cause.rows for cause in causes.commonest_first()}
@@ -223,7 +223,7 @@ def test_errors_that_differ_only_in_a_rows_own_values_have_one_cause(errors, exp
 
 
 def test_endless_causes_and_labels_are_counted_in_bounded_memory():
-    causes, labels = Causes(), LabelCounts()
+    causes, labels = ErrorCauses(), LabelCounts()
     for number in range(12_000):
         causes.add(word := "".join(chr(97 + int(digit)) for digit in str(number)), None)
         labels.add(word)

@@ -16,12 +16,12 @@ import ray
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 import raybatch
+from raybatch.datatypes import Answer, Item, Result
 from raybatch.job.fields import load_job
-from raybatch.pipeline.names import Names
-from raybatch.pipeline.recipe import make_recipe
-from raybatch.pipeline.rows import finish_row, prepare_row
-from raybatch.records import Answer, Item, Result
-from raybatch.user_code.isolation import InTheWorker
+from raybatch.pipeline.resolved_job import resolve_job
+from raybatch.pipeline.result_names import ResultNames
+from raybatch.pipeline.row_processing import finish_row, prepare_row
+from raybatch.user_code.isolation import InProcessCaller
 from tests.support.helpers import WEATHER, batch_line, numbered, picture, read_rows, write_jsonl
 from tests.support.openai_server import text_of
 
@@ -39,7 +39,7 @@ def echo(echo_session):
 
 
 def recipe_of(**fields):
-    return make_recipe(load_job({"input": "in", "output": "out"} | JOB | fields))
+    return resolve_job(load_job({"input": "in", "output": "out"} | JOB | fields))
 
 
 def prepared(row, **fields):
@@ -50,7 +50,7 @@ def finished(task, answer, row=None):
     """Return the output of a row that got this answer."""
     item = prepare_row(task, None, Item(0, row or {"text": "Hi"}))
     item.result = Result([answer if isinstance(answer, Answer) else Answer(answer, "stop")], 1, 1)
-    return finish_row(task, None, Names([]), item).output
+    return finish_row(task, None, ResultNames([]), item).output
 
 
 # What is asked
@@ -365,4 +365,4 @@ def test_a_request_in_flight_counts_at_its_max_tokens(echo, tmp_path):
 def test_only_code_turns_crash_isolation_off(tmp_path, line, is_isolated):
     (tmp_path / "hooks.py").write_text(f"import ray\ndef preprocess(row):\n    {line}\n    return row\n")
     process = recipe_of(hooks=tmp_path / "hooks.py").preprocess.process("preprocess", 1)
-    assert isinstance(process, InTheWorker) != is_isolated
+    assert isinstance(process, InProcessCaller) != is_isolated

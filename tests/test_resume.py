@@ -12,8 +12,8 @@ import pytest
 import raybatch
 from raybatch import models
 from raybatch.job.fields import load_job
-from raybatch.output.folder import Folder
-from raybatch.pipeline.recipe import make_recipe
+from raybatch.output.folder import OutputFolder
+from raybatch.pipeline.resolved_job import resolve_job
 from raybatch.runner import plan as planning
 from raybatch.runner.plan import recognise_input
 from raybatch.user_code import code_digest
@@ -147,13 +147,13 @@ def test_the_run_record_holds_the_facts_and_no_secret(run, server, tmp_path, mon
     assert (attempt["state"], attempt["completion_tokens"], attempt["hardware"]["cpus"]) == ("finished", 4, 2)
     assert attempt["versions"]["ray"] and attempt["seconds"] > 0
     job = load_job({"input": "a", "output": "b", "model": "m", "engine_kwargs": {"hf_token": "hf_secret"}})
-    assert "hf_secret" not in f"{job!r} {make_recipe(job).job_record()} {make_recipe(job).fingerprint()}"
+    assert "hf_secret" not in f"{job!r} {resolve_job(job).job_record()} {resolve_job(job).fingerprint()}"
 
 
 def planned(tmp_path, **fields):
     """Plans a job, and leaves a part so that the run counts as begun."""
     job = load_job({"input": numbered(tmp_path / "in.jsonl", 1), "output": tmp_path / "out"} | fields)
-    folder = Folder(job.output)
+    folder = OutputFolder(job.output)
     plan = planning.make_plan(*recognise_input(job), folder)
     if not plan.is_stored:
         planning.store_plan(plan, folder)

@@ -14,11 +14,11 @@ import pyarrow.parquet as pq
 import pytest
 
 import raybatch
-from raybatch.inputs import selection, tables
+from raybatch.datatypes import Item
+from raybatch.inputs import in_memory, selection
 from raybatch.inputs import source as inputs
 from raybatch.inputs.arrow_rows import items_of
-from raybatch.records import Item
-from raybatch.runner.conclusion import conclude
+from raybatch.runner.finalizing import finalize
 from tests.support import formats
 from tests.support.helpers import numbered, read_rows, rows_done, wait_for, write_jsonl
 from tests.support.openai_server import text_of
@@ -121,7 +121,7 @@ def test_which_levels_of_an_index_become_columns():
         (frame.rename_axis("id"), ["level_0", "id", "text"]),
         (frame.set_index("id", append=True), ["level_0", "id", "text"]),
     ]:
-        assert tables.kind_of(given).as_arrow(given).column_names == names
+        assert in_memory.adapter_for(given).as_arrow(given).column_names == names
 
 
 def test_a_run_that_began_without_the_index_goes_on_so(llm, tmp_path):
@@ -272,8 +272,8 @@ def commit_in_batches(session, outputs, batches):
     replica = pickle.dumps(session.layout)
     for positions in batches:
         items = [Item(n, {"id": n, "text": f"row {n}"}, output=dict(outputs[n])) for n in positions]
-        session.ledger.admit([pickle.loads(replica).finished(items)], 1)
-        session.ledger.commit()
+        session.checkpoint.admit([pickle.loads(replica).finished(items)], 1)
+        session.checkpoint.commit()
         replica = pickle.dumps(session.layout) if not pickle.loads(replica).is_settled else replica
 
 
@@ -293,7 +293,7 @@ def test_an_output_is_the_same_however_its_rows_were_batched(tmp_path, name):
             session = Session(source, output, postprocess=dict, name=name)
             commit_in_batches(session, outputs, some)
         unfinished = raybatch.results(output)
-        conclude(session.ledger)
+        finalize(session.checkpoint)
         made.append(pq.read_table(output).sort_by("id"))
         assert len({pq.read_schema(part).to_string() for part in output.glob("part-*")}) == 1
         assert made[-1].equals(unfinished) and made[-1].equals(made[0], check_metadata=True)
@@ -311,7 +311,7 @@ def test_a_kill_at_any_write_while_the_schema_widens_loses_nothing(tmp_path):
     def go_on(output):
         session = Session(source, output, postprocess=dict)
         commit_in_batches(session, outputs, [[0], [1], [2]])
-        conclude(session.ledger)
+        finalize(session.checkpoint)
 
     for step in itertools.count():
         output = tmp_path / f"out{step}"

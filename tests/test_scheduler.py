@@ -17,16 +17,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from ray.exceptions import RayError
 
+from raybatch.datatypes import Item, Request
 from raybatch.errors import JobFailed
-from raybatch.output.finished import Finished
+from raybatch.output.finished_rows import FinishedRows
 from raybatch.output.positions import Bitmap
-from raybatch.pipeline.packets import encode_batch
+from raybatch.pipeline.batch import encode_batch
 from raybatch.pipeline.replica import GpuLocation
-from raybatch.records import Item, Request
 from raybatch.runner.batch_stream import Batch
 from raybatch.runner.replica_actor import ReplicaActor, ReplicaConfig
-from raybatch.runner.reports import Report
 from raybatch.runner.scheduler import Scheduler
+from raybatch.runner.worker_reports import Report
 from tests.support.helpers import numbered
 from tests.support.stand_in import StandIn
 from tests.test_commit_protocol import Session
@@ -76,13 +76,13 @@ class Cluster:
         self.pool = mock.Mock(is_shared=is_shared, **{"actors.return_value": self.actors})
         self.pool.add_replacement.return_value = None
         self.admitted, self._have_all_started = [], False
-        self.checkpoint = mock.Mock(rows=rows, rows_done=0, done=Bitmap(rows), admit=self._admit)
+        self.checkpoint = mock.Mock(rows=rows, rows_done=0, done=Bitmap(rows), add=self._admit)
         self.waiting = [
             self._batch(range(start, min(rows, start + batch_rows))) for start in range(0, rows, batch_rows)
         ]
 
         def to_output(items):
-            return Finished.of(items, pa.table({"text": [text] * len(items)})), []
+            return FinishedRows.of(items, pa.table({"text": [text] * len(items)})), []
 
         finisher = mock.Mock(has_postprocess=False, to_output=to_output)
         self.config = ReplicaConfig(None, finisher, len(engines), max_batches, "")
@@ -268,7 +268,7 @@ def test_the_earliest_batch_that_is_ready_goes_first():
 
 
 def test_a_replica_gathers_its_rows_while_the_driver_is_behind_and_the_driver_catches_up(monkeypatch):
-    monkeypatch.setattr("raybatch.runner.reports._FULL_REPORT_BYTES", 1)
+    monkeypatch.setattr("raybatch.runner.worker_reports._FULL_REPORT_BYTES", 1)
     with closing(Cluster(50, [partial(StandIn, capacity=1, seconds=0.002)], batch_rows=50)) as cluster:
         cluster.run_until(lambda: cluster.asked)
         [job] = cluster.actors[0]._actor._jobs.values()
@@ -279,7 +279,7 @@ def test_a_replica_gathers_its_rows_while_the_driver_is_behind_and_the_driver_ca
 
 
 def test_the_driver_catches_up_with_64_replicas_whose_reports_are_all_full(monkeypatch):
-    monkeypatch.setattr("raybatch.runner.reports._FULL_REPORT_BYTES", 1)
+    monkeypatch.setattr("raybatch.runner.worker_reports._FULL_REPORT_BYTES", 1)
     with closing(Cluster(64 * 17, [StandIn] * 64, batch_rows=1)) as cluster:
         cluster.run_until()
         assert cluster.done == list(range(64 * 17))
@@ -288,11 +288,11 @@ def test_the_driver_catches_up_with_64_replicas_whose_reports_are_all_full(monke
 def test_rows_that_share_a_value_count_in_full_while_their_columns_are_unknown(tmp_path):
     text = "x" * (1 << 20)
     report = Report()
-    report.add_results(Finished.of([Item(position, {"text": text}, size=len(text)) for position in range(40)]))
+    report.add_results(FinishedRows.of([Item(position, {"text": text}, size=len(text)) for position in range(40)]))
     assert len(report.pickled_results[0]) < 2 << 20 and report.is_full
-    checkpoint = Session(numbered(tmp_path / "in.jsonl", 50), tmp_path / "out").ledger
-    with mock.patch("raybatch.runner.ledger.COMMIT_SECONDS", math.inf):
-        checkpoint.admit(report.results, report.result_bytes)
+    checkpoint = Session(numbered(tmp_path / "in.jsonl", 50), tmp_path / "out").checkpoint
+    with mock.patch("raybatch.runner.checkpoint.COMMIT_SECONDS", math.inf):
+        checkpoint.add(report.results, report.result_bytes)
         assert checkpoint.is_time_to_commit
 
 

@@ -8,10 +8,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import raybatch
-from raybatch.engines.embedded import choices as scoring
+from raybatch.datatypes import Item
+from raybatch.engines.embedded import decoding as scoring
 from raybatch.engines.embedded.generator import Generator
 from raybatch.errors import RowError
-from raybatch.records import Item
 from tests.support import made_models
 from tests.support.helpers import BASE_MODEL, CHAT_MODEL, ROOT, cli, read_rows, settings_of, write_jsonl
 from tests.support.questions import QUESTIONS, QUICK_START

@@ -13,8 +13,8 @@ import raybatch
 from raybatch import storage
 from raybatch.inputs import selection
 from raybatch.inputs import source as inputs
-from raybatch.inputs.arrow_rows import Converter
-from raybatch.inputs.carried import Carrying, kept_columns
+from raybatch.inputs.arrow_rows import RowConverter
+from raybatch.inputs.passthrough import Projection, kept_table
 from raybatch.inputs.row_filter import SKIPPED, filter_block
 from raybatch.job.fields import load_job
 from raybatch.pipeline.explode import explode_block
@@ -27,8 +27,8 @@ ROWS = [{"id": index, "lang": ["de", "en", None][index % 3], "text": f"row {inde
 
 
 def scanned(path, **fields):
-    recipe, files = recognise_input(load_job({"input": path, "output": "unused"} | JOB | fields))
-    return recipe.scan(files)
+    resolved, files = recognise_input(load_job({"input": path, "output": "unused"} | JOB | fields))
+    return resolved.scan(files)
 
 
 def ids(path, **fields):
@@ -36,13 +36,13 @@ def ids(path, **fields):
     items = list(inputs.rows_of(source))
     found = [int(item.row["id"]) for item in items]
     assert [item.position for item in items] == list(range(source.rows))
-    assert selection.origins(source.pieces).tolist() == found
+    assert selection.origins(source.splits).tolist() == found
     return found
 
 
 @pytest.fixture(params=["jsonl", "jsonl.gz", "json", "csv", "tsv", "parquet", "arrow"])
 def shards(request, tmp_path, monkeypatch):
-    monkeypatch.setattr("raybatch.inputs.jsonl.PIECE_ROWS", 40)
+    monkeypatch.setattr("raybatch.inputs.jsonl.SPLIT_ROWS", 40)
     monkeypatch.setattr("raybatch.inputs.selection._TASK_ROWS", 70)
     monkeypatch.setattr("raybatch.inputs.selection._ARROW_CHUNK_ROWS", 25)
     monkeypatch.setattr("raybatch.inputs.selection._FIRST_ROWS", 1)
@@ -131,16 +131,16 @@ def test_only_the_selected_parquet_rows_become_python_values(tmp_path, monkeypat
     rows = pa.table({"id": numbers, "text": [f"row {n}" for n in numbers], "other": [f"other {n}" for n in numbers]})
     pq.write_table(rows, tmp_path / "in.parquet", row_group_size=20_000)
     converted = []
-    convert = Converter.rows
+    convert = RowConverter.rows
     monkeypatch.setattr(
-        Converter, "rows", lambda self, batch, *rest: converted.append(len(batch)) or convert(self, batch, *rest)
+        RowConverter, "rows", lambda self, batch, *rest: converted.append(len(batch)) or convert(self, batch, *rest)
     )
     source = scanned(tmp_path / "in.parquet", where="id % 5000 = 7")
     assert not converted
-    needs = Carrying(frozenset({"text"}), source.schema)
-    items = [item for split in source.pieces for item in inputs.read(source.files[split.file], split, needs)]
+    needs = Projection(frozenset({"text"}), source.schema)
+    items = [item for split in source.splits for item in inputs.read(source.files[split.file], split, needs)]
     assert sum(converted) == 10 and items[1].row == {"text": "row 5007"}
-    assert kept_columns(items, source.schema, {}) == rows.take(list(range(7, 50_000, 5000)))
+    assert kept_table(items, source.schema, {}) == rows.take(list(range(7, 50_000, 5000)))
 
 
 @pytest.mark.parametrize("where", ["id = 0", "text = 'a'"])

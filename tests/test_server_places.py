@@ -3,8 +3,8 @@
 import asyncio
 from types import SimpleNamespace
 
-from raybatch.records import Request, Result
-from raybatch.server import model as served
+from raybatch.datatypes import Request, Result
+from raybatch.server import model_client as served
 from raybatch.server.options import ServeOptions
 
 
@@ -34,5 +34,5 @@ def test_batches_take_nearly_all_places_and_leave_a_quarter_for_a_minute_after_a
         assert await let_end(349) == 0 and all(each.done() for each in waiting)
 
     answers, handle = asyncio.Semaphore(0), SimpleNamespace(answer=SimpleNamespace(remote=answer))
-    model = served.Model(handle, ServeOptions(model="any", data_dir="unused"), 128, classifies_images=False)
+    model = served.ModelClient(handle, ServeOptions(model="any", data_dir="unused"), 128, classifies_images=False)
     asyncio.run(scenario())

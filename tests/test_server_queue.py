@@ -6,18 +6,18 @@ from contextlib import closing
 import pytest
 
 from raybatch.cli import main
-from raybatch.openai_format.replies import failed_line
-from raybatch.server import batch_files
-from raybatch.server.exchange import ApiError
+from raybatch.openai_format import failed_line
+from raybatch.server import scheduler
+from raybatch.server.http_helpers import ApiError
 from raybatch.server.options import ServeOptions
-from raybatch.server.scheduler import Scheduler
-from raybatch.server.store import Store
+from raybatch.server.scheduler import BatchScheduler
+from raybatch.server.store import ServerStore
 from tests.support.helpers import write_jsonl
 
 
 @pytest.fixture
 def store(tmp_path):
-    with closing(Store(str(tmp_path))) as opened:
+    with closing(ServerStore(str(tmp_path))) as opened:
         yield opened
 
 
@@ -28,7 +28,7 @@ def add(store, key, **fields):
 
 def described(store, until=None):
     """By id, once a scheduler has worked `until` then."""
-    scheduler = Scheduler(store, ServeOptions(model="m", data_dir=str(store.folder)), "version", {}, {})
+    scheduler = BatchScheduler(store, ServeOptions(model="m", data_dir=str(store.folder)), "version", {}, {})
 
     def now():
         return {each["id"]: each for each in scheduler.described(store.listed("batch", 9, None))}
@@ -55,7 +55,7 @@ def test_a_batch_whose_store_is_down_says_so(store, monkeypatch):
     def down(given, roots):
         raise ApiError(503, f"Cannot read {given}.")
 
-    monkeypatch.setattr(batch_files, "check_input", down)
+    monkeypatch.setattr(scheduler, "check_input_path", down)
     add(store, "a")
     assert "Cannot read /in/a.jsonl." in described(store, lambda now: now["a"]["held_up_by"])["a"]["held_up_by"]
 

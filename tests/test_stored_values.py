@@ -364,7 +364,7 @@ def test_the_only_sheet_with_the_jobs_columns_is_read(tmp_path):
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz"])
 @pytest.mark.parametrize("first_length", [1, 100_000])
 def test_json_lines_may_end_in_a_carriage_return(tmp_path, monkeypatch, name, first_length):
-    monkeypatch.setattr(jsonl, "PIECE_ROWS", 2)
+    monkeypatch.setattr(jsonl, "SPLIT_ROWS", 2)
     rows = [{"text": "x" * first_length}, *({"text": f"a\r{index}"} for index in range(4))]
     data = "\r".join([*map(json.dumps, rows), "", "broken"]).encode()
     (tmp_path / name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)

@@ -10,10 +10,10 @@ from functools import partial
 import pytest
 
 import raybatch
+from raybatch.datatypes import Item, Request
 from raybatch.engines.contract import EngineSpec
-from raybatch.job.resources import Demand
-from raybatch.pipeline.ordering import Packer
-from raybatch.records import Item, Request
+from raybatch.job.resources import GpuDemand
+from raybatch.pipeline.ordering import BatchBuilder
 from tests.support.helpers import by_id, numbered, read_rows, wait_for, write_jsonl
 from tests.support.stand_in import JOB, StandIn
 
@@ -23,7 +23,7 @@ def test_long_requests_start_first_and_take_their_group_along():
         text = {5: "x" * 100_000, 2: "a" * 200 + "?", 8: "a" * 200 + "!"}.get(index, f"q{index}")
         return Request(prompt=text, sampling={"max_tokens": 4000 if index == 8 else 100 + index})
 
-    [packet] = Packer().packets([Item(index, {}, request=request(index)) for index in range(10)], 10)
+    [packet] = BatchBuilder().batches([Item(index, {}, request=request(index)) for index in range(10)], 10)
     assert [item.position for item in packet] == [8, 2, 5, 0, 1, 3, 4, 6, 7, 9]
 
 
@@ -44,7 +44,7 @@ def test_a_stuck_replica_keeps_only_the_rows_in_its_engine(tmp_path, monkeypatch
     def answered():
         return Counter(line for line in journal.read_text().splitlines() if line != "start") if journal.exists() else {}
 
-    spec = EngineSpec("stand-in", partial(OneIsStuck, capacity=4, journal=journal), Demand(2, 0))
+    spec = EngineSpec("stand-in", partial(OneIsStuck, capacity=4, journal=journal), GpuDemand(2, 0))
     monkeypatch.setattr("raybatch.runner.pool.choose", lambda *_: spec)
     source = write_jsonl(tmp_path / "in.jsonl", ({"id": index, "text": f"q{index}"} for index in range(600)))
     with ThreadPoolExecutor() as pool:

@@ -17,10 +17,10 @@ from sentence_transformers.models import Dense
 from transformers import AutoModel, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer, pipeline
 
 import raybatch
+from raybatch import openai_format
+from raybatch.datatypes import Request, Result
 from raybatch.engines import embedded, vllm
 from raybatch.job.files import read_job_file
-from raybatch.openai_format import calls, replies, reranking
-from raybatch.records import Request, Result
 from raybatch.request import images, messages
 from tests.support import helpers
 from tests.support.helpers import BASE_MODEL, EMBEDDING_MODEL, RERANKER, ROOT, picture, read_rows, write_jsonl
@@ -118,9 +118,11 @@ def test_a_lines_logprobs_join_to_its_answer_and_it_may_continue_its_last_messag
     chinese = {"messages": [{"role": "user", "content": "Hi"}], "structured_outputs": {"choice": ["你好龘世界"]}}
     begun = [{"role": "user", "content": "Count."}, {"role": "assistant", "content": "one, two, three,"}]
     bodies = [chinese | {"logprobs": True}, {"messages": begun, "continue_final_message": True, "max_tokens": 1}]
-    asked = [calls.parse(calls.CHAT, body | {"temperature": 0}, ("m",), Request()) for body in bodies]
+    asked = [
+        openai_format.parse_call(openai_format.CHAT, body | {"temperature": 0}, ("m",), Request()) for body in bodies
+    ]
     greeting, count = ask(helpers.CHAT_MODEL, [call.requests[0] for call in asked])
-    [choice] = replies.reply(asked[0], [greeting])["choices"]
+    [choice] = openai_format.reply_body(asked[0], [greeting])["choices"]
     joined = bytes(byte for step in choice["logprobs"]["content"] for byte in step["bytes"])
     assert joined.decode() == choice["message"]["content"] == "你好龘世界" and count.answers[0].text == " four"
 
@@ -152,9 +154,9 @@ def test_scores_equal_those_of_cross_encoder_and_a_bad_pair_fails_alone(tmp_path
 
 def test_a_server_and_an_endpoint_job_agree_on_reranking(run, server, tmp_path):
     def reply(body):
-        requests, top_n = reranking.parse(body, ("echo",))
+        requests, top_n = openai_format.parse_rerank(body, ("echo",))
         results = [Result([], 3, None, prediction={"score": len(each.inputs[0]["text"])}) for each in requests]
-        return reranking.reply("echo", requests, results, top_n)
+        return openai_format.rerank_reply_body("echo", requests, results, top_n)
 
     server.rerank = reply
     source = write_jsonl(tmp_path / "in.jsonl", [{"query": "q", "text": "four"}, {"query": None, "text": "a"}])

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import raybatch
-from raybatch.engines.prompts import Prompts
-from raybatch.records import Item, Request
-from raybatch.request.truncation import Cutter, texts_of
+from raybatch.datatypes import Item, Request
+from raybatch.engines.tokenization import PromptTokenizer
+from raybatch.request.truncation import Truncator, texts_of
 from tests.support.helpers import CHAT_MODEL, read_rows, settings_of, write_jsonl
 
 LONG = " ".join(f"word{number}" for number in range(3000))
@@ -18,7 +18,7 @@ CONTEXT = 128
 def prompts():
     from transformers import AutoTokenizer
 
-    return Prompts(AutoTokenizer.from_pretrained(CHAT_MODEL), CONTEXT, None)
+    return PromptTokenizer(AutoTokenizer.from_pretrained(CHAT_MODEL), CONTEXT, None)
 
 
 @pytest.mark.slow
@@ -55,7 +55,9 @@ def prompts():
 )
 def test_the_prompt_fills_its_room_and_keeps_what_is_around_the_value(prompts, fields, row, returned, survivors):
     task = settings_of(CHAT_MODEL, truncate=True, max_tokens=16, **fields).task
-    request, is_truncated = prompts.prepared(task.prepare(Item(0, {"text": LONG} | row, hook_keys=returned)))
+    request, is_truncated = prompts.apply_prompt_settings(
+        task.prepare(Item(0, {"text": LONG} | row, hook_keys=returned))
+    )
     assert is_truncated and CONTEXT - 16 - 4 <= len(prompts.encode(request)) <= CONTEXT - 16
     assert all(each in prompts.render(request)[0] for each in survivors)
 
@@ -66,15 +68,15 @@ def test_a_cut_fits_wherever_one_can_and_a_prompt_that_fits_is_left_alone(values
         return len(texts_of(request)[0])
 
     whole = Request(prompt=f"<{'|'.join(values)}>", values=values)
-    cut = Cutter(whole).to_fit(room + 1, 1, length)
+    cut = Truncator(whole).to_fit(room + 1, 1, length)
     assert cut is None or (length(whole) > room and cut.prompt.count("|") == len(values) - 1 and cut.prompt[-1] == ">")
-    if length(Cutter(whole).cut(1)) <= room:
+    if length(Truncator(whole).cut(1)) <= room:
         assert length(cut or whole) <= room
 
 
 def test_a_long_fixed_text_costs_the_answer_some_room_and_not_the_value():
     request = Request(prompt="f" * 2200 + "v" * 100, values=["v" * 100])
-    assert Cutter(request).to_fit(4096, 2048, lambda each: len(each.prompt)) is None
+    assert Truncator(request).to_fit(4096, 2048, lambda each: len(each.prompt)) is None
 
 
 @pytest.mark.slow

@@ -24,7 +24,7 @@ from ray.job_submission import JobSubmissionClient
 from ray.llm._internal.batch.processor.vllm_engine_proc import build_vllm_engine_processor
 
 from raybatch import upstream
-from raybatch.records import without_nulls
+from raybatch.datatypes import without_nulls
 from raybatch.runtime import cluster
 from tests.support.helpers import BASE_MODEL, wait_for
 

@@ -17,14 +17,14 @@ from PIL import Image
 
 import raybatch
 from raybatch.column_types import is_json
+from raybatch.datatypes import Answer, Result
 from raybatch.errors import RowError
 from raybatch.inputs import source as inputs
 from raybatch.job.fields import load_job
-from raybatch.pipeline.rows import finish_row, prepare_row
-from raybatch.records import Answer, Result
+from raybatch.pipeline.row_processing import finish_row, prepare_row
 from raybatch.request import images
 from raybatch.request.template import Template
-from raybatch.runner.conclusion import conclude
+from raybatch.runner.finalizing import finalize
 from raybatch.runner.plan import recognise_input
 from tests.support.helpers import read_rows, write_jsonl
 from tests.support.stand_in import JOB
@@ -34,9 +34,9 @@ from tests.test_readers import rows_of
 
 def requests(path, **fields):
     """For each row, what an engine would get, or None where the row fails."""
-    recipe, files = recognise_input(load_job({"input": path, "output": "unused"} | JOB | fields))
+    resolved, files = recognise_input(load_job({"input": path, "output": "unused"} | JOB | fields))
     return [
-        prepare_row(recipe.task, recipe.preprocess, item).request for item in inputs.rows_of(inputs.scan(files, ()))
+        prepare_row(resolved.task, resolved.preprocess, item).request for item in inputs.rows_of(inputs.scan(files, ()))
     ]
 
 
@@ -50,10 +50,10 @@ def run_through(source, output):
     items = list(inputs.rows_of(session.plan.source))
     for item in items:
         item.result = None if item.error else Result([Answer("a", "stop")], 1, 1)
-    finished = [finish_row(session.recipe.task, None, session.layout.columns.names, item) for item in items]
-    session.ledger.admit([session.layout.finished(finished)], 1)
-    session.ledger.commit()
-    conclude(session.ledger)
+    finished = [finish_row(session.resolved.task, None, session.layout.columns.names, item) for item in items]
+    session.checkpoint.admit([session.layout.finished(finished)], 1)
+    session.checkpoint.commit()
+    finalize(session.checkpoint)
     return output
 
 

@@ -14,7 +14,7 @@ import ray
 import raybatch
 from raybatch import upstream
 from raybatch.engines import vllm
-from raybatch.engines.vllm import failures, start
+from raybatch.engines.vllm import engine, startup
 from raybatch.engines.vllm.engine import VllmEngine
 from raybatch.engines.vllm.generator import sampling_params
 from raybatch.errors import EngineFailed
@@ -88,7 +88,7 @@ def test_bad_settings_are_refused_before_the_engine_starts(tmp_path, fields, mes
 def test_torch_words_the_death_from_a_split_seeded_prompt_as_expected():
     import torch
 
-    with pytest.raises(RuntimeError, match=failures.SPLIT_SEEDED_PROMPT):
+    with pytest.raises(RuntimeError, match=engine.SPLIT_SEEDED_PROMPT):
         torch.Generator("cpu").get_offset()
 
 
@@ -96,7 +96,10 @@ def test_what_the_driver_lets_through_without_importing_vllm_is_taken_by_vllm():
     assert vllm.all_settings() > vllm.USUAL_SETTINGS
     names = ("max_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "stop", "repetition_penalty")
     assert set(names) == vllm.USUAL_SAMPLING
-    for extremes in ((1, 0, 1e-9, -1, 0, -(2**63), "x", 1e-9), (2**31, vllm.HOTTEST, 1, 2**31, 1, 2**63 - 1, [], 100)):
+    for extremes in (
+        (1, 0, 1e-9, -1, 0, -(2**63), "x", 1e-9),
+        (2**31, vllm.MAX_USUAL_TEMPERATURE, 1, 2**31, 1, 2**63 - 1, [], 100),
+    ):
         assert sampling_params(normalise(dict(zip(names, extremes, strict=True)))).max_tokens == extremes[0]
 
 
@@ -116,7 +119,7 @@ def test_vllm_gets_the_batch_sizes_of_its_llm_class_and_after_a_memory_error_sma
     plain = {"dtype": "float32", "revision": settings.model.commit}
     monkeypatch.setattr(AsyncLLMEngine, "from_engine_args", fail)
     monkeypatch.setattr(VllmEngine, "_past_errors", [])
-    monkeypatch.setattr("raybatch.engines.vllm.start.end_children_with_this_process", lambda: None)
+    monkeypatch.setattr("raybatch.engines.vllm.startup.end_children_with_this_process", lambda: None)
     with mock.patch.dict(os.environ):  # which vLLM changes
         for _ in range(2):
             with pytest.raises(EngineFailed):
@@ -142,7 +145,7 @@ def test_vllm_records_its_metrics_only_when_asked(monkeypatch, config, is_on):
         raybatch.build_llm_processor(raybatch.vLLMEngineProcessorConfig(model_source=CHAT_MODEL, **config))
     [settings] = choose.call_args.args
     monkeypatch.setattr(AsyncLLMEngine, "from_engine_args", starting := mock.Mock())
-    start.started(settings, CHAT_MODEL, settings.job.engine_settings, {}, with_small_batches=False)
+    startup.start_async_engine(settings, CHAT_MODEL, settings.job.engine_settings, {}, with_small_batches=False)
     assert starting.call_args.kwargs["stat_loggers"] == ([upstream.vllm_metrics_for_ray()] if is_on else None)
     assert starting.call_args.args[0].disable_log_stats != is_on
 
@@ -152,8 +155,8 @@ def test_vllm_words_the_errors_that_change_the_next_start_as_expected():
 
     files = ("platforms/cuda.py", "v1/core/kv_cache_utils.py", "config/compilation.py")
     source = re.sub(r'"\s+f?"', "", "".join((Path(vllm.__file__).parent / name).read_text() for name in files))
-    assert failures.BACKEND_REFUSED.search(source)
-    assert len(set(failures.OUT_OF_MEMORY.findall(source)) - {"out of memory"}) == 3
+    assert engine.BACKEND_REFUSED.search(source)
+    assert len(set(engine.OUT_OF_MEMORY.findall(source)) - {"out of memory"}) == 3
 
 
 @pytest.mark.release

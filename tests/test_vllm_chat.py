@@ -9,13 +9,13 @@ import pytest
 import transformers
 
 from raybatch import upstream
-from raybatch.engines.vllm import CLASSIFIERS, failures, start
-from raybatch.engines.vllm.chat import RenderedPrompts
-from raybatch.engines.vllm.parsers import Parsers, class_of
+from raybatch.datatypes import Answer, Request
+from raybatch.engines.vllm import CLASSIFIERS, engine, startup
+from raybatch.engines.vllm.chat import VllmPromptTokenizer
+from raybatch.engines.vllm.parsers import Parsers, parser_class
 from raybatch.errors import JobFailed, RowError
-from raybatch.models import parsers
-from raybatch.records import Answer, Request
-from raybatch.request.reasoning import Thinking
+from raybatch.models import chat_templates
+from raybatch.request.reasoning import ReasoningSplitter
 from tests.support import made_models
 from tests.support.helpers import CHAT_MODEL, TOOLS, settings_of
 from tests.support.made_models import CALL
@@ -59,7 +59,7 @@ def test_token_ids_equal_those_of_llm_chat(request, family):
     renderer = request.getfixturevalue(family)
     llm, prompts = (
         SimpleNamespace(renderer=renderer, model_config=renderer.model_config),
-        RenderedPrompts(renderer, None),
+        VllmPromptTokenizer(renderer, None),
     )
     cases = [(ASKED, {}), (ASKED, {"tools": TOOLS}), (ANSWERED, {"tools": TOOLS}), (IN_PARTS, {})]
     cases += [(ASKED, {"enable_thinking": False})] if family == "thinker" else []
@@ -90,17 +90,19 @@ def test_token_ids_equal_those_of_llm_chat(request, family):
 )
 def test_vllm_gets_no_template_or_address_from_a_row(thinker, given, cause):
     with pytest.raises(RowError, match=cause):
-        RenderedPrompts(thinker, None).engine_prompt(given, [])
+        VllmPromptTokenizer(thinker, None).engine_prompt(given, [])
 
 
 def read(renderer, text, reason="stop", fields=None, **switches):
-    prompts, request = RenderedPrompts(renderer, None), Request(ASKED, template_kwargs=switches)
+    prompts, request = VllmPromptTokenizer(renderer, None), Request(ASKED, template_kwargs=switches)
     found = Parsers(settings_of(renderer.model_config.model, **fields or {}), renderer.get_tokenizer)
     ids = prompts.engine_prompt(request, [])["prompt_token_ids"]
-    reader = found.reader(request, ids, Thinking.of(found.reasoning, request, lambda: prompts.tail_of(ids)))
+    reader = found.answer_parser(
+        request, ids, ReasoningSplitter.of(found.reasoning, request, lambda: prompts.decode_tail(ids))
+    )
     answer = reader.read(Answer(text, reason))
     calls = [(call["name"], json.loads(call["arguments"])) for call in answer.tool_calls or ()]
-    return answer.reasoning, answer.text, calls, reader.waits
+    return answer.reasoning, answer.text, calls, reader.constraint_waits
 
 
 @pytest.mark.parametrize("parser", [None, "deepseek_r1"])
@@ -139,9 +141,9 @@ def test_tools_are_not_asked_for_where_the_parser_for_gpt_oss_cannot_start(monke
     monkeypatch.setattr(upstream.from_vllm("ParserManager"), "get_parser", offline)
     monkeypatch.setattr(Parsers, "_tried", lambda *arguments: object)
     found = Parsers(settings_of(CHAT_MODEL, reasoning_parser="openai_gptoss"), lambda: None)
-    assert not found.reader(Request(ASKED), [], None).has_work
+    assert not found.answer_parser(Request(ASKED), [], None).has_work
     with pytest.raises(RowError, match=r"tools cannot be honoured.*no vocabulary"):
-        found.reader(Request(ASKED, template_kwargs={"tools": TOOLS}), [], None)
+        found.answer_parser(Request(ASKED, template_kwargs={"tools": TOOLS}), [], None)
 
 
 def test_the_names_of_vllm_that_are_used_are_where_they_are_expected():
@@ -156,7 +158,7 @@ def test_a_template_that_was_looked_for_early_is_not_looked_for_again(thinker, m
     monkeypatch.setattr("vllm.renderers.hf._PROCESSOR_CHAT_TEMPLATES", {})
     monkeypatch.setattr("vllm.renderers.hf.cached_get_processor", lambda name, **_: looked.append(name))
     upstream.vllm_look_for_a_template(thinker.model_config.model, {})
-    assert len(looked) == 1 and RenderedPrompts(thinker, None).template_for(Request(ASKED)) and len(looked) == 1
+    assert len(looked) == 1 and VllmPromptTokenizer(thinker, None).template_for(Request(ASKED)) and len(looked) == 1
 
 
 def source_of(*patterns):
@@ -167,13 +169,13 @@ def source_of(*patterns):
 
 @pytest.mark.image
 def test_every_parser_switch_and_message_that_raybatch_counts_on_is_in_vllm():
-    for kind, names in {"reasoning": parsers._REASONING, "tool": parsers._TOOLS}.items():
-        assert all(class_of(kind, name) for name in names.values() if name)
-    assert all(f'"{name}"' in source_of("envs.py") for name in ("VLLM_USE_FLASHINFER_SAMPLER", *start._WITHOUT_NVCC))
+    for kind, names in {"reasoning": chat_templates._REASONING, "tool": chat_templates._TOOLS}.items():
+        assert all(parser_class(kind, name) for name in names.values() if name)
+    assert all(f'"{name}"' in source_of("envs.py") for name in ("VLLM_USE_FLASHINFER_SAMPLER", *startup._WITHOUT_NVCC))
     assert "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY" in source_of("ray/ray_env.py")
     said = source_of("v1/worker/utils.py", "v1/core/kv_cache_utils.py", "platforms/cuda.py")
     for words in ("Free memory on device", "estimated maximum model length is", "No available memory for the cache"):
-        assert words in said and any(words in sign for sign in failures._REMEDIES)
+        assert words in said and any(words in sign for sign in engine._REMEDIES)
 
 
 FAMILIES = [

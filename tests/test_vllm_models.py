@@ -9,7 +9,7 @@ import pytest
 
 import raybatch
 from raybatch.engines.vllm import CPU_DEFAULTS
-from raybatch.engines.vllm.start import cpu_environment
+from raybatch.engines.vllm.startup import cpu_environment
 from tests.support import helpers, made_models
 from tests.support.helpers import CHAT_MODEL, RERANKER, TOOL_MODEL, TOOLS, WEATHER, read_rows, write_jsonl
 from tests.support.made_models import ANSWER, THOUGHT

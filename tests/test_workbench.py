@@ -14,7 +14,7 @@ import trustme
 import yaml
 
 import raybatch
-from raybatch.runtime import trust
+from raybatch.runtime import ca_bundle
 from tests.support import manual
 from tests.support.helpers import BASE_MODEL, ROOT, copy_model, numbered, wait_for, write_jsonl
 from tests.support.notebooks import run_notebook
@@ -149,15 +149,15 @@ def test_a_projects_cas_are_added_to_those_of_each_library(tmp_path, monkeypatch
     (tmp_path / "mounted/absent.crt").mkdir(parents=True)  # what a kubelet leaves for a ConfigMap that is not there
     (tmp_path / "mounted/ca-bundle.crt").write_text("\n")
     trustme.CA().cert_pem.write_to_path(tmp_path / "own.pem")
-    variables = {trust.BUNDLES_VARIABLE: f"{tmp_path}/mounted:{tmp_path}/none", "XDG_CACHE_HOME": str(tmp_path)}
+    variables = {ca_bundle.BUNDLES_VARIABLE: f"{tmp_path}/mounted:{tmp_path}/none", "XDG_CACHE_HOME": str(tmp_path)}
     monkeypatch.setattr(os, "environ", before := variables | {"AWS_CA_BUNDLE": str(tmp_path / "own.pem")})
-    trust.trust_the_projects_cas()
+    ca_bundle.add_ca_bundles()
     assert len(before) == 3
     trustme.CA().cert_pem.write_to_path(tmp_path / "mounted/odh-ca-bundle.crt")
-    trust.trust_the_projects_cas()
+    ca_bundle.add_ca_bundles()
     assert trusted("AWS_CA_BUNDLE") == 2 and trusted("SSL_CERT_FILE") == trusted("REQUESTS_CA_BUNDLE") > 50
     once = dict(os.environ)
-    trust.trust_the_projects_cas()
+    ca_bundle.add_ca_bundles()
     assert os.environ == once
 
 
@@ -166,7 +166,7 @@ def test_a_store_and_an_endpoint_with_a_private_ca_are_refused_until_it_is_named
     code = f"""
 import aiohttp, asyncio, raybatch
 from raybatch.engines.endpoint import EndpointEngine
-from raybatch.records import Request
+from raybatch.datatypes import Request
 async def ask():
     await EndpointEngine("https://{s3_server.secure_host}/v1", "m", 1, 30, 0)._post(Request(prompt="Hi"), "max_tokens")
 for call in (lambda: raybatch.status("s3://data/nothing"), lambda: asyncio.run(ask())):
@@ -179,7 +179,7 @@ for call in (lambda: raybatch.status("s3://data/nothing"), lambda: asyncio.run(a
     variables = os.environ | s3_server.environment | {"AWS_ENDPOINT_URL": f"https://{s3_server.secure_host}"}
     without, named = (
         subprocess.run([sys.executable, "-c", code], env=variables | own, capture_output=True, text=True).stdout
-        for own in ({}, {trust.BUNDLES_VARIABLE: str(tmp_path / "ca.pem"), "XDG_CACHE_HOME": str(tmp_path)})
+        for own in ({}, {ca_bundle.BUNDLES_VARIABLE: str(tmp_path / "ca.pem"), "XDG_CACHE_HOME": str(tmp_path)})
     )
     assert without.count("name its file in RAYBATCH_CA_BUNDLE") == 2, without
     assert "There is no raybatch run" in named and "HTTP 405" in named, named
@@ -189,10 +189,10 @@ for call in (lambda: raybatch.status("s3://data/nothing"), lambda: asyncio.run(a
 def test_the_images_model_streamer_reads_from_a_connection_with_a_private_ca(s3_server, tmp_path):
     copy_model(BASE_MODEL, s3_server.fs, "s3://data/streamed")
     code = """
-from raybatch.engines.vllm import start
-from raybatch.models import Model
+from raybatch.engines.vllm import startup as start
+from raybatch.models import ResolvedModel as Model
 from runai_model_streamer import SafetensorsStreamer, list_safetensors
-[file] = list_safetensors(start.source_of(Model("s3://data/streamed"), {"load_format": "runai_streamer"}))
+[file] = list_safetensors(startup.source_of(Model("s3://data/streamed"), {"load_format": "runai_streamer"}))
 with SafetensorsStreamer() as streamer:
     streamer.stream_file(file)
     print(sum(tensor.numel() for _, tensor in streamer.get_tensors()))
@@ -200,5 +200,5 @@ with SafetensorsStreamer() as streamer:
     (tmp_path / "ca.pem").write_text(s3_server.ca)
     variables = {name: value for name, value in os.environ.items() if not name.startswith(OF_THE_WORKBENCH)}
     variables |= ADMIN | {"AWS_S3_ENDPOINT": s3_server.secure_host, "AWS_DEFAULT_REGION": ""}
-    variables |= {trust.BUNDLES_VARIABLE: str(tmp_path / "ca.pem"), "XDG_CACHE_HOME": str(tmp_path)}
+    variables |= {ca_bundle.BUNDLES_VARIABLE: str(tmp_path / "ca.pem"), "XDG_CACHE_HOME": str(tmp_path)}
     assert int(subprocess.check_output([ROOT / ".venv-image/bin/python", "-c", code], env=variables)) > 80e6

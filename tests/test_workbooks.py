@@ -7,7 +7,7 @@ import zipfile
 import pytest
 
 from raybatch import Refused
-from raybatch.inputs import workbook
+from raybatch.inputs import excel
 from tests.support.formats import sheets
 from tests.test_datasets import read
 from tests.test_readers import load, rows_of
@@ -137,10 +137,10 @@ def test_a_workbook_past_a_limit_is_refused(tmp_path):
     rewritten(sheets(path, Rows=TABLE), lambda data: re.sub(rb'r="([AB]?)3"', rb'r="\g<1>99999999999"', data))
     with pytest.raises(Refused, match="limit of 1,048,576 rows"):
         read(path)
-    rewritten(sheets(path, Rows=TABLE), lambda data: data + b" " * workbook.MAX_UNPACKED_BYTES)
+    rewritten(sheets(path, Rows=TABLE), lambda data: data + b" " * excel.MAX_UNPACKED_BYTES)
     with pytest.raises(Refused, match="limit of 256 MiB unpacked"):
         read(path)
     with path.open("wb") as file:
-        file.truncate(workbook.MAX_BYTES + 1)
+        file.truncate(excel.MAX_BYTES + 1)
     with pytest.raises(Refused, match="limit of 50 MiB"):
         read(path)

@@ -8,7 +8,7 @@ import yaml
 
 import raybatch
 from raybatch import cli, models
-from raybatch.models import Model, weights
+from raybatch.models import ResolvedModel, weights
 from raybatch.remote.kube import pods
 from tests.support.helpers import BASE_MODEL, ROOT, copy_model, numbered
 
@@ -24,7 +24,7 @@ def large_models(monkeypatch, tmp_path):
     """Every model has 136 GiB, and a largest tensor of 2 GiB."""
 
     def stored_size(source, revision, is_own):
-        return Model(source, commit=None if models.is_folder(source) else "commit"), 136 * GIB
+        return ResolvedModel(source, commit=None if models.is_folder(source) else "commit"), 136 * GIB
 
     monkeypatch.setattr(models, "stored_size", stored_size)
     monkeypatch.setattr(weights, "largest_tensor_bytes", lambda model: 2 * GIB)

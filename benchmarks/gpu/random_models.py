@@ -27,8 +27,8 @@ _POOLING_FILES = {
 
 def model_folder(config: Row, tokenizer: Path, home: Path) -> Path:
     """Return the folder of a model with this config. It is made once, and then kept in `home`."""
-    recipe = json.dumps([config, str(tokenizer.resolve()), Path(__file__).read_text()])
-    folder = home / f"{config['model_type']}-{hashlib.sha256(recipe.encode()).hexdigest()[:8]}"
+    resolved = json.dumps([config, str(tokenizer.resolve()), Path(__file__).read_text()])
+    folder = home / f"{config['model_type']}-{hashlib.sha256(resolved.encode()).hexdigest()[:8]}"
     if not folder.exists():
         home.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=home) as unfinished:

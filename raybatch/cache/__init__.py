@@ -1,1 +1,1 @@
-"""Answers kept across runs. keys.py says what an answer is filed under, and search.py finds it again."""
+"""Answers kept across runs. keys.py says what an answer is filed under, and index_join.py finds it again."""

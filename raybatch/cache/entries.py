@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pydantic_core import PydanticSerializationError, SchemaSerializer, core_schema
 
-from raybatch.records import Answer, Item, Request, Result, Row
+from raybatch.datatypes import Answer, Item, Request, Result, Row
 from raybatch.request import sampling, truncation
 
 _LONG = pa.int64()
@@ -81,7 +81,7 @@ def entries_of(items: Iterable[Item]) -> pa.Table | None:
 
 def _may_serve_other_limits(request: Request) -> bool:
     """To draw again only the samples that were cut off would favour short ones. truncate cuts a prompt by the limit."""
-    return sampling.is_determined(request) and not request.sampling.get(truncation.SETTING)
+    return sampling.is_deterministic(request) and not request.sampling.get(truncation.SETTING)
 
 
 def _limits_served(own: int, result: Result) -> tuple[int, int]:

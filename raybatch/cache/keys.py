@@ -8,30 +8,36 @@ import hashlib
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from operator import attrgetter
 
 from raybatch import migrations
-from raybatch.engines.contract import Settings
+from raybatch.column_types import to_json
+from raybatch.datatypes import Item, Request, Row, without_nulls
+from raybatch.engines.contract import EngineSettings
 from raybatch.errors import Refused, RowError
-from raybatch.models.adapters import Finder
-from raybatch.models.scoring import IMAGE_CLASSIFIER
-from raybatch.records import Item, Request, Row
+from raybatch.job.fields import ModelFields
+from raybatch.job.fingerprint import settings_that_change_answers
+from raybatch.models.adapters import AdapterResolver
+from raybatch.models.pooling_models import IMAGE_CLASSIFIER
 from raybatch.request import images, messages, sampling
+from raybatch.runtime.credentials import redact
 
 KEY_BYTES = 16
 _IMAGES_AT_ONCE = 16
 
 
-class Keys:
+class KeyMaker:
     """For one job. `seed` is the job's, if its rows get their seeds from their requests."""
 
-    def __init__(self, settings: Settings, seed: int | None = None) -> None:
+    def __init__(self, settings: EngineSettings, seed: int | None = None) -> None:
         job, self._seed = settings.job, seed
         self._may_be_random = bool(settings.predictor)
         self._image_input = "image" if settings.model.is_a(IMAGE_CLASSIFIER) else job.image_column
-        self._finder = None if job.endpoint else Finder(settings.model, settings.task.input_folder)
+        self._finder = None if job.endpoint else AdapterResolver(settings.model, settings.task.input_folder)
         self._has_new_rules = migrations.uses_current_rules(settings)
         self._passes_urls_on = bool(job.endpoint)
-        self._own_adapter, self._draw = job.lora, settings.task.turn.draw if settings.task.turn else 0
+        self._own_adapter, self._draw = job.lora, settings.task.step_context.draw if settings.task.step_context else 0
         self._adapters: dict[str, str | None] = {name: each.identity for name, each in settings.adapters.items()}
         self._last: tuple[Row, Row, hashlib.blake2b] | None = None  # most rows share the very objects of their settings
 
@@ -45,7 +51,7 @@ class Keys:
             for item in items:
                 request = item.request
                 said = _plain_chat(request.messages) if request and request.messages else ""
-                if request and not said and image_places(request, self._image_input):
+                if request and not said and image_fields(request, self._image_input):
                     waiting.append(pool.submit(self._with_images, item))
                     if len(waiting) > _IMAGES_AT_ONCE:
                         yield waiting.popleft().result()
@@ -58,7 +64,7 @@ class Keys:
 
     def is_sampled(self, request: Request) -> bool:
         """Whether equal rows each need an answer of their own."""
-        return self._may_be_random or not sampling.is_determined(request)
+        return self._may_be_random or not sampling.is_deterministic(request)
 
     def with_seeds(self, items: Iterable[Item]) -> Iterable[Item]:
         """For items that have their numbers."""
@@ -72,9 +78,9 @@ class Keys:
     def _with_images(self, item: Item) -> Item:
         """The engine gets the very bytes that were hashed, whatever becomes of the file meanwhile."""
         assert item.request
-        places = image_places(item.request, self._image_input)
+        places = image_fields(item.request, self._image_input)
         if self._passes_urls_on and any(
-            isinstance(url := holder[name], str) and url.startswith(images.WEB) for holder, name in places
+            isinstance(url := holder[name], str) and url.startswith(images.WEB_SCHEMES) for holder, name in places
         ):
             item.key = None  # only the server may fetch it, so nothing here knows what it shows
             return item
@@ -120,7 +126,7 @@ class Keys:
         params = {name: _whole(value) for name, value in request.sampling.items() if name not in left_out}
         seed = None if is_greedy or "seed" in params else self._seed
         text = ascii((_in_order(params), _in_order(request.template_kwargs), seed))
-        text += f" {self._draw}" if self._draw and not sampling.is_determined(request) else ""
+        text += f" {self._draw}" if self._draw and not sampling.is_deterministic(request) else ""
         text += migrations.cache_key_suffix(request.sampling) if self._has_new_rules else ""
         return hashlib.blake2b(text.encode(), digest_size=KEY_BYTES)
 
@@ -135,11 +141,11 @@ class Keys:
         return self._adapters[name]
 
 
-def image_places(request: Request, image_input: str | None) -> list[tuple[Row, str]]:
+def image_fields(request: Request, image_input: str | None) -> list[tuple[Row, str]]:
     """Return each dict within a request that holds an image, with the image's key."""
     for message in request.messages or ():
         if type(message.get("content")) is list:
-            return [(slot, "url") for slot in messages.image_slots(request.messages)]
+            return [(slot, "url") for slot in messages.image_entries(request.messages)]
     if not image_input:
         return []
     return [(each, image_input) for each in request.inputs or () if isinstance(each, dict) and image_input in each]
@@ -168,3 +174,28 @@ def _plain_chat(chat: list[Row]) -> str:
 def _message(message: Row) -> object:
     content = message.get("content")
     return _in_order(message | {"content": list(map(_in_order, content))} if isinstance(content, list) else message)
+
+
+VERSION = 1  # of keys and entries
+
+
+@dataclass(frozen=True)
+class Namespace:
+    name: str
+    about: Row = field(default_factory=dict)  # for people
+
+
+def namespace_of(settings: EngineSettings) -> Namespace:
+    job, model = settings.job, settings.model
+    facts = {
+        "model": [job.endpoint, model.source] if job.endpoint else model.identity,
+        "fields": {name: value for name, value in job.given("direct").items() if name in ModelFields.model_fields},
+        "engine": settings_that_change_answers(job, attrgetter("identity")),
+        "predictor": settings.predictor and settings.predictor.identity,
+        "reasons": settings.task.reasons,
+        "chat template": settings.chat_template,
+        "rules": migrations.cache_namespace_rules(settings),
+    }
+    name = f"v{VERSION}-{hashlib.sha256(to_json(without_nulls(facts))).hexdigest()[:32]}"
+    about = {"model": model.source, "commit": model.commit, "endpoint": job.endpoint, "task": job.task}
+    return Namespace(name, redact(without_nulls(about)))

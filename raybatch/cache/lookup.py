@@ -9,15 +9,14 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from raybatch.cache.entries import models_in
-from raybatch.cache.keys import Keys
-from raybatch.cache.scope import scope_of
-from raybatch.cache.search import Hits, OtherSamples, Search
-from raybatch.cache.shelf import FILE_BYTES, Shelf
-from raybatch.engines.contract import Settings
+from raybatch.cache.index_join import Hits, IndexJoin, OtherSamples
+from raybatch.cache.keys import KeyMaker, namespace_of
+from raybatch.cache.store import FILE_BYTES, CacheStore
+from raybatch.datatypes import Item
+from raybatch.engines.contract import EngineSettings
 from raybatch.output.positions import Bitmap, Positions
 from raybatch.output.records import ReplyModel
-from raybatch.output.seen import KEPT_POSITIONS, MOST_MODELS
-from raybatch.records import Item
+from raybatch.output.request_log import KEPT_POSITIONS, MAX_REPLY_MODELS
 
 KEY_PREFIX_BYTES = 2
 _INDEX = np.dtype([("key", "<i8", 2), ("start", "<i8"), ("stop", "<i8")])
@@ -26,12 +25,12 @@ _INDEX = np.dtype([("key", "<i8", 2), ("start", "<i8"), ("stop", "<i8")])
 class Cache:
     """The cache of one model with one set of settings. `seed` is the job's, if rows get seeds from their requests."""
 
-    def __init__(self, settings: Settings, seed: int | None = None) -> None:
-        self.keys = Keys(settings, seed)
-        self.namespace = scope_of(settings)
+    def __init__(self, settings: EngineSettings, seed: int | None = None) -> None:
+        self.keys = KeyMaker(settings, seed)
+        self.namespace = namespace_of(settings)
         # A run that began with a cache may go on without it, and still needs the keys for its seeds.
-        self.store = Shelf(settings.job.cache, self.namespace) if settings.job.cache else None
-        self._search: Search | None = None
+        self.store = CacheStore(settings.job.cache, self.namespace) if settings.job.cache else None
+        self._search: IndexJoin | None = None
         self._unwritten: list[pa.Table] = []
 
     def look_up(
@@ -44,9 +43,9 @@ class Cache:
     ) -> "Lookup":
         """Number the equal sampled requests of so many rows, and copy the answers that are cached to `folder`.
 
-        `requests` come from `asked_by`. With `has_more`, the next call goes on with the numbering.
+        `requests` come from `requests_table`. With `has_more`, the next call goes on with the numbering.
         """
-        search = self._search = self._search or Search(self.store, folder, is_repeated=has_more)
+        search = self._search = self._search or IndexJoin(self.store, folder, is_repeated=has_more)
         found = Lookup(rows, folder)
         try:
             found.sample_numbers = search.ask(found.noting_keys(requests), others)
@@ -135,7 +134,7 @@ class Lookup:
         names, indices = models_in(hits.results)
         for index, name in enumerate(names):
             if name not in self.models:
-                if len(self.models) > MOST_MODELS:
+                if len(self.models) > MAX_REPLY_MODELS:
                     return
                 self.models[name] = ReplyModel()
                 self._hits_by_model[name] = Bitmap(self.rows)

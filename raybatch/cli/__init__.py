@@ -7,16 +7,15 @@ from contextlib import redirect_stdout
 
 import raybatch
 from raybatch.cli.flags import Parser, add_cluster_flags, add_flags, client_of, given_fields, json_object, print_json
-from raybatch.cli.jobs import add_jobs_arguments
-from raybatch.cli.submit import SUBMIT_FIELD_GROUPS, SUBMIT_SUMMARY, add_submit_arguments
+from raybatch.cli.remote_jobs import SUBMIT_FIELD_GROUPS, SUBMIT_SUMMARY, add_jobs_arguments, add_submit_arguments
+from raybatch.datatypes import Fields, without_nulls
 from raybatch.errors import RaybatchError, Refused
 from raybatch.evaluation.options import CompareOptions, EvalOptions
 from raybatch.job.fields import Job
-from raybatch.records import Fields, without_nulls
 from raybatch.runtime.console import exit_status, messages
-from raybatch.runtime.extras import require
+from raybatch.runtime.packages import require
 from raybatch.server.options import KEY_VARIABLE, SERVER_MODULES, ServeOptions
-from raybatch.sizing.assumptions import Assumptions
+from raybatch.sizing.options import Assumptions
 
 _INPUT_HELP = (
     "A file, folder or glob, such as Parquet, JSONL or CSV, on a disk, s3:// or hf://datasets/; or a JOB.yaml."
@@ -111,7 +110,7 @@ def _status(arguments: argparse.Namespace) -> object:
 
 
 def _cache(arguments: argparse.Namespace) -> object:
-    from raybatch.cache.upkeep import contents_of
+    from raybatch.cache.maintenance import contents_of
 
     return contents_of(arguments.folder, arguments.drop_older_than)
 
@@ -126,7 +125,7 @@ def _compare(arguments: argparse.Namespace) -> object:
 
 def _serve(arguments: argparse.Namespace) -> None:
     require("server", *SERVER_MODULES)
-    from raybatch.server.main import serve
+    from raybatch.server.app import serve
 
     serve(**given_fields(arguments, ServeOptions))
 

@@ -15,7 +15,7 @@ def copy_model(name: str, target: str, revision: str | None = None) -> str:
     """Copy a model, and return its commit. Running it again goes on with the files that are missing."""
     if models.is_folder(name):
         raise Refused(f"{name} is not a hub id, such as Qwen/Qwen2.5-7B-Instruct.")
-    with reported_as(JobFailed, f"Cannot copy {name} to {target}"), storage.outlasting_outages():
+    with reported_as(JobFailed, f"Cannot copy {name} to {target}"), storage.job_retries():
         return _copy(name, target, revision)
 
 

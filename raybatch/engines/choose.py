@@ -8,21 +8,21 @@ from importlib import import_module
 import ray
 
 from raybatch import registry
-from raybatch.engines import model_defaults
-from raybatch.engines.contract import EngineSpec, Settings
+from raybatch.engines import generation_config
+from raybatch.engines.contract import EngineSettings, EngineSpec
 from raybatch.errors import Refused
-from raybatch.job.resources import Demand
-from raybatch.models import Model, parsers
-from raybatch.models.chat_template import shows_every_message
+from raybatch.job.resources import GpuDemand
+from raybatch.models import ResolvedModel, chat_templates
+from raybatch.models.chat_templates import shows_every_message
 from raybatch.models.weights import optional_file
-from raybatch.runtime import cluster, versions
+from raybatch.runtime import cluster, packages
 
 log = logging.getLogger(__name__)
 
 _held: list[tuple[str, float]] = []  # by this process's sessions: a model, and its GPUs
 
 
-def choose(settings: Settings, checks_room: bool = True) -> EngineSpec:
+def choose(settings: EngineSettings, checks_room: bool = True) -> EngineSpec:
     """Check the settings against the engine and the cluster, before anything loads."""
     job, kind = settings.job, settings.task.model_kind
     engines = {name: import_module(place) for name, place in (registry.ENGINES | registry.ENGINES_OF_FIELDS).items()}
@@ -35,29 +35,29 @@ def choose(settings: Settings, checks_room: bool = True) -> EngineSpec:
     except KeyError:
         advice = f" Use --engine {able[0]}." if able else ""
         raise Refused(f"The {name} engine cannot honour the task {job.task}.{advice}") from None
-    versions.warn("Ray", ray.__version__)
+    packages.warn_if_untested("Ray", ray.__version__)
     spec: EngineSpec = specify(settings)
     if kind == "generator" and name in registry.ENGINES and not settings.task.is_legacy:
         _refuse_a_dropped_system(settings)
-        model_defaults.check(settings)
+        generation_config.check_supported(settings)
     if not checks_room:
         return spec
     check_room(spec.demand)
     where = f"{spec.demand.gpus_each:g} GPU(s) each" if spec.demand.gpus_each else "no GPU"
-    count = f"{job.concurrency} to {job.most_replicas}" if job.most_replicas > job.concurrency else job.concurrency
+    count = f"{job.concurrency} to {job.max_replicas}" if job.max_replicas > job.concurrency else job.concurrency
     log.info("Engine: %s, %s replica(s), %s.", spec.name, count, where)
     return spec
 
 
-def _refuse_a_dropped_system(settings: Settings) -> None:
+def _refuse_a_dropped_system(settings: EngineSettings) -> None:
     """Refuse before a model loads, where its template alone tells. The engine checks each row's messages too."""
     job, model = settings.job, settings.model
     may_be_raw = job.preprocess or job.hooks or not settings.task.as_chat
     if not job.system or may_be_raw or model.reads_images or "tokenizer" in job.engine_settings:
         return
-    if model.may_be_mistrals and any(optional_file(model, name) for name in ("params.json", "tekken.json")):
+    if model.may_be_mistral and any(optional_file(model, name) for name in ("params.json", "tekken.json")):
         return  # Mistral's own tokenizer takes the place of the template
-    template, switches = settings.chat_template or parsers.template_of(model), settings.task.template_kwargs
+    template, switches = settings.chat_template or chat_templates.template_of(model), settings.task.template_kwargs
     without, with_it = (shows_every_message(template, roles, switches) for roles in (["user"], ["system", "user"]))
     if without and with_it is False:
         raise Refused(
@@ -67,7 +67,7 @@ def _refuse_a_dropped_system(settings: Settings) -> None:
 
 
 @contextmanager
-def holding_gpus(model: Model, demand: Demand) -> Iterator[None]:
+def holding_gpus(model: ResolvedModel, demand: GpuDemand) -> Iterator[None]:
     """Meanwhile, a job that would wait for these very GPUs for ever is refused."""
     _held.append(entry := (model.source, demand.replicas * demand.gpus_each))
     try:
@@ -76,7 +76,7 @@ def holding_gpus(model: Model, demand: Demand) -> Iterator[None]:
         _held.remove(entry)
 
 
-def check_room(demand: Demand) -> None:
+def check_room(demand: GpuDemand) -> None:
     """Refuse replicas that a fixed cluster can never hold, and say what a growing one must add."""
     if not demand.gpus_each:
         return

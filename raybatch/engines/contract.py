@@ -13,12 +13,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from raybatch.datatypes import Fields, OnText, Request, Result, without_nulls
 from raybatch.job.fields import Job
-from raybatch.job.resources import Demand
-from raybatch.models import Model, parsers
-from raybatch.records import Fields, OnText, Request, Result, without_nulls
-from raybatch.tasks.base import Task
-from raybatch.user_code.shipping import UserCode
+from raybatch.job.resources import GpuDemand
+from raybatch.models import ResolvedModel, chat_templates
+from raybatch.tasks import Task
+from raybatch.user_code.pickling import UserCode
 
 
 class Engine(Protocol):
@@ -36,33 +36,33 @@ class Engine(Protocol):
 
 
 @dataclass(frozen=True)
-class Settings:
+class EngineSettings:
     """What a job, a processor or a server asks of its engine."""
 
     job: Job
     task: Task
-    model: Model
+    model: ResolvedModel
     predictor: UserCode | None = None
     chat_template: str | None = None
     ray_config: Fields = field(default_factory=dict, repr=False)  # fields of Ray Data LLM's config class
     is_serving: bool = False  # live requests, whose latency counts
-    adapters: dict[str, Model] = field(default_factory=dict)  # by name: the job's, or those that its rows name
+    adapters: dict[str, ResolvedModel] = field(default_factory=dict)  # by name: the job's, or those that its rows name
 
     @property
-    def reasoning(self) -> parsers.Reasoning | None:
+    def reasoning(self) -> chat_templates.ReasoningFormat | None:
         if self.task.reasons is False:
             return None
-        return parsers.reasoning_of(self.model, self.job.given_reasoning_parser, self.chat_template)
+        return chat_templates.reasoning_of(self.model, self.job.given_reasoning_parser, self.chat_template)
 
 
 @dataclass(frozen=True)
 class EngineSpec:
     name: str
     start: Callable[[], Engine] = field(repr=False)  # called in each replica
-    demand: Demand
+    demand: GpuDemand
     placement: Fields = field(default_factory=dict, repr=False)  # Ray's options for a replica, beyond its GPUs
     embedding_size: int | None = None  # where the model's files give it
-    most_running: int = 0  # where a replica may run more requests at once than its batch size
+    max_running: int = 0  # where a replica may run more requests at once than its batch size
 
     @property
     def actor_options(self) -> Fields:

@@ -12,22 +12,22 @@ import pyarrow as pa
 from ray import cloudpickle
 
 from raybatch.column_types import to_json
-from raybatch.engines.batcher import Batcher
-from raybatch.engines.contract import EngineSpec, Settings
+from raybatch.datatypes import OnText, Request, Result, Row
+from raybatch.engines.contract import EngineSettings, EngineSpec
+from raybatch.engines.micro_batching import DynamicBatcher
 from raybatch.errors import RowError
-from raybatch.job.resources import demand_of
-from raybatch.records import OnText, Request, Result, Row
+from raybatch.job.resources import gpu_demand
 from raybatch.request import images
 from raybatch.runtime import cluster
-from raybatch.tasks.base import VECTOR
-from raybatch.user_code.isolation import Lost
-from raybatch.user_code.predictor import load
+from raybatch.tasks import VECTOR
+from raybatch.user_code.isolation import CallLost
+from raybatch.user_code.loading import load_predictor
 
 _MAX_CRASHES = 5  # each of which loads the model twice
 
 
-def _engine_spec(settings: Settings) -> EngineSpec:
-    demand = demand_of(settings.job, {}, has_gpus=settings.job.gpus_per_replica is None and cluster.expects_gpus())
+def _engine_spec(settings: EngineSettings) -> EngineSpec:
+    demand = gpu_demand(settings.job, {}, has_gpus=settings.job.gpus_per_replica is None and cluster.expects_gpus())
     return EngineSpec("predictor", partial(PredictorEngine, settings), demand)
 
 
@@ -37,20 +37,20 @@ MODELS = defaultdict[str, object](lambda: _engine_spec)  # a predictor can be an
 class PredictorEngine:
     """Gathers rows into batches for the user's predictor, which runs in a process of its own."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: EngineSettings) -> None:
         assert settings.predictor
         job = settings.job
         # Ray gives an actor one thread.
-        os.environ["OMP_NUM_THREADS"] = str(cluster.cores_for_one_of(job.most_replicas))
+        os.environ["OMP_NUM_THREADS"] = str(cluster.cores_for_one_of(job.max_replicas))
         arguments = cloudpickle.dumps(job.engine_settings)
-        self._start = partial(load, settings.predictor, settings.model.local_source(), arguments)
+        self._start = partial(load_predictor, settings.predictor, settings.model.local_source(), arguments)
         self._process = settings.predictor.process("The predictor", _MAX_CRASHES)
         self._process.ready(self._start)
         self._good_row: Row | None = None
         self._answer_column = settings.task.columns.field(0)
         self._image_column = job.image_column
         self.capacity = 2 * job.batch_size
-        self._batcher = Batcher(self._predict, job.batch_size, self.capacity)
+        self._batcher = DynamicBatcher(self._predict, job.batch_size, self.capacity)
 
     async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
         [row] = request.inputs or []
@@ -66,7 +66,7 @@ class PredictorEngine:
         """
         try:
             if len(rows) > 1:
-                with suppress(Lost):
+                with suppress(CallLost):
                     [outcome] = self._process.attempt(self._start, [rows], _label)
                     return self._accept(outcome, rows)
             return [self._predict_one(row) for row in rows]
@@ -78,10 +78,10 @@ class PredictorEngine:
     def _predict_one(self, row: Row) -> Any:
         """Predict one row. After a crash, a row that is known to be good shows whether the model itself is broken."""
         [outcome] = self._process.map(self._start, [[row]], _label)
-        if isinstance(outcome, Lost) and outcome.is_crash and self._good_row is not None:
+        if isinstance(outcome, CallLost) and outcome.is_crash and self._good_row is not None:
             try:
                 list(self._process.attempt(self._start, [[self._good_row]], _label))
-            except Lost as loss:
+            except CallLost as loss:
                 raise RuntimeError(f"Also for a row that it had answered: {loss}") from None
         return outcome if isinstance(outcome, RowError) else self._accept(outcome, [row])[0]
 

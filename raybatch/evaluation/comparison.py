@@ -12,18 +12,18 @@ import duckdb
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from raybatch.datatypes import Location, Row, chunked, without_nulls
 from raybatch.errors import Refused
 from raybatch.evaluation import metrics
-from raybatch.evaluation.answers import ScoredOutput, ScoredRow, open_scored_output
+from raybatch.evaluation.html_pages import check_page_name, render_html, write_page
 from raybatch.evaluation.options import CompareOptions
-from raybatch.evaluation.pages import check_page_name, render_html, write_page
-from raybatch.excerpts import around_the_difference, clipped
-from raybatch.inputs.tables import Table
-from raybatch.job.fields import validated
+from raybatch.evaluation.scored_rows import ScoredOutput, ScoredRow, open_scored_output
+from raybatch.excerpts import shorten, shorten_around_difference
+from raybatch.inputs.in_memory import Table
+from raybatch.job.fields import validate_fields
 from raybatch.job.fingerprint import VERSION_KEY
-from raybatch.output.columns import value_at
-from raybatch.records import Location, Row, in_lots, without_nulls
-from raybatch.request.template import spelled_as
+from raybatch.output.result_columns import value_at
+from raybatch.request.template import find_column
 
 log = logging.getLogger(__name__)
 
@@ -124,7 +124,7 @@ class Comparison:
 
     def __str__(self) -> str:
         pairs = {
-            name: around_the_difference(repr(a), repr(b), 120) for name, (a, b) in (self.differences or {}).items()
+            name: shorten_around_difference(repr(a), repr(b), 120) for name, (a, b) in (self.differences or {}).items()
         }
         differences = [f"{name}: {a} -> {b}" for name, (a, b) in pairs.items()]
         return "\n".join([f"A: {self.a}", f"B: {self.b}", *self._summary, *differences])
@@ -138,7 +138,7 @@ class Comparison:
 
 def compare(a: Location | Table, b: Location | Table, **fields: object) -> Comparison:
     """Join two outputs or tables by id. `fields` are the flags of `raybatch compare`."""
-    options = validated(CompareOptions, without_nulls(fields))
+    options = validate_fields(CompareOptions, without_nulls(fields))
     check_page_name(options.html)
     with (
         open_scored_output(a, options) as first,
@@ -183,8 +183,8 @@ def _excerpts(*pair: object) -> tuple[str | None, ...]:
     """Return two values as shortened texts that still show how they differ."""
     a, b = (None if each is None else metrics.as_text(each) for each in pair)
     if a is None or b is None or a == b:
-        return tuple(each and clipped(each, _SHOWN_CHARACTERS) for each in (a, b))
-    return around_the_difference(a, b, _SHOWN_CHARACTERS)
+        return tuple(each and shorten(each, _SHOWN_CHARACTERS) for each in (a, b))
+    return shorten_around_difference(a, b, _SHOWN_CHARACTERS)
 
 
 def _load_run(
@@ -192,10 +192,10 @@ def _load_run(
 ) -> int:
     """Load one run into DuckDB as the view `name`, and return its number of rows. Refuses a duplicate id."""
     usual = ("custom_id", "id") if answers.is_batch_output else ("id",)
-    id_column = id_column or next((each for each in usual if spelled_as(each, answers.columns)), None)
+    id_column = id_column or next((each for each in usual if find_column(each, answers.columns)), None)
     if id_column is None:
         raise Refused(f"{answers.url} has no id column. Give --id-column, one of {', '.join(answers.columns[:20])}.")
-    id_columns = [id_column] if spelled_as(id_column, answers.columns) else id_column.split(",")
+    id_columns = [id_column] if find_column(id_column, answers.columns) else id_column.split(",")
     id_paths = [answers.path(each.strip()) for each in id_columns]
     path = folder / f"{name}.parquet"
 
@@ -207,7 +207,7 @@ def _load_run(
     rows = itertools.starmap(values, enumerate(answers))
     count = 0
     with pq.ParquetWriter(path, _RUN_SCHEMA) as writer:
-        for group in in_lots(rows, lambda row: 500 + sum(len(text or "") for text in row[1:-1]), _WRITE_BATCH_BYTES):
+        for group in chunked(rows, lambda row: 500 + sum(len(text or "") for text in row[1:-1]), _WRITE_BATCH_BYTES):
             writer.write_table(pa.table(list(zip(*group, strict=True)), schema=_RUN_SCHEMA))
             count += len(group)
     database.read_parquet(str(path)).create_view(name)

@@ -158,7 +158,7 @@ def choose(metric: str | Metric) -> Metric:
     if not metric.lower().endswith(".py"):
         hint = suggest(metric, [*_BUILTIN_KEYS, "mean"])
         raise Refused(f"The metric must be exact, normalised, number, mean or a .py file.{hint}")
-    from raybatch.user_code.hooks import load_named
+    from raybatch.user_code.loading import load_named
 
     return load_named(metric, "score")
 

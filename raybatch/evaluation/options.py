@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from raybatch.job.fields import Group, flag
+from raybatch.job.fields import FieldGroup, flag
 
 MEAN = "mean"
 
 
-class ScoringOptions(Group):
+class ScoringOptions(FieldGroup):
     """The options that say which answers are scored, and how."""
 
     reference: str | None = flag(None, "The column with the right answers.")

@@ -4,17 +4,17 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
+from raybatch.datatypes import Location, Row
 from raybatch.errors import Refused
 from raybatch.evaluation import metrics
-from raybatch.evaluation.answers import ScoredOutput, open_scored_output
+from raybatch.evaluation.html_pages import render_html
 from raybatch.evaluation.metrics import RunningMean
 from raybatch.evaluation.options import MEAN, EvalOptions
-from raybatch.evaluation.pages import render_html
-from raybatch.excerpts import clipped
-from raybatch.inputs.tables import Table
-from raybatch.job.fields import validated
-from raybatch.output.columns import value_at
-from raybatch.records import Location, Row
+from raybatch.evaluation.scored_rows import ScoredOutput, open_scored_output
+from raybatch.excerpts import shorten
+from raybatch.inputs.in_memory import Table
+from raybatch.job.fields import validate_fields
+from raybatch.output.result_columns import value_at
 
 MAX_LABELS = 1000
 _SHOWN_LABELS = 20
@@ -78,7 +78,7 @@ class Score:
             return f"{each['correct']:>7,} of {each['rows']:<7,}"
 
         labels = [
-            f"{self._format(each['accuracy']):>7}  {basis(each)} {clipped(repr(label), 60)}"
+            f"{self._format(each['accuracy']):>7}  {basis(each)} {shorten(repr(label), 60)}"
             for label, each in self._labels
         ]
         return "\n".join([*self._summary, *labels])
@@ -102,7 +102,7 @@ def evaluate(output: Location | Table, reference: str | None = None, **fields: o
     """
     fields |= {"reference": reference} if reference else {}
     has_only_a_column = "column" in fields and not fields.keys() & {"reference", "metric"}
-    options = validated(EvalOptions, {"metric": MEAN} | fields if has_only_a_column else fields)
+    options = validate_fields(EvalOptions, {"metric": MEAN} | fields if has_only_a_column else fields)
     if not (options.reference or options.is_mean_metric):
         raise Refused("There is nothing to score against: give --reference, or --metric mean for a column of numbers.")
     with open_scored_output(output, options) as answers:
@@ -124,7 +124,7 @@ def _total_score(answers: ScoredOutput, options: EvalOptions) -> Score:
             overall.add(each.score)
             is_mean |= each.score not in (0, 1)
             if by and len(groups) <= MAX_LABELS:
-                groups[clipped(metrics.as_text(value_at(each.row, by)), 200)].add(each.score)
+                groups[shorten(metrics.as_text(value_at(each.row, by)), 200)].add(each.score)
     counts["rows_cut_off"] += answers.rows_cut_off_by_record
     if overall.value is None:
         raise Refused(f"No row of {answers.url} has a value at '{options.reference or options.column}'.")

@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from raybatch.column_types import holds, is_json, json_within, with_types
+from raybatch.column_types import contains_type, is_json, json_within, with_types
+from raybatch.datatypes import Item, Row, estimate_bytes
 from raybatch.errors import describe
 from raybatch.exact_times import NANOSECONDS, time_of
-from raybatch.records import Item, Row, weight
 
 _UNREADABLE = (OverflowError, ValueError, KeyError, TypeError)
 _ROWS_AT_ONCE = 64  # that are turned into Python objects
@@ -24,7 +24,7 @@ def without_dictionaries(kind: pa.DataType) -> pa.DataType:
 
 def items_of(rows: pa.Table) -> list[Item]:
     """Return a table's rows as items, numbered from 0."""
-    return Converter(rows.schema)(rows, 0)
+    return RowConverter(rows.schema)(rows, 0)
 
 
 def is_valid(rows: pa.RecordBatch | pa.Table) -> bool:
@@ -48,10 +48,10 @@ def unreadable_rows(rows: pa.Table) -> NDArray[np.bool_]:
     """Return a mask of the rows with a value that cannot be read. Only a table that has one passes through Python."""
     if is_valid(rows):
         return np.zeros(len(rows), bool)
-    return np.array([bool(item.error) for item in Converter(rows.schema).items(rows)], bool)
+    return np.array([bool(item.error) for item in RowConverter(rows.schema).items(rows)], bool)
 
 
-class Converter:
+class RowConverter:
     """Converts batches of one schema to Python rows. A value that cannot be read becomes its row's error.
 
     `json_columns` hold JSON text; by default they are those that the schema marks so. `place` begins each error.
@@ -60,18 +60,18 @@ class Converter:
     def __init__(self, schema: pa.Schema, json_columns: Collection[str] | None = None, place: str = "") -> None:
         self._place = place
         self._names = schema.names
-        self._structs = frozenset(field.name for field in schema if holds(field.type, pa.types.is_struct))
+        self._structs = frozenset(field.name for field in schema if contains_type(field.type, pa.types.is_struct))
         self._json = [field.name for field in schema if is_json(field)] if json_columns is None else json_columns
         self._json_within = [(field.name, key) for field in schema for key in json_within(field)]
-        self._has_maps = [holds(field.type, pa.types.is_map) for field in schema]
-        self._has_nanoseconds = [holds(field.type, NANOSECONDS.equals) for field in schema]
-        self._has_short_floats = [holds(field.type, pa.types.is_float32) for field in schema]
+        self._has_maps = [contains_type(field.type, pa.types.is_map) for field in schema]
+        self._has_nanoseconds = [contains_type(field.type, NANOSECONDS.equals) for field in schema]
+        self._has_short_floats = [contains_type(field.type, pa.types.is_float32) for field in schema]
 
     def __call__(self, batch: pa.RecordBatch | pa.Table, position: int) -> list[Item]:
         """Return a batch's rows as items, numbered from `position`."""
         rows = self.rows(batch, errors := dict[int, str]())
         return [
-            Item(position + index, row, error=errors.get(index), size=weight(row), struct_columns=self._structs)
+            Item(position + index, row, error=errors.get(index), size=estimate_bytes(row), struct_columns=self._structs)
             for index, row in enumerate(rows)
         ]
 

@@ -5,19 +5,19 @@ from collections.abc import Collection, Iterable, Iterator
 import numpy as np
 import pyarrow as pa
 
-from raybatch.column_types import holds, is_json, json_field
+from raybatch.column_types import contains_type, is_json, json_field
+from raybatch.datatypes import Item, chunked
 from raybatch.errors import Refused
-from raybatch.inputs.arrow_rows import Converter, is_valid
-from raybatch.inputs.carried import Carried, Carrying
+from raybatch.inputs.arrow_rows import RowConverter, is_valid
 from raybatch.inputs.files import InputFile
-from raybatch.inputs.formats import MAX_COLUMNS, FileStats, Offsets, Piece, too_many_columns
-from raybatch.records import Item, in_lots
+from raybatch.inputs.formats import MAX_COLUMNS, FileStats, Offsets, Split, too_many_columns
+from raybatch.inputs.passthrough import PassthroughColumns, Projection
 
 BATCH_ROWS = 1024
 BATCH_BYTES = 2 << 20
 
 
-def stats_of(file: InputFile, schema: pa.Schema, pieces: list[Piece], **column_lists: list[str]) -> FileStats:
+def stats_of(file: InputFile, schema: pa.Schema, splits: list[Split], **column_lists: list[str]) -> FileStats:
     """Check a file's schema, and return its scan's result. `column_lists` go into the file's dialect."""
     if len(schema) > MAX_COLUMNS:
         raise too_many_columns()
@@ -27,20 +27,20 @@ def stats_of(file: InputFile, schema: pa.Schema, pieces: list[Piece], **column_l
     fields = (json_field(each.name) if is_json(each) else each.with_nullable(True).remove_metadata() for each in schema)
     column_lists["json"] = [field.name for field in schema if is_json(field)]
     return FileStats(
-        pieces, schema=pa.schema(fields), dialect={kind: names for kind, names in column_lists.items() if names}
+        splits, schema=pa.schema(fields), dialect={kind: names for kind, names in column_lists.items() if names}
     )
 
 
 def split_items(
-    file: InputFile, split: Piece, batches: Iterable[pa.RecordBatch], schema: pa.Schema, projection: Carrying | None
+    file: InputFile, split: Split, batches: Iterable[pa.RecordBatch], schema: pa.Schema, projection: Projection | None
 ) -> Iterator[Item]:
     """Yield a split's batches as items. With a `projection`, the columns that the job does not read stay in Arrow."""
     position = split.position
     json_columns = file.dialect.get("json", ())
     place = f"In {file.name}, "
     converted, passthrough_names = projection.converted_and_passthrough(schema) if projection else (schema.names, [])
-    convert_all = Converter(schema, json_columns, place)
-    convert_some = Converter(pa.schema(map(schema.field, converted)), {*json_columns} & {*converted}, place)
+    convert_all = RowConverter(schema, json_columns, place)
+    convert_some = RowConverter(pa.schema(map(schema.field, converted)), {*json_columns} & {*converted}, place)
     for batch in batches:
         # Text that is not UTF-8 fails its row, and must not pass through to the output.
         if converted and is_valid(rest := batch.select(passthrough_names)):
@@ -54,17 +54,19 @@ def split_items(
 
 def coalesced(batches: Iterator[pa.RecordBatch], schema: pa.Schema) -> Iterator[pa.RecordBatch]:
     """Join small batches into larger ones, since each batch costs Python the same, whatever its rows."""
-    if any(holds(field.type, pa.types.is_dictionary) for field in schema):  # whose buffers say nothing of its size
+    if any(
+        contains_type(field.type, pa.types.is_dictionary) for field in schema
+    ):  # whose buffers say nothing of its size
         return batches
 
     def size_of(batch: pa.RecordBatch) -> int:
         return max(batch.get_total_buffer_size(), len(batch) * BATCH_BYTES // BATCH_ROWS)
 
-    groups = in_lots(batches, size_of, BATCH_BYTES)
+    groups = chunked(batches, size_of, BATCH_BYTES)
     return (each[0] if len(each) == 1 else pa.Table.from_batches(each).combine_chunks() for each in groups)
 
 
-def selected_rows(batches: Iterator[pa.RecordBatch], split: Piece) -> Iterator[pa.RecordBatch]:
+def selected_rows(batches: Iterator[pa.RecordBatch], split: Split) -> Iterator[pa.RecordBatch]:
     """Yield only a split's selected rows, in small batches, and read no further than the last of them."""
     if not split.selected:
         yield from batches
@@ -102,8 +104,8 @@ def placeholder(rows: int) -> pa.RecordBatch:
 
 def _attach_passthrough(rest: pa.RecordBatch, items: list[Item]) -> None:
     if rest.num_columns and items:
-        passthrough = Carried(pa.table(rest), items[0].position + np.arange(len(items)))
+        passthrough = PassthroughColumns(pa.table(rest), items[0].position + np.arange(len(items)))
         size = rest.nbytes // len(items)
         for item in items:
-            item.carried = passthrough
+            item.passthrough = passthrough
             item.size = item.size + size

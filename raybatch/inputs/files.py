@@ -12,9 +12,9 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from raybatch import storage
+from raybatch.datatypes import Fields
 from raybatch.errors import JobFailed
 from raybatch.inputs import formats
-from raybatch.records import Fields
 
 _CODECS = {".gz": "gzip", ".zst": "zstd"}
 
@@ -31,16 +31,16 @@ class InputFile:
     url: str
     name: str  # within the input, so that it survives a copy
     size: int
-    stamp: str  # changes with every write, and spares an untouched file from being read again
+    etag: str  # changes with every write, and spares an untouched file from being read again
     format: str
     codec: str | None = None
     digest: str = ""
     partition: dict[str, str | None] = field(default_factory=dict)
     dialect: Fields = field(default_factory=dict)  # how to read it: from the job, from its table, and from its scan
-    most_rows: int | None = None  # that a scan needs to see
+    max_rows: int | None = None  # that a scan needs to see
 
     @property
-    def kind(self) -> formats.Format:
+    def kind(self) -> formats.InputFormat:
         return formats.by_name()[self.format]
 
     def open(self) -> IO[bytes]:
@@ -50,7 +50,7 @@ class InputFile:
 
     def _open_stored(self) -> IO[bytes]:
         ahead = 8 << 20 if self.digest and "://" in self.url else 1 << 18
-        verified = VerifiedFile(self.url, self.size, self.stamp, self.digest)
+        verified = VerifiedFile(self.url, self.size, self.etag, self.digest)
         return io.BufferedReader(verified, max(1, min(ahead, self.size)))
 
     def fetched(self) -> "InputFile":
@@ -67,8 +67,8 @@ class InputFile:
 
     def has_changed(self) -> bool:
         """Return whether the file has changed since it was hashed. A file that has gone has not."""
-        now = storage.look(*storage.locate(self.url))
-        if now is None or (self.stamp and storage.stamp_of(now) == self.stamp):
+        now = storage.stat(*storage.locate(self.url))
+        if now is None or (self.etag and storage.etag_of(now) == self.etag):
             return False
         return now["size"] != self.size or hashes_of(self.url)[0] != self.digest
 
@@ -81,7 +81,7 @@ class _InMemoryFile(InputFile):
         return io.BytesIO(self.content)
 
 
-def describe_file(url: str, name: str, info: storage.Details) -> InputFile:
+def describe_file(url: str, name: str, info: storage.FileInfo) -> InputFile:
     """Return a listed file, with the format, the codec and the Hive partition that its name shows."""
     suffix, codec = suffix_of(name)
     kind = formats.by_suffix().get(suffix, "")
@@ -92,7 +92,7 @@ def describe_file(url: str, name: str, info: storage.Details) -> InputFile:
         for key, equals, value in folders
         if equals
     }
-    return InputFile(url, name, info["size"], storage.stamp_of(info), kind, codec, partition=partition)
+    return InputFile(url, name, info["size"], storage.etag_of(info), kind, codec, partition=partition)
 
 
 def suffix_of(name: str) -> tuple[str, str | None]:
@@ -181,7 +181,7 @@ class VerifiedFile(io.RawIOBase):
             return self._fetch(start, end)
         if self._etag:
             data = self._fetch(start, end)
-            if storage.stamp_of(storage.info(self._fs, self._path)) == self._etag:
+            if storage.etag_of(storage.info(self._fs, self._path)) == self._etag:
                 return data
             self._etag = ""
         first = start // _BLOCK_BYTES

@@ -15,19 +15,19 @@ from numpy.typing import NDArray
 
 from raybatch import registry
 from raybatch.column_types import Shape, merge, shape_of, shape_of_all
+from raybatch.datatypes import Fields, Item, Row
 from raybatch.errors import Refused
-from raybatch.records import Fields, Item, Row
 
 if TYPE_CHECKING:
-    from raybatch.inputs.carried import Carrying
     from raybatch.inputs.files import InputFile
+    from raybatch.inputs.passthrough import Projection
 
 MAX_LINE_BYTES = 64 << 20
 MAX_COLUMNS = 10_000
 SCAN_BYTES = 64 << 20
 # A split ends at either limit, where its format lets it end.
-PIECE_ROWS = 10_000
-PIECE_BYTES = 32 << 20
+SPLIT_ROWS = 10_000
+SPLIT_BYTES = 32 << 20
 
 Offsets = NDArray[np.int64]  # of rows, ascending
 
@@ -38,7 +38,7 @@ def stored_as(**keys: str) -> Fields:
 
 
 @dataclass
-class Piece:
+class Split:
     """A range of one file that a worker can read on its own. Run records store it."""
 
     __pydantic_config__: ClassVar[Fields] = stored_as(selected="chosen")
@@ -60,7 +60,7 @@ class Piece:
             return np.arange(self.rows)
         return np.flatnonzero(np.unpackbits(np.frombuffer(zlib.decompress(base64.b64decode(self.selected)), np.uint8)))
 
-    def with_only(self, offsets: Offsets, position: int) -> "Piece":
+    def with_only(self, offsets: Offsets, position: int) -> "Split":
         """Return the split with only the rows at these offsets, numbered from `position`."""
         bits = np.zeros(offsets[-1] + 1, bool)
         bits[offsets] = True
@@ -74,7 +74,7 @@ class Piece:
 class FileStats:
     """What one pass over a file, or over a range of its bytes, found."""
 
-    pieces: list[Piece] = field(default_factory=list)
+    splits: list[Split] = field(default_factory=list)
     lines: int = 0
     bad_rows: int = 0
     shapes: dict[str, Shape] = field(default_factory=dict)
@@ -103,22 +103,22 @@ class FileStats:
 
 
 @dataclass(frozen=True)
-class Format:
+class InputFormat:
     """The functions that scan and read one file format, and what the rest of a run needs to know about it."""
 
     suffixes: tuple[str, ...]
     # Counts the rows and finds the columns. It also gets the columns that the job reads, and a range's first byte.
-    # It may stop at the file's `most_rows`, and must not stop before them at the end of a range.
+    # It may stop at the file's `max_rows`, and must not stop before them at the end of a range.
     scan: "Callable[[InputFile, Collection[str], int], FileStats]"
-    read: "Callable[[InputFile, Piece], Iterator[Item]]"  # a split's rows, numbered from its position
+    read: "Callable[[InputFile, Split], Iterator[Item]]"  # a split's rows, numbered from its position
     inspect: "Callable[[InputFile], None] | None" = None  # may refuse a file by its first bytes, or change its format
     # Where a row may be an OpenAI batch line: the readable rows and their locations, in so many lines or all.
-    placed_rows: "Callable[[InputFile, int | None], Iterator[tuple[str, Row]]]" = lambda file, max_lines: iter(())
+    located_rows: "Callable[[InputFile, int | None], Iterator[tuple[str, Row]]]" = lambda file, max_lines: iter(())
     # As `read`, for a format that is in Arrow already and can leave some columns there.
     # Both functions of such a format give only a split's selected rows.
-    read_carrying: "Callable[[InputFile, Piece, Carrying], Iterator[Item]] | None" = None
+    read_projected: "Callable[[InputFile, Split, Projection], Iterator[Item]] | None" = None
     # For a format that is in Arrow already: all the rows of neighbouring splits, with those of these columns it has.
-    read_columns: "Callable[[InputFile, list[Piece], Collection[str]], Iterator[pa.RecordBatch]] | None" = None
+    read_columns: "Callable[[InputFile, list[Split], Collection[str]], Iterator[pa.RecordBatch]] | None" = None
     is_splittable: bool = False  # whether each SCAN_BYTES of it are scanned on their own
     is_slow_to_scan: bool = True
     is_one_row: bool = False  # and so even an empty file counts
@@ -129,7 +129,7 @@ class Format:
 
 
 @cache
-def by_name() -> dict[str, Format]:
+def by_name() -> dict[str, InputFormat]:
     """Return every format, by the name that stored runs hold."""
     return {name: resolve_name(place) for name, place in registry.FORMATS.items()}
 

@@ -120,7 +120,7 @@ class OddRowFinder:
 
     def add(self, row: _Row) -> None:
         self._count += 1
-        self._last = {} if self._count == self._file.most_rows else row  # where a scan stops, the file goes on
+        self._last = {} if self._count == self._file.max_rows else row  # where a scan stops, the file goes on
         if len(self._first) < _COMPARED_ROWS:
             self._first.append(row)
 

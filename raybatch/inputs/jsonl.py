@@ -15,19 +15,19 @@ from typing import IO, Any
 from pydantic_core import from_json
 
 from raybatch.column_types import MAX_NESTING, is_unicode, shape_of
+from raybatch.datatypes import Item, Row
 from raybatch.errors import Refused, RowError
 from raybatch.inputs.files import InputFile
 from raybatch.inputs.formats import (
     MAX_LINE_BYTES,
-    PIECE_BYTES,
-    PIECE_ROWS,
     SCAN_BYTES,
+    SPLIT_BYTES,
+    SPLIT_ROWS,
     FileStats,
-    Format,
-    Piece,
+    InputFormat,
+    Split,
     line_too_long,
 )
-from raybatch.records import Item, Row
 
 _HEAD_BYTES = 1 << 16
 _LOT_BYTES = 1 << 14
@@ -89,16 +89,16 @@ def _open(file: InputFile) -> IO[bytes]:
 def scan(file: InputFile, wanted: Collection[str], start: int) -> FileStats:
     """Count and type the lines that begin in a range of bytes."""
     found = FileStats()
-    stop = math.inf if file.codec or file.most_rows else start + SCAN_BYTES
+    stop = math.inf if file.codec or file.max_rows else start + SCAN_BYTES
     split = None
     rows = 0
-    most_rows = file.most_rows or math.inf
+    most_rows = file.max_rows or math.inf
 
     def has_room(more_rows: int = 1, more_bytes: int = 1) -> bool:
         """Return whether the split can grow. A compressed file is one split, since nothing can seek in it."""
         if split is None or file.codec:
             return split is not None
-        return split.rows + more_rows <= PIECE_ROWS and split.size + more_bytes <= PIECE_BYTES
+        return split.rows + more_rows <= SPLIT_ROWS and split.size + more_bytes <= SPLIT_BYTES
 
     with _open(file) as stream:
         offset = start
@@ -124,8 +124,8 @@ def scan(file: InputFile, wanted: Collection[str], start: int) -> FileStats:
                         raise line_too_long(file, f"byte {offset:,}" if start else f"line {found.lines + 1}")
                     if line := _trim(raw):
                         if not (split and has_room()):
-                            split = Piece(start=0 if file.codec else offset, line=0 if file.codec else found.lines)
-                            found.pieces.append(split)
+                            split = Split(start=0 if file.codec else offset, line=0 if file.codec else found.lines)
+                            found.splits.append(split)
                         rows = rows + 1
                         split.rows = split.rows + 1
                         split.size = split.size + len(raw)
@@ -140,12 +140,12 @@ def scan(file: InputFile, wanted: Collection[str], start: int) -> FileStats:
     return found
 
 
-def read(file: InputFile, split: Piece) -> Iterator[Item]:
+def read(file: InputFile, split: Split) -> Iterator[Item]:
     """Yield the rows from a split's start on. A line that cannot be read is a row with an error."""
     return itertools.chain.from_iterable(_read_in_chunks(file, split))
 
 
-def _read_in_chunks(file: InputFile, split: Piece) -> Iterator[list[Item]]:
+def _read_in_chunks(file: InputFile, split: Split) -> Iterator[list[Item]]:
     position = split.position
     lines_before = split.line
     nothing = itertools.repeat(None)
@@ -262,7 +262,7 @@ def _checked_row(row: object) -> Row:
     return row
 
 
-FORMAT = Format((".jsonl", ".ndjson", ".json"), scan, read, _inspect, _located_rows, is_splittable=True)
+FORMAT = InputFormat((".jsonl", ".ndjson", ".json"), scan, read, _inspect, _located_rows, is_splittable=True)
 
 
 def _scan_array(file: InputFile, wanted: Collection[str], start: int) -> FileStats:
@@ -270,7 +270,7 @@ def _scan_array(file: InputFile, wanted: Collection[str], start: int) -> FileSta
     data = _array_bytes(file)
     with _parsing:
         elements = _array_elements(file, data)
-        found = FileStats(pieces=[Piece(0, len(elements), len(data))])
+        found = FileStats(splits=[Split(0, len(elements), len(data))])
         for item in _array_items(file, elements, 0):
             found.bad_rows += item.error is not None
             found.add_row(item.row)
@@ -278,7 +278,7 @@ def _scan_array(file: InputFile, wanted: Collection[str], start: int) -> FileSta
     return found
 
 
-def _read_array(file: InputFile, split: Piece) -> Iterator[Item]:
+def _read_array(file: InputFile, split: Split) -> Iterator[Item]:
     return _array_items(file, _array_elements(file, _array_bytes(file)), split.position)
 
 
@@ -310,7 +310,9 @@ def _array_elements(file: InputFile, data: bytes) -> list[object]:
 
 
 def _located_array_rows(file: InputFile, max_lines: int | None) -> Iterator[tuple[str, Row]]:
-    return ((f"element {item.position + 1}", item.row) for item in _read_array(file, Piece(0)))
+    return ((f"element {item.position + 1}", item.row) for item in _read_array(file, Split(0)))
 
 
-ARRAY_FORMAT = Format((), _scan_array, _read_array, placed_rows=_located_array_rows)  # `_inspect` finds such files
+ARRAY_FORMAT = InputFormat(
+    (), _scan_array, _read_array, located_rows=_located_array_rows
+)  # `_inspect` finds such files

@@ -17,7 +17,7 @@ SKIPS_NO_DATA = "skips_no_data"
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """The job's fields that say how its input is read."""
 
     input_format: str | None = None
@@ -29,7 +29,7 @@ class Reading:
     resumed_files: Callable[[], list[InputFile]] = list  # returns the files of the run that the job resumes
 
     @classmethod
-    def of(cls, job: Any, resumed_files: Callable[[], list[InputFile]] = list) -> "Reading":
+    def of(cls, job: Any, resumed_files: Callable[[], list[InputFile]] = list) -> "ReadOptions":
         return cls(job.input_format, job.header, job.sheet, job.split, job.quoting, job.image_column, resumed_files)
 
     @property
@@ -51,11 +51,11 @@ class Listing:
     fs: storage.FileSystem
     path: str
     root: str  # the folder within which the files have their names
-    entries: dict[str, storage.Details]
+    entries: dict[str, storage.FileInfo]
     is_one_file: bool = False
     companions: list[str] = field(default_factory=list)  # files and folders in `root` that hold no rows, and are read
     of_other_splits: list[str] = field(default_factory=list)  # files whose names say what the chosen ones' mean
-    hidden: dict[str, storage.Details] = field(default_factory=dict)  # files and folders that the listing passed over
+    hidden: dict[str, storage.FileInfo] = field(default_factory=dict)  # files and folders that the listing passed over
 
     @classmethod
     def at(cls, source: str) -> "Listing":
@@ -67,8 +67,8 @@ class Listing:
             root, name = posixpath.split(bare)
             return cls(source, fs, path, root, {name: storage.info(fs, path)}, is_one_file=True)
         magic = re.search(r"[*?\[]", bare)
-        skipped: dict[str, storage.Details] = {}
-        if not magic or storage.look(fs, path):
+        skipped: dict[str, storage.FileInfo] = {}
+        if not magic or storage.stat(fs, path):
             root = path
             entries = storage.list_files(fs, path, hidden=False, skipped=skipped)
         else:
@@ -107,7 +107,7 @@ class Listing:
 
     def files(self, names: Iterable[str] | None = None) -> list[InputFile]:
         """Return these files, or all, in the order in which their rows are numbered."""
-        ordered = sorted(self.entries if names is None else names, key=natural)
+        ordered = sorted(self.entries if names is None else names, key=natural_sort_key)
         return [describe_file(self.url(name), name, self.entries[name]) for name in ordered]
 
     def read_companion(self, name: str) -> bytes:
@@ -121,6 +121,6 @@ def _is_only_underscored(name: str) -> bool:
     return "_raybatch" not in parts and not storage.is_hidden("/".join(part.removeprefix("_") for part in parts))
 
 
-def natural(name: str) -> tuple[list[int | str], str]:
+def natural_sort_key(name: str) -> tuple[list[int | str], str]:
     """Return a key that sorts shard-2 before shard-10."""
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))], name

@@ -10,13 +10,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from raybatch.datatypes import Item
 from raybatch.inputs import columnar
-from raybatch.inputs.carried import Carrying
 from raybatch.inputs.columnar import BATCH_ROWS
 from raybatch.inputs.files import InputFile
-from raybatch.inputs.formats import FileStats, Format, Piece
-from raybatch.inputs.splits import FeatureDecoder
-from raybatch.records import Item
+from raybatch.inputs.formats import FileStats, InputFormat, Split
+from raybatch.inputs.huggingface import FeatureDecoder
+from raybatch.inputs.passthrough import Projection
 
 _MAX_DECODED_BYTES = 64 << 20
 _FEW_ROWS = 8
@@ -27,7 +27,7 @@ _SAMPLE_ROWS = 1000
 _last_footer: dict[str, pq.FileMetaData] = {}  # by the file's hash; to parse it for each row group would be quadratic
 
 
-def opened(
+def open_parquet(
     stream: IO[bytes], footer: pq.FileMetaData | None = None, read_dictionary: list[str] | None = None
 ) -> pq.ParquetFile:
     """Open a Parquet file so that it is read a little at a time. A known `footer` is not parsed again."""
@@ -39,16 +39,16 @@ def opened(
 def scan(file: InputFile, wanted: Collection[str], start: int) -> FileStats:
     """Return a file's row groups and schema, from its footer."""
     with file.open() as stream:
-        source = opened(stream)
+        source = open_parquet(stream)
         decode = FeatureDecoder.of(file, source.schema_arrow)
         found = columnar.stats_of(file, decode.schema, row_groups(source), images=decode.images)
         found.dialect |= {"texts": texts} if (texts := _unmarked_texts(source)) else {}
     return found
 
 
-def row_groups(source: pq.ParquetFile) -> list[Piece]:
+def row_groups(source: pq.ParquetFile) -> list[Split]:
     groups = map(source.metadata.row_group, range(source.num_row_groups))
-    return [Piece(index, group.num_rows, group.total_byte_size) for index, group in enumerate(groups)]
+    return [Split(index, group.num_rows, group.total_byte_size) for index, group in enumerate(groups)]
 
 
 def _unmarked_texts(source: pq.ParquetFile) -> list[str]:
@@ -146,31 +146,31 @@ def _large_batch_rows(
 def _longest_in_dictionary(file: InputFile, footer: pq.FileMetaData, group: int, path: str) -> int | None:
     """Return the length of the longest value in a column's dictionary page, or None if Arrow does not show it."""
     with file.open() as stream:
-        source = opened(stream, footer, read_dictionary=[path])
+        source = open_parquet(stream, footer, read_dictionary=[path])
         column = next(source.iter_batches(1, [group], [path], use_threads=False)).column(0)
     while pa.types.is_struct(column.type) and column.type.num_fields == 1:
         column = column.field(0)
     return pc.max(pc.binary_length(column.dictionary)).as_py() if pa.types.is_dictionary(column.type) else None
 
 
-def batches_of(file: InputFile, source: pq.ParquetFile, split: Piece) -> Iterator[pa.RecordBatch]:
+def batches_of(file: InputFile, source: pq.ParquetFile, split: Split) -> Iterator[pa.RecordBatch]:
     """Yield all the stored rows of a split: in large batches if only some are selected, and in small ones otherwise."""
     return large_batches(file, source, [split.start]) if split.selected else small_batches(source, split.start)
 
 
 @contextmanager
-def reopened(file: InputFile) -> Iterator[pq.ParquetFile]:
+def open_input_file(file: InputFile) -> Iterator[pq.ParquetFile]:
     """Open an input file, with the footer that was parsed last if that is this file's."""
     global _last_footer
     with file.open() as stream:
-        source = opened(stream, _last_footer.get(file.digest))
+        source = open_parquet(stream, _last_footer.get(file.digest))
         _last_footer = {file.digest: source.metadata} if file.digest else {}
         yield source
 
 
-def read(file: InputFile, split: Piece, projection: Carrying | None = None) -> Iterator[Item]:
+def read(file: InputFile, split: Split, projection: Projection | None = None) -> Iterator[Item]:
     """Yield a row group's selected rows. The others never leave Arrow."""
-    with reopened(file) as source:
+    with open_input_file(file) as source:
         decode = FeatureDecoder.of(file, source.schema_arrow)
         batches = columnar.coalesced(
             columnar.selected_rows(batches_of(file, source, split), split), source.schema_arrow
@@ -178,10 +178,12 @@ def read(file: InputFile, split: Piece, projection: Carrying | None = None) -> I
         yield from columnar.split_items(file, split, map(decode, batches), decode.schema, projection)
 
 
-def _read_columns(file: InputFile, splits: list[Piece], names: Collection[str]) -> Iterator[pa.RecordBatch]:
-    with reopened(file) as source:
+def _read_columns(file: InputFile, splits: list[Split], names: Collection[str]) -> Iterator[pa.RecordBatch]:
+    with open_input_file(file) as source:
         decode = FeatureDecoder.of(file, columnar.only_columns(source.schema_arrow, names))
         yield from map(decode, large_batches(file, source, [split.start for split in splits], names))
 
 
-FORMAT = Format((".parquet", ".pq"), scan, read, read_carrying=read, read_columns=_read_columns, is_slow_to_scan=False)
+FORMAT = InputFormat(
+    (".parquet", ".pq"), scan, read, read_projected=read, read_columns=_read_columns, is_slow_to_scan=False
+)

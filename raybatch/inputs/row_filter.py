@@ -10,11 +10,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from raybatch.datatypes import Row
 from raybatch.inputs.arrow_rows import unreadable_rows
-from raybatch.records import Row
 
 if TYPE_CHECKING:
-    from raybatch.inputs.condition import Condition
+    from raybatch.inputs.sql_condition import Condition
 
 SKIPPED = "\0skipped"  # stands in for an error, to keep a row that is not asked from the hooks and the engine
 EXPLODE_ERRORS = "_raybatch/explode error"  # a column that `explode_block` leaves for `filter_block`
@@ -46,7 +46,7 @@ class RowFilter:
         def condition(text: str | None, field: str) -> "Condition | None":
             if not text:
                 return None
-            from raybatch.inputs.condition import Condition  # DuckDB is needed only for this
+            from raybatch.inputs.sql_condition import Condition  # DuckDB is needed only for this
 
             return Condition(text, schema, texts, field, steps)
 

@@ -17,14 +17,14 @@ import numpy as np
 import pyarrow as pa
 
 from raybatch.column_types import is_json, storable, to_json
+from raybatch.datatypes import Item, chunked, size_of_item
 from raybatch.errors import NoRows
 from raybatch.inputs import source as inputs
-from raybatch.inputs.arrow_rows import Converter, is_always_readable, is_valid, without_dictionaries
+from raybatch.inputs.arrow_rows import RowConverter, is_always_readable, is_valid, without_dictionaries
 from raybatch.inputs.files import InputFile
-from raybatch.inputs.formats import Offsets, Piece
+from raybatch.inputs.formats import Offsets, Split
 from raybatch.inputs.row_filter import Mask, RowFilter
 from raybatch.inputs.source import Source
-from raybatch.records import Item, in_lots, size_of_item
 
 # That show the columns, however low the limit.
 _FIRST_ROWS = 100
@@ -40,7 +40,7 @@ _TASK_BYTES = 64 << 20
 _TASK_FILES = 64
 _MAX_THREADS = 8
 
-_Selected = tuple[Piece, Offsets]
+_Selected = tuple[Split, Offsets]
 _parsing = threading.Lock()  # threads would parse no faster, and each would hold its own rows
 
 
@@ -64,29 +64,29 @@ def first_rows(files: list[InputFile], wanted: Collection[str], where: str | Non
     head_rows = max(limit, _FIRST_ROWS_FOR_WHERE if where else _FIRST_ROWS)
     while True:
         head = inputs.scan_head(files, wanted, head_rows)
-        everything = ((split, split.offsets) for split in head.pieces)
+        everything = ((split, split.offsets) for split in head.splits)
         selected = list(_up_to(limit, _filter_lazily(head, where, limit) if where else everything))
         if head.rows < head_rows or sum(len(offsets) for _, offsets in selected) == limit:
             break
         head_rows = head.rows * _GROWTH
     source = _with_only(head, selected, where)
     digest = hashlib.sha256()
-    for split in source.pieces:
+    for split in source.splits:
         file = source.files[split.file]
         with inputs.refusing_to_read(file):
             for item in inputs.read(file, split):
                 digest.update(to_json([file.name, file.digest] if file.kind.is_one_image else item.row))
-    return dataclasses.replace(source, files=source.files[: source.pieces[-1].file + 1], digest=digest.hexdigest())
+    return dataclasses.replace(source, files=source.files[: source.splits[-1].file + 1], digest=digest.hexdigest())
 
 
-def only(source: Source, is_wanted: Callable[[Offsets], Mask]) -> Source:
+def select_positions(source: Source, is_wanted: Callable[[Offsets], Mask]) -> Source:
     """Return the source with only the rows whose positions `is_wanted` accepts. It must accept at least one."""
     return _with_only(
-        source, ((each, each.offsets[is_wanted(each.position + np.arange(each.rows))]) for each in source.pieces)
+        source, ((each, each.offsets[is_wanted(each.position + np.arange(each.rows))]) for each in source.splits)
     )
 
 
-def origins(splits: list[Piece]) -> Offsets:
+def origins(splits: list[Split]) -> Offsets:
     """Return the position that each selected row has in the whole input."""
     positions = ((each.origin if each.selected else each.position) + each.offsets for each in splits)
     return np.concatenate([np.arange(0), *positions])
@@ -101,7 +101,7 @@ class _SplitFilter:
         # A row with an unreadable value stays, to fail with its error. So the columns that may hold one are read too.
         self._names = {*self._named.names, *(field.name for field in schema if not is_always_readable(field.type))}
 
-    def kept_masks(self, file: InputFile, splits: list[Piece], chunk_rows: int) -> Iterator[Mask]:
+    def kept_masks(self, file: InputFile, splits: list[Split], chunk_rows: int) -> Iterator[Mask]:
         """Yield which rows of these splits of one file stay, chunk by chunk."""
         if not file.kind.read_columns:
             for split in splits:
@@ -112,11 +112,11 @@ class _SplitFilter:
             if (typed := _with_types_of(self._named, rows, json_names)) is not None:
                 yield self._row_filter.apply(typed, np.zeros(len(rows), bool)).is_kept
             else:
-                convert = Converter(rows.schema, [name for name in json_names if name in rows.column_names])
+                convert = RowConverter(rows.schema, [name for name in json_names if name in rows.column_names])
                 yield from self._kept_items(convert.items(rows))
 
     def _kept_items(self, items: Iterable[Item]) -> Iterator[Mask]:
-        for chunk in in_lots(items, size_of_item, _CHUNK_BYTES, _PYTHON_CHUNK_ROWS):
+        for chunk in chunked(items, size_of_item, _CHUNK_BYTES, _PYTHON_CHUNK_ROWS):
             has_failed = np.array([bool(item.error) for item in chunk])
             yield self._row_filter.apply([item.row for item in chunk], has_failed).is_kept
 
@@ -126,23 +126,23 @@ def _filter_in_parallel(source: Source, where: str, run: inputs.ScanRunner) -> l
     make_filter = partial(_SplitFilter, source.schema, where, source.unmarked_texts)
     make_filter()  # refuses a bad expression before any file is read
 
-    def tasks(task: Callable[..., list[_Selected]], splits: list[Piece]) -> list[Callable[[], list[_Selected]]]:
+    def tasks(task: Callable[..., list[_Selected]], splits: list[Split]) -> list[Callable[[], list[_Selected]]]:
         return [
             partial(task, make_filter, {split.file: source.files[split.file] for split in group}, group)
             for group in _task_groups(splits)
         ]
 
-    in_arrow = [split for split in source.pieces if source.files[split.file].kind.read_columns]
-    in_python = [split for split in source.pieces if not source.files[split.file].kind.read_columns]
+    in_arrow = [split for split in source.splits if source.files[split.file].kind.read_columns]
+    in_python = [split for split in source.splits if not source.files[split.file].kind.read_columns]
     results = inputs.in_threads(tasks(_filter_task, in_arrow), min(_MAX_THREADS, os.cpu_count() or 1))
     if in_python:
         results += run(tasks(_parsing_filter_task, in_python))
     return sorted(itertools.chain.from_iterable(results), key=lambda selected: selected[0].position)
 
 
-def _task_groups(splits: list[Piece]) -> Iterator[list[Piece]]:
+def _task_groups(splits: list[Split]) -> Iterator[list[Split]]:
     """Group neighbouring splits into tasks."""
-    group: list[Piece] = []
+    group: list[Split] = []
     rows = size = 0
     for split in splits:
         if group and (rows >= _TASK_ROWS or size >= _TASK_BYTES or split.file - group[0].file >= _TASK_FILES):
@@ -158,7 +158,7 @@ def _task_groups(splits: list[Piece]) -> Iterator[list[Piece]]:
 
 
 def _filter_task(
-    make_filter: Callable[[], _SplitFilter], files: dict[int, InputFile], splits: list[Piece]
+    make_filter: Callable[[], _SplitFilter], files: dict[int, InputFile], splits: list[Split]
 ) -> list[_Selected]:
     """Return the offsets of the rows that stay in each of these splits."""
     split_filter = make_filter()
@@ -173,7 +173,7 @@ def _filter_task(
 
 
 def _parsing_filter_task(
-    make_filter: Callable[[], _SplitFilter], files: dict[int, InputFile], splits: list[Piece]
+    make_filter: Callable[[], _SplitFilter], files: dict[int, InputFile], splits: list[Split]
 ) -> list[_Selected]:
     """Run `_filter_task` for a format that is parsed in Python, one such task at a time in each process."""
     with _parsing:
@@ -183,7 +183,7 @@ def _parsing_filter_task(
 def _filter_lazily(source: Source, where: str, limit: int) -> Iterator[_Selected]:
     """Apply `where` to one split after the other, and leave a split once `limit` of its rows have stayed."""
     split_filter = _SplitFilter(source.schema, where, source.unmarked_texts)
-    for split in source.pieces:
+    for split in source.splits:
         masks = []
         kept = 0
         with inputs.refusing_to_read(file := source.files[split.file]):
@@ -231,7 +231,7 @@ def _stratified_sample(source: Source, count: int) -> Iterator[_Selected]:
     edges = (index * source.rows // count for index in range(count + 1))
     drawn = (low + int(generator.random() * (high - low)) for low, high in itertools.pairwise(edges))
     positions = np.fromiter(drawn, np.int64, count)
-    for split in source.pieces:
+    for split in source.splits:
         start, stop = positions.searchsorted([split.position, split.position + split.rows])
         yield split, split.offsets[positions[start:stop] - split.position]
 
@@ -246,4 +246,4 @@ def _with_only(source: Source, selected: Iterable[_Selected], where: str | None 
             position += len(offsets)
     if not splits:
         raise NoRows(f"where ({where:.200}) matches none of the input's {source.rows:,} rows.", source.schema)
-    return dataclasses.replace(source, pieces=splits)
+    return dataclasses.replace(source, splits=splits)

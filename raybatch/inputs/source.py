@@ -14,14 +14,14 @@ from typing import Any, TypeVar
 import pyarrow as pa
 
 from raybatch.column_types import field_of, merge_fields, storable
+from raybatch.datatypes import Item, Row, chunked, estimate_bytes
 from raybatch.errors import NoRows, Refused, refusing
-from raybatch.inputs import guessing
-from raybatch.inputs.carried import Carrying
+from raybatch.inputs import format_hints
+from raybatch.inputs.file_discovery import find_files
 from raybatch.inputs.files import InputChanged, InputFile
-from raybatch.inputs.finding import find_files
-from raybatch.inputs.formats import MAX_COLUMNS, SCAN_BYTES, FileStats, Piece, too_many_columns
-from raybatch.inputs.listing import Reading
-from raybatch.records import Item, Row, in_lots, weight
+from raybatch.inputs.formats import MAX_COLUMNS, SCAN_BYTES, FileStats, Split, too_many_columns
+from raybatch.inputs.listing import ReadOptions
+from raybatch.inputs.passthrough import Projection
 
 log = logging.getLogger(__name__)
 
@@ -38,13 +38,13 @@ class Source:
     """A scanned input: its files, their splits in the order of the rows, and one schema for all of them."""
 
     files: list[InputFile]
-    pieces: list[Piece]
+    splits: list[Split]
     schema: pa.Schema
     digest: str | None = None  # of its rows, where the files were read only in part
 
     @property
     def rows(self) -> int:
-        return self.pieces[-1].position + self.pieces[-1].rows
+        return self.splits[-1].position + self.splits[-1].rows
 
     @property
     def is_local(self) -> bool:
@@ -63,12 +63,12 @@ def in_threads(work: Iterable[Callable[[], _Result]], threads: int = 16) -> list
         return list(pool.map(lambda call: call(), work))
 
 
-def files_of(source: str, for_its_head: bool = False, options: Reading | None = None) -> list[InputFile]:
+def files_of(source: str, for_its_head: bool = False, options: ReadOptions | None = None) -> list[InputFile]:
     """Return an input's files, checked by their first bytes.
 
     With `for_its_head` only the first is checked, and `scan_head` checks further files as it needs them.
     """
-    files = find_files(source, options or Reading())
+    files = find_files(source, options or ReadOptions())
     _inspect(files[:1] if for_its_head else files)
     return files
 
@@ -77,10 +77,10 @@ def _inspect(files: list[InputFile]) -> None:
     in_threads(partial(refusing_to_read(file)(file.kind.inspect), file) for file in files if file.kind.inspect)
 
 
-def placed_rows(file: InputFile, max_lines: int | None = None) -> Iterator[tuple[str, Row]]:
+def located_rows(file: InputFile, max_lines: int | None = None) -> Iterator[tuple[str, Row]]:
     """Yield a JSON file's readable rows, each with its location for a message, such as its line."""
     with refusing_to_read(file):
-        yield from file.kind.placed_rows(file, max_lines)
+        yield from file.kind.located_rows(file, max_lines)
 
 
 def scan(files: list[InputFile], wanted: Collection[str], run: ScanRunner = in_threads) -> Source:
@@ -100,14 +100,14 @@ def scan_head(files: list[InputFile], wanted: Collection[str], rows: int) -> Sou
         for found in in_threads(partial(_scan_start, file, wanted, rows) for file in some):
             if rows > 0:
                 stats.append(found)
-                rows -= sum(split.rows for split in found.pieces)
+                rows -= sum(split.rows for split in found.splits)
     return _merged_source(files[: len(stats)], [(index, 0) for index in range(len(stats))], stats)
 
 
 def _scan_start(file: InputFile, wanted: Collection[str], rows: int) -> FileStats:
-    is_hashed = file.size <= _QUICK_TO_HASH or file.kind.is_one_image or not file.stamp
-    file.digest = digest_of(file) if is_hashed else f"{file.url} at {file.stamp}"
-    file.most_rows = rows
+    is_hashed = file.size <= _QUICK_TO_HASH or file.kind.is_one_image or not file.etag
+    file.digest = digest_of(file) if is_hashed else f"{file.url} at {file.etag}"
+    file.max_rows = rows
     return _scan_range(file, 0, wanted)
 
 
@@ -119,15 +119,15 @@ def _merged_source(files: list[InputFile], ranges: list[tuple[int, int]], stats:
     for (index, start), found in zip(ranges, stats, strict=True):
         lines = lines if start else 0
         files[index].dialect |= found.dialect
-        for split in filter(lambda split: split.rows, found.pieces):
-            whole.pieces.append(dataclasses.replace(split, file=index, position=position, line=lines + split.line))
+        for split in filter(lambda split: split.rows, found.splits):
+            whole.splits.append(dataclasses.replace(split, file=index, position=position, line=lines + split.line))
             position += split.rows
         lines += found.lines
         whole.bad_rows += found.bad_rows
         for name, shape in (dict.fromkeys(files[index].partition, "string") | found.shapes).items():
             if found.schema is None or name not in found.schema.names:
                 whole.add_shape(name, shape)
-        for field in found.schema if found.schema and any(split.rows for split in found.pieces) else ():
+        for field in found.schema if found.schema and any(split.rows for split in found.splits) else ():
             fields[field.name] = merge_fields(fields.get(field.name, field), field)
     for name, shape in whole.shapes.items():
         field = field_of(name, shape)
@@ -141,19 +141,19 @@ def _merged_source(files: list[InputFile], ranges: list[tuple[int, int]], stats:
         columns = stats[0].schema or pa.schema(field.with_type(storable(field.type)) for field in fields.values())
         raise NoRows(f"The input has no rows: {files[0].url}{' and the other files' if files[1:] else ''}.", columns)
     if whole.bad_rows == position:
-        file = files[(first := whole.pieces[0]).file]
-        raise Refused(f"No row of the input can be read. {next(read(file, first)).error}{guessing.advice_on(file)}")
-    return Source(files, whole.pieces, pa.schema(field.with_type(storable(field.type)) for field in fields.values()))
+        file = files[(first := whole.splits[0]).file]
+        raise Refused(f"No row of the input can be read. {next(read(file, first)).error}{format_hints.advice_on(file)}")
+    return Source(files, whole.splits, pa.schema(field.with_type(storable(field.type)) for field in fields.values()))
 
 
-def read(file: InputFile, split: Piece, projection: Carrying | None = None) -> Iterator[Item]:
+def read(file: InputFile, split: Split, projection: Projection | None = None) -> Iterator[Item]:
     """Yield exactly the rows that the scan found in a split, or those of them that are selected."""
     kind = file.kind
     count = 0
     folder = posixpath.dirname(file.name)
-    if projection and kind.read_carrying:
-        items = kind.read_carrying(file, split, projection)
-    elif split.selected and not kind.read_carrying:  # an Arrow format leaves the other rows out itself
+    if projection and kind.read_projected:
+        items = kind.read_projected(file, split, projection)
+    elif split.selected and not kind.read_projected:  # an Arrow format leaves the other rows out itself
         wanted = set((split.position + split.offsets).tolist())
         items = (item for item in kind.read(file, split) if item.position in wanted)
     else:
@@ -165,7 +165,7 @@ def read(file: InputFile, split: Piece, projection: Carrying | None = None) -> I
             if name not in item.row:
                 item.row[name] = value
                 item.line = None
-        item.size = item.size or weight(item.row)
+        item.size = item.size or estimate_bytes(item.row)
         count += 1
         yield item
     if count < split.rows:
@@ -173,7 +173,7 @@ def read(file: InputFile, split: Piece, projection: Carrying | None = None) -> I
 
 
 def read_columns(
-    file: InputFile, splits: list[Piece], names: Collection[str], max_rows: int, max_bytes: int
+    file: InputFile, splits: list[Split], names: Collection[str], max_rows: int, max_bytes: int
 ) -> Iterator[pa.Table]:
     """Yield some columns of neighbouring splits of a file in an Arrow format, in tables of about these sizes.
 
@@ -185,7 +185,7 @@ def read_columns(
         return max(int(batch.get_total_buffer_size()), len(batch) * max_bytes // max_rows)
 
     count = 0
-    for batches in in_lots(file.kind.read_columns(file, splits, names), size_of, max_bytes):
+    for batches in chunked(file.kind.read_columns(file, splits, names), size_of, max_bytes):
         rows = pa.concat_tables(map(pa.table, batches))
         for name, value in file.partition.items():
             if name in names and name not in rows.column_names:
@@ -198,7 +198,7 @@ def read_columns(
 
 def rows_of(source: Source) -> Iterator[Item]:
     """Yield all the rows of a source, in order."""
-    return (item for split in source.pieces for item in read(source.files[split.file], split))
+    return (item for split in source.splits for item in read(source.files[split.file], split))
 
 
 def digest_of(file: InputFile) -> str:
@@ -225,5 +225,5 @@ def refusing_to_read(file: InputFile) -> Iterator[None]:
     except InputChanged:
         raise Refused(f"The input changed while it was being read: {file.url}. Run again once it is whole.") from None
     except Refused as error:
-        advice = guessing.advice_on(file, is_sure=True)
+        advice = format_hints.advice_on(file, is_sure=True)
         raise Refused(f"{str(error).rstrip('.')}.{advice}" if advice else str(error)) from None

@@ -25,22 +25,22 @@ from pydantic import (
 )
 
 from raybatch import registry
+from raybatch.datatypes import JSON_TEXT, Fields, without_nulls
 from raybatch.errors import Refused, suggest
-from raybatch.job import endpoints
-from raybatch.job.files import CLUSTER_KEYS, expanded, is_job_file, json_in, not_blank, read_job_file
-from raybatch.records import JSON_TEXT, Fields, without_nulls
+from raybatch.job import endpoint_url
+from raybatch.job.files import CLUSTER_KEYS, expand_user, is_job_file, load_json_value, not_blank, read_job_file
 from raybatch.runtime import credentials
 
 log = logging.getLogger(__name__)
 
 _Value = TypeVar("_Value")
-_Group = TypeVar("_Group", bound="Group")
+_Group = TypeVar("_Group", bound="FieldGroup")
 
 Harmless = Annotated[_Value, "harmless"]  # changes no answer, and so may change at a resume
 Sampling = Annotated[_Value, "sampling"]  # the default of the sampling setting of its name, and counts as that
 Indirect = Annotated[_Value, "indirect"]  # counts by what it stands for, where the task or the plan adds that
-Home = Annotated[_Value, BeforeValidator(expanded)]  # a path that may begin with ~
-Json = Annotated[Any, BeforeValidator(json_in)]
+UserPath = Annotated[_Value, BeforeValidator(expand_user)]  # a path that may begin with ~
+Json = Annotated[Any, BeforeValidator(load_json_value)]
 Text = Annotated[str | None, AfterValidator(not_blank)]
 if TYPE_CHECKING:
     TaskName = str
@@ -57,7 +57,7 @@ FREE_FORM_FIELDS = ("engine_kwargs", "sampling_params", "chat_template_kwargs") 
 WINDOW_ROWS = 10_000
 CACHE_VARIABLE = "RAYBATCH_CACHE"
 MAX_STEPS = 32
-OF_EACH_STEP = "(of each step)"  # the model of a job whose steps name their own
+MODEL_PER_STEP = "(of each step)"  # the model of a job whose steps name their own
 ITEM = "item"  # the column of for_each
 
 
@@ -76,7 +76,7 @@ def _names_in(value: object) -> list[str] | None:
     return sorted(names) if isinstance(value, set) else list(dict.fromkeys(names))
 
 
-class Group(BaseModel):
+class FieldGroup(BaseModel):
     """Fields that a user gives together."""
 
     model_config = ConfigDict(
@@ -85,7 +85,7 @@ class Group(BaseModel):
 
     def model_post_init(self, context: object) -> None:
         # A server or a predictor may repeat a credential in an error.
-        credentials.remember([getattr(self, name, None) for name in FREE_FORM_FIELDS])
+        credentials.register_secrets([getattr(self, name, None) for name in FREE_FORM_FIELDS])
 
     def __repr_args__(self) -> Iterable[tuple[str | None, Any]]:
         return credentials.redact(dict(super().__repr_args__())).items()  # type: ignore[no-any-return]
@@ -97,28 +97,28 @@ class Group(BaseModel):
         return {name: value for name in chosen if (value := getattr(self, name)) != fields[name].default}
 
 
-def effect_of(group: type[Group], name: str) -> str:
+def effect_of(group: type[FieldGroup], name: str) -> str:
     """Return how a field counts in the fingerprint: harmless, sampling, indirect or direct."""
     return next((mark for mark in group.model_fields[name].metadata if isinstance(mark, str)), "direct")
 
 
-class ModelFields(Group):
+class ModelFields(FieldGroup):
     """A model, and what runs it."""
 
-    model: Indirect[Home[str]] = flag(
+    model: Indirect[UserPath[str]] = flag(
         ..., "A hub id, a folder or s3://; with an endpoint, its name there.", min_length=1
     )
     revision: Indirect[str | None] = flag(None, "A hub model's branch, tag or commit.")
     engine: Harmless[EngineName] = flag("auto", "auto is vLLM where it can run, and otherwise transformers.")
     task: TaskName = flag(registry.DEFAULT_TASK, "What the model does; with a predictor, classify unless given.")
     pooling: Literal["cls", "mean", "last"] | None = flag(None, "Overrides an embedding model's own.")
-    lora: Indirect[Home[str | None]] = flag(None, "A LoRA adapter: a folder, a hub id or s3://.", min_length=1)
+    lora: Indirect[UserPath[str | None]] = flag(None, "A LoRA adapter: a folder, a hub id or s3://.", min_length=1)
     reasoning_parser: str | None = flag(None, "vLLM's name for it, or none; by default chosen from the model.")
     tool_parser: str | None = flag(None, "vLLM's name for it, or none; by default chosen from the model.")
     engine_kwargs: Indirect[Fields] = flag({}, "Anything else for the engine or the predictor.", repr=False)
 
 
-class ResourceFields(Group):
+class ResourceFields(FieldGroup):
     """A model's replicas."""
 
     concurrency: Harmless[int] = flag(1, "Replicas of the model.", ge=1, le=4096)
@@ -140,12 +140,12 @@ class PoolFields(ResourceFields):
         return value
 
     @property
-    def most_replicas(self) -> int:
+    def max_replicas(self) -> int:
         """Return the number of replicas to which the job may grow."""
         return self.max_concurrency or self.concurrency
 
 
-class RequestFields(Group):
+class RequestFields(FieldGroup):
     """What is asked of the model for each row."""
 
     prompt: str | None = flag(
@@ -179,7 +179,7 @@ class RequestFields(Group):
         return [str(each) for each in choices]
 
 
-class OrderFields(Group):
+class OrderFields(FieldGroup):
     """In which order the rows are asked."""
 
     order: Harmless[Literal["window", "global", "input"]] = flag(
@@ -189,13 +189,13 @@ class OrderFields(Group):
     ask_once: Harmless[bool] = flag(True, "Compute identical greedy or seeded requests once.")
 
 
-class CodeFields(Group):
+class CodeFields(FieldGroup):
     """The user's own code."""
 
-    predictor: Indirect[Home[str | type | None]] = flag(
+    predictor: Indirect[UserPath[str | type | None]] = flag(
         None, "A Python file whose class Predictor loads --model, such as a .pt file, and predicts."
     )
-    hooks: Indirect[Home[str | None]] = flag(None, "A Python file that defines preprocess, postprocess or both.")
+    hooks: Indirect[UserPath[str | None]] = flag(None, "A Python file that defines preprocess, postprocess or both.")
     preprocess: Indirect[Callable[..., object] | None] = None
     postprocess: Indirect[Callable[..., object] | None] = None
     output_schema: Indirect[Fields | None] = flag(
@@ -218,7 +218,7 @@ class CodeFields(Group):
         return {each.name: "json" if each.metadata == JSON_TEXT else each.type for each in value}
 
 
-class RowFields(Group):
+class RowFields(FieldGroup):
     """Which rows are asked, and what is kept of them."""
 
     where: Text = flag(
@@ -227,7 +227,7 @@ class RowFields(Group):
         max_length=100_000,
     )
     columns: Any = flag(None, "The input columns that the output keeps, as in id,text.")
-    cache: Harmless[Home[str | None]] = flag(
+    cache: Harmless[UserPath[str | None]] = flag(
         None, f"A folder or s3:// where answers are kept across runs; by default {CACHE_VARIABLE}."
     )
 
@@ -242,7 +242,7 @@ class RowFields(Group):
         return _names_in(value)
 
 
-class StepFields(Group):
+class StepFields(FieldGroup):
     """What makes a job one step among others."""
 
     name: str | None = flag(None, "The results become the fields of one column of this name.")
@@ -260,7 +260,7 @@ class StepFields(Group):
         return value
 
 
-class ErrorFields(Group):
+class ErrorFields(FieldGroup):
     """How many rows may fail."""
 
     max_error_rate: Harmless[float | None] = flag(
@@ -271,7 +271,9 @@ class ErrorFields(Group):
     )
 
 
-class Work(ErrorFields, StepFields, RowFields, OrderFields, CodeFields, RequestFields, PoolFields, ModelFields):
+class ProcessorFields(
+    ErrorFields, StepFields, RowFields, OrderFields, CodeFields, RequestFields, PoolFields, ModelFields
+):
     """What is done to each row: all that a processor takes."""
 
     endpoint: str | None = flag(
@@ -283,13 +285,13 @@ class Work(ErrorFields, StepFields, RowFields, OrderFields, CodeFields, RequestF
     @field_validator("endpoint")
     @classmethod
     def _plain_url(cls, value: str | None) -> str | None:
-        return None if value is None else endpoints.checked(value)
+        return None if value is None else endpoint_url.normalise(value)
 
 
-class InputFields(Group):
+class InputFields(FieldGroup):
     """Where the rows come from, and which of them are read."""
 
-    input: Indirect[Home[str]] = flag(..., "A file, folder or glob; local, s3:// or hf://datasets/.", min_length=1)
+    input: Indirect[UserPath[str]] = flag(..., "A file, folder or glob; local, s3:// or hf://datasets/.", min_length=1)
     input_format: FormatName | None = flag(None, "The input's format, where its name does not say.")
     header: Any = flag(None, "The column names of a CSV or a sheet that has none, as in id,text.")
     sheet: Text = flag(None, "A workbook's sheet, where several hold data.")
@@ -318,7 +320,7 @@ class InputFields(Group):
 class OutputFields(ErrorFields):
     """Where the results go, what they may cost, and what a rerun does with those that are there."""
 
-    output: Harmless[Home[str]] = flag(
+    output: Harmless[UserPath[str]] = flag(
         ..., "A .jsonl, .parquet or .csv file, in input order, or else a folder of parts.", min_length=1
     )
     format: Indirect[Literal["parquet", "jsonl"] | None] = flag(None, "A folder's parts; parquet by default.")
@@ -352,7 +354,7 @@ class OutputFields(ErrorFields):
         raise ValueError("it must be two or three prices with decimal points, as in 0.15,0.60 or 0.15,0.60,0.075")
 
 
-class Job(OutputFields, InputFields, Work):
+class Job(OutputFields, InputFields, ProcessorFields):
     """Work from file to file. Everything below the front ends gets this, or the group of it that it needs."""
 
     steps: Json = flag(
@@ -378,7 +380,7 @@ class Job(OutputFields, InputFields, Work):
     @classmethod
     def without_files(cls, part: ModelFields) -> "Job":
         """Return a job for a processor or a server, whose rows come from elsewhere."""
-        shared = {name: value for name, value in part if name in Work.model_fields}
+        shared = {name: value for name, value in part if name in ProcessorFields.model_fields}
         return cls.model_construct(**shared, input="", output="")
 
     @property
@@ -407,7 +409,7 @@ class Job(OutputFields, InputFields, Work):
         return setting if field is None else field
 
 
-def validated(kind: type[_Group], fields: Fields, also_known: Collection[str] = ()) -> _Group:
+def validate_fields(kind: type[_Group], fields: Fields, also_known: Collection[str] = ()) -> _Group:
     """Return the fields as a group of this kind, or raise Refused for the first that is unknown or bad."""
     for name in fields:
         if name not in kind.model_fields:
@@ -423,7 +425,7 @@ def validated(kind: type[_Group], fields: Fields, also_known: Collection[str] = 
         raise Refused(f"Bad value for {name}: {problem['msg'].removeprefix('Value error, ')}.") from None
 
 
-def taken(kind: type[Group], fields: Fields) -> Fields:
+def pop_fields(kind: type[FieldGroup], fields: Fields) -> Fields:
     """Remove a group's fields from among others, and return them."""
     return {name: fields.pop(name) for name in kind.model_fields if name in fields}
 
@@ -440,7 +442,7 @@ def load_job(fields: Fields, also_known: Collection[str] = (), defaults: Fields 
             log.warning("Not used here, as they describe a cluster for one job: %s.", ", ".join(unused))
         fields = {name: value for name, value in written.items() if name not in CLUSTER_KEYS} | overrides
     fields = (defaults or {}) | fields
-    job = validated(Job, {"model": OF_EACH_STEP} | fields if "steps" in fields else fields, also_known)
+    job = validate_fields(Job, {"model": MODEL_PER_STEP} | fields if "steps" in fields else fields, also_known)
     if job.overwrite and job.retry_failed:
         raise Refused("--overwrite removes the rows that --retry-failed would redo. Give only one of them.")
     if job.limit and job.sample:

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import yaml
 
+from raybatch.datatypes import Fields, without_nulls
 from raybatch.errors import Refused, describe
-from raybatch.records import Fields, without_nulls
-from raybatch.user_code.answer_model import ModelSchema
+from raybatch.user_code.pydantic_schema import ModelSchema
 
 MAX_FILE_BYTES = 1 << 20
 _PATH_FIELDS = ("input", "output", "hooks", "predictor", "json_schema", "tools", "cache", "steps", "pod_template")
@@ -25,7 +25,7 @@ def is_job_file(path: object) -> bool:
     return str(path).lower().endswith((".yaml", ".yml"))
 
 
-def expanded(given: object) -> object:
+def expand_user(given: object) -> object:
     """Return a path with ~ expanded, and any other value as it is."""
     return os.path.expanduser(given) if isinstance(given, str | os.PathLike) else given
 
@@ -37,7 +37,7 @@ def not_blank(value: str | None) -> str | None:
     return value
 
 
-def json_in(given: object) -> object:
+def load_json_value(given: object) -> object:
     """Return a JSON value, given as a Pydantic model, a file, JSON text, or the value itself."""
     if hasattr(given, "model_json_schema"):
         return ModelSchema(given if isinstance(given, type) else type(given))

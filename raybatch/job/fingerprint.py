@@ -7,13 +7,13 @@ from operator import attrgetter
 
 from raybatch import models
 from raybatch.column_types import to_json
-from raybatch.job.endpoints import deployment_of
+from raybatch.datatypes import Fields, without_nulls
+from raybatch.job.endpoint_url import deployment_of
 from raybatch.job.fields import Job
 from raybatch.job.resources import changes_answers
-from raybatch.records import Fields, without_nulls
 from raybatch.runtime.credentials import without_secrets
 from raybatch.user_code import code_digest
-from raybatch.user_code.hooks import Code
+from raybatch.user_code.loading import Code
 
 VERSION_KEY = "fingerprint version"
 VERSION = 3
@@ -43,7 +43,7 @@ def fingerprint_entries(job: Job, indirect: Fields, code_digests: Fields, engine
     return dict(without_secrets(json.loads(to_json(entries))))
 
 
-def settings_that_change_answers(job: Job, hash_of: Callable[[models.Model], object]) -> Fields:
+def settings_that_change_answers(job: Job, hash_of: Callable[[models.ResolvedModel], object]) -> Fields:
     """Return the engine settings that tell two jobs apart, for both a resume and a cache.
 
     A file that a setting names counts by `hash_of` its content, and an object by its state.

@@ -5,9 +5,9 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from raybatch.datatypes import Fields
 from raybatch.errors import Refused, suggest
 from raybatch.job.fields import Job
-from raybatch.records import Fields
 
 log = logging.getLogger(__name__)
 
@@ -74,14 +74,14 @@ def changes_answers(name: str, value: object) -> bool:
     return name == "max_model_len" or name not in FREE_AT_RESUME
 
 
-def in_effect(engine_kwargs: Fields) -> Fields:
+def active_settings(engine_kwargs: Fields) -> Fields:
     """Return the settings without those that are turned off, such as enable_lora=False."""
     return {name: value for name, value in engine_kwargs.items() if name not in _OFF or value != _OFF[name]}
 
 
-def take(engine: str, engine_kwargs: Fields, understood: Collection[str]) -> Fields:
+def select_settings(engine: str, engine_kwargs: Fields, understood: Collection[str]) -> Fields:
     """Return the settings that this engine understands. Others are refused, unless they only tune another's speed."""
-    foreign = [name for name in in_effect(engine_kwargs) if name not in understood]
+    foreign = [name for name in active_settings(engine_kwargs) if name not in understood]
     for name in foreign:
         if name not in SPEED_ONLY:
             raise Refused(f"The {engine} engine cannot honour the setting '{name}'.{suggest(name, understood)}")
@@ -106,7 +106,7 @@ def parallel_sizes(engine_kwargs: Fields) -> tuple[int, int, int]:
 
 
 @dataclass(frozen=True)
-class Demand:
+class GpuDemand:
     """The replicas that a job needs, and the GPUs of each."""
 
     replicas: int
@@ -125,11 +125,11 @@ class Demand:
         return self.replicas * (self.gpus_each or 1)
 
 
-def demand_of(job: Job, engine_kwargs: Fields, has_gpus: bool) -> Demand:
+def gpu_demand(job: Job, engine_kwargs: Fields, has_gpus: bool) -> GpuDemand:
     """Return a job's replicas and their GPUs. `engine_kwargs` are those that the engine takes."""
     if job.gpus_per_replica is not None:
-        return Demand(job.concurrency, job.gpus_per_replica)
+        return GpuDemand(job.concurrency, job.gpus_per_replica)
     if job.endpoint or not has_gpus:
-        return Demand(job.concurrency, 0)
+        return GpuDemand(job.concurrency, 0)
     tensor, pipeline, data = (1, 1, 1) if job.predictor else parallel_sizes(engine_kwargs)
-    return Demand(job.concurrency, tensor * pipeline * data, pipeline if data == 1 else 1)
+    return GpuDemand(job.concurrency, tensor * pipeline * data, pipeline if data == 1 else 1)

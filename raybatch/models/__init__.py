@@ -18,9 +18,9 @@ from pathlib import Path
 from typing import Any
 
 from raybatch import storage
+from raybatch.datatypes import Row
 from raybatch.errors import JobFailed, Refused, describe, refusing
-from raybatch.records import Row
-from raybatch.runtime.caches import cache_folder
+from raybatch.runtime.cache_folders import cache_folder
 
 _MODEL_FILES = (".json", ".safetensors", ".bin", ".pt", ".pth", ".model", ".txt", ".jinja", ".py", ".tiktoken")
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth")
@@ -36,7 +36,7 @@ _SAMPLES, _SAMPLE_BYTES = 64, 16 << 10
 
 
 @dataclass(frozen=True)
-class Model:
+class ResolvedModel:
     """An exact version of a model or an adapter: its source, its commit or digest, and its config."""
 
     source: str
@@ -88,7 +88,7 @@ class Model:
         return "vision_config" in self.config or "vision_encoder" in self.config
 
     @property
-    def may_be_mistrals(self) -> bool:
+    def may_be_mistral(self) -> bool:
         """Whether this may be a Mistral model, with its own kind of tokenizer. Their own layout names no type."""
         return "tral" in self.config.get("model_type", "mistral")
 
@@ -96,7 +96,7 @@ class Model:
         """Return whether one of the model's architectures has one of these endings."""
         return any(name.endswith(endings) for name in self.config.get("architectures") or ())
 
-    def with_defaults(self) -> "Model":
+    def with_defaults(self) -> "ResolvedModel":
         """Return the model with the defaults that its text_config leaves out. This imports transformers."""
         if text := self.config.get("text_config"):
             with suppress(ImportError, ValueError, TypeError):  # as for a model with code of its own
@@ -119,7 +119,7 @@ class Model:
             url = hf_hub_download(self.source, name, revision=self.commit) if self.commit else f"{self.source}/{name}"
             return storage.read(*storage.locate(str(url)))
         except Exception as error:
-            if isinstance(error, errors.EntryNotFoundError | FileNotFoundError) and not is_out_of_reach(error):
+            if isinstance(error, errors.EntryNotFoundError | FileNotFoundError) and not is_hub_unreachable(error):
                 return None
             raise Refused(f"Cannot read {name} of the model {self.source}: {describe(error)}") from None
 
@@ -171,7 +171,7 @@ def _sha256_of(path: str) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def is_out_of_reach(error: Exception) -> bool:
+def is_hub_unreachable(error: Exception) -> bool:
     """Return whether the hub failed to answer. Its client says the same of a mirror that answers with a bare 404."""
     from huggingface_hub import constants, errors
 
@@ -185,7 +185,7 @@ def is_folder(source: str) -> bool:
     return "://" in source or os.path.exists(source) or source.startswith((".", "/")) or source.endswith(_WEIGHTS)
 
 
-def resolve(source: str, revision: str | None = None, is_own: bool = False) -> Model:
+def resolve(source: str, revision: str | None = None, is_own: bool = False) -> ResolvedModel:
     """Return the exact model that a hub id, a path or a URL names now, or refuse."""
     if not is_folder(source):
         return _resolve_hub(source, revision, is_own)
@@ -208,20 +208,20 @@ def _first_on_hub(name: str, files: tuple[str, ...], revision: str | None) -> Pa
         raise error
 
 
-def on_hub(name: str, revision: str | None, is_adapter: bool = False) -> Model:
+def resolve_on_hub(name: str, revision: str | None, is_adapter: bool = False) -> ResolvedModel:
     """Return a hub model or adapter, pinned to its commit."""
     path = _first_on_hub(name, (ADAPTER_CONFIG,) if is_adapter else CONFIGS, revision)
     # The hub's cache keeps each file in a folder named after its commit.
-    return Model(name, commit=path.parent.name, config=json.loads(path.read_bytes()), is_adapter=is_adapter)
+    return ResolvedModel(name, commit=path.parent.name, config=json.loads(path.read_bytes()), is_adapter=is_adapter)
 
 
-def _resolve_hub(name: str, revision: str | None, is_own: bool) -> Model:
+def _resolve_hub(name: str, revision: str | None, is_own: bool) -> ResolvedModel:
     from huggingface_hub import model_info
 
     try:
         if is_own:  # which need not have a config
-            return Model(name, commit=model_info(name, revision=revision).sha, is_own=True)
-        return on_hub(name, revision)
+            return ResolvedModel(name, commit=model_info(name, revision=revision).sha, is_own=True)
+        return resolve_on_hub(name, revision)
     except Exception as error:
         at = f" at revision '{revision}'" if revision else ""
         raise Refused(
@@ -230,17 +230,17 @@ def _resolve_hub(name: str, revision: str | None, is_own: bool) -> Model:
         ) from None
 
 
-def stored_size(source: str, revision: str | None, is_own: bool) -> tuple[Model, int]:
+def stored_size(source: str, revision: str | None, is_own: bool) -> tuple[ResolvedModel, int]:
     """Return where a model is, and the bytes of the files that a replica loads. This reads none of them."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_url, model_info
 
     if is_folder(source):
-        return Model(source), sum(_model_files(source, is_own)[1].values())
+        return ResolvedModel(source), sum(_model_files(source, is_own)[1].values())
     info = model_info(source, revision=revision, timeout=_HUB_SECONDS)
     names = [file.rfilename for file in info.siblings]
     urls = [hf_hub_url(source, name, revision=revision) for name in (names if is_own else files_to_load(names))]
     with ThreadPoolExecutor(16) as pool:  # a mirror's listing may have no sizes
-        return Model(source, commit=info.sha), sum(file.size for file in pool.map(get_hf_file_metadata, urls))
+        return ResolvedModel(source, commit=info.sha), sum(file.size for file in pool.map(get_hf_file_metadata, urls))
 
 
 def _model_files(source: str, is_own: bool) -> tuple[str, dict[str, int]]:
@@ -266,7 +266,7 @@ def files_to_load(names: Iterable[str]) -> list[str]:
     return names
 
 
-def resolve_folder(source: str, is_own: bool = False, is_adapter: bool = False) -> Model:
+def resolve_folder(source: str, is_own: bool = False, is_adapter: bool = False) -> ResolvedModel:
     """Return the model in a folder, with a digest of its files."""
     fs, path = storage.locate(source)
     root, sizes = _model_files(source, is_own)
@@ -293,4 +293,4 @@ def resolve_folder(source: str, is_own: bool = False, is_adapter: bool = False) 
             for sample in pool.map(partial(storage.read, fs, f"{root}/{name}"), starts, ends) if size else ():
                 digest.update(sample)
     config = {} if is_own else json.loads(storage.read(fs, f"{root}/{config_name}"))
-    return Model(storage.url_of(fs, path), None, digest.hexdigest()[:32], config, is_own, is_adapter)
+    return ResolvedModel(storage.url_of(fs, path), None, digest.hexdigest()[:32], config, is_own, is_adapter)

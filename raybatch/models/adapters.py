@@ -8,7 +8,7 @@ from functools import cached_property
 
 from raybatch import models, storage
 from raybatch.errors import Refused, describe
-from raybatch.models import Model, weights
+from raybatch.models import ResolvedModel, weights
 
 _LORA_WEIGHT = re.compile(r"(?<=\.)(\d+)\.(.+)\.lora_([AB])\.weight$")  # the layer, the module, and which half
 _WEIGHT = re.compile(r"(?:^|(?<=\.))(\d+)\.(.+)\.(q?weight|weight_packed)$")
@@ -16,19 +16,19 @@ _MISTRALS_OWN_NAME = "attention.wq"  # of a layout whose names no adapter has
 _UNPACKED = ("F32", "F16", "BF16")
 
 
-def rank_of(adapter: Model) -> int:
+def rank_of(adapter: ResolvedModel) -> int:
     """Return the largest rank among an adapter's layers."""
     return int(max([adapter.config["r"], *(adapter.config.get("rank_pattern") or {}).values()]))
 
 
-class Finder:
+class AdapterResolver:
     """Finds adapters for one model. A relative path starts in `folder` or, failing that, in the current one."""
 
-    def __init__(self, base: Model, folder: str = "") -> None:
+    def __init__(self, base: ResolvedModel, folder: str = "") -> None:
         self._base = base
         self._folder = folder
 
-    def find(self, name: str, commit: str | None = None) -> Model:
+    def find(self, name: str, commit: str | None = None) -> ResolvedModel:
         """Return the adapter of this name, checked against the base model.
 
         Raises Refused for a bad adapter. Any other exception is an outage, which says nothing of the adapter.
@@ -39,7 +39,7 @@ class Finder:
             if models.is_folder(source):
                 adapter = models.resolve_folder(source, is_adapter=True)
             else:
-                adapter = models.on_hub(source, commit, is_adapter=True)
+                adapter = models.resolve_on_hub(source, commit, is_adapter=True)
             if adapter.config.get("peft_type") != "LORA" or rank_of(adapter) < 1:
                 raise Refused("it is not a LoRA adapter.")
             tensors = weights.tensors_in(adapter.local_source() if adapter.commit else adapter.source)
@@ -83,4 +83,4 @@ class Finder:
 
 def _is_an_outage(error: Exception) -> bool:
     is_of_a_download = type(error).__module__.startswith(("http", "requests", "urllib3"))
-    return models.is_out_of_reach(error) or is_of_a_download or isinstance(error, storage.Outage)
+    return models.is_hub_unreachable(error) or is_of_a_download or isinstance(error, storage.Outage)

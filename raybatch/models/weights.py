@@ -6,22 +6,22 @@ import re
 from pathlib import Path
 
 from raybatch import storage
+from raybatch.datatypes import Row
 from raybatch.errors import Refused, refusing
-from raybatch.models import Model
-from raybatch.records import Row
+from raybatch.models import ResolvedModel
 
 Tensors = dict[str, tuple[str, list[int]]]
 _MAX_HEADER_BYTES = 100 << 20  # the limit of the safetensors format
 
 
-def tensors_of(model: Model) -> Tensors:
+def tensors_of(model: ResolvedModel) -> Tensors:
     """Return the type and shape of each of a model's tensors, or none if it has no safetensors files."""
     with refusing(f"Cannot read the headers of the weights of {model.source}"):
-        folder = in_the_hubs_cache(model) if model.commit else model.source
+        folder = hub_cache_folder(model) if model.commit else model.source
         return tensors_in(folder) if folder else _on_the_hub(model)
 
 
-def largest_tensor_bytes(model: Model) -> int:
+def largest_tensor_bytes(model: ResolvedModel) -> int:
     """Return the stored size of the model's largest tensor, or 0 if it has no safetensors files."""
     return max((math.prod(shape) * bytes_of(kind) for kind, shape in tensors_of(model).values()), default=0)
 
@@ -48,7 +48,7 @@ def tensors_in(folder: str) -> Tensors:
     return found
 
 
-def in_the_hubs_cache(model: Model) -> str | None:
+def hub_cache_folder(model: ResolvedModel) -> str | None:
     """Return the model's folder in the hub's local cache, if that has all the weights.
 
     A cluster may have a cache and no way to the hub.
@@ -63,24 +63,24 @@ def in_the_hubs_cache(model: Model) -> str | None:
     return str(folder) if all((folder / name).exists() for name in names) else None
 
 
-def optional_file(model: Model, name: str) -> bytes | None:
+def optional_file(model: ResolvedModel, name: str) -> bytes | None:
     """Return a file that a model need not have. Without the hub, a cached model has all that an engine will see."""
     try:
         return model.read(name) if model.commit or model.digest else None
     except Refused:
-        if model.commit and in_the_hubs_cache(model):
+        if model.commit and hub_cache_folder(model):
             return None
         raise
 
 
-def optional_json(model: Model, name: str) -> Row:
+def optional_json(model: ResolvedModel, name: str) -> Row:
     """Return the settings in an `optional_file`, or none."""
     data = optional_file(model, name)
     with refusing(f"Cannot read {name} of the model {model.source}"):
         return dict(json.loads(data or "{}"))
 
 
-def _on_the_hub(model: Model) -> Tensors:
+def _on_the_hub(model: ResolvedModel) -> Tensors:
     from huggingface_hub import get_safetensors_metadata
     from huggingface_hub.errors import NotASafetensorsRepoError
 

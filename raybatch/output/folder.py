@@ -1,6 +1,7 @@
-"""Names the files of an output, and reads and writes the JSON records among them."""
+"""Names the files of an output and of its steps, and reads and writes the JSON records among them."""
 
 import copy
+import itertools
 import json
 import posixpath
 import re
@@ -11,14 +12,14 @@ from typing import TypeVar
 
 from raybatch import storage
 from raybatch.column_types import to_json
+from raybatch.datatypes import Row
 from raybatch.errors import JobFailed, RaybatchError, Refused, describe
-from raybatch.output.records import Record, RunRecord, Versioned
-from raybatch.records import Row
+from raybatch.output.records import Record, RunRecord, TableRecord, Versioned
 
 FORMAT_VERSION = 1
-RECORDS = "_raybatch"
-OVERWRITES = "overwrites"  # a record for each submitted job whose --overwrite has acted
-REPLACEMENTS = "replacements"  # a folder for each complete run that --overwrite is replacing
+RECORDS_FOLDER = "_raybatch"
+OVERWRITES_FOLDER = "overwrites"  # a record for each submitted job whose --overwrite has acted
+REPLACEMENTS_FOLDER = "replacements"  # a folder for each complete run that --overwrite is replacing
 _PART = re.compile(r"part-(\d{6,})\.(parquet|jsonl)")
 _RECORD = re.compile(r"[\w.-]*[0-9a-f]{6}\.json")
 _MISLEADING_SUFFIXES = (".tsv", ".json", ".ndjson", ".xlsx", ".gz", ".zst")
@@ -33,7 +34,7 @@ class Superseded(JobFailed):
     """Another run has taken this one's place."""
 
 
-class Folder:
+class OutputFolder:
     """The folder of a run's parts and records: the output itself or, for a single file, a hidden folder beside it."""
 
     def __init__(self, url: str) -> None:
@@ -53,7 +54,7 @@ class Folder:
     def part_path(self, number: int, kind: str) -> str:
         return self.path(f"part-{number:06d}.{kind}")
 
-    def part_files(self) -> dict[tuple[int, str], storage.Details]:
+    def part_files(self) -> dict[tuple[int, str], storage.FileInfo]:
         """Return the part files by number and format, including those that an overwritten run has left."""
         names = storage.list_files(self.fs, self.root, recursive=False)
         return {(int(match[1]), match[2]): info for name, info in names.items() if (match := _PART.fullmatch(name))}
@@ -64,7 +65,7 @@ class Folder:
     def read_bytes(self, name: str) -> bytes | None:
         """Return a record's bytes, or None if it does not exist."""
         try:
-            return storage.read(self.fs, self.path(RECORDS, name))
+            return storage.read(self.fs, self.path(RECORDS_FOLDER, name))
         except (FileNotFoundError, NotADirectoryError):
             return None
 
@@ -82,25 +83,25 @@ class Folder:
     def damaged(self, name: str, how: str, advice: str = "") -> Damaged:
         """Return the error for a damaged record. `advice` tells the user what to do about it."""
         advice = advice or "Restore it, choose another output, or start again with --overwrite."
-        return Damaged(f"The record {storage.url_of(self.fs, self.path(RECORDS, name))} {how}. {advice}")
+        return Damaged(f"The record {storage.url_of(self.fs, self.path(RECORDS_FOLDER, name))} {how}. {advice}")
 
     def create(self, name: str, record: Row) -> None:
         """Write a new record. Raises FileExistsError if there is one of this name."""
-        storage.create(self.fs, self.path(RECORDS, name), to_json(record))
+        storage.create(self.fs, self.path(RECORDS_FOLDER, name), to_json(record))
 
     def replace(self, name: str, record: Row) -> None:
-        storage.replace(self.fs, self.path(RECORDS, name), to_json(record))
+        storage.replace(self.fs, self.path(RECORDS_FOLDER, name), to_json(record))
 
     def swap(self, name: str, old: bytes, record: Row) -> None:
         """Replace a record if its bytes are still `old`. Raises FileExistsError otherwise."""
-        storage.swap(self.fs, self.path(RECORDS, name), old, to_json(record))
+        storage.compare_and_swap(self.fs, self.path(RECORDS_FOLDER, name), old, to_json(record))
 
     def remove(self, name: str) -> None:
-        storage.remove(self.fs, self.path(RECORDS, name))
+        storage.remove(self.fs, self.path(RECORDS_FOLDER, name))
 
     def record_names(self, group: str) -> list[str]:
         """Return the names of a subfolder's records, without other files such as Thumbs.db and conflicted copies."""
-        names = storage.list_files(self.fs, self.path(RECORDS, group), hidden=False)
+        names = storage.list_files(self.fs, self.path(RECORDS_FOLDER, group), hidden=False)
         return sorted(f"{group}/{name}" for name in names if _RECORD.fullmatch(posixpath.basename(name)))
 
     def plan(self) -> RunRecord | None:
@@ -127,30 +128,30 @@ class Folder:
         plan = self.readable_plan()
         return self.replacement_of(plan).readable_plan() or (None if self.is_finished() else plan)
 
-    def replacement_of(self, plan: RunRecord | None) -> "Folder":
+    def replacement_of(self, plan: RunRecord | None) -> "OutputFolder":
         """Return the folder in which --overwrite builds the replacement of the output's run. It may not exist."""
         return self._replacement((plan.steps or plan).id if plan else "unknown")
 
-    def built_in(self, plan: RunRecord | None) -> "Folder | None":
+    def built_in(self, plan: RunRecord | None) -> "OutputFolder | None":
         """Return the folder in which this run was built, if it is a replacement. It is removed once it is copied."""
         return self._replacement(plan.replaces) if plan and plan.replaces else None
 
-    def with_all_parts(self) -> "Folder":
+    def with_all_parts(self) -> "OutputFolder":
         """Return this folder, or the one in which its run was built if the parts are still being copied."""
         source = self.built_in(self.plan())
         return source if source and not self.is_finished() and source.is_finished() else self
 
-    def _replacement(self, name: str) -> "Folder":
+    def _replacement(self, name: str) -> "OutputFolder":
         inner = copy.copy(self)  # with the output's URL and format, but with no single file of its own
-        inner.root = self.path(RECORDS, REPLACEMENTS, name)
+        inner.root = self.path(RECORDS_FOLDER, REPLACEMENTS_FOLDER, name)
         inner.file = None
         return inner
 
-    def check_run(self, run_id: str) -> None:
+    def check_owned_by(self, run_id: str) -> None:
         """Raise JobFailed unless the output still belongs to this run."""
         message = f"{self.url} was removed or started again by someone else, so this driver stopped."
         try:
-            head = storage.read(self.fs, self.path(RECORDS, "plan.json"), 0, 128)  # the id is among these bytes
+            head = storage.read(self.fs, self.path(RECORDS_FOLDER, "plan.json"), 0, 128)  # the id is among these bytes
         except FileNotFoundError:
             raise JobFailed(message) from None
         if run_id.encode() not in head:
@@ -163,25 +164,25 @@ class Folder:
         """True if _SUCCESS exists, and the single file too where the output is one."""
         return all(storage.is_file(self.fs, path) for path in (self.path("_SUCCESS"), self.file) if path)
 
-    def make_seal(self, run_id: str) -> str:
+    def stage_success_marker(self, run_id: str) -> str:
         """Write the file that `mark_finished` renames to _SUCCESS, and return its path.
 
         A driver that overwrites the run removes this file, so that a rename that arrives late fails.
         """
-        path = self.path(RECORDS, f"seal-{run_id}-{uuid.uuid4().hex[:6]}")
+        path = self.path(RECORDS_FOLDER, f"seal-{run_id}-{uuid.uuid4().hex[:6]}")
         storage.replace(self.fs, path, b"")
         return path
 
-    def break_seals(self, new_run_id: str) -> None:
+    def revoke_success_markers(self, new_run_id: str) -> None:
         """Remove _SUCCESS and other runs' staged markers, so that no other run can mark the output finished."""
-        for name in storage.list_files(self.fs, self.path(RECORDS), recursive=False):
+        for name in storage.list_files(self.fs, self.path(RECORDS_FOLDER), recursive=False):
             if name.startswith("seal-") and not name.startswith(f"seal-{new_run_id}"):
                 self.remove(name)
         self.mark_unfinished()
 
     def mark_finished(self, staged_marker: str) -> None:
         """Remove temporary files, and rename the staged marker to _SUCCESS."""
-        for folder in (self.root, self.path(RECORDS)) if storage.is_local(self.fs) else ():
+        for folder in (self.root, self.path(RECORDS_FOLDER)) if storage.is_local(self.fs) else ():
             for name in storage.list_files(self.fs, folder, recursive=folder != self.root):
                 if posixpath.basename(name).startswith(storage.TEMPORARY_PREFIX):  # left by a kill
                     storage.remove(self.fs, posixpath.join(folder, name))
@@ -198,7 +199,7 @@ class Folder:
         if self.record_names("parts") and self.part_files():
             raise self.damaged("plan.json", "is missing")
         try:
-            found = storage.look(self.fs, self.file or self.root)
+            found = storage.stat(self.fs, self.file or self.root)
         except PermissionError:  # rights to out/* give none to the key out, and the listing below tells enough
             if self.file:
                 raise
@@ -236,3 +237,92 @@ class Folder:
             raise
         except Exception as error:
             raise kind(f"Cannot use the output {self.url}: {describe(error)}") from error
+
+
+_STEPS_FOLDER = "steps"
+ROWS_FOLDER = "rows"
+INPUT_FOLDER = "input"
+
+
+def files_of_other_step_jobs(folder: OutputFolder, own_id: str) -> list[str]:
+    """Return the files that other jobs of steps have left, as names of records."""
+    names = storage.list_files(folder.fs, folder.path(RECORDS_FOLDER, _STEPS_FOLDER))
+    return [f"{_STEPS_FOLDER}/{name}" for name in names if name.partition("/")[0] != own_id]
+
+
+class StepsFolder:
+    """The folder in which a job of steps keeps its work, among the records of its output.
+
+        steps/ID/ROUND-STEP.json      a TableRecord. Writing it commits the table
+        steps/ID/ROUND-STEP-UNIQUE/   rows/ has the table, input/ the step's input, and run/ is an ordinary run
+
+    Round 0 has the input's rows. Each --retry-failed adds a round, with the rows that failed in the one before.
+    """
+
+    def __init__(self, folder: OutputFolder, job_id: str) -> None:
+        self.folder = folder
+        self._group = f"{_STEPS_FOLDER}/{job_id}"
+
+    def path(self, *names: str) -> str:
+        return self.folder.path(RECORDS_FOLDER, self._group, *names)
+
+    def url(self, *names: str) -> str:
+        return storage.url_of(self.folder.fs, self.path(*names))
+
+    def run_of(self, table: TableRecord) -> OutputFolder:
+        """Return the folder of the run that a step makes on this table."""
+        return OutputFolder(self.url(table.folder, "run"))
+
+    def runs(self) -> Iterator[OutputFolder]:
+        """Yield the folders of all steps' runs, in all rounds."""
+        return (self.run_of(table) for tables in self.rounds() for table in tables if table.asked)
+
+    def table(self, number: int, index: int) -> TableRecord | None:
+        """Return the table that reaches step `index` in round `number`, or None if it is not committed."""
+        return self.folder.read(self._name(number, index), TableRecord)
+
+    def rounds(self) -> list[list[TableRecord]]:
+        """Return each round's committed tables. Each is asked for by name, since a listing can miss a file."""
+        found: list[list[TableRecord]] = []
+        while not (found and found[-1][-1].fingerprint):
+            tables = (self.table(len(found), index) for index in itertools.count())
+            if not (stored := [each for each in itertools.takewhile(bool, tables) if each]):
+                break
+            found.append(stored)
+        return found
+
+    def new_folder(self, number: int, index: int) -> str:
+        """Return a unique folder name for a table, since another driver may be making the same table."""
+        return f"{number}-{index}-{uuid.uuid4().hex[:8]}"
+
+    def commit(self, number: int, index: int, table: TableRecord, replaced: TableRecord | None = None) -> TableRecord:
+        """Commit a table, and return the one that counts, which may be another driver's."""
+        name = self._name(number, index)
+        try:
+            if replaced:
+                self.folder.swap(name, to_json(replaced.as_stored()), table.as_stored())
+            else:
+                self.folder.create(name, table.as_stored())
+        except FileExistsError:
+            if not (other := self.table(number, index)) or other.fingerprint != table.fingerprint:
+                raise JobFailed(
+                    f"Another driver is running other steps in {self.folder.url}, so this one has stopped."
+                ) from None
+            return other
+        return table
+
+    def remove_obsolete_tables(self) -> None:
+        """Remove the tables that are no longer needed, and what a driver left of one that it did not commit."""
+        rounds = self.rounds()
+        obsolete: set[str] = set()
+        for tables in rounds:  # the last but one stays for as long as the next step may be edited
+            obsolete |= {each.folder for each in tables[: -2 if tables[-1].fingerprint else -1]}
+        committed = {each.folder.rpartition("-")[0]: each.folder for tables in rounds for each in tables}
+        for name in storage.list_files(self.folder.fs, self.path()):
+            folder, kind, *_ = f"{name}/".split("/")
+            is_stray = kind and committed.get(folder.rpartition("-")[0], folder) != folder
+            if is_stray or (folder in obsolete and kind in (ROWS_FOLDER, INPUT_FOLDER)):
+                storage.remove(self.folder.fs, self.path(name))
+
+    def _name(self, number: int, index: int) -> str:
+        return f"{self._group}/{number}-{index}.json"

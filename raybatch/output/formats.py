@@ -3,17 +3,26 @@
 In memory a part is always a table. That of a JSONL part has one column, which holds each line.
 """
 
+import base64
+import codecs
+import csv
 import io
+import itertools
+import logging
+import math
 from collections.abc import Collection, Iterable, Iterator
+from decimal import Decimal
 from typing import IO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raybatch.column_types import as_text, as_valid_json, to_json
-from raybatch.inputs import arrow_rows, parquet
-from raybatch.output.spreadsheet import write_csv
-from raybatch.records import Row, in_lots
+from raybatch.datatypes import Row, chunked
+from raybatch.inputs import arrow_rows, formula_guard, parquet
+from raybatch.inputs.arrow_rows import RowConverter
+
+log = logging.getLogger(__name__)
 
 _SLICE_BYTES = 8 << 20
 
@@ -68,7 +77,7 @@ def read_in_slices(kind: str, data: bytes) -> Iterator[pa.Table]:
     dense = pa.schema(field.with_type(arrow_rows.without_dictionaries(field.type)) for field in source.schema_arrow)
     stored = (batch for group in range(source.num_row_groups) for batch in parquet.small_batches(source, group))
     batches = (batch if batch.schema == dense else batch.cast(dense) for batch in stored)
-    for group in in_lots(batches, lambda batch: batch.get_total_buffer_size(), _SLICE_BYTES):
+    for group in chunked(batches, lambda batch: batch.get_total_buffer_size(), _SLICE_BYTES):
         yield pa.Table.from_batches(group).combine_chunks()
 
 
@@ -79,3 +88,39 @@ def export(kind: str, rows: pa.Table) -> bytes:
     buffer = io.BytesIO()
     write(kind, [rows], buffer)
     return buffer.getvalue()
+
+
+_EXCEL_MAX_ROWS = 1 << 20
+_EXCEL_MAX_CHARACTERS = 32_767
+
+
+def write_csv(tables: Iterable[pa.Table], file: IO[bytes]) -> None:
+    """Write a CSV that a spreadsheet opens with its accents intact, and in which it runs no cell as a formula.
+
+    Every text is quoted, since some spreadsheets also split at semicolons and tabs.
+    """
+    count = longest = 0
+    file.write(codecs.BOM_UTF8)  # without which Excel assumes the system's own encoding
+    for table in tables:
+        rows = (row.values() for batch in table.to_batches(1024) for row in RowConverter(table.schema).rows(batch))
+        lines = csv.writer(text := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC)
+        for values in itertools.chain([] if count else [table.column_names], rows):
+            lines.writerow(cells := list(map(_csv_cell, values)))
+            count += 1
+            longest = max([longest, *(len(each) for each in cells if isinstance(each, str))])
+        file.write(text.getvalue().encode(errors="backslashreplace"))
+    if count > _EXCEL_MAX_ROWS or longest > _EXCEL_MAX_CHARACTERS:
+        limits = f"{_EXCEL_MAX_ROWS:,} rows, and {_EXCEL_MAX_CHARACTERS:,} characters in a cell"
+        log.warning("The CSV is whole, but Excel shows only %s.", limits)
+
+
+def _csv_cell(value: object) -> object:
+    value = as_text(value)
+    if value is None or (isinstance(value, float) and not math.isfinite(value)):
+        return ""
+    if isinstance(value, int | float | Decimal):
+        return value
+    if isinstance(value, bytes):
+        value = base64.b64encode(value).decode()
+    text = to_json(value).decode() if isinstance(value, dict | list | tuple) else str(value)
+    return formula_guard.add(text)

@@ -53,12 +53,14 @@ class Bitmap:
         """The number of rows that are not in the set."""
         return self.section(0, self._size).missing
 
-    def section(self, start: int, count: int) -> "Section":
+    def section(self, start: int, count: int) -> "BitmapSection":
         """Return a copy of `count` bits from the position `start` on."""
-        return Section(start >> 3 << 3, start, count, self._bytes[start >> 3 : (start + count + 7) >> 3].tobytes())
+        return BitmapSection(
+            start >> 3 << 3, start, count, self._bytes[start >> 3 : (start + count + 7) >> 3].tobytes()
+        )
 
 
-class Section:
+class BitmapSection:
     """A copy of one range of a bitmap, to send to a worker."""
 
     def __init__(self, origin: int, start: int, count: int, bits: bytes) -> None:

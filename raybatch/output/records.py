@@ -20,10 +20,10 @@ from pydantic import (
 )
 
 from raybatch.column_types import schema_from_text, schema_to_text
+from raybatch.datatypes import Fields, RequestHash, Row
 from raybatch.inputs.files import InputFile
-from raybatch.inputs.formats import Piece
+from raybatch.inputs.formats import Split
 from raybatch.output import positions
-from raybatch.records import Fields, RequestHash, Row
 from raybatch.runtime.credentials import scrub_urls
 
 _Schema = Annotated[
@@ -69,7 +69,7 @@ class InputRecord(Record):
     """Identifies the input of a run: its files, their splits and its schema."""
 
     files: list[InputFile]
-    pieces: list[Piece] = Field(validation_alias=AliasChoices("pieces", "splits"), serialization_alias="pieces")
+    splits: list[Split] = Field(validation_alias=AliasChoices("pieces", "splits"), serialization_alias="pieces")
     arrow: _Schema = Field(alias="schema")  # pydantic has a "schema" of its own
     digest: str | None = None  # under a limit, of the chosen rows
 
@@ -158,7 +158,7 @@ class RunRecord(Versioned):
 
     @model_validator(mode="after")
     def _rows_add_up(self) -> "RunRecord":
-        if not self.steps and sum(piece.rows for piece in self.input.pieces) != self.rows:
+        if not self.steps and sum(piece.rows for piece in self.input.splits) != self.rows:
             raise ValueError("its rows do not add up")
         return self
 
@@ -170,7 +170,7 @@ class SchemaRecord(Record):
     of_the_parts: _Schema | None = None  # set once `arrow` has changed: what the parts get, at the latest at the end
 
 
-class Part(Record):
+class PartRecord(Record):
     """Describes one part file: which rows it holds, their counts, and its hash and size."""
 
     number: int
@@ -181,7 +181,7 @@ class Part(Record):
     size: int
 
     @model_validator(mode="after")
-    def _counts_add_up(self) -> "Part":
+    def _counts_add_up(self) -> "PartRecord":
         held, failed = positions.decode(self.positions), positions.decode(self.failed)
         if (len(held), len(failed)) != (self.counts["rows_done"], self.counts["rows_failed"]):
             raise ValueError("its counts do not add up")
@@ -233,7 +233,7 @@ class ReplyModel(Record):
     positions: list[int] = []  # of a few of them
 
 
-class SeenRecord(Record):
+class RequestLogRecord(Record):
     """The request hashes and reply models of a run, with which a resume compares its own."""
 
     requests: dict[int, RequestHash] = {}  # for a sample of the good rows, by position
@@ -242,7 +242,7 @@ class SeenRecord(Record):
     accepted_changes: int = 0  # how many the run had at the time
 
 
-class CheckedRecord(Record):
+class HashesRecord(Record):
     """Caches each file's hash by its name, with the etag that the file had when it was hashed."""
 
     files: dict[str, tuple[str, str]]

@@ -11,11 +11,11 @@ import ray
 from ray.data import ActorPoolStrategy, Dataset
 
 from raybatch import storage
+from raybatch.cache.index_join import requests_table
 from raybatch.cache.lookup import Cache
-from raybatch.cache.search import asked_by
-from raybatch.cache.shelf import Shelf, Sizes
-from raybatch.pipeline.packets import decode_batch, encode_batch
-from raybatch.records import Fields
+from raybatch.cache.store import CacheStore, Sizes
+from raybatch.datatypes import Fields
+from raybatch.pipeline.batch import decode_batch, encode_batch
 from raybatch.runtime import cluster
 from raybatch.runtime.credentials import Credentials
 
@@ -32,7 +32,7 @@ class DatasetCache:
 
     def __post_init__(self) -> None:
         assert self.cache.store
-        self.store: Shelf = self.cache.store
+        self.store: CacheStore = self.cache.store
         self.store.check_writable()
         # Ray's options for whatever touches the files, which may be on the driver's disk alone.
         self.placement: Fields = {} if "://" in self.store.cache else cluster.on_this_node()
@@ -61,7 +61,7 @@ class _LookupStage:
 
     @cached_property
     def _folder(self) -> tempfile.TemporaryDirectory[str]:
-        self._store.tidy()  # once, before the first look-up
+        self._store.compact()  # once, before the first look-up
         return tempfile.TemporaryDirectory(prefix="raybatch-")
 
     def __call__(self, block: pa.Table) -> pa.Table:
@@ -72,8 +72,8 @@ class _LookupStage:
             if item.request and keys.is_sampled(item.request):
                 item.key = None
         items = [item for item in items if item.key]
-        requests = asked_by(items, keys).set_column(0, "position", [np.arange(len(items))])
-        with storage.outlasting_outages():
+        requests = requests_table(items, keys).set_column(0, "position", [np.arange(len(items))])
+        with storage.job_retries():
             found = self._cache.look_up([requests], len(items), self._folder.name, has_more=True)
         numbers = found.sample_numbers
         for index, number in zip(numbers["position"].tolist(), numbers["number"].tolist(), strict=True):
@@ -104,7 +104,7 @@ class CacheWriter:
                     self._own_files = await ray.remote(num_cpus=0, **self._cache.placement)(_write).remote(*arguments)
 
 
-def _write(store: Shelf, entries: pa.Table, own_files: Sizes, credentials: Credentials) -> Sizes:
+def _write(store: CacheStore, entries: pa.Table, own_files: Sizes, credentials: Credentials) -> Sizes:
     credentials.apply()
-    with storage.outlasting_outages():
-        return store.tidy(own_files | store.keep(entries))
+    with storage.job_retries():
+        return store.compact(own_files | store.keep(entries))

@@ -20,14 +20,14 @@ from ray.util.placement_group import PlacementGroup
 
 from raybatch import upstream
 from raybatch.cache.entries import entries_of, restore
+from raybatch.datatypes import Fields, Item
 from raybatch.engines.choose import check_room
 from raybatch.engines.contract import Engine, EngineSpec
 from raybatch.errors import JobFailed, Refused, describe
-from raybatch.pipeline.canary import Canary
+from raybatch.pipeline.batch import decode_batch, pack, with_duplicates
 from raybatch.pipeline.dataset_cache import HAS_MISSES, CacheWriter, DatasetCache
-from raybatch.pipeline.packets import decode_batch, pack, with_duplicates
+from raybatch.pipeline.failure_limits import Canary
 from raybatch.pipeline.replica import GpuLocation, Replica, copy_to_duplicates
-from raybatch.records import Fields, Item
 from raybatch.runtime import cluster
 from raybatch.runtime.console import notice
 from raybatch.runtime.credentials import Credentials

@@ -13,7 +13,7 @@ from raybatch.column_types import is_json, json_field, table
 from raybatch.errors import Refused, suggest
 from raybatch.inputs.row_filter import EXPLODE_ERRORS, SKIPPED, Mask
 from raybatch.job.fields import ITEM
-from raybatch.request.template import spelled_as
+from raybatch.request.template import find_column
 
 MAX_ELEMENTS = 10_000
 _CHUNK_BYTES = 16 << 20
@@ -37,8 +37,8 @@ class ForEach:
 
     def __init__(self, text: str, columns: pa.Schema) -> None:
         self._text = text = text.strip().removeprefix("{{").removesuffix("}}").strip()
-        first, *self._path = [text] if spelled_as(text, columns.names) else text.split(".")
-        if not (column := spelled_as(first, columns.names)):
+        first, *self._path = [text] if find_column(text, columns.names) else text.split(".")
+        if not (column := find_column(first, columns.names)):
             known = f"{', '.join(columns.names[:20])}.{suggest(first, columns.names)}"
             raise Refused(f"for_each uses '{first}', and the input's columns are {known}")
         self.column = column

@@ -10,37 +10,37 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from raybatch.datatypes import Item, Request, chunked
 from raybatch.job.fields import WINDOW_ROWS
-from raybatch.records import Item, Request, in_lots
 from raybatch.request import sampling
 
 WINDOW_BYTES = 64 << 20
-MAX_PACKET_ROWS = 4096
+MAX_BATCH_ROWS = 4096
 _ALONE_PACKET_ROWS = 16_384  # for an only replica, since each packet costs Ray ten milliseconds
-PACKETS_PER_REPLICA = 16
+BATCHES_PER_REPLICA = 16
 _PACKET_BYTES = 4 << 20
 _GROUP_BYTES = 32 << 20  # to which a packet may grow to keep a group whole
 _GROWTH = 1.5  # by which any packet may grow for that
 _WORTH_SHARING = 1024  # bytes
 _CHARACTERS_FOR_A_STEP = 100  # of a prompt, which take about as long as one token of an answer
-STEP = 64  # characters, about one block of an engine's prefix cache
+PREFIX_BLOCK = 64  # characters, about one block of an engine's prefix cache
 
 
 def window_bytes(window_rows: int) -> int:
     return WINDOW_BYTES * max(window_rows, WINDOW_ROWS) // WINDOW_ROWS
 
 
-def shares(rows: int, row_bytes: int, replicas: int, batch_size: int, most_running: int) -> tuple[int, int, float]:
+def batch_limits(rows: int, row_bytes: int, replicas: int, batch_size: int, max_running: int) -> tuple[int, int, float]:
     """For a job of known size: a Packer's `smallest`, the packets that a replica holds, and its `fair`.
 
     A replica holds twice what its engine can run, but the first to start must leave the others their share.
     """
     if replicas == 1:
-        return _ALONE_PACKET_ROWS, PACKETS_PER_REPLICA, math.inf
-    wanted = max(batch_size, 2 * most_running // PACKETS_PER_REPLICA)
+        return _ALONE_PACKET_ROWS, BATCHES_PER_REPLICA, math.inf
+    wanted = max(batch_size, 2 * max_running // BATCHES_PER_REPLICA)
     smallest = max(1, min(wanted, rows // (4 * replicas), _PACKET_BYTES // max(1, row_bytes)))
     room = rows / (replicas * _GROWTH)
-    packets_each = min(PACKETS_PER_REPLICA, math.ceil(room / smallest))
+    packets_each = min(BATCHES_PER_REPLICA, math.ceil(room / smallest))
     return smallest, packets_each, room / packets_each
 
 
@@ -75,13 +75,13 @@ def _text_of(part: object) -> str:
 
 
 @dataclass(frozen=True)
-class Packer:
+class BatchBuilder:
     order: str = "window"
     ask_once: bool = True
     window_rows: int = WINDOW_ROWS
     replicas: int = 1
     smallest: int = 32  # rows to aim for in a packet
-    largest: int = MAX_PACKET_ROWS
+    largest: int = MAX_BATCH_ROWS
     fair: float = math.inf  # the most rows, merged ones too, to aim for if there are to be packets for all replicas
     rows: int | None = None  # of the whole job, which a dataset does not tell
 
@@ -99,9 +99,9 @@ class Packer:
             return block_rows * (4 if block_rows >= self.window_rows else 1)
         return max(block_rows, self.rows // 2)
 
-    def packets(self, items: Iterable[Item], rows_left: int, window_rows: int = 0) -> Iterator[list[Item]]:
+    def batches(self, items: Iterable[Item], rows_left: int, window_rows: int = 0) -> Iterator[list[Item]]:
         """`rows_left` counts these rows and all later ones."""
-        limit = (window_rows or self.window_rows) if self.needs_windows else MAX_PACKET_ROWS
+        limit = (window_rows or self.window_rows) if self.needs_windows else MAX_BATCH_ROWS
         for window, texts in _windows(items, limit):
             rows_left -= len(window)
             asked, shared = self._arranged(window, texts)
@@ -116,10 +116,10 @@ class Packer:
         start = 0
         while start < len(asked):
             # Large packets cost Ray less, and keep groups whole. They shrink, so that replicas finish together.
-            share = (later + len(asked) - start) // (PACKETS_PER_REPLICA * self.replicas)
+            share = (later + len(asked) - start) // (BATCHES_PER_REPLICA * self.replicas)
             wanted = max(smallest, min(share // 4, self.largest))
             aim = min(wanted, _fitting(sizes, start, _PACKET_BYTES))
-            allowed = max(int(aim * _GROWTH), min(share, MAX_PACKET_ROWS))
+            allowed = max(int(aim * _GROWTH), min(share, MAX_BATCH_ROWS))
             most = min(allowed, _fitting(sizes, start, _GROUP_BYTES))
             longer, shorter = range(start + aim, start + most + 1), range(start + aim, start + aim // 2, -1)
             end = _loosest(itertools.chain(longer, shorter), shared)
@@ -149,7 +149,7 @@ def _windows(items: Iterable[Item], most_rows: int) -> Iterator[tuple[list[Item]
         item.size = max(item.size, len(text))  # a template or a hook may make a long prompt of a short row
         return item.size
 
-    for window in in_lots(items, weigh, window_bytes(most_rows), most_rows):
+    for window in chunked(items, weigh, window_bytes(most_rows), most_rows):
         yield window, texts
         texts = []
 
@@ -189,7 +189,7 @@ def _share_values(duplicate: Item, first: Item) -> None:
 
 def identity(request: Request) -> str | None:
     """The same for requests that must get the same answer, and None where chance decides it."""
-    if not sampling.is_determined(request):
+    if not sampling.is_deterministic(request):
         return None
     is_greedy = sampling.is_greedy(request)
     settings = sorted(each for each in request.sampling.items() if not (is_greedy and each[0] == "seed"))
@@ -213,17 +213,17 @@ def _grouped(texts: list[str], first_to_last: list[int]) -> tuple[list[int], lis
     pending = [(first_to_last, 0, 0)]
     while pending:
         members, depth, with_previous = pending.pop()
-        steps = [texts[index][depth : depth + STEP] for index in members]
+        steps = [texts[index][depth : depth + PREFIX_BLOCK] for index in members]
         if len(set(steps)) == len(steps):
             order += members
             shared += [with_previous, *[depth] * (len(members) - 1)]
             continue
         branches: dict[str | int, list[int]] = defaultdict(list)
         for index, step in zip(members, steps, strict=True):
-            branches[step if len(step) == STEP else index].append(index)
+            branches[step if len(step) == PREFIX_BLOCK else index].append(index)
         first, *others = branches.values()
-        pending += [(branch, depth + STEP, depth) for branch in reversed(others)]
-        pending.append((first, depth + STEP, with_previous))
+        pending += [(branch, depth + PREFIX_BLOCK, depth) for branch in reversed(others)]
+        pending.append((first, depth + PREFIX_BLOCK, with_previous))
     return order, shared
 
 
@@ -231,8 +231,8 @@ def _loosest(ends: Iterator[int], shared: list[int]) -> int:
     """The place to end a packet that parts the shortest prefix. A gain of one step is not worth a larger packet."""
     best = next(ends)
     for end in ends:
-        if shared[best] <= shared[-1] + STEP:
+        if shared[best] <= shared[-1] + PREFIX_BLOCK:
             break
-        if shared[end] < shared[best] - STEP:
+        if shared[end] < shared[best] - PREFIX_BLOCK:
             best = end
     return best

@@ -13,27 +13,27 @@ from ray.data import DataContext, Dataset
 
 from raybatch import registry, upstream
 from raybatch.cache.lookup import Cache
+from raybatch.datatypes import Fields, Item, Request, without_nulls
 from raybatch.engines.choose import choose
 from raybatch.engines.contract import EngineSpec
 from raybatch.errors import JobFailed, Refused
-from raybatch.inputs.arrow_rows import Converter
+from raybatch.inputs.arrow_rows import RowConverter
 from raybatch.inputs.row_filter import SKIPPED, filter_block
-from raybatch.job.fields import Job, Work, validated
-from raybatch.pipeline import rows
-from raybatch.pipeline.columns import OutputColumns
+from raybatch.job.fields import Job, ProcessorFields, validate_fields
+from raybatch.pipeline import row_processing
+from raybatch.pipeline.batch import RowStream, unpack
 from raybatch.pipeline.dataset_cache import DatasetCache
 from raybatch.pipeline.dataset_replicas import ReplicaStage, failing_without_room
-from raybatch.pipeline.error_rate import too_many_failures
 from raybatch.pipeline.explode import explode_block
-from raybatch.pipeline.nesting import check_free
-from raybatch.pipeline.ordering import PACKETS_PER_REPLICA, Packer
-from raybatch.pipeline.packets import BlockRows, unpack
-from raybatch.pipeline.recipe import Recipe, kept_columns, make_recipe
+from raybatch.pipeline.failure_limits import too_many_failures
+from raybatch.pipeline.ordering import BATCHES_PER_REPLICA, BatchBuilder
+from raybatch.pipeline.output_columns import OutputColumns
+from raybatch.pipeline.resolved_job import ResolvedJob, kept_columns, resolve_job
+from raybatch.pipeline.result_names import check_free
 from raybatch.pipeline.stages import TASK_OPTIONS, Pipeline
-from raybatch.records import Fields, Item, Request, without_nulls
-from raybatch.request.template import spelled_as
+from raybatch.request.template import find_column
 from raybatch.runtime import cluster
-from raybatch.user_code.hooks import Code
+from raybatch.user_code.loading import Code
 
 if TYPE_CHECKING:
     from ray.data.llm import vLLMEngineProcessorConfig
@@ -51,14 +51,14 @@ def build_processor(config: "vLLMEngineProcessorConfig | None" = None, *argument
     """
     if config is not None:
         return build_llm_processor(config, *arguments, **fields)
-    recipe = _recipe(without_nulls(fields))
-    job = recipe.job
-    engine, cache = _engine(recipe, {})
+    resolved = _recipe(without_nulls(fields))
+    job = resolved.job
+    engine, cache = _engine(resolved, {})
     # Of several replicas, the first to start could take the whole of a small dataset.
-    most = 64 if job.most_replicas == 1 else PACKETS_PER_REPLICA
-    max_batches = min(most, max(_MIN_BATCHES_IN_FLIGHT, 2 * engine.most_running // job.batch_size))
-    replicas = ReplicaStage(engine, job.concurrency, job.most_replicas, max_batches, cache)
-    return partial(_process, recipe, replicas, {}, {})
+    most = 64 if job.max_replicas == 1 else BATCHES_PER_REPLICA
+    max_batches = min(most, max(_MIN_BATCHES_IN_FLIGHT, 2 * engine.max_running // job.batch_size))
+    replicas = ReplicaStage(engine, job.concurrency, job.max_replicas, max_batches, cache)
+    return partial(_process, resolved, replicas, {}, {})
 
 
 def build_llm_processor(
@@ -94,26 +94,26 @@ def build_llm_processor(
     if twice := configured.keys() & fields:
         raise Refused(f"{min(twice)} comes from the config. Set it there.")
     hooks = {"preprocess": preprocess, "postprocess": postprocess, "output_schema": output_schema}
-    recipe = _recipe(configured | hooks | fields)
-    recipe.task.as_chat = chat["enabled"]
-    recipe.task.adds_ray_columns = True
+    resolved = _recipe(configured | hooks | fields)
+    resolved.task.as_chat = chat["enabled"]
+    resolved.task.adds_ray_columns = True
     placement = ("accelerator_type", "runtime_env", "placement_group_config")
     ray_config = {name: getattr(config, name) for name in (*placement, "max_pending_requests")}
     ray_config |= config.model_dump(include={"log_engine_metrics"}, exclude_unset=True)  # Ray's default costs speed
     older_place = getattr(config, "chat_template", None)  # which Ray 2.61 no longer has
-    engine, cache = _engine(recipe, ray_config, chat.get("chat_template") or older_place)
+    engine, cache = _engine(resolved, ray_config, chat.get("chat_template") or older_place)
     in_flight = getattr(config, "experimental", {}) | without_nulls(dict(config))  # Ray 2.55 has it in the first
     max_batches = in_flight.get("max_tasks_in_flight_per_actor") or config.max_concurrent_batches
-    replicas = ReplicaStage(engine, recipe.job.concurrency, recipe.job.most_replicas, max_batches, cache)
-    return partial(_process, recipe, replicas, preprocess_map_kwargs or {}, postprocess_map_kwargs or {})
+    replicas = ReplicaStage(engine, resolved.job.concurrency, resolved.job.max_replicas, max_batches, cache)
+    return partial(_process, resolved, replicas, preprocess_map_kwargs or {}, postprocess_map_kwargs or {})
 
 
-def _recipe(fields: Fields) -> Recipe:
+def _recipe(fields: Fields) -> ResolvedJob:
     if fields.get("steps") or fields.get("follows"):
         raise Refused("A processor is one step, so it takes neither steps nor follows. Chain processors with names.")
-    recipe = make_recipe(Job.without_files(validated(Work, fields)))
-    recipe.task.check_templates(columns=())
-    return recipe
+    resolved = resolve_job(Job.without_files(validate_fields(ProcessorFields, fields)))
+    resolved.task.check_templates(columns=())
+    return resolved
 
 
 def _stage(setting: bool | Fields) -> Fields:
@@ -136,36 +136,36 @@ def _refuse_unsupported(config: "vLLMEngineProcessorConfig", builder_kwargs: Fie
 
 
 def _engine(
-    recipe: Recipe, ray_config: Fields, chat_template: str | None = None
+    resolved: ResolvedJob, ray_config: Fields, chat_template: str | None = None
 ) -> tuple[EngineSpec, DatasetCache | None]:
-    settings = recipe.settings(ray_config, chat_template)
+    settings = resolved.settings(ray_config, chat_template)
     if not ray.is_initialized():
         cluster.starting(ray.init, runtime_env=ray_config.get("runtime_env"))
-    if not recipe.job.cache:
+    if not resolved.job.cache:
         return choose(settings), None
     return failing_without_room(choose(settings, checks_room=False)), DatasetCache(Cache(settings))
 
 
-def _process(recipe: Recipe, replicas: ReplicaStage, before: Fields, after: Fields, dataset: Dataset) -> Dataset:
+def _process(resolved: ResolvedJob, replicas: ReplicaStage, before: Fields, after: Fields, dataset: Dataset) -> Dataset:
     """Add the stages to a dataset. `before` and `after` are Ray's options for those of preprocess and postprocess."""
-    job, cache = recipe.job, replicas.cache
+    job, cache = resolved.job, replicas.cache
     may_reorder = not dataset.context.execution_options.preserve_order
     if isinstance(known := getattr(dataset.schema(fetch_if_missing=False), "base_schema", None), pa.Schema):
         for block in explode_block(known.empty_table(), job.for_each) if job.for_each else [known.empty_table()]:
             _check_names(job, filter_block(block, job.where, job.when)[0].column_names)  # before a model loads
-        recipe.task.check_templates(known.names)
+        resolved.task.check_templates(known.names)
     if job.for_each:
         dataset = dataset.map_batches(explode_block, fn_args=[job.for_each], **TASK_OPTIONS)
-    if cache and cache.cache.keys.is_sampled(Request(sampling=recipe.task.sampling)):
+    if cache and cache.cache.keys.is_sampled(Request(sampling=resolved.task.sampling)):
         dataset = upstream.with_its_own_context(dataset)
         dataset.context.execution_options.preserve_order = True  # in which equal rows get their samples
     order = job.order if may_reorder else "input"
-    asks_once = may_reorder and recipe.asks_once
-    packer = Packer(order, asks_once, job.order_window, job.most_replicas, job.batch_size, job.batch_size)
+    asks_once = may_reorder and resolved.asks_once
+    packer = BatchBuilder(order, asks_once, job.order_window, job.max_replicas, job.batch_size, job.batch_size)
     window = {"batch_size": job.order_window if packer.needs_windows else None}
     reading = before if packer.sorts_everything else window | before
-    pipeline = DatasetPipeline(recipe, packer, reading, window, cache, replicas.engine.embedding_size)
-    if recipe.postprocess and pipeline.counter:
+    pipeline = DatasetPipeline(resolved, packer, reading, window, cache, replicas.engine.embedding_size)
+    if resolved.postprocess and pipeline.counter:
         replicas = dataclasses.replace(replicas, canary=_CanaryHook(pipeline, pipeline.counter, after))
 
     batches = pipeline.batches(pipeline.sort(dataset) if packer.sorts_everything else dataset)
@@ -187,37 +187,37 @@ class DatasetPipeline(Pipeline):
 
     def __init__(
         self,
-        recipe: Recipe,
-        packer: Packer,
+        resolved: ResolvedJob,
+        packer: BatchBuilder,
         reading: Fields,
         ordering: Fields,
         cache: DatasetCache | None,
         embedding_size: int | None,
     ) -> None:
-        super().__init__(recipe, packer, reading, ordering, cache.cache.keys if cache else None)
+        super().__init__(resolved, packer, reading, ordering, cache.cache.keys if cache else None)
         self._credentials = cache.credentials if cache else None
-        self._postprocess = recipe.postprocess
-        self._columns_for = partial(OutputColumns, recipe, vector_size=embedding_size or -1)
-        self._job = recipe.job
-        self.counter = None if recipe.job.max_error_rate == 1 else _ErrorCounter(recipe.job.max_error_rate)
+        self._postprocess = resolved.postprocess
+        self._columns_for = partial(OutputColumns, resolved, vector_size=embedding_size or -1)
+        self._job = resolved.job
+        self.counter = None if resolved.job.max_error_rate == 1 else _ErrorCounter(resolved.job.max_error_rate)
 
-    def read(self, block: pa.Table) -> BlockRows:
+    def read(self, block: pa.Table) -> RowStream:
         if self._credentials:
             self._credentials.apply()  # for the images in cache keys
         block, errors = filter_block(block, self._job.where, self._job.when)
         _check_names(self._job, block.column_names)
-        items = _with_errors(Converter(block.schema).items(block), errors)
-        if (column := self.task.adapter_column) and not (self._preprocess or spelled_as(column, block.schema.names)):
+        items = _with_errors(RowConverter(block.schema).items(block), errors)
+        if (column := self.task.adapter_column) and not (self._preprocess or find_column(column, block.schema.names)):
             error = f"lora_column uses '{column}', which the dataset lacks."  # and not a null in every row
             items = (dataclasses.replace(item, error=error) for item in items)
         if self.counter:
             self.counter.count(rows=len(block))
-        return BlockRows(items, self._packer.rows_left_at(len(block)), table=block)
+        return RowStream(items, self._packer.rows_left_at(len(block)), table=block)
 
     def finish(self, items: list[Item]) -> tuple[list[Item], OutputColumns]:
         """Give the rows of one batch their outputs, and return them with the output's columns."""
-        columns = self._columns_for(items[0].carried.rows.schema)
-        return rows.finish_rows(self.task, self._postprocess, columns.names, items), columns
+        columns = self._columns_for(items[0].passthrough.rows.schema)
+        return row_processing.finish_rows(self.task, self._postprocess, columns.names, items), columns
 
     def finish_block(self, block: pa.Table) -> Iterator[pa.Table]:
         for index in range(len(block)):

@@ -12,9 +12,9 @@ from typing import Self
 import ray
 
 from raybatch import storage
+from raybatch.datatypes import Item, OnText, Request, Result
 from raybatch.engines.contract import Engine
 from raybatch.errors import EngineFailed, JobFailed, RowError, describe
-from raybatch.records import Item, OnText, Request, Result
 from raybatch.runtime.credentials import scrub
 
 log = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ class Replica:
         """Start the engine in this thread, or set `fatal`."""
         while not (self._engine or self.fatal):
             try:
-                with storage.outlasting_outages():
+                with storage.job_retries():
                     self._engine = self._start_engine()
                 self._started_at = time.monotonic()
             except JobFailed as error:
@@ -110,7 +110,7 @@ class Replica:
 
         try:
             # One batch after the other, so that rows with one prefix reach the engine together.
-            with storage.outlasting_outages():  # for images
+            with storage.job_retries():  # for images
                 async with asyncio.TaskGroup() as group, self._feeding:
                     while item := await self._next_with_a_slot(waiting):
                         group.create_task(work(item)).add_done_callback(lambda _: self._slots.release())

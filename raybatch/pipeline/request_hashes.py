@@ -6,11 +6,11 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from raybatch import storage
-from raybatch.cache.keys import image_places
+from raybatch.cache.keys import image_fields
 from raybatch.column_types import to_json
+from raybatch.datatypes import Item, Request, RequestHash
 from raybatch.errors import RowError
-from raybatch.pipeline.recipe import Recipe
-from raybatch.records import Item, Request, RequestHash
+from raybatch.pipeline.resolved_job import ResolvedJob
 from raybatch.request import images
 from raybatch.runtime.credentials import scrub_urls
 
@@ -23,9 +23,9 @@ _IMAGES_AT_ONCE = 16
 class RequestHasher:
     """Each worker has a copy. Stored runs depend on the formula of `hash_of`."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._image_input = recipe.job.image_column if recipe.predictor else "image"
-        self._has_preprocess, self._passes_urls_on = bool(recipe.preprocess), bool(recipe.job.endpoint)
+    def __init__(self, resolved: ResolvedJob) -> None:
+        self._image_input = resolved.job.image_column if resolved.predictor else "image"
+        self._has_preprocess, self._passes_urls_on = bool(resolved.preprocess), bool(resolved.job.endpoint)
         self._rows_seen = self._next = 0
         self._rejected_left = _REJECTED_ROWS
 
@@ -47,12 +47,12 @@ class RequestHasher:
         """Give a `request_hash` to each row whose request depends on more than the job and its input."""
         with_images = []
         for item in items:
-            if item.request and image_places(item.request, self._image_input):
+            if item.request and image_fields(item.request, self._image_input):
                 with_images.append(item)
             elif self._has_preprocess:
                 self._mark(item)
         if with_images:
-            with storage.outlasting_outages(), ThreadPoolExecutor(_IMAGES_AT_ONCE) as pool:
+            with storage.job_retries(), ThreadPoolExecutor(_IMAGES_AT_ONCE) as pool:
                 list(pool.map(self._mark, with_images))
 
     def _mark(self, item: Item) -> None:
@@ -61,7 +61,7 @@ class RequestHasher:
     def hash_of(self, request: Request) -> RequestHash | None:
         """Return the hashes of a request's text and of its images, or None if an image cannot be read."""
         request, pictures = copy.deepcopy(request), hashlib.blake2b(digest_size=_HASH_BYTES)
-        for holder, name in image_places(request, self._image_input):
+        for holder, name in image_fields(request, self._image_input):
             try:
                 pictures.update(self._contents_of(holder.pop(name)))
             except RowError:
@@ -72,6 +72,6 @@ class RequestHasher:
         return hashlib.blake2b(text, digest_size=_HASH_BYTES).hexdigest(), pictures.hexdigest()
 
     def _contents_of(self, image: str | bytes) -> bytes:
-        if self._passes_urls_on and isinstance(image, str) and image.startswith(images.WEB):
+        if self._passes_urls_on and isinstance(image, str) and image.startswith(images.WEB_SCHEMES):
             return scrub_urls(image).encode(errors="replace")  # only the server may fetch it
         return images.read(image)

@@ -15,12 +15,12 @@ from collections.abc import Iterator
 import pyarrow as pa
 from ray.data import Dataset
 
-from raybatch.cache.keys import Keys
-from raybatch.pipeline import rows, sorting
-from raybatch.pipeline.ordering import Packer
-from raybatch.pipeline.packets import BlockRows
-from raybatch.pipeline.recipe import Recipe
-from raybatch.records import Fields, Item
+from raybatch.cache.keys import KeyMaker
+from raybatch.datatypes import Fields, Item
+from raybatch.pipeline import global_sort, row_processing
+from raybatch.pipeline.batch import RowStream
+from raybatch.pipeline.ordering import BatchBuilder
+from raybatch.pipeline.resolved_job import ResolvedJob
 from raybatch.runtime.cluster import MAX_WORKER_LOSSES
 
 TASK_OPTIONS = {"batch_size": None, "batch_format": "pyarrow", "max_retries": MAX_WORKER_LOSSES}
@@ -29,9 +29,11 @@ TASK_OPTIONS = {"batch_size": None, "batch_format": "pyarrow", "max_retries": MA
 class Pipeline(ABC):
     """Each worker gets a copy. `reading` and `ordering` are Ray's options for the tasks that do so."""
 
-    def __init__(self, recipe: Recipe, packer: Packer, reading: Fields, ordering: Fields, keys: Keys | None) -> None:
-        self.task = recipe.task
-        self._preprocess = recipe.preprocess
+    def __init__(
+        self, resolved: ResolvedJob, packer: BatchBuilder, reading: Fields, ordering: Fields, keys: KeyMaker | None
+    ) -> None:
+        self.task = resolved.task
+        self._preprocess = resolved.preprocess
         self._keys = keys
         self._packer = packer
         self._reading = TASK_OPTIONS | reading
@@ -39,7 +41,7 @@ class Pipeline(ABC):
 
     def sort(self, blocks: Dataset) -> Dataset:
         """Read, prepare and sort all the rows. Under --order global, this comes before `batches`."""
-        return blocks.map_batches(self._read_for_sorting, **self._reading).sort(sorting.KEY)
+        return blocks.map_batches(self._read_for_sorting, **self._reading).sort(global_sort.KEY)
 
     def batches(self, blocks: Dataset) -> Dataset:
         """Return a lazy dataset in which each row is one batch."""
@@ -48,30 +50,30 @@ class Pipeline(ABC):
         return blocks.map_batches(self._read_and_order, **self._reading)
 
     @abstractmethod
-    def read(self, block: pa.Table) -> BlockRows:
+    def read(self, block: pa.Table) -> RowStream:
         """Return the rows that a block holds or stands for. Each has a position, and an unreadable one an error."""
 
-    def prepare(self, stream: BlockRows) -> BlockRows:
+    def prepare(self, stream: RowStream) -> RowStream:
         """Give each row its request, by preprocess and then the task (tasks/). With a cache, it also gets a key."""
-        stream.items = rows.prepare_rows(self.task, self._preprocess, stream.items)
+        stream.items = row_processing.prepare_rows(self.task, self._preprocess, stream.items)
         if self._keys:
             stream.items = self._keys.with_seeds(self._keys.given_to(stream.items))
         return stream
 
-    def order(self, stream: BlockRows) -> Iterator[pa.Table]:
+    def order(self, stream: RowStream) -> Iterator[pa.Table]:
         """Merge identical requests, and put those that share a prefix into one batch (ordering.py)."""
-        for number, items in enumerate(self._packer.packets(stream.items, stream.rows_left, stream.window_rows)):
+        for number, items in enumerate(self._packer.batches(stream.items, stream.rows_left, stream.window_rows)):
             yield self._block_of(stream, number, items)
 
-    def _block_of(self, stream: BlockRows, number: int, items: list[Item]) -> pa.Table:
+    def _block_of(self, stream: RowStream, number: int, items: list[Item]) -> pa.Table:
         return stream.batch_of(items)
 
     def _read_and_order(self, block: pa.Table) -> Iterator[pa.Table]:
         yield from self.order(self.prepare(self.read(block)))
 
     def _read_for_sorting(self, block: pa.Table) -> Iterator[pa.Table]:
-        yield from sorting.with_keys(self.prepare(self.read(block)))
+        yield from global_sort.with_keys(self.prepare(self.read(block)))
 
     def _order_sorted(self, block: pa.Table) -> Iterator[pa.Table]:
         if block.num_rows:
-            yield from self.order(sorting.batch_of(block, self._packer.rows_left_at(block.num_rows)))
+            yield from self.order(global_sort.stream_of(block, self._packer.rows_left_at(block.num_rows)))

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Protocol
 
-from raybatch.errors import AT_THE_BUDGET, JobFailed, Refused
+from raybatch.errors import MAX_COST_EXIT_STATUS, JobFailed, Refused
 from raybatch.remote.submission import Submission
 
 ACTIVE = ("pending", "running")
@@ -33,11 +33,11 @@ class JobState:
     exit_code: int | None = None
 
 
-def at_the_budget(submission: Submission, log: str | None, resubmissions: int) -> JobState:
+def paused_at_max_cost(submission: Submission, log: str | None, resubmissions: int) -> JobState:
     """Return the state of a job that max_cost has paused. Its cluster reports such a job as failed."""
     figures = re.findall(r"Paused at .*?, and max_cost is [\d,.]*\d", log or "") or ["Paused at its max_cost"]
     message = f"{figures[-1]}. Submit it again with a higher --max-cost, and without --overwrite, to go on."
-    return JobState(submission, "paused", message, resubmissions, AT_THE_BUDGET)
+    return JobState(submission, "paused", message, resubmissions, MAX_COST_EXIT_STATUS)
 
 
 class Backend(Protocol):
@@ -45,10 +45,10 @@ class Backend(Protocol):
 
     deletes_only_stopped_jobs: bool
 
-    def look(self, job_id: str) -> JobState:
+    def get_state(self, job_id: str) -> JobState:
         """Return a job's state. Raises NoSuchJob for an id that is not known."""
 
-    def look_at_all(self) -> list[JobState]:
+    def list_states(self) -> list[JobState]:
         """Return the state of every raybatch job on the cluster."""
 
     def logs(self, job_id: str) -> str:

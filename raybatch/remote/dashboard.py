@@ -1,26 +1,142 @@
-"""The backend for a running Ray cluster, reached through its dashboard."""
+"""The backend for a running Ray cluster, and the HTTP connection to its dashboard."""
 
 import json
+import logging
+import os
 import re
 import shutil
+import ssl
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
+import requests
 import tenacity
+from ray.exceptions import AuthenticationError
 from ray.job_submission import JobDetails
 
 from raybatch import upstream
-from raybatch.errors import AT_THE_BUDGET, JobFailed, Refused, reported_as
-from raybatch.records import Row
-from raybatch.remote.backend import JobState, NoSuchJob, at_the_budget
-from raybatch.remote.connection import Connection
+from raybatch.datatypes import Row
+from raybatch.errors import MAX_COST_EXIT_STATUS, JobFailed, Refused, describe, refusing, reported_as
+from raybatch.remote.backend import JobState, LoginRejected, NoSuchJob, Unreachable, paused_at_max_cost
+from raybatch.remote.kube.api import KubeLogin
 from raybatch.remote.launch import ENTRYPOINT
-from raybatch.remote.submission import Package, Submission, environment
-from raybatch.runtime import versions
-from raybatch.runtime.caches import cache_folder
+from raybatch.remote.submission import Package, Submission, environment_values
+from raybatch.runtime import packages
+from raybatch.runtime.cache_folders import cache_folder
+from raybatch.runtime.credentials import is_loopback
 from raybatch.runtime.progress import without_reports
+
+log = logging.getLogger(__name__)
+
+_Result = TypeVar("_Result")
+_TRIES = 5
+_TIMEOUTS = (10, 120)  # to connect, and between two bytes
+_WORTH_A_RETRY = (429, 502, 503, 504)
+_OVERRIDING_VARIABLES = ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS")
+
+
+class _TransientError(Exception):
+    """A request failed in a way that is worth a retry."""
+
+
+class DashboardConnection:
+    """CodeFlare's RayJobClient for one dashboard, with the time-outs, retries and plain errors that it lacks."""
+
+    def __init__(self, address: str, token: str | None, verify: str | bool) -> None:
+        url = urlsplit(address)
+        if url.scheme not in ("http", "https") or not url.hostname or url.username or url.query:
+            raise Refused("The address must be the URL of a Ray dashboard, such as https://host, with no credentials.")
+        self.address = address.partition("#")[0].rstrip("/")  # a browser's bar shows /#/overview
+        token = (token or "").strip().removeprefix("Bearer ")
+        if not (token.isascii() and token.isprintable()):
+            raise Refused("The token holds a line break or another character that no token has.")
+        self._headers = {"Authorization": f"Bearer {token}"} if token else {}
+        self._login = KubeLogin.for_token(token)
+        self._verify = verify
+        if isinstance(verify, str):
+            with refusing(f"Cannot use {verify} as a CA certificate", OSError):
+                ssl.create_default_context(cafile=verify)
+        if verify is False:
+            log.warning("TLS verification is off: anyone on the way to %s can read the token.", self.address)
+        if token and url.scheme == "http" and not is_loopback(url.hostname):
+            log.warning("The token goes to %s unencrypted. Use https://.", self.address)
+
+    def get(self, route: str) -> Any:
+        """Return the JSON at one of the dashboard's routes."""
+        send = partial(requests.get, self.address + route, verify=self._verify)
+        try:
+            return self._send(send).json()
+        except requests.JSONDecodeError:
+            raise Refused(f"{self.address} does not answer as a Ray dashboard does.") from None
+
+    @cached_property
+    def jobs(self) -> Any:
+        """The RayJobClient, with its requests routed through this connection."""
+        client = self._retried(self._connect)
+        upstream.route_requests(client, self._send)
+        return client
+
+    def _connect(self) -> object:
+        self.get("/api/version")  # the constructor asks too, with no time-out and no plain error
+        # These would get the job and the token instead.
+        hidden = {name: os.environ.pop(name) for name in _OVERRIDING_VARIABLES if name in os.environ}
+        try:
+            return upstream.codeflare().RayJobClient(self.address, headers=dict(self._headers), verify=self._verify)
+        except OSError as error:
+            raise _TransientError(describe(error)) from None
+        finally:
+            os.environ.update(hidden)
+
+    def _send(self, send: Callable[..., requests.Response]) -> requests.Response:
+        """Send a request with retries. If the token is rejected, try once more with a renewed login."""
+        try:
+            return self._retried(partial(self._send_once, send))
+        except LoginRejected:
+            if not (self._login and self._login.renew()):
+                raise
+        self._headers = self._login.headers()
+        return self._retried(partial(self._send_once, send))
+
+    def _add_token(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
+        request.headers.update(self._headers)
+        return request
+
+    def _retried(self, call: Callable[[], _Result]) -> _Result:
+        is_transient = tenacity.retry_if_exception_type(_TransientError)
+        stop = tenacity.stop_after_attempt(_TRIES)
+        retrying = tenacity.Retrying(retry=is_transient, wait=tenacity.wait_exponential(0.5), stop=stop, reraise=True)
+        try:
+            return retrying(call)
+        except _TransientError as cause:
+            raise Unreachable(f"Cannot reach {self.address}: {cause}, after {_TRIES} tries.") from None
+
+    def _send_once(self, send: Callable[..., requests.Response]) -> requests.Response:
+        try:
+            response = send(timeout=_TIMEOUTS, allow_redirects=False, auth=self._add_token if self._headers else None)
+        except AuthenticationError:
+            raise self._not_authenticated("it refused the request") from None
+        except requests.RequestException as error:
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                advice = "Give its CA's file as --ca-cert."
+                raise Refused(f"The TLS certificate of {self.address} is not trusted. {advice}") from None
+            raise _TransientError(type(error).__name__) from None
+        if response.status_code in _WORTH_A_RETRY:
+            raise _TransientError(f"HTTP {response.status_code}")
+        if response.status_code in (401, 403) or response.is_redirect:
+            raise self._not_authenticated(f"HTTP {response.status_code}")
+        if response.ok and "text/html" in response.headers.get("Content-Type", ""):
+            raise self._not_authenticated("it sent a web page, such as a login form")
+        return response
+
+    def _not_authenticated(self, sign: str) -> LoginRejected:
+        advice = "The token may have expired; get a new one" if self._headers else "Set RAYBATCH_TOKEN"
+        return LoginRejected(f"Authentication failed at {self.address} ({sign}). {advice}, as from 'oc whoami -t'.")
+
 
 PAUSE_SECONDS = 30
 _AGENT_SECONDS = 180
@@ -30,12 +146,12 @@ _KILLED = (-9, -15, 137, 143)
 _LOST = ("JOB_SUPERVISOR_ACTOR_DIED", "JOB_SUPERVISOR_ACTOR_UNKNOWN_FAILURE")
 
 
-class Dashboard:
+class DashboardBackend:
     """Runs jobs through Ray's Jobs API. Each attempt at one is a Ray job of its own, named ID, ID-2 and so on."""
 
     deletes_only_stopped_jobs = True
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: DashboardConnection) -> None:
         self._connection = connection
 
     def gpu_count(self) -> int:
@@ -46,7 +162,7 @@ class Dashboard:
         """Keep a local copy of the package, and start the job's first attempt."""
         version = str(self._connection.get("/api/version").get("ray_version"))
         if package.steps:
-            versions.warn("Ray", version)
+            packages.warn_if_untested("Ray", version)
         # Ray drops an upload ten minutes after its job ends, and forgets all jobs with its head.
         folder = _local_folder(package.submission.id)
         folder.mkdir(mode=0o700, parents=True)
@@ -56,7 +172,7 @@ class Dashboard:
     def _start(self, submission: Submission, attempt: int, resubmissions: int, earlier: Row) -> None:
         """Submit one attempt. `earlier` is the runtime environment of the attempt before it."""
         folder = _local_folder(submission.id)
-        variables = environment(submission.env, earlier.get("env_vars"))
+        variables = environment_values(submission.env, earlier.get("env_vars"))
         runtime_env = {
             "working_dir": earlier.get("working_dir"),
             "env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(PAUSE_SECONDS)} | variables,
@@ -112,10 +228,10 @@ class Dashboard:
                 return record, None
         raise NoSuchJob(f"There is no job {job_id} at {self._connection.address}.")
 
-    def look(self, job_id: str) -> JobState:
+    def get_state(self, job_id: str) -> JobState:
         return _state_of(*self._latest(job_id))
 
-    def look_at_all(self) -> list[JobState]:
+    def list_states(self) -> list[JobState]:
         return [_state_of(*attempts[-1]) for attempts in self._attempts().values()]
 
     def logs(self, job_id: str) -> str:
@@ -162,8 +278,8 @@ def _state_of(record: Row, details: JobDetails | None) -> JobState:
     if state == "failed" and (code in _KILLED or details.error_type in _LOST):
         state = "evicted"
     message = None
-    if state == "failed" and code == AT_THE_BUDGET and not submission.is_script:
-        return at_the_budget(submission, details.message, resubmissions)
+    if state == "failed" and code == MAX_COST_EXIT_STATUS and not submission.is_script:
+        return paused_at_max_cost(submission, details.message, resubmissions)
     if state in ("pending", "failed", "evicted"):
         log = without_reports(details.message or "")
         lines = re.sub(r"(?s)^.*?Running entrypoint for job .*?\n", "", log).strip().splitlines()

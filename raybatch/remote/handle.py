@@ -13,9 +13,9 @@ from typing import TextIO
 import pyarrow as pa
 
 from raybatch import storage
-from raybatch.errors import AT_THE_BUDGET, JobFailed, Paused, RaybatchError, Refused, refusing
-from raybatch.output.results import latest_results, results
-from raybatch.output.status import counts_at, status
+from raybatch.errors import MAX_COST_EXIT_STATUS, JobFailed, Paused, RaybatchError, Refused, refusing
+from raybatch.output.reader import latest_results, results
+from raybatch.output.status import progress_at, status
 from raybatch.remote.backend import ACTIVE, Backend, JobState, LoginRejected, NoSuchJob, Unreachable
 from raybatch.runtime import progress
 from raybatch.runtime.console import messages, notice
@@ -86,7 +86,7 @@ class JobHandle:
 
     def status(self) -> JobStatus:
         """Return the job's present state and progress."""
-        return self._status(self._backend.look(self.id))
+        return self._status(self._backend.get_state(self.id))
 
     def _status(self, job_state: JobState, logs: str | None = None) -> JobStatus:
         """Return a state with the counts of rows, from the log while the job runs and otherwise from its output."""
@@ -94,9 +94,13 @@ class JobHandle:
         counts = None
         if not job.is_script and job_state.state != "pending":
             is_running = job_state.state == "running"
-            counts = None if is_running else counts_at(job.output)
+            counts = None if is_running else progress_at(job.output)
             logs = "" if counts else self._backend.logs(self.id) if logs is None else logs
-            counts = counts or progress.last_in(logs) or (counts_at(job.output) if is_running and not logs else None)
+            counts = (
+                counts
+                or progress.last_counts_in(logs)
+                or (progress_at(job.output) if is_running and not logs else None)
+            )
         total, done, failed, step = counts or (None, None, None, None)
         again = job_state.resubmissions
         return JobStatus(
@@ -142,8 +146,8 @@ class JobHandle:
         raise JobFailed(f"{self.id} ended before it was ready.")
 
     def _raise_unless_finished(self, job_state: JobState) -> None:
-        if job_state.exit_code == AT_THE_BUDGET and job_state.state == "paused":
-            raise Paused(f"{self.id}: {job_state.message}", AT_THE_BUDGET)
+        if job_state.exit_code == MAX_COST_EXIT_STATUS and job_state.state == "paused":
+            raise Paused(f"{self.id}: {job_state.message}", MAX_COST_EXIT_STATUS)
         if job_state.state == "paused":
             raise Paused(" ".join(filter(None, [f"{self.id} is paused.", job_state.message, "Resume it to go on."])))
         if job_state.state == "evicted":
@@ -161,7 +165,7 @@ class JobHandle:
         job_state = None
         while True:
             try:
-                job_state = self._backend.look(self.id)
+                job_state = self._backend.get_state(self.id)
                 yield job_state, self._backend.logs(self.id)
                 answered = time.monotonic()
                 if job_state.state == "evicted" and job_state.resubmissions < job_state.submission.max_resubmissions:
@@ -182,7 +186,7 @@ class JobHandle:
 
     def results(self, *, partial: bool = False) -> pa.Table:
         """Return a job's output, read from shared storage. `partial` allows the rows of an unfinished one."""
-        job_state = self._backend.look(self.id)
+        job_state = self._backend.get_state(self.id)
         if job_state.submission.is_script:
             raise Refused(f"{self.id} is a script. Name the file that it wrote.")
         if job_state.state != "finished" and not partial:
@@ -192,7 +196,7 @@ class JobHandle:
 
     def read(self, name: str) -> bytes:
         """Return the bytes of a file that a script wrote below RAYBATCH_OUTPUT."""
-        url = f"{self._backend.look(self.id).submission.output.rstrip('/')}/{name}"
+        url = f"{self._backend.get_state(self.id).submission.output.rstrip('/')}/{name}"
         fs, path = storage.locate(url)
         with refusing(f"Cannot read {url} from here"):
             return storage.read(fs, path)
@@ -204,9 +208,9 @@ class JobHandle:
         """
         deadline = time.monotonic() + _MAX_PAUSE_SECONDS
         with stopping(self.id):
-            if self._backend.look(self.id).state in ACTIVE:
+            if self._backend.get_state(self.id).state in ACTIVE:
                 self._backend.pause(self.id)
-        while (job_state := self._backend.look(self.id)).state in ACTIVE:
+        while (job_state := self._backend.get_state(self.id)).state in ACTIVE:
             if time.monotonic() > deadline:
                 raise JobFailed(f"{self.id} was asked to stop, and is still {job_state.state}. {_STILL_HELD}")
             time.sleep(0.5)
@@ -214,7 +218,7 @@ class JobHandle:
 
     def resume(self) -> "JobHandle":
         """Go on with a job that is paused, evicted or failed. For any other, this does nothing."""
-        if self._backend.look(self.id).state not in (*ACTIVE, "finished"):
+        if self._backend.get_state(self.id).state not in (*ACTIVE, "finished"):
             with messages(verbose=False):
                 self._backend.resume(self.id)
         return self

@@ -7,10 +7,10 @@ import sys
 import types
 from typing import Any
 
+from raybatch.datatypes import Fields
 from raybatch.errors import Refused
-from raybatch.records import Fields
-from raybatch.user_code.code_digest import referred_to
-from raybatch.user_code.hooks import Code
+from raybatch.user_code.code_digest import referenced_variables
+from raybatch.user_code.loading import Code
 
 _Definition = ast.FunctionDef | ast.Lambda
 
@@ -78,7 +78,7 @@ class _Writer:
         except SyntaxError as error:
             raise Refused(f"{name} cannot travel as source: {error.msg}. Use a hooks file.") from None
 
-        used = referred_to(function)
+        used = referenced_variables(function)
         for other, value in used.items():
             self.bind(other, value, name)
         for attribute in ast.walk(node):  # xml.etree works only after an import of its own

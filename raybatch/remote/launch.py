@@ -11,8 +11,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-PRIVATE = "_raybatch"
-INSTRUCTIONS = f"{PRIVATE}/instructions.json"
+PRIVATE_FOLDER = "_raybatch"
+INSTRUCTIONS = f"{PRIVATE_FOLDER}/instructions.json"
 ENTRYPOINT = "python -m raybatch.remote.launch"
 PYTHON_VERSIONS = ("3.11", "3.12")
 _PACKAGES = (
@@ -31,7 +31,7 @@ _PACKAGES = (
 )
 
 
-def mismatch(python: str) -> str:
+def python_mismatch(python: str) -> str:
     """Return why a job cannot run under this Python, or "". An untested Ray only gets a warning, later on."""
     if python in PYTHON_VERSIONS:
         return ""
@@ -62,7 +62,7 @@ def _run_job(instructions: dict[str, Any]) -> int:
     from raybatch.column_types import schema_from_text
     from raybatch.job.fields import load_job
     from raybatch.runtime.console import exit_status
-    from raybatch.runtime.progress import Watcher, write_to_log
+    from raybatch.runtime.progress import ProgressReporter, write_to_log
     from raybatch.steps.run import run_any
 
     job = instructions["job"] | {"output": instructions["output"]}
@@ -71,14 +71,14 @@ def _run_job(instructions: dict[str, Any]) -> int:
             step["output_schema"] = schema_from_text(schema)
 
     def run() -> None:
-        run_any(load_job(job), overwrite_token=instructions["id"], watch=Watcher(write_to_log))
+        run_any(load_job(job), overwrite_token=instructions["id"], watch=ProgressReporter(write_to_log))
 
     return exit_status(run)
 
 
 def _serve(fields: dict[str, Any]) -> int:
     from raybatch.runtime.console import exit_status
-    from raybatch.server.main import serve
+    from raybatch.server.app import serve
 
     return exit_status(lambda: serve(**fields))
 
@@ -89,8 +89,8 @@ def _has_started_before(instructions: dict[str, Any]) -> bool:
 
     fs, path = storage.locate(instructions["output"])
     marker = f"{path}/.started-{hashlib.sha256(instructions['id'].encode()).hexdigest()[:12]}"
-    with storage.outlasting_outages():
-        if storage.look(fs, marker):
+    with storage.job_retries():
+        if storage.stat(fs, marker):
             return True
         storage.replace(fs, marker, b"")
     return False
@@ -102,7 +102,7 @@ def main() -> int:
     if fields := instructions.get("job") or instructions.get("server"):
         python = f"{sys.version_info[0]}.{sys.version_info[1]}"
         lacks = (_missing(fields | step | instructions) for step in fields.get("steps") or [{}])
-        if problem := mismatch(python) or next(filter(None, lacks), ""):
+        if problem := python_mismatch(python) or next(filter(None, lacks), ""):
             print(problem, file=sys.stderr)
             return 2
         return _run_job(instructions) if "job" in instructions else _serve(fields)

@@ -5,14 +5,14 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
-from raybatch.job.fields import Group, flag
-from raybatch.records import Fields
-from raybatch.sizing.worker_spec import QUANTITY, WorkerSpec
+from raybatch.datatypes import Fields
+from raybatch.job.fields import FieldGroup, flag
+from raybatch.sizing.options import QUANTITY, WorkerSpec
 
 OneOrMore = Annotated[list[str], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)]
 
 
-class Options(Group):
+class SubmitOptions(FieldGroup):
     """What is sent with a submission, and the resources of a script."""
 
     working_dir: Path | None = flag(None, "The folder that travels; by default that of the file given.")

@@ -8,28 +8,30 @@ import os
 import re
 import uuid
 import zipfile
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+
+from pathspec import GitIgnoreSpec
 
 import raybatch
 from raybatch import models
 from raybatch.column_types import declared_schema, schema_to_text
+from raybatch.datatypes import Fields
 from raybatch.errors import NoRows, Refused, refusing
-from raybatch.inputs.finding import find
-from raybatch.inputs.listing import Reading
-from raybatch.job.fields import FREE_FORM_FIELDS, HOOK_FIELDS, Job, load_job, taken, validated
+from raybatch.inputs.file_discovery import find
+from raybatch.inputs.listing import ReadOptions
+from raybatch.job.fields import FREE_FORM_FIELDS, HOOK_FIELDS, Job, load_job, pop_fields, validate_fields
 from raybatch.job.files import CLUSTER_KEYS, is_job_file
-from raybatch.records import Fields
 from raybatch.remote import hook_source
-from raybatch.remote.launch import INSTRUCTIONS, PRIVATE
-from raybatch.remote.options import Options
-from raybatch.remote.working_folder import travelling_files
+from raybatch.remote.launch import INSTRUCTIONS, PRIVATE_FOLDER
+from raybatch.remote.options import SubmitOptions
 from raybatch.request.template import Template
 from raybatch.runtime.credentials import credentials_in, is_secret, scrub_urls
 from raybatch.server.options import ServeOptions
-from raybatch.sizing.worker_spec import bytes_in, lacks_a_unit
-from raybatch.steps.definition import OF_THE_WHOLE_JOB, in_step, steps_of
-from raybatch.user_code.answer_model import ModelSchema
+from raybatch.sizing.options import bytes_in, lacks_a_unit
+from raybatch.steps.definition import WHOLE_JOB_FIELDS, in_step, steps_of
+from raybatch.user_code.pydantic_schema import ModelSchema
 
 log = logging.getLogger(__name__)
 
@@ -65,12 +67,12 @@ def pack(source: str | None, fields: Fields, is_server: bool = False) -> Package
 
     `source` is a job file, an input or a script. `fields` holds those of a job or a server, and the Options.
     """
-    options = validated(Options, taken(Options, fields))
+    options = validate_fields(SubmitOptions, pop_fields(SubmitOptions, fields))
     is_script = bool(source and source.lower().endswith(".py"))
     home = Path(source).expanduser().parent if source and (is_script or is_job_file(source)) else Path()
     root = (options.working_dir or home).expanduser().resolve()
     job_id = _new_id()
-    environment(options.env)
+    environment_values(options.env)
 
     own: dict[str, Path | bytes] = {}
     if source and is_script:
@@ -82,7 +84,7 @@ def pack(source: str | None, fields: Fields, is_server: bool = False) -> Package
         if unusable := options.model_fields_set & {"args", "cpus", "gpus", "memory"}:
             raise Refused(f"{min(unusable)} is for a script. A job asks through concurrency and tensor_parallel_size.")
         if is_server:
-            server = validated(ServeOptions, {"host": "0.0.0.0"} | fields, also_known=Options.model_fields)
+            server = validate_fields(ServeOptions, {"host": "0.0.0.0"} | fields, also_known=SubmitOptions.model_fields)
             if not os.path.isabs(server.data_dir):
                 raise Refused("data_dir must be an absolute path on the cluster, best on a volume.")
             job = Job.without_files(server)
@@ -91,7 +93,7 @@ def pack(source: str | None, fields: Fields, is_server: bool = False) -> Package
             instructions = {"server": server.model_dump(exclude_unset=True)}
         else:
             job = load_job(
-                fields | ({"input": source} if source else {}), also_known=[*Options.model_fields, *CLUSTER_KEYS]
+                fields | ({"input": source} if source else {}), also_known=[*SubmitOptions.model_fields, *CLUSTER_KEYS]
             )
             steps = steps_of(job) if job.steps else [job]
             output = job.output
@@ -103,7 +105,7 @@ def pack(source: str | None, fields: Fields, is_server: bool = False) -> Package
 
     written = [output, *(os.path.abspath(step.cache) for step in steps if step.cache)]
     results = [f"/{Path(each).relative_to(root)}" for each in written if Path(each).is_relative_to(root)]
-    user_files = travelling_files(root, options.include, [*options.exclude, *results, "/raybatch/"])
+    user_files = files_to_send(root, options.include, [*options.exclude, *results, "/raybatch/"])
     package = Path(raybatch.__file__).parent
     sources = sorted(path for path in package.rglob("*") if path.suffix in (".py", ".html", ".js", ".css"))
     own |= {f"raybatch/{path.relative_to(package).as_posix()}": path for path in sources}
@@ -127,9 +129,9 @@ def _refuse_secrets(job: Job) -> None:
         raise Refused(f"The output's URL holds a password or a query. {advice}")
 
 
-def stand_in(fields: Fields) -> Package:
+def placeholder_package(fields: Fields) -> Package:
     """Return a package without files, to check a project before there is a job. Its output may be empty."""
-    options = validated(Options, taken(Options, fields))
+    options = validate_fields(SubmitOptions, pop_fields(SubmitOptions, fields))
     output = str(fields.pop("output", ""))
     job = load_job({"input": "input", "output": "output", "model": "model"} | fields)
     if "model" not in fields:  # so there is no size to look up
@@ -141,13 +143,13 @@ def _new_id() -> str:
     return f"raybatch-{uuid.uuid4().hex[:10]}"
 
 
-def _submission(job_id: str, name: str, output: str, is_script: bool, options: Options) -> Submission:
+def _submission(job_id: str, name: str, output: str, is_script: bool, options: SubmitOptions) -> Submission:
     resources = {"num_cpus": options.cpus, "num_gpus": options.gpus, "memory": _bytes(options.memory)}
     requirements = _requirements(options.requirements)
     return Submission(job_id, name, output, is_script, requirements, options.env, resources, options.max_resubmissions)
 
 
-def environment(names: list[str], earlier: dict[str, str] | None = None) -> dict[str, str]:
+def environment_values(names: list[str], earlier: dict[str, str] | None = None) -> dict[str, str]:
     """Return the values of these variables, from this process or else from an `earlier` attempt."""
     known = (earlier or {}) | dict(os.environ)
     for name in names:
@@ -157,7 +159,7 @@ def environment(names: list[str], earlier: dict[str, str] | None = None) -> dict
 
 
 def _script_instructions(
-    script: Path, root: Path, options: Options, fields: Fields, files: dict[str, Path | bytes]
+    script: Path, root: Path, options: SubmitOptions, fields: Fields, files: dict[str, Path | bytes]
 ) -> Fields:
     """Add a script to `files`, and return the instructions that run it."""
     if fields:
@@ -175,15 +177,17 @@ def _job_instructions(job: Job, steps: list[Job], root: Path, files: dict[str, P
     Each step is given all of its own fields.
     """
     if job.steps:
-        fields = job.model_dump(exclude_unset=True, include={*OF_THE_WHOLE_JOB, "where"} - {"steps", "output"})
+        fields = job.model_dump(exclude_unset=True, include={*WHOLE_JOB_FIELDS, "where"} - {"steps", "output"})
         fields["steps"] = []
         homes = [(step.model, step.lora, step.predictor) for step in steps]
         for step, home in zip(steps, homes, strict=True):
             with in_step(step.name):  # steps that share a model must find it at one path
-                own = _step_fields(step, root, files, f"{PRIVATE}/{homes.index(home)}", f"{PRIVATE}/step-{step.name}")
-            fields["steps"].append({name: value for name, value in own.items() if name not in OF_THE_WHOLE_JOB})
+                own = _step_fields(
+                    step, root, files, f"{PRIVATE_FOLDER}/{homes.index(home)}", f"{PRIVATE_FOLDER}/step-{step.name}"
+                )
+            fields["steps"].append({name: value for name, value in own.items() if name not in WHOLE_JOB_FIELDS})
     else:
-        fields = _step_fields(job, root, files, PRIVATE, PRIVATE)
+        fields = _step_fields(job, root, files, PRIVATE_FOLDER, PRIVATE_FOLDER)
     fields["input"] = job.input if "://" in job.input else _add_input(job, files)
     schemas = [step.output_schema and schema_to_text(declared_schema(step.output_schema)) for step in steps]
     return {"job": fields, "schemas": schemas}
@@ -203,9 +207,9 @@ def _step_fields(job: Job, root: Path, files: dict[str, Path | bytes], for_model
             "Submit a script that runs the job, or give its model_json_schema() to go without them."
         )
     if job.where and not job.name:  # which in a step may name others
-        from raybatch.inputs.condition import parsed
+        from raybatch.inputs.sql_condition import parse_expression
 
-        parsed(job.where)
+        parse_expression(job.where)
     fields = job.model_dump(exclude_unset=True, exclude={*HOOK_FIELDS, "output", "output_schema", "predictor"})
     if functions := {name: getattr(job, name) for name in HOOK_FIELDS if getattr(job, name)}:
         if job.hooks:
@@ -261,9 +265,9 @@ def _add_hooks_file(path: Path, root: Path, files: dict[str, Path | bytes], home
 def _add_input(job: Job, files: dict[str, Path | bytes]) -> str:
     """Add a local input to `files` unless it is too large, and return its path on the cluster."""
     source = job.input
-    home = f"{PRIVATE}/input"
+    home = f"{PRIVATE_FOLDER}/input"
     try:
-        listing, found = find(source, Reading.of(job))
+        listing, found = find(source, ReadOptions.of(job))
     except Refused as error:
         if os.path.isabs(source) and not (os.path.exists(source) or glob.glob(source, recursive=True)):
             log.warning("The input %s is not here, so it is taken for a path on the cluster.", source)
@@ -314,3 +318,71 @@ def _zipped(files: dict[str, Path | bytes]) -> bytes:
         for name, content in files.items():
             archive.write(content, name) if isinstance(content, Path) else archive.writestr(name, content)
     return buffer.getvalue()
+
+
+LARGE_FILE_BYTES = 10 << 20
+_MAX_FILES = 100_000
+_NEVER = (".git", "__pycache__", "node_modules", ".ipynb_checkpoints")
+_SIGNS_OF_AN_ENVIRONMENT = ("pyvenv.cfg", "conda-meta")
+_WEIGHTS = (".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".onnx", ".gguf")
+
+
+def files_to_send(root: Path, include: Sequence[str], exclude: Sequence[str]) -> dict[str, Path]:
+    """Return the files to send, by their names within `root`.
+
+    Both lists hold .gitignore patterns, and `include` wins.
+    """
+    if not root.is_dir():
+        raise Refused(f"The working folder {root} does not exist.")
+    included, excluded = GitIgnoreSpec.from_lines(include), GitIgnoreSpec.from_lines(exclude)
+    ignore_files: list[tuple[Path, GitIgnoreSpec]] = []
+    files = {}
+    left_out = []
+    seen = 0
+    for current, folders, names in os.walk(root, onerror=_warn_unlisted):
+        folder = Path(current)
+        folders[:] = sorted(name for name in folders if _should_enter(folder / name, root, include, excluded))
+        if ".gitignore" in names:
+            lines = (folder / ".gitignore").read_text("utf-8-sig", errors="replace").splitlines()
+            ignore_files.append((folder, GitIgnoreSpec.from_lines(lines)))
+        if (seen := seen + len(names)) > _MAX_FILES:
+            raise Refused(f"{root} holds more than {_MAX_FILES:,} files. Choose another --working-dir, or --exclude.")
+        for path in (folder / name for name in sorted(names) if (folder / name).is_file()):
+            name = path.relative_to(root).as_posix()
+            if included.match_file(name):
+                files[name] = path
+            elif excluded.match_file(name) or "/." in f"/{name}" or path.suffix == ".ipynb":
+                continue  # hidden files hold secrets, and notebooks hold outputs
+            elif path.suffix == ".py" or not (_is_large_or_weights(path) or _is_ignored(path, ignore_files)):
+                files[name] = path
+            else:
+                left_out.append(name)
+    for pattern in include:
+        if not any(GitIgnoreSpec.from_lines([pattern]).match_files(files)):
+            raise Refused(f"--include '{pattern}' matches no file in {root}.")
+    if left_out:
+        more = f" and {len(left_out) - 5:,} more" if left_out[5:] else ""
+        log.warning(
+            "Large or git-ignored, and left behind unless you --include them: %s%s.", ", ".join(left_out[:5]), more
+        )
+    return files
+
+
+def _warn_unlisted(error: OSError) -> None:
+    log.warning("%s cannot be listed (%s), so its files do not travel.", error.filename, error.strerror)
+
+
+def _should_enter(folder: Path, root: Path, include: Sequence[str], excluded: GitIgnoreSpec) -> bool:
+    if folder.name in _NEVER or any(os.path.exists(folder / sign) for sign in _SIGNS_OF_AN_ENVIRONMENT):
+        return False
+    if folder.name.startswith("."):
+        return any(folder.name in pattern for pattern in include)
+    return bool(include) or not excluded.match_file(f"{folder.relative_to(root).as_posix()}/")
+
+
+def _is_large_or_weights(path: Path) -> bool:
+    return path.suffix.lower() in _WEIGHTS or path.stat().st_size > LARGE_FILE_BYTES
+
+
+def _is_ignored(path: Path, ignore_files: list[tuple[Path, GitIgnoreSpec]]) -> bool:
+    return any(path.is_relative_to(base) and spec.match_file(path.relative_to(base)) for base, spec in ignore_files)

@@ -1,5 +1,9 @@
-"""Constrained output, in vLLM's spelling: `structured_outputs`, with a JSON schema kept as text."""
+"""Structured output: checks a constraint, converts it for each engine, and checks an answer against it.
 
+A constraint has vLLM's spelling, `structured_outputs`, with a JSON schema kept as text.
+"""
+
+import datetime
 import functools
 import importlib.util
 import json
@@ -13,10 +17,84 @@ import pyarrow as pa
 import referencing
 
 from raybatch.column_types import MAX_TYPED_NESTING, json_field
-from raybatch.errors import RowError, blaming_the_row, describe
-from raybatch.records import Row, without_nulls
-from raybatch.request.matching import Matcher, grammar_matcher, regex_matcher
-from raybatch.request.string_formats import FORMAT_CHECKER
+from raybatch.datatypes import Row, without_nulls
+from raybatch.errors import RowError, as_row_error, describe
+
+_TIME = r"([01]\d|2[0-3]):[0-5]\d:([0-5]\d|60)(\.\d+)?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"  # RFC 3339
+_LABEL = r"[a-z\d]([a-z\d-]{0,61}[a-z\d])?"
+_HOSTNAME = rf"(?=.{{1,253}}\Z){_LABEL}(\.{_LABEL})*"
+_ATOM = r"[\w!#$%&'*+/=?^`{|}~-]+"
+_SCHEME = r"[a-z][a-z\d+.-]*:"
+_URI_TEXT = r"([\w.~:/?#\[\]@!$&'()*+,;=-]|%[\da-f]{2})*"
+_IRI_TEXT = r'[^\s<>"\\^`{|}]*'
+_FORMAT_PATTERNS = {
+    "time": _TIME,
+    "duration": r"P(\d+W|(?=.)(\d+Y)?(\d+M)?(\d+D)?(T(?=.)(\d+H)?(\d+M)?(\d+(\.\d+)?S)?)?)",
+    "hostname": _HOSTNAME,
+    "email": rf'({_ATOM}(\.{_ATOM})*|"[^\n]*")@({_HOSTNAME}|\[[\w:.]+])',
+    "uri": _SCHEME + _URI_TEXT,
+    "uri-reference": _URI_TEXT,
+    "iri": _SCHEME + _IRI_TEXT,
+    "iri-reference": _IRI_TEXT,
+    "json-pointer": r"(/([^/~]|~[01])*)*",
+}
+
+
+def _matches_format(pattern: str, value: object) -> bool:
+    """True if a value matches a format's pattern. A format says nothing of a value that is no string."""
+    return not isinstance(value, str) or bool(re.fullmatch(pattern, value, re.IGNORECASE | re.ASCII))
+
+
+def _is_date_time(value: object) -> bool:
+    if not isinstance(value, str):
+        return True
+    return _matches_format(rf"\d{{4}}-\d\d-\d\dT{_TIME}", value) and bool(datetime.date.fromisoformat(value[:10]))
+
+
+# jsonschema skips several of the usual string formats unless further packages are installed.
+FORMAT_CHECKER = jsonschema.FormatChecker()
+FORMAT_CHECKER.checks("date-time", raises=ValueError)(_is_date_time)
+for _name, _pattern in _FORMAT_PATTERNS.items():
+    FORMAT_CHECKER.checks(_name)(functools.partial(_matches_format, _pattern))
+
+Matcher = Callable[[str], bool]
+
+
+@functools.lru_cache(256)
+def regex_matcher(pattern: str) -> Matcher:
+    """Return a function that says whether a whole text matches a regex, which a server may have ignored.
+
+    Pydantic's engine is Rust's, whose syntax llguidance has too, and which takes linear time.
+    """
+    from pydantic_core import SchemaError, SchemaValidator, core_schema
+
+    try:
+        return SchemaValidator(core_schema.str_schema(pattern=rf"\A(?:{pattern})\z")).isinstance_python
+    except SchemaError:  # as for a lookahead, which some servers take
+        try:
+            compiled = re.compile(pattern)
+        except re.error as error:
+            raise RowError(f"The regex is not valid: {error}.") from None
+        return lambda text: bool(compiled.fullmatch(text))
+
+
+@functools.lru_cache(256)
+def grammar_matcher(grammar: str) -> Matcher | None:
+    """Return a function that says whether a whole text matches a grammar in llguidance's form.
+
+    None if that needs a model's own tokenizer, as for a special token.
+    """
+    from llguidance import LLMatcher, LLTokenizer
+
+    tokenizer = LLTokenizer("byte")
+    start = LLMatcher(tokenizer, grammar, log_level=0)
+
+    def matches(text: str) -> bool:
+        matcher = start.deep_copy()
+        return bool(matcher.consume_tokens(tokenizer.tokenize_str(text)) and matcher.is_accepting())
+
+    return None if start.is_error() else matches
+
 
 MAX_SCHEMA_CHARACTERS = 100_000
 _KINDS = ("json", "json_object", "choice", "regex", "grammar")
@@ -56,7 +134,7 @@ def normalise(given: object) -> Row:
 
 
 @functools.lru_cache(256)
-@blaming_the_row("The JSON schema cannot be read")
+@as_row_error("The JSON schema cannot be read")
 def _validator(text: str) -> Any:
     """Check a JSON schema, and return its validator."""
     if len(text) > MAX_SCHEMA_CHARACTERS:
@@ -111,7 +189,7 @@ def has_keys_in_branches(schema: Row) -> bool:
     return "allOf" in schema or ("properties" in schema and bool(schema.keys() & {"anyOf", "oneOf"}))
 
 
-def moved(schema: Row, place: str) -> Row:
+def relocate_schema(schema: Row, place: str) -> Row:
     """Return a copy of a schema whose references hold once it lies at `place` in another schema."""
     made: Row = json.loads(normalise({"json": schema})["json"])
     for each in _schemas_in(made):
@@ -120,7 +198,7 @@ def moved(schema: Row, place: str) -> Row:
     return made
 
 
-def for_a_server(constraint: Row) -> Row:
+def body_fields(constraint: Row) -> Row:
     """Return a constraint as the fields of a request's body. OpenAI has none for choices, so those keep vLLM's."""
     if "json_object" in constraint:
         return {"response_format": {"type": "json_object"}}
@@ -142,7 +220,7 @@ def for_a_server(constraint: Row) -> Row:
     return {"response_format": {"type": "json_schema", "json_schema": named}}
 
 
-def asked_in(params: Row) -> Row | None:
+def constraint_in(params: Row) -> Row | None:
     """Return the constraint among sampling settings. An endpoint also gets older names, such as guided_regex."""
     if "structured_outputs" in params or params.keys().isdisjoint(_OLDER_NAMES):
         return params.get("structured_outputs")

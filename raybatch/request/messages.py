@@ -1,12 +1,13 @@
-"""A conversation in one shape, OpenAI's, whichever way a row wrote it."""
+"""Converts a row's conversation to OpenAI's chat messages, and formats a request for people to read."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from raybatch.column_types import as_text
+from raybatch.column_types import as_text, to_json
+from raybatch.datatypes import Request, Row, without_nulls
 from raybatch.errors import RowError
-from raybatch.records import Row, without_nulls
 from raybatch.request import images
 
 # Fields of a chat request's body that vLLM's server hands to the chat template.
@@ -85,7 +86,7 @@ def is_image(part: object) -> bool:
     return isinstance(part, dict) and part.get("type") == "image_url"
 
 
-def image_slots(messages: list[Row] | None) -> Iterator[Row]:
+def image_entries(messages: list[Row] | None) -> Iterator[Row]:
     """Yield, for each image, the object whose `url` holds it."""
     for message in messages or ():
         if isinstance(content := message.get("content"), list):
@@ -102,3 +103,34 @@ def images_within(value: object) -> Iterator[str | bytes]:
     if isinstance(value, list):
         for inner in value:
             yield from images_within(inner)
+
+
+_QUERY = re.compile(r"(: https?://[^\s?]+)\?\S+$", re.MULTILINE)
+
+
+def format_request(request: Request) -> str:
+    """Return a request as readable text, without its images, whose bytes are large and whose URLs may be signed."""
+    if request.messages is None:
+        return request.prompt or "\n".join(map(_format_input, request.inputs or ()))
+    lines = [f"{name}: {_format_value(value)}" for name, value in request.template_kwargs.items()]
+    for message in request.messages:
+        parts = [*parts_of(message.get("content") or []), *message.get("tool_calls", ())]
+        lines.append(f"{message['role']}: " + "\n".join(map(_format_part, parts)))
+    return "\n".join(lines)
+
+
+def _format_part(part: object) -> str:
+    return "[image]" if is_image(part) else _format_value(part.get("text", part) if isinstance(part, dict) else part)
+
+
+def _format_input(given: object) -> str:
+    if not isinstance(given, dict):
+        return _format_value(given)
+    lines = (f"{name}: {'[image]' if name == 'image' else _format_value(value)}" for name, value in given.items())
+    return _QUERY.sub(r"\1", "\n".join(lines))
+
+
+def _format_value(value: object) -> str:
+    if isinstance(value, bytes):
+        return f"[{len(value):,} bytes]"
+    return value if isinstance(value, str) else to_json(value).decode()

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from raybatch.models.parsers import Reasoning
-from raybatch.records import Answer, OnText, Request
+from raybatch.datatypes import Answer, OnText, Request
+from raybatch.models.chat_templates import ReasoningFormat
 
 TAIL_TOKENS = 16  # of a prompt, which show whether its template has begun or ended the reasoning
 _FINAL = "<|channel|>final<|message|>"
@@ -12,7 +12,7 @@ _TYPED = " <|constrain|>json"
 
 
 @dataclass(frozen=True)
-class Thinking:
+class ReasoningSplitter:
     """Separates the reasoning from the answers to one request."""
 
     start: str
@@ -21,7 +21,9 @@ class Thinking:
     is_expected: bool = False  # and so a constraint waits for its end
 
     @classmethod
-    def of(cls, reasoning: Reasoning | None, request: Request, prompt_tail: Callable[[], str]) -> "Thinking | None":
+    def of(
+        cls, reasoning: ReasoningFormat | None, request: Request, prompt_tail: Callable[[], str]
+    ) -> "ReasoningSplitter | None":
         """Return the splitter for a request, or None where the whole text is the answer."""
         if reasoning is None or request.messages is None:
             return None
@@ -52,7 +54,7 @@ class Thinking:
         answer.text = self._canonical(answer.text)
         if self.is_present_in(answer):
             reasoning, _, text = answer.text.lstrip().removeprefix(self.start).partition(self.end)
-            set_apart(answer, reasoning, text)
+            set_reasoning_and_text(answer, reasoning, text)
         return answer
 
     def streaming(self, on_text: OnText) -> OnText:
@@ -92,7 +94,7 @@ class Thinking:
         ).strip(), rest.lstrip()
 
 
-def set_apart(answer: Answer, reasoning: str | None, text: str | None) -> None:
+def set_reasoning_and_text(answer: Answer, reasoning: str | None, text: str | None) -> None:
     """Set an answer's reasoning and its text, without the blank space between them."""
     answer.reasoning = (reasoning or "").strip() or None
     answer.text = (text or "").lstrip()

@@ -1,11 +1,11 @@
-"""Sampling settings in one spelling, vLLM's, whichever way a row or a job wrote them."""
+"""Checks sampling settings and gives them vLLM's spelling, seeds requests, and applies stop strings."""
 
 import hashlib
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
+from raybatch.datatypes import Request, Row
 from raybatch.errors import Refused, RowError, suggest
-from raybatch.records import Request, Row
 from raybatch.request import constraints, scores
 
 DEFAULT_MAX_TOKENS = 512
@@ -101,7 +101,7 @@ def is_greedy(request: Request) -> bool:
     return request.sampling.get("temperature") == 0 or request.inputs is not None
 
 
-def is_determined(request: Request) -> bool:
+def is_deterministic(request: Request) -> bool:
     """True if chance has no part in the answer."""
     return is_greedy(request) or request.sampling.get("seed", -1) != -1  # to vLLM, -1 is no seed
 
@@ -122,9 +122,27 @@ def check_names(engine: str, params: Row, understood: Collection[str]) -> None:
             raise RowError(f"The {engine} engine cannot honour the sampling setting '{name}'.{advice}")
 
 
-def for_the_job(check: Callable[[Row], _Checked], params: Row) -> _Checked:
+def check_for_job(check: Callable[[Row], _Checked], params: Row) -> _Checked:
     """Apply a row's check to the job's defaults, where a mistake would fail every row."""
     try:
         return check(params)
     except RowError as error:
         raise Refused(str(error)) from None
+
+
+def stop_strings(params: Row) -> list[str]:
+    """Return the stop strings among sampling settings."""
+    stop = params.get("stop", [])
+    return [stop] if isinstance(stop, str) else list(stop)
+
+
+def cut_at_stop_string(tokens: list[int], params: Row, decode: Callable[[list[int]], str]) -> str | None:
+    """Return the answer's text up to its earliest stop string, or None if it has none."""
+    text = decode(tokens)
+    # A stop string that ended within min_tokens does not count.
+    settled = len(decode(tokens[: params["min_tokens"]])) if params.get("min_tokens") else 0
+    found = [(text.find(stop, max(0, settled - len(stop) + 1)), stop) for stop in stop_strings(params)]
+    if not (hits := [hit for hit in found if hit[0] >= 0]):
+        return None
+    start, stop = min(hits)
+    return text[: start + (len(stop) if params.get("include_stop_str_in_output") else 0)]

@@ -6,8 +6,8 @@ An engine finds the log probabilities. All else is here, so that the engines can
 import math
 from collections.abc import Sequence
 
+from raybatch.datatypes import Answer, Result, Row
 from raybatch.errors import RowError
-from raybatch.records import Answer, Result, Row
 
 SETTING = "scores"  # among a request's sampling settings, it holds the choices
 MAX_CHOICES = 256
@@ -20,7 +20,7 @@ _PROMPT_SETTINGS = ("truncate", "reasoning_effort")
 _GENERATION_SETTINGS = ("logprobs", "logit_bias", "structured_outputs", "tool_choice")
 
 
-def settings(params: Row, choices: list[str]) -> Row:
+def sampling_settings(params: Row, choices: list[str]) -> Row:
     """Return the sampling settings of a request for scores.
 
     Nothing is drawn, so those that shape a draw are dropped.

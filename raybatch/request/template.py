@@ -17,8 +17,8 @@ from jinja2.sandbox import SandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 from raybatch.column_types import as_text, to_json
+from raybatch.datatypes import Row
 from raybatch.errors import RowError, describe, refusing, suggest
-from raybatch.records import Row
 
 WHOLE_ROW = "row"
 _RESERVED_PREFIX = "_raybatch_"  # before the names that are moved out of a column's way
@@ -83,7 +83,7 @@ class _Row(dict[str, object]):
     """The variable `row`, in which row['my column'] finds a column as a bare name does."""
 
     def __missing__(self, name: object) -> object:
-        return self[column] if (column := spelled_as(str(name), self)) else _Missing(f"the row has no {name!r}")
+        return self[column] if (column := find_column(str(name), self)) else _Missing(f"the row has no {name!r}")
 
 
 def _printable(value: object, is_inner: bool = False) -> object:
@@ -231,7 +231,7 @@ def _compiled(source: str) -> jinja2.Template:
     return _ENVIRONMENT.from_string(_parsed(source))
 
 
-def spelled_as(name: str, columns: Collection[str]) -> str | None:
+def find_column(name: str, columns: Collection[str]) -> str | None:
     """Return the column of that name or, failing that, the only one that differs from it in letter case."""
     if name in columns:
         return name
@@ -244,7 +244,7 @@ def reference_to(column: str) -> str:
     return f"{{{{ {column if column.isidentifier() else f'{WHOLE_ROW}[{column!r}]'} }}}}"
 
 
-def advice_on_a_name(name: str, columns: Collection[str]) -> str:
+def suggest_column(name: str, columns: Collection[str]) -> str:
     """Return a "did you mean" sentence, in which a name that a template cannot say bare has its row[...]."""
     usual = suggest(name, columns)
     meant = next((each for each in columns if not each.isidentifier() and f"'{each}'" in usual), None)
@@ -305,7 +305,7 @@ class Template:
     def check_braces(self, columns: Collection[str]) -> None:
         """Raise RowError for a column's name in single braces, which the model would get in the place of its value."""
         for name, written in self.in_single_braces.items():
-            if column := spelled_as(name, columns):
+            if column := find_column(name, columns):
                 raise RowError(
                     f"The {self.name} has {written}, which is sent as it stands. Write {reference_to(column)} for the "
                     f"column's value, or {{% raw %}}{written}{{% endraw %}} for that very text."
@@ -313,7 +313,7 @@ class Template:
 
     def needs(self, columns: Collection[str]) -> list[str]:
         """Return the columns without which it fails. One that is named row takes the whole row's place."""
-        return sorted(self.required | (set() if spelled_as(WHOLE_ROW, columns) else self.printed_keys))
+        return sorted(self.required | (set() if find_column(WHOLE_ROW, columns) else self.printed_keys))
 
     def paths(self) -> Iterator[list[str | int]]:
         """Yield each path by which it reaches into a column, as in quiz.parsed.questions[0]."""
@@ -353,7 +353,7 @@ class Template:
         """Return the text for a row, or raise RowError."""
         values = {}
         for name, wanted in self._names.items():
-            if column := spelled_as(wanted, row):
+            if column := find_column(wanted, row):
                 values[name] = _template_value(row[column])
             elif wanted == WHOLE_ROW:
                 values[name] = _Row({column: _template_value(value, _InnerNull) for column, value in row.items()})
@@ -361,7 +361,9 @@ class Template:
             return _compiled(self._source).render(values)
         except Exception as error:
             used = {self._names[name]: value for name, value in values.items()}
-            used |= {key: _template_value(row[column]) for key in self.printed_keys if (column := spelled_as(key, row))}
+            used |= {
+                key: _template_value(row[column]) for key in self.printed_keys if (column := find_column(key, row))
+            }
             nulls = ", ".join(sorted(name for name, value in used.items() if isinstance(value, _Missing)))
             cause = f"{describe(error).partition(': ')[2]}{f' (null here: {nulls})' if nulls else ''}"
             raise RowError(f"The {self.name} template failed: {cause}.") from None

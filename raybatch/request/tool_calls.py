@@ -4,8 +4,8 @@ import json
 import re
 import uuid
 
+from raybatch.datatypes import Answer, Request, Row
 from raybatch.errors import RowError
-from raybatch.records import Answer, Request, Row
 from raybatch.request import constraints
 
 SETTINGS = ("tool_choice", "parallel_tool_calls")
@@ -13,7 +13,7 @@ PLAIN_PARSERS = ("hermes", "llama3_json", "granite", "granite4")  # vLLM's names
 _TAGGED = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
 
-def checked(tools: object) -> list[Row]:
+def normalise_tools(tools: object) -> list[Row]:
     """Check tool definitions, and return them in the chat route's shape. The responses route's has no inner object."""
     if not isinstance(tools, list):
         raise RowError("tools must be a list of function definitions.")
@@ -37,7 +37,7 @@ def is_forced(request: Request) -> bool:
     return request.sampling.get("tool_choice", "auto") not in ("auto", "none")
 
 
-def check(answer: Answer, request: Request) -> None:
+def check_answer(answer: Answer, request: Request) -> None:
     """Raise RowError if a server has ignored tool_choice, or the parameters of a strict function."""
     called = [call["name"] for call in answer.tool_calls or ()]
     if is_forced(request) and not called and answer.finish_reason != "length":
@@ -70,7 +70,7 @@ def sampling_for(request: Request) -> Row:
     calls = []
     for index, function in enumerate(functions):
         given = function.get("parameters") or {"type": "object", "additionalProperties": False}
-        arguments = constraints.moved(given, f"#/anyOf/{index}/properties/arguments")
+        arguments = constraints.relocate_schema(given, f"#/anyOf/{index}/properties/arguments")
         properties = {"name": {"const": function["name"]}, "arguments": arguments}
         calls.append({"type": "object", "properties": properties, "required": list(properties)})
     return params | {"structured_outputs": constraints.normalise({"json": {"anyOf": calls}})}

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from raybatch.records import Request
+from raybatch.datatypes import Request
 
 SETTING = "truncate"
 _MIN_VALUE_CHARACTERS = 32  # characters. A shorter one may as well be a word of the template
@@ -39,7 +39,7 @@ def _map_texts(request: Request, change: Callable[[str], str]) -> Request:
     return dataclasses.replace(request, messages=content(request.messages), prompt=content(request.prompt))
 
 
-class Cutter:
+class Truncator:
     """Cuts a request's longest values. Without `values`, each of the request's texts counts as one."""
 
     def __init__(self, request: Request) -> None:

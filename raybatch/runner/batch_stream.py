@@ -17,13 +17,13 @@ from numpy.typing import NDArray
 from ray.data import Dataset, ExecutionResources
 
 from raybatch import upstream
-from raybatch.errors import JobFailed, failure_within
+from raybatch.datatypes import Fields
+from raybatch.errors import JobFailed, job_failure_in
 from raybatch.inputs.source import Source
 from raybatch.output.positions import Positions
-from raybatch.pipeline.ordering import PACKETS_PER_REPLICA, WINDOW_BYTES
-from raybatch.pipeline.packets import pack
+from raybatch.pipeline.batch import pack
+from raybatch.pipeline.ordering import BATCHES_PER_REPLICA, WINDOW_BYTES
 from raybatch.pipeline.stages import TASK_OPTIONS
-from raybatch.records import Fields
 from raybatch.runner.reading import POSITIONS, RANK, ReadTask
 from raybatch.runtime import cluster
 
@@ -101,7 +101,7 @@ class BatchStream:
         context.execution_no_progress_timeout_s = -1  # a store may falter for long
         context.max_errored_blocks = 0
         context.execution_options.preserve_order = False
-        upstream.let_tasks_run_ahead(context, PACKETS_PER_REPLICA)
+        upstream.let_tasks_run_ahead(context, BATCHES_PER_REPLICA)
         upstream.make_stoppable(context)
         for bundle in stage(dataset).iter_internal_ref_bundles():
             yield from bundle.block_refs
@@ -151,7 +151,7 @@ class BatchStream:
 def _failure_of(error: BaseException) -> JobFailed:
     text = re.sub(r"\x1b\[[0-9;]*m", "", f"{error}\n{error.__cause__ or ''}").strip()
     last_line = text.splitlines()[-1] if text else ""
-    return failure_within(text) or ReadersLost(
+    return job_failure_in(text) or ReadersLost(
         f"A worker kept dying or could not start ({type(error).__name__}: {last_line[:400]}). "
         "Its log is shown with --verbose."
     )

@@ -1,19 +1,176 @@
-"""max_cost, as the driver keeps to it. What an attempt spends is in its record before much more is spent."""
+"""Keeps a run to max_cost. An actor lets requests through while there is room, and the driver records their cost."""
 
+import asyncio
+import math
 import threading
 import time
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 import ray
 from ray.actor import ActorHandle
 
-from raybatch.errors import AT_THE_BUDGET, JobFailed, Paused, RaybatchError, Refused, describe
+from raybatch.datatypes import Request, Result, Usage, estimate_bytes
+from raybatch.errors import MAX_COST_EXIT_STATUS, JobFailed, Paused, RaybatchError, Refused, RowError, describe
 from raybatch.job.fields import Job
-from raybatch.output.attempts import Attempt
-from raybatch.records import Usage
-from raybatch.runner.meter import Meter, Spending
+from raybatch.output.status import Attempt
+from raybatch.request import messages, truncation
 from raybatch.runtime import cluster
-from raybatch.runtime.progress import money
+from raybatch.runtime.progress import format_cost
+
+_READ_SECONDS = 1
+_ALONE_SECONDS = 30  # after which a first request that has no answer gets company
+_UNRECORDED_SHARE = 0.01  # of the budget, which is the most that a kill can hide beside the requests in flight
+_IMAGE_TOKENS = 4000
+
+
+def most_used_by(request: Request) -> Usage:
+    """Return a bound on a request's tokens: one for each byte of its prompt, and max_tokens for each answer."""
+    text = sum(len(each.encode(errors="replace")) for each in truncation.texts_of(request))
+    images = sum(_IMAGE_TOKENS for _ in messages.image_entries(request.messages))
+    prompt = text + images + estimate_bytes(request.inputs) + estimate_bytes(request.template_kwargs)
+    return Usage(prompt, request.sampling.get("max_tokens", 0) * request.sampling.get("n", 1))
+
+
+@dataclass
+class _InFlight:
+    """One replica's open requests."""
+
+    count: int = 0
+    most_cost: float = 0.0
+
+
+@dataclass(frozen=True)
+class Spending:
+    """What the limiter has counted so far."""
+
+    usage: Usage = field(default_factory=Usage)
+    is_stopping: bool = False  # a request has been refused, and no more will be let through
+    is_idle: bool = True  # no request is in flight
+    lacks_usage: bool = False  # an answer came without its tokens
+
+
+class CostLimiter:
+    """The actor that all replicas ask before each request. `left` is the money for this attempt's tokens."""
+
+    def __init__(self, prices: list[float], left: float, budget: float, needs_usage: bool) -> None:
+        self._needs_usage = needs_usage
+        self._prices = prices
+        self._left = left
+        self._most_unrecorded = _UNRECORDED_SHARE * budget
+        self._usage = Usage()
+        self._answers = 0
+        self._spent = 0.0
+        self._recorded = 0.0
+        self._in_flight: defaultdict[str, _InFlight] = defaultdict(_InFlight)  # by replica
+        self._forgotten: set[str] = set()
+        self._lacks_usage = self._has_refused = self._is_closed = False
+        self._first_at = -math.inf
+        self._changed = asyncio.Condition()
+
+    def _under_way(self) -> int:
+        return sum(each.count for each in self._in_flight.values())
+
+    def _has_room(self) -> bool:
+        """True if one more request may start. The first goes alone, to show whether the server reports usage.
+
+        A request in flight counts at the most that it can cost, or at the mean so far if a server bills more.
+        """
+        most_cost = sum(each.most_cost for each in self._in_flight.values() if each.count)
+        if self._spent - self._recorded > self._most_unrecorded or self._spent + most_cost >= self._left:
+            return False
+        under_way = self._under_way()
+        if not self._answers:
+            self._first_at = self._first_at if under_way else time.monotonic()
+            return under_way <= (time.monotonic() - self._first_at) / _ALONE_SECONDS
+        return self._spent * (1 + under_way / self._answers) < self._left
+
+    def _is_used_up(self) -> bool:
+        return self._is_closed or self._lacks_usage or self._spent >= self._left
+
+    async def forget(self, replica: str) -> None:
+        """Stop counting the requests of a replica that has died or left the job."""
+        async with self._changed:
+            self._forgotten.add(replica)
+            self._in_flight.pop(replica, None)
+            self._changed.notify_all()
+
+    def _count(self, replica: str, change: int, most: Usage) -> None:
+        if replica not in self._forgotten:
+            requests = self._in_flight[replica]
+            requests.count += change
+            requests.most_cost += change * most.cost(self._prices)
+
+    async def enter(self, replica: str, most: Usage) -> bool:
+        """Wait until a request may start and return True, or return False once the budget is used up."""
+        async with self._changed:
+            await self._changed.wait_for(lambda: self._is_used_up() or self._has_room())
+            self._has_refused |= self._is_used_up()
+            if self._has_refused:
+                self._changed.notify_all()
+            else:
+                self._count(replica, 1, most)
+            return not self._has_refused
+
+    async def leave(self, replica: str, most: Usage, usage: Usage, is_answered: bool, has_usage: bool) -> None:
+        async with self._changed:
+            self._count(replica, -1, most)
+            self._usage += usage
+            self._spent = self._usage.cost(self._prices)
+            self._answers += is_answered or any(usage)
+            self._lacks_usage |= self._needs_usage and is_answered and not has_usage
+            self._changed.notify_all()
+
+    async def close(self) -> None:
+        async with self._changed:
+            self._is_closed = True
+            self._changed.notify_all()
+
+    def _is_worth_recording(self) -> bool:
+        return self._is_closed or self._spent - self._recorded > self._most_unrecorded / 2
+
+    async def read(self, left: float, recorded: Usage) -> Spending:
+        """Return the counts once there is enough to record, or after a second."""
+        async with self._changed:
+            self._left = left
+            self._recorded = recorded.cost(self._prices)
+            self._changed.notify_all()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_READ_SECONDS / (4 if self._has_refused else 1)):
+                    await self._changed.wait_for(self._is_worth_recording)
+            return Spending(self._usage, self._has_refused, not self._under_way(), self._lacks_usage)
+
+
+class CostLimiterClient:
+    """One replica's side of the limiter."""
+
+    def __init__(self, limiter: ActorHandle, replica: str) -> None:
+        self._limiter = limiter
+        self._replica = replica
+        self._entering = asyncio.Lock()
+
+    async def ask(self, ask: Callable[[Request], Awaitable[Result]], request: Request) -> Result:
+        """Ask once the budget has room for the request, and report what it cost."""
+        most = most_used_by(request)
+        async with self._entering:
+            if not await self._limiter.enter.remote(self._replica, most):
+                await asyncio.Event().wait()  # until the driver cancels the job
+        usage, result = Usage(), None
+        try:
+            result = await ask(request)
+            usage = result.usage
+            return result
+        except RowError as error:
+            usage = error.wasted or usage
+            raise
+        finally:
+            has_usage = bool(
+                result and result.prompt_tokens and (result.completion_tokens is not None or not result.answers)
+            )
+            self._limiter.leave.remote(self._replica, most, usage, result is not None, has_usage)
+
 
 _DELIVERY_PATIENCE_SECONDS = 10  # for answers that are paid for, whose replica may have been lost
 
@@ -48,10 +205,10 @@ class Budget:
     def is_used_up(self) -> bool:
         return self._left_for_tokens <= self.usage.cost(self._prices)
 
-    def meter(self) -> ActorHandle | None:
+    def cost_limiter(self) -> ActorHandle | None:
         """Return the actor that limits the requests, or None if only time has a price."""
         if any(self._prices or ()) and not self._meter:
-            kind = ray.remote(num_cpus=0, max_concurrency=100_000, **cluster.on_this_node())(Meter)
+            kind = ray.remote(num_cpus=0, max_concurrency=100_000, **cluster.on_this_node())(CostLimiter)
             self._meter = kind.remote(self._prices, self._left_for_tokens, self._most, self._needs_usage)
             self._recorder.start()
         return self._meter
@@ -94,9 +251,9 @@ class Budget:
             return kind("max_cost cannot be honoured: an answer came without its usage, so its cost is unknown.")
         spent = self._most - self._left_for_tokens + self.usage.cost(self._prices)
         return Paused(
-            f"Paused{done}: the job has cost {money(spent)}, and max_cost is {money(self._most)}. "
+            f"Paused{done}: the job has cost {format_cost(spent)}, and max_cost is {format_cost(self._most)}. "
             "Run it again with a higher --max-cost, and without --overwrite, to go on.",
-            AT_THE_BUDGET,
+            MAX_COST_EXIT_STATUS,
         )
 
     def close(self) -> None:

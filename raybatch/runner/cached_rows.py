@@ -1,33 +1,40 @@
 """The rows of a run that are in its cache: finding them before any engine starts, and finishing them without one."""
 
+import io
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import ray
 
+from raybatch import storage
 from raybatch.cache.entries import restore
-from raybatch.cache.keys import Keys
+from raybatch.cache.index_join import OtherSamples, requests_table
+from raybatch.cache.keys import KeyMaker, Namespace
 from raybatch.cache.lookup import Cache, CachedResults, Lookup
-from raybatch.cache.search import OtherSamples, asked_by
-from raybatch.inputs.carried import Carrying
+from raybatch.datatypes import Item, chunked, size_of_item
+from raybatch.inputs.passthrough import Projection
 from raybatch.inputs.source import Source
 from raybatch.job.fields import WINDOW_ROWS
-from raybatch.output.positions import Bitmap
-from raybatch.output.prompts import KEPT_PROMPTS
-from raybatch.pipeline import rows
-from raybatch.pipeline.packets import pack, unpack
-from raybatch.pipeline.recipe import Recipe
-from raybatch.records import Item, in_lots, size_of_item
+from raybatch.output import positions
+from raybatch.output.folder import RECORDS_FOLDER, OutputFolder
+from raybatch.output.part_log import PartLog
+from raybatch.output.positions import Bitmap, Positions
+from raybatch.output.records import RunRecord
+from raybatch.output.request_log import KEPT_PROMPTS
+from raybatch.pipeline import row_processing
+from raybatch.pipeline.batch import pack, unpack
+from raybatch.pipeline.resolved_job import ResolvedJob
 from raybatch.runner.batch_stream import BatchStream, task_options
-from raybatch.runner.ledger import Ledger
+from raybatch.runner.checkpoint import Checkpoint
 from raybatch.runner.reading import FilePipeline, ReadTask, items_of, read_tasks, with_header
-from raybatch.runner.reports import Finisher, Report, in_chunks
+from raybatch.runner.worker_reports import Finisher, Report, in_chunks
 from raybatch.runtime.parallel import local_tasks
-from raybatch.tasks.base import Task
-from raybatch.user_code.shipping import UserCode
+from raybatch.tasks import Task
+from raybatch.user_code.pickling import UserCode
 
 _READ_BYTES = 1 << 20
 _WAIT_SECONDS = 0.1
@@ -41,7 +48,7 @@ def _one_by_one(calls: list[Callable[[], _Keyed]]) -> Iterator[_Keyed]:
 
 def look_up_input(
     cache: Cache,
-    recipe: Recipe,
+    resolved: ResolvedJob,
     source: Source,
     done: Bitmap,
     folder: str,
@@ -50,8 +57,8 @@ def look_up_input(
 ) -> Lookup:
     """Make the key of every row, and look up those that are not done. The others count among the equal requests."""
     tasks = read_tasks(source, Bitmap(source.rows), WINDOW_ROWS, local_tasks())
-    carrying = Carrying(recipe.columns_read(), pa.schema([]))
-    calls = [partial(_keys_of, task, recipe.task, recipe.preprocess, cache.keys, carrying) for task in tasks]
+    carrying = Projection(resolved.columns_read(), pa.schema([]))
+    calls = [partial(_keys_of, task, resolved.task, resolved.preprocess, cache.keys, carrying) for task in tasks]
     failed = Bitmap(source.rows)
 
     def requests() -> Iterator[pa.Table]:
@@ -65,7 +72,7 @@ def look_up_input(
     return found
 
 
-def _keys_of(read: ReadTask, task: Task, preprocess: UserCode | None, keys: Keys, carrying: Carrying) -> _Keyed:
+def _keys_of(read: ReadTask, task: Task, preprocess: UserCode | None, keys: KeyMaker, carrying: Projection) -> _Keyed:
     failed: list[int] = []
 
     def noting_failures(items: Iterable[Item]) -> Iterator[Item]:
@@ -74,8 +81,8 @@ def _keys_of(read: ReadTask, task: Task, preprocess: UserCode | None, keys: Keys
                 failed.append(item.position)
             yield item
 
-    prepared = rows.prepare_rows(task, preprocess, items_of(read, carrying=carrying))
-    return asked_by(keys.given_to(noting_failures(prepared)), keys), failed
+    prepared = row_processing.prepare_rows(task, preprocess, items_of(read, carrying=carrying))
+    return requests_table(keys.given_to(noting_failures(prepared)), keys), failed
 
 
 @dataclass
@@ -97,12 +104,12 @@ class CachedRowReader:
             items, prompts = self.finisher.postprocess(items)
             if items := [item for item in items if not (item.error and item.position in may_be_asked)]:
                 report = Report(prompts=prompts)
-                report.add_results(self.finisher.layout.finished(items))
+                report.add_results(self.finisher.output_schema.finished(items))
                 yield with_header(pack(report), rank=0, positions=[])
 
     def _answered(self, items: Iterable[Item]) -> Iterator[Item]:
         """Yield the rows that have a cached answer or an error. One whose request has changed is left out."""
-        for chunk in in_lots(items, size_of_item, _READ_BYTES):
+        for chunk in chunked(items, size_of_item, _READ_BYTES):
             self.results.attach_to(chunk, [item.position for item in chunk])
             for item in chunk:
                 if item.stored:
@@ -117,7 +124,7 @@ class CachedRowFinisher:
     ready_replicas = ()
 
     def __init__(
-        self, tasks: list[ReadTask], reader: CachedRowReader, checkpoint: Ledger, inspect: Callable[[Report], None]
+        self, tasks: list[ReadTask], reader: CachedRowReader, checkpoint: Checkpoint, inspect: Callable[[Report], None]
     ) -> None:
         options = task_options(local_tasks(), is_local=True)  # the results lie on the driver's disk
         self.batches = BatchStream(tasks, lambda dataset: dataset.map_batches(reader.reports, **options))
@@ -133,10 +140,38 @@ class CachedRowFinisher:
         if batch := self.batches.next_ready(_WAIT_SECONDS):
             report: Report = unpack(ray.get(batch.block))
             self._inspect(report)
-            self._checkpoint.admit(report.results, report.result_bytes)
+            self._checkpoint.add(report.results, report.result_bytes)
 
     def drain(self, seconds: float) -> None:
         """Do nothing, since these answers stay in the cache."""
 
     def stop(self) -> Iterable[Report]:
         return ()
+
+
+def other_samples(resolved: ResolvedJob, scope: Namespace) -> OtherSamples:
+    """Return the numbers that a step's run must skip. Those of the failed rows that it asks again are free."""
+    own, name = OutputFolder(resolved.job.output), f"samples-{scope.name}.parquet"
+
+    def keep(table: pa.Table) -> None:
+        pq.write_table(table, buffer := io.BytesIO())
+        with own.errors_as():
+            storage.replace(own.fs, own.path(RECORDS_FOLDER, name), buffer.getvalue())
+
+    others = OtherSamples([], 0, keep)
+    for run in resolved.earlier_runs:
+        with (folder := OutputFolder(run.url)).errors_as():
+            data, plan = folder.read_bytes(name), folder.plan() if run.is_of_this_step else None
+            if data is not None:
+                table = pq.read_table(pa.BufferReader(data))
+                free = failed_positions(folder, plan) if plan else np.arange(0)
+                others.taken.append(table.filter(~np.isin(table["position"].to_numpy(), free)))
+            elif plan and plan.job.get("cache"):  # it is from before these tables
+                others.first_number += plan.rows
+    return others
+
+
+def failed_positions(folder: OutputFolder, run: RunRecord) -> Positions:
+    """Return those of a run's failed rows, in ascending order."""
+    parts = PartLog(folder, run.id, run.format).load(verify_hashes=False).parts.values()
+    return np.sort(np.concatenate([np.arange(0), *(positions.decode(part.failed) for part in parts)]))

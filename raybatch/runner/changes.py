@@ -1,4 +1,4 @@
-"""What differs between a stored run and the job that would go on with it."""
+"""Finds what differs between a stored run and the job that would resume it: settings, model, adapters or input."""
 
 import dataclasses
 import logging
@@ -7,16 +7,17 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from raybatch import migrations, models, storage
-from raybatch.errors import Refused
-from raybatch.excerpts import around_the_difference
+from raybatch.datatypes import Fields
+from raybatch.errors import Refused, refusing
+from raybatch.excerpts import shorten_around_difference
 from raybatch.inputs import source as inputs
 from raybatch.inputs.files import InputFile
 from raybatch.job.fields import Job
 from raybatch.job.fingerprint import VERSION_KEY
-from raybatch.output.records import AcceptedChange, ModelRecord, RunRecord, TableRecord
-from raybatch.pipeline.recipe import Recipe
-from raybatch.records import Fields
-from raybatch.runner.adapters import adapter_differences
+from raybatch.models import ResolvedModel
+from raybatch.models.adapters import AdapterResolver
+from raybatch.output.records import AcceptedChange, AdapterRecord, ModelRecord, RunRecord, TableRecord
+from raybatch.pipeline.resolved_job import ResolvedJob
 from raybatch.runtime.credentials import scrub_urls, without_secrets
 
 log = logging.getLogger(__name__)
@@ -49,7 +50,7 @@ class Change:
         return self.description
 
 
-def refusal(url: str, changes: Sequence[Change | str]) -> str:
+def refusal_message(url: str, changes: Sequence[Change | str]) -> str:
     """Return the message that refuses a job at another job's output."""
     names = dict.fromkeys(each.name if isinstance(each, Change) else "" for each in changes)
     accepting = f" If the answers may mix, go on with --accept-changes {','.join(names)}." if all(names) else ""
@@ -70,25 +71,27 @@ def accept(changes: list[Change], run: RunRecord, job: Job, step: str = "") -> l
 
 
 def source_if_unchanged(
-    run: RunRecord, recipe: Recipe, files: list[InputFile], kind: str
+    run: RunRecord, resolved: ResolvedJob, files: list[InputFile], kind: str
 ) -> inputs.Source | list[Change]:
     """Return the run's input as it lies now, or else the changes that the job does not accept."""
     before = run.input.files
-    was, now = run.fingerprint | {"format": run.format}, recipe.fingerprint() | {"format": kind}
+    was, now = run.fingerprint | {"format": run.format}, resolved.fingerprint() | {"format": kind}
     if ("kind of job" in was) != ("kind of job" in now):
         return [Change(f"it {'had' if run.steps else 'had no'} steps")]
-    was, now = migrations.with_load_formats(was, now, run, recipe.job, recipe.version)
-    changes = _job_changes(run, was, now, run.model, recipe)
+    was, now = migrations.with_load_formats(was, now, run, resolved.job, resolved.version)
+    changes = _job_changes(run, was, now, run.model, resolved)
     if run.input.digest:
-        return changes or _adapter_changes(run, recipe) or _source_if_same_first_rows(run, recipe, files)
+        return changes or _adapter_changes(run, resolved) or _source_if_same_first_rows(run, resolved, files)
     seen = _in_the_order_of(before, migrations.without_linked_folders(run, files))
-    if changes := changes + list(map(Change, _input_changes(before, seen))) or _adapter_changes(run, recipe):
+    if changes := changes + list(map(Change, _input_changes(before, seen))) or _adapter_changes(run, resolved):
         return changes
-    moved = [dataclasses.replace(old, url=new.url, stamp=new.stamp) for old, new in zip(before, seen, strict=True)]
-    return inputs.Source(moved, run.input.pieces, run.input.arrow)
+    moved = [dataclasses.replace(old, url=new.url, etag=new.etag) for old, new in zip(before, seen, strict=True)]
+    return inputs.Source(moved, run.input.splits, run.input.arrow)
 
 
-def of_a_step(job: RunRecord, table: TableRecord, now: Fields, recipe: Recipe, run: RunRecord | None) -> list[Change]:
+def step_changes(
+    job: RunRecord, table: TableRecord, now: Fields, resolved: ResolvedJob, run: RunRecord | None
+) -> list[Change]:
     """Return the changes to a step, since its table was made, that the job does not accept.
 
     `now` is the step's fingerprint, and `run` is the step's own first run.
@@ -97,41 +100,45 @@ def of_a_step(job: RunRecord, table: TableRecord, now: Fields, recipe: Recipe, r
     was = table.fingerprint
     name = table.fingerprint.get("name") or ""
     if run:
-        was, now = migrations.with_load_formats(was, now, run, recipe.job, recipe.version)
-    found = _job_changes(job, was, now, table.model, recipe, name)
-    found = found or (_adapter_changes(run, recipe) if run else [])
+        was, now = migrations.with_load_formats(was, now, run, resolved.job, resolved.version)
+    found = _job_changes(job, was, now, table.model, resolved, name)
+    found = found or (_adapter_changes(run, resolved) if run else [])
     return [dataclasses.replace(each, description=f"in the step {name}, {each}") for each in found] if name else found
 
 
 def _job_changes(
-    run: RunRecord, was: Fields, now: Fields, model: ModelRecord | None, recipe: Recipe, step: str = ""
+    run: RunRecord, was: Fields, now: Fields, model: ModelRecord | None, resolved: ResolvedJob, step: str = ""
 ) -> list[Change]:
     """Return the changes of the settings and the model that have not been accepted, now or before."""
-    if model and recipe.job.endpoint:  # whose model is only a name
+    if model and resolved.job.endpoint:  # whose model is only a name
         was = was | {"model": model.source}
-        now = now | {"model": recipe.job.model}
+        now = now | {"model": resolved.job.model}
         model = None
     for accepted in run.accepted_changes:
         was = was | accepted.fingerprint if accepted.step == step else was
-    found = accept(of_settings(was, now), run, recipe.job, step)
-    if was.get("output_schema") is None and found == of_settings({}, {"output_schema": now.get("output_schema")}):
+    found = accept(fingerprint_changes(was, now), run, resolved.job, step)
+    if was.get("output_schema") is None and found == fingerprint_changes(
+        {}, {"output_schema": now.get("output_schema")}
+    ):
         found = []  # a schema that is declared later converts the stored rows
-    return found + list(map(Change, _model_changes(model, recipe) if model else ()))
+    return found + list(map(Change, _model_changes(model, resolved) if model else ()))
 
 
-def _adapter_changes(run: RunRecord, recipe: Recipe) -> list[Change]:
-    return list(map(Change, adapter_differences(run, recipe)))
+def _adapter_changes(run: RunRecord, resolved: ResolvedJob) -> list[Change]:
+    return list(map(Change, adapter_differences(run, resolved)))
 
 
-def _source_if_same_first_rows(run: RunRecord, recipe: Recipe, files: list[InputFile]) -> inputs.Source | list[Change]:
+def _source_if_same_first_rows(
+    run: RunRecord, resolved: ResolvedJob, files: list[InputFile]
+) -> inputs.Source | list[Change]:
     """Return the input if its chosen rows are unchanged. Under a limit, what comes after them may change."""
     before = run.input.files
-    seen = files[: len(run.input.files)] if run.rows == recipe.job.limit else files
-    is_untouched = [(each.url, each.stamp) for each in before] == [(each.url, each.stamp or None) for each in seen]
+    seen = files[: len(run.input.files)] if run.rows == resolved.job.limit else files
+    is_untouched = [(each.url, each.etag) for each in before] == [(each.url, each.etag or None) for each in seen]
     if is_untouched and all(map(_has_the_same_log_entry, before, seen)):
-        return inputs.Source(before, run.input.pieces, run.input.arrow)
-    with storage.outlasting_outages():
-        found = recipe.scan(files)
+        return inputs.Source(before, run.input.splits, run.input.arrow)
+    with storage.job_retries():
+        found = resolved.scan(files)
     if found.digest != run.input.digest:
         return [Change("the input's first rows changed")]
     return dataclasses.replace(found, schema=run.input.arrow)
@@ -142,7 +149,7 @@ def _has_the_same_log_entry(was: InputFile, now: InputFile) -> bool:
     return was.format != "delta" or all(was.dialect.get(key) == now.dialect.get(key) for key in _DELTA_FILE_KEYS)
 
 
-def of_settings(old: Fields, new: Fields) -> list[Change]:
+def fingerprint_changes(old: Fields, new: Fields) -> list[Change]:
     """Return the differences between two fingerprints."""
     old, new = without_secrets(old), without_secrets(new)
 
@@ -152,7 +159,7 @@ def of_settings(old: Fields, new: Fields) -> list[Change]:
     def description(key: str) -> str:
         if key.startswith("hooks"):
             return f"the {key} changed"
-        was, now = around_the_difference(shown(key, old.get(key)), shown(key, new.get(key)), _SHOWN_CHARACTERS)
+        was, now = shorten_around_difference(shown(key, old.get(key)), shown(key, new.get(key)), _SHOWN_CHARACTERS)
         return f"the {'list of choices to score' if key == _SCORES_KEY else key} was {was} and is now {now}"
 
     changed = [key for key in old | new if old.get(key) != new.get(key) and key != VERSION_KEY]
@@ -171,20 +178,20 @@ def _acceptance_name(key: str, old: Fields, new: Fields) -> str:
     return _ACCEPTED_AS.get(key, "")
 
 
-def _model_changes(old: ModelRecord, recipe: Recipe) -> list[str]:
+def _model_changes(old: ModelRecord, resolved: ResolvedJob) -> list[str]:
     """Return how the job's model differs from the run's."""
-    job = recipe.job
-    revision = recipe.job.model_revision
+    job = resolved.job
+    revision = resolved.job.model_revision
     was, now = scrub_urls(old.source), scrub_urls(job.model)
     renamed = [] if was == now else [f"the model was {was} and is now {now}"]
     if job.endpoint:
         return renamed
     if models.is_folder(job.model):
-        same = recipe.resolve_model().digest == old.digest
+        same = resolved.resolve_model().digest == old.digest
         return [] if same else renamed or ["the model's files changed"]
     if renamed or revision in (old.revision, old.commit):
         return renamed
-    commit = recipe.resolve_model().commit
+    commit = resolved.resolve_model().commit
     return [] if commit == old.commit else [f"the model's commit was {old.commit} and is now {commit}"]
 
 
@@ -207,10 +214,43 @@ def _input_changes(old: list[InputFile], new: list[InputFile]) -> list[str]:
             return True
         if not _has_the_same_log_entry(was, now):
             return True
-        is_untouched = now.stamp and (was.url, was.stamp) == (now.url, now.stamp)
+        is_untouched = now.etag and (was.url, was.etag) == (now.url, now.etag)
         return not is_untouched and inputs.digest_of(now) != was.digest
 
-    with storage.outlasting_outages():
+    with storage.job_retries():
         verdicts = inputs.in_threads(partial(differs, was, now) for was, now in zip(old, new, strict=True))
     changed = [file.name for file, verdict in zip(new, verdicts, strict=True) if verdict]
     return [f"the input changed ({', '.join(changed[:3])})"] if changed else []
+
+
+_JOB_ADAPTER_KEY = ""  # a job's own adapter is not stored under its path, which may change
+
+
+def adapter_records(adapters: dict[str, ResolvedModel], job: Job) -> dict[str, AdapterRecord]:
+    """Return the adapters as a run's record stores them."""
+    return {
+        _JOB_ADAPTER_KEY if job.lora else name: AdapterRecord(commit=each.commit, digest=each.digest)
+        for name, each in adapters.items()
+    }
+
+
+def recorded_adapters(run: RunRecord, resolved: ResolvedJob, model: ResolvedModel) -> dict[str, ResolvedModel]:
+    """Return a stored run's adapters. One from the hub stays at the commit at which the run began."""
+    if resolved.job.lora:
+        return resolved.adapter_of_the_job(model, run.adapters[_JOB_ADAPTER_KEY].commit)
+    finder = AdapterResolver(model, resolved.task.input_folder)
+    with refusing("Cannot read an adapter"):
+        return {name: finder.find(name, each.commit) for name, each in run.adapters.items()}
+
+
+def adapter_differences(run: RunRecord, resolved: ResolvedJob) -> list[str]:
+    """Return how the job's adapters differ from the run's."""
+    lora = resolved.job.lora
+    was = run.job.get("lora")
+    own = run.adapters.get(_JOB_ADAPTER_KEY)
+    if bool(own) != bool(lora) or (own and own.commit and lora != was):
+        return [f"the lora was {was or 'not set'} and is now {lora or 'not set'}"]
+    if not run.adapters:
+        return []
+    now = adapter_records(recorded_adapters(run, resolved, resolved.resolve_model(run.model.commit)), resolved.job)
+    return [f"the adapter {name or lora} changed" for name, each in run.adapters.items() if now[name] != each][:3]

@@ -1,28 +1,174 @@
-"""Keeps new answers from mixing with those that a run holds, after a change that only requests and replies show."""
+"""Keeps new answers from mixing with a run's earlier ones, after a change that only requests and replies show."""
+
+import asyncio
+import copy
+import itertools
+import math
+import time
+from collections.abc import Collection, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from raybatch.engines.contract import Settings
-from raybatch.errors import Refused
-from raybatch.output.finished import Finished
-from raybatch.output.folder import Folder
+from raybatch.datatypes import Item, Request, RequestHash, Usage, chunked, size_of_item
+from raybatch.engines.choose import choose
+from raybatch.engines.contract import Engine, EngineSettings
+from raybatch.errors import Refused, RowError
+from raybatch.job.fields import WINDOW_ROWS
+from raybatch.output.finished_rows import FinishedRows
+from raybatch.output.folder import OutputFolder
 from raybatch.output.positions import Bitmap
-from raybatch.output.records import ReplyModel, SeenRecord
-from raybatch.output.seen import SeenLog, read_seen
+from raybatch.output.records import ReplyModel, RequestLogRecord
+from raybatch.output.request_log import MAX_REPLY_MODELS, RequestLog, read_request_log
+from raybatch.pipeline import row_processing
 from raybatch.pipeline.request_hashes import RequestHasher
 from raybatch.runner import changes
+from raybatch.runner.cached_rows import failed_positions
 from raybatch.runner.changes import Change
 from raybatch.runner.plan import Plan, store_accepted_changes
-from raybatch.runner.reply_models import Models, ReplyModels
-from raybatch.runner.request_check import changed_requests
-from raybatch.runner.samples import failed_positions
+from raybatch.runner.reading import items_of, read_tasks
+
+_CHANCE_OF_A_MISS = 0.001  # that a router which still has the name does not give it in all the probes
+_MOST_PROBES = 32  # for each name
+
+Models = dict[str, ReplyModel]
+
+
+@dataclass
+class ReplyModels:
+    """For one attempt."""
+
+    plan: Plan
+    settings: EngineSettings
+    given: set[str] = field(default_factory=set)  # the names in this attempt's replies
+    usage: Usage = field(default_factory=Usage)  # of the probes
+
+    def note(self, rows: FinishedRows) -> None:
+        if len(self.given) <= MAX_REPLY_MODELS:
+            self.given.update(filter(None, rows.reply_models[~rows.is_from_cache].tolist()))
+
+    def in_doubt(self, earlier: Models) -> list[str]:
+        """Return the earlier names that neither a reply nor a probe has given."""
+        if len(earlier) > MAX_REPLY_MODELS:
+            return []
+        self._probe(earlier, earlier.keys() - self.given)
+        return sorted(earlier.keys() - self.given) if self.given else []
+
+    def gone(self, earlier: Models) -> list[str]:
+        """Return the earlier names that are no longer given. One that probes could miss counts only if all are gone."""
+        if len(earlier) > MAX_REPLY_MODELS:
+            return []
+        telling = {name for name, each in earlier.items() if each.positions and _probes(name, earlier) <= _MOST_PROBES}
+        self._probe(earlier, telling)
+        if self.given.isdisjoint(earlier):
+            self._probe(earlier, sorted(earlier.keys() - telling, key=lambda name: -earlier[name].rows)[:1])
+        missing = earlier.keys() if self.given.isdisjoint(earlier) else telling - self.given
+        return sorted(missing) if self.given else []
+
+    def _probe(self, earlier: Models, names: Collection[str]) -> None:
+        if not (positions := {name: earlier[name].positions or [0] for name in names if name not in self.given}):
+            return
+        items = prepared(self.plan, rows_at(self.plan, (each for own in positions.values() for each in own)))
+        probes = {}
+        for name, own in positions.items():
+            requests = [item.request for item in items if item.request and item.position in own]
+            probes[name] = (requests * _MOST_PROBES)[: min(_MOST_PROBES, _probes(name, earlier))]
+        with ThreadPoolExecutor(1) as thread:  # a notebook's own thread has an event loop already
+            thread.submit(asyncio.run, self._ask_until_given(probes)).result()
+
+    async def _ask_until_given(self, probes: dict[str, list[Request]]) -> None:
+        engine = choose(self.settings, checks_room=False).start()
+        try:
+            while requests := [left.pop() for name, left in probes.items() if left and name not in self.given]:
+                await asyncio.gather(*(self._ask(engine, request) for request in requests))
+        finally:
+            await engine.close()
+
+    async def _ask(self, engine: Engine, request: Request) -> None:
+        try:
+            result = await engine.answer(request)
+        except RowError as error:
+            self.usage += error.wasted or Usage()
+        else:
+            self.usage += result.usage
+            self.given.update(filter(None, [result.model]))
+
+
+def _probes(name: str, earlier: Models) -> int:
+    """Return how many replies in a row must lack a name to show that it is gone."""
+    share = earlier[name].rows / (sum(each.rows for each in earlier.values()) + 2)  # low, for a few answers
+    return math.ceil(math.log(_CHANCE_OF_A_MISS) / math.log1p(-share))
+
+
+_MOST_SECONDS = 10  # for each pass, after which the rest of the sample is left out
+_MOST_BYTES = 64 << 20
+# In which a hook must repeat itself. The order of a set, for one, differs only between processes.
+_PROCESSES, _ROWS_REPEATED, _CALLS_EACH = 4, 16, 32
+_TEXT, _IMAGES = range(2)
+
+
+def changed_requests(plan: Plan, stored: dict[int, RequestHash], have_failed: bool = False) -> list[Change]:
+    """Return the change that the stored sample shows, if any. A row that now fails shows none.
+
+    Rows that `have_failed` may have been mended one by one, so only a change to the text of them all counts.
+    """
+    hasher, originals = RequestHasher(plan.resolved), rows_at(plan, stored)
+    now = dict(_hashes(plan, hasher, originals))
+    changed = {part: [each for each in now if now[each][part] != stored[each][part]] for part in (_TEXT, _IMAGES)}
+    changed = {part: positions for part, positions in changed.items() if positions}
+    if have_failed:
+        changed = {part: each for part, each in changed.items() if part == _TEXT and len(each) == len(now)}
+    suspects = {position for positions in changed.values() for position in positions}
+    chosen = sorted(originals, key=lambda item: item.position not in suspects)[:_ROWS_REPEATED]
+    repeated = list(itertools.islice(itertools.cycle(chosen), _CALLS_EACH))
+    for _ in range(_PROCESSES if plan.resolved.preprocess else 0):
+        for position, again in _hashes(plan, hasher, repeated) if changed else ():
+            first = now.setdefault(position, again)
+            changed = {part: each for part, each in changed.items() if again[part] == first[part]}  # or it is random
+    if _TEXT in changed:
+        row = "a failed row" if have_failed else f"row {changed[_TEXT][0] + 1:,}"
+        return [Change(f"preprocess now gives {row} another request, so what it reads has changed", "requests")]
+    return [Change(f"the image of row {each[0] + 1:,} changed", "images") for each in changed.values()]
+
+
+def rows_at(plan: Plan, positions: Iterable[int]) -> list[Item]:
+    """Return the input's rows at these positions, or the first ones if they are slow to read or very large."""
+    wanted = Bitmap(plan.source.rows)
+    wanted.add(np.fromiter(positions, np.int64))
+    items = (item for task in read_tasks(plan.source, ~wanted, WINDOW_ROWS, 1) for item in items_of(task))
+    with closing(items):
+        return next(chunked(_in_time(items), size_of_item, _MOST_BYTES), [])
+
+
+def prepared(plan: Plan, items: list[Item]) -> list[Item]:
+    """Return copies of these rows with their requests, or of the first ones if preprocess is slow."""
+    copies = [copy.deepcopy(item) for item in items]
+    with closing(row_processing.prepared_afresh(plan.resolved.task, plan.resolved.preprocess, copies)) as made:
+        return list(_in_time(made))
+
+
+def _hashes(plan: Plan, hasher: RequestHasher, items: list[Item]) -> list[tuple[int, RequestHash]]:
+    hasher.mark(made := prepared(plan, items))
+    return [(item.position, item.request_hash) for item in made if item.request_hash]
+
+
+def _in_time(items: Iterable[Item]) -> Iterator[Item]:
+    deadline = None
+    for item in items:
+        yield item
+        deadline = deadline or time.monotonic() + _MOST_SECONDS  # a hook's start does not count
+        if time.monotonic() > deadline:
+            return
+
 
 _LEAVE_REQUESTS_ALONE = ("endpoint", "deployment", "model", "postprocess", "predictor")
 
 
-def stored_for(plan: Plan, folder: Folder, done: Bitmap) -> SeenRecord:
+def stored_for(plan: Plan, folder: OutputFolder, done: Bitmap) -> RequestLogRecord:
     """Return what the run has seen of its committed rows, as far as no accepted change has outdated it."""
-    seen = read_seen(folder, plan.record) if plan.is_stored else None
+    seen = read_request_log(folder, plan.record) if plan.is_stored else None
     if seen is None or done.missing == plan.source.rows:
         return _of_the_last_round(plan)
     accepted = plan.record.accepted_changes[seen.accepted_changes :]
@@ -33,12 +179,14 @@ def stored_for(plan: Plan, folder: Folder, done: Bitmap) -> SeenRecord:
     return seen
 
 
-def _of_the_last_round(plan: Plan) -> SeenRecord:
+def _of_the_last_round(plan: Plan) -> RequestLogRecord:
     """Return what a step's retry takes over from the step's last run, whose rows have other positions."""
-    last = next((Folder(run.url) for run in reversed(plan.recipe.earlier_runs) if run.is_of_this_step), None)
-    if not (last and (run := last.plan()) and (seen := read_seen(last, run))):
-        return SeenRecord()
-    taken = SeenRecord(reply_models={name: ReplyModel(rows=each.rows) for name, each in seen.reply_models.items()})
+    last = next((OutputFolder(run.url) for run in reversed(plan.resolved.earlier_runs) if run.is_of_this_step), None)
+    if not (last and (run := last.plan()) and (seen := read_request_log(last, run))):
+        return RequestLogRecord()
+    taken = RequestLogRecord(
+        reply_models={name: ReplyModel(rows=each.rows) for name, each in seen.reply_models.items()}
+    )
     if seen.failed_requests and run.fingerprint == plan.record.fingerprint:
         failed = failed_positions(last, run).tolist()
         if len(failed) == plan.source.rows:  # or rows that had failed in an earlier step lie among them
@@ -47,35 +195,35 @@ def _of_the_last_round(plan: Plan) -> SeenRecord:
     return taken
 
 
-def has_requests_to_check(plan: Plan, seen: SeenRecord) -> bool:
-    return bool(seen.requests or (seen.failed_requests and plan.recipe.preprocess and not plan.is_stored))
+def has_requests_to_check(plan: Plan, seen: RequestLogRecord) -> bool:
+    return bool(seen.requests or (seen.failed_requests and plan.resolved.preprocess and not plan.is_stored))
 
 
-def check_requests(plan: Plan, folder: Folder, seen: SeenRecord) -> None:
+def check_requests(plan: Plan, folder: OutputFolder, seen: RequestLogRecord) -> None:
     """Refuse the job if the rows that it has asked would now be asked otherwise."""
     if found := changed_requests(plan, seen.requests or seen.failed_requests, have_failed=not seen.requests):
         _accept_or_refuse(found, plan, folder)
         seen.requests, seen.failed_requests = {}, {}
 
 
-def _accept_or_refuse(found: list[Change], plan: Plan, folder: Folder) -> None:
-    if refused := changes.accept(found, plan.record, plan.recipe.job):
-        raise changes.DifferentJob(changes.refusal(folder.url, refused))
+def _accept_or_refuse(found: list[Change], plan: Plan, folder: OutputFolder) -> None:
+    if refused := changes.accept(found, plan.record, plan.resolved.job):
+        raise changes.DifferentJob(changes.refusal_message(folder.url, refused))
     with folder.errors_as(Refused):
         store_accepted_changes(plan.record, folder)
 
 
-class Monitor:
+class ConsistencyMonitor:
     """Sees an attempt's rows before they are admitted."""
 
-    def __init__(self, plan: Plan, folder: Folder, settings: Settings, seen: SeenRecord) -> None:
-        self._plan, self._log = plan, SeenLog(folder, plan.record.id, seen)
-        self.hasher = RequestHasher(plan.recipe)
+    def __init__(self, plan: Plan, folder: OutputFolder, settings: EngineSettings, seen: RequestLogRecord) -> None:
+        self._plan, self._log = plan, RequestLog(folder, plan.record.id, seen)
+        self.hasher = RequestHasher(plan.resolved)
         self.models = ReplyModels(plan, settings)
         self._names_at_the_start = set(seen.reply_models)
         self._is_checked = False
 
-    def check(self, deliveries: list[Finished]) -> None:
+    def check(self, deliveries: list[FinishedRows]) -> None:
         """Record these rows. At the first new reply, refuse the job if the model of its earlier answers is gone."""
         earlier, models = self._log.record.reply_models, self.models
         for rows in deliveries:
@@ -85,7 +233,7 @@ class Monitor:
         for rows in deliveries:
             self._log.add(rows)
 
-    def _has_other_cached_names(self, deliveries: list[Finished]) -> bool:
+    def _has_other_cached_names(self, deliveries: list[FinishedRows]) -> bool:
         """True if a resume finds answers in its cache that another job got from another model."""
         if not self._names_at_the_start:
             return False

@@ -6,29 +6,29 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 
 from raybatch.cache.lookup import Cache, Lookup
-from raybatch.engines.contract import EngineSpec, Settings
+from raybatch.datatypes import Fields, Usage
+from raybatch.engines.contract import EngineSettings, EngineSpec
 from raybatch.errors import JobFailed
-from raybatch.output.attempts import Attempt
 from raybatch.output.positions import Bitmap
-from raybatch.output.prompts import KEPT_PROMPTS, PromptLog
 from raybatch.output.records import PromptRecord
-from raybatch.pipeline.ordering import Packer, shares
-from raybatch.records import Fields, Usage
+from raybatch.output.request_log import KEPT_PROMPTS, PromptLog
+from raybatch.output.status import Attempt
+from raybatch.pipeline.ordering import BatchBuilder, batch_limits
 from raybatch.runner.batch_stream import BatchStream, ReadersLost, most_readers, reader_options
 from raybatch.runner.budget import Budget
 from raybatch.runner.cached_rows import CachedRowFinisher, CachedRowReader
-from raybatch.runner.consistency import Monitor
-from raybatch.runner.ledger import Ledger
+from raybatch.runner.checkpoint import Checkpoint
+from raybatch.runner.consistency import ConsistencyMonitor
 from raybatch.runner.plan import Plan
 from raybatch.runner.pool import ReplicaPool
 from raybatch.runner.reading import FilePipeline, ReadTask, read_tasks
 from raybatch.runner.replica_actor import REPORT_SECONDS, ReplicaConfig
-from raybatch.runner.reports import Finisher, Report
 from raybatch.runner.scheduler import Scheduler
 from raybatch.runner.signals import PauseRequest
+from raybatch.runner.worker_reports import Finisher, Report
 from raybatch.runtime import cluster
 from raybatch.runtime.parallel import local_tasks
-from raybatch.runtime.progress import Bar, Watcher
+from raybatch.runtime.progress import ProgressBar, ProgressReporter
 from raybatch.runtime.worker_messages import MessageReceiver
 
 log = logging.getLogger(__name__)
@@ -44,21 +44,21 @@ def facts_of(engine: EngineSpec | None) -> Fields:
 
 
 @dataclass
-class Driver:
+class RunDriver:
     """Makes passes over the missing rows until all are committed. Without a cache or a fault, one pass does it."""
 
     plan: Plan
-    settings: Settings
-    checkpoint: Ledger
+    settings: EngineSettings
+    checkpoint: Checkpoint
     attempt: Attempt
-    monitor: Monitor
+    monitor: ConsistencyMonitor
     pool: ReplicaPool
     engine: EngineSpec | None  # None while the cache seems to have every row
     cache: Cache | None
     lookup: Lookup | None
     messages: MessageReceiver
     pause: PauseRequest
-    watch: Watcher | None = None
+    watch: ProgressReporter | None = None
     earlier_cost: float = 0  # of the job's other attempts, and its other steps
     _can_write: bool = True
     _first_replica_at: float | None = None
@@ -69,15 +69,15 @@ class Driver:
     _begun_at: float = field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:
-        job = self.plan.recipe.job
+        job = self.plan.resolved.job
         self._prompt_log = PromptLog(self.checkpoint.parts.folder, self.plan.record.id)
         self._budget = None if job.max_cost is None else Budget(job, self.attempt, self.earlier_cost)
-        self._finisher = Finisher(self.plan.recipe, self.checkpoint.layout, self.monitor.hasher)
+        self._finisher = Finisher(self.plan.resolved, self.checkpoint.output_schema, self.monitor.hasher)
 
     def run(self) -> None:
         """Return once every row is committed."""
         checkpoint = self.checkpoint
-        self._bar = Bar(checkpoint.rows, checkpoint.rows_done)
+        self._bar = ProgressBar(checkpoint.rows, checkpoint.rows_done)
         try:
             if self.lookup:
                 self._use_the_cache(self.lookup)
@@ -104,14 +104,14 @@ class Driver:
         if not lookup.hits and lookup.misses(checkpoint.done):
             return  # any rows that have failed already can go along with the others
         tasks = self._read_tasks(checkpoint.done | ~lookup.needs_no_engine, local_tasks())
-        retries_failed = self.plan.recipe.job.retry_failed
-        reader = CachedRowReader(self._pipeline(Packer()), lookup.results, self._finisher, retries_failed)
+        retries_failed = self.plan.resolved.job.retry_failed
+        reader = CachedRowReader(self._pipeline(BatchBuilder()), lookup.results, self._finisher, retries_failed)
         # Workers can make tables of their rows only once the first rows have shown the output's columns.
-        groups = [tasks] if checkpoint.layout.is_settled else [tasks[:1], tasks[1:]]
+        groups = [tasks] if checkpoint.output_schema.is_settled else [tasks[:1], tasks[1:]]
         for group in filter(None, groups):
             finisher = CachedRowFinisher(group, reader, checkpoint, self._inspect)
             self._follow(finisher, finisher.batches)
-        self._bar.leave_out(checkpoint.rows_done)
+        self._bar.restart_speed_at(checkpoint.rows_done)
 
     def _until_done(self, left_out: Bitmap) -> None:
         """Send every row that is neither done nor left out to the engine, and read again any that Ray loses."""
@@ -131,30 +131,30 @@ class Driver:
                 raise JobFailed("Ray finished without giving back the remaining rows.")
 
     def _start_scheduler(self, skipped: Bitmap) -> tuple[Scheduler, BatchStream]:
-        recipe, source, checkpoint = self.plan.recipe, self.plan.source, self.checkpoint
-        job = recipe.job
+        resolved, source, checkpoint = self.plan.resolved, self.plan.source, self.checkpoint
+        job = resolved.job
         if self._budget and self._budget.is_used_up:
             raise self._budget.why(self._how_far)
         engine = self._engine()
-        most_replicas = max(engine.demand.replicas, job.most_replicas)
+        most_replicas = max(engine.demand.replicas, job.max_replicas)
         rows = skipped.missing
         replicas = min(most_replicas, rows)
         # Batches are sized for the replicas that the job counts on. Any later ones get rows that are taken back.
         sharing = min(replicas, max(2, engine.demand.replicas))
-        row_bytes = sum(piece.size for piece in source.pieces) // source.rows
-        smallest, max_batches, fair = shares(rows, row_bytes, sharing, job.batch_size, engine.most_running)
-        packer = Packer(job.order, recipe.asks_once, job.order_window, replicas, smallest, fair=fair, rows=rows)
+        row_bytes = sum(piece.size for piece in source.splits) // source.rows
+        smallest, max_batches, fair = batch_limits(rows, row_bytes, sharing, job.batch_size, engine.max_running)
+        packer = BatchBuilder(job.order, resolved.asks_once, job.order_window, replicas, smallest, fair=fair, rows=rows)
         config = ReplicaConfig(
             self.pool.start_engine,
             self._finisher,
             replicas,
             max_batches,
             self.messages.channel,
-            needs_canary=bool(recipe.postprocess) and job.max_error_rate != 1 and not checkpoint.has_a_good_row,
-            cost_limiter=self._budget.meter() if self._budget else None,
+            needs_canary=bool(resolved.postprocess) and job.max_error_rate != 1 and not checkpoint.has_a_good_row,
+            cost_limiter=self._budget.cost_limiter() if self._budget else None,
             adapter_settings=self.settings if self.pool.is_shared and not job.endpoint else None,
         )
-        pipeline = self._pipeline(packer, reader_options(source, bool(recipe.preprocess), most_replicas))
+        pipeline = self._pipeline(packer, reader_options(source, bool(resolved.preprocess), most_replicas))
         tasks = self._read_tasks(skipped, most_readers(most_replicas))
         batches = BatchStream(tasks, pipeline.batches, pipeline.sort if packer.sorts_everything else None, replicas)
         return Scheduler(batches, self.pool, config, checkpoint, self._inspect), batches
@@ -167,13 +167,15 @@ class Driver:
         return self.engine
 
     def _read_tasks(self, skipped: Bitmap, readers: int) -> list[ReadTask]:
-        return read_tasks(self.plan.source, skipped, self.plan.recipe.job.order_window, readers, self.lookup)
+        return read_tasks(self.plan.source, skipped, self.plan.resolved.job.order_window, readers, self.lookup)
 
-    def _pipeline(self, packer: Packer, options: Fields | None = None) -> FilePipeline:
-        layout = self.checkpoint.layout
+    def _pipeline(self, packer: BatchBuilder, options: Fields | None = None) -> FilePipeline:
+        output_schema = self.checkpoint.output_schema
         keys = self.cache.keys if self.cache else None
         channel = self.messages.channel
-        return FilePipeline(self.plan.recipe, packer, options or {}, channel, layout.is_jsonl, keys, layout.carrying)
+        return FilePipeline(
+            self.plan.resolved, packer, options or {}, channel, output_schema.is_jsonl, keys, output_schema.carrying
+        )
 
     def _inspect(self, report: Report) -> None:
         """Take from a report what is not for the checkpoint, and check its results against the run's earlier ones."""
@@ -243,10 +245,10 @@ class Driver:
 
     def _count_replicas(self, replicas: int) -> None:
         now = time.monotonic()
-        job = self.plan.recipe.job
+        job = self.plan.resolved.job
         if replicas and self._first_replica_at is None:
             self._first_replica_at = now
-        extra = max(0, min(replicas, job.most_replicas) - job.concurrency)
+        extra = max(0, min(replicas, job.max_replicas) - job.concurrency)
         self._extra_replica_seconds += extra * (now - (self._counted_at or now))
         self._counted_at = now
 
@@ -270,7 +272,7 @@ class Driver:
         return of_rows + self.monitor.models.usage
 
     def _cost(self) -> float | None:
-        job = self.plan.recipe.job
+        job = self.plan.resolved.job
         if job.token_prices is None and job.gpu_hour_price is None:
             return None
         of_time = (job.gpu_hour_price or 0) * self.attempt.billed_hours
@@ -283,7 +285,7 @@ class Driver:
             return
         self._can_write = False  # and stays so if this raises
         with self.checkpoint.parts.folder.errors_as():
-            self.attempt.check_standing()
+            self.attempt.check_owns_output()
             self.monitor.store(with_counts=everything)
             self.checkpoint.commit(everything)
             self._last_commit_at = time.monotonic()

@@ -1,4 +1,7 @@
-"""The plan of a run: made once, and compared with the job at every rerun so that results never mix."""
+"""Makes and stores a run's plan, or resumes the stored one if the job still matches it.
+
+A job whose input has no rows gets a plan and a finished output here, without a run.
+"""
 
 import dataclasses
 import fnmatch
@@ -10,23 +13,29 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Literal
 
+import pyarrow as pa
+
 from raybatch import migrations, models, storage
-from raybatch.engines.contract import Settings
+from raybatch.datatypes import Row
+from raybatch.engines.contract import EngineSettings
 from raybatch.errors import Refused, RowError, refusing
+from raybatch.inputs import in_memory
 from raybatch.inputs import source as inputs
-from raybatch.inputs import tables
 from raybatch.inputs.files import InputFile
-from raybatch.inputs.listing import Reading
+from raybatch.inputs.listing import ReadOptions
 from raybatch.job.fields import HOOK_FIELDS, Job
-from raybatch.models.adapters import Finder
-from raybatch.output import discarding
-from raybatch.output.folder import FORMAT_VERSION, Damaged, Folder
-from raybatch.output.records import InputRecord, ModelRecord, RunRecord
-from raybatch.pipeline.recipe import Recipe, make_recipe
-from raybatch.records import Row
+from raybatch.job.fingerprint import VERSION, VERSION_KEY
+from raybatch.models.adapters import AdapterResolver
+from raybatch.output import formats, overwriting
+from raybatch.output.folder import FORMAT_VERSION, Damaged, OutputFolder
+from raybatch.output.part_log import PartLog
+from raybatch.output.records import InputRecord, ModelRecord, RunRecord, SchemaRecord
+from raybatch.output.status import Status, build_status, status
+from raybatch.pipeline.output_columns import OutputColumns
+from raybatch.pipeline.resolved_job import ResolvedJob, resolve_job
 from raybatch.runner import changes
-from raybatch.runner.adapters import adapter_records, recorded_adapters
-from raybatch.tasks import batch_lines
+from raybatch.runner.changes import adapter_records, recorded_adapters
+from raybatch.tasks import openai_batch
 
 log = logging.getLogger(__name__)
 
@@ -39,44 +48,46 @@ class Plan:
     """A run's record, with the resolved job and the input that it describes."""
 
     record: RunRecord
-    recipe: Recipe
+    resolved: ResolvedJob
     source: inputs.Source
     is_stored: bool
     takes_over: bool = False  # whether the output holds another run, whole or damaged
     replaces: RunRecord | None = None
 
     def __post_init__(self) -> None:
-        self.recipe.task.set_reasoning(self.record.reasons)
+        self.resolved.task.set_reasoning(self.record.reasons)
         if self.record.seeds_by_request:
-            self.recipe.task.seed = None
+            self.resolved.task.seed = None
 
     @cached_property
-    def model(self) -> models.Model:
+    def model(self) -> models.ResolvedModel:
         """Return the model at the commit at which the run began, wherever its branch is now."""
-        return self.recipe.resolve_model(self.record.model.commit)
+        return self.resolved.resolve_model(self.record.model.commit)
 
     @cached_property
-    def adapters(self) -> dict[str, models.Model]:
+    def adapters(self) -> dict[str, models.ResolvedModel]:
         """Return the run's LoRA adapters, by name."""
-        return recorded_adapters(self.record, self.recipe, self.model) if self.record.adapters else {}
+        return recorded_adapters(self.record, self.resolved, self.model) if self.record.adapters else {}
 
-    def settings(self) -> Settings:
+    def settings(self) -> EngineSettings:
         """Return what the run asks of its engine."""
         migrations.warn_of_mistral_tokenizer(self.record, self.model)
-        return Settings(self.recipe.job, self.recipe.task, self.model, self.recipe.predictor, adapters=self.adapters)
+        return EngineSettings(
+            self.resolved.job, self.resolved.task, self.model, self.resolved.predictor, adapters=self.adapters
+        )
 
 
-def recognise_input(job: Job) -> tuple[Recipe, list[InputFile]]:
+def recognise_input(job: Job) -> tuple[ResolvedJob, list[InputFile]]:
     """Return the resolved job and its files. They hold a table, images, or batch lines, which get their own task."""
-    files = files_of(job)
+    files = input_files(job)
     if first := first_batch_lines(job, files):
-        return make_recipe(batch_lines.job_for(job, first), batch_lines.BatchLines), files
+        return resolve_job(openai_batch.job_for(job, first), openai_batch.BatchLines), files
     return recipe_for_a_table(job, files), files
 
 
 def first_batch_lines(job: Job, files: list[InputFile]) -> list[Row]:
     """Return the input's first OpenAI batch lines, or none for a table. `job` may be the first of several steps."""
-    first = [] if any(getattr(job, name) for name in _TABLE_ONLY_FIELDS) else batch_lines.first_lines(files[0])
+    first = [] if any(getattr(job, name) for name in _TABLE_ONLY_FIELDS) else openai_batch.first_lines(files[0])
     if first and (job.name or job.has_steps):
         raise Refused(
             "The input is an OpenAI batch file, whose output has a fixed format with no place for steps, name, "
@@ -85,71 +96,74 @@ def first_batch_lines(job: Job, files: list[InputFile]) -> list[Row]:
     return first
 
 
-def files_of(job: Job) -> list[InputFile]:
+def input_files(job: Job) -> list[InputFile]:
     """List a job's input files, by the rules and at the version with which its stored run began."""
 
     @cache
     def begun_with() -> list[InputFile]:
-        with (folder := Folder(job.output)).errors_as(Refused):
+        with (folder := OutputFolder(job.output)).errors_as(Refused):
             if not job.output or job.overwrite:
                 return []
             if unfinished := folder.unfinished_plan():  # only such a run keeps the version of its input
                 return unfinished.input.files
             return list(map(_unpinned, finished.input.files)) if (finished := folder.plan()) else []
 
-    return inputs.files_of(job.input, bool(job.limit), Reading.of(job, begun_with))
+    return inputs.files_of(job.input, bool(job.limit), ReadOptions.of(job, begun_with))
 
 
 def _unpinned(file: InputFile) -> InputFile:
     return dataclasses.replace(file, dialect={key: value for key, value in file.dialect.items() if key != "pin"})
 
 
-def recipe_for_a_table(job: Job, files: list[InputFile], shows_images: bool = True) -> Recipe:
+def recipe_for_a_table(job: Job, files: list[InputFile], shows_images: bool = True) -> ResolvedJob:
     """Return the resolved job for an input of rows or images."""
     if shows_images and files[0].kind.is_one_image and not job.image_column:
         job = job.model_copy(update={"image_column": "image"})
-    recipe = make_recipe(job)
-    recipe.task.input_folder = _folder_of(files[0])
-    return recipe
+    resolved = resolve_job(job)
+    resolved.task.input_folder = _folder_of(files[0])
+    return resolved
 
 
 def _folder_of(file: InputFile) -> str:
     """Return the folder within which a file has its name. A table in memory has none."""
-    if tables.is_from_memory(file.url):
+    if in_memory.is_from_memory(file.url):
         return ""
     url = file.url.partition("?")[0] if file.url.startswith(("http://", "https://")) else file.url
     return url.removesuffix(file.name)
 
 
 def make_plan(
-    recipe: Recipe, files: list[InputFile], folder: Folder, run_scans: inputs.ScanRunner = inputs.in_threads
+    resolved: ResolvedJob,
+    files: list[InputFile],
+    folder: OutputFolder,
+    run_scans: inputs.ScanRunner = inputs.in_threads,
 ) -> Plan:
     """Return the stored plan if the job still matches it, or else a new one. Nothing is written."""
-    job = recipe.job
-    kind = format_of_the_parts(recipe.job, folder)
-    _refuse_overlap(recipe, files, folder)
+    job = resolved.job
+    kind = part_format(resolved.job, folder)
+    _refuse_overlap(resolved, files, folder)
     with folder.errors_as(Refused):
         stored, is_taken = stored_plan(folder, job.overwrite)
 
     if stored and stored.rows and not job.overwrite:
         resumed = stored.model_copy()  # which gains the changes that the job accepts
         version = migrations.version_of(stored)
-        as_begun = recipe.as_legacy(version) if migrations.is_legacy(version) else recipe
+        as_begun = resolved.as_legacy(version) if migrations.is_legacy(version) else resolved
         outcome = changes.source_if_unchanged(resumed, as_begun, files, kind)
         if isinstance(outcome, inputs.Source):
             if resumed.accepted_changes != stored.accepted_changes:
                 as_begun.check_columns(outcome.schema)
             return Plan(resumed, as_begun, outcome, is_stored=True)
         with folder.errors_as(Refused):
-            if discarding.holds_results(folder, stored):
-                raise Refused(changes.refusal(folder.url, outcome))
+            if overwriting.holds_results(folder, stored):
+                raise Refused(changes.refusal_message(folder.url, outcome))
 
-    model = recipe.resolve_model()
-    with storage.outlasting_outages():
-        found = recipe.adapter_of_the_job(model)
-        source = recipe.scan(files, run_scans)
-        found |= _adapters_named_by_rows(recipe, model, source)
-    recipe.task.check_files(source.files)
+    model = resolved.resolve_model()
+    with storage.job_retries():
+        found = resolved.adapter_of_the_job(model)
+        source = resolved.scan(files, run_scans)
+        found |= _adapters_named_by_rows(resolved, model, source)
+    resolved.task.check_files(source.files)
     record = RunRecord(
         format_version=FORMAT_VERSION,
         id=uuid.uuid4().hex[:12],
@@ -157,31 +171,33 @@ def make_plan(
         rows=source.rows,
         model=ModelRecord(source=model.source, revision=job.model_revision, commit=model.commit, digest=model.digest),
         adapters=adapter_records(found, job),
-        reasons=recipe.reasons(model),
+        reasons=resolved.reasons(model),
         seeds_by_request=bool(job.cache) and job.seed is not None,
-        fingerprint=recipe.fingerprint(),
-        job=recipe.job_record(),
-        input=InputRecord(files=source.files, pieces=source.pieces, schema=source.schema, digest=source.digest),
+        fingerprint=resolved.fingerprint(),
+        job=resolved.job_record(),
+        input=InputRecord(files=source.files, splits=source.splits, schema=source.schema, digest=source.digest),
     )
-    plan = Plan(record, recipe, source, is_stored=False, takes_over=is_taken, replaces=stored)
+    plan = Plan(record, resolved, source, is_stored=False, takes_over=is_taken, replaces=stored)
     plan.model = model
     plan.adapters = found
     return plan
 
 
-def _adapters_named_by_rows(recipe: Recipe, model: models.Model, source: inputs.Source) -> dict[str, models.Model]:
+def _adapters_named_by_rows(
+    resolved: ResolvedJob, model: models.ResolvedModel, source: inputs.Source
+) -> dict[str, models.ResolvedModel]:
     """Return the adapters that the rows name, by reading the whole input. A bad one is left out, to fail its rows."""
-    if not recipe.job.lora_column or recipe.job.endpoint:
+    if not resolved.job.lora_column or resolved.job.endpoint:
         return {}
     names: dict[str | None, None] = {}
     for item in inputs.rows_of(source):
         with suppress(RowError):
-            names[recipe.task.adapter_of(item.row) or None] = None
+            names[resolved.task.adapter_of(item.row) or None] = None
         if len(names) - (None in names) > MAX_ADAPTERS:
             raise Refused(
-                f"The column {recipe.job.lora_column} names more than the limit of {MAX_ADAPTERS:,} adapters."
+                f"The column {resolved.job.lora_column} names more than the limit of {MAX_ADAPTERS:,} adapters."
             )
-    finder = Finder(model, recipe.task.input_folder)
+    finder = AdapterResolver(model, resolved.task.input_folder)
     found = {}
     problems = []
     for name in filter(None, names):
@@ -195,14 +211,14 @@ def _adapters_named_by_rows(recipe: Recipe, model: models.Model, source: inputs.
     return found
 
 
-def format_of_the_parts(job: Job, folder: Folder) -> Literal["parquet", "jsonl"]:
+def part_format(job: Job, folder: OutputFolder) -> Literal["parquet", "jsonl"]:
     """Return the format of the committed parts. A CSV is made from Parquet, which keeps the types."""
     if job.format and folder.file_format not in (None, job.format):
         raise Refused(f"The format is {job.format}, but the output's name ends in .{folder.file_format}.")
     return "jsonl" if "jsonl" in (job.format, folder.file_format) else "parquet"
 
 
-def stored_plan(folder: Folder, overwrite: bool) -> tuple[RunRecord | None, bool]:
+def stored_plan(folder: OutputFolder, overwrite: bool) -> tuple[RunRecord | None, bool]:
     """Return the stored plan, and whether the output holds a run, as it may also when its plan is damaged or lost."""
     try:
         if (stored := folder.plan()) is None:
@@ -215,13 +231,13 @@ def stored_plan(folder: Folder, overwrite: bool) -> tuple[RunRecord | None, bool
 
 
 def store_record(
-    folder: Folder, record: RunRecord, takes_over: bool, replaces: RunRecord | None, overwrite: bool
+    folder: OutputFolder, record: RunRecord, takes_over: bool, replaces: RunRecord | None, overwrite: bool
 ) -> RunRecord:
     """Write a new plan, in the place of the run that was there when it was made. Return the one that holds."""
     try:
         if takes_over:
             was_empty = bool(replaces and not replaces.rows)  # and so finished, with a file that holds no result
-            discarding.supersede(folder, replaces, record, with_results=overwrite or was_empty)
+            overwriting.supersede_run(folder, replaces, record, with_results=overwrite or was_empty)
         else:
             folder.create("plan.json", record.as_stored())
     except FileExistsError:
@@ -230,16 +246,16 @@ def store_record(
         if not other or (replaces and other.id == replaces.id) or _identity(other) != _identity(record):
             raise Refused(f"Another driver has just begun a different job in {folder.url}.") from None
         record = other
-    discarding.sweep(folder, record)
+    overwriting.remove_superseded_files(folder, record)
     return record
 
 
-def store_plan(plan: Plan, folder: Folder) -> None:
+def store_plan(plan: Plan, folder: OutputFolder) -> None:
     """Write a new plan to the output. If another driver of the same job came first, adopt its plan."""
-    plan.record = store_record(folder, plan.record, plan.takes_over, plan.replaces, plan.recipe.job.overwrite)
+    plan.record = store_record(folder, plan.record, plan.takes_over, plan.replaces, plan.resolved.job.overwrite)
 
 
-def store_accepted_changes(record: RunRecord, folder: Folder) -> None:
+def store_accepted_changes(record: RunRecord, folder: OutputFolder) -> None:
     """Add the changes that this attempt has accepted to the stored plan."""
     if record.accepted_changes:
         data = folder.read_bytes("plan.json")
@@ -252,11 +268,11 @@ def store_accepted_changes(record: RunRecord, folder: Folder) -> None:
 def _identity(record: RunRecord) -> list[object]:
     """Return the parts of a record on which two drivers of the same job agree."""
     files = [(file.digest, file.partition) for file in record.input.files]
-    rows = [files, record.input.pieces, record.seeds_by_request]
+    rows = [files, record.input.splits, record.seeds_by_request]
     return [record.format, record.fingerprint, record.model, record.adapters, *rows]
 
 
-def _refuse_overlap(recipe: Recipe, files: list[InputFile], folder: Folder) -> None:
+def _refuse_overlap(resolved: ResolvedJob, files: list[InputFile], folder: OutputFolder) -> None:
     """Refuse an input, an output or a cache that lies within another of them."""
 
     def real(url: str) -> str:
@@ -267,7 +283,7 @@ def _refuse_overlap(recipe: Recipe, files: list[InputFile], folder: Folder) -> N
         return path == outer or path.startswith(outer.rstrip("/") + "/")
 
     output = real(folder.url)
-    source = real(recipe.job.input)
+    source = real(resolved.job.input)
     written = [output] if folder.file else [output, *(f"{output}/part-000000.{kind}" for kind in ("parquet", "jsonl"))]
     globbed = any(
         fnmatch.fnmatchcase(path, source) and ("**" in source or path.count("/") == source.count("/"))
@@ -277,8 +293,52 @@ def _refuse_overlap(recipe: Recipe, files: list[InputFile], folder: Folder) -> N
         raise Refused(f"The output {folder.url} is the input, or lies inside it. Choose another output.")
     if any(within(real(file.url), output) for file in files):
         raise Refused(f"The input lies inside the output {folder.url}. Choose another output.")
-    for location in recipe.caches:
+    for location in resolved.caches:
         cache_path = real(location)
         is_in_the_input = within(cache_path, source) and not storage.is_hidden(cache_path[len(source) :])
         if is_in_the_input or within(cache_path, output):
             raise Refused(f"The cache {location} lies inside the input or the output. Choose another place.")
+
+
+def finish_empty(job: Job, folder: OutputFolder, input_schema: pa.Schema | None) -> Status:
+    """Write a finished output with no rows, unless the output holds results."""
+    input_schema = input_schema or pa.schema([])
+    columns = _output_schema(job, input_schema)
+    record = RunRecord(
+        format_version=FORMAT_VERSION,
+        id=uuid.uuid4().hex[:12],
+        format=part_format(job, folder),
+        rows=0,
+        model=ModelRecord(source=job.model, revision=None, commit=None, digest=None),
+        fingerprint={VERSION_KEY: VERSION},
+        input=InputRecord(files=[], splits=[], schema=input_schema),
+    )
+    with folder.errors_as(Refused):
+        stored, is_taken = stored_plan(folder, job.overwrite)
+        if is_taken and (stored is None or overwriting.holds_results(folder, stored)):
+            if stored and not job.overwrite:
+                raise Refused(
+                    changes.refusal_message(folder.url, [f"the input had {stored.rows:,} rows and now has none"])
+                )
+            return dataclasses.replace(status(folder.url), message="The input has no rows, so these results are kept.")
+        log.info("The input has no rows, so no model is loaded.")
+        record = store_record(folder, record, is_taken, stored, job.overwrite)
+        folder.replace(record.schema_name, SchemaRecord(arrow=columns).as_stored())
+        seal = folder.stage_success_marker(record.id)
+        if folder.file:
+            with storage.replacing(folder.fs, folder.file, staging=folder.root) as file:
+                formats.write(
+                    str(folder.file_format), [] if record.format == "jsonl" else [columns.empty_table()], file
+                )
+        folder.check_owned_by(record.id)
+        folder.mark_finished(seal)
+        return build_status(folder, record, PartLog(folder, record.id, record.format), finished=True)
+
+
+def _output_schema(job: Job, input_schema: pa.Schema) -> pa.Schema:
+    """Return the output's columns, as far as they are known without a row."""
+    if job.has_steps:
+        return input_schema if "error" in input_schema.names else input_schema.append(pa.field("error", pa.string()))
+    output = OutputColumns(resolve_job(job if input_schema else job.model_copy(update={"columns": None})), input_schema)
+    own = output.schema([], is_final=True).empty_table()
+    return pa.schema([*output.kept, *(output.nest.table(own) if output.nest else own).schema])

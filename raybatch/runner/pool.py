@@ -10,14 +10,14 @@ from ray.actor import ActorHandle
 from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup
 
-from raybatch.cache.scope import scope_of
+from raybatch.cache.keys import namespace_of
+from raybatch.datatypes import Fields
 from raybatch.engines.choose import choose, holding_gpus
-from raybatch.engines.contract import EngineSpec, Settings
+from raybatch.engines.contract import EngineSettings, EngineSpec
 from raybatch.errors import JobFailed, Refused, describe
 from raybatch.job.fields import RATE_FIELDS, ModelFields, PoolFields
-from raybatch.pipeline.recipe import Recipe
 from raybatch.pipeline.replica import GpuLocation
-from raybatch.records import Fields
+from raybatch.pipeline.resolved_job import ResolvedJob
 from raybatch.runner.replica_actor import ReplicaActor
 from raybatch.runtime import cluster
 from raybatch.runtime.cluster import MAX_WORKER_LOSSES
@@ -40,7 +40,7 @@ class ReplicaPool:
         self._actors: dict[ActorHandle, PlacementGroup | None] = {}
         self._replacements = 0
 
-    def engine_for(self, settings: Settings) -> EngineSpec:
+    def engine_for(self, settings: EngineSettings) -> EngineSpec:
         """Choose a job's engine, and check that the cluster can hold its replicas."""
         self._engine = choose(settings)
         self.start_engine: ray.ObjectRef = ray.put(self._engine.start)  # unpickled only where the engine starts
@@ -108,18 +108,18 @@ class SharedPool(ReplicaPool):
 
     is_shared = True
 
-    def __init__(self, recipe: Recipe, stack: ExitStack) -> None:
+    def __init__(self, resolved: ResolvedJob, stack: ExitStack) -> None:
         super().__init__()
         self._stack = stack
         self._starting = threading.Lock()  # a session's jobs may come from several threads
-        self.settings = recipe.settings()
-        self._cache_namespace = scope_of(self.settings)
+        self.settings = resolved.settings()
+        self._cache_namespace = namespace_of(self.settings)
         for adapter in self.settings.adapters.values():
             adapter.identity  # noqa: B018  # which is kept, and so describes the files as they are loaded
-        stack.enter_context(cluster.connected(recipe.job.verbose))
+        stack.enter_context(cluster.connected(resolved.job.verbose))
         stack.callback(self.close)
 
-    def engine_for(self, settings: Settings) -> EngineSpec:
+    def engine_for(self, settings: EngineSettings) -> EngineSpec:
         """Check a job's settings against the engine. The GPUs are the pool's, so no more are needed."""
         engine = choose(settings, checks_room=False)
         self._start()
@@ -129,7 +129,7 @@ class SharedPool(ReplicaPool):
         with self._starting:
             if not self._actors:
                 engine = super().engine_for(self.settings)
-                demand = dataclasses.replace(engine.demand, replicas=self.settings.job.most_replicas)
+                demand = dataclasses.replace(engine.demand, replicas=self.settings.job.max_replicas)
                 self._stack.enter_context(holding_gpus(self.settings.model, demand))
                 self.actors(demand.replicas)
 
@@ -150,14 +150,14 @@ class SharedPool(ReplicaPool):
                 return
         raise JobFailed(failure)
 
-    def bind(self, recipe: Recipe) -> Recipe:
+    def bind(self, resolved: ResolvedJob) -> ResolvedJob:
         """Return the job with the pool's model. Raises Refused for a job that needs another."""
-        job, own = recipe.job, self.settings.job
+        job, own = resolved.job, self.settings.job
         for name in (*FIXED, *(FIXED_FOR_A_PREDICTOR if own.predictor else ())):
             if (given := getattr(job, name)) is not getattr(own, name) and given != getattr(own, name):
                 raise Refused(f"{name} is fixed for a session. Close this one, and start another with that {name}.")
         if job.lora_column and not (own.lora_column or own.endpoint):
             raise Refused("lora_column needs an engine that was started for adapters. Give it to raybatch.session.")
-        if scope_of(dataclasses.replace(self.settings, predictor=recipe.predictor)) != self._cache_namespace:
+        if namespace_of(dataclasses.replace(self.settings, predictor=resolved.predictor)) != self._cache_namespace:
             raise Refused("The predictor, or what engine_kwargs names, has changed. Start another session.")
-        return dataclasses.replace(recipe, loaded=self.settings)
+        return dataclasses.replace(resolved, loaded=self.settings)

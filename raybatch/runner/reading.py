@@ -9,21 +9,21 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from raybatch import storage
-from raybatch.cache.keys import Keys
+from raybatch.cache.keys import KeyMaker
 from raybatch.cache.lookup import KEY_PREFIX_BYTES, Lookup
+from raybatch.datatypes import Fields, Item
 from raybatch.errors import JobFailed, describe
 from raybatch.inputs import source as inputs
-from raybatch.inputs.carried import Carrying
 from raybatch.inputs.files import InputFile
-from raybatch.inputs.formats import Piece
+from raybatch.inputs.formats import Split
+from raybatch.inputs.passthrough import Projection
 from raybatch.job.fields import WINDOW_ROWS
-from raybatch.output.positions import Bitmap, Positions, Section
-from raybatch.pipeline import advice
-from raybatch.pipeline.ordering import Packer, window_bytes
-from raybatch.pipeline.packets import BlockRows, unpack
-from raybatch.pipeline.recipe import Recipe
+from raybatch.output.positions import Bitmap, BitmapSection, Positions
+from raybatch.pipeline import prompt_advice
+from raybatch.pipeline.batch import RowStream, unpack
+from raybatch.pipeline.ordering import BatchBuilder, window_bytes
+from raybatch.pipeline.resolved_job import ResolvedJob
 from raybatch.pipeline.stages import Pipeline
-from raybatch.records import Fields, Item
 from raybatch.runtime import cluster, worker_messages
 from raybatch.runtime.credentials import Credentials
 
@@ -38,7 +38,7 @@ _MAX_WINDOWS_PER_TASK = 5
 class ReadTask:
     """The splits that one Ray Data task reads, each with its file and with the rows of it that are done."""
 
-    pieces: list[tuple[InputFile, Piece, Section]]
+    splits: list[tuple[InputFile, Split, BitmapSection]]
     rows_left: int  # in this task and all later ones
     # With a cache: the position and the sample index of each row that repeats an earlier sampled request.
     sample_numbers: tuple[Positions, Positions] | None = None
@@ -46,7 +46,7 @@ class ReadTask:
 
     @property
     def span(self) -> tuple[int, int]:
-        (_, first, _), (_, last, _) = self.pieces[0], self.pieces[-1]
+        (_, first, _), (_, last, _) = self.splits[0], self.splits[-1]
         return first.position, last.position + last.rows
 
 
@@ -54,7 +54,7 @@ def read_tasks(
     source: inputs.Source, done: Bitmap, window_rows: int, readers: int, lookup: Lookup | None = None
 ) -> list[ReadTask]:
     """Divide the rows that are not done into tasks. Small files share one, and a split that is done is not opened."""
-    sections = ((piece, done.section(piece.position, piece.rows)) for piece in source.pieces)
+    sections = ((piece, done.section(piece.position, piece.rows)) for piece in source.splits)
     pending = [(piece, section) for piece, section in sections if section.missing]
     rows_left = sum(section.missing for _, section in pending)
     tasks: list[ReadTask] = []
@@ -65,7 +65,7 @@ def read_tasks(
         if not tasks or rows >= windows * max(WINDOW_ROWS, window_rows) or size >= window_bytes(window_rows):
             tasks.append(ReadTask([], rows_left))
             rows = size = 0
-        tasks[-1].pieces.append((source.files[piece.file], piece, section))
+        tasks[-1].splits.append((source.files[piece.file], piece, section))
         rows += piece.rows
         size += piece.size
         rows_left -= section.missing
@@ -83,44 +83,44 @@ class FilePipeline(Pipeline):
 
     def __init__(
         self,
-        recipe: Recipe,
-        packer: Packer,
+        resolved: ResolvedJob,
+        packer: BatchBuilder,
         options: Fields,
         channel: str,
         keeps_lines: bool,
-        keys: Keys | None = None,
-        carrying: Carrying | None = None,
+        keys: KeyMaker | None = None,
+        carrying: Projection | None = None,
     ) -> None:
-        super().__init__(recipe, packer, options, options, keys)
+        super().__init__(resolved, packer, options, options, keys)
         self._credentials = Credentials()
         self._channel = channel
         self._keeps_lines = keeps_lines
         self._carrying = None if packer.sorts_everything else carrying  # a sort pickles each row by itself
 
-    def read(self, block: pa.Table) -> BlockRows:
+    def read(self, block: pa.Table) -> RowStream:
         """Return a task's rows. Where batches end follows from the task alone, as Ray needs when it runs it again."""
         cluster.set_up_worker(self._credentials)
         worker_messages.forward_notices(self._channel)
         task: ReadTask = unpack(block)
         # Windows of equal size, because a short last one would find little to group.
-        rows = sum(section.missing for _, _, section in task.pieces)
+        rows = sum(section.missing for _, _, section in task.splits)
         windows = max(1, rows // self._packer.window_rows)
         window_rows = max(self._packer.window_rows, math.ceil(rows / windows))
         items = items_of(task, self._keeps_lines, self._carrying)
-        return BlockRows(items, task.rows_left, window_rows, kept=self._carrying.kept if self._carrying else None)
+        return RowStream(items, task.rows_left, window_rows, kept=self._carrying.kept if self._carrying else None)
 
-    def prepare(self, stream: BlockRows) -> BlockRows:
+    def prepare(self, stream: RowStream) -> RowStream:
         """Give each row its request. From the job's first window, also advise on the order within its prompts."""
         stream = super().prepare(stream)
-        if stream.rows_left == self._packer.rows and advice.is_possible(self.task):
+        if stream.rows_left == self._packer.rows and prompt_advice.is_possible(self.task):
             rest = iter(stream.items)
-            window = advice.first_window(rest, stream.window_rows)
-            if found := advice.on_the_order(self.task, window):
+            window = prompt_advice.first_window(rest, stream.window_rows)
+            if found := prompt_advice.on_the_order(self.task, window):
                 worker_messages.send(self._channel, worker_messages.ADVICE, found)
             stream.items = itertools.chain(iter(window), rest)
         return stream
 
-    def _block_of(self, stream: BlockRows, number: int, items: list[Item]) -> pa.Table:
+    def _block_of(self, stream: RowStream, number: int, items: list[Item]) -> pa.Table:
         return with_header(stream.batch_of(items), number - stream.rows_left, [item.position for item in items])
 
 
@@ -129,21 +129,21 @@ def with_header(block: pa.Table, rank: int, positions: list[int]) -> pa.Table:
     return block.append_column(RANK, [[rank]]).append_column(POSITIONS, pa.array([positions], pa.list_(pa.int64())))
 
 
-def _not_among(done: Section, items: Iterator[Item]) -> Iterator[Item]:
+def _not_among(done: BitmapSection, items: Iterator[Item]) -> Iterator[Item]:
     """Yield the rows that are not done, and read no further than the last of them."""
     return itertools.islice((item for item in items if item.position not in done), done.missing)
 
 
-def items_of(task: ReadTask, keeps_lines: bool = False, carrying: Carrying | None = None) -> Iterator[Item]:
+def items_of(task: ReadTask, keeps_lines: bool = False, carrying: Projection | None = None) -> Iterator[Item]:
     """Yield the rows of a task that are not done."""
     numbers = dict(zip(*(each.tolist() for each in task.sample_numbers), strict=True)) if task.sample_numbers else {}
     key_prefixes = task.key_prefixes
     first, _ = task.span
-    small = {file.url: file for file, _, _ in task.pieces if file.size < _SMALL_BYTES and "://" in file.url}
+    small = {file.url: file for file, _, _ in task.splits if file.size < _SMALL_BYTES and "://" in file.url}
     # A window of small files on S3 would take minutes one by one.
-    with storage.outlasting_outages(), ThreadPoolExecutor(16) as pool:
+    with storage.job_retries(), ThreadPoolExecutor(16) as pool:
         early = {url: pool.submit(file.fetched) for url, file in small.items() if not file.kind.is_one_image}
-        for file, piece, done in task.pieces:
+        for file, piece, done in task.splits:
             try:
                 items = inputs.read(early[file.url].result() if file.url in early else file, piece, carrying)
                 for item in items if done.missing == piece.rows else _not_among(done, items):

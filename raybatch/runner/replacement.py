@@ -9,70 +9,70 @@ from concurrent.futures import ThreadPoolExecutor
 
 from raybatch import storage
 from raybatch.errors import JobFailed, Refused
-from raybatch.output import discarding
-from raybatch.output.attempts import shown_as_running
-from raybatch.output.folder import RECORDS, Damaged, Folder
-from raybatch.output.parts import PartLog
-from raybatch.output.records import Part, RunRecord
-from raybatch.runner.conclusion import Committed, conclude
+from raybatch.output import overwriting
+from raybatch.output.folder import RECORDS_FOLDER, Damaged, OutputFolder
+from raybatch.output.part_log import PartLog
+from raybatch.output.records import PartRecord, RunRecord
+from raybatch.output.status import shown_as_running
+from raybatch.runner.finalizing import CopiedRows, finalize
 from raybatch.runner.plan import stored_plan
 
 _COPY_THREADS = 4  # each holds one part in memory
 _OF_ITS_OWN_FOLDER = ("plan.json", "schema", "parts/", "checked-", "seal-", "probe-")
 
 
-def folder_for_overwrite(output: Folder) -> Folder:
+def folder_for_overwrite(output: OutputFolder) -> OutputFolder:
     """Return where a run with `overwrite` writes: beside a complete output, and otherwise in the output itself."""
     plan, is_taken = stored_plan(output, overwrite=True)
     return output.replacement_of(plan) if is_taken and _is_complete(output, plan) else output
 
 
-def check_overwrite(folder: Folder) -> None:
+def check_overwrite(folder: OutputFolder) -> None:
     """Refuse if another driver has completed what this one is about to discard."""
-    output = Folder(folder.url)
+    output = OutputFolder(folder.url)
     if folder_for_overwrite(output).root != folder.root or (folder.root != output.root and folder.is_finished()):
         raise Refused(f"Another driver has just finished a job in {output.url}. Run again to replace that.")
 
 
-def _is_complete(output: Folder, plan: RunRecord | None) -> bool:
+def _is_complete(output: OutputFolder, plan: RunRecord | None) -> bool:
     """Whether the output has every row. It has no `_SUCCESS` while failed rows are retried."""
     if plan is None or not plan.rows:
         return plan is None  # nothing is known of a run whose plan is damaged
     if storage.is_file(output.fs, output.file or output.path("_SUCCESS")):
         return True
     try:
-        return PartLog(output, plan.id, plan.format).load(thorough=False).totals()["rows_done"] == plan.rows
+        return PartLog(output, plan.id, plan.format).load(verify_hashes=False).totals()["rows_done"] == plan.rows
     except Damaged:
         return True
 
 
-def install(output: Folder) -> None:
+def install(output: OutputFolder) -> None:
     """Put a finished replacement in the output's place, if there is one."""
     with output.errors_as(Refused):
         plan = output.readable_plan()
         candidates = filter(None, [output.replacement_of(plan), output.built_in(plan)])
         finished = next((each for each in candidates if each.readable_plan() and each.is_finished()), None)
     if finished:
-        with storage.outlasting_outages(), output.errors_as():
+        with storage.job_retries(), output.errors_as():
             _move(finished, output, plan)
 
 
-def _move(source: Folder, output: Folder, old: RunRecord | None) -> None:
+def _move(source: OutputFolder, output: OutputFolder, old: RunRecord | None) -> None:
     if (staged := source.plan()) is None:
         raise _lost_race(output)
     parts = _checked_parts(source, staged)
     record = old if old and old.id == staged.id else _take_over(output, old, staged, source)
     with shown_as_running(output, record):
-        discarding.sweep(output, record)
+        overwriting.remove_superseded_files(output, record)
         if not output.is_finished():
             _copy_records(source, staged, output, record)
             _copy_parts(parts, staged, output, record)
-        conclude(Committed(PartLog(output, record.id, record.format), record.rows))
+        finalize(CopiedRows(PartLog(output, record.id, record.format), record.rows))
     source.mark_unfinished()  # after which it is left over, and swept
-    discarding.sweep(output, record)
+    overwriting.remove_superseded_files(output, record)
 
 
-def _checked_parts(source: Folder, staged: RunRecord) -> PartLog:
+def _checked_parts(source: OutputFolder, staged: RunRecord) -> PartLog:
     """Load the replacement's parts. One that has lost any is unfinished again, and the old output is not touched."""
     try:
         parts = PartLog(source, staged.id, staged.format).load()
@@ -84,41 +84,41 @@ def _checked_parts(source: Folder, staged: RunRecord) -> PartLog:
     return parts
 
 
-def _take_over(output: Folder, old: RunRecord | None, staged: RunRecord, source: Folder) -> RunRecord:
+def _take_over(output: OutputFolder, old: RunRecord | None, staged: RunRecord, source: OutputFolder) -> RunRecord:
     """Store the replacement's plan as the output's, and return it."""
     record = staged.model_copy(update={"replaces": posixpath.basename(source.root)})
     try:
-        discarding.supersede(output, old, record, with_results=True)
+        overwriting.supersede_run(output, old, record, with_results=True)
     except FileExistsError:
         raise _lost_race(output) from None
     return record
 
 
-def _copy_records(source: Folder, staged: RunRecord, output: Folder, record: RunRecord) -> None:
+def _copy_records(source: OutputFolder, staged: RunRecord, output: OutputFolder, record: RunRecord) -> None:
     def copy(name: str) -> None:
         if (data := source.read_bytes(name)) is not None:
             target = record.schema_name if name == staged.schema_name else name
-            storage.replace(output.fs, output.path(RECORDS, target), data)
+            storage.replace(output.fs, output.path(RECORDS_FOLDER, target), data)
 
-    listed = storage.list_files(source.fs, source.path(RECORDS))
+    listed = storage.list_files(source.fs, source.path(RECORDS_FOLDER))
     names = [name for name in listed if not (name.startswith(_OF_ITS_OWN_FOLDER) or storage.TEMPORARY_PREFIX in name)]
     with ThreadPoolExecutor(_COPY_THREADS) as pool:
         list(pool.map(copy, [staged.schema_name, *names]))
 
 
-def _copy_parts(parts: PartLog, staged: RunRecord, output: Folder, record: RunRecord) -> None:
+def _copy_parts(parts: PartLog, staged: RunRecord, output: OutputFolder, record: RunRecord) -> None:
     """Commit each part that the output lacks, under a number that follows those of the old run."""
     copies = PartLog(output, record.id, record.format).load()
 
-    def copy(part: Part) -> None:
+    def copy(part: PartRecord) -> None:
         number = part.number - staged.first_part + record.first_part
         if number not in copies.parts:
             copies.adopt(part.model_copy(update={"number": number}), parts.read(part.number))
 
     with ThreadPoolExecutor(_COPY_THREADS) as pool:
         list(pool.map(copy, parts.parts.values()))
-    copies.store_checks()
+    copies.store_hashes()
 
 
-def _lost_race(output: Folder) -> JobFailed:
+def _lost_race(output: OutputFolder) -> JobFailed:
     return JobFailed(f"Another driver is replacing {output.url}, so this one has stopped.")

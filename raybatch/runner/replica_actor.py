@@ -21,17 +21,17 @@ from ray.actor import ActorHandle
 from ray.exceptions import RayError
 
 from raybatch.cache.entries import entries_of
-from raybatch.engines.adapters import NamedAdapters
-from raybatch.engines.contract import Settings
+from raybatch.datatypes import Item, Request, Result
+from raybatch.engines.contract import EngineSettings
+from raybatch.engines.lora_adapters import AdapterFetcher
 from raybatch.errors import JobFailed, describe, reported_as
 from raybatch.output.positions import Positions
-from raybatch.output.prompts import KEPT_PROMPTS
-from raybatch.pipeline.canary import Canary
-from raybatch.pipeline.packets import decode_batch
+from raybatch.output.request_log import KEPT_PROMPTS
+from raybatch.pipeline.batch import decode_batch
+from raybatch.pipeline.failure_limits import Canary
 from raybatch.pipeline.replica import GpuLocation, Replica
-from raybatch.records import Item, Request, Result
-from raybatch.runner.meter import CostLimiterClient
-from raybatch.runner.reports import Finisher, Report, in_chunks
+from raybatch.runner.budget import CostLimiterClient
+from raybatch.runner.worker_reports import Finisher, Report, in_chunks
 from raybatch.runtime.cluster import set_up_worker
 from raybatch.runtime.console import past_notices
 from raybatch.runtime.credentials import Credentials
@@ -53,7 +53,7 @@ class ReplicaConfig:
     channel: str  # for messages to the driver
     needs_canary: bool = False
     cost_limiter: ActorHandle | None = None
-    adapter_settings: Settings | None = None  # on a shared pool, whose engine was started with other settings
+    adapter_settings: EngineSettings | None = None  # on a shared pool, whose engine was started with other settings
     credentials: Credentials = field(default_factory=Credentials)
 
 
@@ -122,7 +122,7 @@ class _ReplicaJob:
     def __init__(self, job_id: str, config: ReplicaConfig, replica: Replica, identities: dict[str, str]) -> None:
         self._config = config
         self._replica = replica
-        self._adapters = NamedAdapters(config.adapter_settings) if config.adapter_settings else None
+        self._adapters = AdapterFetcher(config.adapter_settings) if config.adapter_settings else None
         self._adapter_identities = identities
         self._cost_limiter = CostLimiterClient(config.cost_limiter, job_id) if config.cost_limiter else None
         self.canary = Canary(self._has_passed_elsewhere) if config.needs_canary else None
@@ -170,8 +170,8 @@ class _ReplicaJob:
             self._has_news.set()
 
     def set_schema(self, schema: pa.Schema) -> None:
-        if not (layout := self._config.finisher.layout).is_settled:
-            layout.schema = schema
+        if not (output_schema := self._config.finisher.output_schema).is_settled:
+            output_schema.schema = schema
 
     def cancel(self) -> Report:
         for task in self._tasks:

@@ -14,9 +14,9 @@ from ray.exceptions import RayError
 from raybatch.errors import JobFailed, describe
 from raybatch.output.positions import Positions
 from raybatch.runner.batch_stream import Batch
-from raybatch.runner.ledger import Ledger
+from raybatch.runner.checkpoint import Checkpoint
 from raybatch.runner.replica_actor import ReplicaConfig
-from raybatch.runner.reports import Report
+from raybatch.runner.worker_reports import Report
 
 _MAX_QUEUED_ROWS = 30_000  # beyond the engine's slots
 _THROUGHPUT_SECONDS = 60  # over which the throughput is averaged
@@ -138,15 +138,15 @@ class ReplicaHandle:
         self._assign([batch.where(~mask) for batch, mask in chosen])
         return [batch.where(mask) for batch, mask in chosen if mask.any()]
 
-    def update(self, checkpoint: Ledger) -> None:
+    def update(self, checkpoint: Checkpoint) -> None:
         """Drop the rows that the checkpoint has, and tell the replica what the job has learned from any replica."""
         before = self.rows
         self._assign([batch.where(~checkpoint.done.has(batch.positions)) for batch in self.batches])
         if before:
             self._measure(before - self.rows)
-        if checkpoint.layout.is_settled and not self._has_sent_schema:
+        if checkpoint.output_schema.is_settled and not self._has_sent_schema:
             self._has_sent_schema = True
-            self.actor.set_schema.remote(self._id, checkpoint.layout.schema)
+            self.actor.set_schema.remote(self._id, checkpoint.output_schema.schema)
         if self._config.needs_canary and checkpoint.has_a_good_row and not self._has_sent_canary_passed:
             self._has_sent_canary_passed = True
             self.actor.pass_canary.remote(self._id)

@@ -18,11 +18,11 @@ import ray
 from raybatch.errors import JobFailed
 from raybatch.pipeline.replica import GpuLocation
 from raybatch.runner.batch_stream import Batch, BatchStream
-from raybatch.runner.ledger import Ledger
+from raybatch.runner.checkpoint import Checkpoint
 from raybatch.runner.pool import ReplicaPool
 from raybatch.runner.replica_actor import ReplicaConfig
 from raybatch.runner.replica_handle import ReplicaHandle
-from raybatch.runner.reports import Report
+from raybatch.runner.worker_reports import Report
 from raybatch.runtime.cluster import MAX_WORKER_LOSSES
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ class Scheduler:
         batches: BatchStream,
         pool: ReplicaPool,
         config: ReplicaConfig,
-        checkpoint: Ledger,
+        checkpoint: Checkpoint,
         inspect: Callable[[Report], None],
     ) -> None:
         self._batches = batches
@@ -109,7 +109,7 @@ class Scheduler:
         """Add a replica's results to the checkpoint, and requeue the rows that it has handed back."""
         self._inspect(report)
         if report.results:
-            self._checkpoint.admit(report.results, report.result_bytes)
+            self._checkpoint.add(report.results, report.result_bytes)
             self._losses_without_progress = 0
         self._requeued += replica.unassign(report.returned)
         replica.unassign(report.unreadable)  # the driver reads these rows from the input again

@@ -39,7 +39,7 @@ class PauseRequest:
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         is_impatient = self.signal == number == signal.SIGINT
         self.signal = number
-        storage.hurry()
+        storage.shorten_retries()
         if is_impatient or not self._deferred:
             self.raise_if_asked()
 

@@ -14,9 +14,9 @@ import ray
 import tenacity
 
 from raybatch import storage, upstream
+from raybatch.datatypes import Fields
 from raybatch.errors import JobFailed, Refused, refusing
-from raybatch.records import Fields
-from raybatch.runtime import leftovers
+from raybatch.runtime import orphan_processes
 from raybatch.runtime.console import Shared
 from raybatch.runtime.credentials import Credentials
 
@@ -45,7 +45,7 @@ def connected(verbose: bool) -> Iterator[None]:
             for raylet in upstream.own_raylets() - of_others:
                 _is_own.set()
                 afterwards.callback(_is_own.clear)
-                afterwards.enter_context(leftovers.ended_afterwards(raylet, upstream.RAYLET_PID_VARIABLE))
+                afterwards.enter_context(orphan_processes.killed_on_exit(raylet, upstream.RAYLET_PID_VARIABLE))
             if len(_nodes()) == 1 and not can_grow():  # then those actors would only take time from the engine
                 afterwards.enter_context(upstream.without_data_helpers())
             with nullcontext() if verbose else upstream.without_worker_errors():
@@ -183,7 +183,7 @@ def same_on_own_nodes(fetch: Callable[[], str]) -> str:
 
 def _fetch_here(fetch: Callable[[], str], credentials: Credentials) -> str:
     credentials.apply()
-    with storage.outlasting_outages():
+    with storage.job_retries():
         return fetch()
 
 

@@ -104,7 +104,7 @@ def credentials_in(settings: object) -> Iterator[tuple[str, str]]:
             yield from credentials_in(value)
 
 
-def remember(settings: object) -> None:
+def register_secrets(settings: object) -> None:
     """Make `scrub` hide the credentials in these settings, here and in the workers."""
     _in_settings.update(re.sub(r"^(Bearer|Basic) ", "", text) for _, text in credentials_in(settings))
 
@@ -128,7 +128,7 @@ def is_secret_variable(name: str) -> bool:
 def scrub_urls(text: str, stand_in: Callable[[str], str] = lambda value: HIDDEN) -> str:
     """Hide the password and the query of each URL in a text.
 
-    Any parameter of a query may be a key. One that is not known as such is replaced by `stand_in(value)`.
+    Any parameter of a query may be a key. One that is not known as such is replaced by `placeholder_package(value)`.
     """
 
     def parameter(found: re.Match[str]) -> str:

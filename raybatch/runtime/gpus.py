@@ -40,7 +40,7 @@ def visible() -> list[Gpu]:
     return found
 
 
-def too_old(gpus: list[Gpu]) -> str | None:
+def too_old_message(gpus: list[Gpu]) -> str | None:
     """Return a message if a GPU or its driver is too old for this build of torch.
 
     Call it only after a failure. With NVIDIA's compatibility package, an older driver may well work.

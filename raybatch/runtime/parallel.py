@@ -55,7 +55,7 @@ def _call_in_worker(call: Callable[[], _Result], channel: str, credentials: Cred
     cluster.set_up_worker(credentials)
     forward_notices(channel)
     try:
-        with storage.outlasting_outages():
+        with storage.job_retries():
             return call()
     except RaybatchError as error:
         return error  # as a value, so that Ray does not wrap it in a traceback

@@ -26,7 +26,7 @@ class Counts(NamedTuple):
 
 
 @dataclass
-class Watcher:
+class ProgressReporter:
     """Passes a job's counts on: at its start, every so many `seconds`, and at its end."""
 
     report: Callable[[Counts], None]
@@ -44,7 +44,7 @@ def write_to_log(counts: Counts) -> None:
     print(f"{_MARK}{json.dumps(counts._asdict())}\n", end="", flush=True)
 
 
-def last_in(log: str) -> Counts | None:
+def last_counts_in(log: str) -> Counts | None:
     """Return the last counts in a log, if it has any."""
     reports = _REPORT.findall(log)
     return Counts(**json.loads(reports[-1])) if reports else None
@@ -55,12 +55,12 @@ def without_reports(log: str) -> str:
     return _REPORT.sub("", log)
 
 
-def money(amount: float) -> str:
+def format_cost(amount: float) -> str:
     """Format a cost with two decimals or, below 10, with four significant digits."""
     return f"{amount:,.2f}" if amount >= 10 else numpy.format_float_positional(amount, 4, fractional=False, trim="-")
 
 
-class Bar:
+class ProgressBar:
     """A progress bar on a terminal or in a notebook, and elsewhere a plain line now and then."""
 
     def __init__(self, total: int, done: int) -> None:
@@ -74,7 +74,7 @@ class Bar:
     def show(self, done: int, failed: int, tokens: int, waiting_for: str | None, cost: float | None = None) -> None:
         now = time.monotonic()
         text = f"{done:,}/{self._total:,} rows" + (f", {failed:,} failed" if failed else "")
-        text += "" if cost is None else f", cost {money(cost)}"
+        text += "" if cost is None else f", cost {format_cost(cost)}"
         if waiting_for:
             text += f", waiting for {waiting_for}"
         else:
@@ -92,7 +92,7 @@ class Bar:
             self._last_line = now
             print(text, file=sys.stderr, flush=True)
 
-    def leave_out(self, done: int) -> None:
+    def restart_speed_at(self, done: int) -> None:
         """Measure the speed from this count on, since the rows before it say nothing about the others."""
         self._done_at_start = done
         self._working_since = None

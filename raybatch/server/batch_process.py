@@ -9,13 +9,13 @@ import threading
 from raybatch.errors import RaybatchError, Refused
 from raybatch.inputs import jsonl
 from raybatch.inputs.files import InputFile
-from raybatch.inputs.formats import Piece
+from raybatch.inputs.formats import Split
 from raybatch.inputs.source import files_of
-from raybatch.job.fields import Job, validated
-from raybatch.runtime.progress import Counts, Watcher
+from raybatch.job.fields import Job, validate_fields
+from raybatch.runtime.progress import Counts, ProgressReporter
 from raybatch.server.batch_results import request_counts
 from raybatch.steps.run import run_any
-from raybatch.tasks.batch_lines import first_lines
+from raybatch.tasks.openai_batch import first_lines
 
 _REPORT_SECONDS = 0.25
 _NEEDED = ("custom_id", "url", "body")
@@ -46,14 +46,14 @@ def main() -> None:
     orphaned = threading.Event()
     threading.Thread(target=pause_when_the_server_ends, daemon=True).start()
     try:
-        job = validated(Job, json.loads(sys.argv[1]) | _OF_EVERY_BATCH)
+        job = validate_fields(Job, json.loads(sys.argv[1]) | _OF_EVERY_BATCH)
         # The rows of a plain table could name local files.
         if not first_lines(file := files_of(job.input)[0]):
             raise Refused(
                 f"{_first_fault(file)} This is not a batch file: "
                 "each line must be a JSON object with custom_id, url and body."
             )
-        run_any(job, watch=Watcher(report_counts, _REPORT_SECONDS))
+        run_any(job, watch=ProgressReporter(report_counts, _REPORT_SECONDS))
     except RaybatchError as error:
         report(error=str(error), is_refusal=isinstance(error, Refused))
 
@@ -62,7 +62,7 @@ def _first_fault(file: InputFile) -> str:
     """Return a sentence that says why a file is not a batch file."""
     if file.kind is not jsonl.FORMAT:
         return f"{file.url} does not hold JSON lines."
-    if not (first := next(jsonl.read(file, Piece(start=0)), None)):
+    if not (first := next(jsonl.read(file, Split(start=0)), None)):
         return f"{file.url} has only blank lines."
     lacking = " and no ".join(name for name in _NEEDED if name not in first.row)
     return first.error or f"{file.name}, line {next(jsonl.line_numbers(file))} has no {lacking}."

@@ -11,16 +11,16 @@ from typing import IO
 
 import numpy as np
 
+from raybatch import openai_format
 from raybatch.column_types import to_json
+from raybatch.datatypes import Row
 from raybatch.errors import RaybatchError
 from raybatch.inputs import jsonl
 from raybatch.inputs import source as inputs
 from raybatch.inputs.formats import Offsets
-from raybatch.openai_format import replies
 from raybatch.output import positions
-from raybatch.output.folder import Folder
-from raybatch.output.parts import PartLog
-from raybatch.records import Row
+from raybatch.output.folder import OutputFolder
+from raybatch.output.part_log import PartLog
 from raybatch.runtime.progress import Counts
 
 NOT_RUN = "not_run"
@@ -53,7 +53,7 @@ class BatchResults:
     """The committed results in a batch's run folder."""
 
     def __init__(self, run: Path, given: BatchInput) -> None:
-        self._folder = Folder(str(run))
+        self._folder = OutputFolder(str(run))
         self._input = given
         self._plan = self._folder.plan()
 
@@ -80,7 +80,7 @@ class BatchResults:
             with suppress(RaybatchError, OSError):  # with the input gone, the answers so far are still worth having
                 for item in inputs.rows_of(self._scanned) if self._scanned else ():
                     if item.position not in finished:
-                        error = replies.failed_line(item.row.get("custom_id"), message, f"batch_{ending}")
+                        error = openai_format.failed_line(item.row.get("custom_id"), message, f"batch_{ending}")
                         bad.write(to_json(error) + b"\n")
                         counts[NOT_RUN] += 1
         counts["total"] = plan.rows if plan else counts[NOT_RUN]
@@ -93,7 +93,7 @@ class BatchResults:
         if not self._plan:
             return inputs.scan(inputs.files_of(source), ())
         self._plan.input.files[0].url = source  # the data folder may have moved
-        return inputs.Source(self._plan.input.files, self._plan.input.pieces, self._plan.input.arrow)
+        return inputs.Source(self._plan.input.files, self._plan.input.splits, self._plan.input.arrow)
 
     @cached_property
     def _line_numbers(self) -> Offsets | None:

@@ -1,4 +1,4 @@
-"""The routes of OpenAI's Batches API, with pause, resume and delete."""
+"""The routes of OpenAI's Files and Batches APIs, with pause, resume and delete."""
 
 import asyncio
 import os
@@ -11,35 +11,84 @@ from typing import IO, Annotated, Literal
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import FileResponse, StreamingResponse
+from starlette.datastructures import UploadFile
 
-from raybatch import tasks
+from raybatch import openai_format, storage, tasks
+from raybatch.datatypes import Row
 from raybatch.errors import JobFailed, Refused
-from raybatch.openai_format import calls
-from raybatch.records import Row
-from raybatch.server.batch_files import check_input, is_elsewhere
 from raybatch.server.batch_results import BatchResults
-from raybatch.server.exchange import ApiError, as_json, json_of, page
+from raybatch.server.http_helpers import ApiError, json_response, page_response, read_json
 from raybatch.server.options import ServeOptions
-from raybatch.server.scheduler import Scheduler
-from raybatch.server.store import ACTIVE, OPEN, Store, sortable_id
+from raybatch.server.scheduler import BatchScheduler, check_input_path, is_path_or_url
+from raybatch.server.store import ACTIVE, OPEN, ServerStore, sortable_id
+
+
+def files_router(store: ServerStore) -> APIRouter:
+    """Return the router of /v1/files."""
+    router = APIRouter(prefix="/v1/files")
+
+    @router.post("")
+    async def upload(request: Request) -> Response:
+        async with request.form(max_files=1, max_fields=10) as form:
+            if not isinstance(file := form.get("file"), UploadFile) or not file.size:
+                raise ApiError(400, "The form must hold a file that is not empty.", param="file")
+            if form.get("purpose") != "batch":
+                raise ApiError(400, "The purpose must be 'batch'.", param="purpose")
+            if unknown := form.keys() - {"file", "purpose"}:
+                raise ApiError(400, f"{min(unknown)!r:.60} cannot be honoured: a file stays until it is deleted.")
+            file_id = sortable_id("file-")
+            await asyncio.to_thread(storage.copy_in, file.file, *storage.locate(str(store.path_of_file(file_id))))
+        return json_response(store.add_file(file_id, (file.filename or "batch.jsonl")[:255], "batch"))
+
+    @router.get("")
+    async def list_files(
+        limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
+        after: str | None = None,
+        order: Literal["asc", "desc"] = "desc",
+        purpose: str | None = None,
+    ) -> Response:
+        return page_response(
+            lambda count: store.listed("file", count, after, order, purpose), limit, **store.totals_of_files()
+        )
+
+    @router.get("/{file_id}")
+    async def retrieve(file_id: str) -> Response:
+        return json_response(store.get("file", file_id))
+
+    @router.get("/{file_id}/content")
+    async def content(file_id: str) -> Response:
+        name = store.get("file", file_id)["filename"].encode(errors="replace").decode()
+        return FileResponse(store.path_of_file(file_id), media_type="application/octet-stream", filename=name)
+
+    @router.delete("/{file_id}")
+    async def delete(file_id: str) -> Response:
+        store.get("file", file_id)
+        for batch in store.active_batches():
+            if batch["input_file_id"] == file_id:
+                raise ApiError(409, f"The batch {batch['id']} still reads this file. Cancel or delete that first.")
+        store.delete("file", file_id)
+        return json_response({"id": file_id, "object": "file", "deleted": True})
+
+    return router
+
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 _BYTES = "application/octet-stream"
 _TIMES = ("in_progress", "finalizing", "completed", "failed", "expired", "cancelling", "cancelled")
 
 
-def routes(store: Store, scheduler: Scheduler, options: ServeOptions) -> APIRouter:
+def batches_router(store: ServerStore, scheduler: BatchScheduler, options: ServeOptions) -> APIRouter:
     """Return the router of /v1/batches."""
     router = APIRouter(prefix="/v1/batches")
 
     def described(batch: Row | None) -> Response:
-        return as_json(batch and scheduler.described([batch])[0])
+        return json_response(batch and scheduler.described([batch])[0])
 
     @router.post("")
     async def create(request: Request) -> Response:
-        batch = _new_batch(await json_of(request), options)
-        if is_elsewhere(given := batch["input_file_id"]):
-            await asyncio.to_thread(check_input, given, options.input_root)
+        batch = _new_batch(await read_json(request), options)
+        if is_path_or_url(given := batch["input_file_id"]):
+            await asyncio.to_thread(check_input_path, given, options.input_root)
         elif store.get("file", given)["purpose"] != "batch":
             raise ApiError(400, "That file is the output of a batch, not an input.", param="input_file_id")
         if len(store.active_batches()) >= options.max_batches:
@@ -48,7 +97,7 @@ def routes(store: Store, scheduler: Scheduler, options: ServeOptions) -> APIRout
 
     @router.get("")
     async def list_batches(limit: Annotated[int, Query(ge=1, le=100)] = 20, after: str | None = None) -> Response:
-        return page(lambda count: scheduler.described(store.listed("batch", count, after)), limit)
+        return page_response(lambda count: scheduler.described(store.listed("batch", count, after)), limit)
 
     @router.get("/{batch_id}")
     async def retrieve(batch_id: str) -> Response:
@@ -59,7 +108,7 @@ def routes(store: Store, scheduler: Scheduler, options: ServeOptions) -> APIRout
         """Return the committed lines of a batch that has not ended, and otherwise its file."""
         if (batch := store.get("batch", batch_id))["status"] in ACTIVE:
             if batch["paused"]:
-                await scheduler.stop_work_on(batch_id)  # whose last commit may be under way
+                await scheduler.stop_batch(batch_id)  # whose last commit may be under way
             results = partial(BatchResults, store.path_of_run(batch_id), await scheduler.input_of(batch))
             try:
                 lines = await asyncio.to_thread(_snapshot, results, kind, str(store.folder))
@@ -93,7 +142,7 @@ def routes(store: Store, scheduler: Scheduler, options: ServeOptions) -> APIRout
     async def pause(batch_id: str) -> Response:
         # OpenAI's clients know no such status, so it is a field of its own.
         change(batch_id, "pause", paused=True)
-        await scheduler.stop_work_on(batch_id)
+        await scheduler.stop_batch(batch_id)
         return described(store.get("batch", batch_id))
 
     @router.post("/{batch_id}/resume")
@@ -106,9 +155,9 @@ def routes(store: Store, scheduler: Scheduler, options: ServeOptions) -> APIRout
         store.delete("batch", batch_id)
         for file_id in filter(None, (batch["output_file_id"], batch["error_file_id"])):
             store.delete("file", file_id)
-        await scheduler.stop_work_on(batch_id)
+        await scheduler.stop_batch(batch_id)
         await asyncio.to_thread(store.remove_run, batch_id)
-        return as_json({"id": batch_id, "object": "batch", "deleted": True})
+        return json_response({"id": batch_id, "object": "batch", "deleted": True})
 
     return router
 
@@ -134,7 +183,7 @@ def _new_batch(body: object, options: ServeOptions) -> Row:
     known = ("input_file_id", "endpoint", "completion_window", "metadata")
     if unknown := [name for name, value in body.items() if name not in known and value is not None]:
         raise ApiError(400, f"{unknown[0]!r:.60} cannot be honoured.")
-    routes = [route for route in calls.ROUTES if route in tasks.by_name()[options.task].routes]
+    routes = [route for route in openai_format.ROUTES if route in tasks.by_name()[options.task].routes]
     if (endpoint := "/" + str(body.get("endpoint")).lstrip("/")) not in routes:
         choices = f"one of {', '.join(routes)}" if routes else "one of OpenAI's, which has none"
         raise ApiError(400, f"For the task {options.task}, the endpoint must be {choices}.", "wrong_task", "endpoint")

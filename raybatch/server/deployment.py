@@ -10,16 +10,16 @@ from ray import serve
 from ray.serve.config import RequestRouterConfig
 from ray.serve.handle import DeploymentHandle
 
+from raybatch.datatypes import OnText, Request, Result, Row
 from raybatch.engines.contract import Engine, EngineSpec
-from raybatch.errors import JobFailed, Refused, RowError, describe, failure_within
+from raybatch.errors import JobFailed, Refused, RowError, describe, job_failure_in
 from raybatch.pipeline.replica import Replica
-from raybatch.records import OnText, Request, Result, Row
-from raybatch.runtime import cluster, gpus, versions
+from raybatch.runtime import cluster, gpus, packages
 from raybatch.runtime.console import notice, past_notices
 from raybatch.runtime.credentials import Credentials
 from raybatch.upstream import PREFIX_ROUTER
 
-Piece = tuple[int, str, bool]  # what OnText takes
+TextDelta = tuple[int, str, bool]  # what OnText takes
 Outcome = Result | RowError | JobFailed  # errors travel as values, or Serve would log each with a traceback
 _ACTOR_OPTIONS = ("num_cpus", "num_gpus", "resources", "accelerator_type", "runtime_env")
 
@@ -43,8 +43,8 @@ class ModelReplica:
         except (RowError, JobFailed) as error:
             return error
 
-    async def stream(self, *routing: object, request: Request) -> AsyncIterator[Piece | Outcome]:
-        pieces: asyncio.Queue[Piece | None] = asyncio.Queue()
+    async def stream(self, *routing: object, request: Request) -> AsyncIterator[TextDelta | Outcome]:
+        pieces: asyncio.Queue[TextDelta | None] = asyncio.Queue()
         answering = asyncio.ensure_future(self.answer(request=request, on_text=lambda *piece: pieces.put_nowait(piece)))
         answering.add_done_callback(lambda _: pieces.put_nowait(None))
         try:
@@ -54,8 +54,8 @@ class ModelReplica:
         finally:
             answering.cancel()  # the client has gone
 
-    async def places(self) -> int | None:
-        return getattr(await self._replica.engine(), "places", None)
+    async def slots(self) -> int | None:
+        return getattr(await self._replica.engine(), "slots", None)
 
     async def notices(self) -> list[str]:
         return past_notices()
@@ -70,7 +70,10 @@ def deployed(engine: EngineSpec, name: str, verbose: bool) -> Iterator[Deploymen
     """A handle to the replicas. They take the place of any that a killed server left under this name."""
     if "ray_remote_args_fn" in engine.actor_options:
         raise Refused("The server cannot honour pipeline parallelism or vLLM's Ray executor: a replica has one node.")
-    if ray.__version__.startswith("2.55.") and int(versions.installed("protobuf")["protobuf"].partition(".")[0]) >= 7:
+    if (
+        ray.__version__.startswith("2.55.")
+        and int(packages.installed_versions("protobuf")["protobuf"].partition(".")[0]) >= 7
+    ):
         raise Refused("Ray Serve 2.55 does not work with protobuf 7. Install 'protobuf<7', or a later Ray.")
     routing = {}
     if engine.demand.replicas > 1:
@@ -99,7 +102,7 @@ def deployed(engine: EngineSpec, name: str, verbose: bool) -> Iterator[Deploymen
             application = deployment.bind(engine.start, Credentials())
             handle = serve.run(application, name=name, route_prefix=None, logging_config=logs)
         except RuntimeError as error:
-            raise failure_within(str(error)) or JobFailed(f"The model did not start: {describe(error)}") from None
+            raise job_failure_in(str(error)) or JobFailed(f"The model did not start: {describe(error)}") from None
         for line in handle.notices.remote().result():  # nobody sees a replica's own log
             notice.warning("%s", line)
         yield handle

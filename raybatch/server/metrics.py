@@ -5,7 +5,7 @@ import time
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from raybatch.records import Result
+from raybatch.datatypes import Result
 
 _SECONDS = (0.01, 0.05, 0.25, 1, 2.5, 5, 10, 30, 60, 300)
 
@@ -29,7 +29,7 @@ class Metrics:
             self.tokens.labels(kind).inc(getattr(result, f"{kind}_tokens") or 0)
 
 
-class Measured:
+class MetricsMiddleware:
     """Middleware that counts and times each HTTP request."""
 
     def __init__(self, app: ASGIApp, metrics: Metrics) -> None:

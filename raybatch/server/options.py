@@ -2,7 +2,7 @@
 
 from pydantic import field_validator
 
-from raybatch.job.fields import Home, ModelFields, ResourceFields, flag
+from raybatch.job.fields import ModelFields, ResourceFields, UserPath, flag
 
 KEY_VARIABLE = "RAYBATCH_API_KEY"
 SERVER_MODULES = ("fastapi", "uvicorn", "python_multipart", "prometheus_client")
@@ -12,7 +12,7 @@ READY = "Ready to serve"  # the start of a line that a client looks for in the l
 class ServeOptions(ResourceFields, ModelFields):
     """The fields of a server: those of its model, and its address, data folder and limits."""
 
-    data_dir: Home[str] = flag(..., "The folder for the server's database, files and batches.", min_length=1)
+    data_dir: UserPath[str] = flag(..., "The folder for the server's database, files and batches.", min_length=1)
     host: str = flag("127.0.0.1", f"Any address but loopback needs {KEY_VARIABLE}.", min_length=1)
     port: int = flag(8000, "The port; 0 takes a free one.", ge=0, le=65535)
     served_model_name: str | None = flag(None, "The name that clients use for the model.")

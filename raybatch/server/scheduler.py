@@ -1,4 +1,7 @@
-"""Runs the server's batches one at a time, oldest first. All state is in the store, so a restart resumes them."""
+"""Runs the server's batches one at a time, oldest first, and checks the inputs that they name.
+
+All state is in the store, so a restart resumes them.
+"""
 
 import asyncio
 import json
@@ -12,30 +15,61 @@ from contextlib import suppress
 from pathlib import Path
 
 from raybatch import storage
+from raybatch.datatypes import Row
 from raybatch.errors import Refused, describe
-from raybatch.output.status import counts_at
-from raybatch.records import Row
-from raybatch.server import batch_files
+from raybatch.output.status import progress_at
 from raybatch.server.batch_results import NOT_RUN, BatchInput, BatchResults, count_not_run, request_counts
-from raybatch.server.exchange import ApiError
+from raybatch.server.http_helpers import ApiError
 from raybatch.server.options import ServeOptions
-from raybatch.server.store import OPEN, Store
+from raybatch.server.store import OPEN, ServerStore
 
 log = logging.getLogger(__name__)
+
+
+def is_path_or_url(input_file_id: str) -> bool:
+    """Return whether a batch's input is a path or a URL, and not the id of an upload."""
+    return "/" in input_file_id
+
+
+def check_input_path(given: str, roots: list[str]) -> str:
+    """Return the real location of an input, which must be a file below one of the roots.
+
+    Nothing outside the roots is opened, so a refusal does not tell what is there.
+    """
+    # fsspec reads "::" as a chain of file systems, and some stores resolve "..".
+    is_plain = given.isprintable() and "::" not in given and ".." not in given.split("/")
+    url = _real(given) if is_plain and ("://" in given or os.path.isabs(given)) else ""
+    if not url.startswith(tuple(f"{_real(root).rstrip('/')}/" for root in roots)):
+        raise ApiError(403, "That input is not below a root that the operator has listed.", param="input_file_id")
+    try:
+        fs, path = storage.locate(url)
+        is_file = storage.info(fs, path)["type"] == "file"
+    except FileNotFoundError:
+        is_file = False
+    except Exception as error:
+        raise ApiError(503, f"Cannot read {given}: {describe(error)}", param="input_file_id") from None
+    if not is_file:
+        raise ApiError(404, f"There is no file {given}.", "not_found", "input_file_id")
+    return url
+
+
+def _real(place: str) -> str:
+    return place if "://" in place else os.path.realpath(os.path.expanduser(place))
+
 
 _TICK_SECONDS = 0.2
 _STOP_SECONDS = 20
 _MAX_TRIES_WITHOUT_PROGRESS = 3
 
 
-class Scheduler:
+class BatchScheduler:
     """Starts a process for each batch in turn, and finalizes the batches that have ended.
 
     `job` holds the fields of every batch's job, and `environment` what its process needs to run it.
     """
 
     def __init__(
-        self, store: Store, options: ServeOptions, model_version: str, job: Row, environment: dict[str, str]
+        self, store: ServerStore, options: ServeOptions, model_version: str, job: Row, environment: dict[str, str]
     ) -> None:
         self._store = store
         self._options = options
@@ -60,9 +94,9 @@ class Scheduler:
                 await asyncio.sleep(_TICK_SECONDS)
         finally:
             if self._running:
-                await self.stop_work_on(self._running[0])
+                await self.stop_batch(self._running[0])
 
-    async def stop_work_on(self, batch_id: str) -> None:
+    async def stop_batch(self, batch_id: str) -> None:
         """Stop a batch's process, and return once its finished lines are committed."""
         if self._running and self._running[0] == batch_id:
             task = self._running[1]
@@ -112,7 +146,7 @@ class Scheduler:
         for batch in self._store.active_batches():
             ending = _final_status(batch)
             if ending:
-                await self.stop_work_on(batch["id"])
+                await self.stop_batch(batch["id"])
                 await self._finalize(batch, ending)
                 return  # the others may have changed meanwhile
             if not (self._running or batch["paused"]):
@@ -120,9 +154,9 @@ class Scheduler:
 
     def _source(self, batch: Row) -> str:
         given = batch["input_file_id"]
-        if batch_files.is_elsewhere(given):
+        if is_path_or_url(given):
             # It is checked again, since a link or the roots may have changed.
-            return batch_files.check_input(given, self._options.input_root)
+            return check_input_path(given, self._options.input_root)
         return str(self._store.path_of_file(given))
 
     async def _run_batch(self, batch: Row) -> None:
@@ -140,11 +174,11 @@ class Scheduler:
             return self._fail(key, str(error), "invalid_input")
         self._store.update(key, model_version=self._model_version)
         self._last_error = None
-        before = await asyncio.to_thread(counts_at, str(run))
+        before = await asyncio.to_thread(progress_at, str(run))
         try:
             last = await self._run_process(key, self._job | {"input": source, "output": str(run)})
         finally:
-            if counts := await asyncio.to_thread(counts_at, str(run)):
+            if counts := await asyncio.to_thread(progress_at, str(run)):
                 self._store.update(key, request_counts=request_counts(counts))
         message = BatchInput(source, self._store.input_name(batch)).named_in(last.get("error", "Its process died."))
         self._tries[key] = self._tries[key] + 1 if counts == before else 1

@@ -10,9 +10,9 @@ from typing import Literal
 
 from filelock import FileLock, Timeout
 
+from raybatch.datatypes import Row
 from raybatch.errors import Refused, describe
-from raybatch.records import Row
-from raybatch.server.exchange import ApiError
+from raybatch.server.http_helpers import ApiError
 
 SCHEMA_VERSION = 1
 OPEN = ("validating", "in_progress")
@@ -34,7 +34,7 @@ def sortable_id(prefix: str) -> str:
     return f"{prefix}{time.time_ns():016x}{secrets.token_hex(4)}"
 
 
-class Store:
+class ServerStore:
     """The records and files in a data folder. A lock keeps a second server out of it."""
 
     def __init__(self, folder: str) -> None:

@@ -10,30 +10,28 @@ from typing import Any
 
 from raybatch import models
 from raybatch.cache.lookup import Cache
-from raybatch.engines.endpoint.pace import SHARE
-from raybatch.engines.prompts import DEFAULT_CONTEXT, Prompts
+from raybatch.datatypes import Fields, Location, Usage, without_nulls
+from raybatch.engines.endpoint.rate_limiter import TARGET_UTILIZATION
+from raybatch.engines.tokenization import DEFAULT_CONTEXT, PromptTokenizer
 from raybatch.errors import NoRows, Refused
 from raybatch.inputs import selection
+from raybatch.inputs.in_memory import Table, with_a_file_for_input
 from raybatch.inputs.source import Source
-from raybatch.inputs.tables import Table, with_a_file_for_input
-from raybatch.job.fields import Job, load_job, taken, validated
+from raybatch.job.fields import Job, load_job, pop_fields, validate_fields
 from raybatch.job.files import CLUSTER_KEYS, is_job_file, read_job_file
-from raybatch.job.resources import demand_of, parallel_sizes
-from raybatch.models.scoring import IMAGE_CLASSIFIER
+from raybatch.job.resources import gpu_demand, parallel_sizes
+from raybatch.models.pooling_models import IMAGE_CLASSIFIER
 from raybatch.output.positions import Bitmap
 from raybatch.output.status import Status, status
-from raybatch.pipeline.recipe import Recipe
-from raybatch.records import Fields, Location, Usage, without_nulls
+from raybatch.pipeline.resolved_job import ResolvedJob
 from raybatch.runner.cached_rows import look_up_input
 from raybatch.runner.plan import recognise_input
 from raybatch.runtime import cluster
 from raybatch.runtime.console import messages
-from raybatch.sizing import memory, tokens, workers
-from raybatch.sizing.assumptions import GPU_MEMORY, Assumptions
-from raybatch.sizing.memory import GIB
-from raybatch.sizing.rehearsal import ELEMENTS, Rehearsed, rehearsed
-from raybatch.sizing.tokens import TokenCount
-from raybatch.sizing.worker_spec import WorkerSpec
+from raybatch.sizing import dry_run, hardware
+from raybatch.sizing.dry_run import MADE_UP_LIST_LENGTH, StepDryRun, TokenCount, dry_run_steps
+from raybatch.sizing.hardware import GIB
+from raybatch.sizing.options import GPU_MEMORY, Assumptions, WorkerSpec
 from raybatch.steps.definition import in_step, steps_of
 
 
@@ -110,8 +108,8 @@ def plan(input: Location | Table | None = None, output: Location | None = None, 
     """
     fields = without_nulls({"input": input, **fields})
     written = read_job_file(Path(str(fields["input"])).expanduser()) if is_job_file(fields.get("input")) else {}
-    given = taken(WorkerSpec, written) | taken(Assumptions, fields)
-    assumed = validated(Assumptions, given | ({"like": os.fspath(given["like"])} if "like" in given else {}))
+    given = pop_fields(WorkerSpec, written) | pop_fields(Assumptions, fields)
+    assumed = validate_fields(Assumptions, given | ({"like": os.fspath(given["like"])} if "like" in given else {}))
     with with_a_file_for_input(fields | {"output": "unused"}) as filed:
         job = load_job(filed, also_known=[*Assumptions.model_fields, *CLUSTER_KEYS])
         with messages(job.verbose):
@@ -121,8 +119,8 @@ def plan(input: Location | Table | None = None, output: Location | None = None, 
                 if job.has_steps:
                     forecast = _forecast_steps(job, assumed, earlier)
                 else:
-                    recipe, files = recognise_input(job)
-                    forecast = _forecast(recipe, recipe.scan(files), assumed, earlier)
+                    resolved, files = recognise_input(job)
+                    forecast = _forecast(resolved, resolved.scan(files), assumed, earlier)
                 _add_worker_needs(forecast, job, assumed)
                 return _with_budget_note(forecast, job)
             except NoRows:
@@ -140,7 +138,7 @@ def _forecast_steps(job: Job, assumed: Assumptions, earlier: Status | None) -> F
     known = {str(each.name): each for each in (earlier.steps if earlier else ()) if each.tokens_per_second}
     lengths = {name: each.completion_tokens // max(1, _computed_rows(each)) for name, each in known.items()}
     steps = []
-    for each in rehearsed(job, lengths):
+    for each in dry_run_steps(job, lengths):
         with in_step(each.step.name):
             steps.append(found := _forecast_step(each, assumed, known.get(each.step.name, earlier)))
         if found.gpus_in_cluster is not None:
@@ -162,42 +160,42 @@ def _forecast_steps(job: Job, assumed: Assumptions, earlier: Status | None) -> F
     return whole
 
 
-def _forecast_step(dry_run: Rehearsed, assumed: Assumptions, earlier: Status | None) -> Forecast:
+def _forecast_step(dry_run: StepDryRun, assumed: Assumptions, earlier: Status | None) -> Forecast:
     step = dry_run.step
     is_exact = dry_run.times == 1 and not dry_run.is_made_up
     if not dry_run.source:
         return _empty_forecast(
             step.job, "No row of the sample reaches it, or its list comes from answers of no known type."
         )
-    recipe = step.recipe_with(cache=step.job.cache if is_exact else None)
-    found = _forecast(recipe, dry_run.source, assumed, earlier, dry_run.times)
+    resolved = step.recipe_with(cache=step.job.cache if is_exact else None)
+    found = _forecast(resolved, dry_run.source, assumed, earlier, dry_run.times)
     found.name = step.name or None
     if not is_exact:
         found.estimates = list(dict.fromkeys([*found.estimates, "rows", "prompt_tokens", "longest_prompt_tokens"]))
         found.notes += ["The cache was not looked at, and may have these answers."] * bool(step.job.cache)
     if dry_run.is_made_up:
         found.notes.append(
-            f"Earlier answers are made up, a list has {ELEMENTS} elements, and a condition on them holds."
+            f"Earlier answers are made up, a list has {MADE_UP_LIST_LENGTH} elements, and a condition on them holds."
         )
     return found
 
 
 def _forecast(
-    recipe: Recipe, source: Source, assumed: Assumptions, earlier: Status | None, times: float = 1
+    resolved: ResolvedJob, source: Source, assumed: Assumptions, earlier: Status | None, times: float = 1
 ) -> Forecast:
     """Return the forecast of one step or plain job. Each row of `source` stands for `times` rows."""
-    job = recipe.job
-    settings = recipe.job.engine_settings
+    job = resolved.job
+    settings = resolved.job.engine_settings
     gpu_bytes = _gpu_bytes(assumed.gpu)
-    model = None if job.endpoint or job.predictor else recipe.resolve_model().with_defaults()
+    model = None if job.endpoint or job.predictor else resolved.resolve_model().with_defaults()
     context = prompts = None
     if model:
-        recipe.adapter_of_the_job(model)  # which refuses a bad one
+        resolved.adapter_of_the_job(model)  # which refuses a bad one
     if model and not model.is_a(IMAGE_CLASSIFIER):
-        own = recipe.task.context_of(model, job.pooling)
+        own = resolved.task.context_of(model, job.pooling)
         context = settings.get("max_model_len") or own or model.context or DEFAULT_CONTEXT
-        prompts = tokens.load_prompts(model, context, bool(settings.get("trust_remote_code")))
-    counted = tokens.count(source, recipe, prompts)
+        prompts = dry_run.load_prompts(model, context, bool(settings.get("trust_remote_code")))
+    counted = dry_run.count_tokens(source, resolved, prompts)
     scale = times * source.rows / counted.rows
     has_gpus = bool(model or gpu_bytes or assumed.cluster_gpus)  # for a model, _add_hardware asks the cluster
     forecast = Forecast(
@@ -205,16 +203,16 @@ def _forecast(
         prompts=counted.examples,
         prompt_tokens=round(counted.prompt_tokens * scale),
         longest_prompt_tokens=counted.longest_prompt,
-        completion_tokens=round(counted.most_completion_tokens * scale),
+        completion_tokens=round(counted.max_completion_tokens * scale),
         rows_too_long=round(counted.too_long * scale) if prompts else None,
         rows_failing=round(counted.errors.total() * scale),
         commonest_error=next((text for text, _ in counted.errors.most_common(1)), None),
         context=context,
         replicas=job.concurrency,
-        gpus_per_replica=demand_of(job, settings, has_gpus).gpus_each,
+        gpus_per_replica=gpu_demand(job, settings, has_gpus).gpus_each,
         estimates=["completion_tokens", "seconds", "seconds_per_1000_rows", "cost", "cost_per_1000_rows"],
     )
-    asked = _leave_out_the_cached(forecast, recipe, source, counted, prompts) if job.cache else counted
+    asked = _leave_out_the_cached(forecast, resolved, source, counted, prompts) if job.cache else counted
     if scale > 1 or not prompts:
         forecast.estimates += ["prompt_tokens", "longest_prompt_tokens", "rows_too_long"]
         forecast.estimates += ["rows_failing"] if scale > 1 else []
@@ -222,12 +220,12 @@ def _forecast(
         forecast.notes.append(f"Tokens were counted in {counted.rows:,} rows{how}.")
     if forecast.commonest_error:
         forecast.notes.append(f"The commonest reason for a failing row: {forecast.commonest_error}")
-    if order_advice := tokens.advice_on(source, recipe):
+    if order_advice := dry_run.prefix_advice(source, resolved):
         forecast.notes.append(order_advice)
     forecast.gpus_needed = forecast.replicas * forecast.gpus_per_replica
     if model:
         _add_hardware(forecast, model, settings, gpu_bytes, assumed.cluster_gpus)
-    merged_share = asked.merged_tokens / max(1, asked.prompt_tokens + asked.most_completion_tokens)
+    merged_share = asked.merged_tokens / max(1, asked.prompt_tokens + asked.max_completion_tokens)
     if merged_share:
         forecast.notes.append(f"{merged_share:.0%} of the tokens are in repeated requests, and take no time.")
     _add_time(forecast, job, assumed, earlier, 1 - merged_share)
@@ -236,23 +234,25 @@ def _forecast(
 
 
 def _leave_out_the_cached(
-    forecast: Forecast, recipe: Recipe, source: Source, counted: TokenCount, prompts: Prompts | None
+    forecast: Forecast, resolved: ResolvedJob, source: Source, counted: TokenCount, prompts: PromptTokenizer | None
 ) -> TokenCount:
     """Look every row up in the cache, update the forecast, and return the tokens of the other rows."""
-    settings, none = recipe.settings(), Bitmap(source.rows)
-    cache = Cache(settings, recipe.job.seed)
-    recipe.task.seed = None
+    settings, none = resolved.settings(), Bitmap(source.rows)
+    cache = Cache(settings, resolved.job.seed)
+    resolved.task.seed = None
     with tempfile.TemporaryDirectory(prefix="raybatch-") as folder:
-        found = look_up_input(cache, recipe, source, none, folder)
+        found = look_up_input(cache, resolved, source, none, folder)
     forecast.rows_from_cache, lacking = found.hits, found.misses(none)
     if not found.hits:
         return counted
     rest = (
-        tokens.count(selection.only(source, (~found.needs_no_engine).has), recipe, prompts) if lacking else TokenCount()
+        dry_run.count_tokens(selection.select_positions(source, (~found.needs_no_engine).has), resolved, prompts)
+        if lacking
+        else TokenCount()
     )
     scale = lacking / max(1, rest.rows)
     forecast.prompt_tokens = round(rest.prompt_tokens * scale)
-    forecast.completion_tokens = round(rest.most_completion_tokens * scale)
+    forecast.completion_tokens = round(rest.max_completion_tokens * scale)
     others = f"Tokens, time and cost are for the other {lacking:,}." if lacking else "No engine will start."
     forecast.notes.append(f"The cache has the answers of {found.hits:,} rows. {others}")
     return rest
@@ -268,7 +268,7 @@ def _gpu_bytes(gpu: str | None) -> int | None:
 
 
 def _add_hardware(
-    forecast: Forecast, model: models.Model, settings: Fields, gpu_bytes: int | None, present: int | None
+    forecast: Forecast, model: models.ResolvedModel, settings: Fields, gpu_bytes: int | None, present: int | None
 ) -> None:
     """Add the model's memory and the cluster's GPUs, and a note if the model will not fit."""
     if present is None:
@@ -285,8 +285,8 @@ def _add_hardware(
             f"The job asks for {forecast.gpus_needed} GPU(s), {forecast.replicas} replica(s) x "
             f"{forecast.gpus_per_replica} each, and the cluster has {present}."
         )
-    forecast.dtype = memory.dtype_of(model, settings, on_gpu)
-    needs = memory.footprint(model, forecast.dtype, settings.get("kv_cache_dtype", "auto"))
+    forecast.dtype = hardware.dtype_of(model, settings, on_gpu)
+    needs = hardware.model_memory(model, forecast.dtype, settings.get("kv_cache_dtype", "auto"))
     forecast.weight_bytes = needs.weight_bytes
     forecast.kv_bytes_per_token = needs.kv_bytes_per_token
     forecast.estimates += ["weight_bytes", "smallest_tensor_parallel_size"]
@@ -310,15 +310,15 @@ def _add_worker_needs(forecast: Forecast, job: Job, spec: WorkerSpec) -> None:
         return
     steps = steps_of(job) if job.steps else [job]
     try:
-        needs = workers.needs_of(steps, spec, workers.layout_of(steps, spec))
+        needs = hardware.needs_of(steps, spec, hardware.layout_of(steps, spec))
     except Refused as too_few:
         forecast.notes.append(str(too_few))
         return
-    forecast.worker_cpus = int(needs.resources[workers.CPU])
-    forecast.worker_memory_bytes = int(needs.resources[workers.MEMORY])
-    forecast.worker_disk_bytes = int(needs.resources[workers.DISK])
+    forecast.worker_cpus = int(needs.resources[hardware.CPU])
+    forecast.worker_memory_bytes = int(needs.resources[hardware.MEMORY])
+    forecast.worker_disk_bytes = int(needs.resources[hardware.DISK])
     forecast.estimates += ["worker_cpus", "worker_memory_bytes", "worker_disk_bytes"]
-    forecast.notes += needs.shortfalls(workers.resources_in(spec) | needs.defaults(spec)) + needs.unknown_models
+    forecast.notes += needs.shortfalls(hardware.resources_in(spec) | needs.defaults(spec)) + needs.unknown_models
 
 
 def _computed_rows(run: Status) -> int:
@@ -344,7 +344,7 @@ def _add_time(
     tokens = (forecast.prompt_tokens + forecast.completion_tokens) * computed_share
     requests = (forecast.rows - (forecast.rows_from_cache or 0) - forecast.rows_failing) * computed_share
     limits = ((requests, job.requests_per_minute), (tokens, job.tokens_per_minute))
-    times = [60 * amount / (SHARE * limit) for amount, limit in limits if limit]
+    times = [60 * amount / (TARGET_UTILIZATION * limit) for amount, limit in limits if limit]
     if not (times or speed):
         wanted = "time" if job.token_prices else "time and cost"
         price = "" if job.token_prices else ", and --token-prices" if job.endpoint else ", and --gpu-hour-price"

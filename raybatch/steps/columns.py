@@ -12,24 +12,24 @@ from numpy.typing import NDArray
 
 from raybatch.inputs.row_filter import Mask
 from raybatch.job.fields import ITEM, Job
-from raybatch.output.widening import converted
-from raybatch.tasks.turns import PLACE
+from raybatch.output.schema_widening import convert_column
+from raybatch.tasks.step_context import PLACE
 
-OWN = "_raybatch/"
+RESERVED_PREFIX = "_raybatch/"
 # PLACE is a row's position in the input and then its element in each list, as a text by which the rows sort.
 POSITION_DIGITS = 12
 ELEMENT_DIGITS = 4
-LINE = f"{OWN}line"  # a JSONL row's own text, for JSONL output
-ERROR = f"{OWN}error"
-FAILED_AT = f"{OWN}failed at"  # a step's index, unless no retry can help
-RESUMES_AT = f"{OWN}resumes at"  # the step at which it failed in the round before, or -1
-IS_EMPTY = f"{OWN}is empty"  # whether it stands for a list that had no element
-IS_ASKED = f"{OWN}is asked"  # by the step that it has reached
+LINE = f"{RESERVED_PREFIX}line"  # a JSONL row's own text, for JSONL output
+ERROR = f"{RESERVED_PREFIX}error"
+FAILED_AT = f"{RESERVED_PREFIX}failed at"  # a step's index, unless no retry can help
+RESUMES_AT = f"{RESERVED_PREFIX}resumes at"  # the step at which it failed in the round before, or -1
+IS_EMPTY = f"{RESERVED_PREFIX}is empty"  # whether it stands for a list that had no element
+IS_ASKED = f"{RESERVED_PREFIX}is asked"  # by the step that it has reached
 
 
 def of_step(kind: str, index: int) -> str:
     """Return the name of one step's column of some kind."""
-    return f"{OWN}{kind} {index}"
+    return f"{RESERVED_PREFIX}{kind} {index}"
 
 
 def results_of(index: int) -> str:
@@ -42,7 +42,7 @@ def conversation_of(index: int) -> str:
 
 def exact(column: str) -> str:
     """Return the name of the JSON text beside a column of floats from JSON, in which 1 and 1.0 differ to a reader."""
-    return f"{OWN}exact {column}"
+    return f"{RESERVED_PREFIX}exact {column}"
 
 
 def mask_of(values: pa.ChunkedArray) -> Mask:
@@ -73,14 +73,14 @@ def with_values(rows: pa.Table, field: pa.Field, values: pa.Array, is_target: Ma
     """
     indexes = is_target.cumsum() - 1
     if field.name in rows.column_names:
-        old = converted(rows.schema.field(field.name), rows[field.name].combine_chunks(), field, {})
+        old = convert_column(rows.schema.field(field.name), rows[field.name].combine_chunks(), field, {})
         both = pa.concat_arrays([old, values])
         return with_column(rows, field, both.take(np.where(is_target, len(rows) + indexes, np.arange(len(rows)))))
     return with_column(rows, field, values.take(pa.array(indexes, mask=~is_target)))
 
 
 @dataclass(frozen=True)
-class View:
+class ColumnView:
     """Shows a table's columns under the names that users know."""
 
     inputs: list[str]

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from raybatch import tasks
+from raybatch.datatypes import Fields, without_nulls
 from raybatch.errors import Paused, RaybatchError, Refused, suggest
-from raybatch.job.fields import OF_EACH_STEP, InputFields, Job, OutputFields, StepFields, validated
-from raybatch.pipeline.recipe import unhonoured
-from raybatch.records import Fields, without_nulls
+from raybatch.job.fields import MODEL_PER_STEP, InputFields, Job, OutputFields, StepFields, validate_fields
+from raybatch.pipeline.resolved_job import inapplicable_fields
 
 _ALSO_STEP_FIELDS = ("seed", "gpu_hour_price", "token_prices", "max_error_rate")
-OF_THE_WHOLE_JOB = {*InputFields.model_fields, *OutputFields.model_fields, "columns", "steps"} - {*_ALSO_STEP_FIELDS}
+WHOLE_JOB_FIELDS = {*InputFields.model_fields, *OutputFields.model_fields, "columns", "steps"} - {*_ALSO_STEP_FIELDS}
 _INHERITED_FIELDS = ("part_rows", "retry_failed", "verbose", "max_cost", "allow_empty", "accept_changes")
 
 
@@ -31,14 +31,14 @@ def steps_of(job: Job) -> list[Job]:
     """Return a job for each step, checked. A job with no `steps` is one step."""
     given = {name: getattr(job, name) for name in job.model_fields_set - {"where"}}
     defaults = {
-        name: value for name, value in given.items() if name in _INHERITED_FIELDS or name not in OF_THE_WHOLE_JOB
+        name: value for name, value in given.items() if name in _INHERITED_FIELDS or name not in WHOLE_JOB_FIELDS
     }
-    if job.model == OF_EACH_STEP:
+    if job.model == MODEL_PER_STEP:
         del defaults["model"]
     if not job.steps:
         if job.follows:
             raise Refused("follows names an earlier step, and this job has no steps.")
-        return [validated(Job, defaults | {"input": job.input, "output": job.output})]
+        return [validate_fields(Job, defaults | {"input": job.input, "output": job.output})]
     for name in without_nulls(defaults).keys() & StepFields.model_fields:
         raise Refused(f"{name} belongs to one step, and cannot be every step's default.")
     steps_by_name: dict[str, Job] = {}
@@ -55,7 +55,7 @@ def steps_of(job: Job) -> list[Job]:
 
 def _step_job(own: Fields, defaults: Fields, job: Job) -> Job:
     """Return one step's job, from its own fields and the defaults that it has a use for."""
-    for name in own.keys() & OF_THE_WHOLE_JOB:
+    for name in own.keys() & WHOLE_JOB_FIELDS:
         raise Refused(f"{name} is for the whole job. Give it beside steps.")
     if not own.get("name"):
         raise Refused("It has no name, which its results' column needs.")
@@ -64,10 +64,10 @@ def _step_job(own: Fields, defaults: Fields, job: Job) -> Job:
     if "model" not in fields:
         raise Refused("It has no model. Give one in the step, or beside steps.")
     # A default is for the steps that have a use for it. An image is in the conversation already.
-    unused = {name for name, _ in unhonoured(validated(Job, fields))}
+    unused = {name for name, _ in inapplicable_fields(validate_fields(Job, fields))}
     if own.get("follows"):
         unused.add("image_column")
-    return validated(Job, {name: value for name, value in fields.items() if name in own or name not in unused})
+    return validate_fields(Job, {name: value for name, value in fields.items() if name in own or name not in unused})
 
 
 def _check_follows(step: Job, own: Fields, earlier: dict[str, Job]) -> None:

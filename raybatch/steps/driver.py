@@ -11,32 +11,30 @@ from raybatch import storage
 from raybatch.engines.choose import check_room, choose
 from raybatch.errors import JobFailed, Paused, Refused, describe
 from raybatch.inputs import source as inputs
-from raybatch.output import discarding
-from raybatch.output.assembly import in_input_order
-from raybatch.output.attempts import Attempt, shown_as_running
-from raybatch.output.parts import PartLog
+from raybatch.output import overwriting
+from raybatch.output.folder import INPUT_FOLDER, StepsFolder
+from raybatch.output.part_log import PartLog
+from raybatch.output.reader import in_input_order
 from raybatch.output.records import SchemaRecord, StepsRecord, TableRecord
-from raybatch.output.status import Status, status, summarise
-from raybatch.output.steps import INPUT, StepFolder
-from raybatch.pipeline.recipe import EarlierRun, Recipe, Share
+from raybatch.output.status import Attempt, Status, build_status, shown_as_running, status
+from raybatch.pipeline.resolved_job import EarlierRun, ResolvedJob, Subset
 from raybatch.runner.changes import DifferentJob
-from raybatch.runner.conclusion import conclude, unfinished_if_damaged
+from raybatch.runner.finalizing import finalize, unfinished_if_damaged
 from raybatch.runner.plan import Plan, store_accepted_changes
 from raybatch.runner.pool import SharedPool
 from raybatch.runner.run import Runner
-from raybatch.runtime.progress import Counts, Watcher
-from raybatch.steps import dropped, tables, writing
-from raybatch.steps.checks import kept_inputs
+from raybatch.runtime.progress import Counts, ProgressReporter
+from raybatch.steps import dropped_columns, tables, writing
 from raybatch.steps.definition import in_step
 from raybatch.steps.plan import fields_in, sharing_models
-from raybatch.steps.step import Step
+from raybatch.steps.step import Step, kept_inputs
 from raybatch.steps.tables import Tables
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
-class Driver:
+class StepsDriver:
     runner: Runner
     plan: Plan
     record: StepsRecord  # with the steps as they are now
@@ -48,7 +46,7 @@ class Driver:
     _has_asked: bool = False
 
     def run(self) -> Status:
-        output, job = self.runner.folder, self.plan.recipe.job
+        output, job = self.runner.folder, self.plan.resolved.job
         if self.edited:
             self.rounds[0].pop()
         latest = self.rounds[-1] if self.rounds else []
@@ -67,22 +65,24 @@ class Driver:
                 self._finish_round(len(self.rounds))
             parts = self._write_output()
         with output.errors_as():
-            summary = summarise(output, self.plan.record, parts, finished=True)
+            summary = build_status(output, self.plan.record, parts, finished=True)
         if self.runner.watch:
             self.runner.watch.report(Counts(summary.rows_total, summary.rows_done, summary.rows_failed))
         return summary
 
     @property
-    def _folder(self) -> StepFolder:
-        return StepFolder(self.runner.folder, (self.plan.record.steps or self.record).id)
+    def _folder(self) -> StepsFolder:
+        return StepsFolder(self.runner.folder, (self.plan.record.steps or self.record).id)
 
     def _check_engines(self, steps: list[Step]) -> None:
         self.runner.connect()
         for group in sharing_models(steps):
             for step in group:
                 with in_step(step.name):
-                    recipe = self.session.bind(step.recipe) if self.session else step.recipe_with(**fields_in(group))
-                    demand = choose(recipe.settings(), checks_room=False).demand
+                    resolved = (
+                        self.session.bind(step.resolved) if self.session else step.recipe_with(**fields_in(group))
+                    )
+                    demand = choose(resolved.settings(), checks_room=False).demand
                     if not (self.session or step.job.cache):  # which may have every answer
                         check_room(demand)
 
@@ -92,12 +92,12 @@ class Driver:
             self.runner.probe()
             if plan.is_stored and plan.record.steps != self.record:
                 stored, plan.record.steps = output.read_bytes("plan.json"), self.record
-                output.check_run(plan.record.id)
+                output.check_owned_by(plan.record.id)
                 output.swap("plan.json", stored or b"", plan.record.as_stored())
             plan.record.steps = self.record
             self.runner.store(plan)
             output.mark_unfinished()
-            self._folder.tidy()
+            self._folder.remove_obsolete_tables()
             self._begin_attempt()
 
     def _begin_attempt(self) -> None:
@@ -105,7 +105,7 @@ class Driver:
             return
         facts = {
             "run": (self.plan.record.steps or self.record).id,
-            "job": self.plan.recipe.job_record(),
+            "job": self.plan.resolved.job_record(),
             "billed_units": 0,
         }
         self._attempt = Attempt(self.runner.folder, self.plan.record.id, **facts)
@@ -146,17 +146,17 @@ class Driver:
                     self._add_table(number, answered)
 
     def _input_rows(self) -> Tables:
-        keeps_lines = self.plan.record.format == "jsonl" and self.plan.recipe.job.columns is None
+        keeps_lines = self.plan.record.format == "jsonl" and self.plan.resolved.job.columns is None
         return tables.of_the_input(self.plan.source, keeps_lines)
 
     def _failed_rows(self, number: int) -> Tables:
         rows = tables.to_retry(tables.read(self._folder, self.rounds[number][-1]))
-        return dropped.restored(rows, self._input_rows(), self._dropped) if self._dropped else rows
+        return dropped_columns.restored(rows, self._input_rows(), self._dropped) if self._dropped else rows
 
     @cached_property
     def _dropped(self) -> list[str]:
         """The input's columns that the output leaves out."""
-        kept = set(kept_inputs(self.plan.recipe.job, self.steps))
+        kept = set(kept_inputs(self.plan.resolved.job, self.steps))
         return [name for name in self.plan.source.schema.names if name not in kept]
 
     def _pool_for(self, group: list[Step], stack: ExitStack) -> SharedPool:
@@ -168,16 +168,16 @@ class Driver:
         folder, index = self._folder, len(self.rounds[number])
         step = self.steps[index] if index < len(self.steps) else None
         if not step and self._dropped:
-            rows = (dropped.blanked(each, self._dropped, self.steps) for each in rows)
+            rows = (dropped_columns.blanked(each, self._dropped, self.steps) for each in rows)
         with in_step(step and step.name):
             name = folder.new_folder(number, index)
-            table = tables.write(folder, name, step.reached_by(rows) if step else rows, step)
+            table = tables.write(folder, name, step.select_rows(rows) if step else rows, step)
             if step and not (table.rows or number):
                 raise Refused(f"where ({step.job.where:.200}) matches none of its rows.")
-        folder.folder.check_run(self.plan.record.id)
+        folder.folder.check_owned_by(self.plan.record.id)
         replaced = self.edited if number == 0 and self.edited and self.edited.folder.startswith(f"0-{index}-") else None
         self.rounds[number].append(folder.commit(number, index, table, replaced))
-        folder.tidy()
+        folder.remove_obsolete_tables()
 
     def _answered(self, step: Step, number: int, fields: dict[str, object], pool: SharedPool | None) -> Tables:
         """Runs the step, and returns its table with the results."""
@@ -195,12 +195,12 @@ class Driver:
         if not table.asked:
             return map(step.without_results, tables.read(folder, table))
         run = folder.run_of(table)
-        fields = fields | {"input": folder.url(table.folder, INPUT), "output": run.url}
+        fields = fields | {"input": folder.url(table.folder, INPUT_FOLDER), "output": run.url}
         fields |= {"retry_failed": True, "max_error_rate": 1} if number else {}
-        recipe = self._with_its_share(step.recipe_with(**fields), step, number, table)
-        recipe = dataclasses.replace(recipe, earlier_runs=self._runs_before(step, table))
+        resolved = self._with_its_share(step.recipe_with(**fields), step, number, table)
+        resolved = dataclasses.replace(resolved, earlier_runs=self._runs_before(step, table))
         self._has_asked = True
-        self._run_step(step, recipe, table, pool)
+        self._run_step(step, resolved, table, pool)
         plan = run.plan()
         assert plan
         results = in_input_order(PartLog(run, plan.id, plan.format).load(), table.asked)
@@ -214,26 +214,28 @@ class Driver:
             if each.asked and each is not table
         )
 
-    def _with_its_share(self, recipe: Recipe, step: Step, number: int, table: TableRecord) -> Recipe:
+    def _with_its_share(self, resolved: ResolvedJob, step: Step, number: int, table: TableRecord) -> ResolvedJob:
         if table.asked == table.rows and not number:
-            return recipe
+            return resolved
         runs = (self._folder.run_of(each[step.index]) for each in reversed(self.rounds[:number]))
-        earlier = next(filter(discarding.has_answers, runs), None)
+        earlier = next(filter(overwriting.has_answers, runs), None)
         plan = earlier and earlier.plan()
         stored = earlier.read(plan.schema_name, SchemaRecord) if earlier and plan else None
-        return dataclasses.replace(recipe, share=Share(stored and stored.arrow))
+        return dataclasses.replace(resolved, share=Subset(stored and stored.arrow))
 
-    def _run_step(self, step: Step, recipe: Recipe, table: TableRecord, pool: SharedPool | None) -> None:
+    def _run_step(self, step: Step, resolved: ResolvedJob, table: TableRecord, pool: SharedPool | None) -> None:
         own, watch = self.runner, None
         if whole := own.watch:
-            watch = Watcher(lambda counts: whole.report(counts._replace(step=step.name or None)), whole.seconds)
+            watch = ProgressReporter(
+                lambda counts: whole.report(counts._replace(step=step.name or None)), whole.seconds
+            )
         with ExitStack() as stack:
             run = Runner(self._folder.run_of(table), own.pause, stack, own.verbose, None, watch, pool, own.is_temporary)
             run.other_steps_cost = self._cost_beside(table)
-            plan = run.plan(recipe, inputs.files_of(recipe.job.input))
+            plan = run.plan(resolved, inputs.files_of(resolved.job.input))
             if plan.source.rows != table.asked:
-                raise tables.not_as_written(recipe.job.input)
-            run.carry_out(plan)
+                raise tables.not_as_written(resolved.job.input)
+            run.execute(plan)
         own.pause.stop_deferring()
 
     def _cost_beside(self, table: TableRecord) -> float:
@@ -251,7 +253,7 @@ class Driver:
             self._attempt.run_id = record.id
         with unfinished_if_damaged(output):
             parts = PartLog(output, record.id, record.format).load()
-        copying = writing.Copying(self.plan.recipe.job, self.steps, parts, record.rows)
+        copying = writing.Copying(self.plan.resolved.job, self.steps, parts, record.rows)
         if parts.totals()["rows_done"] < record.rows:
             output.mark_unfinished()
             self._begin_attempt()
@@ -260,11 +262,11 @@ class Driver:
         with nullcontext() if self._attempt else shown_as_running(output, record):
             if not output.is_finished():
                 self._remove_dropped_columns()
-            conclude(copying, images)
+            finalize(copying, images)
         return parts
 
     def _remove_dropped_columns(self) -> None:
         """Remove what the steps' own files still hold of the columns that the output leaves out."""
-        self._folder.tidy()
+        self._folder.remove_obsolete_tables()
         for run in self._folder.runs() if self._dropped else ():
-            dropped.remove_quotations(run)
+            dropped_columns.remove_prompts_and_conversations(run)

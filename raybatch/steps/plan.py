@@ -8,36 +8,35 @@ from typing import Self
 import pyarrow as pa
 
 from raybatch import models
+from raybatch.datatypes import Fields
 from raybatch.errors import Refused
 from raybatch.inputs.files import InputFile
 from raybatch.inputs.source import Source
-from raybatch.job.fields import OF_EACH_STEP, Job
+from raybatch.job.fields import MODEL_PER_STEP, Job
 from raybatch.job.fingerprint import VERSION_KEY
-from raybatch.output import discarding
+from raybatch.output import overwriting
+from raybatch.output.folder import StepsFolder
 from raybatch.output.records import ModelRecord, RunRecord, StepRecord, TableRecord
-from raybatch.output.steps import StepFolder
-from raybatch.pipeline.recipe import Recipe, advising_on
-from raybatch.records import Fields
+from raybatch.pipeline.resolved_job import ResolvedJob, with_format_hints
 from raybatch.runner import changes
-from raybatch.runner.plan import files_of, first_batch_lines, recipe_for_a_table
+from raybatch.runner.plan import first_batch_lines, input_files, recipe_for_a_table
 from raybatch.runner.pool import FIXED, FIXED_FOR_A_PREDICTOR
-from raybatch.steps.checks import check, kept_inputs
-from raybatch.steps.columns import View
-from raybatch.steps.definition import OF_THE_WHOLE_JOB, in_step, steps_of
-from raybatch.steps.step import OF_ITS_RUN, Step
-from raybatch.tasks.base import Task
-from raybatch.tasks.turns import Turn
+from raybatch.steps.columns import ColumnView
+from raybatch.steps.definition import WHOLE_JOB_FIELDS, in_step, steps_of
+from raybatch.steps.step import RUN_OVERRIDES, Step, check_steps, kept_inputs
+from raybatch.tasks import Task
+from raybatch.tasks.step_context import StepContext
 
 _OF_THE_ROWS = ("where", "limit", "sample", "quoting", "columns", "input_format", "header", "sheet", "split")
 _MAY_DIFFER = ("concurrency", "max_concurrency", "batch_size")  # among steps that share a model, which gets the largest
 
 
 @dataclass(frozen=True)
-class WholeJob(Recipe):
+class WholeJob(ResolvedJob):
     """The recipe for what a job's steps have in common: its input and its output."""
 
     jobs: list[Job] = dataclasses.field(default_factory=list)
-    recipes: list[Recipe] = dataclasses.field(default_factory=list)
+    recipes: list[ResolvedJob] = dataclasses.field(default_factory=list)
 
     def fingerprint(self) -> Fields:
         chosen = {name: getattr(self.job, name) for name in _OF_THE_ROWS}
@@ -48,35 +47,37 @@ class WholeJob(Recipe):
 
     @property
     def caches(self) -> list[str]:
-        return [cache for recipe in self.recipes for cache in recipe.caches]
+        return [cache for resolved in self.recipes for cache in resolved.caches]
 
     def wanted_columns(self) -> Collection[str]:
-        added = View([], self.jobs).added(len(self.jobs))
+        added = ColumnView([], self.jobs).added(len(self.jobs))
         lists = [job.for_each.partition(".")[0] for job in self.jobs if job.for_each]
-        return {*lists, *(name for recipe in self.recipes for name in recipe.wanted_columns())} - added.keys()
+        return {*lists, *(name for resolved in self.recipes for name in resolved.wanted_columns())} - added.keys()
 
     def check_columns(self, columns: pa.Schema) -> None:
         """`steps_on` does."""
 
-    def resolve_model(self, revision: str | None = None) -> models.Model:
-        return models.Model(OF_EACH_STEP)
+    def resolve_model(self, revision: str | None = None) -> models.ResolvedModel:
+        return models.ResolvedModel(MODEL_PER_STEP)
 
-    def reasons(self, model: models.Model, chat_template: str | None = None) -> bool:
+    def reasons(self, model: models.ResolvedModel, chat_template: str | None = None) -> bool:
         return False
 
 
 def whole_job(job: Job) -> tuple[WholeJob, list[InputFile]]:
-    jobs, files, recipes = steps_of(job), files_of(job), []
+    jobs, files, recipes = steps_of(job), input_files(job), []
     first_batch_lines(jobs[0], files)  # which refuses them
     for index, step in enumerate(jobs):
         with in_step(step.name):
-            recipe = recipe_for_a_table(step.model_copy(update=OF_ITS_RUN), files, _shows_images(step, index))
+            resolved = recipe_for_a_table(step.model_copy(update=RUN_OVERRIDES), files, _shows_images(step, index))
         draw = sum(_asked_by(each) == _asked_by(step) for each in jobs[:index])
-        recipe.task.turn = Turn(index, any(each.follows == step.name for each in jobs[index + 1 :]), draw)
-        recipes.append(recipe)
-    kept = (*OF_THE_WHOLE_JOB, "where", "cache", "max_error_rate", "concurrency", "max_concurrency")
+        resolved.task.step_context = StepContext(
+            index, any(each.follows == step.name for each in jobs[index + 1 :]), draw
+        )
+        recipes.append(resolved)
+    kept = (*WHOLE_JOB_FIELDS, "where", "cache", "max_error_rate", "concurrency", "max_concurrency")
     own: Fields = {name: getattr(job, name) for name in kept}
-    whole = Job.model_construct(**own, model=OF_EACH_STEP).model_copy(update={"steps": None})
+    whole = Job.model_construct(**own, model=MODEL_PER_STEP).model_copy(update={"steps": None})
     return WholeJob(whole, Task(whole), None, None, None, None, jobs=jobs, recipes=recipes), files
 
 
@@ -91,20 +92,20 @@ def _asked_by(step: Job) -> tuple[object, ...]:
 
 def steps_on(whole: WholeJob, source: Source, begun: list[TableRecord]) -> list[Step]:
     """Checked, and each with its model at one commit: the one that it, or an earlier step, began with."""
-    view, steps = View(source.schema.names, whole.jobs), list[Step]()
+    view, steps = ColumnView(source.schema.names, whole.jobs), list[Step]()
     known = [table.model for table in begun if table.model]
-    for index, recipe in enumerate(whole.recipes):
-        job = recipe.job
+    for index, resolved in enumerate(whole.recipes):
+        job = resolved.job
         with in_step(whole.jobs[index].name):
             same = (each.commit for each in known if (each.source, each.revision) == (job.model, job.model_revision))
-            model = recipe.resolve_model(next(same, None))
-            recipe.task.set_reasoning(recipe.reasons(model))
-            recipe.adapter_of_the_job(model)  # which refuses a bad one
+            model = resolved.resolve_model(next(same, None))
+            resolved.task.set_reasoning(resolved.reasons(model))
+            resolved.adapter_of_the_job(model)  # which refuses a bad one
         record = ModelRecord(source=model.source, revision=job.model_revision, commit=model.commit, digest=model.digest)
         known.append(record)
-        steps.append(Step(index, view, recipe, record, source.unmarked_texts))
-    with advising_on(source):
-        check(steps, source.schema)
+        steps.append(Step(index, view, resolved, record, source.unmarked_texts))
+    with with_format_hints(source):
+        check_steps(steps, source.schema)
     kept_inputs(whole.job, steps)
     return steps
 
@@ -114,7 +115,7 @@ def records_of(steps: list[Step]) -> list[StepRecord]:
 
 
 def edited_table(
-    job: RunRecord, steps: list[Step], folder: StepFolder, rounds: list[list[TableRecord]]
+    job: RunRecord, steps: list[Step], folder: StepsFolder, rounds: list[list[TableRecord]]
 ) -> TableRecord | None:
     """Return the table to make again, of a step that has changed before it gave any answer.
 
@@ -126,17 +127,19 @@ def edited_table(
         accepting = job.model_copy()
         if step and table.fingerprint:
             plans = (folder.run_of(each[index]).plan() for each in rounds if index < len(each))
-            found = changes.of_a_step(accepting, table, step.fingerprint, step.recipe, next(filter(None, plans), None))
+            found = changes.step_changes(
+                accepting, table, step.fingerprint, step.resolved, next(filter(None, plans), None)
+            )
         elif step or table.fingerprint:
             found = [changes.Change(f"the step {step.name} is new" if step else f"the step {name} is gone")]
         else:
             found = []
         if not found and accepting.accepted_changes == job.accepted_changes:
             continue
-        if table.fingerprint and table is begun[-1] and not discarding.has_answers(folder.run_of(table)):
+        if table.fingerprint and table is begun[-1] and not overwriting.has_answers(folder.run_of(table)):
             return table
         if found:
-            raise Refused(changes.refusal(folder.folder.url, found))
+            raise Refused(changes.refusal_message(folder.folder.url, found))
         job.accepted_changes = accepting.accepted_changes
     return None
 

@@ -10,28 +10,26 @@ from typing import NamedTuple
 import numpy as np
 
 from raybatch import storage
+from raybatch.datatypes import Location, without_nulls
 from raybatch.errors import JobFailed, NoRows, Paused, RaybatchError, Refused
 from raybatch.inputs.formats import Offsets
-from raybatch.inputs.tables import Table, with_a_file_for_input
+from raybatch.inputs.in_memory import Table, with_a_file_for_input
 from raybatch.job.fields import Job, load_job
-from raybatch.output import discarding
-from raybatch.output.folder import FORMAT_VERSION, OVERWRITES, Folder
+from raybatch.output import overwriting
+from raybatch.output.folder import FORMAT_VERSION, OVERWRITES_FOLDER, OutputFolder, StepsFolder
+from raybatch.output.reader import first_input_digest
 from raybatch.output.records import StepsRecord
-from raybatch.output.results import first_input_digest
 from raybatch.output.status import Status, status
-from raybatch.output.steps import StepFolder
-from raybatch.records import Location, without_nulls
 from raybatch.runner import replacement
-from raybatch.runner.empty import finish_empty
-from raybatch.runner.plan import recognise_input
+from raybatch.runner.plan import finish_empty, recognise_input
 from raybatch.runner.pool import SharedPool
 from raybatch.runner.run import Runner
 from raybatch.runner.signals import pause_on_signals
 from raybatch.runtime import console
 from raybatch.runtime.credentials import scrub_urls
-from raybatch.runtime.progress import Counts, Watcher
+from raybatch.runtime.progress import Counts, ProgressReporter
 from raybatch.steps import columns, writing
-from raybatch.steps.driver import Driver
+from raybatch.steps.driver import StepsDriver
 from raybatch.steps.plan import WholeJob, edited_table, records_of, steps_on, whole_job
 
 log = logging.getLogger(__name__)
@@ -52,7 +50,7 @@ def run(input: Location | Table | None = None, output: Location | None = None, *
 def run_any(
     job: Job,
     overwrite_token: str | None = None,
-    watch: Watcher | None = None,
+    watch: ProgressReporter | None = None,
     pool: SharedPool | None = None,
     is_temporary: bool = False,
 ) -> Status:
@@ -61,10 +59,10 @@ def run_any(
     Of an output that `is_temporary`, the user hears nothing.
     """
     with console.messages(job.verbose), ExitStack() as stack:
-        output = Folder(job.output)
+        output = OutputFolder(job.output)
         stack.enter_context(_adding_the_status(job, output))
         pause = stack.enter_context(pause_on_signals())
-        record = overwrite_token and f"{OVERWRITES}/{overwrite_token}.json"
+        record = overwrite_token and f"{OVERWRITES_FOLDER}/{overwrite_token}.json"
         own_pool = None if job.has_steps else pool  # each step has a runner of its own
         runner = Runner(output, pause, stack, job.verbose, record, watch, own_pool, is_temporary)
         summary = _run_to_the_end(runner, job, pool)
@@ -73,7 +71,7 @@ def run_any(
 
 
 @contextmanager
-def _adding_the_status(job: Job, output: Folder) -> Iterator[None]:
+def _adding_the_status(job: Job, output: OutputFolder) -> Iterator[None]:
     """Give the run's status to a JobFailed or a Paused. Where the store cannot be read, it has no counts."""
     try:
         yield
@@ -91,14 +89,14 @@ def _adding_the_status(job: Job, output: Folder) -> Iterator[None]:
 class _Planned(NamedTuple):
     """A job that has passed its checks, and has written nothing yet."""
 
-    folder: Folder
+    folder: OutputFolder
     is_resumed: bool
     run: Callable[[], Status]
 
 
 def _run_to_the_end(runner: Runner, job: Job, pool: SharedPool | None) -> Status:
     output = runner.folder
-    with storage.at_first_contact():
+    with storage.startup_retries():
         replacement.install(output)  # which an earlier attempt may have been about to do
         with output.errors_as(Refused):
             pending = output.replacement_of(output.readable_plan())
@@ -112,7 +110,7 @@ def _run_to_the_end(runner: Runner, job: Job, pool: SharedPool | None) -> Status
             if runner.watch:
                 runner.watch.report(Counts(0, 0, 0))
             return summary
-    with storage.outlasting_outages():
+    with storage.job_retries():
         if planned.folder is output:
             return planned.run()
         log.info("%s stays as it is until its replacement is complete.", output.url)
@@ -122,23 +120,23 @@ def _run_to_the_end(runner: Runner, job: Job, pool: SharedPool | None) -> Status
         return status(output.url)
 
 
-def _overwriting_once(job: Job, record: str | None, *folders: Folder) -> Job:
+def _overwriting_once(job: Job, record: str | None, *folders: OutputFolder) -> Job:
     """Return the job without `overwrite` if an earlier start of it has stored this record."""
     if job.overwrite and record and any(folder.read_bytes(record) is not None for folder in folders):
         return job.model_copy(update={"overwrite": False})
     return job
 
 
-def _plan(runner: Runner, job: Job, pool: SharedPool | None, pending: Folder) -> _Planned:
+def _plan(runner: Runner, job: Job, pool: SharedPool | None, pending: OutputFolder) -> _Planned:
     """Plan the job in the folder where it belongs: the output, or that of the output's replacement."""
     output = runner.folder
 
-    def plan_in(folder: Folder) -> _Planned:
+    def plan_in(folder: OutputFolder) -> _Planned:
         there = runner if folder is output else dataclasses.replace(runner, folder=folder)
         if job.has_steps:
             return _plan_steps(there, job, pool)
         plan = there.plan(*recognise_input(job))
-        return _Planned(folder, plan.is_stored, partial(there.carry_out, plan))
+        return _Planned(folder, plan.is_stored, partial(there.execute, plan))
 
     if job.overwrite:
         try:
@@ -163,24 +161,24 @@ def _plan(runner: Runner, job: Job, pool: SharedPool | None, pending: Folder) ->
 
 def _plan_steps(runner: Runner, job: Job, pool: SharedPool | None) -> _Planned:
     plan = runner.plan(*whole_job(job))
-    whole = plan.recipe  # with the rules under which a stored job began
+    whole = plan.resolved  # with the rules under which a stored job began
     assert isinstance(whole, WholeJob)
     with runner.folder.errors_as(Refused):
         stored = plan.record.steps or StepsRecord(id=plan.record.id, steps=[])
-        folder = StepFolder(runner.folder, stored.id)
+        folder = StepsFolder(runner.folder, stored.id)
         rounds = folder.rounds() if plan.is_stored else []
     steps = steps_on(whole, plan.source, rounds[0] if rounds else [])
     record = stored.model_copy(update={"steps": records_of(steps)})
     with runner.folder.errors_as(Refused):
         edited = edited_table(plan.record, steps, folder, rounds)
-        is_resumed = plan.is_stored and (record == stored or discarding.holds_results(runner.folder, plan.record))
-    return _Planned(runner.folder, is_resumed, Driver(runner, plan, record, steps, rounds, edited, pool).run)
+        is_resumed = plan.is_stored and (record == stored or overwriting.holds_results(runner.folder, plan.record))
+    return _Planned(runner.folder, is_resumed, StepsDriver(runner, plan, record, steps, rounds, edited, pool).run)
 
 
-def positions_at(output: Folder) -> Offsets:
+def positions_at(output: OutputFolder) -> Offsets:
     """For each row of a finished job of steps, that of the input's chosen rows from which it came."""
     plan = output.plan()
     assert plan and plan.steps
-    folder = StepFolder(output, plan.steps.id)
+    folder = StepsFolder(output, plan.steps.id)
     everything = writing.merged(folder, [tables[-1] for tables in folder.rounds()])
     return np.concatenate(list(map(columns.positions_of, everything)))

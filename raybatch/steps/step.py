@@ -10,22 +10,24 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raybatch.column_types import json_field
+from raybatch.datatypes import Fields
+from raybatch.errors import Refused
 from raybatch.inputs.row_filter import Mask, RowFilter
 from raybatch.job.fields import ITEM, Job
 from raybatch.output.records import ModelRecord
-from raybatch.pipeline.columns import OutputColumns
-from raybatch.pipeline.explode import ForEach, elements_of
-from raybatch.pipeline.nesting import blaming, struct_of
-from raybatch.pipeline.recipe import Recipe
-from raybatch.records import Fields
-from raybatch.request.template import WHOLE_ROW
+from raybatch.pipeline.explode import ForEach, elements_of, field_at
+from raybatch.pipeline.output_columns import OutputColumns
+from raybatch.pipeline.resolved_job import ResolvedJob, kept_columns
+from raybatch.pipeline.result_names import check_free, struct_of, with_step_name
+from raybatch.request.template import WHOLE_ROW, find_column
 from raybatch.steps import columns
-from raybatch.steps.columns import ERROR, FAILED_AT, IS_ASKED, IS_EMPTY, RESUMES_AT, View, mask_of, with_column
-from raybatch.tasks.turns import CONVERSATION, FOLDER, PLACE
+from raybatch.steps.columns import ERROR, FAILED_AT, IS_ASKED, IS_EMPTY, RESUMES_AT, ColumnView, mask_of, with_column
+from raybatch.steps.definition import in_step
+from raybatch.tasks.step_context import CONVERSATION, FOLDER, PLACE
 
 # Overrides for a step's own run. The step's table has applied these fields already, and keeps the input's columns.
-OF_ITS_RUN: Fields = dict.fromkeys(("name", "for_each", "when", "follows", "where")) | {"columns": []}
-UNKNOWN = pa.struct({"error": pa.string()})
+RUN_OVERRIDES: Fields = dict.fromkeys(("name", "for_each", "when", "follows", "where")) | {"columns": []}
+UNKNOWN_RESULT_TYPE = pa.struct({"error": pa.string()})
 
 
 @dataclass
@@ -33,8 +35,8 @@ class Step:
     """One step as it acts on a table: which rows it asks, which columns it gets, and how its results join them."""
 
     index: int
-    view: View
-    recipe: Recipe
+    view: ColumnView
+    resolved: ResolvedJob
     model: ModelRecord
     texts: Collection[str] = ()  # the input's binary columns that hold text
 
@@ -48,12 +50,12 @@ class Step:
 
     @property
     def fingerprint(self) -> Fields:
-        own = {name: getattr(self.job, name) for name in OF_ITS_RUN if name != "columns"}
-        return self.recipe.fingerprint() | own | {"use by a later step's follows": self._is_followed or None}
+        own = {name: getattr(self.job, name) for name in RUN_OVERRIDES if name != "columns"}
+        return self.resolved.fingerprint() | own | {"use by a later step's follows": self._is_followed or None}
 
     @property
     def _is_followed(self) -> bool:
-        return bool(self.recipe.task.turn and self.recipe.task.turn.is_followed)
+        return bool(self.resolved.task.step_context and self.resolved.task.step_context.is_followed)
 
     @property
     def _earlier_conversation(self) -> str:
@@ -64,7 +66,7 @@ class Step:
         step_names = [each.name or "" for each in self.view.steps]
         return RowFilter(visible, self.job.where, self.job.when, self.texts, step_names)
 
-    def reached_by(self, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    def select_rows(self, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
         """Yield the tables after this step's for_each, where and when, with the rows to ask marked in IS_ASKED.
 
         A row that is retried has been through them already, up to the step at which it failed.
@@ -109,8 +111,8 @@ class Step:
 
     def _has_nothing_to_ask(self, rows: pa.Table, visible: pa.Table) -> Mask:
         """Return a mask of the rows that lack an element that the step needs, or the conversation that it follows."""
-        task = self.recipe.task
-        lacks = np.full(len(rows), bool(self.job.for_each or self.recipe.preprocess))
+        task = self.resolved.task
+        lacks = np.full(len(rows), bool(self.job.for_each or self.resolved.preprocess))
         needed = {name.casefold() for each in task.templates() for name in each.required}
         needed |= {name.casefold() for name in (task.image_column, task.adapter_column) if name}
         for name in self.view.added(self.index):
@@ -121,11 +123,11 @@ class Step:
 
     def input_of(self, rows: pa.Table) -> pa.Table:
         """Return the rows that the step asks, with the columns that it may read."""
-        recipe = self.recipe
-        task = self.recipe.task
+        resolved = self.resolved
+        task = self.resolved.task
         visible = self.view.before(rows, self.index, is_exact=True)
-        wanted = {name.casefold() for name in (*recipe.wanted_columns(), *task.setting_columns)}
-        if task.template and not (recipe.preprocess or recipe.postprocess or WHOLE_ROW in wanted):
+        wanted = {name.casefold() for name in (*resolved.wanted_columns(), *task.setting_columns)}
+        if task.template and not (resolved.preprocess or resolved.postprocess or WHOLE_ROW in wanted):
             visible = visible.select([name for name in visible.column_names if name.casefold() in wanted])
         if self.job.seed is not None or not visible.column_names:
             visible = visible.append_column(PLACE, rows[PLACE])
@@ -137,14 +139,14 @@ class Step:
 
     def expected_type(self, visible: pa.Schema) -> pa.StructType:
         """Return the type of the step's results, as far as it is known without any."""
-        recipe = self.recipe
-        if recipe.declared is None and (recipe.postprocess or recipe.predictor):
-            return UNKNOWN
-        expected = OutputColumns(recipe, visible).schema([], is_final=True)
+        resolved = self.resolved
+        if resolved.declared is None and (resolved.postprocess or resolved.predictor):
+            return UNKNOWN_RESULT_TYPE
+        expected = OutputColumns(resolved, visible).schema([], is_final=True)
         return self._struct_of(expected.empty_table()).type
 
     def _struct_of(self, results: pa.Table) -> pa.StructArray:
-        error = results.column_names[-1] if self.recipe.postprocess else "error"
+        error = results.column_names[-1] if self.resolved.postprocess else "error"
         return struct_of(results.drop_columns([CONVERSATION] * self._is_followed), error)
 
     def without_results(self, rows: pa.Table) -> pa.Table:
@@ -170,12 +172,76 @@ class Step:
         return rows
 
     def _with_step_name(self, errors: pa.Array) -> pa.Array:
-        return blaming(self.name, errors) if self.name else errors
+        return with_step_name(self.name, errors) if self.name else errors
 
-    def recipe_with(self, **fields: object) -> Recipe:
+    def recipe_with(self, **fields: object) -> ResolvedJob:
         """Return the step's resolved job with these fields changed.
 
         It has a task of its own, since a run's plan changes its task.
         """
-        job = self.recipe.job.model_copy(update=fields)
-        return dataclasses.replace(self.recipe, job=job, task=copy.copy(self.recipe.task))
+        job = self.resolved.job.model_copy(update=fields)
+        return dataclasses.replace(self.resolved, job=job, task=copy.copy(self.resolved.task))
+
+
+def check_steps(steps: list[Step], inputs: pa.Schema) -> None:
+    """Refuse steps whose names, conditions or templates do not fit the columns that will reach them."""
+    rows = inputs.empty_table()
+    taken = list(inputs.names)
+    for name in filter(lambda name: name.startswith(columns.RESERVED_PREFIX), taken):
+        raise Refused(f"The input's column '{name}' has a name that a job of steps keeps for itself.")
+    for step in steps:
+        with in_step(step.name):
+            check_free(step.name, taken)
+    for step in steps:
+        with in_step(step.name):
+            if for_each := step.job.for_each:
+                _refuse_later_steps(step, "for_each", for_each.partition(".")[0])
+                item = ForEach(for_each, step.view.before(rows, step.index, has_item=False).schema).item
+                rows = rows.append_column(item.with_name(columns.of_step(ITEM, step.index)), pa.nulls(0, item.type))
+                _check_items(step, taken)
+            _check_column_uses(step, step.view.before(rows, step.index).schema)
+            rows = step.without_results(rows)
+
+
+def kept_inputs(job: Job, steps: list[Step]) -> list[str]:
+    """Return the input columns that the field `columns` keeps. What the steps add is kept in any case."""
+    view = steps[0].view
+    added = {name.casefold() for name in view.added(len(steps))}
+    asked = job.columns and [name for name in job.columns if name.casefold() not in added]
+    return view.inputs if (kept := kept_columns(asked, view.inputs)) is None else kept
+
+
+def _check_items(step: Step, inputs: list[str]) -> None:
+    """Refuse a for_each whose column of elements would take the name of an input column or a step."""
+    others = [*inputs, *(each.name or "" for each in step.view.steps)]
+    for name, stored in step.view.added(step.index).items():
+        if stored.startswith(f"{columns.RESERVED_PREFIX}{ITEM}") and name.casefold() in map(str.casefold, others):
+            raise Refused(f"for_each needs the column '{name}' for its elements, and that name is taken.")
+
+
+def _refuse_later_steps(step: Step, user: str, name: str) -> None:
+    for index, each in enumerate(step.view.steps):
+        if index >= step.index and each.name and each.name.casefold() == name.strip().casefold():
+            raise Refused(f"{user} uses '{name}', which is {'this very' if index == step.index else 'a later'} step.")
+
+
+def _check_column_uses(step: Step, visible: pa.Schema) -> None:
+    """Check a step's conditions, settings and templates against the columns that it sees."""
+    task = step.resolved.task
+    added = step.view.added(step.index)
+    step.row_filter(visible)
+    if step.resolved.postprocess and not step.name:
+        raise Refused("With for_each or when, postprocess needs a name for the column of what it returns.")
+    read = {*task.setting_columns, *(() if task.template or step.resolved.preprocess else task.prompt_columns)}
+    for name in (name for name in added if name.casefold() in read):
+        raise Refused(f"It would take the results of the step {name} for its own {name}. Give that step another name.")
+    task.check_templates(visible.names)
+    if step.resolved.preprocess:  # which may give the templates anything
+        return
+    for template in task.templates():
+        for name in sorted(template.variables):
+            _refuse_later_steps(step, f"The {template.name}", name)
+        for root, *path in template.paths():
+            if column := find_column(str(root), added):
+                field_at(visible.field(column), path, f"The {template.name}")
+    task.check_columns(visible.names)

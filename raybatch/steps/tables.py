@@ -13,19 +13,19 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raybatch import storage
-from raybatch.column_types import holds, json_field, table
+from raybatch.column_types import contains_type, json_field, table
+from raybatch.datatypes import chunked, size_of_item
 from raybatch.errors import JobFailed
 from raybatch.inputs.source import Source
 from raybatch.job.fields import WINDOW_ROWS
+from raybatch.output.folder import INPUT_FOLDER, ROWS_FOLDER, StepsFolder
 from raybatch.output.positions import Bitmap
 from raybatch.output.records import TableRecord
-from raybatch.output.steps import INPUT, ROWS, StepFolder
-from raybatch.records import in_lots, size_of_item
 from raybatch.runner.reading import items_of, read_tasks
 from raybatch.steps import columns
 from raybatch.steps.columns import ERROR, FAILED_AT, IS_ASKED, IS_EMPTY, LINE, RESUMES_AT, mask_of, with_column
 from raybatch.steps.step import Step
-from raybatch.tasks.turns import FOLDER, PLACE
+from raybatch.tasks.step_context import FOLDER, PLACE
 
 Tables = Iterator[pa.Table]
 _FILE_BYTES, _FILE_ROWS = 16 << 20, 10 * WINDOW_ROWS
@@ -33,12 +33,14 @@ _WRITING = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
 
 
 def of_the_input(source: Source, keeps_lines: bool) -> Tables:
-    is_typed = all(file.kind.read_carrying for file in source.files)
-    inexact = [field.name for field in source.schema if not is_typed and holds(field.type, pa.types.is_floating)]
+    is_typed = all(file.kind.read_projected for file in source.files)
+    inexact = [
+        field.name for field in source.schema if not is_typed and contains_type(field.type, pa.types.is_floating)
+    ]
     has_subfolders = any("/" in file.name for file in source.files)
     tasks = read_tasks(source, Bitmap(source.rows), WINDOW_ROWS, 1)
     everything = (item for task in tasks for item in items_of(task, keeps_lines))
-    for items in in_lots(everything, size_of_item, _FILE_BYTES, WINDOW_ROWS):
+    for items in chunked(everything, size_of_item, _FILE_BYTES, WINDOW_ROWS):
         rows, misfits = [item.row for item in items], dict[int, str]()
         made = table(rows, source.schema, misfits)
         for name in inexact:
@@ -97,16 +99,20 @@ def recut(tables: Iterable[pa.Table], most_rows: int, most_bytes: int = _FILE_BY
         yield pa.concat_tables(waiting).combine_chunks()
 
 
-def write(folder: StepFolder, name: str, tables: Tables, step: Step | None) -> TableRecord:
+def write(folder: StepsFolder, name: str, tables: Tables, step: Step | None) -> TableRecord:
     """With what `step` asks of them as Parquet files, for its run. Nothing counts until the record is committed."""
     digests, counts = list[str](), Counter[str]()
     for rows in recut(tables, _FILE_ROWS):
         with pa.ipc.new_stream(sink := io.BytesIO(), rows.schema, options=_WRITING) as writer:
             writer.write_table(rows)
-        storage.replace(folder.folder.fs, folder.path(name, ROWS, f"{len(digests)}.arrows"), data := sink.getvalue())
+        storage.replace(
+            folder.folder.fs, folder.path(name, ROWS_FOLDER, f"{len(digests)}.arrows"), data := sink.getvalue()
+        )
         if step and len(asked := step.input_of(rows)):
             pq.write_table(asked, sink := io.BytesIO(), row_group_size=WINDOW_ROWS)
-            storage.replace(folder.folder.fs, folder.path(name, INPUT, f"{len(digests)}.parquet"), sink.getvalue())
+            storage.replace(
+                folder.folder.fs, folder.path(name, INPUT_FOLDER, f"{len(digests)}.parquet"), sink.getvalue()
+            )
             counts.update(asked=len(asked), retried=int((rows[RESUMES_AT].to_numpy() == step.index).sum()))
         digests.append(_digest(data))
         failed, may_be_retried = (len(rows) - rows[each].null_count for each in (ERROR, FAILED_AT))
@@ -118,9 +124,9 @@ def write(folder: StepFolder, name: str, tables: Tables, step: Step | None) -> T
     )
 
 
-def read(folder: StepFolder, record: TableRecord) -> Tables:
+def read(folder: StepsFolder, record: TableRecord) -> Tables:
     for number, digest in enumerate(record.digests):
-        name = (record.folder, ROWS, f"{number}.arrows")
+        name = (record.folder, ROWS_FOLDER, f"{number}.arrows")
         try:
             data = storage.read(folder.folder.fs, folder.path(*name))
         except FileNotFoundError:

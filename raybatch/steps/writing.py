@@ -10,29 +10,27 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raybatch.errors import JobFailed
-from raybatch.inputs.arrow_rows import Converter
+from raybatch.inputs.arrow_rows import RowConverter
 from raybatch.job.fields import Job
-from raybatch.output import discarding, positions
-from raybatch.output.causes import Causes
-from raybatch.output.finished import Finished
-from raybatch.output.folder import Folder
+from raybatch.output import overwriting, positions
+from raybatch.output.error_causes import ErrorCauses
+from raybatch.output.finished_rows import FinishedRows
+from raybatch.output.folder import OutputFolder, StepsFolder
 from raybatch.output.formats import json_line, lines_table
-from raybatch.output.parts import PartLog
+from raybatch.output.part_log import PartLog
 from raybatch.output.positions import Bitmap
 from raybatch.output.records import RunRecord, TableRecord
-from raybatch.output.steps import StepFolder
-from raybatch.output.widening import with_schema
-from raybatch.pipeline.error_rate import too_many_failures
-from raybatch.pipeline.names import Names
+from raybatch.output.schema_widening import with_schema
+from raybatch.pipeline.failure_limits import too_many_failures
+from raybatch.pipeline.result_names import ResultNames
 from raybatch.steps import columns, tables
-from raybatch.steps.checks import kept_inputs
 from raybatch.steps.columns import ERROR, FAILED_AT, LINE
-from raybatch.steps.step import Step
+from raybatch.steps.step import Step, kept_inputs
 from raybatch.steps.tables import Tables
-from raybatch.tasks.turns import PLACE
+from raybatch.tasks.step_context import PLACE
 
 
-def merged(folder: StepFolder, lasts: list[TableRecord]) -> Tables:
+def merged(folder: StepsFolder, lasts: list[TableRecord]) -> Tables:
     """In the input's order. A row that was retried gives way to what became of it."""
 
     def settled(record: TableRecord) -> Tables:
@@ -52,7 +50,7 @@ def merged(folder: StepFolder, lasts: list[TableRecord]) -> Tables:
         yield ready[0] if len(ready) == 1 else pa.concat_tables(ready).sort_by(PLACE)
 
 
-def plan_for(folder: Folder, plan: RunRecord, lasts: list[TableRecord]) -> RunRecord:
+def plan_for(folder: OutputFolder, plan: RunRecord, lasts: list[TableRecord]) -> RunRecord:
     """Stored, in the place of the one whose output lacks the last round."""
     assert plan.steps
     if plan.steps.written_round == len(lasts) - 1:
@@ -62,10 +60,10 @@ def plan_for(folder: Folder, plan: RunRecord, lasts: list[TableRecord]) -> RunRe
     steps = plan.steps.model_copy(update={"written_round": len(lasts) - 1})
     record = plan.model_copy(update={"id": uuid.uuid4().hex[:12], "rows": rows, "steps": steps})
     try:
-        discarding.supersede(folder, plan, record, with_results=True)
+        overwriting.supersede_run(folder, plan, record, with_results=True)
     except FileExistsError:
         raise JobFailed(f"Another driver is writing to {folder.url}, so this one has stopped.") from None
-    discarding.sweep(folder, record)
+    overwriting.remove_superseded_files(folder, record)
     return record
 
 
@@ -78,7 +76,7 @@ class Copying:
     parts: PartLog
     rows: int
     this_attempt: Counter[str] = field(default_factory=Counter)
-    _causes: Causes[None] = field(default_factory=Causes)
+    _causes: ErrorCauses[None] = field(default_factory=ErrorCauses)
 
     @property
     def commonest_error(self) -> str | None:
@@ -99,7 +97,7 @@ class Copying:
         """The largest number of rows that reached any step."""
         plan = self.parts.folder.plan()
         assert plan and plan.steps
-        return max(table.rows for table in StepFolder(self.parts.folder, plan.steps.id).rounds()[0])
+        return max(table.rows for table in StepsFolder(self.parts.folder, plan.steps.id).rounds()[0])
 
     def copy(self, everything: Tables) -> None:
         done, start = Bitmap(self.rows), 0
@@ -112,7 +110,7 @@ class Copying:
                 errors = rows[ERROR].to_numpy(zero_copy_only=False)
                 for error in filter(None, errors):
                     self._causes.add(error, None)
-                self.parts.append(Finished.copied(places[is_new], errors, self._laid_out(rows)))
+                self.parts.append(FinishedRows.copied(places[is_new], errors, self._laid_out(rows)))
                 self.this_attempt["rows_done"] += len(rows)
 
     def _laid_out(self, rows: pa.Table) -> pa.Table:
@@ -120,13 +118,13 @@ class Copying:
         inputs, made = columns.shown_as(rows, {name: name for name in kept}, is_jsonl), self._results(rows, kept)
         if not is_jsonl:
             return pa.table([*inputs.columns, *made.columns], schema=pa.schema([*inputs.schema, *made.schema]))
-        lines, results = rows[LINE].to_pylist(), Converter(made.schema).rows(made)
-        given = Converter(inputs.schema).rows(inputs) if kept and not all(lines) else [{}] * len(rows)
+        lines, results = rows[LINE].to_pylist(), RowConverter(made.schema).rows(made)
+        given = RowConverter(inputs.schema).rows(inputs) if kept and not all(lines) else [{}] * len(rows)
         return lines_table(list(map(partial(json_line, texts=self.steps[0].texts), lines, given, results)))
 
     def _results(self, rows: pa.Table, kept: list[str]) -> pa.Table:
         """The results of a step without a name stand beside the input's columns."""
-        names, added = Names(kept), self.steps[0].view.added(len(self.steps))
+        names, added = ResultNames(kept), self.steps[0].view.added(len(self.steps))
         made = columns.shown_as(rows, added, self.parts.kind == "jsonl")
         if "" in added:
             results = made[""].combine_chunks()

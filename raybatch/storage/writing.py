@@ -14,10 +14,8 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import IO
 
-from raybatch.storage.listing import list_files
-from raybatch.storage.locations import FileSystem, is_local, is_s3
-from raybatch.storage.outages import Outage, may_pass, patiently, status_of
-from raybatch.storage.reading import ABSENT, info, look, stamp_of
+from raybatch.storage.filesystems import FileSystem, Outage, http_status_of, is_local, is_s3, is_transient, with_retries
+from raybatch.storage.reading import ABSENT, etag_of, info, list_files, stat
 
 TEMPORARY_PREFIX = ".raybatch-tmp-"
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP)
@@ -43,20 +41,20 @@ def create(fs: FileSystem, path: str, data: bytes) -> str:
             return _create(fs, path, data)
         except Exception as error:
             # A refusal, a lost reply and a real failure can look alike, so see what is there.
-            if status_of(error) == 501:
+            if http_status_of(error) == 501:
                 _without_conditions.add(fs)
             present = _read_if_present(fs, path, error)
             if present == data:
                 return ""
             if present is not None:
                 raise FileExistsError(path) from None
-            if status_of(error) == 501:
+            if http_status_of(error) == 501:
                 return _etag_in(_put(fs, path, data))
             if isinstance(error, FileExistsError) and not is_local(fs):
                 raise OSError(errno.EBUSY, f"{path} was there, and is not") from None
             raise
 
-    return patiently(fs, attempt)
+    return with_retries(fs, attempt)
 
 
 def _create(fs: FileSystem, path: str, data: bytes) -> str:
@@ -66,7 +64,7 @@ def _create(fs: FileSystem, path: str, data: bytes) -> str:
         file.write(data)
         _sync(file)
         _link(temporary, path)
-    return stamp_of(look(fs, path) or {})
+    return etag_of(stat(fs, path) or {})
 
 
 def _put(fs: FileSystem, path: str, data: bytes, **options: object) -> object:
@@ -86,7 +84,7 @@ def _content_md5(fs: FileSystem, path: str, source: io.BufferedIOBase) -> dict[s
 
 
 def _etag_in(reply: object) -> str:
-    return stamp_of(reply) if isinstance(reply, dict) else ""
+    return etag_of(reply) if isinstance(reply, dict) else ""
 
 
 def _read_if_present(fs: FileSystem, path: str, after: Exception | None = None) -> bytes | None:
@@ -99,12 +97,12 @@ def _read_if_present(fs: FileSystem, path: str, after: Exception | None = None) 
     except ABSENT:
         return None
     except Exception as error:
-        if after is None or may_pass(error):
+        if after is None or is_transient(error):
             raise
     raise after
 
 
-def swap(fs: FileSystem, path: str, old: bytes, new: bytes) -> None:
+def compare_and_swap(fs: FileSystem, path: str, old: bytes, new: bytes) -> None:
     """Replace a file only if it still holds `old`. Raises FileExistsError if it holds something else, or is gone."""
 
     def attempt() -> None:
@@ -119,7 +117,7 @@ def swap(fs: FileSystem, path: str, old: bytes, new: bytes) -> None:
                 _put(fs, path, new, IfMatch=tag, **_ONE_REQUEST)
                 return
             except OSError as error:
-                if status_of(error) not in (412, 501):
+                if http_status_of(error) not in (412, 501):
                     raise
             if (present := _read_if_present(fs, path)) not in (old, new):
                 raise FileExistsError(path)
@@ -127,7 +125,7 @@ def swap(fs: FileSystem, path: str, old: bytes, new: bytes) -> None:
 
     try:
         with _locked(fs, path):
-            patiently(fs, attempt)
+            with_retries(fs, attempt)
     except FileNotFoundError:
         raise FileExistsError(path) from None
 
@@ -148,7 +146,7 @@ def _locked(fs: FileSystem, path: str) -> Iterator[None]:
 
 def replace(fs: FileSystem, path: str, data: bytes) -> None:
     """Write a file atomically, over any that is there."""
-    patiently(fs, lambda: _replace(fs, path, data))
+    with_retries(fs, lambda: _replace(fs, path, data))
 
 
 def _replace(fs: FileSystem, path: str, data: bytes) -> None:
@@ -184,7 +182,7 @@ def upload(fs: FileSystem, local: str, path: str) -> None:
         few_parts = {"max_concurrency": 3} if is_s3(fs) else {}  # each takes 50 MB of memory, or more
         with open(local, "rb") as source:
             digest = _content_md5(fs, path, source) if os.path.getsize(local) < _MULTIPART_BYTES else {}
-        patiently(fs, lambda: fs.put_file(local, path, **few_parts, **digest))
+        with_retries(fs, lambda: fs.put_file(local, path, **few_parts, **digest))
 
 
 def copy_in(source: IO[bytes], fs: FileSystem, path: str) -> None:
@@ -202,7 +200,7 @@ def rename_empty(fs: FileSystem, source: str, path: str) -> None:
         os.replace(source, path)
         return
     try:
-        patiently(fs, lambda: fs.cp_file(source, path))
+        with_retries(fs, lambda: fs.cp_file(source, path))
     except (FileNotFoundError, Outage):
         raise
     except (OSError, ValueError, NotImplementedError):  # the store cannot copy
@@ -213,7 +211,7 @@ def rename_empty(fs: FileSystem, source: str, path: str) -> None:
 
 def remove(fs: FileSystem, path: str) -> None:
     with suppress(FileNotFoundError):
-        patiently(fs, lambda: fs.rm_file(path))
+        with_retries(fs, lambda: fs.rm_file(path))
 
 
 def remove_folder(fs: FileSystem, folder: str) -> None:

@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
+from raybatch import openai_format
 from raybatch.column_types import as_text, fits, is_json
+from raybatch.datatypes import Answer, Fields, Item, Request, Result, Row, without_nulls
 from raybatch.errors import Refused, RowError, describe
-from raybatch.openai_format import calls
-from raybatch.records import Answer, Fields, Item, Request, Result, Row, without_nulls
 from raybatch.request import constraints, messages, sampling, scores, tool_calls, truncation
 from raybatch.request.constraints import parsed_field
 from raybatch.request.template import Template
-from raybatch.tasks.base import Task
-from raybatch.user_code import answer_model, code_digest
-from raybatch.user_code.shipping import UserCode
+from raybatch.tasks import Task
+from raybatch.user_code import code_digest, pydantic_schema
+from raybatch.user_code.pickling import UserCode
 
 if TYPE_CHECKING:
     from raybatch.job.fields import Job
@@ -66,7 +66,7 @@ class Generate(Task):
         *("json_schema", "choices", "scores", "tools", "truncate", "lora", "lora_column"),
         *("reasoning_parser", "tool_parser"),
     )
-    routes = (calls.CHAT, calls.COMPLETIONS, calls.RESPONSES, "/generate", "/batch")
+    routes = (openai_format.CHAT, openai_format.COMPLETIONS, openai_format.RESPONSES, "/generate", "/batch")
     prompt_columns = ("messages", "prompt", "text")
     fallback_prompt_columns = (_SHAREGPT,)
     setting_columns = _SETTING_COLUMNS
@@ -84,11 +84,13 @@ class Generate(Task):
             raise Refused("An answer follows either json_schema or choices. Give only one of them.")
         self._scored_choices = _choices_to_score(job)
         if choices := self._scored_choices:
-            self.sampling = sampling.for_the_job(lambda params: scores.settings(params, choices), self.sampling)
+            self.sampling = sampling.check_for_job(
+                lambda params: scores.sampling_settings(params, choices), self.sampling
+            )
             self.columns = self.columns.append(pa.field("scores", pa.struct(dict.fromkeys(choices, pa.float64()))))
         elif job.json_schema is not None or job.choices:
             constraint = {"choice": job.choices} if job.choices else {"json": job.json_schema}
-            self.sampling["structured_outputs"] = sampling.for_the_job(constraints.normalise, constraint)
+            self.sampling["structured_outputs"] = sampling.check_for_job(constraints.normalise, constraint)
         # One object for all the rows that set nothing, which is therefore never changed.
         self.sampling = {"max_tokens": sampling.DEFAULT_MAX_TOKENS} | self.sampling
         self.given_sampling = self.sampling
@@ -96,10 +98,10 @@ class Generate(Task):
         self.sampling = self.with_defaults(self.sampling)
         self.template_kwargs = dict(job.chat_template_kwargs)
         if tools := job.tools or self.template_kwargs.pop("tools", None):
-            self.template_kwargs["tools"] = sampling.for_the_job(tool_calls.checked, tools)
+            self.template_kwargs["tools"] = sampling.check_for_job(tool_calls.normalise_tools, tools)
         self.parsed_column = self._answer_model = self.answer_model_digest = None
         self.schema_text: str | None = self.sampling.get("structured_outputs", {}).get("json")
-        if isinstance(given := job.json_schema, answer_model.ModelSchema):
+        if isinstance(given := job.json_schema, pydantic_schema.ModelSchema):
             self._answer_model = UserCode("json_schema", given.model, None, False)
             self.answer_model_digest = code_digest.digest(given.model)
         if self.schema_text:
@@ -109,7 +111,7 @@ class Generate(Task):
             self.columns = self.columns.append(self.parsed_column)
         if job.truncate:
             self.columns = self.columns.append(pa.field("truncated", pa.bool_()))
-        if self.gives_rows:
+        if self.sends_whole_rows:
             self.details = Task.details
 
     def fingerprint(self) -> Fields:
@@ -165,7 +167,7 @@ class Generate(Task):
         else:
             request.messages = self._conversation(kind, value, item, row)
         if self._scored_choices and request.sampling is not self.sampling:
-            request.sampling = scores.settings(request.sampling, self._scored_choices)
+            request.sampling = scores.sampling_settings(request.sampling, self._scored_choices)
         if self.adapter_column:
             request.adapter = self.adapter_of(row)
         if self._answer_model:
@@ -187,7 +189,7 @@ class Generate(Task):
         """Return a row's messages, with its images and the job's system message."""
         if kind == "messages" or isinstance(value, list):  # some datasets keep a conversation in their prompt column
             chat = messages.conversation(_parse_if_json(value))
-            for entry in messages.image_slots(chat):
+            for entry in messages.image_entries(chat):
                 entry["url"] = self.resolve_image(
                     entry["url"], item, is_confined=_is_named_by_the_row(entry["url"], item)
                 )
@@ -217,7 +219,7 @@ class Generate(Task):
         if (tools := _parse_if_json(row.get("tools"))) and (has_tools or _defines_functions(tools)):
             template_kwargs = template_kwargs | {"tools": tools}
         if template_kwargs is not self.template_kwargs and "tools" in template_kwargs:
-            template_kwargs["tools"] = tool_calls.checked(template_kwargs["tools"])
+            template_kwargs["tools"] = tool_calls.normalise_tools(template_kwargs["tools"])
         return Request(sampling=params, template_kwargs=template_kwargs)
 
     def results(self, item: Item, result: Result) -> Row:
@@ -266,12 +268,12 @@ class Generate(Task):
     def checked(self, answer: Answer, request: Request) -> Any:
         """Return an answer's value, if it has a constraint. Raises RowError if it is not what the request asks for."""
         if "tools" in request.template_kwargs:
-            tool_calls.check(answer, request)
-        if answer.tool_calls or not (constraint := constraints.asked_in(request.sampling)):
+            tool_calls.check_answer(answer, request)
+        if answer.tool_calls or not (constraint := constraints.constraint_in(request.sampling)):
             return None
         if not (self._answer_model and constraint.get("json") == self.schema_text):
             return constraints.parse(constraint, answer.text, answer.finish_reason)
-        validate = functools.partial(answer_model.validated, self._answer_model.load())
+        validate = functools.partial(pydantic_schema.validate_answer, self._answer_model.load())
         value = constraints.parse(constraint, answer.text, answer.finish_reason, validate)
         return value if self.answer_model_digest else json.loads(answer.text)
 
@@ -298,7 +300,7 @@ def _choices_to_score(job: "Job") -> list[str]:
         )
     if job.tools:
         raise Refused("tools cannot be honoured with scores, for which no answer is drawn.")
-    return list(dict.fromkeys(sampling.for_the_job(constraints.normalise, {"choice": job.choices})["choice"]))
+    return list(dict.fromkeys(sampling.check_for_job(constraints.normalise, {"choice": job.choices})["choice"]))
 
 
 def _without_bytes(steps: list[Row] | None) -> list[Row] | None:

@@ -24,8 +24,8 @@ from collections.abc import Iterator, KeysView, Mapping, ValuesView
 from contextlib import suppress
 from typing import Any
 
-from raybatch.records import Fields
-from raybatch.user_code.hooks import Code, FileHook
+from raybatch.datatypes import Fields
+from raybatch.user_code.loading import Code, FileHook
 
 _HASHED_BY_REPR = (
     *(datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, fractions.Fraction, complex, range, slice),
@@ -36,7 +36,7 @@ _MAX_DEPTH = 100
 _RAYBATCH = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 
 
-def hashed(text: str) -> str:
+def hash_text(text: str) -> str:
     """Return 32 hexadecimal digits of a text's SHA-256."""
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:32]
 
@@ -46,8 +46,8 @@ def digest(hook: Code | None) -> str | None:
     if hook is None:
         return None
     if isinstance(hook, FileHook):
-        return hashed(hook.source + "".join(_imported_sources(hook)))
-    return hashed(repr(_Walker(hook, names_in(hook)).outline(hook, 0)))
+        return hash_text(hook.source + "".join(_imported_sources(hook)))
+    return hash_text(repr(_Walker(hook, names_in(hook)).outline(hook, 0)))
 
 
 def digest_with_state(value: Any) -> str:
@@ -57,7 +57,7 @@ def digest_with_state(value: Any) -> str:
     """
     if isinstance(value, FileHook):
         return str(digest(value))
-    return hashed(repr(_Walker(value, names_in(value), sees_state=True).outline(value, 0)))
+    return hash_text(repr(_Walker(value, names_in(value), sees_state=True).outline(value, 0)))
 
 
 def names_in(hook: Code) -> set[str]:
@@ -196,7 +196,7 @@ class _Walker:
 
     def _function_contents(self, function: types.FunctionType) -> object:
         """Return a function's code, its defaults and what it refers to."""
-        used = referred_to(function)
+        used = referenced_variables(function)
         if not self._is_user_module(function.__globals__.get("__name__")):
             # A library's decorator holds the user's function, and state of its own.
             closed = (used.get(name) for name in function.__code__.co_freevars)
@@ -271,7 +271,7 @@ def _imports_in(code: types.CodeType) -> Iterator[str]:
         yield from _imports_in(each) if isinstance(each, types.CodeType) else ()
 
 
-def referred_to(function: types.FunctionType) -> Fields:
+def referenced_variables(function: types.FunctionType) -> Fields:
     """Return the globals and closure variables that a function reads, by name."""
 
     def global_names(code: types.CodeType) -> list[str]:

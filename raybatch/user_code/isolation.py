@@ -34,13 +34,13 @@ _CHILD = "import sys; sys.path[:] = sys.argv[3:]; from raybatch.user_code.isolat
 Start = Callable[[], Callable[[Any], Any]]  # called in the process, and gives the function to call for each value
 
 
-class Lost(RowError):
+class CallLost(RowError):
     """A call crashed its process, or was stopped for taking too long."""
 
     is_crash = True
 
 
-class Isolated:
+class SubprocessCaller:
     """Calls a function in a child process, for one thread at a time. `timeout` is for each call.
 
     If the first `max_crashes` values all crash, the fault is the code's and not theirs, and the job fails.
@@ -62,7 +62,7 @@ class Isolated:
                 for result in self.attempt(start, values[index:], label):
                     index += 1
                     yield result
-            except Lost as loss:
+            except CallLost as loss:
                 if loss.is_crash and crashed_at != index:
                     crashed_at = index
                     continue
@@ -116,7 +116,7 @@ class Isolated:
         limit = self._timeout or float("inf")
         while not process.poll(min(warning_at, limit) - (time.monotonic() - begun)):
             if limit <= warning_at:
-                loss = Lost(f"{self._name} timed out after {limit:g} s (--row-timeout), {process.stack()}.")
+                loss = CallLost(f"{self._name} timed out after {limit:g} s (--row-timeout), {process.stack()}.")
                 loss.is_crash = False
                 raise loss
             advice = "" if self._timeout else " --row-timeout makes such a row an error."
@@ -126,7 +126,7 @@ class Isolated:
         try:
             return process.receive()
         except EOFError:
-            raise Lost(f"{self._name} crashed its process ({process.exit_cause()}).") from None
+            raise CallLost(f"{self._name} crashed its process ({process.exit_cause()}).") from None
 
     def close(self) -> None:
         if self._process:
@@ -134,7 +134,7 @@ class Isolated:
         self._process = None
 
 
-class InTheWorker(Isolated):
+class InProcessCaller(SubprocessCaller):
     """Calls the function in this process, for code that asks Ray about the worker that it runs in."""
 
     def ready(self, start: Start) -> Any:

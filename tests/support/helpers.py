@@ -15,10 +15,10 @@ from PIL import Image
 
 import raybatch
 from raybatch import models
-from raybatch.engines.contract import Settings
+from raybatch.datatypes import without_nulls
+from raybatch.engines.contract import EngineSettings
 from raybatch.job.fields import load_job
-from raybatch.pipeline.recipe import make_recipe
-from raybatch.records import without_nulls
+from raybatch.pipeline.resolved_job import resolve_job
 
 ROOT = Path(__file__).parents[2]
 SERVERS = ROOT / ".tools/servers/bin"
@@ -141,9 +141,11 @@ def replicas_under(process):
 
 def settings_of(model, chat_template=None, **fields):
     """What a job with these fields asks of its engine. `model` is a name or a Model."""
-    model = model if isinstance(model, models.Model) else models.resolve(model)
-    recipe = make_recipe(load_job({"input": "in", "output": "out", "model": model.source} | without_nulls(fields)))
-    return Settings(recipe.job, recipe.task, model, None, chat_template, adapters=recipe.adapter_of_the_job(model))
+    model = model if isinstance(model, models.ResolvedModel) else models.resolve(model)
+    resolved = resolve_job(load_job({"input": "in", "output": "out", "model": model.source} | without_nulls(fields)))
+    return EngineSettings(
+        resolved.job, resolved.task, model, None, chat_template, adapters=resolved.adapter_of_the_job(model)
+    )
 
 
 def commit_of(name):

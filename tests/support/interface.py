@@ -11,20 +11,20 @@ from unittest import mock
 import raybatch
 from raybatch import cli, submit
 from raybatch.evaluation.options import CompareOptions, EvalOptions
-from raybatch.job.fields import Job, Work
-from raybatch.remote.options import ClusterSpec, Options
+from raybatch.job.fields import Job, ProcessorFields
+from raybatch.remote.options import ClusterSpec, SubmitOptions
 from raybatch.server import app
 from raybatch.server.options import ServeOptions
-from raybatch.sizing.assumptions import Assumptions
+from raybatch.sizing.options import Assumptions
 
 PINNED = Path(__file__).parents[1] / "stored/interface.json"
 KEYWORDS = {
     "run": [Job],
     "plan": [Assumptions],
-    "build_processor": [Work],
+    "build_processor": [ProcessorFields],
     "evaluate": [EvalOptions],
     "compare": [CompareOptions],
-    "Client.submit": [Options, ClusterSpec],
+    "Client.submit": [SubmitOptions, ClusterSpec],
     "Client.serve": [ServeOptions],
 }
 
@@ -70,7 +70,7 @@ def _flags():
 
 
 def _routes():
-    built = app.build(ServeOptions(model="m", data_dir="d"), *[mock.Mock()] * 3, (None, ""))
+    built = app.build_app(ServeOptions(model="m", data_dir="d"), *[mock.Mock()] * 3, (None, ""))
     return (f"{method.upper()} {path}" for path, methods in built.openapi()["paths"].items() for method in methods)
 
 

@@ -15,10 +15,10 @@ from unittest import mock
 import ray.cloudpickle
 
 from raybatch.cli import main
+from raybatch.datatypes import Answer, Result
 from raybatch.engines.contract import EngineSpec
 from raybatch.errors import RowError
-from raybatch.job.resources import Demand
-from raybatch.records import Answer, Result
+from raybatch.job.resources import GpuDemand
 from raybatch.runtime.console import notice
 
 ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
@@ -73,7 +73,7 @@ def standing_in(module="raybatch.runner.pool", /, **options):
     def choose(settings, checks_room=True):
         if __name__ == "__main__":
             ray.init(ignore_reinit_error=True)  # as a library may, which replaces the handler of SIGTERM
-        return EngineSpec("stand-in", partial(StandIn, **options), Demand(settings.job.concurrency, 0))
+        return EngineSpec("stand-in", partial(StandIn, **options), GpuDemand(settings.job.concurrency, 0))
 
     return mock.patch(f"{module}.choose", choose)
 

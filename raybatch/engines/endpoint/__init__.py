@@ -12,19 +12,26 @@ from contextvars import ContextVar
 from functools import partial
 from urllib.parse import urlsplit
 
-from raybatch.engines.contract import EngineSpec, Settings
+from raybatch.datatypes import OnText, Request, Result, Usage
+from raybatch.engines.contract import EngineSettings, EngineSpec
 from raybatch.engines.endpoint import bodies
-from raybatch.engines.endpoint.connection import Connection
-from raybatch.engines.endpoint.errors import RateLimited, Rejected, Trouble, error_of, limits_in, message_in
-from raybatch.engines.endpoint.pacing import Limits, Outcome, Pacer
+from raybatch.engines.endpoint.connection import (
+    Connection,
+    RateLimited,
+    Rejected,
+    TransientError,
+    error_for_status,
+    error_message_in,
+    rate_limits_in,
+)
+from raybatch.engines.endpoint.rate_limiter import RateLimiterClient, RateLimits, RequestOutcome
 from raybatch.errors import JobFailed, Refused, RowError
-from raybatch.job import endpoints, resources
-from raybatch.job.resources import demand_of
-from raybatch.models.parsers import Reasoning
-from raybatch.records import OnText, Request, Result, Usage
+from raybatch.job import endpoint_url, resources
+from raybatch.job.resources import gpu_demand
+from raybatch.models.chat_templates import ReasoningFormat
 from raybatch.request import truncation
-from raybatch.request.reasoning import Thinking
-from raybatch.request.showing import as_sent
+from raybatch.request.messages import format_request
+from raybatch.request.reasoning import ReasoningSplitter
 from raybatch.runtime import cluster
 from raybatch.runtime.credentials import is_loopback
 
@@ -50,24 +57,26 @@ class _RowAttempts:
 _row_attempts: ContextVar[_RowAttempts] = ContextVar("tries")
 
 
-def _engine_spec(settings: Settings) -> EngineSpec:
+def _engine_spec(settings: EngineSettings) -> EngineSpec:
     """Check the endpoint's settings, and return the spec of a replica that calls it."""
     job = settings.job
     url = str(settings.job.endpoint)
-    limits = DEFAULTS | resources.take("endpoint", job.engine_settings, DEFAULTS)
+    limits = DEFAULTS | resources.select_settings("endpoint", job.engine_settings, DEFAULTS)
     if not (isinstance(limits["timeout"], int | float) and limits["timeout"] > 0):
         raise Refused("The endpoint's timeout must be a number of seconds above 0.")
     if not (isinstance(limits["max_retries"], int) and limits["max_retries"] >= 0):
         raise Refused("The endpoint's max_retries must be a whole number, 0 or more.")
     reasoning = (
-        None if settings.task.reasons is False else Reasoning(job.reasoning_parser or "", bool(job.reasoning_parser))
+        None
+        if settings.task.reasons is False
+        else ReasoningFormat(job.reasoning_parser or "", bool(job.reasoning_parser))
     )
-    rates = Limits(job.requests_per_minute, job.tokens_per_minute, is_shared=job.most_replicas > 1)
+    rates = RateLimits(job.requests_per_minute, job.tokens_per_minute, is_shared=job.max_replicas > 1)
     start = partial(
         EndpointEngine, url, settings.model.source, job.batch_size, reasoning=reasoning, rates=rates, **limits
     )
     placement = cluster.on_this_node() if is_loopback(urlsplit(url).hostname) else {}
-    return EngineSpec("endpoint", start, demand_of(job, {}, has_gpus=False), placement)
+    return EngineSpec("endpoint", start, gpu_demand(job, {}, has_gpus=False), placement)
 
 
 MODELS = {"generator": _engine_spec, "embedder": _engine_spec, "reranker": _engine_spec}
@@ -76,7 +85,7 @@ MODELS = {"generator": _engine_spec, "embedder": _engine_spec, "reranker": _engi
 def _minimal_probe(request: Request) -> Request:
     """Return the plainest request for the same route."""
     if request.inputs:
-        return Request(inputs=[dict.fromkeys(request.inputs[0], "Hi") if bodies.is_a_pair(request) else "Hi"])
+        return Request(inputs=[dict.fromkeys(request.inputs[0], "Hi") if bodies.is_rerank(request) else "Hi"])
     brief = {"max_tokens": _PROBE_TOKENS}
     if request.messages is None:
         return Request(prompt="Hi", sampling=brief)
@@ -93,8 +102,8 @@ class EndpointEngine:
         capacity: int,
         timeout: float,
         max_retries: int,
-        reasoning: Reasoning | None = None,
-        rates: Limits | None = None,
+        reasoning: ReasoningFormat | None = None,
+        rates: RateLimits | None = None,
     ) -> None:
         self.url = url
         self.model = model
@@ -102,7 +111,7 @@ class EndpointEngine:
         self._reasoning = reasoning
         self._connection = Connection(url, model, timeout)
         self._max_retries = max_retries
-        self._rate_limiter = Pacer(rates) if rates else None
+        self._rate_limiter = RateLimiterClient(rates) if rates else None
         self._known_good: Request | None = None
         self._probing = asyncio.Lock()
         self._accepted_at = -math.inf  # when the latest request that the server did not reject was sent
@@ -125,7 +134,7 @@ class EndpointEngine:
         if self._reasoning and request.messages:  # for a server that has no parser of its own
             for answer in (each for each in result.answers if each.reasoning is None):
                 start, end = self._reasoning.marks
-                Thinking(start, end, has_begun=self._reasoning.is_given and end in answer.text).split(answer)
+                ReasoningSplitter(start, end, has_begun=self._reasoning.is_given and end in answer.text).split(answer)
         return result
 
     async def _ask_with_truncation(self, request: Request) -> Result:
@@ -135,7 +144,7 @@ class EndpointEngine:
         """
         params = dict(request.sampling)
         may_cut = params.pop(truncation.SETTING)
-        cutter = truncation.Cutter(request := dataclasses.replace(request, sampling=params))
+        cutter = truncation.Truncator(request := dataclasses.replace(request, sampling=params))
         characters = cutter.longest
         while True:
             try:
@@ -145,7 +154,7 @@ class EndpointEngine:
                     raise
                 characters = int(min(0.8 * characters, _CHARACTERS_PER_TOKEN * (error.context or characters)))
             else:
-                shown = as_sent(sent) if request.is_shown else None
+                shown = format_request(sent) if request.is_shown else None
                 return dataclasses.replace(result, truncated=characters < cutter.longest, prompt=shown)
 
     async def _ask_and_assign_blame(self, request: Request) -> Result:
@@ -198,7 +207,7 @@ class EndpointEngine:
                 sent_at = time.monotonic()
                 result = await self._ask(request)
                 break
-            except Trouble as error:
+            except TransientError as error:
                 failure = error
             now = time.monotonic()
             cause = f"{failure}, after {tries} tries"
@@ -253,7 +262,7 @@ class EndpointEngine:
             probe = dataclasses.replace(probe, sampling=probe.sampling | {"max_tokens": limit})
         try:
             await self._ask(probe)
-        except Trouble:
+        except TransientError:
             return False
         except RowError:  # which is an answer too
             pass
@@ -270,7 +279,7 @@ class EndpointEngine:
             name = "max_completion_tokens" if name == "max_tokens" else "max_tokens"
             result = await self._post(request, name)
             self._max_tokens_field = name
-        if bodies.is_a_pair(request):
+        if bodies.is_rerank(request):
             if not result.prediction:
                 raise RowError("The server gave no score.")
         elif len(result.embeddings or ()) != len(request.inputs or ()):
@@ -283,12 +292,14 @@ class EndpointEngine:
         """Send one HTTP request under the rate limiter, and return its result or raise what its status means."""
         route, body = await bodies.body_of(request, self.model, max_tokens_field)
         limiter = self._rate_limiter
-        permit = limiter.acquire(bodies.size_of(request, body)) if limiter else nullcontext(Outcome(None))
+        permit = limiter.acquire(bodies.estimate_size(request, body)) if limiter else nullcontext(RequestOutcome(None))
         async with permit as outcome:
             response, reply = await self._connection.post(route, body)
-            outcome.limits = limits_in(response.headers)
+            outcome.limits = rate_limits_in(response.headers)
             if response.status != 200:
-                error = error_of(self.url, endpoints.key_variable(self.url), response.status, response.headers, reply)
+                error = error_for_status(
+                    self.url, endpoint_url.key_variable(self.url), response.status, response.headers, reply
+                )
                 if isinstance(error, RateLimited):
                     outcome.is_refused = self._suggests_a_rate_limit(error)
                     outcome.wait = error.wait
@@ -301,7 +312,7 @@ class EndpointEngine:
                 result.model = bodies.model_in(parsed)
                 return result
             except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
-                raise Trouble(f"the reply is not in OpenAI's format: {message_in(reply)}") from None
+                raise TransientError(f"the reply is not in OpenAI's format: {error_message_in(reply)}") from None
 
     def _suggests_a_rate_limit(self, refusal: RateLimited) -> bool:
         """True if this 429 should slow the whole job down.

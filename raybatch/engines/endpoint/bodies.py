@@ -9,22 +9,22 @@ from typing import Any
 
 import numpy as np
 
+from raybatch import openai_format
 from raybatch.column_types import to_json
-from raybatch.engines.endpoint.errors import Trouble
-from raybatch.engines.endpoint.pace import Size
+from raybatch.datatypes import Answer, Request, Result, Row, Usage
+from raybatch.engines.endpoint.connection import TransientError
+from raybatch.engines.endpoint.rate_limiter import RequestSize
 from raybatch.errors import RowError
-from raybatch.models import scoring
-from raybatch.openai_format import reranking
-from raybatch.records import Answer, Request, Result, Row, Usage
+from raybatch.models import pooling_models
 from raybatch.request import constraints, images, messages, tool_calls
-from raybatch.request.reasoning import set_apart
+from raybatch.request.reasoning import set_reasoning_and_text
 from raybatch.runtime.credentials import scrub
 
 _PAGE_CHARACTERS = 4000
 _NAME_CHARACTERS = 200
 
 
-def is_a_pair(request: Request) -> bool:
+def is_rerank(request: Request) -> bool:
     """True if the request is a query and a text to rerank."""
     return bool(request.inputs and isinstance(request.inputs[0], dict))
 
@@ -35,15 +35,15 @@ async def body_of(request: Request, model: str, max_tokens_field: str = "max_tok
     if request.inputs:
         if body.pop("truncate", False):
             body["truncate_prompt_tokens"] = -1  # vLLM's spelling of "to the model's length"
-        if is_a_pair(request):
+        if is_rerank(request):
             [pair] = request.inputs
-            return reranking.ROUTE.removeprefix("/v1/"), to_json(
+            return openai_format.RERANK.removeprefix("/v1/"), to_json(
                 body | {"query": pair["query"], "documents": [pair["text"]]}
             )
         given = request.inputs[0] if len(request.inputs) == 1 else request.inputs
         return "embeddings", to_json(body | {"input": given, "encoding_format": "float"})
     if "structured_outputs" in body:
-        body |= constraints.for_a_server(body.pop("structured_outputs"))
+        body |= constraints.body_fields(body.pop("structured_outputs"))
     if request.messages is None:
         return "completions", to_json(body | {"prompt": request.prompt})
     if "max_tokens" in body:
@@ -60,16 +60,16 @@ async def body_of(request: Request, model: str, max_tokens_field: str = "max_tok
     if template_kwargs:
         body["chat_template_kwargs"] = template_kwargs
     body["messages"] = copy.deepcopy(request.messages)
-    for image in messages.image_slots(body["messages"]):
+    for image in messages.image_entries(body["messages"]):
         image["url"] = await asyncio.to_thread(images.as_url, image["url"])
     return "chat/completions", to_json(body)
 
 
-def size_of(request: Request, body: bytes) -> Size:
+def estimate_size(request: Request, body: bytes) -> RequestSize:
     """Estimate a request's tokens. An image counts as a page of text, and not by its bytes."""
     images_bytes = sum(len(each) for each in re.findall(rb'"data:[^"]{1000,}"', body))
-    characters = len(body) - images_bytes + _PAGE_CHARACTERS * sum(1 for _ in messages.image_slots(request.messages))
-    return Size(characters / 4, request.sampling.get("max_tokens", 0) * request.sampling.get("n", 1))
+    characters = len(body) - images_bytes + _PAGE_CHARACTERS * sum(1 for _ in messages.image_entries(request.messages))
+    return RequestSize(characters / 4, request.sampling.get("max_tokens", 0) * request.sampling.get("n", 1))
 
 
 def usage_of(reply: Row) -> Usage:
@@ -94,7 +94,10 @@ def result_of(reply: Row) -> Result:
     if "results" in reply or "relevance_score" in (reply.get("data") or [{}])[0]:
         [entry] = reply.get("results") or reply["data"]
         return Result(
-            [], usage_of(reply).prompt_tokens, None, prediction=scoring.scored(float(entry["relevance_score"]))
+            [],
+            usage_of(reply).prompt_tokens,
+            None,
+            prediction=pooling_models.score_prediction(float(entry["relevance_score"])),
         )
     entries = sorted(reply["choices" if "choices" in reply else "data"], key=lambda each: each.get("index", 0))
     if not entries:
@@ -120,7 +123,7 @@ def _parse_choice(choice: Row) -> Answer:
     """Return the answer in one of a reply's choices. Raise RowError if it was refused, withheld or empty."""
     reason = None if choice.get("finish_reason") is None else str(choice["finish_reason"])
     if reason in ("error", "abort", "insufficient_system_resource") or choice.get("error"):
-        raise Trouble(f"the server gave the request up ({scrub(str(choice.get('error') or reason)):.200})")
+        raise TransientError(f"the server gave the request up ({scrub(str(choice.get('error') or reason)):.200})")
     message = choice.get("message") or {}
     text, refusal = _parse_content(message) if message else (choice.get("text"), None)
     if not isinstance(text, str | None) or not (message or "text" in choice or reason):
@@ -143,7 +146,7 @@ def _parse_choice(choice: Row) -> Answer:
             raise RowError(f"The server's reply has no content (finish_reason: {reason}).")
     answer = Answer(_valid_utf8(text or ""), reason, None, _parse_logprobs(choice.get("logprobs") or {}), calls or None)
     if reasoning:
-        set_apart(answer, _valid_utf8(reasoning), answer.text)
+        set_reasoning_and_text(answer, _valid_utf8(reasoning), answer.text)
     return answer
 
 

@@ -1,14 +1,130 @@
-"""The HTTP exchange with an endpoint."""
+"""Sends HTTP requests to an endpoint, and turns its error replies into exceptions.
 
+The errors are those that OpenAI and vLLM document.
+"""
+
+import email.utils
+import json
+import math
+import re
 import ssl
+import time
+from collections.abc import Mapping
+from contextlib import suppress
 from urllib.parse import urlsplit
 
 import aiohttp
 
-from raybatch.engines.endpoint.errors import Trouble
-from raybatch.errors import RowError, describe
-from raybatch.job import endpoints
-from raybatch.runtime.credentials import is_loopback
+from raybatch.errors import JobFailed, RowError, describe
+from raybatch.job import endpoint_url
+from raybatch.runtime.credentials import is_loopback, scrub
+
+MAX_RETRY_AFTER_SECONDS = 600
+_ROW_ERROR_STATUSES = (400, 413, 422)
+_RETRYABLE_STATUSES = (408, 409, 425)
+_NEVER_FITS = re.compile(r"request too large", re.IGNORECASE)  # OpenAI's 429 for more than a minute's tokens
+_TOO_LONG = re.compile(r"context.(length|window|size)|model length|too long|too large|HTTP 413", re.IGNORECASE)
+_WITH_A_DIGIT = re.compile(r"\S*\d\S*")
+_UNKNOWN_NAME = re.compile(r"unsupported|not supported|instead|deprecated|unknown|unrecogni[sz]ed|not permitted", re.I)
+
+
+class TransientError(Exception):
+    """A failure that is worth a retry. Only other requests can tell whether the request or the server is at fault."""
+
+    def __init__(self, cause: str, wait: float | None = None, advice: str = "") -> None:
+        """Keep the cause, and the seconds that the server asks to wait. With `advice`, waiting will not help."""
+        super().__init__(cause)
+        self.wait = wait
+        self.advice = advice
+
+
+class RateLimited(TransientError):
+    """The server answered with a 429."""
+
+
+class Rejected(RowError):
+    """The server will not take this request as it is."""
+
+    @property
+    def is_about_max_tokens(self) -> bool:
+        """True if the server wants the other of max_tokens and max_completion_tokens."""
+        return bool(re.search("max_(completion_)?tokens", str(self)) and _UNKNOWN_NAME.search(str(self)))
+
+    @property
+    def is_about_length(self) -> bool:
+        """True if the request is too long."""
+        return bool(_TOO_LONG.search(str(self)))
+
+    @property
+    def is_about_a_parameter(self) -> bool:
+        return "parameter" in str(self).lower()
+
+    def is_like(self, other: "Rejected") -> bool:
+        """True if the two give the same cause, apart from numbers and ids."""
+        return _WITH_A_DIGIT.sub("", str(self)) == _WITH_A_DIGIT.sub("", str(other))
+
+    @property
+    def context(self) -> int | None:
+        """Return the model's context length, if the message names it."""
+        found = re.search(r"context length is (?:only )?(\d+)", str(self))
+        return int(found[1]) if found else None
+
+
+def error_for_status(
+    url: str, key_variable: str, status: int, headers: Mapping[str, str], reply: bytearray
+) -> Exception:
+    """Return the exception for a reply whose status is not 200."""
+    cause = f"HTTP {status}: {error_message_in(reply)}"
+    if status in _ROW_ERROR_STATUSES or (status == 429 and _NEVER_FITS.search(cause)):
+        return Rejected(f"The server rejected the request with {cause}")
+    if status == 401:
+        return JobFailed(f"The server at {url} answered {cause}. Check {key_variable}.")
+    if status == 402 or b"insufficient_quota" in reply[:10_000]:
+        return JobFailed(f"The server at {url} answered {cause}. Check the account's credit.")
+    if status == 429 or status in _RETRYABLE_STATUSES or status >= 500:
+        wait = _retry_after(headers)
+        if wait is not None and wait > MAX_RETRY_AFTER_SECONDS:
+            return TransientError(cause, advice=f"It asks for a wait of {wait:.0f} s")
+        return (RateLimited if status == 429 else TransientError)(cause, wait)
+    of_the_url = "the deployment and the api-version" if "?" in url else "the model and that the URL ends in /v1"
+    # A firewall or a moderation service may refuse one row for its text.
+    advice = f"Check {key_variable}" if status == 403 else f"Check {of_the_url}"
+    return TransientError(cause, advice=advice)
+
+
+def rate_limits_in(headers: Mapping[str, str]) -> tuple[float | None, float | None]:
+    """Return the limits of requests and tokens a minute, as OpenAI, Azure and Anthropic name them. Azure may say -1."""
+
+    def number(*names: str) -> float | None:
+        with suppress(ValueError):
+            found = float(next(filter(None, map(headers.get, names)), ""))
+            return found if 0 < found < math.inf else None
+        return None
+
+    def limit(kind: str) -> float | None:
+        found = number(f"x-ratelimit-limit-{kind}", f"anthropic-ratelimit-{kind}-limit")
+        return found and found * 60 / (number(f"x-ratelimit-renewalperiod-{kind}") or 60)
+
+    return limit("requests"), limit("tokens")
+
+
+def _retry_after(headers: Mapping[str, str]) -> float | None:
+    """Return the seconds to wait, which a server gives in milliseconds, in seconds or as a date."""
+    for name, unit in (("retry-after-ms", 1000), ("Retry-After", 1)):
+        with suppress(ValueError):
+            return float(headers.get(name, "")) / unit
+    date = email.utils.parsedate_tz(headers.get("Retry-After", ""))
+    return email.utils.mktime_tz(date) - time.time() if date else None
+
+
+def error_message_in(reply: bytearray) -> str:
+    """Return an error reply's message, shortened and without secrets."""
+    text = reply[:10_000].decode(errors="replace")
+    with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        body = json.loads(text)
+        text = str(body.get("error", body)["message"])
+    return " ".join(scrub(text).split())[:300].rstrip(".")
+
 
 MAX_REPLY_BYTES = 256 << 20
 
@@ -26,7 +142,7 @@ class Connection:
         # aiohttp's own context is from its import, which in a worker comes before the project's CAs are added.
         trusted = ssl.create_default_context() if self._url.startswith("https") else True
         return aiohttp.ClientSession(
-            headers={"Content-Type": "application/json"} | endpoints.key_header(self._url),
+            headers={"Content-Type": "application/json"} | endpoint_url.key_header(self._url),
             timeout=aiohttp.ClientTimeout(total=self._timeout, sock_connect=10),
             connector=aiohttp.TCPConnector(limit=0, ssl=trusted),
             trust_env=not is_loopback(urlsplit(self._url).hostname),
@@ -35,7 +151,7 @@ class Connection:
     async def post(self, route: str, body: bytes) -> tuple[aiohttp.ClientResponse, bytearray]:
         """Return the response and its body. A network error or a timeout raises TransientError."""
         self._session = self._session or self._open_session()
-        url = endpoints.url_of(self._url, route, self._model)
+        url = endpoint_url.url_of(self._url, route, self._model)
         try:
             async with self._session.post(url, data=body, allow_redirects=False) as response:
                 reply = bytearray()
@@ -44,9 +160,9 @@ class Connection:
                     if len(reply) > MAX_REPLY_BYTES:
                         raise RowError(f"The server's reply is past the limit of {MAX_REPLY_BYTES >> 20} MiB.")
         except aiohttp.ClientError as error:
-            raise Trouble(describe(error)) from None
+            raise TransientError(describe(error)) from None
         except TimeoutError:
-            raise Trouble(f"no reply within the timeout of {self._timeout:g} s") from None
+            raise TransientError(f"no reply within the timeout of {self._timeout:g} s") from None
         return response, reply
 
     async def close(self) -> None:

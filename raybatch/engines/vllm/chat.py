@@ -1,23 +1,64 @@
-"""Tokenising a chat with vLLM's own renderer, so that it gets the tokens that vllm.LLM.chat would make."""
+"""Tokenises prompts with vLLM's own renderer, so that a chat gets the tokens of vllm.LLM.chat."""
 
 import base64
+import copy
 import dataclasses
 import io
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from raybatch import upstream
-from raybatch.engines.encoding import Encoder
-from raybatch.engines.prompts import Prompts, refuse_endless, template_kwargs_of
-from raybatch.errors import blaming_the_row
-from raybatch.records import Request, Row
+from raybatch.datatypes import Request, Row
+from raybatch.engines.tokenization import PromptTokenizer, check_character_count, template_kwargs_of
+from raybatch.errors import as_row_error
 from raybatch.request import truncation
-from raybatch.request.messages import image_slots, is_image
+from raybatch.request.messages import image_entries, is_image
+
+_MIN_CHARACTERS_FOR_BACKEND = 1 << 16  # characters in one call
+_PLAIN_TOKENIZER_MODULES = ("builtins", "vllm.tokenizers", "transformers.tokenization_utils", "transformers.utils")
+_ENCODING_METHODS = ("encode", "__call__", "input_mode", "tokenize")
+
+
+class BatchEncoder:
+    """Tokenises many texts in one call, which the tokenizer spreads over the cores."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+
+    def __call__(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
+        if sum(map(len, texts)) >= _MIN_CHARACTERS_FOR_BACKEND and self.backend:
+            return [each.ids for each in self.backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)]
+        made = self._tokenizer(texts, add_special_tokens=add_special_tokens, return_attention_mask=False)
+        return list(made["input_ids"])
+
+    @cached_property
+    def backend(self) -> Any:
+        """Return a copy of the Rust tokenizer, or None if the Python class around it adds anything.
+
+        A direct call skips tracking each token's offsets, which takes a third of the time under transformers.
+        """
+        backend: Any = getattr(self._tokenizer, "backend_tokenizer", None)
+        if not hasattr(backend, "encode_batch_fast") or any(map(_overrides_encoding, type(self._tokenizer).__mro__)):
+            return None
+        backend = copy.deepcopy(backend)  # since each call of transformers changes these settings
+        backend.no_truncation()
+        backend.no_padding()
+        backend.encode_special_tokens = self._tokenizer.split_special_tokens
+        return backend
+
+
+def _overrides_encoding(kind: type) -> bool:
+    if kind.__module__.startswith(_PLAIN_TOKENIZER_MODULES):
+        return False
+    methods = (name for name, value in vars(kind).items() if callable(value))
+    return any(sign in name for name in methods for sign in _ENCODING_METHODS)
+
 
 _LIKELY_CHARACTERS_PER_TOKEN = 8  # characters for each token of the context
 
 
-class RenderedPrompts(Prompts):
+class VllmPromptTokenizer(PromptTokenizer):
     """Renders and tokenises prompts with vLLM's renderer."""
 
     def __init__(self, renderer: Any, chat_template: str | None) -> None:
@@ -29,7 +70,7 @@ class RenderedPrompts(Prompts):
         self._is_mistral = upstream.from_vllm("is_mistral_tokenizer")(self.tokenizer)
         # check_length enforces the context, with a message of its own.
         self._unbounded = dataclasses.replace(renderer.default_chat_tok_params, max_total_tokens=None)
-        self._encoder = Encoder(self.tokenizer)
+        self._encoder = BatchEncoder(self.tokenizer)
         self._templates: dict[bool, str] = {}  # with tools, and without
 
     def template_for(self, request: Request) -> str:
@@ -44,8 +85,8 @@ class RenderedPrompts(Prompts):
         """Return a request's prompt in the form that vLLM's engine takes."""
         if request.messages is None or not (self._has_native_chat_format or self.template_for(request)):
             return {"type": "token", "prompt_token_ids": self.encode_unchecked(request)}
-        refuse_endless(sum(map(len, truncation.texts_of(request))), self.context)
-        with blaming_the_row("The chat template rejected the messages"):
+        check_character_count(sum(map(len, truncation.texts_of(request))), self.context)
+        with as_row_error("The chat template rejected the messages"):
             chat = self._messages(request, loaded_images)
             params = self._params(request)
             _, [rendered] = self._renderer.render_chat([chat], params, self._unbounded)
@@ -71,11 +112,11 @@ class RenderedPrompts(Prompts):
 
     def _as_plain_text(self, request: Request) -> tuple[str, bool] | None:
         """Return a request's rendered text and whether it needs special tokens, or None if it is more than text."""
-        if self._has_native_chat_format or self._unbounded.do_lower_case or any(image_slots(request.messages)):
+        if self._has_native_chat_format or self._unbounded.do_lower_case or any(image_entries(request.messages)):
             return None
         if sum(map(len, truncation.texts_of(request))) > _LIKELY_CHARACTERS_PER_TOKEN * self.context:
             return None
-        request, _ = self.prepared(request, tokens_in=lambda _: 0)  # which cuts nothing
+        request, _ = self.apply_prompt_settings(request, tokens_in=lambda _: 0)  # which cuts nothing
         if request.messages is None or not self.template_for(request):
             text, _ = self.render(request)
             return text, not self.starts_with_bos(request, text)

@@ -1,33 +1,115 @@
-"""vLLM for text generation."""
+"""Generates text, and scores choices, on vLLM."""
 
 import asyncio
 import dataclasses
 import math
 import uuid
 from collections import Counter
-from contextlib import nullcontext
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
 
+import numpy as np
+
 from raybatch import upstream
-from raybatch.engines import stops
-from raybatch.engines.adapters import NamedAdapters
-from raybatch.engines.contract import Settings
-from raybatch.engines.lots import Lots, outcome_of
-from raybatch.engines.model_defaults import ModelDefaults
-from raybatch.engines.prompts import Choices
-from raybatch.engines.vllm import lora, start
-from raybatch.engines.vllm.chat import RenderedPrompts
-from raybatch.engines.vllm.choices import ChoiceScorer
+from raybatch.datatypes import Answer, Fields, OnText, Request, Result, Row
+from raybatch.engines.contract import EngineSettings
+from raybatch.engines.generation_config import GenerationDefaults
+from raybatch.engines.lora_adapters import AdapterFetcher
+from raybatch.engines.micro_batching import MicroBatcher, result_or_exception
+from raybatch.engines.tokenization import ChoiceTokens
+from raybatch.engines.vllm import lora, startup
+from raybatch.engines.vllm.chat import VllmPromptTokenizer
 from raybatch.engines.vllm.engine import VllmEngine
-from raybatch.engines.vllm.parsers import Parsers, Reader, with_known
-from raybatch.errors import EngineFailed, JobFailed, RowError, blaming_the_row, describe
-from raybatch.models import Model
-from raybatch.records import Answer, Fields, OnText, Request, Result, Row
+from raybatch.engines.vllm.parsers import AnswerParser, Parsers, call_with_known_options
+from raybatch.errors import EngineFailed, JobFailed, RowError, as_row_error, describe
+from raybatch.models import ResolvedModel
 from raybatch.request import constraints, images, messages, sampling, scores, truncation
-from raybatch.request.reasoning import Thinking
+from raybatch.request.reasoning import ReasoningSplitter
 from raybatch.runtime.console import notice
+
+_MAX_LOGPROB_TOKEN_IDS = 128  # vLLM's limit for logprob_token_ids
+
+
+class ChoiceScorer:
+    """Scores choices on vLLM, which cannot be made to write given tokens and report their own probabilities.
+
+    The choices form a tree of tokens, and each node is a request for one token. The root computes the prompt, and the
+    others find it in the prefix cache.
+    """
+
+    def __init__(self, engine: Any, tokenizer: Any) -> None:
+        from vllm import SamplingParams
+
+        self._engine = engine
+        config = engine.vllm_config
+        ends = config.model_config.try_get_generation_config().get("eos_token_id")
+        self._ends = sorted({*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None})
+        self._asks_for_several = "logprob_token_ids" in SamplingParams.__struct_fields__
+        # A node waits behind other rows' prompts, which must not push its own out of the cache meanwhile.
+        self._token_budget = (config.cache_config.num_gpu_blocks or 0) * config.cache_config.block_size // 2
+        self._reserved_tokens = 0
+        self._admission = asyncio.Lock()
+        self._freed = asyncio.Event()
+        if not config.cache_config.enable_prefix_caching:
+            notice.warning("Without prefix caching, scores computes each prompt once for every token of the choices.")
+
+    async def logprobs(self, prompt: Row, choices: ChoiceTokens, adapter: Any) -> tuple[list[float], int]:
+        """Return each choice's log probability, and how many of the prompt's tokens were cached before."""
+        following: dict[tuple[int, ...], set[int]] = {}
+        for tokens in choices:
+            for length, token in enumerate(tokens):
+                following.setdefault(tokens[:length], set()).add(token)
+            following.setdefault(tokens, set()).update(self._ends)
+        most = _MAX_LOGPROB_TOKEN_IDS if self._asks_for_several else 1
+        asked = [(node, sorted(wanted)) for node, wanted in following.items()]
+        root, *others = [(node, each[at : at + most]) for node, each in asked for at in range(0, len(each), most)]
+        found: dict[tuple[int, ...], float] = {}
+        block = self._engine.vllm_config.cache_config.block_size
+        async with self._reserving(len(prompt["prompt_token_ids"]) + 2 * block * len(others)):
+            cached = await self._ask(prompt, *root, adapter, found)
+            await asyncio.gather(*(self._ask(prompt, *each, adapter, found) for each in others))
+
+        def whole(tokens: tuple[int, ...]) -> float:
+            ending = np.logaddexp.reduce([found[*tokens, end] for end in self._ends])
+            return sum(found[tokens[:length]] for length in range(1, len(tokens) + 1)) + float(ending)
+
+        return list(map(whole, choices)), cached
+
+    async def _ask(
+        self, prompt: Row, node: tuple[int, ...], wanted: list[int], adapter: Any, found: dict[tuple[int, ...], float]
+    ) -> int:
+        """Add to `found` the log probabilities of the `wanted` tokens after a node. Return the cached tokens."""
+        from vllm import SamplingParams
+
+        # Either way the logprobs are the model's own, from before any token is ruled out.
+        how = {"logprob_token_ids": wanted} if self._asks_for_several else {"allowed_token_ids": wanted, "logprobs": 0}
+        params = SamplingParams(max_tokens=1, temperature=0, detokenize=False, **how)
+        longer = prompt | {"prompt_token_ids": [*prompt["prompt_token_ids"], *node]}
+        [*_, final] = [
+            each async for each in self._engine.generate(longer, params, uuid.uuid4().hex, lora_request=adapter)
+        ]
+        if not final.outputs[0].logprobs:
+            raise EngineFailed("vLLM gave up a request.")
+        found |= {(*node, token): final.outputs[0].logprobs[0][token].logprob for token in wanted}
+        return final.num_cached_tokens or 0
+
+    @asynccontextmanager
+    async def _reserving(self, tokens: int) -> AsyncIterator[None]:
+        """Wait until so many tokens fit the prefix cache beside those of the other rows, and reserve them."""
+        async with self._admission:
+            while self._reserved_tokens and self._reserved_tokens + tokens > self._token_budget:
+                self._freed.clear()
+                await self._freed.wait()
+            self._reserved_tokens += tokens
+        try:
+            yield
+        finally:
+            self._reserved_tokens -= tokens
+            self._freed.set()
+
 
 _TOKENIZER_SETTINGS = ("tokenizer_mode", "trust_remote_code")
 
@@ -38,27 +120,27 @@ class _PreparedRequest:
 
     prompt: Row
     params: Row
-    reader: Reader
+    answer_parser: AnswerParser
     is_truncated: bool
     shown: str | None
     is_legacy: bool
     before_choices: list[int] | None = None
-    choices: Choices = ()  # to score
+    choices: ChoiceTokens = ()  # to score
 
 
 class Generator(VllmEngine):
     """Generates text, or scores choices, on vLLM."""
 
-    def __init__(self, settings: Settings, engine_kwargs: Fields, cpu_workers: int) -> None:
+    def __init__(self, settings: EngineSettings, engine_kwargs: Fields, cpu_workers: int) -> None:
         super().__init__(settings, engine_kwargs, cpu_workers)
         job = settings.job
         self._max_lora_rank = engine_kwargs.get("max_lora_rank", 0)
-        self._prompts = RenderedPrompts(self._engine.renderer, settings.chat_template)
-        self._defaults = ModelDefaults(settings)
-        self._prepare_in_batch = Lots(self._prepare_batch, self._tokenizer_thread)
+        self._prompts = VllmPromptTokenizer(self._engine.renderer, settings.chat_template)
+        self._defaults = GenerationDefaults(settings)
+        self._prepare_in_batch = MicroBatcher(self._prepare_batch, self._tokenizer_thread)
         self._image_semaphore = asyncio.Semaphore(2 * job.batch_size)  # a waiting image takes megabytes
         self._job_adapter = job.lora
-        self._fetcher = NamedAdapters(settings, self._folder_of)
+        self._fetcher = AdapterFetcher(settings, self._folder_of)
         self._adapters: dict[str, asyncio.Task[Any]] = {}
         is_cached = self._engine.vllm_config.cache_config.enable_prefix_caching
         if not (is_cached or "enable_prefix_caching" in engine_kwargs or job.order == "input"):
@@ -67,7 +149,7 @@ class Generator(VllmEngine):
                 "To try it all the same, set enable_prefix_caching in engine_kwargs."
             )
 
-    def _before_start(self, settings: Settings, engine_kwargs: Fields) -> Fields:
+    def _before_start(self, settings: EngineSettings, engine_kwargs: Fields) -> Fields:
         """Choose the parsers, and return the engine's defaults for them and for structured output."""
 
         @cache
@@ -79,7 +161,7 @@ class Generator(VllmEngine):
             return upstream.from_vllm("get_tokenizer")(own, revision=engine_kwargs.get("tokenizer_revision"), **options)
 
         self._parsers = Parsers(settings, load_tokenizer)
-        may_be_mistral = settings.model.may_be_mistrals or "tokenizer_mode" in engine_kwargs
+        may_be_mistral = settings.model.may_be_mistral or "tokenizer_mode" in engine_kwargs
         is_mistral = may_be_mistral and upstream.from_vllm("is_mistral_tokenizer")(load_tokenizer())
         # As on the embedded engine, where vLLM allows it. Given the choice, a small model writes only blank space.
         constraining = {"backend": "xgrammar" if is_mistral else "guidance", "disable_any_whitespace": True}
@@ -90,13 +172,13 @@ class Generator(VllmEngine):
         # That cache counts on every image that is rendered to reach the engine, and one that is refused does not.
         return self._parsers.engine_kwargs | {"structured_outputs_config": constraining, "mm_processor_cache_gb": 0}
 
-    def _while_loading(self, settings: Settings, source: str, engine_kwargs: Fields) -> None:
+    def _while_loading(self, settings: EngineSettings, source: str, engine_kwargs: Fields) -> None:
         if not settings.chat_template:
             upstream.vllm_look_for_a_template(source, engine_kwargs)
 
     async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
         adapter = await self._adapter(name) if (name := request.adapter or self._job_adapter) else None
-        entries = list(messages.image_slots(request.messages))
+        entries = list(messages.image_entries(request.messages))
         async with self._image_semaphore if entries else nullcontext():
             loaded_images = [await asyncio.to_thread(images.load, entry["url"]) for entry in entries]
             prepared = await self._prepare_in_batch(
@@ -112,7 +194,7 @@ class Generator(VllmEngine):
 
     def _prepare_batch(self, asked: list[tuple[Request, list[Any]]]) -> list[_PreparedRequest | Exception]:
         made = self._prompts.engine_prompts([request for request, _ in asked]) if len(asked) > 1 else {}
-        return [outcome_of(self._prepare, *each, made.get(index)) for index, each in enumerate(asked)]
+        return [result_or_exception(self._prepare, *each, made.get(index)) for index, each in enumerate(asked)]
 
     def _prepare(self, request: Request, loaded_images: list[Any], prompt: Row | None) -> _PreparedRequest:
         """Return a request as vLLM takes it. `prompt` has its tokens, if a batched call has made them."""
@@ -124,14 +206,14 @@ class Generator(VllmEngine):
                 (prompt if prompt and is_whole else prompts.engine_prompt(each, loaded_images))["prompt_token_ids"]
             )
 
-        request, is_truncated = prompts.prepared(request, tokens_in)
+        request, is_truncated = prompts.apply_prompt_settings(request, tokens_in)
         prompt = None if is_truncated else prompt
         params = self._defaults.applied_to(request)
         prompt = prompt or prompts.engine_prompt(request, loaded_images)
         ids = prompts.check_length(prompt["prompt_token_ids"])
-        with blaming_the_row("vLLM's parser rejected the request"):
-            thinking = Thinking.of(self._parsers.reasoning, request, lambda: prompts.tail_of(ids))
-            reader = self._parsers.reader(request, ids, thinking)
+        with as_row_error("vLLM's parser rejected the request"):
+            thinking = ReasoningSplitter.of(self._parsers.reasoning, request, lambda: prompts.decode_tail(ids))
+            reader = self._parsers.answer_parser(request, ids, thinking)
             if constraint := params.get("structured_outputs"):
                 params = params | {"structured_outputs": reader.constraint_for(constraint)}
             if reader.needs_special_tokens() or (reader.thinking and prompts.is_special(reader.thinking.end)):
@@ -159,7 +241,7 @@ class Generator(VllmEngine):
     async def _generate(self, prepared: _PreparedRequest, adapter: Any, on_text: OnText | None) -> Result:
         """Generate a request's answers, streaming their text to `on_text` if there is one."""
         params = sampling_params(prepared.params, is_streamed=bool(on_text))
-        reader = prepared.reader
+        reader = prepared.answer_parser
         if on_text and reader.thinking:
             on_text = reader.thinking.streaming(on_text)
         options = reader.generate_options() if self._passes_reasoning_options else {}
@@ -167,7 +249,9 @@ class Generator(VllmEngine):
         shown: Counter[int] = Counter()
         with self._classifying_errors():
             arguments = (prepared.prompt, params, uuid.uuid4().hex)
-            async for final in with_known(self._engine.generate, *arguments, lora_request=adapter, **options):
+            async for final in call_with_known_options(
+                self._engine.generate, *arguments, lora_request=adapter, **options
+            ):
                 for each in final.outputs:
                     outputs[each.index] = each
                     if isinstance(each.stop_reason, str) and len(params.stop) > 1 and not prepared.is_legacy:
@@ -193,11 +277,11 @@ class Generator(VllmEngine):
         Where one token completes several stop strings, vLLM cuts at the one that is listed first.
         """
         decode = self._prompts.make_decoder(prepared.prompt["prompt_token_ids"], prepared.params, is_legacy=False)
-        text = stops.cut(list(output.token_ids), prepared.params, decode)
+        text = sampling.cut_at_stop_string(list(output.token_ids), prepared.params, decode)
         return str(output.text) if text is None else text
 
-    def _parse_answers(self, reader: Reader, answers: list[Answer]) -> list[Answer]:
-        with blaming_the_row(f"vLLM's parser failed on the answer {answers[0].text!r:.1000}"):
+    def _parse_answers(self, reader: AnswerParser, answers: list[Answer]) -> list[Answer]:
+        with as_row_error(f"vLLM's parser failed on the answer {answers[0].text!r:.1000}"):
             return list(map(reader.read, answers))
 
     async def _adapter(self, name: str) -> Any:
@@ -215,16 +299,18 @@ class Generator(VllmEngine):
         try:
             number, folder = await asyncio.to_thread(self._fetcher.fetch, name)
             with self._classifying_errors(f"Cannot use the adapter {name:.300}"):
-                problems = await self._engine.collective_rpc(lora.Worker.try_adapter.__name__, args=(number, folder))
+                problems = await self._engine.collective_rpc(
+                    lora.LoraWorkerExtension.try_adapter.__name__, args=(number, folder)
+                )
         except RowError as error:
             return str(error)
         if problem := next(filter(None, problems), None):
             return f"Cannot use the adapter {name:.300}: {problem}"
         return lora.request_for(number, folder)
 
-    def _folder_of(self, adapter: Model) -> str:
-        lora.check(adapter, self._max_lora_rank)
-        return start.on_every_node(adapter)
+    def _folder_of(self, adapter: ResolvedModel) -> str:
+        lora.check_adapter(adapter, self._max_lora_rank)
+        return startup.fetch_to_every_node(adapter)
 
 
 def sampling_params(params: Row, is_streamed: bool = False) -> Any:

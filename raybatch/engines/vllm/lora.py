@@ -3,11 +3,11 @@
 from typing import Any
 
 from raybatch import upstream
-from raybatch.engines.contract import Settings
+from raybatch.datatypes import Fields
+from raybatch.engines.contract import EngineSettings
 from raybatch.errors import Refused, describe
-from raybatch.models import Model
+from raybatch.models import ResolvedModel
 from raybatch.models.adapters import rank_of
-from raybatch.records import Fields
 
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM has room for
 _RANK_FOR_UNKNOWN_ADAPTERS = 64
@@ -19,7 +19,7 @@ _UNSUPPORTED = {
 }
 
 
-def engine_kwargs_for(settings: Settings, given: Fields) -> Fields:
+def engine_kwargs_for(settings: EngineSettings, given: Fields) -> Fields:
     """Return vLLM's LoRA settings for a job, and refuse a job's adapter that vLLM would not take."""
     job = settings.job
     adapters = settings.adapters
@@ -28,22 +28,22 @@ def engine_kwargs_for(settings: Settings, given: Fields) -> Fields:
     ranks = [rank for each in adapters.values() if (rank := rank_of(each)) <= _RANKS[-1]]
     may_be_others = job.lora_column and (not adapters or job.preprocess or job.hooks)
     needed = max(*ranks, 1, _RANK_FOR_UNKNOWN_ADAPTERS if may_be_others else 1)
-    rank = given.get("max_lora_rank") or room_for(needed)
+    rank = given.get("max_lora_rank") or max_lora_rank_for(needed)
     if job.lora:
-        check(adapters[job.lora], rank)
+        check_adapter(adapters[job.lora], rank)
     max_loras = given.get("max_loras") or (
         _DEFAULT_MAX_LORAS if may_be_others else min(_DEFAULT_MAX_LORAS, len(adapters))
     )
-    extension = f"{__name__}.{Worker.__name__}"
+    extension = f"{__name__}.{LoraWorkerExtension.__name__}"
     return {"enable_lora": True, "max_lora_rank": rank, "max_loras": max_loras, "worker_extension_cls": extension}
 
 
-def room_for(rank: int) -> int:
+def max_lora_rank_for(rank: int) -> int:
     """Return the smallest max_lora_rank that holds this rank."""
     return next((each for each in _RANKS if each >= rank), _RANKS[-1])
 
 
-def check(adapter: Model, max_rank: int) -> None:
+def check_adapter(adapter: ResolvedModel, max_rank: int) -> None:
     """Refuse an adapter that has a feature which vLLM lacks, or too high a rank."""
     config = adapter.config
     rank = rank_of(adapter)
@@ -65,7 +65,7 @@ def request_for(number: int, folder: str) -> Any:
     return upstream.from_vllm("LoRARequest")(str(number), number, folder)
 
 
-class Worker:
+class LoraWorkerExtension:
     """An extension of vLLM's workers that tries to load an adapter.
 
     It returns its error. Were several workers to raise, vLLM would take their errors for answers to later calls.

@@ -7,20 +7,20 @@ from functools import cache, cached_property
 from typing import Any
 
 from raybatch import upstream
-from raybatch.engines.contract import Settings
+from raybatch.datatypes import Answer, Request, Row
+from raybatch.engines.contract import EngineSettings
 from raybatch.errors import JobFailed, RowError, describe
-from raybatch.models import parsers
-from raybatch.models.parsers import Reasoning
-from raybatch.records import Answer, Request, Row
+from raybatch.models import chat_templates
+from raybatch.models.chat_templates import ReasoningFormat
 from raybatch.request import constraints, tool_calls
-from raybatch.request.reasoning import Thinking, set_apart
+from raybatch.request.reasoning import ReasoningSplitter, set_reasoning_and_text
 from raybatch.runtime.console import notice
 
 _HARMONY = "openai_gptoss"  # this parser reads both reasoning and tool calls, from the tokens
 _HARMONY_TOOLS = "openai"
 
 
-def with_known(function: Callable[..., Any], *arguments: object, **options: object) -> Any:
+def call_with_known_options(function: Callable[..., Any], *arguments: object, **options: object) -> Any:
     """Call a function with only those options that it has in this version of vLLM."""
     names = _parameters(getattr(function, "__func__", function))
     return function(*arguments, **{name: each for name, each in options.items() if names is None or name in names})
@@ -32,7 +32,7 @@ def _parameters(function: Callable[..., Any]) -> set[str] | None:
     return None if any(each.kind is each.VAR_KEYWORD for each in found.values()) else set(found)
 
 
-def class_of(kind: str, name: str) -> Any:
+def parser_class(kind: str, name: str) -> Any:
     """Return the class of one of vLLM's parsers.
 
     `kind` is reasoning or tool. Raises KeyError for a name that this vLLM does not have.
@@ -47,7 +47,7 @@ class Parsers:
     place.
     """
 
-    def __init__(self, settings: Settings, load_tokenizer: Callable[[], Any]) -> None:
+    def __init__(self, settings: EngineSettings, load_tokenizer: Callable[[], Any]) -> None:
         self._settings = settings
         self._load_tokenizer = load_tokenizer
         self.reasoning = settings.reasoning
@@ -69,12 +69,16 @@ class Parsers:
 
     def _chosen_tool_parser(self) -> Any:
         given = self._settings.job.tool_parser
-        name = parsers.tool_parser_of(self._settings.model, given, self._settings.chat_template)
-        return None if name in (None, parsers.OFF, _HARMONY_TOOLS) else self._tried("tool", str(name), bool(given))
+        name = chat_templates.tool_parser_of(self._settings.model, given, self._settings.chat_template)
+        return (
+            None
+            if name in (None, chat_templates.NO_PARSER, _HARMONY_TOOLS)
+            else self._tried("tool", str(name), bool(given))
+        )
 
     def _tried(self, kind: str, name: str, is_given: bool) -> Any:
         try:
-            (found := class_of(kind, name))(self._load_tokenizer())
+            (found := parser_class(kind, name))(self._load_tokenizer())
         except Exception as error:
             if is_given:
                 raise JobFailed(f"The {kind}_parser {name} does not suit this model: {describe(error)}") from None
@@ -92,38 +96,38 @@ class Parsers:
             return None
         return found
 
-    def reader(self, request: Request, prompt: list[int], thinking: Thinking | None) -> "Reader":
+    def answer_parser(self, request: Request, prompt: list[int], thinking: ReasoningSplitter | None) -> "AnswerParser":
         """Return the parser for the answers to one request."""
         tokenizer = self._load_tokenizer
         tools = request.template_kwargs.get("tools")
-        reads_calls = self._settings.job.tool_parser != parsers.OFF or tool_calls.is_forced(request)
-        reader = Reader(request, thinking, reads_calls)
+        reads_calls = self._settings.job.tool_parser != chat_templates.NO_PARSER or tool_calls.is_forced(request)
+        reader = AnswerParser(request, thinking, reads_calls)
         if tools and reader.may_call and self._harmony_error:
             raise RowError(f"tools cannot be honoured: vLLM's parser for gpt-oss cannot start ({self._harmony_error}).")
         if thinking and self._reasoning_parser:
             template_kwargs = dict(request.template_kwargs)
-            reader.reasoning_parser = with_known(
+            reader.reasoning_parser = call_with_known_options(
                 self._reasoning_parser, tokenizer(), chat_template_kwargs=template_kwargs
             )
-            reader.waits = thinking.has_begun or (
+            reader.constraint_waits = thinking.has_begun or (
                 thinking.is_expected and not reader.reasoning_parser.is_reasoning_end(prompt)
             )
             if self._harmony:
                 reader.harmony = self._harmony(tokenizer(), reader.body.tools)
         if tools and reader.may_call and not reader.harmony and (kind := self._tool_parser()):
-            reader.tool_parser = with_known(kind, tokenizer(), tools=reader.body.tools)
+            reader.tool_parser = call_with_known_options(kind, tokenizer(), tools=reader.body.tools)
         return reader
 
 
-class Reader:
+class AnswerParser:
     """Finds the reasoning and the tool calls in the answers to one request."""
 
     reasoning_parser: Any = None
     harmony: Any = None
     tool_parser: Any = None
-    waits = False  # whether a constraint applies only after the reasoning
+    constraint_waits = False  # whether a constraint applies only after the reasoning
 
-    def __init__(self, request: Request, thinking: Thinking | None, reads_calls: bool) -> None:
+    def __init__(self, request: Request, thinking: ReasoningSplitter | None, reads_calls: bool) -> None:
         self._request = request
         self.thinking = thinking
         self._reads_calls = reads_calls
@@ -141,9 +145,9 @@ class Reader:
 
     def constraint_for(self, constraint: Row) -> Row:
         """Return the constraint for vLLM, which for gpt-oss may have to allow the reasoning too."""
-        if self.thinking and not self.waits:
+        if self.thinking and not self.constraint_waits:
             # For gpt-oss, later versions of vLLM do not wait, and make its reasoning a part of the grammar.
-            if self.thinking.start == Reasoning(_HARMONY).marks[0]:
+            if self.thinking.start == ReasoningFormat(_HARMONY).marks[0]:
                 return constraints.after_reasoning(constraint, self.thinking.start, self.thinking.end)
             self.thinking = None  # since every token is then the answer's
         return constraint
@@ -159,7 +163,7 @@ class Reader:
     def generate_options(self) -> Row:
         """Return the options of vLLM's generate that say whether the constraint waits for the reasoning."""
         options = {"chat_template_kwargs": dict(self._request.template_kwargs)} if self.reasoning_parser else None
-        return {"reasoning_ended": not self.waits, "reasoning_parser_kwargs": options}
+        return {"reasoning_ended": not self.constraint_waits, "reasoning_parser_kwargs": options}
 
     def read(self, answer: Answer) -> Answer:
         """Move the reasoning and the tool calls out of an answer's text, and return the answer."""
@@ -173,13 +177,13 @@ class Reader:
                 return tool_calls.with_calls(answer, self._request, calls, found.content or "")
         return tool_calls.extract(answer, self._request) if self._reads_calls else answer
 
-    def _read_reasoning(self, thinking: Thinking, answer: Answer) -> None:
+    def _read_reasoning(self, thinking: ReasoningSplitter, answer: Answer) -> None:
         reasoning = text = None
         if self.reasoning_parser:
             with suppress(NotImplementedError):  # as for gpt-oss
                 reasoning, text = self.reasoning_parser.extract_reasoning(answer.text, self.body)
         if reasoning and (text or thinking.is_present_in(answer)):
-            set_apart(answer, reasoning, text)
+            set_reasoning_and_text(answer, reasoning, text)
         elif thinking.has_begun or thinking.start in answer.text or thinking.end in answer.text:
             thinking.split(answer)  # some parsers find nothing in reasoning that was cut off
 
@@ -191,7 +195,7 @@ class Reader:
             return False
         if not (reasoning or text or calls):
             return False
-        set_apart(answer, reasoning, text)
+        set_reasoning_and_text(answer, reasoning, text)
         if calls and self.may_call:
             tool_calls.with_calls(answer, self._request, [_call(each.id, each) for each in calls], answer.text)
         elif tool_calls.is_forced(self._request):

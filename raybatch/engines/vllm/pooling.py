@@ -6,23 +6,24 @@ from collections.abc import Callable
 from typing import Any
 
 from raybatch import upstream
-from raybatch.engines.contract import Settings
-from raybatch.engines.lots import Lots
-from raybatch.engines.prompts import Texts
+from raybatch.datatypes import Fields, OnText, Request, Result, Row
+from raybatch.engines.contract import EngineSettings
+from raybatch.engines.micro_batching import MicroBatcher
+from raybatch.engines.tokenization import PoolingTokenizer
 from raybatch.engines.vllm.engine import VllmEngine
-from raybatch.models.embedding import EmbeddingConfig
-from raybatch.models.scoring import Logits
-from raybatch.records import Fields, OnText, Request, Result, Row
+from raybatch.models.pooling_models import EmbeddingConfig, Logits
 
 
 class _Pooling(VllmEngine):
     """What vLLM's embedder and scorer share: tokenising in micro-batches, and one pooling call."""
 
-    def __init__(self, config: EmbeddingConfig, settings: Settings, engine_kwargs: Fields, cpu_workers: int) -> None:
+    def __init__(
+        self, config: EmbeddingConfig, settings: EngineSettings, engine_kwargs: Fields, cpu_workers: int
+    ) -> None:
         super().__init__(settings, engine_kwargs, cpu_workers)
         self._config = config
-        self._texts = Texts("vllm", self._engine.get_tokenizer(), config, self._context)
-        self._tokenize_in_batch = Lots(self._texts.tokenize_batch, self._tokenizer_thread)
+        self._texts = PoolingTokenizer("vllm", self._engine.get_tokenizer(), config, self._context)
+        self._tokenize_in_batch = MicroBatcher(self._texts.tokenize_batch, self._tokenizer_thread)
 
     def _tokenize(self, texts: list[str], request: Request) -> asyncio.Future[Any]:
         return self._tokenize_in_batch((texts, request.sampling), sum(map(len, texts)))

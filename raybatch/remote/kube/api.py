@@ -1,24 +1,97 @@
-"""A client for one namespace of the Kubernetes API, with plain JSON and plain errors.
+"""A client for one namespace of the Kubernetes API, with plain JSON and plain errors, and the user's login.
 
 CodeFlare's own calls log an error and return None, and the typed client refuses a field that is newer than itself.
 """
 
 import json
 import logging
+import os
 import re
 from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
 from urllib.parse import quote, urlencode
 
 import urllib3
-from kubernetes import client
+from kubernetes import client, config
 
+from raybatch.datatypes import Fields, Row
 from raybatch.errors import Refused, describe
-from raybatch.records import Fields, Row
 from raybatch.remote.backend import LoginRejected, Unreachable
-from raybatch.remote.login import Login
 
 log = logging.getLogger(__name__)
+
+
+class KubeLogin:
+    """The user's Kubernetes login, which 'oc login' may renew while a client waits."""
+
+    def __init__(self, settings: client.Configuration, context: str | None) -> None:
+        """Keep a client's settings. Without a `context`, they are those of the pod's own service account."""
+        self.settings = settings
+        self._context = context
+
+    @classmethod
+    def found(cls) -> "KubeLogin":
+        """Return the login of the kubeconfig or, failing that, of the pod's service account."""
+        try:
+            return cls._of_the_kubeconfig()
+        except Exception as error:  # a file that a person has edited can fail in any way
+            cause = describe(error, 200).rstrip(".")
+        with suppress(config.ConfigException):
+            config.load_incluster_config(settings := client.Configuration())
+            return cls(settings, None)
+        raise Refused(f"There is no Kubernetes login here ({cause}). Run 'oc login', or set KUBECONFIG.")
+
+    @classmethod
+    def for_token(cls, token: str) -> "KubeLogin | None":
+        """Return the kubeconfig's login if this token came from it, as from 'oc whoami -t'.
+
+        No other token is renewed, since another server must never get the kubeconfig's token unasked.
+        """
+        with suppress(Exception):
+            if token and token in _kubeconfig_text():  # loading may run a program, or open a browser
+                login = cls._of_the_kubeconfig()
+                return login if list(login.headers().values()) == [f"Bearer {token}"] else None
+        return None
+
+    @classmethod
+    def _of_the_kubeconfig(cls, context: str | None = None) -> "KubeLogin":
+        context = context or config.list_kube_config_contexts(_kubeconfig())[1]["name"]
+        config.load_kube_config(_kubeconfig(), context, settings := client.Configuration())
+        return cls(settings, context)
+
+    @property
+    def is_in_cluster(self) -> bool:
+        return self._context is None
+
+    def headers(self) -> dict[str, str]:
+        token = self.settings.auth_settings().get("BearerToken", {}).get("value")
+        return {"Authorization": token} if token else {}
+
+    def renew(self) -> bool:
+        """Switch to a newer login in the kubeconfig, and return whether there was one.
+
+        The user may have logged in to another cluster meanwhile, and that login is not taken.
+        """
+        for context in (None, self._context):
+            with suppress(Exception):  # 'oc login' may be writing the file
+                new = self._of_the_kubeconfig(context)
+                is_here = self.is_in_cluster or new.settings.host == self.settings.host
+                if is_here and new.headers() and new.headers() != self.headers():
+                    self.settings = new.settings
+                    self._context = new._context
+                    return True
+        return False
+
+
+def _kubeconfig() -> str:
+    return os.environ.get("KUBECONFIG") or "~/.kube/config"
+
+
+def _kubeconfig_text() -> str:
+    paths = filter(os.path.isfile, map(os.path.expanduser, _kubeconfig().split(os.pathsep)))
+    return "".join(Path(path).read_text() for path in paths)
+
 
 RAY, KUEUE = "ray.io", "kueue.x-k8s.io"
 GROUPS = dict.fromkeys(("rayjobs", "rayclusters"), RAY)
@@ -31,11 +104,11 @@ _TIMEOUT = urllib3.Timeout(connect=10, read=30)
 _RETRIES = urllib3.Retry(3, backoff_factor=0.3, status_forcelist=(429, 502, 503, 504), raise_on_status=False)
 
 
-class Absent(Refused):
+class NotFound(Refused):
     """The object, or its API group, does not exist."""
 
 
-class Taken(Refused):
+class AlreadyExists(Refused):
     """An object of that name exists."""
 
 
@@ -51,7 +124,7 @@ def name_of(thing: Row) -> str:
     return str(thing["metadata"]["name"])
 
 
-def is_going(thing: Row) -> bool:
+def is_terminating(thing: Row) -> bool:
     return "deletionTimestamp" in thing["metadata"]
 
 
@@ -61,15 +134,15 @@ def condition_of(thing: Row, kind: str, value: bool = True) -> Row | None:
     return next((each for each in conditions if each["type"] == kind and each.get("status") == str(value)), None)
 
 
-class Api:
+class KubeApi:
     """The Kubernetes API of one namespace. A `kind` is a resource's plural name, such as "pods"."""
 
     def __init__(self, namespace: str) -> None:
         self.namespace = namespace
 
     @cached_property
-    def login(self) -> Login:
-        found = Login.found()
+    def login(self) -> KubeLogin:
+        found = KubeLogin.found()
         if not found.settings.verify_ssl:
             log.warning("Your kubeconfig turns TLS verification off for %s.", found.settings.host)
         return found
@@ -88,7 +161,7 @@ class Api:
         return group in self._versions
 
     def get(self, kind: str, name: str) -> Row | None:
-        with suppress(Absent):
+        with suppress(NotFound):
             return dict(json.loads(self._call("get", kind, name)))
         return None
 
@@ -99,7 +172,7 @@ class Api:
         return {}
 
     def all(self, kind: str, **selectors: str) -> list[Row]:
-        with suppress(Absent):
+        with suppress(NotFound):
             return list(json.loads(self._call("list", kind, query=selectors))["items"])
         return []
 
@@ -112,16 +185,16 @@ class Api:
     def log(self, pod: str, container: str) -> str:
         return self._call("get", "pods/log", pod, query={"container": container}).decode(errors="replace")
 
-    def create(self, kind: str, thing: Row, is_trial: bool = False) -> Row:
+    def create(self, kind: str, thing: Row, is_dry_run: bool = False) -> Row:
         """Create an object, and return it as admitted. A dry run passes every check and webhook, and stores nothing."""
-        query = {"fieldValidation": "Strict"} | ({"dryRun": "All"} if is_trial else {})
+        query = {"fieldValidation": "Strict"} | ({"dryRun": "All"} if is_dry_run else {})
         return dict(json.loads(self._call("create", kind, body=thing, query=query)))
 
     def patch(self, kind: str, name: str, changes: Row) -> None:
         self._call("patch", kind, name, changes)
 
     def delete(self, kind: str, name: str, **options: object) -> None:
-        with suppress(Absent):
+        with suppress(NotFound):
             self._call("delete", kind, name, options)
 
     def may(self, verb: str, kind: str) -> bool:
@@ -137,7 +210,7 @@ class Api:
         resource, _, part = kind.partition("/")
         group = GROUPS.get(resource)
         if group and not self.has(group):
-            raise Absent(f"{_OPERATORS.get(group, group)} is not installed on this cluster.")
+            raise NotFound(f"{_OPERATORS.get(group, group)} is not installed on this cluster.")
         steps = ["apis", group, self._versions[group]] if group else ["api", "v1"]
         steps += [] if resource in _OF_NO_NAMESPACE else ["namespaces", self.namespace]
         path = "".join(f"/{quote(step, safe='')}" for step in (*steps, resource, name, part) if step)
@@ -163,10 +236,10 @@ class Api:
             raise Forbidden(f"{user[1]} lacks the right to {right} in {self.namespace}. {self.how_to_get_rights()}")
         if reply.status >= 500 or reply.status == 429:
             raise Unreachable(refusal)
-        raise (Absent if reply.status == 404 else Taken if reason == "AlreadyExists" else Refused)(refusal)
+        raise (NotFound if reply.status == 404 else AlreadyExists if reason == "AlreadyExists" else Refused)(refusal)
 
     def how_to_get_rights(self) -> str:
-        if self.login.is_the_pods_own:
+        if self.login.is_in_cluster:
             return "That is this pod's own account: run 'oc login' to act as yourself."
         return "Ask the project's administrator for the role edit, and for KubeRay's and Kueue's roles for users."
 

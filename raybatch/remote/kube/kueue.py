@@ -1,22 +1,26 @@
 """Reads and changes the Workloads by which Kueue queues a RayJob."""
 
-from raybatch.records import Row
-from raybatch.remote.kube.api import KUEUE, Api, Forbidden, condition_of, is_going
+from raybatch.datatypes import Row
+from raybatch.remote.kube.api import KUEUE, Forbidden, KubeApi, condition_of, is_terminating
 from raybatch.remote.kube.manifest import QUEUE_LABEL
 
 
-def all_workloads_of(api: Api, rayjob: Row) -> list[Row]:
+def all_workloads_of(api: KubeApi, rayjob: Row) -> list[Row]:
     """Return a RayJob's Workloads, oldest first. A user who may not see them gets an empty list."""
     found = api.all_if_allowed("workloads", labelSelector=f"{KUEUE}/job-uid={rayjob['metadata']['uid']}")
     return sorted(found, key=lambda each: each["metadata"]["creationTimestamp"])
 
 
-def workloads_of(api: Api, rayjob: Row) -> list[Row]:
+def workloads_of(api: KubeApi, rayjob: Row) -> list[Row]:
     """Return the Workloads that are in force. A job that has grown leaves finished ones behind."""
-    return [each for each in all_workloads_of(api, rayjob) if not is_going(each) and not condition_of(each, "Finished")]
+    return [
+        each
+        for each in all_workloads_of(api, rayjob)
+        if not is_terminating(each) and not condition_of(each, "Finished")
+    ]
 
 
-def manages(api: Api, rayjob: Row, workloads: list[Row]) -> bool:
+def manages(api: KubeApi, rayjob: Row, workloads: list[Row]) -> bool:
     """Return whether Kueue manages the RayJob. If so, it owns the suspend field and would undo a change to it."""
     return bool(workloads) or (QUEUE_LABEL in rayjob["metadata"]["labels"] and api.has(KUEUE))
 
@@ -25,7 +29,7 @@ def are_inactive(workloads: list[Row]) -> bool:
     return bool(workloads) and all(each["spec"].get("active") is False for each in workloads)
 
 
-def set_active(api: Api, workloads: list[Row], active: bool) -> bool:
+def set_active(api: KubeApi, workloads: list[Row], active: bool) -> bool:
     """Activate or deactivate Workloads, and return whether that was possible. Kueue's role for users forbids it."""
     try:
         for each in workloads:

@@ -1,0 +1,228 @@
+"""Numbers the equal requests of an input, and joins them with a cache's entries. DuckDB keeps its memory bounded."""
+
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from raybatch.cache.entries import INDEX, halves, limit_of
+from raybatch.cache.keys import KeyMaker
+from raybatch.cache.store import CacheStore, Sizes, Unreadable
+from raybatch.datatypes import Item, chunked
+from raybatch.errors import RaybatchError
+from raybatch.inputs.source import in_threads
+
+_LONG, _INTEGER = pa.int64(), pa.int32()
+_ASKED = pa.schema(
+    dict.fromkeys(("position", "high", "low", "tokens"), _LONG) | dict.fromkeys(("is_sampled", "is_wanted"), pa.bool_())
+)
+_PLACED = pa.schema([*INDEX, ("file", _INTEGER), ("part", _INTEGER), ("line", _INTEGER)])
+_FILES_AT_ONCE, _BYTES_AT_ONCE = 16, 32 << 20
+_PARTS_AT_ONCE = 8
+_LOOKS = 4  # another job may merge the files as they are read
+
+_NUMBERING = """
+create or replace table asked as
+select position, high, low, tokens, is_wanted, is_sampled, 0::bigint as number from fresh where not is_sampled
+union all
+select position, high, low, tokens, is_wanted, is_sampled,
+    coalesce(earlier, 0) + row_number() over (partition by high, low order by position) - 1
+from (from fresh where is_sampled) left join (
+    select high, low, count(*) as earlier from seen semi join fresh using (high, low) group by all
+) using (high, low)
+"""
+# The k-th free number is k plus the count of the taken ones that have at most k free numbers below them.
+_SKIPPING = """
+create or replace table asked as
+with ranked as (
+    select high, number, row_number() over (partition by high order by number) as rank
+    from (select distinct * from taken)
+), gaps as (
+    select high, number - rank + 1 as free_below, max(rank) as skipped from ranked group by all
+)
+select asked.* replace (number + if(is_sampled, coalesce(skipped, 0), 0) as number)
+from asked asof left join gaps on asked.high = gaps.high and asked.number >= gaps.free_below
+"""
+# Of several entries that fit, the newest holds, in every run.
+_JOINING = """
+create or replace table places as
+with fitting as (
+    select distinct on (high, low, number, least, most) * from entries semi join asked using (high, low, number)
+    order by time desc, file, part, line
+)
+select distinct on (position) position, high, low, file, part, line from asked join fitting using (high, low, number)
+where tokens between least and most
+order by time desc, file, part, line
+"""
+_WITHOUT_THE_FETCHED = """
+delete from asked where position in (
+    select position from places anti join (select unnest(?::int[]) as file, unnest(?::int[]) as part) using (file, part)
+)
+"""
+
+
+def requests_table(items: Iterable[Item], keys: KeyMaker) -> pa.Table:
+    """For the items that have a key. One that is not wanted would only count among the equal ones."""
+    positions, own, limits, are_sampled = [], [], [], []
+    params, limit, is_sampled = None, 0, False
+    for item in items:
+        if item.key and (request := item.request):
+            if request.sampling is not params:  # most rows share the very object
+                params, limit, is_sampled = request.sampling, limit_of(request), keys.is_sampled(request)
+            positions.append(item.position)
+            own.append(item.key)
+            limits.append(limit)
+            are_sampled.append(is_sampled)
+    are_wanted = np.ones(len(positions), bool)
+    return pa.table([positions, *halves(own).values(), limits, are_sampled, are_wanted], schema=_ASKED)
+
+
+@dataclass
+class Hits:
+    """The row at `positions[i]` has the key `keys[i]`, and the result `results[which[i]]`."""
+
+    positions: NDArray[np.int64]
+    keys: NDArray[np.int64]
+    which: NDArray[np.int64]
+    results: pa.LargeBinaryArray
+
+
+@dataclass
+class OtherSamples:
+    """The numbers that other runs of the same job hold. A table has position, high and number for each sampled row."""
+
+    taken: list[pa.Table]
+    first_number: int  # above any that a run without such a table may hold
+    keep: Callable[[pa.Table], None]  # gets this run's own table
+
+
+class IndexJoin:
+    """`folder` takes what memory does not hold. One that `is_repeated` gets its rows in several lots."""
+
+    def __init__(self, shelf: CacheStore | None, folder: str, is_repeated: bool = False) -> None:
+        import duckdb  # which a cluster's image need not have for other jobs
+
+        self._shelf, self._folder, self._is_repeated = shelf, folder, is_repeated
+        limits = {"memory_limit": "500MB", "threads": min(4, os.cpu_count() or 1), "temp_directory": folder}
+        self._database = duckdb.connect(config=limits | {"preserve_insertion_order": False})  # type: ignore[arg-type]
+        self._database.execute("set enable_progress_bar = false; create table seen (high bigint, low bigint)")
+        # Else DuckDB, which cannot know their number, would hold the entries in memory and stream the rows asked.
+        self._database.execute("set disabled_optimizers = 'build_side_probe_side, join_order'")
+        self._files: Sizes = {}
+        self._index: pa.Table | None = None
+        self._interruption: RaybatchError | None = None
+
+    def close(self) -> None:
+        self._database.close()
+
+    def ask(self, asked: Iterable[pa.Table], others: OtherSamples | None = None) -> dict[str, NDArray[np.int64]]:
+        """Returns the position and the number of each row whose number is not 0, in ascending order."""
+        database = self._database
+        database.register("fresh", _written(asked, _ASKED, f"{self._folder}/asked.arrow"))
+        database.execute(_NUMBERING)
+        if others:
+            self._number_beside(others)
+        if self._is_repeated:
+            database.execute("insert into seen select high, low from fresh where is_sampled")
+        database.unregister("fresh")
+        numbers = database.sql("select position, number from asked where number > 0 order by position").fetchnumpy()
+        database.execute("delete from asked where not is_wanted")
+        return {name: np.asarray(values) for name, values in numbers.items()}
+
+    def _number_beside(self, others: OtherSamples) -> None:
+        database = self._database
+        if others.first_number:
+            database.execute("update asked set number = number + ? where is_sampled", [others.first_number])
+        if others.taken:
+            database.register("taken", pa.concat_tables(each.select(["high", "number"]) for each in others.taken))
+            database.execute(_SKIPPING)
+        others.keep(database.sql("select position, high, number from asked where is_sampled").to_arrow_table())
+
+    def hits(self) -> Iterator[Hits]:
+        """For the rows of the last `ask`, each at most once."""
+        for _ in range(_LOOKS if self._shelf else 0):
+            assert self._shelf
+            lost = len(self._shelf.unreadable)
+            self._database.register("entries", self._entries(self._shelf))
+            try:
+                self._database.execute(_JOINING)
+            except Exception as error:  # DuckDB puts its own in the place of what its source raised
+                raise self._interruption or error from None
+            self._database.unregister("entries")
+            failed: list[tuple[int, int]] = []
+            for parts in chunked(self._places(), lambda each: 0, 1, _PARTS_AT_ONCE):
+                for places, hits in zip(parts, in_threads(partial(self._fetch, each) for each in parts), strict=True):
+                    if hits:
+                        yield hits
+                    else:
+                        failed.append((int(places["file"][0]), int(places["part"][0])))
+            if len(self._shelf.unreadable) == lost:
+                return
+            self._index = None
+            self._database.execute(_WITHOUT_THE_FETCHED, [[file for file, _ in failed], [part for _, part in failed]])
+
+    def _entries(self, shelf: CacheStore) -> pa.Table | pa.RecordBatchReader:
+        if self._index is not None:
+            return self._index
+        self._files = {name: size for name, size in shelf.files().items() if name not in shelf.unreadable}
+        lots = chunked(enumerate(self._files), lambda each: self._files[each[1]], _BYTES_AT_ONCE, _FILES_AT_ONCE)
+        read = (in_threads(partial(self._index_of, shelf, *each) for each in some) for some in lots)
+        tables = (pa.concat_tables(parts) for some in read if (parts := list(itertools.chain(*some))))
+        if self._is_repeated:
+            self._index = _written(tables, _PLACED, f"{self._folder}/index.arrow")
+            return self._index
+        return pa.RecordBatchReader.from_batches(_PLACED, self._batches(tables))
+
+    def _batches(self, tables: Iterable[pa.Table]) -> Iterator[pa.RecordBatch]:
+        try:
+            for table in tables:
+                yield from table.to_batches()
+        except RaybatchError as error:
+            self._interruption = error
+            raise
+
+    def _index_of(self, shelf: CacheStore, number: int, name: str) -> list[pa.Table]:
+        with suppress(Unreadable), shelf.opened(name, self._files[name]) as file:
+            parts = (file.read_row_group(part, INDEX.names, use_threads=False) for part in range(file.num_row_groups))
+            return [_placed(entries, number, part) for part, entries in enumerate(parts)]
+        return []
+
+    def _places(self) -> Iterator[dict[str, NDArray[np.int64]]]:
+        """In lots that each lie in one part of one file."""
+        for batch in self._database.sql("from places order by file, part").to_arrow_reader(1 << 18):
+            columns = {name: batch[name].to_numpy() for name in batch.schema.names}
+            changes = np.flatnonzero(np.diff(columns["file"]) | np.diff(columns["part"])) + 1
+            for start, stop in itertools.pairwise([0, *changes, len(batch)]):
+                yield {name: values[start:stop] for name, values in columns.items()}
+
+    def _fetch(self, places: dict[str, NDArray[np.int64]]) -> Hits | None:
+        assert self._shelf
+        name = list(self._files)[places["file"][0]]
+        lines, which = np.unique(places["line"], return_inverse=True)
+        with suppress(Unreadable), self._shelf.opened(name, self._files[name]) as file:
+            results = file.read_row_group(int(places["part"][0]), ["result"], use_threads=False)["result"]
+            keys = np.stack([places["high"], places["low"]], axis=1)
+            return Hits(places["position"], keys, which, results.take(lines).combine_chunks())
+        return None
+
+
+def _placed(entries: pa.Table, file: int, part: int) -> pa.Table:
+    count = len(entries)
+    place = [np.full(count, file, np.int32), np.full(count, part, np.int32), np.arange(count, dtype=np.int32)]
+    return pa.table([*entries.columns, *place], schema=_PLACED)
+
+
+def _written(tables: Iterable[pa.Table], schema: pa.Schema, path: str) -> pa.Table:
+    """As one table, which lies on the disk."""
+    with suppress(FileNotFoundError):
+        os.unlink(path)  # an earlier table may still map it
+    with pa.ipc.new_file(path, schema) as file:
+        for table in tables:
+            file.write_table(table)
+    return pa.ipc.open_file(pa.memory_map(path)).read_all()

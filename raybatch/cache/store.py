@@ -1,0 +1,178 @@
+"""The files of one scope. Each is written once under a new name, so no job needs a lock, and any file may go."""
+
+import io
+import json
+import logging
+import math
+import re
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from raybatch import storage
+from raybatch.cache.entries import INDEX, SCHEMA
+from raybatch.cache.keys import Namespace
+from raybatch.datatypes import chunked
+from raybatch.errors import Paused, RaybatchError, Refused, describe, refusing
+from raybatch.inputs.source import in_threads
+from raybatch.runtime.console import notice
+
+log = logging.getLogger(__name__)
+
+FILE_NAME = re.compile(r"(\d+)-[0-9a-f]{32}\.parquet")  # with the second at which it was written
+FILE_BYTES = 32 << 20  # decoded
+MERGED_AT_ONCE = 16
+_GROUP_BYTES = 4 << 20
+_SMALL_BYTES = 4 << 20  # stored. A larger file is never merged
+_READ_WHOLE_BYTES = 1 << 20
+_METADATA = b"raybatch"
+Sizes = dict[str, int]  # of files, by name
+
+
+class Unreadable(Exception):
+    """A file is damaged or gone, and so holds no answers."""
+
+
+class CacheStore:
+    def __init__(self, cache: str, scope: Namespace) -> None:
+        self.cache, self.scope = cache, scope
+        self.unreadable: set[str] = set()
+        self._is_out = False
+
+    def _locate(self, name: str = "") -> tuple[storage.FileSystem, str]:
+        fs, root = storage.locate(self.cache)
+        return fs, f"{root}/{self.scope.name}/{name}".rstrip("/")
+
+    def check_writable(self) -> None:
+        fs, path = self._locate(f"{storage.TEMPORARY_PREFIX}{uuid.uuid4().hex}")
+        with refusing(f"Cannot write to the cache {self.cache}"):
+            storage.replace(fs, path, b"")
+        with suppress(OSError):  # the right to add files is enough
+            storage.remove(fs, path)
+
+    def _check_removable(self) -> None:
+        """A job that may only add files would add a merged copy each time."""
+        self.remove(f"{storage.TEMPORARY_PREFIX}{uuid.uuid4().hex}")
+
+    def files(self) -> Sizes:
+        with refusing(f"Cannot read the cache {self.cache}"):
+            found = storage.list_files(*self._locate(), recursive=False)
+        return {name: each["size"] for name, each in sorted(found.items()) if FILE_NAME.fullmatch(name)}
+
+    @contextmanager
+    def opened(self, name: str, size: int) -> Iterator[pq.ParquetFile]:
+        """Raises Unreadable for any fault in the block, apart from an outage, which says nothing of the file."""
+        try:
+            fs, path = self._locate(name)
+            is_small = size <= _READ_WHOLE_BYTES
+            stream = pa.BufferReader(storage.read(fs, path)) if is_small else _Ranges(fs, path, size)
+            file = pq.ParquetFile(stream, page_checksum_verification=True, pre_buffer=False)
+            if file.schema_arrow != SCHEMA or label_of(file)["scope"] != self.scope.name:
+                raise ValueError("it is not a file of this model's")
+            yield file
+        except storage.Outage as error:
+            raise Refused(f"Cannot read the cache {self.cache}: {error}") from None
+        except RaybatchError:  # a signal
+            raise
+        except Exception as error:
+            self.unreadable.add(name)
+            if not isinstance(error, FileNotFoundError):
+                notice.warning("The cache %s has files that cannot be read. Their rows are asked again.", self.cache)
+                log.debug("%s: %s", name, describe(error))
+            raise Unreadable from None
+
+    def read(self, name: str, size: int) -> pa.Table | None:
+        with suppress(Unreadable), self.opened(name, size) as file:
+            return file.read(use_threads=False)
+        return None
+
+    def write(self, entries: pa.Table) -> Sizes:
+        label = json.dumps({"scope": self.scope.name} | self.scope.about)
+        pq.write_table(
+            entries.replace_schema_metadata({_METADATA: label}),
+            buffer := io.BytesIO(),
+            row_group_size=max(1, len(entries) * _GROUP_BYTES // entries.nbytes),
+            compression={name: "none" if name in ("high", "low") else "zstd" for name in SCHEMA.names},
+            use_dictionary=INDEX.names[2:],
+            write_statistics=["time"],
+            write_page_checksum=True,
+        )
+        name = f"{int(time.time())}-{uuid.uuid4().hex}.parquet"
+        storage.replace(*self._locate(name), buffer.getvalue())
+        return {name: buffer.tell()}
+
+    def keep(self, entries: pa.Table) -> Sizes:
+        """A cache that fails must not cost a job the answers that it is about to give."""
+        try:
+            return {} if self._is_out else self.write(entries)
+        except Paused:
+            raise
+        except Exception as error:
+            self._is_out = isinstance(error, storage.Outage)  # which would hold up each commit as long
+            cause = getattr(error, "strerror", None) or describe(error)
+            notice.warning("Some answers could not be written to the cache %s: %s.", self.cache, cause)
+            return {}
+
+    def remove(self, name: str) -> None:
+        storage.remove(*self._locate(name))
+
+    def compact(self, files: Sizes | None = None) -> Sizes:
+        """Merge many small files of like size, so that look-ups stay quick. Returns the files that are left."""
+        left: Sizes = {}
+        with suppress(OSError, Refused):  # as for a job that may only read
+            left = dict(self.files() if files is None and not self._is_out else files or {})
+            tiers = defaultdict(list)
+            for name, size in left.items():
+                if size < _SMALL_BYTES and name not in self.unreadable:
+                    tiers[int(math.log(_SMALL_BYTES / max(1, size), MERGED_AT_ONCE))].append(name)
+            for names in (each for each in tiers.values() if len(each) >= MERGED_AT_ONCE):
+                for some in chunked(self._contents(names, left), lambda each: each[1].nbytes, FILE_BYTES):
+                    if len(tables := dict(some)) > 1:
+                        left = {name: size for name, size in left.items() if name not in tables} | self._merged(tables)
+        return left
+
+    def _contents(self, names: list[str], files: Sizes) -> Iterator[tuple[str, pa.Table]]:
+        for some in chunked(names, files.__getitem__, _SMALL_BYTES, 64):
+            tables = in_threads(partial(self.read, name, files[name]) for name in some)
+            yield from ((name, table) for name, table in zip(some, tables, strict=True) if table is not None)
+
+    def _merged(self, tables: dict[str, pa.Table]) -> Sizes:
+        """Two jobs may have merged the same files, so an entry may be there twice."""
+        self._check_removable()
+        whole = pa.concat_tables(tables.values())
+        if len(whole["high"].unique()) < len(whole):
+            numbered = whole.select(INDEX.names).append_column("row", pa.arange(0, len(whole)))
+            whole = whole.take(numbered.group_by(INDEX.names).aggregate([("row", "min")])["row_min"].sort())
+        written = self.write(whole)
+        in_threads(partial(self.remove, name) for name in tables)
+        return written
+
+
+def label_of(file: pq.ParquetFile) -> Any:
+    return json.loads(file.metadata.metadata[_METADATA])
+
+
+class _Ranges(io.RawIOBase):
+    def __init__(self, fs: storage.FileSystem, path: str, size: int) -> None:
+        self._fs, self._path, self._size, self._offset = fs, path, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._offset = offset + (0, self._offset, self._size)[whence]
+        return self._offset
+
+    def read(self, count: int = -1) -> bytes:
+        start, self._offset = self._offset, self._size if count < 0 else min(self._size, self._offset + count)
+        return storage.read(self._fs, self._path, start, self._offset)

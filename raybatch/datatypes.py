@@ -1,0 +1,155 @@
+"""What travels between the stages. Ray sees these only as pickled bytes, so Arrow never reshapes them."""
+
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from operator import add, attrgetter
+from typing import Any, NamedTuple, TypeVar
+
+Row = dict[str, Any]  # of a table, or any other JSON object
+Fields = dict[str, Any]  # settings, by the names that a user or a library gives them
+Location = str | os.PathLike[str]  # a path or a URL
+OnText = Callable[[int, str, bool], None]  # takes an answer's index, its new text, and whether that is reasoning
+RequestHash = tuple[str, str]  # of a request's text, and of its images
+JSON_TEXT = {b"raybatch": b"json"}  # marks an Arrow field whose text is JSON
+_Value = TypeVar("_Value")
+
+
+def without_nulls(values: Row) -> Row:
+    """None stands for "not given": in arguments, and in a Parquet struct, which has the keys of all rows."""
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def estimate_bytes(value: object) -> int:
+    """About how many bytes a value takes in memory. A list of numbers is judged by its length."""
+    if isinstance(value, str | bytes):
+        return len(value)
+    if isinstance(value, dict):
+        return sum(map(estimate_bytes, value.values())) + 32 * len(value)
+    if isinstance(value, list | tuple):
+        return 32 * len(value) + (0 if value and isinstance(value[0], int | float) else sum(map(estimate_bytes, value)))
+    return 0
+
+
+def chunked(
+    values: Iterable[_Value], size_of: Callable[[_Value], int], most_bytes: int, most_values: float = math.inf
+) -> Iterator[list[_Value]]:
+    """A lot ends with the value that takes it to either limit."""
+    lot, size = [], 0
+    for value in values:
+        lot.append(value)
+        size += size_of(value)
+        if size >= most_bytes or len(lot) >= most_values:
+            yield lot
+            lot, size = [], 0
+    if lot:
+        yield lot
+
+
+@dataclass(slots=True)
+class Request:
+    """What every engine takes: `messages` for a chat, `prompt` as raw text, or `inputs` for another task."""
+
+    messages: list[Row] | None = None
+    prompt: str | None = None
+    sampling: Row = field(default_factory=dict)  # or, for another task, its options
+    template_kwargs: Row = field(default_factory=dict)
+    inputs: list[Any] | None = None  # texts to embed, or one row to classify, or one query with its text
+    adapter: str | None = None  # as the row names it. Empty for a row without one, among rows that may have one
+    values: list[str] | None = None  # the row's own parts of the prompt, which truncate may cut
+    is_shown: bool = False  # asks for Result.prompt
+    is_legacy: bool = False  # of a run that began under the old rules for a model's files and text (migrations.py)
+
+
+@dataclass(slots=True)
+class Answer:
+    text: str
+    finish_reason: str | None
+    token_ids: list[int] | None = None
+    # For each token: token, logprob, and top_logprobs, a list of token and logprob.
+    # Where a token's text is not all of it, as for half a character, an entry has its bytes too.
+    logprobs: list[Row] | None = None
+    tool_calls: list[Row] | None = None  # each with id, name, and arguments as JSON text
+    reasoning: str | None = None
+
+
+class Usage(NamedTuple):
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0  # among the prompt's
+
+    @classmethod
+    def within(cls, counts: Mapping[str, int]) -> "Usage":
+        return cls(*(counts.get(name, 0) for name in cls._fields))
+
+    def __add__(self, other: "Usage") -> "Usage":  # type: ignore[override]
+        return Usage(*map(add, self, other))
+
+    def at_least(self, other: "Usage") -> "Usage":
+        return Usage(*map(max, self, other))
+
+    def cost(self, prices: Sequence[float] | None) -> float:
+        """By token_prices."""
+        prompt, completion, cached, *_ = (*prices, prices[0]) if prices else (0, 0, 0)
+        computed = self.prompt_tokens - self.cached_tokens
+        return (computed * prompt + self.completion_tokens * completion + self.cached_tokens * cached) / 1e6
+
+
+@dataclass(slots=True)
+class Result:
+    """What every engine gives. `completion_tokens` covers all the answers."""
+
+    answers: list[Answer]
+    prompt_tokens: int | None
+    completion_tokens: int | None
+    cached_tokens: int = 0
+    embeddings: list[Any] | None = None  # a float32 array for each input
+    prediction: Row | None = None  # result columns, such as label and score
+    truncated: bool = False
+    wasted: Usage | None = None  # paid for on the way, as for a probe or an answer that the server gave up
+    prompt: str | None = None  # as the model read it, from an engine that templates or cuts what it is sent
+    model: str | None = None  # as an endpoint's reply names it
+
+    @property
+    def usage(self) -> Usage:
+        own = Usage(self.prompt_tokens or 0, self.completion_tokens or 0, self.cached_tokens)
+        return own + self.wasted if self.wasted else own
+
+
+@dataclass(slots=True)
+class Item:
+    """One input row on its way to the output."""
+
+    position: int
+    row: Row
+    line: bytes | None = None  # a JSONL row's own text, which JSONL output repeats
+    hook_keys: Row | None = None  # what preprocess returned, for postprocess to see
+    error: str | None = None
+    size: int = 0  # about how many bytes of memory it takes
+    struct_columns: frozenset[str] = frozenset()  # in which Arrow has given each row the keys of all rows
+    folder: str = ""  # of its file within the input, where its relative paths start
+    passthrough: Any = None  # the Carried that has its other columns, where `row` has not all (inputs/passthrough.py)
+    duplicates: "Sequence[Item]" = ()  # rows with the same request, which get this one's result
+    key: bytes | None = None  # in the cache. Before that is made, how it began when the row was numbered
+    number: int = 0  # how many sampled rows before it have its key
+    stored: bytes | None = None  # its result, as a processor has found it in the cache
+    request: Request | None = None
+    # The stages answer and finish set the rest.
+    result: Result | None = None
+    output: Row | None = None  # the result columns, or what postprocess returned
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+    cut_off: bool = False
+    is_duplicate: bool = False
+    is_from_cache: bool = False
+    reply_model: str | None = None  # see Result.model
+    request_hash: RequestHash | None = None  # for a sample of the rows
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Item, _OF_AN_ITEM(self)  # several times as fast as the default
+
+
+_OF_AN_ITEM = attrgetter(*(each.name for each in fields(Item)))
+size_of_item: Callable[[Item], int] = attrgetter("size")

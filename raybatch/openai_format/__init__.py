@@ -1,1 +1,0 @@
-"""OpenAI's requests and replies, for batch files and for the server."""

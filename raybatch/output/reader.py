@@ -1,0 +1,306 @@
+"""Reads a run's committed rows back: as one table, as files to stream, part by part, or into the single output file."""
+
+import hashlib
+import itertools
+import json
+import logging
+import os
+import tempfile
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from operator import attrgetter
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from raybatch import storage
+from raybatch.column_types import table
+from raybatch.datatypes import Fields, Location, Row, chunked
+from raybatch.errors import Refused
+from raybatch.inputs import source
+from raybatch.inputs.arrow_rows import RowConverter
+from raybatch.inputs.files import InputFile, describe_file
+from raybatch.output import formats, positions
+from raybatch.output.folder import Damaged, OutputFolder
+from raybatch.output.part_log import PartLog
+from raybatch.output.records import PartRecord, RunRecord, SchemaRecord
+from raybatch.output.result_columns import ColumnPath, ResultColumns
+
+log = logging.getLogger(__name__)
+
+_READ_BATCH_ROWS = 256
+
+
+@dataclass
+class OutputReader:
+    """Reads the committed rows of one run, finished or not, and nothing that is stray, damaged or of an older run.
+
+    Only `table` holds more than one part in memory. Without `verify_at_once`, a part is hashed only when it is read.
+    """
+
+    folder: OutputFolder
+    plan: RunRecord
+    verify_at_once: bool = True
+
+    @classmethod
+    def open(cls, folder: OutputFolder) -> "OutputReader | None":
+        """Return a reader of the run at an output, or None if there is no run record."""
+        with folder.errors_as(Refused):
+            folder = folder.with_all_parts()
+            plan = folder.plan()
+        return cls(folder, plan) if plan else None
+
+    @cached_property
+    def _log(self) -> PartLog:
+        return PartLog(self.folder, self.plan.id, self.plan.format).load(self.verify_at_once)
+
+    @property
+    def parts(self) -> list[PartRecord]:
+        return list(self._log.parts.values())
+
+    @cached_property
+    def totals(self) -> Counter[str]:
+        return self._log.totals()
+
+    def table(self) -> pa.Table:
+        """Return all committed rows in input order, with a warning if the run is not finished."""
+        if not self.plan.rows:
+            stored = self.folder.read(self.plan.schema_name, SchemaRecord)
+            return (stored.arrow if stored else self.plan.input.arrow).empty_table()
+        self._refuse_if_empty()
+        done, total = self.totals["rows_done"], self.plan.rows
+        if done < total:
+            counts = f"{done:,} of {total:,}"
+            log.warning("The run at %s is not finished: these are %s rows.", self.folder.url, counts)
+        if self._has_single_file:
+            return _read_files(self.files())
+        if self.plan.format == "parquet":
+            return pa.concat_tables(in_input_order(self._log, total))
+        held = np.concatenate([positions.decode(part.positions) for part in self.parts])
+        return _read_files(self.files(), held.argsort().tolist())
+
+    def files(self) -> list[InputFile]:
+        """Return the files that hold the rows, to be streamed as an input is: the single file, or else the parts."""
+        fs = self.folder.fs
+        with self.folder.errors_as(Refused):
+            self._refuse_if_empty()
+            paths = [str(self.folder.file)] if self._has_single_file else map(self._log.path, self._log.parts)
+            return [
+                describe_file(storage.url_of(fs, path), path.rpartition("/")[2], storage.info(fs, path))
+                for path in paths
+            ]
+
+    @cached_property
+    def _has_single_file(self) -> bool:
+        """True if the single output file is written. A CSV does not count: only its parts still have the types."""
+        return bool(self.folder.file) and self.folder.file_format == self.plan.format and self.folder.is_finished()
+
+    def _refuse_if_empty(self) -> None:
+        url = self.folder.url
+        if not self.plan.rows:
+            raise Refused(f"The job at {url} had no rows.")
+        if not self.parts and self.plan.steps:
+            raise Refused(f"The job at {url} has no rows yet: a job of steps writes them after its last step.")
+        if not self.parts:
+            raise _no_results(self.folder)
+
+    def read_part(self, number: int) -> bytes:
+        """Return a part's bytes as they are now, since --retry-failed may replace it again and again."""
+        while True:
+            known = self._log.parts[number]
+            try:
+                return self._log.read(number)
+            except Damaged:
+                if self._log.load().parts.get(number, known).digest == known.digest:
+                    raise
+
+    def rows_in_part(self, number: int, paths: Iterable[ColumnPath]) -> Iterator[tuple[int, bool, Row]]:
+        """Yield each row's position, whether it failed, and at least its values at these paths."""
+        data = self.read_part(number)
+        part = self._log.parts[number]  # after the read, which may have found a newer one
+        if self.plan.format == "jsonl":
+            rows: Iterable[Row] = map(json.loads, data.rstrip().split(b"\n"))
+        else:
+            columns = [".".join(path) for path in paths if path]
+            batches = pq.ParquetFile(pa.BufferReader(data)).iter_batches(_READ_BATCH_ROWS, columns=columns)
+            rows = (row for batch in batches for row in batch.to_pylist())
+        held = positions.decode(part.positions)
+        return zip(held.tolist(), np.isin(held, positions.decode(part.failed)).tolist(), rows, strict=True)
+
+    def rows_at(self, wanted: Iterable[int]) -> dict[int, Row]:
+        """Return the whole rows at these positions, as far as they are committed."""
+        found = {}
+        wanted_positions = np.fromiter(wanted, np.int64)
+        for part in self.parts:
+            held = positions.decode(part.positions)
+            indices = np.flatnonzero(np.isin(held, wanted_positions))
+            if not len(indices):
+                continue
+            start = 0
+            for rows in formats.read_in_slices(self.plan.format, self.read_part(part.number)):
+                for index in indices[(start <= indices) & (indices < start + len(rows))]:
+                    [row] = RowConverter(rows.schema).rows(rows.slice(index - start, 1))
+                    found[int(held[index])] = json.loads(row["line"]) if self.plan.format == "jsonl" else row
+                if (start := start + len(rows)) > indices[-1]:
+                    break
+        return found
+
+    @cached_property
+    def sample_row(self) -> Row:
+        """A row that has not failed, if there is one. A failed row has the same columns, without their values."""
+        part = max(self.parts, key=lambda part: part.counts["rows_done"] > part.counts["rows_failed"])
+        held = positions.decode(part.positions)
+        position = int(held[np.isin(held, positions.decode(part.failed)).argmin()])
+        return self.rows_at([position])[position]
+
+    @cached_property
+    def result_columns(self) -> ResultColumns:
+        """The columns that hold the job's results."""
+        return ResultColumns(self.sample_row, self.plan, self.plan.fingerprint.get("name"))
+
+
+def results(output: Location) -> pa.Table:
+    """Return any output as an Arrow table, in input order. Of an unfinished run, these are the rows that are done."""
+    return _read_output(OutputFolder(os.path.expanduser(output)))
+
+
+def latest_results(output: str) -> pa.Table:
+    """Return the rows that the latest job has done: those of the replacement, if one is under way."""
+    folder = OutputFolder(output)
+    with folder.errors_as(Refused):
+        replacement = folder.replacement_of(folder.plan())
+        return _read_output(replacement if replacement.plan() else folder)
+
+
+def first_input_digest(fields: Fields) -> str | None:
+    """Return the hash of the first input file of the stored run with which this job would go on."""
+    if isinstance(output := fields.get("output"), str | os.PathLike) and not fields.get("overwrite"):
+        with suppress(Refused), storage.startup_retries():  # the job's own checks say what is wrong
+            with (folder := OutputFolder(os.path.expanduser(output))).errors_as(Refused):
+                plan = folder.unfinished_plan() or folder.plan()
+            return plan.input.files[0].digest if plan and plan.input.files else None
+    return None
+
+
+def _read_output(folder: OutputFolder) -> pa.Table:
+    """Return the rows of a run, or of a single output file that has no records."""
+    with folder.errors_as(Refused):
+        if reader := OutputReader.open(folder):
+            return reader.table()
+        if folder.file and storage.is_file(folder.fs, folder.file):  # one that was copied without its records
+            return _read_files(source.files_of(folder.url))
+        raise _no_results(folder)
+
+
+def _no_results(folder: OutputFolder) -> Refused:
+    return Refused(f"No results can be seen at {folder.url} from here. Is it on storage that both sides share?")
+
+
+def _read_files(files: list[InputFile], order: list[int] | None = None) -> pa.Table:
+    """Return the rows of these files as one table. `order` lists the indices of text files' rows as they are wanted."""
+    if files[0].format == "parquet":
+        return pa.concat_tables(formats.read("parquet", storage.read(*storage.locate(each.url))) for each in files)
+    # Arrow's own JSON reader would turn text into dates, and fail on a column of mixed types.
+    scanned = source.scan(files, ())
+    rows = [item.row for item in source.rows_of(scanned)]
+    return table([rows[index] for index in order] if order else rows, scanned.schema)
+
+
+SORT_MEMORY_BYTES = 64 << 20  # of decoded rows
+_SPILL_FILES = 64
+_POSITION = -1  # the index of the column that holds the rows' positions while they are sorted
+
+# Rows, and a position that no later rows lie below.
+_Chunk = tuple[pa.Table, int]
+
+
+def write_single_file(parts: PartLog) -> None:
+    """Write the single output file from all parts, and remember its hash."""
+    folder = parts.folder
+    assert folder.file
+    spill_folder = folder.root if storage.is_local(folder.fs) else None
+    with storage.replacing(folder.fs, folder.file, staging=folder.root) as file:
+        formats.write(str(folder.file_format), in_input_order(parts, parts.totals()["rows_done"], spill_folder), file)
+        file.seek(0)
+        digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
+        folder.check_owned_by(parts.run_id)
+    parts.record_single_file(digest)
+
+
+def in_input_order(parts: PartLog, input_rows: int, spill_folder: str | None = None) -> Iterator[pa.Table]:
+    """Yield the committed rows in input order, in bounded memory."""
+    widened = parts.widened_schema()
+    schema = widened or formats.schema_of(parts.kind, parts.read(min(parts.parts)))
+    for rows in _sort_chunks(_chunks(parts, widened), 0, input_rows, spill_folder):
+        yield pa.table(rows.columns[:_POSITION], schema=schema)
+
+
+def _chunks(parts: PartLog, widened: pa.Schema | None) -> Iterator[_Chunk]:
+    """Yield the parts' rows with their positions, beginning with the part whose first position is lowest."""
+    firsts = sorted((int(positions.decode(part.positions)[0]), number) for number, part in parts.parts.items())
+    for first, number in firsts:
+        held = positions.decode(parts.parts[number].positions)
+        for rows in formats.read_in_slices(parts.kind, parts.read_as(number, widened)):
+            yield rows.append_column("position", pa.array(held[: len(rows)])), first
+            held = held[len(rows) :]
+
+
+def _sort_by_position(tables: list[pa.Table]) -> pa.Table:
+    whole = pa.concat_tables(tables)
+    return whole.take(whole.column(_POSITION).to_numpy().argsort())
+
+
+def _sort_chunks(chunks: Iterator[_Chunk], low: int, high: int, spill_folder: str | None) -> Iterator[pa.Table]:
+    """Yield rows whose positions lie from `low` up to `high`, sorted.
+
+    Rows usually come nearly in order, and then nothing goes to disk.
+    """
+    waiting: list[pa.Table] = []
+    size = 0
+    for rows, floor in chunks:
+        waiting.append(rows)
+        size += rows.nbytes
+        if size >= SORT_MEMORY_BYTES and high - low > 1:
+            rows = _sort_by_position(waiting)
+            ready = int(np.searchsorted(rows.column(_POSITION).to_numpy(), floor))
+            if ready:
+                yield rows[:ready]
+            waiting = [rows[ready:]]
+            low += ready
+            if (size := waiting[0].nbytes) >= SORT_MEMORY_BYTES // 2:
+                rest = itertools.chain(_pop_all(waiting), (table for table, _ in chunks))
+                del rows
+                yield from _sort_on_disk(rest, low, high, spill_folder)
+                return
+    if size:
+        yield _sort_by_position(waiting)
+
+
+def _pop_all(tables: list[pa.Table]) -> Iterator[pa.Table]:
+    while tables:
+        yield tables.pop()
+
+
+def _sort_on_disk(tables: Iterator[pa.Table], low: int, high: int, spill_folder: str | None) -> Iterator[pa.Table]:
+    """Split the rows into temporary files by ranges of positions, and sort each range on its own."""
+    edges = np.unique(np.linspace(low, high, _SPILL_FILES + 1).astype(np.int64))
+    options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
+    with ExitStack() as stack:
+        files = [stack.enter_context(tempfile.TemporaryFile(dir=spill_folder)) for _ in edges[1:]]
+        writers: list[pa.ipc.RecordBatchStreamWriter] = []
+        for group in chunked(tables, attrgetter("nbytes"), SORT_MEMORY_BYTES // 4):  # each costs a write to every file
+            rows = _sort_by_position(group)
+            writers = writers or [pa.ipc.new_stream(file, rows.schema, options=options) for file in files]
+            cuts = np.searchsorted(rows.column(_POSITION).to_numpy(), edges)
+            for writer, (start, stop) in zip(writers, itertools.pairwise(cuts), strict=True):
+                writer.write_table(rows[start:stop])
+        for writer, file, (start, stop) in zip(writers, files, itertools.pairwise(edges), strict=True):
+            writer.close()
+            file.seek(0)
+            spilled = ((pa.table(batch), int(start)) for batch in pa.ipc.open_stream(file))
+            yield from _sort_chunks(spilled, int(start), int(stop), spill_folder)
+            file.close()

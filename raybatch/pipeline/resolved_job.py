@@ -1,0 +1,232 @@
+"""A job made ready to run: its task, and its code loaded."""
+
+import json
+import logging
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Self
+
+import pyarrow as pa
+
+from raybatch import migrations, models, tasks
+from raybatch.column_types import declared_schema, is_json, to_json
+from raybatch.datatypes import Fields
+from raybatch.engines.contract import EngineSettings
+from raybatch.errors import MissingColumn, Refused, refusing, suggest
+from raybatch.inputs import format_hints, headers, selection
+from raybatch.inputs import source as inputs
+from raybatch.inputs.files import InputFile
+from raybatch.job.fields import HOOK_FIELDS, MODEL_PER_STEP, RATE_FIELDS, CodeFields, Job
+from raybatch.job.fingerprint import VERSION
+from raybatch.models import adapters, chat_templates
+from raybatch.pipeline.result_names import check_free
+from raybatch.request.template import find_column
+from raybatch.runtime.credentials import redact
+from raybatch.tasks import Task
+from raybatch.user_code import loading
+from raybatch.user_code.pickling import UserCode
+
+log = logging.getLogger(__name__)
+
+_CODE = (*HOOK_FIELDS, "predictor")
+_NOT_FOR_A_PREDICTOR = ("prompt", "engine", "endpoint", "tensor_parallel_size")
+_NOT_FOR_AN_ENDPOINT = ("engine", "revision", "pooling", "gpus_per_replica", "lora", "tool_parser")
+
+
+@dataclass(frozen=True)
+class Subset:
+    """Of a run that has only some of a job's rows, as a step may. That all of them fail says little."""
+
+    columns: pa.Schema | None = None  # that the results of the others have
+
+
+@dataclass(frozen=True)
+class EarlierRun:
+    """A finished run within the same job of steps."""
+
+    url: str
+    is_of_this_step: bool  # and so of an earlier round, whose failed rows this run asks again
+
+
+@dataclass(frozen=True)
+class ResolvedJob:
+    job: Job  # with the names of its functions in their place, so that any worker can unpickle it
+    task: Task
+    declared: pa.Schema | None  # the columns of postprocess or of a predictor
+    preprocess: UserCode | None
+    postprocess: UserCode | None
+    predictor: UserCode | None
+    _: KW_ONLY
+    loaded: EngineSettings | None = None  # a session's model, which holds whatever has become of its files
+    share: Subset | None = None
+    earlier_runs: tuple[EarlierRun, ...] = ()
+    version: int = VERSION  # of the fingerprint with which its run began
+
+    @property
+    def caches(self) -> list[str]:
+        """The locations of the caches that the job uses."""
+        return [self.job.cache] if self.job.cache else []
+
+    def fingerprint(self) -> Fields:
+        columns = self.declared and [f"{each.name}: {'json' if is_json(each) else each.type}" for each in self.declared]
+        shipped = zip(_CODE, (self.preprocess, self.postprocess, self.predictor), strict=True)
+        code = {name: each.load() if each else None for name, each in shipped}
+        indirect = self.task.fingerprint() | {"output_schema": columns}
+        return migrations.fingerprint_as_of(self.version, self.job, indirect, code)
+
+    def as_legacy(self, version: int) -> Self:
+        """Return a copy for a run that began before fingerprint version 3. See migrations.py."""
+        return replace(self, task=migrations.legacy_task(self.task), version=version)
+
+    def job_record(self) -> Fields:
+        """As plain JSON, since a record would spell an object out, with the fields that its repr hides."""
+        return dict(json.loads(to_json(redact(dict(self.job)))))
+
+    @property
+    def asks_once(self) -> bool:
+        return self.job.ask_once and not self.predictor  # whose answers may be random
+
+    def scan(self, files: list[InputFile], run: inputs.ScanRunner = inputs.in_threads) -> inputs.Source:
+        """The input's rows and columns, which must be those that the job reads."""
+        job, wanted = self.job, self.wanted_columns()
+        if job.limit:
+            source = selection.first_rows(files, wanted, job.where, job.limit)
+        else:
+            source = inputs.scan(files, wanted, run)
+        with with_format_hints(source):
+            self.check_columns(source.schema)
+        if (images := source.files[0].dialect.get("images")) and not (
+            job.image_column or self.preprocess or job.model == MODEL_PER_STEP
+        ):
+            log.warning("The column '%s' holds images, which the model gets only with --image-column.", images[0])
+        return source if job.limit else selection.select(source, job.where, job.sample, run)
+
+    def wanted_columns(self) -> Collection[str]:
+        return self.task.wanted_columns(bool(self.preprocess))
+
+    def columns_read(self) -> frozenset[str] | None:
+        return None if self.preprocess or self.postprocess else self.task.columns_read()
+
+    def check_columns(self, columns: pa.Schema) -> None:
+        self.task.check_templates(columns.names)
+        if not self.preprocess:
+            self.task.check_columns(columns.names)
+        kept = kept_columns(self.job.columns, columns.names)
+        if self.job.name:
+            check_free(self.job.name, columns.names if kept is None else kept)
+
+    def resolve_model(self, revision: str | None = None) -> models.ResolvedModel:
+        if self.loaded and revision not in (None, self.loaded.model.commit):
+            raise Refused(f"This run began at the model's commit {revision}. Start a session with that revision.")
+        if self.loaded:
+            return self.loaded.model
+        if self.job.endpoint:
+            return models.ResolvedModel(self.job.model)
+        return models.resolve(self.job.model, revision or self.job.model_revision, is_own=bool(self.predictor))
+
+    def reasons(self, model: models.ResolvedModel, chat_template: str | None = None) -> bool | None:
+        """For Task.set_reasoning. Only its answers tell of an endpoint's model."""
+        job = self.job
+        if self.loaded:
+            return self.loaded.task.reasons
+        if self.predictor or "reasoning_parser" not in tasks.by_name()[job.task].fields:
+            return False
+        if job.endpoint and not job.reasoning_parser:
+            return None
+        return bool(chat_templates.reasoning_of(model, job.given_reasoning_parser, chat_template))
+
+    def adapter_of_the_job(
+        self, model: models.ResolvedModel, commit: str | None = None
+    ) -> dict[str, models.ResolvedModel]:
+        if self.loaded:
+            return dict(self.loaded.adapters)
+        with refusing(f"Cannot read the adapter {self.job.lora}"):
+            return {self.job.lora: adapters.AdapterResolver(model).find(self.job.lora, commit)} if self.job.lora else {}
+
+    def settings(
+        self, ray_config: Fields | None = None, chat_template: str | None = None, is_serving: bool = False
+    ) -> EngineSettings:
+        """For a processor, a session or a server. A run has its own in its plan."""
+        model = self.resolve_model()
+        self.task.set_reasoning(self.reasons(model, chat_template))
+        own = self.adapter_of_the_job(model)
+        return EngineSettings(
+            self.job, self.task, model, self.predictor, chat_template, ray_config or {}, is_serving, own
+        )
+
+
+@contextmanager
+def with_format_hints(source: inputs.Source) -> Iterator[None]:
+    """A column that is not there may mean a file of another format, or one without a header."""
+    try:
+        yield
+    except MissingColumn as error:
+        file, is_a_slip = source.files[0], str(error).endswith("?")
+        may_lack_a_header = "header" in file.kind.options and "header" not in file.dialect and not is_a_slip
+        lacking = f" Those names are from the file's first row. {headers.ADVICE}" if may_lack_a_header else ""
+        raise Refused(f"{error}{format_hints.advice_on(file, is_sure=True) or lacking}") from None
+
+
+def kept_columns(asked: list[str] | None, present: Collection[str]) -> list[str] | None:
+    """The field `columns`, as the input spells them."""
+    for name in asked or ():
+        if not find_column(name, present):
+            listed = ", ".join(list(present)[:20])
+            raise Refused(f"columns has '{name}', and the input's columns are {listed}.{suggest(name, present)}")
+    return asked and list(dict.fromkeys(str(find_column(name, present)) for name in asked))
+
+
+def resolve_job(job: Job, kind: type[Task] | None = None) -> ResolvedJob:
+    """`kind` takes the place of the task that the job names."""
+    _refuse_what_does_not_apply(job)
+    task = (kind or tasks.by_name()[job.task])(job)
+    given = _code_of(job)
+    schema = job.output_schema or given.get("output_schema")
+    if schema and not given.keys() & {"postprocess", "predictor"}:
+        raise Refused("output_schema describes the rows of postprocess, and the job has no postprocess.")
+    # Rows that are tried again have all failed before, so their failing says nothing of the code.
+    is_persistent = job.max_error_rate == 1 or job.retry_failed
+    code = [UserCode(name, given[name], job.row_timeout, is_persistent) if name in given else None for name in _CODE]
+    names = {name: getattr(getattr(job, name), "__name__", None) for name in HOOK_FIELDS}
+    names["predictor"] = getattr(job.predictor, "__name__", job.predictor)
+    return ResolvedJob(job.model_copy(update=names), task, declared_schema(schema) if schema else None, *code)
+
+
+def _code_of(job: CodeFields) -> Fields:
+    given = loading.load_file(job.hooks) if job.hooks else {}
+    for name in HOOK_FIELDS:
+        if hook := getattr(job, name):
+            if name in given:
+                raise Refused(f"{name} is given twice: as a function, and in {job.hooks}.")
+            given[name] = hook
+    if own := job.predictor:
+        given["predictor"] = loading.load_named(own, "Predictor") if isinstance(own, str) else own
+    return given
+
+
+def _refuse_what_does_not_apply(job: Job) -> None:
+    job.model_revision, job.given_reasoning_parser, job.engine_settings  # noqa: B018  # each refuses a setting that is given twice
+    if job.where:
+        from raybatch.inputs.sql_condition import parse_expression
+
+        parse_expression(job.where)  # before a long scan
+    if job.max_cost is not None and job.token_prices is None and job.gpu_hour_price is None:
+        raise Refused("max_cost needs a price. Give --token-prices, as in 0.15,0.60, or --gpu-hour-price.")
+    for _, why in inapplicable_fields(job):
+        raise Refused(why)
+
+
+def inapplicable_fields(job: Job) -> Iterator[tuple[str, str]]:
+    """The given fields that the job's task or engine has no use for, each with the message that says so."""
+    of_some_tasks = {name for kind in tasks.by_name().values() for name in kind.fields}
+    for name in job.given():
+        if job.predictor and (name in of_some_tasks or name in _NOT_FOR_A_PREDICTOR):
+            if name != "image_column":
+                yield name, f"{name} cannot be honoured with a predictor, which gets whole rows."
+        elif name in of_some_tasks and name not in tasks.by_name()[job.task].fields:
+            yield name, f"{name} cannot be honoured with the task {job.task}."
+        if job.endpoint and name in _NOT_FOR_AN_ENDPOINT:
+            yield name, f"--{name.replace('_', '-')} cannot be honoured with --endpoint: the server decides that."
+        if not job.endpoint and name in RATE_FIELDS:
+            yield name, f"--{name.replace('_', '-')} can be honoured only with --endpoint."

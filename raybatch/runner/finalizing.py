@@ -1,0 +1,101 @@
+"""The end of a run. `_SUCCESS` is written only after a fresh look has found the output whole."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from raybatch import storage
+from raybatch.errors import JobFailed
+from raybatch.inputs.files import InputFile
+from raybatch.inputs.source import in_threads
+from raybatch.output import overwriting
+from raybatch.output.folder import Damaged, OutputFolder
+from raybatch.output.part_log import PartLog
+from raybatch.output.reader import write_single_file
+
+
+class RowCounts(Protocol):
+    """A Ledger, or what stands for one where the rows are only copied."""
+
+    parts: PartLog
+    rows: int
+    this_attempt: Counter[str]
+
+    @property
+    def commonest_error(self) -> str | None: ...
+
+    def check_error_rate(self) -> None: ...
+
+
+@dataclass
+class CopiedRows:
+    """The Account of rows that were copied from a finished run."""
+
+    parts: PartLog
+    rows: int
+    this_attempt: Counter[str] = field(default_factory=Counter)
+    commonest_error: str | None = None
+
+    def check_error_rate(self) -> None:
+        """That run has."""
+
+
+def finalize(checkpoint: RowCounts, files: Sequence[InputFile] = ()) -> None:
+    """With every row committed. The output is written even when too many rows failed, since it says why."""
+    parts, folder = checkpoint.parts, checkpoint.parts.folder
+    with folder.errors_as(), unfinished_if_damaged(folder):
+        overwriting.remove_superseded_files(folder, folder.plan())
+        is_unchanged = folder.is_finished() and not checkpoint.this_attempt
+        # Before the last look, so that whoever discards the run after that look finds the seal.
+        seal = None if is_unchanged else folder.stage_success_marker(parts.run_id)
+        parts.verify()
+        if not is_unchanged:
+            parts.widen()
+        is_whole = parts.totals()["rows_done"] == checkpoint.rows
+        if folder.file and is_whole:
+            is_there = is_unchanged or (parts.has_single_file_record and storage.is_file(folder.fs, folder.file))
+            if is_there and not parts.is_single_file_outdated:
+                parts.verify_single_file()
+            else:
+                _write_file(parts)
+        parts.store_hashes()
+        checkpoint.check_error_rate()
+        if not is_whole:
+            cause = checkpoint.commonest_error
+            raise JobFailed(f"No good row has shown the output's columns. The commonest error: {cause}")
+        _refuse_a_changed_input(files)
+        if seal:
+            folder.check_owned_by(parts.run_id)
+            folder.mark_finished(seal)
+
+
+def _write_file(parts: PartLog) -> None:
+    """Again if another driver has mended rows meanwhile, whose file this one may have replaced."""
+    while True:
+        write_single_file(parts)
+        parts.verify()
+        if not parts.is_single_file_outdated:
+            return
+
+
+def _refuse_a_changed_input(files: Sequence[InputFile]) -> None:
+    for file, has_changed in zip(files, in_threads(file.has_changed for file in files), strict=True):
+        if has_changed and file.kind.is_one_image:  # which an engine opens by itself, at some time
+            raise JobFailed(f"The input changed during the run: {file.url}. Start again with --overwrite.")
+        if has_changed:
+            raise JobFailed(
+                f"The input changed during the run: {file.url}. Every row is committed, and is of the input as it was. "
+                "Restore that and rerun to finish, or start again with --overwrite."
+            )
+
+
+@contextmanager
+def unfinished_if_damaged(folder: OutputFolder) -> Iterator[None]:
+    try:
+        yield
+    except Damaged:
+        with suppress(OSError):
+            folder.mark_unfinished()
+        raise

@@ -1,0 +1,174 @@
+"""The stored schema of a run's output, and finished items as the rows of a part."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+
+import pyarrow as pa
+
+from raybatch import migrations
+from raybatch.column_types import to_json
+from raybatch.datatypes import Item, Row
+from raybatch.errors import Refused
+from raybatch.inputs.passthrough import Projection, trim_passthrough
+from raybatch.output.finished_rows import FinishedRows
+from raybatch.output.folder import OutputFolder
+from raybatch.output.formats import json_line, lines_table
+from raybatch.output.part_log import PartLog
+from raybatch.output.records import SchemaRecord
+from raybatch.output.schema_widening import same_schema, with_schema
+from raybatch.pipeline.output_columns import Observations, OutputColumns, merged, noted_in, observations_of
+from raybatch.runner.plan import Plan
+
+
+class OutputSchema:
+    """Each replica has a copy, and lays out its own rows once it has the schema.
+
+    A replica widens its copy of the schema as its rows require. The driver merges these, and stores the result before
+    it commits such rows. Parts that were committed earlier are converted when they are read, and at the run's end.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        self._task, self._inputs, self._texts = plan.resolved.task, plan.source.schema, plan.source.unmarked_texts
+        self.is_jsonl = plan.record.format == "jsonl"
+        self.columns = OutputColumns(plan.resolved, self._inputs, repeats_prefix=migrations.repeats_prefix(plan.record))
+        self._kept, self._keeps_all = list(self.columns.kept), plan.resolved.job.columns is None
+        self.schema: pa.Schema = None
+        self._stored: pa.Schema = None
+        self._may_be_declared_late = bool(self.columns.declared and not plan.record.fingerprint.get("output_schema"))
+        self._schema_name, self.share = "", plan.resolved.share
+        self.carrying = None
+        if not (self.is_jsonl or self.columns.has_postprocess or self._task.needs_the_row_to_finish):
+            self.carrying = Projection(plan.resolved.columns_read(), self.columns.kept)
+
+    @property
+    def is_settled(self) -> bool:
+        return self.schema is not None or self._task.writes_lines
+
+    def settle(
+        self,
+        folder: OutputFolder,
+        items: Sequence[Item] = (),
+        has_parts: bool = False,
+        is_due: bool = False,
+        is_all: bool = False,
+    ) -> bool:
+        """Store the first schema. False while it still waits for a good row to show the columns.
+
+        Rows that are due to be committed do not wait for a late column. A share's last rows wait for nothing.
+        """
+        if not self.is_settled:
+            if not self._schema_name:
+                plan = folder.plan()
+                self._schema_name = plan.schema_name if plan else "schema.json"
+            stored, columns = folder.read(self._schema_name, SchemaRecord), self.columns
+            if stored is None and (columns.is_open or columns.late) and has_parts:  # new columns might not be theirs
+                raise folder.damaged(self._schema_name, "is missing")
+            if stored is None:
+                is_declared = columns.has_postprocess and columns.declared is not None
+                waits = (columns.is_open and not is_declared) or (columns.late and not is_due)
+                given = self.share and self.share.columns
+                if waits and not (given or (self.share and is_all)) and all(item.output is None for item in items):
+                    return False
+                proposed = given or self._first_schema(items, is_final=bool(self.share and is_all))
+                with suppress(FileExistsError):  # then that of the other driver holds
+                    folder.create(self._schema_name, SchemaRecord(arrow=proposed).as_stored())
+                return self.settle(folder)
+            self.schema = self._stored = stored.arrow
+        return True
+
+    def _first_schema(self, items: Sequence[Item], is_final: bool) -> pa.Schema:
+        schema = pa.schema([*self._kept, *self.columns.schema(items, is_final)])
+        return noted_in(schema, self.columns.observe(items)) if self._may_widen else schema
+
+    @property
+    def _may_widen(self) -> bool:
+        return self.columns.may_widen and not (self.is_jsonl or self._task.writes_lines)
+
+    def _own(self, schema: pa.Schema) -> pa.Schema:
+        """Returns the job's columns, without those that it keeps of the input."""
+        return pa.schema(list(schema)[len(self._kept) :])
+
+    def _with_own(self, schema: pa.Schema, own: pa.Schema) -> pa.Schema:
+        return pa.schema([*islice(schema, len(self._kept)), *own])
+
+    def _of_a_part(self, schema: pa.Schema) -> pa.Schema:
+        own, nest = self._own(schema), self.columns.nest
+        return self._with_own(schema, nest.table(own.empty_table()).schema if nest else own)
+
+    def _widened(self, schema: pa.Schema, *more: Observations) -> pa.Schema:
+        """Returns `schema` itself if these observations add nothing to it."""
+        if (known := observations_of(schema)) is None:
+            known = self.columns.implied_by(self._own(schema))
+        if (observations := merged(known, *more)) == known:
+            return schema
+        own = self.columns.widened(self._own(schema), observations)
+        return noted_in(self._with_own(schema, own), observations)
+
+    def unified(self, folder: OutputFolder, deliveries: list[FinishedRows]) -> list[FinishedRows]:
+        """Returns these rows with one schema, which is stored first if they widen it."""
+        if not self._may_widen:
+            return deliveries
+        more = [observations_of(each.rows.schema) or {} for each in deliveries]
+        while self._widened(self._stored, *more) is not self._stored:
+            self._stored = self._store(folder, lambda stored: self._widened(stored, *more))
+        self.schema, schema = self._stored, self._of_a_part(self._stored)
+        return [replace(each, rows=with_schema(each.rows.replace_schema_metadata(), schema)) for each in deliveries]
+
+    def _store(self, folder: OutputFolder, change: Callable[[pa.Schema], pa.Schema]) -> pa.Schema:
+        """Replace the stored schema, which another driver may be changing too, and return the new one."""
+        while True:
+            data, old = folder.read_bytes(self._schema_name), folder.read(self._schema_name, SchemaRecord)
+            if data is None or old is None:
+                raise folder.damaged(self._schema_name, "is missing")
+            new = SchemaRecord(arrow=change(old.arrow))
+            if old.of_the_parts or not same_schema(old.arrow, new.arrow):
+                new.of_the_parts = self._of_a_part(new.arrow)
+            with suppress(FileExistsError):
+                folder.swap(self._schema_name, data, new.as_stored())
+                return new.arrow
+
+    def apply_a_late_declaration(self, parts: PartLog) -> None:
+        """Give a run that began without output_schema the declared types, if all its good rows fit them."""
+        if not (self._may_be_declared_late and self.settle(parts.folder, has_parts=bool(parts.parts))):
+            return
+        declared = self._with_own(self._stored, self.columns.widened(self._own(self._stored), {}))
+        if not same_schema(declared, self._stored):
+            if not self.is_jsonl and (misfit := parts.first_type_mismatch(self._of_a_part(declared))):
+                raise Refused(f"output_schema does not fit the rows that {parts.folder.url} holds: {misfit}.")
+            parts.folder.mark_unfinished()
+            self.schema = self._stored = self._store(parts.folder, lambda _: declared)
+
+    def finished(self, items: Sequence[Item]) -> FinishedRows:
+        """An item whose output does not fit gets an error here."""
+        if self.is_settled:
+            return FinishedRows.of(items, self._rows(items))
+        trim_passthrough(items)
+        return FinishedRows.of(items)
+
+    def _rows(self, items: Sequence[Item]) -> pa.Table:
+        if self._task.writes_lines:
+            return lines_table([to_json(item.output or self._task.failure(item)) for item in items])
+        schema = self.schema
+        if self._may_widen and (observations := self.columns.observe(items)):
+            schema = self.schema = self._widened(schema, observations)
+        own = self._own(schema)
+        if not self.is_jsonl:
+            made = self.columns.table(items, own)
+            # With the stored fields, and with the observations that `unified` needs.
+            stored = self._with_own(schema, self._own(made.schema)).with_metadata(schema.metadata or {})
+            return pa.table(made.columns, schema=stored)
+        results = self.columns.results(items, own, typed=self.columns.declared is not None)
+        if nest := self.columns.nest:
+            results = list(map(nest.row, results))
+        elif self.columns.has_postprocess:
+            return lines_table([json_line(None, {}, row, self._texts) for row in results])
+        return lines_table([self._line(item, row) for item, row in zip(items, results, strict=True)])
+
+    def _line(self, item: Item, results: Row) -> bytes:
+        if not self._keeps_all:
+            return json_line(None, {field.name: item.row.get(field.name) for field in self._kept}, results, self._texts)
+        if not item.row:
+            return json_line(None, dict.fromkeys(self._inputs.names), results, self._texts)
+        return json_line(item.line, item.row, results, self._texts)

@@ -1,0 +1,238 @@
+"""Renders a job's prompts and counts their tokens, without an engine.
+
+A large input is sampled. In a job of steps, the answers of earlier steps are made up.
+"""
+
+import dataclasses
+import importlib.util
+import itertools
+import math
+import re
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from raybatch.column_types import is_json, table
+from raybatch.datatypes import Answer, Item, Request
+from raybatch.engines.tokenization import PromptTokenizer
+from raybatch.errors import RowError, refusing
+from raybatch.inputs import selection
+from raybatch.inputs import source as inputs
+from raybatch.job.fields import Job
+from raybatch.models import ResolvedModel
+from raybatch.pipeline import prompt_advice
+from raybatch.pipeline.ordering import identity
+from raybatch.pipeline.resolved_job import ResolvedJob
+from raybatch.pipeline.row_processing import prepare_row
+from raybatch.steps import tables
+from raybatch.steps.columns import ColumnView
+from raybatch.steps.definition import in_step
+from raybatch.steps.plan import steps_on, whole_job
+from raybatch.steps.step import Step
+from raybatch.tasks.step_context import CONVERSATION, conversation_of
+
+SAMPLE_ROWS = 20_000
+_SAMPLE_SPLITS = 40
+_CHARACTERS_PER_TOKEN = 4  # of English, for when there is no tokenizer
+
+
+@dataclass
+class TokenCount:
+    """The tokens and errors of the rows that were sampled."""
+
+    rows: int = 0
+    prompt_tokens: int = 0
+    longest_prompt: int = 0
+    max_completion_tokens: int = 0
+    merged_tokens: int = 0  # of both kinds, in rows that will get the answer of an identical request
+    too_long: int = 0
+    errors: Counter[str] = field(default_factory=Counter)
+    examples: list[str] = field(default_factory=list)
+
+
+def load_prompts(model: ResolvedModel, context: int, trust_remote_code: bool) -> PromptTokenizer | None:
+    """Load the model's tokenizer. Returns None if transformers is not installed."""
+    if importlib.util.find_spec("transformers") is None:
+        return None
+    from transformers import AutoProcessor, AutoTokenizer
+
+    with refusing(f"Cannot load the tokenizer of {model.source}"):
+        source = model.local_source(weights=False)
+        kind = AutoProcessor if model.reads_images else AutoTokenizer
+        loaded = kind.from_pretrained(source, revision=model.commit, trust_remote_code=trust_remote_code)
+    return (
+        PromptTokenizer(loaded.tokenizer, context, None, loaded)
+        if model.reads_images
+        else PromptTokenizer(loaded, context, None)
+    )
+
+
+def count_tokens(source: inputs.Source, resolved: ResolvedJob, prompts: PromptTokenizer | None) -> TokenCount:
+    """Count the tokens in a sample of the rows. Identical requests within a window count as merged."""
+    pieces = source.splits
+    share = min(1, SAMPLE_ROWS / source.rows)
+    if share < 1:
+        pieces = pieces[:: max(1, min(int(1 / share), len(pieces) // _SAMPLE_SPLITS))]
+        share = min(1, SAMPLE_ROWS / sum(piece.rows for piece in pieces))
+    found = TokenCount()
+    asked = set[tuple[int, int]]()
+    for piece in pieces:
+        for item in itertools.islice(inputs.read(source.files[piece.file], piece), math.ceil(piece.rows * share)):
+            found.rows += 1
+            try:
+                if not (request := prepare_row(resolved.task, resolved.preprocess, item).request):
+                    raise RowError(item.error)
+                before = found.prompt_tokens + found.max_completion_tokens
+                _count_request(found, request, prompts)
+                if resolved.asks_once and (same := identity(request)):
+                    if (key := (item.position // resolved.job.order_window, hash(same))) in asked:
+                        found.merged_tokens += found.prompt_tokens + found.max_completion_tokens - before
+                    asked.add(key)
+            except RowError as error:
+                found.errors[str(error)] += 1
+    return found
+
+
+def prefix_advice(source: inputs.Source, resolved: ResolvedJob) -> str | None:
+    """Return advice on sharing the prompts' prefixes, if there is any. As in a run, it is from the first window."""
+    if not prompt_advice.is_possible(resolved.task):
+        return None
+    prepared = (prepare_row(resolved.task, resolved.preprocess, item) for item in inputs.rows_of(source))
+    return prompt_advice.on_the_order(resolved.task, prompt_advice.first_window(prepared, resolved.job.order_window))
+
+
+def _count_request(found: TokenCount, request: Request, prompts: PromptTokenizer | None) -> None:
+    """Add one request to the count."""
+    limit = request.sampling.get("max_tokens", 0)
+    if request.inputs:
+        values = ([each] if isinstance(each, str) else [each.get("query"), each.get("text")] for each in request.inputs)
+        texts = itertools.chain.from_iterable(values)
+        request = Request(prompt="\n".join(each for each in texts if isinstance(each, str)), sampling=request.sampling)
+    if prompts:
+        if "max_tokens" in request.sampling:
+            request, _ = prompts.apply_prompt_settings(request)
+        text, marked_up = prompts.render(request)
+        length = len(prompts.tokenize(request, text, marked_up))
+        limit = max(0, min(limit, prompts.context - length))
+    else:
+        text = request.prompt or "\n".join(f"{each['role']}: {each.get('content')}" for each in request.messages or ())
+        length = -(-len(text) // _CHARACTERS_PER_TOKEN)
+    if len(found.examples) < 3:
+        found.examples.append(text if len(text) <= 1000 else f"{text[:600]} [...] {text[-300:]}")
+    found.longest_prompt = max(found.longest_prompt, length)
+    if prompts and request.sampling.get("truncate"):
+        found.prompt_tokens += min(length, prompts.context)
+    elif prompts and length >= prompts.context + ("max_tokens" not in request.sampling):  # an answer needs room
+        found.too_long += 1
+    else:
+        found.prompt_tokens += length
+        found.max_completion_tokens += limit * request.sampling.get("n", 1)
+
+
+MADE_UP_LIST_LENGTH = 3  # of a list that a step is yet to write
+_WORDS_IN_A_FIELD = 12
+_SAMPLE_BYTES = 64 << 20
+
+
+@dataclass
+class StepDryRun:
+    """The rows that one step would be asked in a dry run."""
+
+    step: Step
+    input_rows: int
+    source: inputs.Source | None  # of the sample's rows that it asks
+    times: float  # for how many rows each of those stands
+    is_made_up: bool  # whether its requests depend on earlier answers
+
+
+def dry_run_steps(job: Job, answer_tokens: dict[str, int]) -> Iterator[StepDryRun]:
+    """Yield a dry run of each step, on a sample of the input and with made-up answers for the earlier steps.
+
+    Each source lasts until the next is asked for. A step that is not in `answer_tokens` is taken to write as much as it
+    may.
+    """
+    whole, files = whole_job(job)
+    source = whole.scan(files)
+    steps = steps_on(whole, source, [])
+    sample = selection.select(source, None, SAMPLE_ROWS)
+    view = ColumnView(source.schema.names, [_with_known_conditions(step) for step in steps])
+    rows = tables.of_the_input(sample, keeps_lines=False)
+    times = source.rows / sample.rows
+    for step in (dataclasses.replace(each, view=view) for each in steps):
+        with in_step(step.name), tempfile.TemporaryDirectory(prefix="raybatch-") as folder:
+            kept, share = _head(step.select_rows(rows))
+            asked = step.input_of(kept)
+            found = None
+            times = times / share
+            if len(asked):
+                pq.write_table(asked, path := f"{folder}/rows.parquet")
+                found = inputs.scan(inputs.files_of(path), ())
+            own = steps[step.index].job
+            reads = " ".join(filter(None, (own.prompt, own.query, own.for_each, own.follows, own.when, own.where)))
+            is_made_up = _names_results(step, reads) or (bool(step.index) and bool(step.resolved.preprocess))
+            yield StepDryRun(step, source.rows, found, times, is_made_up)
+            results = found and _made_up_results(step, found, answer_tokens.get(step.name))
+        rows = iter([step.with_results(kept, results) if results else step.without_results(kept)])
+
+
+def _names_results(step: Step, text: str) -> bool:
+    """Return whether a text mentions a column that the earlier steps add."""
+    names = step.view.added(step.index, has_item=step.index > 0)
+    return not {name.casefold() for name in names}.isdisjoint(re.findall(r"\w+", text.casefold()))
+
+
+def _with_known_conditions(step: Step) -> Job:
+    """Return a step's job without the conditions that depend on an answer. Those are taken to hold."""
+    unknown = (name for name in ("where", "when") if _names_results(step, getattr(step.job, name) or ""))
+    return step.job.model_copy(update=dict.fromkeys(unknown))
+
+
+def _head(everything: tables.Tables) -> tuple[pa.Table, float]:
+    """Return the first rows of some tables, and their share of all the rows."""
+    kept = next(everything)
+    total = 0
+    for rows in everything:
+        if len(kept) < SAMPLE_ROWS and kept.nbytes < _SAMPLE_BYTES:
+            kept = pa.concat_tables([kept, rows])
+        else:
+            total += len(rows)
+    head = kept[:SAMPLE_ROWS].combine_chunks()
+    return head, len(head) / (total + len(kept)) if len(head) else 1
+
+
+def _made_up_results(step: Step, source: inputs.Source, answer_tokens: int | None) -> pa.Table:
+    """Return a placeholder result of the step's type for each row."""
+    task = step.resolved.task
+    kind = step.expected_type(source.schema)
+    length = min(answer_tokens or task.sampling.get("max_tokens", 1), 32_000)
+    text = step.job.choices[0] if step.job.choices else _words(length)
+    row = {each.name: _made_up(each) for each in kind} | {"response": text, "error": None}
+    one = table([row], pa.schema(sorted(kind, key=lambda each: each.name == "error")), {})
+    results = pa.concat_tables([one] * source.rows).combine_chunks().select(kind.names)
+
+    def conversation(item: Item) -> str | None:
+        request = prepare_row(task, step.resolved.preprocess, item).request
+        return conversation_of(request, Answer(text, "stop")) if request else None
+
+    if not (task.step_context and task.step_context.is_followed):
+        return results
+    return results.add_column(0, CONVERSATION, pa.array(map(conversation, inputs.rows_of(source)), pa.string()))
+
+
+def _words(count: int) -> str:
+    return " ".join(["answer"] * count)
+
+
+def _made_up(field: pa.Field) -> object:
+    kind = field.type
+    if pa.types.is_struct(kind):
+        return {each.name: _made_up(each) for each in kind}
+    if pa.types.is_list(kind):
+        return [_made_up(kind.value_field)] * MADE_UP_LIST_LENGTH
+    if pa.types.is_string(kind):
+        return None if is_json(field) else _words(_WORDS_IN_A_FIELD)
+    return True if pa.types.is_boolean(kind) else 1
