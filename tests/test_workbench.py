@@ -189,10 +189,10 @@ for call in (lambda: raybatch.status("s3://data/nothing"), lambda: asyncio.run(a
 def test_the_images_model_streamer_reads_from_a_connection_with_a_private_ca(s3_server, tmp_path):
     copy_model(BASE_MODEL, s3_server.fs, "s3://data/streamed")
     code = """
-from raybatch.engines.vllm import startup as start
-from raybatch.models import ResolvedModel as Model
+from raybatch.engines.vllm import startup
+from raybatch.models import ResolvedModel
 from runai_model_streamer import SafetensorsStreamer, list_safetensors
-[file] = list_safetensors(startup.source_of(Model("s3://data/streamed"), {"load_format": "runai_streamer"}))
+[file] = list_safetensors(startup.source_of(ResolvedModel("s3://data/streamed"), {"load_format": "runai_streamer"}))
 with SafetensorsStreamer() as streamer:
     streamer.stream_file(file)
     print(sum(tensor.numel() for _, tensor in streamer.get_tensors()))
