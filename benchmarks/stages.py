@@ -17,7 +17,7 @@ from raybatch.output.folder import OutputFolder
 from raybatch.output.part_log import PartLog
 from raybatch.pipeline.batch import RowStream, decode_batch
 from raybatch.pipeline.ordering import MAX_BATCH_ROWS, BatchBuilder
-from raybatch.pipeline.replica import Replica
+from raybatch.pipeline.replica import Feeder, Replica
 from raybatch.pipeline.row_processing import finish_row, prepare_row
 from raybatch.runner.checkpoint import Checkpoint
 from raybatch.runner.output_schema import OutputSchema
@@ -35,7 +35,7 @@ def main(folder: Path, rows: int = 200_000) -> None:
         return result
 
     async def answer(packets: list) -> None:
-        replica = Replica(partial(StandIn, 256))
+        replica = Feeder(Replica(partial(StandIn, 256)))
         for packet in packets:
             await replica.answer(packet)
 

@@ -5,7 +5,7 @@ import os
 import signal
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 
 import pytest
@@ -20,8 +20,11 @@ from raybatch.engines import vllm
 from raybatch.engines.choose import check_room, choose
 from raybatch.engines.contract import EngineSpec
 from raybatch.job.resources import GpuDemand
+from raybatch.pipeline.batch import pack
 from raybatch.pipeline.replica import GpuLocation
+from raybatch.runner.batch_stream import header_of
 from raybatch.runner.pool import ReplicaPool
+from raybatch.runner.reading import with_header
 from raybatch.runtime import cluster
 from tests.support.helpers import (
     BASE_MODEL,
@@ -201,12 +204,23 @@ class TestFixedSize:
         assert sorted(set(lines := journal.read_text().splitlines()) - {"start"}) == sorted(held)
         assert len(lines) - starts() == len(rows) == 200
 
-    def test_a_bad_gpu_on_each_node_leaves_their_other_gpus_in_use(self, nodes, monkeypatch):
+    def test_a_bad_gpu_leaves_its_nodes_other_gpus_in_use_and_the_next_job_keeps_off_it(self, nodes, monkeypatch):
         monkeypatch.setattr("raybatch.runner.pool.choose", lambda _: EngineSpec("stand-in", StandIn, GpuDemand(1, 1)))
-        pool = ReplicaPool()
-        pool.engine_for(settings=None)
-        bad = [GpuLocation(each.node_id, (gpu,)) for gpu in "012" for each in nodes.worker_nodes]
-        assert pool.has_room_without(bad[:2]) and pool.has_room_without(bad[:5]) and not pool.has_room_without(bad)
+        with closing(ReplicaPool()) as pool:
+            pool.engine_for(settings=None)
+            [actor] = pool.actors(1)
+            for node in nodes.worker_nodes:
+                actor = pool.replace(actor, GpuLocation(node.node_id, ("0",)))
+            wait_for(lambda: ray.available_resources().get("GPU") == 6 - 3)
+            assert pool.has_room() and pool.actors(1) == [actor]
+        wait_for(lambda: ray.available_resources().get("GPU") == 6)
+
+    def test_a_batch_on_another_node_is_not_copied_to_the_driver(self, nodes):
+        block = ray.remote(lambda: with_header(pack(b"x" * (1 << 20)), -3, [4, 5])).remote()
+        ray.wait([block], fetch_local=False)
+        rank, positions = header_of(block)
+        holders = ray.experimental.get_object_locations([block])[block]["node_ids"]
+        assert (rank, positions.tolist()) == (-3, [4, 5]) and ray.get_runtime_context().get_node_id() not in holders
 
     @pytest.mark.release
     def test_a_processor_grows_while_batches_wait(self, nodes, tmp_path, monkeypatch):

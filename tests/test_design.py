@@ -30,7 +30,7 @@ LAYERS = [
     "request",
     "output",
     "inputs",
-    "column_types errors exact_times excerpts models records registry runtime storage upstream",
+    "column_types errors exact_times excerpts models datatypes registry runtime storage upstream",
 ]
 DEPTHS = {name: depth for depth, names in enumerate(LAYERS) for name in names.split()}
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

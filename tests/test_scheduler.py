@@ -74,7 +74,7 @@ class Cluster:
             self.stack.enter_context(mock.patch(name, stand_in))
         self.actors = [LocalActor(self.loop, partial(self._counting, each)) for each in engines]
         self.pool = mock.Mock(is_shared=is_shared, **{"actors.return_value": self.actors})
-        self.pool.add_replacement.return_value = None
+        self.pool.replace.return_value, self.pool.give_up = None, JobFailed
         self.admitted, self._have_all_started = [], False
         self.checkpoint = mock.Mock(rows=rows, rows_done=0, done=Bitmap(rows), add=self._admit)
         self.waiting = [
@@ -219,6 +219,45 @@ def test_the_only_replica_gets_its_unfinished_rows_again_but_is_not_restarted_fo
         assert lives == 7 and set(cluster.asked.values()) == {6}
 
 
+def test_a_row_that_kills_each_replica_ends_the_job_although_other_rows_get_done(monkeypatch):
+    monkeypatch.setattr("raybatch.runner.scheduler.MAX_WORKER_LOSSES", 1000)
+    with closing(Cluster(3, [partial(Gated, asyncio.Event())])) as cluster:
+        with pytest.raises(JobFailed, match="kept dying on the same rows"):
+            for lives in range(1, 100):
+                cluster.run_until(lambda lives=lives: cluster.asked[0] == lives)
+                cluster.actors[0].die()
+        assert lives == 22
+
+
+def test_the_rows_of_a_silent_replica_go_to_one_that_is_free():
+    with closing(Cluster(20, [partial(Gated, asyncio.Event(), capacity=10), StandIn])) as cluster:
+        cluster.run_until(lambda: len(cluster.done) == 10)
+        silent = cluster.scheduler.ready_replicas[0]
+        silent.pending_call, silent._heard_at = cluster.loop.create_future(), -math.inf
+        cluster.actors[0]._actor.join = lambda *_: asyncio.sleep(math.inf)
+        cluster.run_until()
+        assert cluster.done == list(range(20))
+
+
+def test_a_job_ends_with_the_engines_failure_if_its_replacement_gets_no_gpu(monkeypatch):
+    monkeypatch.setattr("raybatch.runner.scheduler.PLACEMENT_SECONDS", 0)
+    with closing(Cluster(10, [partial(StandIn, fail_at=2)])) as cluster:
+        cluster.pool.replace.return_value = mock.Mock(**{"join.remote.return_value": cluster.loop.create_future()})
+        with pytest.raises(JobFailed, match="after 3 tries: RuntimeError: CUDA error"):
+            cluster.run_until()
+
+
+def test_a_second_job_on_a_replica_does_not_wait_behind_the_first_ones_queue(tmp_path):
+    held = {str(row): str(tmp_path / "never") for row in range(1, 50)}
+    with closing(Cluster(50, [partial(StandIn, capacity=2, held=held)])) as cluster:
+        first, cluster.waiting[0] = cluster.waiting[0].where(np.arange(10) == 0), cluster._batch(range(1, 10))
+        cluster.run_until(lambda: len(cluster.asked) == 2)
+        cluster.scheduler = Scheduler(cluster, cluster.pool, cluster.config, cluster.checkpoint, lambda report: None)
+        cluster.waiting = [first]
+        cluster.run_until()
+        assert cluster.done == [0]
+
+
 def test_near_the_end_a_slow_replica_begins_nothing_that_would_be_last():
     def stragglers(rows_left, is_making_progress=True):
         fast = mock.Mock(throughput=10, latency=0.4, is_making_progress=is_making_progress)
@@ -234,7 +273,7 @@ def test_near_the_end_a_slow_replica_begins_nothing_that_would_be_last():
 def test_a_failed_engines_answers_are_kept_and_its_other_rows_go_to_the_rest():
     gate = asyncio.Event()
     with closing(Cluster(100, [partial(StandIn, 1, fail_at=2), partial(Gated, gate, capacity=1)])) as cluster:
-        cluster.run_until(lambda: cluster.pool.add_replacement.called)
+        cluster.run_until(lambda: cluster.pool.replace.called)
         assert len(cluster.done) == 3 * 2
         gate.set()
         cluster.run_until()
@@ -302,7 +341,7 @@ def test_a_shared_replica_closes_an_engine_that_has_failed_and_refuses_an_adapte
         actor, request = cluster.actors[0]._actor, Request([{"content": "0"}], adapter="name")
 
         async def ask(identity):
-            await actor.join(identity, cluster.config)
+            await actor.join(identity, cluster.config, None)
             assert (await actor.report(identity)) is not None
             job = actor._jobs[identity]
             await job._replica.engine()

@@ -32,6 +32,7 @@ class Cache:
         self.store = CacheStore(settings.job.cache, self.namespace) if settings.job.cache else None
         self._search: IndexJoin | None = None
         self._unwritten: list[pa.Table] = []
+        self._unwritten_bytes = 0
 
     def look_up(
         self,
@@ -60,11 +61,13 @@ class Cache:
     def add(self, entries: list[pa.Table]) -> None:
         """Buffer new answers, and write them once they fill a file."""
         self._unwritten += entries
-        if entries and sum(each.nbytes for each in self._unwritten) >= FILE_BYTES:
+        self._unwritten_bytes += sum(each.nbytes for each in entries)
+        if self._unwritten_bytes >= FILE_BYTES:
             self.flush()
 
     def flush(self) -> None:
         entries, self._unwritten = self._unwritten, []
+        self._unwritten_bytes = 0
         if entries and self.store:
             self.store.keep(pa.concat_tables(entries))
 

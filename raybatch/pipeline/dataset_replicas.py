@@ -27,7 +27,7 @@ from raybatch.errors import JobFailed, Refused, describe
 from raybatch.pipeline.batch import decode_batch, pack, with_duplicates
 from raybatch.pipeline.dataset_cache import HAS_MISSES, CacheWriter, DatasetCache
 from raybatch.pipeline.failure_limits import Canary
-from raybatch.pipeline.replica import GpuLocation, Replica, copy_to_duplicates
+from raybatch.pipeline.replica import Feeder, GpuLocation, Replica, copy_to_duplicates
 from raybatch.runtime import cluster
 from raybatch.runtime.console import notice
 from raybatch.runtime.credentials import Credentials
@@ -110,6 +110,7 @@ class _DatasetReplica:
     def __init__(self, stage: ReplicaStage) -> None:
         cluster.set_up_worker(stage.credentials)
         self._replica = Replica(stage.engine.start)
+        self._feeder = Feeder(self._replica)
         self._cache_writer = CacheWriter(stage.cache) if stage.cache else None
         self._reply_models: set[str] = set()
         self._hook = stage.canary
@@ -123,7 +124,7 @@ class _DatasetReplica:
             self._replica.start()  # whose failure the first call raises, since Ray would bury it in the actor's death
             if standby and self._replica.may_be_on_a_bad_gpu:
                 here = GpuLocation.here()
-                notice.warning("The replica on %s is out, and any others go on. %s", here, self._replica.fatal)
+                notice.warning("%s\nGoing on without %s.", self._replica.fatal, here)
                 standby.wait_for_the_others()
 
     async def load(self) -> str | None:
@@ -161,7 +162,7 @@ class _DatasetReplica:
         if self._canary:
             await self._canary.answer(asked, partial(self._answer_with_canary, finished))
         else:
-            await self._replica.answer(asked)
+            await self._feeder.answer(asked)
         if self._cache_writer:
             self._reply_models.update(item.result.model for item in asked if item.result and item.result.model)
 
@@ -175,7 +176,7 @@ class _DatasetReplica:
         assert canary and hook
 
         async def try_one(item: Item) -> None:
-            await self._replica.answer([item])
+            await self._feeder.answer([item])
             async with self._hook_lock:
                 if item.result and not canary.has_passed:
                     finished[item.position] = await asyncio.to_thread(hook.finish, item)
@@ -183,7 +184,7 @@ class _DatasetReplica:
                     if canary.has_passed:
                         hook.share_outcome(True)
 
-        await (self._replica.answer(items) if canary.has_passed else asyncio.gather(*map(try_one, items)))
+        await (self._feeder.answer(items) if canary.has_passed else asyncio.gather(*map(try_one, items)))
 
 
 class _OnDemandReplicas:
@@ -199,6 +200,7 @@ class _OnDemandReplicas:
         self._actors: list[ActorHandle] = []  # also any that has failed, which keeps others off its GPU
         self._batches: dict[ActorHandle, int] = {}  # in flight, for each replica that has loaded its model
         self._failure = ""
+        self._has_changed = asyncio.Event()
 
     async def __call__(self, batch: pa.Table) -> pa.Table:
         if not batch[HAS_MISSES][0].as_py():
@@ -209,19 +211,21 @@ class _OnDemandReplicas:
             return await actor.answer.remote(batch)
         finally:
             self._batches[actor] -= 1
+            self._has_changed.set()
 
     async def _least_loaded(self) -> ActorHandle:
+        """Wait until a replica is below its limit of batches, and return it."""
         stage = self._stage
         while len(self._actors) < stage.replicas:
             self._add_replica()
-        while not self._batches:
-            if not self._loading:
+        while not (available := [actor for actor, count in self._batches.items() if count < stage.max_batches]):
+            if not (self._loading or self._batches):
                 raise JobFailed(self._failure)
-            await asyncio.wait(self._loading, return_when=asyncio.FIRST_COMPLETED)
-        actor = min(self._batches, key=self._batches.__getitem__)
-        if self._batches[actor] >= stage.max_batches and not self._loading and len(self._actors) < stage.max_replicas:
-            self._add_replica()
-        return actor
+            if not self._loading and len(self._actors) < stage.max_replicas:
+                self._add_replica()
+            self._has_changed.clear()
+            await self._has_changed.wait()
+        return min(available, key=self._batches.__getitem__)
 
     def _add_replica(self) -> None:
         limits = {"max_restarts": -1, "max_task_retries": cluster.MAX_WORKER_LOSSES}
@@ -229,6 +233,7 @@ class _OnDemandReplicas:
         self._actors.append(actor)
         self._loading.add(loading := asyncio.create_task(self._load(actor)))
         loading.add_done_callback(self._loading.remove)
+        loading.add_done_callback(lambda _: self._has_changed.set())
 
     async def _load(self, actor: ActorHandle) -> None:
         try:

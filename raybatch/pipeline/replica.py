@@ -3,9 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import chain
 from typing import Self
 
@@ -42,7 +41,7 @@ class GpuLocation:
 
 
 class Replica:
-    """Starts an engine, restarts it when it breaks, and feeds it single requests, so a slow row holds up no other."""
+    """Starts an engine, and restarts it when it breaks."""
 
     def __init__(self, start_engine: Callable[[], Engine]) -> None:
         self._start_engine = start_engine
@@ -53,7 +52,6 @@ class Replica:
         self._started_at = 0.0
         self._answered_at = 0.0
         self._restarting = asyncio.Lock()
-        self._feeding = asyncio.Lock()
 
     def start(self) -> None:
         """Start the engine in this thread, or set `fatal`."""
@@ -77,57 +75,6 @@ class Replica:
     async def close(self) -> None:
         if self._engine:
             await self._engine.close()
-
-    @cached_property
-    def _slots(self) -> asyncio.Semaphore:
-        return asyncio.Semaphore(self._engine.capacity if self._engine else 1)
-
-    async def answer(
-        self,
-        items: Iterable[Item],
-        on_answered: Callable[[Item], None] = lambda item: None,
-        ask: Callable[[Request], Awaitable[Result]] | None = None,
-    ) -> None:
-        """Give each item its result or its error. An item is drawn only when the engine has a slot for it.
-
-        `ask` may wrap the method of that name.
-        """
-        await self.engine()
-        waiting = iter(items)
-        ask = ask or self.ask
-
-        async def work(first: Item) -> None:
-            for item in chain([first], waiting):
-                if item.request:
-                    try:
-                        item.result = await ask(item.request)
-                    except RowError as error:
-                        item.error = scrub(describe(error, 2000))
-                        item.prompt_tokens, item.completion_tokens, item.cached_tokens = error.wasted or (0, 0, 0)
-                if item.duplicates:
-                    copy_to_duplicates(item, on_answered)
-                on_answered(item)  # last, so that a row which is done has all of its duplicates done
-
-        try:
-            # One batch after the other, so that rows with one prefix reach the engine together.
-            with storage.job_retries():  # for images
-                async with asyncio.TaskGroup() as group, self._feeding:
-                    while item := await self._next_with_a_slot(waiting):
-                        group.create_task(work(item)).add_done_callback(lambda _: self._slots.release())
-                        await asyncio.sleep(0)  # so that the next worker starts only if this one has to wait
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
-
-    async def _next_with_a_slot(self, waiting: Iterable[Item]) -> Item | None:
-        """Wait for a free slot, and return the next item, which then holds it."""
-        await self._slots.acquire()
-        item = None
-        try:
-            item = next(iter(waiting), None)
-            return item
-        finally:
-            if item is None:
-                self._slots.release()
 
     async def ask(self, request: Request, on_text: OnText | None = None) -> Result:
         """Return one request's result. Raises RowError, or JobFailed once the engine has failed too often."""
@@ -169,6 +116,62 @@ class Replica:
         elif self._failures >= MAX_ENGINE_FAILURES:
             self.fatal = JobFailed(f"The engine {what}, after {self._failures} tries: {scrub(describe(error))}")
         self.may_be_on_a_bad_gpu = bool(self.fatal)
+
+
+class Feeder:
+    """Keeps a replica's engine full with one job's requests. They go one by one, so a slow row holds up no other.
+
+    Each job has its own, so that none waits behind another's queue. `ask` may wrap the replica's method of that name.
+    """
+
+    def __init__(
+        self,
+        replica: Replica,
+        on_answered: Callable[[Item], None] = lambda item: None,
+        ask: Callable[[Request], Awaitable[Result]] | None = None,
+    ) -> None:
+        self._replica = replica
+        self._on_answered = on_answered
+        self._ask = ask or replica.ask
+        self._feeding = asyncio.Lock()
+        self._slots: asyncio.Semaphore | None = None
+
+    async def answer(self, items: Iterable[Item]) -> None:
+        """Give each item its result or its error. An item is drawn only when the engine has a slot for it."""
+        engine = await self._replica.engine()
+        slots = self._slots = self._slots or asyncio.Semaphore(engine.capacity if engine else 1)
+        waiting = iter(items)
+        try:
+            # One batch after the other, so that rows with one prefix reach the engine together.
+            with storage.job_retries():  # for images
+                async with asyncio.TaskGroup() as group, self._feeding:
+                    while item := await _next_with_a_slot(waiting, slots):
+                        worker = group.create_task(self._answer_in_turn(chain([item], waiting)))
+                        worker.add_done_callback(lambda _: slots.release())
+                        await asyncio.sleep(0)  # so that the next worker starts only if this one has to wait
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+
+    async def _answer_in_turn(self, items: Iterable[Item]) -> None:
+        ask, on_answered = self._ask, self._on_answered
+        for item in items:
+            if item.request:
+                try:
+                    item.result = await ask(item.request)
+                except RowError as error:
+                    item.error = scrub(describe(error, 2000))
+                    item.prompt_tokens, item.completion_tokens, item.cached_tokens = error.wasted or (0, 0, 0)
+            if item.duplicates:
+                copy_to_duplicates(item, on_answered)
+            on_answered(item)  # last, so that a row which is done has all of its duplicates done
+
+
+async def _next_with_a_slot(waiting: Iterator[Item], slots: asyncio.Semaphore) -> Item | None:
+    """Wait for a free slot, and return the next item, which then holds it."""
+    await slots.acquire()
+    if (item := next(waiting, None)) is None:
+        slots.release()
+    return item
 
 
 def copy_to_duplicates(item: Item, on_answered: Callable[[Item], None] = lambda item: None) -> None:

@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 import ray
 import ray.data
+import ray.experimental
 from numpy.typing import NDArray
 from ray.data import Dataset, ExecutionResources
 
@@ -46,6 +47,7 @@ class Batch:
     rank: int  # the lowest goes first, since it is by its first rows that a bad run is stopped
     block: ray.ObjectRef = field(compare=False)
     positions: Positions = field(compare=False)  # without the rows that are merged into these
+    losses: int = field(default=0, compare=False)  # of replicas, while they had it
 
     def where(self, mask: NDArray[np.bool_]) -> Self:
         return replace(self, positions=self.positions[mask])
@@ -107,11 +109,11 @@ class BatchStream:
             yield from bundle.block_refs
 
     def _put(self, block: ray.ObjectRef) -> None:
-        """Queue a block, once there is room. The driver reads only its small columns."""
-        table: pa.Table = ray.get(block)
-        if not len(table):  # as Ray Data gives for a task that yields nothing
+        """Queue a block, once there is room."""
+        if not (header := header_of(block)):
             return
-        batch = Batch(table[RANK][0].as_py(), block, np.array(table[POSITIONS][0].values))
+        rank, positions = header
+        batch = Batch(rank, block, positions)
         while not self._is_stopped:
             with suppress(queue.Full):
                 self._ready.put(batch, timeout=_ENDING_SECONDS)
@@ -146,6 +148,25 @@ class BatchStream:
             self.next_ready()
             upstream.stop_execution(self._thread)
             self._thread.join(_POLL_SECONDS)
+
+
+def header_of(block: ray.ObjectRef) -> tuple[int, Positions] | None:
+    """Return a batch's rank and positions. A block on another node is read there, and not copied to the driver."""
+    nodes = ray.experimental.get_local_object_locations([block])[block]["node_ids"]
+    if nodes and ray.get_runtime_context().get_node_id() not in nodes:
+        header: tuple[int, Positions] | None = ray.get(_read_header_remotely.remote(block))
+        return header
+    return _read_header(ray.get(block))
+
+
+def _read_header(table: pa.Table) -> tuple[int, Positions] | None:
+    if not len(table):  # as Ray Data gives for a task that yields nothing
+        return None
+    return table[RANK][0].as_py(), np.array(table[POSITIONS][0].values)
+
+
+# Ray runs a task on the node that has its argument.
+_read_header_remotely = ray.remote(num_cpus=0, max_retries=cluster.MAX_WORKER_LOSSES)(_read_header)
 
 
 def _failure_of(error: BaseException) -> JobFailed:

@@ -2,8 +2,10 @@
 
 import logging
 import time
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 from raybatch.cache.lookup import Cache, Lookup
 from raybatch.datatypes import Fields, Usage
@@ -103,32 +105,46 @@ class RunDriver:
                 lookup.drop_hits_of(gone)
         if not lookup.hits and lookup.misses(checkpoint.done):
             return  # any rows that have failed already can go along with the others
-        tasks = self._read_tasks(checkpoint.done | ~lookup.needs_no_engine, local_tasks())
-        retries_failed = self.plan.resolved.job.retry_failed
-        reader = CachedRowReader(self._pipeline(BatchBuilder()), lookup.results, self._finisher, retries_failed)
         # Workers can make tables of their rows only once the first rows have shown the output's columns.
-        groups = [tasks] if checkpoint.output_schema.is_settled else [tasks[:1], tasks[1:]]
-        for group in filter(None, groups):
-            finisher = CachedRowFinisher(group, reader, checkpoint, self._inspect)
-            self._follow(finisher, finisher.batches)
+        if not checkpoint.output_schema.is_settled:
+            self._outlasting_lost_readers(partial(self._finish_cached_rows, lookup, max_tasks=1))
+        self._outlasting_lost_readers(partial(self._finish_cached_rows, lookup))
         self._bar.restart_speed_at(checkpoint.rows_done)
 
+    def _finish_cached_rows(self, lookup: Lookup, max_tasks: int | None = None) -> None:
+        if tasks := self._read_tasks(self.checkpoint.done | ~lookup.needs_no_engine, local_tasks())[:max_tasks]:
+            retries_failed = self.plan.resolved.job.retry_failed
+            reader = CachedRowReader(self._pipeline(BatchBuilder()), lookup.results, self._finisher, retries_failed)
+            finisher = CachedRowFinisher(tasks, reader, self.checkpoint, self._inspect)
+            self._follow(finisher, finisher.batches)
+
     def _until_done(self, left_out: Bitmap) -> None:
-        """Send every row that is neither done nor left out to the engine, and read again any that Ray loses."""
+        """Send every row that is neither done nor left out to the engine, and read again any batch that Ray loses."""
         checkpoint = self.checkpoint
-        losses = 0
-        while (skipped := checkpoint.done | left_out).missing:
-            rows_before = checkpoint.rows_done
-            begun_at = time.monotonic()
-            try:
+
+        def ask_for_missing_rows() -> None:
+            if (skipped := checkpoint.done | left_out).missing:
                 self._follow(*self._start_scheduler(skipped))
-            except ReadersLost as error:
-                losses = 1 if time.monotonic() - begun_at > _HEALTHY_SECONDS else losses + 1
-                if checkpoint.rows_done == rows_before or losses >= _MAX_READER_LOSSES:
-                    raise
-                log.warning("%s Reading the missing rows again.", error)
+
+        while (checkpoint.done | left_out).missing:
+            rows_before = checkpoint.rows_done
+            self._outlasting_lost_readers(ask_for_missing_rows)
             if checkpoint.rows_done == rows_before:
                 raise JobFailed("Ray finished without giving back the remaining rows.")
+
+    def _outlasting_lost_readers(self, run_pass: Callable[[], None]) -> None:
+        """Run a pass, and again if Ray gave up on its readers after some rows were done."""
+        losses = 0
+        while True:
+            rows_before = self.checkpoint.rows_done
+            begun_at = time.monotonic()
+            try:
+                return run_pass()
+            except ReadersLost as error:
+                losses = 1 if time.monotonic() - begun_at > _HEALTHY_SECONDS else losses + 1
+                if self.checkpoint.rows_done == rows_before or losses >= _MAX_READER_LOSSES:
+                    raise
+                log.warning("%s Reading the missing rows again.", error)
 
     def _start_scheduler(self, skipped: Bitmap) -> tuple[Scheduler, BatchStream]:
         resolved, source, checkpoint = self.plan.resolved, self.plan.source, self.checkpoint

@@ -2,7 +2,6 @@
 
 import dataclasses
 import threading
-from collections.abc import Sequence
 from contextlib import ExitStack
 
 import ray
@@ -27,7 +26,10 @@ from raybatch.runtime.credentials import Credentials
 # The fields that all jobs on a shared pool must have in common.
 FIXED = (*ModelFields.model_fields, *PoolFields.model_fields, "endpoint", *RATE_FIELDS, "predictor")
 FIXED_FOR_A_PREDICTOR = ("image_column", "row_timeout")
-_MAX_REPLACEMENTS = 2  # with more failures than these, the cause is the model or the job, and not a machine
+PLACEMENT_SECONDS = 60  # for which another replica may wait for a GPU, once the only running engine has failed
+_MAX_REPLACEMENTS = (
+    2  # for each job. With more failures than these, the cause is the model or the job, and not a machine
+)
 
 
 class ReplicaPool:
@@ -38,7 +40,9 @@ class ReplicaPool:
     def __init__(self) -> None:
         self._engine: EngineSpec | None = None
         self._actors: dict[ActorHandle, PlacementGroup | None] = {}
-        self._replacements = 0
+        self._failed: dict[ActorHandle, GpuLocation] = {}
+        self._replacements: dict[ActorHandle, ActorHandle] = {}  # by the failed actor
+        self._lock = threading.RLock()  # a session's jobs may come from several threads
 
     def engine_for(self, settings: EngineSettings) -> EngineSpec:
         """Choose a job's engine, and check that the cluster can hold its replicas."""
@@ -47,10 +51,14 @@ class ReplicaPool:
         return self._engine
 
     def actors(self, count: int) -> list[ActorHandle]:
-        """Return the actors, after adding any that are missing. One that waits for a GPU holds up nothing."""
-        while len(self._actors) < count:
-            self._add_actor({})
-        return list(self._actors)
+        """Return a job's actors, after adding any that are missing. One that waits for a GPU holds up nothing."""
+        with self._lock:
+            self._replacements.clear()
+            if len(self._actors) - len(self._failed) < count:
+                self._release_failed()  # whose GPUs are needed, and so get another try
+            while len(self._actors) < count:
+                self._add_actor({})
+            return [actor for actor in self._actors if actor not in self._failed]
 
     def _add_actor(self, extra_options: Fields) -> ActorHandle:
         assert self._engine
@@ -64,25 +72,44 @@ class ReplicaPool:
         self._actors[actor] = group
         return actor
 
-    def add_replacement(self, bad_gpus: Sequence[GpuLocation]) -> ActorHandle | None:
-        """Add an actor in place of one whose engine has failed, or return None if that is unlikely to help."""
-        assert self._engine
-        if self._replacements >= _MAX_REPLACEMENTS or not self.has_room_without(bad_gpus):
-            return None
-        options: Fields = {}
-        if not self._engine.demand.gpus_each:  # so the failed actor holds nothing that would keep this one away
-            bad_nodes = sorted({location.node for location in bad_gpus})
-            has_own_placement = self._engine.placement.keys() & {"label_selector", "ray_remote_args_fn"}
-            if has_own_placement or not cluster.gpus_per_node(without=bad_nodes):
-                return None
-            options["label_selector"] = {cluster.NODE_LABEL: f"!in({','.join(bad_nodes)})"}
-        self._replacements += 1
-        return self._add_actor(options)
+    def replace(self, failed: ActorHandle, location: GpuLocation) -> ActorHandle | None:
+        """Return an actor in place of one whose engine has failed, or None if another is unlikely to help.
 
-    def has_room_without(self, bad_gpus: Sequence[GpuLocation]) -> bool:
+        The failed actor gets no more work. It stays alive, which keeps its replacement off its GPU.
+        """
+        with self._lock:
+            if failed in self._actors and failed not in self._failed:  # or another job has met the same failure
+                self._failed[failed] = location
+                options = self._options_avoiding_failures()
+                if options is not None and len(self._replacements) < _MAX_REPLACEMENTS and self.has_room():
+                    self._replacements[failed] = self._add_actor(options)
+            return self._replacements.get(failed)
+
+    def _options_avoiding_failures(self) -> Fields | None:
+        """Return Ray's options that keep a new actor away from the failed ones, or None if none can."""
+        assert self._engine
+        if self._engine.demand.gpus_each:  # the failed actors hold their GPUs
+            return {}
+        bad_nodes = sorted({location.node for location in self._failed.values()})
+        has_own_placement = self._engine.placement.keys() & {"label_selector", "ray_remote_args_fn"}
+        if has_own_placement or not cluster.gpus_per_node(without=bad_nodes):
+            return None
+        return {"label_selector": {cluster.NODE_LABEL: f"!in({','.join(bad_nodes)})"}}
+
+    def has_room(self) -> bool:
         """True if the cluster can hold a replica beside the failed ones."""
         assert self._engine
-        return self._engine.demand.replicas_on(cluster.gpus_per_node()) > len(bad_gpus)
+        return self._engine.demand.replicas_on(cluster.gpus_per_node()) > len(self._failed)
+
+    def give_up(self, cause: str) -> JobFailed:
+        """Free the failed replicas' GPUs for the next job, and return the error that ends this one."""
+        with self._lock:
+            self._release_failed()
+        return JobFailed(cause)
+
+    def _release_failed(self) -> None:
+        while self._failed:
+            self.release(self._failed.popitem()[0])
 
     def release(self, actor: ActorHandle) -> None:
         """End an actor, which frees its GPUs."""
@@ -111,7 +138,6 @@ class SharedPool(ReplicaPool):
     def __init__(self, resolved: ResolvedJob, stack: ExitStack) -> None:
         super().__init__()
         self._stack = stack
-        self._starting = threading.Lock()  # a session's jobs may come from several threads
         self.settings = resolved.settings()
         self._cache_namespace = namespace_of(self.settings)
         for adapter in self.settings.adapters.values():
@@ -126,20 +152,26 @@ class SharedPool(ReplicaPool):
         return engine
 
     def _start(self) -> None:
-        with self._starting:
-            if not self._actors:
+        with self._lock:
+            if not self._engine:
                 engine = super().engine_for(self.settings)
                 demand = dataclasses.replace(engine.demand, replicas=self.settings.job.max_replicas)
                 self._stack.enter_context(holding_gpus(self.settings.model, demand))
                 self.actors(demand.replicas)
 
+    def actors(self, count: int) -> list[ActorHandle]:
+        """Return all of the pool's actors, however few a job needs."""
+        return super().actors(max(count, self.settings.job.max_replicas))
+
     def load(self) -> None:
         """Wait until one replica has loaded the model. Raises JobFailed if none can."""
         self._start()
-        loads = (actor.load.options(max_task_retries=MAX_WORKER_LOSSES) for actor in self._actors)
-        calls = [load.remote([self.start_engine], Credentials()) for load in loads]
-        while calls:
-            [done], calls = ray.wait(calls)
+        load_options = {"max_task_retries": MAX_WORKER_LOSSES}
+        arguments = [self.start_engine], Credentials()
+        loading = {actor.load.options(**load_options).remote(*arguments): actor for actor in self._actors}
+        while True:
+            [done], _ = ray.wait(list(loading))
+            del loading[done]
             try:
                 failure, notices = ray.get(done)
             except RayError as error:
@@ -148,7 +180,9 @@ class SharedPool(ReplicaPool):
                 for line in notices:  # nobody sees a replica's own log
                     notice.warning("%s", line)
                 return
-        raise JobFailed(failure)
+            are_placed = [actor.__ray_ready__.remote() for actor in loading.values()]
+            if not (are_placed and ray.wait(are_placed, timeout=PLACEMENT_SECONDS)[0]):
+                raise JobFailed(failure)
 
     def bind(self, resolved: ResolvedJob) -> ResolvedJob:
         """Return the job with the pool's model. Raises Refused for a job that needs another."""

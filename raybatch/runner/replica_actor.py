@@ -29,7 +29,7 @@ from raybatch.output.positions import Positions
 from raybatch.output.request_log import KEPT_PROMPTS
 from raybatch.pipeline.batch import decode_batch
 from raybatch.pipeline.failure_limits import Canary
-from raybatch.pipeline.replica import GpuLocation, Replica
+from raybatch.pipeline.replica import Feeder, GpuLocation, Replica
 from raybatch.runner.budget import CostLimiterClient
 from raybatch.runner.worker_reports import Finisher, Report, in_chunks
 from raybatch.runtime.cluster import set_up_worker
@@ -82,8 +82,10 @@ class ReplicaActor:
         return str(replica.fatal) if replica.fatal else None, past_notices()
 
     @ray.method(max_task_retries=-1)
-    async def join(self, job_id: str, config: ReplicaConfig) -> Report:
+    async def join(self, job_id: str, config: ReplicaConfig, previous_id: str | None) -> Report:
         """Take on a job. Ray retries this call, and so it returns once a dead actor has been restarted."""
+        if previous_id:
+            await self.leave(previous_id)
         set_up_worker(config.credentials)
         forward_notices(config.channel)
         replica = await self._working_replica(config.start_engine)
@@ -128,6 +130,7 @@ class _ReplicaJob:
         self.canary = Canary(self._has_passed_elsewhere) if config.needs_canary else None
         self._unstarted: dict[int, None] = {}  # positions, in the order of their submission
         self._answered: list[Item] = []
+        self._feeder = Feeder(replica, self._answered.append, self._ask)
         self._cached_count = 0  # how many of the answered rows are in a report's cache entries
         self._finishing = asyncio.Lock()
         # A hook may wait for something, which must not stop the engine, and it need not be thread-safe.
@@ -235,7 +238,7 @@ class _ReplicaJob:
             self._has_news.set()
 
     async def _answer(self, items: Iterable[Item]) -> None:
-        await self._replica.answer(self._starting(items), self._answered.append, self._ask)
+        await self._feeder.answer(self._starting(items))
         await self._finish_answered()
 
     def _starting(self, items: Iterable[Item]) -> Iterator[Item]:

@@ -5,6 +5,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import ray
@@ -21,6 +22,7 @@ from raybatch.runner.worker_reports import Report
 _MAX_QUEUED_ROWS = 30_000  # beyond the engine's slots
 _THROUGHPUT_SECONDS = 60  # over which the throughput is averaged
 _STALL_SECONDS = 3
+_SILENCE_SECONDS = 30  # a working replica reports every second
 _LAST_REPORT_SECONDS = 5
 
 
@@ -30,27 +32,29 @@ class ReplicaHandle:
     def __init__(self, actor: ActorHandle, config: ReplicaConfig) -> None:
         self.actor = actor
         self._config = config
-        self._join()
+        self._join(previous_id=None)
 
-    def _join(self) -> None:
+    def _join(self, previous_id: str | None) -> None:
         self._id = uuid.uuid4().hex  # with which the actor ignores calls that were meant for an earlier process
         self.batches: list[Batch] = []  # each with only its unfinished rows
         self.rows = 0  # of those batches
         self._slots = 0  # of the engine, once it has started
-        self._has_joined = False
+        self.is_placed = False  # whether Ray has started the actor
         self._is_taking_back = False
         self._has_sent_schema = False
         self._has_sent_canary_passed = False
         self._most_running = 0
         self._recent_rows = 0.0
         self._recent_seconds = 0.0
-        self._measured_at = self._progressed_at = time.monotonic()
-        self.pending_call: ray.ObjectRef = self.actor.join.remote(self._id, self._config)
+        self._measured_at = self._progressed_at = self._heard_at = time.monotonic()
+        self.pending_call: ray.ObjectRef = self.actor.join.remote(self._id, self._config, previous_id)
 
-    def rejoin(self) -> None:
-        """Start again without any batch, as soon as Ray has restarted the actor."""
+    def rejoin(self) -> list[Batch]:
+        """Return the unfinished batches, and start again without any as soon as the actor is back."""
+        batches = [replace(batch, losses=batch.losses + 1) for batch in self.batches]
         self.leave()
-        self._join()
+        self._join(previous_id=self._id)  # in case the process lives on, and the call to leave is lost too
+        return batches
 
     def leave(self) -> list[ray.ObjectRef]:
         """Cancel the job's work on this replica, and return the calls that may still bring answers."""
@@ -59,18 +63,13 @@ class ReplicaHandle:
         last_call = self.actor.leave.remote(self._id)
         return [self.pending_call, last_call] if self.is_ready else []
 
-    @staticmethod
-    def reports_of(calls: list[ray.ObjectRef]) -> Iterator[Report]:
-        """Yield the reports that these calls bring within a few seconds."""
-        done, _ = ray.wait(calls, num_returns=len(calls), timeout=_LAST_REPORT_SECONDS) if calls else ([], [])
-        for call in done:
-            with suppress(RayError):
-                if report := ray.get(call):
-                    yield report
-
     @property
     def is_ready(self) -> bool:
         return self._slots > 0
+
+    @property
+    def is_silent(self) -> bool:
+        return time.monotonic() - self._heard_at > _SILENCE_SECONDS
 
     @property
     def has_capacity(self) -> bool:
@@ -118,13 +117,14 @@ class ReplicaHandle:
         try:
             report: Report | None = ray.get(self.pending_call)
         except RayError as error:
-            if self._has_joined:
+            if self.is_placed:
                 return None
             # Ray tries `join` for as long as the actor may come back.
             cause = f"A worker kept dying or could not start ({describe(error, 400)})."
             raise JobFailed(f"{cause} Its log is shown with --verbose.") from None
         if report:
-            self._has_joined = True
+            self.is_placed = True
+            self._heard_at = time.monotonic()
             self._is_taking_back = False
             self._slots = report.slots
             self.pending_call = self.actor.report.remote(self._id)
@@ -166,3 +166,20 @@ class ReplicaHandle:
         self._measured_at = now
         if finished_rows:
             self._progressed_at = now
+
+
+def wait_for_reports(replicas: list[ReplicaHandle], timeout: float) -> list[ReplicaHandle]:
+    """Wait until a replica has reported or died, and return all that have."""
+    by_call = {replica.pending_call: replica for replica in replicas}
+    ray.wait(list(by_call), timeout=timeout)
+    done, _ = ray.wait(list(by_call), num_returns=len(by_call), timeout=0)
+    return [by_call[call] for call in done]
+
+
+def last_reports(calls: list[ray.ObjectRef]) -> Iterator[Report]:
+    """Yield the reports that the calls from `leave` bring within a few seconds."""
+    done, _ = ray.wait(calls, num_returns=len(calls), timeout=_LAST_REPORT_SECONDS) if calls else ([], [])
+    for call in done:
+        with suppress(RayError):
+            if report := ray.get(call):
+                yield report

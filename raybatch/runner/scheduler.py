@@ -13,15 +13,12 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 
-import ray
-
 from raybatch.errors import JobFailed
-from raybatch.pipeline.replica import GpuLocation
 from raybatch.runner.batch_stream import Batch, BatchStream
 from raybatch.runner.checkpoint import Checkpoint
-from raybatch.runner.pool import ReplicaPool
+from raybatch.runner.pool import PLACEMENT_SECONDS, ReplicaPool
 from raybatch.runner.replica_actor import ReplicaConfig
-from raybatch.runner.replica_handle import ReplicaHandle
+from raybatch.runner.replica_handle import ReplicaHandle, last_reports, wait_for_reports
 from raybatch.runner.worker_reports import Report
 from raybatch.runtime.cluster import MAX_WORKER_LOSSES
 
@@ -30,6 +27,7 @@ log = logging.getLogger(__name__)
 _WAIT_SECONDS = 0.5
 _WAIT_SECONDS_WITH_CAPACITY = 0.02  # a new batch does not end the wait for reports
 _SLOW = 0.5  # of the fastest replica's throughput
+_MAX_LOSSES_OF_A_BATCH = 20  # after which one of its rows must be what kills the replicas
 
 
 class Scheduler:
@@ -50,7 +48,7 @@ class Scheduler:
         self._inspect = inspect
         self._replicas: list[ReplicaHandle] = []
         self._requeued: deque[Batch] = deque()
-        self._bad_gpus: list[GpuLocation] = []
+        self._last_failure: tuple[str, float] | None = None  # of an engine, and its time, until more rows are done
         self._losses_without_progress = 0
 
     @property
@@ -81,13 +79,15 @@ class Scheduler:
         self._release_idle_replicas()
 
         expects_a_batch = not self._batches.is_finished and any(replica.has_capacity for replica in eligible)
-        for replica in self._reporting(_WAIT_SECONDS_WITH_CAPACITY if expects_a_batch else _WAIT_SECONDS):
+        timeout = _WAIT_SECONDS_WITH_CAPACITY if expects_a_batch else _WAIT_SECONDS
+        for replica in wait_for_reports(self._replicas, timeout):
             if (report := replica.take_report()) is None:
                 self._on_loss(replica)
                 continue
             self._on_report(replica, report)
             if report.failure:
-                self._on_failure(replica, report.failure, report.failed_at)
+                self._on_failure(replica, report.failure, report)
+        self._check_timeouts()
 
     def _dispatch(self, replicas: list[ReplicaHandle]) -> None:
         """Give each batch to the least loaded replica that has capacity. A slow replica thus gets fewer."""
@@ -98,19 +98,13 @@ class Scheduler:
                 return
             min(available, key=lambda replica: replica.rows).submit(batch)
 
-    def _reporting(self, timeout: float) -> list[ReplicaHandle]:
-        """Wait until a replica has reported or died, and return all that have."""
-        by_call = {replica.pending_call: replica for replica in self._replicas}
-        ray.wait(list(by_call), timeout=timeout)
-        done, _ = ray.wait(list(by_call), num_returns=len(by_call), timeout=0)
-        return [by_call[call] for call in done]
-
     def _on_report(self, replica: ReplicaHandle, report: Report) -> None:
         """Add a replica's results to the checkpoint, and requeue the rows that it has handed back."""
         self._inspect(report)
         if report.results:
             self._checkpoint.add(report.results, report.result_bytes)
             self._losses_without_progress = 0
+            self._last_failure = None
         self._requeued += replica.unassign(report.returned)
         replica.unassign(report.unreadable)  # the driver reads these rows from the input again
         replica.update(self._checkpoint)
@@ -118,27 +112,36 @@ class Scheduler:
     def _on_loss(self, replica: ReplicaHandle) -> None:
         """Requeue the unfinished rows of a replica that has died. Ray restarts its actor, on any node with room."""
         self._losses_without_progress += 1
+        batches = replica.rejoin()
         if self._losses_without_progress > MAX_WORKER_LOSSES * len(self._replicas):
             raise JobFailed("A worker kept dying, with no row done in between. Its log is shown with --verbose.")
+        if any(batch.losses > _MAX_LOSSES_OF_A_BATCH for batch in batches):
+            raise JobFailed("A worker kept dying on the same rows. Its log is shown with --verbose.")
         log.warning("A replica was lost, and another takes its place.")
-        self._requeued += replica.batches
-        replica.rejoin()
+        self._requeued += batches
 
-    def _on_failure(self, replica: ReplicaHandle, cause: str, location: GpuLocation | None) -> None:
-        """End the job, unless the cause may be the replica's GPU or node and there is another.
-
-        The failed replica gets no more work. Its actor stays, which keeps any replacement off that GPU.
-        """
-        if location is None:
+    def _on_failure(self, replica: ReplicaHandle, cause: str, report: Report) -> None:
+        """End the job for an engine that has failed, unless the cause may be its GPU or node and there is another."""
+        if report.failed_at is None:
             raise JobFailed(cause)
         self._requeued += replica.batches
         self._remove(replica)
-        self._bad_gpus.append(location)
-        if actor := self._pool.add_replacement(self._bad_gpus):
+        if actor := self._pool.replace(replica.actor, report.failed_at):
             self._replicas.append(ReplicaHandle(actor, self._config))
-        if not (self._replicas and self._pool.has_room_without(self._bad_gpus)):
-            raise JobFailed(cause)
-        log.warning("%s\nGoing on without %s.", cause, location)
+        if not (self._replicas and self._pool.has_room()):
+            raise self._pool.give_up(cause)
+        self._last_failure = cause, time.monotonic()
+        log.warning("%s\nGoing on without %s.", cause, report.failed_at)
+
+    def _check_timeouts(self) -> None:
+        """Count a silent replica as lost if another could do its rows, and end a job whose replacement gets no GPU."""
+        if any(replica.has_free_slots and not replica.is_silent for replica in self._replicas):
+            for replica in [replica for replica in self._replicas if replica.batches and replica.is_silent]:
+                self._on_loss(replica)
+        if self._last_failure and not any(replica.is_placed for replica in self._replicas):
+            cause, failed_at = self._last_failure
+            if time.monotonic() - failed_at > PLACEMENT_SECONDS:
+                raise self._pool.give_up(cause)
 
     def _rebalance(self, replicas: list[ReplicaHandle]) -> None:
         """Take unstarted rows back from the busiest replicas, for engines that have free slots and no batch to get."""
@@ -177,12 +180,11 @@ class Scheduler:
         """Collect the results that are on their way, and give out no more work."""
         deadline = time.monotonic() + seconds
         while self._replicas and (left := deadline - time.monotonic()) > 0:
-            for replica in self._reporting(left):
+            for replica in wait_for_reports(self._replicas, left):
                 if (report := replica.take_report()) is None:
                     return
                 self._on_report(replica, report)
 
     def stop(self) -> Iterable[Report]:
         """Take this job off its replicas, and yield their last reports, for the answers that the cache lacks."""
-        calls = [call for replica in self._replicas for call in replica.leave()]
-        return ReplicaHandle.reports_of(calls)
+        return last_reports([call for replica in self._replicas for call in replica.leave()])
