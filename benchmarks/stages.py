@@ -34,14 +34,14 @@ def main(folder: Path, rows: int = 200_000) -> None:
         found[name] = round(1e6 * (time.process_time() - begun) / rows, 1)
         return result
 
-    async def answer(packets: list) -> None:
+    async def answer(batches: list) -> None:
         replica = Replica(partial(StandIn, 256))
-        for packet in packets:
-            await replica.answer(packet)
+        for batch in batches:
+            await replica.answer(batch)
 
-    def commit(packets: list) -> None:
-        for packet in packets:
-            checkpoint.add([pickle.loads(packet)], 0)
+    def commit(batches: list) -> None:
+        for batch in batches:
+            checkpoint.add([pickle.loads(batch)], 0)
             checkpoint.commit(everything=False)
 
     job = load_job({"input": write_input(folder / "in", rows), "output": folder / "out", "temperature": 0} | JOB)
@@ -53,18 +53,18 @@ def main(folder: Path, rows: int = 200_000) -> None:
     output_schema.settle(output)
     checkpoint = Checkpoint(PartLog(output, plan.record.id, "parquet"), output_schema, rows, job)
     finish = partial(finish_row, resolved.task, None, output_schema.columns.names)
-    kept = output_schema.carrying.kept
+    kept = output_schema.projection.kept
     gc.disable()  # or the time would grow with all that this one process holds
     items = timed("parse", lambda: list(rows_of(plan.source)))
     items = timed("prepare", lambda: [prepare_row(resolved.task, None, item) for item in items])
-    packets = timed("merge and order", lambda: list(BatchBuilder(smallest=MAX_BATCH_ROWS).batches(items, rows)))
-    packets = timed(
-        "pickle", lambda: [decode_batch(RowStream(packet, 0, kept=kept).batch_of(packet)) for packet in packets]
+    batches = timed("merge and order", lambda: list(BatchBuilder(smallest=MAX_BATCH_ROWS).batches(items, rows)))
+    batches = timed(
+        "pickle", lambda: [decode_batch(RowStream(batch, 0, kept=kept).batch_of(batch)) for batch in batches]
     )
-    timed("the stand-in and its queue", lambda: asyncio.run(answer(packets)))
-    packets = timed("finish", lambda: [list(map(finish, packet)) for packet in packets])
-    packets = timed("lay out", lambda: [pickle.dumps(output_schema.finished(packet)) for packet in packets])
-    timed("admit and commit", lambda: commit(packets))
+    timed("the stand-in and its queue", lambda: asyncio.run(answer(batches)))
+    batches = timed("finish", lambda: [list(map(finish, batch)) for batch in batches])
+    batches = timed("convert to Arrow", lambda: [pickle.dumps(output_schema.finished(batch)) for batch in batches])
+    timed("admit and commit", lambda: commit(batches))
     print(json.dumps(found | {"in all": round(sum(found.values()), 1)}, indent=2))
 
 

@@ -1,4 +1,4 @@
-"""What travels between the stages. Ray sees these only as pickled bytes, so Arrow never reshapes them."""
+"""The records that pass between the stages. Ray sees them only as pickled bytes, so Arrow never reshapes them."""
 
 import math
 import os
@@ -17,7 +17,10 @@ _Value = TypeVar("_Value")
 
 
 def without_nulls(values: Row) -> Row:
-    """None stands for "not given": in arguments, and in a Parquet struct, which has the keys of all rows."""
+    """Return a dict without its None values.
+
+    None stands for "not given": in arguments, and in a Parquet struct, which has the keys of all rows.
+    """
     return {name: value for name, value in values.items() if value is not None}
 
 
@@ -33,18 +36,20 @@ def estimate_bytes(value: object) -> int:
 
 
 def chunked(
-    values: Iterable[_Value], size_of: Callable[[_Value], int], most_bytes: int, most_values: float = math.inf
+    values: Iterable[_Value], size_of: Callable[[_Value], int], max_bytes: int, max_values: float = math.inf
 ) -> Iterator[list[_Value]]:
-    """A lot ends with the value that takes it to either limit."""
-    lot, size = [], 0
+    """Yield the values in lists. A list ends with the value that takes it to either limit."""
+    chunk = []
+    size = 0
     for value in values:
-        lot.append(value)
+        chunk.append(value)
         size += size_of(value)
-        if size >= most_bytes or len(lot) >= most_values:
-            yield lot
-            lot, size = [], 0
-    if lot:
-        yield lot
+        if size >= max_bytes or len(chunk) >= max_values:
+            yield chunk
+            chunk = []
+            size = 0
+    if chunk:
+        yield chunk
 
 
 @dataclass(slots=True)
@@ -64,6 +69,8 @@ class Request:
 
 @dataclass(slots=True)
 class Answer:
+    """One of the texts that a model generated for a request."""
+
     text: str
     finish_reason: str | None
     token_ids: list[int] | None = None
@@ -75,22 +82,26 @@ class Answer:
 
 
 class Usage(NamedTuple):
+    """Token counts."""
+
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cached_tokens: int = 0  # among the prompt's
 
     @classmethod
     def within(cls, counts: Mapping[str, int]) -> "Usage":
+        """Return the usage that a mapping of counts holds."""
         return cls(*(counts.get(name, 0) for name in cls._fields))
 
     def __add__(self, other: "Usage") -> "Usage":  # type: ignore[override]
         return Usage(*map(add, self, other))
 
     def at_least(self, other: "Usage") -> "Usage":
+        """Return the larger of each count."""
         return Usage(*map(max, self, other))
 
     def cost(self, prices: Sequence[float] | None) -> float:
-        """By token_prices."""
+        """Return the cost at `token_prices`, which are for a million prompt, completion and cached tokens."""
         prompt, completion, cached, *_ = (*prices, prices[0]) if prices else (0, 0, 0)
         computed = self.prompt_tokens - self.cached_tokens
         return (computed * prompt + self.completion_tokens * completion + self.cached_tokens * cached) / 1e6
@@ -129,13 +140,13 @@ class Item:
     size: int = 0  # about how many bytes of memory it takes
     struct_columns: frozenset[str] = frozenset()  # in which Arrow has given each row the keys of all rows
     folder: str = ""  # of its file within the input, where its relative paths start
-    passthrough: Any = None  # the Carried that has its other columns, where `row` has not all (inputs/passthrough.py)
+    passthrough: Any = None  # holds its other columns, where `row` lacks some (inputs/passthrough.py)
     duplicates: "Sequence[Item]" = ()  # rows with the same request, which get this one's result
-    key: bytes | None = None  # in the cache. Before that is made, how it began when the row was numbered
+    key: bytes | None = None  # its cache key. Until that is computed, the key's prefix from the look-up
     number: int = 0  # how many sampled rows before it have its key
-    stored: bytes | None = None  # its result, as a processor has found it in the cache
+    stored: bytes | None = None  # its encoded result, if the cache has it
     request: Request | None = None
-    # The stages answer and finish set the rest.
+    # Answering and finishing the row set the rest.
     result: Result | None = None
     output: Row | None = None  # the result columns, or what postprocess returned
     prompt_tokens: int = 0
@@ -148,8 +159,8 @@ class Item:
     request_hash: RequestHash | None = None  # for a sample of the rows
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Item, _OF_AN_ITEM(self)  # several times as fast as the default
+        return Item, _ITEM_FIELDS(self)  # several times as fast as the default
 
 
-_OF_AN_ITEM = attrgetter(*(each.name for each in fields(Item)))
+_ITEM_FIELDS = attrgetter(*(each.name for each in fields(Item)))
 size_of_item: Callable[[Item], int] = attrgetter("size")

@@ -21,7 +21,7 @@ from raybatch.runner.pool import FIXED, SharedPool
 from raybatch.runtime import console
 from raybatch.steps.run import positions_at, run_any
 
-_OF_AN_OUTPUT = ("input", "output", "format", "overwrite", "retry_failed")
+_PER_RUN_FIELDS = ("input", "output", "format", "overwrite", "retry_failed")
 
 
 def apply(table: Table, /, **fields: object) -> Table:
@@ -34,42 +34,43 @@ def apply(table: Table, /, **fields: object) -> Table:
 
 
 def apply_on(pool: SharedPool | None, table: Table, fields: Fields, defaults: Fields | None = None) -> Table:
-    kind, fields = in_memory.adapter_for(table), without_nulls(fields)
-    for name in fields.keys() & _OF_AN_OUTPUT:
+    """Run a job on a table through a temporary output, on a session's pool if there is one."""
+    kind = in_memory.adapter_for(table)
+    fields = without_nulls(fields)
+    for name in fields.keys() & _PER_RUN_FIELDS:
         raise Refused(f"{name} cannot be honoured by apply, which takes a table and returns one. Use run.")
     with (
         tempfile.TemporaryDirectory(prefix="raybatch-") as output,
-        in_memory.with_a_file_for_input(fields | {"input": table, "output": output}) as filed,
+        in_memory.with_a_file_for_input(fields | {"input": table, "output": output}) as with_file,
     ):
-        job = load_job(filed, defaults=defaults)
+        job = load_job(with_file, defaults=defaults)
         try:
             run_any(job, pool=pool, is_temporary=True)
         except Paused as pause:  # and there is nothing to go on from
             if pause.exit_status == 128 + signal.SIGINT:
                 raise KeyboardInterrupt from None
-            at_the_budget = "Stopped at max_cost. Only a cache keeps the answers of apply; run can be resumed."
+            budget_message = "Stopped at max_cost. Only a cache keeps the answers of apply; run can be resumed."
             raise Paused(
-                at_the_budget if pause.exit_status == MAX_COST_EXIT_STATUS else "Stopped by a signal.",
+                budget_message if pause.exit_status == MAX_COST_EXIT_STATUS else "Stopped by a signal.",
                 pause.exit_status,
             ) from None
         record = OutputFolder(output).plan()
         assert record
-        made, chosen = results(output), selection.origins(record.input.splits)
+        answered = results(output)
+        chosen = selection.origins(record.input.splits)
         replaces_rows = record.fingerprint.get("hooks (postprocess)") and not job.name
         # These come from the table itself, and not by way of a file.
-        kept = [] if replaces_rows else _kept(job, record.input.arrow.names, made.column_names)
-        kept = kept if record.rows else [name for name in kept if name in made.column_names]
+        kept = [] if replaces_rows else _kept_inputs(job, record.input.arrow.names, answered.column_names)
+        kept = kept if record.rows else [name for name in kept if name in answered.column_names]
         chosen = chosen[positions_at(OutputFolder(output))] if record.steps else chosen
-        return kind.with_results(table, chosen, kept, made.drop_columns(kept))
+        return kind.with_results(table, chosen, kept, answered.drop_columns(kept))
 
 
-def _kept(job: Job, columns: list[str], present: list[str]) -> list[str]:
+def _kept_inputs(job: Job, columns: list[str], present: list[str]) -> list[str]:
+    """Return the input's columns that the returned table keeps."""
     if job.columns is None:
         return columns
     return kept_columns([name for name in job.columns if name in columns or name not in present], columns) or []
-
-
-_OF_ONE_RUN = ("input", "output", "format", "overwrite", "retry_failed")
 
 
 def session(**fields: object) -> "Session":
@@ -82,10 +83,13 @@ def session(**fields: object) -> "Session":
 
 
 class Session:
+    """A model that stays loaded between calls of `apply` and `run`. See `raybatch.session`."""
+
     def __init__(self, fields: Fields) -> None:
-        for name in fields.keys() & _OF_ONE_RUN:
+        for name in fields.keys() & _PER_RUN_FIELDS:
             raise Refused(f"{name} is not for a session. Give it to the session's run.")
-        self._defaults, stack = fields, ExitStack()
+        self._defaults = fields
+        stack = ExitStack()
         self._closing = weakref.finalize(self, stack.close)
         try:
             job = load_job(fields | {"input": "unused", "output": "unused"})
@@ -106,15 +110,15 @@ class Session:
         pool = self._open_pool()
         with with_a_file_for_input(
             without_nulls({"input": input, "output": output, **fields}), first_input_digest
-        ) as filed:
-            return run_any(load_job(filed, defaults=self._defaults_for(fields)), pool=pool)
+        ) as with_file:
+            return run_any(load_job(with_file, defaults=self._defaults_for(fields)), pool=pool)
 
     def close(self) -> None:
         """Free the model's GPUs."""
         self._closing()
 
     def _defaults_for(self, fields: Fields) -> Fields:
-        """A call's None takes a default away."""
+        """Return the session's defaults for one call. The call's None takes a default away."""
         return {name: value for name, value in self._defaults.items() if name in FIXED or name not in fields}
 
     def _open_pool(self) -> SharedPool:

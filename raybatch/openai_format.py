@@ -220,6 +220,7 @@ def reply_heading(call: ApiCall) -> Row:
 
 
 def usage_of(results: list[Result]) -> Row:
+    """Return the `usage` object for these results together."""
     prompt, completion, cached = (
         sum(getattr(result, f"{kind}_tokens") or 0 for result in results) for kind in ("prompt", "completion", "cached")
     )
@@ -286,6 +287,7 @@ def _embeddings(call: ApiCall, result: Result) -> Row:
 
 
 def _response(call: ApiCall, result: Result) -> Row:
+    """Return a result as a body of the Responses API."""
     [answer] = result.answers
     counts = usage_of([result])
     status = "incomplete" if answer.finish_reason == "length" else "completed"

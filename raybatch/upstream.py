@@ -23,21 +23,22 @@ from raybatch.datatypes import Fields
 
 @contextmanager
 def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    own = getattr(owner, name)
+    """Replace an attribute while the block runs."""
+    original = getattr(owner, name)
     setattr(owner, name, value)
     try:
         yield
     finally:
-        setattr(owner, name, own)
+        setattr(owner, name, original)
 
 
 def _silenced(owner: object, name: str) -> AbstractContextManager[None]:
-    """While the block runs, that function does nothing."""
+    """Make a function do nothing while the block runs."""
     return _replaced(owner, name, lambda *arguments, **options: None)
 
 
 def vllm_actor_options(engine_kwargs: Fields, config: Fields) -> Fields:
-    """How Ray Data LLM would place a replica. `config` holds fields of its config class.
+    """Return the actor options that Ray Data LLM would give a replica. `config` has its config's fields.
 
     Its public builder would also fetch the model, and start a process for a usage report while the job waits.
     """
@@ -67,6 +68,7 @@ VLLM_NAMES = {
 
 @cache
 def from_vllm(name: str) -> Any:
+    """Import one of `VLLM_NAMES` from the module that has it in the installed vLLM."""
     *earlier, last = VLLM_NAMES[name]
     for module in earlier:
         with suppress(ModuleNotFoundError):
@@ -75,7 +77,7 @@ def from_vllm(name: str) -> Any:
 
 
 def vllm_token_types(kinds: list[int]) -> Fields:
-    """For the extra_kwargs of PoolingParams."""
+    """Return the extra_kwargs of PoolingParams for these token types."""
     return {"compressed_token_type_ids": from_vllm("compress_token_type_ids")(kinds)}
 
 
@@ -83,12 +85,15 @@ VLLM_CORE_MODULE = "vllm.v1.engine.core"
 
 
 def vllm_core_from(context: object, at_launch: Callable[[], object]) -> AbstractContextManager[None]:
-    """In an actor vLLM spawns its core's process, which then imports all of vLLM again. It gets `context` instead."""
+    """Make vLLM start its core's process from the multiprocessing `context`.
+
+    In an actor it would otherwise spawn that process, which then imports all of vLLM again.
+    """
     utils = importlib.import_module("vllm.v1.engine.utils")
-    own = utils.get_mp_context  # which also sets variables for the core's own children
+    original = utils.get_mp_context  # which also sets variables for the core's own children
 
     def launching() -> object:
-        own()
+        original()
         at_launch()
         return context
 
@@ -96,7 +101,10 @@ def vllm_core_from(context: object, at_launch: Callable[[], object]) -> Abstract
 
 
 def vllm_look_for_a_template(source: str, engine_kwargs: Fields) -> None:
-    """vLLM does this for its first chat, and keeps what it learns from a dozen requests to the hub."""
+    """Resolve the chat template ahead of time.
+
+    vLLM does this for its first chat, and keeps what it learns from a dozen requests to the hub.
+    """
     tokenizer = SimpleNamespace(
         name_or_path=engine_kwargs.get("tokenizer") or source, get_chat_template=lambda *_, **__: ""
     )
@@ -109,6 +117,7 @@ VLLM_THREADS_ARE_FOR_LOADING = {"VLLM_OMP_NUM_THREADS_SET_BY_VLLM": "1"}
 
 
 def vllm_metrics_for_ray() -> type:
+    """Return vLLM's logger class that exports its metrics through Ray."""
     from vllm.v1.metrics.ray_wrappers import RayPrometheusStatLogger
 
     return RayPrometheusStatLogger  # type: ignore[no-any-return]
@@ -156,17 +165,23 @@ def kv_take(prefix: str) -> Iterator[tuple[str, bytes]]:
 
 
 def with_its_own_context(dataset: Any) -> Any:
-    """A dataset shares its settings with those that it was made from."""
+    """Return a copy of a dataset that no longer shares its settings with those that it was made from."""
     return dataset.copy(dataset, _deep_copy=True)
 
 
 def let_tasks_run_ahead(context: Any, blocks: int) -> None:
-    """Ray Data stops a task that has two blocks waiting, and collects them only ten times a second."""
+    """Let a task have this many blocks waiting.
+
+    Ray Data stops a task that has two blocks waiting, and collects them only ten times a second.
+    """
     context._max_num_blocks_in_streaming_gen_buffer = blocks
 
 
 def without_memory_detector(context: Any) -> None:
-    """Every 30 s it asks for a pool's dynamic options, and Ray Data LLM makes a placement group for each call."""
+    """Turn off Ray Data's detector of high memory use.
+
+    Every 30 s it asks for a pool's dynamic options, and Ray Data LLM makes a placement group for each call.
+    """
     config = context.issue_detectors_config = copy.copy(context.issue_detectors_config)
     config.detectors = [each for each in config.detectors if each.__name__ != "HighMemoryIssueDetector"]
 
@@ -193,7 +208,7 @@ QUIET_SETTINGS = {
 
 @contextmanager
 def without_reporting(keeps_logs: bool) -> Iterator[None]:
-    """A Ray that ray.init starts in this block has no dashboard, and none of what only feeds one or an autoscaler."""
+    """Make ray.init start no dashboard in this block, and nothing that only feeds one or an autoscaler."""
     from ray._private.node import Node
 
     start = Node.start_head_processes
@@ -210,11 +225,12 @@ def without_reporting(keeps_logs: bool) -> Iterator[None]:
         yield
 
 
-_LOOKS_FOR_A_NODE, _SECONDS_BETWEEN_LOOKS = 150, 0.02
+_LOOKS_FOR_A_NODE = 150
+_SECONDS_BETWEEN_LOOKS = 0.02
 
 
 def joining_promptly() -> AbstractContextManager[None]:
-    """ray.init looks for the node that it has started only once a second. In this block it need not look twice."""
+    """Make ray.init wait for its new node in short polls. By itself it looks only once a second."""
     from ray._private.node import Node
 
     start = Node.start_ray_processes
@@ -272,12 +288,15 @@ def without_data_helpers() -> Iterator[None]:
 
 
 def is_late_start(error: BaseException) -> bool:
-    """A new node gives up if its agents need more than 15 s to load, as on a busy machine. No setting changes that."""
+    """True if a new node gave up because its agents needed more than 15 s to load, as on a busy machine.
+
+    No setting changes that limit.
+    """
     return "node timed out during startup" in str(error)
 
 
 def end_half_started_node(error: BaseException) -> None:
-    """ray.shutdown does not know of a node whose start raised `error`, and leaves its processes running."""
+    """Kill the processes of the node whose start raised `error`. ray.shutdown does not know of them."""
     from ray._private.node import Node
 
     owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
@@ -286,7 +305,7 @@ def end_half_started_node(error: BaseException) -> None:
 
 
 def own_raylets() -> set[psutil.Process]:
-    """Those that this process has started."""
+    """Return the raylets that this process has started."""
     everyone = psutil.process_iter(["name", "ppid"])
     return {each for each in everyone if each.info == {"name": "raylet", "ppid": os.getpid()}}
 
@@ -296,12 +315,12 @@ RAYLET_PID_VARIABLE = "RAY_RAYLET_PID"
 
 
 def without_worker_errors() -> AbstractContextManager[None]:
-    """Ray prints a paragraph for each lost worker, whatever log_to_driver says."""
+    """Silence the paragraph that Ray prints for each lost worker, whatever log_to_driver says."""
     return _silenced(importlib.import_module("ray._private.worker"), "print_to_stdstream")
 
 
 def head_has_autoscaler() -> bool:
-    """Run this on the head node. Ray has no call that says whether a cluster can grow.
+    """True if the cluster has an autoscaler. Run this on the head node: Ray has no call that tells.
 
     A fixed cluster's monitor has no autoscaling config. KubeRay's autoscaler is a sidecar, and leaves no monitor here.
     """
@@ -317,6 +336,7 @@ def head_has_autoscaler() -> bool:
 
 
 def head_may_get_nodes() -> bool:
+    """True if nodes may still join, from KubeRay or an autoscaler. Run this on the head node."""
     return "KUBERAY_GEN_RAY_START_CMD" in os.environ or head_has_autoscaler()
 
 
@@ -336,7 +356,7 @@ PREFIX_ROUTER = "ray.llm._internal.serve.routing_policies.prefix_aware.prefix_aw
 
 @cache
 def codeflare() -> ModuleType:
-    """The package, imported without its change to the whole program's logging."""
+    """Import the CodeFlare SDK without its change to the whole program's logging."""
     logging.root.addHandler(placeholder := logging.NullHandler())  # with which basicConfig does nothing
     try:
         return importlib.import_module("codeflare_sdk")
@@ -346,22 +366,28 @@ def codeflare() -> ModuleType:
 
 def route_requests(job_client: Any, send: Callable[[Callable[..., Any]], Any]) -> None:
     """Pass each HTTP request of a RayJobClient, as a call that takes the options of requests, through `send`."""
-    own = job_client.rayJobClient._do_request
-    job_client.rayJobClient._do_request = lambda *arguments, **options: send(partial(own, *arguments, **options))
+    original = job_client.rayJobClient._do_request
+    job_client.rayJobClient._do_request = lambda *arguments, **options: send(partial(original, *arguments, **options))
 
 
 def upload_archive(job_client: Any, path: str) -> str:
-    """Returns its address on the cluster. Given the path as a working_dir, Ray 2.55 would go round the dashboard."""
+    """Upload an archive, and return its address on the cluster.
+
+    Given the path as a working_dir, Ray 2.55 would go round the dashboard.
+    """
     return str(job_client.rayJobClient._upload_package_if_needed(path, include_gitignore=False, is_file=True))
 
 
 def rayjob_manifest(cluster: Fields, accelerators: Fields, api_client: object, **arguments: object) -> Fields:
-    """What CodeFlare's RayJob would submit. It loads a kubeconfig even when it is given a client."""
+    """Return the manifest that CodeFlare's RayJob would submit.
+
+    This keeps it from loading a kubeconfig, which it does even when it is given a client.
+    """
     sdk = codeflare()
-    scope: AbstractContextManager[None] = nullcontext()
+    client_patch: AbstractContextManager[None] = nullcontext()
     if "ManagedClusterConfig" in vars(sdk):  # before 0.40, which also has one client for the whole process
         config = sdk.ManagedClusterConfig(worker_accelerators=accelerators, **cluster)
-        scope = _replaced(
+        client_patch = _replaced(
             importlib.import_module("codeflare_sdk.common.kubernetes_cluster.auth"), "api_client", api_client
         )
     else:
@@ -369,5 +395,5 @@ def rayjob_manifest(cluster: Fields, accelerators: Fields, api_client: object, *
             name=arguments["job_name"], worker_extended_resource_requests=accelerators, **cluster
         )
         arguments["api_client"] = api_client
-    with scope, _silenced(importlib.import_module("kubernetes.config"), "load_kube_config"):
+    with client_patch, _silenced(importlib.import_module("kubernetes.config"), "load_kube_config"):
         return dict(sdk.RayJob(cluster_config=config, **arguments)._build_rayjob_cr())

@@ -87,7 +87,7 @@ def test_a_pause_waits_for_answers_that_are_in_a_slow_postprocess(echo, tmp_path
         return {"id": row["id"]}
 
     server, run = echo
-    monkeypatch.setattr("raybatch.runner.budget._DELIVERY_PATIENCE_SECONDS", 2)
+    monkeypatch.setattr("raybatch.runner.budget._RESULT_WAIT_SECONDS", 2)
     with pytest.raises(raybatch.Paused):
         run(max_cost=12, postprocess=postprocess, order="input")
     assert len(read_rows(tmp_path / "out")) == len(server.bodies) == 12

@@ -1,4 +1,7 @@
-"""An engine's result as a row of a cache file, and back. It is JSON, since a pickle could run another's code."""
+"""Encodes an engine's result as a row of a cache file, and decodes it.
+
+The encoding is JSON, since a pickle could run someone else's code.
+"""
 
 import base64
 import datetime
@@ -25,12 +28,13 @@ INDEX = pa.schema(dict.fromkeys(("high", "low", "number", "least", "most", "time
 SCHEMA = INDEX.append(pa.field("result", pa.large_binary()))
 _ANY_LIMIT = 2**62
 _DECODED_GROWTH = 4  # of a result's size, as Python objects
-# Several times as fast as json. It would make text of a date, and by default null of an infinite logprob.
-_QUICK = SchemaSerializer(core_schema.any_schema(), {"ser_json_inf_nan": "constants"})
+# Several times as fast as json, but only for plain answers:
+# it would make text of a date, and by default null of an infinite logprob.
+_FAST_SERIALIZER = SchemaSerializer(core_schema.any_schema(), {"ser_json_inf_nan": "constants"})
 _LEADING_NAME = r'^\[(?P<name>"(?:[^"\\]|\\.)*")'
 _TAG = "\0raybatch"
 # What a predictor or an embedder may give that JSON lacks: its type, and how it is written and read.
-_KINDS: dict[str, tuple[type, Callable[[Any], object], Callable[[Any], object]]] = {
+_TAGGED_TYPES: dict[str, tuple[type, Callable[[Any], object], Callable[[Any], object]]] = {
     "vector": (
         np.ndarray,
         lambda vector: base64.b64encode(vector.astype("<f4").tobytes()).decode(),
@@ -51,58 +55,72 @@ _KINDS: dict[str, tuple[type, Callable[[Any], object], Callable[[Any], object]]]
 
 
 def halves(keys: list[bytes]) -> dict[str, pa.Array]:
+    """Return the keys as two int64 columns, `high` and `low`."""
     both = np.frombuffer(b"".join(keys), "<i8")
     return {"high": pa.array(both[::2]), "low": pa.array(both[1::2])}
 
 
 def limit_of(request: Request) -> int:
+    """Return a request's max_tokens, or 0 if it has none."""
     return int(request.sampling.get("max_tokens", 0))
 
 
 def entries_of(items: Iterable[Item]) -> pa.Table | None:
-    """For the answers that an engine has just given."""
-    keys, numbers, limits, results = [], [], list[int](), []
-    params, own, serves_others = None, 0, False
+    """Return cache entries for the answers that an engine has just given, or None if there are none."""
+    keys = []
+    numbers = []
+    limits = list[int]()
+    results = []
+    params = None
+    limit = 0
+    serves_others = False
     for item in items:
-        request, result = item.request, item.result
+        request = item.request
+        result = item.result
         if item.key and request and result and not (item.is_duplicate or item.is_from_cache):
-            if request.sampling is not params:  # most rows share the very object
-                params, own, serves_others = request.sampling, limit_of(request), _may_serve_other_limits(request)
+            if request.sampling is not params:  # most rows share one object
+                params = request.sampling
+                limit = limit_of(request)
+                serves_others = _may_serve_other_limits(request)
             keys.append(item.key)
             numbers.append(item.number)
-            limits += _limits_served(own, result) if serves_others else (own, own)
+            limits += _limits_served(limit, result) if serves_others else (limit, limit)
             results.append(_encoded(result))
     if not keys:
         return None
     times = np.full(len(keys), time.time_ns() // 1000)
-    least_and_most = np.array(limits, np.int64).reshape(-1, 2).T
-    return pa.table([*halves(keys).values(), numbers, *least_and_most, times, results], schema=SCHEMA)
+    limit_ranges = np.array(limits, np.int64).reshape(-1, 2).T
+    return pa.table([*halves(keys).values(), numbers, *limit_ranges, times, results], schema=SCHEMA)
 
 
 def _may_serve_other_limits(request: Request) -> bool:
-    """To draw again only the samples that were cut off would favour short ones. truncate cuts a prompt by the limit."""
+    """True if the answer may also serve the same request with another max_tokens.
+
+    To draw again only the samples that were cut off would favour short ones, and truncate cuts a prompt by the limit.
+    """
     return sampling.is_deterministic(request) and not request.sampling.get(truncation.SETTING)
 
 
-def _limits_served(own: int, result: Result) -> tuple[int, int]:
+def _limits_served(limit: int, result: Result) -> tuple[int, int]:
+    """Return the lowest and the highest max_tokens that would give this same result."""
     needed = 0
     for answer in result.answers:
         # A server may not count the token with which its model stopped.
-        tokens = len(answer.token_ids) if answer.token_ids else (result.completion_tokens or own) + 1
-        if not (answer.finish_reason == "stop" or (answer.finish_reason == "tool_calls" and tokens < own)):
-            return own, own
+        tokens = len(answer.token_ids) if answer.token_ids else (result.completion_tokens or limit) + 1
+        if not (answer.finish_reason == "stop" or (answer.finish_reason == "tool_calls" and tokens < limit)):
+            return limit, limit
         if tokens > needed:
             needed = tokens
-    return own if own < needed else needed, _ANY_LIMIT
+    return limit if limit < needed else needed, _ANY_LIMIT
 
 
 def _tagged(value: object) -> Row:
-    name = next(name for name, (kind, _, _) in _KINDS.items() if isinstance(value, kind))
-    return {_TAG: [name, _KINDS[name][1](value)]}
+    name = next(name for name, (kind, _, _) in _TAGGED_TYPES.items() if isinstance(value, kind))
+    return {_TAG: [name, _TAGGED_TYPES[name][1](value)]}
 
 
 def _untagged(value: Row) -> object:
-    return _KINDS[value[_TAG][0]][2](value[_TAG][1]) if _TAG in value else value
+    return _TAGGED_TYPES[value[_TAG][0]][2](value[_TAG][1]) if _TAG in value else value
 
 
 _ENCODER = json.JSONEncoder(separators=(",", ":"), default=_tagged, check_circular=False)
@@ -110,10 +128,11 @@ _DECODER = json.JSONDecoder(object_hook=_untagged)
 
 
 def _encoded(result: Result) -> bytes:
+    """Return a result as a JSON array."""
     answers = []
     for each in result.answers:
         answers.append((each.text, each.finish_reason, each.token_ids, each.logprobs, each.tool_calls, each.reasoning))
-    whole = (
+    values = (
         *([result.model] if result.model else ()),  # first, where models_in finds it
         answers,
         result.prompt_tokens,
@@ -125,21 +144,22 @@ def _encoded(result: Result) -> bytes:
     )
     if answers and not (result.embeddings or result.prediction):
         try:
-            return _QUICK.to_json(whole)
+            return _FAST_SERIALIZER.to_json(values)
         except PydanticSerializationError:  # half a surrogate pair
             pass
-    return _ENCODER.encode(whole).encode()
+    return _ENCODER.encode(values).encode()
 
 
 def restore(item: Item) -> None:
-    """Make a row's stored answer its result."""
+    """Decode the item's cached answer into its `result`."""
     assert item.stored
     values = _DECODER.raw_decode(item.stored.decode())[0]
     item.size += _DECODED_GROWTH * len(item.stored)
     item.stored = None
     model = sys.intern(values.pop(0)) if isinstance(values[0], str) else None
     answers, *others = values
-    item.result, item.is_from_cache = Result([Answer(*each) for each in answers], *others), True
+    item.result = Result([Answer(*each) for each in answers], *others)
+    item.is_from_cache = True
     item.result.model = model
 
 

@@ -18,14 +18,17 @@ from raybatch.datatypes import Item, chunked
 from raybatch.errors import RaybatchError
 from raybatch.inputs.source import in_threads
 
-_LONG, _INTEGER = pa.int64(), pa.int32()
+_LONG = pa.int64()
+_INTEGER = pa.int32()
 _ASKED = pa.schema(
     dict.fromkeys(("position", "high", "low", "tokens"), _LONG) | dict.fromkeys(("is_sampled", "is_wanted"), pa.bool_())
 )
-_PLACED = pa.schema([*INDEX, ("file", _INTEGER), ("part", _INTEGER), ("line", _INTEGER)])
-_FILES_AT_ONCE, _BYTES_AT_ONCE = 16, 32 << 20
-_PARTS_AT_ONCE = 8
-_LOOKS = 4  # another job may merge the files as they are read
+# An entry's index, and its location: the file's number, the row group (`part`) and the row in it (`line`).
+_LOCATED = pa.schema([*INDEX, ("file", _INTEGER), ("part", _INTEGER), ("line", _INTEGER)])
+_FILES_AT_ONCE = 16
+_BYTES_AT_ONCE = 32 << 20
+_ROW_GROUPS_AT_ONCE = 8
+_MAX_ATTEMPTS = 4  # another job may merge the files as they are read
 
 _NUMBERING = """
 create or replace table asked as
@@ -51,7 +54,7 @@ from asked asof left join gaps on asked.high = gaps.high and asked.number >= gap
 """
 # Of several entries that fit, the newest holds, in every run.
 _JOINING = """
-create or replace table places as
+create or replace table locations as
 with fitting as (
     select distinct on (high, low, number, least, most) * from entries semi join asked using (high, low, number)
     order by time desc, file, part, line
@@ -62,30 +65,41 @@ order by time desc, file, part, line
 """
 _WITHOUT_THE_FETCHED = """
 delete from asked where position in (
-    select position from places anti join (select unnest(?::int[]) as file, unnest(?::int[]) as part) using (file, part)
+    select position from locations
+    anti join (select unnest(?::int[]) as file, unnest(?::int[]) as part) using (file, part)
 )
 """
 
 
 def requests_table(items: Iterable[Item], keys: KeyMaker) -> pa.Table:
-    """For the items that have a key. One that is not wanted would only count among the equal ones."""
-    positions, own, limits, are_sampled = [], [], [], []
-    params, limit, is_sampled = None, 0, False
+    """Return a table of the keys and limits of the items that have a key.
+
+    A row that is not `is_wanted` only counts in the numbering of equal requests.
+    """
+    positions = []
+    row_keys = []
+    limits = []
+    are_sampled = []
+    params = None
+    limit = 0
+    is_sampled = False
     for item in items:
         if item.key and (request := item.request):
-            if request.sampling is not params:  # most rows share the very object
-                params, limit, is_sampled = request.sampling, limit_of(request), keys.is_sampled(request)
+            if request.sampling is not params:  # most rows share one object
+                params = request.sampling
+                limit = limit_of(request)
+                is_sampled = keys.is_sampled(request)
             positions.append(item.position)
-            own.append(item.key)
+            row_keys.append(item.key)
             limits.append(limit)
             are_sampled.append(is_sampled)
     are_wanted = np.ones(len(positions), bool)
-    return pa.table([positions, *halves(own).values(), limits, are_sampled, are_wanted], schema=_ASKED)
+    return pa.table([positions, *halves(row_keys).values(), limits, are_sampled, are_wanted], schema=_ASKED)
 
 
 @dataclass
 class Hits:
-    """The row at `positions[i]` has the key `keys[i]`, and the result `results[which[i]]`."""
+    """Cache hits: the row at `positions[i]` has the key `keys[i]`, and the result `results[which[i]]`."""
 
     positions: NDArray[np.int64]
     keys: NDArray[np.int64]
@@ -95,7 +109,10 @@ class Hits:
 
 @dataclass
 class OtherSamples:
-    """The numbers that other runs of the same job hold. A table has position, high and number for each sampled row."""
+    """The sample numbers that other runs of the same job hold.
+
+    Each table has position, high and number for each sampled row.
+    """
 
     taken: list[pa.Table]
     first_number: int  # above any that a run without such a table may hold
@@ -103,12 +120,17 @@ class OtherSamples:
 
 
 class IndexJoin:
-    """`folder` takes what memory does not hold. One that `is_repeated` gets its rows in several lots."""
+    """Finds the cache's entries for a set of requests, by a join in DuckDB.
 
-    def __init__(self, shelf: CacheStore | None, folder: str, is_repeated: bool = False) -> None:
+    What does not fit in memory spills to `folder`. With `is_repeated`, `ask` may be called again with further rows.
+    """
+
+    def __init__(self, store: CacheStore | None, folder: str, is_repeated: bool = False) -> None:
         import duckdb  # which a cluster's image need not have for other jobs
 
-        self._shelf, self._folder, self._is_repeated = shelf, folder, is_repeated
+        self._store = store
+        self._folder = folder
+        self._is_repeated = is_repeated
         limits = {"memory_limit": "500MB", "threads": min(4, os.cpu_count() or 1), "temp_directory": folder}
         self._database = duckdb.connect(config=limits | {"preserve_insertion_order": False})  # type: ignore[arg-type]
         self._database.execute("set enable_progress_bar = false; create table seen (high bigint, low bigint)")
@@ -122,12 +144,15 @@ class IndexJoin:
         self._database.close()
 
     def ask(self, asked: Iterable[pa.Table], others: OtherSamples | None = None) -> dict[str, NDArray[np.int64]]:
-        """Returns the position and the number of each row whose number is not 0, in ascending order."""
+        """Register the requests to look up, and number the equal sampled ones.
+
+        Returns the position and the number of each row whose number is not 0, in ascending order.
+        """
         database = self._database
-        database.register("fresh", _written(asked, _ASKED, f"{self._folder}/asked.arrow"))
+        database.register("fresh", _spilled(asked, _ASKED, f"{self._folder}/asked.arrow"))
         database.execute(_NUMBERING)
         if others:
-            self._number_beside(others)
+            self._skip_taken_numbers(others)
         if self._is_repeated:
             database.execute("insert into seen select high, low from fresh where is_sampled")
         database.unregister("fresh")
@@ -135,7 +160,8 @@ class IndexJoin:
         database.execute("delete from asked where not is_wanted")
         return {name: np.asarray(values) for name, values in numbers.items()}
 
-    def _number_beside(self, others: OtherSamples) -> None:
+    def _skip_taken_numbers(self, others: OtherSamples) -> None:
+        """Renumber the sampled rows so that they avoid the numbers of other runs."""
         database = self._database
         if others.first_number:
             database.execute("update asked set number = number + ? where is_sampled", [others.first_number])
@@ -145,39 +171,42 @@ class IndexJoin:
         others.keep(database.sql("select position, high, number from asked where is_sampled").to_arrow_table())
 
     def hits(self) -> Iterator[Hits]:
-        """For the rows of the last `ask`, each at most once."""
-        for _ in range(_LOOKS if self._shelf else 0):
-            assert self._shelf
-            lost = len(self._shelf.unreadable)
-            self._database.register("entries", self._entries(self._shelf))
+        """Yield the hits for the rows of the last `ask`, each at most once."""
+        for _ in range(_MAX_ATTEMPTS if self._store else 0):
+            assert self._store
+            unreadable_before = len(self._store.unreadable)
+            self._database.register("entries", self._entries(self._store))
             try:
                 self._database.execute(_JOINING)
-            except Exception as error:  # DuckDB puts its own in the place of what its source raised
+            except Exception as error:  # DuckDB replaces the error that its source raised with its own
                 raise self._interruption or error from None
             self._database.unregister("entries")
             failed: list[tuple[int, int]] = []
-            for parts in chunked(self._places(), lambda each: 0, 1, _PARTS_AT_ONCE):
-                for places, hits in zip(parts, in_threads(partial(self._fetch, each) for each in parts), strict=True):
+            for parts in chunked(self._hit_locations(), lambda each: 0, 1, _ROW_GROUPS_AT_ONCE):
+                for locations, hits in zip(
+                    parts, in_threads(partial(self._fetch, each) for each in parts), strict=True
+                ):
                     if hits:
                         yield hits
                     else:
-                        failed.append((int(places["file"][0]), int(places["part"][0])))
-            if len(self._shelf.unreadable) == lost:
+                        failed.append((int(locations["file"][0]), int(locations["part"][0])))
+            if len(self._store.unreadable) == unreadable_before:
                 return
             self._index = None
             self._database.execute(_WITHOUT_THE_FETCHED, [[file for file, _ in failed], [part for _, part in failed]])
 
-    def _entries(self, shelf: CacheStore) -> pa.Table | pa.RecordBatchReader:
+    def _entries(self, store: CacheStore) -> pa.Table | pa.RecordBatchReader:
+        """Return the index columns of all readable files, with each entry's location."""
         if self._index is not None:
             return self._index
-        self._files = {name: size for name, size in shelf.files().items() if name not in shelf.unreadable}
-        lots = chunked(enumerate(self._files), lambda each: self._files[each[1]], _BYTES_AT_ONCE, _FILES_AT_ONCE)
-        read = (in_threads(partial(self._index_of, shelf, *each) for each in some) for some in lots)
+        self._files = {name: size for name, size in store.files().items() if name not in store.unreadable}
+        file_groups = chunked(enumerate(self._files), lambda each: self._files[each[1]], _BYTES_AT_ONCE, _FILES_AT_ONCE)
+        read = (in_threads(partial(self._index_of, store, *each) for each in some) for some in file_groups)
         tables = (pa.concat_tables(parts) for some in read if (parts := list(itertools.chain(*some))))
         if self._is_repeated:
-            self._index = _written(tables, _PLACED, f"{self._folder}/index.arrow")
+            self._index = _spilled(tables, _LOCATED, f"{self._folder}/index.arrow")
             return self._index
-        return pa.RecordBatchReader.from_batches(_PLACED, self._batches(tables))
+        return pa.RecordBatchReader.from_batches(_LOCATED, self._batches(tables))
 
     def _batches(self, tables: Iterable[pa.Table]) -> Iterator[pa.RecordBatch]:
         try:
@@ -187,39 +216,40 @@ class IndexJoin:
             self._interruption = error
             raise
 
-    def _index_of(self, shelf: CacheStore, number: int, name: str) -> list[pa.Table]:
-        with suppress(Unreadable), shelf.opened(name, self._files[name]) as file:
+    def _index_of(self, store: CacheStore, number: int, name: str) -> list[pa.Table]:
+        with suppress(Unreadable), store.opened(name, self._files[name]) as file:
             parts = (file.read_row_group(part, INDEX.names, use_threads=False) for part in range(file.num_row_groups))
-            return [_placed(entries, number, part) for part, entries in enumerate(parts)]
+            return [_with_locations(entries, number, part) for part, entries in enumerate(parts)]
         return []
 
-    def _places(self) -> Iterator[dict[str, NDArray[np.int64]]]:
-        """In lots that each lie in one part of one file."""
-        for batch in self._database.sql("from places order by file, part").to_arrow_reader(1 << 18):
+    def _hit_locations(self) -> Iterator[dict[str, NDArray[np.int64]]]:
+        """Yield the hits' locations, in chunks that each lie in one row group of one file."""
+        for batch in self._database.sql("from locations order by file, part").to_arrow_reader(1 << 18):
             columns = {name: batch[name].to_numpy() for name in batch.schema.names}
             changes = np.flatnonzero(np.diff(columns["file"]) | np.diff(columns["part"])) + 1
             for start, stop in itertools.pairwise([0, *changes, len(batch)]):
                 yield {name: values[start:stop] for name, values in columns.items()}
 
-    def _fetch(self, places: dict[str, NDArray[np.int64]]) -> Hits | None:
-        assert self._shelf
-        name = list(self._files)[places["file"][0]]
-        lines, which = np.unique(places["line"], return_inverse=True)
-        with suppress(Unreadable), self._shelf.opened(name, self._files[name]) as file:
-            results = file.read_row_group(int(places["part"][0]), ["result"], use_threads=False)["result"]
-            keys = np.stack([places["high"], places["low"]], axis=1)
-            return Hits(places["position"], keys, which, results.take(lines).combine_chunks())
+    def _fetch(self, locations: dict[str, NDArray[np.int64]]) -> Hits | None:
+        """Read the results at these locations, or return None if their file cannot be read."""
+        assert self._store
+        name = list(self._files)[locations["file"][0]]
+        lines, which = np.unique(locations["line"], return_inverse=True)
+        with suppress(Unreadable), self._store.opened(name, self._files[name]) as file:
+            results = file.read_row_group(int(locations["part"][0]), ["result"], use_threads=False)["result"]
+            keys = np.stack([locations["high"], locations["low"]], axis=1)
+            return Hits(locations["position"], keys, which, results.take(lines).combine_chunks())
         return None
 
 
-def _placed(entries: pa.Table, file: int, part: int) -> pa.Table:
+def _with_locations(entries: pa.Table, file: int, part: int) -> pa.Table:
     count = len(entries)
-    place = [np.full(count, file, np.int32), np.full(count, part, np.int32), np.arange(count, dtype=np.int32)]
-    return pa.table([*entries.columns, *place], schema=_PLACED)
+    location = [np.full(count, file, np.int32), np.full(count, part, np.int32), np.arange(count, dtype=np.int32)]
+    return pa.table([*entries.columns, *location], schema=_LOCATED)
 
 
-def _written(tables: Iterable[pa.Table], schema: pa.Schema, path: str) -> pa.Table:
-    """As one table, which lies on the disk."""
+def _spilled(tables: Iterable[pa.Table], schema: pa.Schema, path: str) -> pa.Table:
+    """Write the tables to one file, and return it as a memory-mapped table."""
     with suppress(FileNotFoundError):
         os.unlink(path)  # an earlier table may still map it
     with pa.ipc.new_file(path, schema) as file:

@@ -30,7 +30,7 @@ class Cache:
         self.namespace = namespace_of(settings)
         # A run that began with a cache may go on without it, and still needs the keys for its seeds.
         self.store = CacheStore(settings.job.cache, self.namespace) if settings.job.cache else None
-        self._search: IndexJoin | None = None
+        self._join: IndexJoin | None = None
         self._unwritten: list[pa.Table] = []
 
     def look_up(
@@ -45,16 +45,16 @@ class Cache:
 
         `requests` come from `requests_table`. With `has_more`, the next call goes on with the numbering.
         """
-        search = self._search = self._search or IndexJoin(self.store, folder, is_repeated=has_more)
+        join = self._join = self._join or IndexJoin(self.store, folder, is_repeated=has_more)
         found = Lookup(rows, folder)
         try:
-            found.sample_numbers = search.ask(found.noting_keys(requests), others)
-            for hits in search.hits():
+            found.sample_numbers = join.ask(found.noting_keys(requests), others)
+            for hits in join.hits():
                 found.add_hits(hits)
         finally:
             if not has_more:
-                search.close()
-                self._search = None
+                join.close()
+                self._join = None
         return found
 
     def add(self, entries: list[pa.Table]) -> None:
@@ -64,7 +64,9 @@ class Cache:
             self.flush()
 
     def flush(self) -> None:
-        entries, self._unwritten = self._unwritten, []
+        """Write the buffered answers."""
+        entries = self._unwritten
+        self._unwritten = []
         if entries and self.store:
             self.store.keep(pa.concat_tables(entries))
 
@@ -84,6 +86,7 @@ class CachedResults:
         return np.memmap(f"{self.folder}/index", _INDEX, **options)  # type: ignore[call-overload,no-any-return]
 
     def add(self, hits: Hits) -> None:
+        """Append these hits' results to the file, and index them by position."""
         _, offsets, data = hits.results.buffers()
         edges = np.frombuffer(offsets, np.int64, len(hits.results) + 1)
         with open(f"{self.folder}/results", "ab") as file:
@@ -123,11 +126,13 @@ class Lookup:
         self.results.create(self.rows)
 
     def noting_keys(self, requests: Iterable[pa.Table]) -> Iterator[pa.Table]:
+        """Pass the requests through, and record how each row's key begins."""
         for table in requests:
             self.key_prefixes[table["position"].to_numpy()] = table["high"].to_numpy().astype(self.key_prefixes.dtype)
             yield table
 
     def add_hits(self, hits: Hits) -> None:
+        """Keep these hits' results, and count them by the model that their replies named."""
         self.results.add(hits)
         self.needs_no_engine.add(hits.positions)
         self.hits += len(hits.positions)

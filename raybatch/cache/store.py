@@ -1,4 +1,7 @@
-"""The files of one scope. Each is written once under a new name, so no job needs a lock, and any file may go."""
+"""Reads, writes and compacts a cache's files.
+
+Each file is written once under a new name, so no job needs a lock, and any file may be deleted.
+"""
 
 import io
 import json
@@ -41,16 +44,20 @@ class Unreadable(Exception):
 
 
 class CacheStore:
-    def __init__(self, cache: str, scope: Namespace) -> None:
-        self.cache, self.scope = cache, scope
+    """The Parquet files of one namespace."""
+
+    def __init__(self, cache: str, namespace: Namespace) -> None:
+        self.cache = cache
+        self.namespace = namespace
         self.unreadable: set[str] = set()
-        self._is_out = False
+        self._has_outage = False
 
     def _locate(self, name: str = "") -> tuple[storage.FileSystem, str]:
         fs, root = storage.locate(self.cache)
-        return fs, f"{root}/{self.scope.name}/{name}".rstrip("/")
+        return fs, f"{root}/{self.namespace.name}/{name}".rstrip("/")
 
     def check_writable(self) -> None:
+        """Refuse a cache to which this job cannot add files."""
         fs, path = self._locate(f"{storage.TEMPORARY_PREFIX}{uuid.uuid4().hex}")
         with refusing(f"Cannot write to the cache {self.cache}"):
             storage.replace(fs, path, b"")
@@ -58,23 +65,27 @@ class CacheStore:
             storage.remove(fs, path)
 
     def _check_removable(self) -> None:
-        """A job that may only add files would add a merged copy each time."""
+        """Raise if this job may not remove files, since it would add a merged copy at each compaction."""
         self.remove(f"{storage.TEMPORARY_PREFIX}{uuid.uuid4().hex}")
 
     def files(self) -> Sizes:
+        """Return the sizes of the namespace's files, by name."""
         with refusing(f"Cannot read the cache {self.cache}"):
             found = storage.list_files(*self._locate(), recursive=False)
         return {name: each["size"] for name, each in sorted(found.items()) if FILE_NAME.fullmatch(name)}
 
     @contextmanager
     def opened(self, name: str, size: int) -> Iterator[pq.ParquetFile]:
-        """Raises Unreadable for any fault in the block, apart from an outage, which says nothing of the file."""
+        """Open a cache file.
+
+        Raises Unreadable for any fault in the block, apart from an outage, which says nothing of the file.
+        """
         try:
             fs, path = self._locate(name)
             is_small = size <= _READ_WHOLE_BYTES
-            stream = pa.BufferReader(storage.read(fs, path)) if is_small else _Ranges(fs, path, size)
+            stream = pa.BufferReader(storage.read(fs, path)) if is_small else _RangeReader(fs, path, size)
             file = pq.ParquetFile(stream, page_checksum_verification=True, pre_buffer=False)
-            if file.schema_arrow != SCHEMA or label_of(file)["scope"] != self.scope.name:
+            if file.schema_arrow != SCHEMA or label_of(file)["scope"] != self.namespace.name:
                 raise ValueError("it is not a file of this model's")
             yield file
         except storage.Outage as error:
@@ -89,12 +100,14 @@ class CacheStore:
             raise Unreadable from None
 
     def read(self, name: str, size: int) -> pa.Table | None:
+        """Return a file's entries, or None if it cannot be read."""
         with suppress(Unreadable), self.opened(name, size) as file:
             return file.read(use_threads=False)
         return None
 
     def write(self, entries: pa.Table) -> Sizes:
-        label = json.dumps({"scope": self.scope.name} | self.scope.about)
+        """Write the entries as a new file, and return its name and size."""
+        label = json.dumps({"scope": self.namespace.name} | self.namespace.about)
         pq.write_table(
             entries.replace_schema_metadata({_METADATA: label}),
             buffer := io.BytesIO(),
@@ -109,13 +122,13 @@ class CacheStore:
         return {name: buffer.tell()}
 
     def keep(self, entries: pa.Table) -> Sizes:
-        """A cache that fails must not cost a job the answers that it is about to give."""
+        """Write the entries, and only warn if that fails: a broken cache must not cost a job its answers."""
         try:
-            return {} if self._is_out else self.write(entries)
+            return {} if self._has_outage else self.write(entries)
         except Paused:
             raise
         except Exception as error:
-            self._is_out = isinstance(error, storage.Outage)  # which would hold up each commit as long
+            self._has_outage = isinstance(error, storage.Outage)  # which would hold up each commit as long
             cause = getattr(error, "strerror", None) or describe(error)
             notice.warning("Some answers could not be written to the cache %s: %s.", self.cache, cause)
             return {}
@@ -127,7 +140,7 @@ class CacheStore:
         """Merge many small files of like size, so that look-ups stay quick. Returns the files that are left."""
         left: Sizes = {}
         with suppress(OSError, Refused):  # as for a job that may only read
-            left = dict(self.files() if files is None and not self._is_out else files or {})
+            left = dict(self.files() if files is None and not self._has_outage else files or {})
             tiers = defaultdict(list)
             for name, size in left.items():
                 if size < _SMALL_BYTES and name not in self.unreadable:
@@ -135,7 +148,7 @@ class CacheStore:
             for names in (each for each in tiers.values() if len(each) >= MERGED_AT_ONCE):
                 for some in chunked(self._contents(names, left), lambda each: each[1].nbytes, FILE_BYTES):
                     if len(tables := dict(some)) > 1:
-                        left = {name: size for name, size in left.items() if name not in tables} | self._merged(tables)
+                        left = {name: size for name, size in left.items() if name not in tables} | self._merge(tables)
         return left
 
     def _contents(self, names: list[str], files: Sizes) -> Iterator[tuple[str, pa.Table]]:
@@ -143,25 +156,31 @@ class CacheStore:
             tables = in_threads(partial(self.read, name, files[name]) for name in some)
             yield from ((name, table) for name, table in zip(some, tables, strict=True) if table is not None)
 
-    def _merged(self, tables: dict[str, pa.Table]) -> Sizes:
-        """Two jobs may have merged the same files, so an entry may be there twice."""
+    def _merge(self, tables: dict[str, pa.Table]) -> Sizes:
+        """Replace these files with one, without the entries that are there twice because two jobs merged at once."""
         self._check_removable()
-        whole = pa.concat_tables(tables.values())
-        if len(whole["high"].unique()) < len(whole):
-            numbered = whole.select(INDEX.names).append_column("row", pa.arange(0, len(whole)))
-            whole = whole.take(numbered.group_by(INDEX.names).aggregate([("row", "min")])["row_min"].sort())
-        written = self.write(whole)
+        entries = pa.concat_tables(tables.values())
+        if len(entries["high"].unique()) < len(entries):
+            numbered = entries.select(INDEX.names).append_column("row", pa.arange(0, len(entries)))
+            entries = entries.take(numbered.group_by(INDEX.names).aggregate([("row", "min")])["row_min"].sort())
+        written = self.write(entries)
         in_threads(partial(self.remove, name) for name in tables)
         return written
 
 
 def label_of(file: pq.ParquetFile) -> Any:
+    """Return a file's metadata: its namespace's name, under "scope", and its description."""
     return json.loads(file.metadata.metadata[_METADATA])
 
 
-class _Ranges(io.RawIOBase):
+class _RangeReader(io.RawIOBase):
+    """A file object that makes one range request for each read."""
+
     def __init__(self, fs: storage.FileSystem, path: str, size: int) -> None:
-        self._fs, self._path, self._size, self._offset = fs, path, size, 0
+        self._fs = fs
+        self._path = path
+        self._size = size
+        self._offset = 0
 
     def readable(self) -> bool:
         return True
@@ -174,5 +193,6 @@ class _Ranges(io.RawIOBase):
         return self._offset
 
     def read(self, count: int = -1) -> bytes:
-        start, self._offset = self._offset, self._size if count < 0 else min(self._size, self._offset + count)
+        start = self._offset
+        self._offset = self._size if count < 0 else min(self._size, self._offset + count)
         return storage.read(self._fs, self._path, start, self._offset)

@@ -20,6 +20,7 @@ def copy_model(name: str, target: str, revision: str | None = None) -> str:
 
 
 def _copy(name: str, target: str, revision: str | None) -> str:
+    """Copy the model's files that the target lacks, and return their commit."""
     from huggingface_hub import hf_hub_download, list_repo_files
 
     fs, root = storage.locate(target)

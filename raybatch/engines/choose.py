@@ -1,4 +1,4 @@
-"""Which engine runs a job, and whether its replicas fit the cluster."""
+"""Chooses a job's engine, and checks that its replicas fit the cluster."""
 
 import logging
 from collections.abc import Iterator
@@ -23,17 +23,18 @@ _held: list[tuple[str, float]] = []  # by this process's sessions: a model, and 
 
 
 def choose(settings: EngineSettings, checks_room: bool = True) -> EngineSpec:
-    """Check the settings against the engine and the cluster, before anything loads."""
-    job, kind = settings.job, settings.task.model_kind
-    engines = {name: import_module(place) for name, place in (registry.ENGINES | registry.ENGINES_OF_FIELDS).items()}
-    able = [name for name in registry.ENGINES if kind in engines[name].MODELS]
+    """Return the spec of the job's engine, after checking the settings against it and the cluster."""
+    job = settings.job
+    kind = settings.task.model_kind
+    engines = {name: import_module(module) for name, module in (registry.ENGINES | registry.ENGINES_OF_FIELDS).items()}
+    capable = [name for name in registry.ENGINES if kind in engines[name].MODELS]
     name = next((field for field in registry.ENGINES_OF_FIELDS if getattr(job, field)), job.engine)
     if name == "auto":
-        name = next((each for each in able if engines[each].suits(settings)), next(iter(registry.ENGINES)))
+        name = next((each for each in capable if engines[each].suits(settings)), next(iter(registry.ENGINES)))
     try:
         specify = engines[name].MODELS[kind]
     except KeyError:
-        advice = f" Use --engine {able[0]}." if able else ""
+        advice = f" Use --engine {capable[0]}." if capable else ""
         raise Refused(f"The {name} engine cannot honour the task {job.task}.{advice}") from None
     packages.warn_if_untested("Ray", ray.__version__)
     spec: EngineSpec = specify(settings)
@@ -50,14 +51,19 @@ def choose(settings: EngineSettings, checks_room: bool = True) -> EngineSpec:
 
 
 def _refuse_a_dropped_system(settings: EngineSettings) -> None:
-    """Refuse before a model loads, where its template alone tells. The engine checks each row's messages too."""
-    job, model = settings.job, settings.model
+    """Refuse a system prompt that the chat template would drop, before a model loads.
+
+    The engine checks each row's messages too.
+    """
+    job = settings.job
+    model = settings.model
     may_be_raw = job.preprocess or job.hooks or not settings.task.as_chat
     if not job.system or may_be_raw or model.reads_images or "tokenizer" in job.engine_settings:
         return
     if model.may_be_mistral and any(optional_file(model, name) for name in ("params.json", "tekken.json")):
         return  # Mistral's own tokenizer takes the place of the template
-    template, switches = settings.chat_template or chat_templates.template_of(model), settings.task.template_kwargs
+    template = settings.chat_template or chat_templates.template_of(model)
+    switches = settings.task.template_kwargs
     without, with_it = (shows_every_message(template, roles, switches) for roles in (["user"], ["system", "user"]))
     if without and with_it is False:
         raise Refused(
@@ -68,7 +74,7 @@ def _refuse_a_dropped_system(settings: EngineSettings) -> None:
 
 @contextmanager
 def holding_gpus(model: ResolvedModel, demand: GpuDemand) -> Iterator[None]:
-    """Meanwhile, a job that would wait for these very GPUs for ever is refused."""
+    """Record that a session holds these GPUs, so that a job that would wait for them for ever is refused."""
     _held.append(entry := (model.source, demand.replicas * demand.gpus_each))
     try:
         yield

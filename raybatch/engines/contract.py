@@ -2,8 +2,8 @@
 
 An engine is a module, named in registry.py, that has:
 
-- `MODELS`: for each `model_kind` of a task that it can do, a function from Settings to an EngineSpec. It runs in the
-  driver, and raises Refused for what it cannot honour.
+- `MODELS`: for each `model_kind` of a task that it can do, a function from EngineSettings to an EngineSpec. It runs in
+  the driver, and raises Refused for what it cannot honour.
 - `suits(settings)`, unless a field chooses it: whether --engine auto may pick it.
 
 Every driver imports every engine's module, so a library that is slow to import is imported where the engine starts.
@@ -22,12 +22,12 @@ from raybatch.user_code.pickling import UserCode
 
 
 class Engine(Protocol):
-    """One that runs more than a batch at once also has `places`, which says how many."""
+    """Answers requests in one replica. One that runs more than a batch at once says how many in `slots`."""
 
     capacity: int  # how many requests it wants at once
 
     async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
-        """Raise RowError for a bad request, and JobFailed when a restart would not help.
+        """Answer one request. Raise RowError for a bad one, and JobFailed when a restart would not help.
 
         Any other exception means that the engine is broken, and gets it restarted.
         """
@@ -50,6 +50,7 @@ class EngineSettings:
 
     @property
     def reasoning(self) -> chat_templates.ReasoningFormat | None:
+        """How the model marks its reasoning, or None if it has none."""
         if self.task.reasons is False:
             return None
         return chat_templates.reasoning_of(self.model, self.job.given_reasoning_parser, self.chat_template)
@@ -57,6 +58,8 @@ class EngineSettings:
 
 @dataclass(frozen=True)
 class EngineSpec:
+    """How to start an engine in each replica, and the resources that it needs."""
+
     name: str
     start: Callable[[], Engine] = field(repr=False)  # called in each replica
     demand: GpuDemand
@@ -66,5 +69,5 @@ class EngineSpec:
 
     @property
     def actor_options(self) -> Fields:
-        """A replica reserves no CPU, so that reading never starves."""
+        """Ray's options for a replica. It reserves no CPU, so that reading never starves."""
         return without_nulls({"num_cpus": 0, "num_gpus": self.demand.gpus_each} | self.placement)

@@ -166,6 +166,7 @@ class MicroBatcher(Generic[_Argument, _Result]):
         return outcome
 
     async def _drain(self) -> None:
+        """Run the waiting values in micro-batches, until none is left."""
         while self._waiting:
             values = list[_Argument]()
             futures = list[asyncio.Future[_Result]]()

@@ -61,6 +61,7 @@ class Histogram:
             self._counts[float(_ROUND_DOWN.create_decimal(repr(value))) if abs(value) > 1e-9 else 0.0] += 1
 
     def bars(self) -> Bars:
+        """Return each bin's label and count. A bin's width is 1, 2 or 5 times a power of ten."""
         if not self._counts:
             return []
         low, high = min(self._counts), max(self._counts)
@@ -144,6 +145,7 @@ class AnswerChart:
         return reply.text, calls
 
     def title_and_bars(self) -> tuple[str, Bars]:
+        """Return the chart that suits the answers: of labels, lengths or values."""
         column = ".".join(self._answer) or "the answers"
         unit = "tokens" if self._tokens else "characters"
         if self._is_vector:

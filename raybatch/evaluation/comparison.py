@@ -212,8 +212,8 @@ def _load_run(
             count += len(group)
     database.read_parquet(str(path)).create_view(name)
     for repeated, first, last in database.execute(_FIRST_DUPLICATE.format(name)).fetchall():
-        places = f"rows {first + 1} and {last + 1}"
-        raise Refused(f"{answers.url} has a duplicate id: {repeated!r:.80} is the {id_column} of {places}.")
+        locations = f"rows {first + 1} and {last + 1}"
+        raise Refused(f"{answers.url} has a duplicate id: {repeated!r:.80} is the {id_column} of {locations}.")
     return count
 
 

@@ -110,6 +110,7 @@ def evaluate(output: Location | Table, reference: str | None = None, **fields: o
 
 
 def _total_score(answers: ScoredOutput, options: EvalOptions) -> Score:
+    """Add up the rows' scores, overall and by label."""
     by = answers.path(name) if (name := options.by or options.reference) else None
     counts = Counter(dict.fromkeys(("rows", "rows_failed", "rows_cut_off", "rows_without_reference"), 0))
     overall = RunningMean()

@@ -74,20 +74,20 @@ class ScoredOutput:
         plan = self.plan
         last_step = plan.steps.steps[-1] if plan and plan.steps else plan
         fingerprint = last_step.fingerprint if last_step else {}
-        nest = (column or "").partition(".")[0] or fingerprint.get("name")
-        sample_row = {name: self._sample_value(name) if name == nest else None for name in self.columns}
-        results = ResultColumns(sample_row, plan, nest)
+        struct_name = (column or "").partition(".")[0] or fingerprint.get("name")
+        sample_row = {name: self._sample_value(name) if name == struct_name else None for name in self.columns}
+        results = ResultColumns(sample_row, plan, struct_name)
 
         def find(*names: str, among: ResultColumns = results) -> ColumnPath:
             paths = (among.path(name, or_from_the_input=True) for name in names)
-            return next((path for path in paths if path and (among.nest or path != self._reference)), [])
+            return next((path for path in paths if path and (among.struct_name or path != self._reference)), [])
 
         task = tasks.by_name().get(fingerprint["task"]) if fingerprint else None
         task_results = [task.columns[0].name] if task and task.columns[0].type != VECTOR else []
         self._answer = self.path(column) if column else find(*task_results, "response", "label")
         if not self._answer:
             raise Refused(f"{self.url} has no response or label column. Name the answers with --column.")
-        self._nest = results.nest
+        self._struct_name = results.struct_name
         self._row_error = find("error", among=ResultColumns(sample_row, plan))
         self._finish_reason = find("finish_reason")
         self._extras = [] if column else list(filter(None, map(find, ("tool_calls", "responses"))))
@@ -135,12 +135,12 @@ class ScoredOutput:
             try:
                 score = self._score(answer, reference, error)
             except Exception as problem:
-                place = f"row {item.position + 1} of {self.url}"
+                location = f"row {item.position + 1} of {self.url}"
                 if self._metric is None:
                     raise Refused(
-                        f"Cannot take the mean of '{'.'.join(self._answer)}': {problem}, at {place}."
+                        f"Cannot take the mean of '{'.'.join(self._answer)}': {problem}, at {location}."
                     ) from None
-                raise Refused(f"The metric raised {describe(problem)}, at {place}.") from None
+                raise Refused(f"The metric raised {describe(problem)}, at {location}.") from None
             seen["answers"] += full_answer is not None
             seen["good rows"] += error is None
             seen["references"] += reference is not None
@@ -155,7 +155,7 @@ class ScoredOutput:
 
     def _error_in(self, row: Row) -> object:
         """Return a row's error. Nested results have their own, so that a later step's failure does not count."""
-        if self._nest and (nested := row.get(self._nest)):
+        if self._struct_name and (nested := row.get(self._struct_name)):
             return value_at(nested, ["error"])
         return value_at(row, self._row_error)
 

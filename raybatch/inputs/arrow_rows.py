@@ -54,11 +54,11 @@ def unreadable_rows(rows: pa.Table) -> NDArray[np.bool_]:
 class RowConverter:
     """Converts batches of one schema to Python rows. A value that cannot be read becomes its row's error.
 
-    `json_columns` hold JSON text; by default they are those that the schema marks so. `place` begins each error.
+    `json_columns` hold JSON text; by default they are those that the schema marks so. `location` begins each error.
     """
 
-    def __init__(self, schema: pa.Schema, json_columns: Collection[str] | None = None, place: str = "") -> None:
-        self._place = place
+    def __init__(self, schema: pa.Schema, json_columns: Collection[str] | None = None, location: str = "") -> None:
+        self._location = location
         self._names = schema.names
         self._structs = frozenset(field.name for field in schema if contains_type(field.type, pa.types.is_struct))
         self._json = [field.name for field in schema if is_json(field)] if json_columns is None else json_columns
@@ -107,7 +107,7 @@ class RowConverter:
             try:
                 values.append(_cell(cell))
             except _UNREADABLE as error:
-                errors[row] = f"{self._place}this row's '{self._names[index]}' cannot be read: {describe(error)}."
+                errors[row] = f"{self._location}this row's '{self._names[index]}' cannot be read: {describe(error)}."
                 values.append(None)
         return values
 

@@ -37,10 +37,10 @@ def split_items(
     """Yield a split's batches as items. With a `projection`, the columns that the job does not read stay in Arrow."""
     position = split.position
     json_columns = file.dialect.get("json", ())
-    place = f"In {file.name}, "
+    location = f"In {file.name}, "
     converted, passthrough_names = projection.converted_and_passthrough(schema) if projection else (schema.names, [])
-    convert_all = RowConverter(schema, json_columns, place)
-    convert_some = RowConverter(pa.schema(map(schema.field, converted)), {*json_columns} & {*converted}, place)
+    convert_all = RowConverter(schema, json_columns, location)
+    convert_some = RowConverter(pa.schema(map(schema.field, converted)), {*json_columns} & {*converted}, location)
     for batch in batches:
         # Text that is not UTF-8 fails its row, and must not pass through to the output.
         if converted and is_valid(rest := batch.select(passthrough_names)):

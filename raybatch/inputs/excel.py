@@ -62,7 +62,7 @@ class _Sheet:
     _value_of: Callable[[Any], object]  # of a cell
 
     @property
-    def place(self) -> str:
+    def location(self) -> str:
         return f"{self.file.url}, sheet '{self.name}'"
 
     @property
@@ -134,7 +134,7 @@ class _Sheet:
             if is_missing or (result == b"0" and self._calculates_on_load):
                 coordinate = _COORDINATE.search(attributes)
                 raise Refused(
-                    f"{self.place}: the formula in {coordinate[1].decode() if coordinate else 'a cell'} has never "
+                    f"{self.location}: the formula in {coordinate[1].decode() if coordinate else 'a cell'} has never "
                     "been computed. Recalculate the file in a spreadsheet and save it, or write the cell's value."
                 )
 
@@ -236,16 +236,16 @@ def _header(sheet: _Sheet, top: _Top, wanted: Collection[str]) -> tuple[headers.
         number: [_as_text(values.get(index)).strip() for index in range(min(left, *values), max(values) + 1)]
         for number, values in top.items()
     }
-    place = sheet.place
+    location = sheet.location
     given = sheet.file.dialect.get("header")
-    found = headers.find(place, "row", lines, wanted or given or _likely_names(place, top), given)
+    found = headers.find(location, "row", lines, wanted or given or _likely_names(location, top), given)
     start = min(left, *top[found.number])
     named = {index for index in top[found.number] if found.is_in_the_file}
     names = {index: name for index, name in enumerate(found.names, start) if index in named or not found.is_in_the_file}
     return found, names
 
 
-def _likely_names(place: str, top: _Top) -> list[str]:
+def _likely_names(location: str, top: _Top) -> list[str]:
     """Guess the header's names where rows of one cell lie above wider ones, and the job names no column."""
     first = min(top)
     wide = [number for number, values in top.items() if len(values) > 1]
@@ -256,7 +256,7 @@ def _likely_names(place: str, top: _Top) -> list[str]:
     is_text = all(isinstance(value, str) for value in row.values())
     if wide[0] - 1 in top and not (is_text and len(wide) >= 0.8 * len(below)):
         if is_text or min(top[first]) <= min(row):
-            raise headers.title_or_header(place, "row", first)
+            raise headers.title_or_header(location, "row", first)
         row = top[first]  # as pandas writes one column beside its index
     return [_as_text(value).strip() for value in row.values()]
 
@@ -283,7 +283,7 @@ def _scan(file: InputFile, wanted: Collection[str], start: int) -> FileStats:
                 shapes[index] = _merged(shapes.get(index, "null"), shape_of(value))
     found.warnings = [header.doubt] if header.doubt else odd.warnings()
     if others:
-        found.warnings.append(f"Reading {sheet.place}, and not {_listed(others)}. --sheet chooses another.")
+        found.warnings.append(f"Reading {sheet.location}, and not {_listed(others)}. --sheet chooses another.")
     taken = set(names.values())
     names |= {index: _free(f"column_{index + 1}", taken) for index in shapes.keys() - names.keys()}
     # A column of several kinds, such as the ids 007 and 12, is text.

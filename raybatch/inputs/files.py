@@ -75,6 +75,8 @@ class InputFile:
 
 @dataclass
 class _InMemoryFile(InputFile):
+    """An input file whose bytes have already been read."""
+
     content: bytes = b""
 
     def _open_stored(self) -> IO[bytes]:

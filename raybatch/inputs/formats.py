@@ -131,7 +131,7 @@ class InputFormat:
 @cache
 def by_name() -> dict[str, InputFormat]:
     """Return every format, by the name that stored runs hold."""
-    return {name: resolve_name(place) for name, place in registry.FORMATS.items()}
+    return {name: resolve_name(path) for name, path in registry.FORMATS.items()}
 
 
 @cache
@@ -144,5 +144,5 @@ def too_many_columns() -> Refused:
     return Refused(f"The input has more than the limit of {MAX_COLUMNS:,} columns.")
 
 
-def line_too_long(file: "InputFile", place: str) -> Refused:
-    return Refused(f"{file.url}, {place}: the line is longer than the limit of {MAX_LINE_BYTES >> 20} MiB.")
+def line_too_long(file: "InputFile", location: str) -> Refused:
+    return Refused(f"{file.url}, {location}: the line is longer than the limit of {MAX_LINE_BYTES >> 20} MiB.")

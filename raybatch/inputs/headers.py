@@ -35,14 +35,16 @@ def filled(cells: Iterable[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def find(place: str, unit: str, top: dict[int, list[str]], wanted: Collection[str], given: list[str] | None) -> Header:
+def find(
+    location: str, unit: str, top: dict[int, list[str]], wanted: Collection[str], given: list[str] | None
+) -> Header:
     """Return a table's header, or refuse a table in which it cannot be told.
 
     `top` has the first rows that hold anything, by their numbers. `wanted` holds the columns that the job reads, which
-    tell the header from a title above it. `place` and `unit` ("line" or "row") are for messages.
+    tell the header from a title above it. `location` and `unit` ("line" or "row") are for messages.
     """
     if given:
-        return _given(place, unit, top, given)
+        return _given(location, unit, top, given)
     (first, *later) = top
     known = {name.casefold() for name in wanted}
     named = next((number for number, cells in top.items() if known & {cell.casefold() for cell in cells}), None)
@@ -51,30 +53,30 @@ def find(place: str, unit: str, top: dict[int, list[str]], wanted: Collection[st
         named = named if named == later[0] and named > first + 1 else None
     number = named or first
     if not named and later and filled(top[first]) == 1 < filled(top[later[0]]) and not wanted:
-        raise title_or_header(place, unit, number)
+        raise title_or_header(location, unit, number)
     names = _trimmed(top[number])
     doubt = ""
     if not named and later and (cell := _number_among(names, top[later[0]])):
-        doubt = f"{place} seems to have no header: {unit} {number} holds the number {cell:.20}. {ADVICE}"
+        doubt = f"{location} seems to have no header: {unit} {number} holds the number {cell:.20}. {ADVICE}"
         if cell == names[0] or any(name.count(" ") > 2 for name in names):  # an id, or a sentence
             raise Refused(f"{doubt} If it is the header, give its own names that way.")
     names = [name or f"column_{index + 1}" for index, name in enumerate(names)]
     if len(set(names)) < len(names):
         twice = Counter(names).most_common(1)[0][0]
-        raise Refused(f"{place}, {unit} {number}: the header has the column '{twice:.80}' twice. {ADVICE}")
+        raise Refused(f"{location}, {unit} {number}: the header has the column '{twice:.80}' twice. {ADVICE}")
     return Header(number, names, doubt=doubt)
 
 
-def title_or_header(place: str, unit: str, number: int) -> Refused:
+def title_or_header(location: str, unit: str, number: int) -> Refused:
     """Return the refusal of a row of one cell that may be a title or the header."""
     quotes = " A cell that holds the separator needs quotes." if unit == "line" else ""
     return Refused(
-        f"{place}, {unit} {number} has one cell and later {unit}s have more, so it may be a title or the header. "
+        f"{location}, {unit} {number} has one cell and later {unit}s have more, so it may be a title or the header. "
         f"Remove the title, or give the header's names as --header.{quotes}"
     )
 
 
-def _given(place: str, unit: str, top: dict[int, list[str]], names: list[str]) -> Header:
+def _given(location: str, unit: str, top: dict[int, list[str]], names: list[str]) -> Header:
     """Return the header for names that the job gives. The file may have that very header, below a title or not."""
     for number, cells in top.items():
         if [cell.casefold() for cell in _trimmed(cells)] == [name.casefold() for name in names]:
@@ -83,12 +85,14 @@ def _given(place: str, unit: str, top: dict[int, list[str]], names: list[str]) -
             if is_set_apart or all(filled(top[each]) < len(names) for each in above):
                 return Header(number, names)
             raise Refused(
-                f"{place}, {unit} {number} holds the names that header gives, and what is above it may be a title or "
-                f"data. Put an empty {unit} below a title, or else give other names."
+                f"{location}, {unit} {number} holds the names that header gives, and what is above it may be a title "
+                f"or data. Put an empty {unit} below a title, or else give other names."
             )
     widths = [len(_trimmed(cells)) for cells in top.values()]
     if min(widths) > len(names) or max(map(len, top.values())) < len(names):
-        raise Refused(f"{place}, {unit} {min(top)} has {widths[0]} cell(s), and header names {len(names)} column(s).")
+        raise Refused(
+            f"{location}, {unit} {min(top)} has {widths[0]} cell(s), and header names {len(names)} column(s)."
+        )
     return Header(min(top), names, is_in_the_file=False)
 
 
@@ -125,6 +129,7 @@ class OddRowFinder:
             self._first.append(row)
 
     def warnings(self) -> list[str]:
+        """Return a warning for a first or last row that looks like a title or a total."""
         if not (between := self._first[1:-1]):
             return []
         fewest = min(len(_texts(row)) for row in between)

@@ -334,6 +334,7 @@ class FeatureDecoder:
         return decoder
 
     def _add(self, index: int, stored: pa.Field, feature: Any) -> None:
+        """Register how a column is decoded, if it needs to be, and update the schema."""
         # The library registers types of its own for arrays, which a worker that has not imported it lacks.
         plain = with_types(stored.type, lambda kind: kind.storage_type if isinstance(kind, pa.ExtensionType) else kind)
         kind, change = _decoding(plain, feature)

@@ -30,7 +30,7 @@ from raybatch.inputs.formats import (
 )
 
 _HEAD_BYTES = 1 << 16
-_LOT_BYTES = 1 << 14
+_LINE_CHUNK_BYTES = 1 << 14
 _from_json = partial(from_json, cache_strings="keys")
 _BLANK = codecs.BOM_UTF8 + b" \t\r\n"
 _ROWS_PARTED_BY_CR = re.compile(rb"\}[ \t]*\r[ \t\r]*+\{")  # which no valid line holds
@@ -92,7 +92,7 @@ def scan(file: InputFile, wanted: Collection[str], start: int) -> FileStats:
     stop = math.inf if file.codec or file.max_rows else start + SCAN_BYTES
     split = None
     rows = 0
-    most_rows = file.max_rows or math.inf
+    max_rows = file.max_rows or math.inf
 
     def has_room(more_rows: int = 1, more_bytes: int = 1) -> bool:
         """Return whether the split can grow. A compressed file is one split, since nothing can seek in it."""
@@ -108,7 +108,7 @@ def scan(file: InputFile, wanted: Collection[str], start: int) -> FileStats:
         for chunk in _line_chunks(stream):
             count = len(chunk)
             size = sum(map(len, chunk))
-            is_wanted = offset + size <= stop and rows + count <= most_rows
+            is_wanted = offset + size <= stop and rows + count <= max_rows
             if split and is_wanted and has_room(count, size) and (parsed := _all_parsed(chunk)):
                 found.add_rows(parsed)
                 split.rows = split.rows + count
@@ -118,7 +118,7 @@ def scan(file: InputFile, wanted: Collection[str], start: int) -> FileStats:
                 found.lines = found.lines + count
             else:
                 for raw in chunk:
-                    if offset >= stop or rows >= most_rows:
+                    if offset >= stop or rows >= max_rows:
                         break
                     if len(raw) > MAX_LINE_BYTES:
                         raise line_too_long(file, f"byte {offset:,}" if start else f"line {found.lines + 1}")
@@ -135,7 +135,7 @@ def scan(file: InputFile, wanted: Collection[str], start: int) -> FileStats:
                             found.bad_rows += 1
                     offset = offset + len(raw)
                     found.lines = found.lines + 1
-            if offset >= stop or rows >= most_rows:
+            if offset >= stop or rows >= max_rows:
                 break
     return found
 
@@ -158,7 +158,7 @@ def _read_in_chunks(file: InputFile, split: Split) -> Iterator[list[Item]]:
                 items = list(map(Item, itertools.count(position), parsed, lines, nothing, nothing, map(len, lines)))
             else:
                 filled = ((number, line) for number, line in enumerate(map(_trim, chunk), lines_before + 1) if line)
-                items = [_item(file, *each, place) for place, each in enumerate(filled, position)]
+                items = [_item(file, *each, row_position) for row_position, each in enumerate(filled, position)]
             position = position + len(items)
             lines_before = lines_before + len(chunk)
             yield items
@@ -173,7 +173,7 @@ def _item(file: InputFile, number: int, line: bytes, position: int) -> Item:
 
 def _line_chunks(stream: IO[bytes]) -> Iterator[list[bytes]]:
     """Yield lists of lines. Each line is whole, apart from one that is past the limit."""
-    while data := stream.read(_LOT_BYTES):
+    while data := stream.read(_LINE_CHUNK_BYTES):
         chunk = io.BytesIO(data).readlines()
         if not data.endswith(b"\n"):
             chunk[-1] += stream.readline(MAX_LINE_BYTES + 1)

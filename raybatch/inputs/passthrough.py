@@ -29,7 +29,7 @@ class Projection:
         """Return the names of a file's columns that must become Python objects, and of those that can stay in Arrow."""
         kept = {each.name: each for each in self.kept}
         converted = list[str]()
-        carried = list[str]()
+        passthrough = list[str]()
         for each in stored:
             if self.read is None or each.name.casefold() in self.read:
                 converted.append(each.name)
@@ -37,8 +37,8 @@ class Projection:
                 is_plain = not (
                     is_json(wanted) or json_within(wanted) or contains_type(each.type, pa.types.is_dictionary)
                 )
-                (carried if is_plain and wanted.type == each.type else converted).append(each.name)
-        return converted, carried
+                (passthrough if is_plain and wanted.type == each.type else converted).append(each.name)
+        return converted, passthrough
 
 
 @dataclass(eq=False)

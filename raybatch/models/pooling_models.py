@@ -171,8 +171,8 @@ def _sentence_transformers_config(model: ResolvedModel) -> Row:
 
 def activation_of(model: ResolvedModel) -> str:
     """Return the class name of what CrossEncoder.predict applies to a reranker's one logit."""
-    places = (_sentence_transformers_config(model), model.config.get("sentence_transformers") or {})
-    names = [*(each.get("activation_fn") for each in places), model.config.get("sbert_ce_default_activation_function")]
+    configs = (_sentence_transformers_config(model), model.config.get("sentence_transformers") or {})
+    names = [*(each.get("activation_fn") for each in configs), model.config.get("sbert_ce_default_activation_function")]
     return str(next(filter(None, names), "Sigmoid")).rpartition(".")[2]
 
 

@@ -84,6 +84,7 @@ class PartLog:
         return self
 
     def _load(self, verify_hashes: bool) -> None:
+        """Match the folder's part files with their records, and refuse parts that overlap."""
         plan = self.folder.plan()
         first = plan.first_part if plan else 0
         files = {number: info for (number, kind), info in self.folder.part_files().items() if kind == self.kind}

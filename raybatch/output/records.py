@@ -158,7 +158,7 @@ class RunRecord(Versioned):
 
     @model_validator(mode="after")
     def _rows_add_up(self) -> "RunRecord":
-        if not self.steps and sum(piece.rows for piece in self.input.splits) != self.rows:
+        if not self.steps and sum(split.rows for split in self.input.splits) != self.rows:
             raise ValueError("its rows do not add up")
         return self
 

@@ -71,6 +71,7 @@ class RequestLog:
     _stored: RequestLogRecord | None = None
 
     def add(self, rows: FinishedRows) -> None:
+        """Count the models that these rows' replies named, and sample their requests' hashes."""
         is_good = ~rows.is_failed
         positions, models = rows.positions[is_good], rows.reply_models[is_good]
         known = self.record.reply_models

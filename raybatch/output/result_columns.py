@@ -21,17 +21,17 @@ ColumnPath = list[str]
 class ResultColumns:
     """The columns of an output that hold its job's results.
 
-    A named job or a step nests its results: if the column `nest` is a mapping with an error, they are its fields.
-    Otherwise they are the columns that the input did not have. Without a run record, any column may be one.
+    A named job or a step nests its results: if the column `struct_name` is a mapping with an error, they are its
+    fields. Otherwise they are the columns that the input did not have. With no run record, any column may be one.
     """
 
-    def __init__(self, sample_row: Row, plan: "RunRecord | None", nest: str | None = None) -> None:
-        nested = sample_row.get(nest) if nest else None
-        if nest and isinstance(nested, dict) and "error" in nested:
-            self.nest: str | None = nest
-            self._all = self.paths = {name: [nest, name] for name in nested}
+    def __init__(self, sample_row: Row, plan: "RunRecord | None", struct_name: str | None = None) -> None:
+        nested = sample_row.get(struct_name) if struct_name else None
+        if struct_name and isinstance(nested, dict) and "error" in nested:
+            self.struct_name: str | None = struct_name
+            self._all = self.paths = {name: [struct_name, name] for name in nested}
         else:
-            self.nest = None
+            self.struct_name = None
             from_the_input = _input_columns(plan) if plan else set()
             self._all = {name: [name] for name in sample_row}
             self.paths = {name: [name] for name in sample_row if name.casefold() not in from_the_input}

@@ -40,6 +40,8 @@ _METADATA_KEY = b"raybatch.observed"
 
 
 class Observed(NamedTuple):
+    """What the rows so far have shown of one output column."""
+
     first_seen: tuple[int, int]  # the row's position, and the column's index in that row
     shape: Shape
     is_passed_on: bool  # whether each value is that of the input's column of this name
@@ -61,7 +63,7 @@ Observations = dict[str, Observed]  # by column
 
 
 def merged(*several: Observations) -> Observations:
-    """Returns them as one, with the columns in the order of the rows that first had them."""
+    """Merge observations into one, with the columns in the order of the rows that first had them."""
     found: Observations = {}
     for each in several:
         for name, observed in each.items():
@@ -70,14 +72,14 @@ def merged(*several: Observations) -> Observations:
     return dict(sorted(found.items(), key=lambda pair: (pair[1].first_seen, pair[0])))
 
 
-def noted_in(schema: pa.Schema, observations: Observations) -> pa.Schema:
-    """Returns the schema with the observations as its metadata, so that they are sent and stored with it."""
+def with_observations(schema: pa.Schema, observations: Observations) -> pa.Schema:
+    """Return the schema with the observations as its metadata, so that they are sent and stored with it."""
     text = json.dumps(list(observations.items()), default=lambda kind: {"arrow": schema_to_text(pa.schema({"": kind}))})
     return schema.with_metadata({_METADATA_KEY: text})
 
 
 def observations_of(schema: pa.Schema) -> Observations | None:
-    """Returns what `noted_in` put there, or None for a schema that has no such note."""
+    """Return what `with_observations` put there, or None for a schema that has no such note."""
     text = (schema.metadata or {}).get(_METADATA_KEY)
     return None if text is None else _parsed(text)
 
@@ -106,8 +108,10 @@ class OutputColumns:
         self, resolved: ResolvedJob, inputs: pa.Schema, vector_size: int | None = None, repeats_prefix: bool = False
     ) -> None:
         task = resolved.task
-        self._inputs, self._vector_size = inputs, vector_size
-        self.has_postprocess, self.declared = bool(resolved.postprocess), resolved.declared
+        self._inputs = inputs
+        self._vector_size = vector_size
+        self.has_postprocess = bool(resolved.postprocess)
+        self.declared = resolved.declared
         chosen = kept_columns(resolved.job.columns, inputs.names)
         if chosen is not None and resolved.job.for_each and ITEM not in chosen:
             chosen = [*chosen, ITEM]
@@ -115,12 +119,12 @@ class OutputColumns:
         # The input's columns that stand before the job's own. Beside postprocess, chosen ones count among its.
         replaces_rows = self.has_postprocess and not resolved.job.name
         self.kept, self._shown = (pa.schema([]), shown) if replaces_rows else (shown, pa.schema([]))
-        self._beside_the_hook = chosen if chosen and replaces_rows else []
+        self._kept_with_postprocess = chosen if chosen and replaces_rows else []
         taken = inputs.names if self.has_postprocess else [] if resolved.job.name else shown.names
         self.names = ResultNames(() if task.writes_lines else taken, repeats_prefix)
         self.error = self.names["error"]
-        self.nest = ResultStruct(resolved.job.name, self.error, shown.names) if resolved.job.name else None
-        self._carried = (
+        self.struct = ResultStruct(resolved.job.name, self.error, shown.names) if resolved.job.name else None
+        self._conversation_field = (
             {CONVERSATION: pa.field(CONVERSATION, pa.string())}
             if task.step_context and task.step_context.is_followed
             else {}
@@ -139,14 +143,14 @@ class OutputColumns:
         self._infers_types = (self.has_postprocess or task.sends_whole_rows) and self.declared is None
         # The task's own columns, whose types no row changes.
         self._fixed = {
-            *self._carried,
+            *self._conversation_field,
             self.error,
             *(() if self.has_postprocess else map(self.names.__getitem__, self._added)),
         }
         if not self.has_postprocess:
             self.names.announce(self._added)
-        if self.nest and not self.nest.has_own_error:
-            notice.warning("The input already has a column 'error', so this job's is in '%s.error'.", self.nest.name)
+        if self.struct and not self.struct.has_own_error:
+            notice.warning("The input already has a column 'error', so this job's is in '%s.error'.", self.struct.name)
 
     @property
     def may_widen(self) -> bool:
@@ -154,7 +158,7 @@ class OutputColumns:
         return self._infers_types or bool(self.late)
 
     def schema(self, items: Sequence[Item], is_final: bool = False) -> pa.Schema:
-        """Returns the columns as far as these items show them. A final one has the late columns if none is good."""
+        """Return the columns as far as these items show them. A final one has the late columns if none is good."""
         outputs = [item.output for item in items if item.output is not None]
         late = self.late if is_final and not outputs else []
         own = {self.names[name]: self._field(name, outputs) for name in self._added} if not self.has_postprocess else {}
@@ -162,24 +166,24 @@ class OutputColumns:
         return self.widened(pa.schema(own.values()), self.observe(items))
 
     def widened(self, schema: pa.Schema, observations: Observations) -> pa.Schema:
-        """Returns the columns that these observations call for. The task's own keep the types that `schema` has."""
+        """Return the columns that these observations call for. The task's own keep the types that `schema` has."""
         late = [self.names[name] for name in self.late]
         shown = self.declared or [self._inferred(name, each) for name, each in observations.items() if name not in late]
         fields = {field.name: field.with_type(storable(field.type)) for field in shown}
         if self.has_postprocess:
-            beside = {name: self._inputs.field(name) for name in self._beside_the_hook}
+            beside = {name: self._inputs.field(name) for name in self._kept_with_postprocess}
             fields = beside | fields if fields else {field.name: field for field in self._shown}
             fields.pop(self.error, None)
-            return pa.schema([*(fields | self._carried).values(), (self.error, pa.string())])
+            return pa.schema([*(fields | self._conversation_field).values(), (self.error, pa.string())])
         if self.declared:
             fields = {self.names[name]: field.with_name(self.names[name]) for name, field in fields.items()}
-        added = {field.name: field for field in schema if field.name in self._fixed - self._carried.keys()}
+        added = {field.name: field for field in schema if field.name in self._fixed - self._conversation_field.keys()}
         added |= {name: self._field(self._results[name], []) for name in late if name in (*observations, *schema.names)}
-        added |= self._carried
+        added |= self._conversation_field
         return pa.schema([*added.values(), *(field for name, field in fields.items() if name not in added)])
 
     def observe(self, items: Sequence[Item]) -> Observations:
-        """Returns what these items show of the columns that are not known beforehand."""
+        """Return what these items show of the columns that are not known beforehand."""
         if not self._infers_types:
             late = (self.names[name] for name in self.late)
             return {name: _PRESENT for name in late if any(item.output and name in item.output for item in items)}
@@ -194,7 +198,8 @@ class OutputColumns:
         values = [output[name] for output in outputs]
         first_seen = holders[0].position, list(outputs[0]).index(name)
         is_passed_on = all(_same(item.row.get(name), value) for item, value in zip(holders, values, strict=True))
-        fits_a_result, length = False, -1
+        fits_a_result = False
+        length = -1
         if result := self._results.get(name):
             field = self._known[result]
             lengths = {len(value) if isinstance(value, Sized) else 0 for value in values}
@@ -204,7 +209,7 @@ class OutputColumns:
         return Observed(first_seen, shape_of_all(values), is_passed_on, fits_a_result, length)
 
     def implied_by(self, schema: pa.Schema) -> Observations:
-        """Returns observations that call for these very columns, for a schema that was stored without any."""
+        """Return observations that call for these very columns, for a schema that was stored without any."""
         found = {}
         for index, field in enumerate(schema):
             if field.name not in self._fixed:
@@ -247,8 +252,8 @@ class OutputColumns:
                 items[index].error = items[index].error or cause
                 results[index] = results[index] | {self.error: items[index].error}
             own = table(results, schema, {})
-        if self.nest:
-            own = self.nest.table(own, is_skipped)
+        if self.struct:
+            own = self.struct.table(own, is_skipped)
         return pa.table(kept.columns + own.columns, schema=pa.schema([*self.kept, *own.schema]))
 
     def results(self, items: Sequence[Item], schema: pa.Schema, typed: bool = True) -> list[Row]:
@@ -267,7 +272,7 @@ class OutputColumns:
         def holds(name: str, value: object) -> bool:
             return name in kinds and (kinds[name] is None or fits(value, kinds[name]))
 
-        made = []
+        rows = []
         for item in items:
             for name, value in item.output.items() if typed and item.output else ():
                 if not ((self._infers_types and name not in self._fixed) or holds(name, value)):
@@ -282,12 +287,12 @@ class OutputColumns:
             if item.output is None:
                 values = nulls | {name: value for name, value in item.row.items() if holds(name, value)}
             else:
-                beside = ((name, item.row.get(name)) for name in self._beside_the_hook)
+                beside = ((name, item.row.get(name)) for name in self._kept_with_postprocess)
                 values = padding | {name: value for name, value in beside if holds(name, value)} | item.output
             for name in mixed:
                 values[name] = with_whole_numbers(values[name])
-            made.append(values | {self.error: item.error})
-        return made
+            rows.append(values | {self.error: item.error})
+        return rows
 
     def _is_of_mixed_types(self, field: pa.Field) -> bool:
         """True for a column that is JSON only for its values, some of which may have been stored as floats before."""
@@ -295,4 +300,5 @@ class OutputColumns:
 
 
 def _same(first: object, second: object) -> bool:
+    """True if two values have one type and are equal, or are both NaN."""
     return type(first) is type(second) and ((first == second) is True or (first != first and second != second))

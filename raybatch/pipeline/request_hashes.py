@@ -21,17 +21,19 @@ _IMAGES_AT_ONCE = 16
 
 
 class RequestHasher:
-    """Each worker has a copy. Stored runs depend on the formula of `hash_of`."""
+    """Hashes a sample of a run's requests. Each worker has a copy, and stored runs depend on `hash_of`."""
 
     def __init__(self, resolved: ResolvedJob) -> None:
         self._image_input = resolved.job.image_column if resolved.predictor else "image"
-        self._has_preprocess, self._passes_urls_on = bool(resolved.preprocess), bool(resolved.job.endpoint)
+        self._has_preprocess = bool(resolved.preprocess)
+        self._passes_urls_on = bool(resolved.job.endpoint)
         self._rows_seen = self._next = 0
         self._rejected_left = _REJECTED_ROWS
 
     def mark_sample(self, items: Sequence[Item]) -> None:
         """Give some of these rows their `request_hash`."""
-        start, sample = self._rows_seen, []
+        start = self._rows_seen
+        sample = []
         self._rows_seen += len(items)
         while self._next < self._rows_seen:
             sample.append(items[max(0, self._next - start)])
@@ -60,16 +62,17 @@ class RequestHasher:
 
     def hash_of(self, request: Request) -> RequestHash | None:
         """Return the hashes of a request's text and of its images, or None if an image cannot be read."""
-        request, pictures = copy.deepcopy(request), hashlib.blake2b(digest_size=_HASH_BYTES)
+        request = copy.deepcopy(request)
+        image_hash = hashlib.blake2b(digest_size=_HASH_BYTES)
         for holder, name in image_fields(request, self._image_input):
             try:
-                pictures.update(self._contents_of(holder.pop(name)))
+                image_hash.update(self._contents_of(holder.pop(name)))
             except RowError:
                 return None
         # With a cache, a row's seed is added only when the row is asked.
         settings = {name: value for name, value in request.sampling.items() if name != "seed"}
         text = to_json([request.messages, request.prompt, request.inputs, settings, request.template_kwargs])
-        return hashlib.blake2b(text, digest_size=_HASH_BYTES).hexdigest(), pictures.hexdigest()
+        return hashlib.blake2b(text, digest_size=_HASH_BYTES).hexdigest(), image_hash.hexdigest()
 
     def _contents_of(self, image: str | bytes) -> bytes:
         if self._passes_urls_on and isinstance(image, str) and image.startswith(images.WEB_SCHEMES):

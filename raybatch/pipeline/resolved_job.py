@@ -1,4 +1,4 @@
-"""A job made ready to run: its task, and its code loaded."""
+"""Resolves a job: checks its fields against each other, builds its task, and loads its code."""
 
 import json
 import logging
@@ -36,7 +36,7 @@ _NOT_FOR_AN_ENDPOINT = ("engine", "revision", "pooling", "gpus_per_replica", "lo
 
 @dataclass(frozen=True)
 class Subset:
-    """Of a run that has only some of a job's rows, as a step may. That all of them fail says little."""
+    """Marks a run that has only some of a job's rows, as a step's may. That all of them fail says little."""
 
     columns: pa.Schema | None = None  # that the results of the others have
 
@@ -51,6 +51,8 @@ class EarlierRun:
 
 @dataclass(frozen=True)
 class ResolvedJob:
+    """A job that is ready to run, with its task and its loaded code."""
+
     job: Job  # with the names of its functions in their place, so that any worker can unpickle it
     task: Task
     declared: pa.Schema | None  # the columns of postprocess or of a predictor
@@ -59,7 +61,7 @@ class ResolvedJob:
     predictor: UserCode | None
     _: KW_ONLY
     loaded: EngineSettings | None = None  # a session's model, which holds whatever has become of its files
-    share: Subset | None = None
+    subset: Subset | None = None
     earlier_runs: tuple[EarlierRun, ...] = ()
     version: int = VERSION  # of the fingerprint with which its run began
 
@@ -69,6 +71,7 @@ class ResolvedJob:
         return [self.job.cache] if self.job.cache else []
 
     def fingerprint(self) -> Fields:
+        """Return everything about the job that decides its answers, which a resume compares."""
         columns = self.declared and [f"{each.name}: {'json' if is_json(each) else each.type}" for each in self.declared]
         shipped = zip(_CODE, (self.preprocess, self.postprocess, self.predictor), strict=True)
         code = {name: each.load() if each else None for name, each in shipped}
@@ -80,7 +83,10 @@ class ResolvedJob:
         return replace(self, task=migrations.legacy_task(self.task), version=version)
 
     def job_record(self) -> Fields:
-        """As plain JSON, since a record would spell an object out, with the fields that its repr hides."""
+        """Return the job's fields as plain JSON, without secrets.
+
+        A record would spell an object out, with the fields that its repr hides.
+        """
         return dict(json.loads(to_json(redact(dict(self.job)))))
 
     @property
@@ -88,8 +94,9 @@ class ResolvedJob:
         return self.job.ask_once and not self.predictor  # whose answers may be random
 
     def scan(self, files: list[InputFile], run: inputs.ScanRunner = inputs.in_threads) -> inputs.Source:
-        """The input's rows and columns, which must be those that the job reads."""
-        job, wanted = self.job, self.wanted_columns()
+        """Scan the input, check that it has the columns that the job reads, and select its rows."""
+        job = self.job
+        wanted = self.wanted_columns()
         if job.limit:
             source = selection.first_rows(files, wanted, job.where, job.limit)
         else:
@@ -106,9 +113,11 @@ class ResolvedJob:
         return self.task.wanted_columns(bool(self.preprocess))
 
     def columns_read(self) -> frozenset[str] | None:
+        """Return the columns that the task reads, or None if any may be read, as by a hook."""
         return None if self.preprocess or self.postprocess else self.task.columns_read()
 
     def check_columns(self, columns: pa.Schema) -> None:
+        """Refuse an input that lacks a column that the job names, or that has the results' name."""
         self.task.check_templates(columns.names)
         if not self.preprocess:
             self.task.check_columns(columns.names)
@@ -117,6 +126,7 @@ class ResolvedJob:
             check_free(self.job.name, columns.names if kept is None else kept)
 
     def resolve_model(self, revision: str | None = None) -> models.ResolvedModel:
+        """Return the job's model, at `revision` if a stored run began with one."""
         if self.loaded and revision not in (None, self.loaded.model.commit):
             raise Refused(f"This run began at the model's commit {revision}. Start a session with that revision.")
         if self.loaded:
@@ -126,7 +136,7 @@ class ResolvedJob:
         return models.resolve(self.job.model, revision or self.job.model_revision, is_own=bool(self.predictor))
 
     def reasons(self, model: models.ResolvedModel, chat_template: str | None = None) -> bool | None:
-        """For Task.set_reasoning. Only its answers tell of an endpoint's model."""
+        """Return whether the model reasons, or None for an endpoint's, of which only its answers tell."""
         job = self.job
         if self.loaded:
             return self.loaded.task.reasons
@@ -139,6 +149,7 @@ class ResolvedJob:
     def adapter_of_the_job(
         self, model: models.ResolvedModel, commit: str | None = None
     ) -> dict[str, models.ResolvedModel]:
+        """Return the job's own LoRA adapter by its name, or nothing if it has none."""
         if self.loaded:
             return dict(self.loaded.adapters)
         with refusing(f"Cannot read the adapter {self.job.lora}"):
@@ -147,7 +158,7 @@ class ResolvedJob:
     def settings(
         self, ray_config: Fields | None = None, chat_template: str | None = None, is_serving: bool = False
     ) -> EngineSettings:
-        """For a processor, a session or a server. A run has its own in its plan."""
+        """Return the engine settings for a processor, a session or a server. A run has its own in its plan."""
         model = self.resolve_model()
         self.task.set_reasoning(self.reasons(model, chat_template))
         own = self.adapter_of_the_job(model)
@@ -158,18 +169,19 @@ class ResolvedJob:
 
 @contextmanager
 def with_format_hints(source: inputs.Source) -> Iterator[None]:
-    """A column that is not there may mean a file of another format, or one without a header."""
+    """Add advice to a MissingColumn, which may mean a file of another format, or one without a header."""
     try:
         yield
     except MissingColumn as error:
-        file, is_a_slip = source.files[0], str(error).endswith("?")
-        may_lack_a_header = "header" in file.kind.options and "header" not in file.dialect and not is_a_slip
+        file = source.files[0]
+        has_suggestion = str(error).endswith("?")
+        may_lack_a_header = "header" in file.kind.options and "header" not in file.dialect and not has_suggestion
         lacking = f" Those names are from the file's first row. {headers.ADVICE}" if may_lack_a_header else ""
         raise Refused(f"{error}{format_hints.advice_on(file, is_sure=True) or lacking}") from None
 
 
 def kept_columns(asked: list[str] | None, present: Collection[str]) -> list[str] | None:
-    """The field `columns`, as the input spells them."""
+    """Return the names in the field `columns` as the input spells them, and refuse any that it lacks."""
     for name in asked or ():
         if not find_column(name, present):
             listed = ", ".join(list(present)[:20])
@@ -178,7 +190,7 @@ def kept_columns(asked: list[str] | None, present: Collection[str]) -> list[str]
 
 
 def resolve_job(job: Job, kind: type[Task] | None = None) -> ResolvedJob:
-    """`kind` takes the place of the task that the job names."""
+    """Check a job, build its task and load its code. `kind` overrides the task that the job names."""
     _refuse_what_does_not_apply(job)
     task = (kind or tasks.by_name()[job.task])(job)
     given = _code_of(job)
@@ -194,6 +206,7 @@ def resolve_job(job: Job, kind: type[Task] | None = None) -> ResolvedJob:
 
 
 def _code_of(job: CodeFields) -> Fields:
+    """Load the job's hooks and predictor, by name."""
     given = loading.load_file(job.hooks) if job.hooks else {}
     for name in HOOK_FIELDS:
         if hook := getattr(job, name):

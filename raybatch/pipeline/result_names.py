@@ -48,31 +48,40 @@ ERROR = "error"
 
 
 def check_free(name: str, columns: Collection[str]) -> None:
+    """Refuse a name for the results that one of these columns has, in any letter case."""
     if taken := next((each for each in columns if each.casefold() == name.casefold()), None):
         raise Refused(f"The input already has a column '{taken}', so the results cannot be named {name}.")
 
 
 def with_step_name(name: str, errors: pa.ChunkedArray) -> pa.ChunkedArray:
-    """For the output's own error column."""
+    """Prefix each error with its step's name, for the output's own error column."""
     return pc.binary_join_element_wise(f"Step {name}: ", errors, "")
 
 
 def struct_of(results: pa.Table, error: str = ERROR) -> pa.StructArray:
-    """`error` is that column's name among the results, where an input column had taken the usual one."""
+    """Return the results as one struct array.
+
+    `error` is that column's name among the results, where an input column had taken the usual one.
+    """
     if error != ERROR:
         results = results.drop_columns([ERROR] * (ERROR in results.column_names)).rename_columns({error: ERROR})
     return pa.StructArray.from_arrays([each.combine_chunks() for each in results.columns], fields=list(results.schema))
 
 
 class ResultStruct:
-    """The output keeps an error column of its own, unless the input has one."""
+    """Puts a named job's results into one struct column.
+
+    The output keeps an error column of its own, unless the input has one.
+    """
 
     def __init__(self, name: str, error: str, kept: Collection[str]) -> None:
         check_free(name, kept)
-        self.name, self._error = name, error
+        self.name = name
+        self._error = error
         self.has_own_error = ERROR not in map(str.casefold, kept)
 
     def table(self, results: pa.Table, is_skipped: list[bool] | None = None) -> pa.Table:
+        """Return the struct column, null for skipped rows, and the output's own error column."""
         struct = struct_of(results, self._error)
         columns = {self.name: pc.if_else(is_skipped, pa.scalar(None, struct.type), struct) if is_skipped else struct}
         return pa.table(
@@ -80,6 +89,7 @@ class ResultStruct:
         )
 
     def row(self, results: Row) -> Row:
+        """Return one row's results as `table` would."""
         error = results[self._error]
         inner = {name: value for name, value in results.items() if name != self._error} | {ERROR: error}
         return {self.name: inner} | ({ERROR: error and f"Step {self.name}: {error}"} if self.has_own_error else {})

@@ -18,13 +18,13 @@ from raybatch.tasks.step_context import CONVERSATION, conversation_of
 from raybatch.user_code.isolation import CallLost, SubprocessCaller
 from raybatch.user_code.pickling import UserCode
 
-_ROWS_AT_ONCE, _BYTES_AT_ONCE = 256, 4 << 20
-_MOST_LOSSES = 10
+_ROWS_AT_ONCE = 256
+_BYTES_AT_ONCE = 4 << 20
+_MAX_LOSSES = 10
 
 RowFunction = Callable[[Item], Item]
-_processes: dict[
-    str, tuple[str, SubprocessCaller]
-] = {}  # by the hook's name. One outlasts a task, with what its hook loaded
+# By the hook's name: its id and its process, which outlasts a task, with what the hook has loaded.
+_processes: dict[str, tuple[str, SubprocessCaller]] = {}
 
 
 class _Declined(RowError):
@@ -35,13 +35,13 @@ def prepare_row(task: Task, preprocess: UserCode | None, item: Item) -> Item:
     """Leave the item with a request or an error."""
     if item.error is None:
         try:
-            taken = task.step_context and task.step_context.pop_hidden_columns(item.row)
+            hidden = task.step_context and task.step_context.pop_hidden_columns(item.row)
             if preprocess:
                 item.hook_keys = _call(preprocess, copy.deepcopy(item.row))
                 item.size += estimate_bytes(item.hook_keys)
             item.request = (
-                task.step_context.request(task.prepare, item, taken)
-                if task.step_context and taken
+                task.step_context.request(task.prepare, item, hidden)
+                if task.step_context and hidden
                 else task.prepare(item)
             )
         except Exception as error:
@@ -78,9 +78,10 @@ def finish_row(task: Task, postprocess: UserCode | None, names: ResultNames, ite
 
 
 def _count_tokens(item: Item, result: Result) -> None:
-    """What the engine did, which for a merged row, or one from the cache, is nothing."""
+    """Record the tokens that the engine spent on the row, which for a duplicate or a cache hit are none."""
     if not (item.is_duplicate or item.is_from_cache):
-        item.prompt_tokens, item.completion_tokens = result.prompt_tokens or 0, result.completion_tokens or 0
+        item.prompt_tokens = result.prompt_tokens or 0
+        item.completion_tokens = result.completion_tokens or 0
         item.cached_tokens = result.cached_tokens
         if result.wasted:
             item.prompt_tokens, item.completion_tokens, item.cached_tokens = result.usage
@@ -89,6 +90,7 @@ def _count_tokens(item: Item, result: Result) -> None:
 
 
 def _postprocessed(task: Task, postprocess: UserCode, names: ResultNames, item: Item, values: Row) -> Row:
+    """Return what postprocess makes of the row and its results."""
     if item.error:
         raise RowError(item.error)
     unset = dict.fromkeys(("embeddings", *task.details.names))  # as in Ray Data LLM, which gives every row that key
@@ -100,6 +102,7 @@ def _postprocessed(task: Task, postprocess: UserCode, names: ResultNames, item: 
 
 
 def _call(hook: UserCode, row: Row, *, with_line: bool = False) -> Row:
+    """Call a hook on a row, and raise RowError if it fails or returns no plain dict."""
     try:
         returned = hook.load()(row)
     except (Exception, SystemExit) as error:
@@ -116,31 +119,31 @@ def _call(hook: UserCode, row: Row, *, with_line: bool = False) -> Row:
 
 def prepare_rows(task: Task, preprocess: UserCode | None, items: Iterable[Item]) -> Iterator[Item]:
     """Yield the rows, each with a request or an error."""
-    step = partial(prepare_row, task, preprocess)
-    return _isolated(step, preprocess, items) if preprocess else map(step, items)
+    function = partial(prepare_row, task, preprocess)
+    return _isolated(function, preprocess, items) if preprocess else map(function, items)
 
 
 def finish_rows(task: Task, postprocess: UserCode | None, names: ResultNames, items: Iterable[Item]) -> list[Item]:
     """Return the answered rows, each with an output, an error or both."""
-    step = partial(finish_row, task, postprocess, names)
-    return list(_isolated(step, postprocess, items) if postprocess else map(step, items))
+    function = partial(finish_row, task, postprocess, names)
+    return list(_isolated(function, postprocess, items) if postprocess else map(function, items))
 
 
-def _isolated(step: RowFunction, hook: UserCode, items: Iterable[Item]) -> Iterator[Item]:
+def _isolated(function: RowFunction, hook: UserCode, items: Iterable[Item]) -> Iterator[Item]:
     """Map a function that calls a hook over the rows, in a process where it can neither crash nor hang the worker."""
     # Taken out while in use, since on a shared pool the thread of a cancelled job may still be in it.
-    kept_for, process = _processes.pop(hook.name, ("", None))
-    if not process or kept_for != hook.id:
-        process = hook.process(hook.name, _MOST_LOSSES)
-    start = partial(_loaded, hook, step)
+    hook_id, process = _processes.pop(hook.name, ("", None))
+    if not process or hook_id != hook.id:
+        process = hook.process(hook.name, _MAX_LOSSES)
+    start = partial(_loaded, hook, function)
     try:
-        for some in chunked(items, size_of_item, _BYTES_AT_ONCE, _ROWS_AT_ONCE):
-            passthrough = [item.passthrough for item in some]
-            for item in some:
+        for chunk in chunked(items, size_of_item, _BYTES_AT_ONCE, _ROWS_AT_ONCE):
+            passthrough = [item.passthrough for item in chunk]
+            for item in chunk:
                 item.passthrough = None  # which the hook's process would need Ray to unpickle
-            for item, columns, made in zip(some, passthrough, process.map(start, some, _label), strict=True):
+            for item, columns, made in zip(chunk, passthrough, process.map(start, chunk, _label), strict=True):
                 if isinstance(made, CallLost):
-                    made = step(dataclasses.replace(item, error=describe(made, 2000)))  # which now calls no hook
+                    made = function(dataclasses.replace(item, error=describe(made, 2000)))  # which now calls no hook
                 made.passthrough = columns
                 yield made
     finally:
@@ -149,18 +152,18 @@ def _isolated(step: RowFunction, hook: UserCode, items: Iterable[Item]) -> Itera
 
 def prepared_afresh(task: Task, preprocess: UserCode | None, items: list[Item]) -> Generator[Item, None, None]:
     """Prepare rows in a new process that ends with them. A row that crashes it is left out."""
-    step = partial(prepare_row, task, preprocess)
+    function = partial(prepare_row, task, preprocess)
     if not preprocess:
-        yield from map(step, items)
+        yield from map(function, items)
         return
-    with closing(preprocess.process(preprocess.name, _MOST_LOSSES)) as process:
-        made = process.map(partial(_loaded, preprocess, step), items, _label)
+    with closing(preprocess.process(preprocess.name, _MAX_LOSSES)) as process:
+        made = process.map(partial(_loaded, preprocess, function), items, _label)
         yield from (item for item in made if not isinstance(item, CallLost))
 
 
-def _loaded(hook: UserCode, step: RowFunction) -> RowFunction:
+def _loaded(hook: UserCode, function: RowFunction) -> RowFunction:
     hook.load()  # so that its imports do not count as the first row's time
-    return step
+    return function
 
 
 def _label(item: Item) -> str:

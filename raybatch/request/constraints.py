@@ -189,12 +189,12 @@ def has_keys_in_branches(schema: Row) -> bool:
     return "allOf" in schema or ("properties" in schema and bool(schema.keys() & {"anyOf", "oneOf"}))
 
 
-def relocate_schema(schema: Row, place: str) -> Row:
-    """Return a copy of a schema whose references hold once it lies at `place` in another schema."""
+def relocate_schema(schema: Row, location: str) -> Row:
+    """Return a copy of a schema whose references hold once it lies at `location` in another schema."""
     made: Row = json.loads(normalise({"json": schema})["json"])
     for each in _schemas_in(made):
         if "$ref" in each:
-            each["$ref"] = place + each["$ref"][1:]
+            each["$ref"] = location + each["$ref"][1:]
     return made
 
 

@@ -185,7 +185,8 @@ class ImagePathResolver:
             return own
         if row_folder not in self._starts:  # a look at a store is too slow for every row
             for start in (own, self._root):
-                if _is_below(place := _join(start, path), self._root) and storage.is_file(*storage.locate(place)):
+                candidate = _join(start, path)
+                if _is_below(candidate, self._root) and storage.is_file(*storage.locate(candidate)):
                     self._starts[row_folder] = start
                     break
         return self._starts.get(row_folder, own)
@@ -201,12 +202,12 @@ def _join(start: str, path: str) -> str:
     return f"{scheme}://{host}{posixpath.normpath(posixpath.join('/', folder, path))}"
 
 
-def _is_below(place: str, folder: str) -> bool:
+def _is_below(candidate: str, folder: str) -> bool:
     """True if a path lies within a folder.
 
     On a disk, a link counts as what it leads to. fsspec reads what follows :: as another URL.
     """
-    if "://" in place or "://" in folder:
-        is_plain = "::" not in place and ".." not in place.split("/")
-        return "://" in folder and is_plain and place.startswith(posixpath.join(folder, ""))
-    return os.path.realpath(place).startswith(os.path.join(os.path.realpath(folder), ""))
+    if "://" in candidate or "://" in folder:
+        is_plain = "::" not in candidate and ".." not in candidate.split("/")
+        return "://" in folder and is_plain and candidate.startswith(posixpath.join(folder, ""))
+    return os.path.realpath(candidate).startswith(os.path.join(os.path.realpath(folder), ""))

@@ -21,12 +21,12 @@ from raybatch.runtime import cluster
 from raybatch.runtime.progress import format_cost
 
 _READ_SECONDS = 1
-_ALONE_SECONDS = 30  # after which a first request that has no answer gets company
-_UNRECORDED_SHARE = 0.01  # of the budget, which is the most that a kill can hide beside the requests in flight
+_FIRST_REQUEST_SECONDS = 30  # while no request has an answer, one more may start after each such wait
+_UNRECORDED_FRACTION = 0.01  # of the budget, which is the most that a kill can hide beside the requests in flight
 _IMAGE_TOKENS = 4000
 
 
-def most_used_by(request: Request) -> Usage:
+def max_usage_of(request: Request) -> Usage:
     """Return a bound on a request's tokens: one for each byte of its prompt, and max_tokens for each answer."""
     text = sum(len(each.encode(errors="replace")) for each in truncation.texts_of(request))
     images = sum(_IMAGE_TOKENS for _ in messages.image_entries(request.messages))
@@ -39,7 +39,7 @@ class _InFlight:
     """One replica's open requests."""
 
     count: int = 0
-    most_cost: float = 0.0
+    max_cost: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class CostLimiter:
         self._needs_usage = needs_usage
         self._prices = prices
         self._left = left
-        self._most_unrecorded = _UNRECORDED_SHARE * budget
+        self._max_unrecorded = _UNRECORDED_FRACTION * budget
         self._usage = Usage()
         self._answers = 0
         self._spent = 0.0
@@ -70,7 +70,7 @@ class CostLimiter:
         self._first_at = -math.inf
         self._changed = asyncio.Condition()
 
-    def _under_way(self) -> int:
+    def _in_flight_count(self) -> int:
         return sum(each.count for each in self._in_flight.values())
 
     def _has_room(self) -> bool:
@@ -78,14 +78,14 @@ class CostLimiter:
 
         A request in flight counts at the most that it can cost, or at the mean so far if a server bills more.
         """
-        most_cost = sum(each.most_cost for each in self._in_flight.values() if each.count)
-        if self._spent - self._recorded > self._most_unrecorded or self._spent + most_cost >= self._left:
+        max_cost = sum(each.max_cost for each in self._in_flight.values() if each.count)
+        if self._spent - self._recorded > self._max_unrecorded or self._spent + max_cost >= self._left:
             return False
-        under_way = self._under_way()
+        in_flight = self._in_flight_count()
         if not self._answers:
-            self._first_at = self._first_at if under_way else time.monotonic()
-            return under_way <= (time.monotonic() - self._first_at) / _ALONE_SECONDS
-        return self._spent * (1 + under_way / self._answers) < self._left
+            self._first_at = self._first_at if in_flight else time.monotonic()
+            return in_flight <= (time.monotonic() - self._first_at) / _FIRST_REQUEST_SECONDS
+        return self._spent * (1 + in_flight / self._answers) < self._left
 
     def _is_used_up(self) -> bool:
         return self._is_closed or self._lacks_usage or self._spent >= self._left
@@ -97,13 +97,13 @@ class CostLimiter:
             self._in_flight.pop(replica, None)
             self._changed.notify_all()
 
-    def _count(self, replica: str, change: int, most: Usage) -> None:
+    def _count(self, replica: str, change: int, max_usage: Usage) -> None:
         if replica not in self._forgotten:
             requests = self._in_flight[replica]
             requests.count += change
-            requests.most_cost += change * most.cost(self._prices)
+            requests.max_cost += change * max_usage.cost(self._prices)
 
-    async def enter(self, replica: str, most: Usage) -> bool:
+    async def enter(self, replica: str, max_usage: Usage) -> bool:
         """Wait until a request may start and return True, or return False once the budget is used up."""
         async with self._changed:
             await self._changed.wait_for(lambda: self._is_used_up() or self._has_room())
@@ -111,12 +111,13 @@ class CostLimiter:
             if self._has_refused:
                 self._changed.notify_all()
             else:
-                self._count(replica, 1, most)
+                self._count(replica, 1, max_usage)
             return not self._has_refused
 
-    async def leave(self, replica: str, most: Usage, usage: Usage, is_answered: bool, has_usage: bool) -> None:
+    async def leave(self, replica: str, max_usage: Usage, usage: Usage, is_answered: bool, has_usage: bool) -> None:
+        """Count a request that has ended, with the tokens that it used."""
         async with self._changed:
-            self._count(replica, -1, most)
+            self._count(replica, -1, max_usage)
             self._usage += usage
             self._spent = self._usage.cost(self._prices)
             self._answers += is_answered or any(usage)
@@ -129,7 +130,7 @@ class CostLimiter:
             self._changed.notify_all()
 
     def _is_worth_recording(self) -> bool:
-        return self._is_closed or self._spent - self._recorded > self._most_unrecorded / 2
+        return self._is_closed or self._spent - self._recorded > self._max_unrecorded / 2
 
     async def read(self, left: float, recorded: Usage) -> Spending:
         """Return the counts once there is enough to record, or after a second."""
@@ -140,7 +141,7 @@ class CostLimiter:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_READ_SECONDS / (4 if self._has_refused else 1)):
                     await self._changed.wait_for(self._is_worth_recording)
-            return Spending(self._usage, self._has_refused, not self._under_way(), self._lacks_usage)
+            return Spending(self._usage, self._has_refused, not self._in_flight_count(), self._lacks_usage)
 
 
 class CostLimiterClient:
@@ -153,11 +154,12 @@ class CostLimiterClient:
 
     async def ask(self, ask: Callable[[Request], Awaitable[Result]], request: Request) -> Result:
         """Ask once the budget has room for the request, and report what it cost."""
-        most = most_used_by(request)
+        max_usage = max_usage_of(request)
         async with self._entering:
-            if not await self._limiter.enter.remote(self._replica, most):
+            if not await self._limiter.enter.remote(self._replica, max_usage):
                 await asyncio.Event().wait()  # until the driver cancels the job
-        usage, result = Usage(), None
+        usage = Usage()
+        result = None
         try:
             result = await ask(request)
             usage = result.usage
@@ -169,10 +171,10 @@ class CostLimiterClient:
             has_usage = bool(
                 result and result.prompt_tokens and (result.completion_tokens is not None or not result.answers)
             )
-            self._limiter.leave.remote(self._replica, most, usage, result is not None, has_usage)
+            self._limiter.leave.remote(self._replica, max_usage, usage, result is not None, has_usage)
 
 
-_DELIVERY_PATIENCE_SECONDS = 10  # for answers that are paid for, whose replica may have been lost
+_RESULT_WAIT_SECONDS = 10  # for answers that are paid for, whose replica may have been lost
 
 
 class Budget:
@@ -180,7 +182,7 @@ class Budget:
 
     def __init__(self, job: Job, attempt: Attempt, earlier: float) -> None:
         assert job.max_cost is not None
-        self._most = job.max_cost
+        self._max_cost = job.max_cost
         self._prices = job.token_prices
         self._hour_price = job.gpu_hour_price or 0
         self._needs_usage = bool(job.endpoint)
@@ -189,7 +191,7 @@ class Budget:
         self._spending = Spending()
         self._waiting_since: float | None = None  # for the last results, once no request is in flight
         self._failure: RaybatchError | None = None
-        self._meter: ActorHandle | None = None
+        self._limiter: ActorHandle | None = None
         self._is_closed = threading.Event()
         self._recorder = threading.Thread(target=self._record, daemon=True)
 
@@ -199,7 +201,7 @@ class Budget:
 
     @property
     def _left_for_tokens(self) -> float:
-        return self._most - self._earlier - self._hour_price * self._attempt.billed_hours
+        return self._max_cost - self._earlier - self._hour_price * self._attempt.billed_hours
 
     @property
     def is_used_up(self) -> bool:
@@ -207,14 +209,14 @@ class Budget:
 
     def cost_limiter(self) -> ActorHandle | None:
         """Return the actor that limits the requests, or None if only time has a price."""
-        if any(self._prices or ()) and not self._meter:
+        if any(self._prices or ()) and not self._limiter:
             kind = ray.remote(num_cpus=0, max_concurrency=100_000, **cluster.on_this_node())(CostLimiter)
-            self._meter = kind.remote(self._prices, self._left_for_tokens, self._most, self._needs_usage)
+            self._limiter = kind.remote(self._prices, self._left_for_tokens, self._max_cost, self._needs_usage)
             self._recorder.start()
-        return self._meter
+        return self._limiter
 
     def _record(self) -> None:
-        assert self._meter
+        assert self._limiter
         try:
             while not self._is_closed.is_set():
                 self._read()
@@ -222,8 +224,9 @@ class Budget:
             self._failure = JobFailed(f"Cannot keep count for max_cost: {describe(error)}")
 
     def _read(self) -> None:
-        assert self._meter
-        spending = ray.get(self._meter.read.remote(self._left_for_tokens, self.usage))
+        """Read the limiter's counts, and store them in the attempt's record."""
+        assert self._limiter
+        spending = ray.get(self._limiter.read.remote(self._left_for_tokens, self.usage))
         if spending.usage != self.usage:
             self._attempt.update(**spending.usage._asdict())
         self._spending = spending
@@ -232,39 +235,41 @@ class Budget:
         """True once the budget is used up, and the answers that are paid for have reached the driver."""
         if self._failure:
             raise self._failure
-        if not self._meter:
+        if not self._limiter:
             return self.is_used_up
         spending = self._spending
         if not (spending.is_idle and (spending.is_stopping or (self._hour_price and self.is_used_up))):
             return False
         self._waiting_since = self._waiting_since or time.monotonic()
         has_all = all(got >= paid for got, paid in zip(delivered, self.usage, strict=True))
-        return has_all or time.monotonic() - self._waiting_since > _DELIVERY_PATIENCE_SECONDS
+        return has_all or time.monotonic() - self._waiting_since > _RESULT_WAIT_SECONDS
 
     def expect_more_results(self) -> None:
         """Keep waiting, since a replica holds answers. postprocess may be slow."""
         self._waiting_since = None
 
     def why(self, done: str) -> RaybatchError:
+        """Return the error with which the attempt stops. `done` says how far it has got."""
         if self._spending.lacks_usage:
             kind = JobFailed if self.usage.prompt_tokens else Refused
             return kind("max_cost cannot be honoured: an answer came without its usage, so its cost is unknown.")
-        spent = self._most - self._left_for_tokens + self.usage.cost(self._prices)
+        spent = self._max_cost - self._left_for_tokens + self.usage.cost(self._prices)
         return Paused(
-            f"Paused{done}: the job has cost {format_cost(spent)}, and max_cost is {format_cost(self._most)}. "
+            f"Paused{done}: the job has cost {format_cost(spent)}, and max_cost is {format_cost(self._max_cost)}. "
             "Run it again with a higher --max-cost, and without --overwrite, to go on.",
             MAX_COST_EXIT_STATUS,
         )
 
     def close(self) -> None:
+        """Record the last counts, and end the limiter."""
         self._is_closed.set()
-        if meter := self._meter:
+        if limiter := self._limiter:
 
             def end() -> None:
                 with suppress(Exception):  # Ray itself may be gone
-                    meter.close.remote()
+                    limiter.close.remote()
                     self._recorder.join()
                     self._read()
-                    ray.kill(meter)
+                    ray.kill(limiter)
 
             cluster.briefly(end)

@@ -1,4 +1,4 @@
-"""The driver's account of every row: it admits each position once, and commits what it has admitted."""
+"""Tracks which rows of a run are done, and commits them."""
 
 import time
 from collections import Counter
@@ -19,47 +19,57 @@ from raybatch.runtime.progress import Counts
 
 COMMIT_SECONDS = 15
 _MAX_PART_BYTES = 32 << 20
-_MAX_ROWS_WITHOUT_A_SCHEMA, _MAX_BYTES_WITHOUT_A_SCHEMA = 100_000, 256 << 20
+_MAX_ROWS_WITHOUT_A_SCHEMA = 100_000
+_MAX_BYTES_WITHOUT_A_SCHEMA = 256 << 20
 _ALL_FAILING_ROWS = 200
 
 
 class Checkpoint:
+    """Accepts each row's result once, buffers the results, and commits them as parts."""
+
     def __init__(self, parts: PartLog, output_schema: OutputSchema, rows: int, job: OutputFields) -> None:
-        self.parts, self.output_schema, self.rows = parts, output_schema, rows
-        self._part_rows, self._max_error_rate = job.part_rows, job.max_error_rate
-        self.done, self._failed, self._redoing = Bitmap(rows), Bitmap(rows), Bitmap(rows)
+        self.parts = parts
+        self.output_schema = output_schema
+        self.rows = rows
+        self._part_rows = job.part_rows
+        self._max_error_rate = job.max_error_rate
+        self.done = Bitmap(rows)
+        self._failed = Bitmap(rows)
+        self._retrying = Bitmap(rows)
         totals = parts.totals()
-        self.rows_done, self.rows_failed = totals["rows_done"], totals["rows_failed"]
+        self.rows_done = totals["rows_done"]
+        self.rows_failed = totals["rows_failed"]
         for part in parts.parts.values():
             self.done.add(positions.decode(part.positions))
             failed = positions.decode(part.failed)
             if job.retry_failed:
                 self.done.discard(failed)
-                self._redoing.add(failed)
+                self._retrying.add(failed)
             else:
                 self._failed.add(failed)
         if job.retry_failed:
-            self.rows_done, self.rows_failed = self.rows_done - self.rows_failed, 0
+            self.rows_done = self.rows_done - self.rows_failed
+            self.rows_failed = 0
         self.this_attempt: Counter[str] = Counter()
         self._causes = ErrorCauses[None]()
         self._waiting: list[FinishedRows] = []
         self._waiting_rows = self._waiting_bytes = 0
         self._last_commit = time.monotonic()
-        self._front = self._front_failed = 0
+        self._prefix_rows = self._prefix_failed = 0
 
-    def add(self, deliveries: list[FinishedRows], size: int) -> None:
-        """Ray may run a task twice, so a position that is already here is dropped."""
-        for delivery in deliveries:
-            places, firsts = np.unique(delivery.positions, return_index=True)
-            firsts = firsts[~self.done.has(places)]
-            if new := delivery if len(firsts) == len(delivery) else delivery[firsts]:
+    def add(self, batches: list[FinishedRows], size: int) -> None:
+        """Buffer finished rows. Ray may run a task twice, so a position that is already done is dropped."""
+        for batch in batches:
+            unique, firsts = np.unique(batch.positions, return_index=True)
+            firsts = firsts[~self.done.has(unique)]
+            if new := batch if len(firsts) == len(batch) else batch[firsts]:
                 self.done.add(new.positions)
                 self.rows_done += len(new)
                 self.this_attempt.update(new.tally())
                 self._count_errors(new, new.is_failed)
                 self._waiting.append(new)
                 self._waiting_rows += len(new)
-        self._waiting_bytes += max(size, sum(each.table_bytes_of_items for each in deliveries))
+        self._waiting_bytes += max(size, sum(each.table_bytes_of_items for each in batches))
 
     def _count_errors(self, rows: FinishedRows, is_newly_failed: NDArray[np.bool_]) -> None:
         self._failed.add(rows.positions[is_newly_failed])
@@ -94,27 +104,32 @@ class Checkpoint:
     def commit(self, everything: bool = True) -> None:
         """Publish the waiting rows, or only those that fill whole parts."""
         if everything:
-            self._last_commit, self._waiting_bytes = time.monotonic(), 0
+            self._last_commit = time.monotonic()
+            self._waiting_bytes = 0
         if not (self._waiting and self._settle(everything)):
             return
-        laid_out = [self._laid_out(each) for each in self._waiting]
-        self._waiting = [waiting := FinishedRows.joined(self.output_schema.unified(self.parts.folder, laid_out))]
+        converted = [self._with_table(each) for each in self._waiting]
+        self._waiting = [waiting := FinishedRows.joined(self.output_schema.unified(self.parts.folder, converted))]
         while self.has_a_full_part or (everything and waiting):
-            rows, waiting = waiting[: self._part_rows], waiting[self._part_rows :]
+            rows = waiting[: self._part_rows]
+            waiting = waiting[self._part_rows :]
             # Taken off first: after a failed write it is unknown whether they are in the output.
             self._waiting_bytes = self._waiting_bytes * len(waiting) // self._waiting_rows
-            self._waiting, self._waiting_rows = [waiting] if waiting else [], len(waiting)
+            self._waiting = [waiting] if waiting else []
+            self._waiting_rows = len(waiting)
             ascending = rows.positions.argsort()
-            is_redone = self._redoing.has(rows.positions[ascending])
-            for publish, chosen in ((self.parts.replace_failed_rows, is_redone), (self.parts.append, ~is_redone)):
+            is_retried = self._retrying.has(rows.positions[ascending])
+            for publish, chosen in ((self.parts.replace_failed_rows, is_retried), (self.parts.append, ~is_retried)):
                 if chosen.any():
                     publish(rows[ascending[chosen]])
 
     def _settle(self, is_due: bool) -> bool:
+        """Try to fix the output's schema from the waiting rows, and return whether it has one."""
         items = [item for each in self._waiting if not each.has_table for item in each.rows]
         size = sum(item.size for item in items)
         is_too_much = len(items) > _MAX_ROWS_WITHOUT_A_SCHEMA or size > _MAX_BYTES_WITHOUT_A_SCHEMA
-        is_due, is_all = is_due or is_too_much, self.rows_done == self.rows
+        is_due = is_due or is_too_much
+        is_all = self.rows_done == self.rows
         if not self.output_schema.settle(self.parts.folder, items, is_due=is_due, is_all=is_all) and is_too_much:
             raise JobFailed(
                 "No good row has shown the output's columns yet. For postprocess, declare output_schema. "
@@ -122,7 +137,8 @@ class Checkpoint:
             )
         return self.output_schema.is_settled
 
-    def _laid_out(self, given: FinishedRows) -> FinishedRows:
+    def _with_table(self, given: FinishedRows) -> FinishedRows:
+        """Convert rows that arrived before the schema was known, and count those that do not fit it."""
         if given.has_table:
             return given
         made = self.output_schema.finished(given.rows.tolist())
@@ -133,16 +149,18 @@ class Checkpoint:
 
     def check_error_rate(self) -> None:
         """Stop a bad run. Failures come back before answers, so the sample is the unbroken run of first rows."""
-        while self._front < self.rows:
-            ahead = np.arange(self._front, min(self.rows, self._front + 8192))
+        while self._prefix_rows < self.rows:
+            ahead = np.arange(self._prefix_rows, min(self.rows, self._prefix_rows + 8192))
             done = self.done.has(ahead)
             count = len(ahead) if done.all() else int(done.argmin())
-            self._front += count
-            self._front_failed += int(self._failed.has(ahead[:count]).sum())
+            self._prefix_rows += count
+            self._prefix_failed += int(self._failed.has(ahead[:count]).sum())
             if count < len(ahead):
                 break
-        seen, failed, limit = self._front, self._front_failed, self._max_error_rate
-        if self.rows_failed == self.rows and not self.output_schema.share:
+        seen = self._prefix_rows
+        failed = self._prefix_failed
+        limit = self._max_error_rate
+        if self.rows_failed == self.rows and not self.output_schema.subset:
             raise self._stopped("Every row failed.")
         if limit is None:
             if seen >= _ALL_FAILING_ROWS and self.rows_failed == self.rows_done:

@@ -31,14 +31,14 @@ from raybatch.runner.plan import Plan, store_accepted_changes
 from raybatch.runner.reading import items_of, read_tasks
 
 _CHANCE_OF_A_MISS = 0.001  # that a router which still has the name does not give it in all the probes
-_MOST_PROBES = 32  # for each name
+_MAX_PROBES = 32  # for each name
 
 Models = dict[str, ReplyModel]
 
 
 @dataclass
 class ReplyModels:
-    """For one attempt."""
+    """Tracks the model names in one attempt's replies, and probes the endpoint for earlier ones."""
 
     plan: Plan
     settings: EngineSettings
@@ -46,6 +46,7 @@ class ReplyModels:
     usage: Usage = field(default_factory=Usage)  # of the probes
 
     def note(self, rows: FinishedRows) -> None:
+        """Record the names in these rows' new replies."""
         if len(self.given) <= MAX_REPLY_MODELS:
             self.given.update(filter(None, rows.reply_models[~rows.is_from_cache].tolist()))
 
@@ -60,21 +61,24 @@ class ReplyModels:
         """Return the earlier names that are no longer given. One that probes could miss counts only if all are gone."""
         if len(earlier) > MAX_REPLY_MODELS:
             return []
-        telling = {name for name, each in earlier.items() if each.positions and _probes(name, earlier) <= _MOST_PROBES}
-        self._probe(earlier, telling)
+        detectable = {
+            name for name, each in earlier.items() if each.positions and _probes_needed(name, earlier) <= _MAX_PROBES
+        }
+        self._probe(earlier, detectable)
         if self.given.isdisjoint(earlier):
-            self._probe(earlier, sorted(earlier.keys() - telling, key=lambda name: -earlier[name].rows)[:1])
-        missing = earlier.keys() if self.given.isdisjoint(earlier) else telling - self.given
+            self._probe(earlier, sorted(earlier.keys() - detectable, key=lambda name: -earlier[name].rows)[:1])
+        missing = earlier.keys() if self.given.isdisjoint(earlier) else detectable - self.given
         return sorted(missing) if self.given else []
 
     def _probe(self, earlier: Models, names: Collection[str]) -> None:
+        """Ask again some rows that were answered under these names, to see whether the names still appear."""
         if not (positions := {name: earlier[name].positions or [0] for name in names if name not in self.given}):
             return
         items = prepared(self.plan, rows_at(self.plan, (each for own in positions.values() for each in own)))
         probes = {}
         for name, own in positions.items():
             requests = [item.request for item in items if item.request and item.position in own]
-            probes[name] = (requests * _MOST_PROBES)[: min(_MOST_PROBES, _probes(name, earlier))]
+            probes[name] = (requests * _MAX_PROBES)[: min(_MAX_PROBES, _probes_needed(name, earlier))]
         with ThreadPoolExecutor(1) as thread:  # a notebook's own thread has an event loop already
             thread.submit(asyncio.run, self._ask_until_given(probes)).result()
 
@@ -96,25 +100,29 @@ class ReplyModels:
             self.given.update(filter(None, [result.model]))
 
 
-def _probes(name: str, earlier: Models) -> int:
+def _probes_needed(name: str, earlier: Models) -> int:
     """Return how many replies in a row must lack a name to show that it is gone."""
-    share = earlier[name].rows / (sum(each.rows for each in earlier.values()) + 2)  # low, for a few answers
-    return math.ceil(math.log(_CHANCE_OF_A_MISS) / math.log1p(-share))
+    fraction = earlier[name].rows / (sum(each.rows for each in earlier.values()) + 2)  # low, for a few answers
+    return math.ceil(math.log(_CHANCE_OF_A_MISS) / math.log1p(-fraction))
 
 
-_MOST_SECONDS = 10  # for each pass, after which the rest of the sample is left out
-_MOST_BYTES = 64 << 20
-# In which a hook must repeat itself. The order of a set, for one, differs only between processes.
-_PROCESSES, _ROWS_REPEATED, _CALLS_EACH = 4, 16, 32
+_MAX_SECONDS = 10  # for each pass, after which the rest of the sample is left out
+_MAX_BYTES = 64 << 20
+# A hook must give the same requests in several processes to count as deterministic.
+# The order of a set, for one, differs only between processes.
+_PROCESSES = 4
+_ROWS_REPEATED = 16
+_CALLS_EACH = 32
 _TEXT, _IMAGES = range(2)
 
 
 def changed_requests(plan: Plan, stored: dict[int, RequestHash], have_failed: bool = False) -> list[Change]:
     """Return the change that the stored sample shows, if any. A row that now fails shows none.
 
-    Rows that `have_failed` may have been mended one by one, so only a change to the text of them all counts.
+    Rows that `have_failed` may have been fixed one by one, so only a change to the text of them all counts.
     """
-    hasher, originals = RequestHasher(plan.resolved), rows_at(plan, stored)
+    hasher = RequestHasher(plan.resolved)
+    originals = rows_at(plan, stored)
     now = dict(_hashes(plan, hasher, originals))
     changed = {part: [each for each in now if now[each][part] != stored[each][part]] for part in (_TEXT, _IMAGES)}
     changed = {part: positions for part, positions in changed.items() if positions}
@@ -139,14 +147,14 @@ def rows_at(plan: Plan, positions: Iterable[int]) -> list[Item]:
     wanted.add(np.fromiter(positions, np.int64))
     items = (item for task in read_tasks(plan.source, ~wanted, WINDOW_ROWS, 1) for item in items_of(task))
     with closing(items):
-        return next(chunked(_in_time(items), size_of_item, _MOST_BYTES), [])
+        return next(chunked(_until_deadline(items), size_of_item, _MAX_BYTES), [])
 
 
 def prepared(plan: Plan, items: list[Item]) -> list[Item]:
     """Return copies of these rows with their requests, or of the first ones if preprocess is slow."""
     copies = [copy.deepcopy(item) for item in items]
     with closing(row_processing.prepared_afresh(plan.resolved.task, plan.resolved.preprocess, copies)) as made:
-        return list(_in_time(made))
+        return list(_until_deadline(made))
 
 
 def _hashes(plan: Plan, hasher: RequestHasher, items: list[Item]) -> list[tuple[int, RequestHash]]:
@@ -154,16 +162,16 @@ def _hashes(plan: Plan, hasher: RequestHasher, items: list[Item]) -> list[tuple[
     return [(item.position, item.request_hash) for item in made if item.request_hash]
 
 
-def _in_time(items: Iterable[Item]) -> Iterator[Item]:
+def _until_deadline(items: Iterable[Item]) -> Iterator[Item]:
     deadline = None
     for item in items:
         yield item
-        deadline = deadline or time.monotonic() + _MOST_SECONDS  # a hook's start does not count
+        deadline = deadline or time.monotonic() + _MAX_SECONDS  # a hook's start does not count
         if time.monotonic() > deadline:
             return
 
 
-_LEAVE_REQUESTS_ALONE = ("endpoint", "deployment", "model", "postprocess", "predictor")
+_CHANGES_THAT_KEEP_REQUESTS = ("endpoint", "deployment", "model", "postprocess", "predictor")
 
 
 def stored_for(plan: Plan, folder: OutputFolder, done: Bitmap) -> RequestLogRecord:
@@ -173,7 +181,7 @@ def stored_for(plan: Plan, folder: OutputFolder, done: Bitmap) -> RequestLogReco
         return _of_the_last_round(plan)
     accepted = plan.record.accepted_changes[seen.accepted_changes :]
     positions = np.fromiter(seen.requests, np.int64)
-    still_hold = all(each.name in _LEAVE_REQUESTS_ALONE for each in accepted)
+    still_hold = all(each.name in _CHANGES_THAT_KEEP_REQUESTS for each in accepted)
     seen.requests = {each: seen.requests[each] for each in positions[done.has(positions)].tolist() if still_hold}
     seen.failed_requests = seen.failed_requests if still_hold else {}
     return seen
@@ -196,6 +204,7 @@ def _of_the_last_round(plan: Plan) -> RequestLogRecord:
 
 
 def has_requests_to_check(plan: Plan, seen: RequestLogRecord) -> bool:
+    """True if the run has stored hashes of requests to compare with the present ones."""
     return bool(seen.requests or (seen.failed_requests and plan.resolved.preprocess and not plan.is_stored))
 
 
@@ -203,7 +212,8 @@ def check_requests(plan: Plan, folder: OutputFolder, seen: RequestLogRecord) -> 
     """Refuse the job if the rows that it has asked would now be asked otherwise."""
     if found := changed_requests(plan, seen.requests or seen.failed_requests, have_failed=not seen.requests):
         _accept_or_refuse(found, plan, folder)
-        seen.requests, seen.failed_requests = {}, {}
+        seen.requests = {}
+        seen.failed_requests = {}
 
 
 def _accept_or_refuse(found: list[Change], plan: Plan, folder: OutputFolder) -> None:
@@ -214,34 +224,37 @@ def _accept_or_refuse(found: list[Change], plan: Plan, folder: OutputFolder) -> 
 
 
 class ConsistencyMonitor:
-    """Sees an attempt's rows before they are admitted."""
+    """Checks and records an attempt's rows before the checkpoint gets them."""
 
     def __init__(self, plan: Plan, folder: OutputFolder, settings: EngineSettings, seen: RequestLogRecord) -> None:
-        self._plan, self._log = plan, RequestLog(folder, plan.record.id, seen)
+        self._plan = plan
+        self._log = RequestLog(folder, plan.record.id, seen)
         self.hasher = RequestHasher(plan.resolved)
         self.models = ReplyModels(plan, settings)
         self._names_at_the_start = set(seen.reply_models)
         self._is_checked = False
 
-    def check(self, deliveries: list[FinishedRows]) -> None:
+    def check(self, batches: list[FinishedRows]) -> None:
         """Record these rows. At the first new reply, refuse the job if the model of its earlier answers is gone."""
-        earlier, models = self._log.record.reply_models, self.models
-        for rows in deliveries:
+        earlier = self._log.record.reply_models
+        models = self.models
+        for rows in batches:
             models.note(rows)
-        if not self._is_checked and (models.given or self._has_other_cached_names(deliveries)):
+        if not self._is_checked and (models.given or self._has_other_cached_names(batches)):
             self._check_models(earlier)
-        for rows in deliveries:
+        for rows in batches:
             self._log.add(rows)
 
-    def _has_other_cached_names(self, deliveries: list[FinishedRows]) -> bool:
+    def _has_other_cached_names(self, batches: list[FinishedRows]) -> bool:
         """True if a resume finds answers in its cache that another job got from another model."""
         if not self._names_at_the_start:
             return False
-        return any(set(rows.reply_models.tolist()) - self._names_at_the_start - {None} for rows in deliveries)
+        return any(set(rows.reply_models.tolist()) - self._names_at_the_start - {None} for rows in batches)
 
     def _check_models(self, earlier: Models) -> None:
         if gone := self.models.gone(earlier):
-            was, now = ", ".join(gone), ", ".join(sorted(self.models.given))
+            was = ", ".join(gone)
+            now = ", ".join(sorted(self.models.given))
             change = Change(f"the endpoint's replies named the model {was} and now name {now}", "model")
             _accept_or_refuse([change], self._plan, self._log.folder)
             for name in gone:
@@ -249,6 +262,7 @@ class ConsistencyMonitor:
         self._is_checked = True
 
     def store(self, with_counts: bool) -> None:
+        """Store the request log."""
         record = self._log.record
         if record.requests or record.failed_requests:
             record.accepted_changes = len(self._plan.record.accepted_changes)

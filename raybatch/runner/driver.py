@@ -174,7 +174,7 @@ class RunDriver:
         keys = self.cache.keys if self.cache else None
         channel = self.messages.channel
         return FilePipeline(
-            self.plan.resolved, packer, options or {}, channel, output_schema.is_jsonl, keys, output_schema.carrying
+            self.plan.resolved, packer, options or {}, channel, output_schema.is_jsonl, keys, output_schema.projection
         )
 
     def _inspect(self, report: Report) -> None:

@@ -1,4 +1,4 @@
-"""The end of a run. `_SUCCESS` is written only after a fresh look has found the output whole."""
+"""Finalizes a run. `_SUCCESS` is written only after a fresh check has found the output complete."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ from raybatch.output.reader import write_single_file
 
 
 class RowCounts(Protocol):
-    """A Ledger, or what stands for one where the rows are only copied."""
+    """What `finalize` needs of a Checkpoint, or of its stand-in where the rows are only copied."""
 
     parts: PartLog
     rows: int
@@ -31,7 +31,7 @@ class RowCounts(Protocol):
 
 @dataclass
 class CopiedRows:
-    """The Account of rows that were copied from a finished run."""
+    """The RowCounts of rows that were copied from a finished run."""
 
     parts: PartLog
     rows: int
@@ -39,22 +39,26 @@ class CopiedRows:
     commonest_error: str | None = None
 
     def check_error_rate(self) -> None:
-        """That run has."""
+        """Do nothing: the finished run has checked its own."""
 
 
 def finalize(checkpoint: RowCounts, files: Sequence[InputFile] = ()) -> None:
-    """With every row committed. The output is written even when too many rows failed, since it says why."""
-    parts, folder = checkpoint.parts, checkpoint.parts.folder
+    """Verify the committed rows, write the single file if there is one, and mark the output finished.
+
+    The output is written even when too many rows failed, since it says why.
+    """
+    parts = checkpoint.parts
+    folder = checkpoint.parts.folder
     with folder.errors_as(), unfinished_if_damaged(folder):
         overwriting.remove_superseded_files(folder, folder.plan())
         is_unchanged = folder.is_finished() and not checkpoint.this_attempt
-        # Before the last look, so that whoever discards the run after that look finds the seal.
-        seal = None if is_unchanged else folder.stage_success_marker(parts.run_id)
+        # Staged before the last check, so that whoever overwrites the run after that check finds the marker.
+        marker = None if is_unchanged else folder.stage_success_marker(parts.run_id)
         parts.verify()
         if not is_unchanged:
             parts.widen()
-        is_whole = parts.totals()["rows_done"] == checkpoint.rows
-        if folder.file and is_whole:
+        is_complete = parts.totals()["rows_done"] == checkpoint.rows
+        if folder.file and is_complete:
             is_there = is_unchanged or (parts.has_single_file_record and storage.is_file(folder.fs, folder.file))
             if is_there and not parts.is_single_file_outdated:
                 parts.verify_single_file()
@@ -62,17 +66,20 @@ def finalize(checkpoint: RowCounts, files: Sequence[InputFile] = ()) -> None:
                 _write_file(parts)
         parts.store_hashes()
         checkpoint.check_error_rate()
-        if not is_whole:
+        if not is_complete:
             cause = checkpoint.commonest_error
             raise JobFailed(f"No good row has shown the output's columns. The commonest error: {cause}")
         _refuse_a_changed_input(files)
-        if seal:
+        if marker:
             folder.check_owned_by(parts.run_id)
-            folder.mark_finished(seal)
+            folder.mark_finished(marker)
 
 
 def _write_file(parts: PartLog) -> None:
-    """Again if another driver has mended rows meanwhile, whose file this one may have replaced."""
+    """Write the single output file.
+
+    Write it again if another driver has retried rows meanwhile, since this file may have replaced that driver's.
+    """
     while True:
         write_single_file(parts)
         parts.verify()
@@ -93,6 +100,7 @@ def _refuse_a_changed_input(files: Sequence[InputFile]) -> None:
 
 @contextmanager
 def unfinished_if_damaged(folder: OutputFolder) -> Iterator[None]:
+    """Mark the output unfinished if the block finds it damaged."""
     try:
         yield
     except Damaged:

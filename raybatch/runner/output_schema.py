@@ -1,4 +1,4 @@
-"""The stored schema of a run's output, and finished items as the rows of a part."""
+"""Stores and widens the schema of a run's output, and converts finished items into the rows of a part."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -18,32 +18,37 @@ from raybatch.output.formats import json_line, lines_table
 from raybatch.output.part_log import PartLog
 from raybatch.output.records import SchemaRecord
 from raybatch.output.schema_widening import same_schema, with_schema
-from raybatch.pipeline.output_columns import Observations, OutputColumns, merged, noted_in, observations_of
+from raybatch.pipeline.output_columns import Observations, OutputColumns, merged, observations_of, with_observations
 from raybatch.runner.plan import Plan
 
 
 class OutputSchema:
-    """Each replica has a copy, and lays out its own rows once it has the schema.
+    """The output's schema. Each replica has a copy, and converts its own rows once the schema is known.
 
     A replica widens its copy of the schema as its rows require. The driver merges these, and stores the result before
     it commits such rows. Parts that were committed earlier are converted when they are read, and at the run's end.
     """
 
     def __init__(self, plan: Plan) -> None:
-        self._task, self._inputs, self._texts = plan.resolved.task, plan.source.schema, plan.source.unmarked_texts
+        self._task = plan.resolved.task
+        self._inputs = plan.source.schema
+        self._texts = plan.source.unmarked_texts
         self.is_jsonl = plan.record.format == "jsonl"
         self.columns = OutputColumns(plan.resolved, self._inputs, repeats_prefix=migrations.repeats_prefix(plan.record))
-        self._kept, self._keeps_all = list(self.columns.kept), plan.resolved.job.columns is None
+        self._kept = list(self.columns.kept)
+        self._keeps_all = plan.resolved.job.columns is None
         self.schema: pa.Schema = None
         self._stored: pa.Schema = None
         self._may_be_declared_late = bool(self.columns.declared and not plan.record.fingerprint.get("output_schema"))
-        self._schema_name, self.share = "", plan.resolved.share
-        self.carrying = None
+        self._schema_name = ""
+        self.subset = plan.resolved.subset
+        self.projection = None
         if not (self.is_jsonl or self.columns.has_postprocess or self._task.needs_the_row_to_finish):
-            self.carrying = Projection(plan.resolved.columns_read(), self.columns.kept)
+            self.projection = Projection(plan.resolved.columns_read(), self.columns.kept)
 
     @property
     def is_settled(self) -> bool:
+        """True once the schema is known, or if the output needs none."""
         return self.schema is not None or self._task.writes_lines
 
     def settle(
@@ -56,22 +61,23 @@ class OutputSchema:
     ) -> bool:
         """Store the first schema. False while it still waits for a good row to show the columns.
 
-        Rows that are due to be committed do not wait for a late column. A share's last rows wait for nothing.
+        Rows that are due to be committed do not wait for a late column. A subset's last rows wait for nothing.
         """
         if not self.is_settled:
             if not self._schema_name:
                 plan = folder.plan()
                 self._schema_name = plan.schema_name if plan else "schema.json"
-            stored, columns = folder.read(self._schema_name, SchemaRecord), self.columns
+            stored = folder.read(self._schema_name, SchemaRecord)
+            columns = self.columns
             if stored is None and (columns.is_open or columns.late) and has_parts:  # new columns might not be theirs
                 raise folder.damaged(self._schema_name, "is missing")
             if stored is None:
                 is_declared = columns.has_postprocess and columns.declared is not None
                 waits = (columns.is_open and not is_declared) or (columns.late and not is_due)
-                given = self.share and self.share.columns
-                if waits and not (given or (self.share and is_all)) and all(item.output is None for item in items):
+                given = self.subset and self.subset.columns
+                if waits and not (given or (self.subset and is_all)) and all(item.output is None for item in items):
                     return False
-                proposed = given or self._first_schema(items, is_final=bool(self.share and is_all))
+                proposed = given or self._first_schema(items, is_final=bool(self.subset and is_all))
                 with suppress(FileExistsError):  # then that of the other driver holds
                     folder.create(self._schema_name, SchemaRecord(arrow=proposed).as_stored())
                 return self.settle(folder)
@@ -80,46 +86,50 @@ class OutputSchema:
 
     def _first_schema(self, items: Sequence[Item], is_final: bool) -> pa.Schema:
         schema = pa.schema([*self._kept, *self.columns.schema(items, is_final)])
-        return noted_in(schema, self.columns.observe(items)) if self._may_widen else schema
+        return with_observations(schema, self.columns.observe(items)) if self._may_widen else schema
 
     @property
     def _may_widen(self) -> bool:
         return self.columns.may_widen and not (self.is_jsonl or self._task.writes_lines)
 
     def _own(self, schema: pa.Schema) -> pa.Schema:
-        """Returns the job's columns, without those that it keeps of the input."""
+        """Return the job's columns, without those that it keeps of the input."""
         return pa.schema(list(schema)[len(self._kept) :])
 
     def _with_own(self, schema: pa.Schema, own: pa.Schema) -> pa.Schema:
+        """Return the kept input columns of `schema`, followed by `own`."""
         return pa.schema([*islice(schema, len(self._kept)), *own])
 
     def _of_a_part(self, schema: pa.Schema) -> pa.Schema:
-        own, nest = self._own(schema), self.columns.nest
-        return self._with_own(schema, nest.table(own.empty_table()).schema if nest else own)
+        """Return the schema as a part's file has it, with a named job's results in their struct."""
+        own = self._own(schema)
+        struct = self.columns.struct
+        return self._with_own(schema, struct.table(own.empty_table()).schema if struct else own)
 
     def _widened(self, schema: pa.Schema, *more: Observations) -> pa.Schema:
-        """Returns `schema` itself if these observations add nothing to it."""
+        """Return `schema` itself if these observations add nothing to it."""
         if (known := observations_of(schema)) is None:
             known = self.columns.implied_by(self._own(schema))
         if (observations := merged(known, *more)) == known:
             return schema
         own = self.columns.widened(self._own(schema), observations)
-        return noted_in(self._with_own(schema, own), observations)
+        return with_observations(self._with_own(schema, own), observations)
 
-    def unified(self, folder: OutputFolder, deliveries: list[FinishedRows]) -> list[FinishedRows]:
-        """Returns these rows with one schema, which is stored first if they widen it."""
+    def unified(self, folder: OutputFolder, batches: list[FinishedRows]) -> list[FinishedRows]:
+        """Return these rows with one schema, which is stored first if they widen it."""
         if not self._may_widen:
-            return deliveries
-        more = [observations_of(each.rows.schema) or {} for each in deliveries]
+            return batches
+        more = [observations_of(each.rows.schema) or {} for each in batches]
         while self._widened(self._stored, *more) is not self._stored:
             self._stored = self._store(folder, lambda stored: self._widened(stored, *more))
         self.schema, schema = self._stored, self._of_a_part(self._stored)
-        return [replace(each, rows=with_schema(each.rows.replace_schema_metadata(), schema)) for each in deliveries]
+        return [replace(each, rows=with_schema(each.rows.replace_schema_metadata(), schema)) for each in batches]
 
     def _store(self, folder: OutputFolder, change: Callable[[pa.Schema], pa.Schema]) -> pa.Schema:
         """Replace the stored schema, which another driver may be changing too, and return the new one."""
         while True:
-            data, old = folder.read_bytes(self._schema_name), folder.read(self._schema_name, SchemaRecord)
+            data = folder.read_bytes(self._schema_name)
+            old = folder.read(self._schema_name, SchemaRecord)
             if data is None or old is None:
                 raise folder.damaged(self._schema_name, "is missing")
             new = SchemaRecord(arrow=change(old.arrow))
@@ -141,13 +151,17 @@ class OutputSchema:
             self.schema = self._stored = self._store(parts.folder, lambda _: declared)
 
     def finished(self, items: Sequence[Item]) -> FinishedRows:
-        """An item whose output does not fit gets an error here."""
+        """Return the items as FinishedRows, with their table if the schema is known.
+
+        An item whose output does not fit gets an error here.
+        """
         if self.is_settled:
             return FinishedRows.of(items, self._rows(items))
         trim_passthrough(items)
         return FinishedRows.of(items)
 
     def _rows(self, items: Sequence[Item]) -> pa.Table:
+        """Return the items as a table in the output's format."""
         if self._task.writes_lines:
             return lines_table([to_json(item.output or self._task.failure(item)) for item in items])
         schema = self.schema
@@ -160,8 +174,8 @@ class OutputSchema:
             stored = self._with_own(schema, self._own(made.schema)).with_metadata(schema.metadata or {})
             return pa.table(made.columns, schema=stored)
         results = self.columns.results(items, own, typed=self.columns.declared is not None)
-        if nest := self.columns.nest:
-            results = list(map(nest.row, results))
+        if struct := self.columns.struct:
+            results = list(map(struct.row, results))
         elif self.columns.has_postprocess:
             return lines_table([json_line(None, {}, row, self._texts) for row in results])
         return lines_table([self._line(item, row) for item, row in zip(items, results, strict=True)])

@@ -82,7 +82,7 @@ def recognise_input(job: Job) -> tuple[ResolvedJob, list[InputFile]]:
     files = input_files(job)
     if first := first_batch_lines(job, files):
         return resolve_job(openai_batch.job_for(job, first), openai_batch.BatchLines), files
-    return recipe_for_a_table(job, files), files
+    return resolve_for_a_table(job, files), files
 
 
 def first_batch_lines(job: Job, files: list[InputFile]) -> list[Row]:
@@ -115,7 +115,7 @@ def _unpinned(file: InputFile) -> InputFile:
     return dataclasses.replace(file, dialect={key: value for key, value in file.dialect.items() if key != "pin"})
 
 
-def recipe_for_a_table(job: Job, files: list[InputFile], shows_images: bool = True) -> ResolvedJob:
+def resolve_for_a_table(job: Job, files: list[InputFile], shows_images: bool = True) -> ResolvedJob:
     """Return the resolved job for an input of rows or images."""
     if shows_images and files[0].kind.is_one_image and not job.image_column:
         job = job.model_copy(update={"image_column": "image"})
@@ -324,14 +324,14 @@ def finish_empty(job: Job, folder: OutputFolder, input_schema: pa.Schema | None)
         log.info("The input has no rows, so no model is loaded.")
         record = store_record(folder, record, is_taken, stored, job.overwrite)
         folder.replace(record.schema_name, SchemaRecord(arrow=columns).as_stored())
-        seal = folder.stage_success_marker(record.id)
+        marker = folder.stage_success_marker(record.id)
         if folder.file:
             with storage.replacing(folder.fs, folder.file, staging=folder.root) as file:
                 formats.write(
                     str(folder.file_format), [] if record.format == "jsonl" else [columns.empty_table()], file
                 )
         folder.check_owned_by(record.id)
-        folder.mark_finished(seal)
+        folder.mark_finished(marker)
         return build_status(folder, record, PartLog(folder, record.id, record.format), finished=True)
 
 
@@ -341,4 +341,4 @@ def _output_schema(job: Job, input_schema: pa.Schema) -> pa.Schema:
         return input_schema if "error" in input_schema.names else input_schema.append(pa.field("error", pa.string()))
     output = OutputColumns(resolve_job(job if input_schema else job.model_copy(update={"columns": None})), input_schema)
     own = output.schema([], is_final=True).empty_table()
-    return pa.schema([*output.kept, *(output.nest.table(own) if output.nest else own).schema])
+    return pa.schema([*output.kept, *(output.struct.table(own) if output.struct else own).schema])

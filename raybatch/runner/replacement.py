@@ -18,7 +18,7 @@ from raybatch.runner.finalizing import CopiedRows, finalize
 from raybatch.runner.plan import stored_plan
 
 _COPY_THREADS = 4  # each holds one part in memory
-_OF_ITS_OWN_FOLDER = ("plan.json", "schema", "parts/", "checked-", "seal-", "probe-")
+_NOT_COPIED = ("plan.json", "schema", "parts/", "checked-", "seal-", "probe-")
 
 
 def folder_for_overwrite(output: OutputFolder) -> OutputFolder:
@@ -28,7 +28,7 @@ def folder_for_overwrite(output: OutputFolder) -> OutputFolder:
 
 
 def check_overwrite(folder: OutputFolder) -> None:
-    """Refuse if another driver has completed what this one is about to discard."""
+    """Refuse if another driver has completed what this one is about to overwrite."""
     output = OutputFolder(folder.url)
     if folder_for_overwrite(output).root != folder.root or (folder.root != output.root and folder.is_finished()):
         raise Refused(f"Another driver has just finished a job in {output.url}. Run again to replace that.")
@@ -58,6 +58,7 @@ def install(output: OutputFolder) -> None:
 
 
 def _move(source: OutputFolder, output: OutputFolder, old: RunRecord | None) -> None:
+    """Copy a finished replacement into the output, finalize that, and remove the replacement."""
     if (staged := source.plan()) is None:
         raise _lost_race(output)
     parts = _checked_parts(source, staged)
@@ -68,7 +69,7 @@ def _move(source: OutputFolder, output: OutputFolder, old: RunRecord | None) -> 
             _copy_records(source, staged, output, record)
             _copy_parts(parts, staged, output, record)
         finalize(CopiedRows(PartLog(output, record.id, record.format), record.rows))
-    source.mark_unfinished()  # after which it is left over, and swept
+    source.mark_unfinished()  # so that the next line removes it
     overwriting.remove_superseded_files(output, record)
 
 
@@ -95,13 +96,15 @@ def _take_over(output: OutputFolder, old: RunRecord | None, staged: RunRecord, s
 
 
 def _copy_records(source: OutputFolder, staged: RunRecord, output: OutputFolder, record: RunRecord) -> None:
+    """Copy the replacement's schema, attempts and other records to the output."""
+
     def copy(name: str) -> None:
         if (data := source.read_bytes(name)) is not None:
             target = record.schema_name if name == staged.schema_name else name
             storage.replace(output.fs, output.path(RECORDS_FOLDER, target), data)
 
     listed = storage.list_files(source.fs, source.path(RECORDS_FOLDER))
-    names = [name for name in listed if not (name.startswith(_OF_ITS_OWN_FOLDER) or storage.TEMPORARY_PREFIX in name)]
+    names = [name for name in listed if not (name.startswith(_NOT_COPIED) or storage.TEMPORARY_PREFIX in name)]
     with ThreadPoolExecutor(_COPY_THREADS) as pool:
         list(pool.map(copy, [staged.schema_name, *names]))
 

@@ -1,4 +1,4 @@
-"""A job from start to end: plan, drive, conclude."""
+"""Runs one job without steps, or one step: plans it, drives it, and finalizes its output."""
 
 import logging
 import tempfile
@@ -52,6 +52,8 @@ _LAUNCH_SECONDS = 0.4  # in which ray.init needs the interpreter. After them it 
 
 @dataclass
 class Runner:
+    """Plans and executes a run in one output folder. `stack` releases what it acquires, such as Ray."""
+
     folder: OutputFolder
     pause: PauseRequest
     stack: ExitStack
@@ -64,14 +66,18 @@ class Runner:
     other_steps_cost: float = 0
 
     def __post_init__(self) -> None:
-        self.background = self.stack.enter_context(ThreadPoolExecutor(1))  # which go on while Ray shuts down
+        self.background = self.stack.enter_context(ThreadPoolExecutor(1))  # its work goes on while Ray shuts down
 
     def plan(self, resolved: ResolvedJob, files: list[InputFile]) -> Plan:
+        """Scan the input, and compare the job with the stored one. This writes nothing."""
         resolved = self.pool.bind(resolved) if self.pool else resolved
         return make_plan(resolved, files, self.folder, partial(self._scan, files))
 
     def execute(self, plan: Plan) -> Status:
-        folder, resolved, output_schema = self.folder, plan.resolved, OutputSchema(plan)
+        """Answer the rows that are not done, finalize the output, and return its status."""
+        folder = self.folder
+        resolved = plan.resolved
+        output_schema = OutputSchema(plan)
         parts = PartLog(folder, plan.record.id, plan.record.format)
         with folder.errors_as(Refused):
             if plan.is_stored:
@@ -86,7 +92,7 @@ class Runner:
                 store_accepted_changes(plan.record, folder)
                 log.info("Nothing to do: all %s rows are already done, so no model is loaded.", f"{checkpoint.rows:,}")
                 with shown_as_running(folder, plan.record):
-                    self._conclude(plan, checkpoint)
+                    self._finalize(plan, checkpoint)
                 if self.watch:
                     self.watch.report(checkpoint.counts)
                 return build_status(folder, plan.record, parts, finished=True)
@@ -133,7 +139,8 @@ class Runner:
 
     def _look_up(self, plan: Plan, settings: EngineSettings, done: Bitmap) -> tuple[Cache, Lookup] | tuple[None, None]:
         """Look the input up in the job's cache, before any engine is asked for."""
-        resolved, source = plan.resolved, plan.source
+        resolved = plan.resolved
+        source = plan.source
         if not (resolved.job.cache or plan.record.seeds_by_request):
             return None, None
         cache = Cache(settings, resolved.job.seed if plan.record.seeds_by_request else None)
@@ -152,7 +159,9 @@ class Runner:
         return cache, lookup
 
     def _checked_requests(self, plan: Plan, checkpoint: Checkpoint) -> RequestLogRecord:
-        seen, hook = consistency.stored_for(plan, self.folder, checkpoint.done), plan.resolved.preprocess
+        """Return the run's request log, after checking that its sampled requests have not changed."""
+        seen = consistency.stored_for(plan, self.folder, checkpoint.done)
+        hook = plan.resolved.preprocess
         if consistency.has_requests_to_check(plan, seen):
             if hook and hook.may_use_ray:
                 self.connect()
@@ -160,11 +169,12 @@ class Runner:
         return seen
 
     def probe(self) -> None:
+        """Check that the output can be written, and warn if its store ignores conditional writes."""
         if not self.folder.probe():
             log.warning("This store ignores conditional writes: run only one driver on %s at a time.", self.folder.url)
 
     def store(self, plan: Plan) -> None:
-        """The first writes, which come only once the job is known to be sound."""
+        """Store the plan. These are the first writes, and come only once the job is known to be sound."""
         if plan.is_stored:
             store_accepted_changes(plan.record, self.folder)
             overwriting.remove_superseded_files(self.folder, plan.record)
@@ -178,32 +188,35 @@ class Runner:
     def _begin(
         self, plan: Plan, output_schema: OutputSchema, parts: PartLog, engine: EngineSpec | None
     ) -> tuple[Checkpoint, Attempt]:
-        folder, job = self.folder, plan.resolved.job
+        """Store the plan, load the checkpoint, and begin an attempt."""
+        folder = self.folder
+        job = plan.resolved.job
         self.store(plan)
         if not plan.is_stored:
             parts = PartLog(folder, plan.record.id, plan.record.format)
-        checkpoint = Checkpoint(
-            parts.load(), output_schema, plan.source.rows, job
-        )  # again, because starting took a while
+        # Loaded again, because starting took a while.
+        checkpoint = Checkpoint(parts.load(), output_schema, plan.source.rows, job)
         output_schema.settle(folder, has_parts=bool(parts.parts))
         if checkpoint.rows_done < checkpoint.rows:
             folder.mark_unfinished()
         self.pause.defer()
-        facts = facts_of(engine) | {"job": plan.resolved.job_record(), "hardware": cluster.hardware()}
-        attempt = Attempt(folder, plan.record.id, **facts)
+        details = facts_of(engine) | {"job": plan.resolved.job_record(), "hardware": cluster.hardware()}
+        attempt = Attempt(folder, plan.record.id, **details)
         if checkpoint.rows_done:
             log.info("Resuming: %s of %s rows are already done.", f"{checkpoint.rows_done:,}", f"{checkpoint.rows:,}")
         return checkpoint, attempt
 
     def _drive(self, plan: Plan, driver: RunDriver) -> Status:
-        checkpoint, parts = driver.checkpoint, driver.checkpoint.parts
+        """Run the driver, finalize the output, and record in the attempt how that ended."""
+        checkpoint = driver.checkpoint
+        parts = driver.checkpoint.parts
         try:
             try:
                 driver.run()
             except JobFailed:
                 if parts.totals()["rows_done"] < checkpoint.rows or checkpoint.rows_done < checkpoint.rows:
                     raise
-            self._conclude(plan, checkpoint, plan.source.files)
+            self._finalize(plan, checkpoint, plan.source.files)
         except Exception as error:
             state = "paused" if isinstance(error, Paused) or self.pause.signal else "failed"
             if not isinstance(error.__cause__, storage.Outage):
@@ -220,7 +233,7 @@ class Runner:
             driver.attempt.update(state="finished", **driver.figures())
             return build_status(self.folder, plan.record, parts, finished=True)
 
-    def _conclude(self, plan: Plan, checkpoint: Checkpoint, files: Sequence[InputFile] = ()) -> None:
+    def _finalize(self, plan: Plan, checkpoint: Checkpoint, files: Sequence[InputFile] = ()) -> None:
         # For a step, its job decides.
         if not plan.resolved.task.step_context and _may_quote_a_dropped_column(plan, checkpoint):
             with self.folder.errors_as():
@@ -228,6 +241,7 @@ class Runner:
         finalize(checkpoint, files)
 
     def connect(self) -> None:
+        """Join or start Ray, once."""
         if not self.is_connected:
             self.stack.enter_context(cluster.connected(self.verbose))
             self.is_connected = True
@@ -249,7 +263,8 @@ class Runner:
 
 def _may_quote_a_dropped_column(plan: Plan, checkpoint: Checkpoint) -> bool:
     """True if the run's prompts may quote something that its output leaves out."""
-    resolved, inputs = plan.resolved, plan.source.schema.names
+    resolved = plan.resolved
+    inputs = plan.source.schema.names
     if resolved.postprocess and not resolved.job.name:  # whose rows take the place of the input's
         schema = checkpoint.output_schema.schema
         observed = (observations_of(schema) if schema else None) or {}

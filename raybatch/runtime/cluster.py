@@ -17,7 +17,7 @@ from raybatch import storage, upstream
 from raybatch.datatypes import Fields
 from raybatch.errors import JobFailed, Refused, refusing
 from raybatch.runtime import orphan_processes
-from raybatch.runtime.console import Shared
+from raybatch.runtime.console import SharedContext
 from raybatch.runtime.credentials import Credentials
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ _Started = TypeVar("_Started")
 _is_own = threading.Event()  # while this process has a Ray that `connected` has started
 
 
-@Shared
+@SharedContext
 @contextmanager
 def connected(verbose: bool) -> Iterator[None]:
     """Use the Ray that this process has, else the cluster that it runs in, else a new local one."""
@@ -37,12 +37,12 @@ def connected(verbose: bool) -> Iterator[None]:
         yield
         return
     # Ray's processes die with the thread that started them, and this one may end before another's job does.
-    with ThreadPoolExecutor(1) as keeper, ExitStack() as afterwards:
+    with ThreadPoolExecutor(1) as owner_thread, ExitStack() as afterwards:
         is_main = threading.current_thread() is threading.main_thread()
-        of_others = upstream.own_raylets()
-        _start(verbose) if is_main else keeper.submit(_start, verbose).result()
+        earlier_raylets = upstream.own_raylets()
+        _start(verbose) if is_main else owner_thread.submit(_start, verbose).result()
         try:
-            for raylet in upstream.own_raylets() - of_others:
+            for raylet in upstream.own_raylets() - earlier_raylets:
                 _is_own.set()
                 afterwards.callback(_is_own.clear)
                 afterwards.enter_context(orphan_processes.killed_on_exit(raylet, upstream.RAYLET_PID_VARIABLE))
@@ -73,7 +73,7 @@ def _start(verbose: bool) -> None:
 def starting(start: Callable[..., _Started], **options: object) -> _Started:
     """Call what starts a Ray node, and again if the machine was too slow for it."""
 
-    def clear_away(state: tenacity.RetryCallState) -> None:
+    def clean_up(state: tenacity.RetryCallState) -> None:
         if error := state.outcome and state.outcome.exception():
             upstream.end_half_started_node(error)
 
@@ -86,7 +86,7 @@ def starting(start: Callable[..., _Started], **options: object) -> _Started:
     retrying = tenacity.Retrying(
         retry=tenacity.retry_if_exception(upstream.is_late_start),
         stop=tenacity.stop_after_attempt(_STARTS),
-        after=clear_away,
+        after=clean_up,
         before_sleep=lambda _: log.warning("Ray timed out as it started. Trying again."),
         retry_error_callback=give_up,
     )
@@ -94,7 +94,10 @@ def starting(start: Callable[..., _Started], **options: object) -> _Started:
 
 
 def briefly(clean_up: Callable[[], object]) -> None:
-    """For work at the end, when the same signal may have taken Ray down and a call to it would wait a minute."""
+    """Run a clean-up for at most 10 s, and ignore its errors.
+
+    The signal that ends a job may have taken Ray down too, and a call to it would then wait a minute.
+    """
 
     def attempt() -> None:
         with suppress(Exception):
@@ -121,6 +124,7 @@ def _nodes() -> list[dict[str, float]]:
 
 
 def gpus_per_node(without: Collection[str] = ()) -> list[float]:
+    """Return the GPUs of each live node, apart from the nodes whose ids are in `without`."""
     return [node["Resources"].get("GPU", 0) for node in ray.nodes() if node["Alive"] and node["NodeID"] not in without]
 
 
@@ -129,7 +133,7 @@ def gpu_count() -> int:
 
 
 def cores_for_one_of(workers: int) -> int:
-    """A CPU worker's share of this node's cores."""
+    """Return the cores of this node for one of so many CPU workers, which are spread over all nodes."""
     if not ray.is_initialized():
         return max(1, (os.cpu_count() or 1) // workers)
     nodes = {node["NodeID"]: node["Resources"].get("CPU", 1) for node in ray.nodes() if node["Alive"]}
@@ -147,13 +151,14 @@ def cores_for_each_gpu() -> int:
 
 
 def _on_the_head(question: Callable[[], bool]) -> bool:
+    """Call a function on the head node."""
     if upstream.own_raylets():  # then this is the head, and a worker's start is spared
         return question()
     return bool(ray.get(ray.remote(num_cpus=0, resources={upstream.HEAD_NODE_RESOURCE: 0.001})(question).remote()))
 
 
 def can_grow() -> bool:
-    """On KubeRay, also a cluster of fixed size is without its workers while their pods start."""
+    """True if the cluster may get more nodes. On KubeRay, even a fixed one lacks its workers while their pods start."""
     if _is_own.is_set():
         return False
     return _on_the_head(upstream.head_may_get_nodes if len(_nodes()) == 1 else upstream.head_has_autoscaler)
@@ -188,6 +193,7 @@ def _fetch_here(fetch: Callable[[], str], credentials: Credentials) -> str:
 
 
 def hardware() -> Fields:
+    """Return the cluster's nodes, CPUs, GPUs and memory, for an attempt's record."""
     nodes = _nodes()
     kinds: Counter[str] = Counter()
     for node in nodes:

@@ -26,7 +26,9 @@ _NOISY_LOGGERS = (
 )
 
 
-class _Once(logging.Filter):
+class _OnceFilter(logging.Filter):
+    """Lets each distinct message through once."""
+
     def __init__(self) -> None:
         self.seen: set[str] = set()
 
@@ -37,7 +39,7 @@ class _Once(logging.Filter):
 
 
 notice = logging.getLogger("raybatch.notice")  # for what any replica may find out, and the user needs to hear once
-notice.addFilter(_ONCE := _Once())
+notice.addFilter(_ONCE := _OnceFilter())
 
 
 def past_notices() -> list[str]:
@@ -45,16 +47,21 @@ def past_notices() -> list[str]:
     return sorted(_ONCE.seen)
 
 
-class _AboveTheBar(logging.Handler):
+class _ProgressBarHandler(logging.Handler):
+    """Prints messages above the progress bar, without their secrets."""
+
     def emit(self, record: logging.LogRecord) -> None:
         tqdm.write(scrub(record.getMessage()), file=sys.stderr)
 
 
-class Shared:
-    """A change to the whole process, which the first thread to need it makes and the last one undoes."""
+class SharedContext:
+    """Wraps a process-wide context manager: the first thread to need it enters it, and the last one exits."""
 
     def __init__(self, change: Callable[..., AbstractContextManager[None]]) -> None:
-        self._change, self._lock, self._users, self._stack = change, threading.Lock(), 0, ExitStack()
+        self._change = change
+        self._lock = threading.Lock()
+        self._users = 0
+        self._stack = ExitStack()
 
     @contextmanager
     def __call__(self, *arguments: object, **options: object) -> Iterator[None]:
@@ -73,28 +80,31 @@ class Shared:
 
 @contextmanager
 def messages(verbose: bool) -> Iterator[None]:
+    """Show raybatch's messages in this block, and those of other libraries only if `verbose`."""
     with _own_messages(), nullcontext() if verbose else _quiet_libraries():
         yield
 
 
-@Shared
+@SharedContext
 @contextmanager
 def _own_messages() -> Iterator[None]:
-    own, handler = logging.getLogger("raybatch"), _AboveTheBar()
-    level, propagate = own.level, own.propagate
+    logger = logging.getLogger("raybatch")
+    handler = _ProgressBarHandler()
+    level = logger.level
+    propagate = logger.propagate
     _ONCE.seen.clear()
-    own.addHandler(handler)
-    own.setLevel(logging.INFO)
-    own.propagate = False
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
     try:
         yield
     finally:
-        own.removeHandler(handler)
-        own.setLevel(level)
-        own.propagate = propagate
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate
 
 
-@Shared
+@SharedContext
 @contextmanager
 def _quiet_libraries() -> Iterator[None]:
     make_record = logging.getLogRecordFactory()
@@ -115,6 +125,7 @@ def _quiet_libraries() -> Iterator[None]:
 
 
 def exit_status(command: Callable[[], int | None]) -> int:
+    """Run a command, print its error if it has one, and return its exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a user's text may not suit the terminal's encoding
     try:

@@ -16,7 +16,7 @@ if "multiprocessing.forkserver" in " ".join(sys.orig_argv[:8]):
     gc.set_threshold(1_000_000)  # a fifth of the time of large imports goes into collecting
 
 
-class _Process(ForkServerProcess):
+class _ForkedProcess(ForkServerProcess):
     """A forked process with its parent's present environment, and not the one that the fork server got."""
 
     def start(self) -> None:
@@ -47,7 +47,7 @@ def _end_with_the_parent() -> None:
 class _Context(ForkServerContext):
     """The multiprocessing context that makes such processes."""
 
-    Process = _Process
+    Process = _ForkedProcess
 
 
 def start(*modules: str) -> ForkServerContext:

@@ -14,7 +14,7 @@ import psutil
 
 @contextmanager
 def killed_on_exit(raylet: psutil.Process, pid_variable: str) -> Iterator[None]:
-    """When the block ends or this process dies, end the raylet's present children and those that name it as theirs."""
+    """End the raylet's present children, and those that name it as theirs, when the block or this process ends."""
     agents = [child.pid for child in raylet.children()]
     # -P keeps this package's modules from hiding the standard ones, and a session keeps a group's signal away.
     command = [sys.executable, "-P", __file__, pid_variable, *map(str, [os.getsid(0), raylet.pid, *agents])]

@@ -72,6 +72,7 @@ class ProgressBar:
         self._bar = tqdm(total=total, initial=done, bar_format="{percentage:3.0f}% |{bar}| {desc}") if is_live else None
 
     def show(self, done: int, failed: int, tokens: int, waiting_for: str | None, cost: float | None = None) -> None:
+        """Update the bar, or without one print a line now and then."""
         now = time.monotonic()
         text = f"{done:,}/{self._total:,} rows" + (f", {failed:,} failed" if failed else "")
         text += "" if cost is None else f", cost {format_cost(cost)}"

@@ -23,6 +23,8 @@ def send(channel: str, topic: str, text: str) -> None:
 
 
 class _Forwarder(logging.Handler):
+    """Sends a worker's log records to its driver."""
+
     channel = ""
 
     def emit(self, record: logging.LogRecord) -> None:

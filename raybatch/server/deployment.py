@@ -25,7 +25,7 @@ _ACTOR_OPTIONS = ("num_cpus", "num_gpus", "resources", "accelerator_type", "runt
 
 
 class ModelReplica:
-    """A positional argument is only for Serve's router, which reads its `prompt`."""
+    """One engine as a Serve replica. Positional arguments are only for Serve's router, which reads `prompt`."""
 
     def __init__(self, start_engine: Callable[[], Engine], credentials: Credentials) -> None:
         cluster.set_up_worker(credentials)
@@ -44,12 +44,13 @@ class ModelReplica:
             return error
 
     async def stream(self, *routing: object, request: Request) -> AsyncIterator[TextDelta | Outcome]:
-        pieces: asyncio.Queue[TextDelta | None] = asyncio.Queue()
-        answering = asyncio.ensure_future(self.answer(request=request, on_text=lambda *piece: pieces.put_nowait(piece)))
-        answering.add_done_callback(lambda _: pieces.put_nowait(None))
+        """Yield an answer's text as it is generated, and then its outcome."""
+        deltas: asyncio.Queue[TextDelta | None] = asyncio.Queue()
+        answering = asyncio.ensure_future(self.answer(request=request, on_text=lambda *delta: deltas.put_nowait(delta)))
+        answering.add_done_callback(lambda _: deltas.put_nowait(None))
         try:
-            while piece := await pieces.get():
-                yield piece
+            while delta := await deltas.get():
+                yield delta
             yield answering.result()
         finally:
             answering.cancel()  # the client has gone
@@ -67,7 +68,7 @@ class ModelReplica:
 
 @contextmanager
 def deployed(engine: EngineSpec, name: str, verbose: bool) -> Iterator[DeploymentHandle]:
-    """A handle to the replicas. They take the place of any that a killed server left under this name."""
+    """Deploy the replicas, and yield their handle. They replace any that a killed server left under this name."""
     if "ray_remote_args_fn" in engine.actor_options:
         raise Refused("The server cannot honour pipeline parallelism or vLLM's Ray executor: a replica has one node.")
     if (

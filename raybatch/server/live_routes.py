@@ -156,7 +156,7 @@ def _texts(results: list[Result]) -> list[str]:
 
 
 async def _events(
-    call: openai_format.ApiCall, splits: AsyncGenerator[TextDelta | Result, None], with_usage: bool
+    call: openai_format.ApiCall, updates: AsyncGenerator[TextDelta | Result, None], with_usage: bool
 ) -> AsyncGenerator[bytes, None]:
     """Yield the server-sent events of a streamed reply.
 
@@ -186,16 +186,16 @@ async def _events(
         return _event(heading | {"choices": [choice]})
 
     try:
-        async with aclosing(splits):
-            async for piece in splits:
-                if isinstance(piece, Result):
-                    for index, answer in enumerate(piece.answers):
+        async with aclosing(updates):
+            async for update in updates:
+                if isinstance(update, Result):
+                    for index, answer in enumerate(update.answers):
                         rest = answer.text[sent[index] :], (answer.reasoning or "")[reasoned[index] :]
                         yield event(index, *rest, openai_format.choice_of(call, index, answer))
                     if with_usage:
-                        yield _event(heading | {"choices": [], "usage": openai_format.usage_of([piece])})
+                        yield _event(heading | {"choices": [], "usage": openai_format.usage_of([update])})
                 elif not is_buffered:
-                    index, text, is_reasoning = piece
+                    index, text, is_reasoning = update
                     yield event(index, "", text, {}) if is_reasoning else event(index, text, "", {})
     except (ApiError, RowError) as error:
         if not sent:

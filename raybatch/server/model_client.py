@@ -70,12 +70,12 @@ class ModelClient:
         """Yield an answer's text as it is generated, and then the whole result."""
         with self._admitted(_slots_of(request), is_batch=False):
             await self._fetch_images(request)
-            pieces = self._handle.options(stream=True).stream.remote(*_routing_arguments(request), request=request)
+            updates = self._handle.options(stream=True).stream.remote(*_routing_arguments(request), request=request)
             try:
-                async for piece in pieces:
-                    yield piece if isinstance(piece, tuple) else self._count_tokens(piece)
+                async for update in updates:
+                    yield update if isinstance(update, tuple) else self._count_tokens(update)
             finally:
-                pieces.cancel()
+                updates.cancel()
 
     async def gpus(self) -> list[Row] | None:
         """Return the GPUs of one replica, or None if no replica answers."""

@@ -53,8 +53,8 @@ def check_input_path(given: str, roots: list[str]) -> str:
     return url
 
 
-def _real(place: str) -> str:
-    return place if "://" in place else os.path.realpath(os.path.expanduser(place))
+def _real(location: str) -> str:
+    return location if "://" in location else os.path.realpath(os.path.expanduser(location))
 
 
 _TICK_SECONDS = 0.2

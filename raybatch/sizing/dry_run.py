@@ -73,15 +73,15 @@ def load_prompts(model: ResolvedModel, context: int, trust_remote_code: bool) ->
 
 def count_tokens(source: inputs.Source, resolved: ResolvedJob, prompts: PromptTokenizer | None) -> TokenCount:
     """Count the tokens in a sample of the rows. Identical requests within a window count as merged."""
-    pieces = source.splits
-    share = min(1, SAMPLE_ROWS / source.rows)
-    if share < 1:
-        pieces = pieces[:: max(1, min(int(1 / share), len(pieces) // _SAMPLE_SPLITS))]
-        share = min(1, SAMPLE_ROWS / sum(piece.rows for piece in pieces))
+    splits = source.splits
+    fraction = min(1, SAMPLE_ROWS / source.rows)
+    if fraction < 1:
+        splits = splits[:: max(1, min(int(1 / fraction), len(splits) // _SAMPLE_SPLITS))]
+        fraction = min(1, SAMPLE_ROWS / sum(split.rows for split in splits))
     found = TokenCount()
     asked = set[tuple[int, int]]()
-    for piece in pieces:
-        for item in itertools.islice(inputs.read(source.files[piece.file], piece), math.ceil(piece.rows * share)):
+    for split in splits:
+        for item in itertools.islice(inputs.read(source.files[split.file], split), math.ceil(split.rows * fraction)):
             found.rows += 1
             try:
                 if not (request := prepare_row(resolved.task, resolved.preprocess, item).request):
@@ -160,14 +160,14 @@ def dry_run_steps(job: Job, answer_tokens: dict[str, int]) -> Iterator[StepDryRu
     steps = steps_on(whole, source, [])
     sample = selection.select(source, None, SAMPLE_ROWS)
     view = ColumnView(source.schema.names, [_with_known_conditions(step) for step in steps])
-    rows = tables.of_the_input(sample, keeps_lines=False)
+    rows = tables.from_input(sample, keeps_lines=False)
     times = source.rows / sample.rows
     for step in (dataclasses.replace(each, view=view) for each in steps):
         with in_step(step.name), tempfile.TemporaryDirectory(prefix="raybatch-") as folder:
-            kept, share = _head(step.select_rows(rows))
+            kept, fraction = _head(step.select_rows(rows))
             asked = step.input_of(kept)
             found = None
-            times = times / share
+            times = times / fraction
             if len(asked):
                 pq.write_table(asked, path := f"{folder}/rows.parquet")
                 found = inputs.scan(inputs.files_of(path), ())

@@ -167,7 +167,7 @@ def _forecast_step(dry_run: StepDryRun, assumed: Assumptions, earlier: Status | 
         return _empty_forecast(
             step.job, "No row of the sample reaches it, or its list comes from answers of no known type."
         )
-    resolved = step.recipe_with(cache=step.job.cache if is_exact else None)
+    resolved = step.resolved_with(cache=step.job.cache if is_exact else None)
     found = _forecast(resolved, dry_run.source, assumed, earlier, dry_run.times)
     found.name = step.name or None
     if not is_exact:

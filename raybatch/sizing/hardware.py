@@ -54,6 +54,7 @@ def dtype_of(model: ResolvedModel, engine_kwargs: Fields, on_gpu: bool) -> str:
 
 
 def model_memory(model: ResolvedModel, dtype: str, kv_cache_dtype: str = "auto") -> ModelMemory:
+    """Estimate the bytes of a model's weights, and of its KV cache for one token."""
     width = bytes_of(dtype)
     tensors = {name: each for name, each in tensors_of(model).items() if not name.endswith(_NOT_LOADED)}
     has_embedding = any(re.search(r"(embed_tokens|wte|word_embeddings)\.weight$", name) for name in tensors)

@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from raybatch.inputs.row_filter import Mask
 from raybatch.job.fields import ITEM, Job
 from raybatch.output.schema_widening import convert_column
-from raybatch.tasks.step_context import PLACE
+from raybatch.tasks.step_context import SORT_KEY
 
 RESERVED_PREFIX = "_raybatch/"
-# PLACE is a row's position in the input and then its element in each list, as a text by which the rows sort.
+# SORT_KEY is a row's position in the input and then its element in each list, as a text by which the rows sort.
 POSITION_DIGITS = 12
 ELEMENT_DIGITS = 4
 LINE = f"{RESERVED_PREFIX}line"  # a JSONL row's own text, for JSONL output
@@ -51,7 +51,7 @@ def mask_of(values: pa.ChunkedArray) -> Mask:
 
 def positions_of(rows: pa.Table) -> NDArray[np.int64]:
     """Return each row's position in the input."""
-    return np.asarray(pc.utf8_slice_codeunits(rows[PLACE], 0, POSITION_DIGITS).cast(pa.int64()).to_numpy())
+    return np.asarray(pc.utf8_slice_codeunits(rows[SORT_KEY], 0, POSITION_DIGITS).cast(pa.int64()).to_numpy())
 
 
 def digits(numbers: NDArray[np.int64], width: int) -> pa.Array:

@@ -1,4 +1,4 @@
-"""The driver of a job of steps: make a table, run its step, and so on to the output. Each of these resumes."""
+"""Drives a job of steps: writes a table, runs its step, and so on up to the output. Each of these can resume."""
 
 import dataclasses
 import logging
@@ -35,18 +35,22 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class StepsDriver:
+    """Runs a job of steps in rounds. The first round has every row, and each later one retries the failed rows."""
+
     runner: Runner
     plan: Plan
     record: StepsRecord  # with the steps as they are now
     steps: list[Step]
-    rounds: list[list[TableRecord]]
-    edited: TableRecord | None
-    session: SharedPool | None
+    rounds: list[list[TableRecord]]  # each round's committed tables: one before each step, and one after the last
+    edited: TableRecord | None  # to write again, since its step has changed
+    shared_pool: SharedPool | None  # a session's
     _attempt: Attempt | None = None
-    _has_asked: bool = False
+    _has_run_a_step: bool = False
 
     def run(self) -> Status:
-        output, job = self.runner.folder, self.plan.resolved.job
+        """Run the steps that are not done, write the output, and return the job's status."""
+        output = self.runner.folder
+        job = self.plan.resolved.job
         if self.edited:
             self.rounds[0].pop()
         latest = self.rounds[-1] if self.rounds else []
@@ -59,7 +63,7 @@ class StepsDriver:
             log.info("Nothing to do: every step is done, so no model is loaded.")
             with output.errors_as(Refused):
                 store_accepted_changes(self.plan.record, output)
-        with self._recorded():
+        with self._recording_outcome():
             self._finish_round(max(0, len(self.rounds) - 1))
             if retries:
                 self._finish_round(len(self.rounds))
@@ -75,23 +79,29 @@ class StepsDriver:
         return StepsFolder(self.runner.folder, (self.plan.record.steps or self.record).id)
 
     def _check_engines(self, steps: list[Step]) -> None:
+        """Refuse the job now if any of these steps' engines could not start."""
         self.runner.connect()
         for group in sharing_models(steps):
             for step in group:
                 with in_step(step.name):
                     resolved = (
-                        self.session.bind(step.resolved) if self.session else step.recipe_with(**fields_in(group))
+                        self.shared_pool.bind(step.resolved)
+                        if self.shared_pool
+                        else step.resolved_with(**fields_in(group))
                     )
                     demand = choose(resolved.settings(), checks_room=False).demand
-                    if not (self.session or step.job.cache):  # which may have every answer
+                    if not (self.shared_pool or step.job.cache):  # which may have every answer
                         check_room(demand)
 
     def _begin(self) -> None:
-        output, plan = self.runner.folder, self.plan
+        """Store the job's plan, mark the output unfinished, and begin an attempt."""
+        output = self.runner.folder
+        plan = self.plan
         with output.errors_as(Refused):
             self.runner.probe()
             if plan.is_stored and plan.record.steps != self.record:
-                stored, plan.record.steps = output.read_bytes("plan.json"), self.record
+                stored = output.read_bytes("plan.json")
+                plan.record.steps = self.record
                 output.check_owned_by(plan.record.id)
                 output.swap("plan.json", stored or b"", plan.record.as_stored())
             plan.record.steps = self.record
@@ -103,16 +113,17 @@ class StepsDriver:
     def _begin_attempt(self) -> None:
         if self._attempt:
             return
-        facts = {
+        details = {
             "run": (self.plan.record.steps or self.record).id,
             "job": self.plan.resolved.job_record(),
             "billed_units": 0,
         }
-        self._attempt = Attempt(self.runner.folder, self.plan.record.id, **facts)
+        self._attempt = Attempt(self.runner.folder, self.plan.record.id, **details)
         self.runner.stack.enter_context(self._attempt.heartbeat())
 
     @contextmanager
-    def _recorded(self) -> Iterator[None]:
+    def _recording_outcome(self) -> Iterator[None]:
+        """Record in the attempt how the block ends."""
         try:
             with self.runner.folder.errors_as():
                 yield
@@ -123,33 +134,37 @@ class StepsDriver:
                 state = "paused" if isinstance(error, Paused) or self.runner.pause.signal else "failed"
                 with suppress(Exception):  # the store may be the very thing that failed
                     self._attempt.update(state=state, message=describe(error, 1000))
-            if isinstance(error, Refused) and self._has_asked and not isinstance(error, DifferentJob):
+            if isinstance(error, Refused) and self._has_run_a_step and not isinstance(error, DifferentJob):
                 # It is no refusal once there has been work.
                 raise JobFailed(str(error)) from None
             raise
 
     def _finish_round(self, number: int) -> None:
+        """Run a round's remaining steps, with one loaded model for the steps that share it."""
         if number == len(self.rounds):
             self.rounds.append([])
         if not self.rounds[number]:
             self._add_table(number, self._failed_rows(number - 1) if number else self._input_rows())
         for group in sharing_models(self.steps[len(self.rounds[number]) - 1 :]):
             with ExitStack() as stack:  # which frees the GPUs for the next
-                pool = self.session
+                pool = self.shared_pool
                 for step in group:
                     if self.rounds[number][-1].asked and not pool and len(group) > 1:
                         pool = self._pool_for(group, stack)
                     with in_step(step.name):
-                        answered = self._answered(step, number, {} if self.session else fields_in(group), pool)
+                        answered = self._run_with_results(
+                            step, number, {} if self.shared_pool else fields_in(group), pool
+                        )
                     if step is group[-1]:
                         stack.close()
                     self._add_table(number, answered)
 
     def _input_rows(self) -> Tables:
         keeps_lines = self.plan.record.format == "jsonl" and self.plan.resolved.job.columns is None
-        return tables.of_the_input(self.plan.source, keeps_lines)
+        return tables.from_input(self.plan.source, keeps_lines)
 
     def _failed_rows(self, number: int) -> Tables:
+        """Return the rows that failed in this round, ready for the next."""
         rows = tables.to_retry(tables.read(self._folder, self.rounds[number][-1]))
         return dropped_columns.restored(rows, self._input_rows(), self._dropped) if self._dropped else rows
 
@@ -162,10 +177,12 @@ class StepsDriver:
     def _pool_for(self, group: list[Step], stack: ExitStack) -> SharedPool:
         with_adapters = next((step for step in group if step.job.lora_column), group[0])
         with in_step(with_adapters.name):
-            return SharedPool(with_adapters.recipe_with(**fields_in(group)), stack)
+            return SharedPool(with_adapters.resolved_with(**fields_in(group)), stack)
 
     def _add_table(self, number: int, rows: Tables) -> None:
-        folder, index = self._folder, len(self.rounds[number])
+        """Write and commit a round's next table, with the rows that its step selects."""
+        folder = self._folder
+        index = len(self.rounds[number])
         step = self.steps[index] if index < len(self.steps) else None
         if not step and self._dropped:
             rows = (dropped_columns.blanked(each, self._dropped, self.steps) for each in rows)
@@ -179,9 +196,10 @@ class StepsDriver:
         self.rounds[number].append(folder.commit(number, index, table, replaced))
         folder.remove_obsolete_tables()
 
-    def _answered(self, step: Step, number: int, fields: dict[str, object], pool: SharedPool | None) -> Tables:
-        """Runs the step, and returns its table with the results."""
-        folder, table = self._folder, self.rounds[number][-1]
+    def _run_with_results(self, step: Step, number: int, fields: dict[str, object], pool: SharedPool | None) -> Tables:
+        """Run the step, and return its table with the results."""
+        folder = self._folder
+        table = self.rounds[number][-1]
         if step.name:
             again = " again" if number else ""
             log.info(
@@ -197,14 +215,14 @@ class StepsDriver:
         run = folder.run_of(table)
         fields = fields | {"input": folder.url(table.folder, INPUT_FOLDER), "output": run.url}
         fields |= {"retry_failed": True, "max_error_rate": 1} if number else {}
-        resolved = self._with_its_share(step.recipe_with(**fields), step, number, table)
+        resolved = self._with_subset(step.resolved_with(**fields), step, number, table)
         resolved = dataclasses.replace(resolved, earlier_runs=self._runs_before(step, table))
-        self._has_asked = True
+        self._has_run_a_step = True
         self._run_step(step, resolved, table, pool)
         plan = run.plan()
         assert plan
         results = in_input_order(PartLog(run, plan.id, plan.format).load(), table.asked)
-        return (step.with_results(*pair) for pair in tables.beside(tables.read(folder, table), results))
+        return (step.with_results(*pair) for pair in tables.paired_with_results(tables.read(folder, table), results))
 
     def _runs_before(self, step: Step, table: TableRecord) -> tuple[EarlierRun, ...]:
         return tuple(
@@ -214,31 +232,36 @@ class StepsDriver:
             if each.asked and each is not table
         )
 
-    def _with_its_share(self, resolved: ResolvedJob, step: Step, number: int, table: TableRecord) -> ResolvedJob:
+    def _with_subset(self, resolved: ResolvedJob, step: Step, number: int, table: TableRecord) -> ResolvedJob:
+        """Mark a run that has only some of the step's rows, with the result columns that earlier rounds had."""
         if table.asked == table.rows and not number:
             return resolved
         runs = (self._folder.run_of(each[step.index]) for each in reversed(self.rounds[:number]))
         earlier = next(filter(overwriting.has_answers, runs), None)
         plan = earlier and earlier.plan()
         stored = earlier.read(plan.schema_name, SchemaRecord) if earlier and plan else None
-        return dataclasses.replace(resolved, share=Subset(stored and stored.arrow))
+        return dataclasses.replace(resolved, subset=Subset(stored and stored.arrow))
 
     def _run_step(self, step: Step, resolved: ResolvedJob, table: TableRecord, pool: SharedPool | None) -> None:
-        own, watch = self.runner, None
-        if whole := own.watch:
+        """Run one step's rows as an ordinary run in the table's folder."""
+        runner = self.runner
+        watch = None
+        if job_watch := runner.watch:
             watch = ProgressReporter(
-                lambda counts: whole.report(counts._replace(step=step.name or None)), whole.seconds
+                lambda counts: job_watch.report(counts._replace(step=step.name or None)), job_watch.seconds
             )
         with ExitStack() as stack:
-            run = Runner(self._folder.run_of(table), own.pause, stack, own.verbose, None, watch, pool, own.is_temporary)
-            run.other_steps_cost = self._cost_beside(table)
+            run = Runner(
+                self._folder.run_of(table), runner.pause, stack, runner.verbose, None, watch, pool, runner.is_temporary
+            )
+            run.other_steps_cost = self._cost_of_other_runs(table)
             plan = run.plan(resolved, inputs.files_of(resolved.job.input))
             if plan.source.rows != table.asked:
                 raise tables.not_as_written(resolved.job.input)
             run.execute(plan)
-        own.pause.stop_deferring()
+        runner.pause.stop_deferring()
 
-    def _cost_beside(self, table: TableRecord) -> float:
+    def _cost_of_other_runs(self, table: TableRecord) -> float:
         if not any(step.job.token_prices or step.job.gpu_hour_price for step in self.steps):
             return 0
         runs = (
@@ -247,22 +270,24 @@ class StepsDriver:
         return sum(status(run.url).cost or 0 for run in runs)
 
     def _write_output(self) -> PartLog:
-        output, lasts = self.runner.folder, [each[-1] for each in self.rounds]
-        record = self.plan.record = writing.plan_for(output, self.plan.record, lasts)
+        """Copy the rounds' last tables into the output's parts, and finalize it."""
+        output = self.runner.folder
+        last_tables = [each[-1] for each in self.rounds]
+        record = self.plan.record = writing.plan_for(output, self.plan.record, last_tables)
         if self._attempt:
             self._attempt.run_id = record.id
         with unfinished_if_damaged(output):
             parts = PartLog(output, record.id, record.format).load()
-        copying = writing.Copying(self.plan.resolved.job, self.steps, parts, record.rows)
+        copier = writing.OutputCopier(self.plan.resolved.job, self.steps, parts, record.rows)
         if parts.totals()["rows_done"] < record.rows:
             output.mark_unfinished()
             self._begin_attempt()
-            copying.copy(writing.merged(self._folder, lasts))
-        images = [file for file in self.plan.source.files if self._has_asked and file.kind.is_one_image]
+            copier.copy(writing.merged(self._folder, last_tables))
+        images = [file for file in self.plan.source.files if self._has_run_a_step and file.kind.is_one_image]
         with nullcontext() if self._attempt else shown_as_running(output, record):
             if not output.is_finished():
                 self._remove_dropped_columns()
-            finalize(copying, images)
+            finalize(copier, images)
         return parts
 
     def _remove_dropped_columns(self) -> None:

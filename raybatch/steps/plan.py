@@ -1,4 +1,4 @@
-"""The plan of a job of steps. Its input is compared with the stored one as any run's is, and each step on its own."""
+"""Plans a job of steps. Its input is compared with the stored one as in any run, and each step on its own."""
 
 import dataclasses
 from collections.abc import Collection
@@ -19,7 +19,7 @@ from raybatch.output.folder import StepsFolder
 from raybatch.output.records import ModelRecord, RunRecord, StepRecord, TableRecord
 from raybatch.pipeline.resolved_job import ResolvedJob, with_format_hints
 from raybatch.runner import changes
-from raybatch.runner.plan import first_batch_lines, input_files, recipe_for_a_table
+from raybatch.runner.plan import first_batch_lines, input_files, resolve_for_a_table
 from raybatch.runner.pool import FIXED, FIXED_FOR_A_PREDICTOR
 from raybatch.steps.columns import ColumnView
 from raybatch.steps.definition import WHOLE_JOB_FIELDS, in_step, steps_of
@@ -27,35 +27,38 @@ from raybatch.steps.step import RUN_OVERRIDES, Step, check_steps, kept_inputs
 from raybatch.tasks import Task
 from raybatch.tasks.step_context import StepContext
 
-_OF_THE_ROWS = ("where", "limit", "sample", "quoting", "columns", "input_format", "header", "sheet", "split")
+_ROW_FIELDS = ("where", "limit", "sample", "quoting", "columns", "input_format", "header", "sheet", "split")
 _MAY_DIFFER = ("concurrency", "max_concurrency", "batch_size")  # among steps that share a model, which gets the largest
 
 
 @dataclass(frozen=True)
 class WholeJob(ResolvedJob):
-    """The recipe for what a job's steps have in common: its input and its output."""
+    """The resolved job for what all the steps have in common: the input and the output."""
 
     jobs: list[Job] = dataclasses.field(default_factory=list)
-    recipes: list[ResolvedJob] = dataclasses.field(default_factory=list)
+    resolved_steps: list[ResolvedJob] = dataclasses.field(default_factory=list)
 
     def fingerprint(self) -> Fields:
-        chosen = {name: getattr(self.job, name) for name in _OF_THE_ROWS}
+        chosen = {name: getattr(self.job, name) for name in _ROW_FIELDS}
         return {"kind of job": "steps", **chosen, VERSION_KEY: self.version}
 
     def as_legacy(self, version: int) -> Self:
-        return dataclasses.replace(self, recipes=[each.as_legacy(version) for each in self.recipes], version=version)
+        return dataclasses.replace(
+            self, resolved_steps=[each.as_legacy(version) for each in self.resolved_steps], version=version
+        )
 
     @property
     def caches(self) -> list[str]:
-        return [cache for resolved in self.recipes for cache in resolved.caches]
+        return [cache for resolved in self.resolved_steps for cache in resolved.caches]
 
     def wanted_columns(self) -> Collection[str]:
         added = ColumnView([], self.jobs).added(len(self.jobs))
         lists = [job.for_each.partition(".")[0] for job in self.jobs if job.for_each]
-        return {*lists, *(name for resolved in self.recipes for name in resolved.wanted_columns())} - added.keys()
+        wanted = (name for resolved in self.resolved_steps for name in resolved.wanted_columns())
+        return {*lists, *wanted} - added.keys()
 
     def check_columns(self, columns: pa.Schema) -> None:
-        """`steps_on` does."""
+        """Do nothing: `steps_on` checks the columns, step by step."""
 
     def resolve_model(self, revision: str | None = None) -> models.ResolvedModel:
         return models.ResolvedModel(MODEL_PER_STEP)
@@ -65,36 +68,43 @@ class WholeJob(ResolvedJob):
 
 
 def whole_job(job: Job) -> tuple[WholeJob, list[InputFile]]:
-    jobs, files, recipes = steps_of(job), input_files(job), []
+    """Resolve a job of steps, and list its input files."""
+    jobs = steps_of(job)
+    files = input_files(job)
+    resolved_steps = []
     first_batch_lines(jobs[0], files)  # which refuses them
     for index, step in enumerate(jobs):
         with in_step(step.name):
-            resolved = recipe_for_a_table(step.model_copy(update=RUN_OVERRIDES), files, _shows_images(step, index))
-        draw = sum(_asked_by(each) == _asked_by(step) for each in jobs[:index])
+            resolved = resolve_for_a_table(step.model_copy(update=RUN_OVERRIDES), files, _shows_images(step, index))
+        draw = sum(_request_fields(each) == _request_fields(step) for each in jobs[:index])
         resolved.task.step_context = StepContext(
             index, any(each.follows == step.name for each in jobs[index + 1 :]), draw
         )
-        recipes.append(resolved)
+        resolved_steps.append(resolved)
     kept = (*WHOLE_JOB_FIELDS, "where", "cache", "max_error_rate", "concurrency", "max_concurrency")
-    own: Fields = {name: getattr(job, name) for name in kept}
-    whole = Job.model_construct(**own, model=MODEL_PER_STEP).model_copy(update={"steps": None})
-    return WholeJob(whole, Task(whole), None, None, None, None, jobs=jobs, recipes=recipes), files
+    fields: Fields = {name: getattr(job, name) for name in kept}
+    whole = Job.model_construct(**fields, model=MODEL_PER_STEP).model_copy(update={"steps": None})
+    return WholeJob(whole, Task(whole), None, None, None, None, jobs=jobs, resolved_steps=resolved_steps), files
 
 
 def _shows_images(step: Job, index: int) -> bool:
-    """In a folder of images, a later step gets them only if it asks."""
+    """True if the step gets a folder's images by default. A later step gets them only if it asks."""
     return index == 0 and "image_column" not in step.model_fields_set
 
 
-def _asked_by(step: Job) -> tuple[object, ...]:
+def _request_fields(step: Job) -> tuple[object, ...]:
     return step.model, step.prompt, step.system, step.follows
 
 
 def steps_on(whole: WholeJob, source: Source, begun: list[TableRecord]) -> list[Step]:
-    """Checked, and each with its model at one commit: the one that it, or an earlier step, began with."""
-    view, steps = ColumnView(source.schema.names, whole.jobs), list[Step]()
+    """Return the steps, checked against the input's columns.
+
+    Each has its model pinned to one commit: the one that it, or an earlier step, began with.
+    """
+    view = ColumnView(source.schema.names, whole.jobs)
+    steps = list[Step]()
     known = [table.model for table in begun if table.model]
-    for index, resolved in enumerate(whole.recipes):
+    for index, resolved in enumerate(whole.resolved_steps):
         job = resolved.job
         with in_step(whole.jobs[index].name):
             same = (each.commit for each in known if (each.source, each.revision) == (job.model, job.model_revision))
@@ -123,7 +133,8 @@ def edited_table(
     """
     begun = rounds[0] if rounds else []
     for index, table in enumerate(begun):
-        step, name = steps[index] if index < len(steps) else None, (table.fingerprint or {}).get("name")
+        step = steps[index] if index < len(steps) else None
+        name = (table.fingerprint or {}).get("name")
         accepting = job.model_copy()
         if step and table.fingerprint:
             plans = (folder.run_of(each[index]).plan() for each in rounds if index < len(each))
@@ -145,7 +156,7 @@ def edited_table(
 
 
 def sharing_models(steps: list[Step]) -> list[list[Step]]:
-    """Consecutive steps that one loaded model serves. An endpoint has none to load."""
+    """Group the consecutive steps that one loaded model serves. An endpoint has none to load."""
 
     def needs(job: Job) -> list[object]:
         names = (*FIXED, *(FIXED_FOR_A_PREDICTOR if job.predictor else ()))
@@ -160,7 +171,7 @@ def sharing_models(steps: list[Step]) -> list[list[Step]]:
 
 
 def fields_in(group: list[Step]) -> Fields:
-    """What each of these steps runs with, in the place of its own."""
+    """Return the fields that override each step's own, so that the group can share its replicas."""
     fields: Fields = {name: max(getattr(step.job, name) or 0 for step in group) for name in _MAY_DIFFER}
     fields["max_concurrency"] = (
         max(fields["max_concurrency"], fields["concurrency"]) if fields["max_concurrency"] else None

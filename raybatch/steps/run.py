@@ -1,4 +1,4 @@
-"""Any job, with steps or without."""
+"""`raybatch.run`: the entry point of any job, with steps or without."""
 
 import dataclasses
 import logging
@@ -54,9 +54,10 @@ def run_any(
     pool: SharedPool | None = None,
     is_temporary: bool = False,
 ) -> Status:
-    """However often a job with one `overwrite_token` is started, its `overwrite` acts once.
+    """Run a job to its end, and return its status.
 
-    Of an output that `is_temporary`, the user hears nothing.
+    However often a job with one `overwrite_token` is started, its `overwrite` acts once. Messages do not name an output
+    that `is_temporary`.
     """
     with console.messages(job.verbose), ExitStack() as stack:
         output = OutputFolder(job.output)
@@ -95,6 +96,7 @@ class _Planned(NamedTuple):
 
 
 def _run_to_the_end(runner: Runner, job: Job, pool: SharedPool | None) -> Status:
+    """Plan and run the job. If it replaces a complete output, install the replacement afterwards."""
     output = runner.folder
     with storage.startup_retries():
         replacement.install(output)  # which an earlier attempt may have been about to do
@@ -160,6 +162,7 @@ def _plan(runner: Runner, job: Job, pool: SharedPool | None, pending: OutputFold
 
 
 def _plan_steps(runner: Runner, job: Job, pool: SharedPool | None) -> _Planned:
+    """Plan a job of steps, and compare it with the stored one."""
     plan = runner.plan(*whole_job(job))
     whole = plan.resolved  # with the rules under which a stored job began
     assert isinstance(whole, WholeJob)
@@ -176,7 +179,7 @@ def _plan_steps(runner: Runner, job: Job, pool: SharedPool | None) -> _Planned:
 
 
 def positions_at(output: OutputFolder) -> Offsets:
-    """For each row of a finished job of steps, that of the input's chosen rows from which it came."""
+    """Return, for each output row of a finished job of steps, its position among the input's selected rows."""
     plan = output.plan()
     assert plan and plan.steps
     folder = StepsFolder(output, plan.steps.id)

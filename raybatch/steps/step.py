@@ -23,7 +23,7 @@ from raybatch.request.template import WHOLE_ROW, find_column
 from raybatch.steps import columns
 from raybatch.steps.columns import ERROR, FAILED_AT, IS_ASKED, IS_EMPTY, RESUMES_AT, ColumnView, mask_of, with_column
 from raybatch.steps.definition import in_step
-from raybatch.tasks.step_context import CONVERSATION, FOLDER, PLACE
+from raybatch.tasks.step_context import CONVERSATION, FOLDER, SORT_KEY
 
 # Overrides for a step's own run. The step's table has applied these fields already, and keeps the input's columns.
 RUN_OVERRIDES: Fields = dict.fromkeys(("name", "for_each", "when", "follows", "where")) | {"columns": []}
@@ -104,8 +104,8 @@ class Step:
                 values = elements_of(exact_lists, chunk.parents, chunk.indices).filter(is_target)
                 result = columns.with_values(result, json_field(columns.exact(name)), values, is_target)
             ending = columns.digits(np.maximum(chunk.indices, 0), columns.ELEMENT_DIGITS)
-            extended = pc.binary_join_element_wise(result[PLACE], ending, ".")
-            result = with_column(result, PLACE, pc.if_else(is_target, extended, result[PLACE]))
+            extended = pc.binary_join_element_wise(result[SORT_KEY], ending, ".")
+            result = with_column(result, SORT_KEY, pc.if_else(is_target, extended, result[SORT_KEY]))
             result = with_column(result, IS_EMPTY, np.where(is_target, chunk.indices < 0, mask_of(result[IS_EMPTY])))
             yield with_column(result, ERROR, pc.coalesce(result[ERROR], self._with_step_name(chunk.errors)))
 
@@ -130,7 +130,7 @@ class Step:
         if task.template and not (resolved.preprocess or resolved.postprocess or WHOLE_ROW in wanted):
             visible = visible.select([name for name in visible.column_names if name.casefold() in wanted])
         if self.job.seed is not None or not visible.column_names:
-            visible = visible.append_column(PLACE, rows[PLACE])
+            visible = visible.append_column(SORT_KEY, rows[SORT_KEY])
         if FOLDER in rows.column_names:
             visible = visible.append_column(FOLDER, rows[FOLDER])
         if self.job.follows:
@@ -174,7 +174,7 @@ class Step:
     def _with_step_name(self, errors: pa.Array) -> pa.Array:
         return with_step_name(self.name, errors) if self.name else errors
 
-    def recipe_with(self, **fields: object) -> ResolvedJob:
+    def resolved_with(self, **fields: object) -> ResolvedJob:
         """Return the step's resolved job with these fields changed.
 
         It has a task of its own, since a run's plan changes its task.

@@ -1,4 +1,4 @@
-"""A job's tables as streams of bounded size: from the input, to and from their files, and beside a step's results.
+"""Reads and writes the tables between a job's steps, as streams of bounded size.
 
 Every stream has at least one table, which may be empty, so that its columns are known.
 """
@@ -25,14 +25,16 @@ from raybatch.runner.reading import items_of, read_tasks
 from raybatch.steps import columns
 from raybatch.steps.columns import ERROR, FAILED_AT, IS_ASKED, IS_EMPTY, LINE, RESUMES_AT, mask_of, with_column
 from raybatch.steps.step import Step
-from raybatch.tasks.step_context import FOLDER, PLACE
+from raybatch.tasks.step_context import FOLDER, SORT_KEY
 
 Tables = Iterator[pa.Table]
-_FILE_BYTES, _FILE_ROWS = 16 << 20, 10 * WINDOW_ROWS
-_WRITING = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
+_FILE_BYTES = 16 << 20
+_FILE_ROWS = 10 * WINDOW_ROWS
+_WRITE_OPTIONS = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
 
 
-def of_the_input(source: Source, keeps_lines: bool) -> Tables:
+def from_input(source: Source, keeps_lines: bool) -> Tables:
+    """Yield the input's rows as tables, with the bookkeeping columns that the steps need."""
     is_typed = all(file.kind.read_projected for file in source.files)
     inexact = [
         field.name for field in source.schema if not is_typed and contains_type(field.type, pa.types.is_floating)
@@ -41,12 +43,15 @@ def of_the_input(source: Source, keeps_lines: bool) -> Tables:
     tasks = read_tasks(source, Bitmap(source.rows), WINDOW_ROWS, 1)
     everything = (item for task in tasks for item in items_of(task, keeps_lines))
     for items in chunked(everything, size_of_item, _FILE_BYTES, WINDOW_ROWS):
-        rows, misfits = [item.row for item in items], dict[int, str]()
-        made = table(rows, source.schema, misfits)
+        rows = [item.row for item in items]
+        misfits = dict[int, str]()
+        converted = table(rows, source.schema, misfits)
         for name in inexact:
-            made = made.append_column(json_field(columns.exact(name)), table(rows, pa.schema([json_field(name)]))[0])
-        own = {
-            PLACE: columns.digits(np.array([item.position for item in items]), columns.POSITION_DIGITS),
+            converted = converted.append_column(
+                json_field(columns.exact(name)), table(rows, pa.schema([json_field(name)]))[0]
+            )
+        bookkeeping = {
+            SORT_KEY: columns.digits(np.array([item.position for item in items]), columns.POSITION_DIGITS),
             ERROR: pa.array([item.error or misfits.get(index) for index, item in enumerate(items)], pa.string()),
             FAILED_AT: pa.nulls(len(items), pa.int8()),
             RESUMES_AT: np.full(len(items), -1, np.int8),
@@ -54,23 +59,26 @@ def of_the_input(source: Source, keeps_lines: bool) -> Tables:
             LINE: pa.array([item.line if item.row else None for item in items], pa.binary()),
         }
         if has_subfolders:  # where a row's relative image paths start
-            own[FOLDER] = pa.array([item.folder for item in items], pa.string())
-        for name, values in own.items():
-            made = with_column(made, name, values)
-        yield made
+            bookkeeping[FOLDER] = pa.array([item.folder for item in items], pa.string())
+        for name, values in bookkeeping.items():
+            converted = with_column(converted, name, values)
+        yield converted
 
 
 def to_retry(tables: Tables) -> Tables:
+    """Yield the failed rows, cleared of their errors and set to resume at the step where they failed."""
     for rows in tables:
         rows = rows.filter(rows[FAILED_AT].is_valid())
         rows = with_column(rows, RESUMES_AT, rows[FAILED_AT])
-        yield with_column(
-            with_column(rows, ERROR, pa.nulls(len(rows), pa.string())), FAILED_AT, pa.nulls(len(rows), pa.int8())
-        )
+        rows = with_column(rows, ERROR, pa.nulls(len(rows), pa.string()))
+        yield with_column(rows, FAILED_AT, pa.nulls(len(rows), pa.int8()))
 
 
-def beside(tables: Tables, results: Tables) -> Iterator[tuple[pa.Table, pa.Table]]:
-    """Each with the results of its asked rows. A table is cut where its results are, which may be far larger."""
+def paired_with_results(tables: Tables, results: Tables) -> Iterator[tuple[pa.Table, pa.Table]]:
+    """Yield each table with the results of its asked rows.
+
+    A table is split where the results are, since they may be far larger.
+    """
     waiting = next(results)
     for rows in tables:
         while len(asked := np.flatnonzero(mask_of(rows[IS_ASKED]))) > len(waiting):
@@ -82,28 +90,37 @@ def beside(tables: Tables, results: Tables) -> Iterator[tuple[pa.Table, pa.Table
         waiting = waiting[len(asked) :]
 
 
-def recut(tables: Iterable[pa.Table], most_rows: int, most_bytes: int = _FILE_BYTES) -> Tables:
-    """With small ones joined, and large ones split."""
+def rechunk(tables: Iterable[pa.Table], max_rows: int, max_bytes: int = _FILE_BYTES) -> Tables:
+    """Yield the same rows in tables within these limits, with small ones joined and large ones split."""
     waiting: list[pa.Table] = []
-    count = size = given = 0
+    count = size = 0
+    has_yielded = False
     for rows in tables:
         waiting.append(rows)
-        count, size = count + len(rows), size + rows.nbytes
-        if count >= most_rows or (count and size >= most_bytes):
-            whole, step = pa.concat_tables(waiting), max(1, min(most_rows, count * most_bytes // max(1, size)))
-            for start in range(0, count - count % step, step):
-                yield whole[start : start + step].combine_chunks()
-            waiting, given = [whole[count - count % step :]], 1
-            count, size = len(waiting[0]), waiting[0].nbytes
-    if count or not given:
+        count = count + len(rows)
+        size = size + rows.nbytes
+        if count >= max_rows or (count and size >= max_bytes):
+            whole = pa.concat_tables(waiting)
+            chunk_rows = max(1, min(max_rows, count * max_bytes // max(1, size)))
+            for start in range(0, count - count % chunk_rows, chunk_rows):
+                yield whole[start : start + chunk_rows].combine_chunks()
+            waiting = [whole[count - count % chunk_rows :]]
+            has_yielded = True
+            count = len(waiting[0])
+            size = waiting[0].nbytes
+    if count or not has_yielded:
         yield pa.concat_tables(waiting).combine_chunks()
 
 
 def write(folder: StepsFolder, name: str, tables: Tables, step: Step | None) -> TableRecord:
-    """With what `step` asks of them as Parquet files, for its run. Nothing counts until the record is committed."""
-    digests, counts = list[str](), Counter[str]()
-    for rows in recut(tables, _FILE_ROWS):
-        with pa.ipc.new_stream(sink := io.BytesIO(), rows.schema, options=_WRITING) as writer:
+    """Write a table's files, and the rows that `step` asks as Parquet input for its run.
+
+    Nothing counts until the returned record is committed.
+    """
+    digests = list[str]()
+    counts = Counter[str]()
+    for rows in rechunk(tables, _FILE_ROWS):
+        with pa.ipc.new_stream(sink := io.BytesIO(), rows.schema, options=_WRITE_OPTIONS) as writer:
             writer.write_table(rows)
         storage.replace(
             folder.folder.fs, folder.path(name, ROWS_FOLDER, f"{len(digests)}.arrows"), data := sink.getvalue()
@@ -117,14 +134,15 @@ def write(folder: StepsFolder, name: str, tables: Tables, step: Step | None) -> 
         digests.append(_digest(data))
         failed, may_be_retried = (len(rows) - rows[each].null_count for each in (ERROR, FAILED_AT))
         counts.update(rows=len(rows), failed=failed, may_be_retried=may_be_retried)
-    of_the_step = {"fingerprint": step.fingerprint, "model": step.model} if step else {}
+    step_fields = {"fingerprint": step.fingerprint, "model": step.model} if step else {}
     figures = {each: counts[each] for each in ("rows", "asked", "retried", "failed", "may_be_retried")}
     return TableRecord.model_validate(
-        {"folder": name, "digests": digests, "arrow": rows.schema} | figures | of_the_step
+        {"folder": name, "digests": digests, "arrow": rows.schema} | figures | step_fields
     )
 
 
 def read(folder: StepsFolder, record: TableRecord) -> Tables:
+    """Yield a stored table, file by file, and check each file's digest."""
     for number, digest in enumerate(record.digests):
         name = (record.folder, ROWS_FOLDER, f"{number}.arrows")
         try:
@@ -137,6 +155,7 @@ def read(folder: StepsFolder, record: TableRecord) -> Tables:
 
 
 def not_as_written(url: str) -> JobFailed:
+    """Return the error for a file that is missing or changed."""
     return JobFailed(
         f"{url} is missing, or not as raybatch wrote it. If another driver is at work here, run again once it has "
         "ended. Otherwise restore it, or start again with --overwrite."

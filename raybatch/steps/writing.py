@@ -27,37 +27,38 @@ from raybatch.steps import columns, tables
 from raybatch.steps.columns import ERROR, FAILED_AT, LINE
 from raybatch.steps.step import Step, kept_inputs
 from raybatch.steps.tables import Tables
-from raybatch.tasks.step_context import PLACE
+from raybatch.tasks.step_context import SORT_KEY
 
 
-def merged(folder: StepsFolder, lasts: list[TableRecord]) -> Tables:
-    """In the input's order. A row that was retried gives way to what became of it."""
+def merged(folder: StepsFolder, last_tables: list[TableRecord]) -> Tables:
+    """Yield the rows of all rounds in the input's order. A retried row is replaced by its later outcome."""
 
-    def settled(record: TableRecord) -> Tables:
+    def final_rows(record: TableRecord) -> Tables:
         for rows in tables.read(folder, record):
-            rows = rows if record is lasts[-1] else rows.filter(rows[FAILED_AT].is_null())
+            rows = rows if record is last_tables[-1] else rows.filter(rows[FAILED_AT].is_null())
             if len(rows):
-                yield with_schema(rows, lasts[-1].arrow)  # a later round may have widened a step's results
+                yield with_schema(rows, last_tables[-1].arrow)  # a later round may have widened a step's results
 
-    heads = {stream: head for stream in map(settled, lasts) if (head := next(stream, None)) is not None}
+    heads = {stream: head for stream in map(final_rows, last_tables) if (head := next(stream, None)) is not None}
     while heads:
-        bound, ready = min(head[PLACE][-1].as_py() for head in heads.values()), []
+        bound = min(head[SORT_KEY][-1].as_py() for head in heads.values())
+        ready = []
         for stream, head in list(heads.items()):
-            count = pc.sum(pc.less_equal(head[PLACE], bound)).as_py()
+            count = pc.sum(pc.less_equal(head[SORT_KEY], bound)).as_py()
             ready += [head[:count]] if count else []
             heads[stream] = head[count:] if count < len(head) else next(stream, None)
         heads = {stream: head for stream, head in heads.items() if head is not None}
-        yield ready[0] if len(ready) == 1 else pa.concat_tables(ready).sort_by(PLACE)
+        yield ready[0] if len(ready) == 1 else pa.concat_tables(ready).sort_by(SORT_KEY)
 
 
-def plan_for(folder: OutputFolder, plan: RunRecord, lasts: list[TableRecord]) -> RunRecord:
-    """Stored, in the place of the one whose output lacks the last round."""
+def plan_for(folder: OutputFolder, plan: RunRecord, last_tables: list[TableRecord]) -> RunRecord:
+    """Return the run record for an output with the last round, and store it if the stored one lacks that round."""
     assert plan.steps
-    if plan.steps.written_round == len(lasts) - 1:
+    if plan.steps.written_round == len(last_tables) - 1:
         return plan
-    if not (rows := sum(each.rows for each in lasts) - sum(each.may_be_retried for each in lasts[:-1])):
+    if not (rows := sum(each.rows for each in last_tables) - sum(each.may_be_retried for each in last_tables[:-1])):
         raise JobFailed("The steps' where has dropped every row.")
-    steps = plan.steps.model_copy(update={"written_round": len(lasts) - 1})
+    steps = plan.steps.model_copy(update={"written_round": len(last_tables) - 1})
     record = plan.model_copy(update={"id": uuid.uuid4().hex[:12], "rows": rows, "steps": steps})
     try:
         overwriting.supersede_run(folder, plan, record, with_results=True)
@@ -68,8 +69,8 @@ def plan_for(folder: OutputFolder, plan: RunRecord, lasts: list[TableRecord]) ->
 
 
 @dataclass
-class Copying:
-    """The Account for the run's conclusion."""
+class OutputCopier:
+    """Copies the steps' final rows into the output's parts. It is also the `RowCounts` for `finalize`."""
 
     job: Job
     steps: list[Step]
@@ -86,45 +87,53 @@ class Copying:
         """Fail the job if its steps together have lost more rows than its own limit, or any step's, allows."""
         if not (failed := self.parts.totals()["rows_failed"]):
             return
-        rows = max(self.rows, self._most_rows_at_a_step())  # a row that `where` dropped has not failed
+        rows = max(self.rows, self._max_rows_at_a_step())  # a row that `where` dropped has not failed
         jobs = (self.job, *(step.job for step in self.steps))
         verdicts = [too_many_failures(failed, rows, job.max_error_rate) for job in jobs]
         if failed == rows or all(verdicts):
             why = "Every row failed." if failed == rows else f"Over all steps, {verdicts[0]}"
             raise JobFailed(f"{why} The commonest cause: {cause}" if (cause := self.commonest_error) else why)
 
-    def _most_rows_at_a_step(self) -> int:
+    def _max_rows_at_a_step(self) -> int:
         """The largest number of rows that reached any step."""
         plan = self.parts.folder.plan()
         assert plan and plan.steps
         return max(table.rows for table in StepsFolder(self.parts.folder, plan.steps.id).rounds()[0])
 
     def copy(self, everything: Tables) -> None:
-        done, start = Bitmap(self.rows), 0
+        """Commit the rows that the output does not have yet."""
+        done = Bitmap(self.rows)
+        start = 0
         for part in self.parts.parts.values():
             done.add(positions.decode(part.positions))
-        for rows in tables.recut(everything, self.job.part_rows):
-            places, start = np.arange(start, start + len(rows)), start + len(rows)
-            if (is_new := ~done.has(places)).any():
+        for rows in tables.rechunk(everything, self.job.part_rows):
+            row_positions = np.arange(start, start + len(rows))
+            start = start + len(rows)
+            if (is_new := ~done.has(row_positions)).any():
                 rows = rows if is_new.all() else rows.filter(is_new)
                 errors = rows[ERROR].to_numpy(zero_copy_only=False)
                 for error in filter(None, errors):
                     self._causes.add(error, None)
-                self.parts.append(FinishedRows.copied(places[is_new], errors, self._laid_out(rows)))
+                self.parts.append(FinishedRows.copied(row_positions[is_new], errors, self._as_output(rows)))
                 self.this_attempt["rows_done"] += len(rows)
 
-    def _laid_out(self, rows: pa.Table) -> pa.Table:
-        is_jsonl, kept = self.parts.kind == "jsonl", kept_inputs(self.job, self.steps)
-        inputs, made = columns.shown_as(rows, {name: name for name in kept}, is_jsonl), self._results(rows, kept)
+    def _as_output(self, rows: pa.Table) -> pa.Table:
+        """Return these rows with the output's columns, in its format."""
+        is_jsonl = self.parts.kind == "jsonl"
+        kept = kept_inputs(self.job, self.steps)
+        inputs = columns.shown_as(rows, {name: name for name in kept}, is_jsonl)
+        made = self._results(rows, kept)
         if not is_jsonl:
             return pa.table([*inputs.columns, *made.columns], schema=pa.schema([*inputs.schema, *made.schema]))
-        lines, results = rows[LINE].to_pylist(), RowConverter(made.schema).rows(made)
+        lines = rows[LINE].to_pylist()
+        results = RowConverter(made.schema).rows(made)
         given = RowConverter(inputs.schema).rows(inputs) if kept and not all(lines) else [{}] * len(rows)
         return lines_table(list(map(partial(json_line, texts=self.steps[0].texts), lines, given, results)))
 
     def _results(self, rows: pa.Table, kept: list[str]) -> pa.Table:
-        """The results of a step without a name stand beside the input's columns."""
-        names, added = ResultNames(kept), self.steps[0].view.added(len(self.steps))
+        """Return the result columns and the error. An unnamed step's results are top-level columns."""
+        names = ResultNames(kept)
+        added = self.steps[0].view.added(len(self.steps))
         made = columns.shown_as(rows, added, self.parts.kind == "jsonl")
         if "" in added:
             results = made[""].combine_chunks()

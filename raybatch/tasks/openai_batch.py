@@ -86,21 +86,21 @@ class BatchLines(Task):
         pass
 
     def check_files(self, files: list[InputFile]) -> None:
-        """Refuse a repeated id. This keeps eight bytes for each line, and reads again only to name the places."""
+        """Refuse a repeated id. This keeps eight bytes for each line, and reads again only to name the lines."""
 
         def ids() -> Iterator[tuple[int, str, str]]:
             for file in files:
-                for place, row in inputs.located_rows(file, file.max_rows):
+                for location, row in inputs.located_rows(file, file.max_rows):
                     if (given := _id_of(row)) is not None:
                         digest = hashlib.blake2b(given.encode(errors="backslashreplace"), digest_size=8).digest()
-                        yield int.from_bytes(digest, signed=True), given, f"{file.name}, {place}"
+                        yield int.from_bytes(digest, signed=True), given, f"{file.name}, {location}"
 
         digests = np.sort(np.frombuffer(array.array("q", (digest for digest, _, _ in ids())), np.int64))
         suspects = set(digests[1:][digests[1:] == digests[:-1]][:1000].tolist())
-        places: dict[str, str] = {}
-        for digest, given, place in ids() if suspects else ():
-            if digest in suspects and places.setdefault(given, place) != place:
-                raise Refused(f"The custom_id {given!r:.80} is given twice: at {places[given]}, and at {place}.")
+        locations: dict[str, str] = {}
+        for digest, given, location in ids() if suspects else ():
+            if digest in suspects and locations.setdefault(given, location) != location:
+                raise Refused(f"The custom_id {given!r:.80} is given twice: at {locations[given]}, and at {location}.")
 
 
 def is_batch_run(fingerprint: Fields) -> bool:

@@ -13,14 +13,14 @@ from raybatch.request import messages
 
 # Columns of a step's input, which no template or hook sees. The last is also among its results.
 FOLDER = "_raybatch/folder"
-PLACE = "_raybatch/place"
+SORT_KEY = "_raybatch/place"
 CONVERSATION = "_raybatch/conversation"
 _SYSTEM = ("system", "developer")
 
 
 @dataclass(frozen=True)
 class StepContext:
-    """A task's place within a job of steps."""
+    """What a task needs to know of its step within a job of steps."""
 
     index: int  # of the step
     is_followed: bool = False
@@ -28,12 +28,12 @@ class StepContext:
 
     def pop_hidden_columns(self, row: Row) -> Row:
         """Remove the step's hidden columns from a row, and return them."""
-        return {name: row.pop(name) for name in (FOLDER, PLACE, CONVERSATION) if name in row}
+        return {name: row.pop(name) for name in (FOLDER, SORT_KEY, CONVERSATION) if name in row}
 
     def request(self, prepare: Callable[[Item], Request], item: Item, taken: Row) -> Request:
         """Return an item's request, which goes on with the earlier step's conversation if there is one."""
-        if place := taken.get(PLACE):  # for a seed, since a position depends on which rows have failed before
-            seeded_as = int(place) if self.index == 0 and place.isdecimal() else f"{self.index}:{place}"
+        if sort_key := taken.get(SORT_KEY):  # for a seed, since a position depends on which rows have failed before
+            seeded_as = int(sort_key) if self.index == 0 and sort_key.isdecimal() else f"{self.index}:{sort_key}"
             item = dataclasses.replace(item, position=seeded_as)  # type: ignore[arg-type]
         item.folder = taken.get(FOLDER, "")
         request = prepare(item)

@@ -120,8 +120,8 @@ class SubprocessCaller:
                 loss.is_crash = False
                 raise loss
             advice = "" if self._timeout else " --row-timeout makes such a row an error."
-            place = f"{label(value)} for {warning_at} s, {process.stack()}"
-            log.warning("%s has been at %s.%s", self._name, place, advice)
+            location = f"{label(value)} for {warning_at} s, {process.stack()}"
+            log.warning("%s has been at %s.%s", self._name, location, advice)
             warning_at *= 2
         try:
             return process.receive()

@@ -60,8 +60,8 @@ def _load(given: str, what: str) -> tuple[str, str, types.ModuleType]:
         module = _module(path, source)
     except (Exception, SystemExit) as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == path]
-        place = f"{path}, line {lines[-1]}" if lines else path
-        raise Refused(f"Cannot load {what} in {place}: {describe(error)}") from None
+        location = f"{path}, line {lines[-1]}" if lines else path
+        raise Refused(f"Cannot load {what} in {location}: {describe(error)}") from None
     return path, source, module
 
 

@@ -85,6 +85,7 @@ class _Snapshot:
 
     @classmethod
     def of(cls, code: Code, modules: list[ModuleType]) -> "_Snapshot":
+        """Record the code's digest and pickle, and any of its modules that was edited since this process began."""
         import psutil
 
         data = None
@@ -137,6 +138,8 @@ def _pickled(code: Code, handles: list[object], buffer: io.BytesIO | None = None
     import ray.cloudpickle
 
     class Pickler(ray.cloudpickle.CloudPickler):  # type: ignore[misc]
+        """A cloudpickler that notes the Ray handles that it meets, and sends a script's cached functions whole."""
+
         def reducer_override(self, value: object) -> object:
             if isinstance(value, ray.ObjectRef | ray.actor.ActorHandle):
                 handles.append(value)

@@ -47,7 +47,7 @@ def validate_answer(model: Any, text: str) -> Any:
         return json.loads(model.model_validate_json(text).model_dump_json(by_alias=True))
     except ValidationError as error:
         problem = error.errors()[0]
-        place = ".".join(map(str, ("$", *problem["loc"])))
-        raise RowError(f"The answer is not a valid {model.__name__} at {place}: {problem['msg']:.200}.") from None
+        location = ".".join(map(str, ("$", *problem["loc"])))
+        raise RowError(f"The answer is not a valid {model.__name__} at {location}: {problem['msg']:.200}.") from None
     except Exception as error:  # Pydantic passes on all but a ValueError and an AssertionError
         raise RowError(f"{model.__name__} raised {describe(error, 200)}") from None

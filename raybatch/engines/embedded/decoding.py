@@ -71,6 +71,7 @@ class Sequence(QueuedRequest):
             return None
 
     def _step(self, logits: torch.Tensor) -> int | None:
+        """Sample the next token and return it, or resolve the answer and return None if it has ended."""
         if self.matcher:  # first, so that logprobs are among the tokens that the constraint allows
             kept = torch.frombuffer(bytearray(self.matcher.compute_logit_bias()), dtype=torch.uint8)
             logits = logits.masked_fill(kept[: len(logits)] == 0, -torch.inf)

@@ -13,9 +13,9 @@ from raybatch.engines import generation_config
 from raybatch.engines.contract import Engine, EngineSettings, EngineSpec
 from raybatch.engines.tokenization import NON_SAMPLER_SETTINGS
 from raybatch.engines.vllm import lora, startup
-from raybatch.engines.vllm.generator import Generator, sampling_params
+from raybatch.engines.vllm.generator import VllmGenerator, sampling_params
 from raybatch.engines.vllm.parsers import parser_class
-from raybatch.engines.vllm.pooling import Embedder, Scorer
+from raybatch.engines.vllm.pooling import VllmEmbedder, VllmScorer
 from raybatch.errors import Refused, refusing
 from raybatch.job import resources
 from raybatch.job.resources import GpuDemand, gpu_demand
@@ -95,7 +95,9 @@ def _embedder(settings: EngineSettings) -> EngineSpec:
     # For a plain encoder, vLLM would choose otherwise than sentence-transformers.
     pooler = {"seq_pooling_type": config.pooling.upper(), "use_activation": config.normalises}
     engine_kwargs["pooler_config"] = pooler | engine_kwargs.get("pooler_config", {})
-    spec = replica_spec(settings, engine_kwargs | {"runner": "pooling", "convert": "embed"}, partial(Embedder, config))
+    spec = replica_spec(
+        settings, engine_kwargs | {"runner": "pooling", "convert": "embed"}, partial(VllmEmbedder, config)
+    )
     return dataclasses.replace(spec, embedding_size=used.size)
 
 
@@ -115,7 +117,7 @@ def _scorer(settings: EngineSettings, columns_of: Callable[[pooling_models.Logit
     engine_kwargs: Fields = _checked_engine_kwargs(settings) | {"runner": "pooling", "convert": "classify"}
     # So vLLM gives the logits. With use_activation off, it would also skip the activation within BERT's pooler.
     engine_kwargs["hf_overrides"] = engine_kwargs.get("hf_overrides", {}) | {"problem_type": "regression"}
-    return replica_spec(settings, engine_kwargs, partial(Scorer, columns_of))
+    return replica_spec(settings, engine_kwargs, partial(VllmScorer, columns_of))
 
 
 def _cannot_score(settings: EngineSettings) -> str | None:
@@ -155,7 +157,7 @@ def all_settings() -> set[str]:
 
 
 def replica_spec(
-    settings: EngineSettings, engine_kwargs: Fields, kind: Callable[..., Engine] = Generator
+    settings: EngineSettings, engine_kwargs: Fields, kind: Callable[..., Engine] = VllmGenerator
 ) -> EngineSpec:
     """Return the spec of a vLLM replica: its executor backend, its GPUs and its placement group."""
     model = settings.model
@@ -199,7 +201,7 @@ def replica_spec(
     if data > 1:  # which Ray Data LLM does not count
         options["num_gpus"] = demand.gpus_each
     start = partial(kind, settings, engine_kwargs, settings.job.max_replicas * workers * data if on_cpu else 0)
-    most_running = 0 if on_cpu else _DEFAULT_MAX_NUM_SEQS
+    max_running = 0 if on_cpu else _DEFAULT_MAX_NUM_SEQS
     if isinstance(asked := engine_kwargs.get("max_num_seqs"), int):
-        most_running = asked * pipeline
-    return EngineSpec("vllm", start, demand, options, max_running=most_running * data)
+        max_running = asked * pipeline
+    return EngineSpec("vllm", start, demand, options, max_running=max_running * data)

@@ -128,7 +128,7 @@ class _PreparedRequest:
     choices: ChoiceTokens = ()  # to score
 
 
-class Generator(VllmEngine):
+class VllmGenerator(VllmEngine):
     """Generates text, or scores choices, on vLLM."""
 
     def __init__(self, settings: EngineSettings, engine_kwargs: Fields, cpu_workers: int) -> None:

@@ -37,7 +37,7 @@ class _Pooling(VllmEngine):
         return outputs[-1].outputs.data.float().numpy()
 
 
-class Embedder(_Pooling):
+class VllmEmbedder(_Pooling):
     """Embeds texts on vLLM."""
 
     async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
@@ -52,7 +52,7 @@ class Embedder(_Pooling):
         return Result([], sum(map(len, encoded)), None, embeddings=[each[:kept] for each in vectors])
 
 
-class Scorer(_Pooling):
+class VllmScorer(_Pooling):
     """Classifies or reranks on vLLM. `columns_of` turns its logits into results, as on the embedded engine."""
 
     def __init__(self, columns_of: Callable[[Logits], Row], *arguments: Any) -> None:

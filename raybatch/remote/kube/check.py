@@ -27,8 +27,8 @@ from raybatch.sizing.hardware import WorkerNeeds, format_quantity
 
 
 @dataclass
-class CheckResult:
-    """The outcome of one check."""
+class ProjectCheckResult:
+    """The outcome of one check of a project."""
 
     name: str
     outcome: str  # passed, warning, failed or skipped
@@ -41,7 +41,7 @@ class ProjectReport:
     """The outcomes of a project's checks. It holds no secret, so that it can be sent to an administrator."""
 
     namespace: str
-    steps: list[CheckResult] = field(default_factory=list)
+    steps: list[ProjectCheckResult] = field(default_factory=list)
 
     @property
     def exit_status(self) -> int:
@@ -80,16 +80,18 @@ class CheckSkipped(CheckFailed):
     outcome = "skipped"
 
 
-def run_check(name: str, step: Callable[[], str]) -> CheckResult:
+def run_check(name: str, step: Callable[[], str]) -> ProjectCheckResult:
     """Run one check, which returns what it saw or raises, and return its finding."""
     try:
-        return CheckResult(name, "passed", step())
+        return ProjectCheckResult(name, "passed", step())
     except Forbidden as error:  # the step on rights has named those that a job needs
-        return CheckResult(name, "skipped", str(error))
+        return ProjectCheckResult(name, "skipped", str(error))
     except CheckFailed as error:
-        return CheckResult(name, error.outcome, scrub(str(error)), error.remedy or remedy_for(str(error)) or None)
+        return ProjectCheckResult(
+            name, error.outcome, scrub(str(error)), error.remedy or remedy_for(str(error)) or None
+        )
     except RaybatchError as error:
-        return CheckResult(name, "failed", scrub(str(error)), remedy_for(str(error)) or None)
+        return ProjectCheckResult(name, "failed", scrub(str(error)), remedy_for(str(error)) or None)
 
 
 _FOR_A_PRIVATE_CA = f"Ask for the store's CA to be added to the ConfigMap {pods.CA_CONFIG_MAPS[-1]}."
@@ -347,6 +349,7 @@ class _Checks:
         return f"A worker has what it needs: {', '.join(amounts)}."
 
     def queue(self) -> str:
+        """Check that the job's Kueue queue exists, is active, and has the quota for it."""
         if not self._api.has(KUEUE):
             if self._queue:
                 raise CheckFailed("Kueue is not installed, so the job would wait in no queue.", "Leave out --queue.")
@@ -381,6 +384,7 @@ class _Checks:
         return f"The project has room for {project.requests_summary(self._rayjob)}."
 
     def manifest(self) -> str:
+        """Check by dry runs that the cluster would admit the RayJob, its pods and its Secrets."""
         for role, template in pods.templates_of(self._rayjob).items():
             try:
                 with suppress(Forbidden):  # KubeRay makes the pods, so the user need not be allowed to

@@ -8,7 +8,7 @@ from raybatch.remote.kube import pods, project
 from raybatch.remote.kube.api import KubeApi, condition_of, is_terminating, name_of
 
 _NORMAL_WAITING_REASONS = ("ContainerCreating", "PodInitializing")
-_MOST_LINES = 6
+_MAX_LINES = 6
 # What Kubernetes says, and what to do about it. The first that fits holds.
 _REMEDIES = {
     r"exceeded quota|and the quota \S+ allows": (
@@ -79,7 +79,7 @@ def problems_of(api: KubeApi, rayjob: Row, is_starting: bool) -> list[str]:
             found += project.quota_shortfalls(rayjob, api.all_if_allowed("resourcequotas"))
     if not any("OOMKilled" in line for line in found):
         found += _earlier_oom_kills(api, rayjob)
-    return list(map(with_remedy, dict.fromkeys(found)))[:_MOST_LINES]
+    return list(map(with_remedy, dict.fromkeys(found)))[:_MAX_LINES]
 
 
 def without_preemption(message: str) -> str:
