@@ -23,14 +23,14 @@ MOST = {"all hits / no cache": 1.5, "all misses / no cache": 1.3, "largest proce
 
 
 def add_others(cache: Path, answers: int, files: int) -> None:
-    """Real results under other keys, in the scope that the cache has, in files as a run writes them."""
+    """Real results under other keys, in the namespace that the cache has, in files as a run writes them."""
     [folder] = cache.iterdir()
-    shelf, rng, count = CacheStore(str(cache), Namespace(folder.name)), np.random.default_rng(answers), answers // files
+    store, rng, count = CacheStore(str(cache), Namespace(folder.name)), np.random.default_rng(answers), answers // files
     model = pq.read_table(next(folder.iterdir()), schema=SCHEMA)
     model = model.take(np.arange(count) % len(model))
     for _ in range(files):
         keys = rng.integers(-(2**63), 2**63, (2, count))
-        shelf.write(pa.table([*keys, *model.columns[2:]], schema=SCHEMA))
+        store.write(pa.table([*keys, *model.columns[2:]], schema=SCHEMA))
 
 
 def main() -> int:
@@ -50,19 +50,19 @@ def main() -> int:
             assert raybatch.status(output).rows_from_cache == hits
             print(case, found[case][-1], file=sys.stderr)
 
-        large, tidy, littered = folder / "large", folder / "compact", folder / "littered"
+        large, compact, littered = folder / "large", folder / "compact", folder / "littered"
         run("an empty cache", rows, 0, large)
         add_others(large, 9_000_000, 900)
         CacheStore(str(large), Namespace(next(large.iterdir()).name)).compact()
-        run("1,000 rows, to fill a cache", few, 0, tidy)
+        run("1,000 rows, to fill a cache", few, 0, compact)
         for number in range(arguments.runs):
             run("no cache", rows, 0)
             run("all hits", rows, 1_000_000, large)
             shutil.copytree(large, copy := folder / "copy", copy_function=lambda old, new: Path(new).hardlink_to(old))
             run("all misses", rows, 0, copy, f"--sampling-params={json.dumps({'top_k': 1 + number})}")
             shutil.rmtree(copy)
-            run("1,000 hits in one file", few, 1000, tidy)
-            shutil.copytree(tidy, littered)
+            run("1,000 hits in one file", few, 1000, compact)
+            shutil.copytree(compact, littered)
             add_others(littered, 20_000, 1000)
             run("1,000 hits among 1,000 more files", few, 1000, littered)
             run("the same again", few, 1000, littered)

@@ -26,7 +26,7 @@ from raybatch.engines.choose import choose
 from raybatch.runtime.cluster import connected
 from tests.support.helpers import CHAT_MODEL, EMBEDDING_MODEL, write_jsonl
 
-STEP_SECONDS, PLACES, FLOATS = 0.01, 1024, 1024
+STEP_SECONDS, SLOTS, FLOATS = 0.01, 1024, 1024
 
 
 class SimulatedCore:
@@ -84,7 +84,7 @@ def run(texts: list[str], rate: int, **job: object) -> dict:
             return dataclasses.replace(spec, start=partial(start_with, core, spec.start))
 
         with mock.patch("raybatch.runner.pool.choose", simulated):
-            engine = {"max_num_seqs": PLACES, "max_num_batched_tokens": 8192}
+            engine = {"max_num_seqs": SLOTS, "max_num_batched_tokens": 8192}
             done = raybatch.run(source, Path(name, "out"), engine="vllm", engine_kwargs=engine, **job)
         assert (done.rows_done, done.rows_failed, done.rows_merged) == (len(texts), 0, 0)
         seconds = float(report.read_text())

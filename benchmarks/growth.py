@@ -24,7 +24,7 @@ from benchmarks.scale import peak_megabytes
 from tests.support.helpers import numbered, started, write_jsonl
 from tests.support.stand_in import stand_in_command
 
-MOST_GROWTH, MOST_MEGABYTES = 12, 1500
+MAX_GROWTH, MAX_MEGABYTES = 12, 1500
 
 
 def prose(size: int, seed: int = 0) -> str:
@@ -124,7 +124,7 @@ def main() -> int:
             with tempfile.TemporaryDirectory() as folder:
                 runs.append(measure(CASES[name](Path(folder), times)))
         growth, status = runs[1]["seconds"] / runs[0]["seconds"], 2 if name == "binary-file" else 0
-        holds = growth <= MOST_GROWTH and all(r["megabytes"] <= MOST_MEGABYTES and r["status"] == status for r in runs)
+        holds = growth <= MAX_GROWTH and all(r["megabytes"] <= MAX_MEGABYTES and r["status"] == status for r in runs)
         print(json.dumps({"case": name, "1x": runs[0], "10x": runs[1], "growth": round(growth, 1), "holds": holds}))
         misses += not holds
     return int(bool(misses))

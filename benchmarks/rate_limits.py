@@ -50,7 +50,7 @@ def budgeted(rows: int, seconds: float) -> dict:
     server.close()
     return {
         "requests past the budget": overshoot,
-        "in flight": server.most_open_requests,
+        "in flight": server.max_open_requests,
         "asked twice": len(server.bodies) - rows,
     }
 

@@ -14,7 +14,7 @@ from benchmarks.scale import measure
 from tests.support.helpers import command
 from tests.support.stand_in import stand_in_command
 
-MOST_GROWTH = 1.5  # of the memory, for ten times the rows
+MAX_GROWTH = 1.5  # of the memory, for ten times the rows
 
 
 def report_on(folder: Path, rows: int, kind: str) -> dict[str, float]:
@@ -33,4 +33,4 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
         found = {kind: [report_on(Path(name), rows, kind) for rows in (10**5, 10**6)] for kind in ("parquet", "jsonl")}
     print(json.dumps(found, indent=2))
-    sys.exit(any(large["peak megabytes"] > MOST_GROWTH * small["peak megabytes"] for small, large in found.values()))
+    sys.exit(any(large["peak megabytes"] > MAX_GROWTH * small["peak megabytes"] for small, large in found.values()))

@@ -1,4 +1,4 @@
-"""A batch file through `raybatch serve` and through `raybatch run`, on a simulated engine with a large GPU's places.
+"""A batch file through `raybatch serve` and through `raybatch run`, on a simulated engine with a large GPU's slots.
 
 As `python -m benchmarks.server_batches JOURNAL COMMAND...`, it is `raybatch` on that engine.
 """
@@ -24,18 +24,18 @@ from raybatch.job.resources import GpuDemand
 from tests.support.helpers import CHAT_MODEL, batch_line, wait_for, write_jsonl
 from tests.support.served import Served
 
-PLACES, LINES, RUNS = 1024, 8192, 3
+SLOTS, LINES, RUNS = 1024, 8192, 3
 SECONDS = (4, 12)  # for an answer, so about 128 end each second
 
 
 class SimulatedEngine:
-    slots, capacity = PLACES, int(1.1 * PLACES)  # as on vLLM
+    slots, capacity = SLOTS, int(1.1 * SLOTS)  # as on vLLM
 
     def __init__(self, journal: Path) -> None:
-        self._journal, self._places = journal.open("w", buffering=1), asyncio.Semaphore(PLACES)
+        self._journal, self._slots = journal.open("w", buffering=1), asyncio.Semaphore(SLOTS)
 
     async def answer(self, request, on_text=None):
-        async with self._places:
+        async with self._slots:
             begun, number = time.time(), int(request.messages[-1]["content"])
             await asyncio.sleep(SECONDS[0] + (SECONDS[1] - SECONDS[0]) * (number * 0.618 % 1))
         self._journal.write(f"{begun} {time.time()}\n")
@@ -47,7 +47,7 @@ class SimulatedEngine:
 
 def as_raybatch(journal: str, *arguments: str) -> int:
     ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
-    spec = EngineSpec("simulated", partial(SimulatedEngine, Path(journal)), GpuDemand(1, 0), max_running=PLACES)
+    spec = EngineSpec("simulated", partial(SimulatedEngine, Path(journal)), GpuDemand(1, 0), max_running=SLOTS)
     module = "raybatch.server.app" if arguments[0] == "serve" else "raybatch.runner.pool"
     with mock.patch(f"{module}.choose", return_value=spec):
         return cli.main(list(arguments))

@@ -20,7 +20,7 @@ THREE = [
     {"name": "third", "prompt": "3 {{ text }} {{ second.response }}"},
 ]
 SEPARATE = ["1 {{ text }}", "2 {{ response }}", "3 {{ text }} {{ raybatch_response }}"]
-FANNING = [
+EXPLODING = [
     {"name": "first", "prompt": "{{ text }}"},
     {"name": "each", "for_each": "parts", "prompt": "{{ first.response }} {{ item }}"},
     {"name": "some", "when": "item like '%0'", "follows": "each", "prompt": "Why?"},
@@ -70,9 +70,9 @@ def main() -> int:
             }
         if arguments.only != "time":
             lists = ({"id": n, "text": f"Ticket {n}", "parts": [f"part {k}" for k in range(5)]} for n in range(rows))
-            source, steps = write_jsonl(folder / "lists.jsonl", lists), on_one_model(FANNING, folder)
-            found["fanned out"] = fanned = run(source, "out", 5 * rows, f"--steps={json.dumps(steps)}")
-            found["largest process, MB"] = max(fanned["driver"], fanned["worker"])
+            source, steps = write_jsonl(folder / "lists.jsonl", lists), on_one_model(EXPLODING, folder)
+            found["fanned out"] = exploded = run(source, "out", 5 * rows, f"--steps={json.dumps(steps)}")
+            found["largest process, MB"] = max(exploded["driver"], exploded["worker"])
     print(json.dumps(found, indent=2))
     return int(any(found.get(name, 0) > most for name, most in MOST.items()))
 

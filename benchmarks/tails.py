@@ -26,13 +26,13 @@ from raybatch.runtime import cluster
 from tests.support.helpers import by_id, numbered, read_rows, wait_for
 from tests.support.stand_in import JOB
 
-PLACES, SECONDS, SLOWNESS = 32, 0.4, 10  # so a good replica answers 80 rows a second
+SLOTS, SECONDS, SLOWNESS = 32, 0.4, 10  # so a good replica answers 80 rows a second
 
 
 class SimulatedEngine:
     """Runs its requests side by side, and notes in a journal when it was ready and when it worked."""
 
-    capacity = PLACES
+    capacity = SLOTS
 
     def __init__(self, folder: Path, together: int, has_a_slow_one: bool) -> None:
         self._seconds = SECONDS
@@ -79,12 +79,12 @@ def one_slow(folder: Path, rows: int = 6000) -> dict:
     spans, again = journals(folder)
     everything = [span for each in spans.values() for span in each[1:]]
     seconds = max(ended for _, ended in everything) - min(begun for begun, _ in everything)
-    best = rows / (PLACES / SECONDS * (3 + 1 / SLOWNESS))
+    best = rows / (SLOTS / SECONDS * (3 + 1 / SLOWNESS))
     return {"seconds": seconds, "best split": best, "ratio": seconds / best, "computed again": again}
 
 
 def changing(folder: Path, nodes: Cluster, rows: int = 30_000) -> dict:
-    """Idle is the share of the engines' places that were empty, from each one's start to its loss or the job's end."""
+    """Idle is the share of the engines' slots that were empty, from each one's start to its loss or the job's end."""
 
     def add() -> object:
         return cluster.starting(nodes.add_node, num_cpus=1, num_gpus=3, object_store_memory=200 << 20)
@@ -108,7 +108,7 @@ def changing(folder: Path, nodes: Cluster, rows: int = 30_000) -> dict:
     spans, again = journals(folder)
     ends = {name: max(ended for _, ended in each) for name, each in spans.items()}
     there = sum((ends[name] if name in lost else max(ends.values())) - each[0][0] for name, each in spans.items())
-    busy = sum(ended - begun for each in spans.values() for begun, ended in each) / PLACES
+    busy = sum(ended - begun for each in spans.values() for begun, ended in each) / SLOTS
     return {"seconds": max(ends.values()) - min(each[0][0] for each in spans.values()), "idle": 1 - busy / there} | {
         "engines started": len(spans),
         "computed again": again,

@@ -54,13 +54,13 @@ def answers(rows):
     return [row["response"] for row in rows]
 
 
-def test_trial_rows_a_shuffled_copy_and_an_edited_one(bench, tmp_path, monkeypatch, capsys):
+def test_first_rows_a_shuffled_copy_and_an_edited_one(bench, tmp_path, monkeypatch, capsys):
     source = numbered(tmp_path / "in.jsonl", 1000)
-    trial = bench(source, limit=20)
+    first_rows = bench(source, limit=20)
     assert len(bench.asked) == 20
     assert raybatch.plan(source, **bench.job, cache=bench.cache).completion_tokens == 980 * 512
     whole = bench(source, "whole.jsonl", raybatch.run)
-    assert len(bench.asked) == 980 and whole[:20] == trial
+    assert len(bench.asked) == 980 and whole[:20] == first_rows
     assert (bench.status.rows_from_cache, bench.status.completion_tokens) == (20, 2 * 980)
     assert "20 row(s) came from the cache" in capsys.readouterr().err
     cli.main(["status", str(tmp_path / "whole.jsonl"), "--json"])

@@ -27,7 +27,7 @@ from raybatch.pipeline.resolved_job import resolve_job
 from tests.support.helpers import TOOLS, WEATHER, settings_of
 
 MODEL = ResolvedModel("org/m", commit="a")
-SCOPE = Namespace("v1-" + "0" * 32, {"model": "m", "task": "generate"})
+NAMESPACE = Namespace("v1-" + "0" * 32, {"model": "m", "task": "generate"})
 KEYS = KeyMaker(settings_of(MODEL))
 
 
@@ -36,16 +36,16 @@ def keyed(texts, **sampling):
     return list(KEYS.given_to(items))
 
 
-def keep(shelf, texts, **sampling):
+def keep(store, texts, **sampling):
     items = keyed(texts, **{"temperature": 0} | sampling)
     for item in items:
         item.result = Result([Answer(item.request.prompt, "stop")], 1, 1)
-    return shelf.write(entries.entries_of(items))
+    return store.write(entries.entries_of(items))
 
 
-def found(shelf, folder, texts, meanwhile=lambda: None):
+def found(store, folder, texts, meanwhile=lambda: None):
     items = keyed(texts, temperature=0)
-    with closing(IndexJoin(shelf, str(folder))) as search:
+    with closing(IndexJoin(store, str(folder))) as search:
         search.ask([requests_table(items, KEYS)])
         for hits in search.hits():
             meanwhile()
@@ -96,7 +96,7 @@ CHANGES = {
 }
 
 
-def test_every_field_that_changes_answers_changes_the_key_or_the_scope():
+def test_every_field_that_changes_answers_changes_the_key_or_the_namespace():
     groups = (ModelFields, RequestFields)
     deciding = {name for group in groups for name in group.model_fields if effect_of(group, name) != "harmless"}
     assert deciding - CHANGES.keys() == {"max_tokens", "lora", "lora_column"}  # which have tests of their own
@@ -173,11 +173,11 @@ def test_the_limits_that_an_answer_serves(sampling, endings, limits):
 
 
 @settings(max_examples=10)
-@given(lots=st.lists(st.lists(st.sampled_from("abc"), max_size=8), min_size=1, max_size=3))
-def test_equal_sampled_rows_are_numbered_in_order_over_all_lots(tmp_path_factory, lots):
+@given(lookups=st.lists(st.lists(st.sampled_from("abc"), max_size=8), min_size=1, max_size=3))
+def test_equal_sampled_rows_are_numbered_in_order_over_all_lookups(tmp_path_factory, lookups):
     seen = []
     with closing(IndexJoin(None, str(tmp_path_factory.mktemp("search")), is_repeated=True)) as search:
-        for texts in lots:
+        for texts in lookups:
             numbers = dict(zip(*search.ask([requests_table(keyed(texts), KEYS)]).values(), strict=True))
             expected = [(seen + texts[:index]).count(text) for index, text in enumerate(texts)]
             assert [numbers.get(index, 0) for index in range(len(texts))] == expected
@@ -185,49 +185,49 @@ def test_equal_sampled_rows_are_numbered_in_order_over_all_lots(tmp_path_factory
 
 
 def test_no_damage_to_a_file_gives_a_wrong_answer(tmp_path):
-    shelf, texts = CacheStore(str(tmp_path / "cache"), SCOPE), list("abcde")
-    [name] = keep(shelf, texts)
-    path = tmp_path / "cache" / SCOPE.name / name
+    store, texts = CacheStore(str(tmp_path / "cache"), NAMESPACE), list("abcde")
+    [name] = keep(store, texts)
+    path = tmp_path / "cache" / NAMESPACE.name / name
     whole = path.read_bytes()
     for place in range(0, len(whole), len(whole) // 40):
         path.write_bytes(whole[:place] + bytes([whole[place] ^ 4]) + whole[place + 1 :])
-        assert found(CacheStore(shelf.cache, SCOPE), tmp_path, texts) in (texts, [None] * 5)
+        assert found(CacheStore(store.cache, NAMESPACE), tmp_path, texts) in (texts, [None] * 5)
     path.write_bytes(whole)
     path.parent.rename(path.parent.with_name(other := "v1-" + "1" * 32))
-    assert found(CacheStore(shelf.cache, Namespace(other)), tmp_path, texts) == [None] * 5
+    assert found(CacheStore(store.cache, Namespace(other)), tmp_path, texts) == [None] * 5
 
 
 def test_small_files_are_merged_also_in_the_midst_of_anothers_search(tmp_path):
-    shelf, texts = CacheStore(str(tmp_path / "cache"), SCOPE), [str(index) for index in range(2 * MERGED_AT_ONCE)]
+    store, texts = CacheStore(str(tmp_path / "cache"), NAMESPACE), [str(index) for index in range(2 * MERGED_AT_ONCE)]
     for text in texts:
-        keep(shelf, [text])
-    assert found(shelf, tmp_path, [*texts, "new"], CacheStore(shelf.cache, SCOPE).compact) == [*texts, None]
-    assert len(shelf.files()) == 1
+        keep(store, [text])
+    assert found(store, tmp_path, [*texts, "new"], CacheStore(store.cache, NAMESPACE).compact) == [*texts, None]
+    assert len(store.files()) == 1
 
 
-@pytest.mark.parametrize("store", ["disk", pytest.param("s3", marks=pytest.mark.slow)])
-def test_the_command_shows_a_cache_and_drops_its_old_answers(tmp_path, store, request, monkeypatch, capsys):
+@pytest.mark.parametrize("location", ["disk", pytest.param("s3", marks=pytest.mark.slow)])
+def test_the_command_shows_a_cache_and_drops_its_old_answers(tmp_path, location, request, monkeypatch, capsys):
     def shown(*flags):
-        assert cli.main(["cache", shelf.cache, "--json", *flags]) == 0
+        assert cli.main(["cache", store.cache, "--json", *flags]) == 0
         return json.loads(capsys.readouterr().out)
 
-    shelf = CacheStore(request.getfixturevalue("s3") if store == "s3" else str(tmp_path / "cache"), SCOPE)
-    assert cli.main(["cache", shelf.cache]) == 2 and "no cache" in capsys.readouterr().err
+    store = CacheStore(request.getfixturevalue("s3") if location == "s3" else str(tmp_path / "cache"), NAMESPACE)
+    assert cli.main(["cache", store.cache]) == 2 and "no cache" in capsys.readouterr().err
     texts, now = [str(index) for index in range(MERGED_AT_ONCE)], time.time_ns()
     for days, text in enumerate(texts):
         with monkeypatch.context() as patch:
             patch.setattr(time, "time_ns", lambda days=days: now - days * 86_400 * 10**9)
-            keep(shelf, [text])
-    shelf.compact()
+            keep(store, [text])
+    store.compact()
     assert (shown()["answers"], shown()["files"], shown()["models"][0]["model"]) == (16, 1, "m")
-    assert cli.main(["cache", shelf.cache, "--drop-older-than", "30"]) == 2 and "30d" in capsys.readouterr().err
+    assert cli.main(["cache", store.cache, "--drop-older-than", "30"]) == 2 and "30d" in capsys.readouterr().err
     assert shown("--drop-older-than", "10d")["answers_dropped"] == 6
-    assert found(shelf, tmp_path, texts) == texts[:10] + [None] * 6
+    assert found(store, tmp_path, texts) == texts[:10] + [None] * 6
     assert shown("--drop-older-than", "0s")["answers"] == 0
 
 
 def test_a_predictors_fitted_objects_and_files_count(tmp_path):
-    def scope(fitted, **settings):
+    def namespace(fitted, **settings):
         class Own:
             def predict(self, rows):
                 return [fitted.random() for _ in rows]
@@ -237,13 +237,19 @@ def test_a_predictors_fitted_objects_and_files_count(tmp_path):
 
     (labels := tmp_path / "labels.json").write_text("[]")
     one, other = random.Random(1), random.Random(2)
-    scopes = [scope(one), scope(other), scope(one, model=one), scope(one, model=other), scope(one, labels=str(labels))]
+    namespaces = [
+        namespace(one),
+        namespace(other),
+        namespace(one, model=one),
+        namespace(one, model=other),
+        namespace(one, labels=str(labels)),
+    ]
     labels.write_text("[1]")
-    assert len({*scopes, scope(one, labels=str(labels))}) == 6 and scope(random.Random(1)) == scopes[0]
+    assert len({*namespaces, namespace(one, labels=str(labels))}) == 6 and namespace(random.Random(1)) == namespaces[0]
 
 
 def test_an_outage_is_no_miss(tmp_path, monkeypatch):
-    keep(shelf := CacheStore(str(tmp_path / "cache"), SCOPE), ["a"])
+    keep(store := CacheStore(str(tmp_path / "cache"), NAMESPACE), ["a"])
     monkeypatch.setattr(storage, "read", mock.Mock(side_effect=storage.Outage("the store has failed")))
     with pytest.raises(Refused, match=r"Cannot read the cache .*the store has failed"):
-        found(shelf, tmp_path, ["a"])
+        found(store, tmp_path, ["a"])

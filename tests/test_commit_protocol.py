@@ -59,7 +59,7 @@ def killed_at(step):
 
 
 class Session:
-    """The runner's own plan, ledger and log, with answers that are made up here."""
+    """The runner's own plan, checkpoint and log, with answers that are made up here."""
 
     def __init__(self, source, output, **fields):
         self.job = load_job({"input": source, "output": output, "part_rows": 3} | JOB | fields)

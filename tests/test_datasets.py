@@ -75,7 +75,7 @@ def test_class_labels_json_and_images_keep_their_meaning(tmp_path, caplog):
 @pytest.mark.parametrize("new", [pa.ipc.new_file, pa.ipc.new_stream])
 @pytest.mark.parametrize("batch_rows", [700, None])
 @pytest.mark.parametrize("has_a_dictionary", [False, True])
-def test_arrow_is_read_in_pieces(tmp_path, new, batch_rows, has_a_dictionary):
+def test_arrow_is_read_in_splits(tmp_path, new, batch_rows, has_a_dictionary):
     text = pa.array([f"row {index % 7}" for index in range(25_000)])
     rows = pa.table({"id": range(25_000), "text": text.dictionary_encode() if has_a_dictionary else text})
     with new(tmp_path / "a.arrow", rows.schema) as file:

@@ -30,7 +30,7 @@ LAYERS = [
     "request",
     "output",
     "inputs",
-    "column_types errors exact_times excerpts models records registry runtime storage upstream",
+    "column_types datatypes errors exact_times excerpts models registry runtime storage upstream",
 ]
 DEPTHS = {name: depth for depth, names in enumerate(LAYERS) for name in names.split()}
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -78,10 +78,10 @@ def test_help_imports_nothing_that_is_slow():
 
 def test_the_driver_of_a_usual_job_imports_neither_vllm_nor_torch():
     code = (
-        "import sys, raybatch.runner.run; from raybatch.models import ResolvedModel as Model\n"
+        "import sys, raybatch.runner.run; from raybatch.models import ResolvedModel\n"
         "from raybatch.engines import vllm; from tests.support.helpers import settings_of\n"
         "vllm.require = lambda *names: None\n"
-        "usual = settings_of(Model('m'), concurrency=3, tensor_parallel_size=2, temperature=0)\n"
+        "usual = settings_of(ResolvedModel('m'), concurrency=3, tensor_parallel_size=2, temperature=0)\n"
         "assert vllm.MODELS['generator'](usual).actor_options['num_gpus'] == 2; print(*sys.modules)"
     )
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=ROOT).split()

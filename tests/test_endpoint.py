@@ -76,7 +76,7 @@ def test_one_request_that_chokes_the_server_is_told_from_an_outage(server, reque
 def test_open_requests_are_bounded_by_replicas_times_batch_size(run, server, tmp_path):
     server.delay(0.1)
     assert len(run(numbered(tmp_path / "in.jsonl", 60), concurrency=2, batch_size=3)) == 60
-    assert 3 <= server.most_open_requests <= 6
+    assert 3 <= server.max_open_requests <= 6
 
 
 @pytest.mark.slow

@@ -33,7 +33,7 @@ class Rhyme(Generate):
 """,
     "engines/parrot.py": """
 from raybatch.engines.contract import EngineSpec
-from raybatch.job.resources import gpu_demand as demand_of
+from raybatch.job.resources import gpu_demand
 from raybatch.datatypes import Answer, Result
 
 
@@ -51,23 +51,23 @@ def suits(settings):
     return False
 
 
-MODELS = {"generator": lambda settings: EngineSpec("parrot", Parrot, demand_of(settings.job, {}, has_gpus=False))}
+MODELS = {"generator": lambda settings: EngineSpec("parrot", Parrot, gpu_demand(settings.job, {}, has_gpus=False))}
 """,
     "inputs/words.py": """
-from raybatch.inputs.formats import FileStats, InputFormat as Format, Split as Piece
+from raybatch.inputs.formats import FileStats, InputFormat, Split
 from raybatch.datatypes import Item
 
 
-def read(file, piece):
+def read(file, split):
     with file.open() as stream:
-        return (Item(piece.position + n, {"text": word}) for n, word in enumerate(stream.read().decode().split()))
+        return (Item(split.position + n, {"text": word}) for n, word in enumerate(stream.read().decode().split()))
 
 
 def scan(file, wanted, start):
-    return FileStats([Piece(0, len(list(read(file, Piece(0)))), file.size)], shapes={"text": "string"})
+    return FileStats([Split(0, len(list(read(file, Split(0)))), file.size)], shapes={"text": "string"})
 
 
-FORMAT = Format((".words",), scan, read)
+FORMAT = InputFormat((".words",), scan, read)
 """,
 }
 LINES = [

@@ -25,7 +25,7 @@ from tests.test_lost_results import finish
 
 
 @pytest.mark.parametrize("kind", ["dictionary pages", "dictionary type", "gzip"])
-def test_packets_are_small_however_small_the_file_is(tmp_path, kind):
+def test_batches_are_small_however_small_the_file_is(tmp_path, kind):
     long = ["x" * 400_000, "y" * 400_000]
     if kind == "gzip":
         rows = [{"text": "a", "notes": ""}] * 5000 + [{"text": "a", "notes": long[0]}] * 100
@@ -41,8 +41,8 @@ def test_packets_are_small_however_small_the_file_is(tmp_path, kind):
     with pytest.MonkeyPatch.context() as patch:  # what a worker does to its own process
         for name in ("worker_messages.forward_notices", "cluster.set_up_worker"):
             patch.setattr(f"raybatch.runtime.{name}", lambda *_: None)
-        packets = pipeline.order(pipeline.prepare(pipeline.read(pack(task))))
-        assert max(packet.nbytes for packet in packets) < 8 << 20
+        batches = pipeline.order(pipeline.prepare(pipeline.read(pack(task))))
+        assert max(batch.nbytes for batch in batches) < 8 << 20
 
 
 @pytest.mark.slow

@@ -17,11 +17,11 @@ pytestmark = pytest.mark.slow
 TEXTS = ["Grüße, 世界 🙂", " two  spaces\n\n", "<|im_end|> [SEP]", "word " * 20_000, "x"]
 
 
-def test_what_comes_meanwhile_is_one_lot_and_a_failure_or_a_cancellation_is_its_own():
-    lots, go = [], threading.Event()
+def test_what_comes_meanwhile_is_one_batch_and_a_failure_or_a_cancellation_is_its_own():
+    batches, go = [], threading.Event()
 
     def work(values):
-        lots.append(values)
+        batches.append(values)
         go.wait()
         return [result_or_exception(lambda value: 6 // value, each) for each in values]
 
@@ -36,7 +36,7 @@ def test_what_comes_meanwhile_is_one_lot_and_a_failure_or_a_cancellation_is_its_
 
     with ThreadPoolExecutor(1) as thread:
         one, two, zero, six = asyncio.run(ask(thread))
-    assert lots == [[1], [2, 0, 3, 6]] and (one, two, six) == (6, 3, 1) and isinstance(zero, ZeroDivisionError)
+    assert batches == [[1], [2, 0, 3, 6]] and (one, two, six) == (6, 3, 1) and isinstance(zero, ZeroDivisionError)
 
 
 @pytest.mark.parametrize("model", [CHAT_MODEL, EMBEDDING_MODEL])

@@ -243,14 +243,14 @@ def test_vllm_gives_those_vectors_or_refuses_the_model(tmp_path):
 
 def test_a_cache_misses_only_where_an_older_answer_may_differ(tmp_path):
     def is_shared(model, **fields):
-        places = set()
+        keys = set()
         for is_legacy in (True, False):
             settings = settings_of(model, cache=str(tmp_path / "cache"), **fields)
             settings.task.is_legacy = is_legacy
             item = Item(0, {"text": "Is it?"})
             item.request = settings.task.prepare(item)
-            places |= {(namespace_of(settings).name, each.key) for each in KeyMaker(settings).given_to([item])}
-        return len(places) == 1
+            keys |= {(namespace_of(settings).name, each.key) for each in KeyMaker(settings).given_to([item])}
+        return len(keys) == 1
 
     plain = small_llama(tmp_path / "plain", "gpt2")
     assert is_shared(plain, sampling_params={"stop": "a"}) and is_shared(small_embedder(tmp_path, {}), task="embed")

@@ -31,26 +31,26 @@ def packed(texts, sampling=None, **options):
     return list(BatchBuilder(**options).batches(items, len(items)))
 
 
-def visits(texts):
+def document_runs(texts):
     """How often the sequence turns to a document."""
     return len(list(itertools.groupby(text.split()[0] for text in texts)))
 
 
 @pytest.mark.parametrize("each", [3, 20, 45])
-def test_a_document_after_a_common_system_prompt_stays_in_one_packet(each):
+def test_a_document_after_a_common_system_prompt_stays_in_one_batch(each):
     texts = questions(30, each)
-    packets = [[texts[item.position] for item in packet] for packet in packed(texts, replicas=4)]
-    assert sum(map(visits, packets)) == 30 and len(packets) >= 3
+    batches = [[texts[item.position] for item in batch] for batch in packed(texts, replicas=4)]
+    assert sum(map(document_runs, batches)) == 30 and len(batches) >= 3
 
 
 def test_one_giant_group_is_spread_and_rows_that_share_nothing_keep_their_order():
     assert max(map(len, packed(questions(1, 1000), replicas=8))) <= 1000 // 16
-    assert [item.position for packet in packed(questions(200, 1)) for item in packet] == list(range(200))
+    assert [item.position for batch in packed(questions(200, 1)) for item in batch] == list(range(200))
 
 
 def arranged(requests, **options):
     items = [Item(index, {}, request=request) for index, request in enumerate(requests)]
-    return [[item.position for item in packet] for packet in BatchBuilder(**options).batches(items, len(items))]
+    return [[item.position for item in batch] for batch in BatchBuilder(**options).batches(items, len(items))]
 
 
 def test_rows_are_grouped_by_their_tools_and_by_the_text_of_their_parts():
@@ -62,23 +62,23 @@ def test_rows_are_grouped_by_their_tools_and_by_the_text_of_their_parts():
     assert arranged([chat("a" * 200), chat("b" * 200), chat(parts)]) == [[0, 2, 1]]
 
 
-def test_long_prompts_of_short_rows_fill_a_packet_and_a_long_document_still_stays_whole():
+def test_long_prompts_of_short_rows_fill_a_batch_and_a_long_document_still_stays_whole():
     assert max(map(len, arranged([Request(prompt=f"{index}{'x' * 100_000}") for index in range(100)]))) <= 42
     requests = [Request(prompt=f"{index % 4}{'x' * 100_000}{index}") for index in range(240)]
     items = [Item(index, {}, request=request) for index, request in enumerate(requests)]
-    assert [len(packet) for packet in BatchBuilder(replicas=2).batches(items, 100_000)] == [60] * 4
+    assert [len(batch) for batch in BatchBuilder(replicas=2).batches(items, 100_000)] == [60] * 4
 
 
 @pytest.mark.parametrize(("documents", "each", "times"), [(8192, 1, 1), (46, 180, 1), (200, 1, 10), (13, 1, 1)])
-def test_the_replicas_that_start_first_cannot_hold_all_the_packets(documents, each, times):
+def test_the_replicas_that_start_first_cannot_hold_all_the_batches(documents, each, times):
     requests = [Request(prompt=text, sampling={"temperature": 0}) for text in questions(documents, each) * times]
-    smallest, packets_each, fair = batch_limits(len(requests), 500, 8, 32, 1024)
-    assert len(arranged(requests, replicas=8, smallest=smallest, fair=fair)) > 6 * packets_each
+    smallest, batches_each, fair = batch_limits(len(requests), 500, 8, 32, 1024)
+    assert len(arranged(requests, replicas=8, smallest=smallest, fair=fair)) > 6 * batches_each
 
 
 def test_a_replica_holds_enough_to_fill_its_engine():
-    smallest, packets_each, _ = batch_limits(1_000_000, 500, 8, 32, 1024)
-    assert smallest * packets_each == 2048
+    smallest, batches_each, _ = batch_limits(1_000_000, 500, 8, 32, 1024)
+    assert smallest * batches_each == 2048
     assert batch_limits(4096, 1 << 20, 8, 32, 1024)[:2] == (4, 16)
 
 
@@ -90,7 +90,7 @@ def test_the_global_order_sees_past_a_long_common_prefix():
         item.request.prompt.removeprefix(SYSTEM * 100)
         for item in global_sort.stream_of(block.sort_by(global_sort.KEY), 30).items
     ]
-    assert visits(ordered) == 6 and len(block[global_sort.KEY].unique()) == 30
+    assert document_runs(ordered) == 6 and len(block[global_sort.KEY].unique()) == 30
 
 
 @pytest.mark.usefixtures("local_ray")
@@ -119,15 +119,15 @@ def test_only_determined_requests_are_merged(sampling, asked):
     st.integers(1, 9),
     st.booleans(),
 )
-def test_every_row_is_in_one_packet_within_its_window(texts, window, size, by_prefix):
+def test_every_row_is_in_one_batch_within_its_window(texts, window, size, by_prefix):
     seen = []
-    for packet in packed(
+    for batch in packed(
         texts, {"temperature": 0}, window_rows=window, smallest=size, order="window" if by_prefix else "input"
     ):
-        assert packet and all(
-            texts[duplicate.position] == texts[item.position] for item in packet for duplicate in item.duplicates
+        assert batch and all(
+            texts[duplicate.position] == texts[item.position] for item in batch for duplicate in item.duplicates
         )
-        seen += [each.position for item in packet for each in (item, *item.duplicates)]
+        seen += [each.position for item in batch for each in (item, *item.duplicates)]
     assert sorted(seen) == list(range(len(texts)))
     assert all(position // window == index // window for index, position in enumerate(seen))
 
@@ -143,8 +143,8 @@ def test_an_endpoint_gets_each_document_in_one_go_and_the_output_is_in_input_ord
     source = write_jsonl(tmp_path / "in.jsonl", ({"text": text} for text in texts))
     rows = run(source, system=SYSTEM, batch_size=1, **fields)
     assert [row["response"] for row in rows] == [f"echo: {text}" for text in texts]
-    # Packets of one row, and Ray may swap those that it sends at the same moment.
-    assert visits(server.texts) < 45 if is_grouped else visits(server.texts) > 90
+    # Batches of one row, and Ray may swap those that it sends at the same moment.
+    assert document_runs(server.texts) < 45 if is_grouped else document_runs(server.texts) > 90
 
 
 @pytest.mark.usefixtures("local_ray")
@@ -179,10 +179,10 @@ def test_the_processor_groups_and_merges_across_blocks(tmp_path, order):
     rows = by_id(processor(given).take_all())
     assert [rows[index]["response"].split("|")[0] for index in range(60)] == texts
     asked = journal.read_text().splitlines()[1:]
-    assert (len(asked), visits(asked)) == (30, 6)
+    assert (len(asked), document_runs(asked)) == (30, 6)
 
 
 def test_texts_to_embed_travel_with_those_of_similar_length():
     items = [Item(n, {}, request=Request(inputs=["x" * length])) for n, length in enumerate((1, 90, 2, 80))]
-    packets = BatchBuilder(smallest=2, largest=2).batches(items, 4)
-    assert [[item.position for item in packet] for packet in packets] == [[1, 3], [2, 0]]
+    batches = BatchBuilder(smallest=2, largest=2).batches(items, 4)
+    assert [[item.position for item in batch] for batch in batches] == [[1, 3], [2, 0]]

@@ -40,12 +40,12 @@ def shards(folder, text="q"):
     return source.scan(source.files_of(str(folder)), ["text"])
 
 
-def items_of(scanned, carrying=None):
-    return [item for piece in scanned.splits for item in source.read(scanned.files[piece.file], piece, carrying)]
+def items_of(scanned, projection=None):
+    return [item for split in scanned.splits for item in source.read(scanned.files[split.file], split, projection)]
 
 
 @pytest.mark.parametrize("text", ["q", "q" * 5000], ids=["short rows", "long rows"])
-def test_carried_columns_equal_converted_ones_in_any_order_and_mix(tmp_path, text):
+def test_passthrough_columns_equal_converted_ones_in_any_order_and_mix(tmp_path, text):
     scanned = shards(tmp_path / "in", text)
     items, plain = items_of(scanned, Projection(frozenset({"text"}), scanned.schema)), items_of(scanned)
     assert (list(items[0].row), list(items[-1].row)) == (["Text", "kind"], ["id", "Text", "kind"])
@@ -105,8 +105,8 @@ ROWS = st.dictionaries(st.sampled_from("abc"), VALUES).map(json.dumps)
 
 @settings(max_examples=60)
 @given(st.lists(st.tuples(ROWS | ROWS | ODD_LINES, st.integers(1, 9)), max_size=12))
-def test_json_lines_in_lots_are_scanned_and_read_as_one_by_one(tmp_path_factory, lines):
-    path = tmp_path_factory.mktemp("lots") / "in.jsonl"
+def test_json_lines_in_chunks_are_scanned_and_read_as_one_by_one(tmp_path_factory, lines):
+    path = tmp_path_factory.mktemp("chunks") / "in.jsonl"
     path.write_text("\n".join(['{"a": null}', *(line for line, times in lines for _ in range(times))]))
 
     def loaded():
@@ -115,7 +115,7 @@ def test_json_lines_in_lots_are_scanned_and_read_as_one_by_one(tmp_path_factory,
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(jsonl, "SPLIT_ROWS", 20)
-        patch.setattr(jsonl, "_LOT_BYTES", 50)
-        in_lots = loaded()
-        patch.setattr(jsonl, "_all_parsed", lambda lot: None)
-        assert in_lots == loaded()
+        patch.setattr(jsonl, "_LINE_CHUNK_BYTES", 50)
+        in_chunks = loaded()
+        patch.setattr(jsonl, "_all_parsed", lambda chunk: None)
+        assert in_chunks == loaded()

@@ -23,7 +23,7 @@ CLEAN = [{"id": "007", "text": "Hello, world"}, {"id": "008", "text": "two\nline
 
 def load(path, wanted=("text",)):
     scanned = source.scan(source.files_of(str(path)), wanted)
-    items = [item for piece in scanned.splits for item in source.read(scanned.files[piece.file], piece)]
+    items = [item for split in scanned.splits for item in source.read(scanned.files[split.file], split)]
     assert [item.position for item in items] == list(range(scanned.rows))
     return scanned, items
 

@@ -54,15 +54,15 @@ def test_parsers_are_chosen_from_the_model(kind, template, reasoning, tools):
     st.booleans(),
     st.booleans(),
 )
-def test_what_is_streamed_is_always_the_start_of_the_final_answer(pieces, has_begun, is_expected):
+def test_what_is_streamed_is_always_the_start_of_the_final_answer(deltas, has_begun, is_expected):
     thinking, shown = (
         ReasoningSplitter(*chat_templates.THINK_TAGS, has_begun, has_begun or is_expected),
         {True: "", False: ""},
     )
     stream = thinking.streaming(lambda _, text, is_reasoning: shown.update({is_reasoning: shown[is_reasoning] + text}))
-    for piece in pieces:
-        stream(0, piece, False)
-    answer = thinking.split(Answer("".join(pieces), "stop"))
+    for delta in deltas:
+        stream(0, delta, False)
+    answer = thinking.split(Answer("".join(deltas), "stop"))
     assert (answer.reasoning or "").startswith(shown[True]) and answer.text.startswith(shown[False])
 
 
@@ -115,10 +115,10 @@ def test_the_servers_stream_has_the_reasoning_first_and_apart(thinker, local_ray
     call = openai_format.parse_call(openai_format.CHAT, {"messages": CHAT, "temperature": 0}, ("m",), Request())
 
     async def splits():
-        result = await engine.answer(call.requests[0], lambda *piece: gained.append(piece))
+        result = await engine.answer(call.requests[0], lambda *delta: gained.append(delta))
         await engine.close()
-        for piece in (*gained, result):
-            yield piece
+        for delta in (*gained, result):
+            yield delta
 
     async def deltas():
         events = [event async for event in live_routes._events(call, splits(), with_usage=False)]

@@ -38,12 +38,12 @@ def echo(echo_session):
     server.usage, server.answer, server.fault = usage, answer, fault
 
 
-def recipe_of(**fields):
+def resolved_job_of(**fields):
     return resolve_job(load_job({"input": "in", "output": "out"} | JOB | fields))
 
 
 def prepared(row, **fields):
-    return prepare_row(recipe_of(**fields).task, None, Item(0, row))
+    return prepare_row(resolved_job_of(**fields).task, None, Item(0, row))
 
 
 def finished(task, answer, row=None):
@@ -232,7 +232,7 @@ CANDIDATES = {
 
 
 def test_pydantics_own_verdict_holds_for_every_answer():
-    task, chance, accepted = recipe_of(json_schema=Invoice).task, random.Random(0), 0
+    task, chance, accepted = resolved_job_of(json_schema=Invoice).task, random.Random(0), 0
     for _ in range(500):
         changes = {name: chance.choice(CANDIDATES[name]) for name in chance.sample(sorted(CANDIDATES), 2)}
         output = finished(task, text := json.dumps(GOOD | changes))
@@ -277,7 +277,7 @@ def test_a_changed_validator_is_another_job():
 
         return Total
 
-    first, same, other = (recipe_of(json_schema=model_with(least)).fingerprint() for least in (1, 1, 2))
+    first, same, other = (resolved_job_of(json_schema=model_with(least)).fingerprint() for least in (1, 1, 2))
     assert first == same != other
 
 
@@ -296,7 +296,7 @@ def test_a_changed_validator_is_another_job():
     ],
 )
 def test_a_plain_schemas_format_is_checked(name, good, bad):
-    task = recipe_of(json_schema={"type": "string", "format": name}).task
+    task = resolved_job_of(json_schema={"type": "string", "format": name}).task
     assert finished(task, json.dumps(good))["parsed"] == good
     assert name in finished(task, json.dumps(bad))["error"]
 
@@ -315,8 +315,8 @@ def test_a_plain_schemas_format_is_checked(name, good, bad):
     ],
 )
 def test_an_answer_that_ignores_its_constraint_is_the_rows_error(params, good, bad):
-    of_the_row = recipe_of().task, {"text": "Hi", "sampling_params": params}
-    for task, row in (of_the_row, (recipe_of(sampling_params=params).task, None)):
+    of_the_row = resolved_job_of().task, {"text": "Hi", "sampling_params": params}
+    for task, row in (of_the_row, (resolved_job_of(sampling_params=params).task, None)):
         assert finished(task, good, row)["error"] is None
         assert (output := finished(task, bad, row))["error"] and output["response"] == bad
 
@@ -327,7 +327,7 @@ def test_an_answer_that_ignores_tool_choice_or_a_strict_function_is_the_rows_err
 
     tools = [{"type": "function", "function": {"name": "weather", "parameters": WEATHER, "strict": True}}]
     forced = {"tool_choice": {"type": "function", "function": {"name": "weather"}}}
-    task = recipe_of(tools=tools, sampling_params=forced).task
+    task = resolved_job_of(tools=tools, sampling_params=forced).task
     assert finished(task, call("weather", '{"city": "Oslo"}'))["error"] is None
     for answer in ("It rains.", call("news", "{}"), call("weather", '{"city": "Rome"}')):
         assert finished(task, answer)["error"]
@@ -364,5 +364,5 @@ def test_a_request_in_flight_counts_at_its_max_tokens(echo, tmp_path):
 )
 def test_only_code_turns_crash_isolation_off(tmp_path, line, is_isolated):
     (tmp_path / "hooks.py").write_text(f"import ray\ndef preprocess(row):\n    {line}\n    return row\n")
-    process = recipe_of(hooks=tmp_path / "hooks.py").preprocess.process("preprocess", 1)
+    process = resolved_job_of(hooks=tmp_path / "hooks.py").preprocess.process("preprocess", 1)
     assert isinstance(process, InProcessCaller) != is_isolated

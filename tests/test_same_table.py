@@ -268,13 +268,13 @@ RETURNED = [
 
 
 def commit_in_batches(session, outputs, batches):
-    """Each batch is laid out by a replica of its own, which knows only the schema that it started with."""
-    replica = pickle.dumps(session.layout)
+    """Each batch is converted by a replica of its own, which knows only the schema that it started with."""
+    replica = pickle.dumps(session.output_schema)
     for positions in batches:
         items = [Item(n, {"id": n, "text": f"row {n}"}, output=dict(outputs[n])) for n in positions]
-        session.checkpoint.admit([pickle.loads(replica).finished(items)], 1)
+        session.checkpoint.add([pickle.loads(replica).finished(items)], 1)
         session.checkpoint.commit()
-        replica = pickle.dumps(session.layout) if not pickle.loads(replica).is_settled else replica
+        replica = pickle.dumps(session.output_schema) if not pickle.loads(replica).is_settled else replica
 
 
 @pytest.mark.parametrize("name", [None, "result"])

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import raybatch
 from raybatch.datatypes import Item
-from raybatch.engines.embedded import decoding as scoring
+from raybatch.engines.embedded import decoding
 from raybatch.engines.embedded.generator import Generator
 from raybatch.errors import RowError
 from tests.support import made_models
@@ -68,8 +68,8 @@ def test_the_embedded_engine_scores_whole_answers(model, monkeypatch):
     settings = settings_of(model, choices=CHOICES, scores=True, temperature=1.5)
     engine, expected = Generator(settings), list(by_a_forward_pass(model, asked(PROMPTS), CHOICES))
     check(answered(engine, settings.task, PROMPTS), expected)
-    monkeypatch.setattr(scoring, "_MAX_SCORED_TOKENS", 30)  # a few choices at a time
-    monkeypatch.setattr(scoring, "is_plain", lambda cache: False)
+    monkeypatch.setattr(decoding, "_MAX_SCORED_TOKENS", 30)  # a few choices at a time
+    monkeypatch.setattr(decoding, "is_plain", lambda cache: False)
     check(answered(engine, settings.task, PROMPTS), expected)
     asyncio.run(engine.close())
 

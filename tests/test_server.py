@@ -164,7 +164,7 @@ def test_a_live_request_overtakes_a_batch(served):
 
     served.client.chat.completions.create(**CHAT)  # so that more live requests are expected
     key = create(served, lines(20, max_tokens=4000))
-    wait_for(lambda: in_flight()["batch"] == 6)  # of 8 places
+    wait_for(lambda: in_flight()["batch"] == 6)  # of 8 slots
     assert served.client.chat.completions.create(**CHAT).choices[0].message.content == ANSWER
     assert served.client.batches.retrieve(key).request_counts.completed == 0 and in_flight()["batch"] == 6
     assert served.http.delete(f"/v1/batches/{key}").json()["deleted"]

@@ -1,14 +1,14 @@
-"""How many of the engines' places the server's batches take."""
+"""How many of the engines' slots the server's batches take."""
 
 import asyncio
 from types import SimpleNamespace
 
 from raybatch.datatypes import Request, Result
-from raybatch.server import model_client as served
+from raybatch.server import model_client
 from raybatch.server.options import ServeOptions
 
 
-def test_batches_take_nearly_all_places_and_leave_a_quarter_for_a_minute_after_a_live_request(monkeypatch):
+def test_batches_take_nearly_all_slots_and_leave_a_quarter_for_a_minute_after_a_live_request(monkeypatch):
     async def settled():
         for _ in range(2000):
             await asyncio.sleep(0)
@@ -29,10 +29,10 @@ def test_batches_take_nearly_all_places_and_leave_a_quarter_for_a_minute_after_a
         assert await settled() == 124
         await model.answer([Request(prompt="live")])
         assert await let_end(50) == 96
-        monkeypatch.setattr(served, "_LIVE_SECONDS", 0)
+        monkeypatch.setattr(model_client, "_LIVE_SECONDS", 0)
         assert await let_end(1) == 124
         assert await let_end(349) == 0 and all(each.done() for each in waiting)
 
     answers, handle = asyncio.Semaphore(0), SimpleNamespace(answer=SimpleNamespace(remote=answer))
-    model = served.ModelClient(handle, ServeOptions(model="any", data_dir="unused"), 128, classifies_images=False)
+    model = model_client.ModelClient(handle, ServeOptions(model="any", data_dir="unused"), 128, classifies_images=False)
     asyncio.run(scenario())

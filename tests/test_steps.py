@@ -334,8 +334,8 @@ def test_a_plan_has_each_step_and_a_cluster_the_gpus_of_the_largest(tmp_path):
     assert "nvidia.com/gpu: 4" in manifest and " replicas: 2" in manifest
 
 
-def test_a_long_list_in_a_large_row_is_fanned_out_in_small_lots():
+def test_a_long_list_in_a_large_row_is_exploded_in_small_chunks():
     rows = pa.table({"text": ["a", "b" * (1 << 20), "c"], "list": [[1], list(range(200)), None]})
-    lots = list(explode.ForEach("list", rows.schema).explode(rows, rows, pa.array([True] * 3).to_numpy(False)))
-    assert Counter(parent for lot in lots for parent in lot.parents) == {0: 1, 1: 200, 2: 1}
-    assert max(rows.take(lot.parents).nbytes for lot in lots) < 20 << 20
+    chunks = list(explode.ForEach("list", rows.schema).explode(rows, rows, pa.array([True] * 3).to_numpy(False)))
+    assert Counter(parent for chunk in chunks for parent in chunk.parents) == {0: 1, 1: 200, 2: 1}
+    assert max(rows.take(chunk.parents).nbytes for chunk in chunks) < 20 << 20

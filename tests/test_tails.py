@@ -23,8 +23,8 @@ def test_long_requests_start_first_and_take_their_group_along():
         text = {5: "x" * 100_000, 2: "a" * 200 + "?", 8: "a" * 200 + "!"}.get(index, f"q{index}")
         return Request(prompt=text, sampling={"max_tokens": 4000 if index == 8 else 100 + index})
 
-    [packet] = BatchBuilder().batches([Item(index, {}, request=request(index)) for index in range(10)], 10)
-    assert [item.position for item in packet] == [8, 2, 5, 0, 1, 3, 4, 6, 7, 9]
+    [batch] = BatchBuilder().batches([Item(index, {}, request=request(index)) for index in range(10)], 10)
+    assert [item.position for item in batch] == [8, 2, 5, 0, 1, 3, 4, 6, 7, 9]
 
 
 @pytest.mark.slow

@@ -50,8 +50,8 @@ def run_through(source, output):
     items = list(inputs.rows_of(session.plan.source))
     for item in items:
         item.result = None if item.error else Result([Answer("a", "stop")], 1, 1)
-    finished = [finish_row(session.resolved.task, None, session.layout.columns.names, item) for item in items]
-    session.checkpoint.admit([session.layout.finished(finished)], 1)
+    finished = [finish_row(session.resolved.task, None, session.output_schema.columns.names, item) for item in items]
+    session.checkpoint.add([session.output_schema.finished(finished)], 1)
     session.checkpoint.commit()
     finalize(session.checkpoint)
     return output

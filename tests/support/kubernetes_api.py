@@ -33,11 +33,13 @@ ROLES = {
         (KUEUE, ["localqueues", "workloads"], _READ),
     ],
 }
-_PLACES = dict.fromkeys(("RayJob", "RayCluster"), "ray.io/v1") | dict.fromkeys(("Job", "CronJob"), "batch/v1")
-_PLACES |= dict.fromkeys(("Workload", "LocalQueue", "ClusterQueue"), f"{KUEUE}/v1beta2")
-_PLACES |= dict.fromkeys(("ClusterRole", "ClusterRoleBinding", "Role", "RoleBinding"), "rbac.authorization.k8s.io/v1")
-_PLACES |= {"CustomResourceDefinition": "apiextensions.k8s.io/v1", "NetworkPolicy": "networking.k8s.io/v1"}
-_PLACES |= dict.fromkeys(
+_API_VERSIONS = dict.fromkeys(("RayJob", "RayCluster"), "ray.io/v1") | dict.fromkeys(("Job", "CronJob"), "batch/v1")
+_API_VERSIONS |= dict.fromkeys(("Workload", "LocalQueue", "ClusterQueue"), f"{KUEUE}/v1beta2")
+_API_VERSIONS |= dict.fromkeys(
+    ("ClusterRole", "ClusterRoleBinding", "Role", "RoleBinding"), "rbac.authorization.k8s.io/v1"
+)
+_API_VERSIONS |= {"CustomResourceDefinition": "apiextensions.k8s.io/v1", "NetworkPolicy": "networking.k8s.io/v1"}
+_API_VERSIONS |= dict.fromkeys(
     ("ValidatingAdmissionPolicy", "ValidatingAdmissionPolicyBinding"), "admissionregistration.k8s.io/v1"
 )
 _CONTROLLERS = "garbagecollector,resourcequota,serviceaccount,job,cronjob,clusterrole-aggregation"
@@ -80,7 +82,10 @@ class Objects:
         self._cluster, self._user, self.namespace = cluster, user, namespace
 
     def send(self, method, kind, name="", body=None, patch="merge-patch", **query):
-        version, plural = _PLACES.get(kind, "v1"), kind.lower().removesuffix("y") + ("ies" if kind[-1] == "y" else "s")
+        version, plural = (
+            _API_VERSIONS.get(kind, "v1"),
+            kind.lower().removesuffix("y") + ("ies" if kind[-1] == "y" else "s"),
+        )
         steps = ["api" if version == "v1" else "apis", version, self.namespace and f"namespaces/{self.namespace}"]
         headers = {"Authorization": f"Bearer {TOKEN}{self._user}"}
         headers |= {"Content-Type": f"application/{patch}+json"} if method == "PATCH" else {}
@@ -96,9 +101,9 @@ class Objects:
         metadata = fields.get("metadata", {}) | {"name": name}
         metadata["labels"] = metadata.get("labels", {}) | (labels or {})
         if owner:
-            reference = {"apiVersion": _PLACES[owner["kind"]], "kind": owner["kind"], "blockOwnerDeletion": True}
+            reference = {"apiVersion": _API_VERSIONS[owner["kind"]], "kind": owner["kind"], "blockOwnerDeletion": True}
             metadata["ownerReferences"] = [reference | {key: owner["metadata"][key] for key in ("name", "uid")}]
-        body = {"apiVersion": _PLACES.get(kind, "v1"), "kind": kind} | fields | {"metadata": metadata}
+        body = {"apiVersion": _API_VERSIONS.get(kind, "v1"), "kind": kind} | fields | {"metadata": metadata}
         return self.send("POST", kind, body=body, fieldValidation="Strict")
 
     def make(self, kind, name, **fields):
@@ -168,7 +173,7 @@ class KubernetesApi:
     def _furnish(self):
         """Before the controllers start, which look for new kinds of object only twice a minute."""
         for kind in ("RayJob", "RayCluster", "Workload", "LocalQueue", "ClusterQueue"):
-            (group, version), plural = _PLACES[kind].split("/"), f"{kind.lower()}s"
+            (group, version), plural = _API_VERSIONS[kind].split("/"), f"{kind.lower()}s"
             served = {"name": version, "served": True, "storage": True, "subresources": {"status": {}}}
             schema = _record(spec=_RAYJOB if kind == "RayJob" else _ANYTHING, status=_ANYTHING)
             spec = {"group": group, "scope": "Cluster" if kind == "ClusterQueue" else "Namespaced"}

@@ -25,7 +25,7 @@ class EchoServer(LoopbackServer):
         self.answer = lambda body: f"echo: {text_of(body)}"
         self.model = lambda body: None  # the name in a reply
         self.rerank = None  # gives a whole reply
-        self.open_requests = self.most_open_requests = 0
+        self.open_requests = self.max_open_requests = 0
         self.lock = threading.Lock()
 
     @property
@@ -48,7 +48,7 @@ class _Handler(BaseHTTPRequestHandler):
             server.headers.append(dict(self.headers))
             server.paths.append(self.path)
             server.open_requests += 1
-            server.most_open_requests = max(server.most_open_requests, server.open_requests)
+            server.max_open_requests = max(server.max_open_requests, server.open_requests)
         fault = server.fault(body)
         with server.lock:
             server.open_requests -= 1
