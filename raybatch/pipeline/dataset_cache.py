@@ -52,6 +52,8 @@ class DatasetCache:
 
 
 class _LookupStage:
+    """The actor that gives each row its sample index and any cached answer."""
+
     def __init__(self, dataset_cache: DatasetCache) -> None:
         dataset_cache.credentials.apply()
         self._cache = dataset_cache.cache
@@ -93,6 +95,7 @@ class CacheWriter:
         self._own_files: Sizes = {}
 
     async def write(self, entries: pa.Table) -> None:
+        """Return once these entries are in the cache."""
         self._unwritten.append(entries)
         async with self._writing:
             if self._unwritten:  # with all that came during the last write

@@ -136,6 +136,7 @@ class _DatasetReplica:
         return await self.answer(batch)
 
     async def answer(self, batch: pa.Table) -> pa.Table:
+        """Return a block with the batch's answered rows, after writing the new answers to any cache."""
         items = decode_batch(batch)
         all_items = with_duplicates(items)
         hits = [item for item in items if item.stored]

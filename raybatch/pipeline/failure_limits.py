@@ -8,7 +8,7 @@ from raybatch.datatypes import Item
 from raybatch.errors import JobFailed
 
 _DEFAULT_RATE = 0.5
-_TOLERATED_ROWS = 20  # by default, so that a small trial still shows its rows
+_TOLERATED_ROWS = 20  # by default, so that a small test run still shows its rows
 _SMALLEST_SAMPLE = 50
 
 

@@ -202,6 +202,7 @@ class DatasetPipeline(Pipeline):
         self.counter = None if resolved.job.max_error_rate == 1 else _ErrorCounter(resolved.job.max_error_rate)
 
     def read(self, block: pa.Table) -> RowStream:
+        """Return the rows of a block that pass the job's filter."""
         if self._credentials:
             self._credentials.apply()  # for the images in cache keys
         block, errors = filter_block(block, self._job.where, self._job.when)
@@ -220,6 +221,7 @@ class DatasetPipeline(Pipeline):
         return row_processing.finish_rows(self.task, self._postprocess, columns.names, items), columns
 
     def finish_block(self, block: pa.Table) -> Iterator[pa.Table]:
+        """Yield one block of output rows for each answered batch."""
         for index in range(len(block)):
             items, columns = self.finish(unpack(block.slice(index, 1)))
             is_skipped = [item.error == SKIPPED for item in items]

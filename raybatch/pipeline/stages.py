@@ -27,7 +27,7 @@ TASK_OPTIONS = {"batch_size": None, "batch_format": "pyarrow", "max_retries": MA
 
 
 class Pipeline(ABC):
-    """Each worker gets a copy. `reading` and `ordering` are Ray's options for the tasks that do so."""
+    """Turns input blocks into batches. `reading` and `ordering` are Ray's options for the tasks that do so."""
 
     def __init__(
         self, resolved: ResolvedJob, packer: BatchBuilder, reading: Fields, ordering: Fields, keys: KeyMaker | None

@@ -54,7 +54,7 @@ class Batch:
 
 
 class BatchStream:
-    """Executes a dataset in a thread. `blocks_of` makes that of the read tasks, and `sort` may come before it."""
+    """Executes read tasks as a dataset, in a thread. `blocks_of` adds its stages, and `sort` may come before them."""
 
     def __init__(
         self,

@@ -95,6 +95,7 @@ class CachedRowReader:
     retries_failed: bool  # whether a row that fails with its cached answer is left for the engine
 
     def reports(self, block: pa.Table) -> Iterator[pa.Table]:
+        """Yield a read task's output rows, each block of which holds one Report."""
         prepared = self.pipeline.prepare(self.pipeline.read(block)).items
         for number, items in enumerate(in_chunks(self._answered(prepared))):
             for item in () if number else items[:KEPT_PROMPTS]:

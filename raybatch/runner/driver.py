@@ -147,6 +147,7 @@ class RunDriver:
                 log.warning("%s Reading the missing rows again.", error)
 
     def _start_scheduler(self, skipped: Bitmap) -> tuple[Scheduler, BatchStream]:
+        """Start reading the rows that are not skipped, and return a scheduler for their batches."""
         resolved, source, checkpoint = self.plan.resolved, self.plan.source, self.checkpoint
         job = resolved.job
         if self._budget and self._budget.is_used_up:
@@ -190,7 +191,7 @@ class RunDriver:
         keys = self.cache.keys if self.cache else None
         channel = self.messages.channel
         return FilePipeline(
-            self.plan.resolved, packer, options or {}, channel, output_schema.is_jsonl, keys, output_schema.carrying
+            self.plan.resolved, packer, options or {}, channel, output_schema.is_jsonl, keys, output_schema.projection
         )
 
     def _inspect(self, report: Report) -> None:
