@@ -51,7 +51,7 @@ def build_processor(config: "vLLMEngineProcessorConfig | None" = None, *argument
     """
     if config is not None:
         return build_llm_processor(config, *arguments, **fields)
-    resolved = _recipe(without_nulls(fields))
+    resolved = _resolve(without_nulls(fields))
     job = resolved.job
     engine, cache = _engine(resolved, {})
     # Of several replicas, the first to start could take the whole of a small dataset.
@@ -94,7 +94,7 @@ def build_llm_processor(
     if twice := configured.keys() & fields:
         raise Refused(f"{min(twice)} comes from the config. Set it there.")
     hooks = {"preprocess": preprocess, "postprocess": postprocess, "output_schema": output_schema}
-    resolved = _recipe(configured | hooks | fields)
+    resolved = _resolve(configured | hooks | fields)
     resolved.task.as_chat = chat["enabled"]
     resolved.task.adds_ray_columns = True
     placement = ("accelerator_type", "runtime_env", "placement_group_config")
@@ -108,7 +108,7 @@ def build_llm_processor(
     return partial(_process, resolved, replicas, preprocess_map_kwargs or {}, postprocess_map_kwargs or {})
 
 
-def _recipe(fields: Fields) -> ResolvedJob:
+def _resolve(fields: Fields) -> ResolvedJob:
     if fields.get("steps") or fields.get("follows"):
         raise Refused("A processor is one step, so it takes neither steps nor follows. Chain processors with names.")
     resolved = resolve_job(Job.without_files(validate_fields(ProcessorFields, fields)))
@@ -161,14 +161,14 @@ def _process(resolved: ResolvedJob, replicas: ReplicaStage, before: Fields, afte
         dataset.context.execution_options.preserve_order = True  # in which equal rows get their samples
     order = job.order if may_reorder else "input"
     asks_once = may_reorder and resolved.asks_once
-    packer = BatchBuilder(order, asks_once, job.order_window, job.max_replicas, job.batch_size, job.batch_size)
-    window = {"batch_size": job.order_window if packer.needs_windows else None}
-    reading = before if packer.sorts_everything else window | before
-    pipeline = DatasetPipeline(resolved, packer, reading, window, cache, replicas.engine.embedding_size)
+    builder = BatchBuilder(order, asks_once, job.order_window, job.max_replicas, job.batch_size, job.batch_size)
+    window = {"batch_size": job.order_window if builder.needs_windows else None}
+    reading = before if builder.sorts_everything else window | before
+    pipeline = DatasetPipeline(resolved, builder, reading, window, cache, replicas.engine.embedding_size)
     if resolved.postprocess and pipeline.counter:
         replicas = dataclasses.replace(replicas, canary=_CanaryHook(pipeline, pipeline.counter, after))
 
-    batches = pipeline.batches(pipeline.sort(dataset) if packer.sorts_everything else dataset)
+    batches = pipeline.batches(pipeline.sort(dataset) if builder.sorts_everything else dataset)
     batches = cache.look_up(batches) if cache else batches
     answered = replicas.answer(batches.repartition(target_num_rows_per_block=1))
     return answered.map_batches(pipeline.finish_block, **TASK_OPTIONS | after)
@@ -188,13 +188,13 @@ class DatasetPipeline(Pipeline):
     def __init__(
         self,
         resolved: ResolvedJob,
-        packer: BatchBuilder,
+        builder: BatchBuilder,
         reading: Fields,
         ordering: Fields,
         cache: DatasetCache | None,
         embedding_size: int | None,
     ) -> None:
-        super().__init__(resolved, packer, reading, ordering, cache.cache.keys if cache else None)
+        super().__init__(resolved, builder, reading, ordering, cache.cache.keys if cache else None)
         self._credentials = cache.credentials if cache else None
         self._postprocess = resolved.postprocess
         self._columns_for = partial(OutputColumns, resolved, vector_size=embedding_size or -1)
@@ -213,7 +213,7 @@ class DatasetPipeline(Pipeline):
             items = (dataclasses.replace(item, error=error) for item in items)
         if self.counter:
             self.counter.count(rows=len(block))
-        return RowStream(items, self._packer.rows_left_at(len(block)), table=block)
+        return RowStream(items, self._builder.rows_left_at(len(block)), table=block)
 
     def finish(self, items: list[Item]) -> tuple[list[Item], OutputColumns]:
         """Give the rows of one batch their outputs, and return them with the output's columns."""

@@ -30,12 +30,12 @@ class Pipeline(ABC):
     """Turns input blocks into batches. `reading` and `ordering` are Ray's options for the tasks that do so."""
 
     def __init__(
-        self, resolved: ResolvedJob, packer: BatchBuilder, reading: Fields, ordering: Fields, keys: KeyMaker | None
+        self, resolved: ResolvedJob, builder: BatchBuilder, reading: Fields, ordering: Fields, keys: KeyMaker | None
     ) -> None:
         self.task = resolved.task
         self._preprocess = resolved.preprocess
         self._keys = keys
-        self._packer = packer
+        self._builder = builder
         self._reading = TASK_OPTIONS | reading
         self._ordering = TASK_OPTIONS | ordering
 
@@ -45,7 +45,7 @@ class Pipeline(ABC):
 
     def batches(self, blocks: Dataset) -> Dataset:
         """Return a lazy dataset in which each row is one batch."""
-        if self._packer.sorts_everything:
+        if self._builder.sorts_everything:
             return blocks.map_batches(self._order_sorted, **self._ordering)
         return blocks.map_batches(self._read_and_order, **self._reading)
 
@@ -62,7 +62,7 @@ class Pipeline(ABC):
 
     def order(self, stream: RowStream) -> Iterator[pa.Table]:
         """Merge identical requests, and put those that share a prefix into one batch (ordering.py)."""
-        for number, items in enumerate(self._packer.batches(stream.items, stream.rows_left, stream.window_rows)):
+        for number, items in enumerate(self._builder.batches(stream.items, stream.rows_left, stream.window_rows)):
             yield self._block_of(stream, number, items)
 
     def _block_of(self, stream: RowStream, number: int, items: list[Item]) -> pa.Table:
@@ -76,4 +76,4 @@ class Pipeline(ABC):
 
     def _order_sorted(self, block: pa.Table) -> Iterator[pa.Table]:
         if block.num_rows:
-            yield from self.order(global_sort.stream_of(block, self._packer.rows_left_at(block.num_rows)))
+            yield from self.order(global_sort.stream_of(block, self._builder.rows_left_at(block.num_rows)))

@@ -178,7 +178,7 @@ def _failure_of(error: BaseException) -> JobFailed:
     )
 
 
-def most_readers(replicas: int) -> int:
+def max_readers(replicas: int) -> int:
     return min(_MAX_READERS, replicas + 1)
 
 
@@ -187,7 +187,7 @@ def reader_options(source: Source, has_preprocess: bool, replicas: int) -> Field
     # One reader of narrow rows is as quick as a replica, and on two cores a second would only take that one's time.
     is_light = source.is_local and len(source.schema) <= _FEW_COLUMNS and not has_preprocess
     needs_only_one = is_light and replicas == 1 and (os.cpu_count() or 1) <= 2
-    return task_options(1 if needs_only_one else most_readers(replicas), source.is_local)
+    return task_options(1 if needs_only_one else max_readers(replicas), source.is_local)
 
 
 def task_options(tasks_at_once: int, is_local: bool) -> Fields:

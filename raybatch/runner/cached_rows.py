@@ -57,8 +57,8 @@ def look_up_input(
 ) -> Lookup:
     """Make the key of every row, and look up those that are not done. The others count among the equal requests."""
     tasks = read_tasks(source, Bitmap(source.rows), WINDOW_ROWS, local_tasks())
-    carrying = Projection(resolved.columns_read(), pa.schema([]))
-    calls = [partial(_keys_of, task, resolved.task, resolved.preprocess, cache.keys, carrying) for task in tasks]
+    projection = Projection(resolved.columns_read(), pa.schema([]))
+    calls = [partial(_keys_of, task, resolved.task, resolved.preprocess, cache.keys, projection) for task in tasks]
     failed = Bitmap(source.rows)
 
     def requests() -> Iterator[pa.Table]:
@@ -72,7 +72,7 @@ def look_up_input(
     return found
 
 
-def _keys_of(read: ReadTask, task: Task, preprocess: UserCode | None, keys: KeyMaker, carrying: Projection) -> _Keyed:
+def _keys_of(read: ReadTask, task: Task, preprocess: UserCode | None, keys: KeyMaker, projection: Projection) -> _Keyed:
     failed: list[int] = []
 
     def noting_failures(items: Iterable[Item]) -> Iterator[Item]:
@@ -81,7 +81,7 @@ def _keys_of(read: ReadTask, task: Task, preprocess: UserCode | None, keys: KeyM
                 failed.append(item.position)
             yield item
 
-    prepared = row_processing.prepare_rows(task, preprocess, items_of(read, carrying=carrying))
+    prepared = row_processing.prepare_rows(task, preprocess, items_of(read, projection=projection))
     return requests_table(keys.given_to(noting_failures(prepared)), keys), failed
 
 

@@ -16,7 +16,7 @@ from raybatch.output.records import PromptRecord
 from raybatch.output.request_log import KEPT_PROMPTS, PromptLog
 from raybatch.output.status import Attempt
 from raybatch.pipeline.ordering import BatchBuilder, batch_limits
-from raybatch.runner.batch_stream import BatchStream, ReadersLost, most_readers, reader_options
+from raybatch.runner.batch_stream import BatchStream, ReadersLost, max_readers, reader_options
 from raybatch.runner.budget import Budget
 from raybatch.runner.cached_rows import CachedRowFinisher, CachedRowReader
 from raybatch.runner.checkpoint import Checkpoint
@@ -153,14 +153,16 @@ class RunDriver:
         if self._budget and self._budget.is_used_up:
             raise self._budget.why(self._how_far)
         engine = self._engine()
-        most_replicas = max(engine.demand.replicas, job.max_replicas)
+        max_replicas = max(engine.demand.replicas, job.max_replicas)
         rows = skipped.missing
-        replicas = min(most_replicas, rows)
+        replicas = min(max_replicas, rows)
         # Batches are sized for the replicas that the job counts on. Any later ones get rows that are taken back.
         sharing = min(replicas, max(2, engine.demand.replicas))
-        row_bytes = sum(piece.size for piece in source.splits) // source.rows
+        row_bytes = sum(split.size for split in source.splits) // source.rows
         smallest, max_batches, fair = batch_limits(rows, row_bytes, sharing, job.batch_size, engine.max_running)
-        packer = BatchBuilder(job.order, resolved.asks_once, job.order_window, replicas, smallest, fair=fair, rows=rows)
+        builder = BatchBuilder(
+            job.order, resolved.asks_once, job.order_window, replicas, smallest, fair=fair, rows=rows
+        )
         config = ReplicaConfig(
             self.pool.start_engine,
             self._finisher,
@@ -171,9 +173,9 @@ class RunDriver:
             cost_limiter=self._budget.cost_limiter() if self._budget else None,
             adapter_settings=self.settings if self.pool.is_shared and not job.endpoint else None,
         )
-        pipeline = self._pipeline(packer, reader_options(source, bool(resolved.preprocess), most_replicas))
-        tasks = self._read_tasks(skipped, most_readers(most_replicas))
-        batches = BatchStream(tasks, pipeline.batches, pipeline.sort if packer.sorts_everything else None, replicas)
+        pipeline = self._pipeline(builder, reader_options(source, bool(resolved.preprocess), max_replicas))
+        tasks = self._read_tasks(skipped, max_readers(max_replicas))
+        batches = BatchStream(tasks, pipeline.batches, pipeline.sort if builder.sorts_everything else None, replicas)
         return Scheduler(batches, self.pool, config, checkpoint, self._inspect), batches
 
     def _engine(self) -> EngineSpec:
@@ -186,12 +188,12 @@ class RunDriver:
     def _read_tasks(self, skipped: Bitmap, readers: int) -> list[ReadTask]:
         return read_tasks(self.plan.source, skipped, self.plan.resolved.job.order_window, readers, self.lookup)
 
-    def _pipeline(self, packer: BatchBuilder, options: Fields | None = None) -> FilePipeline:
+    def _pipeline(self, builder: BatchBuilder, options: Fields | None = None) -> FilePipeline:
         output_schema = self.checkpoint.output_schema
         keys = self.cache.keys if self.cache else None
         channel = self.messages.channel
         return FilePipeline(
-            self.plan.resolved, packer, options or {}, channel, output_schema.is_jsonl, keys, output_schema.projection
+            self.plan.resolved, builder, options or {}, channel, output_schema.is_jsonl, keys, output_schema.projection
         )
 
     def _inspect(self, report: Report) -> None:

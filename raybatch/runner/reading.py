@@ -54,20 +54,20 @@ def read_tasks(
     source: inputs.Source, done: Bitmap, window_rows: int, readers: int, lookup: Lookup | None = None
 ) -> list[ReadTask]:
     """Divide the rows that are not done into tasks. Small files share one, and a split that is done is not opened."""
-    sections = ((piece, done.section(piece.position, piece.rows)) for piece in source.splits)
-    pending = [(piece, section) for piece, section in sections if section.missing]
+    sections = ((split, done.section(split.position, split.rows)) for split in source.splits)
+    pending = [(split, section) for split, section in sections if section.missing]
     rows_left = sum(section.missing for _, section in pending)
     tasks: list[ReadTask] = []
     # Ray takes a tenth of a second to follow one task with the next, so in a large job each reads several windows.
     windows = min(_MAX_WINDOWS_PER_TASK, 1 + rows_left // (8 * readers * max(WINDOW_ROWS, window_rows)))
     rows = size = 0
-    for piece, section in pending:
+    for split, section in pending:
         if not tasks or rows >= windows * max(WINDOW_ROWS, window_rows) or size >= window_bytes(window_rows):
             tasks.append(ReadTask([], rows_left))
             rows = size = 0
-        tasks[-1].splits.append((source.files[piece.file], piece, section))
-        rows += piece.rows
-        size += piece.size
+        tasks[-1].splits.append((source.files[split.file], split, section))
+        rows += split.rows
+        size += split.size
         rows_left -= section.missing
     if lookup:
         positions, numbers = lookup.sample_numbers["position"], lookup.sample_numbers["number"]
@@ -84,18 +84,18 @@ class FilePipeline(Pipeline):
     def __init__(
         self,
         resolved: ResolvedJob,
-        packer: BatchBuilder,
+        builder: BatchBuilder,
         options: Fields,
         channel: str,
         keeps_lines: bool,
         keys: KeyMaker | None = None,
-        carrying: Projection | None = None,
+        projection: Projection | None = None,
     ) -> None:
-        super().__init__(resolved, packer, options, options, keys)
+        super().__init__(resolved, builder, options, options, keys)
         self._credentials = Credentials()
         self._channel = channel
         self._keeps_lines = keeps_lines
-        self._carrying = None if packer.sorts_everything else carrying  # a sort pickles each row by itself
+        self._projection = None if builder.sorts_everything else projection  # a sort pickles each row by itself
 
     def read(self, block: pa.Table) -> RowStream:
         """Return a task's rows. Where batches end follows from the task alone, as Ray needs when it runs it again."""
@@ -104,15 +104,15 @@ class FilePipeline(Pipeline):
         task: ReadTask = unpack(block)
         # Windows of equal size, because a short last one would find little to group.
         rows = sum(section.missing for _, _, section in task.splits)
-        windows = max(1, rows // self._packer.window_rows)
-        window_rows = max(self._packer.window_rows, math.ceil(rows / windows))
-        items = items_of(task, self._keeps_lines, self._carrying)
-        return RowStream(items, task.rows_left, window_rows, kept=self._carrying.kept if self._carrying else None)
+        windows = max(1, rows // self._builder.window_rows)
+        window_rows = max(self._builder.window_rows, math.ceil(rows / windows))
+        items = items_of(task, self._keeps_lines, self._projection)
+        return RowStream(items, task.rows_left, window_rows, kept=self._projection.kept if self._projection else None)
 
     def prepare(self, stream: RowStream) -> RowStream:
         """Give each row its request. From the job's first window, also advise on the order within its prompts."""
         stream = super().prepare(stream)
-        if stream.rows_left == self._packer.rows and prompt_advice.is_possible(self.task):
+        if stream.rows_left == self._builder.rows and prompt_advice.is_possible(self.task):
             rest = iter(stream.items)
             window = prompt_advice.first_window(rest, stream.window_rows)
             if found := prompt_advice.on_the_order(self.task, window):
@@ -134,7 +134,7 @@ def _not_among(done: BitmapSection, items: Iterator[Item]) -> Iterator[Item]:
     return itertools.islice((item for item in items if item.position not in done), done.missing)
 
 
-def items_of(task: ReadTask, keeps_lines: bool = False, carrying: Projection | None = None) -> Iterator[Item]:
+def items_of(task: ReadTask, keeps_lines: bool = False, projection: Projection | None = None) -> Iterator[Item]:
     """Yield the rows of a task that are not done."""
     numbers = dict(zip(*(each.tolist() for each in task.sample_numbers), strict=True)) if task.sample_numbers else {}
     key_prefixes = task.key_prefixes
@@ -143,10 +143,10 @@ def items_of(task: ReadTask, keeps_lines: bool = False, carrying: Projection | N
     # A window of small files on S3 would take minutes one by one.
     with storage.job_retries(), ThreadPoolExecutor(16) as pool:
         early = {url: pool.submit(file.fetched) for url, file in small.items() if not file.kind.is_one_image}
-        for file, piece, done in task.splits:
+        for file, split, done in task.splits:
             try:
-                items = inputs.read(early[file.url].result() if file.url in early else file, piece, carrying)
-                for item in items if done.missing == piece.rows else _not_among(done, items):
+                items = inputs.read(early[file.url].result() if file.url in early else file, split, projection)
+                for item in items if done.missing == split.rows else _not_among(done, items):
                     if not keeps_lines:
                         item.line = None
                     if key_prefixes:

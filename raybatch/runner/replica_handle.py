@@ -43,7 +43,7 @@ class ReplicaHandle:
         self._is_taking_back = False
         self._has_sent_schema = False
         self._has_sent_canary_passed = False
-        self._most_running = 0
+        self._max_running = 0
         self._recent_rows = 0.0
         self._recent_seconds = 0.0
         self._measured_at = self._progressed_at = self._heard_at = time.monotonic()
@@ -93,7 +93,7 @@ class ReplicaHandle:
     @property
     def latency(self) -> float:
         """The seconds that a row spends in the engine, by Little's law."""
-        return self._most_running / self.throughput
+        return self._max_running / self.throughput
 
     @property
     def is_making_progress(self) -> bool:
@@ -154,7 +154,7 @@ class ReplicaHandle:
     def _assign(self, batches: list[Batch]) -> None:
         self.batches = [batch for batch in batches if len(batch.positions)]
         self.rows = sum(len(batch.positions) for batch in self.batches)
-        self._most_running = max(self._most_running, min(self.rows, self._slots))
+        self._max_running = max(self._max_running, min(self.rows, self._slots))
 
     def _measure(self, finished_rows: int) -> None:
         """Add to the moving average of the throughput."""
