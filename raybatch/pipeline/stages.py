@@ -3,7 +3,7 @@
     read -> prepare -> order -> answer -> finish
     ------ Ray Data tasks -----  replicas
 
-A row is an `Item` (records.py) all the way. Two subclasses say where rows come from:
+A row is an `Item` (datatypes.py) all the way. Two subclasses say where rows come from:
 
 - runner/reading.py reads files. runner/scheduler.py sends their batches to a pool's replicas, which also finish them.
 - processor.py reads the blocks of a user's dataset, and answers and finishes them in two more stages of that dataset.

@@ -1,1 +1,1 @@
-"""A whole job, from file to file: the plan, the reader and the commit around the pipeline. Start at run.py."""
+"""A run, from its input files to its committed output. Start at scheduler.py, which run.py and driver.py set up."""
