@@ -168,7 +168,7 @@ def test_a_refusal_of_the_store_is_not_waited_for(s3, faulty, tmp_path, monkeypa
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("write", ["create", "replace", "swap", "upload"])
+@pytest.mark.parametrize("write", ["create", "replace", "compare_and_swap", "upload"])
 def test_an_upload_that_ends_after_its_headers_leaves_no_empty_file(s3, s3_server, faulty, tmp_path, clock, write):
     fs, path = storage.locate(f"{s3}/file")
     if write != "create":
@@ -187,6 +187,6 @@ def test_an_upload_that_ends_after_its_headers_leaves_no_empty_file(s3, s3_serve
 
     faulty.fault = hang_up_once
     (local := tmp_path / "file").write_bytes(b"new")
-    arguments = {"swap": (path, b"old", b"new"), "upload": (str(local), path)}.get(write, (path, b"new"))
+    arguments = {"compare_and_swap": (path, b"old", b"new"), "upload": (str(local), path)}.get(write, (path, b"new"))
     getattr(storage, write)(fs, *arguments)
     assert seen == [write != "create" and b"old"] and s3_server.fs.cat_file(path) == b"new"

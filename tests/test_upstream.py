@@ -3,6 +3,7 @@
 import inspect
 import os
 import pkgutil
+import signal
 import subprocess
 import sys
 import threading
@@ -43,6 +44,7 @@ def test_ray_data_llms_stage_places_a_replica_as_its_public_builder_would():
 
 def test_an_execution_can_be_stopped_from_another_thread(tmp_path):
     def sleep(row):
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # with which Ray cancels, and which `&` turns off
         try:
             (tmp_path / "started").touch()
             while True:
