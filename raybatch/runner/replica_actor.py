@@ -62,6 +62,7 @@ class ReplicaActor:
 
     def __init__(self) -> None:
         # Nothing that can fail happens here, since Ray would restart the actor for ever and bury the cause.
+        pa.array([0])  # at which Arrow imports pandas. With the first results, that would hold up the engine
         self._replica: Replica | None = None
         self._jobs: dict[str, _ReplicaJob] = {}
         self._adapter_identities: dict[str, str] = {}  # as each adapter was when the engine first got it
