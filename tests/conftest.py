@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -70,13 +71,27 @@ def local_ray():
 
     from raybatch import upstream
     from raybatch.runtime import cluster
+    from tests.support import warm_pool
 
     if not ray.is_initialized():
+        warm_pool.idle_actors.clear()
         with upstream.without_api_server():
             cluster.starting(ray.init, num_cpus=2, log_to_driver=False)
         for child in psutil.Process().children():
             if "log_monitor.py" in " ".join(child.cmdline()[:3]):
                 child.kill()  # it would poll the logs of hundreds of dead workers, which nobody reads
+
+
+@pytest.fixture(autouse=True)
+def warm_replicas(request):
+    """Runs on the shared Ray reuse their replicas' processes, unless a test is about those processes."""
+    if "local_ray" in request.fixturenames and not (HAS_VLLM or request.node.get_closest_marker("new_replicas")):
+        from tests.support.warm_pool import WarmPool
+
+        with mock.patch("raybatch.runner.run.ReplicaPool", WarmPool):
+            yield
+    else:
+        yield
 
 
 @pytest.fixture(scope="module", autouse=True)

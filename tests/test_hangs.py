@@ -10,7 +10,7 @@ import raybatch
 from tests.support.helpers import by_id, numbered, read_rows, rows_done, wait_for
 from tests.support.stand_in import JOB, standing_in
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local_ray")]
+pytestmark = [pytest.mark.slow, pytest.mark.new_replicas, pytest.mark.usefixtures("local_ray")]
 
 
 @pytest.mark.parametrize(("fail_at", "what"), [(0, "failed to start"), (32, "failed")])
