@@ -119,7 +119,7 @@ def _processed(build: Callable[..., Any], folder: Path, settings: Settings, leas
     import ray
     from ray.data.llm import vLLMEngineProcessorConfig
 
-    from raybatch.upstream import without_api_server
+    from raybatch.private_apis import without_api_server
 
     with without_api_server():
         ray.init(num_cpus=max(least_cpus, os.cpu_count() or 1))

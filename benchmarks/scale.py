@@ -20,7 +20,7 @@ from tests.support.stand_in import stand_in_command
 
 PLAIN_RAY_DATA = """
 import sys, ray
-from raybatch.upstream import without_api_server
+from raybatch.private_apis import without_api_server
 
 def answer(row):
     return row | {"response": row["text"], "finish_reason": "stop", "prompt_tokens": 3, "completion_tokens": 2}

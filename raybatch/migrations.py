@@ -33,7 +33,7 @@ from raybatch.models import ResolvedModel, chat_templates
 from raybatch.models.chat_templates import shows_every_message
 from raybatch.models.pooling_models import embedding_config
 from raybatch.models.weights import optional_json
-from raybatch.output.records import RunRecord
+from raybatch.output.metadata import RunRecord
 from raybatch.request import sampling, scores
 from raybatch.request.constraints import parsed_field
 from raybatch.tasks import Task

@@ -69,13 +69,13 @@ def local_ray():
     """One Ray with two CPUs. It serves all the modules that use it, which run first."""
     import ray
 
-    from raybatch import upstream
+    from raybatch import private_apis
     from raybatch.runtime import cluster
     from tests.support import warm_pool
 
     if not ray.is_initialized():
         warm_pool.idle_actors.clear()
-        with upstream.without_api_server():
+        with private_apis.without_api_server():
             cluster.starting(ray.init, num_cpus=2, log_to_driver=False)
         for child in psutil.Process().children():
             if "log_monitor.py" in " ".join(child.cmdline()[:3]):

@@ -30,7 +30,7 @@ LAYERS = [
     "request",
     "output",
     "inputs",
-    "column_types datatypes errors exact_times excerpts models registry runtime storage upstream",
+    "column_types datatypes errors exact_times excerpts models private_apis registry runtime storage",
 ]
 DEPTHS = {name: depth for depth, names in enumerate(LAYERS) for name in names.split()}
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -15,7 +15,7 @@ from raybatch.engines.vllm.engine import VllmEngine
 from raybatch.errors import EngineFailed
 from raybatch.job.resources import gpu_demand
 from raybatch.models import ResolvedModel
-from raybatch.runtime import console, gpus, packages
+from raybatch.runtime import console, gpu_info, packages
 from tests.support.helpers import ROOT, settings_of
 
 H100 = "NVIDIA H100 80GB HBM3, 580.65.06, 9.0, 81559, 4"
@@ -202,10 +202,10 @@ def test_a_failed_start_gets_one_plain_line(machine, monkeypatch, gpu, error, li
 
 
 def test_a_process_is_told_only_of_its_own_gpus(machine):
-    assert gpus.visible() == []
+    assert gpu_info.visible() == []
     machine(H100, "Tesla T4, 580.65.06, 7.5, 15360, 100")
-    gpus.os.environ["CUDA_VISIBLE_DEVICES"] = "1"
-    assert gpus.visible() == [gpus.Gpu("Tesla T4", "580.65.06", 7.5, 15360 << 20, 100 << 20)]
+    gpu_info.os.environ["CUDA_VISIBLE_DEVICES"] = "1"
+    assert gpu_info.visible() == [gpu_info.Gpu("Tesla T4", "580.65.06", 7.5, 15360 << 20, 100 << 20)]
 
 
 def test_data_parallel_size_is_counted():

@@ -66,7 +66,7 @@ class Cluster:
             "ray.get": self._get,
             "raybatch.runner.replica_actor.set_up_worker": lambda _: None,
             "raybatch.runner.replica_actor.forward_notices": lambda _: None,
-            "raybatch.runner.replica_actor.REPORT_SECONDS": 0.001,
+            "raybatch.runner.replica_actor.FINISH_INTERVAL_SECONDS": 0.001,
             "raybatch.runner.replica_actor._QUIET_SECONDS": 0.005,
             "raybatch.pipeline.replica.GpuLocation.here": lambda: GpuLocation("node", ("0",)),
             "raybatch.pipeline.replica.GpuLocation.__str__": lambda _: "GPU 0",
@@ -175,13 +175,13 @@ class Gated(StandIn):
 )
 def test_each_row_is_done_once_and_only_a_lost_replicas_rows_are_asked_again(rows, engines, batch_rows, deaths):
     with closing(Cluster(rows, [partial(StandIn, *each) for each in engines], batch_rows)) as cluster:
-        lost, step, on_loss = set(), 0, cluster.scheduler._on_loss
+        lost, step, on_loss = set(), 0, cluster.scheduler._on_replica_lost
 
         def noting_the_rows(replica):
             lost.update(position for batch in replica.batches for position in batch.positions.tolist())
             on_loss(replica)
 
-        cluster.scheduler._on_loss = noting_the_rows
+        cluster.scheduler._on_replica_lost = noting_the_rows
         while not cluster.scheduler.is_finished:
             cluster.scheduler.step()
             if (victim := deaths.get(step := step + 1)) is not None:
@@ -220,7 +220,7 @@ def test_the_only_replica_gets_its_unfinished_rows_again_but_is_not_restarted_fo
 
 
 def test_a_row_that_kills_each_replica_ends_the_job_although_other_rows_get_done(monkeypatch):
-    monkeypatch.setattr("raybatch.runner.scheduler.MAX_WORKER_LOSSES", 1000)
+    monkeypatch.setattr("raybatch.runner.scheduler._MAX_LOSSES_PER_REPLICA", 1000)
     with closing(Cluster(3, [partial(Gated, asyncio.Event())])) as cluster:
         with pytest.raises(JobFailed, match="kept dying on the same rows"):
             for lives in range(1, 100):

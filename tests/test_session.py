@@ -185,7 +185,7 @@ class Predictor:
 """
 NOTEBOOK = """
 import os, signal, sys, psutil, pytest, ray, raybatch
-from raybatch.upstream import without_api_server
+from raybatch.private_apis import without_api_server
 from tests.support.helpers import wait_for
 
 with without_api_server():

@@ -12,7 +12,7 @@ import pytest
 import ray
 
 import raybatch
-from raybatch import upstream
+from raybatch import private_apis
 from raybatch.engines import vllm
 from raybatch.engines.vllm import engine, startup
 from raybatch.engines.vllm.engine import VllmEngine
@@ -146,7 +146,7 @@ def test_vllm_records_its_metrics_only_when_asked(monkeypatch, config, is_on):
     [settings] = choose.call_args.args
     monkeypatch.setattr(AsyncLLMEngine, "from_engine_args", starting := mock.Mock())
     startup.start_async_engine(settings, CHAT_MODEL, settings.job.engine_settings, {}, with_small_batches=False)
-    assert starting.call_args.kwargs["stat_loggers"] == ([upstream.vllm_metrics_for_ray()] if is_on else None)
+    assert starting.call_args.kwargs["stat_loggers"] == ([private_apis.vllm_metrics_for_ray()] if is_on else None)
     assert starting.call_args.args[0].disable_log_stats != is_on
 
 

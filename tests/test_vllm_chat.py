@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import transformers
 
-from raybatch import upstream
+from raybatch import private_apis
 from raybatch.datatypes import Answer, Request
 from raybatch.engines.vllm import CLASSIFIERS, engine, startup
 from raybatch.engines.vllm.chat import VllmPromptTokenizer
@@ -127,7 +127,7 @@ def test_each_familys_tool_calls_are_read_by_its_parser_or_by_none(thinker, mist
 
 
 def test_a_parser_that_does_not_suit_the_tokenizer_stops_the_job_only_if_it_was_asked_for(tmp_path):
-    tokenizer = upstream.from_vllm("get_tokenizer")(CHAT_MODEL)
+    tokenizer = private_apis.from_vllm("get_tokenizer")(CHAT_MODEL)
     with pytest.raises(JobFailed, match="deepseek_r1 does not suit"):
         Parsers(settings_of(CHAT_MODEL, reasoning_parser="deepseek_r1"), lambda: tokenizer)
     chosen = Parsers(settings_of(CHAT_MODEL, chat_template="<think>"), lambda: tokenizer)
@@ -138,7 +138,7 @@ def test_tools_are_not_asked_for_where_the_parser_for_gpt_oss_cannot_start(monke
     def offline(*arguments, **options):
         raise OSError("no vocabulary")
 
-    monkeypatch.setattr(upstream.from_vllm("ParserManager"), "get_parser", offline)
+    monkeypatch.setattr(private_apis.from_vllm("ParserManager"), "get_parser", offline)
     monkeypatch.setattr(Parsers, "_tried", lambda *arguments: object)
     found = Parsers(settings_of(CHAT_MODEL, reasoning_parser="openai_gptoss"), lambda: None)
     assert not found.answer_parser(Request(ASKED), [], None).has_work
@@ -147,17 +147,19 @@ def test_tools_are_not_asked_for_where_the_parser_for_gpt_oss_cannot_start(monke
 
 
 def test_the_names_of_vllm_that_are_used_are_where_they_are_expected():
-    assert all(map(upstream.from_vllm, upstream.VLLM_NAMES))
+    assert all(map(private_apis.from_vllm, private_apis.VLLM_NAMES))
     assert "compressed_token_type_ids" in source_of("v1/worker/gpu_model_runner.py", "v1/worker/gpu/model_states/*.py")
     assert all(each in source_of("v1/engine/utils.py") for each in ("context = get_mp_context()", "context.Process("))
-    assert "class EngineCoreProc" in source_of(f"{upstream.VLLM_CORE_MODULE.partition('.')[2].replace('.', '/')}.py")
+    assert "class EngineCoreProc" in source_of(
+        f"{private_apis.VLLM_CORE_MODULE.partition('.')[2].replace('.', '/')}.py"
+    )
 
 
 def test_a_template_that_was_looked_for_early_is_not_looked_for_again(thinker, monkeypatch):
     looked = []
     monkeypatch.setattr("vllm.renderers.hf._PROCESSOR_CHAT_TEMPLATES", {})
     monkeypatch.setattr("vllm.renderers.hf.cached_get_processor", lambda name, **_: looked.append(name))
-    upstream.vllm_look_for_a_template(thinker.model_config.model, {})
+    private_apis.vllm_look_for_a_template(thinker.model_config.model, {})
     assert len(looked) == 1 and VllmPromptTokenizer(thinker, None).template_for(Request(ASKED)) and len(looked) == 1
 
 

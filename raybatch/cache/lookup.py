@@ -14,8 +14,8 @@ from raybatch.cache.keys import KeyMaker, namespace_of
 from raybatch.cache.store import FILE_BYTES, CacheStore
 from raybatch.datatypes import Item
 from raybatch.engines.contract import EngineSettings
+from raybatch.output.metadata import ReplyModel
 from raybatch.output.positions import Bitmap, Positions
-from raybatch.output.records import ReplyModel
 from raybatch.output.request_log import KEPT_POSITIONS, MAX_REPLY_MODELS
 
 KEY_PREFIX_BYTES = 2

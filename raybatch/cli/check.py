@@ -26,7 +26,7 @@ from raybatch.models import ResolvedModel
 from raybatch.models.adapters import AdapterResolver, rank_of
 from raybatch.output.reader import results
 from raybatch.output.status import status
-from raybatch.runtime import cluster, gpus, packages
+from raybatch.runtime import cluster, gpu_info, packages
 from raybatch.runtime.credentials import redact, scrub
 from raybatch.runtime.packages import require
 
@@ -88,7 +88,9 @@ def check(model: str | None, tensor_parallel_size: int, engine_kwargs: Fields, l
     with cluster.connected(verbose=False):
         hardware = cluster.hardware()
     if device == "GPU" and not hardware["gpus"]:
-        raise Refused(gpus.too_old_message(gpus.visible()) or "Ray sees no GPU here, and this build of vLLM needs one.")
+        raise Refused(
+            gpu_info.too_old_message(gpu_info.visible()) or "Ray sees no GPU here, and this build of vLLM needs one."
+        )
     resolved = models.resolve(model or _DEFAULT_MODELS[device])
     with refusing(f"Cannot read the adapter {lora}"):
         adapter = AdapterResolver(resolved).find(lora) if lora else None
@@ -98,7 +100,7 @@ def check(model: str | None, tensor_parallel_size: int, engine_kwargs: Fields, l
         *_PACKAGES
     )
     machine = f"{platform.platform()}, {'with' if has_nvcc() else 'no'} nvcc"
-    here = list(map(str, gpus.visible()))
+    here = list(map(str, gpu_info.visible()))
     report = CheckReport(
         model or _DEFAULT_MODELS[device], device, hardware, found, machine, here, redact(engine_kwargs), lora
     )

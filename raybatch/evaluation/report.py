@@ -14,8 +14,8 @@ from raybatch.excerpts import shorten
 from raybatch.output import positions
 from raybatch.output.error_causes import ErrorCause, ErrorCauses
 from raybatch.output.folder import OutputFolder, StepsFolder
+from raybatch.output.metadata import PartRecord
 from raybatch.output.reader import OutputReader
-from raybatch.output.records import PartRecord
 from raybatch.output.request_log import KEPT_PROMPTS, read_prompts
 from raybatch.output.result_columns import ColumnPath, value_at
 from raybatch.output.status import Status

@@ -14,7 +14,7 @@ from raybatch import storage
 from raybatch.column_types import to_json
 from raybatch.datatypes import Row
 from raybatch.errors import JobFailed, RaybatchError, Refused, describe
-from raybatch.output.records import Record, RunRecord, TableRecord, Versioned
+from raybatch.output.metadata import Record, RunRecord, TableRecord, Versioned
 
 FORMAT_VERSION = 1
 RECORDS_FOLDER = "_raybatch"

@@ -17,8 +17,8 @@ from raybatch.output.folder import (
     StepsFolder,
     files_of_other_step_jobs,
 )
+from raybatch.output.metadata import AttemptRecord, RunRecord
 from raybatch.output.part_log import PartLog, hashes_record_name, part_number_in
-from raybatch.output.records import AttemptRecord, RunRecord
 from raybatch.output.request_log import prompts_name, request_log_name
 
 

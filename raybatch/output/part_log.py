@@ -22,8 +22,8 @@ from raybatch.errors import JobFailed
 from raybatch.output import formats, positions
 from raybatch.output.finished_rows import FinishedRows
 from raybatch.output.folder import Damaged, OutputFolder, Superseded
+from raybatch.output.metadata import HashesRecord, PartRecord, SchemaRecord
 from raybatch.output.positions import Bitmap, Positions
-from raybatch.output.records import HashesRecord, PartRecord, SchemaRecord
 from raybatch.output.schema_widening import same_schema, with_schema
 
 _HASH_CHUNK_BYTES = 32 << 20

@@ -26,8 +26,8 @@ from raybatch.inputs.arrow_rows import RowConverter
 from raybatch.inputs.files import InputFile, describe_file
 from raybatch.output import formats, positions
 from raybatch.output.folder import Damaged, OutputFolder
+from raybatch.output.metadata import PartRecord, RunRecord, SchemaRecord
 from raybatch.output.part_log import PartLog
-from raybatch.output.records import PartRecord, RunRecord, SchemaRecord
 from raybatch.output.result_columns import ColumnPath, ResultColumns
 
 log = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from raybatch.output.finished_rows import FinishedRows
 from raybatch.output.folder import Damaged, OutputFolder
-from raybatch.output.records import PromptRecord, PromptsRecord, ReplyModel, RequestLogRecord, RunRecord
+from raybatch.output.metadata import PromptRecord, PromptsRecord, ReplyModel, RequestLogRecord, RunRecord
 
 KEPT_PROMPTS = 5
 KEPT_CHARACTERS = 6000  # of each prompt

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from raybatch.datatypes import Row
 
 if TYPE_CHECKING:
-    from raybatch.output.records import RunRecord
+    from raybatch.output.metadata import RunRecord
 
 PREFIX = "raybatch_"  # which a result's column takes where the input has its name
 

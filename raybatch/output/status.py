@@ -21,8 +21,8 @@ from raybatch import registry
 from raybatch.datatypes import Fields, Location, Row, Usage
 from raybatch.errors import JobFailed, Refused
 from raybatch.output.folder import Damaged, OutputFolder, StepsFolder
+from raybatch.output.metadata import AttemptRecord, RunRecord, StepRecord, StepsRecord, TableRecord
 from raybatch.output.part_log import PartLog
-from raybatch.output.records import AttemptRecord, RunRecord, StepRecord, StepsRecord, TableRecord
 from raybatch.runtime.credentials import scrub_urls
 from raybatch.runtime.packages import installed_versions
 from raybatch.runtime.progress import Counts, format_cost

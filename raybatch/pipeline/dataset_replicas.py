@@ -18,7 +18,7 @@ from ray.data import ActorPoolStrategy, Dataset
 from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup
 
-from raybatch import upstream
+from raybatch import private_apis
 from raybatch.cache.entries import entries_of, restore
 from raybatch.datatypes import Fields, Item
 from raybatch.engines.choose import check_room
@@ -72,7 +72,7 @@ class ReplicaStage:
             return stage._map(batches, _OnDemandReplicas, 1, 1, self.max_batches * (self.max_replicas + 1), num_cpus=0)
         if make_options:
             options["ray_remote_args_fn"] = partial(_options_with_cleanup, make_options)
-            upstream.without_memory_detector(batches.context)
+            private_apis.without_memory_detector(batches.context)
         return stage._map(batches, _DatasetReplica, self.replicas, self.max_replicas, self.max_batches, **options)
 
     def _map(self, batches: Dataset, actor: type, fewest: int, most: int, at_once: int, **options: object) -> Dataset:

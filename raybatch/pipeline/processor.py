@@ -11,7 +11,7 @@ import pyarrow as pa
 import ray
 from ray.data import DataContext, Dataset
 
-from raybatch import registry, upstream
+from raybatch import private_apis, registry
 from raybatch.cache.lookup import Cache
 from raybatch.datatypes import Fields, Item, Request, without_nulls
 from raybatch.engines.choose import choose
@@ -157,7 +157,7 @@ def _process(resolved: ResolvedJob, replicas: ReplicaStage, before: Fields, afte
     if job.for_each:
         dataset = dataset.map_batches(explode_block, fn_args=[job.for_each], **TASK_OPTIONS)
     if cache and cache.cache.keys.is_sampled(Request(sampling=resolved.task.sampling)):
-        dataset = upstream.with_its_own_context(dataset)
+        dataset = private_apis.with_its_own_context(dataset)
         dataset.context.execution_options.preserve_order = True  # in which equal rows get their samples
     order = job.order if may_reorder else "input"
     asks_once = may_reorder and resolved.asks_once

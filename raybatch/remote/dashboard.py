@@ -19,7 +19,7 @@ import tenacity
 from ray.exceptions import AuthenticationError
 from ray.job_submission import JobDetails
 
-from raybatch import upstream
+from raybatch import private_apis
 from raybatch.datatypes import Row
 from raybatch.errors import MAX_COST_EXIT_STATUS, JobFailed, Refused, describe, refusing, reported_as
 from raybatch.remote.backend import JobState, LoginRejected, NoSuchJob, Unreachable, paused_at_max_cost
@@ -78,7 +78,7 @@ class DashboardConnection:
     def jobs(self) -> Any:
         """The RayJobClient, with its requests routed through this connection."""
         client = self._retried(self._connect)
-        upstream.route_requests(client, self._send)
+        private_apis.route_requests(client, self._send)
         return client
 
     def _connect(self) -> object:
@@ -86,7 +86,7 @@ class DashboardConnection:
         # These would get the job and the token instead.
         hidden = {name: os.environ.pop(name) for name in _OVERRIDING_VARIABLES if name in os.environ}
         try:
-            return upstream.codeflare().RayJobClient(self.address, headers=dict(self._headers), verify=self._verify)
+            return private_apis.codeflare().RayJobClient(self.address, headers=dict(self._headers), verify=self._verify)
         except OSError as error:
             raise _TransientError(describe(error)) from None
         finally:
@@ -187,7 +187,9 @@ class DashboardBackend:
         )
         try:
             if folder.is_dir():
-                runtime_env["working_dir"] = upstream.upload_archive(self._connection.jobs, str(folder / "files.zip"))
+                runtime_env["working_dir"] = private_apis.upload_archive(
+                    self._connection.jobs, str(folder / "files.zip")
+                )
             retrying(
                 self._connection.jobs.submit_job,
                 entrypoint=f"exec {ENTRYPOINT}",

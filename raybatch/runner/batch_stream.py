@@ -17,7 +17,7 @@ import ray.experimental
 from numpy.typing import NDArray
 from ray.data import Dataset, ExecutionResources
 
-from raybatch import upstream
+from raybatch import private_apis
 from raybatch.datatypes import Fields
 from raybatch.errors import JobFailed, job_failure_in
 from raybatch.inputs.source import Source
@@ -103,8 +103,8 @@ class BatchStream:
         context.execution_no_progress_timeout_s = -1  # a store may falter for long
         context.max_errored_blocks = 0
         context.execution_options.preserve_order = False
-        upstream.let_tasks_run_ahead(context, BATCHES_PER_REPLICA)
-        upstream.make_stoppable(context)
+        private_apis.let_tasks_run_ahead(context, BATCHES_PER_REPLICA)
+        private_apis.make_stoppable(context)
         for bundle in stage(dataset).iter_internal_ref_bundles():
             yield from bundle.block_refs
 
@@ -146,7 +146,7 @@ class BatchStream:
         # Ray ends the whole process if a thread calls it after ray.shutdown.
         while self._thread.is_alive():
             self.next_ready()
-            upstream.stop_execution(self._thread)
+            private_apis.stop_execution(self._thread)
             self._thread.join(_POLL_SECONDS)
 
 

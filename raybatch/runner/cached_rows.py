@@ -21,9 +21,9 @@ from raybatch.inputs.source import Source
 from raybatch.job.fields import WINDOW_ROWS
 from raybatch.output import positions
 from raybatch.output.folder import RECORDS_FOLDER, OutputFolder
+from raybatch.output.metadata import RunRecord
 from raybatch.output.part_log import PartLog
 from raybatch.output.positions import Bitmap, Positions
-from raybatch.output.records import RunRecord
 from raybatch.output.request_log import KEPT_PROMPTS
 from raybatch.pipeline import row_processing
 from raybatch.pipeline.batch import pack, unpack

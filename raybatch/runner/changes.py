@@ -16,7 +16,7 @@ from raybatch.job.fields import Job
 from raybatch.job.fingerprint import VERSION_KEY
 from raybatch.models import ResolvedModel
 from raybatch.models.adapters import AdapterResolver
-from raybatch.output.records import AcceptedChange, AdapterRecord, ModelRecord, RunRecord, TableRecord
+from raybatch.output.metadata import AcceptedChange, AdapterRecord, ModelRecord, RunRecord, TableRecord
 from raybatch.pipeline.resolved_job import ResolvedJob
 from raybatch.runtime.credentials import scrub_urls, without_secrets
 

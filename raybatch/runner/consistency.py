@@ -19,8 +19,8 @@ from raybatch.errors import Refused, RowError
 from raybatch.job.fields import WINDOW_ROWS
 from raybatch.output.finished_rows import FinishedRows
 from raybatch.output.folder import OutputFolder
+from raybatch.output.metadata import ReplyModel, RequestLogRecord
 from raybatch.output.positions import Bitmap
-from raybatch.output.records import ReplyModel, RequestLogRecord
 from raybatch.output.request_log import MAX_REPLY_MODELS, RequestLog, read_request_log
 from raybatch.pipeline import row_processing
 from raybatch.pipeline.request_hashes import RequestHasher

@@ -15,8 +15,8 @@ from raybatch.inputs.passthrough import Projection, trim_passthrough
 from raybatch.output.finished_rows import FinishedRows
 from raybatch.output.folder import OutputFolder
 from raybatch.output.formats import json_line, lines_table
+from raybatch.output.metadata import SchemaRecord
 from raybatch.output.part_log import PartLog
-from raybatch.output.records import SchemaRecord
 from raybatch.output.schema_widening import same_schema, with_schema
 from raybatch.pipeline.output_columns import Observations, OutputColumns, merged, observations_of, with_observations
 from raybatch.runner.plan import Plan

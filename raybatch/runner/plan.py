@@ -28,8 +28,8 @@ from raybatch.job.fingerprint import VERSION, VERSION_KEY
 from raybatch.models.adapters import AdapterResolver
 from raybatch.output import formats, overwriting
 from raybatch.output.folder import FORMAT_VERSION, Damaged, OutputFolder
+from raybatch.output.metadata import InputRecord, ModelRecord, RunRecord, SchemaRecord
 from raybatch.output.part_log import PartLog
-from raybatch.output.records import InputRecord, ModelRecord, RunRecord, SchemaRecord
 from raybatch.output.status import Status, build_status, status
 from raybatch.pipeline.output_columns import OutputColumns
 from raybatch.pipeline.resolved_job import ResolvedJob, resolve_job

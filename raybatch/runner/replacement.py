@@ -11,8 +11,8 @@ from raybatch import storage
 from raybatch.errors import JobFailed, Refused
 from raybatch.output import overwriting
 from raybatch.output.folder import RECORDS_FOLDER, Damaged, OutputFolder
+from raybatch.output.metadata import PartRecord, RunRecord
 from raybatch.output.part_log import PartLog
-from raybatch.output.records import PartRecord, RunRecord
 from raybatch.output.status import shown_as_running
 from raybatch.runner.finalizing import CopiedRows, finalize
 from raybatch.runner.plan import stored_plan

@@ -37,7 +37,7 @@ from raybatch.runtime.console import past_notices
 from raybatch.runtime.credentials import Credentials
 from raybatch.runtime.worker_messages import forward_notices
 
-REPORT_SECONDS = 0.25  # the longest that an answered row waits to be finished and reported
+FINISH_INTERVAL_SECONDS = 0.25  # how often answered rows are finished and reported
 _QUIET_SECONDS = 1  # after which a report without news is sent. Each takes time from an engine that shares its cores
 _CANARY_SECONDS = 2 * _QUIET_SECONDS  # in which the news arrives that postprocess has worked on another replica
 
@@ -83,51 +83,51 @@ class ReplicaActor:
         return str(replica.fatal) if replica.fatal else None, past_notices()
 
     @ray.method(max_task_retries=-1)
-    async def join(self, job_id: str, config: ReplicaConfig, previous_id: str | None) -> Report:
+    async def join(self, join_id: str, config: ReplicaConfig, previous_id: str | None) -> Report:
         """Take on a job. Ray retries this call, and so it returns once a dead actor has been restarted."""
         if previous_id:
             await self.leave(previous_id)
         set_up_worker(config.credentials)
         forward_notices(config.channel)
         replica = await self._working_replica(config.start_engine)
-        self._jobs[job_id] = _ReplicaJob(job_id, config, replica, self._adapter_identities)
+        self._jobs[join_id] = _ReplicaJob(join_id, config, replica, self._adapter_identities)
         return Report()
 
-    async def report(self, job_id: str) -> Report | None:
+    async def report(self, join_id: str) -> Report | None:
         """Wait for a job's news. Ray does not retry this call, so the driver learns of a death at once."""
-        return await job.report() if (job := self._jobs.get(job_id)) else None
+        return await job.report() if (job := self._jobs.get(join_id)) else None
 
     @ray.method(max_task_retries=-1)
-    async def submit(self, job_id: str, block: list[ray.ObjectRef], positions: Positions) -> None:
-        if job := self._jobs.get(job_id):
+    async def submit(self, join_id: str, block: list[ray.ObjectRef], positions: Positions) -> None:
+        if job := self._jobs.get(join_id):
             job.submit(block[0], positions)
 
-    async def take_back(self, job_id: str, rows: int) -> None:
-        if job := self._jobs.get(job_id):
+    async def take_back(self, join_id: str, rows: int) -> None:
+        if job := self._jobs.get(join_id):
             job.take_back(rows)
 
-    async def set_schema(self, job_id: str, schema: pa.Schema) -> None:
-        if job := self._jobs.get(job_id):
+    async def set_schema(self, join_id: str, schema: pa.Schema) -> None:
+        if job := self._jobs.get(join_id):
             job.set_schema(schema)
 
-    async def pass_canary(self, job_id: str) -> None:
-        if (job := self._jobs.get(job_id)) and job.canary:
+    async def pass_canary(self, join_id: str) -> None:
+        if (job := self._jobs.get(join_id)) and job.canary:
             job.canary.mark_passed()
 
-    async def leave(self, job_id: str) -> Report | None:
+    async def leave(self, join_id: str) -> Report | None:
         """Cancel a job's requests, so that the next job does not wait behind them."""
-        return job.cancel() if (job := self._jobs.pop(job_id, None)) else None
+        return job.cancel() if (job := self._jobs.pop(join_id, None)) else None
 
 
 class _ReplicaJob:
     """One job's rows in one replica: unstarted, then in the engine, then answered, then finished and reported."""
 
-    def __init__(self, job_id: str, config: ReplicaConfig, replica: Replica, identities: dict[str, str]) -> None:
+    def __init__(self, join_id: str, config: ReplicaConfig, replica: Replica, identities: dict[str, str]) -> None:
         self._config = config
         self._replica = replica
         self._adapters = AdapterFetcher(config.adapter_settings) if config.adapter_settings else None
         self._adapter_identities = identities
-        self._cost_limiter = CostLimiterClient(config.cost_limiter, job_id) if config.cost_limiter else None
+        self._cost_limiter = CostLimiterClient(config.cost_limiter, join_id) if config.cost_limiter else None
         self.canary = Canary(self._has_passed_elsewhere) if config.needs_canary else None
         self._unstarted: dict[int, None] = {}  # positions, in the order of their submission
         self._answered: list[Item] = []
@@ -211,7 +211,7 @@ class _ReplicaJob:
         self._slots = engine.capacity
         self._has_news.set()
         while True:
-            await asyncio.sleep(REPORT_SECONDS)
+            await asyncio.sleep(FINISH_INTERVAL_SECONDS)
             await self._finish_answered()
 
     async def _process(self, block: ray.ObjectRef, positions: Positions) -> None:

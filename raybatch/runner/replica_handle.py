@@ -49,12 +49,14 @@ class ReplicaHandle:
         self._measured_at = self._progressed_at = self._heard_at = time.monotonic()
         self.pending_call: ray.ObjectRef = self.actor.join.remote(self._id, self._config, previous_id)
 
-    def rejoin(self) -> list[Batch]:
-        """Return the unfinished batches, and start again without any as soon as the actor is back."""
-        batches = [replace(batch, losses=batch.losses + 1) for batch in self.batches]
+    def lost_batches(self) -> list[Batch]:
+        """Return the unfinished batches, each with one more loss to its count."""
+        return [replace(batch, losses=batch.losses + 1) for batch in self.batches]
+
+    def rejoin(self) -> None:
+        """Start again without any batch, as soon as the actor answers."""
         self.leave()
         self._join(previous_id=self._id)  # in case the process lives on, and the call to leave is lost too
-        return batches
 
     def leave(self) -> list[ray.ObjectRef]:
         """Cancel the job's work on this replica, and return the calls that may still bring answers."""
@@ -113,14 +115,18 @@ class ReplicaHandle:
             self.actor.take_back.remote(self._id, rows)
 
     def take_report(self) -> Report | None:
-        """Return the result of the pending call and ask for the next, or return None if the actor has died."""
+        """Return the result of the pending call, and ask for the next.
+
+        Returns None if the actor has died, or has been restarted and no longer knows this job. Raises JobFailed if Ray
+        cannot start it.
+        """
         try:
             report: Report | None = ray.get(self.pending_call)
         except RayError as error:
             if self.is_placed:
                 return None
             # Ray tries `join` for as long as the actor may come back.
-            cause = f"A worker kept dying or could not start ({describe(error, 400)})."
+            cause = f"A replica kept dying or could not start ({describe(error, 400)})."
             raise JobFailed(f"{cause} Its log is shown with --verbose.") from None
         if report:
             self.is_placed = True

@@ -21,17 +21,17 @@ from raybatch.inputs.formats import SCAN_BYTES
 from raybatch.inputs.source import in_threads
 from raybatch.output import overwriting
 from raybatch.output.folder import Damaged, OutputFolder
+from raybatch.output.metadata import RequestLogRecord
 from raybatch.output.part_log import PartLog
 from raybatch.output.positions import Bitmap
-from raybatch.output.records import RequestLogRecord
 from raybatch.output.request_log import read_prompts
 from raybatch.output.status import Attempt, Status, build_status, shown_as_running
 from raybatch.pipeline.output_columns import observations_of
 from raybatch.pipeline.resolved_job import ResolvedJob, kept_columns
 from raybatch.runner import consistency
+from raybatch.runner.attempt_loop import AttemptLoop, facts_of
 from raybatch.runner.cached_rows import look_up_input, other_samples
 from raybatch.runner.checkpoint import Checkpoint
-from raybatch.runner.driver import RunDriver, facts_of
 from raybatch.runner.finalizing import finalize, unfinished_if_damaged
 from raybatch.runner.output_schema import OutputSchema
 from raybatch.runner.plan import Plan, make_plan, store_accepted_changes, store_plan
@@ -109,7 +109,7 @@ class Runner:
             earlier = build_status(folder, plan.record, checkpoint.parts, finished=False).cost if is_priced else 0
         spent = self.other_steps_cost + (earlier or 0)
         monitor = consistency.ConsistencyMonitor(plan, folder, settings, seen)
-        driver = RunDriver(
+        driver = AttemptLoop(
             plan=plan,
             settings=settings,
             checkpoint=checkpoint,
@@ -206,7 +206,7 @@ class Runner:
             log.info("Resuming: %s of %s rows are already done.", f"{checkpoint.rows_done:,}", f"{checkpoint.rows:,}")
         return checkpoint, attempt
 
-    def _drive(self, plan: Plan, driver: RunDriver) -> Status:
+    def _drive(self, plan: Plan, driver: AttemptLoop) -> Status:
         """Run the driver, finalize the output, and record in the attempt how that ended."""
         checkpoint = driver.checkpoint
         parts = driver.checkpoint.parts

@@ -1,10 +1,10 @@
 """Sends batches to replicas, and adds their results to the checkpoint. Start reading here.
 
     BatchStream  --batch-->  replica  --report-->  Checkpoint
-    (Ray Data)               (a Ray actor)         (committed by driver.py)
+    (Ray Data)               (a Ray actor)         (committed by attempt_loop.py)
 
-A batch is assigned to one replica until the checkpoint has all of its rows. So no row is lost with a replica, and no
-row is asked twice unless the replica that had started it is gone.
+A batch is assigned to one replica until the checkpoint has all of its rows, so no row is lost with a replica. A row is
+asked again only if the replica that had started it is lost, or its engine fails.
 """
 
 import logging
@@ -20,14 +20,14 @@ from raybatch.runner.pool import PLACEMENT_SECONDS, ReplicaPool
 from raybatch.runner.replica_actor import ReplicaConfig
 from raybatch.runner.replica_handle import ReplicaHandle, last_reports, wait_for_reports
 from raybatch.runner.worker_reports import Report
-from raybatch.runtime.cluster import MAX_WORKER_LOSSES
 
 log = logging.getLogger(__name__)
 
 _WAIT_SECONDS = 0.5
 _WAIT_SECONDS_WITH_CAPACITY = 0.02  # a new batch does not end the wait for reports
 _SLOW = 0.5  # of the fastest replica's throughput
-_MAX_LOSSES_OF_A_BATCH = 20  # after which one of its rows must be what kills the replicas
+_MAX_LOSSES_PER_REPLICA = 5  # on average, with no row done in between
+_MAX_LOSSES_OF_A_BATCH = 20  # after which one of its rows is probably what kills the replicas
 
 
 class Scheduler:
@@ -82,11 +82,11 @@ class Scheduler:
         timeout = _WAIT_SECONDS_WITH_CAPACITY if expects_a_batch else _WAIT_SECONDS
         for replica in wait_for_reports(self._replicas, timeout):
             if (report := replica.take_report()) is None:
-                self._on_loss(replica)
+                self._on_replica_lost(replica)
                 continue
             self._on_report(replica, report)
             if report.failure:
-                self._on_failure(replica, report.failure, report)
+                self._on_reported_failure(replica, report.failure, report)
         self._check_timeouts()
 
     def _dispatch(self, replicas: list[ReplicaHandle]) -> None:
@@ -109,18 +109,19 @@ class Scheduler:
         replica.unassign(report.unreadable)  # the driver reads these rows from the input again
         replica.update(self._checkpoint)
 
-    def _on_loss(self, replica: ReplicaHandle) -> None:
+    def _on_replica_lost(self, replica: ReplicaHandle) -> None:
         """Requeue the unfinished rows of a replica that has died. Ray restarts its actor, on any node with room."""
         self._losses_without_progress += 1
-        batches = replica.rejoin()
-        if self._losses_without_progress > MAX_WORKER_LOSSES * len(self._replicas):
-            raise JobFailed("A worker kept dying, with no row done in between. Its log is shown with --verbose.")
+        batches = replica.lost_batches()
+        if self._losses_without_progress > _MAX_LOSSES_PER_REPLICA * len(self._replicas):
+            raise JobFailed("A replica kept dying, with no row done in between. Its log is shown with --verbose.")
         if any(batch.losses > _MAX_LOSSES_OF_A_BATCH for batch in batches):
-            raise JobFailed("A worker kept dying on the same rows. Its log is shown with --verbose.")
-        log.warning("A replica was lost, and another takes its place.")
+            raise JobFailed("A replica kept dying on the same rows. Its log is shown with --verbose.")
+        log.warning("A replica was lost. Its unfinished rows are requeued.")
         self._requeued += batches
+        replica.rejoin()
 
-    def _on_failure(self, replica: ReplicaHandle, cause: str, report: Report) -> None:
+    def _on_reported_failure(self, replica: ReplicaHandle, cause: str, report: Report) -> None:
         """End the job for an engine that has failed, unless the cause may be its GPU or node and there is another."""
         if report.failed_at is None:
             raise JobFailed(cause)
@@ -137,7 +138,7 @@ class Scheduler:
         """Count a silent replica as lost if another could do its rows, and end a job whose replacement gets no GPU."""
         if any(replica.has_free_slots and not replica.is_silent for replica in self._replicas):
             for replica in [replica for replica in self._replicas if replica.batches and replica.is_silent]:
-                self._on_loss(replica)
+                self._on_replica_lost(replica)
         if self._last_failure and not any(replica.is_placed for replica in self._replicas):
             cause, failed_at = self._last_failure
             if time.monotonic() - failed_at > PLACEMENT_SECONDS:

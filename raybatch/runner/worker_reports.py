@@ -13,8 +13,8 @@ import ray.cloudpickle
 from raybatch.datatypes import Item, chunked, estimate_bytes, without_nulls
 from raybatch.excerpts import shorten
 from raybatch.output.finished_rows import FinishedRows
+from raybatch.output.metadata import PromptRecord
 from raybatch.output.positions import Positions
-from raybatch.output.records import PromptRecord
 from raybatch.output.request_log import KEPT_CHARACTERS, KEPT_PROMPTS
 from raybatch.pipeline import row_processing
 from raybatch.pipeline.replica import GpuLocation

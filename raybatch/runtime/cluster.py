@@ -13,7 +13,7 @@ from typing import TypeVar
 import ray
 import tenacity
 
-from raybatch import storage, upstream
+from raybatch import private_apis, storage
 from raybatch.datatypes import Fields
 from raybatch.errors import JobFailed, Refused, refusing
 from raybatch.runtime import orphan_processes
@@ -39,16 +39,16 @@ def connected(verbose: bool) -> Iterator[None]:
     # Ray's processes die with the thread that started them, and this one may end before another's job does.
     with ThreadPoolExecutor(1) as owner_thread, ExitStack() as afterwards:
         is_main = threading.current_thread() is threading.main_thread()
-        earlier_raylets = upstream.own_raylets()
+        earlier_raylets = private_apis.own_raylets()
         _start(verbose) if is_main else owner_thread.submit(_start, verbose).result()
         try:
-            for raylet in upstream.own_raylets() - earlier_raylets:
+            for raylet in private_apis.own_raylets() - earlier_raylets:
                 _is_own.set()
                 afterwards.callback(_is_own.clear)
-                afterwards.enter_context(orphan_processes.killed_on_exit(raylet, upstream.RAYLET_PID_VARIABLE))
+                afterwards.enter_context(orphan_processes.killed_on_exit(raylet, private_apis.RAYLET_PID_VARIABLE))
             if len(_nodes()) == 1 and not can_grow():  # then those actors would only take time from the engine
-                afterwards.enter_context(upstream.without_data_helpers())
-            with nullcontext() if verbose else upstream.without_worker_errors():
+                afterwards.enter_context(private_apis.without_data_helpers())
+            with nullcontext() if verbose else private_apis.without_worker_errors():
                 yield
         finally:
             ray.shutdown()
@@ -61,8 +61,8 @@ def _start(verbose: bool) -> None:
     try:
         with (
             refusing("Cannot reach Ray", ConnectionError, RuntimeError, ValueError),
-            upstream.without_reporting(keeps_logs=verbose),
-            upstream.joining_promptly(),
+            private_apis.without_reporting(keeps_logs=verbose),
+            private_apis.joining_promptly(),
         ):
             starting(ray.init, log_to_driver=verbose, logging_level=logging.INFO if verbose else logging.CRITICAL)
     finally:
@@ -75,7 +75,7 @@ def starting(start: Callable[..., _Started], **options: object) -> _Started:
 
     def clean_up(state: tenacity.RetryCallState) -> None:
         if error := state.outcome and state.outcome.exception():
-            upstream.end_half_started_node(error)
+            private_apis.end_half_started_node(error)
 
     def give_up(state: tenacity.RetryCallState) -> None:
         raise Refused(
@@ -84,7 +84,7 @@ def starting(start: Callable[..., _Started], **options: object) -> _Started:
         )
 
     retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception(upstream.is_late_start),
+        retry=tenacity.retry_if_exception(private_apis.is_late_start),
         stop=tenacity.stop_after_attempt(_STARTS),
         after=clean_up,
         before_sleep=lambda _: log.warning("Ray timed out as it started. Trying again."),
@@ -152,23 +152,23 @@ def cores_for_each_gpu() -> int:
 
 def _on_the_head(question: Callable[[], bool]) -> bool:
     """Call a function on the head node."""
-    if upstream.own_raylets():  # then this is the head, and a worker's start is spared
+    if private_apis.own_raylets():  # then this is the head, and a worker's start is spared
         return question()
-    return bool(ray.get(ray.remote(num_cpus=0, resources={upstream.HEAD_NODE_RESOURCE: 0.001})(question).remote()))
+    return bool(ray.get(ray.remote(num_cpus=0, resources={private_apis.HEAD_NODE_RESOURCE: 0.001})(question).remote()))
 
 
 def can_grow() -> bool:
     """True if the cluster may get more nodes. On KubeRay, even a fixed one lacks its workers while their pods start."""
     if _is_own.is_set():
         return False
-    return _on_the_head(upstream.head_may_get_nodes if len(_nodes()) == 1 else upstream.head_has_autoscaler)
+    return _on_the_head(private_apis.head_may_get_nodes if len(_nodes()) == 1 else private_apis.head_has_autoscaler)
 
 
 def expects_gpus(is_meant_for_them: bool = False) -> bool:
     """Whether the cluster has GPUs, or is likely to get them once they are asked for."""
     if gpu_count():
         return True
-    if groups := upstream.node_groups():
+    if groups := private_apis.node_groups():
         return any(group.get("GPU") for group in groups) and can_grow()
     return (is_meant_for_them or len(_nodes()) == 1) and can_grow()
 

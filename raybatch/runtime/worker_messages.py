@@ -6,7 +6,7 @@ import time
 import uuid
 from contextlib import suppress
 
-from raybatch import upstream
+from raybatch import private_apis
 from raybatch.runtime import cluster
 from raybatch.runtime.console import notice, past_notices
 from raybatch.runtime.credentials import scrub
@@ -19,7 +19,7 @@ _POLL_SECONDS = 1
 def send(channel: str, topic: str, text: str) -> None:
     """Send a message from a worker. No result depends on one, so a failure is ignored."""
     with suppress(Exception):
-        upstream.kv_put(f"{channel}/{time.time_ns()}/{topic}", scrub(text).encode(errors="backslashreplace"))
+        private_apis.kv_put(f"{channel}/{time.time_ns()}/{topic}", scrub(text).encode(errors="backslashreplace"))
 
 
 class _Forwarder(logging.Handler):
@@ -61,7 +61,7 @@ class MessageReceiver:
 
     def _receive(self) -> None:
         with self._receiving, suppress(Exception):  # Ray itself may be gone
-            for key, value in upstream.kv_take(self.channel):
+            for key, value in private_apis.kv_take(self.channel):
                 if (topic := key.rpartition("/")[2]) == ADVICE:
                     self.advice = value.decode()
                 else:

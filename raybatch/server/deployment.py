@@ -14,10 +14,10 @@ from raybatch.datatypes import OnText, Request, Result, Row
 from raybatch.engines.contract import Engine, EngineSpec
 from raybatch.errors import JobFailed, Refused, RowError, describe, job_failure_in
 from raybatch.pipeline.replica import Replica
-from raybatch.runtime import cluster, gpus, packages
+from raybatch.private_apis import PREFIX_ROUTER
+from raybatch.runtime import cluster, gpu_info, packages
 from raybatch.runtime.console import notice, past_notices
 from raybatch.runtime.credentials import Credentials
-from raybatch.upstream import PREFIX_ROUTER
 
 TextDelta = tuple[int, str, bool]  # what OnText takes
 Outcome = Result | RowError | JobFailed  # errors travel as values, or Serve would log each with a traceback
@@ -62,7 +62,7 @@ class ModelReplica:
         return past_notices()
 
     async def gpus(self) -> list[Row]:
-        found = await asyncio.to_thread(gpus.visible)
+        found = await asyncio.to_thread(gpu_info.visible)
         return [{name: getattr(each, name) for name in ("name", "memory_bytes", "memory_used_bytes")} for each in found]
 
 

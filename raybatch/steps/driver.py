@@ -13,9 +13,9 @@ from raybatch.errors import JobFailed, Paused, Refused, describe
 from raybatch.inputs import source as inputs
 from raybatch.output import overwriting
 from raybatch.output.folder import INPUT_FOLDER, StepsFolder
+from raybatch.output.metadata import SchemaRecord, StepsRecord, TableRecord
 from raybatch.output.part_log import PartLog
 from raybatch.output.reader import in_input_order
-from raybatch.output.records import SchemaRecord, StepsRecord, TableRecord
 from raybatch.output.status import Attempt, Status, build_status, shown_as_running, status
 from raybatch.pipeline.resolved_job import EarlierRun, ResolvedJob, Subset
 from raybatch.runner.changes import DifferentJob

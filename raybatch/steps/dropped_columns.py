@@ -6,8 +6,8 @@ import pyarrow.compute as pc
 
 from raybatch.output import overwriting
 from raybatch.output.folder import OutputFolder
+from raybatch.output.metadata import SchemaRecord
 from raybatch.output.part_log import PartLog
-from raybatch.output.records import SchemaRecord
 from raybatch.steps import columns
 from raybatch.steps.columns import FAILED_AT, with_column
 from raybatch.steps.step import Step

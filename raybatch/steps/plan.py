@@ -16,7 +16,7 @@ from raybatch.job.fields import MODEL_PER_STEP, Job
 from raybatch.job.fingerprint import VERSION_KEY
 from raybatch.output import overwriting
 from raybatch.output.folder import StepsFolder
-from raybatch.output.records import ModelRecord, RunRecord, StepRecord, TableRecord
+from raybatch.output.metadata import ModelRecord, RunRecord, StepRecord, TableRecord
 from raybatch.pipeline.resolved_job import ResolvedJob, with_format_hints
 from raybatch.runner import changes
 from raybatch.runner.plan import first_batch_lines, input_files, resolve_for_a_table

@@ -17,8 +17,8 @@ from raybatch.inputs.in_memory import Table, with_a_file_for_input
 from raybatch.job.fields import Job, load_job
 from raybatch.output import overwriting
 from raybatch.output.folder import FORMAT_VERSION, OVERWRITES_FOLDER, OutputFolder, StepsFolder
+from raybatch.output.metadata import StepsRecord
 from raybatch.output.reader import first_input_digest
-from raybatch.output.records import StepsRecord
 from raybatch.output.status import Status, status
 from raybatch.runner import replacement
 from raybatch.runner.plan import finish_empty, recognise_input

@@ -14,7 +14,7 @@ from raybatch.datatypes import Fields
 from raybatch.errors import Refused
 from raybatch.inputs.row_filter import Mask, RowFilter
 from raybatch.job.fields import ITEM, Job
-from raybatch.output.records import ModelRecord
+from raybatch.output.metadata import ModelRecord
 from raybatch.pipeline.explode import ForEach, elements_of, field_at
 from raybatch.pipeline.output_columns import OutputColumns
 from raybatch.pipeline.resolved_job import ResolvedJob, kept_columns

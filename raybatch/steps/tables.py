@@ -19,8 +19,8 @@ from raybatch.errors import JobFailed
 from raybatch.inputs.source import Source
 from raybatch.job.fields import WINDOW_ROWS
 from raybatch.output.folder import INPUT_FOLDER, ROWS_FOLDER, StepsFolder
+from raybatch.output.metadata import TableRecord
 from raybatch.output.positions import Bitmap
-from raybatch.output.records import TableRecord
 from raybatch.runner.reading import items_of, read_tasks
 from raybatch.steps import columns
 from raybatch.steps.columns import ERROR, FAILED_AT, IS_ASKED, IS_EMPTY, LINE, RESUMES_AT, mask_of, with_column

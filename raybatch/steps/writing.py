@@ -17,9 +17,9 @@ from raybatch.output.error_causes import ErrorCauses
 from raybatch.output.finished_rows import FinishedRows
 from raybatch.output.folder import OutputFolder, StepsFolder
 from raybatch.output.formats import json_line, lines_table
+from raybatch.output.metadata import RunRecord, TableRecord
 from raybatch.output.part_log import PartLog
 from raybatch.output.positions import Bitmap
-from raybatch.output.records import RunRecord, TableRecord
 from raybatch.output.schema_widening import with_schema
 from raybatch.pipeline.failure_limits import too_many_failures
 from raybatch.pipeline.result_names import ResultNames

@@ -13,7 +13,7 @@ from raybatch.engines.contract import EngineSettings
 from raybatch.engines.lora_adapters import AdapterFetcher
 from raybatch.errors import EngineFailed, RowError, describe
 from raybatch.job import resources
-from raybatch.runtime import gpus
+from raybatch.runtime import gpu_info
 from raybatch.runtime.cluster import cores_for_one_of
 
 
@@ -51,8 +51,8 @@ def _refuse_unusable_gpu() -> None:
 
     torch only warns of that, and the job would pay for the GPU while running on the CPU.
     """
-    if given := gpus.visible():
-        problem = gpus.too_old_message(given) or f"torch cannot use the {given[0]}. Install a build of it for CUDA."
+    if given := gpu_info.visible():
+        problem = gpu_info.too_old_message(given) or f"torch cannot use the {given[0]}. Install a build of it for CUDA."
         raise EngineFailed(problem, is_final=True)
 
 

@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Callable
 from functools import partial
 
-from raybatch import upstream
+from raybatch import private_apis
 from raybatch.datatypes import Fields, Row
 from raybatch.engines import generation_config
 from raybatch.engines.contract import Engine, EngineSettings, EngineSpec
@@ -197,7 +197,7 @@ def replica_spec(
         nodes = 1 if group.get("strategy") == "STRICT_PACK" else len(bundles)
         demand = GpuDemand(demand.replicas, sum(bundle.get("GPU", 0) for bundle in bundles), nodes)
     is_one_actor = backend != "ray" and not settings.ray_config
-    options = {} if is_one_actor else upstream.vllm_actor_options(engine_kwargs, config)
+    options = {} if is_one_actor else private_apis.vllm_actor_options(engine_kwargs, config)
     if data > 1:  # which Ray Data LLM does not count
         options["num_gpus"] = demand.gpus_each
     start = partial(kind, settings, engine_kwargs, settings.job.max_replicas * workers * data if on_cpu else 0)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from raybatch import upstream
+from raybatch import private_apis
 from raybatch.datatypes import Request, Row
 from raybatch.engines.tokenization import PromptTokenizer, check_character_count, template_kwargs_of
 from raybatch.errors import as_row_error
@@ -66,8 +66,8 @@ class VllmPromptTokenizer(PromptTokenizer):
         super().__init__(renderer.get_tokenizer(), config.max_model_len, chat_template)
         self._renderer = renderer
         self._takes_images = config.is_multimodal_model
-        self._has_native_chat_format = not isinstance(renderer, upstream.from_vllm("HfRenderer"))
-        self._is_mistral = upstream.from_vllm("is_mistral_tokenizer")(self.tokenizer)
+        self._has_native_chat_format = not isinstance(renderer, private_apis.from_vllm("HfRenderer"))
+        self._is_mistral = private_apis.from_vllm("is_mistral_tokenizer")(self.tokenizer)
         # check_length enforces the context, with a message of its own.
         self._unbounded = dataclasses.replace(renderer.default_chat_tok_params, max_total_tokens=None)
         self._encoder = BatchEncoder(self.tokenizer)
@@ -76,7 +76,7 @@ class VllmPromptTokenizer(PromptTokenizer):
     def template_for(self, request: Request) -> str:
         tools = request.template_kwargs.get("tools")
         if bool(tools) not in self._templates and not self._has_native_chat_format:
-            resolve = upstream.from_vllm("resolve_chat_template")
+            resolve = private_apis.from_vllm("resolve_chat_template")
             found = resolve(self.tokenizer, self._chat_template, tools, model_config=self._renderer.model_config)
             self._templates[bool(tools)] = found or ""
         return self._templates.get(bool(tools), "")
@@ -135,7 +135,9 @@ class VllmPromptTokenizer(PromptTokenizer):
         template_kwargs = (
             {"continue_final_message": False} | template_kwargs_of(request) | {"tokenize": self._is_mistral}
         )
-        return upstream.from_vllm("ChatParams")(chat_template=self._chat_template, chat_template_kwargs=template_kwargs)
+        return private_apis.from_vllm("ChatParams")(
+            chat_template=self._chat_template, chat_template_kwargs=template_kwargs
+        )
 
     def _messages(self, request: Request, loaded_images: list[Any]) -> list[Row]:
         """Return the chat for the renderer. vLLM gets the images decoded, so that it opens no path or URL itself."""

@@ -15,7 +15,7 @@ from raybatch.datatypes import Fields
 from raybatch.engines.contract import EngineSettings
 from raybatch.engines.vllm import startup
 from raybatch.errors import EngineFailed, JobFailed, RowError, describe
-from raybatch.runtime import gpus
+from raybatch.runtime import gpu_info
 from raybatch.runtime.cluster import cores_for_one_of
 from raybatch.runtime.console import notice
 
@@ -125,7 +125,7 @@ class VllmEngine:
             logged = self._log.errors()
             own = [describe(error)]
             self._past_errors.extend(logged + own)
-            if not cpu_workers and (problem := gpus.too_old_message(gpus.visible())):
+            if not cpu_workers and (problem := gpu_info.too_old_message(gpu_info.visible())):
                 raise EngineFailed(problem, is_final=True) from error
             causes = own + logged if "root cause" in own[0] else logged + own
             raise EngineFailed(with_remedy(causes)) from error

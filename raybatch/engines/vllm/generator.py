@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from raybatch import upstream
+from raybatch import private_apis
 from raybatch.datatypes import Answer, Fields, OnText, Request, Result, Row
 from raybatch.engines.contract import EngineSettings
 from raybatch.engines.generation_config import GenerationDefaults
@@ -158,11 +158,13 @@ class VllmGenerator(VllmEngine):
                 return self._engine.get_tokenizer()
             options = {name: engine_kwargs[name] for name in _TOKENIZER_SETTINGS if name in engine_kwargs}
             own = engine_kwargs.get("tokenizer") or settings.model.local_source(weights=False)
-            return upstream.from_vllm("get_tokenizer")(own, revision=engine_kwargs.get("tokenizer_revision"), **options)
+            return private_apis.from_vllm("get_tokenizer")(
+                own, revision=engine_kwargs.get("tokenizer_revision"), **options
+            )
 
         self._parsers = Parsers(settings, load_tokenizer)
         may_be_mistral = settings.model.may_be_mistral or "tokenizer_mode" in engine_kwargs
-        is_mistral = may_be_mistral and upstream.from_vllm("is_mistral_tokenizer")(load_tokenizer())
+        is_mistral = may_be_mistral and private_apis.from_vllm("is_mistral_tokenizer")(load_tokenizer())
         # As on the embedded engine, where vLLM allows it. Given the choice, a small model writes only blank space.
         constraining = {"backend": "xgrammar" if is_mistral else "guidance", "disable_any_whitespace": True}
         # Unless the user has set vLLM's own parser, raybatch says for each request whether a constraint waits.
@@ -174,7 +176,7 @@ class VllmGenerator(VllmEngine):
 
     def _while_loading(self, settings: EngineSettings, source: str, engine_kwargs: Fields) -> None:
         if not settings.chat_template:
-            upstream.vllm_look_for_a_template(source, engine_kwargs)
+            private_apis.vllm_look_for_a_template(source, engine_kwargs)
 
     async def answer(self, request: Request, on_text: OnText | None = None) -> Result:
         adapter = await self._adapter(name) if (name := request.adapter or self._job_adapter) else None

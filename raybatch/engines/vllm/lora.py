@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from raybatch import upstream
+from raybatch import private_apis
 from raybatch.datatypes import Fields
 from raybatch.engines.contract import EngineSettings
 from raybatch.errors import Refused, describe
@@ -62,7 +62,7 @@ def check_adapter(adapter: ResolvedModel, max_rank: int) -> None:
 
 def request_for(number: int, folder: str) -> Any:
     """Return vLLM's LoRARequest for the adapter in this folder."""
-    return upstream.from_vllm("LoRARequest")(str(number), number, folder)
+    return private_apis.from_vllm("LoRARequest")(str(number), number, folder)
 
 
 class LoraWorkerExtension:

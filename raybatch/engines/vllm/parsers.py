@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import cache, cached_property
 from typing import Any
 
-from raybatch import upstream
+from raybatch import private_apis
 from raybatch.datatypes import Answer, Request, Row
 from raybatch.engines.contract import EngineSettings
 from raybatch.errors import JobFailed, RowError, describe
@@ -37,7 +37,7 @@ def parser_class(kind: str, name: str) -> Any:
 
     `kind` is reasoning or tool. Raises KeyError for a name that this vLLM does not have.
     """
-    return getattr(upstream.from_vllm(f"{kind.title()}ParserManager"), f"get_{kind}_parser")(name)
+    return getattr(private_apis.from_vllm(f"{kind.title()}ParserManager"), f"get_{kind}_parser")(name)
 
 
 class Parsers:
@@ -88,7 +88,7 @@ class Parsers:
 
     def _tried_harmony(self) -> Any:
         try:
-            manager = upstream.from_vllm("ParserManager")
+            manager = private_apis.from_vllm("ParserManager")
             found = manager.get_parser(_HARMONY_TOOLS, _HARMONY, enable_auto_tools=True, is_harmony=True)
             found(self._load_tokenizer()).parse("", _as_body(Request([])), model_output_token_ids=[])
         except Exception as error:  # it downloads its vocabulary
@@ -211,4 +211,6 @@ def _as_body(request: Request) -> Any:
     """Return the request as vLLM's server would hand it to the parsers, which read only its template_kwargs."""
     template_kwargs = dict(request.template_kwargs)
     tools = template_kwargs.pop("tools", None)
-    return upstream.from_vllm("ChatCompletionRequest")(messages=[], tools=tools, chat_template_kwargs=template_kwargs)
+    return private_apis.from_vllm("ChatCompletionRequest")(
+        messages=[], tools=tools, chat_template_kwargs=template_kwargs
+    )

@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
-from raybatch import upstream
+from raybatch import private_apis
 from raybatch.datatypes import Fields, OnText, Request, Result, Row
 from raybatch.engines.contract import EngineSettings
 from raybatch.engines.micro_batching import MicroBatcher
@@ -64,6 +64,6 @@ class VllmScorer(_Pooling):
         encoded = await self._tokenize(self._texts.scoring_input(given, request.sampling), request)
         ids = encoded["input_ids"]
         kinds = encoded.get("token_type_ids") or []
-        extra = upstream.vllm_token_types(kinds) if any(kinds) else None  # which tell a text from its query
+        extra = private_apis.vllm_token_types(kinds) if any(kinds) else None  # which tell a text from its query
         logits = await self._pool(ids, task="classify", extra_kwargs=extra)
         return Result([], len(ids), None, prediction=self._columns_of(logits.reshape(-1)))

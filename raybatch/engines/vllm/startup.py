@@ -13,12 +13,12 @@ from typing import Any
 
 import psutil
 
-from raybatch import storage, upstream
+from raybatch import private_apis, storage
 from raybatch.datatypes import Fields
 from raybatch.engines.contract import EngineSettings
 from raybatch.job.resources import dtype_in
 from raybatch.models import ResolvedModel, weights
-from raybatch.runtime import cluster, fork_server, gpus, packages
+from raybatch.runtime import cluster, fork_server, gpu_info, packages
 
 # Each of these would compile with nvcc at its first use, and has a stand-in that comes compiled or needs only Triton.
 _WITHOUT_NVCC = ("VLLM_USE_DEEP_GEMM", "VLLM_ALLREDUCE_USE_FLASHINFER", "VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER")
@@ -52,7 +52,7 @@ def loading_threads() -> dict[str, str]:
     is_the_users = "OMP_NUM_THREADS" in psutil.Process().environ()  # as the process began, before Ray set it
     if is_the_users or not packages.is_at_least("vllm", "0.28"):
         return {}
-    return {"OMP_NUM_THREADS": str(cluster.cores_for_each_gpu())} | upstream.VLLM_THREADS_ARE_FOR_LOADING
+    return {"OMP_NUM_THREADS": str(cluster.cores_for_each_gpu())} | private_apis.VLLM_THREADS_ARE_FOR_LOADING
 
 
 def gpu_defaults(model: ResolvedModel, engine_kwargs: Fields, only_triton: bool = False) -> Fields:
@@ -68,7 +68,7 @@ def gpu_defaults(model: ResolvedModel, engine_kwargs: Fields, only_triton: bool 
 
 def _attention_backend(model: ResolvedModel, engine_kwargs: Fields, only_triton: bool) -> str | None:
     """Return vLLM's next choice after FlashInfer, or None where FlashInfer is not its first."""
-    generations = {int(gpu.capability) for gpu in gpus.visible()}
+    generations = {int(gpu.capability) for gpu in gpu_info.visible()}
     if model.setting("kv_lora_rank"):  # latent attention has backends of its own
         if _BLACKWELL not in generations:
             return None
@@ -109,7 +109,7 @@ class EngineCoreLauncher:
     def __init__(self, engine_kwargs: Fields) -> None:
         # In an actor, vLLM's first start sets that variable. So after a failure, it has its own way.
         is_left_to_vllm = "numa_bind" in engine_kwargs or "VLLM_WORKER_MULTIPROC_METHOD" in os.environ
-        self._context = None if is_left_to_vllm else fork_server.start(upstream.VLLM_CORE_MODULE)
+        self._context = None if is_left_to_vllm else fork_server.start(private_apis.VLLM_CORE_MODULE)
 
     @contextmanager
     def loading(self, meanwhile: Callable[[], object]) -> Iterator[None]:
@@ -117,7 +117,7 @@ class EngineCoreLauncher:
         with ThreadPoolExecutor(1) as thread, ExitStack() as stack:
             if self._context:
                 with suppress(ImportError, AttributeError):  # then another version of vLLM only starts more slowly
-                    stack.enter_context(upstream.vllm_core_from(self._context, partial(thread.submit, meanwhile)))
+                    stack.enter_context(private_apis.vllm_core_from(self._context, partial(thread.submit, meanwhile)))
             yield
 
 
@@ -143,7 +143,7 @@ def start_async_engine(
     return AsyncLLMEngine.from_engine_args(
         AsyncEngineArgs(model=source, **arguments),
         usage_context=UsageContext.ENGINE_CONTEXT if with_small_batches else use,
-        stat_loggers=[upstream.vllm_metrics_for_ray()] if has_metrics else None,
+        stat_loggers=[private_apis.vllm_metrics_for_ray()] if has_metrics else None,
     )
 
 

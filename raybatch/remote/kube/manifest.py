@@ -11,7 +11,7 @@ from pathlib import Path
 
 from kubernetes import client
 
-from raybatch import upstream
+from raybatch import private_apis
 from raybatch.datatypes import Row
 from raybatch.errors import Refused, refusing
 from raybatch.remote.kube import pods
@@ -86,7 +86,7 @@ def _codeflare_rayjob(package: Package, spec: ClusterSpec, namespace: str, worke
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "placeholder").touch()  # CodeFlare would leave .md files out, so the archive is our own
         with refusing("CodeFlare cannot make this cluster", ValueError, TypeError):
-            built = upstream.rayjob_manifest(
+            built = private_apis.rayjob_manifest(
                 cluster,
                 {pods.GPU: gpus} if gpus else {},
                 job_name=submission.id,

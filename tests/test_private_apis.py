@@ -1,4 +1,4 @@
-"""Fails when one of the private names in raybatch/upstream.py moves."""
+"""Fails when one of the private names in raybatch/private_apis.py moves."""
 
 import inspect
 import os
@@ -24,7 +24,7 @@ from ray.data.llm import vLLMEngineProcessorConfig
 from ray.job_submission import JobSubmissionClient
 from ray.llm._internal.batch.processor.vllm_engine_proc import build_vllm_engine_processor
 
-from raybatch import upstream
+from raybatch import private_apis
 from raybatch.datatypes import without_nulls
 from raybatch.runtime import cluster
 from tests.support.helpers import BASE_MODEL, wait_for
@@ -33,11 +33,11 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local_ray")]
 
 
 def test_ray_data_llms_stage_places_a_replica_as_its_public_builder_would():
-    assert without_nulls(upstream.vllm_actor_options({}, {})) == {"num_gpus": 1}
+    assert without_nulls(private_apis.vllm_actor_options({}, {})) == {"num_gpus": 1}
     group = {"bundle_per_worker": {"GPU": 1, "CPU": 2}}
     config = vLLMEngineProcessorConfig(model_source=BASE_MODEL, accelerator_type="A100", placement_group_config=group)
     engine_kwargs = {"tensor_parallel_size": 2, "distributed_executor_backend": "mp"}
-    options = upstream.vllm_actor_options(engine_kwargs, dict(config))
+    options = private_apis.vllm_actor_options(engine_kwargs, dict(config))
     assert without_nulls(options) == {"num_gpus": 2, "num_cpus": 4, "accelerator_type": "A100"}
     assert "vLLMEngineStage(" in inspect.getsource(build_vllm_engine_processor)
 
@@ -53,31 +53,31 @@ def test_an_execution_can_be_stopped_from_another_thread(tmp_path):
             (tmp_path / "ended").touch()
 
     dataset = ray.data.range(1)
-    upstream.make_stoppable(dataset.context)
+    private_apis.make_stoppable(dataset.context)
     with ThreadPoolExecutor(1) as pool:
         thread = pool.submit(threading.current_thread).result()
         waiting = pool.submit(lambda: list(dataset.map(sleep).iter_internal_ref_bundles()))
         wait_for((tmp_path / "started").exists)
-        upstream.stop_execution(thread)
+        private_apis.stop_execution(thread)
         wait_for(lambda: waiting.done() and (tmp_path / "ended").exists())
 
 
 def test_values_in_the_key_value_store_are_taken_once_and_in_order():
     for key in ("own/2", "own/1", "other/1"):
-        upstream.kv_put(key, key.encode())
-    assert list(upstream.kv_take("own/")) == [("own/1", b"own/1"), ("own/2", b"own/2")]
-    assert not list(upstream.kv_take("own/")) and len(list(upstream.kv_take("other/"))) == 1
+        private_apis.kv_put(key, key.encode())
+    assert list(private_apis.kv_take("own/")) == [("own/1", b"own/1"), ("own/2", b"own/2")]
+    assert not list(private_apis.kv_take("own/")) and len(list(private_apis.kv_take("other/"))) == 1
 
 
 def test_a_task_may_have_more_than_two_blocks_waiting():
     context = SimpleNamespace()
-    upstream.let_tasks_run_ahead(context, 7)
+    private_apis.let_tasks_run_ahead(context, 7)
     [changed] = vars(context)
     assert f"2 * self.data_context.{changed}" in inspect.getsource(TaskPoolMapOperator)
 
 
 def test_the_prefix_router_takes_its_settings_and_reads_a_prompt():
-    router = pkgutil.resolve_name(upstream.PREFIX_ROUTER)
+    router = pkgutil.resolve_name(private_apis.PREFIX_ROUTER)
     assert {"imbalanced_threshold", "do_eviction"} <= inspect.signature(router.initialize_state).parameters.keys()
     assert "arg.prompt" in inspect.getsource(router)
 
@@ -100,20 +100,20 @@ def test_a_start_looks_for_its_node_after_the_method_that_is_replaced():
 
 def test_a_start_goes_on_as_soon_as_its_node_has_joined_and_leaves_a_late_one_to_ray(monkeypatch):
     monkeypatch.setattr(Node, "start_ray_processes", lambda node: None)
-    monkeypatch.setattr(upstream, "_LOOKS_FOR_A_NODE", 4)
+    monkeypatch.setattr(private_apis, "_LOOKS_FOR_A_NODE", 4)
     for answers, unread in [([{}, {}, {"id": "node"}, {}], 1), ([{}] * 6, 2)]:
         client = SimpleNamespace(get_all_node_info=partial(answers.pop, 0))
-        with upstream.joining_promptly():
+        with private_apis.joining_promptly():
             Node.start_ray_processes(SimpleNamespace(get_gcs_client=lambda client=client: client))
         assert len(answers) == unread
 
 
 def test_the_helpers_and_settings_that_a_private_ray_goes_without():
-    for owner, name in upstream.DATA_HELPERS:
+    for owner, name in private_apis.DATA_HELPERS:
         assert f"{name}(" in inspect.getsource(inspect.getmodule(pkgutil.resolve_name(owner)))
     assert {"no_monitor", "include_log_monitor"} <= inspect.signature(RayParams).parameters.keys()
     raylet = Path(RAYLET_EXECUTABLE).read_bytes()
-    assert all(name.encode() in raylet for name in upstream.QUIET_SETTINGS)
+    assert all(name.encode() in raylet for name in private_apis.QUIET_SETTINGS)
 
 
 def test_worker_errors_are_printed_by_the_function_that_is_replaced():
@@ -121,7 +121,7 @@ def test_worker_errors_are_printed_by_the_function_that_is_replaced():
 
 
 def test_a_local_ray_is_known_to_be_of_fixed_size():
-    assert upstream.HEAD_NODE_RESOURCE in ray.cluster_resources()
+    assert private_apis.HEAD_NODE_RESOURCE in ray.cluster_resources()
     assert not cluster.can_grow()
 
 

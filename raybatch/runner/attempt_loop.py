@@ -11,8 +11,8 @@ from raybatch.cache.lookup import Cache, Lookup
 from raybatch.datatypes import Fields, Usage
 from raybatch.engines.contract import EngineSettings, EngineSpec
 from raybatch.errors import JobFailed
+from raybatch.output.metadata import PromptRecord
 from raybatch.output.positions import Bitmap
-from raybatch.output.records import PromptRecord
 from raybatch.output.request_log import KEPT_PROMPTS, PromptLog
 from raybatch.output.status import Attempt
 from raybatch.pipeline.ordering import BatchBuilder, batch_limits
@@ -24,7 +24,7 @@ from raybatch.runner.consistency import ConsistencyMonitor
 from raybatch.runner.plan import Plan
 from raybatch.runner.pool import ReplicaPool
 from raybatch.runner.reading import FilePipeline, ReadTask, read_tasks
-from raybatch.runner.replica_actor import REPORT_SECONDS, ReplicaConfig
+from raybatch.runner.replica_actor import FINISH_INTERVAL_SECONDS, ReplicaConfig
 from raybatch.runner.scheduler import Scheduler
 from raybatch.runner.signals import PauseRequest
 from raybatch.runner.worker_reports import Finisher, Report
@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 
 _MAX_READER_LOSSES = 3
 _HEALTHY_SECONDS = 1800  # a pass that lasts this long meets evictions, not a fault of its own
-_DRAIN_SECONDS = 3 * REPORT_SECONDS
+_DRAIN_SECONDS = 3 * FINISH_INTERVAL_SECONDS
 
 
 def facts_of(engine: EngineSpec | None) -> Fields:
@@ -46,7 +46,7 @@ def facts_of(engine: EngineSpec | None) -> Fields:
 
 
 @dataclass
-class RunDriver:
+class AttemptLoop:
     """Makes passes over the missing rows until all are committed. Without a cache or a fault, one pass does it."""
 
     plan: Plan
