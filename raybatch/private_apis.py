@@ -123,28 +123,42 @@ def vllm_metrics_for_ray() -> type:
     return RayPrometheusStatLogger  # type: ignore[no-any-return]
 
 
-_executors: WeakKeyDictionary[threading.Thread, Any] = WeakKeyDictionary()  # by the thread that iterates
+# By the thread that iterates a dataset. Ray makes its callbacks itself, so they can be handed nothing.
+_executors: WeakKeyDictionary[threading.Thread, Any] = WeakKeyDictionary()
+_throttles: WeakKeyDictionary[threading.Thread, Callable[[], object]] = WeakKeyDictionary()
 
 
-class _ExecutorRecorder:
+class _ExecutionControl:
     """An execution callback of Ray Data, whose base class is private."""
 
     def before_execution_starts(self, executor: object) -> None:
         _executors[threading.current_thread()] = executor
+        self._throttle = _throttles[threading.current_thread()]
+
+    def on_execution_step(self, executor: object) -> None:
+        self._throttle()
 
     def __getattr__(self, event: str) -> Callable[..., None]:
         return lambda *arguments, **options: None
 
 
-def make_stoppable(context: Any) -> None:
-    """Let `stop_execution` end the executions that use this DataContext."""
-    context.custom_execution_callback_classes = [*context.custom_execution_callback_classes, _ExecutorRecorder]
+def control_execution(context: Any, throttle: Callable[[], object]) -> None:
+    """Prepare the DataContext of a dataset that this thread will iterate, so that `stop_execution` can end it.
+
+    `throttle` is called after each step of Ray Data's scheduler, and may block it. Ray Data puts no limit of its own on
+    the output of a dataset's last stage.
+    """
+    _throttles[threading.current_thread()] = throttle
+    context.custom_execution_callback_classes = [*context.custom_execution_callback_classes, _ExecutionControl]
 
 
 def stop_execution(thread: threading.Thread) -> None:
     """Cancel the tasks of the dataset that a thread iterates. Closing its iterator would wait for their next block."""
     if executor := _executors.get(thread):
         executor.shutdown(force=True)
+    if not thread.is_alive():  # these refer to the thread in turn, and so would keep it for ever
+        _executors.pop(thread, None)
+        _throttles.pop(thread, None)
 
 
 def kv_put(key: str, value: bytes) -> None:

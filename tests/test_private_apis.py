@@ -26,6 +26,9 @@ from ray.llm._internal.batch.processor.vllm_engine_proc import build_vllm_engine
 
 from raybatch import private_apis
 from raybatch.datatypes import without_nulls
+from raybatch.pipeline.batch import pack
+from raybatch.runner.batch_stream import BatchStream, task_options
+from raybatch.runner.reading import with_header
 from raybatch.runtime import cluster
 from tests.support.helpers import BASE_MODEL, wait_for
 
@@ -53,13 +56,31 @@ def test_an_execution_can_be_stopped_from_another_thread(tmp_path):
             (tmp_path / "ended").touch()
 
     dataset = ray.data.range(1)
-    private_apis.make_stoppable(dataset.context)
     with ThreadPoolExecutor(1) as pool:
+        pool.submit(private_apis.control_execution, dataset.context, lambda: None).result()
         thread = pool.submit(threading.current_thread).result()
         waiting = pool.submit(lambda: list(dataset.map(sleep).iter_internal_ref_bundles()))
         wait_for((tmp_path / "started").exists)
         private_apis.stop_execution(thread)
         wait_for(lambda: waiting.done() and (tmp_path / "ended").exists())
+
+
+def test_readers_stay_only_a_few_batches_ahead_of_a_consumer_that_is_slow(tmp_path):
+    def batches(block):
+        for rank in range(300):
+            (tmp_path / str(rank)).touch()
+            yield with_header(pack(None), rank, [rank])
+
+    stream = BatchStream([None], lambda dataset: dataset.map_batches(batches, **task_options(1, is_local=True)))
+    try:
+        for taken in range(300):
+            assert wait_for(lambda: stream.next_ready(1)).positions.tolist() == [taken]
+            assert len(list(tmp_path.iterdir())) < taken + 100
+            if taken == 0:  # in which time an execution that nothing holds back would have made them all
+                assert len(ray.data.range(600, override_num_blocks=100).map_batches(lambda batch: batch).take_all()) == 600
+        wait_for(lambda: stream.is_finished)
+    finally:
+        stream.stop(is_complete=False)
 
 
 def test_values_in_the_key_value_store_are_taken_once_and_in_order():

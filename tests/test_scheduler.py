@@ -313,6 +313,7 @@ def test_a_replica_gathers_its_rows_while_the_driver_is_behind_and_the_driver_ca
         [job] = cluster.actors[0]._actor._jobs.values()
         cluster.run_replicas_until(lambda: cluster.asked.total() == 50 and len(job._answered) > 25)
         assert len(job._next_report.pickled_results) == 1
+        cluster.run_replicas_until(lambda: len(job._tasks) == 1)  # the answered batch has let go of its block
         cluster.run_until()
         assert cluster.done == list(range(50)) and max(map(len, cluster.admitted)) > 25
 

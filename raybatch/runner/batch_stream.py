@@ -5,7 +5,6 @@ import queue
 import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -15,7 +14,7 @@ import ray
 import ray.data
 import ray.experimental
 from numpy.typing import NDArray
-from ray.data import Dataset, ExecutionResources
+from ray.data import Dataset
 
 from raybatch import private_apis
 from raybatch.datatypes import Fields
@@ -30,8 +29,7 @@ from raybatch.runtime import cluster
 
 _MAX_READERS = 16
 _FEW_COLUMNS = 10
-_READY_BLOCKS = 8
-_BYTES_AHEAD_EACH = 192 << 20  # for each replica. Left alone, the readers would fill half of the object store
+_READY_BATCHES_EACH = 8  # for each consumer, beyond which the readers are held back
 _ENDING_SECONDS = 2
 _POLL_SECONDS = 0.1
 
@@ -63,8 +61,9 @@ class BatchStream:
         sort: Callable[[Dataset], Dataset] | None = None,
         consumers: int = 1,
     ) -> None:
-        self._ready: queue.PriorityQueue[Batch] = queue.PriorityQueue(_READY_BLOCKS)
-        self._bytes_ahead = consumers * _BYTES_AHEAD_EACH
+        self._ready: queue.PriorityQueue[Batch] = queue.PriorityQueue()
+        self._max_ready = consumers * _READY_BATCHES_EACH
+        self._room = threading.Condition()
         self._error: JobFailed | None = None
         self._is_sorted = threading.Event()
         self._is_stopped = False
@@ -84,12 +83,11 @@ class BatchStream:
             if sort:
                 dataset = ray.data.from_arrow_refs(list(self._execute(sort, dataset, WINDOW_BYTES)))
                 self._is_sorted.set()
-            dataset.context.execution_options.resource_limits = ExecutionResources.for_limits(
-                object_store_memory=self._bytes_ahead
-            )
             # At a target of one byte, each batch leaves its task at once, as a block of its own.
             for block in self._execute(blocks_of, dataset, target_block_bytes=1):
-                self._put(block)
+                if header := header_of(block):
+                    rank, positions = header
+                    self._ready.put(Batch(rank, block, positions))
         except BaseException as error:
             self._error = _failure_of(error)
 
@@ -104,26 +102,24 @@ class BatchStream:
         context.max_errored_blocks = 0
         context.execution_options.preserve_order = False
         private_apis.let_tasks_run_ahead(context, BATCHES_PER_REPLICA)
-        private_apis.make_stoppable(context)
+        private_apis.control_execution(context, self._wait_for_room)
         for bundle in stage(dataset).iter_internal_ref_bundles():
             yield from bundle.block_refs
 
-    def _put(self, block: ray.ObjectRef) -> None:
-        """Queue a block, once there is room."""
-        if not (header := header_of(block)):
-            return
-        rank, positions = header
-        batch = Batch(rank, block, positions)
-        while not self._is_stopped:
-            with suppress(queue.Full):
-                self._ready.put(batch, timeout=_ENDING_SECONDS)
-                return
+    def _wait_for_room(self) -> None:
+        """Block Ray Data's scheduler while enough batches are ready. Its tasks then stop at their own limit."""
+        with self._room:
+            self._room.wait_for(lambda: self._is_stopped or self._ready.qsize() < self._max_ready)
 
     def next_ready(self, timeout: float = 0) -> Batch | None:
+        """Return the earliest batch that is ready, or None."""
         try:
             return self._ready.get(timeout=timeout)
         except queue.Empty:
             return None
+        finally:
+            with self._room:
+                self._room.notify()
 
     def wait_until_sorted(self, timeout: float) -> bool:
         self.raise_if_failed()
@@ -141,13 +137,15 @@ class BatchStream:
 
     def stop(self, is_complete: bool) -> None:
         """End the execution. One whose rows are all done ends by itself, which keeps Ray's workers warm."""
-        self._is_stopped = True
+        with self._room:
+            self._is_stopped = True
+            self._room.notify()
         self._thread.join(_ENDING_SECONDS if is_complete else 0)
         # Ray ends the whole process if a thread calls it after ray.shutdown.
         while self._thread.is_alive():
-            self.next_ready()
             private_apis.stop_execution(self._thread)
             self._thread.join(_POLL_SECONDS)
+        private_apis.stop_execution(self._thread)  # which lets go of the executor
 
 
 def header_of(block: ray.ObjectRef) -> tuple[int, Positions] | None:

@@ -133,6 +133,7 @@ class _ReplicaJob:
         self._answered: list[Item] = []
         self._feeder = Feeder(replica, self._answered.append, self._ask)
         self._cached_count = 0  # how many of the answered rows are in a report's cache entries
+        self._has_answered_a_batch = asyncio.Event()
         self._finishing = asyncio.Lock()
         # A hook may wait for something, which must not stop the engine, and it need not be thread-safe.
         self._hook_thread = ThreadPoolExecutor(1) if config.finisher.has_postprocess else None
@@ -149,9 +150,7 @@ class _ReplicaJob:
         if not self._has_started:  # only now, so that an engine which kills the process is seen to do so
             self._has_started = True
             self._spawn(self._run())
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_QUIET_SECONDS):
-                await self._has_news.wait()
+        await _wait(self._has_news, _QUIET_SECONDS)
         return self._take_report()
 
     def _take_report(self) -> Report:
@@ -211,7 +210,8 @@ class _ReplicaJob:
         self._slots = engine.capacity
         self._has_news.set()
         while True:
-            await asyncio.sleep(FINISH_INTERVAL_SECONDS)
+            await _wait(self._has_answered_a_batch, FINISH_INTERVAL_SECONDS)
+            self._has_answered_a_batch.clear()
             await self._finish_answered()
 
     async def _process(self, block: ray.ObjectRef, positions: Positions) -> None:
@@ -240,7 +240,10 @@ class _ReplicaJob:
 
     async def _answer(self, items: Iterable[Item]) -> None:
         await self._feeder.answer(self._starting(items))
-        await self._finish_answered()
+        if self.canary and not self.canary.has_passed:
+            await self._finish_answered()  # which the canary waits for
+        else:
+            self._has_answered_a_batch.set()  # to wait here would keep the batch in memory while the driver is behind
 
     def _starting(self, items: Iterable[Item]) -> Iterator[Item]:
         """Yield the items that are still this replica's, each at the moment when the engine has a slot for it."""
@@ -300,3 +303,9 @@ class _ReplicaJob:
         if self._config.replicas > 1:
             await asyncio.sleep(_CANARY_SECONDS)
         return self.canary.has_passed
+
+
+async def _wait(event: asyncio.Event, timeout: float) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(timeout):
+            await event.wait()
