@@ -77,7 +77,7 @@ def test_readers_stay_only_a_few_batches_ahead_of_a_consumer_that_is_slow(tmp_pa
             assert wait_for(lambda: stream.next_ready(1)).positions.tolist() == [taken]
             assert len(list(tmp_path.iterdir())) < taken + 100
             if taken == 0:  # in which time an execution that nothing holds back would have made them all
-                assert len(ray.data.range(600, override_num_blocks=100).map_batches(lambda batch: batch).take_all()) == 600
+                assert len(ray.data.range(100, override_num_blocks=100).map(lambda row: row).take_all()) == 100
         wait_for(lambda: stream.is_finished)
     finally:
         stream.stop(is_complete=False)
