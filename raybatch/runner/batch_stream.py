@@ -15,6 +15,7 @@ import ray.data
 import ray.experimental
 from numpy.typing import NDArray
 from ray.data import Dataset
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raybatch import private_apis
 from raybatch.datatypes import Fields
@@ -152,7 +153,8 @@ def header_of(block: ray.ObjectRef) -> tuple[int, Positions] | None:
     """Return a batch's rank and positions. A block on another node is read there, and not copied to the driver."""
     nodes = ray.experimental.get_local_object_locations([block])[block]["node_ids"]
     if nodes and ray.get_runtime_context().get_node_id() not in nodes:
-        header: tuple[int, Positions] | None = ray.get(_read_header_remotely.remote(block))
+        read = _read_header_remotely.options(scheduling_strategy=NodeAffinitySchedulingStrategy(nodes[0], soft=True))
+        header: tuple[int, Positions] | None = ray.get(read.remote(block))
         return header
     return _read_header(ray.get(block))
 
@@ -163,7 +165,6 @@ def _read_header(table: pa.Table) -> tuple[int, Positions] | None:
     return table[RANK][0].as_py(), np.array(table[POSITIONS][0].values)
 
 
-# Ray runs a task on the node that has its argument.
 _read_header_remotely = ray.remote(num_cpus=0, max_retries=cluster.MAX_WORKER_LOSSES)(_read_header)
 
 
