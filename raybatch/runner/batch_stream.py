@@ -151,7 +151,7 @@ class BatchStream:
 
 def header_of(block: ray.ObjectRef) -> tuple[int, Positions] | None:
     """Return a batch's rank and positions. A block on another node is read there, and not copied to the driver."""
-    nodes = ray.experimental.get_local_object_locations([block])[block]["node_ids"]
+    nodes = ray.experimental.get_object_locations([block])[block]["node_ids"]
     if nodes and ray.get_runtime_context().get_node_id() not in nodes:
         read = _read_header_remotely.options(scheduling_strategy=NodeAffinitySchedulingStrategy(nodes[0], soft=True))
         header: tuple[int, Positions] | None = ray.get(read.remote(block))
