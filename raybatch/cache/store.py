@@ -83,7 +83,7 @@ class CacheStore:
         try:
             fs, path = self._locate(name)
             is_small = size <= _READ_WHOLE_BYTES
-            stream = pa.BufferReader(storage.read(fs, path)) if is_small else _RangeReader(fs, path, size)
+            stream = pa.BufferReader(storage.read(fs, path)) if is_small else storage.RangeReader(fs, path, size)
             file = pq.ParquetFile(stream, page_checksum_verification=True, pre_buffer=False)
             if file.schema_arrow != SCHEMA or label_of(file)["scope"] != self.namespace.name:
                 raise ValueError("it is not a file of this model's")
@@ -171,28 +171,3 @@ class CacheStore:
 def label_of(file: pq.ParquetFile) -> Any:
     """Return a file's metadata: its namespace's name, under "scope", and its description."""
     return json.loads(file.metadata.metadata[_METADATA])
-
-
-class _RangeReader(io.RawIOBase):
-    """A file object that makes one range request for each read."""
-
-    def __init__(self, fs: storage.FileSystem, path: str, size: int) -> None:
-        self._fs = fs
-        self._path = path
-        self._size = size
-        self._offset = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._offset = offset + (0, self._offset, self._size)[whence]
-        return self._offset
-
-    def read(self, count: int = -1) -> bytes:
-        start = self._offset
-        self._offset = self._size if count < 0 else min(self._size, self._offset + count)
-        return storage.read(self._fs, self._path, start, self._offset)

@@ -6,7 +6,7 @@ import io
 import posixpath
 import zlib
 from dataclasses import dataclass, field
-from typing import IO, Any, ClassVar
+from typing import IO, ClassVar
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -141,44 +141,19 @@ def _known_checksums(url: str, digest: str) -> list[int]:
     return checksums
 
 
-class VerifiedFile(io.RawIOBase):
+class VerifiedFile(storage.RangeReader):
     """A file's bytes as they were when it was hashed. Each range is checked after it is read, before anyone sees it.
 
     While the etag is the same, so are the bytes. Where it is not, or there is none, checksums of the blocks decide.
     """
 
     def __init__(self, url: str, size: int, etag: str, digest: str) -> None:
+        super().__init__(*storage.locate(url), size)
         self._url = url
-        self._size = size
         self._etag = etag
         self._digest = digest
-        self._fs, self._path = storage.locate(url)
-        self._offset = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._offset = max(0, offset + (0, self._offset, self._size)[whence])
-        return self._offset
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._range(self._offset, min(self._size, self._offset + len(buffer)))
-        buffer[: len(data)] = data
-        self._offset += len(data)
-        return len(data)
-
-    def readall(self) -> bytes:
-        start = self._offset
-        self._offset = self._size
-        return self._range(start, self._size)
 
     def _range(self, start: int, end: int) -> bytes:
-        if start >= end:
-            return b""
         if not self._digest:  # a first look, from which no row comes
             return self._fetch(start, end)
         if self._etag:

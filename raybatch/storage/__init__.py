@@ -15,7 +15,19 @@ from raybatch.storage.filesystems import (
     url_of,
     with_retries,
 )
-from raybatch.storage.reading import FileInfo, download, etag_of, glob, info, is_file, is_hidden, list_files, read, stat
+from raybatch.storage.reading import (
+    FileInfo,
+    RangeReader,
+    download,
+    etag_of,
+    glob,
+    info,
+    is_file,
+    is_hidden,
+    list_files,
+    read,
+    stat,
+)
 from raybatch.storage.writing import (
     TEMPORARY_PREFIX,
     compare_and_swap,

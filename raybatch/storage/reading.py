@@ -1,6 +1,7 @@
 """Reads and lists files. Only a store's own "no such file" means absent, and any other failure is raised."""
 
 import fnmatch
+import io
 import os
 import posixpath
 import re
@@ -58,6 +59,43 @@ def read(fs: FileSystem, path: str, start: int | None = None, end: int | None = 
     # Given no start, s3fs would fetch a large file in ranges, which may be of different versions.
     whole = {"max_concurrency": 1} if hasattr(fs, "max_concurrency") else {}
     return bytes(with_retries(fs, lambda: fs.cat_file(path, start=start, end=end, **whole)))
+
+
+class RangeReader(io.RawIOBase):
+    """A file object that makes one range request for each read."""
+
+    def __init__(self, fs: FileSystem, path: str, size: int) -> None:
+        self._fs = fs
+        self._path = path
+        self._size = size
+        self._offset = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._offset = max(0, offset + (0, self._offset, self._size)[whence])
+        return self._offset
+
+    def read(self, count: int = -1) -> bytes:
+        end = self._size if count < 0 else min(self._size, self._offset + count)
+        data = self._range(self._offset, end) if self._offset < end else b""
+        self._offset += len(data)
+        return data
+
+    def readall(self) -> bytes:
+        return self.read()
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def _range(self, start: int, end: int) -> bytes:
+        return read(self._fs, self._path, start, end)
 
 
 def download(fs: FileSystem, path: str, size: int, local: str) -> None:
