@@ -61,6 +61,20 @@ def decode_batch(block: pa.Table) -> list[Item]:
     return items
 
 
+def encode_item(item: Item) -> bytes:
+    """Return one prepared row as bytes. They hold no names of classes or fields, which each row would repeat."""
+    of_request = item.request and _fields_of_a_request(item.request)
+    data: bytes = ray.cloudpickle.dumps((_fields_of_a_prepared_item(item), of_request))
+    return data
+
+
+def decode_item(data: bytes) -> Item:
+    of_item, of_request = ray.cloudpickle.loads(data)
+    item = Item(*of_item)
+    item.request = of_request and Request(*of_request)
+    return item
+
+
 def with_duplicates(items: list[Item]) -> list[Item]:
     """Return the rows, each followed by those that were merged into it."""
     if not any(map(attrgetter("duplicates"), items)):

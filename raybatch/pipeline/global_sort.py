@@ -4,10 +4,9 @@ import zlib
 from collections.abc import Iterator
 
 import pyarrow as pa
-import ray.cloudpickle
 
 from raybatch.datatypes import Item, chunked
-from raybatch.pipeline.batch import RowStream
+from raybatch.pipeline.batch import RowStream, decode_item, encode_item
 from raybatch.pipeline.ordering import MAX_BATCH_ROWS, prompt_text, size_with_prompt
 
 KEY = "__raybatch_key"
@@ -37,7 +36,7 @@ def stream_of(block: pa.Table, rows_left: int) -> RowStream:
         for index, cell in enumerate(block[_ITEM]):
             packed = cell.as_py()
             size = int.from_bytes(packed[:_SIZE_BYTES], "big")
-            item = ray.cloudpickle.loads(pa.decompress(packed[_SIZE_BYTES:], size, "zstd", asbytes=True))
+            item = decode_item(pa.decompress(packed[_SIZE_BYTES:], size, "zstd", asbytes=True))
             item.size = size
             item.position = item.position if table is None else index
             yield item
@@ -50,7 +49,7 @@ def _encoded(item: Item) -> bytes:
 
     Ray's sort keeps three copies of an item, which may itself hold a text as its line, its row and its request.
     """
-    data = ray.cloudpickle.dumps(item)
+    data = encode_item(item)
     return len(data).to_bytes(_SIZE_BYTES, "big") + bytes(pa.compress(data, "zstd"))
 
 

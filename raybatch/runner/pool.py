@@ -27,9 +27,8 @@ from raybatch.runtime.credentials import Credentials
 FIXED = (*ModelFields.model_fields, *PoolFields.model_fields, "endpoint", *RATE_FIELDS, "predictor")
 FIXED_FOR_A_PREDICTOR = ("image_column", "row_timeout")
 PLACEMENT_SECONDS = 60  # for which another replica may wait for a GPU, once the only running engine has failed
-_MAX_REPLACEMENTS = (
-    2  # for each job. With more failures than these, the cause is the model or the job, and not a machine
-)
+# For each job. With more failures than these, the cause is the model or the job, and not a machine.
+_MAX_REPLACEMENTS = 2
 
 
 class ReplicaPool:
