@@ -31,7 +31,7 @@ OUTPUTS = ("out", "out.jsonl", "out.parquet", "out.csv", "steps", "steps.jsonl")
 FAULTS = {"kill at a write": 5, "kill at a time": 1, "pause": 1, "the store refuses": 2, "the key expires": 1}
 HARMS = ("missing", "not whole, or mixed", "gone back", "asked after the old output was removed", "unfinished")
 _WRITES = ("create", "replace", "compare_and_swap", "remove", "rename_empty", "remove_folder")
-_PRELOADED = ["ray.data", "s3fs", "raybatch.steps.run", __name__]
+_PRELOADED = ["ray.data", "s3fs", "raybatch.entry_point", __name__]
 
 
 @dataclass

@@ -11,6 +11,7 @@ from raybatch.runtime.packages import require
 if TYPE_CHECKING:
     from ray.data.llm import vLLMEngineProcessorConfig
 
+    from raybatch.entry_point import run
     from raybatch.evaluation.comparison import Comparison, compare
     from raybatch.evaluation.report import status
     from raybatch.evaluation.score import Score, evaluate
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
     from raybatch.remote.handle import JobHandle, JobStatus
     from raybatch.remote.kube.check import ProjectReport
     from raybatch.sizing.forecast import Forecast, plan
-    from raybatch.steps.run import run
 
 # These run at import, because every worker needs them too.
 move_unwritable_caches()
@@ -68,7 +68,7 @@ _HOMES = {
     "raybatch.remote.client": ("Client",),
     "raybatch.remote.handle": ("JobHandle", "JobStatus"),
     "raybatch.remote.kube.check": ("ProjectReport",),
-    "raybatch.steps.run": ("run",),
+    "raybatch.entry_point": ("run",),
     "raybatch.sizing.forecast": ("Forecast", "plan"),
     "ray.data.llm": ("vLLMEngineProcessorConfig",),
 }

@@ -9,6 +9,7 @@ import ray
 
 from raybatch import storage
 from raybatch.datatypes import Fields, Location, without_nulls
+from raybatch.entry_point import positions_at, run_any
 from raybatch.errors import MAX_COST_EXIT_STATUS, Paused, Refused
 from raybatch.inputs import in_memory, selection
 from raybatch.inputs.in_memory import Table, with_a_file_for_input
@@ -19,7 +20,6 @@ from raybatch.output.status import Status
 from raybatch.pipeline.resolved_job import kept_columns, resolve_job
 from raybatch.runner.pool import FIXED, SharedPool
 from raybatch.runtime import console
-from raybatch.steps.run import positions_at, run_any
 
 _PER_RUN_FIELDS = ("input", "output", "format", "overwrite", "retry_failed")
 

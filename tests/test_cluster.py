@@ -210,7 +210,7 @@ class TestFixedSize:
             pool.engine_for(settings=None)
             [actor] = pool.actors(1)
             for node in nodes.worker_nodes:
-                actor = pool.replace(actor, GpuLocation(node.node_id, ("0",)))
+                actor = pool.replace_failed_engine(actor, GpuLocation(node.node_id, ("0",)))
             wait_for(lambda: ray.available_resources().get("GPU") == 6 - 3)
             assert pool.has_room() and pool.actors(1) == [actor]
         wait_for(lambda: ray.available_resources().get("GPU") == 6)

@@ -18,6 +18,7 @@ LAYERS = [
     "cli",
     "remote",
     "server sizing evaluation notebook",
+    "entry_point",
     "steps",
     "runner",
     "pipeline",

@@ -78,23 +78,23 @@ def test_a_finished_output_stays_until_its_replacement_is_complete(request, echo
 
 @pytest.mark.parametrize("name", ["out", "out.jsonl"])
 def test_a_kill_at_any_write_while_a_replacement_takes_over_leaves_one_whole_output(echo, tmp_path, name):
-    from raybatch.runner import replacement
+    from raybatch.runner import output_replacement
 
     _, session = echo
     source, start = numbered(tmp_path / "in.jsonl", 3), tmp_path / "start"
     old, new = ([f"echo: {word} {index}" for index in range(3)] for word in ("old", "new"))
     session.run(source, start / name, prompt="old {{ id }}", part_rows=2)
-    with mock.patch.object(replacement, "install"):
+    with mock.patch.object(output_replacement, "install"):
         session.run(source, start / name, prompt="new {{ id }}", part_rows=2, overwrite=True)
     for step in itertools.count():
         output, was_killed = shutil.copytree(start, tmp_path / str(step)) / name, True
         with killed_at(step):
-            replacement.install(OutputFolder(str(output)))
+            output_replacement.install(OutputFolder(str(output)))
             was_killed = False
         assert responses(output) in (old, new)
         if output.suffix or (output / "_SUCCESS").exists():
             assert sorted(row["response"] for row in read_rows(output)) in (old, new)
-        replacement.install(OutputFolder(str(output)))
+        output_replacement.install(OutputFolder(str(output)))
         assert sorted(row["response"] for row in read_rows(output)) == new
         assert raybatch.status(output).state == "finished"
         if not was_killed:

@@ -12,8 +12,8 @@ import ray
 
 import raybatch
 from raybatch.output.folder import FORMAT_VERSION
+from raybatch.server.batch_queue import BatchQueue
 from raybatch.server.options import ServeOptions
-from raybatch.server.scheduler import BatchScheduler
 from raybatch.server.store import SCHEMA_VERSION, ServerStore
 from tests.support import interface
 from tests.support.helpers import ROOT, by_id, read_rows
@@ -94,7 +94,7 @@ def work_off(store, url, until):
         job = {"model": "echo", "endpoint": url, "batch_size": 1, "max_error_rate": 1}
         environment = {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
         options = ServeOptions(model="echo", data_dir=str(store.folder))
-        running = asyncio.create_task(BatchScheduler(store, options, "version", job, environment).run())
+        running = asyncio.create_task(BatchQueue(store, options, "version", job, environment).run())
         while not until():
             await asyncio.sleep(0.1)
         running.cancel()

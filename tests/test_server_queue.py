@@ -7,10 +7,10 @@ import pytest
 
 from raybatch.cli import main
 from raybatch.openai_format import failed_line
-from raybatch.server import scheduler
+from raybatch.server import batch_queue
+from raybatch.server.batch_queue import BatchQueue
 from raybatch.server.http_helpers import ApiError
 from raybatch.server.options import ServeOptions
-from raybatch.server.scheduler import BatchScheduler
 from raybatch.server.store import ServerStore
 from tests.support.helpers import write_jsonl
 
@@ -27,14 +27,14 @@ def add(store, key, **fields):
 
 
 def described(store, until=None):
-    """By id, once a scheduler has worked `until` then."""
-    scheduler = BatchScheduler(store, ServeOptions(model="m", data_dir=str(store.folder)), "version", {}, {})
+    """By id, once a queue has worked `until` then."""
+    queue = BatchQueue(store, ServeOptions(model="m", data_dir=str(store.folder)), "version", {}, {})
 
     def now():
-        return {each["id"]: each for each in scheduler.described(store.listed("batch", 9, None))}
+        return {each["id"]: each for each in queue.described(store.listed("batch", 9, None))}
 
     async def watch():
-        running = asyncio.create_task(scheduler.run())
+        running = asyncio.create_task(queue.run())
         while not until(now()):
             await asyncio.sleep(0.05)
         running.cancel()
@@ -55,7 +55,7 @@ def test_a_batch_whose_store_is_down_says_so(store, monkeypatch):
     def down(given, roots):
         raise ApiError(503, f"Cannot read {given}.")
 
-    monkeypatch.setattr(scheduler, "check_input_path", down)
+    monkeypatch.setattr(batch_queue, "check_input_path", down)
     add(store, "a")
     assert "Cannot read /in/a.jsonl." in described(store, lambda now: now["a"]["held_up_by"])["a"]["held_up_by"]
 

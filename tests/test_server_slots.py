@@ -4,7 +4,7 @@ import asyncio
 from types import SimpleNamespace
 
 from raybatch.datatypes import Request, Result
-from raybatch.server import model_client
+from raybatch.server import request_dispatch
 from raybatch.server.options import ServeOptions
 
 
@@ -29,10 +29,12 @@ def test_batches_take_nearly_all_slots_and_leave_a_quarter_for_a_minute_after_a_
         assert await settled() == 124
         await model.answer([Request(prompt="live")])
         assert await let_end(50) == 96
-        monkeypatch.setattr(model_client, "_LIVE_SECONDS", 0)
+        monkeypatch.setattr(request_dispatch, "_LIVE_SECONDS", 0)
         assert await let_end(1) == 124
         assert await let_end(349) == 0 and all(each.done() for each in waiting)
 
     answers, handle = asyncio.Semaphore(0), SimpleNamespace(answer=SimpleNamespace(remote=answer))
-    model = model_client.ModelClient(handle, ServeOptions(model="any", data_dir="unused"), 128, classifies_images=False)
+    model = request_dispatch.RequestDispatcher(
+        handle, ServeOptions(model="any", data_dir="unused"), 128, classifies_images=False
+    )
     asyncio.run(scenario())

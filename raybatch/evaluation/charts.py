@@ -9,8 +9,8 @@ from raybatch import tasks
 from raybatch.datatypes import Row
 from raybatch.evaluation.scored_rows import parse_batch_response
 from raybatch.excerpts import shorten
+from raybatch.output.find_result_columns import ColumnPath, value_at
 from raybatch.output.reader import OutputReader
-from raybatch.output.result_columns import ColumnPath, value_at
 from raybatch.tasks import VECTOR
 from raybatch.tasks.openai_batch import is_batch_run
 

@@ -22,7 +22,7 @@ from raybatch.excerpts import shorten, shorten_around_difference
 from raybatch.inputs.in_memory import Table
 from raybatch.job.fields import validate_fields
 from raybatch.job.fingerprint import VERSION_KEY
-from raybatch.output.result_columns import value_at
+from raybatch.output.find_result_columns import value_at
 from raybatch.request.template import find_column
 
 log = logging.getLogger(__name__)

@@ -13,15 +13,15 @@ from raybatch.evaluation.scored_rows import parse_batch_response
 from raybatch.excerpts import shorten
 from raybatch.output import positions
 from raybatch.output.error_causes import ErrorCause, ErrorCauses
+from raybatch.output.find_result_columns import ColumnPath, value_at
 from raybatch.output.folder import OutputFolder, StepsFolder
 from raybatch.output.metadata import PartRecord
 from raybatch.output.reader import OutputReader
 from raybatch.output.request_log import KEPT_PROMPTS, read_prompts
-from raybatch.output.result_columns import ColumnPath, value_at
 from raybatch.output.status import Status
 from raybatch.output.status import status as read_status
 from raybatch.runtime.progress import format_cost
-from raybatch.steps.columns import RESERVED_PREFIX
+from raybatch.steps.internal_columns import RESERVED_PREFIX
 from raybatch.tasks.openai_batch import is_batch_run
 
 SHOWN_CAUSES = 20

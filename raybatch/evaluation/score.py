@@ -14,7 +14,7 @@ from raybatch.evaluation.scored_rows import ScoredOutput, open_scored_output
 from raybatch.excerpts import shorten
 from raybatch.inputs.in_memory import Table
 from raybatch.job.fields import validate_fields
-from raybatch.output.result_columns import value_at
+from raybatch.output.find_result_columns import value_at
 
 MAX_LABELS = 1000
 _SHOWN_LABELS = 20

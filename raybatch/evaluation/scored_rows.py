@@ -17,9 +17,9 @@ from raybatch.evaluation import metrics
 from raybatch.evaluation.options import ScoringOptions
 from raybatch.inputs import source
 from raybatch.inputs.in_memory import Table, with_a_file_for_input
+from raybatch.output.find_result_columns import ColumnPath, ResultColumns, generation_of, value_at
 from raybatch.output.folder import OutputFolder
 from raybatch.output.reader import OutputReader
-from raybatch.output.result_columns import ColumnPath, ResultColumns, generation_of, value_at
 from raybatch.output.status import status
 from raybatch.request.template import find_column
 from raybatch.tasks import VECTOR

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from raybatch import registry, storage
 from raybatch.errors import NoRows, Refused, refusing
-from raybatch.inputs import format_hints, table_formats
+from raybatch.inputs import format_advice, table_formats
 from raybatch.inputs.files import InputFile, suffix_of
 from raybatch.inputs.huggingface import dataset_files, pin_to_commit
 from raybatch.inputs.listing import SKIPS_NO_DATA, Listing, ReadOptions
@@ -64,10 +64,10 @@ def _add_underscored_documents(listing: Listing, options: ReadOptions) -> None:
     """Add such files as `_posts/a.md` and a camera's `_DSC0001.jpg`. Only among tables does `_` mean hidden."""
 
     def is_a_document(name: str) -> bool:
-        return bool((kind := format_hints.kind_named(name)) and kind.is_one_row)
+        return bool((kind := format_advice.kind_named(name)) and kind.is_one_row)
 
     if listing.hidden and not options.is_of_an_earlier_release:
-        has_tables = any(format_hints.kind_named(name) and not is_a_document(name) for name in listing.entries)
+        has_tables = any(format_advice.kind_named(name) and not is_a_document(name) for name in listing.entries)
         if options.input_format in ("text", "image") or not has_tables:
             listing.add_underscored(is_a_document)
 
@@ -79,7 +79,7 @@ def _refuse_nothing(listing: Listing) -> None:
     """
     if not listing.entries:
         fs = listing.fs
-        is_a_file = listing.root == listing.path and format_hints.format_named(listing.path)
+        is_a_file = listing.root == listing.path and format_advice.format_named(listing.path)
         home = listing.root.partition("/")[0] if storage.is_s3(fs) and not is_a_file else listing.root
         try:
             is_there = storage.stat(fs, home)
@@ -108,7 +108,7 @@ def _readable(listing: Listing, found: list[InputFile], options: ReadOptions) ->
             _refuse_to_skip_data(listing, taken, skipped, options)
         way = (
             f" --input-format {kind} reads those instead."
-            if (kind := format_hints.format_named(skipped[0].name))
+            if (kind := format_advice.format_named(skipped[0].name))
             else ""
         )
         log.warning("Skipping %d file(s) of another format, such as %s.%s", len(skipped), skipped[0].name, way)
@@ -125,7 +125,7 @@ def _refuse_to_skip_data(
     if images and (options.image_column or _mention_images(taken, images)):
         data = [file for file in data if not (file.format and file.kind.is_one_image)]
     if data:
-        kinds = dict.fromkeys(filter(None, (format_hints.format_named(file.name) for file in (*taken, *data))))
+        kinds = dict.fromkeys(filter(None, (format_advice.format_named(file.name) for file in (*taken, *data))))
         flags = " or ".join(f"--input-format {kind}" for kind in kinds)
         raise Refused(
             f"{listing.source} holds files of several formats, such as {taken[0].name} and {data[0].name}. "
@@ -177,7 +177,9 @@ def _of_the_likeliest_format(listing: Listing, files: list[InputFile]) -> list[I
         taken = [] if is_a_lone_txt or len(unknown) >= len(taken) else taken
     if not taken:
         file = max(unknown or files, key=lambda each: each.size)
-        advice = format_hints.advice_on(file) or f" Give --input-format, as one of {', '.join(registry.INPUT_FORMATS)}."
+        advice = (
+            format_advice.advice_on(file) or f" Give --input-format, as one of {', '.join(registry.INPUT_FORMATS)}."
+        )
         if any(each.format == "text" for each in files):
             advice += " --input-format text makes one row of each text file."
         raise Refused(f"Cannot tell the format of {file.url} from its name.{advice}")

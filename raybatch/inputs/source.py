@@ -16,7 +16,7 @@ import pyarrow as pa
 from raybatch.column_types import field_of, merge_fields, storable
 from raybatch.datatypes import Item, Row, chunked, estimate_bytes
 from raybatch.errors import NoRows, Refused, refusing
-from raybatch.inputs import format_hints
+from raybatch.inputs import format_advice
 from raybatch.inputs.file_discovery import find_files
 from raybatch.inputs.files import InputChanged, InputFile
 from raybatch.inputs.formats import MAX_COLUMNS, SCAN_BYTES, FileStats, Split, too_many_columns
@@ -142,7 +142,9 @@ def _merged_source(files: list[InputFile], ranges: list[tuple[int, int]], stats:
         raise NoRows(f"The input has no rows: {files[0].url}{' and the other files' if files[1:] else ''}.", columns)
     if whole.bad_rows == position:
         file = files[(first := whole.splits[0]).file]
-        raise Refused(f"No row of the input can be read. {next(read(file, first)).error}{format_hints.advice_on(file)}")
+        raise Refused(
+            f"No row of the input can be read. {next(read(file, first)).error}{format_advice.advice_on(file)}"
+        )
     return Source(files, whole.splits, pa.schema(field.with_type(storable(field.type)) for field in fields.values()))
 
 
@@ -225,5 +227,5 @@ def refusing_to_read(file: InputFile) -> Iterator[None]:
     except InputChanged:
         raise Refused(f"The input changed while it was being read: {file.url}. Run again once it is whole.") from None
     except Refused as error:
-        advice = format_hints.advice_on(file, is_sure=True)
+        advice = format_advice.advice_on(file, is_sure=True)
         raise Refused(f"{str(error).rstrip('.')}.{advice}" if advice else str(error)) from None

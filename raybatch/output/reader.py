@@ -25,10 +25,10 @@ from raybatch.inputs import source
 from raybatch.inputs.arrow_rows import RowConverter
 from raybatch.inputs.files import InputFile, describe_file
 from raybatch.output import formats, positions
+from raybatch.output.find_result_columns import ColumnPath, ResultColumns
 from raybatch.output.folder import Damaged, OutputFolder
 from raybatch.output.metadata import PartRecord, RunRecord, SchemaRecord
 from raybatch.output.part_log import PartLog
-from raybatch.output.result_columns import ColumnPath, ResultColumns
 
 log = logging.getLogger(__name__)
 

@@ -46,7 +46,7 @@ class DatasetCache:
             batch_format="pyarrow",
             compute=ActorPoolStrategy(size=1),
             num_cpus=0,
-            max_task_retries=cluster.MAX_WORKER_LOSSES,
+            max_task_retries=cluster.MAX_TASK_RETRIES,
             **self.placement,
         )
 

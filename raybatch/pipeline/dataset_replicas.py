@@ -84,7 +84,7 @@ class ReplicaStage:
             batch_format="pyarrow",
             compute=ActorPoolStrategy(min_size=fewest, max_size=most, max_tasks_in_flight_per_actor=in_flight),
             max_concurrency=at_once,
-            max_task_retries=cluster.MAX_WORKER_LOSSES if most == 1 else _RETRIES_AMONG_SEVERAL,
+            max_task_retries=cluster.MAX_TASK_RETRIES if most == 1 else _RETRIES_AMONG_SEVERAL,
             **options,
         )
 
@@ -229,7 +229,7 @@ class _OnDemandReplicas:
         return min(available, key=self._batches.__getitem__)
 
     def _add_replica(self) -> None:
-        limits = {"max_restarts": -1, "max_task_retries": cluster.MAX_WORKER_LOSSES}
+        limits = {"max_restarts": -1, "max_task_retries": cluster.MAX_TASK_RETRIES}
         actor = ray.remote(**limits)(_DatasetReplica).options(**self._stage.engine.actor_options).remote(self._stage)
         self._actors.append(actor)
         self._loading.add(loading := asyncio.create_task(self._load(actor)))

@@ -14,7 +14,7 @@ from raybatch.column_types import declared_schema, is_json, to_json
 from raybatch.datatypes import Fields
 from raybatch.engines.contract import EngineSettings
 from raybatch.errors import MissingColumn, Refused, refusing, suggest
-from raybatch.inputs import format_hints, headers, selection
+from raybatch.inputs import format_advice, headers, selection
 from raybatch.inputs import source as inputs
 from raybatch.inputs.files import InputFile
 from raybatch.job.fields import HOOK_FIELDS, MODEL_PER_STEP, RATE_FIELDS, CodeFields, Job
@@ -177,7 +177,7 @@ def with_format_hints(source: inputs.Source) -> Iterator[None]:
         has_suggestion = str(error).endswith("?")
         may_lack_a_header = "header" in file.kind.options and "header" not in file.dialect and not has_suggestion
         lacking = f" Those names are from the file's first row. {headers.ADVICE}" if may_lack_a_header else ""
-        raise Refused(f"{error}{format_hints.advice_on(file, is_sure=True) or lacking}") from None
+        raise Refused(f"{error}{format_advice.advice_on(file, is_sure=True) or lacking}") from None
 
 
 def kept_columns(asked: list[str] | None, present: Collection[str]) -> list[str] | None:

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from raybatch.datatypes import Row
 from raybatch.errors import Refused
-from raybatch.output.result_columns import PREFIX
+from raybatch.output.find_result_columns import PREFIX
 
 log = logging.getLogger(__name__)
 

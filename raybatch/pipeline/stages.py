@@ -21,9 +21,9 @@ from raybatch.pipeline import global_sort, row_processing
 from raybatch.pipeline.batch import RowStream
 from raybatch.pipeline.ordering import BatchBuilder
 from raybatch.pipeline.resolved_job import ResolvedJob
-from raybatch.runtime.cluster import MAX_WORKER_LOSSES
+from raybatch.runtime.cluster import MAX_TASK_RETRIES
 
-TASK_OPTIONS = {"batch_size": None, "batch_format": "pyarrow", "max_retries": MAX_WORKER_LOSSES}
+TASK_OPTIONS = {"batch_size": None, "batch_format": "pyarrow", "max_retries": MAX_TASK_RETRIES}
 
 
 class Pipeline(ABC):

@@ -60,10 +60,10 @@ def _missing(job: dict[str, Any]) -> str:
 
 def _run_job(instructions: dict[str, Any]) -> int:
     from raybatch.column_types import schema_from_text
+    from raybatch.entry_point import run_any
     from raybatch.job.fields import load_job
     from raybatch.runtime.console import exit_status
     from raybatch.runtime.progress import ProgressReporter, write_to_log
-    from raybatch.steps.run import run_any
 
     job = instructions["job"] | {"output": instructions["output"]}
     for step, schema in zip(job.get("steps") or [job], instructions["schemas"]):  # noqa: B905  # for Python 3.9

@@ -165,7 +165,7 @@ def _read_header(table: pa.Table) -> tuple[int, Positions] | None:
     return table[RANK][0].as_py(), np.array(table[POSITIONS][0].values)
 
 
-_read_header_remotely = ray.remote(num_cpus=0, max_retries=cluster.MAX_WORKER_LOSSES)(_read_header)
+_read_header_remotely = ray.remote(num_cpus=0, max_retries=cluster.MAX_TASK_RETRIES)(_read_header)
 
 
 def _failure_of(error: BaseException) -> JobFailed:

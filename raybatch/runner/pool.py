@@ -19,7 +19,7 @@ from raybatch.pipeline.replica import GpuLocation
 from raybatch.pipeline.resolved_job import ResolvedJob
 from raybatch.runner.replica_actor import ReplicaActor
 from raybatch.runtime import cluster
-from raybatch.runtime.cluster import MAX_WORKER_LOSSES
+from raybatch.runtime.cluster import MAX_TASK_RETRIES
 from raybatch.runtime.console import notice
 from raybatch.runtime.credentials import Credentials
 
@@ -28,7 +28,7 @@ FIXED = (*ModelFields.model_fields, *PoolFields.model_fields, "endpoint", *RATE_
 FIXED_FOR_A_PREDICTOR = ("image_column", "row_timeout")
 PLACEMENT_SECONDS = 60  # for which another replica may wait for a GPU, once the only running engine has failed
 # For each job. With more failures than these, the cause is the model or the job, and not a machine.
-_MAX_REPLACEMENTS = 2
+_MAX_FAILED_ENGINES = 2
 
 
 class ReplicaPool:
@@ -71,7 +71,7 @@ class ReplicaPool:
         self._actors[actor] = group
         return actor
 
-    def replace(self, failed: ActorHandle, location: GpuLocation) -> ActorHandle | None:
+    def replace_failed_engine(self, failed: ActorHandle, location: GpuLocation) -> ActorHandle | None:
         """Return an actor in place of one whose engine has failed, or None if another is unlikely to help.
 
         The failed actor gets no more work. It stays alive, which keeps its replacement off its GPU.
@@ -80,7 +80,7 @@ class ReplicaPool:
             if failed in self._actors and failed not in self._failed:  # or another job has met the same failure
                 self._failed[failed] = location
                 options = self._options_avoiding_failures()
-                if options is not None and len(self._replacements) < _MAX_REPLACEMENTS and self.has_room():
+                if options is not None and len(self._replacements) < _MAX_FAILED_ENGINES and self.has_room():
                     self._replacements[failed] = self._add_actor(options)
             return self._replacements.get(failed)
 
@@ -165,7 +165,7 @@ class SharedPool(ReplicaPool):
     def load(self) -> None:
         """Wait until one replica has loaded the model. Raises JobFailed if none can."""
         self._start()
-        load_options = {"max_task_retries": MAX_WORKER_LOSSES}
+        load_options = {"max_task_retries": MAX_TASK_RETRIES}
         arguments = [self.start_engine], Credentials()
         loading = {actor.load.options(**load_options).remote(*arguments): actor for actor in self._actors}
         while True:

@@ -198,7 +198,7 @@ class _ReplicaJob:
                 await self._finish_answered()
             if not self._next_report.failure:
                 self._next_report.failure = str(error) if isinstance(error, JobFailed) else describe(error)
-                self._next_report.failed_at = GpuLocation.here() if self._replica.may_be_on_a_bad_gpu else None
+                self._next_report.suspect_gpu = GpuLocation.here() if self._replica.may_be_on_a_bad_gpu else None
             self._has_news.set()
 
     async def _run(self) -> None:

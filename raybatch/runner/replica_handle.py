@@ -122,7 +122,7 @@ class ReplicaHandle:
         """
         try:
             report: Report | None = ray.get(self.pending_call)
-        except RayError as error:
+        except RayError as error:  # such as ActorDiedError or ActorUnavailableError
             if self.is_placed:
                 return None
             # Ray tries `join` for as long as the actor may come back.

@@ -33,10 +33,10 @@ from raybatch.runner.attempt_loop import AttemptLoop, facts_of
 from raybatch.runner.cached_rows import look_up_input, other_samples
 from raybatch.runner.checkpoint import Checkpoint
 from raybatch.runner.finalizing import finalize, unfinished_if_damaged
+from raybatch.runner.output_replacement import check_overwrite
 from raybatch.runner.output_schema import OutputSchema
 from raybatch.runner.plan import Plan, make_plan, store_accepted_changes, store_plan
 from raybatch.runner.pool import ReplicaPool, SharedPool
-from raybatch.runner.replacement import check_overwrite
 from raybatch.runner.signals import PauseRequest
 from raybatch.runtime import cluster
 from raybatch.runtime.parallel import map_in_tasks

@@ -110,7 +110,7 @@ class Scheduler:
         replica.update(self._checkpoint)
 
     def _on_replica_lost(self, replica: ReplicaHandle) -> None:
-        """Requeue the unfinished rows of a replica that has died. Ray restarts its actor, on any node with room."""
+        """Requeue the unfinished rows of a dead or silent replica. Ray restarts a dead one, on any node with room."""
         self._losses_without_progress += 1
         batches = replica.lost_batches()
         if self._losses_without_progress > _MAX_LOSSES_PER_REPLICA * len(self._replicas):
@@ -123,16 +123,16 @@ class Scheduler:
 
     def _on_reported_failure(self, replica: ReplicaHandle, cause: str, report: Report) -> None:
         """End the job for an engine that has failed, unless the cause may be its GPU or node and there is another."""
-        if report.failed_at is None:
+        if report.suspect_gpu is None:
             raise JobFailed(cause)
         self._requeued += replica.batches
         self._remove(replica)
-        if actor := self._pool.replace(replica.actor, report.failed_at):
+        if actor := self._pool.replace_failed_engine(replica.actor, report.suspect_gpu):
             self._replicas.append(ReplicaHandle(actor, self._config))
         if not (self._replicas and self._pool.has_room()):
             raise self._pool.give_up(cause)
         self._last_failure = cause, time.monotonic()
-        log.warning("%s\nGoing on without %s.", cause, report.failed_at)
+        log.warning("%s\nGoing on without %s.", cause, report.suspect_gpu)
 
     def _check_timeouts(self) -> None:
         """Count a silent replica as lost if another could do its rows, and end a job whose replacement gets no GPU."""

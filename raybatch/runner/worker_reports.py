@@ -46,7 +46,7 @@ class Report:
     unreadable: Positions = field(default_factory=_no_positions)  # rows whose batch was lost
     is_finishing: bool = False  # whether the replica holds answers that are not results yet
     failure: str | None = None
-    failed_at: GpuLocation | None = None  # if another GPU or node may not fail like this
+    suspect_gpu: GpuLocation | None = None  # where the engine failed, if another GPU or node may not fail like this
 
     @cached_property
     def results(self) -> list[FinishedRows]:

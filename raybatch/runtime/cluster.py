@@ -23,7 +23,7 @@ from raybatch.runtime.credentials import Credentials
 log = logging.getLogger(__name__)
 
 NODE_LABEL = "ray.io/node-id"
-MAX_WORKER_LOSSES = 5  # during one batch or task, which Ray would otherwise retry for ever
+MAX_TASK_RETRIES = 5  # after its worker has died. Ray Data would retry for ever
 _STARTS = 3
 _Started = TypeVar("_Started")
 _is_own = threading.Event()  # while this process has a Ray that `connected` has started

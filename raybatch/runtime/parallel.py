@@ -27,7 +27,7 @@ def local_tasks() -> int:
 def map_in_tasks(calls: Sequence[Callable[[], _Result]], is_local: bool, channel: str) -> Iterator[_Result]:
     """Yield the results of picklable calls, in order. Those that read local files run on the driver's node."""
     placement = cluster.on_this_node() if is_local else {"scheduling_strategy": "SPREAD"}
-    task = ray.remote(num_cpus=0, max_retries=cluster.MAX_WORKER_LOSSES, **placement)(_call_in_worker)
+    task = ray.remote(num_cpus=0, max_retries=cluster.MAX_TASK_RETRIES, **placement)(_call_in_worker)
     at_once = local_tasks() if is_local else min(_MAX_REMOTE_TASKS, max(_MAX_LOCAL_TASKS, cluster.hardware()["cpus"]))
     started: dict[int, ray.ObjectRef] = {}
     running: list[ray.ObjectRef] = []

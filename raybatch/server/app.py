@@ -40,12 +40,12 @@ from raybatch.pipeline.resolved_job import ResolvedJob, resolve_job
 from raybatch.runtime import cluster, console
 from raybatch.runtime.credentials import is_loopback
 from raybatch.server import batch_routes, live_routes
+from raybatch.server.batch_queue import BatchQueue
 from raybatch.server.deployment import deployed
 from raybatch.server.http_helpers import ApiError, json_response
 from raybatch.server.metrics import MetricsMiddleware
-from raybatch.server.model_client import ModelClient
 from raybatch.server.options import KEY_VARIABLE, READY, ServeOptions
-from raybatch.server.scheduler import BatchScheduler
+from raybatch.server.request_dispatch import RequestDispatcher
 from raybatch.server.store import ServerStore
 
 log = logging.getLogger(__name__)
@@ -128,23 +128,23 @@ ApiKeys = tuple[str | None, str]  # that of clients, and that of the server's ow
 
 
 def build_app(
-    options: ServeOptions, store: ServerStore, model: ModelClient, scheduler: BatchScheduler, keys: ApiKeys
+    options: ServeOptions, store: ServerStore, model: RequestDispatcher, queue: BatchQueue, keys: ApiKeys
 ) -> FastAPI:
-    """Return the application. The batch scheduler runs for as long as it does."""
+    """Return the application. The batch queue runs for as long as it does."""
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        scheduling = asyncio.create_task(scheduler.run())
+        running_batches = asyncio.create_task(queue.run())
         yield
-        scheduling.cancel()
-        await asyncio.wait([scheduling])
+        running_batches.cancel()
+        await asyncio.wait([running_batches])
 
     metrics = model.metrics
     app = FastAPI(openapi_url=None, lifespan=lifespan)
     started = time.monotonic()
     app.include_router(live_routes.live_router(model, options))
     app.include_router(batch_routes.files_router(store))
-    app.include_router(batch_routes.batches_router(store, scheduler, options))
+    app.include_router(batch_routes.batches_router(store, queue, options))
     metrics.batches.set_function(lambda: len(store.active_batches()))
 
     @app.get(LIVENESS)
@@ -230,12 +230,12 @@ def serve(**fields: object) -> None:
 
         batch_key = secrets.token_urlsafe(32)
         classifies_images = settings.model.is_a(IMAGE_CLASSIFIER)
-        model = ModelClient(handle, options, slots * options.concurrency, classifies_images)
-        scheduler = BatchScheduler(
+        model = RequestDispatcher(handle, options, slots * options.concurrency, classifies_images)
+        queue = BatchQueue(
             store, options, _model_version(resolved, settings), *_batch_job(options, model, batch_socket, batch_key)
         )
         _answer_requests(
-            build_app(options, store, model, scheduler, (key, batch_key)), options, public_socket, batch_socket
+            build_app(options, store, model, queue, (key, batch_key)), options, public_socket, batch_socket
         )
 
 
@@ -249,7 +249,7 @@ def _model_version(resolved: ResolvedJob, settings: EngineSettings) -> str:
 
 
 def _batch_job(
-    options: ServeOptions, model: ModelClient, batch_socket: socket.socket, key: str
+    options: ServeOptions, model: RequestDispatcher, batch_socket: socket.socket, key: str
 ) -> tuple[Row, dict[str, str]]:
     """Return the fields and the environment of a job that sends its requests to this server."""
     job = {name: getattr(options, name) for name in ("model", "served_model_name", "task")} | {

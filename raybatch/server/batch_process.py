@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 
+from raybatch.entry_point import run_any
 from raybatch.errors import RaybatchError, Refused
 from raybatch.inputs import jsonl
 from raybatch.inputs.files import InputFile
@@ -14,7 +15,6 @@ from raybatch.inputs.source import files_of
 from raybatch.job.fields import Job, validate_fields
 from raybatch.runtime.progress import Counts, ProgressReporter
 from raybatch.server.batch_results import request_counts
-from raybatch.steps.run import run_any
 from raybatch.tasks.openai_batch import first_lines
 
 _REPORT_SECONDS = 0.25

@@ -16,10 +16,10 @@ from starlette.datastructures import UploadFile
 from raybatch import openai_format, storage, tasks
 from raybatch.datatypes import Row
 from raybatch.errors import JobFailed, Refused
+from raybatch.server.batch_queue import BatchQueue, check_input_path, is_path_or_url
 from raybatch.server.batch_results import BatchResults
 from raybatch.server.http_helpers import ApiError, json_response, page_response, read_json
 from raybatch.server.options import ServeOptions
-from raybatch.server.scheduler import BatchScheduler, check_input_path, is_path_or_url
 from raybatch.server.store import ACTIVE, OPEN, ServerStore, sortable_id
 
 
@@ -77,12 +77,12 @@ _BYTES = "application/octet-stream"
 _TIMES = ("in_progress", "finalizing", "completed", "failed", "expired", "cancelling", "cancelled")
 
 
-def batches_router(store: ServerStore, scheduler: BatchScheduler, options: ServeOptions) -> APIRouter:
+def batches_router(store: ServerStore, queue: BatchQueue, options: ServeOptions) -> APIRouter:
     """Return the router of /v1/batches."""
     router = APIRouter(prefix="/v1/batches")
 
     def described(batch: Row | None) -> Response:
-        return json_response(batch and scheduler.described([batch])[0])
+        return json_response(batch and queue.described([batch])[0])
 
     @router.post("")
     async def create(request: Request) -> Response:
@@ -97,7 +97,7 @@ def batches_router(store: ServerStore, scheduler: BatchScheduler, options: Serve
 
     @router.get("")
     async def list_batches(limit: Annotated[int, Query(ge=1, le=100)] = 20, after: str | None = None) -> Response:
-        return page_response(lambda count: scheduler.described(store.listed("batch", count, after)), limit)
+        return page_response(lambda count: queue.described(store.listed("batch", count, after)), limit)
 
     @router.get("/{batch_id}")
     async def retrieve(batch_id: str) -> Response:
@@ -108,8 +108,8 @@ def batches_router(store: ServerStore, scheduler: BatchScheduler, options: Serve
         """Return the committed lines of a batch that has not ended, and otherwise its file."""
         if (batch := store.get("batch", batch_id))["status"] in ACTIVE:
             if batch["paused"]:
-                await scheduler.stop_batch(batch_id)  # whose last commit may be under way
-            results = partial(BatchResults, store.path_of_run(batch_id), await scheduler.input_of(batch))
+                await queue.stop_batch(batch_id)  # whose last commit may be under way
+            results = partial(BatchResults, store.path_of_run(batch_id), await queue.input_of(batch))
             try:
                 lines = await asyncio.to_thread(_snapshot, results, kind, str(store.folder))
             except (Refused, JobFailed, FileNotFoundError):
@@ -142,7 +142,7 @@ def batches_router(store: ServerStore, scheduler: BatchScheduler, options: Serve
     async def pause(batch_id: str) -> Response:
         # OpenAI's clients know no such status, so it is a field of its own.
         change(batch_id, "pause", paused=True)
-        await scheduler.stop_batch(batch_id)
+        await queue.stop_batch(batch_id)
         return described(store.get("batch", batch_id))
 
     @router.post("/{batch_id}/resume")
@@ -155,7 +155,7 @@ def batches_router(store: ServerStore, scheduler: BatchScheduler, options: Serve
         store.delete("batch", batch_id)
         for file_id in filter(None, (batch["output_file_id"], batch["error_file_id"])):
             store.delete("file", file_id)
-        await scheduler.stop_batch(batch_id)
+        await queue.stop_batch(batch_id)
         await asyncio.to_thread(store.remove_run, batch_id)
         return json_response({"id": batch_id, "object": "batch", "deleted": True})
 

@@ -16,11 +16,11 @@ from raybatch.errors import RowError
 from raybatch.request import images
 from raybatch.server.deployment import TextDelta
 from raybatch.server.http_helpers import ApiError, json_response, read_json, while_connected
-from raybatch.server.model_client import ModelClient
 from raybatch.server.options import ServeOptions
+from raybatch.server.request_dispatch import RequestDispatcher
 
 
-def live_router(model: ModelClient, options: ServeOptions) -> APIRouter:
+def live_router(model: RequestDispatcher, options: ServeOptions) -> APIRouter:
     """Return the router of OpenAI's live routes, /v1/rerank, /generate, /batch and /classify."""
     router = APIRouter()
     started = int(time.time())

@@ -29,8 +29,8 @@ from raybatch.pipeline.ordering import identity
 from raybatch.pipeline.resolved_job import ResolvedJob
 from raybatch.pipeline.row_processing import prepare_row
 from raybatch.steps import tables
-from raybatch.steps.columns import ColumnView
 from raybatch.steps.definition import in_step
+from raybatch.steps.internal_columns import ColumnView
 from raybatch.steps.plan import steps_on, whole_job
 from raybatch.steps.step import Step
 from raybatch.tasks.step_context import CONVERSATION, conversation_of

@@ -1,4 +1,4 @@
-"""A job of steps. Start at run.py.
+"""A job of steps. Start at driver.py.
 
     input -> table 0 -> step 0 -> table 1 -> step 1 -> ... -> last table -> output
 

@@ -8,8 +8,8 @@ from raybatch.output import overwriting
 from raybatch.output.folder import OutputFolder
 from raybatch.output.metadata import SchemaRecord
 from raybatch.output.part_log import PartLog
-from raybatch.steps import columns
-from raybatch.steps.columns import FAILED_AT, with_column
+from raybatch.steps import internal_columns
+from raybatch.steps.internal_columns import FAILED_AT, with_column
 from raybatch.steps.step import Step
 from raybatch.steps.tables import Tables
 from raybatch.tasks.step_context import CONVERSATION
@@ -27,7 +27,7 @@ def blanked(rows: pa.Table, dropped: list[str], steps: list[Step]) -> pa.Table:
     for step in steps:
         if followers := [later.index for later in steps if step.name and later.job.follows == step.name]:
             failed_at = rows[FAILED_AT]
-            name = columns.conversation_of(step.index)
+            name = internal_columns.conversation_of(step.index)
             is_needed = pc.less_equal(failed_at, max(followers)).fill_null(False)
             rows = with_column(rows, name, pc.if_else(is_needed, rows[name], None))
     return rows
@@ -55,8 +55,8 @@ def restored(failed: Tables, inputs: Tables, dropped: list[str]) -> Tables:
         if not len(rows):
             yield rows
         while len(rows):
-            wanted = columns.positions_of(rows)
-            held = columns.positions_of(given)
+            wanted = internal_columns.positions_of(rows)
+            held = internal_columns.positions_of(given)
             count = int(np.searchsorted(wanted, held[-1], side="right"))
             if not count:
                 given = next(inputs)
@@ -70,4 +70,4 @@ def restored(failed: Tables, inputs: Tables, dropped: list[str]) -> Tables:
 
 
 def _stored_names(rows: pa.Table, dropped: list[str]) -> list[str]:
-    return [name for name in (*dropped, *map(columns.exact, dropped)) if name in rows.column_names]
+    return [name for name in (*dropped, *map(internal_columns.exact, dropped)) if name in rows.column_names]

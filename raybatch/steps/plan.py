@@ -21,8 +21,8 @@ from raybatch.pipeline.resolved_job import ResolvedJob, with_format_hints
 from raybatch.runner import changes
 from raybatch.runner.plan import first_batch_lines, input_files, resolve_for_a_table
 from raybatch.runner.pool import FIXED, FIXED_FOR_A_PREDICTOR
-from raybatch.steps.columns import ColumnView
 from raybatch.steps.definition import WHOLE_JOB_FIELDS, in_step, steps_of
+from raybatch.steps.internal_columns import ColumnView
 from raybatch.steps.step import RUN_OVERRIDES, Step, check_steps, kept_inputs
 from raybatch.tasks import Task
 from raybatch.tasks.step_context import StepContext

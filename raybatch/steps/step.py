@@ -20,9 +20,18 @@ from raybatch.pipeline.output_columns import OutputColumns
 from raybatch.pipeline.resolved_job import ResolvedJob, kept_columns
 from raybatch.pipeline.result_names import check_free, struct_of, with_step_name
 from raybatch.request.template import WHOLE_ROW, find_column
-from raybatch.steps import columns
-from raybatch.steps.columns import ERROR, FAILED_AT, IS_ASKED, IS_EMPTY, RESUMES_AT, ColumnView, mask_of, with_column
+from raybatch.steps import internal_columns
 from raybatch.steps.definition import in_step
+from raybatch.steps.internal_columns import (
+    ERROR,
+    FAILED_AT,
+    IS_ASKED,
+    IS_EMPTY,
+    RESUMES_AT,
+    ColumnView,
+    mask_of,
+    with_column,
+)
 from raybatch.tasks.step_context import CONVERSATION, FOLDER, SORT_KEY
 
 # Overrides for a step's own run. The step's table has applied these fields already, and keeps the input's columns.
@@ -59,7 +68,7 @@ class Step:
 
     @property
     def _earlier_conversation(self) -> str:
-        return columns.conversation_of([each.name for each in self.view.steps].index(self.job.follows))
+        return internal_columns.conversation_of([each.name for each in self.view.steps].index(self.job.follows))
 
     def row_filter(self, visible: pa.Schema) -> RowFilter:
         """Return the step's `where` and `when`, checked against the columns that it sees."""
@@ -91,7 +100,7 @@ class Step:
         visible = self.view.before(rows, self.index, has_item=False)
         is_new = self._is_new(rows)
         for_each = ForEach(self.job.for_each, visible.schema)
-        name = columns.of_step(ITEM, self.index)
+        name = internal_columns.of_step(ITEM, self.index)
         as_written = self.view.before(rows, self.index, has_item=False, is_exact=True)
         has_exact_copy = as_written.schema.field(for_each.column) != visible.schema.field(for_each.column)
         exact_lists = for_each.lists_in(as_written)[0] if has_exact_copy else None
@@ -99,11 +108,13 @@ class Step:
             result = rows.take(chunk.parents)
             is_target = is_new[chunk.parents]
             elements = chunk.elements.filter(is_target)
-            result = columns.with_values(result, for_each.item.with_name(name), elements, is_target)
+            result = internal_columns.with_values(result, for_each.item.with_name(name), elements, is_target)
             if exact_lists is not None:
                 values = elements_of(exact_lists, chunk.parents, chunk.indices).filter(is_target)
-                result = columns.with_values(result, json_field(columns.exact(name)), values, is_target)
-            ending = columns.digits(np.maximum(chunk.indices, 0), columns.ELEMENT_DIGITS)
+                result = internal_columns.with_values(
+                    result, json_field(internal_columns.exact(name)), values, is_target
+                )
+            ending = internal_columns.digits(np.maximum(chunk.indices, 0), internal_columns.ELEMENT_DIGITS)
             extended = pc.binary_join_element_wise(result[SORT_KEY], ending, ".")
             result = with_column(result, SORT_KEY, pc.if_else(is_target, extended, result[SORT_KEY]))
             result = with_column(result, IS_EMPTY, np.where(is_target, chunk.indices < 0, mask_of(result[IS_EMPTY])))
@@ -151,11 +162,11 @@ class Step:
 
     def without_results(self, rows: pa.Table) -> pa.Table:
         """Return a table of which the step asks nothing, with nulls for its results."""
-        if (name := columns.results_of(self.index)) in rows.column_names:
+        if (name := internal_columns.results_of(self.index)) in rows.column_names:
             return rows
         kind = self.expected_type(self.view.before(rows, self.index).schema)
         rows = rows.append_column(name, pa.nulls(len(rows), kind))
-        conversation = columns.conversation_of(self.index), pa.nulls(len(rows), pa.string())
+        conversation = internal_columns.conversation_of(self.index), pa.nulls(len(rows), pa.string())
         return rows.append_column(*conversation) if self._is_followed else rows
 
     def with_results(self, rows: pa.Table, results: pa.Table) -> pa.Table:
@@ -164,11 +175,15 @@ class Step:
         struct = self._struct_of(results)
         errors = struct.field("error")
         failed_at = pa.array(np.full(len(errors), self.index, np.int8), mask=errors.is_null().to_numpy(False))
-        updates = {columns.results_of(self.index): struct, ERROR: self._with_step_name(errors), FAILED_AT: failed_at}
+        updates = {
+            internal_columns.results_of(self.index): struct,
+            ERROR: self._with_step_name(errors),
+            FAILED_AT: failed_at,
+        }
         if self._is_followed:
-            updates[columns.conversation_of(self.index)] = results[CONVERSATION].combine_chunks()
+            updates[internal_columns.conversation_of(self.index)] = results[CONVERSATION].combine_chunks()
         for name, values in updates.items():
-            rows = columns.with_values(rows, pa.field(name, values.type), values, is_asked)
+            rows = internal_columns.with_values(rows, pa.field(name, values.type), values, is_asked)
         return rows
 
     def _with_step_name(self, errors: pa.Array) -> pa.Array:
@@ -187,7 +202,7 @@ def check_steps(steps: list[Step], inputs: pa.Schema) -> None:
     """Refuse steps whose names, conditions or templates do not fit the columns that will reach them."""
     rows = inputs.empty_table()
     taken = list(inputs.names)
-    for name in filter(lambda name: name.startswith(columns.RESERVED_PREFIX), taken):
+    for name in filter(lambda name: name.startswith(internal_columns.RESERVED_PREFIX), taken):
         raise Refused(f"The input's column '{name}' has a name that a job of steps keeps for itself.")
     for step in steps:
         with in_step(step.name):
@@ -197,7 +212,9 @@ def check_steps(steps: list[Step], inputs: pa.Schema) -> None:
             if for_each := step.job.for_each:
                 _refuse_later_steps(step, "for_each", for_each.partition(".")[0])
                 item = ForEach(for_each, step.view.before(rows, step.index, has_item=False).schema).item
-                rows = rows.append_column(item.with_name(columns.of_step(ITEM, step.index)), pa.nulls(0, item.type))
+                rows = rows.append_column(
+                    item.with_name(internal_columns.of_step(ITEM, step.index)), pa.nulls(0, item.type)
+                )
                 _check_items(step, taken)
             _check_column_uses(step, step.view.before(rows, step.index).schema)
             rows = step.without_results(rows)
@@ -215,7 +232,9 @@ def _check_items(step: Step, inputs: list[str]) -> None:
     """Refuse a for_each whose column of elements would take the name of an input column or a step."""
     others = [*inputs, *(each.name or "" for each in step.view.steps)]
     for name, stored in step.view.added(step.index).items():
-        if stored.startswith(f"{columns.RESERVED_PREFIX}{ITEM}") and name.casefold() in map(str.casefold, others):
+        if stored.startswith(f"{internal_columns.RESERVED_PREFIX}{ITEM}") and name.casefold() in map(
+            str.casefold, others
+        ):
             raise Refused(f"for_each needs the column '{name}' for its elements, and that name is taken.")
 
 

@@ -22,8 +22,8 @@ from raybatch.output.folder import INPUT_FOLDER, ROWS_FOLDER, StepsFolder
 from raybatch.output.metadata import TableRecord
 from raybatch.output.positions import Bitmap
 from raybatch.runner.reading import items_of, read_tasks
-from raybatch.steps import columns
-from raybatch.steps.columns import ERROR, FAILED_AT, IS_ASKED, IS_EMPTY, LINE, RESUMES_AT, mask_of, with_column
+from raybatch.steps import internal_columns
+from raybatch.steps.internal_columns import ERROR, FAILED_AT, IS_ASKED, IS_EMPTY, LINE, RESUMES_AT, mask_of, with_column
 from raybatch.steps.step import Step
 from raybatch.tasks.step_context import FOLDER, SORT_KEY
 
@@ -48,10 +48,12 @@ def from_input(source: Source, keeps_lines: bool) -> Tables:
         converted = table(rows, source.schema, misfits)
         for name in inexact:
             converted = converted.append_column(
-                json_field(columns.exact(name)), table(rows, pa.schema([json_field(name)]))[0]
+                json_field(internal_columns.exact(name)), table(rows, pa.schema([json_field(name)]))[0]
             )
         bookkeeping = {
-            SORT_KEY: columns.digits(np.array([item.position for item in items]), columns.POSITION_DIGITS),
+            SORT_KEY: internal_columns.digits(
+                np.array([item.position for item in items]), internal_columns.POSITION_DIGITS
+            ),
             ERROR: pa.array([item.error or misfits.get(index) for index, item in enumerate(items)], pa.string()),
             FAILED_AT: pa.nulls(len(items), pa.int8()),
             RESUMES_AT: np.full(len(items), -1, np.int8),

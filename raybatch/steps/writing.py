@@ -23,8 +23,8 @@ from raybatch.output.positions import Bitmap
 from raybatch.output.schema_widening import with_schema
 from raybatch.pipeline.failure_limits import too_many_failures
 from raybatch.pipeline.result_names import ResultNames
-from raybatch.steps import columns, tables
-from raybatch.steps.columns import ERROR, FAILED_AT, LINE
+from raybatch.steps import internal_columns, tables
+from raybatch.steps.internal_columns import ERROR, FAILED_AT, LINE
 from raybatch.steps.step import Step, kept_inputs
 from raybatch.steps.tables import Tables
 from raybatch.tasks.step_context import SORT_KEY
@@ -121,7 +121,7 @@ class OutputCopier:
         """Return these rows with the output's columns, in its format."""
         is_jsonl = self.parts.kind == "jsonl"
         kept = kept_inputs(self.job, self.steps)
-        inputs = columns.shown_as(rows, {name: name for name in kept}, is_jsonl)
+        inputs = internal_columns.shown_as(rows, {name: name for name in kept}, is_jsonl)
         made = self._results(rows, kept)
         if not is_jsonl:
             return pa.table([*inputs.columns, *made.columns], schema=pa.schema([*inputs.schema, *made.schema]))
@@ -134,7 +134,7 @@ class OutputCopier:
         """Return the result columns and the error. An unnamed step's results are top-level columns."""
         names = ResultNames(kept)
         added = self.steps[0].view.added(len(self.steps))
-        made = columns.shown_as(rows, added, self.parts.kind == "jsonl")
+        made = internal_columns.shown_as(rows, added, self.parts.kind == "jsonl")
         if "" in added:
             results = made[""].combine_chunks()
             made = made.drop_columns("")
@@ -142,4 +142,4 @@ class OutputCopier:
                 made = made.append_column(each.with_name(names[each.name]), values)
         if not self.this_attempt:
             names.announce(["error"])
-        return columns.with_column(made, names["error"], rows[ERROR])
+        return internal_columns.with_column(made, names["error"], rows[ERROR])

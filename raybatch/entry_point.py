@@ -20,7 +20,7 @@ from raybatch.output.folder import FORMAT_VERSION, OVERWRITES_FOLDER, OutputFold
 from raybatch.output.metadata import StepsRecord
 from raybatch.output.reader import first_input_digest
 from raybatch.output.status import Status, status
-from raybatch.runner import replacement
+from raybatch.runner import output_replacement
 from raybatch.runner.plan import finish_empty, recognise_input
 from raybatch.runner.pool import SharedPool
 from raybatch.runner.run import Runner
@@ -28,7 +28,7 @@ from raybatch.runner.signals import pause_on_signals
 from raybatch.runtime import console
 from raybatch.runtime.credentials import scrub_urls
 from raybatch.runtime.progress import Counts, ProgressReporter
-from raybatch.steps import columns, writing
+from raybatch.steps import internal_columns, writing
 from raybatch.steps.driver import StepsDriver
 from raybatch.steps.plan import WholeJob, edited_table, records_of, steps_on, whole_job
 
@@ -99,7 +99,7 @@ def _run_to_the_end(runner: Runner, job: Job, pool: SharedPool | None) -> Status
     """Plan and run the job. If it replaces a complete output, install the replacement afterwards."""
     output = runner.folder
     with storage.startup_retries():
-        replacement.install(output)  # which an earlier attempt may have been about to do
+        output_replacement.install(output)  # which an earlier attempt may have been about to do
         with output.errors_as(Refused):
             pending = output.replacement_of(output.readable_plan())
             job = _overwriting_once(job, runner.overwrite_record, output, pending)
@@ -118,7 +118,7 @@ def _run_to_the_end(runner: Runner, job: Job, pool: SharedPool | None) -> Status
         log.info("%s stays as it is until its replacement is complete.", output.url)
         planned.run()
         runner.pause.stop_deferring()
-        replacement.install(output)
+        output_replacement.install(output)
         return status(output.url)
 
 
@@ -143,7 +143,7 @@ def _plan(runner: Runner, job: Job, pool: SharedPool | None, pending: OutputFold
     if job.overwrite:
         try:
             with output.errors_as(Refused):
-                target = replacement.folder_for_overwrite(output)
+                target = output_replacement.folder_for_overwrite(output)
         except Refused:
             plan_in(output)  # whose checks may name a nearer cause, such as an output that is the input
             raise
@@ -184,4 +184,4 @@ def positions_at(output: OutputFolder) -> Offsets:
     assert plan and plan.steps
     folder = StepsFolder(output, plan.steps.id)
     everything = writing.merged(folder, [tables[-1] for tables in folder.rounds()])
-    return np.concatenate(list(map(columns.positions_of, everything)))
+    return np.concatenate(list(map(internal_columns.positions_of, everything)))

@@ -62,7 +62,7 @@ _STOP_SECONDS = 20
 _MAX_TRIES_WITHOUT_PROGRESS = 3
 
 
-class BatchScheduler:
+class BatchQueue:
     """Starts a process for each batch in turn, and finalizes the batches that have ended.
 
     `job` holds the fields of every batch's job, and `environment` what its process needs to run it.

@@ -24,7 +24,7 @@ _ROUTED_CHARACTERS = 8192
 _LIVE_SECONDS = 60  # after a live request, for which more are expected
 
 
-class ModelClient:
+class RequestDispatcher:
     """The model as the routes see it. Live requests go straight to a replica, and batch work waits for a free slot."""
 
     def __init__(self, handle: DeploymentHandle, options: ServeOptions, slots: int, classifies_images: bool) -> None:

@@ -1,4 +1,4 @@
-"""Guesses what a file is, as a hint for a refusal. No guess from a file's bytes ever decides how it is read."""
+"""Advises on a file that is refused, by guessing its format. No guess from its bytes decides how it is read."""
 
 import re
 
