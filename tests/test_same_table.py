@@ -15,7 +15,7 @@ import pytest
 
 import raybatch
 from raybatch.datatypes import Item
-from raybatch.inputs import in_memory, selection
+from raybatch.inputs import arrow_rows, in_memory, selection
 from raybatch.inputs import source as inputs
 from raybatch.inputs.arrow_rows import items_of
 from raybatch.runner.finalizing import finalize
@@ -201,6 +201,12 @@ def test_times_that_python_cannot_hold_are_whole_as_text(llm, tmp_path):
     [row] = read_rows(tmp_path / "out.jsonl")
     assert (row["time"], row["day"]) == ("00:00:00.000000001", "10183-09-21")
     assert row["response"] == "echo: 00:00:00.000000001 10183-09-21"
+
+
+def test_a_date_that_python_cannot_hold_is_read_from_a_dictionary_too():
+    items = arrow_rows.items_of(pa.table({"plain": FAR, "encoded": FAR.dictionary_encode()}))
+    assert [item.error for item in items] == [None] * 3
+    assert [str(item.row["encoded"]) for item in items] == [str(item.row["plain"]) for item in items]
 
 
 def test_for_each_does_not_take_a_list_for_its_field(llm):

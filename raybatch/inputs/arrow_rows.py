@@ -116,6 +116,8 @@ def _cell(cell: pa.Scalar) -> object:
     """Return one value, also where it holds a date or a time that Python's own types cannot."""
     if not cell.is_valid:
         return None
+    if isinstance(cell, pa.DictionaryScalar):
+        return _cell(cell.value)
     if isinstance(cell, pa.StructScalar):
         return {name: _cell(inner) for name, inner in cell.items()}
     if isinstance(cell, pa.MapScalar):
