@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 
 from raybatch.datatypes import Item
@@ -13,7 +14,7 @@ _SMALLEST_SAMPLE = 50
 
 
 def too_many_failures(failed: int, rows: int, max_error_rate: float | None) -> str | None:
-    """Returns why a job fails when `failed` of its `rows` rows have failed, or None if it does not."""
+    """Return why a job fails when `failed` of its `rows` rows have failed, or None if it does not."""
     if max_error_rate is None:
         if failed > max(_TOLERATED_ROWS, _DEFAULT_RATE * rows):
             return f"{failed:,} of {rows:,} rows failed, which is more than half; --max-error-rate 1 allows that."
@@ -33,6 +34,27 @@ def too_many_in_a_sample(failed: int, seen: int, max_error_rate: float) -> str |
 CANARY_ROWS = 20
 _ROWS_FROM_EACH_BATCH = 5
 _ERRORS_OF_THE_HOOK = ("postprocess ", "In what postprocess")
+
+
+class CounterActor:
+    """Holds what a processor's tasks share. A dataset may be executed several times, each with its own counts.
+
+    It lies outside processor.py, so that its process starts without importing Ray Data.
+    """
+
+    def __init__(self) -> None:
+        self._rows: Counter[str] = Counter()
+        self._failed: Counter[str] = Counter()
+        self._has_passed_canary = False
+
+    def add(self, execution: str, rows: int, failed: int) -> tuple[int, int]:
+        self._rows[execution] += rows
+        self._failed[execution] += failed
+        return self._failed[execution], self._rows[execution]
+
+    def share_canary_outcome(self, has_passed: bool) -> bool:
+        self._has_passed_canary |= has_passed
+        return self._has_passed_canary
 
 
 class Canary:

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -25,7 +24,7 @@ from raybatch.pipeline.batch import RowStream, unpack
 from raybatch.pipeline.dataset_cache import DatasetCache
 from raybatch.pipeline.dataset_replicas import ReplicaStage, failing_without_room
 from raybatch.pipeline.explode import explode_block
-from raybatch.pipeline.failure_limits import too_many_failures
+from raybatch.pipeline.failure_limits import CounterActor, too_many_failures
 from raybatch.pipeline.ordering import BATCHES_PER_REPLICA, BatchBuilder
 from raybatch.pipeline.output_columns import OutputColumns
 from raybatch.pipeline.resolved_job import ResolvedJob, kept_columns, resolve_job
@@ -241,30 +240,12 @@ def _with_errors(items: Iterable[Item], errors: list[str | None]) -> Iterator[It
         yield item
 
 
-class _CounterActor:
-    """Holds what a processor's tasks share. A dataset may be executed several times, each with its own counts."""
-
-    def __init__(self) -> None:
-        self._rows: Counter[str] = Counter()
-        self._failed: Counter[str] = Counter()
-        self._has_passed_canary = False
-
-    def add(self, execution: str, rows: int, failed: int) -> tuple[int, int]:
-        self._rows[execution] += rows
-        self._failed[execution] += failed
-        return self._failed[execution], self._rows[execution]
-
-    def share_canary_outcome(self, has_passed: bool) -> bool:
-        self._has_passed_canary |= has_passed
-        return self._has_passed_canary
-
-
 class _ErrorCounter:
     """Stops a processor when too many of the rows that it has read so far have failed."""
 
     def __init__(self, max_error_rate: float | None) -> None:
         self._max_error_rate = max_error_rate
-        self.actor = ray.remote(num_cpus=0, **cluster.on_this_node())(_CounterActor).remote()
+        self.actor = ray.remote(num_cpus=0, **cluster.on_this_node())(CounterActor).remote()
 
     def count(self, rows: int = 0, errors: list[str] | None = None) -> None:
         """Add rows that were read, or the errors of finished ones. Raises JobFailed once those are too many."""
