@@ -75,7 +75,12 @@ def local_ray():
 
     if not ray.is_initialized():
         warm_pool.idle_actors.clear()
-        with private_apis.without_api_server():
+        unread = {
+            "RAY_enable_metrics_collection": "0",
+            "RAY_event_stats": "0",
+            "RAY_task_events_report_interval_ms": "0",
+        }
+        with private_apis.without_api_server(), mock.patch.dict(os.environ, unread):
             cluster.starting(ray.init, num_cpus=2, log_to_driver=False)
         for child in psutil.Process().children():
             if "log_monitor.py" in " ".join(child.cmdline()[:3]):
@@ -86,9 +91,13 @@ def local_ray():
 def warm_replicas(request):
     """Runs on the shared Ray reuse their replicas' processes, unless a test is about those processes."""
     if "local_ray" in request.fixturenames and not (HAS_VLLM or request.node.get_closest_marker("new_replicas")):
-        from tests.support.warm_pool import WarmPool
+        from tests.support.warm_pool import WarmPool, WarmSharedPool
 
-        with mock.patch("raybatch.runner.run.ReplicaPool", WarmPool):
+        with (
+            mock.patch("raybatch.runner.run.ReplicaPool", WarmPool),
+            mock.patch("raybatch.steps.driver.SharedPool", WarmSharedPool),
+            mock.patch("raybatch.notebook.SharedPool", WarmSharedPool),
+        ):
             yield
     else:
         yield

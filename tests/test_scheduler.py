@@ -74,7 +74,7 @@ class Cluster:
             self.stack.enter_context(mock.patch(name, stand_in))
         self.actors = [LocalActor(self.loop, partial(self._counting, each)) for each in engines]
         self.pool = mock.Mock(is_shared=is_shared, **{"actors.return_value": self.actors})
-        self.pool.replace.return_value, self.pool.give_up = None, JobFailed
+        self.pool.replace_failed_engine.return_value, self.pool.give_up = None, JobFailed
         self.admitted, self._have_all_started = [], False
         self.checkpoint = mock.Mock(rows=rows, rows_done=0, done=Bitmap(rows), add=self._admit)
         self.waiting = [
@@ -242,7 +242,9 @@ def test_the_rows_of_a_silent_replica_go_to_one_that_is_free():
 def test_a_job_ends_with_the_engines_failure_if_its_replacement_gets_no_gpu(monkeypatch):
     monkeypatch.setattr("raybatch.runner.scheduler.PLACEMENT_SECONDS", 0)
     with closing(Cluster(10, [partial(StandIn, fail_at=2)])) as cluster:
-        cluster.pool.replace.return_value = mock.Mock(**{"join.remote.return_value": cluster.loop.create_future()})
+        cluster.pool.replace_failed_engine.return_value = mock.Mock(
+            **{"join.remote.return_value": cluster.loop.create_future()}
+        )
         with pytest.raises(JobFailed, match="after 3 tries: RuntimeError: CUDA error"):
             cluster.run_until()
 
@@ -273,7 +275,7 @@ def test_near_the_end_a_slow_replica_begins_nothing_that_would_be_last():
 def test_a_failed_engines_answers_are_kept_and_its_other_rows_go_to_the_rest():
     gate = asyncio.Event()
     with closing(Cluster(100, [partial(StandIn, 1, fail_at=2), partial(Gated, gate, capacity=1)])) as cluster:
-        cluster.run_until(lambda: cluster.pool.replace.called)
+        cluster.run_until(lambda: cluster.pool.replace_failed_engine.called)
         assert len(cluster.done) == 3 * 2
         gate.set()
         cluster.run_until()

@@ -22,6 +22,7 @@ from raybatch.pipeline.resolved_job import resolve_job
 
 ROOT = Path(__file__).parents[2]
 SERVERS = ROOT / ".tools/servers/bin"
+FRUGAL_GO = {"GOMAXPROCS": "1", "GOGC": "400"}  # with which these servers take about a third less CPU time
 HANG_SECONDS = 300  # no promise of speed: on a busy machine, Ray may need a second start
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BASE_MODEL = "distilbert/distilgpt2"

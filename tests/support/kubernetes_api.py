@@ -1,13 +1,14 @@
 """A real Kubernetes control plane on loopback. Its nodes are only objects, and no operator runs."""
 
 import json
+import os
 import subprocess
 
 import psutil
 import requests
 import trustme
 
-from tests.support.helpers import SERVERS, free_port, kill_tree, wait_for
+from tests.support.helpers import FRUGAL_GO, SERVERS, free_port, kill_tree, wait_for
 
 KUEUE = "kueue.x-k8s.io"
 # Each user's token is its name, with this before it.
@@ -168,7 +169,9 @@ class KubernetesApi:
     def _start(self, name, flags):
         with (self._folder / f"{name}.log").open("w") as log:
             words = [str(SERVERS / name), *(f"--{flag}={value}" for flag, value in flags.items())]
-            self._processes.append(psutil.Popen(words, stdout=log, stderr=subprocess.STDOUT))
+            self._processes.append(
+                psutil.Popen(words, stdout=log, stderr=subprocess.STDOUT, env=os.environ | FRUGAL_GO)
+            )
 
     def _furnish(self):
         """Before the controllers start, which look for new kinds of object only twice a minute."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import socket
 import subprocess
 import threading
@@ -10,7 +11,7 @@ import psutil
 import s3fs
 import trustme
 
-from tests.support.helpers import SERVERS, free_port, is_listening, kill_tree, wait_for
+from tests.support.helpers import FRUGAL_GO, SERVERS, free_port, is_listening, kill_tree, wait_for
 
 ADMIN = {"AWS_ACCESS_KEY_ID": "admin", "AWS_SECRET_ACCESS_KEY": "admin-secret-value"}
 ONE_PREFIX = {"AWS_ACCESS_KEY_ID": "team", "AWS_SECRET_ACCESS_KEY": "team-secret-value"}
@@ -42,7 +43,9 @@ class S3Server:
         words += [f"-s3.port.https={secure_port}", f"-s3.key.file={key}", f"-s3.cert.file={key}"]
         self.secure_host, self.ca = f"127.0.0.1:{secure_port}", authority.cert_pem.bytes().decode()
         with (folder / "log").open("w") as log:
-            self._process = psutil.Popen(list(map(str, words)), stdout=log, stderr=subprocess.STDOUT, cwd=folder)
+            self._process = psutil.Popen(
+                list(map(str, words)), stdout=log, stderr=subprocess.STDOUT, cwd=folder, env=os.environ | FRUGAL_GO
+            )
         wait_for(lambda: (is_listening(self.port) and is_listening(secure_port)) or self._process.poll() is not None)
         assert self._process.poll() is None, (folder / "log").read_text()[:2000]
         self.url = f"http://127.0.0.1:{self.port}"

@@ -5,16 +5,18 @@ from contextlib import suppress
 
 import ray
 
-from raybatch.runner.pool import ReplicaPool
-from raybatch.runtime import console
+from raybatch.runner.pool import ReplicaPool, SharedPool
+from raybatch.runtime import cluster, console
 
-_MAX_IDLE = 2
+_MAX_IDLE = 4
 idle_actors = []
 
 
 class WarmPool(ReplicaPool):
     def _is_plain(self):
-        return not any(self._engine.actor_options.values())
+        """True if a replica needs nothing but this node, which is the only one."""
+        needs = {name: value for name, value in self._engine.actor_options.items() if value}
+        return needs in ({}, cluster.on_this_node())
 
     def _add_actor(self, extra_options):
         if idle_actors and self._is_plain() and not extra_options:
@@ -24,11 +26,12 @@ class WarmPool(ReplicaPool):
 
     def release(self, actor):
         def reset(replica_actor):
-            """True if its engine had started, and has no job left."""
+            """True if it has no job left, and no engine that is still starting."""
             replica = replica_actor._replica
-            if replica_actor._jobs or not (replica and replica._engine):
+            if replica_actor._jobs or (replica and replica._restarting.locked()):
                 return False
-            replica_actor.closing = asyncio.ensure_future(replica.close())
+            if replica:
+                replica_actor.closing = asyncio.ensure_future(replica.close())
             replica_actor.__init__()
             console._ONCE.seen.clear()
             return True
@@ -42,3 +45,7 @@ class WarmPool(ReplicaPool):
                 del self._actors[actor]
                 return idle_actors.append(actor)
         super().release(actor)
+
+
+class WarmSharedPool(WarmPool, SharedPool):
+    pass
