@@ -26,12 +26,12 @@ class WarmPool(ReplicaPool):
 
     def release(self, actor):
         def reset(replica_actor):
-            """True if it has no job left, and no engine that is still starting."""
+            """True if its job has come and gone, and no engine is still starting."""
             replica = replica_actor._replica
-            if replica_actor._jobs or (replica and replica._restarting.locked()):
+            # Calls may overtake each other, and a `join` that came after this would bring the next test its engine.
+            if not replica or replica_actor._jobs or replica._restarting.locked():
                 return False
-            if replica:
-                replica_actor.closing = asyncio.ensure_future(replica.close())
+            replica_actor.closing = asyncio.ensure_future(replica.close())
             replica_actor.__init__()
             console._ONCE.seen.clear()
             return True
