@@ -205,6 +205,18 @@ def test_a_run_keeps_the_chosen_rows_and_columns_through_a_resume(run, server, t
     assert all(list(row)[:2] == ["id", "response"] and row["response"] == f"echo: row {row['id']}" for row in rows)
 
 
+@pytest.mark.slow
+def test_where_filters_large_text_files_on_s3_in_ray_tasks(run, s3, monkeypatch):
+    monkeypatch.setattr("raybatch.runner.run._QUICK_TO_SCAN", 0)
+    monkeypatch.setattr("raybatch.runner.run.SCAN_BYTES", 0)
+    monkeypatch.setattr("raybatch.inputs.selection._TASK_ROWS", 70)
+    monkeypatch.setattr("raybatch.inputs.selection._SplitFilter._kept_items", None)  # which only workers may call
+    for start in range(0, 300, 100):
+        pd.DataFrame(ROWS[start : start + 100]).to_json(f"{s3}/{start}.jsonl", orient="records", lines=True)
+    rows = run(s3, where="lang = 'de' and id % 10 = 0")
+    assert [(row["id"], row["response"]) for row in rows] == [(n, f"echo: row {n}") for n in range(0, 300, 30)]
+
+
 @pytest.mark.usefixtures("local_ray")
 @pytest.mark.parametrize("fields", [{"where": "txt = 'a'"}, {"columns": ["txt"]}])
 def test_a_processor_refuses_an_unknown_column_before_it_runs(fields):
