@@ -9,7 +9,7 @@ import threading
 import time
 import traceback
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import cache, partial
 from types import ModuleType, SimpleNamespace
@@ -123,9 +123,10 @@ def vllm_metrics_for_ray() -> type:
     return RayPrometheusStatLogger  # type: ignore[no-any-return]
 
 
+_Throttle = Callable[[Sized], object]
 # By the thread that iterates a dataset. Ray makes its callbacks itself, so they can be handed nothing.
 _executors: WeakKeyDictionary[threading.Thread, Any] = WeakKeyDictionary()
-_throttles: WeakKeyDictionary[threading.Thread, Callable[[], object]] = WeakKeyDictionary()
+_throttles: WeakKeyDictionary[threading.Thread, _Throttle] = WeakKeyDictionary()
 
 
 class _ExecutionControl:
@@ -135,18 +136,19 @@ class _ExecutionControl:
         _executors[threading.current_thread()] = executor
         self._throttle = _throttles[threading.current_thread()]
 
-    def on_execution_step(self, executor: object) -> None:
-        self._throttle()
+    def on_execution_step(self, executor: Any) -> None:
+        _, last_stage = executor._output_node
+        self._throttle(last_stage.output_queue)
 
     def __getattr__(self, event: str) -> Callable[..., None]:
         return lambda *arguments, **options: None
 
 
-def control_execution(context: Any, throttle: Callable[[], object]) -> None:
+def control_execution(context: Any, throttle: _Throttle) -> None:
     """Prepare the DataContext of a dataset that this thread will iterate, so that `stop_execution` can end it.
 
-    `throttle` is called after each step of Ray Data's scheduler, and may block it. Ray Data puts no limit of its own on
-    the output of a dataset's last stage.
+    `throttle` is called after each step of Ray Data's scheduler, and may block it. It gets the queue of the outputs
+    that the thread has yet to take, on which Ray Data puts no limit of its own.
     """
     _throttles[threading.current_thread()] = throttle
     context.custom_execution_callback_classes = [*context.custom_execution_callback_classes, _ExecutionControl]

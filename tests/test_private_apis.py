@@ -57,7 +57,7 @@ def test_an_execution_can_be_stopped_from_another_thread(tmp_path):
 
     dataset = ray.data.range(1)
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(private_apis.control_execution, dataset.context, lambda: None).result()
+        pool.submit(private_apis.control_execution, dataset.context, len).result()
         thread = pool.submit(threading.current_thread).result()
         waiting = pool.submit(lambda: list(dataset.map(sleep).iter_internal_ref_bundles()))
         wait_for((tmp_path / "started").exists)
@@ -80,6 +80,25 @@ def test_readers_stay_only_a_few_batches_ahead_of_a_consumer_that_is_slow(tmp_pa
                 assert len(ray.data.range(100, override_num_blocks=100).map(lambda row: row).take_all()) == 100
         wait_for(lambda: stream.is_finished)
     finally:
+        stream.stop(is_complete=False)
+
+
+def test_readers_wait_for_a_driver_that_is_slow_to_fetch_their_batches(tmp_path, monkeypatch):
+    def batches(block):
+        for rank in range(300):
+            (tmp_path / str(rank)).touch()
+            yield with_header(pack(None), rank, [rank])
+
+    may_fetch = threading.Event()
+    monkeypatch.setattr("raybatch.runner.batch_stream.header_of", lambda block: may_fetch.wait() and None)
+    stream = BatchStream([None], lambda dataset: dataset.map_batches(batches, **task_options(1, is_local=True)))
+    try:
+        wait_for((tmp_path / "0").exists)
+        # In this time, an execution that nothing holds back would make them all.
+        assert len(ray.data.range(100, override_num_blocks=100).map(lambda row: row).take_all()) == 100
+        assert len(list(tmp_path.iterdir())) < 300
+    finally:
+        may_fetch.set()
         stream.stop(is_complete=False)
 
 

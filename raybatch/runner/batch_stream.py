@@ -4,7 +4,7 @@ import os
 import queue
 import re
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -107,10 +107,11 @@ class BatchStream:
         for bundle in stage(dataset).iter_internal_ref_bundles():
             yield from bundle.block_refs
 
-    def _wait_for_room(self) -> None:
-        """Block Ray Data's scheduler while enough batches are ready. Its tasks then stop at their own limit."""
+    def _wait_for_room(self, unread: Sized) -> None:
+        """Block Ray Data's scheduler while enough batches wait. Its tasks then stop at their own limit."""
         with self._room:
-            self._room.wait_for(lambda: self._is_stopped or self._ready.qsize() < self._max_ready)
+            while not self._is_stopped and len(unread) + self._ready.qsize() >= self._max_ready:
+                self._room.wait(_POLL_SECONDS)  # since an empty or sorted block leaves `unread` without a notification
 
     def next_ready(self, timeout: float = 0) -> Batch | None:
         """Return the earliest batch that is ready, or None."""
