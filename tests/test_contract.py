@@ -12,11 +12,13 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import psutil
 import pytest
 from transformers import AutoTokenizer
 
 import raybatch
 from raybatch.engines.vllm.startup import cpu_environment
+from raybatch.private_apis import VLLM_CORE_MODULE
 from tests.support.helpers import (
     CHAT_MODEL,
     TOOLS,
@@ -120,7 +122,7 @@ def killed_and_resumed(tmp_path_factory):
     with started(command(*slowly, "--part-rows=1", "--order=input"), env=environment) as driver:
         wait_for(lambda: rows_answered(output) >= 2 or driver.poll() is not None, 800)
         descendants = driver.children(recursive=True)
-        had_an_engine = any("EngineCor" in each.name() for each in descendants)
+        had_an_engine = any(map(is_engine_core, descendants))
         driver.send_signal(signal.SIGKILL)
         wait_until_gone(descendants, 60)
     kept = raybatch.status(output).rows_done
@@ -130,6 +132,12 @@ def killed_and_resumed(tmp_path_factory):
         kept=kept,
         done=cli(*arguments(folder, cases, **QUICK_START, enable_chunked_prefill=False)),  # which spares a restart
     )
+
+
+def is_engine_core(process):
+    """True by its title or by its fork server. It gets no title if its first environment variable has been changed."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return "EngineCor" in process.name() or VLLM_CORE_MODULE in " ".join(process.parent().cmdline())
 
 
 def rows_answered(output):
