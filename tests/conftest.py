@@ -75,12 +75,8 @@ def local_ray():
 
     if not ray.is_initialized():
         warm_pool.idle_actors.clear()
-        unread = {
-            "RAY_enable_metrics_collection": "0",
-            "RAY_event_stats": "0",
-            "RAY_task_events_report_interval_ms": "0",
-        }
-        with private_apis.without_api_server(), mock.patch.dict(os.environ, unread):
+        reports_off = {name: value for name, value in private_apis.QUIET_SETTINGS.items() if value == "0"}
+        with private_apis.without_api_server(), mock.patch.dict(os.environ, reports_off):
             cluster.starting(ray.init, num_cpus=2, log_to_driver=False)
         for child in psutil.Process().children():
             if "log_monitor.py" in " ".join(child.cmdline()[:3]):

@@ -65,13 +65,19 @@ def test_an_execution_can_be_stopped_from_another_thread(tmp_path):
         wait_for(lambda: waiting.done() and (tmp_path / "ended").exists())
 
 
-def test_readers_stay_only_a_few_batches_ahead_of_a_consumer_that_is_slow(tmp_path):
+def stream_of_300(folder):
+    """A stream whose reader leaves a file in the folder for each batch that it makes."""
+
     def batches(block):
         for rank in range(300):
-            (tmp_path / str(rank)).touch()
+            (folder / str(rank)).touch()
             yield with_header(pack(None), rank, [rank])
 
-    stream = BatchStream([None], lambda dataset: dataset.map_batches(batches, **task_options(1, is_local=True)))
+    return BatchStream([None], lambda dataset: dataset.map_batches(batches, **task_options(1, is_local=True)))
+
+
+def test_readers_stay_only_a_few_batches_ahead_of_a_consumer_that_is_slow(tmp_path):
+    stream = stream_of_300(tmp_path)
     try:
         for taken in range(300):
             assert wait_for(lambda: stream.next_ready(1)).positions.tolist() == [taken]
@@ -84,14 +90,9 @@ def test_readers_stay_only_a_few_batches_ahead_of_a_consumer_that_is_slow(tmp_pa
 
 
 def test_readers_wait_for_a_driver_that_is_slow_to_fetch_their_batches(tmp_path, monkeypatch):
-    def batches(block):
-        for rank in range(300):
-            (tmp_path / str(rank)).touch()
-            yield with_header(pack(None), rank, [rank])
-
     may_fetch = threading.Event()
     monkeypatch.setattr("raybatch.runner.batch_stream.header_of", lambda block: may_fetch.wait() and None)
-    stream = BatchStream([None], lambda dataset: dataset.map_batches(batches, **task_options(1, is_local=True)))
+    stream = stream_of_300(tmp_path)
     try:
         wait_for((tmp_path / "0").exists)
         # In this time, an execution that nothing holds back would make them all.
