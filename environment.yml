@@ -7,4 +7,4 @@ dependencies:
   - python=3.11
   - pip
   - pip:
-      - .[embedded,server,codeflare]
+      - .[agreement,embedded,server,codeflare]

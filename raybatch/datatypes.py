@@ -155,6 +155,8 @@ class Item:
     cut_off: bool = False
     is_duplicate: bool = False
     is_from_cache: bool = False
+    is_from_proxy: bool = False
+    label: str | None = None  # the model's, in a job with `agreement`
     reply_model: str | None = None  # see Result.model
     request_hash: RequestHash | None = None  # for a sample of the rows
 

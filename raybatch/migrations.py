@@ -21,6 +21,8 @@ import types
 from collections.abc import Mapping
 from pathlib import PurePosixPath
 
+import pyarrow as pa
+
 from raybatch.datatypes import Fields, Row
 from raybatch.engines.contract import EngineSettings
 from raybatch.engines.generation_config import GenerationDefaults
@@ -37,7 +39,7 @@ from raybatch.output.metadata import RunRecord
 from raybatch.request import sampling, scores
 from raybatch.request.constraints import parsed_field
 from raybatch.tasks import Task
-from raybatch.tasks.generate import Generate
+from raybatch.tasks.generate import CONFIDENCE, Generate
 from raybatch.tasks.openai_batch import BatchLines
 from raybatch.user_code.code_digest import digest, hash_text, referenced_variables
 from raybatch.user_code.loading import Code, FileHook
@@ -66,6 +68,15 @@ def version_of(run: RunRecord) -> int:
 def is_legacy(version: int) -> bool:
     """True if a run of this fingerprint version has a task and a fingerprint of its own time."""
     return version < 3
+
+
+def task_as_of(task: Task, version: int) -> Task:
+    """Return a copy of a task with the rules of an earlier version. Before version 4, scores had no confidence."""
+    earlier = legacy_task(task) if is_legacy(version) else copy.copy(task)
+    if isinstance(earlier, Generate) and earlier.has_confidence:
+        earlier.has_confidence = False
+        earlier.columns = pa.schema(field for field in earlier.columns if field != CONFIDENCE)
+    return earlier
 
 
 def legacy_task(task: Task) -> Task:
@@ -137,7 +148,7 @@ def warn_of_mistral_tokenizer(run: RunRecord, model: ResolvedModel) -> None:
 def fingerprint_as_of(version: int, job: Job, indirect: Fields, code: Mapping[str, Code | None]) -> Fields:
     """Return a job's fingerprint by the rules of this version, so that stricter rules refuse no older run."""
     if not is_legacy(version):
-        return fingerprint(job, indirect, code)
+        return fingerprint(job, indirect, code) | {VERSION_KEY: version}
     settings = _stored_engine_settings(job, version, truncates=bool(indirect.get("sampling truncate")))
     digest_of = _version_1_digest if version == 1 else digest
     entries = fingerprint_entries(job, indirect, {name: digest_of(each) for name, each in code.items()}, settings)

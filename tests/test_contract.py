@@ -46,6 +46,8 @@ QUESTION = "What is the capital of France?"
 CITIES = ["Lima", "New York"]
 COUNT = "Count from 1 to 100, with commas."
 
+SENTENCES = [f"The capital is {city}, as everybody knows." for city in ("Oslo", "Paris", "Pisa")]
+
 
 def case(content=QUESTION, **sampling):
     return {"messages": [{"role": "user", "content": content}], "sampling_params": sampling}
@@ -73,6 +75,8 @@ CASES = {
     "bad type": case(stop_token_ids="x"),
     **{f"json {n}": case(structured_outputs={"json": WEATHER}, temperature=1.5, seed=n) for n in range(8)},
     **{f"choice {n}": case(structured_outputs={"choice": CITIES}, temperature=1.5, seed=n) for n in range(4)},
+    "greedy choice": case(structured_outputs={"choice": SENTENCES}),
+    "greedy choice, whole": case(structured_outputs={"choice": SENTENCES}, logprobs=0),
     "choice logprobs": case(structured_outputs={"choice": CITIES}, logprobs=20),
     "json cut off": case(structured_outputs={"json": WEATHER}, max_tokens=2),
     "forced call": case(tool_choice={"type": "function", "function": {"name": "weather"}}) | {"tools": TOOLS},
@@ -231,6 +235,13 @@ def test_constraints_are_enforced_during_decoding(rows):
     assert all(json.loads(rows[f"json {n}"]["response"])["city"] in ("Paris", "Oslo") for n in range(8))
     assert all(rows[f"choice {n}"]["response"] in CITIES for n in range(4))
     assert "cut off" in rows["json cut off"]["error"] and rows["json cut off"]["response"].startswith("{")
+
+
+def test_a_greedy_choice_ends_at_the_token_that_decides_it(rows, request):
+    early, whole = rows["greedy choice"], rows["greedy choice, whole"]
+    assert (early["response"], early["finish_reason"]) == (whole["response"], "stop") and early["response"] in SENTENCES
+    is_local = request.node.callspec.params["rows"] != "endpoint"
+    assert (early["completion_tokens"] < whole["completion_tokens"] - 4) == is_local
 
 
 def test_a_tool_call_can_be_forced(rows):

@@ -21,7 +21,7 @@ LAYERS = [
     "entry_point",
     "steps",
     "runner",
-    "pipeline",
+    "cascade pipeline",
     "cache",
     "migrations",
     "engines",

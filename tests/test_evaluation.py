@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import sklearn.metrics
 from scipy import stats
 
 import raybatch
@@ -69,7 +70,8 @@ def test_failed_and_cut_off_rows_stay_in_the_denominator(tmp_path, capsys):
     assert main(["eval", str(path), "--reference", "Gold", "--json"]) == 0
     score = json.loads(capsys.readouterr().out)
     assert [score[name] for name in ("rows", "correct", "accuracy", "rows_failed", "rows_cut_off")] == [5, 2, 0.4, 1, 1]
-    assert score["by_label"]["no"] == {"rows": 2, "correct": 1, "accuracy": 0.5}
+    of_a_label = {"precision": 1, "recall": 0.5, "f1": 2 / 3}
+    assert score["by_label"]["no"] == {"rows": 2, "correct": 1, "accuracy": 0.5} | of_a_label
     (tmp_path / "own.py").write_text("def score(answer, reference):\n    return reference.startswith(answer)\n")
     assert main(["eval", str(path), "--reference", "gold", "--metric", str(tmp_path / "own.py")]) == 0
     assert "Accuracy 60.0%: 3 of 5" in capsys.readouterr().out
@@ -236,3 +238,35 @@ def test_a_table_in_memory_is_scored_and_compared():
     assert raybatch.compare(pa.Table.from_pylist(rows), [rows[0], rows[1] | {"response": "yes"}]).changed == 1
     with pytest.raises(raybatch.Refused, match="the table has no column 'golf'"):
         raybatch.evaluate(rows, "golf")
+
+
+def test_the_confusion_matrix_and_each_labels_figures_equal_scikit_learns(tmp_path, capsys):
+    labels = ["bug", "billing", "other", "never given"]
+    random = np.random.default_rng(0)
+    gold, answers = random.choice(labels, 200).tolist(), random.choice([*labels[:3], "junk"], 200).tolist()
+    errors = ["It failed." if n % 40 == 0 else None for n in range(200)]
+    shouted = [each.upper() + "!" * (n % 2) for n, each in enumerate(answers)]
+    path = output(tmp_path / "out.jsonl", *shouted, gold=gold, error=errors)
+    assert main(["eval", str(path), "--reference=gold", "--metric=normalised", "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    answers = ["(no answer)" if error else each for each, error in zip(answers, errors, strict=True)]
+    columns = [*labels, "(no answer)"]
+    matrix = [[found["confusion"][label].get(each, 0) for each in columns] for label in labels]
+    assert matrix == sklearn.metrics.confusion_matrix(gold, answers, labels=columns)[:4].tolist()
+    *figures, _ = sklearn.metrics.precision_recall_fscore_support(gold, answers, labels=labels, zero_division=0)
+    for name, expected in zip(("precision", "recall", "f1"), figures, strict=True):
+        assert [found["by_label"][label][name] for label in labels] == pytest.approx(expected)
+    assert found["macro_f1"] == pytest.approx(figures[2].mean())
+    by_id = raybatch.evaluate(path, "gold", metric="normalised", by="error")
+    assert by_id.macro_f1 == found["macro_f1"] and "precision" not in by_id.by_label["null"]
+    assert raybatch.evaluate(path, "id").confusion is None  # where each row has a reference of its own
+
+
+def test_in_a_browser_the_confusion_matrix_shows_its_counts_and_markup_is_text(tmp_path, browser):
+    path = output(tmp_path / "out.jsonl", MARKUP, "yes", "yes", "maybe", gold=[MARKUP, MARKUP, "yes", "yes"])
+    score = raybatch.evaluate(path, "gold")
+    page = browser.new_page()
+    page.set_content(score._repr_html_())
+    assert page.get_by_label("Confusion matrix").locator("td").all_inner_texts() == ["1", "1", "·", "·", "1", "1"]
+    assert MARKUP in page.inner_text("body") and not page.title() and not page.locator("img").count()
+    assert "Macro F1 0.583, over 2 labels." in str(score) and "'yes' got 'maybe'" in str(score)

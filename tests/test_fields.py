@@ -36,11 +36,14 @@ VALUES = {
     "sheet": "Rows",
     "split": "train",
     "token_prices": "1,2",
+    "agreement_confidence": 0.99,
 }
 # What a field needs beside it, in both jobs.
 BESIDE = {
     **dict.fromkeys(("pooling", "truncate", "input_type"), {"task": "embed"}),  # noqa: RUF024
-    "scores": {"choices": "yes,no"},
+    **{name: {"choices": "yes,no"} for name in ("scores", "agreement")},
+    **{name: {"choices": "yes,no", "agreement": 0.9} for name in ("agreement_confidence", "proxy_model")},
+    "proxy_column": {"choices": "yes,no", "agreement": 0.9, "proxy_column": "id"},
     "output_schema": {"postprocess": dict, "output_schema": {"id": "string"}},
     "endpoint": {"endpoint": "http://127.0.0.1:9/v1"},
     "predictor": {"task": "classify"},

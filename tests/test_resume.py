@@ -11,6 +11,7 @@ import pytest
 
 import raybatch
 from raybatch import models
+from raybatch.datatypes import Answer, Item, Result
 from raybatch.job.fields import load_job
 from raybatch.output.folder import OutputFolder
 from raybatch.pipeline.resolved_job import resolve_job
@@ -213,3 +214,16 @@ def test_a_functions_digest_follows_its_helpers_and_constants_and_nothing_else()
     assert original == digest("Say ", "PREFIX", "# moved down a line\n")
     assert original not in (digest("Shout ", "PREFIX"), digest("Say ", "PREFIX.lower()"))
     assert code_digest.digest(None) is None
+
+
+def test_a_run_of_scores_that_began_without_the_column_confidence_goes_on_without_it(tmp_path, monkeypatch):
+    download = lambda name, file, revision: write_jsonl(tmp_path / "main" / file, [{}])  # noqa: E731
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    job = {"model": "org/m", "choices": "yes,no", "scores": True}
+    assert "confidence" in planned(tmp_path, **job).resolved.task.columns.names
+    record = tmp_path / "out/_raybatch/plan.json"
+    record.write_text(record.read_text().replace('"fingerprint version": 4', '"fingerprint version": 3'))
+    resumed = planned(tmp_path, **job)
+    result = Result([Answer("no", "stop")], 1, 1, prediction={"scores": {"yes": 0.25, "no": 0.75}})
+    values = resumed.resolved.task.results(Item(0, {}), result)
+    assert resumed.is_stored and list(values) == resumed.resolved.task.columns.names and "confidence" not in values

@@ -47,6 +47,7 @@ def check(found, expected):
         assert results["scores"] == pytest.approx(scores, abs=0.01) and results["scores"] == pytest.approx(
             scores, rel=0.02
         )
+        assert results["confidence"] == results["scores"][results["response"]]
         assert results["response"] == max(scores, key=scores.get) and sum(results["scores"].values()) == pytest.approx(
             1
         )
@@ -72,6 +73,18 @@ def test_the_embedded_engine_scores_whole_answers(model, monkeypatch):
     monkeypatch.setattr(decoding, "is_plain", lambda cache: False)
     check(answered(engine, settings.task, PROMPTS), expected)
     asyncio.run(engine.close())
+
+
+def test_the_embedded_engine_scores_only_the_likely_ones_of_many_choices():
+    choices = [f" {word} again" for word in ("Paris", "London", "Rome", "Oslo", "cat", "run", "seven", "tree")]
+    choices += [f" {number} times over" for number in range(8)]
+    prompts = ["The capital of France is", "One, two, three, four, five, six,"]
+    settings = settings_of(BASE_MODEL, choices=choices, scores=True)
+    found = answered(engine := Generator(settings), settings.task, prompts)
+    asyncio.run(engine.close())
+    for results, scores in zip(found, by_a_forward_pass(BASE_MODEL, asked(prompts), choices), strict=True):
+        assert results["scores"] == pytest.approx(scores, abs=0.01)
+        assert results["response"] == max(scores, key=scores.get)
 
 
 def test_a_model_that_is_about_to_reason_gives_no_scores(tmp_path):

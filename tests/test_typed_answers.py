@@ -10,12 +10,13 @@ import pytest
 from pydantic import BaseModel
 
 import raybatch
+from raybatch import datatypes
 from raybatch.cli import main
 from raybatch.column_types import is_json
 from raybatch.errors import RowError
 from raybatch.request import images
 from raybatch.request.constraints import parsed_field
-from tests.support.helpers import TOOLS, numbered, picture, write_jsonl
+from tests.support.helpers import TOOLS, numbered, picture, settings_of, write_jsonl
 from tests.support.openai_server import text_of
 
 
@@ -148,3 +149,33 @@ def test_an_image_from_bytes_a_path_and_a_url(tmp_path, files):
     ):
         with pytest.raises(RowError, match=cause):
             images.load(source)
+
+
+def prompt_for(row, **fields):
+    task = settings_of(raybatch.models.ResolvedModel("m"), **fields).task
+    task.check_columns(row)
+    return [message["content"] for message in task.prepare(datatypes.Item(0, row)).messages]
+
+
+def test_templates_have_the_jobs_choices_and_schema_unless_a_column_has_that_name():
+    job = {
+        "prompt": "{{ choices | join('/') }}: {{ text }}",
+        "system": "One of {{ choices | length }}",
+        "choices": "a,b",
+    }
+    assert prompt_for({"text": "Hi"}, **job) == prompt_for({"text": "Hi", "choices": None}, **job)
+    assert prompt_for({"text": "Hi"}, **job) == ["One of 2", "a/b: Hi"]
+    assert prompt_for({"text": "Hi", "Choices": ["x"]}, **job) == ["One of 1", "x: Hi"]
+    with pytest.raises(RowError, match="every value that it prints is blank"):
+        prompt_for({"text": " "}, **job)
+    schema = {"type": "object", "properties": {"zürich": {"type": "boolean", "default": None}, "a": {"const": True}}}
+    [text] = prompt_for({"text": "Hi"}, prompt="{{ text }} {{ schema }}", json_schema=schema)
+    assert text == f"Hi {json.dumps(schema, ensure_ascii=False)}"
+    with pytest.raises(raybatch.Refused, match="The prompt uses 'schema'"):
+        prompt_for({"text": "Hi"}, prompt="{{ text }} {{ schema }}", choices="a,b")
+
+
+def test_truncate_cuts_the_rows_values_and_never_the_choices():
+    job = {"prompt": "{% for each in choices %}{{ each }}{% endfor %}{{ text }}", "choices": ["a" * 99, "b"]}
+    task = settings_of(raybatch.models.ResolvedModel("m"), truncate=True, **job).task
+    assert task.prepare(datatypes.Item(0, {"text": "Hi"})).values == ["Hi"]

@@ -27,6 +27,7 @@ _SECTIONS: dict[str, tuple[str | type[BaseModel], ...]] = {
     "GPUs and speed": (fields.PoolFields, fields.OrderFields),
     "A hosted endpoint": (fields.ProcessorFields,),
     "Cost": ("gpu_hour_price", "token_prices", "max_cost"),
+    "Labels at a lower cost": (fields.AgreementFields,),
     "Your own code": (fields.CodeFields,),
     "Several steps": ("steps", fields.StepFields),
     "Others": (fields.Job,),
@@ -50,7 +51,7 @@ def sections_of(group: type[BaseModel]) -> dict[str, str | None]:
 _METAVARS = {
     **dict.fromkeys(("json_schema", "tools", "hooks", "predictor", "html", "pod_template"), "FILE"),
     **dict.fromkeys(("cache", "data_dir", "working_dir", "input_root"), "DIR"),
-    **{"output": "OUTPUT", "model": "MODEL", "endpoint": "URL"},
+    **{"output": "OUTPUT", "model": "MODEL", "proxy_model": "MODEL", "endpoint": "URL"},
 }
 
 

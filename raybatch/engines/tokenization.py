@@ -4,10 +4,11 @@ import dataclasses
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from raybatch.datatypes import Request, Row
+from raybatch.engines.early_stop import EarlyStop, choices_to_decide
 from raybatch.engines.micro_batching import result_or_exception
 from raybatch.errors import RowError, as_row_error
 from raybatch.models.pooling_models import EmbeddingConfig
@@ -58,6 +59,10 @@ class PromptTokenizer:
         self._has_native_chat_format = type(tokenizer).__name__.startswith("MistralCommon")
         self._start_token = str(getattr(tokenizer, "bos_token", None) or "")
         self._continuations = lru_cache(1024)(self._tokens_after)
+        encode = partial(token_ids, tokenizer, add_special_tokens=False)
+        self._early_stops = lru_cache(1024)(
+            partial(EarlyStop, encode=encode, text_of=partial(self._decode, skips_special=True))
+        )
         self._answer_prefixes: dict[str, str] = {}  # by the request's template_kwargs
 
     def template_for(self, request: Request) -> str:
@@ -104,6 +109,11 @@ class PromptTokenizer:
                 f"(max_model_len) holds {self.context:,} with the answer."
             )
         return ids
+
+    def early_stop(self, request: Request, params: Row) -> EarlyStop | None:
+        """Return what ends a request's answer once its choice is decided, or None if it has to be written whole."""
+        choices = () if request.is_legacy or "tools" in request.template_kwargs else choices_to_decide(params)
+        return self._early_stops(choices) if choices else None
 
     def tokenize_choices(
         self, ids: list[int], request: Request, thinking: reasoning.ReasoningSplitter | None

@@ -141,22 +141,22 @@ def _equal_as(key: Callable[[object], object]) -> Metric:
     return is_equal
 
 
-_BUILTIN_KEYS = {"exact": as_text, "normalised": normalised, "normalized": normalised, "number": last_number}
+BUILTIN_KEYS = {"exact": as_text, "normalised": normalised, "normalized": normalised, "number": last_number}
 
 
 def is_builtin(metric: str | Metric) -> bool:
     """True for the built-in metrics that say right or wrong: exact, normalised and number."""
-    return isinstance(metric, str) and metric in _BUILTIN_KEYS
+    return isinstance(metric, str) and metric in BUILTIN_KEYS
 
 
 def choose(metric: str | Metric) -> Metric:
     """Return the metric for a built-in name, a .py file or a function."""
     if callable(metric):
         return metric
-    if metric in _BUILTIN_KEYS:
-        return _equal_as(_BUILTIN_KEYS[metric])
+    if metric in BUILTIN_KEYS:
+        return _equal_as(BUILTIN_KEYS[metric])
     if not metric.lower().endswith(".py"):
-        hint = suggest(metric, [*_BUILTIN_KEYS, "mean"])
+        hint = suggest(metric, [*BUILTIN_KEYS, "mean"])
         raise Refused(f"The metric must be exact, normalised, number, mean or a .py file.{hint}")
     from raybatch.user_code.loading import load_named
 

@@ -12,6 +12,7 @@ from raybatch.evaluation.metrics import as_text
 from raybatch.evaluation.scored_rows import parse_batch_response
 from raybatch.excerpts import shorten
 from raybatch.output import positions
+from raybatch.output.agreement_text import describe_agreement, label_estimates
 from raybatch.output.error_causes import ErrorCause, ErrorCauses
 from raybatch.output.find_result_columns import ColumnPath, value_at
 from raybatch.output.folder import OutputFolder, StepsFolder
@@ -206,5 +207,6 @@ def _sections(job: Status, max_bytes: float) -> list[ReportSection]:
 
 
 def _render_report(sections: list[ReportSection], problem: str | None = None) -> str:
-    values = {"problem": problem, "money": format_cost, "max_causes": SHOWN_CAUSES, "time": datetime.now(UTC)}
+    values: Row = {"problem": problem, "money": format_cost, "max_causes": SHOWN_CAUSES, "time": datetime.now(UTC)}
+    values |= {"describe_agreement": describe_agreement, "label_estimates": label_estimates}
     return render_html("report.html", sections=sections, **values)

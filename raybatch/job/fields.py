@@ -57,6 +57,7 @@ FREE_FORM_FIELDS = ("engine_kwargs", "sampling_params", "chat_template_kwargs") 
 WINDOW_ROWS = 10_000
 CACHE_VARIABLE = "RAYBATCH_CACHE"
 MAX_STEPS = 32
+DEFAULT_PROXY_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 MODEL_PER_STEP = "(of each step)"  # the model of a job whose steps name their own
 ITEM = "item"  # the column of for_each
 
@@ -354,7 +355,20 @@ class OutputFields(ErrorFields):
         raise ValueError("it must be two or three prices with decimal points, as in 0.15,0.60 or 0.15,0.60,0.075")
 
 
-class Job(OutputFields, InputFields, ProcessorFields):
+class AgreementFields(FieldGroup):
+    """Lets a cheap classifier, the proxy, label the rows that it is sure of."""
+
+    agreement: Indirect[float | None] = flag(
+        None, "Ask the model about fewer rows, so that at least this share gets its label, as in 0.95.", gt=0, le=1
+    )
+    agreement_confidence: Indirect[float] = flag(0.95, "The probability with which that holds.", ge=0.5, lt=1)
+    proxy_model: UserPath[str] = flag(
+        DEFAULT_PROXY_MODEL, "The embedding model behind the classifier that labels the other rows.", min_length=1
+    )
+    proxy_column: Text = flag(None, "A column that holds embeddings already, in the place of proxy_model.")
+
+
+class Job(AgreementFields, OutputFields, InputFields, ProcessorFields):
     """Work from file to file. Everything below the front ends gets this, or the group of it that it needs."""
 
     steps: Json = flag(

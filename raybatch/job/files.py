@@ -13,7 +13,7 @@ from raybatch.user_code.pydantic_schema import ModelSchema
 
 MAX_FILE_BYTES = 1 << 20
 _PATH_FIELDS = ("input", "output", "hooks", "predictor", "json_schema", "tools", "cache", "steps", "pod_template")
-_PATHS_OR_HUB_IDS = ("model", "lora")
+_PATHS_OR_HUB_IDS = ("model", "lora", "proxy_model")
 # A job file may describe the job's own cluster too. It runs anywhere else without them.
 CLUSTER_KEYS = (
     *("image", "workers", "worker_gpus", "worker_cpus", "worker_memory", "worker_disk", "shared_memory"),

@@ -16,7 +16,7 @@ from raybatch.user_code import code_digest
 from raybatch.user_code.loading import Code
 
 VERSION_KEY = "fingerprint version"
-VERSION = 3
+VERSION = 4
 # Run format 1 stores these even at their defaults. Any other field is left out there, so a new one refuses no old run.
 _ALWAYS_STORED = ("task", "prompt", "system", "pooling", "image_column", "seed")
 

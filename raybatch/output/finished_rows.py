@@ -17,6 +17,7 @@ _COUNTED = {
     "rows_cut_off": "cut_off",
     "rows_merged": "is_duplicate",
     "rows_from_cache": "is_from_cache",
+    "rows_from_proxy": "is_from_proxy",
     **{name: name for name in ("prompt_tokens", "completion_tokens", "cached_tokens")},
 }
 
@@ -29,6 +30,7 @@ class FinishedRows:
     errors: NDArray[np.object_]
     reply_models: NDArray[np.object_]
     request_hashes: NDArray[np.object_]
+    labels: NDArray[np.object_]
     counts: NDArray[np.int64]  # one row for each entry of _COUNTED, and one column for each finished row
     rows: Any  # a table as in a part or, while the output's columns are unknown, an array of the items
 
@@ -42,13 +44,14 @@ class FinishedRows:
         counts = np.array([column(name) for name in _COUNTED.values()])
         held = np.fromiter(items, object, len(items)) if rows is None else rows
         models, hashes = column("reply_model", object), column("request_hash", object)
-        return cls(column("position"), column("error", object), models, hashes, counts, held)
+        return cls(column("position"), column("error", object), models, hashes, column("label", object), counts, held)
 
     @classmethod
     def copied(cls, positions: Positions, errors: NDArray[np.object_], rows: pa.Table) -> "FinishedRows":
         """Wrap rows that are copied from another run, where their tokens are already counted."""
         nothing = np.full(len(positions), None)
-        return cls(positions, errors, nothing, nothing, np.zeros((len(_COUNTED), len(positions)), np.int64), rows)
+        counts = np.zeros((len(_COUNTED), len(positions)), np.int64)
+        return cls(positions, errors, nothing, nothing, nothing, counts, rows)
 
     @classmethod
     def joined(cls, several: "Sequence[FinishedRows]") -> "FinishedRows":
@@ -58,6 +61,7 @@ class FinishedRows:
             np.concatenate([each.errors for each in several]),
             np.concatenate([each.reply_models for each in several]),
             np.concatenate([each.request_hashes for each in several]),
+            np.concatenate([each.labels for each in several]),
             np.concatenate([each.counts for each in several], axis=1),
             pa.concat_tables(each.rows for each in several).combine_chunks(),
         )
@@ -67,8 +71,9 @@ class FinishedRows:
 
     def __getitem__(self, which: slice | NDArray[np.intp]) -> "FinishedRows":
         rows = self.rows[which] if isinstance(which, slice) else self.rows.take(which)
-        models, hashes = self.reply_models[which], self.request_hashes[which]
-        return FinishedRows(self.positions[which], self.errors[which], models, hashes, self.counts[:, which], rows)
+        models, hashes, labels = self.reply_models[which], self.request_hashes[which], self.labels[which]
+        counts = self.counts[:, which]
+        return FinishedRows(self.positions[which], self.errors[which], models, hashes, labels, counts, rows)
 
     @property
     def has_table(self) -> bool:
@@ -93,8 +98,9 @@ class FinishedRows:
         return np.asarray(self.counts[list(_COUNTED).index("rows_from_cache")], bool)
 
     def tally(self) -> dict[str, int]:
-        """Return the counts for a part's record. A failed row does not count as cut off."""
+        """Return the counts for a part's record. A failed row counts neither as cut off nor as the proxy's."""
         is_failed = self.is_failed
         sums = dict(zip(_COUNTED, self.counts.sum(axis=1).tolist(), strict=True))
-        sums["rows_cut_off"] -= int(self.counts[0, is_failed].sum())
+        for name in ("rows_cut_off", "rows_from_proxy"):
+            sums[name] -= int(self.counts[list(_COUNTED).index(name), is_failed].sum())
         return {"rows_done": len(self), "rows_failed": int(is_failed.sum())} | sums

@@ -239,15 +239,15 @@ class OutputFolder:
             raise kind(f"Cannot use the output {self.url}: {describe(error)}") from error
 
 
-_STEPS_FOLDER = "steps"
+STEPS_FOLDER = "steps"
 ROWS_FOLDER = "rows"
 INPUT_FOLDER = "input"
 
 
-def files_of_other_step_jobs(folder: OutputFolder, own_id: str) -> list[str]:
-    """Return the files that other jobs of steps have left, as names of records."""
-    names = storage.list_files(folder.fs, folder.path(RECORDS_FOLDER, _STEPS_FOLDER))
-    return [f"{_STEPS_FOLDER}/{name}" for name in names if name.partition("/")[0] != own_id]
+def files_of_others(folder: OutputFolder, group: str, own_id: str) -> list[str]:
+    """Return the files that other runs have left in a subfolder where each has its own, as names of records."""
+    names = storage.list_files(folder.fs, folder.path(RECORDS_FOLDER, group))
+    return [f"{group}/{name}" for name in names if name.partition("/")[0] != own_id]
 
 
 class StepsFolder:
@@ -261,7 +261,7 @@ class StepsFolder:
 
     def __init__(self, folder: OutputFolder, job_id: str) -> None:
         self.folder = folder
-        self._group = f"{_STEPS_FOLDER}/{job_id}"
+        self._group = f"{STEPS_FOLDER}/{job_id}"
 
     def path(self, *names: str) -> str:
         return self.folder.path(RECORDS_FOLDER, self._group, *names)

@@ -153,6 +153,10 @@ class RunRecord(Versioned):
         return bool(self.fingerprint.get("hooks (postprocess)"))
 
     @property
+    def has_agreement(self) -> bool:
+        return bool(self.fingerprint.get("use of agreement"))
+
+    @property
     def schema_name(self) -> str:
         return f"schema-{self.id}.json" if self.is_a_successor else "schema.json"
 
@@ -246,3 +250,46 @@ class HashesRecord(Record):
     """Caches each file's hash by its name, with the etag that the file had when it was hashed."""
 
     files: dict[str, tuple[str, str]]
+
+
+class RoundRecord(Record):
+    """The rows that the model is asked about in one round of a run with `agreement`."""
+
+    drawn: str  # encoded positions
+    asked: str  # those, and the rows that repeat them
+    proxy: str | None = None  # in the last round, which calibrates it: the frozen proxy
+    labels: list[str] = []  # the names of that proxy's classes
+    seconds: float = 0  # that it took to choose the rows
+
+
+class LabelsRecord(Record):
+    """The model's labels for the rows of one round, by position. A row that has failed has none."""
+
+    labels: dict[int, str]
+
+
+class LabelAgreement(Record):
+    """Estimates which share of the rows that the model would give one label has that label in the output."""
+
+    sample_rows: int  # on which this rests
+    agreement: float | None
+    confidence_interval: tuple[float, float]  # at 95%
+
+
+class AgreementRecord(Record):
+    """What a run with `agreement` has promised, and what it knows once its rounds are over."""
+
+    target: float
+    confidence: float
+    proxy: str  # the model or the column of its embeddings
+    is_fixed: bool = False  # once the sample is drawn, the target and the confidence cannot change
+    proxy_seconds: float = 0
+    reason: str | None = None  # why the model answers every row
+    by_label: dict[str, LabelAgreement] = {}
+
+
+class OutcomeRecord(Record):
+    """How the rounds of a run with `agreement` have ended."""
+
+    promise: AgreementRecord
+    rows_by_label: dict[str, str]  # the encoded positions of the rows that take the proxy's label

@@ -9,13 +9,15 @@ from collections import Counter
 from contextlib import suppress
 
 from raybatch import storage
+from raybatch.output.cascade_folder import CASCADE_FOLDER, CascadeFolder
 from raybatch.output.folder import (
     RECORDS_FOLDER,
     REPLACEMENTS_FOLDER,
+    STEPS_FOLDER,
     Damaged,
     OutputFolder,
     StepsFolder,
-    files_of_other_step_jobs,
+    files_of_others,
 )
 from raybatch.output.metadata import AttemptRecord, RunRecord
 from raybatch.output.part_log import PartLog, hashes_record_name, part_number_in
@@ -47,9 +49,14 @@ def has_answers(folder: OutputFolder) -> bool:
 
 
 def remove_prompts(folder: OutputFolder, plan: RunRecord) -> None:
-    """Remove the prompts that were kept for the run's report. A finished output may be read-only, and has none."""
+    """Remove the prompts that were kept for the run's report, and the proxy's embeddings of their values.
+
+    A finished output may be read-only, and has neither.
+    """
     if folder.read_bytes(name := prompts_name(plan.id)) is not None:
         folder.remove(name)
+    if plan.has_agreement:
+        CascadeFolder(folder, plan.id).remove_embeddings()
 
 
 def supersede_run(folder: OutputFolder, replaced: RunRecord | None, record: RunRecord, with_results: bool) -> None:
@@ -92,7 +99,8 @@ def remove_superseded_files(folder: OutputFolder, plan: RunRecord | None) -> Non
         with suppress(Damaged):
             attempt = folder.read(name, AttemptRecord)
             records += [name] if attempt and not attempt.is_of(plan) else []
-    records += files_of_other_step_jobs(folder, plan.steps.id if plan.steps else "")
+    records += files_of_others(folder, STEPS_FOLDER, plan.steps.id if plan.steps else "")
+    records += files_of_others(folder, CASCADE_FOLDER, plan.id)
     replacements = _obsolete_replacements(folder, plan)
     if parts or records or replacements:
         folder.check_owned_by(plan.id)  # after the listings, so that they hold nothing of a later run

@@ -20,6 +20,8 @@ import raybatch
 from raybatch import registry
 from raybatch.datatypes import Fields, Location, Row, Usage
 from raybatch.errors import JobFailed, Refused
+from raybatch.output.agreement_text import describe_agreement, lowest_labels
+from raybatch.output.cascade_folder import CascadeFolder
 from raybatch.output.folder import Damaged, OutputFolder, StepsFolder
 from raybatch.output.metadata import AttemptRecord, RunRecord, StepRecord, StepsRecord, TableRecord
 from raybatch.output.part_log import PartLog
@@ -110,19 +112,20 @@ def shown_as_running(folder: OutputFolder, plan: RunRecord) -> Iterator[None]:
             attempt.remove()
 
 
+def _latest(attempts: list[AttemptRecord], name: str) -> Any:
+    """Return the value of a job's field in the last attempt that was given one."""
+    return next(filter(None, (attempt.job.get(name) for attempt in reversed(attempts))), None)
+
+
 def speed_and_cost(attempts: list[AttemptRecord], rows_done: int, committed: Usage | None = None) -> Fields:
     """Return the speed and the cost of some attempts together, at the latest prices that any of them was given.
 
     A killed attempt's record may lag behind the tokens that are `committed`.
     """
-
-    def latest(name: str) -> Any:
-        return next(filter(None, (attempt.job.get(name) for attempt in reversed(attempts))), None)
-
     working = sum(attempt.working_seconds for attempt in attempts)
     tokens = sum(attempt.prompt_tokens + attempt.completion_tokens for attempt in attempts)
-    hour_price = latest("gpu_hour_price")
-    token_prices = latest("token_prices")
+    hour_price = _latest(attempts, "gpu_hour_price")
+    token_prices = _latest(attempts, "token_prices")
     hours = sum(attempt.seconds * attempt.billed_units for attempt in attempts) / 3600
     paid = sum((Usage.within(vars(attempt)) for attempt in attempts), Usage()).at_least(committed or Usage())
     cost = (hour_price or 0) * hours + paid.cost(token_prices) if hour_price or token_prices else None
@@ -165,6 +168,7 @@ _SUMMED_COUNTS = (
     "rows_cut_off",
     "rows_merged",
     "rows_from_cache",
+    "rows_from_proxy",
     "prompt_tokens",
     "completion_tokens",
     "cached_tokens",
@@ -198,6 +202,8 @@ class Status:
     name: str | None = None  # of a step, whose rows are those that it runs on, and whose state may be "waiting"
     steps: "list[Status]" = field(default_factory=list)
     replacement: "Status | None" = None  # the run that --overwrite has begun, until it takes this one's place
+    rows_from_proxy: int = 0
+    agreement: Row | None = None  # what `agreement` has promised: the fields of an AgreementRecord, and proxy_cost
 
     @property
     def _step_line(self) -> str:
@@ -226,6 +232,9 @@ class Status:
         if self.rows_cut_off:
             lines.append(f"{self.rows_cut_off:,} answer(s) were cut off at the token limit (--max-tokens)")
         for run in self.steps or [self]:
+            if run.agreement:
+                first, *others = describe_agreement(run.agreement, run.rows_done - run.rows_failed, run.rows_from_proxy)
+                lines += [f"Step {run.name}: {first}" if run.name else first, *others, *lowest_labels(run.agreement)]
             if advice := next(filter(None, (attempt.get("advice") for attempt in run.attempts)), None):
                 lines.append(f"Step {run.name}: {advice}" if run.name else advice)
         failing = max(self.steps, key=lambda step: step.rows_failed, default=self)
@@ -297,9 +306,20 @@ def build_status(folder: OutputFolder, plan: RunRecord, parts: PartLog, finished
         message=stop.message if stop and stop.state == state else None,
         attempts=[attempt.as_stored() for attempt in attempts],
         **speed_and_cost(attempts, totals["rows_done"], Usage.within(totals)),
+        agreement=_agreement_of(folder, plan, attempts),
         **dict[str, Any](totals),
     )
     return _with_steps(found, StepsFolder(folder, plan.steps.id), plan.steps) if plan.steps else found
+
+
+def _agreement_of(folder: OutputFolder, plan: RunRecord, attempts: list[AttemptRecord]) -> Row | None:
+    """Return the run's promise. The proxy's cost is that of the run's replicas, for the time that it took."""
+    if not (promise := plan.has_agreement and CascadeFolder(folder, plan.id).promise()):
+        return None
+    hour_price = _latest(attempts, "gpu_hour_price")
+    units = max((attempt.billed_units for attempt in attempts), default=0)
+    cost = None if hour_price is None else hour_price * units * promise.proxy_seconds / 3600
+    return promise.model_dump(mode="json") | {"proxy_cost": cost}
 
 
 def _with_steps(job: Status, folder: StepsFolder, record: StepsRecord) -> Status:
@@ -351,6 +371,7 @@ def _step_status(
         rows_failed=sum(run.rows_failed for run in runs) - retried,
         attempts=[attempt for run in runs for attempt in run.attempts],
         name=step.name,
+        agreement=next((run.agreement for run in runs), None),
         **_summed_usage(runs, done),
     )
 

@@ -21,9 +21,10 @@ from raybatch.job.fields import HOOK_FIELDS, MODEL_PER_STEP, RATE_FIELDS, CodeFi
 from raybatch.job.fingerprint import VERSION
 from raybatch.models import adapters, chat_templates
 from raybatch.pipeline.result_names import check_free
+from raybatch.registry import DEFAULT_TASK_OF_A_PREDICTOR
 from raybatch.request.template import find_column
 from raybatch.runtime.credentials import redact
-from raybatch.tasks import Task
+from raybatch.tasks import AGREEMENT_FIELDS, Task
 from raybatch.user_code import loading
 from raybatch.user_code.pickling import UserCode
 
@@ -78,9 +79,9 @@ class ResolvedJob:
         indirect = self.task.fingerprint() | {"output_schema": columns}
         return migrations.fingerprint_as_of(self.version, self.job, indirect, code)
 
-    def as_legacy(self, version: int) -> Self:
-        """Return a copy for a run that began before fingerprint version 3. See migrations.py."""
-        return replace(self, task=migrations.legacy_task(self.task), version=version)
+    def as_of(self, version: int) -> Self:
+        """Return a copy for a run that began under an earlier fingerprint version. See migrations.py."""
+        return replace(self, task=migrations.task_as_of(self.task, version), version=version)
 
     def job_record(self) -> Fields:
         """Return the job's fields as plain JSON, without secrets.
@@ -110,7 +111,8 @@ class ResolvedJob:
         return source if job.limit else selection.select(source, job.where, job.sample, run)
 
     def wanted_columns(self) -> Collection[str]:
-        return self.task.wanted_columns(bool(self.preprocess))
+        vectors = {self.job.proxy_column, self.job.proxy_column.partition(".")[0]} if self.job.proxy_column else ()
+        return (*self.task.wanted_columns(bool(self.preprocess)), *vectors)
 
     def columns_read(self) -> frozenset[str] | None:
         """Return the columns that the task reads, or None if any may be read, as by a hook."""
@@ -121,6 +123,8 @@ class ResolvedJob:
         self.task.check_templates(columns.names)
         if not self.preprocess:
             self.task.check_columns(columns.names)
+        if self.job.proxy_column:
+            proxy_path(self.job.proxy_column, columns.names)
         kept = kept_columns(self.job.columns, columns.names)
         if self.job.name:
             check_free(self.job.name, columns.names if kept is None else kept)
@@ -189,6 +193,15 @@ def kept_columns(asked: list[str] | None, present: Collection[str]) -> list[str]
     return asked and list(dict.fromkeys(str(find_column(name, present)) for name in asked))
 
 
+def proxy_path(name: str, present: Collection[str]) -> list[str]:
+    """Return the column that `proxy_column` names and any keys within it, or refuse one that the input lacks."""
+    first, *keys = [name] if find_column(name, present) else name.split(".")
+    if not (column := find_column(first, present)):
+        listed = ", ".join(list(present)[:20])
+        raise MissingColumn(f"proxy_column is '{name}', and the input's columns are {listed}.{suggest(name, present)}")
+    return [column, *keys]
+
+
 def resolve_job(job: Job, kind: type[Task] | None = None) -> ResolvedJob:
     """Check a job, build its task and load its code. `kind` overrides the task that the job names."""
     _refuse_what_does_not_apply(job)
@@ -228,6 +241,10 @@ def _refuse_what_does_not_apply(job: Job) -> None:
         raise Refused("max_cost needs a price. Give --token-prices, as in 0.15,0.60, or --gpu-hour-price.")
     for _, why in inapplicable_fields(job):
         raise Refused(why)
+    if job.proxy_column and "proxy_model" in job.given():
+        raise Refused("The proxy's embeddings come either from proxy_model or from proxy_column. Give only one.")
+    if job.agreement and job.image_column and not job.proxy_column:
+        raise Refused("agreement on images needs their embeddings in proxy_column, since proxy_model reads only text.")
 
 
 def inapplicable_fields(job: Job) -> Iterator[tuple[str, str]]:
@@ -235,10 +252,12 @@ def inapplicable_fields(job: Job) -> Iterator[tuple[str, str]]:
     of_some_tasks = {name for kind in tasks.by_name().values() for name in kind.fields}
     for name in job.given():
         if job.predictor and (name in of_some_tasks or name in _NOT_FOR_A_PREDICTOR):
-            if name != "image_column":
+            if name != "image_column" and not (name in AGREEMENT_FIELDS and job.task == DEFAULT_TASK_OF_A_PREDICTOR):
                 yield name, f"{name} cannot be honoured with a predictor, which gets whole rows."
         elif name in of_some_tasks and name not in tasks.by_name()[job.task].fields:
             yield name, f"{name} cannot be honoured with the task {job.task}."
+        if name in AGREEMENT_FIELDS and not job.agreement:
+            yield name, f"{name} has no effect without agreement. Give that too, as in --agreement 0.95."
         if job.endpoint and name in _NOT_FOR_AN_ENDPOINT:
             yield name, f"--{name.replace('_', '-')} cannot be honoured with --endpoint: the server decides that."
         if not job.endpoint and name in RATE_FIELDS:

@@ -13,7 +13,7 @@ from raybatch.column_types import to_json, to_plain_value
 from raybatch.datatypes import Item, Result, Row, chunked, estimate_bytes, size_of_item
 from raybatch.errors import ANSWER_FOLLOWS, RowError, describe, user_code_location
 from raybatch.pipeline.result_names import ResultNames
-from raybatch.tasks import Task
+from raybatch.tasks import ANSWERED_BY, Task
 from raybatch.tasks.step_context import CONVERSATION, conversation_of
 from raybatch.user_code.isolation import CallLost, SubprocessCaller
 from raybatch.user_code.pickling import UserCode
@@ -59,6 +59,10 @@ def finish_row(task: Task, postprocess: UserCode | None, names: ResultNames, ite
                 raise RowError(item.error)
             values = task.results(item, result)
             item.error = values.get("error")
+            if task.has_proxy:
+                values[ANSWERED_BY] = "proxy" if item.is_from_proxy else "model"
+                label = values[task.columns[0].name]
+                item.label = label if isinstance(label, str) and not item.error else None
             if postprocess or task.adds_ray_columns:
                 values |= task.results_for_ray(values, result)
             if postprocess:

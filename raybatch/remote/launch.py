@@ -47,11 +47,16 @@ def _missing(job: dict[str, Any]) -> str:
     needed = [*_PACKAGES, *([] if is_own_engine else ["huggingface_hub", "transformers", "torch"])]
     if job.get("cache") or job.get("where") or job.get("when"):
         needed.append("duckdb")
+    for step in (each for each in job.get("steps") or [job] if each.get("agreement")):
+        needed += ["sklearn", *([] if step.get("proxy_column") else ["sentence_transformers"])]
     if "data_dir" in job:
         needed += ["fastapi", "uvicorn", "python_multipart"]
-    if any(str(job.get(name)).startswith("s3://") for name in ("input", "output", "model", "lora", "cache")):
+    if any(
+        str(job.get(name)).startswith("s3://") for name in ("input", "output", "model", "lora", "proxy_model", "cache")
+    ):
         needed.append("s3fs")
-    absent = [name for name in needed if importlib.util.find_spec(name) is None]
+    absent = [name for name in dict.fromkeys(needed) if importlib.util.find_spec(name) is None]
+    absent = ["scikit-learn" if name == "sklearn" else name for name in absent]
     if not absent:
         return ""
     flags = " ".join(f"--requirements {name}" for name in absent)

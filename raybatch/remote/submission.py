@@ -230,6 +230,9 @@ def _step_fields(job: Job, root: Path, files: dict[str, Path | bytes], for_model
         log.warning("The model does not travel: every node must have it at %s.", fields["model"])
     if job.lora and os.path.exists(job.lora):
         fields["lora"] = _add_adapter(job.lora, files, for_models)
+    if os.path.exists(job.proxy_model):
+        fields["proxy_model"] = os.path.abspath(job.proxy_model)
+        log.warning("The proxy's model does not travel: every node must have it at %s.", fields["proxy_model"])
     if job.cache and "://" not in job.cache:
         fields["cache"] = os.path.abspath(job.cache)
         log.warning("The cache does not travel: the job uses %s on the cluster's head.", fields["cache"])

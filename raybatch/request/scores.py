@@ -4,7 +4,8 @@ An engine finds the log probabilities. All else is here, so that the engines can
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 from raybatch.datatypes import Answer, Result, Row
 from raybatch.errors import RowError
@@ -18,6 +19,11 @@ WHILE_REASONING = (
 )
 _PROMPT_SETTINGS = ("truncate", "reasoning_effort")
 _GENERATION_SETTINGS = ("logprobs", "logit_bias", "structured_outputs", "tool_choice")
+# The share of the probability that may stay unexplored. It leaves room for rounding within the promised 0.01.
+_MAX_UNEXPLORED = 0.009
+_FEW_TOKENS = 32  # in all the choices together. So few are all explored
+
+_Branch = TypeVar("_Branch")
 
 
 def sampling_settings(params: Row, choices: list[str]) -> Row:
@@ -33,6 +39,28 @@ def sampling_settings(params: Row, choices: list[str]) -> Row:
     room = 2 + max(len(each.encode(errors="replace")) for each in choices)  # which truncate leaves for the answer
     kept = {name: params[name] for name in _PROMPT_SETTINGS if name in params}
     return kept | {"max_tokens": room, "temperature": 0, SETTING: choices}
+
+
+def branches_to_explore(
+    choices: Sequence[Sequence[int]], scored: Sequence[float], unexplored: Mapping[_Branch, float]
+) -> list[_Branch]:
+    """Return the branches of the choices' tree that must be explored next, or none if the scores are close enough.
+
+    `scored` has the log probabilities of whole choices. `unexplored` has that of each branch's tokens so far, which is
+    the most that its choices can have together. The choices of a branch that is never explored score 0.
+    """
+    if sum(map(len, choices)) <= _FEW_TOKENS or not unexplored:
+        return list(unexplored)
+    largest = max((*scored, *unexplored.values()))
+    weights = {branch: math.exp(logprob - largest) for branch, logprob in unexplored.items()}
+    room = _MAX_UNEXPLORED * (sum(weights.values()) + sum(math.exp(each - largest) for each in scored))
+    needed = []
+    for branch in sorted(weights, key=weights.__getitem__):
+        room -= weights[branch]
+        if room < 0:
+            needed.append(branch)
+    best = max(scored, default=-math.inf)
+    return needed or [branch for branch, logprob in unexplored.items() if logprob > best]  # which may hold the answer
 
 
 def result_of(

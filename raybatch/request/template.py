@@ -64,6 +64,10 @@ class _QuotedBlank(str):
     """A blank text as JSON, which its quotes do not make a value."""
 
 
+class _Constant(str):
+    """A printed text that comes from the job's own fields, and so is none of the row's values."""
+
+
 def _template_value(value: object, null: type[_Missing] = _Missing) -> object:
     """Return a value as a template sees it. It is a copy, so that a template cannot change the row."""
     if isinstance(value, str):
@@ -104,7 +108,7 @@ def _printable(value: object, is_inner: bool = False) -> object:
 
 def _finalize(value: object) -> object:
     shown = _printable(value)
-    if (found := _PRINTED.get()) is not None:
+    if (found := _PRINTED.get()) is not None and not isinstance(shown, _Constant):
         found.append("" if isinstance(shown, _QuotedBlank) else str(shown))
     return shown
 
@@ -126,6 +130,12 @@ def _tojson(value: object, indent: int | None = None) -> str:
         str(value)  # which raises
     text = json.dumps(value, ensure_ascii=False, indent=indent, sort_keys=True, default=other)
     return _QuotedBlank(text) if isinstance(value, str) and not value.strip() else text
+
+
+def _as_constant(value: object) -> _Constant:
+    """Return a part of `choices` or `schema` as text. A mapping is JSON, with its keys in their order."""
+    is_mapping = isinstance(value, dict)
+    return _Constant(json.dumps(value, ensure_ascii=False, default=lambda _: None) if is_mapping else _printable(value))
 
 
 class _Environment(SandboxedEnvironment):
@@ -170,6 +180,7 @@ def _environment() -> _Environment:
     made = _Environment(undefined=_Missing, finalize=_finalize, keep_trailing_newline=True)
     made.globals = {_RESERVED_PREFIX + name: function for name, function in made.globals.items()}
     made.filters |= {"tojson": _tojson, f"{_RESERVED_PREFIX}method": made.method, f"{_RESERVED_PREFIX}pairs": _pairs}
+    made.filters[f"{_RESERVED_PREFIX}constant"] = _as_constant
     for name in ("map", "select", "reject", "selectattr", "rejectattr", "items", "int", "float"):
         made.filters[name] = _null_safe(name, made.filters[name])
     made.tests["none"] = lambda value: value is None or isinstance(value, _Missing)
@@ -219,16 +230,48 @@ class _ColumnsFirst(NodeTransformer):
         return nodes.Name(str(printed.value).lower(), "load") if is_word else printed  # type: ignore[attr-defined]
 
 
-def _parsed(source: str) -> nodes.Template:
+class _MarkConstants(NodeTransformer):
+    """Rewrites a template so that it marks what it prints of these variables alone, also in a loop over them."""
+
+    def __init__(self, constants: Collection[str]) -> None:
+        self._constants = set(constants)
+
+    def _is_constant(self, expression: nodes.Node) -> bool:
+        names = _names_within(expression)
+        return bool(names) and names <= self._constants
+
+    def visit_For(self, loop: nodes.For) -> nodes.Node:
+        own = {"loop", *_names_within(loop.target)}
+        inner = self._constants | own if self._is_constant(loop.iter) else self._constants - own
+        return _MarkConstants(inner).generic_visit(loop)
+
+    def visit_Output(self, output: nodes.Output) -> nodes.Output:
+        output.nodes = [
+            nodes.Filter(each, f"{_RESERVED_PREFIX}constant", [], [], None, None) if self._is_constant(each) else each
+            for each in output.nodes
+        ]
+        return output
+
+
+def _names_within(node: nodes.Node) -> set[str]:
+    return {each.name for each in (node, *node.find_all(nodes.Name)) if isinstance(each, nodes.Name)}
+
+
+def _parsed(source: str, constants: Collection[str] = ()) -> nodes.Template:
     tree = _ENVIRONMENT.parse(source)
     _ColumnsFirst([macro.name for macro in tree.find_all(nodes.Macro)]).visit(tree)
+    _MarkConstants(constants).visit(tree)
     tree.set_lineno(1).set_environment(_ENVIRONMENT)
     return tree
 
 
 @functools.cache
-def _compiled(source: str) -> jinja2.Template:
-    return _ENVIRONMENT.from_string(_parsed(source))
+def _compiled(source: str, constants: tuple[str, ...] = ()) -> jinja2.Template:
+    token = _PRINTED.set(None)  # compiling prints the template's literals, which are no row's values
+    try:
+        return _ENVIRONMENT.from_string(_parsed(source, constants))
+    finally:
+        _PRINTED.reset(token)
 
 
 def find_column(name: str, columns: Collection[str]) -> str | None:
@@ -274,10 +317,14 @@ def _printed_row_key(printed: nodes.Node) -> str | None:
 
 
 class Template:
-    """A Jinja template over a row, with the columns that it reads. An invalid one raises Refused."""
+    """A Jinja template over a row, with the columns that it reads. An invalid one raises Refused.
 
-    def __init__(self, source: str, name: str = "prompt") -> None:
+    `constants` are the values of variables for which a row has no column, or a null.
+    """
+
+    def __init__(self, source: str, name: str = "prompt", constants: Row | None = None) -> None:
         self._source = source
+        self._constants = constants or {}
         self.name = name
         spaced = _SPACED_NAME.search(source)
         advice = f" (for a name with a space, write {reference_to(spaced[1])})" if spaced else ""
@@ -295,7 +342,7 @@ class Template:
             and isinstance(node.node, nodes.Name)
         }
         self.variables = set(self._names.values())
-        self.required = self.variables - guarded - {WHOLE_ROW}
+        self.required = self.variables - guarded - {WHOLE_ROW, *self._constants}
         is_own = any(each.name == WHOLE_ROW and each.ctx != "load" for each in tree.find_all(nodes.Name))
         printed = (each for output in tree.body if isinstance(output, nodes.Output) for each in output.nodes)
         # Without these, as in {{ row['my column'] }}, every row fails. Any other key may well be optional.
@@ -314,6 +361,10 @@ class Template:
     def needs(self, columns: Collection[str]) -> list[str]:
         """Return the columns without which it fails. One that is named row takes the whole row's place."""
         return sorted(self.required | (set() if find_column(WHOLE_ROW, columns) else self.printed_keys))
+
+    def constants_beside(self, columns: Collection[str]) -> set[str]:
+        """Return the names of the constants whose place none of these columns takes."""
+        return {name for name in self._constants if not find_column(name, columns)}
 
     def paths(self) -> Iterator[list[str | int]]:
         """Yield each path by which it reaches into a column, as in quiz.parsed.questions[0]."""
@@ -341,7 +392,6 @@ class Template:
         return text
 
     def _rendered_with_values(self, row: Row) -> tuple[str, list[str]]:
-        _compiled(self._source)  # which prints its constants once
         found: list[str] = []
         token = _PRINTED.set(found)
         try:
@@ -357,8 +407,13 @@ class Template:
                 values[name] = _template_value(row[column])
             elif wanted == WHOLE_ROW:
                 values[name] = _Row({column: _template_value(value, _InnerNull) for column, value in row.items()})
+        constants: tuple[str, ...] = ()
+        for name, constant in self._constants.items():
+            if name in self._names and (name not in values or isinstance(values[name], _Missing)):
+                values[name] = _template_value(constant)
+                constants += (name,)
         try:
-            return _compiled(self._source).render(values)
+            return _compiled(self._source, constants).render(values)
         except Exception as error:
             used = {self._names[name]: value for name, value in values.items()}
             used |= {

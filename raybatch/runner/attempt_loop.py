@@ -6,9 +6,10 @@ from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from typing import TYPE_CHECKING
 
 from raybatch.cache.lookup import Cache, Lookup
-from raybatch.datatypes import Fields, Usage
+from raybatch.datatypes import Fields, Item, Usage
 from raybatch.engines.contract import EngineSettings, EngineSpec
 from raybatch.errors import JobFailed
 from raybatch.output.metadata import PromptRecord
@@ -18,7 +19,7 @@ from raybatch.output.status import Attempt
 from raybatch.pipeline.ordering import BatchBuilder, batch_limits
 from raybatch.runner.batch_stream import BatchStream, ReadersLost, max_readers, reader_options
 from raybatch.runner.budget import Budget
-from raybatch.runner.cached_rows import CachedRowFinisher, CachedRowReader
+from raybatch.runner.cached_rows import CachedRowFinisher, CachedRowReader, answer_from_the_cache
 from raybatch.runner.checkpoint import Checkpoint
 from raybatch.runner.consistency import ConsistencyMonitor
 from raybatch.runner.plan import Plan
@@ -32,6 +33,9 @@ from raybatch.runtime import cluster
 from raybatch.runtime.parallel import local_tasks
 from raybatch.runtime.progress import ProgressBar, ProgressReporter
 from raybatch.runtime.worker_messages import MessageReceiver
+
+if TYPE_CHECKING:
+    from raybatch.runner.cascade_run import CascadeRun
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +51,7 @@ def facts_of(engine: EngineSpec | None) -> Fields:
 
 @dataclass
 class AttemptLoop:
-    """Makes passes over the missing rows until all are committed. Without a cache or a fault, one pass does it."""
+    """Makes passes over the missing rows until all are committed. Usually one pass does it."""
 
     plan: Plan
     settings: EngineSettings
@@ -62,6 +66,7 @@ class AttemptLoop:
     pause: PauseRequest
     watch: ProgressReporter | None = None
     earlier_cost: float = 0  # of the job's other attempts, and its other steps
+    cascade: "CascadeRun | None" = None  # with `agreement`
     _can_write: bool = True
     _first_replica_at: float | None = None
     _last_commit_at: float = 0
@@ -81,9 +86,9 @@ class AttemptLoop:
         checkpoint = self.checkpoint
         self._bar = ProgressBar(checkpoint.rows, checkpoint.rows_done)
         try:
-            if self.lookup:
-                self._use_the_cache(self.lookup)
-            self._until_done(checkpoint.done)
+            if self.cascade:
+                self._run_the_cascade(self.cascade)
+            self._answer_all_but(Bitmap(checkpoint.rows))
         finally:
             if not self.pool.is_shared:
                 self.pool.close()
@@ -94,29 +99,55 @@ class AttemptLoop:
             if self.watch:
                 self.watch.report(checkpoint.counts)
 
-    def _use_the_cache(self, lookup: Lookup) -> None:
+    def _run_the_cascade(self, cascade: "CascadeRun") -> None:
+        """Ask the model about each round's rows, and then finish the rows that take the proxy's label."""
+        checkpoint = self.checkpoint
+        self.pool.expects_more_rounds = True
+        for asked in cascade.rounds():
+            self._answer_all_but(~asked)
+            checkpoint.check_sample(checkpoint.rows_done, checkpoint.rows_failed)
+        self.pool.expects_more_rounds = False
+        labelled, answer = cascade.proxy_labels()
+        # The model's own label is the better one where it is free.
+        left_out = ~labelled | self.lookup.needs_no_engine if self.lookup else ~labelled
+        self._finish_without_an_engine(left_out, answer, retries_failed=True)
+
+    def _answer_all_but(self, left_out: Bitmap) -> None:
+        if self.lookup:
+            self._use_the_cache(self.lookup, left_out)
+        self._until_done(left_out)
+
+    def _use_the_cache(self, lookup: Lookup, left_out: Bitmap) -> None:
         """Finish the rows that the cache has. They come first, so that no GPU waits for them."""
         checkpoint = self.checkpoint
-        if lookup.models and lookup.misses(checkpoint.done):
+        if lookup.models and lookup.misses(checkpoint.done | left_out):
             # These rows have to be asked anyway, and their replies show whether the cached answers' model is gone.
-            self._until_done(lookup.needs_no_engine)
+            self._until_done(lookup.needs_no_engine | left_out)
             if gone := self.monitor.models.in_doubt(lookup.models):
                 log.info("The endpoint no longer names %s, so those cached answers are asked again.", ", ".join(gone))
                 lookup.drop_hits_of(gone)
-        if not lookup.hits and lookup.misses(checkpoint.done):
+        if not lookup.hits and lookup.misses(checkpoint.done | left_out):
             return  # any rows that have failed already can go along with the others
+        answer = partial(answer_from_the_cache, lookup.results)
+        self._finish_without_an_engine(~lookup.needs_no_engine | left_out, answer, self.plan.resolved.job.retry_failed)
+
+    def _finish_without_an_engine(
+        self, left_out: Bitmap, answer: Callable[[list[Item]], None], retries_failed: bool
+    ) -> None:
+        """Finish the rows that are neither done nor left out, with the results that `answer` gives them."""
+        checkpoint = self.checkpoint
+
+        def finish(max_tasks: int | None = None) -> None:
+            if tasks := self._read_tasks(checkpoint.done | left_out, local_tasks())[:max_tasks]:
+                reader = CachedRowReader(self._pipeline(BatchBuilder()), answer, self._finisher, retries_failed)
+                finisher = CachedRowFinisher(tasks, reader, checkpoint, self._inspect)
+                self._follow(finisher, finisher.batches)
+
         # Workers can make tables of their rows only once the first rows have shown the output's columns.
         if not checkpoint.output_schema.is_settled:
-            self._outlasting_lost_readers(partial(self._finish_cached_rows, lookup, max_tasks=1))
-        self._outlasting_lost_readers(partial(self._finish_cached_rows, lookup))
+            self._outlasting_lost_readers(partial(finish, max_tasks=1))
+        self._outlasting_lost_readers(finish)
         self._bar.restart_speed_at(checkpoint.rows_done)
-
-    def _finish_cached_rows(self, lookup: Lookup, max_tasks: int | None = None) -> None:
-        if tasks := self._read_tasks(self.checkpoint.done | ~lookup.needs_no_engine, local_tasks())[:max_tasks]:
-            retries_failed = self.plan.resolved.job.retry_failed
-            reader = CachedRowReader(self._pipeline(BatchBuilder()), lookup.results, self._finisher, retries_failed)
-            finisher = CachedRowFinisher(tasks, reader, self.checkpoint, self._inspect)
-            self._follow(finisher, finisher.batches)
 
     def _until_done(self, left_out: Bitmap) -> None:
         """Send every row that is neither done nor left out to the engine, and read again any batch that Ray loses."""
@@ -204,6 +235,8 @@ class AttemptLoop:
             self._budget.expect_more_results()
         self._prompts = [*self._prompts, *report.prompts][:KEPT_PROMPTS]
         self.monitor.check(report.results)
+        if self.cascade:
+            self.cascade.note_labels(report.results, self.checkpoint.done)
 
     def _follow(self, work: Scheduler | CachedRowFinisher, batches: BatchStream) -> None:
         """Run one pass to its end. Whatever happens, the rows that have arrived are committed."""
@@ -306,6 +339,8 @@ class AttemptLoop:
         with self.checkpoint.parts.folder.errors_as():
             self.attempt.check_owns_output()
             self.monitor.store(with_counts=everything)
+            if self.cascade:
+                self.cascade.store_labels()  # first, so that every committed row of a round has its label
             self.checkpoint.commit(everything)
             self._last_commit_at = time.monotonic()
             if everything:

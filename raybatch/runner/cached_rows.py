@@ -1,4 +1,7 @@
-"""The rows of a run that are in its cache: finding them before any engine starts, and finishing them without one."""
+"""The rows of a run that are in its cache: finding them before any engine starts, and finishing them without one.
+
+The rows that take a proxy's label are finished in the same way.
+"""
 
 import io
 from collections.abc import Callable, Iterable, Iterator
@@ -90,9 +93,9 @@ class CachedRowReader:
     """Reads rows that need no engine in a Ray Data task, and yields their output rows as reports."""
 
     pipeline: FilePipeline
-    results: CachedResults
+    answer: Callable[[list[Item]], None]  # gives a result to each of these rows that it has one for
     finisher: Finisher
-    retries_failed: bool  # whether a row that fails with its cached answer is left for the engine
+    retries_failed: bool  # whether a row that fails with that result is left for the engine
 
     def reports(self, block: pa.Table) -> Iterator[pa.Table]:
         """Yield a read task's output rows, each block of which holds one Report."""
@@ -109,14 +112,18 @@ class CachedRowReader:
                 yield with_header(pack(report), rank=0, positions=[])
 
     def _answered(self, items: Iterable[Item]) -> Iterator[Item]:
-        """Yield the rows that have a cached answer or an error. One whose request has changed is left out."""
+        """Yield the rows that get a result or have an error."""
         for chunk in chunked(items, size_of_item, _READ_BYTES):
-            self.results.attach_to(chunk, [item.position for item in chunk])
-            for item in chunk:
-                if item.stored:
-                    restore(item)
-                if item.is_from_cache or item.error:
-                    yield item
+            self.answer(chunk)
+            yield from (item for item in chunk if item.result or item.error)
+
+
+def answer_from_the_cache(results: CachedResults, items: list[Item]) -> None:
+    """Give each row its cached result, unless its request has changed since the look-up."""
+    results.attach_to(items, [item.position for item in items])
+    for item in items:
+        if item.stored:
+            restore(item)
 
 
 class CachedRowFinisher:

@@ -16,6 +16,8 @@ from raybatch.job.fields import Job
 from raybatch.job.fingerprint import VERSION_KEY
 from raybatch.models import ResolvedModel
 from raybatch.models.adapters import AdapterResolver
+from raybatch.output.cascade_folder import CascadeFolder
+from raybatch.output.folder import OutputFolder
 from raybatch.output.metadata import AcceptedChange, AdapterRecord, ModelRecord, RunRecord, TableRecord
 from raybatch.pipeline.resolved_job import ResolvedJob
 from raybatch.runtime.credentials import scrub_urls, without_secrets
@@ -122,6 +124,21 @@ def _job_changes(
     ):
         found = []  # a schema that is declared later converts the stored rows
     return found + list(map(Change, _model_changes(model, resolved) if model else ()))
+
+
+def promise_changes(folder: OutputFolder, job: Job) -> list[Change]:
+    """Return the changes of `agreement` and its confidence. Until the run has drawn its sample, they may change."""
+    if not job.agreement:
+        return []
+    with folder.errors_as(Refused):
+        if not ((run := folder.plan()) and run.has_agreement):
+            return []
+        promise = CascadeFolder(folder, run.id).promise()
+    if promise and not promise.is_fixed:
+        return []
+    now = {"agreement": job.agreement, "agreement_confidence": job.agreement_confidence}
+    was = (promise.target, promise.confidence) if promise else map(run.job.get, now)
+    return fingerprint_changes(dict(zip(now, was, strict=True)), now)
 
 
 def _adapter_changes(run: RunRecord, resolved: ResolvedJob) -> list[Change]:

@@ -157,8 +157,10 @@ class Checkpoint:
             self._prefix_failed += int(self._failed.has(ahead[:count]).sum())
             if count < len(ahead):
                 break
-        seen = self._prefix_rows
-        failed = self._prefix_failed
+        self.check_sample(self._prefix_rows, self._prefix_failed)
+
+    def check_sample(self, seen: int, failed: int) -> None:
+        """Stop a run of which too many rows have failed, in all or in a sample that is complete."""
         limit = self._max_error_rate
         if self.rows_failed == self.rows and not self.output_schema.subset:
             raise self._stopped("Every row failed.")

@@ -148,8 +148,8 @@ def make_plan(
     if stored and stored.rows and not job.overwrite:
         resumed = stored.model_copy()  # which gains the changes that the job accepts
         version = migrations.version_of(stored)
-        as_begun = resolved.as_legacy(version) if migrations.is_legacy(version) else resolved
-        outcome = changes.source_if_unchanged(resumed, as_begun, files, kind)
+        as_begun = resolved.as_of(version) if version < VERSION else resolved
+        outcome = changes.promise_changes(folder, job) or changes.source_if_unchanged(resumed, as_begun, files, kind)
         if isinstance(outcome, inputs.Source):
             if resumed.accepted_changes != stored.accepted_changes:
                 as_begun.check_columns(outcome.schema)

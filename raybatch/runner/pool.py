@@ -35,6 +35,7 @@ class ReplicaPool:
     """Starts and ends the actors. Ray places them, and restarts any that dies."""
 
     is_shared = False
+    expects_more_rounds = False  # and so keeps a replica that has no work
 
     def __init__(self) -> None:
         self._engine: EngineSpec | None = None

@@ -66,7 +66,7 @@ def read_tasks(
             tasks.append(ReadTask([], rows_left))
             rows = size = 0
         tasks[-1].splits.append((source.files[split.file], split, section))
-        rows += split.rows
+        rows += section.missing
         size += split.size
         rows_left -= section.missing
     if lookup:

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
 
@@ -25,7 +25,7 @@ from raybatch.output.metadata import RequestLogRecord
 from raybatch.output.part_log import PartLog
 from raybatch.output.positions import Bitmap
 from raybatch.output.request_log import read_prompts
-from raybatch.output.status import Attempt, Status, build_status, shown_as_running
+from raybatch.output.status import Attempt, Status, build_status, shown_as_running, status_of
 from raybatch.pipeline.output_columns import observations_of
 from raybatch.pipeline.resolved_job import ResolvedJob, kept_columns
 from raybatch.runner import consistency
@@ -39,9 +39,13 @@ from raybatch.runner.plan import Plan, make_plan, store_accepted_changes, store_
 from raybatch.runner.pool import ReplicaPool, SharedPool
 from raybatch.runner.signals import PauseRequest
 from raybatch.runtime import cluster
+from raybatch.runtime.packages import require_for_agreement
 from raybatch.runtime.parallel import map_in_tasks
 from raybatch.runtime.progress import ProgressReporter
 from raybatch.runtime.worker_messages import MessageReceiver
+
+if TYPE_CHECKING:
+    from raybatch.runner.cascade_run import CascadeRun
 
 log = logging.getLogger(__name__)
 
@@ -102,7 +106,10 @@ class Runner:
         self.connect()
         cache, lookup = self._look_up(plan, settings, checkpoint.done)
         pool = self.pool or ReplicaPool()
-        engine = pool.engine_for(settings) if not lookup or lookup.misses(checkpoint.done) else None
+        misses = lookup.misses(checkpoint.done) if lookup else checkpoint.done.missing
+        cascade = self._cascade(plan, is_all_cached=not misses) if resolved.job.agreement else None
+        # A cascade may find all that it asks for in the cache, which never has the proxy's rows.
+        engine = pool.engine_for(settings) if misses and not (cascade and lookup and lookup.hits) else None
         with folder.errors_as(Refused):
             checkpoint, attempt = self._begin(plan, output_schema, parts, engine)
             is_priced = resolved.job.token_prices or resolved.job.gpu_hour_price
@@ -123,6 +130,7 @@ class Runner:
             pause=self.pause,
             watch=self.watch,
             earlier_cost=spent,
+            cascade=cascade,
         )
         with attempt.heartbeat():
             summary = self._drive(plan, driver)
@@ -136,6 +144,23 @@ class Runner:
         receiver = MessageReceiver()
         self.stack.callback(receiver.close)
         return receiver
+
+    def _cascade(self, plan: Plan, is_all_cached: bool) -> "CascadeRun":
+        require_for_agreement(has_embeddings=bool(plan.resolved.job.proxy_column))
+        from raybatch.runner.cascade_run import CascadeRun  # which imports scikit-learn
+
+        in_tasks = partial(map_in_tasks, is_local=plan.source.is_local, channel=self._messages.channel)
+        with self.folder.errors_as(Refused):
+            return CascadeRun(plan, self.folder, in_tasks, is_all_cached)
+
+    def _run_inside(self, resolved: ResolvedJob, files: list[InputFile], spent: float) -> None:
+        """Run another job as a part of this one, which has cost `spent` so far."""
+        with ExitStack() as stack:
+            inner = Runner(OutputFolder(resolved.job.output), self.pause, stack, self.verbose, is_temporary=True)
+            inner.is_connected = True
+            earlier = status_of(inner.folder)  # whose cost is in `spent`, and which `execute` adds again
+            inner.other_steps_cost = max(0, spent - ((earlier and earlier.cost) or 0))
+            inner.execute(inner.plan(resolved, files))
 
     def _look_up(self, plan: Plan, settings: EngineSettings, done: Bitmap) -> tuple[Cache, Lookup] | tuple[None, None]:
         """Look the input up in the job's cache, before any engine is asked for."""
@@ -212,6 +237,8 @@ class Runner:
         parts = driver.checkpoint.parts
         try:
             try:
+                if driver.cascade:
+                    driver.cascade.begin(partial(self._run_inside, spent=driver.earlier_cost))
                 driver.run()
             except JobFailed:
                 if parts.totals()["rows_done"] < checkpoint.rows or checkpoint.rows_done < checkpoint.rows:

@@ -166,7 +166,7 @@ class Scheduler:
 
     def _release_idle_replicas(self) -> None:
         """Free the GPUs of the replicas without work, once every remaining row is in an engine."""
-        if self._pool.is_shared or self.is_finished or not self._all_are_dispatched:
+        if self._pool.is_shared or self._pool.expects_more_rounds or self.is_finished or not self._all_are_dispatched:
             return
         if not any(replica.unstarted_rows for replica in self._replicas):
             for replica in [replica for replica in self._replicas if not replica.batches]:

@@ -21,6 +21,14 @@ def require(extra: str, *modules: str) -> None:
             raise Refused(f"This needs {module}, which is not installed. Run: {_install_command(extra)}")
 
 
+def require_for_agreement(has_embeddings: bool) -> None:
+    """Refuse unless the proxy's packages are installed, with one command for all of them."""
+    if has_embeddings:
+        require("agreement", "sklearn", "scipy")
+    else:
+        require("agreement,embedded", "sklearn", "scipy", "sentence_transformers")
+
+
 def require_to_read(extra: str, module: str) -> None:
     """Refuse unless an input's reader is installed. The advice covers a submitted job too."""
     if importlib.util.find_spec(module) is None:

@@ -28,6 +28,7 @@ from raybatch.runner.cached_rows import look_up_input
 from raybatch.runner.plan import recognise_input
 from raybatch.runtime import cluster
 from raybatch.runtime.console import messages
+from raybatch.runtime.packages import require
 from raybatch.sizing import dry_run, hardware
 from raybatch.sizing.dry_run import MADE_UP_LIST_LENGTH, StepDryRun, TokenCount, dry_run_steps
 from raybatch.sizing.hardware import GIB
@@ -72,6 +73,9 @@ class Forecast:
     worker_cpus: int | None = None  # these three are what a worker needs, in a cluster for this job
     worker_memory_bytes: int | None = None
     worker_disk_bytes: int | None = None
+    rows_asked_at_best: int | None = None  # these three are with `agreement`, and the other figures are its worst case
+    seconds_at_best: float | None = None
+    cost_at_best: float | None = None
 
     def __str__(self) -> str:
         steps = [f"Step {each.name}:\n{textwrap.indent(str(each), '    ')}\n\n" for each in self.steps]
@@ -156,6 +160,9 @@ def _forecast_steps(job: Job, assumed: Assumptions, earlier: Status | None) -> F
         setattr(whole, name, None if None in values else sum(values))
     for name in ("seconds", "cost"):
         setattr(whole, f"{name}_per_1000_rows", getattr(whole, name) and 1000 * getattr(whole, name) / whole.rows)
+        pairs = [(getattr(step, name), getattr(step, f"{name}_at_best")) for step in steps]
+        if (savings := [worst - best for worst, best in pairs if best is not None]) and getattr(whole, name):
+            setattr(whole, f"{name}_at_best", getattr(whole, name) - sum(savings))
     whole.estimates = list(dict.fromkeys(name for step in steps for name in step.estimates if name != "rows"))
     return whole
 
@@ -230,6 +237,8 @@ def _forecast(
         forecast.notes.append(f"{merged_share:.0%} of the tokens are in repeated requests, and take no time.")
     _add_time(forecast, job, assumed, earlier, 1 - merged_share)
     _add_cost(forecast, job, 1 - merged_share)
+    if job.agreement:
+        _add_best_case(forecast, job, job.agreement)
     return forecast
 
 
@@ -322,7 +331,7 @@ def _add_worker_needs(forecast: Forecast, job: Job, spec: WorkerSpec) -> None:
 
 
 def _computed_rows(run: Status) -> int:
-    return run.rows_done - run.rows_failed - run.rows_from_cache - run.rows_merged
+    return run.rows_done - run.rows_failed - run.rows_from_cache - run.rows_merged - run.rows_from_proxy
 
 
 def _add_time(
@@ -331,7 +340,7 @@ def _add_time(
     """Add the job's duration, from a given speed, an earlier run or its rate limits."""
     speed = assumed.tokens_per_second
     if earlier:
-        answered = earlier.rows_done - earlier.rows_failed - earlier.rows_from_cache
+        answered = earlier.rows_done - earlier.rows_failed - earlier.rows_from_cache - earlier.rows_from_proxy
         if not (earlier.tokens_per_second and answered > 0):
             raise Refused(f"The run at {assumed.like} has no answers yet, so it shows no speed.")
         last = earlier.attempts[-1]
@@ -366,6 +375,27 @@ def _add_cost(forecast: Forecast, job: Job, computed_share: float) -> None:
     if costs:
         forecast.cost = sum(costs)
         forecast.cost_per_1000_rows = 1000 * forecast.cost / forecast.rows
+
+
+def _add_best_case(forecast: Forecast, job: Job, agreement: float) -> None:
+    """Add what the job takes if its proxy is right on every row."""
+    require("agreement", "sklearn", "scipy")
+    from raybatch.cascade.calibration import Guarantee
+    from raybatch.cascade.rounds import fewest_rows_asked, why_no_proxy
+
+    guarantee = Guarantee(forecast.rows, agreement, job.agreement_confidence)
+    forecast.rows_asked_at_best = fewest_rows_asked(guarantee)
+    share = forecast.rows_asked_at_best / max(1, forecast.rows)
+    forecast.seconds_at_best = forecast.seconds and share * forecast.seconds
+    forecast.cost_at_best = forecast.cost and share * forecast.cost
+    forecast.estimates += ["seconds_at_best", "cost_at_best"]
+    if reason := why_no_proxy(guarantee):
+        forecast.notes.append(f"The model will answer every row, because {reason}.")
+    else:
+        forecast.notes.append(
+            f"With agreement, the model answers {share:.1%} of the rows at best. At worst it answers all, "
+            "which the other figures assume. Neither case has the time to embed the rows and train the proxy."
+        )
 
 
 def _with_budget_note(forecast: Forecast, job: Job) -> Forecast:

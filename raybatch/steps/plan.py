@@ -42,9 +42,9 @@ class WholeJob(ResolvedJob):
         chosen = {name: getattr(self.job, name) for name in _ROW_FIELDS}
         return {"kind of job": "steps", **chosen, VERSION_KEY: self.version}
 
-    def as_legacy(self, version: int) -> Self:
+    def as_of(self, version: int) -> Self:
         return dataclasses.replace(
-            self, resolved_steps=[each.as_legacy(version) for each in self.resolved_steps], version=version
+            self, resolved_steps=[each.as_of(version) for each in self.resolved_steps], version=version
         )
 
     @property
@@ -141,6 +141,7 @@ def edited_table(
             found = changes.step_changes(
                 accepting, table, step.fingerprint, step.resolved, next(filter(None, plans), None)
             )
+            found += changes.promise_changes(folder.run_of(table), step.job)
         elif step or table.fingerprint:
             found = [changes.Change(f"the step {step.name} is new" if step else f"the step {name} is gone")]
         else:

@@ -17,7 +17,7 @@ from raybatch.job.fields import ITEM, Job
 from raybatch.output.metadata import ModelRecord
 from raybatch.pipeline.explode import ForEach, elements_of, field_at
 from raybatch.pipeline.output_columns import OutputColumns
-from raybatch.pipeline.resolved_job import ResolvedJob, kept_columns
+from raybatch.pipeline.resolved_job import ResolvedJob, kept_columns, proxy_path
 from raybatch.pipeline.result_names import check_free, struct_of, with_step_name
 from raybatch.request.template import WHOLE_ROW, find_column
 from raybatch.steps import internal_columns
@@ -255,6 +255,10 @@ def _check_column_uses(step: Step, visible: pa.Schema) -> None:
     for name in (name for name in added if name.casefold() in read):
         raise Refused(f"It would take the results of the step {name} for its own {name}. Give that step another name.")
     task.check_templates(visible.names)
+    if step.job.proxy_column:
+        holder, *keys = proxy_path(step.job.proxy_column, visible.names)
+        if holder in added:
+            field_at(visible.field(holder), list(keys), "proxy_column")
     if step.resolved.preprocess:  # which may give the templates anything
         return
     for template in task.templates():

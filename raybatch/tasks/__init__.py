@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from raybatch import registry
 from raybatch.column_types import as_text
-from raybatch.datatypes import Fields, Item, Request, Result, Row
+from raybatch.datatypes import Fields, Item, Request, Result, Row, without_nulls
 from raybatch.errors import MissingColumn, RowError, suggest
 from raybatch.models import ResolvedModel
 from raybatch.request import images, sampling
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 VECTOR = pa.list_(pa.float32())  # a column of this type gets a fixed size once that is known
+ANSWERED_BY = "answered_by"  # the column of a job with `agreement`
+AGREEMENT_FIELDS = ("agreement", "agreement_confidence", "proxy_model", "proxy_column")
 
 
 class Task:
@@ -66,10 +68,14 @@ class Task:
         self.sampling = sampling.check_for_job(sampling.normalise, general | job.given("sampling"))
         self.template_kwargs: Row = {}
         self.seed = job.seed  # for seeds by position. A run with a cache takes it away and seeds by request
-        self.template = None if job.prompt is None else Template(job.prompt)
+        self.template_constants = without_nulls({"choices": job.choices, "schema": job.json_schema})
+        self.template = None if job.prompt is None else Template(job.prompt, constants=self.template_constants)
         self.image_column = job.image_column
         self.sends_whole_rows = bool(job.predictor)
         self.expected_columns = self.prompt_columns  # of which the input must have one
+        self.has_proxy = bool(job.agreement)
+        if self.has_proxy:
+            self.columns = self.columns.append(pa.field(ANSWERED_BY, pa.string()))
 
     @property
     def other_templates(self) -> tuple[Template, ...]:
@@ -99,6 +105,10 @@ class Task:
         An exception fails the row. So does a text under "error", which keeps the other values.
         """
         return dict.fromkeys(self.columns.names) | (result.prediction or {})
+
+    def result_with(self, label: str) -> Result:
+        """Return the result of a row to which the proxy gives this label."""
+        return Result([], None, None, prediction={self.columns[0].name: label})
 
     def results_for_ray(self, values: Row, result: Result) -> Row:
         """Return the row's values for `ray_columns`."""
@@ -134,6 +144,7 @@ class Task:
     def fingerprint(self) -> Fields:
         """Return the fingerprint's entries for the job's sampling and indirect request fields."""
         settings = {f"sampling {name}": value for name, value in self.sampling.items()}
+        settings |= {"use of agreement": True} if self.has_proxy else {}  # whose value the cascade's own record holds
         return {"chat_template_kwargs": self.template_kwargs} | settings
 
     def prepare(self, item: Item) -> Request:
@@ -192,7 +203,8 @@ class Task:
             if name and not find_column(name, columns):
                 advice = suggest_column(name, columns) if user.startswith("The") else suggest(name, columns)
                 raise MissingColumn(f"{user} uses '{name}', and the input's columns are {listed}.{advice}")
-        if self.template and not (any(each.variables for each in templates) or self.image_column or self.step_context):
+        uses_a_column = any(each.variables - each.constants_beside(columns) for each in templates)
+        if self.template and not (uses_a_column or self.image_column or self.step_context):
             example = reference_to(next(iter(columns), "text"))
             log.warning("The prompt uses no column, so every row gets the same one. Write a column as in %s.", example)
         has_a_prompt = any(

@@ -14,7 +14,7 @@ from raybatch.errors import Refused, RowError, describe
 from raybatch.request import constraints, messages, sampling, scores, tool_calls, truncation
 from raybatch.request.constraints import parsed_field
 from raybatch.request.template import Template
-from raybatch.tasks import Task
+from raybatch.tasks import AGREEMENT_FIELDS, Task
 from raybatch.user_code import code_digest, pydantic_schema
 from raybatch.user_code.pickling import UserCode
 
@@ -29,6 +29,7 @@ _COUNT = pa.int64()
 _TOKEN = {"token": _TEXT, "logprob": pa.float64()}
 _LOGPROBS = pa.list_(pa.struct(_TOKEN | {"top_logprobs": pa.list_(pa.struct(_TOKEN))}))
 _REASONING = pa.field("reasoning", _TEXT)
+CONFIDENCE = pa.field("confidence", pa.float64())
 _CUT_IN_REASONING = "The answer was cut off inside its reasoning, at the token limit. Raise max_tokens."
 _ENDED_IN_REASONING = "The model stopped inside its reasoning, before any answer."
 
@@ -64,7 +65,7 @@ class Generate(Task):
     fields = (
         *("system", "image_column", "max_tokens", "temperature", "seed", "sampling_params", "chat_template_kwargs"),
         *("json_schema", "choices", "scores", "tools", "truncate", "lora", "lora_column"),
-        *("reasoning_parser", "tool_parser"),
+        *("reasoning_parser", "tool_parser", *AGREEMENT_FIELDS),
     )
     routes = (openai_format.CHAT, openai_format.COMPLETIONS, openai_format.RESPONSES, "/generate", "/batch")
     prompt_columns = ("messages", "prompt", "text")
@@ -88,6 +89,7 @@ class Generate(Task):
                 lambda params: scores.sampling_settings(params, choices), self.sampling
             )
             self.columns = self.columns.append(pa.field("scores", pa.struct(dict.fromkeys(choices, pa.float64()))))
+            self.columns = self.columns.append(CONFIDENCE)
         elif job.json_schema is not None or job.choices:
             constraint = {"choice": job.choices} if job.choices else {"json": job.json_schema}
             self.sampling["structured_outputs"] = sampling.check_for_job(constraints.normalise, constraint)
@@ -113,6 +115,11 @@ class Generate(Task):
             self.columns = self.columns.append(pa.field("truncated", pa.bool_()))
         if self.sends_whole_rows:
             self.details = Task.details
+        if job.agreement and not job.choices:
+            raise Refused("agreement needs labels: give choices, as in --choices yes,no, or the task classify.")
+        if job.agreement and (self.sampling.get("n", 1) > 1 or "tools" in self.template_kwargs):
+            raise Refused("agreement needs one label for each row, and so cannot be honoured with n or tools.")
+        self.has_confidence = bool(choices)
 
     def fingerprint(self) -> Fields:
         return super().fingerprint() | without_nulls({"hooks (class of json_schema)": self.answer_model_digest})
@@ -120,7 +127,7 @@ class Generate(Task):
     @functools.cached_property
     def _system_template(self) -> Template:
         """Compile the system message. That is done late, since a legacy run's may be no valid template."""
-        return Template(self._system or "", "system")
+        return Template(self._system or "", "system", self.template_constants)
 
     @property
     def other_templates(self) -> tuple[Template, ...]:
@@ -243,7 +250,9 @@ class Generate(Task):
         if first.tool_calls:
             values["tool_calls"] = first.tool_calls
         if self._scored_choices:
-            values |= result.prediction or {}
+            values["scores"] = (result.prediction or {}).get(scores.SETTING)
+        if self.has_confidence:
+            values["confidence"] = values["scores"] and values["scores"][first.text]
         if self._truncates:
             values["truncated"] = result.truncated
         if self.reasons or (first.reasoning and self.reasons is None):
@@ -264,6 +273,9 @@ class Generate(Task):
             except RowError as error:
                 values["error"] = describe(error)
         return values
+
+    def result_with(self, label: str) -> Result:
+        return Result([Answer(label, "stop")], 0, 0)
 
     def checked(self, answer: Answer, request: Request) -> Any:
         """Return an answer's value, if it has a constraint. Raises RowError if it is not what the request asks for."""

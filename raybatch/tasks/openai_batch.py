@@ -32,6 +32,8 @@ class BatchLines(Task):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
+        if job.agreement:
+            raise Refused("agreement cannot be honoured with an OpenAI batch file, whose lines have no answered_by.")
         self._name = job.task
         self.inner = tasks.by_name()[job.task](job)
         self._model_names = openai_format.model_names(job.model, job.served_model_name)

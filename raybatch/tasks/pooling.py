@@ -13,7 +13,7 @@ from raybatch.models import ResolvedModel
 from raybatch.models.pooling_models import embedding_config
 from raybatch.request import messages
 from raybatch.request.template import Template, find_column
-from raybatch.tasks import VECTOR, Task
+from raybatch.tasks import AGREEMENT_FIELDS, VECTOR, Task
 
 if TYPE_CHECKING:
     from raybatch.job.fields import Job
@@ -56,7 +56,7 @@ class Classify(Task):
 
     model_kind = "classifier"
     columns = pa.schema({"label": pa.string(), "score": pa.float64(), "error": pa.string()})
-    fields = ("image_column", "truncate")
+    fields = ("image_column", "truncate", *AGREEMENT_FIELDS)
     routes = ("/classify",)
     setting_columns = frozenset({"image"})
     declares_input_columns = True

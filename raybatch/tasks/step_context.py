@@ -15,6 +15,7 @@ from raybatch.request import messages
 FOLDER = "_raybatch/folder"
 SORT_KEY = "_raybatch/place"
 CONVERSATION = "_raybatch/conversation"
+HIDDEN_COLUMNS = (FOLDER, SORT_KEY, CONVERSATION)
 _SYSTEM = ("system", "developer")
 
 
@@ -28,7 +29,7 @@ class StepContext:
 
     def pop_hidden_columns(self, row: Row) -> Row:
         """Remove the step's hidden columns from a row, and return them."""
-        return {name: row.pop(name) for name in (FOLDER, SORT_KEY, CONVERSATION) if name in row}
+        return {name: row.pop(name) for name in HIDDEN_COLUMNS if name in row}
 
     def request(self, prepare: Callable[[Item], Request], item: Item, taken: Row) -> Request:
         """Return an item's request, which goes on with the earlier step's conversation if there is one."""

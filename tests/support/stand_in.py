@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import ray.cloudpickle
 
 from raybatch.cli import main
@@ -23,11 +24,49 @@ from raybatch.runtime.console import notice
 
 ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
+LABELS = ["billing", "bug", "account", "other"]
+_TABLES = {}  # functools.cache cannot be pickled by value
+
+
+def _new_tables(dimensions):
+    """Two tables whose lengths have no common factor, so that their sums differ for 16 million numbers."""
+    generator = np.random.default_rng(0)
+    near, noise = (generator.normal(size=(rows, dimensions)).astype(np.float32) for rows in (4099, 4093))
+    near[np.arange(len(near)), np.arange(len(near)) % len(LABELS)] += 4
+    return near, noise
+
+
+def vector_of(number, dimensions=16):
+    """An embedding for a number, from which most of `label_of` can be learned."""
+    if dimensions not in _TABLES:
+        _TABLES[dimensions] = _new_tables(dimensions)
+    near, noise = _TABLES[dimensions]
+    return near[number % len(near)] + noise[number % len(noise)]
+
+
+def label_of(number):
+    return LABELS[number % 4099 % len(LABELS)]
+
 
 class StandIn:
-    """Answers with the prompt, the process id and a random tag, so that no two computations give the same text."""
+    """Answers with the prompt, the process id and a random tag, so that no two computations give the same text.
 
-    def __init__(self, capacity=32, seconds=0, held=None, journal=None, fail_at=None, how="raise", refuses=0, says=""):
+    With `dimensions`, it labels and embeds a text by the number that ends it.
+    """
+
+    def __init__(
+        self,
+        capacity=32,
+        seconds=0,
+        held=None,
+        journal=None,
+        fail_at=None,
+        how="raise",
+        refuses=0,
+        says="",
+        dimensions=0,
+    ):
+        self._dimensions = dimensions
         if says:
             notice.warning(says)
         self.capacity, self._seconds, self._held = capacity, seconds, held or {}
@@ -49,6 +88,8 @@ class StandIn:
             raise RuntimeError("CUDA error: device-side assert triggered")
 
     async def answer(self, request, on_text=None):
+        if request.inputs:
+            return Result([], 3, None, embeddings=[vector_of(_number_in(request.inputs[0]), self._dimensions)])
         text = request.messages[-1]["content"]
         if self._seconds:
             await asyncio.sleep(self._seconds)
@@ -61,10 +102,16 @@ class StandIn:
         self._count += 1
         if self._journal:
             self._note(text)
+        if self._dimensions:
+            return Result([Answer(label_of(_number_in(text)), "stop")], 3, 2)
         return Result([Answer(f"{text}|{self._pid}|{random.getrandbits(32)}", "stop")], 3, 2)
 
     async def close(self):
         pass
+
+
+def _number_in(text):
+    return int(text.rpartition(" ")[2])
 
 
 def standing_in(module="raybatch.runner.pool", /, **options):

@@ -16,7 +16,7 @@ from raybatch.engines.embedded.loading import MultiLoraModel
 from raybatch.engines.micro_batching import QueuedRequest
 from raybatch.engines.tokenization import ChoiceTokens, PromptTokenizer
 from raybatch.errors import RowError, describe
-from raybatch.request import sampling
+from raybatch.request import sampling, scores
 from raybatch.request.reasoning import TAIL_TOKENS
 
 _GREEDY_BELOW = 1e-5
@@ -276,37 +276,54 @@ class ScoreRequest(QueuedRequest):
 def score_choices(model: Any, adapters: MultiLoraModel | None, rows: list[ScoreRequest], ends: list[int]) -> None:
     """Score rows that have the same choices: one pass over the prompts, then the choices on copies of its cache.
 
-    A row with images comes alone.
+    The choices with the likeliest first tokens come first. A row with images comes alone.
     """
     passes = ModelRunner(model, adapters, bool(rows[0].image_inputs))
     choices = rows[0].choices
     names = [each.adapter for each in rows]
     ids, mask = padded_prompts([each.prompt for each in rows], model.device)
     logits, cache = passes.run(ids, mask, None, names, rows[0].image_inputs)
-    totals = logits[:, -1].float().log_softmax(-1)[:, [each[0] for each in choices]]
-    longest = max(map(len, choices))
-    at_once = max(1, min(_MAX_COPIED_TOKENS // mask.numel(), _MAX_SCORED_TOKENS // (len(rows) * longest)))
-    for start in range(0, len(choices), at_once):
-        some = choices[start : start + at_once]
-        rest = _score_remaining_tokens(passes, copy.deepcopy(cache), mask, names, some, ends)
-        totals[:, start : start + len(some)] += rest
-    for row, logprobs in zip(rows, totals.tolist(), strict=True):
-        row.resolve(logprobs)
+    first_tokens = sorted({each[0] for each in choices})
+    firsts = logits[:, -1].float().log_softmax(-1)[:, first_tokens].tolist()
+    unexplored = [dict(zip(first_tokens, each, strict=True)) for each in firsts]
+    scored: list[dict[tuple[int, ...], float]] = [{} for _ in rows]
+    at_once = max(len(rows), min(_MAX_COPIED_TOKENS // mask.shape[1], _MAX_SCORED_TOKENS // max(map(len, choices))))
+    while True:
+        pending = []
+        for row, (known, bounds) in enumerate(zip(scored, unexplored, strict=True)):
+            for token in scores.branches_to_explore(choices, list(known.values()), bounds):
+                first = bounds.pop(token)
+                pending += [(row, choice, first) for choice in choices if choice[0] == token]
+        if not pending:
+            break
+        pending.sort(key=lambda each: len(each[1]))  # for less padding
+        for start in range(0, len(pending), at_once):
+            indices, some, so_far = zip(*pending[start : start + at_once], strict=True)
+            rests = _score_remaining_tokens(passes, copy.deepcopy(cache), mask, names, indices, some, ends)
+            for row, choice, first, rest in zip(indices, some, so_far, rests, strict=True):
+                scored[row][choice] = first + rest
+    for request, known in zip(rows, scored, strict=True):
+        request.resolve([known.get(choice, -torch.inf) for choice in choices])
 
 
 def _score_remaining_tokens(
-    passes: ModelRunner, cache: Any, mask: torch.Tensor, names: list[str], choices: ChoiceTokens, ends: list[int]
-) -> torch.Tensor:
-    """Return, for each row and choice, the log probability of its other tokens and of the end."""
-    rows = len(mask)
+    passes: ModelRunner,
+    cache: Any,
+    mask: torch.Tensor,
+    names: list[str],
+    rows: tuple[int, ...],
+    choices: ChoiceTokens,
+    ends: list[int],
+) -> list[float]:
+    """Return, for each pair of a row and a choice, the log probability of the choice's other tokens and of the end."""
     longest = max(map(len, choices))
     device = mask.device
-    copies = torch.arange(rows, device=device).repeat_interleave(len(choices))
+    copies = torch.tensor(rows, device=device)
     cache.reorder_cache(copies)
     mask = mask[copies]
-    names = [name for name in names for _ in choices]
+    names = [names[row] for row in rows]
     # What pads a choice comes after it, and so changes none of its logits.
-    ids = torch.tensor([[*each, *[0] * (longest - len(each))] for each in choices], device=device).repeat(rows, 1)
+    ids = torch.tensor([[*each, *[0] * (longest - len(each))] for each in choices], device=device)
     steps = []
     for some in ids.split(longest if is_plain(cache) else 1, dim=1):  # a recurrent state takes one token at a time
         mask = pad(mask, (0, some.shape[1]), value=1)
@@ -314,7 +331,7 @@ def _score_remaining_tokens(
         steps.append(logits.float().log_softmax(-1))
     logprobs = torch.cat(steps, dim=1)
     following = logprobs.gather(-1, ids.roll(-1, dims=1).unsqueeze(-1)).squeeze(-1)
-    last = torch.tensor([len(each) - 1 for each in choices], device=device).repeat(rows).unsqueeze(1)
+    last = torch.tensor([len(each) - 1 for each in choices], device=device).unsqueeze(1)
     within = following.where(torch.arange(longest, device=device) < last, 0).sum(1)
     ending = logprobs[:, :, ends].logsumexp(-1).gather(1, last).squeeze(1)
-    return (within + ending).view(rows, len(choices))
+    return list((within + ending).tolist())

@@ -95,6 +95,8 @@ class Generator:
             params = params | {"skip_special_tokens": False}
         if thinking and on_text:
             on_text = thinking.streaming(on_text)
+        if early_stop := None if thinking or on_text else self._prompts.early_stop(request, params):
+            params = params | early_stop.settings
         count = params.get("n", 1)
         sequences = [
             Sequence(ids, params, index, self._prompts, self._end_tokens, request.is_legacy) for index in range(count)
@@ -111,6 +113,7 @@ class Generator:
             if on_text:
                 sequence.on_text = partial(in_this_thread, on_text, index)
         answers = await self._waiting.submit([*sequences])
+        answers = list(map(early_stop.completed, answers)) if early_stop else answers
         answers = list(map(thinking.split, answers)) if thinking else answers
         if self._reads_calls or tool_calls.is_forced(request):
             answers = [tool_calls.extract(answer, request) for answer in answers]

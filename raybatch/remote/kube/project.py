@@ -46,7 +46,11 @@ def fitted_rayjob(api: KubeApi, package: Package, cluster: ClusterSpec, needs: W
 
 def s3_urls(package: Package) -> list[tuple[str, str]]:
     """Return the field's name and the URL of everything that the job has on S3."""
-    urls = [(name, getattr(step, name)) for step in package.steps for name in ("input", "model", "lora", "cache")]
+    urls = [
+        (name, getattr(step, name))
+        for step in package.steps
+        for name in ("input", "model", "lora", "proxy_model", "cache")
+    ]
     if any(step.allow_empty for step in package.steps):
         urls = [("input, which may be empty" if name == "input" else name, url) for name, url in urls]
     return [each for each in dict.fromkeys([("output", package.submission.output), *urls]) if _is_on_s3(each[1])]
