@@ -3,7 +3,7 @@
 With --store s3, the faults are those of a store and of several drivers instead. With --cache, two jobs on the same rows
 share a cache, and files of that cache are cut short or deleted at each kill. With --steps, a job has three steps
 on one model, the second with for_each. With --overwrite, on either store, jobs are killed and fail as they replace a
-finished output.
+finished output. With --agreement, a job must end with the rounds and the labels of one that nothing has disturbed.
 """
 
 import argparse
@@ -20,6 +20,7 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import fsspec
+import numpy as np
 import psutil
 import pyarrow.parquet as pq
 from ray.cluster_utils import Cluster
@@ -27,9 +28,10 @@ from ray.cluster_utils import Cluster
 import raybatch
 from benchmarks.overwrite_chaos import OverwriteChaos
 from benchmarks.steps import on_one_model
-from tests.support.helpers import is_alive, kill_tree, wait_for, write_jsonl
+from tests.support.cascade import simulate
+from tests.support.helpers import EMBEDDING_MODEL, is_alive, kill_tree, wait_for, write_jsonl
 from tests.support.s3_server import S3Server
-from tests.support.stand_in import stand_in_command
+from tests.support.stand_in import LABELS, label_of, stand_in_command, vector_of
 from tests.support.store_chaos import StoreChaos
 
 ROWS = 6000
@@ -46,6 +48,7 @@ class Job:
     """One output, from its first driver to its last."""
 
     flags: Sequence[str] = ()
+    dimensions = 0  # with which the stand-in gives labels
     requests, run_again = ROWS, 0
 
     def __init__(self, folder: Path, cluster: Cluster, rng: random.Random, cache: Path | None, seed: int) -> None:
@@ -64,6 +67,7 @@ class Job:
         flags = ["--format=jsonl", "--part-rows=20", f"--concurrency={self._rng.randint(1, 3)}"]
         flags += [f"--cache={self._cache or ''}", *self.flags]
         options = {"seconds": seconds, "capacity": 8, "journal": str(self.folder / "journal")}
+        options["dimensions"] = self.dimensions
         self.driver = psutil.Popen(
             stand_in_command(self.folder / "in.jsonl", "-o", self.folder / "out", *flags),
             env=os.environ | {"RAY_ADDRESS": self._cluster.address, "STAND_IN": json.dumps(options)},
@@ -78,7 +82,11 @@ class Job:
     def check(self) -> None:
         rows = [json.loads(line) for part in self.parts for line in part.read_text().splitlines()]
         now = {row["id"]: row["response"] for row in rows if row["response"].startswith(self._texts[row["id"]] + "|")}
-        self.doubled = max(self.doubled, len(rows) - len(now))
+        self._compare(len(rows), now)
+
+    def _compare(self, count: int, now: dict) -> None:
+        """Compare the committed answers, of which there are `count`, with those at the last check."""
+        self.doubled = max(self.doubled, count - len(now))
         self.lost += len(self.committed.keys() - now.keys())
         self.changed += sum(now.get(key, answer) != answer for key, answer in self.committed.items())
         self.committed = now
@@ -120,10 +128,7 @@ class JobOfSteps(Job):
         parts = (pq.read_table(part) for part in self.parts if part.suffix == ".parquet")
         answers = [answer for part in parts for answer in part["response"].to_pylist()]
         now = {answer.partition("|")[0]: answer for answer in answers}
-        self.doubled = max(self.doubled, len(answers) - len(now))
-        self.lost += len(self.committed.keys() - now.keys())
-        self.changed += sum(now.get(key, answer) != answer for key, answer in self.committed.items())
-        self.committed = now
+        self._compare(len(answers), now)
 
     def _asked_by(self, name: str) -> int:
         return (self.folder / "journal").read_text().count(f"{name} question")
@@ -141,6 +146,40 @@ class JobOfSteps(Job):
     @property
     def requests(self) -> int:
         return len(self._rows) + 2 * sum(len(row["parts"]) for row in self._rows)
+
+
+class JobWithAgreement(Job):
+    """Its stand-in embeds and labels the rows. Their numbers are their positions."""
+
+    dimensions = 16
+
+    def __init__(self, folder: Path, cluster: Cluster, rng: random.Random, cache: Path | None, seed: int) -> None:
+        self.folder, self._cluster, self._rng, self._cache = folder, cluster, rng, cache
+        self.committed: dict = {}
+        self.doubled = self.changed = self.lost = 0
+        self.flags = [f"--choices={','.join(LABELS)}", "--agreement=0.98", f"--proxy-model={EMBEDDING_MODEL}"]
+        self.flags += [f"--seed={seed}", "--part-rows=100"]
+        vectors = np.array([vector_of(number, self.dimensions) for number in range(ROWS)])
+        self._undisturbed = simulate(vectors, list(map(label_of, range(ROWS))), 0.98, seed)
+        write_jsonl(folder / "in.jsonl", ({"id": n, "text": f"question {n}"} for n in range(ROWS)))
+        (folder / "journal").touch()
+        self.start()
+
+    def check(self) -> None:
+        rows = [json.loads(line) for part in self.parts for line in part.read_text().splitlines()]
+        self._compare(len(rows), {row["id"]: (row["response"], row["answered_by"]) for row in rows})
+
+    def check_output(self) -> None:
+        expected = self._undisturbed
+        sides = np.where(expected.is_asked, "model", "proxy")
+        self.changed += sum(found != (expected.given[n], sides[n]) for n, found in self.committed.items())
+        records = sorted(self.folder.glob("out/*/cascade/*/round-*.json"), key=lambda path: int(path.stem[6:]))
+        self.changed += [json.loads(path.read_text())["asked"] for path in records] != [
+            each.asked for each in expected.rounds
+        ]
+
+    def computed(self) -> int:
+        return super().computed() + int((~self._undisturbed.is_asked).sum())
 
 
 def workers(*titles: str) -> list[psutil.Process]:
@@ -214,6 +253,7 @@ def main() -> int:
     parser.add_argument("--overwrite", action="store_true")
     parser.add_argument("--cache", action="store_true")
     parser.add_argument("--steps", action="store_true")
+    parser.add_argument("--agreement", action="store_true")
     arguments = parser.parse_args()
     if arguments.store == "s3" or arguments.overwrite:
         faults = arguments.faults or (300 if arguments.overwrite else 600)
@@ -223,7 +263,7 @@ def main() -> int:
     quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500, "health_check_failure_threshold": 6}
     head = {"num_cpus": 0, "include_dashboard": False, "object_store_memory": 200 << 20, "_system_config": quick}
     cluster = Cluster(initialize_head=True, head_node_args=head)
-    jobs, kind = [], JobOfSteps if arguments.steps else Job
+    jobs, kind = [], JobOfSteps if arguments.steps else JobWithAgreement if arguments.agreement else Job
     try:
         for _ in range(2):
             cluster.add_node(num_cpus=2, object_store_memory=200 << 20)

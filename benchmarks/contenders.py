@@ -64,10 +64,14 @@ def _timed(answer: Callable[[], list[Any]]) -> tuple[list[Any], Row]:
 
 def plain_vllm(folder: Path, settings: Settings) -> Row:
     from vllm import LLM, SamplingParams
+    from vllm.sampling_params import StructuredOutputsParams
 
     chats = [row["messages"] for row in _rows_in(folder)]
+    sampling = dict(settings.sampling)
+    if choices := settings.job.get("choices"):
+        sampling["structured_outputs"] = StructuredOutputsParams(choice=choices)
     llm = LLM(settings.model, revision=settings.commit, **settings.engine)
-    outputs, result = _timed(lambda: llm.chat(chats, SamplingParams(**settings.sampling), use_tqdm=False))
+    outputs, result = _timed(lambda: llm.chat(chats, SamplingParams(**sampling), use_tqdm=False))
     return result | {
         "answers": [each.outputs[0].text for each in outputs],
         "completion_tokens": sum(len(each.outputs[0].token_ids) for each in outputs),
@@ -100,6 +104,7 @@ def _run(folder: Path, settings: Settings, **fields: object) -> tuple[Any, Row]:
         "rows": len(table),
         "rows_of_this_attempt": done.attempts[-1]["rows_done"],
         "computed_prompt_tokens": done.prompt_tokens - done.cached_tokens,
+        "rows_from_proxy": done.rows_from_proxy or None,
     }
 
 

@@ -1,12 +1,14 @@
 """The benchmark's cases, and how the runs of one are judged."""
 
 import statistics
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
 
 from benchmarks.contenders import Row
 from benchmarks.gpu.runs import KILLED, ON_A_CLUSTER
+from benchmarks.gpu.sizes import AGREEMENT
 
 _SAME_VECTOR = 0.9999  # a cosine
 _MEDIANS = (
@@ -16,6 +18,7 @@ _MEDIANS = (
     "replica_cores",
     "computed_prompt_tokens",
     "rows_kept",
+    "rows_from_proxy",
     "late_compilations",
 )
 
@@ -25,6 +28,7 @@ class Case:
     workload: str
     contender: str
     peers: dict[str, float | None]  # each with the target for the ratio of steady speeds
+    counts_the_start: bool = False  # and so the whole process
 
 
 # The most important come first.
@@ -38,6 +42,7 @@ CASES = {
     "processor": Case("distinct", "raybatch.processor", {"ray-data-llm": 1, "vllm": 0.97}),
     "cluster": Case("distinct", ON_A_CLUSTER, {"raybatch": 0.97}),
     "answers": Case("questions", "raybatch", {"vllm": None}),
+    "labels": Case("labels", "raybatch", {"vllm": 2}, counts_the_start=True),
 }
 
 
@@ -45,15 +50,17 @@ def summary_of(case: Case, runs: dict[str, list[Row]]) -> Row:
     """Return each contender's medians, and how ours compares with each peer."""
     medians = {name: _medians(each) for name, each in runs.items()}
     ours = runs[case.contender]
+    seconds = {name: each["steady"] + each["start_up"] * case.counts_the_start for name, each in medians.items()}
     peers = {
         peer: {
-            "speed_up": round(medians[peer]["steady"] / medians[case.contender]["steady"], 3),
+            "speed_up": round(seconds[peer] / seconds[case.contender], 3),
             "target": target,
             "equal_answers": min(_equal_share(run["answers"], runs[peer][0]["answers"]) for run in ours),
         }
         for peer, target in case.peers.items()
     }
-    return {"rows": ours[0]["rows"], "contenders": medians, "beside": peers, "busiest": ours[0]["busiest"]}
+    labels = {"labels": Counter(runs["vllm"][0]["answers"])} if case.workload == "labels" else {}
+    return labels | {"rows": ours[0]["rows"], "contenders": medians, "beside": peers, "busiest": ours[0]["busiest"]}
 
 
 def _medians(runs: list[Row]) -> Row:
@@ -75,6 +82,8 @@ def least_equal_share(case: Case, on_cpu: bool) -> float:
     In half precision the batch changes the rounding. That changes some of a real model's greedy answers, and may
     change all of a random one's, whose likeliest tokens are nearly tied.
     """
+    if case.workload == "labels":
+        return AGREEMENT
     if on_cpu or case.workload == "texts":
         return 0.98
     return 0.75 if case.workload == "questions" else 0

@@ -1,11 +1,17 @@
 """The models, rows and engine settings of the benchmark: for a GPU, for two CPU cores, and for a test."""
 
+import json
 import random
 from dataclasses import dataclass
+from pathlib import Path
 
 from benchmarks.contenders import Row
 from benchmarks.workloads import event
 from raybatch.engines.vllm import CPU_DEFAULTS
+
+AGREEMENT = 0.9
+TOPICS = ["card", "transfer", "cash", "account"]
+_QUESTION = f"Which of {', '.join(TOPICS)} is this message to a bank about? "
 
 
 def _llama(hidden: int, inner: int, layers: int, heads: int, kv_heads: int, **others: object) -> Row:
@@ -53,6 +59,7 @@ class Size:
     questions: int  # on each document
     cache_tokens: int  # for the documents, about a quarter of which fit
     texts: int  # to embed
+    messages: int  # to label, if the user's file has so many
 
 
 SIZES = {
@@ -69,6 +76,7 @@ SIZES = {
         questions=12,
         cache_tokens=32768,
         texts=60_000,
+        messages=100_000,
     ),
     "cpu": Size(
         models={"large": LLAMA_135M, "small": LLAMA_TINY, "embedding": _bert(384, 6)},
@@ -82,6 +90,7 @@ SIZES = {
         questions=8,
         cache_tokens=2048,
         texts=2000,
+        messages=5000,
     ),
     "tiny": Size(
         models={"large": LLAMA_TINY, "small": LLAMA_TINY | {"tie_word_embeddings": True}, "embedding": _bert(64, 1)},
@@ -95,6 +104,7 @@ SIZES = {
         questions=4,
         cache_tokens=2048,
         texts=200,
+        messages=1000,
     ),
 }
 
@@ -120,6 +130,7 @@ class Workload:
     texts: list[str]
     answer_tokens: int = 0
     cache_tokens: int | None = None  # by default the cache has all the memory that is left
+    question: str = ""  # before each text, for one of TOPICS
 
 
 def _events(rng: random.Random, count: int) -> str:
@@ -130,8 +141,8 @@ def _distinct(rng: random.Random, rows: int, events: int) -> list[str]:
     return [f"{number}: {_events(rng, rng.randint(events // 2, events * 3 // 2))}. Explain." for number in range(rows)]
 
 
-def workload(name: str, size: Size, scale: int) -> Workload:
-    """Return a workload, which is the same each time. `scale` multiplies its rows."""
+def workload(name: str, size: Size, scale: int, messages: Path | None) -> Workload:
+    """Return a workload, which is the same each time. `scale` multiplies its rows, and `messages` has real texts."""
     rng, rows = random.Random(name), size.rows * scale
     match name:
         case "distinct":
@@ -153,4 +164,7 @@ def workload(name: str, size: Size, scale: int) -> Workload:
             return Workload("embedding", _distinct(rng, size.texts * scale, events=6))
         case "questions":
             return Workload("real", [f"Explain why {event(rng)}." for _ in range(64)], answer_tokens=16)
+        case "labels":
+            texts = [json.loads(line)["text"] for line in messages.read_text().splitlines()]
+            return Workload("real", rng.sample(texts, min(len(texts), size.messages * scale)), 16, question=_QUESTION)
     raise ValueError(name)
