@@ -114,6 +114,19 @@ def test_a_target_that_one_label_meets_stops_the_job_and_a_higher_one_goes_on_fr
 
 
 @pytest.mark.slow
+def test_cached_labels_of_a_model_that_is_gone_never_mix_with_new_ones_and_repeats_are_paid_once(job, server, tmp_path):
+    rows = [row | {"id": n} for n, row in enumerate(tickets(400) * 3)]
+    job |= {"input": write_jsonl(tmp_path / "in.jsonl", rows), "cache": tmp_path / "cache"}
+    server.model = lambda body: "old"
+    raybatch.run(**job)
+    assert len(server.texts) == len(set(server.texts))
+    server.model = lambda body: "new"
+    job |= {"agreement": 1, "output": tmp_path / "second"}
+    server.bodies.clear()
+    assert not raybatch.run(**job).rows_from_cache and len(set(server.texts)) == 400
+
+
+@pytest.mark.slow
 def test_a_first_round_that_fails_stops_the_job_before_anything_is_decided(job, server, expected):
     server.answer = lambda body: "no label"
     with pytest.raises(raybatch.JobFailed, match="All of the first 200 rows failed"):
@@ -141,18 +154,18 @@ def test_as_a_step_on_s3_a_row_whose_own_choices_rule_the_proxys_label_out_goes_
 
 @pytest.mark.slow
 def test_the_embeddings_are_computed_once_and_kept_unless_their_text_is_left_out(local_ray, expected, tmp_path):
-    source = write_jsonl(tmp_path / "in.jsonl", ({"id": n, "text": f"ticket {n}"} for n in range(ROWS)))
-    journal, output = tmp_path / "journal", tmp_path / "out"
+    write_jsonl(tmp_path / "days/in.jsonl", ({"id": n, "text": f"ticket {n}"} for n in range(ROWS)))
+    source, journal, output = f"{tmp_path}/**/*.jsonl", tmp_path / "journal", tmp_path / "out.parquet"
     job = JOB | {"choices": LABELS, "agreement": 0.9, "proxy_model": EMBEDDING_MODEL}
     with standing_in(dimensions=16, journal=str(journal)):
         with stopping_at("rounds"):
             raybatch.run(source, output, **job)
         raybatch.run(source, output, **job)
         assert answers_in(read_rows(output)) == expected and journal.read_text().count("start") == 2
-        assert len(list(output.glob("_raybatch/cascade/*/embeddings/part-*"))) == 1
+        assert len(list(tmp_path.glob("**/embeddings/part-*"))) == 1
         raybatch.run(source, output, **job, overwrite=True, columns="id")
-    assert answers_in(read_rows(output)) == expected and not list(output.glob("**/embeddings/part-*"))
-    assert len(list(output.glob("**/outcome.json"))) == 1
+    assert answers_in(read_rows(output)) == expected and not list(tmp_path.glob("**/embeddings/part-*"))
+    assert len(list(tmp_path.glob("**/outcome.json"))) == 1 and not list(tmp_path.glob("**/round-*"))
 
 
 @pytest.mark.slow

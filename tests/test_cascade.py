@@ -81,7 +81,8 @@ def test_a_target_that_one_label_meets_is_refused_with_one_that_it_does_not(shar
     labels = np.where(np.arange(ROWS) < share * ROWS, "no", "yes").astype(object)
     with pytest.raises(TargetTooLow, match="the label 'no'") as stop:
         simulate(VECTORS, labels, 0.9)
-    assert share - 0.01 < float(str(stop.value).split("--agreement ")[1].partition(",")[0]) < 1
+    advised = float(str(stop.value).split("--agreement ")[1].partition(",")[0])
+    assert share <= advised <= 1 and (advised == 1 or simulate(VECTORS, labels, advised).rounds)
 
 
 def test_a_small_input_and_a_target_of_one_need_no_proxy():

@@ -14,7 +14,16 @@ from raybatch.cli.check import Checks
 from raybatch.engines.vllm import CPU_DEFAULTS
 from raybatch.models.adapters import AdapterResolver
 from tests.support import made_models
-from tests.support.helpers import CHAT_MODEL, ROOT, altered_model, cli, read_rows, wait_for
+from tests.support.helpers import (
+    CHAT_MODEL,
+    EMBEDDING_MODEL,
+    ROOT,
+    altered_model,
+    cli,
+    read_rows,
+    wait_for,
+    write_jsonl,
+)
 from tests.support.questions import QUICK_START
 from tests.support.served import Served
 
@@ -33,6 +42,10 @@ def test_the_gpu_check_passes_on_the_cpu():
 def test_every_case_of_the_gpu_benchmark_runs_at_a_tiny_size(tmp_path):
     weights = altered_model(CHAT_MODEL, tmp_path / "weights")
     words = [sys.executable, "-m", "benchmarks.gpu", f"--weights={weights}", f"--results={tmp_path}"]
+    subjects = ["My card", "The transfer", "The cash machine", "The exchange rate", "My passport"]
+    texts = (f"{subjects[n % 5]} has given me trouble for {n} days." for n in range(100))  # too few for a proxy
+    messages = write_jsonl(tmp_path / "messages.jsonl", ({"text": text} for text in texts))
+    words += [f"--messages={messages}", f"--proxy={altered_model(EMBEDDING_MODEL, tmp_path / 'proxy')}"]
     done = subprocess.run([*words, f"--models={tmp_path}"], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     cases = {each["case"]: each for each in read_rows(tmp_path / "results.jsonl")}

@@ -98,9 +98,13 @@ class Benchmark:
         if workload.cache_tokens:
             footprint = hardware.model_memory(model, hardware.dtype_of(model, engine, on_gpu=not ON_CPU))
             engine["kv_cache_memory_bytes"] = workload.cache_tokens * footprint.kv_bytes_per_token
-        labelling = {"prompt": workload.question + "{{ text }}", "choices": sizes.TOPICS, "agreement": sizes.AGREEMENT}
+        labelling = {
+            "prompt": workload.question.format("{{ text }}"),
+            "choices": sizes.TOPICS,
+            "agreement": sizes.AGREEMENT,
+        }
         return {
-            "job": labelling | {"proxy_model": str(arguments.proxy)} if workload.question else {},
+            "job": labelling | {"proxy_model": str(arguments.proxy)} if workload.is_labelled else {},
             "model": model.source,
             "engine": engine,
             "on_cpu": ON_CPU,
@@ -113,8 +117,8 @@ class Benchmark:
         is_chat = workload.model != "embedding"
         rows = [
             {"id": index}
-            | ({"messages": [{"role": "user", "content": workload.question + text}]} if is_chat else {})
-            | ({"text": text} if workload.question or not is_chat else {})
+            | ({"messages": [{"role": "user", "content": workload.question.format(text)}]} if is_chat else {})
+            | ({"text": text} if workload.is_labelled or not is_chat else {})
             for index, text in enumerate(workload.texts)
         ]
         run = self._runner.run(contender, rows, settings, label)

@@ -10,8 +10,8 @@ from benchmarks.workloads import event
 from raybatch.engines.vllm import CPU_DEFAULTS
 
 AGREEMENT = 0.9
-TOPICS = ["card", "transfer", "cash", "account"]
-_QUESTION = f"Which of {', '.join(TOPICS)} is this message to a bank about? "
+TOPICS = ["Cards", "Transfers", "ATM", "Currency exchange", "Identity verification"]
+_QUESTION = f"Classify the message into one of these categories: {', '.join(TOPICS)}.\n\nMessage: {{}}\n\nCategory:"
 
 
 def _llama(hidden: int, inner: int, layers: int, heads: int, kv_heads: int, **others: object) -> Row:
@@ -90,7 +90,7 @@ SIZES = {
         questions=8,
         cache_tokens=2048,
         texts=2000,
-        messages=5000,
+        messages=8000,
     ),
     "tiny": Size(
         models={"large": LLAMA_TINY, "small": LLAMA_TINY | {"tie_word_embeddings": True}, "embedding": _bert(64, 1)},
@@ -130,7 +130,11 @@ class Workload:
     texts: list[str]
     answer_tokens: int = 0
     cache_tokens: int | None = None  # by default the cache has all the memory that is left
-    question: str = ""  # before each text, for one of TOPICS
+    question: str = "{}"  # around each text
+
+    @property
+    def is_labelled(self) -> bool:
+        return self.question == _QUESTION
 
 
 def _events(rng: random.Random, count: int) -> str:

@@ -122,13 +122,10 @@ class Cascade:
         rows = len(first_labels)
         for label, count in Counter(filter(None, first_labels)).most_common(1):
             if count >= self._guarantee.agreement * rows:
-                others = (rows - count + 1) / (rows + 1)
-                digits = -math.floor(math.log10(others / 5))
-                better = 1 - math.floor(others / 5 * 10**digits) / 10**digits
                 raise TargetTooLow(
                     f"The model gave {count:,} of {rows:,} random rows the label {label!r:.100}, so that label for "
-                    f"every row would meet an agreement of {self._guarantee.agreement:g}. Run again with "
-                    f"--agreement {better:.{digits}f}, which has to get most of the other rows right too."
+                    f"every row would meet an agreement of {self._guarantee.agreement:g}. "
+                    f"Run again with {_target_beyond(count / rows)}."
                 )
 
     def _learn(self, rounds: Sequence[RoundRecord], labels: KnownLabels) -> RoundRecord | Outcome:
@@ -250,6 +247,16 @@ class _Pool:
         """Return these positions and those of the rows that repeat them. In a later round they would be paid again."""
         groups = self._groups[np.isin(self.positions, drawn)]
         return np.union1d(drawn, self.positions[np.isin(self._groups, groups)])
+
+
+def _target_beyond(share: float) -> str:
+    """Return advice on a target that cannot be met without most of the rows outside this share."""
+    if share == 1:
+        return "--agreement 1, which asks the model about every row: a proxy has no other label to learn"
+    allowed = (1 - share) / 5
+    digits = -math.floor(math.log10(allowed))
+    target = 1 - math.floor(allowed * 10**digits + 1e-9) / 10**digits
+    return f"--agreement {target:.{digits}f}, which has to get most of the other rows right too"
 
 
 def _asked_in(rounds: Sequence[RoundRecord]) -> Positions:

@@ -34,6 +34,12 @@ class CascadeFolder:
         return OutputFolder(storage.url_of(folder.fs, folder.path(RECORDS_FOLDER, self._group, "embeddings")))
 
     def remove_embeddings(self) -> None:
+        """Remove the embeddings, and the rounds, whose proxy holds the means of a few embeddings each."""
+        for name in storage.list_files(
+            self._folder.fs, self._folder.path(RECORDS_FOLDER, self._group), recursive=False
+        ):
+            if name.startswith("round-"):
+                self._folder.remove(f"{self._group}/{name}")
         if storage.list_files(self._folder.fs, self.embeddings.root):
             storage.remove_folder(self._folder.fs, self.embeddings.root)
 

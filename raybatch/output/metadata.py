@@ -281,7 +281,7 @@ class AgreementRecord(Record):
 
     target: float
     confidence: float
-    proxy: str  # the model or the column of its embeddings
+    proxy: _Location  # the model or the column of its embeddings
     is_fixed: bool = False  # once the sample is drawn, the target and the confidence cannot change
     proxy_seconds: float = 0
     reason: str | None = None  # why the model answers every row

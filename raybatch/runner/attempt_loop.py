@@ -102,6 +102,8 @@ class AttemptLoop:
     def _run_the_cascade(self, cascade: "CascadeRun") -> None:
         """Ask the model about each round's rows, and then finish the rows that take the proxy's label."""
         checkpoint = self.checkpoint
+        if self.lookup and len(self.lookup.models) > 1:  # a round may be all hits, and so get no reply that shows this
+            self._drop_hits_of_gone_models(self.lookup)
         self.pool.expects_more_rounds = True
         for asked in cascade.rounds():
             self._answer_all_but(~asked)
@@ -111,6 +113,12 @@ class AttemptLoop:
         # The model's own label is the better one where it is free.
         left_out = ~labelled | self.lookup.needs_no_engine if self.lookup else ~labelled
         self._finish_without_an_engine(left_out, answer, retries_failed=True)
+        if rejected := (checkpoint.done | left_out).missing:
+            log.warning(
+                "The model answers %s more rows, as postprocess or their own constraint failed on the proxy's label. "
+                "Such a row has null for its scores.",
+                f"{rejected:,}",
+            )
 
     def _answer_all_but(self, left_out: Bitmap) -> None:
         if self.lookup:
@@ -123,13 +131,16 @@ class AttemptLoop:
         if lookup.models and lookup.misses(checkpoint.done | left_out):
             # These rows have to be asked anyway, and their replies show whether the cached answers' model is gone.
             self._until_done(lookup.needs_no_engine | left_out)
-            if gone := self.monitor.models.in_doubt(lookup.models):
-                log.info("The endpoint no longer names %s, so those cached answers are asked again.", ", ".join(gone))
-                lookup.drop_hits_of(gone)
+            self._drop_hits_of_gone_models(lookup)
         if not lookup.hits and lookup.misses(checkpoint.done | left_out):
             return  # any rows that have failed already can go along with the others
         answer = partial(answer_from_the_cache, lookup.results)
         self._finish_without_an_engine(~lookup.needs_no_engine | left_out, answer, self.plan.resolved.job.retry_failed)
+
+    def _drop_hits_of_gone_models(self, lookup: Lookup) -> None:
+        if gone := self.monitor.models.in_doubt(lookup.models):
+            log.info("The endpoint no longer names %s, so those cached answers are asked again.", ", ".join(gone))
+            lookup.drop_hits_of(gone)
 
     def _finish_without_an_engine(
         self, left_out: Bitmap, answer: Callable[[list[Item]], None], retries_failed: bool
@@ -259,7 +270,8 @@ class AttemptLoop:
 
     def _stop_if_asked(self, work: Scheduler | CachedRowFinisher) -> None:
         """Raise Paused after a signal, or at max_cost."""
-        budget = self._budget if isinstance(work, Scheduler) else None
+        pays_for_idle_replicas = self._first_replica_at and self.plan.resolved.job.gpu_hour_price
+        budget = self._budget if isinstance(work, Scheduler) or pays_for_idle_replicas else None
         if self.pause.signal or (budget and budget.must_stop(self._delivered)):
             self._commit()  # first, because the same signal may be taking Ray down
             with suppress(JobFailed) if self.pause.signal else nullcontext():

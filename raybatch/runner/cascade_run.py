@@ -15,7 +15,7 @@ from raybatch.cascade.calibration import Guarantee
 from raybatch.cascade.rounds import Cascade, Outcome, why_no_proxy
 from raybatch.datatypes import Item
 from raybatch.engines.choose import choose
-from raybatch.errors import Refused
+from raybatch.errors import JobFailed, Refused
 from raybatch.inputs.files import InputFile
 from raybatch.output import positions
 from raybatch.output.cascade_folder import CascadeFolder
@@ -50,11 +50,14 @@ class CascadeRun:
         self._rounds = [] if self._outcome else self._folder.rounds()
         self._labels: dict[int, str] | None = None  # of the round that is being asked
         self._has_new_labels = False
+        self._merges_repeats = plan.resolved.asks_once and not plan.resolved.task.sampling.get("temperature")
         self._reason = self._why_no_proxy(is_all_cached)
         if self._outcome or self._reason:
             return
         if job.proxy_column:
-            self._embeddings = proxy_embeddings.in_a_column(plan.source, job.proxy_column, in_tasks)
+            self._embeddings = proxy_embeddings.in_a_column(
+                plan.source, job.proxy_column, in_tasks, self._merges_repeats
+            )
         elif not self._folder.embeddings.is_finished():
             try:
                 choose(proxy_embeddings.embedding_job(plan, "unused").settings(), checks_room=False)
@@ -96,8 +99,7 @@ class CascadeRun:
         run = folder.plan()
         assert run and found
         readers = proxy_embeddings.readers_of_a_run(PartLog(folder, run.id, run.format).load())
-        merges_repeats = plan.resolved.asks_once and not plan.resolved.task.sampling.get("temperature")
-        self._embeddings = StoredEmbeddings(readers, self._in_tasks, equal_means_same_request=merges_repeats)
+        self._embeddings = StoredEmbeddings(readers, self._in_tasks, self._merges_repeats)
         self._promise.proxy_seconds += found.seconds
         self._folder.store_promise(self._promise)
         if not self._embeddings.dimensions:
@@ -148,6 +150,10 @@ class CascadeRun:
         self._folder.store_promise(promise := self._promise.model_copy(update=update))
         rows = {label: positions.encode(each) for label, each in outcome.rows_by_label.items()}
         self._outcome = self._folder.add_outcome(OutcomeRecord(promise=promise, rows_by_label=rows))
+        if (stored := self._outcome.promise) != promise:  # another driver has come first
+            self._folder.store_promise(stored)
+            if (stored.target, stored.confidence) != (promise.target, promise.confidence):
+                raise JobFailed(f"Another driver runs this job with an agreement of {stored.target:g}.")
         if outcome.reason:
             log.info("The model answers every row, because %s.", outcome.reason)
         else:

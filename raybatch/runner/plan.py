@@ -284,7 +284,8 @@ def _refuse_overlap(resolved: ResolvedJob, files: list[InputFile], folder: Outpu
 
     output = real(folder.url)
     source = real(resolved.job.input)
-    written = [output] if folder.file else [output, *(f"{output}/part-000000.{kind}" for kind in ("parquet", "jsonl"))]
+    first_parts = [f"{output}/part-000000.{kind}" for kind in ("parquet", "jsonl")]
+    written = [output] if folder.file_format else [output, *first_parts]
     globbed = any(
         fnmatch.fnmatchcase(path, source) and ("**" in source or path.count("/") == source.count("/"))
         for path in (*written, os.path.dirname(output))

@@ -1,6 +1,7 @@
 """The embeddings behind a cascade's proxy: those of a run of `proxy_model`, or those in `proxy_column`."""
 
 import json
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from raybatch.inputs.files import InputFile
 from raybatch.inputs.formats import Split
 from raybatch.inputs.passthrough import Projection
 from raybatch.job.fields import Job, validate_fields
+from raybatch.job.resources import gpu_demand
 from raybatch.output import positions
 from raybatch.output.find_result_columns import value_at
 from raybatch.output.part_log import PartLog
@@ -54,14 +56,17 @@ def embedding_job(plan: Plan, output: str) -> ResolvedJob:
     """Return the job that embeds a run's rows. It has that run's GPUs, unless a loaded model holds them."""
     job = plan.resolved.job
     gpus = job.gpus_per_replica and min(1, job.gpus_per_replica)
-    given = {name: getattr(job, name) for name in ("input", "gpu_hour_price", "verbose")}
-    given |= {
+    replicas = job.concurrency * max(1, math.ceil(gpu_demand(job, job.engine_settings, has_gpus=True).gpus_each))
+    given = {
+        "input": plan.source.files[0].url,  # in the place of a glob, which might match this job's own output
         "output": output,
         "model": job.proxy_model,
         "engine": "transformers",  # which starts in a fraction of vLLM's time
-        "concurrency": 1 if job.endpoint else job.concurrency * (job.tensor_parallel_size or 1),
+        "concurrency": 1 if job.endpoint else replicas,
         "gpus_per_replica": 0 if plan.resolved.loaded and not job.endpoint else gpus,
         "cache": job.cache or "",
+        "verbose": job.verbose,
+        "gpu_hour_price": job.gpu_hour_price and job.gpu_hour_price * (replicas if job.endpoint else 1),
         "max_cost": None if job.gpu_hour_price is None else job.max_cost,
         "max_error_rate": 1,  # a row without an embedding is left to the model
         "columns": [],
@@ -76,7 +81,7 @@ def embedding_job(plan: Plan, output: str) -> ResolvedJob:
 class StoredEmbeddings:
     """Reads embeddings chunk by chunk. A vector of another length, or with a number that is not finite, is none."""
 
-    def __init__(self, readers: list[_Reader], in_tasks: InTasks, equal_means_same_request: bool = False) -> None:
+    def __init__(self, readers: list[_Reader], in_tasks: InTasks, equal_means_same_request: bool) -> None:
         self._readers = readers
         self._in_tasks = in_tasks
         self.equal_means_same_request = equal_means_same_request
@@ -121,11 +126,11 @@ def _read_part(fs: Any, path: str, encoded: str) -> Iterator[tuple[Positions, pa
     yield positions.decode(encoded), table.column(0)
 
 
-def in_a_column(source: inputs.Source, name: str, in_tasks: InTasks) -> StoredEmbeddings:
+def in_a_column(source: inputs.Source, name: str, in_tasks: InTasks, merges_repeats: bool = False) -> StoredEmbeddings:
     """Return the embeddings that the input holds, or refuse a column that holds none."""
     path = proxy_path(name, source.schema.names)
     readers: list[_Reader] = [partial(_read_column, source.files[each.file], each, path) for each in source.splits]
-    if not (embeddings := StoredEmbeddings(readers, in_tasks)).dimensions:
+    if not (embeddings := StoredEmbeddings(readers, in_tasks, merges_repeats)).dimensions:
         raise Refused(f"proxy_column must hold a list of numbers for each row, and no row has one in '{name}'.")
     return embeddings
 

@@ -146,10 +146,12 @@ class Runner:
         return receiver
 
     def _cascade(self, plan: Plan, is_all_cached: bool) -> "CascadeRun":
-        require_for_agreement(has_embeddings=bool(plan.resolved.job.proxy_column))
+        has_embeddings = bool(plan.resolved.job.proxy_column)
+        require_for_agreement(has_embeddings)
         from raybatch.runner.cascade_run import CascadeRun  # which imports scikit-learn
 
-        in_tasks = partial(map_in_tasks, is_local=plan.source.is_local, channel=self._messages.channel)
+        is_local = plan.source.is_local if has_embeddings else storage.is_local(self.folder.fs)  # where those lie
+        in_tasks = partial(map_in_tasks, is_local=is_local, channel=self._messages.channel)
         with self.folder.errors_as(Refused):
             return CascadeRun(plan, self.folder, in_tasks, is_all_cached)
 
