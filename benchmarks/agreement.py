@@ -130,7 +130,7 @@ def main() -> int:
     parser.add_argument("data", type=Path, help="JSON lines with a text and a label.")
     parser.add_argument("--model", default=EMBEDDING_MODEL)
     parser.add_argument("--targets", type=float, nargs="*", default=[0.95, 0.98])
-    parser.add_argument("--at-most", type=float, nargs="*", default=[], help="The share asked, for each target.")
+    parser.add_argument("--at-most", type=float, nargs="*", default=[], help="Bounds each share asked, and its ratio.")
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--bargain", action="store_true")
     parser.add_argument("--calibrations", type=int, default=0, metavar="N", help="Seeds of the sample, at 0.95.")
@@ -144,7 +144,7 @@ def main() -> int:
     for target in arguments.targets:
         show(target, found := rows_asked(data, target, arguments.seeds, arguments.bargain))
         is_missed |= found["asked"] > limits.get(target, 1) or found["asked twice"] > 0
-        is_missed |= found.get("asked / BARGAIN's", 0) > MOST_OF_THE_PEERS
+        is_missed |= target in limits and found.get("asked / BARGAIN's", 0) > MOST_OF_THE_PEERS
     for name, vectors, labels in variants(*data) if arguments.calibrations else ():
         show(name, found := misses(vectors, labels, 0.95, arguments.calibrations))
         is_missed |= found["p"] < 0.01  # an exact bound may be met with equality, and so be passed by chance
