@@ -73,7 +73,7 @@ class Cluster:
         }.items():
             self.stack.enter_context(mock.patch(name, stand_in))
         self.actors = [LocalActor(self.loop, partial(self._counting, each)) for each in engines]
-        self.pool = mock.Mock(is_shared=is_shared, **{"actors.return_value": self.actors})
+        self.pool = mock.Mock(is_shared=is_shared, expects_more_rounds=False, **{"actors.return_value": self.actors})
         self.pool.replace_failed_engine.return_value, self.pool.give_up = None, JobFailed
         self.admitted, self._have_all_started = [], False
         self.checkpoint = mock.Mock(rows=rows, rows_done=0, done=Bitmap(rows), add=self._admit)
@@ -282,14 +282,15 @@ def test_a_failed_engines_answers_are_kept_and_its_other_rows_go_to_the_rest():
         assert cluster.done == list(range(100)) and not cluster.pool.release.called
 
 
-@pytest.mark.parametrize("is_shared", [False, True])
-def test_idle_replicas_are_released_at_the_end_unless_the_pool_is_shared(is_shared):
+@pytest.mark.parametrize(("is_shared", "expects_more_rounds"), [(False, False), (True, False), (False, True)])
+def test_idle_replicas_are_released_at_the_end_unless_more_work_may_come(is_shared, expects_more_rounds):
     engines = [partial(Gated, asyncio.Event(), capacity=4), StandIn, StandIn]
     with closing(Cluster(100, engines, is_shared=is_shared)) as cluster:
+        cluster.pool.expects_more_rounds = expects_more_rounds
         cluster.run_until(lambda: cluster.asked.total() == 100 and len(cluster.done) == 96)
         cluster.scheduler.step()
         released = {call.args[0] for call in cluster.pool.release.mock_calls}
-        assert released == set(() if is_shared else cluster.actors[1:])
+        assert released == set(() if is_shared or expects_more_rounds else cluster.actors[1:])
 
 
 def test_the_rows_of_a_lost_batch_are_left_for_the_driver_to_read_again():
