@@ -28,7 +28,7 @@ def run(rows: int, dimensions: int) -> dict:
         found = measure(stand_in_command(source, "-o", output, *flags), dimensions=dimensions)
         is_right = f"response = {LABELS}[1 + id % 4099 % {len(LABELS)}]"  # as label_of has it
         query = f"SELECT count(*), count(DISTINCT id), avg(({is_right})::INT) FROM '{output}/*.parquet'"
-        written, distinct, agreement = duckdb.sql(query).fetchone()
+        [(written, distinct, agreement)] = duckdb.sql(query).fetchall()
         assert written == distinct == rows and agreement >= AGREEMENT, (written, distinct, agreement)
         done = raybatch.status(output)
         figures = {"asked": 1 - done.rows_from_proxy / rows, "proxy seconds": done.agreement["proxy_seconds"]}

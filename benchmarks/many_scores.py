@@ -15,7 +15,7 @@ from unittest import mock
 
 from raybatch.datatypes import Item
 from raybatch.engines.choose import choose
-from raybatch.engines.vllm import scorer
+from raybatch.engines.vllm import scorer, startup
 from raybatch.runtime import cluster
 from tests.support.environment import stay_local
 from tests.support.helpers import CHAT_MODEL, settings_of
@@ -32,7 +32,9 @@ PROMPTS = {
 async def measure(arguments: argparse.Namespace, labels: list[str], rows: list[dict]) -> dict[str, dict]:
     job = {"choices": labels, "engine": "vllm", "engine_kwargs": {"max_model_len": 1024}}
     scoring, choosing = (settings_of(arguments.model, **job, scores=each) for each in (True, False))
-    engine, found = await asyncio.to_thread(choose(scoring).start), {}
+    # That guard is for an actor. It would kill this process as it exits, and so hide its status.
+    with mock.patch.object(startup, "end_children_with_this_process"):
+        engine, found = await asyncio.to_thread(choose(scoring).start), {}
 
     async def answer(text: str, task: object = scoring.task) -> dict:
         item = Item(0, {"text": text})
@@ -77,6 +79,7 @@ def main() -> int:
     parser.add_argument("--rows", type=int, default=12)
     parser.add_argument("--checked", type=int, default=3, help="Rows of each short prompt that get a forward pass.")
     parser.add_argument("--prompts", nargs="+", choices=PROMPTS, default=list(PROMPTS))
+    parser.add_argument("--is-sure", action="store_true", help="The model repeats a label as told, as granite does.")
     arguments = parser.parse_args()
     stay_local()
     rows = [json.loads(line) for line in arguments.data.read_text().splitlines()]
@@ -90,8 +93,8 @@ def main() -> int:
             pairs = zip(results, by_a_forward_pass(arguments.model, asked(texts), labels), strict=True)
             each["error"] = max(abs(ours["scores"][label] - plain[label]) for ours, plain in pairs for label in labels)
         is_missed |= each.get("error", 0) > MOST_ERROR or each["share of the nodes"] > MOST_SHARE
-    if sure := found.get("label given"):
-        is_missed |= max(sure["requests"]) > MOST_WHEN_SURE
+    if arguments.is_sure:
+        is_missed |= max(found["label given"]["requests"]) > MOST_WHEN_SURE
     print(json.dumps(found))
     return int(is_missed)
 
