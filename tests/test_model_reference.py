@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -45,7 +46,9 @@ def engine_for(model, engine="transformers", engine_kwargs=None, **fields):
     settings = settings_of(model, engine=engine, engine_kwargs=engine_kwargs, **fields)
 
     async def start():
-        return choose(settings).start()
+        # That guard is for an actor. It would kill pytest as it exits, and so turn its status into a failure.
+        with mock.patch("raybatch.engines.vllm.startup.end_children_with_this_process"):
+            return choose(settings).start()
 
     def ask(text=None, *, raw=None, messages=None, is_legacy=False, **own):
         task = settings_of(model, **fields | own).task
