@@ -28,7 +28,7 @@ from raybatch.runner.cached_rows import look_up_input
 from raybatch.runner.plan import recognise_input
 from raybatch.runtime import cluster
 from raybatch.runtime.console import messages
-from raybatch.runtime.packages import require
+from raybatch.runtime.packages import require_for_agreement
 from raybatch.sizing import dry_run, hardware
 from raybatch.sizing.dry_run import MADE_UP_LIST_LENGTH, StepDryRun, TokenCount, dry_run_steps
 from raybatch.sizing.hardware import GIB
@@ -379,7 +379,7 @@ def _add_cost(forecast: Forecast, job: Job, computed_share: float) -> None:
 
 def _add_best_case(forecast: Forecast, job: Job, agreement: float) -> None:
     """Add what the job takes if its proxy is right on every row."""
-    require("agreement", "sklearn", "scipy")
+    require_for_agreement(has_embeddings=True)  # a forecast embeds nothing
     from raybatch.cascade.calibration import Guarantee
     from raybatch.cascade.rounds import fewest_rows_asked, why_no_proxy
 

@@ -10,7 +10,7 @@ from raybatch.errors import RowError
 from raybatch.request import truncation
 from raybatch.tasks import Task
 from raybatch.tasks.pooling import Embed
-from raybatch.tasks.step_context import CONVERSATION, HIDDEN_COLUMNS
+from raybatch.tasks.step_context import CONVERSATION, HIDDEN_COLUMNS, SYSTEM_ROLES
 
 
 class ProxyTexts(Embed):
@@ -51,5 +51,5 @@ class ProxyTexts(Embed):
 
 
 def _texts_without_system(request: Request) -> list[str]:
-    chat = [each for each in request.messages or () if each["role"] not in ("system", "developer")]
+    chat = [each for each in request.messages or () if each["role"] not in SYSTEM_ROLES]
     return [*truncation.texts_of(Request(chat, request.prompt)), *truncation.texts_in(request.inputs)]

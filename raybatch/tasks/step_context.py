@@ -16,7 +16,7 @@ FOLDER = "_raybatch/folder"
 SORT_KEY = "_raybatch/place"
 CONVERSATION = "_raybatch/conversation"
 HIDDEN_COLUMNS = (FOLDER, SORT_KEY, CONVERSATION)
-_SYSTEM = ("system", "developer")
+SYSTEM_ROLES = ("system", "developer")
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,8 @@ def _chat_of(request: Request) -> list[Row]:
 def _continued(earlier: Row, request: Request) -> Request:
     before = earlier["messages"]
     new = _chat_of(request)
-    system = [each for each in (before[0], new[0]) if each["role"] in _SYSTEM]
-    before, new = (chat[chat[0]["role"] in _SYSTEM :] for chat in (before, new))
+    system = [each for each in (before[0], new[0]) if each["role"] in SYSTEM_ROLES]
+    before, new = (chat[chat[0]["role"] in SYSTEM_ROLES :] for chat in (before, new))
     if not new:
         raise RowError("The prompt is empty.")
     request.messages = [*system[:1], *before, *new]
