@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from raybatch.errors import JobFailed, Paused, RaybatchError, Refused
+from raybatch.errors import CallFailed, JobFailed, Paused, RaybatchError, Refused
 from raybatch.runtime.ca_bundle import add_ca_bundles
 from raybatch.runtime.cache_folders import move_unwritable_caches
 from raybatch.runtime.packages import require
@@ -30,6 +30,7 @@ add_ca_bundles()
 
 __version__ = "0.1.0"
 __all__ = [
+    "CallFailed",
     "Client",
     "Comparison",
     "Forecast",

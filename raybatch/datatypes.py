@@ -13,6 +13,19 @@ Location = str | os.PathLike[str]  # a path or a URL
 OnText = Callable[[int, str, bool], None]  # takes an answer's index, its new text, and whether that is reasoning
 RequestHash = tuple[str, str]  # of a request's text, and of its images
 JSON_TEXT = {b"raybatch": b"json"}  # marks an Arrow field whose text is JSON
+# What is counted for a program, and for each step of a job.
+CALL_COUNTS = (
+    "rows_reached",
+    "rows_done",
+    "rows_failed",
+    "calls",
+    "rows_cut_off",
+    "rows_merged",
+    "rows_from_cache",
+    "prompt_tokens",
+    "completion_tokens",
+    "cached_tokens",
+)
 _Value = TypeVar("_Value")
 
 
@@ -145,6 +158,7 @@ class Item:
     key: bytes | None = None  # its cache key. Until that is computed, the key's prefix from the look-up
     number: int = 0  # how many sampled rows before it have its key
     stored: bytes | None = None  # its encoded result, if the cache has it
+    journal: dict[str, bytes] | None = None  # for a program, what earlier attempts have stored of this row
     request: Request | None = None
     # Answering and finishing the row set the rest.
     result: Result | None = None
@@ -156,9 +170,12 @@ class Item:
     is_duplicate: bool = False
     is_from_cache: bool = False
     is_from_proxy: bool = False
+    is_sent: bool = False  # for a program's call: whether an engine has got it
     label: str | None = None  # the model's, in a job with `agreement`
     reply_model: str | None = None  # see Result.model
     request_hash: RequestHash | None = None  # for a sample of the rows
+    outputs: "list[Item] | None" = None  # the output rows that a program has made of it
+    counts: list[int] | None = None  # with a program, the CALL_COUNTS of each of its steps
 
     def __reduce__(self) -> tuple[object, ...]:
         return Item, _ITEM_FIELDS(self)  # several times as fast as the default

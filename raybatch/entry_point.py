@@ -7,17 +7,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-
 from raybatch import storage
 from raybatch.datatypes import Location, without_nulls
 from raybatch.errors import JobFailed, NoRows, Paused, RaybatchError, Refused
-from raybatch.inputs.formats import Offsets
 from raybatch.inputs.in_memory import Table, with_a_file_for_input
 from raybatch.job.fields import Job, load_job
 from raybatch.output import overwriting
-from raybatch.output.folder import FORMAT_VERSION, OVERWRITES_FOLDER, OutputFolder, StepsFolder
-from raybatch.output.metadata import StepsRecord
+from raybatch.output.folder import FORMAT_VERSION, OVERWRITES_FOLDER, OutputFolder
 from raybatch.output.reader import first_input_digest
 from raybatch.output.status import Status, status
 from raybatch.runner import output_replacement
@@ -28,9 +24,9 @@ from raybatch.runner.signals import pause_on_signals
 from raybatch.runtime import console
 from raybatch.runtime.credentials import scrub_urls
 from raybatch.runtime.progress import Counts, ProgressReporter
-from raybatch.steps import internal_columns, writing
+from raybatch.steps import edits
 from raybatch.steps.driver import StepsDriver
-from raybatch.steps.plan import WholeJob, edited_table, records_of, steps_on, whole_job
+from raybatch.steps.plan import WholeJob, records_of, steps_on, whole_job
 
 log = logging.getLogger(__name__)
 
@@ -163,25 +159,16 @@ def _plan(runner: Runner, job: Job, pool: SharedPool | None, pending: OutputFold
 
 def _plan_steps(runner: Runner, job: Job, pool: SharedPool | None) -> _Planned:
     """Plan a job of steps, and compare it with the stored one."""
+    output = runner.folder
     plan = runner.plan(*whole_job(job))
     whole = plan.resolved  # with the rules under which a stored job began
     assert isinstance(whole, WholeJob)
-    with runner.folder.errors_as(Refused):
-        stored = plan.record.steps or StepsRecord(id=plan.record.id, steps=[])
-        folder = StepsFolder(runner.folder, stored.id)
-        rounds = folder.rounds() if plan.is_stored else []
-    steps = steps_on(whole, plan.source, rounds[0] if rounds else [])
-    record = stored.model_copy(update={"steps": records_of(steps)})
-    with runner.folder.errors_as(Refused):
-        edited = edited_table(plan.record, steps, folder, rounds)
-        is_resumed = plan.is_stored and (record == stored or overwriting.holds_results(runner.folder, plan.record))
-    return _Planned(runner.folder, is_resumed, StepsDriver(runner, plan, record, steps, rounds, edited, pool).run)
-
-
-def positions_at(output: OutputFolder) -> Offsets:
-    """Return, for each output row of a finished job of steps, its position among the input's selected rows."""
-    plan = output.plan()
-    assert plan and plan.steps
-    folder = StepsFolder(output, plan.steps.id)
-    everything = writing.merged(folder, [tables[-1] for tables in folder.rounds()])
-    return np.concatenate(list(map(internal_columns.positions_of, everything)))
+    with output.errors_as(Refused):
+        stored = edits.stored_steps(output, plan.record)
+    steps = steps_on(whole, plan.source, stored)
+    with output.errors_as(Refused):
+        unchanged = edits.count_unchanged(output, plan.record, stored, steps)
+        is_the_same = unchanged == len(stored) == len(steps)
+        is_resumed = plan.is_stored and (is_the_same or overwriting.holds_results(output, plan.record))
+    records = records_of(steps, stored[:unchanged], plan.source)
+    return _Planned(output, is_resumed, StepsDriver(runner, plan, steps, records, unchanged, pool).run)

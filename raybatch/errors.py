@@ -77,6 +77,19 @@ class RowError(Exception):
     wasted: "Usage | None" = None  # what it has cost all the same
 
 
+class CallFailed(Exception):
+    """A program's call of `llm.chat` has no good answer. `reply` holds one that broke its constraint, or is None."""
+
+    def __init__(self, message: str, reply: Any = None) -> None:
+        super().__init__(message)
+        self.reply = reply
+
+    def as_row_error(self) -> str:
+        """Return the error of a row whose program has not caught this, with any answer that was paid for."""
+        answer = self.reply and self.reply.response
+        return describe(RowError(f"{self}{ANSWER_FOLLOWS}{answer}" if answer else self), 20_000)
+
+
 @contextmanager
 def as_row_error(what: str) -> Iterator[None]:
     """Turn any exception in the block into a RowError that begins with `what`.

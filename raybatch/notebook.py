@@ -5,17 +5,18 @@ import tempfile
 import weakref
 from contextlib import ExitStack
 
+import numpy as np
 import ray
 
 from raybatch import storage
 from raybatch.datatypes import Fields, Location, without_nulls
-from raybatch.entry_point import positions_at, run_any
+from raybatch.entry_point import run_any
 from raybatch.errors import MAX_COST_EXIT_STATUS, Paused, Refused
 from raybatch.inputs import in_memory, selection
 from raybatch.inputs.in_memory import Table, with_a_file_for_input
 from raybatch.job.fields import Job, load_job
-from raybatch.output.folder import OutputFolder
-from raybatch.output.reader import first_input_digest, results
+from raybatch.output.folder import PROGRAM_FORMAT_VERSION, OutputFolder
+from raybatch.output.reader import OutputReader, first_input_digest, results
 from raybatch.output.status import Status
 from raybatch.pipeline.resolved_job import kept_columns, resolve_job
 from raybatch.runner.pool import FIXED, SharedPool
@@ -58,11 +59,12 @@ def apply_on(pool: SharedPool | None, table: Table, fields: Fields, defaults: Fi
         assert record
         answered = results(output)
         chosen = selection.origins(record.input.splits)
-        replaces_rows = record.fingerprint.get("hooks (postprocess)") and not job.name
+        replaces_rows = record.has_postprocess and not job.name
         # These come from the table itself, and not by way of a file.
         kept = [] if replaces_rows else _kept_inputs(job, record.input.arrow.names, answered.column_names)
         kept = kept if record.rows else [name for name in kept if name in answered.column_names]
-        chosen = chosen[positions_at(OutputFolder(output))] if record.steps else chosen
+        if record.format_version >= PROGRAM_FORMAT_VERSION:
+            chosen = chosen[np.sort(OutputReader(OutputFolder(output), record).row_positions())]
         return kind.with_results(table, chosen, kept, answered.drop_columns(kept))
 
 

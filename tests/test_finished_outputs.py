@@ -111,7 +111,7 @@ def test_a_replacement_of_steps_goes_on_where_it_stopped_and_can_be_retried(echo
     with pytest.raises(raybatch.JobFailed, match=r"Step second.*expired"):
         session.run(source, output, steps=STEPS, overwrite=True)
     assert output.read_bytes() == before
-    assert [step.state for step in raybatch.status(output).replacement.steps] == ["finished", "failed"]
+    assert [step.state for step in raybatch.status(output).replacement.steps] == ["failed", "failed"]
 
     server.bodies.clear()
     server.fault = lambda body: (413, {}, "Not this one.") if text_of(body) == "On echo: row 1" else None

@@ -227,7 +227,7 @@ def test_a_retry_of_a_step_is_refused_once_a_file_that_preprocess_reads_has_chan
     jobs.run(**job)
     jobs.server.delay(0)
     rules.write_text("Be kind. ")
-    with pytest.raises(raybatch.Refused, match="preprocess now gives a failed row"):
+    with pytest.raises(raybatch.Refused, match="preprocess now gives row"):
         jobs.run(**job, retry_failed=True)
     rules.write_text("Be brief. ")
     assert all(jobs.run(**job, retry_failed=True))

@@ -133,7 +133,7 @@ def test_each_step_has_its_own_and_a_retry_leaves_no_old_error(report_of, echo, 
     echo.fault = lambda body: None
     words = report_of(rows, steps=steps, retry_failed=True)
     step = words_of(raybatch.status(tmp_path / "out").steps[0]._repr_html_())
-    assert "Request 1 Prompt user: a" in step and "On echo" not in step
+    assert "Row 1 Prompt user: a" in step and "On echo" not in step
     assert "Errors by cause" not in words and words.count("Answer lengths, in tokens 2 3") == 2
 
 
@@ -151,7 +151,7 @@ def test_a_job_of_steps_that_is_under_way_has_its_errors_and_no_share_or_rate_ye
         )
     found = raybatch.status(tmp_path / "out")
     assert found.cost_per_1000_rows is None and "The cost is 0.003\n" in str(found)
-    assert "Failed 1 Cut off" in (words := words_of(found._repr_html_())) and "Example Request 2" in words
+    assert "Failed 1 Cut off" in (words := words_of(found._repr_html_())) and "Example Row 2" in words
 
 
 @pytest.mark.parametrize("stored", ["runs-1/finished.parquet", "runs-1/interrupted"])

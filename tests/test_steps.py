@@ -92,7 +92,7 @@ def test_a_job_file_fans_out_follows_and_passes_rows_through(local_ray, server, 
     assert "Step expert: finished, 2 of 2 rows, 0 failed, 10 tokens" in str(raybatch.status(tmp_path / "out"))
 
     (tmp_path / "out/part-000000.parquet").unlink()
-    assert raybatch.run(tmp_path / "job.yaml").state == "finished" and len(server.bodies) == len(chats)
+    assert raybatch.run(tmp_path / "job.yaml").state == "finished" and len(server.bodies) == 2 * len(chats)
     assert raybatch.results(tmp_path / "out").to_pylist() == rows
     mean = raybatch.evaluate(tmp_path / "out", column="expert.prompt_tokens", by="text")
     assert (mean.mean, mean.rows_without_value, list(mean.by_label)) == (3, 5, ["a", "c"])
@@ -120,7 +120,7 @@ def test_mended_rows_go_through_the_later_steps_and_no_other_is_asked_again(run,
     assert run(seed=5, retry_failed=True) == whole and len(server.bodies) == 2 * 3
     assert all(seeds[json.dumps(body["messages"])] == body["seed"] for body in server.bodies)
     assert run(seed=5, retry_failed=True) == whole and not server.bodies
-    assert len(list(tmp_path.glob(".out.jsonl.raybatch/**/*.arrows"))) == 3  # the last of each round
+    assert not list(tmp_path.glob(".out.jsonl.raybatch/_raybatch/journal/*/*"))  # which only failed rows need
 
 
 @pytest.mark.slow
@@ -155,18 +155,17 @@ def test_a_paused_job_resumes_and_a_step_without_answers_may_be_edited(run, serv
 
     def pause():
         reached.wait(120)
-        wait_for(lambda: raybatch.status(tmp_path / "out").steps[1].rows_done == 5)
+        wait_for(lambda: raybatch.status(tmp_path / "out").steps[1].rows_done == 3)
         os.kill(os.getpid(), signal.SIGTERM)
 
     threading.Thread(target=pause).start()
     steps = [*QUIZ[:2], {"name": "last", "where": "item = 'none'"}]
-    with pytest.raises(raybatch.Paused, match="Step answer: Paused at 5 of 6"):
+    with pytest.raises(raybatch.Paused, match="Paused at 3 of 4"):
         run(steps, output="out", part_rows=1)
     go.set()
     found = raybatch.status(tmp_path / "out")
-    assert [each.state for each in (found, *found.steps)] == ["paused", "finished", "paused", "waiting"]
-    with pytest.raises(raybatch.Refused, match="after its last step"):
-        raybatch.results(tmp_path / "out")
+    assert [each.state for each in (found, *found.steps)] == ["paused"] * 4
+    assert not len(raybatch.results(tmp_path / "out"))
     with pytest.raises(raybatch.JobFailed, match=r"Step last: where .* matches none"):
         run(steps, output="out")
     assert server.texts == ["answer c1"]
@@ -179,11 +178,10 @@ def test_a_paused_job_resumes_and_a_step_without_answers_may_be_edited(run, serv
 
 @pytest.mark.slow
 @pytest.mark.parametrize("output", ["out.jsonl", "out.parquet"])
-def test_values_reach_each_step_as_they_were_written(run, server, tmp_path, monkeypatch, output):
-    monkeypatch.setattr(explode, "MAX_ELEMENTS", 3)
+def test_values_reach_each_step_as_they_were_written(run, server, tmp_path, output):
     rows = [
         {"id": 0, "x": 1, "sizes": [1, 2.5], "error": "mine", "any": ["p", {"q": 1}]},
-        {"id": 1, "x": 0.5, "sizes": [1, 2, 3, 4]},
+        {"id": 1, "x": 0.5, "sizes": [1] * (explode.MAX_ELEMENTS + 1)},
         {"id": 2, "x": 2, "sizes": [7], "any": "no list"},
     ]
     source = write_jsonl(tmp_path / "in.jsonl", rows)
@@ -202,7 +200,7 @@ def test_values_reach_each_step_as_they_were_written(run, server, tmp_path, monk
     said = [row["then"]["response"] for row in found[:4]]
     assert said == ["1 1 p", "1 1 {'q': 1}", "1 2.5 p", "1 2.5 {'q': 1}"] and "1 1" in server.texts
     assert found[0]["error"] == "mine" and found[0]["order"]["parsed"] in ({"n": 1}, '{"n": 1}')
-    causes = ["Step order: sizes has 4 elements, and the limit", "Step then: for_each needs a list", "line 4"]
+    causes = ["Step order: sizes has 10,001 elements, and the limit", "Step then: for_each needs a list", "line 4"]
     assert all(cause in row["raybatch_error"] for cause, row in zip(causes, found[4:], strict=True))
     assert ("any" in found[4]) == (output == "out.parquet")
 
@@ -336,6 +334,6 @@ def test_a_plan_has_each_step_and_a_cluster_the_gpus_of_the_largest(tmp_path):
 
 def test_a_long_list_in_a_large_row_is_exploded_in_small_chunks():
     rows = pa.table({"text": ["a", "b" * (1 << 20), "c"], "list": [[1], list(range(200)), None]})
-    chunks = list(explode.ForEach("list", rows.schema).explode(rows, rows, pa.array([True] * 3).to_numpy(False)))
+    chunks = list(explode.ForEach("list", rows.schema).explode(rows))
     assert Counter(parent for chunk in chunks for parent in chunk.parents) == {0: 1, 1: 200, 2: 1}
     assert max(rows.take(chunk.parents).nbytes for chunk in chunks) < 20 << 20

@@ -19,7 +19,9 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pydantic_core import PydanticSerializationError, SchemaSerializer, core_schema
 
+from raybatch.column_types import schema_from_text, schema_to_text
 from raybatch.datatypes import Answer, Item, Request, Result, Row
+from raybatch.exact_times import OutOfRange, scalar_of, time_of
 from raybatch.request import sampling, truncation
 
 _LONG = pa.int64()
@@ -51,6 +53,7 @@ _TAGGED_TYPES: dict[str, tuple[type, Callable[[Any], object], Callable[[Any], ob
     ),
     "decimal": (decimal.Decimal, str, decimal.Decimal),
     "uuid": (uuid.UUID, str, uuid.UUID),
+    "exact time": (OutOfRange, str, lambda parts: time_of(pa.scalar(parts[1], schema_from_text(parts[0])[0].type))),
 }
 
 
@@ -85,12 +88,21 @@ def entries_of(items: Iterable[Item]) -> pa.Table | None:
             keys.append(item.key)
             numbers.append(item.number)
             limits += _limits_served(limit, result) if serves_others else (limit, limit)
-            results.append(_encoded(result))
+            results.append(encode_result(result))
     if not keys:
         return None
     times = np.full(len(keys), time.time_ns() // 1000)
     limit_ranges = np.array(limits, np.int64).reshape(-1, 2).T
     return pa.table([*halves(keys).values(), numbers, *limit_ranges, times, results], schema=SCHEMA)
+
+
+def of_owners(owners: list[tuple[int, int, int]]) -> pa.Table | None:
+    """Return the entries that record these owners' sample numbers (call_index.py). They serve no request."""
+    if not owners:
+        return None
+    no_limit = np.full(len(owners), -1)
+    times = np.full(len(owners), time.time_ns() // 1000)
+    return pa.table([*np.array(owners, np.int64).T, no_limit, no_limit, times, [b""] * len(owners)], schema=SCHEMA)
 
 
 def _may_serve_other_limits(request: Request) -> bool:
@@ -115,6 +127,8 @@ def _limits_served(limit: int, result: Result) -> tuple[int, int]:
 
 
 def _tagged(value: object) -> Row:
+    if (exact := scalar_of(value)) is not None:
+        return {_TAG: ["exact time", [schema_to_text(pa.schema({"": exact.type})), exact.value]]}
     name = next(name for name, (kind, _, _) in _TAGGED_TYPES.items() if isinstance(value, kind))
     return {_TAG: [name, _TAGGED_TYPES[name][1](value)]}
 
@@ -127,7 +141,7 @@ _ENCODER = json.JSONEncoder(separators=(",", ":"), default=_tagged, check_circul
 _DECODER = json.JSONDecoder(object_hook=_untagged)
 
 
-def _encoded(result: Result) -> bytes:
+def encode_result(result: Result) -> bytes:
     """Return a result as a JSON array."""
     answers = []
     for each in result.answers:
@@ -147,20 +161,34 @@ def _encoded(result: Result) -> bytes:
             return _FAST_SERIALIZER.to_json(values)
         except PydanticSerializationError:  # half a surrogate pair
             pass
-    return _ENCODER.encode(values).encode()
+    return encode_value(values)
 
 
 def restore(item: Item) -> None:
     """Decode the item's cached answer into its `result`."""
     assert item.stored
-    values = _DECODER.raw_decode(item.stored.decode())[0]
+    item.result = decode_result(item.stored)
     item.size += _DECODED_GROWTH * len(item.stored)
     item.stored = None
+    item.is_from_cache = True
+
+
+def decode_result(data: bytes) -> Result:
+    values = decode_value(data)
     model = sys.intern(values.pop(0)) if isinstance(values[0], str) else None
     answers, *others = values
-    item.result = Result([Answer(*each) for each in answers], *others)
-    item.is_from_cache = True
-    item.result.model = model
+    result = Result([Answer(*each) for each in answers], *others)
+    result.model = model
+    return result
+
+
+def encode_value(value: object) -> bytes:
+    """Return any value of a result as JSON, from which `decode_value` gives it back with its type."""
+    return _ENCODER.encode(value).encode()
+
+
+def decode_value(data: bytes) -> Any:
+    return _DECODER.raw_decode(data.decode())[0]
 
 
 def models_in(results: pa.LargeBinaryArray) -> tuple[list[str], NDArray[np.int64]]:

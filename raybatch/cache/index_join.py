@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -39,18 +39,6 @@ select position, high, low, tokens, is_wanted, is_sampled,
 from (from fresh where is_sampled) left join (
     select high, low, count(*) as earlier from seen semi join fresh using (high, low) group by all
 ) using (high, low)
-"""
-# The k-th free number is k plus the count of the taken ones that have at most k free numbers below them.
-_SKIPPING = """
-create or replace table asked as
-with ranked as (
-    select high, number, row_number() over (partition by high order by number) as rank
-    from (select distinct * from taken)
-), gaps as (
-    select high, number - rank + 1 as free_below, max(rank) as skipped from ranked group by all
-)
-select asked.* replace (number + if(is_sampled, coalesce(skipped, 0), 0) as number)
-from asked asof left join gaps on asked.high = gaps.high and asked.number >= gaps.free_below
 """
 # Of several entries that fit, the newest holds, in every run.
 _JOINING = """
@@ -107,18 +95,6 @@ class Hits:
     results: pa.LargeBinaryArray
 
 
-@dataclass
-class OtherSamples:
-    """The sample numbers that other runs of the same job hold.
-
-    Each table has position, high and number for each sampled row.
-    """
-
-    taken: list[pa.Table]
-    first_number: int  # above any that a run without such a table may hold
-    keep: Callable[[pa.Table], None]  # gets this run's own table
-
-
 class IndexJoin:
     """Finds the cache's entries for a set of requests, by a join in DuckDB.
 
@@ -136,14 +112,14 @@ class IndexJoin:
         self._database.execute("set enable_progress_bar = false; create table seen (high bigint, low bigint)")
         # Else DuckDB, which cannot know their number, would hold the entries in memory and stream the rows asked.
         self._database.execute("set disabled_optimizers = 'build_side_probe_side, join_order'")
-        self._files: Sizes = {}
+        self.files: Sizes = {}
         self._index: pa.Table | None = None
         self._interruption: RaybatchError | None = None
 
     def close(self) -> None:
         self._database.close()
 
-    def ask(self, asked: Iterable[pa.Table], others: OtherSamples | None = None) -> dict[str, NDArray[np.int64]]:
+    def ask(self, asked: Iterable[pa.Table]) -> dict[str, NDArray[np.int64]]:
         """Register the requests to look up, and number the equal sampled ones.
 
         Returns the position and the number of each row whose number is not 0, in ascending order.
@@ -151,24 +127,12 @@ class IndexJoin:
         database = self._database
         database.register("fresh", _spilled(asked, _ASKED, f"{self._folder}/asked.arrow"))
         database.execute(_NUMBERING)
-        if others:
-            self._skip_taken_numbers(others)
         if self._is_repeated:
             database.execute("insert into seen select high, low from fresh where is_sampled")
         database.unregister("fresh")
         numbers = database.sql("select position, number from asked where number > 0 order by position").fetchnumpy()
         database.execute("delete from asked where not is_wanted")
         return {name: np.asarray(values) for name, values in numbers.items()}
-
-    def _skip_taken_numbers(self, others: OtherSamples) -> None:
-        """Renumber the sampled rows so that they avoid the numbers of other runs."""
-        database = self._database
-        if others.first_number:
-            database.execute("update asked set number = number + ? where is_sampled", [others.first_number])
-        if others.taken:
-            database.register("taken", pa.concat_tables(each.select(["high", "number"]) for each in others.taken))
-            database.execute(_SKIPPING)
-        others.keep(database.sql("select position, high, number from asked where is_sampled").to_arrow_table())
 
     def hits(self) -> Iterator[Hits]:
         """Yield the hits for the rows of the last `ask`, each at most once."""
@@ -195,12 +159,21 @@ class IndexJoin:
             self._index = None
             self._database.execute(_WITHOUT_THE_FETCHED, [[file for file, _ in failed], [part for _, part in failed]])
 
+    def sorted_entries(self) -> Iterator[pa.RecordBatch]:
+        """Yield the index and the location of every entry, by key and number, and the newest first."""
+        assert self._store
+        self._database.register("entries", self._entries(self._store))
+        try:
+            yield from self._database.sql("from entries order by high, low, number, time desc").to_arrow_reader(1 << 18)
+        except Exception as error:  # DuckDB replaces the error that its source raised with its own
+            raise self._interruption or error from None
+
     def _entries(self, store: CacheStore) -> pa.Table | pa.RecordBatchReader:
         """Return the index columns of all readable files, with each entry's location."""
         if self._index is not None:
             return self._index
-        self._files = {name: size for name, size in store.files().items() if name not in store.unreadable}
-        file_groups = chunked(enumerate(self._files), lambda each: self._files[each[1]], _BYTES_AT_ONCE, _FILES_AT_ONCE)
+        self.files = {name: size for name, size in store.files().items() if name not in store.unreadable}
+        file_groups = chunked(enumerate(self.files), lambda each: self.files[each[1]], _BYTES_AT_ONCE, _FILES_AT_ONCE)
         read = (in_threads(partial(self._index_of, store, *each) for each in some) for some in file_groups)
         tables = (pa.concat_tables(parts) for some in read if (parts := list(itertools.chain(*some))))
         if self._is_repeated:
@@ -217,7 +190,7 @@ class IndexJoin:
             raise
 
     def _index_of(self, store: CacheStore, number: int, name: str) -> list[pa.Table]:
-        with suppress(Unreadable), store.opened(name, self._files[name]) as file:
+        with suppress(Unreadable), store.opened(name, self.files[name]) as file:
             parts = (file.read_row_group(part, INDEX.names, use_threads=False) for part in range(file.num_row_groups))
             return [_with_locations(entries, number, part) for part, entries in enumerate(parts)]
         return []
@@ -233,9 +206,9 @@ class IndexJoin:
     def _fetch(self, locations: dict[str, NDArray[np.int64]]) -> Hits | None:
         """Read the results at these locations, or return None if their file cannot be read."""
         assert self._store
-        name = list(self._files)[locations["file"][0]]
+        name = list(self.files)[locations["file"][0]]
         lines, which = np.unique(locations["line"], return_inverse=True)
-        with suppress(Unreadable), self._store.opened(name, self._files[name]) as file:
+        with suppress(Unreadable), self._store.opened(name, self.files[name]) as file:
             results = file.read_row_group(int(locations["part"][0]), ["result"], use_threads=False)["result"]
             keys = np.stack([locations["high"], locations["low"]], axis=1)
             return Hits(locations["position"], keys, which, results.take(lines).combine_chunks())

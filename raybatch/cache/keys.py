@@ -33,7 +33,7 @@ class KeyMaker:
     `seed` is the job's, if its rows get their seeds from their requests.
     """
 
-    def __init__(self, settings: EngineSettings, seed: int | None = None) -> None:
+    def __init__(self, settings: EngineSettings, seed: int | None = None, is_for_calls: bool = False) -> None:
         job = settings.job
         self._seed = seed
         self._may_be_random = bool(settings.predictor)
@@ -43,6 +43,10 @@ class KeyMaker:
         self._passes_urls_on = bool(job.endpoint)
         self._own_adapter = job.lora
         self._draw = settings.task.step_context.draw if settings.task.step_context else 0
+        # A program's cache has each call. Any other has the outcome of a repair, which the validators decide.
+        task = settings.task
+        is_repaired = task.repair and not is_for_calls
+        self._repair = f" repair {task.repair} {getattr(task, 'answer_model_digest', '')}" if is_repaired else ""
         self._adapters: dict[str, str | None] = {name: each.identity for name, each in settings.adapters.items()}
         self._last: tuple[Row, Row, hashlib.blake2b] | None = None  # most rows share one object for their settings
 
@@ -69,6 +73,18 @@ class KeyMaker:
                 self._set_key(item, chat_text)
                 yield item
             yield from (each.result() for each in waiting)
+
+    def has_images(self, request: Request) -> bool:
+        """True if the request's key takes reading an image."""
+        return bool(image_fields(request, self._image_input))
+
+    def set_key(self, item: Item) -> None:
+        """Give one item its key, as `given_to` does."""
+        assert item.request
+        if self.has_images(item.request):
+            self._with_images(item)
+        else:
+            self._set_key(item, _plain_chat(item.request.messages or []))
 
     def is_sampled(self, request: Request) -> bool:
         """True if rows with this same request each need an answer of their own."""
@@ -146,7 +162,7 @@ class KeyMaker:
         text = ascii((_sorted_items(params), _sorted_items(request.template_kwargs), seed))
         text += f" {self._draw}" if self._draw and not sampling.is_deterministic(request) else ""
         text += migrations.cache_key_suffix(request.sampling) if self._has_new_rules else ""
-        return hashlib.blake2b(text.encode(), digest_size=KEY_BYTES)
+        return hashlib.blake2b((text + self._repair).encode(), digest_size=KEY_BYTES)
 
     def _adapter(self, name: str) -> str | None:
         """Return an adapter's identity, or None if it cannot be read."""

@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from raybatch.cache.entries import models_in
-from raybatch.cache.index_join import Hits, IndexJoin, OtherSamples
+from raybatch.cache.index_join import Hits, IndexJoin
 from raybatch.cache.keys import KeyMaker, namespace_of
 from raybatch.cache.store import FILE_BYTES, CacheStore
 from raybatch.datatypes import Item
@@ -25,8 +25,8 @@ _INDEX = np.dtype([("key", "<i8", 2), ("start", "<i8"), ("stop", "<i8")])
 class Cache:
     """The cache of one model with one set of settings. `seed` is the job's, if rows get seeds from their requests."""
 
-    def __init__(self, settings: EngineSettings, seed: int | None = None) -> None:
-        self.keys = KeyMaker(settings, seed)
+    def __init__(self, settings: EngineSettings, seed: int | None = None, is_for_calls: bool = False) -> None:
+        self.keys = KeyMaker(settings, seed, is_for_calls)
         self.namespace = namespace_of(settings)
         # A run that began with a cache may go on without it, and still needs the keys for its seeds.
         self.store = CacheStore(settings.job.cache, self.namespace) if settings.job.cache else None
@@ -39,7 +39,6 @@ class Cache:
         requests: Iterable[pa.Table],
         rows: int,
         folder: str,
-        others: OtherSamples | None = None,
         has_more: bool = False,
     ) -> "Lookup":
         """Number the equal sampled requests of so many rows, and copy the answers that are cached to `folder`.
@@ -49,7 +48,7 @@ class Cache:
         join = self._join = self._join or IndexJoin(self.store, folder, is_repeated=has_more)
         found = Lookup(rows, folder)
         try:
-            found.sample_numbers = join.ask(found.noting_keys(requests), others)
+            found.sample_numbers = join.ask(found.noting_keys(requests))
             for hits in join.hits():
                 found.add_hits(hits)
         finally:

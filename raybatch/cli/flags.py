@@ -19,7 +19,7 @@ from raybatch.runtime.credentials import scrub
 # A field goes where it is named, or else with the smallest group that has it.
 _SECTIONS: dict[str, tuple[str | type[BaseModel], ...]] = {
     "A first job": ("output", "model", "prompt", "max_tokens", "temperature", "limit", "concurrency"),
-    "Prompts and answers": ("system", "json_schema", "choices", "scores", "seed", fields.RequestFields),
+    "Prompts and answers": ("system", "json_schema", "repair", "choices", "scores", "seed", fields.RequestFields),
     "Reading the input": (fields.InputFields,),
     "Choosing rows and columns": (fields.RowFields, "sample"),
     "The output, resuming and errors": ("retry_failed", "overwrite", "cache", fields.OutputFields),

@@ -8,9 +8,10 @@ from importlib import import_module
 import ray
 
 from raybatch import registry
-from raybatch.engines import generation_config
+from raybatch.engines import generation_config, no_model
 from raybatch.engines.contract import EngineSettings, EngineSpec
 from raybatch.errors import Refused
+from raybatch.job.fields import NO_MODEL
 from raybatch.job.resources import GpuDemand
 from raybatch.models import ResolvedModel, chat_templates
 from raybatch.models.chat_templates import shows_every_message
@@ -25,6 +26,8 @@ _held: list[tuple[str, float]] = []  # by this process's sessions: a model, and 
 def choose(settings: EngineSettings, checks_room: bool = True) -> EngineSpec:
     """Return the spec of the job's engine, after checking the settings against it and the cluster."""
     job = settings.job
+    if job.model == NO_MODEL:
+        return no_model.engine_spec(settings)
     kind = settings.task.model_kind
     engines = {name: import_module(module) for name, module in (registry.ENGINES | registry.ENGINES_OF_FIELDS).items()}
     capable = [name for name in registry.ENGINES if kind in engines[name].MODELS]

@@ -22,7 +22,10 @@ from raybatch.user_code.pickling import UserCode
 
 
 class Engine(Protocol):
-    """Answers requests in one replica. One that runs more than a batch at once says how many in `slots`."""
+    """Answers requests in one replica. One that runs more than a batch at once says how many in `slots`.
+
+    One with a prefix cache of a known size gives that in `kv_cache_tokens`.
+    """
 
     capacity: int  # how many requests it wants at once
 
@@ -47,6 +50,7 @@ class EngineSettings:
     ray_config: Fields = field(default_factory=dict, repr=False)  # fields of Ray Data LLM's config class
     is_serving: bool = False  # live requests, whose latency counts
     adapters: dict[str, ResolvedModel] = field(default_factory=dict)  # by name: the job's, or those that its rows name
+    rate_limiter: str = ""  # the name of one that several steps' engines share
 
     @property
     def reasoning(self) -> chat_templates.ReasoningFormat | None:

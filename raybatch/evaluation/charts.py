@@ -88,7 +88,7 @@ class AnswerChart:
     """Charts a run's good rows by their labels, lengths or values. An embedding counts by the length of its text."""
 
     def __init__(self, reader: OutputReader) -> None:
-        fingerprint = reader.plan.fingerprint
+        fingerprint = reader.fingerprint
         results = reader.result_columns
         sample = reader.sample_row
         task_column = tasks.by_name()[fingerprint["task"]].columns[0]

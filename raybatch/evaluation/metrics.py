@@ -6,7 +6,8 @@ import math
 import numbers
 import re
 import unicodedata
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
@@ -161,6 +162,23 @@ def choose(metric: str | Metric) -> Metric:
     from raybatch.user_code.loading import load_named
 
     return load_named(metric, "score")
+
+
+def answers_in(value: object) -> list[object] | None:
+    """Return the answers in a list, which a CSV holds as JSON, or None for any other value.
+
+    Those of the column `responses` are their texts.
+    """
+    if not isinstance(found := parse_json(value), list | tuple):
+        return None
+    return [each["text"] if isinstance(each, dict) and "finish_reason" in each else each for each in found]
+
+
+def commonest(answers: Sequence[object], key: Callable[[object], object]) -> object:
+    """Return the first answer of those whose key is the commonest. An answer without a key has no vote."""
+    keyed = [(as_text(own), each) for each in answers if each is not None and (own := key(each)) is not None]
+    votes = Counter(own for own, _ in keyed)
+    return max(keyed, key=lambda pair: votes[pair[0]])[1] if keyed else None
 
 
 def wilson_interval(correct: int, rows: int) -> tuple[float, float]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Literal
 
 from raybatch.job.fields import FieldGroup, flag
 
@@ -15,6 +16,9 @@ class ScoringOptions(FieldGroup):
     column: str | None = flag(None, "The answers, as in parsed.label; by default response or label.")
     metric: str | Callable[..., object] = flag(
         "exact", "exact, normalised, number (the last in the text), a file with score(answer, reference), or mean."
+    )
+    reduce: Literal["vote", "any", "mean"] | None = flag(
+        None, "For a list of answers, as with n: score the commonest, the best (pass@k), or their mean."
     )
 
     @property

@@ -1,7 +1,9 @@
 """Renders the report of a run, for `raybatch status --html` and for a Status in a notebook."""
 
+import itertools
 import math
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
 from raybatch.datatypes import Location, Row
@@ -11,18 +13,16 @@ from raybatch.evaluation.html_pages import check_page_name, render_html, write_p
 from raybatch.evaluation.metrics import as_text
 from raybatch.evaluation.scored_rows import parse_batch_response
 from raybatch.excerpts import shorten
-from raybatch.output import positions
 from raybatch.output.agreement_text import describe_agreement, label_estimates
 from raybatch.output.error_causes import ErrorCause, ErrorCauses
 from raybatch.output.find_result_columns import ColumnPath, value_at
-from raybatch.output.folder import OutputFolder, StepsFolder
+from raybatch.output.folder import OutputFolder
 from raybatch.output.metadata import PartRecord
 from raybatch.output.reader import OutputReader
 from raybatch.output.request_log import KEPT_PROMPTS, read_prompts
 from raybatch.output.status import Status
 from raybatch.output.status import status as read_status
 from raybatch.runtime.progress import format_cost
-from raybatch.steps.internal_columns import RESERVED_PREFIX
 from raybatch.tasks.openai_batch import is_batch_run
 
 SHOWN_CAUSES = 20
@@ -56,48 +56,52 @@ class RowSummary:
 
 
 def summarise_rows(
-    runs: list[OutputReader], max_bytes: float, with_errors: bool = True, with_answers: bool = True
+    run: OutputReader, max_bytes: float, with_errors: bool = True, with_answers: bool = True
 ) -> RowSummary:
-    """Summarise the rows of a run and of its retries, each of which did again what failed in the one before.
-
-    Of a run that is larger than `max_bytes`, only some parts are read.
-    """
+    """Summarise the rows of a run, or one step's results in them. Past `max_bytes`, only some parts are read."""
     summary = RowSummary()
+    if not run.parts_with_rows:
+        return summary
     causes = ErrorCauses[int]()
-    runs = [each for each in runs if each.parts]
-    best = max(runs, key=lambda run: run.totals["rows_done"] - run.totals["rows_failed"], default=None)
-    chart = AnswerChart(best) if best and with_answers else None
-
-    for run in runs:
-        error = _error_path(run)
-        paths = [error, *(chart.paths if chart else ())]
-        has_errors = with_errors and run is runs[-1]
-        parts = [part for part in run.parts if chart or (has_errors and part.counts["rows_failed"])]
-        chosen = _sample_parts(parts, max_bytes)
-        summary.rows += run.totals["rows_done"]
-        summary.rows_read += run.totals["rows_done"] - _rows_in(parts) + _rows_in(chosen)
-        for part in chosen:
-            for position, has_failed, row in run.rows_in_part(part.number, paths):
-                if has_failed and run is runs[-1]:
-                    # A batch line's error is a mapping.
-                    message = str(value_at(row, [*error, "message"]) or value_at(row, error))
-                    summary.failed_cut_off += _CUT_OFF in message[:100]
-                    if has_errors:
-                        causes.add(message, position)
-                elif chart and not has_failed:
-                    chart.add(row)
+    chart = AnswerChart(run) if with_answers else None
+    error = _error_path(run)
+    paths = [error, *(chart.paths if chart else ())]
+    parts = [part for part in run.parts_with_rows if chart or part.counts["rows_failed"]]
+    chosen = _sample_parts(parts, max_bytes)
+    summary.rows = run.totals["rows_done"]
+    summary.rows_read = summary.rows - _rows_in(parts) + _rows_in(chosen)
+    for part in chosen:
+        for position, has_failed, row in _distinct_results(run, run.rows_in_part(part.number, paths)):
+            # A batch line's error is a mapping. A program's other rows of a failed input row have none.
+            if message := has_failed and (value_at(row, [*error, "message"]) or value_at(row, error)):
+                summary.failed_cut_off += _CUT_OFF in str(message)[:100]
+                if with_errors:
+                    causes.add(str(message), position)
+            elif chart:
+                chart.add(row)
 
     summary.causes = causes.commonest_first()
-    if summary.causes:
-        failed = runs[-1].rows_at(cause.example for cause in summary.causes[:SHOWN_CAUSES])
-        summary.failed_rows = {
-            position: _shown_columns(row, runs[-1], has_failed=True) for position, row in failed.items()
-        }
-    if best and chart:
+    failed = run.rows_at((cause.example for cause in summary.causes[:SHOWN_CAUSES]), lambda row: value_at(row, error))
+    summary.failed_rows = {position: _shown_columns(row, run, has_failed=True) for position, row in failed.items()}
+    if chart:
         summary.chart_title, summary.bars = chart.title_and_bars()
         summary.empty_answers = chart.empty
-        summary.examples = _examples(best)
+        summary.examples = _examples(run)
     return summary
+
+
+def _distinct_results(run: OutputReader, rows: Iterable[tuple[int, bool, Row]]) -> Iterator[tuple[int, bool, Row]]:
+    """Yield the rows. For a step, leave out those that it has not asked, and those that a later step has multiplied."""
+    steps = run.plan.steps.steps if run.plan.steps and run.step else []
+    later = itertools.dropwhile(lambda step: step.name != run.step, steps)
+    is_multiplied = any(
+        step.fingerprint.get("for_each") or step.fingerprint.get("hooks (program)") for step in list(later)[1:]
+    )
+    last = None
+    for position, has_failed, row in rows:
+        if not run.step or (row.get(run.step) and not (is_multiplied and last == (position, row[run.step]))):
+            yield position, has_failed, row
+        last = position, row.get(run.step or "")
 
 
 def _error_path(run: OutputReader) -> ColumnPath:
@@ -118,8 +122,12 @@ def _sample_parts(parts: list[PartRecord], max_bytes: float) -> list[PartRecord]
 
 def _examples(run: OutputReader) -> list[ExampleRow]:
     """Return the rows whose prompts were stored, or else the first few."""
-    prompts = {each.position: each.text for each in read_prompts(run.folder, run.plan.id)}
-    rows = run.rows_at(prompts) or run.rows_at(positions.decode(run.parts[0].positions)[:KEPT_PROMPTS])
+    prompts = {
+        each.position: each.text for each in read_prompts(run.folder, run.plan.id) if each.step == (run.step or "")
+    }
+    rows = run.rows_at(prompts, run.has_answer)
+    rows = rows or run.rows_at(run.parts_with_rows[0].row_positions[:KEPT_PROMPTS], run.has_answer)
+    rows = {position: row for position, row in rows.items() if not run.step or row.get(run.step)}
     return [
         ExampleRow(position, _shown_columns(rows[position], run), prompts.get(position)) for position in sorted(rows)
     ]
@@ -129,7 +137,9 @@ def _shown_columns(row: Row, run: OutputReader, has_failed: bool = False) -> Sho
     """Return a row's columns for the report: the results first or, of a failed row, the input first."""
     results = {".".join(path): value_at(row, path) for path in run.result_columns.paths.values()}
     own = {path[0] for path in run.result_columns.paths.values()}
-    inputs = {name: value for name, value in row.items() if name not in own}
+    steps = [step.name for step in run.plan.steps.steps] if run.plan.steps and run.step else []
+    hidden = [*steps[steps.index(run.step) :], "error"] if run.step else []  # what came after that step
+    inputs = {name: value for name, value in row.items() if name not in own and name not in hidden}
     if is_batch_run(run.plan.fingerprint):
         inputs = {"custom_id": row["custom_id"]}
         results = {"response": parse_batch_response(row["response"]).full_answer}
@@ -140,7 +150,7 @@ def _shown_columns(row: Row, run: OutputReader, has_failed: bool = False) -> Sho
     return [
         (name, shorten(as_text(value), _RESULT_CHARACTERS if name in results and isinstance(value, str) else 400))
         for name, value in values.items()
-        if (value is not None or (has_failed and name in inputs)) and not name.startswith(RESERVED_PREFIX)
+        if (value is not None or (has_failed and name in inputs))
     ]
 
 
@@ -182,27 +192,20 @@ def in_a_notebook(earlier: Status) -> str:
 
 
 def _sections(job: Status, max_bytes: float) -> list[ReportSection]:
-    """Return the job's section, and then one for each step.
-
-    Until a job of steps has its output, only the steps know the errors.
-    """
+    """Return the job's section, which has the errors, and then one for each step."""
     folder = OutputFolder(job.output)
     with folder.errors_as(Refused):
         if not (plan := folder.plan()):
             raise Refused(f"There is no raybatch run at {folder.url}.")
         reader = OutputReader(folder, plan, verify_at_once=False)
-        if not plan.steps:
-            return [ReportSection(job, summarise_rows([reader], max_bytes))]
-        steps = StepsFolder(folder, plan.steps.id)
-        rounds = steps.rounds()
+        if not (plan.steps and plan.steps.steps[0].name):
+            return [ReportSection(job, summarise_rows(reader, max_bytes))]
         share = max_bytes / (len(job.steps) + 1)
-        is_written = job.state == "finished"
-        sections = [ReportSection(job, summarise_rows([reader] if is_written else [], share, with_answers=False))]
-        for index, step in enumerate(job.steps):
-            runs = (steps.run_of(tables[index]) for tables in rounds if index < len(tables))
-            readers = [OutputReader(run, record, verify_at_once=False) for run in runs if (record := run.plan())]
-            sections.append(ReportSection(step, summarise_rows(readers, share, with_errors=not is_written)))
-        sections[0].summary.failed_cut_off = sum(each.summary.failed_cut_off for each in sections[1:])
+        sections = [ReportSection(job, summarise_rows(reader, share, with_answers=False))]
+        for step in job.steps:
+            sections.append(
+                ReportSection(step, summarise_rows(replace(reader, step=step.name), share, with_errors=False))
+            )
         return sections
 
 

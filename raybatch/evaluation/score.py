@@ -46,6 +46,7 @@ class Score:
     rows_without_value: int = 0  # failed or null, which the metric mean leaves out
     confusion: Matrix | None = field(default=None, repr=False)  # where the references are labels
     macro_f1: float | None = None  # the mean over those labels
+    reduce: str | None = None  # how each row's list of answers was scored
 
     def _format(self, share: float) -> str:
         return f"{share:.4g}" if self.is_mean else f"{share:.1%}"
@@ -57,9 +58,10 @@ class Score:
     def _summary(self) -> list[str]:
         mean = f"Mean {self.accuracy:.4g}: over"
         share = f"Accuracy {self.accuracy:.1%}: {self.correct:,} of"
+        reduced = f", with --reduce {self.reduce}" if self.reduce else ""
         lines = [
             f"{mean if self.is_mean else share} {self.rows - self.rows_without_value:,} rows, "
-            f"by the metric {self.metric} (95% interval {self._format_interval(self.confidence_interval)})",
+            f"by the metric {self.metric}{reduced} (95% interval {self._format_interval(self.confidence_interval)})",
             f"Among these, {self.rows_failed:,} failed, {self.rows_cut_off:,} were cut off, "
             f"and {self.rows_without_reference:,} have no reference.",
         ]
@@ -151,8 +153,9 @@ def _total_score(answers: ScoredOutput, options: EvalOptions) -> Score:
     counts = Counter(dict.fromkeys(("rows", "rows_failed", "rows_cut_off", "rows_without_reference"), 0))
     overall = RunningMean()
     groups = defaultdict[str, RunningMean](RunningMean)
-    is_mean = options.is_mean_metric
-    pairs = ConfusionCounter(metrics.BUILTIN_KEYS[str(options.metric)]) if metrics.is_builtin(options.metric) else None
+    is_mean = options.is_mean_metric or options.reduce == "mean"
+    has_labels = metrics.is_builtin(options.metric) and options.reduce in (None, "vote")
+    pairs = ConfusionCounter(metrics.BUILTIN_KEYS[str(options.metric)]) if has_labels else None
     for each in answers:
         if pairs:
             pairs.add(each)
@@ -176,7 +179,7 @@ def _total_score(answers: ScoredOutput, options: EvalOptions) -> Score:
 
     def label_figures(group: RunningMean) -> Row:
         found = figures(group)
-        shown = ("correct", "accuracy") if metrics.is_builtin(options.metric) else found
+        shown = ("correct", "accuracy") if metrics.is_builtin(options.metric) and not is_mean else found
         return {"rows": group.count} | {name: found[name] for name in shown}
 
     commonest = sorted(groups.items(), key=lambda group: -group[1].count) if len(groups) <= MAX_LABELS else []
@@ -187,6 +190,7 @@ def _total_score(answers: ScoredOutput, options: EvalOptions) -> Score:
         output=answers.url,
         metric=getattr(options.metric, "__name__", str(options.metric)),
         is_mean=is_mean,
+        reduce=options.reduce,
         rows_missing=answers.rows_missing,
         rows_without_value=counts["rows"] - overall.count,
         by_label={label: label_figures(group) | of_groups.get(label, {}) for label, group in commonest},

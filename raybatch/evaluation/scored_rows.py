@@ -2,6 +2,7 @@
 
 import math
 import os
+import statistics
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -52,12 +53,13 @@ class ScoredOutput:
         output = os.path.expanduser(output)
         self.url = name or output  # for messages
         self._metric = None if scoring.is_mean_metric else metrics.choose(scoring.metric)
+        self._reduce = scoring.reduce
         self._metric_name = scoring.metric if metrics.is_builtin(scoring.metric) else None
 
         reader = _open_run(output)
         self.plan = reader.plan if reader else None
         self.status = status(output) if reader else None
-        if self.status and self.status.state != "finished" and OutputFolder(output).file:
+        if reader and self.status and self.status.state != "finished" and not reader.parts and reader.folder.file:
             raise Refused(f"The run at {self.url} is {self.status.state}, so its file is not written yet.")
         files = reader.files() if reader else source.files_of(output)
         self._source = source.scan(files, [scoring.reference] if scoring.reference else [])
@@ -90,6 +92,7 @@ class ScoredOutput:
         self._struct_name = results.struct_name
         self._row_error = find("error", among=ResultColumns(sample_row, plan))
         self._finish_reason = find("finish_reason")
+        self._several_answers = [] if column else find("responses")
         self._extras = [] if column else list(filter(None, map(find, ("tool_calls", "responses"))))
 
     def _sample_value(self, column: str) -> object:
@@ -130,10 +133,16 @@ class ScoredOutput:
                 answer, full_answer, is_cut_off, refusal = parse_batch_response(row.get("response"))
                 error = error or refusal
             reference = self._reference_in(row)
+            answers = [answer]
+            if self._reduce:
+                several = self._answers_in(row, full_answer)
+                seen["lists"] += several is not None
+                answers = self._voted(several or [None if several == [] else answer])
+                answer = answers[0]
             if self._metric_name and error is None and answer is not None and reference is not None:
                 seen[self._kind_of_pair(answer, reference)] += 1
             try:
-                score = self._score(answer, reference, error)
+                score = self._reduced([self._score(each, reference, error) for each in answers])
             except Exception as problem:
                 location = f"row {item.position + 1} of {self.url}"
                 if self._metric is None:
@@ -147,11 +156,33 @@ class ScoredOutput:
             yield ScoredRow(row, answer, error, is_cut_off, reference, score, full_answer)
         if seen["good rows"] and not seen["answers"]:
             raise Refused(f"No row of {self.url} has a value at '{'.'.join(self._answer)}'.")
+        if self._reduce and seen["good rows"] and not seen["lists"]:
+            raise Refused(
+                f"--reduce needs a list of answers, and '{'.'.join(self._answer)}' in {self.url} holds none. "
+                "Run the job with n in sampling_params, or name a list with --column."
+            )
         if self._metric and self._reference and not seen["references"]:
             raise Refused(f"No row of {self.url} has a value at '{'.'.join(self._reference)}'.")
         for side in ("answer", "reference"):
             if seen[f"compound {side}"] and not seen["alike"]:
                 raise self._not_scalar_error(self._answer if side == "answer" else self._reference)
+
+    def _answers_in(self, row: Row, full_answer: object) -> list[object] | None:
+        """Return a row's list of answers, or None if it has only one."""
+        if self._parses_responses:
+            return metrics.answers_in(full_answer) if isinstance(full_answer, list) else None
+        return metrics.answers_in(value_at(row, self._several_answers or self._answer))
+
+    def _voted(self, answers: list[object]) -> list[object]:
+        """Return the answers to score: with a vote the commonest alone, by what the metric takes to be equal."""
+        if self._reduce != "vote":
+            return answers
+        return [metrics.commonest(answers, metrics.BUILTIN_KEYS.get(self._metric_name or "", metrics.as_text))]
+
+    def _reduced(self, scores: list[float | None]) -> float | None:
+        if len(scores) == 1 or not (known := [each for each in scores if each is not None]):
+            return scores[0]
+        return max(known) if self._reduce == "any" else statistics.fmean(known)
 
     def _error_in(self, row: Row) -> object:
         """Return a row's error. Nested results have their own, so that a later step's failure does not count."""
@@ -182,7 +213,7 @@ class ScoredOutput:
         name = ".".join(path)
         return Refused(
             f"'{name}' in {self.url} holds lists or mappings, and the metric {self._metric_name} needs one value here. "
-            f"Name one, as in {name}.0 or {name}.KEY, or give a metric of your own."
+            f"Name one, as in {name}.0 or {name}.KEY, give --reduce for a list of answers, or give a metric of your own."
         )
 
     def _score(self, answer: object, reference: object, error: object) -> float | None:

@@ -85,6 +85,8 @@ def kept_table(items: Sequence[Item], kept: pa.Schema, misfits: dict[int, str]) 
 
     A value that its column cannot hold is left null, and is described in `misfits` by its row's index.
     """
+    if not items:
+        return kept.empty_table()
     tables = []
     groups = _by_passthrough(items)
     for passthrough, indexes in groups.items():
@@ -100,7 +102,7 @@ def kept_table(items: Sequence[Item], kept: pa.Schema, misfits: dict[int, str]) 
         misfits |= {indexes[index]: cause for index, cause in unfit.items()}
         tables.append(pa.table([columns[name] for name in kept.names], schema=kept))
     if len(tables) < 2 or not kept:
-        return tables[0] if tables else kept.empty_table()
+        return tables[0]
     order = np.concatenate([np.asarray(each) for each in groups.values()]).argsort(kind="stable")
     return pa.concat_tables(tables).take(order)
 

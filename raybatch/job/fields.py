@@ -51,7 +51,7 @@ else:
     EngineName = Literal["auto", *registry.ENGINES]
     FormatName = Literal[*registry.INPUT_FORMATS]
 
-HOOK_FIELDS = ("preprocess", "postprocess")
+HOOK_FIELDS = ("preprocess", "postprocess", "program")
 RATE_FIELDS = ("requests_per_minute", "tokens_per_minute")
 FREE_FORM_FIELDS = ("engine_kwargs", "sampling_params", "chat_template_kwargs")  # which may hold credentials
 WINDOW_ROWS = 10_000
@@ -59,6 +59,8 @@ CACHE_VARIABLE = "RAYBATCH_CACHE"
 MAX_STEPS = 32
 DEFAULT_PROXY_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 MODEL_PER_STEP = "(of each step)"  # the model of a job whose steps name their own
+NO_MODEL = "(none)"  # that of a program which takes no llm
+MAX_REPAIRS = 10
 ITEM = "item"  # the column of for_each
 
 
@@ -163,6 +165,9 @@ class RequestFields(FieldGroup):
     sampling_params: Indirect[Fields] = flag({}, "Other sampling defaults, such as top_p, stop or n.")
     chat_template_kwargs: Indirect[Fields] = flag({}, "Switches for the model's chat template.")
     json_schema: Indirect[Json] = flag(None, "A file with the JSON schema that every answer follows.")
+    repair: int = flag(
+        0, "How often an answer that fails json_schema is asked for again, with its error.", ge=0, le=MAX_REPAIRS
+    )
     choices: Indirect[Any] = flag(None, "The only answers, as in yes,no; greedy unless sampling is asked for.")
     scores: Indirect[bool] = flag(False, "With choices, each one's probability; the answer is the likeliest.")
     tools: Indirect[Json] = flag(None, "A JSON file of tool definitions, for rows that have none.")
@@ -196,14 +201,17 @@ class CodeFields(FieldGroup):
     predictor: Indirect[UserPath[str | type | None]] = flag(
         None, "A Python file whose class Predictor loads --model, such as a .pt file, and predicts."
     )
-    hooks: Indirect[UserPath[str | None]] = flag(None, "A Python file that defines preprocess, postprocess or both.")
+    hooks: Indirect[UserPath[str | None]] = flag(
+        None, "A Python file that defines preprocess and postprocess, or a program."
+    )
     preprocess: Indirect[Callable[..., object] | None] = None
     postprocess: Indirect[Callable[..., object] | None] = None
+    program: Indirect[Callable[..., object] | None] = None
     output_schema: Indirect[Fields | None] = flag(
-        None, 'The types of the columns of postprocess, such as {"id": "int64", "tags": "list<string>"}.'
+        None, 'The types of the columns of postprocess or a program, such as {"id": "int64", "tags": "list<string>"}.'
     )
     row_timeout: Harmless[float | None] = flag(
-        None, "Seconds after which a hook or predictor that is stuck on a row makes it an error.", gt=0
+        None, "Seconds after which a hook, program or predictor that is stuck on a row makes it an error.", gt=0
     )
 
     @model_validator(mode="before")
@@ -282,6 +290,12 @@ class ProcessorFields(
     )
     requests_per_minute: Harmless[float | None] = flag(None, "The endpoint's limit, for all replicas together.", gt=0)
     tokens_per_minute: Harmless[float | None] = flag(None, "Its limit of prompt and completion tokens.", gt=0)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_model_for_a_program(cls, fields: Fields) -> Fields:
+        # Only the loaded code shows whether it needs one.
+        return {"model": NO_MODEL} | fields if fields.get("program") or fields.get("hooks") else fields
 
     @field_validator("endpoint")
     @classmethod

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from raybatch.datatypes import Fields
 from raybatch.errors import Refused, suggest
-from raybatch.job.fields import Job
+from raybatch.job.fields import NO_MODEL, Job
 
 log = logging.getLogger(__name__)
 
@@ -129,7 +129,7 @@ def gpu_demand(job: Job, engine_kwargs: Fields, has_gpus: bool) -> GpuDemand:
     """Return a job's replicas and their GPUs. `engine_kwargs` are those that the engine takes."""
     if job.gpus_per_replica is not None:
         return GpuDemand(job.concurrency, job.gpus_per_replica)
-    if job.endpoint or not has_gpus:
+    if job.endpoint or job.model == NO_MODEL or not has_gpus:
         return GpuDemand(job.concurrency, 0)
     tensor, pipeline, data = (1, 1, 1) if job.predictor else parallel_sizes(engine_kwargs)
     return GpuDemand(job.concurrency, tensor * pipeline * data, pipeline if data == 1 else 1)

@@ -7,16 +7,17 @@ import posixpath
 import re
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from raybatch import storage
 from raybatch.column_types import to_json
 from raybatch.datatypes import Row
 from raybatch.errors import JobFailed, RaybatchError, Refused, describe
-from raybatch.output.metadata import Record, RunRecord, TableRecord, Versioned
+from raybatch.output.metadata import Record, RunRecord, StepRecord, StepsRecord, TableRecord, Versioned
 
 FORMAT_VERSION = 1
+PROGRAM_FORMAT_VERSION = 2  # of a run in which an input row may have no output row, or several
 RECORDS_FOLDER = "_raybatch"
 OVERWRITES_FOLDER = "overwrites"  # a record for each submitted job whose --overwrite has acted
 REPLACEMENTS_FOLDER = "replacements"  # a folder for each complete run that --overwrite is replacing
@@ -109,10 +110,10 @@ class OutputFolder:
         data = self.read_bytes("plan.json")
         if data is None:
             return None
-        if (version := self._parse("plan.json", data, Versioned).format_version) > FORMAT_VERSION:
+        if (version := self._parse("plan.json", data, Versioned).format_version) > PROGRAM_FORMAT_VERSION:
             raise Refused(
                 f"{self.url} was written in format version {version}, and this raybatch reads "
-                f"up to version {FORMAT_VERSION}. Upgrade raybatch."
+                f"up to version {PROGRAM_FORMAT_VERSION}. Upgrade raybatch."
             )
         return self._parse("plan.json", data, RunRecord)
 
@@ -240,7 +241,6 @@ class OutputFolder:
 
 
 STEPS_FOLDER = "steps"
-ROWS_FOLDER = "rows"
 INPUT_FOLDER = "input"
 
 
@@ -251,16 +251,18 @@ def files_of_others(folder: OutputFolder, group: str, own_id: str) -> list[str]:
 
 
 class StepsFolder:
-    """The folder in which a job of steps keeps its work, among the records of its output.
+    """The folder in which a job of steps keeps the runs that come before its output's own.
 
-        steps/ID/ROUND-STEP.json      a TableRecord. Writing it commits the table
-        steps/ID/ROUND-STEP-UNIQUE/   rows/ has the table, input/ the step's input, and run/ is an ordinary run
+    steps/ID/segments/NAME/       the checkpoint of a segment that is not the last
+    steps/ID/ROUND-STEP.json      a TableRecord, for a step that has a run of its own. Writing it commits its rows
+    steps/ID/ROUND-STEP-UNIQUE/   input/ has those rows, and run/ is an ordinary run on them
 
-    Round 0 has the input's rows. Each --retry-failed adds a round, with the rows that failed in the one before.
+    STEP is the step's id, or in format version 1 its index. Each --retry-failed adds a round.
     """
 
     def __init__(self, folder: OutputFolder, job_id: str) -> None:
         self.folder = folder
+        self.id = job_id
         self._group = f"{STEPS_FOLDER}/{job_id}"
 
     def path(self, *names: str) -> str:
@@ -269,60 +271,58 @@ class StepsFolder:
     def url(self, *names: str) -> str:
         return storage.url_of(self.folder.fs, self.path(*names))
 
+    def segment(self, steps: list[StepRecord]) -> OutputFolder:
+        """Return the folder of the run of the segment that has these steps."""
+        return OutputFolder(self.url("segments", f"{steps[0].id}-{steps[-1].id}"))
+
+    def segments(self, record: StepsRecord) -> list[OutputFolder]:
+        """Return the folders that the job's segments have, apart from the last, whose run is the output's."""
+        return [self.segment(list(steps)) for _, steps in itertools.groupby(record.steps, lambda step: step.segment)][
+            :-1
+        ]
+
+    def remove_segments(self) -> None:
+        """Remove the checkpoints of all segments. Their parts go first, so that a kill leaves none without a plan."""
+        names = storage.list_files(self.folder.fs, self.path("segments"))
+        for name in sorted(names, key=lambda name: "part-" not in name):
+            storage.remove(self.folder.fs, self.path("segments", name))
+
     def run_of(self, table: TableRecord) -> OutputFolder:
         """Return the folder of the run that a step makes on this table."""
         return OutputFolder(self.url(table.folder, "run"))
 
-    def runs(self) -> Iterator[OutputFolder]:
-        """Yield the folders of all steps' runs, in all rounds."""
-        return (self.run_of(table) for tables in self.rounds() for table in tables if table.asked)
+    def tables_of(self, step: str | int) -> list[TableRecord]:
+        """Return a step's table in each round. Each is asked for by name, since a listing can miss a file."""
+        tables = (self.folder.read(self._name(number, step), TableRecord) for number in itertools.count())
+        return [each for each in itertools.takewhile(bool, tables) if each]
 
-    def table(self, number: int, index: int) -> TableRecord | None:
-        """Return the table that reaches step `index` in round `number`, or None if it is not committed."""
-        return self.folder.read(self._name(number, index), TableRecord)
+    def tables_by_step(self, record: StepsRecord) -> list[list[TableRecord]]:
+        """Return each step's tables: any from format version 1, and then any later ones."""
+        return [
+            self.tables_of(index) + (self.tables_of(step.id) if step.id else [])
+            for index, step in enumerate(record.steps)
+        ]
 
-    def rounds(self) -> list[list[TableRecord]]:
-        """Return each round's committed tables. Each is asked for by name, since a listing can miss a file."""
-        found: list[list[TableRecord]] = []
-        while not (found and found[-1][-1].fingerprint):
-            tables = (self.table(len(found), index) for index in itertools.count())
-            if not (stored := [each for each in itertools.takewhile(bool, tables) if each]):
-                break
-            found.append(stored)
-        return found
+    def runs(self, record: StepsRecord) -> Iterator[OutputFolder]:
+        """Yield the folders of the steps' own runs, in all rounds."""
+        return (self.run_of(table) for tables in self.tables_by_step(record) for table in tables if table.asked)
 
-    def new_folder(self, number: int, index: int) -> str:
-        """Return a unique folder name for a table, since another driver may be making the same table."""
-        return f"{number}-{index}-{uuid.uuid4().hex[:8]}"
-
-    def commit(self, number: int, index: int, table: TableRecord, replaced: TableRecord | None = None) -> TableRecord:
+    def commit(self, number: int, step: str, table: TableRecord) -> TableRecord:
         """Commit a table, and return the one that counts, which may be another driver's."""
-        name = self._name(number, index)
-        try:
-            if replaced:
-                self.folder.swap(name, to_json(replaced.as_stored()), table.as_stored())
-            else:
-                self.folder.create(name, table.as_stored())
-        except FileExistsError:
-            if not (other := self.table(number, index)) or other.fingerprint != table.fingerprint:
-                raise JobFailed(
-                    f"Another driver is running other steps in {self.folder.url}, so this one has stopped."
-                ) from None
-            return other
-        return table
+        with suppress(FileExistsError):
+            self.folder.create(self._name(number, step), table.as_stored())
+        return self.tables_of(step)[number]
 
-    def remove_obsolete_tables(self) -> None:
-        """Remove the tables that are no longer needed, and what a driver left of one that it did not commit."""
-        rounds = self.rounds()
-        obsolete: set[str] = set()
-        for tables in rounds:  # the last but one stays for as long as the next step may be edited
-            obsolete |= {each.folder for each in tables[: -2 if tables[-1].fingerprint else -1]}
-        committed = {each.folder.rpartition("-")[0]: each.folder for tables in rounds for each in tables}
+    def has_rows(self, table: TableRecord) -> bool:
+        """True until a table's rows are removed, which is once its results are in the journal."""
+        return bool(storage.list_files(self.folder.fs, self.path(table.folder, INPUT_FOLDER)))
+
+    def remove_tables(self, only: TableRecord | None = None) -> None:
+        """Remove the rows of one table, or of all, also those that a driver did not commit. Records and runs stay."""
         for name in storage.list_files(self.folder.fs, self.path()):
             folder, kind, *_ = f"{name}/".split("/")
-            is_stray = kind and committed.get(folder.rpartition("-")[0], folder) != folder
-            if is_stray or (folder in obsolete and kind in (ROWS_FOLDER, INPUT_FOLDER)):
+            if kind in (INPUT_FOLDER, "rows") and (not only or folder == only.folder):
                 storage.remove(self.folder.fs, self.path(name))
 
-    def _name(self, number: int, index: int) -> str:
-        return f"{self._group}/{number}-{index}.json"
+    def _name(self, number: int, step: str | int) -> str:
+        return f"{self._group}/{number}-{step}.json"

@@ -47,7 +47,7 @@ def write(kind: str, tables: Iterable[pa.Table], file: IO[bytes], salt: int = 0)
     writer = None
     for table in tables:
         if kind == "jsonl":
-            file.write(b"\n".join(table["line"].to_pylist()) + b" " * salt + b"\n")
+            file.write(b"\n".join(table["line"].to_pylist()) + b" " * salt + b"\n" * bool(len(table)))
         else:
             writer = writer or pq.ParquetWriter(file, table.schema)
             writer.write_table(table)
@@ -60,7 +60,7 @@ def write(kind: str, tables: Iterable[pa.Table], file: IO[bytes], salt: int = 0)
 def read(kind: str, data: bytes) -> pa.Table:
     """Return a part's bytes as a table."""
     if kind == "jsonl":
-        return lines_table(data.rstrip().split(b"\n"))
+        return lines_table(data.rstrip().split(b"\n") if data.strip() else [])
     return pq.ParquetFile(pa.BufferReader(data)).read()
 
 

@@ -6,6 +6,7 @@ A field is stored under its name, so a renamed one needs its old name as an alia
 from datetime import datetime
 from typing import Annotated, Literal
 
+import numpy as np
 import pyarrow as pa
 from pydantic import (
     AliasChoices,
@@ -24,6 +25,7 @@ from raybatch.datatypes import Fields, RequestHash, Row
 from raybatch.inputs.files import InputFile
 from raybatch.inputs.formats import Split
 from raybatch.output import positions
+from raybatch.output.positions import Positions
 from raybatch.runtime.credentials import scrub_urls
 
 _Schema = Annotated[
@@ -88,27 +90,34 @@ class StepRecord(Record):
     name: str
     model: _Location
     fingerprint: Fields
+    # Format version 1 has none of these.
+    id: str = ""  # under which its answers and counts are stored. An edit gives it a new one
+    segment: int = 0  # the steps of one segment run together
+    pinned: ModelRecord | None = None
+    lora: _Location | None = None
+    adapters: dict[str, AdapterRecord] = {}
+    seeds_by_request: bool = False
 
 
 class StepsRecord(Record):
-    """The steps of a job, and how far its output is written."""
+    """The steps of a job."""
 
     id: str  # of their folder, which outlasts each writing of the output
     steps: list[StepRecord]
-    written_round: int | None = None  # up to which the output holds their rows. Until then, `rows` are the input's
+    written_round: int | None = None  # in format version 1, the round up to which the output holds their rows
 
 
 class TableRecord(Record):
-    """Describes a job's rows as they reach one step in one round or, with no `fingerprint`, as they leave the last."""
+    """Describes the rows of one round of a step that has an ordinary run of its own."""
 
     folder: str
-    digests: list[str]  # of its files
-    arrow: _Schema
-    rows: int
-    asked: int  # how many of the rows this step runs on
+    asked: int  # how many rows the step runs on
     retried: int  # how many of those it had failed on in the round before
-    failed: int
-    may_be_retried: int
+    # Only format version 1 has these. Its tables hold all the job's rows, and the last has no fingerprint.
+    digests: list[str] = []
+    rows: int = 0
+    failed: int = 0
+    may_be_retried: int = 0
     fingerprint: Fields | None = None
     model: ModelRecord | None = None
 
@@ -150,7 +159,8 @@ class RunRecord(Versioned):
 
     @property
     def has_postprocess(self) -> bool:
-        return bool(self.fingerprint.get("hooks (postprocess)"))
+        """True if the user's code makes the output's rows."""
+        return bool(self.fingerprint.get("hooks (postprocess)") or self.fingerprint.get("hooks (program)"))
 
     @property
     def has_agreement(self) -> bool:
@@ -183,6 +193,15 @@ class PartRecord(Record):
     counts: dict[str, int]
     digest: str
     size: int
+    # Only a program's parts have these two, both encoded as positions are.
+    sizes: str | None = None  # how many output rows each of its input rows has
+    counts_of_failed: dict[str, str] = {}  # each failed row's share of the counts, which a retry replaces
+
+    @property
+    def row_positions(self) -> Positions:
+        """The input position of each row in the part's file."""
+        held = positions.decode(self.positions)
+        return held if self.sizes is None else np.repeat(held, positions.decode(self.sizes))
 
     @model_validator(mode="after")
     def _counts_add_up(self) -> "PartRecord":
@@ -210,6 +229,7 @@ class AttemptRecord(Record, extra="allow"):
     rows_done: int = 0
     working_seconds: int | float = 0
     message: str | None = None
+    steps: dict[str, Fields] = {}  # in an attempt at a segment: each step's job and tokens, by the step's id
 
     def is_of(self, run: RunRecord) -> bool:
         """True if this attempt belongs to that run, and not to one that it overwrote."""
@@ -221,6 +241,7 @@ class PromptRecord(Record):
 
     position: int
     text: str
+    step: str = ""  # the name of the step that asked it
     is_row_whole: bool = False  # whether postprocess returned every column that the row has a value in
 
 
@@ -241,7 +262,6 @@ class RequestLogRecord(Record):
     """The request hashes and reply models of a run, with which a resume compares its own."""
 
     requests: dict[int, RequestHash] = {}  # for a sample of the good rows, by position
-    failed_requests: dict[int, RequestHash] = {}  # with which a step's retry compares, as it has no good row
     reply_models: dict[str, ReplyModel] = {}  # by name
     accepted_changes: int = 0  # how many the run had at the time
 

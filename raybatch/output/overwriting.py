@@ -11,6 +11,7 @@ from contextlib import suppress
 from raybatch import storage
 from raybatch.output.cascade_folder import CASCADE_FOLDER, CascadeFolder
 from raybatch.output.folder import (
+    PROGRAM_FORMAT_VERSION,
     RECORDS_FOLDER,
     REPLACEMENTS_FOLDER,
     STEPS_FOLDER,
@@ -19,6 +20,7 @@ from raybatch.output.folder import (
     StepsFolder,
     files_of_others,
 )
+from raybatch.output.journal import JOURNAL_FOLDER, Journal
 from raybatch.output.metadata import AttemptRecord, RunRecord
 from raybatch.output.part_log import PartLog, hashes_record_name, part_number_in
 from raybatch.output.request_log import prompts_name, request_log_name
@@ -31,7 +33,9 @@ def holds_results(folder: OutputFolder, plan: RunRecord) -> bool:
     """
     if not plan.rows:
         return False
-    if plan.steps and any(has_answers(run) for run in StepsFolder(folder, plan.steps.id).runs()):
+    if plan.steps and any(map(has_answers, StepsFolder(folder, plan.steps.id).runs(plan.steps))):
+        return True
+    if plan.format_version >= PROGRAM_FORMAT_VERSION and Journal.of(folder, plan).files():
         return True
     first = plan.first_part
     if any(number >= first for number in folder.part_sizes()):
@@ -100,6 +104,7 @@ def remove_superseded_files(folder: OutputFolder, plan: RunRecord | None) -> Non
             attempt = folder.read(name, AttemptRecord)
             records += [name] if attempt and not attempt.is_of(plan) else []
     records += files_of_others(folder, STEPS_FOLDER, plan.steps.id if plan.steps else "")
+    records += files_of_others(folder, JOURNAL_FOLDER, (plan.steps or plan).id)
     records += files_of_others(folder, CASCADE_FOLDER, plan.id)
     replacements = _obsolete_replacements(folder, plan)
     if parts or records or replacements:

@@ -9,18 +9,20 @@ import io
 import itertools
 import posixpath
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from raybatch import storage
+from raybatch.datatypes import Fields
 from raybatch.errors import JobFailed
 from raybatch.output import formats, positions
-from raybatch.output.finished_rows import FinishedRows
+from raybatch.output.finished_rows import OUTPUT_ROWS, FinishedRows
 from raybatch.output.folder import Damaged, OutputFolder, Superseded
 from raybatch.output.metadata import HashesRecord, PartRecord, SchemaRecord
 from raybatch.output.positions import Bitmap, Positions
@@ -50,6 +52,42 @@ def _as_read_back(schema: pa.Schema) -> pa.Schema:
     """Return a schema as Parquet gives it back. It has no type for some of Arrow's, such as a time in seconds."""
     formats.write("parquet", [schema.empty_table()], buffer := io.BytesIO())
     return formats.schema_of("parquet", buffer.getvalue())
+
+
+def _holds_the_same(first: PartRecord, second: PartRecord) -> bool:
+    """True if two records of equal bytes mean the same. Rows without output rows can be mended and stay equal."""
+    if first.sizes is None:
+        return first.positions == second.positions
+    return (first.positions, first.sizes, first.failed) == (second.positions, second.sizes, second.failed)
+
+
+def _encoded_counts(names: Sequence[str], counts: NDArray[np.int64]) -> dict[str, str]:
+    return {name: positions.encode(values) for name, values in zip(names, counts, strict=True) if values.any()}
+
+
+def _after_a_programs_retry(old: PartRecord, redone: FinishedRows, counts: dict[str, int]) -> Fields:
+    """Return the fields of a part's record that change when a program has redone some of its failed rows.
+
+    `counts` are the old and the new together. A redone row counts its stored answers again, so its old counts go.
+    """
+    assert old.sizes is not None and redone.sizes is not None
+    failed = positions.decode(old.failed)
+    indices = np.searchsorted(failed, redone.positions)
+    of_failed = np.zeros((len(redone.count_names), len(failed)), np.int64)
+    counts = dict(counts)
+    for values, name in zip(of_failed, redone.count_names, strict=True):
+        if name in old.counts_of_failed:
+            values[:] = positions.decode(old.counts_of_failed[name])
+            counts[name] -= int(values[indices].sum())
+    of_failed[:, indices] = redone.counts
+    still_failed = np.delete(of_failed, indices[~redone.is_failed], axis=1)
+    sizes = positions.decode(old.sizes)
+    sizes[np.searchsorted(positions.decode(old.positions), redone.positions)] = redone.sizes
+    return {
+        "counts": counts | {OUTPUT_ROWS: int(sizes.sum())},
+        "sizes": positions.encode(sizes),
+        "counts_of_failed": _encoded_counts(redone.count_names, still_failed),
+    }
 
 
 class PartLog:
@@ -205,13 +243,26 @@ class PartLog:
             totals.update(part.counts)
         return totals
 
+    def done_and_failed(self, rows: int) -> tuple[Bitmap, Bitmap]:
+        """Return the committed ones among so many input rows, and those of them that have failed."""
+        done = Bitmap(rows)
+        failed = Bitmap(rows)
+        for part in self.parts.values():
+            done.add(positions.decode(part.positions))
+            failed.add(positions.decode(part.failed))
+        return done, failed
+
     def append(self, new: FinishedRows) -> None:
         """Commit new rows, given in ascending order."""
         number = self._next_number
         path = self.path(number)
         held = positions.encode(new.positions)
         failed = positions.encode(new.positions[new.is_failed])
-        part, data = self._write_record(number, new.rows, positions=held, failed=failed, counts=new.tally())
+        contents = {"positions": held, "failed": failed, "counts": new.tally()}
+        if new.sizes is not None:
+            contents["sizes"] = positions.encode(new.sizes)
+            contents["counts_of_failed"] = _encoded_counts(new.count_names, new.counts[:, new.is_failed])
+        part, data = self._write_record(number, new.rows, **contents)
         try:
             etag = self._create(number, data)
         except FileExistsError:
@@ -272,15 +323,17 @@ class PartLog:
 
     def _replace_rows_in_part(self, old: PartRecord, redone: FinishedRows) -> None:
         before = self._read_to_replace(old)
-        held = positions.decode(old.positions)
-        order = np.arange(len(held))
-        order[np.searchsorted(held, redone.positions)] = len(held) + np.arange(len(redone))
-        kept = with_schema(formats.read(self.kind, before), _as_read_back(redone.rows.schema))
+        is_kept = ~np.isin(old.row_positions, redone.positions)
+        order = np.concatenate([old.row_positions[is_kept], redone.row_positions]).argsort(kind="stable")
+        kept = with_schema(formats.read(self.kind, before).filter(is_kept), _as_read_back(redone.rows.schema))
         merged = pa.concat_tables([kept.cast(redone.rows.schema), redone.rows]).take(order)
         failed = np.setdiff1d(positions.decode(old.failed), redone.positions[~redone.is_failed])
         counts = {name: old.counts.get(name, 0) + more for name, more in redone.tally().items()}
-        counts |= {"rows_done": len(held), "rows_failed": len(failed)}
-        self._replace(old, before, merged, positions.encode(failed), counts)
+        counts |= {"rows_done": old.counts["rows_done"], "rows_failed": len(failed)}
+        changes = {"failed": positions.encode(failed), "counts": counts}
+        if redone.sizes is not None:
+            changes |= _after_a_programs_retry(old, redone, counts)
+        self._replace(old, before, merged, **changes)
 
     def _read_to_replace(self, old: PartRecord) -> bytes:
         try:
@@ -289,16 +342,18 @@ class PartLog:
             self.verify()  # which names it, unless it is another driver's work
             raise self._lost_race_error() from None
 
-    def _replace(self, old: PartRecord, before: bytes, rows: pa.Table, failed: str, counts: dict[str, int]) -> None:
-        """Replace a part's rows, provided that its file still has the bytes `before`."""
-        part, data = self._write_record(old.number, rows, positions=old.positions, failed=failed, counts=counts)
+    def _replace(self, old: PartRecord, before: bytes, rows: pa.Table, **changes: Any) -> None:
+        """Replace a part's rows and these fields of its record, provided that its file still has the bytes `before`."""
+        contents = old.model_dump(exclude_unset=True, exclude={"number", "digest", "size"}) | changes
+        part, data = self._write_record(old.number, rows, **contents)
         if part.digest == old.digest:
             return
         try:
             storage.compare_and_swap(self.folder.fs, self.path(part.number), before, data)
         except FileExistsError:
             raise self._lost_race_error() from None
-        if counts["rows_failed"] < old.counts["rows_failed"]:  # otherwise another driver could come back to those bytes
+        # Otherwise another driver could come back to those bytes.
+        if part.counts["rows_failed"] < old.counts["rows_failed"]:
             self.folder.remove(self._record_name(old.number, old.digest))
         self._note_committed(part, "")
 
@@ -308,7 +363,7 @@ class PartLog:
         for old in list(self.parts.values()):
             rows = formats.read(self.kind, before := self._read_to_replace(old))
             if (changed := change(rows)) is not rows:
-                self._replace(old, before, changed, old.failed, old.counts)
+                self._replace(old, before, changed)
         if self._combined_digest != digest_before:
             self.verify()
 
@@ -335,7 +390,7 @@ class PartLog:
         schema = _as_read_back(schema)
         for number, part in self.parts.items():
             with_schema(formats.read(self.kind, self.read(number)), schema, misfits := dict[int, str]())
-            is_failed = np.isin(positions.decode(part.positions), positions.decode(part.failed))
+            is_failed = np.isin(part.row_positions, positions.decode(part.failed))
             for index, misfit in misfits.items():
                 if not is_failed[index]:
                     return misfit
@@ -364,7 +419,7 @@ class PartLog:
             except FileExistsError:
                 # Equal rows at other positions give equal bytes, and one name must not mean both.
                 with suppress(Damaged):
-                    if (other := self.folder.read(name, PartRecord)) and other.positions == part.positions:
+                    if (other := self.folder.read(name, PartRecord)) and _holds_the_same(other, part):
                         break
         return part, data
 

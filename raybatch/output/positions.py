@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 Positions = NDArray[np.int64]
 
 
-def encode(ascending: Sequence[int] | Positions) -> str:
-    """Return ascending positions as text: their deltas, compressed and in base64."""
-    deltas = np.diff(np.asarray(ascending, np.int64), prepend=0)
+def encode(numbers: Sequence[int] | Positions) -> str:
+    """Return numbers, such as ascending positions, as text: their deltas, compressed and in base64."""
+    deltas = np.diff(np.asarray(numbers, np.int64), prepend=0)
     return base64.b64encode(zlib.compress(deltas.astype("<i8").tobytes())).decode()
 
 
@@ -36,6 +36,10 @@ class Bitmap:
     def has(self, positions: Positions) -> NDArray[np.bool_]:
         """Return for each position whether it is in the set."""
         return np.asarray((self._bytes[positions >> 3] >> (positions & 7)) & 1, bool)
+
+    def positions(self) -> Positions:
+        """Return the positions in the set, in ascending order."""
+        return np.flatnonzero(np.unpackbits(self._bytes, count=self._size, bitorder="little"))
 
     def __or__(self, other: "Bitmap") -> "Bitmap":
         return self._with_bits(self._bytes | other._bytes)

@@ -5,9 +5,10 @@ import itertools
 import json
 import logging
 import os
+import sys
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -26,9 +27,11 @@ from raybatch.inputs.arrow_rows import RowConverter
 from raybatch.inputs.files import InputFile, describe_file
 from raybatch.output import formats, positions
 from raybatch.output.find_result_columns import ColumnPath, ResultColumns
+from raybatch.output.finished_rows import OUTPUT_ROWS
 from raybatch.output.folder import Damaged, OutputFolder
 from raybatch.output.metadata import PartRecord, RunRecord, SchemaRecord
 from raybatch.output.part_log import PartLog
+from raybatch.output.positions import Positions
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +48,7 @@ class OutputReader:
     folder: OutputFolder
     plan: RunRecord
     verify_at_once: bool = True
+    step: str | None = None  # the name of the step whose results are meant
 
     @classmethod
     def open(cls, folder: OutputFolder) -> "OutputReader | None":
@@ -62,6 +66,11 @@ class OutputReader:
     def parts(self) -> list[PartRecord]:
         return list(self._log.parts.values())
 
+    @property
+    def parts_with_rows(self) -> list[PartRecord]:
+        """The parts, without those in which a program has dropped every row."""
+        return [part for part in self.parts if part.counts.get(OUTPUT_ROWS, 1)]
+
     @cached_property
     def totals(self) -> Counter[str]:
         return self._log.totals()
@@ -76,19 +85,26 @@ class OutputReader:
         if done < total:
             counts = f"{done:,} of {total:,}"
             log.warning("The run at %s is not finished: these are %s rows.", self.folder.url, counts)
+        if self.plan.format == "jsonl" and not self.parts_with_rows:
+            return pa.table({"error": pa.array([], pa.string())})
         if self._has_single_file:
             return _read_files(self.files())
         if self.plan.format == "parquet":
-            return pa.concat_tables(in_input_order(self._log, total))
-        held = np.concatenate([positions.decode(part.positions) for part in self.parts])
-        return _read_files(self.files(), held.argsort().tolist())
+            return pa.concat_tables(in_input_order(self._log))
+        return _read_files(self.files(), self.row_positions().argsort(kind="stable").tolist())
+
+    def row_positions(self) -> Positions:
+        """Return the input position of each output row, part by part."""
+        return np.concatenate([part.row_positions for part in self.parts])
 
     def files(self) -> list[InputFile]:
         """Return the files that hold the rows, to be streamed as an input is: the single file, or else the parts."""
         fs = self.folder.fs
         with self.folder.errors_as(Refused):
             self._refuse_if_empty()
-            paths = [str(self.folder.file)] if self._has_single_file else map(self._log.path, self._log.parts)
+            if not (numbers := [part.number for part in self.parts_with_rows]) and not self._has_single_file:
+                raise Refused(f"The job at {self.folder.url} has no output rows.")
+            paths = [str(self.folder.file)] if self._has_single_file else map(self._log.path, numbers)
             return [
                 describe_file(storage.url_of(fs, path), path.rpartition("/")[2], storage.info(fs, path))
                 for path in paths
@@ -104,7 +120,7 @@ class OutputReader:
         if not self.plan.rows:
             raise Refused(f"The job at {url} had no rows.")
         if not self.parts and self.plan.steps:
-            raise Refused(f"The job at {url} has no rows yet: a job of steps writes them after its last step.")
+            raise Refused(f"The job at {url} has no rows yet: none has passed its last step.")
         if not self.parts:
             raise _no_results(self.folder)
 
@@ -119,7 +135,7 @@ class OutputReader:
                     raise
 
     def rows_in_part(self, number: int, paths: Iterable[ColumnPath]) -> Iterator[tuple[int, bool, Row]]:
-        """Yield each row's position, whether it failed, and at least its values at these paths."""
+        """Yield each row's input position, whether that has failed, and at least its values at these paths."""
         data = self.read_part(number)
         part = self._log.parts[number]  # after the read, which may have found a newer one
         if self.plan.format == "jsonl":
@@ -128,23 +144,24 @@ class OutputReader:
             columns = [".".join(path) for path in paths if path]
             batches = pq.ParquetFile(pa.BufferReader(data)).iter_batches(_READ_BATCH_ROWS, columns=columns)
             rows = (row for batch in batches for row in batch.to_pylist())
-        held = positions.decode(part.positions)
+        held = part.row_positions
         return zip(held.tolist(), np.isin(held, positions.decode(part.failed)).tolist(), rows, strict=True)
 
-    def rows_at(self, wanted: Iterable[int]) -> dict[int, Row]:
-        """Return the whole rows at these positions, as far as they are committed."""
-        found = {}
+    def rows_at(self, wanted: Iterable[int], is_preferred: Callable[[Row], object] = bool) -> dict[int, Row]:
+        """Return a whole output row for each of these positions that has any: the first that is preferred."""
+        found = dict[int, Row]()
         wanted_positions = np.fromiter(wanted, np.int64)
         for part in self.parts:
-            held = positions.decode(part.positions)
+            held = part.row_positions
             indices = np.flatnonzero(np.isin(held, wanted_positions))
             if not len(indices):
                 continue
             start = 0
             for rows in formats.read_in_slices(self.plan.format, self.read_part(part.number)):
                 for index in indices[(start <= indices) & (indices < start + len(rows))]:
-                    [row] = RowConverter(rows.schema).rows(rows.slice(index - start, 1))
-                    found[int(held[index])] = json.loads(row["line"]) if self.plan.format == "jsonl" else row
+                    if (position := int(held[index])) not in found or not is_preferred(found[position]):
+                        [row] = RowConverter(rows.schema).rows(rows.slice(index - start, 1))
+                        found[position] = json.loads(row["line"]) if self.plan.format == "jsonl" else row
                 if (start := start + len(rows)) > indices[-1]:
                     break
         return found
@@ -152,15 +169,29 @@ class OutputReader:
     @cached_property
     def sample_row(self) -> Row:
         """A row that has not failed, if there is one. A failed row has the same columns, without their values."""
-        part = max(self.parts, key=lambda part: part.counts["rows_done"] > part.counts["rows_failed"])
-        held = positions.decode(part.positions)
-        position = int(held[np.isin(held, positions.decode(part.failed)).argmin()])
-        return self.rows_at([position])[position]
+        parts = sorted(self.parts_with_rows, key=lambda part: part.counts["rows_done"] == part.counts["rows_failed"])
+        if self.step is None:
+            held = parts[0].row_positions
+            position = int(held[np.isin(held, positions.decode(parts[0].failed)).argmin()])
+            return self.rows_at([position])[position]
+        rows = (each for part in parts for each in self.rows_in_part(part.number, [[self.step]]))
+        position = next((position for position, _, row in rows if self.has_answer(row)), parts[0].row_positions[0])
+        return self.rows_at([position], self.has_answer)[position]
+
+    def has_answer(self, row: Row) -> bool:
+        """True if the reader's step has answered this row. Without a step, any row counts."""
+        return not self.step or bool((results := row.get(self.step)) and not results["error"])
+
+    @property
+    def fingerprint(self) -> Fields:
+        """The fingerprint of the run, or of the reader's step."""
+        steps = self.plan.steps.steps if self.plan.steps else []
+        return next((each.fingerprint for each in steps if each.name == (self.step or "")), self.plan.fingerprint)
 
     @cached_property
     def result_columns(self) -> ResultColumns:
         """The columns that hold the job's results."""
-        return ResultColumns(self.sample_row, self.plan, self.plan.fingerprint.get("name"))
+        return ResultColumns(self.sample_row, self.plan, self.fingerprint.get("name"))
 
 
 def results(output: Location) -> pa.Table:
@@ -224,28 +255,50 @@ def write_single_file(parts: PartLog) -> None:
     assert folder.file
     spill_folder = folder.root if storage.is_local(folder.fs) else None
     with storage.replacing(folder.fs, folder.file, staging=folder.root) as file:
-        formats.write(str(folder.file_format), in_input_order(parts, parts.totals()["rows_done"], spill_folder), file)
+        formats.write(str(folder.file_format), in_input_order(parts, spill_folder), file)
         file.seek(0)
         digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
         folder.check_owned_by(parts.run_id)
     parts.record_single_file(digest)
 
 
-def in_input_order(parts: PartLog, input_rows: int, spill_folder: str | None = None) -> Iterator[pa.Table]:
+def in_input_order(parts: PartLog, spill_folder: str | None = None) -> Iterator[pa.Table]:
     """Yield the committed rows in input order, in bounded memory."""
     widened = parts.widened_schema()
     schema = widened or formats.schema_of(parts.kind, parts.read(min(parts.parts)))
-    for rows in _sort_chunks(_chunks(parts, widened), 0, input_rows, spill_folder):
+    places_of, count = _places_in_the_output(list(parts.parts.values()))
+    if not count:
+        yield schema.empty_table()
+    for rows in _sort_chunks(_chunks(parts, widened, places_of), 0, count, spill_folder):
         yield pa.table(rows.columns[:_POSITION], schema=schema)
 
 
-def _chunks(parts: PartLog, widened: pa.Schema | None) -> Iterator[_Chunk]:
-    """Yield the parts' rows with their positions, beginning with the part whose first position is lowest."""
-    firsts = sorted((int(positions.decode(part.positions)[0]), number) for number, part in parts.parts.items())
-    for first, number in firsts:
-        held = positions.decode(parts.parts[number].positions)
+def _places_in_the_output(parts: list[PartRecord]) -> tuple[Callable[[PartRecord], Positions], int]:
+    """Return a function that numbers a part's rows in the output's order, and a bound above all those numbers."""
+    end = max(int(positions.decode(part.positions)[-1]) for part in parts) + 1
+    if parts[0].sizes is None:
+        return attrgetter("row_positions"), end
+    sizes = np.zeros(end, np.int32)
+    for part in parts:
+        sizes[positions.decode(part.positions)] = positions.decode(str(part.sizes))
+    ends = sizes.cumsum(dtype=np.int64)
+
+    def places_of(part: PartRecord) -> Positions:
+        held = part.row_positions
+        return np.asarray(ends[held] - held.searchsorted(held, side="right") + np.arange(len(held)))
+
+    return places_of, int(ends[-1])
+
+
+def _chunks(
+    parts: PartLog, widened: pa.Schema | None, places_of: Callable[[PartRecord], Positions]
+) -> Iterator[_Chunk]:
+    """Yield the parts' rows with their places, beginning with the part whose first place is lowest."""
+    firsts = sorted((int(first), number) for number, part in parts.parts.items() for first in places_of(part)[:1])
+    for (_, number), (next_first, _) in itertools.pairwise([*firsts, (sys.maxsize, 0)]):
+        held = places_of(parts.parts[number])
         for rows in formats.read_in_slices(parts.kind, parts.read_as(number, widened)):
-            yield rows.append_column("position", pa.array(held[: len(rows)])), first
+            yield rows.append_column("position", pa.array(held[: len(rows)])), min(int(held[0]), next_first)
             held = held[len(rows) :]
 
 

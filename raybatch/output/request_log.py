@@ -3,6 +3,8 @@
 from contextlib import suppress
 from dataclasses import dataclass
 
+import numpy as np
+
 from raybatch.output.finished_rows import FinishedRows
 from raybatch.output.folder import Damaged, OutputFolder
 from raybatch.output.metadata import PromptRecord, PromptsRecord, ReplyModel, RequestLogRecord, RunRecord
@@ -29,18 +31,19 @@ class PromptLog:
     def __init__(self, folder: OutputFolder, run_id: str) -> None:
         self._folder = folder
         self._run_id = run_id
-        self._kept: dict[int, PromptRecord] | None = None
+        self._kept: dict[tuple[str, int], PromptRecord] | None = None
 
     def add(self, prompts: list[PromptRecord]) -> None:
         """Store these prompts as far as there is room. A row's new prompt replaces its old one."""
         if not prompts:
             return
         if self._kept is None:
-            self._kept = {each.position: each for each in read_prompts(self._folder, self._run_id)}
+            self._kept = {(each.step, each.position): each for each in read_prompts(self._folder, self._run_id)}
         before = dict(self._kept)
         for each in prompts:
-            if each.position in self._kept or len(self._kept) < KEPT_PROMPTS:
-                self._kept[each.position] = each
+            key = each.step, each.position
+            if key in self._kept or sum(step == each.step for step, _ in self._kept) < KEPT_PROMPTS:
+                self._kept[key] = each
         if self._kept != before:
             self._folder.replace(prompts_name(self._run_id), PromptsRecord(prompts=[*self._kept.values()]).as_stored())
 
@@ -81,8 +84,8 @@ class RequestLog:
                 model = known.setdefault(name, ReplyModel())
                 model.rows += len(own)
                 model.positions = [*model.positions, *own[:KEPT_POSITIONS].tolist()][:KEPT_POSITIONS]
-        for index in rows.request_hashes.nonzero()[0].tolist():
-            sample = self.record.requests if is_good[index] else self.record.failed_requests
+        sample = self.record.requests
+        for index in np.flatnonzero(rows.request_hashes.astype(bool) & is_good).tolist():
             sample[int(rows.positions[index])] = rows.request_hashes[index]
             if len(sample) > KEPT_REQUESTS:
                 del sample[max(sample, key=_sampling_rank)]

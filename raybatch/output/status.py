@@ -1,5 +1,6 @@
 """Records each attempt at a run, and computes the run's status: its state, progress, tokens and cost."""
 
+import itertools
 import logging
 import os
 import pkgutil
@@ -8,6 +9,7 @@ import socket
 import threading
 import time
 import uuid
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -18,12 +20,13 @@ import psutil
 
 import raybatch
 from raybatch import registry
-from raybatch.datatypes import Fields, Location, Row, Usage
+from raybatch.datatypes import CALL_COUNTS, Fields, Location, Row, Usage
 from raybatch.errors import JobFailed, Refused
 from raybatch.output.agreement_text import describe_agreement, lowest_labels
 from raybatch.output.cascade_folder import CascadeFolder
-from raybatch.output.folder import Damaged, OutputFolder, StepsFolder
-from raybatch.output.metadata import AttemptRecord, RunRecord, StepRecord, StepsRecord, TableRecord
+from raybatch.output.finished_rows import FAILED_OUTPUT_ROWS, OUTPUT_ROWS
+from raybatch.output.folder import PROGRAM_FORMAT_VERSION, Damaged, OutputFolder, StepsFolder
+from raybatch.output.metadata import AttemptRecord, RunRecord, StepRecord, TableRecord
 from raybatch.output.part_log import PartLog
 from raybatch.runtime.credentials import scrub_urls
 from raybatch.runtime.packages import installed_versions
@@ -204,6 +207,9 @@ class Status:
     replacement: "Status | None" = None  # the run that --overwrite has begun, until it takes this one's place
     rows_from_proxy: int = 0
     agreement: Row | None = None  # what `agreement` has promised: the fields of an AgreementRecord, and proxy_cost
+    # With a program, the other counts of rows are of input rows, or of calls where they are about answers.
+    output_rows: int | None = None
+    calls: int | None = None
 
     @property
     def _step_line(self) -> str:
@@ -224,8 +230,10 @@ class Status:
             f"in {self.seconds:,.0f} s and {len(self.attempts)} attempt(s)",
             *(step._step_line for step in self.steps if step.name),
         ]
+        if self.output_rows is not None:
+            lines.append(f"The program has made {self.calls or 0:,} call(s) and {self.output_rows:,} output row(s)")
         if self.rows_from_cache:
-            lines.append(f"{self.rows_from_cache:,} row(s) came from the cache")
+            lines.append(f"{self.rows_from_cache:,} {'call' if self.calls else 'row'}(s) came from the cache")
         if self.cost is not None:
             rate = "" if self.cost_per_1000_rows is None else f", and 1,000 rows cost {self.cost_per_1000_rows:.4g}"
             lines.append(f"The cost is {format_cost(self.cost)}{rate}")
@@ -279,14 +287,15 @@ def progress_at(output: str) -> Counts | None:
     except Refused:
         return None
     found = found.replacement or found
-    if step := next((each for each in found.steps if each.state not in ("finished", "waiting")), None):
+    if step := next((each for each in reversed(found.steps) if each.state not in ("finished", "waiting")), None):
         return Counts(step.rows_total, step.rows_done, step.rows_failed, step.name)
     return Counts(found.rows_total, found.rows_done, found.rows_failed)
 
 
 def build_status(folder: OutputFolder, plan: RunRecord, parts: PartLog, finished: bool) -> Status:
     """Return the status of a run whose parts are already loaded."""
-    attempts = read_attempts(folder, plan)
+    every_attempt = read_attempts(folder, plan)
+    attempts = [attempt for attempt in every_attempt if not attempt.steps]
     totals = parts.totals()
     stop = attempts[-1] if attempts and attempts[-1].state in ("paused", "failed") else None
     if finished and totals["rows_done"] == plan.rows:
@@ -307,9 +316,10 @@ def build_status(folder: OutputFolder, plan: RunRecord, parts: PartLog, finished
         attempts=[attempt.as_stored() for attempt in attempts],
         **speed_and_cost(attempts, totals["rows_done"], Usage.within(totals)),
         agreement=_agreement_of(folder, plan, attempts),
-        **dict[str, Any](totals),
+        **dict[str, Any]({name: count for name, count in totals.items() if name in Status.__dataclass_fields__}),
     )
-    return _with_steps(found, StepsFolder(folder, plan.steps.id), plan.steps) if plan.steps else found
+    work = [attempt for attempt in every_attempt if attempt.steps]
+    return _with_steps(found, folder, plan, totals, work) if plan.steps else found
 
 
 def _agreement_of(folder: OutputFolder, plan: RunRecord, attempts: list[AttemptRecord]) -> Row | None:
@@ -322,58 +332,111 @@ def _agreement_of(folder: OutputFolder, plan: RunRecord, attempts: list[AttemptR
     return promise.model_dump(mode="json") | {"proxy_cost": cost}
 
 
-def _with_steps(job: Status, folder: StepsFolder, record: StepsRecord) -> Status:
-    """Return a job's status with those of its steps. Its rows are done once they have passed its last step."""
-    rounds = folder.rounds()
-    steps = [_step_status(job, folder, rounds, index, step) for index, step in enumerate(record.steps)]
-    counts: Row = {}
-    if rounds and record.written_round != len(rounds) - 1:
-        *earlier, latest = (tables[-1] for tables in rounds)
-        settled = sum(each.rows - each.may_be_retried for each in earlier)
-        index = len(rounds[-1]) - 1
-        run = status_of(folder.run_of(latest)) if latest.fingerprint else None
-        is_last = index >= len(steps) - 1
-        done = latest.rows - latest.asked + (run.rows_done if run else 0) if is_last else 0
-        failed = sum(each.failed - each.may_be_retried for each in earlier) + latest.failed
-        failed += run.rows_failed if run else 0
-        counts = {"rows_total": settled + latest.rows, "rows_done": max(settled + done, failed), "rows_failed": failed}
-    is_running = job.state != "finished" and any(each.state == "running" for each in steps)
-    job = replace(job, **counts, state="running" if is_running else job.state)
+def _with_steps(
+    job: Status, folder: OutputFolder, plan: RunRecord, totals: Counter[str], work: list[AttemptRecord]
+) -> Status:
+    """Return a job's status with those of its steps. `work` has the attempts at its segments."""
+    assert plan.steps
+    steps_folder = StepsFolder(folder, plan.steps.id)
+    records = plan.steps.steps
+    counts = segment_totals(folder, plan, totals)
+    tables = steps_folder.tables_by_step(plan.steps)
+    steps = []
+    for record, own_totals, own_tables in zip(records, counts, tables, strict=True):
+        runs = [run for table in own_tables if table.asked and (run := status_of(steps_folder.run_of(table)))]
+        is_last = record.segment == records[-1].segment and (bool(record.id) or record is records[-1])
+        steps.append(_step_status(job, record, own_totals, work, own_tables, runs, is_last))
+    if plan.format_version >= PROGRAM_FORMAT_VERSION:
+        # Its rows are output rows, apart from the input rows that are still to come.
+        done = totals[OUTPUT_ROWS]
+        rows_total = done + job.rows_total - job.rows_done
+        job = replace(job, rows_total=rows_total, rows_done=done, rows_failed=totals[FAILED_OUTPUT_ROWS])
     models = ", ".join(dict.fromkeys(each.model for each in steps))
     rows = job.rows_done if job.state == "finished" or len(steps) == 1 else 0  # or other rows would share in the cost
-    return replace(replace(job, **_summed_usage(steps, rows)), seconds=job.seconds, model=models, steps=steps)
+    return replace(
+        replace(job, **_summed_usage(steps, rows)), seconds=job.seconds, model=models, steps=steps, output_rows=None
+    )
+
+
+def count_name(step: StepRecord, count: str) -> str:
+    """Return the name under which a part's record holds one of a step's counts."""
+    return f"{step.id} {count}"
+
+
+def segment_totals(folder: OutputFolder, plan: RunRecord, of_the_output: Counter[str]) -> list[Counter[str]]:
+    """Return for each step the totals of the run that has got furthest with it: its segment's, or the output's."""
+    assert plan.steps
+    found = []
+    for _, group in itertools.groupby(plan.steps.steps, lambda step: step.segment):
+        steps = list(group)
+        run = StepsFolder(folder, plan.steps.id).segment(steps)
+        totals = of_the_output
+        if of_the_output["rows_done"] < plan.rows and (own := run.plan()):
+            with suppress(JobFailed, Damaged, FileNotFoundError):  # the job has just finished, and removed it
+                totals = PartLog(run, own.id, own.format).load(verify_hashes=False).totals()
+        found += [totals] * len(steps)
+    return found
 
 
 def _step_status(
-    job: Status, folder: StepsFolder, rounds: list[list[TableRecord]], index: int, step: StepRecord
+    job: Status,
+    step: StepRecord,
+    totals: Counter[str],
+    work: list[AttemptRecord],
+    tables: list[TableRecord],
+    runs: list[Status],
+    is_last: bool,
 ) -> Status:
-    """Return one step's status over all rounds, in each of which it has a run of its own."""
-    tables = [each[index] for each in rounds if index < len(each)]
-    runs = [run for table in tables if table.asked and (run := status_of(folder.run_of(table)))]
-    retried = sum(table.retried for table in tables)
-    total = sum(table.asked for table in tables) - retried
-    done = sum(run.rows_done for run in runs) - retried
-    if not rounds or index >= len(rounds[-1]):
-        state = "waiting"
-    elif index < len(rounds[-1]) - 1 or done == total:
-        state = "finished" if job.state != "failed" or index < len(rounds[-1]) - 1 else "failed"
+    """Return one step's status, from its counts among the `totals` and from any `runs` of its own."""
+    counts = {name: totals[count_name(step, name)] for name in CALL_COUNTS}
+    attempts = [_share_of(attempt, step.id) for attempt in work if step.id in attempt.steps]
+    fused = replace(
+        job,
+        **dict[str, Any]({name: counts.get(name, 0) for name in _SUMMED_COUNTS}),
+        **speed_and_cost(attempts, 0, Usage.within(counts)),
+        seconds=sum(attempt.seconds for attempt in attempts),
+        attempts=[attempt.as_stored() for attempt in attempts],
+    )
+    done = counts["rows_done"]
+    failed = counts["rows_failed"]
+    total = done + job.rows_total - totals["rows_done"]
+    if tables and (not step.id or (total > done and not attempts)):  # then its own runs know more
+        retried = sum(table.retried for table in tables)
+        total = sum(table.asked for table in tables) - retried
+        done = sum(run.rows_done for run in runs) - retried
+        failed = sum(run.rows_failed for run in runs) - retried
+    if job.state == "finished" or (done == total and not (is_last and job.state == "failed")):
+        state = "finished"
     else:
-        state = "running" if any(run.state == "running" for run in runs) else job.state
-    commit = tables[0].model.commit if tables and tables[0].model else None
+        state = job.state if attempts or tables else "waiting"
+    pinned = step.pinned or next((table.model for table in tables), None)
     return Status(
         output=job.output,
         state=state,
         model=step.model,
-        model_commit=commit,
+        model_commit=pinned.commit if pinned else None,
         format_version=job.format_version,
         rows_total=total,
         rows_done=done,
-        rows_failed=sum(run.rows_failed for run in runs) - retried,
-        attempts=[attempt for run in runs for attempt in run.attempts],
+        rows_failed=failed,
+        attempts=[attempt for run in (*runs, fused) for attempt in run.attempts],
         name=step.name,
         agreement=next((run.agreement for run in runs), None),
-        **_summed_usage(runs, done),
+        **_summed_usage([*runs, fused], done),
     )
+
+
+def _share_of(attempt: AttemptRecord, step_id: str) -> AttemptRecord:
+    """Return an attempt at a segment as one of its steps sees it. The steps share its time by their tokens."""
+    tokens = {name: each["prompt_tokens"] + each["completion_tokens"] for name, each in attempt.steps.items()}
+    weights = list(tokens.values()) if any(tokens.values()) else [1] * len(tokens)
+    index = list(tokens).index(step_id)
+    start, end = (sum(weights[:stop]) / sum(weights) for stop in (index, index + 1))
+    # Rounded at its ends, so that the shares add up.
+    seconds = round(attempt.seconds * end, 1) - round(attempt.seconds * start, 1)
+    times = {"seconds": round(seconds, 1), "working_seconds": attempt.working_seconds * (end - start)}
+    own = attempt.model_copy(update=attempt.steps[step_id] | times | {"steps": {}})
+    return own.model_copy(update=speed_and_cost([own], 0))
 
 
 def _summed_usage(statuses: list[Status], rows: int) -> Row:

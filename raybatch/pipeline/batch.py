@@ -13,7 +13,7 @@ import pyarrow as pa
 import ray.cloudpickle
 
 from raybatch.datatypes import Item, Request
-from raybatch.inputs.passthrough import PassthroughColumns, move_to_passthrough
+from raybatch.inputs.passthrough import PassthroughColumns, move_to_passthrough, trim_passthrough
 
 _PAYLOAD = "payload"
 _ITEM_FIELDS = [each.name for each in fields(Item)]
@@ -30,6 +30,7 @@ class RowStream:
     window_rows: int = 0  # in the place of the job's order_window
     table: pa.Table | None = None  # a dataset's block, whose columns all pass through with their types
     kept: pa.Schema | None = None  # the columns of a file that pass through, if only the output needs them
+    keeps_values: bool = False  # True if a program has yet to read the rows
 
     def batch_of(self, items: list[Item]) -> pa.Table:
         """Return some of these rows, once they have their requests, as a batch."""
@@ -39,6 +40,8 @@ class RowStream:
             passthrough = PassthroughColumns(self.table.take(positions), positions)
             for item in all_items:
                 item.passthrough = passthrough
+        elif self.keeps_values:
+            trim_passthrough(all_items)
         elif self.kept is not None:
             move_to_passthrough(all_items, self.kept)
         return encode_batch(items)

@@ -27,7 +27,10 @@ from raybatch.errors import JobFailed, Refused, describe
 from raybatch.pipeline.batch import decode_batch, pack, with_duplicates
 from raybatch.pipeline.dataset_cache import HAS_MISSES, CacheWriter, DatasetCache
 from raybatch.pipeline.failure_limits import Canary
+from raybatch.pipeline.programs.parts import ProgramParts
+from raybatch.pipeline.programs.runner import ProgramRunner, ProgramSpec
 from raybatch.pipeline.replica import Feeder, GpuLocation, Replica, copy_to_duplicates
+from raybatch.request.repair import Ask
 from raybatch.runtime import cluster
 from raybatch.runtime.console import notice
 from raybatch.runtime.credentials import Credentials
@@ -59,16 +62,21 @@ class ReplicaStage:
     max_batches: int  # on which a replica works at a time
     cache: DatasetCache | None = None
     canary: CanaryHook | None = None
+    repairing: Callable[[Ask], Ask] | None = None
+    program: ProgramParts | None = None
+    program_spec: ProgramSpec | None = None
     name: str = ""
     credentials: Credentials = field(default_factory=Credentials)
 
     def answer(self, batches: Dataset) -> Dataset:
         """Return a dataset in which each row is one batch's answered items."""
         stage = replace(self, name=f"raybatch-{uuid.uuid4().hex}", credentials=Credentials())
+        if self.program:
+            stage = replace(stage, program=None, program_spec=self.program.spec(has_positions=False))
         batches.context.execution_no_progress_timeout_s = -1  # a queue for GPUs may take any time
         options = self.engine.actor_options
         make_options = options.get("ray_remote_args_fn")
-        if self.cache and self.engine.demand.gpus_each and not make_options:
+        if self.cache and self.engine.demand.gpus_each and not (make_options or self.program):
             return stage._map(batches, _OnDemandReplicas, 1, 1, self.max_batches * (self.max_replicas + 1), num_cpus=0)
         if make_options:
             options["ray_remote_args_fn"] = partial(_options_with_cleanup, make_options)
@@ -110,7 +118,8 @@ class _DatasetReplica:
     def __init__(self, stage: ReplicaStage) -> None:
         cluster.set_up_worker(stage.credentials)
         self._replica = Replica(stage.engine.start)
-        self._feeder = Feeder(self._replica)
+        self._feeder = Feeder(self._replica, ask=stage.repairing(self._replica.ask) if stage.repairing else None)
+        self._program = stage.program_spec and ProgramRunner(stage.program_spec, self._replica)
         self._cache_writer = CacheWriter(stage.cache) if stage.cache else None
         self._reply_models: set[str] = set()
         self._hook = stage.canary
@@ -138,6 +147,9 @@ class _DatasetReplica:
     async def answer(self, batch: pa.Table) -> pa.Table:
         """Return a block with the batch's answered rows, after writing the new answers to any cache."""
         items = decode_batch(batch)
+        if self._program:
+            await self._run_the_program(self._program, items)
+            return pack(items)
         all_items = with_duplicates(items)
         hits = [item for item in items if item.stored]
         for item in hits:
@@ -156,6 +168,23 @@ class _DatasetReplica:
         for item in hits:
             copy_to_duplicates(item)
         return pack([finished.get(item.position, item) for item in all_items] if finished else all_items)
+
+    async def _run_the_program(self, program: ProgramRunner, items: list[Item]) -> None:
+        canary, hook = self._canary, self._hook
+
+        async def run(some: Iterable[Item]) -> None:
+            await program.answer(some := list(some))
+            if canary and hook and not canary.has_passed:
+                canary.observe(item.error for item in some)
+                if canary.has_passed:
+                    hook.share_outcome(True)
+
+        try:
+            await (canary.answer(items, run) if canary else run(items))
+        finally:
+            news = program.take_news()
+            if self._cache_writer and news and (entries := news.cache_entries[0]) is not None:
+                await self._cache_writer.write(entries)
 
     async def _ask_for_the_rest(self, items: list[Item], finished: dict[int, Item]) -> None:
         if not (asked := [item for item in items if item.request and not item.result]):

@@ -10,7 +10,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from raybatch.column_types import is_json, json_field, table
-from raybatch.errors import Refused, suggest
+from raybatch.datatypes import Row
+from raybatch.errors import Refused, RowError, suggest
 from raybatch.inputs.row_filter import EXPLODE_ERRORS, SKIPPED, Mask
 from raybatch.job.fields import ITEM
 from raybatch.request.template import find_column
@@ -50,7 +51,25 @@ class ForEach:
             raise Refused(f"for_each needs a list, and {text} is a {found.type!s:.80}.{advice}")
         self.item = json_field(ITEM) if found is None else pa.field(ITEM, found.type.value_type)
 
-    def lists_in(self, rows: pa.Table) -> tuple[pa.LargeListArray, Mask]:
+    def list_in(self, row: Row) -> Sequence[object]:
+        """Return the list in one row. Raises RowError if it holds something else, or the list is too long."""
+        found = row.get(self.column)
+        for key in self._path:
+            found = _value_at(found, key)
+        if not isinstance(found, list | None):
+            raise RowError(self._not_a_list)
+        if found and len(found) > MAX_ELEMENTS:
+            raise RowError(self._too_long(len(found)))
+        return found or ()
+
+    @property
+    def _not_a_list(self) -> str:
+        return f"for_each needs a list, and this row's {self._text} is none."
+
+    def _too_long(self, length: int) -> str:
+        return f"{self._text} has {length:,} elements, and the limit of for_each is {MAX_ELEMENTS:,}."
+
+    def _lists_in(self, rows: pa.Table) -> tuple[pa.LargeListArray, Mask]:
         """Return each row's list, and a mask of the rows that hold something other than a list."""
         field = rows.schema.field(self.column)
         values = rows[self.column].combine_chunks()
@@ -69,23 +88,20 @@ class ForEach:
         result = pa.LargeListArray.from_arrays(np.cumsum([0, *map(len, lists)]), elements[0].combine_chunks())
         return result, np.array([not isinstance(each, list | None) for each in found], bool)
 
-    def explode(self, rows: pa.Table, visible: pa.Table, among: Mask) -> Iterator[Exploded]:
+    def explode(self, rows: pa.Table) -> Iterator[Exploded]:
         """Yield one row for each element, in chunks that are small enough to copy.
 
-        A row that is not in `among`, or has no element, stays one row. `visible` is `rows` under the column names that
-        this was checked against.
+        A row that has no element stays one row.
         """
-        lists, is_other = self.lists_in(visible)
-        lengths = np.where(among, lists.value_lengths().fill_null(0).to_numpy(), 0)
+        lists, is_other = self._lists_in(rows)
+        lengths = lists.value_lengths().fill_null(0).to_numpy().copy()
         errors = np.full(len(rows), None, object)
-        errors[among & is_other] = f"for_each needs a list, and this row's {self._text} is none."
+        errors[is_other] = self._not_a_list
         for index in np.flatnonzero(lengths > MAX_ELEMENTS):
-            errors[index] = (
-                f"{self._text} has {lengths[index]:,} elements, and the limit of for_each is {MAX_ELEMENTS:,}."
-            )
+            errors[index] = self._too_long(lengths[index])
             lengths[index] = 0
         for parents, indices in _index_chunks(rows, lengths, 0):
-            elements = elements_of(lists, parents, indices)
+            elements = _elements_of(lists, parents, indices)
             yield Exploded(parents, indices, elements, pa.array(errors[parents], pa.string()))
 
 
@@ -96,7 +112,7 @@ def explode_block(block: pa.Table, for_each: str) -> Iterator[pa.Table]:
     if ITEM in map(str.casefold, block.column_names):
         raise Refused(f"for_each needs the column '{ITEM}' for its elements, and that name is taken.")
     lists = ForEach(for_each, block.schema)
-    for chunk in lists.explode(block, block, np.ones(len(block), bool)):
+    for chunk in lists.explode(block):
         skipped = pa.array(np.full(len(chunk.indices), SKIPPED, object), pa.string(), chunk.indices >= 0)
         rows = block.take(chunk.parents).append_column(lists.item, chunk.elements)
         yield rows.append_column(EXPLODE_ERRORS, pc.coalesce(chunk.errors, skipped))
@@ -125,7 +141,7 @@ def field_at(field: pa.Field, path: Sequence[str | int], user: str) -> pa.Field 
     return None if is_json(field) or pa.types.is_null(field.type) else field
 
 
-def elements_of(lists: pa.LargeListArray, parents: Indices, indices: Indices) -> pa.Array:
+def _elements_of(lists: pa.LargeListArray, parents: Indices, indices: Indices) -> pa.Array:
     """Return `lists[parent][index]` for each pair, and null where the index is -1."""
     return lists.values.take(pa.array(lists.offsets.to_numpy()[parents] + indices, mask=indices < 0))
 

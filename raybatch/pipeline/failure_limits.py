@@ -2,8 +2,10 @@
 
 import asyncio
 import random
+import re
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from dataclasses import dataclass
 
 from raybatch.datatypes import Item
 from raybatch.errors import JobFailed
@@ -11,6 +13,21 @@ from raybatch.errors import JobFailed
 _DEFAULT_RATE = 0.5
 _TOLERATED_ROWS = 20  # by default, so that a small test run still shows its rows
 _SMALLEST_SAMPLE = 50
+ALL_FAILING_ROWS = 200
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far a run has got with its input rows, and the totals of their counts."""
+
+    rows: int
+    rows_done: int
+    first_rows_done: int  # without a gap
+    rows_begun: int  # up to the last one that is done
+    totals: Counter[str]
+
+
+ErrorLimits = Callable[[Progress], str | None]  # returns why the run is to stop
 
 
 def too_many_failures(failed: int, rows: int, max_error_rate: float | None) -> str | None:
@@ -33,7 +50,7 @@ def too_many_in_a_sample(failed: int, seen: int, max_error_rate: float) -> str |
 
 CANARY_ROWS = 20
 _ROWS_FROM_EACH_BATCH = 5
-_ERRORS_OF_THE_HOOK = ("postprocess ", "In what postprocess")
+_ERROR_OF_THE_HOOK = re.compile(r"(?:Step \w+: )?(?:In what )?(postprocess|program) ")
 
 
 class CounterActor:
@@ -58,7 +75,7 @@ class CounterActor:
 
 
 class Canary:
-    """Lets a few rows through at a time, and ends the job if postprocess fails on all of the first ones."""
+    """Lets a few rows through at a time, and ends the job if postprocess or a program fails on all the first."""
 
     def __init__(self, has_passed_elsewhere: Callable[[], Awaitable[bool]]) -> None:
         self._has_passed_elsewhere = has_passed_elsewhere
@@ -81,7 +98,7 @@ class Canary:
             if error is None:
                 self.mark_passed()
                 return
-            if error.startswith(_ERRORS_OF_THE_HOOK):
+            if _ERROR_OF_THE_HOOK.match(error):
                 self._failures.append(error)
 
     async def answer(self, items: Iterable[Item], ask: Callable[[Iterable[Item]], Coroutine[None, None, None]]) -> None:
@@ -120,8 +137,10 @@ class Canary:
 
     async def _fail_unless_passed_elsewhere(self) -> None:
         if not await self._has_passed_elsewhere():
+            [hook] = _ERROR_OF_THE_HOOK.findall(self._failures[0])[:1]
+            unit = "rows" if hook == "program" else "answers"
             raise JobFailed(
-                f"postprocess failed on each of the first {len(self._failures)} answers, so no more are asked for; "
+                f"{hook} failed on each of the first {len(self._failures)} {unit}, so no more are asked for; "
                 f"--max-error-rate 1 goes on regardless. {' '.join(self._failures[0][:3000].split())}"
             )
         self.mark_passed()

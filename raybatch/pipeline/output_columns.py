@@ -110,7 +110,8 @@ class OutputColumns:
         task = resolved.task
         self._inputs = inputs
         self._vector_size = vector_size
-        self.has_postprocess = bool(resolved.postprocess)
+        self.has_postprocess = bool(resolved.postprocess or resolved.program)  # whose rows are the user's own
+        self._maker = "program" if resolved.program else "postprocess" if resolved.postprocess else "The model"
         self.declared = resolved.declared
         chosen = kept_columns(resolved.job.columns, inputs.names)
         if chosen is not None and resolved.job.for_each and ITEM not in chosen:
@@ -279,7 +280,7 @@ class OutputColumns:
                     problem = f"is not a {kinds[name]}" if name in kinds else "is not one of the output's columns"
                     returned = to_json(item.output).decode()
                     item.error = (
-                        f"{'postprocess' if self.has_postprocess else 'The model'} returned a row that does not "
+                        f"{self._maker} returned a row that does not "
                         f"fit: '{name}' {problem} ({value!r:.80}).{ANSWER_FOLLOWS}{returned:.20000}"
                     )
                     item.output = None

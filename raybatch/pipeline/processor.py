@@ -14,7 +14,6 @@ from raybatch import private_apis, registry
 from raybatch.cache.lookup import Cache
 from raybatch.datatypes import Fields, Item, Request, without_nulls
 from raybatch.engines.choose import choose
-from raybatch.engines.contract import EngineSpec
 from raybatch.errors import JobFailed, Refused
 from raybatch.inputs.arrow_rows import RowConverter
 from raybatch.inputs.row_filter import SKIPPED, filter_block
@@ -27,6 +26,7 @@ from raybatch.pipeline.explode import explode_block
 from raybatch.pipeline.failure_limits import CounterActor, too_many_failures
 from raybatch.pipeline.ordering import BATCHES_PER_REPLICA, BatchBuilder
 from raybatch.pipeline.output_columns import OutputColumns
+from raybatch.pipeline.programs.parts import parts_of_a_job
 from raybatch.pipeline.resolved_job import ResolvedJob, kept_columns, resolve_job
 from raybatch.pipeline.result_names import check_free
 from raybatch.pipeline.stages import TASK_OPTIONS, Pipeline
@@ -52,12 +52,11 @@ def build_processor(config: "vLLMEngineProcessorConfig | None" = None, *argument
         return build_llm_processor(config, *arguments, **fields)
     resolved = _resolve(without_nulls(fields))
     job = resolved.job
-    engine, cache = _engine(resolved, {})
+    replicas = _replicas(resolved, {})
     # Of several replicas, the first to start could take the whole of a small dataset.
     most = 64 if job.max_replicas == 1 else BATCHES_PER_REPLICA
-    max_batches = min(most, max(_MIN_BATCHES_IN_FLIGHT, 2 * engine.max_running // job.batch_size))
-    replicas = ReplicaStage(engine, job.concurrency, job.max_replicas, max_batches, cache)
-    return partial(_process, resolved, replicas, {}, {})
+    max_batches = min(most, max(_MIN_BATCHES_IN_FLIGHT, 2 * replicas.engine.max_running // job.batch_size))
+    return partial(_process, resolved, dataclasses.replace(replicas, max_batches=max_batches), {}, {})
 
 
 def build_llm_processor(
@@ -100,10 +99,10 @@ def build_llm_processor(
     ray_config = {name: getattr(config, name) for name in (*placement, "max_pending_requests")}
     ray_config |= config.model_dump(include={"log_engine_metrics"}, exclude_unset=True)  # Ray's default costs speed
     older_place = getattr(config, "chat_template", None)  # which Ray 2.61 no longer has
-    engine, cache = _engine(resolved, ray_config, chat.get("chat_template") or older_place)
+    replicas = _replicas(resolved, ray_config, chat.get("chat_template") or older_place)
     in_flight = getattr(config, "experimental", {}) | without_nulls(dict(config))  # Ray 2.55 has it in the first
     max_batches = in_flight.get("max_tasks_in_flight_per_actor") or config.max_concurrent_batches
-    replicas = ReplicaStage(engine, resolved.job.concurrency, resolved.job.max_replicas, max_batches, cache)
+    replicas = dataclasses.replace(replicas, max_batches=max_batches)
     return partial(_process, resolved, replicas, preprocess_map_kwargs or {}, postprocess_map_kwargs or {})
 
 
@@ -134,20 +133,27 @@ def _refuse_unsupported(config: "vLLMEngineProcessorConfig", builder_kwargs: Fie
             raise Refused(f"raybatch cannot honour {name}.")
 
 
-def _engine(
-    resolved: ResolvedJob, ray_config: Fields, chat_template: str | None = None
-) -> tuple[EngineSpec, DatasetCache | None]:
+def _replicas(resolved: ResolvedJob, ray_config: Fields, chat_template: str | None = None) -> ReplicaStage:
+    """Return the stage that answers a processor's rows."""
+    job = resolved.job
     settings = resolved.settings(ray_config, chat_template)
     if not ray.is_initialized():
         cluster.starting(ray.init, runtime_env=ray_config.get("runtime_env"))
-    if not resolved.job.cache:
-        return choose(settings), None
-    return failing_without_room(choose(settings, checks_room=False)), DatasetCache(Cache(settings))
+    return ReplicaStage(
+        failing_without_room(choose(settings, checks_room=False)) if job.cache else choose(settings),
+        job.concurrency,
+        job.max_replicas,
+        _MIN_BATCHES_IN_FLIGHT,
+        DatasetCache(Cache(settings)) if job.cache else None,
+        repairing=resolved.task.repairing if resolved.task.repair else None,
+        program=parts_of_a_job(resolved, settings) if resolved.program else None,
+    )
 
 
 def _process(resolved: ResolvedJob, replicas: ReplicaStage, before: Fields, after: Fields, dataset: Dataset) -> Dataset:
     """Add the stages to a dataset. `before` and `after` are Ray's options for those of preprocess and postprocess."""
-    job, cache = resolved.job, replicas.cache
+    job = resolved.job
+    cache = None if resolved.program else replicas.cache  # whose replicas look each call up
     may_reorder = not dataset.context.execution_options.preserve_order
     if isinstance(known := getattr(dataset.schema(fetch_if_missing=False), "base_schema", None), pa.Schema):
         for block in explode_block(known.empty_table(), job.for_each) if job.for_each else [known.empty_table()]:
@@ -164,7 +170,7 @@ def _process(resolved: ResolvedJob, replicas: ReplicaStage, before: Fields, afte
     window = {"batch_size": job.order_window if builder.needs_windows else None}
     reading = before if builder.sorts_everything else window | before
     pipeline = DatasetPipeline(resolved, builder, reading, window, cache, replicas.engine.embedding_size)
-    if resolved.postprocess and pipeline.counter:
+    if resolved.needs_a_canary and pipeline.counter:
         replicas = dataclasses.replace(replicas, canary=_CanaryHook(pipeline, pipeline.counter, after))
 
     batches = pipeline.batches(pipeline.sort(dataset) if builder.sorts_everything else dataset)
@@ -198,6 +204,7 @@ class DatasetPipeline(Pipeline):
         self._postprocess = resolved.postprocess
         self._columns_for = partial(OutputColumns, resolved, vector_size=embedding_size or -1)
         self._job = resolved.job
+        self._has_a_program = bool(resolved.program)
         self.counter = None if resolved.job.max_error_rate == 1 else _ErrorCounter(resolved.job.max_error_rate)
 
     def read(self, block: pa.Table) -> RowStream:
@@ -217,12 +224,16 @@ class DatasetPipeline(Pipeline):
     def finish(self, items: list[Item]) -> tuple[list[Item], OutputColumns]:
         """Give the rows of one batch their outputs, and return them with the output's columns."""
         columns = self._columns_for(items[0].passthrough.rows.schema)
+        if self._has_a_program:
+            return [each for item in items for each in item.outputs or ()], columns
         return row_processing.finish_rows(self.task, self._postprocess, columns.names, items), columns
 
     def finish_block(self, block: pa.Table) -> Iterator[pa.Table]:
         """Yield one block of output rows for each answered batch."""
         for index in range(len(block)):
             items, columns = self.finish(unpack(block.slice(index, 1)))
+            if not items:  # a program has dropped them all
+                continue
             is_skipped = [item.error == SKIPPED for item in items]
             for item in items:
                 if item.error == SKIPPED:

@@ -2,24 +2,26 @@
 
 import json
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 from typing import Self
 
 import pyarrow as pa
 
 from raybatch import migrations, models, tasks
 from raybatch.column_types import declared_schema, is_json, to_json
-from raybatch.datatypes import Fields
+from raybatch.datatypes import Fields, Item
 from raybatch.engines.contract import EngineSettings
 from raybatch.errors import MissingColumn, Refused, refusing, suggest
 from raybatch.inputs import format_advice, headers, selection
 from raybatch.inputs import source as inputs
 from raybatch.inputs.files import InputFile
-from raybatch.job.fields import HOOK_FIELDS, MODEL_PER_STEP, RATE_FIELDS, CodeFields, Job
+from raybatch.job.fields import HOOK_FIELDS, MODEL_PER_STEP, NO_MODEL, RATE_FIELDS, CodeFields, Job, ModelFields
 from raybatch.job.fingerprint import VERSION
 from raybatch.models import adapters, chat_templates
+from raybatch.pipeline import row_processing
 from raybatch.pipeline.result_names import check_free
 from raybatch.registry import DEFAULT_TASK_OF_A_PREDICTOR
 from raybatch.request.template import find_column
@@ -30,24 +32,15 @@ from raybatch.user_code.pickling import UserCode
 
 log = logging.getLogger(__name__)
 
-_CODE = (*HOOK_FIELDS, "predictor")
+_CODE = ("preprocess", "postprocess", "predictor", "program")
+_NOT_FOR_A_PROGRAM = ("prompt", "query", "preprocess", "postprocess", "predictor", "agreement", "task")
+_ONLY_FOR_A_MODEL = (
+    *(name for name in ModelFields.model_fields if name != "model"),
+    *("endpoint", *RATE_FIELDS, "tensor_parallel_size", "gpus_per_replica", "lora_column", "cache", "max_cost"),
+)
+HAS_NO_MODEL = "The job has no model: give --model, or 'model' in the job file."
 _NOT_FOR_A_PREDICTOR = ("prompt", "engine", "endpoint", "tensor_parallel_size")
 _NOT_FOR_AN_ENDPOINT = ("engine", "revision", "pooling", "gpus_per_replica", "lora", "tool_parser")
-
-
-@dataclass(frozen=True)
-class Subset:
-    """Marks a run that has only some of a job's rows, as a step's may. That all of them fail says little."""
-
-    columns: pa.Schema | None = None  # that the results of the others have
-
-
-@dataclass(frozen=True)
-class EarlierRun:
-    """A finished run within the same job of steps."""
-
-    url: str
-    is_of_this_step: bool  # and so of an earlier round, whose failed rows this run asks again
 
 
 @dataclass(frozen=True)
@@ -60,10 +53,11 @@ class ResolvedJob:
     preprocess: UserCode | None
     postprocess: UserCode | None
     predictor: UserCode | None
+    program: UserCode | None = None
     _: KW_ONLY
     loaded: EngineSettings | None = None  # a session's model, which holds whatever has become of its files
-    subset: Subset | None = None
-    earlier_runs: tuple[EarlierRun, ...] = ()
+    is_subset: bool = False  # whether it has only some of a step's rows, so that it says little if they all fail
+    has_failed_rows: bool = False  # whether those are rows that a retry asks
     version: int = VERSION  # of the fingerprint with which its run began
 
     @property
@@ -74,8 +68,8 @@ class ResolvedJob:
     def fingerprint(self) -> Fields:
         """Return everything about the job that decides its answers, which a resume compares."""
         columns = self.declared and [f"{each.name}: {'json' if is_json(each) else each.type}" for each in self.declared]
-        shipped = zip(_CODE, (self.preprocess, self.postprocess, self.predictor), strict=True)
-        code = {name: each.load() if each else None for name, each in shipped}
+        shipped = {name: getattr(self, name) for name in _CODE if name != "program" or self.program}
+        code = {name: each.load() if each else None for name, each in shipped.items()}
         indirect = self.task.fingerprint() | {"output_schema": columns}
         return migrations.fingerprint_as_of(self.version, self.job, indirect, code)
 
@@ -89,6 +83,29 @@ class ResolvedJob:
         A record would spell an object out, with the fields that its repr hides.
         """
         return dict(json.loads(to_json(redact(dict(self.job)))))
+
+    @property
+    def runs_a_program(self) -> bool:
+        """True if a replica runs a program on each row, and does not just answer its request."""
+        return bool(self.program)
+
+    @property
+    def needs_a_model(self) -> bool:
+        return self.job.model != NO_MODEL
+
+    @property
+    def needs_a_canary(self) -> bool:
+        """True if the user's code may waste every answer, and so is tried on a few rows first."""
+        return bool(self.postprocess or (self.program and self.needs_a_model)) and self.job.max_error_rate != 1
+
+    @property
+    def prepares_requests(self) -> bool:
+        """True if a row's request, or its first one, is known before a replica gets the row."""
+        return not self.program
+
+    def row_preparer(self) -> Callable[[Iterable[Item]], Iterable[Item]]:
+        """Return the function with which the readers give rows their requests."""
+        return partial(row_processing.prepare_rows, self.task, self.preprocess) if self.prepares_requests else iter
 
     @property
     def asks_once(self) -> bool:
@@ -105,23 +122,23 @@ class ResolvedJob:
         with with_format_hints(source):
             self.check_columns(source.schema)
         if (images := source.files[0].dialect.get("images")) and not (
-            job.image_column or self.preprocess or job.model == MODEL_PER_STEP
+            job.image_column or self.preprocess or self.program or job.model == MODEL_PER_STEP
         ):
             log.warning("The column '%s' holds images, which the model gets only with --image-column.", images[0])
         return source if job.limit else selection.select(source, job.where, job.sample, run)
 
     def wanted_columns(self) -> Collection[str]:
         vectors = {self.job.proxy_column, self.job.proxy_column.partition(".")[0]} if self.job.proxy_column else ()
-        return (*self.task.wanted_columns(bool(self.preprocess)), *vectors)
+        return (*self.task.wanted_columns(bool(self.preprocess or self.program)), *vectors)
 
     def columns_read(self) -> frozenset[str] | None:
         """Return the columns that the task reads, or None if any may be read, as by a hook."""
-        return None if self.preprocess or self.postprocess else self.task.columns_read()
+        return None if self.preprocess or self.postprocess or self.program else self.task.columns_read()
 
     def check_columns(self, columns: pa.Schema) -> None:
         """Refuse an input that lacks a column that the job names, or that has the results' name."""
         self.task.check_templates(columns.names)
-        if not self.preprocess:
+        if not (self.preprocess or self.program):
             self.task.check_columns(columns.names)
         if self.job.proxy_column:
             proxy_path(self.job.proxy_column, columns.names)
@@ -135,7 +152,7 @@ class ResolvedJob:
             raise Refused(f"This run began at the model's commit {revision}. Start a session with that revision.")
         if self.loaded:
             return self.loaded.model
-        if self.job.endpoint:
+        if self.job.endpoint or not self.needs_a_model:
             return models.ResolvedModel(self.job.model)
         return models.resolve(self.job.model, revision or self.job.model_revision, is_own=bool(self.predictor))
 
@@ -144,7 +161,7 @@ class ResolvedJob:
         job = self.job
         if self.loaded:
             return self.loaded.task.reasons
-        if self.predictor or "reasoning_parser" not in tasks.by_name()[job.task].fields:
+        if self.predictor or not self.needs_a_model or "reasoning_parser" not in tasks.by_name()[job.task].fields:
             return False
         if job.endpoint and not job.reasoning_parser:
             return None
@@ -204,11 +221,15 @@ def proxy_path(name: str, present: Collection[str]) -> list[str]:
 
 def resolve_job(job: Job, kind: type[Task] | None = None) -> ResolvedJob:
     """Check a job, build its task and load its code. `kind` overrides the task that the job names."""
+    given = _code_of(job)
+    if "program" in given:
+        job = _job_of_a_program(job, given)
+    elif job.model == NO_MODEL:
+        raise Refused(HAS_NO_MODEL)
     _refuse_what_does_not_apply(job)
     task = (kind or tasks.by_name()[job.task])(job)
-    given = _code_of(job)
     schema = job.output_schema or given.get("output_schema")
-    if schema and not given.keys() & {"postprocess", "predictor"}:
+    if schema and not given.keys() & {"postprocess", "predictor", "program"}:
         raise Refused("output_schema describes the rows of postprocess, and the job has no postprocess.")
     # Rows that are tried again have all failed before, so their failing says nothing of the code.
     is_persistent = job.max_error_rate == 1 or job.retry_failed
@@ -216,6 +237,19 @@ def resolve_job(job: Job, kind: type[Task] | None = None) -> ResolvedJob:
     names = {name: getattr(getattr(job, name), "__name__", None) for name in HOOK_FIELDS}
     names["predictor"] = getattr(job.predictor, "__name__", job.predictor)
     return ResolvedJob(job.model_copy(update=names), task, declared_schema(schema) if schema else None, *code)
+
+
+def _job_of_a_program(job: Job, code: Fields) -> Job:
+    """Check a job that has a program, and return it without a model if the program takes no llm."""
+    for name in _NOT_FOR_A_PROGRAM:
+        if name in code or name in job.given():
+            raise Refused(f"{name} cannot be honoured with a program, which makes its own requests and rows.")
+    if not loading.takes_llm(code["program"]):
+        unused = {name: Job.model_fields[name].default for name in _ONLY_FOR_A_MODEL}
+        return job.model_copy(update=unused | {"model": NO_MODEL})
+    if job.model == NO_MODEL:
+        raise Refused(HAS_NO_MODEL)
+    return job
 
 
 def _code_of(job: CodeFields) -> Fields:
@@ -256,6 +290,10 @@ def inapplicable_fields(job: Job) -> Iterator[tuple[str, str]]:
                 yield name, f"{name} cannot be honoured with a predictor, which gets whole rows."
         elif name in of_some_tasks and name not in tasks.by_name()[job.task].fields:
             yield name, f"{name} cannot be honoured with the task {job.task}."
+        if job.program and name in ("prompt", "query", "agreement"):
+            yield name, f"{name} cannot be honoured with a program, which makes its own requests and rows."
+        if name == "repair" and not (job.json_schema or job.program or job.hooks or job.sampling_params):
+            yield name, "repair asks again for an answer that fails json_schema, and the job has none."
         if name in AGREEMENT_FIELDS and not job.agreement:
             yield name, f"{name} has no effect without agreement. Give that too, as in --agreement 0.95."
         if job.endpoint and name in _NOT_FOR_AN_ENDPOINT:

@@ -20,10 +20,10 @@ from raybatch.user_code.pickling import UserCode
 
 _ROWS_AT_ONCE = 256
 _BYTES_AT_ONCE = 4 << 20
-_MAX_LOSSES = 10
+MAX_LOSSES = 10
 
 RowFunction = Callable[[Item], Item]
-# By the hook's name: its id and its process, which outlasts a task, with what the hook has loaded.
+# By the hook's name and step: its id and its process, which outlasts a task, with what the hook has loaded.
 _processes: dict[str, tuple[str, SubprocessCaller]] = {}
 
 
@@ -124,34 +124,35 @@ def _call(hook: UserCode, row: Row, *, with_line: bool = False) -> Row:
 def prepare_rows(task: Task, preprocess: UserCode | None, items: Iterable[Item]) -> Iterator[Item]:
     """Yield the rows, each with a request or an error."""
     function = partial(prepare_row, task, preprocess)
-    return _isolated(function, preprocess, items) if preprocess else map(function, items)
+    return _isolated(function, preprocess, task, items) if preprocess else map(function, items)
 
 
 def finish_rows(task: Task, postprocess: UserCode | None, names: ResultNames, items: Iterable[Item]) -> list[Item]:
     """Return the answered rows, each with an output, an error or both."""
     function = partial(finish_row, task, postprocess, names)
-    return list(_isolated(function, postprocess, items) if postprocess else map(function, items))
+    return list(_isolated(function, postprocess, task, items) if postprocess else map(function, items))
 
 
-def _isolated(function: RowFunction, hook: UserCode, items: Iterable[Item]) -> Iterator[Item]:
+def _isolated(function: RowFunction, hook: UserCode, task: Task, items: Iterable[Item]) -> Iterator[Item]:
     """Map a function that calls a hook over the rows, in a process where it can neither crash nor hang the worker."""
+    key = f"{hook.name} {task.step_context.index if task.step_context else 0}"
     # Taken out while in use, since on a shared pool the thread of a cancelled job may still be in it.
-    hook_id, process = _processes.pop(hook.name, ("", None))
+    hook_id, process = _processes.pop(key, ("", None))
     if not process or hook_id != hook.id:
-        process = hook.process(hook.name, _MAX_LOSSES)
+        process = hook.process(hook.name, MAX_LOSSES)
     start = partial(_loaded, hook, function)
     try:
         for chunk in chunked(items, size_of_item, _BYTES_AT_ONCE, _ROWS_AT_ONCE):
             passthrough = [item.passthrough for item in chunk]
             for item in chunk:
                 item.passthrough = None  # which the hook's process would need Ray to unpickle
-            for item, columns, made in zip(chunk, passthrough, process.map(start, chunk, _label), strict=True):
+            for item, columns, made in zip(chunk, passthrough, process.map(start, chunk, label_of), strict=True):
                 if isinstance(made, CallLost):
                     made = function(dataclasses.replace(item, error=describe(made, 2000)))  # which now calls no hook
                 made.passthrough = columns
                 yield made
     finally:
-        _processes[hook.name] = hook.id, process
+        _processes[key] = hook.id, process
 
 
 def prepared_afresh(task: Task, preprocess: UserCode | None, items: list[Item]) -> Generator[Item, None, None]:
@@ -160,8 +161,8 @@ def prepared_afresh(task: Task, preprocess: UserCode | None, items: list[Item]) 
     if not preprocess:
         yield from map(function, items)
         return
-    with closing(preprocess.process(preprocess.name, _MAX_LOSSES)) as process:
-        made = process.map(partial(_loaded, preprocess, function), items, _label)
+    with closing(preprocess.process(preprocess.name, MAX_LOSSES)) as process:
+        made = process.map(partial(_loaded, preprocess, function), items, label_of)
         yield from (item for item in made if not isinstance(item, CallLost))
 
 
@@ -170,5 +171,6 @@ def _loaded(hook: UserCode, function: RowFunction) -> RowFunction:
     return function
 
 
-def _label(item: Item) -> str:
+def label_of(item: Item) -> str:
+    """Return how a message names a row."""
     return f"row {item.position + 1:,} ({item.row!r:.120})"

@@ -17,7 +17,7 @@ from ray.data import Dataset
 
 from raybatch.cache.keys import KeyMaker
 from raybatch.datatypes import Fields, Item
-from raybatch.pipeline import global_sort, row_processing
+from raybatch.pipeline import global_sort
 from raybatch.pipeline.batch import RowStream
 from raybatch.pipeline.ordering import BatchBuilder
 from raybatch.pipeline.resolved_job import ResolvedJob
@@ -34,6 +34,7 @@ class Pipeline(ABC):
     ) -> None:
         self.task = resolved.task
         self._preprocess = resolved.preprocess
+        self._prepare_rows = resolved.row_preparer()
         self._keys = keys
         self._builder = builder
         self._reading = TASK_OPTIONS | reading
@@ -55,7 +56,7 @@ class Pipeline(ABC):
 
     def prepare(self, stream: RowStream) -> RowStream:
         """Give each row its request, by preprocess and then the task (tasks/). With a cache, it also gets a key."""
-        stream.items = row_processing.prepare_rows(self.task, self._preprocess, stream.items)
+        stream.items = self._prepare_rows(stream.items)
         if self._keys:
             stream.items = self._keys.with_seeds(self._keys.given_to(stream.items))
         return stream

@@ -43,7 +43,7 @@ def python_mismatch(python: str) -> str:
 
 def _missing(job: dict[str, Any]) -> str:
     """Return a message that names the packages which the job needs and the cluster lacks, or ""."""
-    is_own_engine = job.get("endpoint") or job.get("predictor")
+    is_own_engine = job.get("endpoint") or job.get("predictor") or job.get("model") == "(none)"
     needed = [*_PACKAGES, *([] if is_own_engine else ["huggingface_hub", "transformers", "torch"])]
     if job.get("cache") or job.get("where") or job.get("when"):
         needed.append("duckdb")

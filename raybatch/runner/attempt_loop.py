@@ -4,26 +4,30 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+from raybatch import storage
 from raybatch.cache.lookup import Cache, Lookup
 from raybatch.datatypes import Fields, Item, Usage
 from raybatch.engines.contract import EngineSettings, EngineSpec
+from raybatch.engines.no_model import NEEDS_THE_MODEL
 from raybatch.errors import JobFailed
+from raybatch.job.fields import NO_MODEL, Job
 from raybatch.output.metadata import PromptRecord
 from raybatch.output.positions import Bitmap
 from raybatch.output.request_log import KEPT_PROMPTS, PromptLog
 from raybatch.output.status import Attempt
 from raybatch.pipeline.ordering import BatchBuilder, batch_limits
 from raybatch.runner.batch_stream import BatchStream, ReadersLost, max_readers, reader_options
-from raybatch.runner.budget import Budget
+from raybatch.runner.budget import Budget, Prices, Usages, cost_of
 from raybatch.runner.cached_rows import CachedRowFinisher, CachedRowReader, answer_from_the_cache
 from raybatch.runner.checkpoint import Checkpoint
 from raybatch.runner.consistency import ConsistencyMonitor
 from raybatch.runner.plan import Plan
 from raybatch.runner.pool import ReplicaPool
+from raybatch.runner.program_run import ProgramRun
 from raybatch.runner.reading import FilePipeline, ReadTask, read_tasks
 from raybatch.runner.replica_actor import FINISH_INTERVAL_SECONDS, ReplicaConfig
 from raybatch.runner.scheduler import Scheduler
@@ -67,6 +71,7 @@ class AttemptLoop:
     watch: ProgressReporter | None = None
     earlier_cost: float = 0  # of the job's other attempts, and its other steps
     cascade: "CascadeRun | None" = None  # with `agreement`
+    program: ProgramRun | None = None
     _can_write: bool = True
     _first_replica_at: float | None = None
     _last_commit_at: float = 0
@@ -78,7 +83,13 @@ class AttemptLoop:
     def __post_init__(self) -> None:
         job = self.plan.resolved.job
         self._prompt_log = PromptLog(self.checkpoint.parts.folder, self.plan.record.id)
-        self._budget = None if job.max_cost is None else Budget(job, self.attempt, self.earlier_cost)
+        jobs: list[Job | None] = [job]
+        if self.program:
+            jobs = [step.settings.job if step.settings else None for step in self.program.steps]
+        self._prices: Prices = [each.token_prices if each else None for each in jobs]
+        self._budget = (
+            None if job.max_cost is None else Budget(job, jobs, self.attempt, self.earlier_cost, self._record_tokens)
+        )
         self._finisher = Finisher(self.plan.resolved, self.checkpoint.output_schema, self.monitor.hasher)
 
     def run(self) -> None:
@@ -88,6 +99,8 @@ class AttemptLoop:
         try:
             if self.cascade:
                 self._run_the_cascade(self.cascade)
+            if self.program and not self.engine:
+                self._use_stored_answers()
             self._answer_all_but(Bitmap(checkpoint.rows))
         finally:
             if not self.pool.is_shared:
@@ -119,6 +132,20 @@ class AttemptLoop:
                 "Such a row has null for its scores.",
                 f"{rejected:,}",
             )
+
+    def _use_stored_answers(self) -> None:
+        """Run a program on replicas without a model, until the journal and the cache lack an answer."""
+        job = self.settings.job.model_copy(update={"model": NO_MODEL, "max_concurrency": None})
+        pool = ReplicaPool()
+        engine = pool.engine_for(replace(self.settings, job=job))
+        try:
+            self._follow(*self._start_scheduler(self.checkpoint.done, pool, engine))
+        except JobFailed as error:
+            if NEEDS_THE_MODEL not in str(error):
+                raise
+            self._first_replica_at = None
+        finally:
+            pool.close()
 
     def _answer_all_but(self, left_out: Bitmap) -> None:
         if self.lookup:
@@ -166,7 +193,9 @@ class AttemptLoop:
 
         def ask_for_missing_rows() -> None:
             if (skipped := checkpoint.done | left_out).missing:
-                self._follow(*self._start_scheduler(skipped))
+                if self._budget and self._budget.is_used_up:
+                    raise self._budget.why(self._how_far)
+                self._follow(*self._start_scheduler(skipped, self.pool, self._engine()))
 
         while (checkpoint.done | left_out).missing:
             rows_before = checkpoint.rows_done
@@ -188,13 +217,12 @@ class AttemptLoop:
                     raise
                 log.warning("%s Reading the missing rows again.", error)
 
-    def _start_scheduler(self, skipped: Bitmap) -> tuple[Scheduler, BatchStream]:
+    def _start_scheduler(self, skipped: Bitmap, pool: ReplicaPool, engine: EngineSpec) -> tuple[Scheduler, BatchStream]:
         """Start reading the rows that are not skipped, and return a scheduler for their batches."""
         resolved, source, checkpoint = self.plan.resolved, self.plan.source, self.checkpoint
         job = resolved.job
-        if self._budget and self._budget.is_used_up:
-            raise self._budget.why(self._how_far)
-        engine = self._engine()
+        program = self.program
+        has_the_model = pool is self.pool
         max_replicas = max(engine.demand.replicas, job.max_replicas)
         rows = skipped.missing
         replicas = min(max_replicas, rows)
@@ -203,32 +231,44 @@ class AttemptLoop:
         row_bytes = sum(split.size for split in source.splits) // source.rows
         smallest, max_batches, fair = batch_limits(rows, row_bytes, sharing, job.batch_size, engine.max_running)
         builder = BatchBuilder(
-            job.order, resolved.asks_once, job.order_window, replicas, smallest, fair=fair, rows=rows
+            job.order, resolved.asks_once and not program, job.order_window, replicas, smallest, fair=fair, rows=rows
         )
         config = ReplicaConfig(
-            self.pool.start_engine,
+            pool.start_engine,
             self._finisher,
             replicas,
             max_batches,
             self.messages.channel,
-            needs_canary=bool(resolved.postprocess) and job.max_error_rate != 1 and not checkpoint.has_a_good_row,
-            cost_limiter=self._budget.cost_limiter() if self._budget else None,
-            adapter_settings=self.settings if self.pool.is_shared and not job.endpoint else None,
+            needs_canary=resolved.needs_a_canary and not checkpoint.has_a_good_row,
+            cost_limiter=self._budget.cost_limiter() if self._budget and has_the_model else None,
+            adapter_settings=self.settings if pool.is_shared and not job.endpoint else None,
+            repairing=resolved.task.repairing if resolved.task.repair else None,
+            program=program.spec(has_the_model) if program else None,
         )
-        pipeline = self._pipeline(builder, reader_options(source, bool(resolved.preprocess), max_replicas))
         tasks = self._read_tasks(skipped, max_readers(max_replicas))
+        reads_a_local_journal = any(task.journal_files for task in tasks) and storage.is_local(
+            checkpoint.parts.folder.fs
+        )
+        options = reader_options(source, bool(resolved.preprocess), max_replicas, reads_a_local_journal)
+        pipeline = self._pipeline(builder, options)
         batches = BatchStream(tasks, pipeline.batches, pipeline.sort if builder.sorts_everything else None, replicas)
-        return Scheduler(batches, self.pool, config, checkpoint, self._inspect), batches
+        if program:
+            return Scheduler(batches, pool, config, checkpoint, self._inspect, program.answers_of), batches
+        return Scheduler(batches, pool, config, checkpoint, self._inspect), batches
 
     def _engine(self) -> EngineSpec:
         if not self.engine:
             self.engine = self.pool.engine_for(self.settings)
+            if self.program:
+                self.program.check_caches()
             with self.checkpoint.parts.folder.errors_as():
                 self.attempt.update(**facts_of(self.engine))
         return self.engine
 
     def _read_tasks(self, skipped: Bitmap, readers: int) -> list[ReadTask]:
-        return read_tasks(self.plan.source, skipped, self.plan.resolved.job.order_window, readers, self.lookup)
+        with self.checkpoint.parts.folder.errors_as():
+            files = self.program.journal.files() if self.program else []
+        return read_tasks(self.plan.source, skipped, self.plan.resolved.job.order_window, readers, self.lookup, files)
 
     def _pipeline(self, builder: BatchBuilder, options: Fields | None = None) -> FilePipeline:
         output_schema = self.checkpoint.output_schema
@@ -244,8 +284,12 @@ class AttemptLoop:
             self.cache.add(report.cache_entries)
         if self._budget and report.is_finishing:
             self._budget.expect_more_results()
-        self._prompts = [*self._prompts, *report.prompts][:KEPT_PROMPTS]
+        for prompt in report.prompts:
+            if sum(each.step == prompt.step for each in self._prompts) < KEPT_PROMPTS:
+                self._prompts.append(prompt)
         self.monitor.check(report.results)
+        if self.program:
+            self.program.add(report)
         if self.cascade:
             self.cascade.note_labels(report.results, self.checkpoint.done)
 
@@ -257,7 +301,8 @@ class AttemptLoop:
                 self._stop_if_asked(work)
                 work.step()
                 self._show_progress(work)
-                if checkpoint.is_time_to_commit or checkpoint.has_a_full_part:
+                has_many_answers = self.program and self.program.has_a_full_file
+                if checkpoint.is_time_to_commit or checkpoint.has_a_full_part or has_many_answers:
                     self._commit(everything=checkpoint.is_time_to_commit)
                 checkpoint.check_error_rate()
             if not checkpoint.is_complete:
@@ -295,13 +340,19 @@ class AttemptLoop:
         if self.cache:
             self.cache.add([entries for report in last_reports for entries in report.cache_entries])
             self.cache.flush()
+        if self.program and self._can_write:
+            for report in last_reports:
+                self.program.add(report)
+            with self.checkpoint.parts.folder.errors_as():
+                self.attempt.check_owns_output()
+                self.program.flush()
 
     def _show_progress(self, work: Scheduler | CachedRowFinisher) -> None:
         checkpoint = self.checkpoint
         replicas = len(work.ready_replicas)
         self._count_replicas(replicas)
         is_waiting = isinstance(work, Scheduler) and self._first_replica_at is None
-        tokens = checkpoint.this_attempt["prompt_tokens"] + checkpoint.this_attempt["completion_tokens"]
+        tokens = sum(usage.prompt_tokens + usage.completion_tokens for usage in self._delivered)
         waiting_for = self._waiting_for() if is_waiting else None
         self._bar.show(checkpoint.rows_done, checkpoint.rows_failed, tokens, waiting_for, self._cost())
         if self.watch:
@@ -317,7 +368,7 @@ class AttemptLoop:
         self._counted_at = now
 
     def _waiting_for(self) -> str:
-        if not (gpus := self._engine().demand.gpus_each):
+        if not (gpus := self.engine and self.engine.demand.gpus_each):
             return "the engine to start"
         return f"a replica to get {gpus:g} GPU(s) and load the model ({cluster.gpu_count()} in the cluster)"
 
@@ -326,21 +377,27 @@ class AttemptLoop:
         return f" at {self.checkpoint.rows_done:,} of {self.checkpoint.rows:,} rows"
 
     @property
-    def _delivered(self) -> Usage:
-        return Usage.within(self.checkpoint.this_attempt)
+    def _delivered(self) -> Usages:
+        return self.program.usages if self.program else [Usage.within(self.checkpoint.this_attempt)]
 
     @property
-    def _usage(self) -> Usage:
+    def _usages(self) -> Usages:
         """The attempt's tokens. A budget also knows of answers that were lost with their replica."""
-        of_rows = self._delivered.at_least(self._budget.usage) if self._budget else self._delivered
-        return of_rows + self.monitor.models.usage
+        first, *others = map(Usage.at_least, self._delivered, self._budget.usages if self._budget else self._delivered)
+        return [first + self.monitor.models.usage, *others]
+
+    def _token_figures(self, usages: Usages) -> Fields:
+        return sum(usages, Usage())._asdict() | (self.program.figures(usages) if self.program else {})
+
+    def _record_tokens(self, usages: Usages) -> None:
+        self.attempt.update(**self._token_figures(usages))
 
     def _cost(self) -> float | None:
         job = self.plan.resolved.job
-        if job.token_prices is None and job.gpu_hour_price is None:
+        if not any(self._prices) and job.gpu_hour_price is None:
             return None
         of_time = (job.gpu_hour_price or 0) * self.attempt.billed_hours
-        return self.earlier_cost + self._usage.cost(job.token_prices) + of_time
+        return self.earlier_cost + cost_of(self._usages, self._prices) + of_time
 
     def _commit(self, everything: bool = True) -> None:
         if self.cache:
@@ -350,6 +407,8 @@ class AttemptLoop:
         self._can_write = False  # and stays so if this raises
         with self.checkpoint.parts.folder.errors_as():
             self.attempt.check_owns_output()
+            if self.program:
+                self.program.flush()  # first, so that every committed row which has failed has its answers
             self.monitor.store(with_counts=everything)
             if self.cascade:
                 self.cascade.store_labels()  # first, so that every committed row of a round has its label
@@ -373,4 +432,5 @@ class AttemptLoop:
             extra_replicas = self._extra_replica_seconds / (time.monotonic() - self._begun_at)
             figures["billed_units"] = round(demand.billed_units * (1 + extra_replicas / demand.replicas), 3)
             figures["replicas"] = round(demand.replicas + self._extra_replica_seconds / max(1, working), 3)
-        return dict(self.checkpoint.this_attempt) | self._usage._asdict() | figures
+        counts = {name: count for name, count in self.checkpoint.this_attempt.items() if name.isidentifier()}
+        return counts | self._token_figures(self._usages) | figures

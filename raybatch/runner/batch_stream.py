@@ -182,12 +182,12 @@ def max_readers(replicas: int) -> int:
     return min(_MAX_READERS, replicas + 1)
 
 
-def reader_options(source: Source, has_preprocess: bool, replicas: int) -> Fields:
+def reader_options(source: Source, has_preprocess: bool, replicas: int, needs_this_node: bool = False) -> Fields:
     """Return Ray's options for the tasks that read the input."""
     # One reader of narrow rows is as quick as a replica, and on two cores a second would only take that one's time.
     is_light = source.is_local and len(source.schema) <= _FEW_COLUMNS and not has_preprocess
     needs_only_one = is_light and replicas == 1 and (os.cpu_count() or 1) <= 2
-    return task_options(1 if needs_only_one else max_readers(replicas), source.is_local)
+    return task_options(1 if needs_only_one else max_readers(replicas), source.is_local or needs_this_node)
 
 
 def task_options(tasks_at_once: int, is_local: bool) -> Fields:

@@ -5,9 +5,9 @@ import math
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import ray
 from ray.actor import ActorHandle
@@ -17,6 +17,7 @@ from raybatch.errors import MAX_COST_EXIT_STATUS, JobFailed, Paused, RaybatchErr
 from raybatch.job.fields import Job
 from raybatch.output.status import Attempt
 from raybatch.request import messages, truncation
+from raybatch.request.repair import Ask
 from raybatch.runtime import cluster
 from raybatch.runtime.progress import format_cost
 
@@ -24,6 +25,14 @@ _READ_SECONDS = 1
 _FIRST_REQUEST_SECONDS = 30  # while no request has an answer, one more may start after each such wait
 _UNRECORDED_FRACTION = 0.01  # of the budget, which is the most that a kill can hide beside the requests in flight
 _IMAGE_TOKENS = 4000
+
+# Both have one entry for each step of a program, and for any other run a single one.
+Usages = list[Usage]
+Prices = list[list[float] | None]
+
+
+def cost_of(usages: Usages, prices: Prices) -> float:
+    return sum(usage.cost(own) for usage, own in zip(usages, prices, strict=True))
 
 
 def max_usage_of(request: Request) -> Usage:
@@ -46,7 +55,7 @@ class _InFlight:
 class Spending:
     """What the limiter has counted so far."""
 
-    usage: Usage = field(default_factory=Usage)
+    usages: Usages
     is_stopping: bool = False  # a request has been refused, and no more will be let through
     is_idle: bool = True  # no request is in flight
     lacks_usage: bool = False  # an answer came without its tokens
@@ -55,12 +64,12 @@ class Spending:
 class CostLimiter:
     """The actor that all replicas ask before each request. `left` is the money for this attempt's tokens."""
 
-    def __init__(self, prices: list[float], left: float, budget: float, needs_usage: bool) -> None:
+    def __init__(self, prices: Prices, left: float, budget: float, needs_usage: list[bool]) -> None:
         self._needs_usage = needs_usage
         self._prices = prices
         self._left = left
         self._max_unrecorded = _UNRECORDED_FRACTION * budget
-        self._usage = Usage()
+        self._usages = [Usage()] * len(prices)
         self._answers = 0
         self._spent = 0.0
         self._recorded = 0.0
@@ -97,13 +106,13 @@ class CostLimiter:
             self._in_flight.pop(replica, None)
             self._changed.notify_all()
 
-    def _count(self, replica: str, change: int, max_usage: Usage) -> None:
+    def _count(self, replica: str, step: int, change: int, max_usage: Usage) -> None:
         if replica not in self._forgotten:
             requests = self._in_flight[replica]
             requests.count += change
-            requests.max_cost += change * max_usage.cost(self._prices)
+            requests.max_cost += change * max_usage.cost(self._prices[step])
 
-    async def enter(self, replica: str, max_usage: Usage) -> bool:
+    async def enter(self, replica: str, step: int, max_usage: Usage) -> bool:
         """Wait until a request may start and return True, or return False once the budget is used up."""
         async with self._changed:
             await self._changed.wait_for(lambda: self._is_used_up() or self._has_room())
@@ -111,17 +120,19 @@ class CostLimiter:
             if self._has_refused:
                 self._changed.notify_all()
             else:
-                self._count(replica, 1, max_usage)
+                self._count(replica, step, 1, max_usage)
             return not self._has_refused
 
-    async def leave(self, replica: str, max_usage: Usage, usage: Usage, is_answered: bool, has_usage: bool) -> None:
+    async def leave(
+        self, replica: str, step: int, max_usage: Usage, usage: Usage, is_answered: bool, has_usage: bool
+    ) -> None:
         """Count a request that has ended, with the tokens that it used."""
         async with self._changed:
-            self._count(replica, -1, max_usage)
-            self._usage += usage
-            self._spent = self._usage.cost(self._prices)
+            self._count(replica, step, -1, max_usage)
+            self._usages[step] += usage
+            self._spent = cost_of(self._usages, self._prices)
             self._answers += is_answered or any(usage)
-            self._lacks_usage |= self._needs_usage and is_answered and not has_usage
+            self._lacks_usage |= self._needs_usage[step] and is_answered and not has_usage
             self._changed.notify_all()
 
     async def close(self) -> None:
@@ -132,16 +143,16 @@ class CostLimiter:
     def _is_worth_recording(self) -> bool:
         return self._is_closed or self._spent - self._recorded > self._max_unrecorded / 2
 
-    async def read(self, left: float, recorded: Usage) -> Spending:
+    async def read(self, left: float, recorded: Usages) -> Spending:
         """Return the counts once there is enough to record, or after a second."""
         async with self._changed:
             self._left = left
-            self._recorded = recorded.cost(self._prices)
+            self._recorded = cost_of(recorded, self._prices)
             self._changed.notify_all()
             with suppress(TimeoutError):
                 async with asyncio.timeout(_READ_SECONDS / (4 if self._has_refused else 1)):
                     await self._changed.wait_for(self._is_worth_recording)
-            return Spending(self._usage, self._has_refused, not self._in_flight_count(), self._lacks_usage)
+            return Spending(self._usages, self._has_refused, not self._in_flight_count(), self._lacks_usage)
 
 
 class CostLimiterClient:
@@ -152,11 +163,11 @@ class CostLimiterClient:
         self._replica = replica
         self._entering = asyncio.Lock()
 
-    async def ask(self, ask: Callable[[Request], Awaitable[Result]], request: Request) -> Result:
+    async def ask(self, step: int, ask: Ask, request: Request) -> Result:
         """Ask once the budget has room for the request, and report what it cost."""
         max_usage = max_usage_of(request)
         async with self._entering:
-            if not await self._limiter.enter.remote(self._replica, max_usage):
+            if not await self._limiter.enter.remote(self._replica, step, max_usage):
                 await asyncio.Event().wait()  # until the driver cancels the job
         usage = Usage()
         result = None
@@ -171,24 +182,30 @@ class CostLimiterClient:
             has_usage = bool(
                 result and result.prompt_tokens and (result.completion_tokens is not None or not result.answers)
             )
-            self._limiter.leave.remote(self._replica, max_usage, usage, result is not None, has_usage)
+            self._limiter.leave.remote(self._replica, step, max_usage, usage, result is not None, has_usage)
 
 
 _RESULT_WAIT_SECONDS = 10  # for answers that are paid for, whose replica may have been lost
 
 
 class Budget:
-    """Stops an attempt at max_cost. `earlier` is what the job's other attempts, and its other steps, have spent."""
+    """Stops an attempt at max_cost. `earlier` is what the job's other attempts, and its other steps, have spent.
 
-    def __init__(self, job: Job, attempt: Attempt, earlier: float) -> None:
+    `steps` has the job that prices each step's tokens, if it asks anything here. `on_spent` records new tokens.
+    """
+
+    def __init__(
+        self, job: Job, steps: list[Job | None], attempt: Attempt, earlier: float, on_spent: Callable[[Usages], None]
+    ) -> None:
         assert job.max_cost is not None
         self._max_cost = job.max_cost
-        self._prices = job.token_prices
+        self._prices: Prices = [step.token_prices if step else None for step in steps]
         self._hour_price = job.gpu_hour_price or 0
-        self._needs_usage = bool(job.endpoint)
+        self._needs_usage = [bool(step and step.endpoint) for step in steps]
+        self._on_spent = on_spent
         self._attempt = attempt
         self._earlier = earlier
-        self._spending = Spending()
+        self._spending = Spending([Usage()] * len(steps))
         self._waiting_since: float | None = None  # for the last results, once no request is in flight
         self._failure: RaybatchError | None = None
         self._limiter: ActorHandle | None = None
@@ -196,8 +213,8 @@ class Budget:
         self._recorder = threading.Thread(target=self._record, daemon=True)
 
     @property
-    def usage(self) -> Usage:
-        return self._spending.usage
+    def usages(self) -> Usages:
+        return self._spending.usages
 
     @property
     def _left_for_tokens(self) -> float:
@@ -205,11 +222,11 @@ class Budget:
 
     @property
     def is_used_up(self) -> bool:
-        return self._left_for_tokens <= self.usage.cost(self._prices)
+        return self._left_for_tokens <= cost_of(self.usages, self._prices)
 
     def cost_limiter(self) -> ActorHandle | None:
         """Return the actor that limits the requests, or None if only time has a price."""
-        if any(self._prices or ()) and not self._limiter:
+        if any(any(each or ()) for each in self._prices) and not self._limiter:
             kind = ray.remote(num_cpus=0, max_concurrency=100_000, **cluster.on_this_node())(CostLimiter)
             self._limiter = kind.remote(self._prices, self._left_for_tokens, self._max_cost, self._needs_usage)
             self._recorder.start()
@@ -226,12 +243,12 @@ class Budget:
     def _read(self) -> None:
         """Read the limiter's counts, and store them in the attempt's record."""
         assert self._limiter
-        spending = ray.get(self._limiter.read.remote(self._left_for_tokens, self.usage))
-        if spending.usage != self.usage:
-            self._attempt.update(**spending.usage._asdict())
+        spending = ray.get(self._limiter.read.remote(self._left_for_tokens, self.usages))
+        if spending.usages != self.usages:
+            self._on_spent(spending.usages)
         self._spending = spending
 
-    def must_stop(self, delivered: Usage) -> bool:
+    def must_stop(self, delivered: Usages) -> bool:
         """True once the budget is used up, and the answers that are paid for have reached the driver."""
         if self._failure:
             raise self._failure
@@ -241,7 +258,7 @@ class Budget:
         if not (spending.is_idle and (spending.is_stopping or (self._hour_price and self.is_used_up))):
             return False
         self._waiting_since = self._waiting_since or time.monotonic()
-        has_all = all(got >= paid for got, paid in zip(delivered, self.usage, strict=True))
+        has_all = all(got.at_least(paid) == got for got, paid in zip(delivered, self.usages, strict=True))
         return has_all or time.monotonic() - self._waiting_since > _RESULT_WAIT_SECONDS
 
     def expect_more_results(self) -> None:
@@ -251,9 +268,9 @@ class Budget:
     def why(self, done: str) -> RaybatchError:
         """Return the error with which the attempt stops. `done` says how far it has got."""
         if self._spending.lacks_usage:
-            kind = JobFailed if self.usage.prompt_tokens else Refused
+            kind = JobFailed if any(usage.prompt_tokens for usage in self.usages) else Refused
             return kind("max_cost cannot be honoured: an answer came without its usage, so its cost is unknown.")
-        spent = self._max_cost - self._left_for_tokens + self.usage.cost(self._prices)
+        spent = self._max_cost - self._left_for_tokens + cost_of(self.usages, self._prices)
         return Paused(
             f"Paused{done}: the job has cost {format_cost(spent)}, and max_cost is {format_cost(self._max_cost)}. "
             "Run it again with a higher --max-cost, and without --overwrite, to go on.",

@@ -3,30 +3,23 @@
 The rows that take a proxy's label are finished in the same way.
 """
 
-import io
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 import ray
 
-from raybatch import storage
 from raybatch.cache.entries import restore
-from raybatch.cache.index_join import OtherSamples, requests_table
-from raybatch.cache.keys import KeyMaker, Namespace
+from raybatch.cache.index_join import requests_table
+from raybatch.cache.keys import KeyMaker
 from raybatch.cache.lookup import Cache, CachedResults, Lookup
 from raybatch.datatypes import Item, chunked, size_of_item
 from raybatch.inputs.passthrough import Projection
 from raybatch.inputs.source import Source
 from raybatch.job.fields import WINDOW_ROWS
-from raybatch.output import positions
-from raybatch.output.folder import RECORDS_FOLDER, OutputFolder
-from raybatch.output.metadata import RunRecord
-from raybatch.output.part_log import PartLog
-from raybatch.output.positions import Bitmap, Positions
+from raybatch.output.positions import Bitmap
 from raybatch.output.request_log import KEPT_PROMPTS
 from raybatch.pipeline import row_processing
 from raybatch.pipeline.batch import pack, unpack
@@ -56,7 +49,6 @@ def look_up_input(
     done: Bitmap,
     folder: str,
     run: Callable[[list[Callable[[], _Keyed]]], Iterable[_Keyed]] = _one_by_one,
-    others: OtherSamples | None = None,
 ) -> Lookup:
     """Make the key of every row, and look up those that are not done. The others count among the equal requests."""
     tasks = read_tasks(source, Bitmap(source.rows), WINDOW_ROWS, local_tasks())
@@ -70,7 +62,7 @@ def look_up_input(
             is_wanted = ~done.has(table["position"].to_numpy())
             yield table.drop_columns("is_wanted").append_column("is_wanted", [is_wanted])
 
-    found = cache.look_up(requests(), source.rows, folder, others)
+    found = cache.look_up(requests(), source.rows, folder)
     found.needs_no_engine |= failed
     return found
 
@@ -155,31 +147,3 @@ class CachedRowFinisher:
 
     def stop(self) -> Iterable[Report]:
         return ()
-
-
-def other_samples(resolved: ResolvedJob, scope: Namespace) -> OtherSamples:
-    """Return the numbers that a step's run must skip. Those of the failed rows that it asks again are free."""
-    own, name = OutputFolder(resolved.job.output), f"samples-{scope.name}.parquet"
-
-    def keep(table: pa.Table) -> None:
-        pq.write_table(table, buffer := io.BytesIO())
-        with own.errors_as():
-            storage.replace(own.fs, own.path(RECORDS_FOLDER, name), buffer.getvalue())
-
-    others = OtherSamples([], 0, keep)
-    for run in resolved.earlier_runs:
-        with (folder := OutputFolder(run.url)).errors_as():
-            data, plan = folder.read_bytes(name), folder.plan() if run.is_of_this_step else None
-            if data is not None:
-                table = pq.read_table(pa.BufferReader(data))
-                free = failed_positions(folder, plan) if plan else np.arange(0)
-                others.taken.append(table.filter(~np.isin(table["position"].to_numpy(), free)))
-            elif plan and plan.job.get("cache"):  # it is from before these tables
-                others.first_number += plan.rows
-    return others
-
-
-def failed_positions(folder: OutputFolder, run: RunRecord) -> Positions:
-    """Return those of a run's failed rows, in ascending order."""
-    parts = PartLog(folder, run.id, run.format).load(verify_hashes=False).parts.values()
-    return np.sort(np.concatenate([np.arange(0), *(positions.decode(part.failed) for part in parts)]))

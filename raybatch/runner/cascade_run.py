@@ -69,7 +69,7 @@ class CascadeRun:
         return CascadeFolder(self._output, self._plan.record.id)  # which changes if another driver's plan came first
 
     def _why_no_proxy(self, is_all_cached: bool) -> str | None:
-        if any(run.is_of_this_step for run in self._plan.resolved.earlier_runs):
+        if self._plan.resolved.has_failed_rows:
             return "these are rows that have failed before"
         if is_all_cached and not self._rounds:
             return "the cache has all of its answers"

@@ -18,7 +18,7 @@ from raybatch.models import ResolvedModel
 from raybatch.models.adapters import AdapterResolver
 from raybatch.output.cascade_folder import CascadeFolder
 from raybatch.output.folder import OutputFolder
-from raybatch.output.metadata import AcceptedChange, AdapterRecord, ModelRecord, RunRecord, TableRecord
+from raybatch.output.metadata import AcceptedChange, AdapterRecord, ModelRecord, RunRecord, StepRecord
 from raybatch.pipeline.resolved_job import ResolvedJob
 from raybatch.runtime.credentials import scrub_urls, without_secrets
 
@@ -28,8 +28,8 @@ _SHOWN_CHARACTERS = 120
 _SCORES_KEY = "sampling scores"
 # Entries of a fingerprint that may be accepted, with their names. Others would change the output's rows or columns.
 _ACCEPTED_AS = {
-    **{name: name for name in ("endpoint", "model", "prompt", "system", "query", "seed")},
-    **{f"hooks ({name})": name for name in ("preprocess", "postprocess", "predictor")},
+    **{name: name for name in ("endpoint", "model", "prompt", "system", "query", "seed", "repair")},
+    **{f"hooks ({name})": name for name in ("preprocess", "postprocess", "program", "predictor")},
     "Azure deployment": "deployment",
 }
 _SAMPLING_WITH_COLUMNS = ("n", "logprobs", "structured_outputs", "scores", "truncate")
@@ -91,21 +91,18 @@ def source_if_unchanged(
     return inputs.Source(moved, run.input.splits, run.input.arrow)
 
 
-def step_changes(
-    job: RunRecord, table: TableRecord, now: Fields, resolved: ResolvedJob, run: RunRecord | None
-) -> list[Change]:
-    """Return the changes to a step, since its table was made, that the job does not accept.
+def step_changes(job: RunRecord, step: StepRecord, now: Fields, resolved: ResolvedJob) -> list[Change]:
+    """Return the changes to a stored step that the job does not accept. `now` is the step's fingerprint."""
+    found = _job_changes(job, step.fingerprint, now, step.pinned, resolved, step.name)
+    found = found or _adapter_changes(as_a_run(job, step), resolved)
+    if not step.name:
+        return found
+    return [dataclasses.replace(each, description=f"in the step {step.name}, {each}") for each in found]
 
-    `now` is the step's fingerprint, and `run` is the step's own first run.
-    """
-    assert table.fingerprint
-    was = table.fingerprint
-    name = table.fingerprint.get("name") or ""
-    if run:
-        was, now = migrations.with_load_formats(was, now, run, resolved.job, resolved.version)
-    found = _job_changes(job, was, now, table.model, resolved, name)
-    found = found or (_adapter_changes(run, resolved) if run else [])
-    return [dataclasses.replace(each, description=f"in the step {name}, {each}") for each in found] if name else found
+
+def as_a_run(job: RunRecord, step: StepRecord) -> RunRecord:
+    """Return a job's record with the model and the adapters of one of its steps."""
+    return job.model_copy(update={"model": step.pinned, "adapters": step.adapters, "job": {"lora": step.lora}})
 
 
 def _job_changes(
@@ -201,7 +198,7 @@ def _model_changes(old: ModelRecord, resolved: ResolvedJob) -> list[str]:
     revision = resolved.job.model_revision
     was, now = scrub_urls(old.source), scrub_urls(job.model)
     renamed = [] if was == now else [f"the model was {was} and is now {now}"]
-    if job.endpoint:
+    if job.endpoint or not resolved.needs_a_model:
         return renamed
     if models.is_folder(job.model):
         same = resolved.resolve_model().digest == old.digest

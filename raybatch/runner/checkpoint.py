@@ -13,7 +13,13 @@ from raybatch.output.error_causes import ErrorCauses
 from raybatch.output.finished_rows import FinishedRows
 from raybatch.output.part_log import PartLog
 from raybatch.output.positions import Bitmap
-from raybatch.pipeline.failure_limits import too_many_failures, too_many_in_a_sample
+from raybatch.pipeline.failure_limits import (
+    ALL_FAILING_ROWS,
+    ErrorLimits,
+    Progress,
+    too_many_failures,
+    too_many_in_a_sample,
+)
 from raybatch.runner.output_schema import OutputSchema
 from raybatch.runtime.progress import Counts
 
@@ -21,13 +27,19 @@ COMMIT_SECONDS = 15
 _MAX_PART_BYTES = 32 << 20
 _MAX_ROWS_WITHOUT_A_SCHEMA = 100_000
 _MAX_BYTES_WITHOUT_A_SCHEMA = 256 << 20
-_ALL_FAILING_ROWS = 200
 
 
 class Checkpoint:
     """Accepts each row's result once, buffers the results, and commits them as parts."""
 
-    def __init__(self, parts: PartLog, output_schema: OutputSchema, rows: int, job: OutputFields) -> None:
+    def __init__(
+        self,
+        parts: PartLog,
+        output_schema: OutputSchema,
+        rows: int,
+        job: OutputFields,
+        limits: ErrorLimits | None = None,
+    ) -> None:
         self.parts = parts
         self.output_schema = output_schema
         self.rows = rows
@@ -36,15 +48,21 @@ class Checkpoint:
         self.done = Bitmap(rows)
         self._failed = Bitmap(rows)
         self._retrying = Bitmap(rows)
-        totals = parts.totals()
+        self._limits = limits
+        self._rows_begun = 0
+        totals = self._earlier_totals = parts.totals()
         self.rows_done = totals["rows_done"]
         self.rows_failed = totals["rows_failed"]
         for part in parts.parts.values():
-            self.done.add(positions.decode(part.positions))
+            self.done.add(held := positions.decode(part.positions))
+            self._rows_begun = max(self._rows_begun, int(held[-1]) + 1)
             failed = positions.decode(part.failed)
             if job.retry_failed:
                 self.done.discard(failed)
                 self._retrying.add(failed)
+                totals.subtract(
+                    {name: int(positions.decode(each).sum()) for name, each in part.counts_of_failed.items()}
+                )
             else:
                 self._failed.add(failed)
         if job.retry_failed:
@@ -68,7 +86,8 @@ class Checkpoint:
                 self.this_attempt.update(new.tally())
                 self._count_errors(new, new.is_failed)
                 self._waiting.append(new)
-                self._waiting_rows += len(new)
+                self._waiting_rows += int(new.weights.sum())
+                self._rows_begun = max(self._rows_begun, int(new.positions.max()) + 1)
         self._waiting_bytes += max(size, sum(each.table_bytes_of_items for each in batches))
 
     def _count_errors(self, rows: FinishedRows, is_newly_failed: NDArray[np.bool_]) -> None:
@@ -111,12 +130,15 @@ class Checkpoint:
         converted = [self._with_table(each) for each in self._waiting]
         self._waiting = [waiting := FinishedRows.joined(self.output_schema.unified(self.parts.folder, converted))]
         while self.has_a_full_part or (everything and waiting):
-            rows = waiting[: self._part_rows]
-            waiting = waiting[self._part_rows :]
+            weights = waiting.weights.cumsum()
+            count = max(1, int(weights.searchsorted(self._part_rows, side="right")))
+            rows = waiting[:count]
+            waiting = waiting[count:]
+            rows_left = int(weights[-1] - weights[count - 1])
             # Taken off first: after a failed write it is unknown whether they are in the output.
-            self._waiting_bytes = self._waiting_bytes * len(waiting) // self._waiting_rows
+            self._waiting_bytes = self._waiting_bytes * rows_left // self._waiting_rows
             self._waiting = [waiting] if waiting else []
-            self._waiting_rows = len(waiting)
+            self._waiting_rows = rows_left
             ascending = rows.positions.argsort()
             is_retried = self._retrying.has(rows.positions[ascending])
             for publish, chosen in ((self.parts.replace_failed_rows, is_retried), (self.parts.append, ~is_retried)):
@@ -157,15 +179,20 @@ class Checkpoint:
             self._prefix_failed += int(self._failed.has(ahead[:count]).sum())
             if count < len(ahead):
                 break
-        self.check_sample(self._prefix_rows, self._prefix_failed)
+        if not self._limits:
+            self.check_sample(self._prefix_rows, self._prefix_failed)
+            return
+        totals = self._earlier_totals + self.this_attempt
+        if why := self._limits(Progress(self.rows, self.rows_done, self._prefix_rows, self._rows_begun, totals)):
+            raise self._stopped(why)
 
     def check_sample(self, seen: int, failed: int) -> None:
         """Stop a run of which too many rows have failed, in all or in a sample that is complete."""
         limit = self._max_error_rate
-        if self.rows_failed == self.rows and not self.output_schema.subset:
+        if self.rows_failed == self.rows and not self.output_schema.is_subset:
             raise self._stopped("Every row failed.")
         if limit is None:
-            if seen >= _ALL_FAILING_ROWS and self.rows_failed == self.rows_done:
+            if seen >= ALL_FAILING_ROWS and self.rows_failed == self.rows_done:
                 raise self._stopped(f"All of the first {seen:,} rows failed; --max-error-rate 1 goes on regardless.")
         elif why := too_many_in_a_sample(failed, seen, limit):
             raise self._stopped(why)

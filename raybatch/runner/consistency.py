@@ -25,7 +25,6 @@ from raybatch.output.request_log import MAX_REPLY_MODELS, RequestLog, read_reque
 from raybatch.pipeline import row_processing
 from raybatch.pipeline.request_hashes import RequestHasher
 from raybatch.runner import changes
-from raybatch.runner.cached_rows import failed_positions
 from raybatch.runner.changes import Change
 from raybatch.runner.plan import Plan, store_accepted_changes
 from raybatch.runner.reading import items_of, read_tasks
@@ -116,18 +115,13 @@ _CALLS_EACH = 32
 _TEXT, _IMAGES = range(2)
 
 
-def changed_requests(plan: Plan, stored: dict[int, RequestHash], have_failed: bool = False) -> list[Change]:
-    """Return the change that the stored sample shows, if any. A row that now fails shows none.
-
-    Rows that `have_failed` may have been fixed one by one, so only a change to the text of them all counts.
-    """
+def changed_requests(plan: Plan, stored: dict[int, RequestHash]) -> list[Change]:
+    """Return the change that the stored sample shows, if any. A row that now fails shows none."""
     hasher = RequestHasher(plan.resolved)
     originals = rows_at(plan, stored)
     now = dict(_hashes(plan, hasher, originals))
     changed = {part: [each for each in now if now[each][part] != stored[each][part]] for part in (_TEXT, _IMAGES)}
     changed = {part: positions for part, positions in changed.items() if positions}
-    if have_failed:
-        changed = {part: each for part, each in changed.items() if part == _TEXT and len(each) == len(now)}
     suspects = {position for positions in changed.values() for position in positions}
     chosen = sorted(originals, key=lambda item: item.position not in suspects)[:_ROWS_REPEATED]
     repeated = list(itertools.islice(itertools.cycle(chosen), _CALLS_EACH))
@@ -136,7 +130,7 @@ def changed_requests(plan: Plan, stored: dict[int, RequestHash], have_failed: bo
             first = now.setdefault(position, again)
             changed = {part: each for part, each in changed.items() if again[part] == first[part]}  # or it is random
     if _TEXT in changed:
-        row = "a failed row" if have_failed else f"row {changed[_TEXT][0] + 1:,}"
+        row = f"row {changed[_TEXT][0] + 1:,}"
         return [Change(f"preprocess now gives {row} another request, so what it reads has changed", "requests")]
     return [Change(f"the image of row {each[0] + 1:,} changed", "images") for each in changed.values()]
 
@@ -152,6 +146,8 @@ def rows_at(plan: Plan, positions: Iterable[int]) -> list[Item]:
 
 def prepared(plan: Plan, items: list[Item]) -> list[Item]:
     """Return copies of these rows with their requests, or of the first ones if preprocess is slow."""
+    if not plan.resolved.prepares_requests:
+        return []
     copies = [copy.deepcopy(item) for item in items]
     with closing(row_processing.prepared_afresh(plan.resolved.task, plan.resolved.preprocess, copies)) as made:
         return list(_until_deadline(made))
@@ -178,42 +174,19 @@ def stored_for(plan: Plan, folder: OutputFolder, done: Bitmap) -> RequestLogReco
     """Return what the run has seen of its committed rows, as far as no accepted change has outdated it."""
     seen = read_request_log(folder, plan.record) if plan.is_stored else None
     if seen is None or done.missing == plan.source.rows:
-        return _of_the_last_round(plan)
+        return RequestLogRecord()
     accepted = plan.record.accepted_changes[seen.accepted_changes :]
     positions = np.fromiter(seen.requests, np.int64)
     still_hold = all(each.name in _CHANGES_THAT_KEEP_REQUESTS for each in accepted)
     seen.requests = {each: seen.requests[each] for each in positions[done.has(positions)].tolist() if still_hold}
-    seen.failed_requests = seen.failed_requests if still_hold else {}
     return seen
-
-
-def _of_the_last_round(plan: Plan) -> RequestLogRecord:
-    """Return what a step's retry takes over from the step's last run, whose rows have other positions."""
-    last = next((OutputFolder(run.url) for run in reversed(plan.resolved.earlier_runs) if run.is_of_this_step), None)
-    if not (last and (run := last.plan()) and (seen := read_request_log(last, run))):
-        return RequestLogRecord()
-    taken = RequestLogRecord(
-        reply_models={name: ReplyModel(rows=each.rows) for name, each in seen.reply_models.items()}
-    )
-    if seen.failed_requests and run.fingerprint == plan.record.fingerprint:
-        failed = failed_positions(last, run).tolist()
-        if len(failed) == plan.source.rows:  # or rows that had failed in an earlier step lie among them
-            hashes = enumerate(map(seen.failed_requests.get, failed))
-            taken.failed_requests = {position: each for position, each in hashes if each}
-    return taken
-
-
-def has_requests_to_check(plan: Plan, seen: RequestLogRecord) -> bool:
-    """True if the run has stored hashes of requests to compare with the present ones."""
-    return bool(seen.requests or (seen.failed_requests and plan.resolved.preprocess and not plan.is_stored))
 
 
 def check_requests(plan: Plan, folder: OutputFolder, seen: RequestLogRecord) -> None:
     """Refuse the job if the rows that it has asked would now be asked otherwise."""
-    if found := changed_requests(plan, seen.requests or seen.failed_requests, have_failed=not seen.requests):
+    if found := changed_requests(plan, seen.requests):
         _accept_or_refuse(found, plan, folder)
         seen.requests = {}
-        seen.failed_requests = {}
 
 
 def _accept_or_refuse(found: list[Change], plan: Plan, folder: OutputFolder) -> None:
@@ -264,6 +237,6 @@ class ConsistencyMonitor:
     def store(self, with_counts: bool) -> None:
         """Store the request log."""
         record = self._log.record
-        if record.requests or record.failed_requests:
+        if record.requests:
             record.accepted_changes = len(self._plan.record.accepted_changes)
         self._log.store(with_counts)

@@ -1,7 +1,7 @@
 """Finalizes a run. `_SUCCESS` is written only after a fresh check has found the output complete."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -42,10 +42,13 @@ class CopiedRows:
         """Do nothing: the finished run has checked its own."""
 
 
-def finalize(checkpoint: RowCounts, files: Sequence[InputFile] = ()) -> None:
+def finalize(
+    checkpoint: RowCounts, files: Sequence[InputFile] = (), clean_up: Callable[[], None] = lambda: None
+) -> None:
     """Verify the committed rows, write the single file if there is one, and mark the output finished.
 
-    The output is written even when too many rows failed, since it says why.
+    The output is written even when too many rows failed, since it says why. `clean_up` is called once nothing stands in
+    the way of the mark.
     """
     parts = checkpoint.parts
     folder = checkpoint.parts.folder
@@ -72,6 +75,7 @@ def finalize(checkpoint: RowCounts, files: Sequence[InputFile] = ()) -> None:
         _refuse_a_changed_input(files)
         if marker:
             folder.check_owned_by(parts.run_id)
+            clean_up()
             folder.mark_finished(marker)
 
 

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
+from operator import attrgetter
 
 import pyarrow as pa
 
-from raybatch import migrations
 from raybatch.column_types import to_json
 from raybatch.datatypes import Item, Row
 from raybatch.errors import Refused
@@ -18,7 +18,7 @@ from raybatch.output.formats import json_line, lines_table
 from raybatch.output.metadata import SchemaRecord
 from raybatch.output.part_log import PartLog
 from raybatch.output.schema_widening import same_schema, with_schema
-from raybatch.pipeline.output_columns import Observations, OutputColumns, merged, observations_of, with_observations
+from raybatch.pipeline.output_columns import Observations, merged, observations_of, with_observations
 from raybatch.runner.plan import Plan
 
 
@@ -34,16 +34,18 @@ class OutputSchema:
         self._inputs = plan.source.schema
         self._texts = plan.source.unmarked_texts
         self.is_jsonl = plan.record.format == "jsonl"
-        self.columns = OutputColumns(plan.resolved, self._inputs, repeats_prefix=migrations.repeats_prefix(plan.record))
+        self.columns = plan.output_columns()
+        self._count_names = plan.count_names if plan.resolved.runs_a_program else None
         self._kept = list(self.columns.kept)
         self._keeps_all = plan.resolved.job.columns is None
         self.schema: pa.Schema = None
         self._stored: pa.Schema = None
         self._may_be_declared_late = bool(self.columns.declared and not plan.record.fingerprint.get("output_schema"))
         self._schema_name = ""
-        self.subset = plan.resolved.subset
+        self.is_subset = plan.resolved.is_subset
         self.projection = None
-        if not (self.is_jsonl or self.columns.has_postprocess or self._task.needs_the_row_to_finish):
+        needs_the_row = self._task.needs_the_row_to_finish and not self._count_names
+        if not (self.is_jsonl or self.columns.has_postprocess or needs_the_row):
             self.projection = Projection(plan.resolved.columns_read(), self.columns.kept)
 
     @property
@@ -61,7 +63,8 @@ class OutputSchema:
     ) -> bool:
         """Store the first schema. False while it still waits for a good row to show the columns.
 
-        Rows that are due to be committed do not wait for a late column. A subset's last rows wait for nothing.
+        Rows that are due to be committed do not wait for a late column. A subset's last rows wait for nothing, and nor
+        does a program, which may drop any number of rows.
         """
         if not self.is_settled:
             if not self._schema_name:
@@ -74,10 +77,10 @@ class OutputSchema:
             if stored is None:
                 is_declared = columns.has_postprocess and columns.declared is not None
                 waits = (columns.is_open and not is_declared) or (columns.late and not is_due)
-                given = self.subset and self.subset.columns
-                if waits and not (given or (self.subset and is_all)) and all(item.output is None for item in items):
+                is_final = self.is_subset and is_all
+                if waits and not (is_final or self._count_names) and all(item.output is None for item in items):
                     return False
-                proposed = given or self._first_schema(items, is_final=bool(self.subset and is_all))
+                proposed = self._first_schema(items, is_final)
                 with suppress(FileExistsError):  # then that of the other driver holds
                     folder.create(self._schema_name, SchemaRecord(arrow=proposed).as_stored())
                 return self.settle(folder)
@@ -155,10 +158,20 @@ class OutputSchema:
 
         An item whose output does not fit gets an error here.
         """
+        if self._count_names:
+            return self._finished_by_a_program(items, self._count_names)
         if self.is_settled:
             return FinishedRows.of(items, self._rows(items))
         trim_passthrough(items)
         return FinishedRows.of(items)
+
+    def _finished_by_a_program(self, items: Sequence[Item], count_names: Sequence[str | None]) -> FinishedRows:
+        outputs = [each for item in items for each in item.outputs or ()]
+        rows = self._rows(outputs)
+        if any(map(attrgetter("error"), outputs)):  # which making the table may have added to
+            for item in items:
+                item.error = item.error or next((each.error for each in item.outputs or () if each.error), None)
+        return FinishedRows.of_a_program(items, rows, count_names)
 
     def _rows(self, items: Sequence[Item]) -> pa.Table:
         """Return the items as a table in the output's format."""

@@ -8,6 +8,7 @@ import fnmatch
 import logging
 import os
 import uuid
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -27,11 +28,13 @@ from raybatch.job.fields import HOOK_FIELDS, Job
 from raybatch.job.fingerprint import VERSION, VERSION_KEY
 from raybatch.models.adapters import AdapterResolver
 from raybatch.output import formats, overwriting
-from raybatch.output.folder import FORMAT_VERSION, Damaged, OutputFolder
+from raybatch.output.folder import FORMAT_VERSION, PROGRAM_FORMAT_VERSION, Damaged, OutputFolder
 from raybatch.output.metadata import InputRecord, ModelRecord, RunRecord, SchemaRecord
 from raybatch.output.part_log import PartLog
 from raybatch.output.status import Status, build_status, status
+from raybatch.pipeline.failure_limits import ErrorLimits
 from raybatch.pipeline.output_columns import OutputColumns
+from raybatch.pipeline.programs.parts import PROGRAM_COUNT_NAMES, ProgramParts, parts_of_a_job
 from raybatch.pipeline.resolved_job import ResolvedJob, resolve_job
 from raybatch.runner import changes
 from raybatch.runner.changes import adapter_records, recorded_adapters
@@ -75,6 +78,30 @@ class Plan:
         return EngineSettings(
             self.resolved.job, self.resolved.task, self.model, self.resolved.predictor, adapters=self.adapters
         )
+
+    # A job of steps overrides the rest, for the run of one segment.
+
+    @property
+    def count_names(self) -> Sequence[str | None]:
+        """For a program, the name in a part's record of each of an item's counts."""
+        return PROGRAM_COUNT_NAMES
+
+    def program(self) -> ProgramParts:
+        return parts_of_a_job(self.resolved, self.settings(), self.record.seeds_by_request)
+
+    def output_columns(self) -> OutputColumns:
+        return OutputColumns(self.resolved, self.source.schema, repeats_prefix=migrations.repeats_prefix(self.record))
+
+    def home(self, folder: OutputFolder) -> tuple[OutputFolder, RunRecord]:
+        """Return the run that holds the attempts and the journal of this one, which is in `folder`."""
+        return folder, self.record
+
+    def error_limits(self) -> ErrorLimits | None:
+        """Return what stops a bad run, in the place of the limits on its input rows."""
+        return None
+
+    def remove_private_files(self, folder: OutputFolder) -> None:
+        """Remove what a job of steps must not leave in its finished output."""
 
 
 def recognise_input(job: Job) -> tuple[ResolvedJob, list[InputFile]]:
@@ -162,10 +189,10 @@ def make_plan(
     with storage.job_retries():
         found = resolved.adapter_of_the_job(model)
         source = resolved.scan(files, run_scans)
-        found |= _adapters_named_by_rows(resolved, model, source)
+        found |= adapters_named_by_rows(resolved, model, source)
     resolved.task.check_files(source.files)
     record = RunRecord(
-        format_version=FORMAT_VERSION,
+        format_version=PROGRAM_FORMAT_VERSION if resolved.runs_a_program else FORMAT_VERSION,
         id=uuid.uuid4().hex[:12],
         format=kind,
         rows=source.rows,
@@ -183,7 +210,7 @@ def make_plan(
     return plan
 
 
-def _adapters_named_by_rows(
+def adapters_named_by_rows(
     resolved: ResolvedJob, model: models.ResolvedModel, source: inputs.Source
 ) -> dict[str, models.ResolvedModel]:
     """Return the adapters that the rows name, by reading the whole input. A bad one is left out, to fail its rows."""

@@ -44,6 +44,10 @@ class ReplicaPool:
         self._replacements: dict[ActorHandle, ActorHandle] = {}  # by the failed actor
         self._lock = threading.RLock()  # a session's jobs may come from several threads
 
+    @property
+    def is_started(self) -> bool:
+        return self._engine is not None
+
     def engine_for(self, settings: EngineSettings) -> EngineSpec:
         """Choose a job's engine, and check that the cluster can hold its replicas."""
         self._engine = choose(settings)

@@ -27,7 +27,7 @@ from raybatch.output import positions
 from raybatch.output.find_result_columns import value_at
 from raybatch.output.part_log import PartLog
 from raybatch.output.positions import Positions
-from raybatch.pipeline.resolved_job import ResolvedJob, Subset, proxy_path, resolve_job
+from raybatch.pipeline.resolved_job import ResolvedJob, proxy_path, resolve_job
 from raybatch.runner.plan import Plan
 from raybatch.tasks import VECTOR
 from raybatch.tasks.proxy_texts import ProxyTexts
@@ -75,7 +75,7 @@ def embedding_job(plan: Plan, output: str) -> ResolvedJob:
     assert isinstance(resolved.task, ProxyTexts)
     resolved.task.labelling = plan.resolved.task
     hook = plan.resolved.preprocess
-    return _EmbeddingJob(resolved.job, resolved.task, None, hook, None, None, subset=Subset(), source=plan.source)
+    return _EmbeddingJob(resolved.job, resolved.task, None, hook, None, None, is_subset=True, source=plan.source)
 
 
 class StoredEmbeddings:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -18,6 +18,8 @@ from raybatch.inputs.files import InputFile
 from raybatch.inputs.formats import Split
 from raybatch.inputs.passthrough import Projection
 from raybatch.job.fields import WINDOW_ROWS
+from raybatch.output import journal
+from raybatch.output.journal import JournalFile
 from raybatch.output.positions import Bitmap, BitmapSection, Positions
 from raybatch.pipeline import prompt_advice
 from raybatch.pipeline.batch import RowStream, unpack
@@ -43,6 +45,7 @@ class ReadTask:
     # With a cache: the position and the sample index of each row that repeats an earlier sampled request.
     sample_numbers: tuple[Positions, Positions] | None = None
     key_prefixes: bytes = b""  # with a cache: how the key of each row in the span began when it was looked up
+    journal_files: Sequence[JournalFile] = ()  # with a program: those that may hold answers of these rows
 
     @property
     def span(self) -> tuple[int, int]:
@@ -51,7 +54,12 @@ class ReadTask:
 
 
 def read_tasks(
-    source: inputs.Source, done: Bitmap, window_rows: int, readers: int, lookup: Lookup | None = None
+    source: inputs.Source,
+    done: Bitmap,
+    window_rows: int,
+    readers: int,
+    lookup: Lookup | None = None,
+    journal_files: Sequence[JournalFile] = (),
 ) -> list[ReadTask]:
     """Divide the rows that are not done into tasks. Small files share one, and a split that is done is not opened."""
     sections = ((split, done.section(split.position, split.rows)) for split in source.splits)
@@ -69,6 +77,8 @@ def read_tasks(
         rows += section.missing
         size += split.size
         rows_left -= section.missing
+    for task in tasks:
+        task.journal_files = journal.overlapping(journal_files, *task.span)
     if lookup:
         positions, numbers = lookup.sample_numbers["position"], lookup.sample_numbers["number"]
         for task in tasks:
@@ -95,6 +105,8 @@ class FilePipeline(Pipeline):
         self._credentials = Credentials()
         self._channel = channel
         self._keeps_lines = keeps_lines
+        self._prepares_requests = resolved.prepares_requests
+        self._runs_a_program = resolved.runs_a_program
         self._projection = None if builder.sorts_everything else projection  # a sort pickles each row by itself
 
     def read(self, block: pa.Table) -> RowStream:
@@ -107,12 +119,13 @@ class FilePipeline(Pipeline):
         windows = max(1, rows // self._builder.window_rows)
         window_rows = max(self._builder.window_rows, math.ceil(rows / windows))
         items = items_of(task, self._keeps_lines, self._projection)
-        return RowStream(items, task.rows_left, window_rows, kept=self._projection.kept if self._projection else None)
+        kept = self._projection.kept if self._projection else None
+        return RowStream(items, task.rows_left, window_rows, kept=kept, keeps_values=self._runs_a_program)
 
     def prepare(self, stream: RowStream) -> RowStream:
         """Give each row its request. From the job's first window, also advise on the order within its prompts."""
         stream = super().prepare(stream)
-        if stream.rows_left == self._builder.rows and prompt_advice.is_possible(self.task):
+        if self._prepares_requests and stream.rows_left == self._builder.rows and prompt_advice.is_possible(self.task):
             rest = iter(stream.items)
             window = prompt_advice.first_window(rest, stream.window_rows)
             if found := prompt_advice.on_the_order(self.task, window):
@@ -143,12 +156,16 @@ def items_of(task: ReadTask, keeps_lines: bool = False, projection: Projection |
     # A window of small files on S3 would take minutes one by one.
     with storage.job_retries(), ThreadPoolExecutor(16) as pool:
         early = {url: pool.submit(file.fetched) for url, file in small.items() if not file.kind.is_one_image}
+        answers = journal.by_position(task.journal_files, *task.span)
         for file, split, done in task.splits:
             try:
                 items = inputs.read(early[file.url].result() if file.url in early else file, split, projection)
                 for item in items if done.missing == split.rows else _not_among(done, items):
                     if not keeps_lines:
                         item.line = None
+                    if answers and (own := answers.pop(item.position, None)):
+                        item.journal = own
+                        item.size += sum(map(len, own.values()))
                     if key_prefixes:
                         start = (item.position - first) * KEY_PREFIX_BYTES
                         item.key = key_prefixes[start : start + KEY_PREFIX_BYTES]

@@ -7,7 +7,7 @@ import asyncio
 import dataclasses
 import pickle
 from collections import deque
-from collections.abc import Awaitable, Coroutine, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -29,8 +29,11 @@ from raybatch.output.positions import Positions
 from raybatch.output.request_log import KEPT_PROMPTS
 from raybatch.pipeline.batch import decode_batch
 from raybatch.pipeline.failure_limits import Canary
+from raybatch.pipeline.programs.runner import ProgramRunner, ProgramSpec
 from raybatch.pipeline.replica import Feeder, GpuLocation, Replica
+from raybatch.request.repair import Ask
 from raybatch.runner.budget import CostLimiterClient
+from raybatch.runner.program_run import Answers
 from raybatch.runner.worker_reports import Finisher, Report, in_chunks
 from raybatch.runtime.cluster import set_up_worker
 from raybatch.runtime.console import past_notices
@@ -54,6 +57,8 @@ class ReplicaConfig:
     needs_canary: bool = False
     cost_limiter: ActorHandle | None = None
     adapter_settings: EngineSettings | None = None  # on a shared pool, whose engine was started with other settings
+    repairing: Callable[[Ask], Ask] | None = None
+    program: ProgramSpec | None = None
     credentials: Credentials = field(default_factory=Credentials)
 
 
@@ -98,9 +103,9 @@ class ReplicaActor:
         return await job.report() if (job := self._jobs.get(join_id)) else None
 
     @ray.method(max_task_retries=-1)
-    async def submit(self, join_id: str, block: list[ray.ObjectRef], positions: Positions) -> None:
+    async def submit(self, join_id: str, block: list[ray.ObjectRef], positions: Positions, answers: Answers) -> None:
         if job := self._jobs.get(join_id):
-            job.submit(block[0], positions)
+            job.submit(block[0], positions, answers)
 
     async def take_back(self, join_id: str, rows: int) -> None:
         if job := self._jobs.get(join_id):
@@ -131,7 +136,10 @@ class _ReplicaJob:
         self.canary = Canary(self._has_passed_elsewhere) if config.needs_canary else None
         self._unstarted: dict[int, None] = {}  # positions, in the order of their submission
         self._answered: list[Item] = []
-        self._feeder = Feeder(replica, self._answered.append, self._ask)
+        self._program = config.program and ProgramRunner(config.program, replica, self._answered.append, self._wrapped)
+        ask = self._wrapped(0, replica.ask)
+        ask = config.repairing(ask) if config.repairing else ask
+        self._feeder = self._program or Feeder(replica, self._answered.append, partial(self._showing_prompts, ask))
         self._cached_count = 0  # how many of the answered rows are in a report's cache entries
         self._has_answered_a_batch = asyncio.Event()
         self._finishing = asyncio.Lock()
@@ -157,14 +165,18 @@ class _ReplicaJob:
         self._add_cache_entries()
         report, self._next_report = self._next_report, Report()
         report.slots = self._slots
+        if self._program:
+            report.program = self._program.take_news()
+            report.prompts += report.program.prompts if report.program else []
+            report.slots = self._slots and self._program.rows_at_once(self._slots)
         report.is_finishing = bool(self._answered) or self._finishing.locked()
         self._has_news.clear()
         self._results_taken.set()
         return report
 
-    def submit(self, block: ray.ObjectRef, positions: Positions) -> None:
+    def submit(self, block: ray.ObjectRef, positions: Positions, answers: Answers) -> None:
         self._unstarted |= dict.fromkeys(positions.tolist())
-        self._spawn(self._process(block, positions))
+        self._spawn(self._process(block, positions, answers))
 
     def take_back(self, rows: int) -> None:
         """Hand back the unstarted rows that were submitted last."""
@@ -180,6 +192,8 @@ class _ReplicaJob:
         for task in self._tasks:
             task.cancel()
         report = self._take_report()
+        if self._program:
+            self._spawn(self._program.close())
         self._has_news.set()  # for a call that is waiting
         return report
 
@@ -214,13 +228,15 @@ class _ReplicaJob:
             self._has_answered_a_batch.clear()
             await self._finish_answered()
 
-    async def _process(self, block: ray.ObjectRef, positions: Positions) -> None:
+    async def _process(self, block: ray.ObjectRef, positions: Positions, answers: Answers) -> None:
         try:
             batch = await block
         except RayError:  # it was lost with its node, and Ray could not make it again
             self._report_unreadable(positions)
             return
         items = self._items_of(batch, positions)
+        if answers:
+            items = map(partial(_with_answers, answers), items)
         await (self.canary.answer(items, self._answer) if self.canary else self._answer(items))
 
     def _items_of(self, batch: pa.Table, positions: Positions) -> Iterator[Item]:
@@ -253,16 +269,22 @@ class _ReplicaJob:
                 del unstarted[item.position]
                 yield item
 
-    def _ask(self, request: Request) -> Awaitable[Result]:
+    def _showing_prompts(self, ask: Ask, request: Request) -> Awaitable[Result]:
         if self._prompts_to_request:
             self._prompts_to_request -= 1
             request.is_shown = True
-        ask = self._ask_with_adapter if request.adapter and self._adapters else self._replica.ask
-        return self._cost_limiter.ask(ask, request) if self._cost_limiter else ask(request)
+        return ask(request)
+
+    def _wrapped(self, step: int, ask: Ask) -> Ask:
+        """Return a step's way to ask its engine, with the job's adapters and its budget."""
+        if self._adapters and ask == self._replica.ask:
+            ask = self._ask_with_adapter
+        return partial(self._cost_limiter.ask, step, ask) if self._cost_limiter else ask
 
     async def _ask_with_adapter(self, request: Request) -> Result:
         """Look the adapter up anew for this job, and refuse one that has changed since the engine loaded it."""
-        assert self._adapters and request.adapter
+        if not (self._adapters and request.adapter):
+            return await self._replica.ask(request)
         adapter = await asyncio.to_thread(self._adapters.find, request.adapter)
         if self._adapter_identities.setdefault(adapter.source, adapter.identity) != adapter.identity:
             raise JobFailed(f"The adapter {adapter.source} has changed since it was loaded. Start another session.")
@@ -303,6 +325,12 @@ class _ReplicaJob:
         if self._config.replicas > 1:
             await asyncio.sleep(_CANARY_SECONDS)
         return self.canary.has_passed
+
+
+def _with_answers(answers: Answers, item: Item) -> Item:
+    if own := answers.get(item.position):
+        item.journal = (item.journal or {}) | own
+    return item
 
 
 async def _wait(event: asyncio.Event, timeout: float) -> None:

@@ -16,6 +16,7 @@ from raybatch.errors import JobFailed, describe
 from raybatch.output.positions import Positions
 from raybatch.runner.batch_stream import Batch
 from raybatch.runner.checkpoint import Checkpoint
+from raybatch.runner.program_run import Answers
 from raybatch.runner.replica_actor import ReplicaConfig
 from raybatch.runner.worker_reports import Report
 
@@ -101,12 +102,12 @@ class ReplicaHandle:
     def is_making_progress(self) -> bool:
         return time.monotonic() - self._progressed_at < max(_STALL_SECONDS, 2 * self.latency)
 
-    def submit(self, batch: Batch) -> None:
+    def submit(self, batch: Batch, answers: Answers) -> None:
         if not self.batches:
             self._measured_at = time.monotonic()
         self._assign([*self.batches, batch])
         # Within a list, so that a batch which Ray has lost fails in the replica, and not as this call.
-        self.actor.submit.remote(self._id, [batch.block], batch.positions)
+        self.actor.submit.remote(self._id, [batch.block], batch.positions, answers)
 
     def take_back(self, rows: int) -> None:
         """Ask for up to so many of the rows that have not started. A later report says which they are."""

@@ -19,8 +19,10 @@ from raybatch.errors import JobFailed, Paused, Refused, describe
 from raybatch.inputs.files import InputFile
 from raybatch.inputs.formats import SCAN_BYTES
 from raybatch.inputs.source import in_threads
+from raybatch.job.fields import NO_MODEL
 from raybatch.output import overwriting
 from raybatch.output.folder import Damaged, OutputFolder
+from raybatch.output.journal import NO_POSITION, Journal
 from raybatch.output.metadata import RequestLogRecord
 from raybatch.output.part_log import PartLog
 from raybatch.output.positions import Bitmap
@@ -30,13 +32,14 @@ from raybatch.pipeline.output_columns import observations_of
 from raybatch.pipeline.resolved_job import ResolvedJob, kept_columns
 from raybatch.runner import consistency
 from raybatch.runner.attempt_loop import AttemptLoop, facts_of
-from raybatch.runner.cached_rows import look_up_input, other_samples
+from raybatch.runner.cached_rows import look_up_input
 from raybatch.runner.checkpoint import Checkpoint
 from raybatch.runner.finalizing import finalize, unfinished_if_damaged
 from raybatch.runner.output_replacement import check_overwrite
 from raybatch.runner.output_schema import OutputSchema
 from raybatch.runner.plan import Plan, make_plan, store_accepted_changes, store_plan
 from raybatch.runner.pool import ReplicaPool, SharedPool
+from raybatch.runner.program_run import ProgramRun
 from raybatch.runner.signals import PauseRequest
 from raybatch.runtime import cluster
 from raybatch.runtime.packages import require_for_agreement
@@ -74,6 +77,8 @@ class Runner:
 
     def plan(self, resolved: ResolvedJob, files: list[InputFile]) -> Plan:
         """Scan the input, and compare the job with the stored one. This writes nothing."""
+        if not resolved.needs_a_model:  # and so none of a session's replicas
+            self.pool = None
         resolved = self.pool.bind(resolved) if self.pool else resolved
         return make_plan(resolved, files, self.folder, partial(self._scan, files))
 
@@ -90,7 +95,7 @@ class Runner:
                 output_schema.apply_a_late_declaration(parts)
                 if parts.totals()["rows_done"] < plan.source.rows:
                     folder.mark_unfinished()
-            checkpoint = Checkpoint(parts, output_schema, plan.source.rows, resolved.job)
+            checkpoint = Checkpoint(parts, output_schema, plan.source.rows, resolved.job, plan.error_limits())
             seen = self._checked_requests(plan, checkpoint)
             if checkpoint.rows_done == checkpoint.rows:
                 store_accepted_changes(plan.record, folder)
@@ -104,15 +109,21 @@ class Runner:
                 self.probe()
         settings = plan.settings()
         self.connect()
-        cache, lookup = self._look_up(plan, settings, checkpoint.done)
         pool = self.pool or ReplicaPool()
+        program = self._program(plan) if resolved.runs_a_program else None
+        cache, lookup = (None, None) if program else self._look_up(plan, settings, checkpoint.done)
         misses = lookup.misses(checkpoint.done) if lookup else checkpoint.done.missing
         cascade = self._cascade(plan, is_all_cached=not misses) if resolved.job.agreement else None
         # A cascade may find all that it asks for in the cache, which never has the proxy's rows.
-        engine = pool.engine_for(settings) if misses and not (cascade and lookup and lookup.hits) else None
+        may_need_none = (cascade and lookup and lookup.hits) or (
+            program and _may_have_all_answers(program, settings, pool)
+        )
+        engine = pool.engine_for(settings) if misses and not may_need_none else None
+        if program and engine:
+            program.check_caches()
         with folder.errors_as(Refused):
-            checkpoint, attempt = self._begin(plan, output_schema, parts, engine)
-            is_priced = resolved.job.token_prices or resolved.job.gpu_hour_price
+            checkpoint, attempt = self._begin(plan, output_schema, parts, engine, program)
+            is_priced = (resolved.job.token_prices or resolved.job.gpu_hour_price) and not plan.home(folder)[1].steps
             earlier = build_status(folder, plan.record, checkpoint.parts, finished=False).cost if is_priced else 0
         spent = self.other_steps_cost + (earlier or 0)
         monitor = consistency.ConsistencyMonitor(plan, folder, settings, seen)
@@ -131,12 +142,21 @@ class Runner:
             watch=self.watch,
             earlier_cost=spent,
             cascade=cascade,
+            program=program,
         )
         with attempt.heartbeat():
             summary = self._drive(plan, driver)
-        if cache and cache.store:
-            self.background.submit(cache.store.compact)
+        for each in program.caches if program else [cache]:
+            if each and each.store:
+                self.background.submit(each.store.compact)
         return summary
+
+    def _program(self, plan: Plan) -> ProgramRun:
+        program = ProgramRun(plan.program(), Journal.of(*plan.home(self.folder)))
+        for cache in program.caches:
+            assert cache.store
+            cache.store.compact()  # after jobs that were killed
+        return program
 
     @cached_property
     def _messages(self) -> MessageReceiver:
@@ -177,8 +197,7 @@ class Runner:
                 log.info("Looking %s rows up in the cache.", f"{source.rows:,}")
         folder = self.stack.enter_context(tempfile.TemporaryDirectory(prefix="raybatch-"))
         in_tasks = partial(map_in_tasks, is_local=source.is_local, channel=self._messages.channel)
-        others = other_samples(resolved, cache.namespace) if resolved.task.step_context else None
-        lookup = look_up_input(cache, resolved, source, done, folder, in_tasks, others)
+        lookup = look_up_input(cache, resolved, source, done, folder, in_tasks)
         if cache.store:
             log.info("The cache has the answers of %s of %s rows.", f"{lookup.hits:,}", f"{done.missing:,}")
             if lookup.misses(done):
@@ -189,7 +208,7 @@ class Runner:
         """Return the run's request log, after checking that its sampled requests have not changed."""
         seen = consistency.stored_for(plan, self.folder, checkpoint.done)
         hook = plan.resolved.preprocess
-        if consistency.has_requests_to_check(plan, seen):
+        if seen.requests:
             if hook and hook.may_use_ray:
                 self.connect()
             consistency.check_requests(plan, self.folder, seen)
@@ -213,7 +232,12 @@ class Runner:
             self.folder.replace(self.overwrite_record, {"plan": plan.record.id})
 
     def _begin(
-        self, plan: Plan, output_schema: OutputSchema, parts: PartLog, engine: EngineSpec | None
+        self,
+        plan: Plan,
+        output_schema: OutputSchema,
+        parts: PartLog,
+        engine: EngineSpec | None,
+        program: ProgramRun | None,
     ) -> tuple[Checkpoint, Attempt]:
         """Store the plan, load the checkpoint, and begin an attempt."""
         folder = self.folder
@@ -222,13 +246,17 @@ class Runner:
         if not plan.is_stored:
             parts = PartLog(folder, plan.record.id, plan.record.format)
         # Loaded again, because starting took a while.
-        checkpoint = Checkpoint(parts.load(), output_schema, plan.source.rows, job)
+        checkpoint = Checkpoint(parts.load(), output_schema, plan.source.rows, job, plan.error_limits())
         output_schema.settle(folder, has_parts=bool(parts.parts))
         if checkpoint.rows_done < checkpoint.rows:
             folder.mark_unfinished()
         self.pause.defer()
         details = facts_of(engine) | {"job": plan.resolved.job_record(), "hardware": cluster.hardware()}
-        attempt = Attempt(folder, plan.record.id, **details)
+        home, record = plan.home(folder)
+        if program:
+            program.journal = Journal.of(home, record)  # whose plan may have become another driver's
+            details |= program.figures(program.usages) | {"run": (record.steps or record).id}
+        attempt = Attempt(home, record.id, **details)
         if checkpoint.rows_done:
             log.info("Resuming: %s of %s rows are already done.", f"{checkpoint.rows_done:,}", f"{checkpoint.rows:,}")
         return checkpoint, attempt
@@ -267,7 +295,16 @@ class Runner:
         if not plan.resolved.task.step_context and _may_quote_a_dropped_column(plan, checkpoint):
             with self.folder.errors_as():
                 overwriting.remove_prompts(self.folder, plan.record)
-        finalize(checkpoint, files)
+        finalize(checkpoint, files, partial(self._clean_up, plan, checkpoint))
+
+    def _clean_up(self, plan: Plan, checkpoint: Checkpoint) -> None:
+        """Remove a finished program's journal, apart from what a retry of its failed rows will need."""
+        home, record = plan.home(self.folder)
+        if plan.resolved.runs_a_program and home is self.folder:
+            plan.remove_private_files(home)
+            _, failed = checkpoint.parts.done_and_failed(checkpoint.rows)
+            kept = {NO_POSITION, *failed.positions().tolist()}
+            Journal.of(home, record).prune(kept.__contains__ if len(kept) > 1 else None)
 
     def connect(self) -> None:
         """Join or start Ray, once."""
@@ -290,11 +327,19 @@ class Runner:
         return list(map_in_tasks(scans, "://" not in files[0].url, self._messages.channel))
 
 
+def _may_have_all_answers(program: ProgramRun, settings: EngineSettings, pool: ReplicaPool) -> bool:
+    """True if a program's rows are worth trying before a model is loaded for them."""
+    job = settings.job
+    if job.endpoint or job.model == NO_MODEL or pool.is_started:
+        return False
+    return job.retry_failed or any(cache.store and cache.store.files() for cache in program.caches)
+
+
 def _may_quote_a_dropped_column(plan: Plan, checkpoint: Checkpoint) -> bool:
     """True if the run's prompts may quote something that its output leaves out."""
     resolved = plan.resolved
     inputs = plan.source.schema.names
-    if resolved.postprocess and not resolved.job.name:  # whose rows take the place of the input's
+    if (resolved.postprocess or resolved.program) and not resolved.job.name:  # whose rows take the place of the input's
         schema = checkpoint.output_schema.schema
         observed = (observations_of(schema) if schema else None) or {}
         if not all(name in observed and observed[name].is_passed_on for name in inputs):

@@ -14,9 +14,11 @@ from collections import deque
 from collections.abc import Callable, Iterable
 
 from raybatch.errors import JobFailed
+from raybatch.output.positions import Positions
 from raybatch.runner.batch_stream import Batch, BatchStream
 from raybatch.runner.checkpoint import Checkpoint
 from raybatch.runner.pool import PLACEMENT_SECONDS, ReplicaPool
+from raybatch.runner.program_run import Answers
 from raybatch.runner.replica_actor import ReplicaConfig
 from raybatch.runner.replica_handle import ReplicaHandle, last_reports, wait_for_reports
 from raybatch.runner.worker_reports import Report
@@ -31,7 +33,10 @@ _MAX_LOSSES_OF_A_BATCH = 20  # after which one of its rows is probably what kill
 
 
 class Scheduler:
-    """Runs a stream of batches on a pool. `inspect` sees each report before the checkpoint does."""
+    """Runs a stream of batches on a pool. `inspect` sees each report before the checkpoint does.
+
+    With a program, `answers_of` gives the answers that a requeued row has had so far.
+    """
 
     def __init__(
         self,
@@ -40,7 +45,9 @@ class Scheduler:
         config: ReplicaConfig,
         checkpoint: Checkpoint,
         inspect: Callable[[Report], None],
+        answers_of: Callable[[Positions], Answers] = lambda positions: {},
     ) -> None:
+        self._answers_of = answers_of
         self._batches = batches
         self._pool = pool
         self._config = config
@@ -93,10 +100,12 @@ class Scheduler:
         """Give each batch to the least loaded replica that has capacity. A slow replica thus gets fewer."""
         self._batches.raise_if_failed()
         while available := [replica for replica in replicas if replica.has_capacity]:
-            batch = self._requeued.popleft() if self._requeued else self._batches.next_ready()
+            is_requeued = bool(self._requeued)
+            batch = self._requeued.popleft() if is_requeued else self._batches.next_ready()
             if batch is None:
                 return
-            min(available, key=lambda replica: replica.rows).submit(batch)
+            answers = self._answers_of(batch.positions) if is_requeued else {}
+            min(available, key=lambda replica: replica.rows).submit(batch, answers)
 
     def _on_report(self, replica: ReplicaHandle, report: Report) -> None:
         """Add a replica's results to the checkpoint, and requeue the rows that it has handed back."""

@@ -2,7 +2,6 @@
 
 import pickle
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
@@ -11,18 +10,17 @@ import pyarrow as pa
 import ray.cloudpickle
 
 from raybatch.datatypes import Item, chunked, estimate_bytes, without_nulls
-from raybatch.excerpts import shorten
 from raybatch.output.finished_rows import FinishedRows
 from raybatch.output.metadata import PromptRecord
 from raybatch.output.positions import Positions
-from raybatch.output.request_log import KEPT_CHARACTERS, KEPT_PROMPTS
+from raybatch.output.request_log import KEPT_PROMPTS
 from raybatch.pipeline import row_processing
+from raybatch.pipeline.programs.runner import ProgramNews
 from raybatch.pipeline.replica import GpuLocation
 from raybatch.pipeline.request_hashes import RequestHasher
 from raybatch.pipeline.resolved_job import ResolvedJob
-from raybatch.request.messages import format_request
+from raybatch.pipeline.shown_prompts import prompt_of
 from raybatch.runner.output_schema import OutputSchema
-from raybatch.runtime.credentials import scrub
 
 _CHUNK_ROWS = 100_000
 _CHUNK_BYTES = 8 << 20
@@ -45,6 +43,7 @@ class Report:
     returned: Positions = field(default_factory=_no_positions)  # unstarted rows that the scheduler asked for
     unreadable: Positions = field(default_factory=_no_positions)  # rows whose batch was lost
     is_finishing: bool = False  # whether the replica holds answers that are not results yet
+    program: ProgramNews | None = None
     failure: str | None = None
     suspect_gpu: GpuLocation | None = None  # where the engine failed, if another GPU or node may not fail like this
 
@@ -62,9 +61,34 @@ class Report:
 
     def add_results(self, results: FinishedRows) -> None:
         # Ray's own way with a table knows fewer of Arrow's types.
-        data = (pickle if results.has_table else ray.cloudpickle).dumps(results)
+        if results.sizes is None:
+            data = (pickle if results.has_table else ray.cloudpickle).dumps(results)
+            self.result_bytes += max(len(data), results.table_bytes_of_items)
+        else:
+            data = _pickled_sharing_buffers(results)
+            self.result_bytes += max(len(data), results.rows.nbytes)
         self.pickled_results.append(data)
-        self.result_bytes += max(len(data), results.table_bytes_of_items)
+
+
+def _pickled_sharing_buffers(value: object) -> bytes:
+    """Return a pickle that holds each of Arrow's buffers once, however many chunks of a table refer to it."""
+    references: list[pickle.PickleBuffer] = []
+    data = pickle.dumps(value, 5, buffer_callback=references.append)
+    buffers = list(map(pa.py_buffer, references))
+    distinct = {(each.address, each.size): each for each in buffers}
+    copies = {place: each.to_pybytes() for place, each in distinct.items()}
+    return pickle.dumps(_Unpickling(data, [copies[each.address, each.size] for each in buffers]))
+
+
+@dataclass
+class _Unpickling:
+    """Pickles as the value of `data`, a pickle whose buffers lie outside it."""
+
+    data: bytes
+    buffers: list[bytes]
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return partial(pickle.loads, buffers=self.buffers), (self.data,)
 
 
 class Finisher:
@@ -73,6 +97,7 @@ class Finisher:
     def __init__(self, resolved: ResolvedJob, output_schema: OutputSchema, hasher: RequestHasher) -> None:
         self.output_schema = output_schema
         self.has_postprocess = bool(resolved.postprocess)
+        self._is_after_a_program = resolved.runs_a_program
         self._finish = partial(
             row_processing.finish_rows, resolved.task, resolved.postprocess, output_schema.columns.names
         )
@@ -83,6 +108,8 @@ class Finisher:
         """Return the rows, each with its output or its error, and the prompts of those that are to be shown."""
         # These two come first, since finishing a row drops its request.
         self._hasher.mark_sample(items)
+        if self._is_after_a_program:
+            return items, []
         prompts = _prompts_to_show(items) if self._prompts_left > 0 else {}
         self._prompts_left -= len(prompts)
         items = self._finish(items)
@@ -113,11 +140,5 @@ def _size_with_result(item: Item) -> int:
 
 def _prompts_to_show(items: Iterable[Item]) -> dict[int, PromptRecord]:
     """Return, by position, the prompts of the answered rows that were marked for it, as the model read them."""
-    prompts = {}
-    for item in items:
-        if item.request and item.request.is_shown and not item.is_duplicate:
-            with suppress(Exception):  # a row may hold anything, and no result depends on this
-                text = (item.result and item.result.prompt) or format_request(item.request)
-                text = shorten(scrub(text), KEPT_CHARACTERS).encode(errors="backslashreplace").decode()
-                prompts[item.position] = PromptRecord(position=item.position, text=text)
-    return prompts
+    shown = (item for item in items if item.request and item.request.is_shown and not item.is_duplicate)
+    return {item.position: prompt for item in shown if (prompt := prompt_of(item, item.position))}

@@ -16,8 +16,8 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raybatch.column_types import is_json, table
-from raybatch.datatypes import Answer, Item, Request
+from raybatch.column_types import is_json
+from raybatch.datatypes import Answer, Item, Request, Row
 from raybatch.engines.tokenization import PromptTokenizer
 from raybatch.errors import RowError, refusing
 from raybatch.inputs import selection
@@ -26,14 +26,15 @@ from raybatch.job.fields import Job
 from raybatch.models import ResolvedModel
 from raybatch.pipeline import prompt_advice
 from raybatch.pipeline.ordering import identity
+from raybatch.pipeline.programs.calls import OpenRow
 from raybatch.pipeline.resolved_job import ResolvedJob
 from raybatch.pipeline.row_processing import prepare_row
-from raybatch.steps import tables
 from raybatch.steps.definition import in_step
-from raybatch.steps.internal_columns import ColumnView
 from raybatch.steps.plan import steps_on, whole_job
 from raybatch.steps.step import Step
-from raybatch.tasks.step_context import CONVERSATION, conversation_of
+from raybatch.steps.unasked import input_table, walked
+from raybatch.steps.walk import ANSWERED, Branch, Outcome, StepWalker
+from raybatch.tasks.step_context import conversation_of
 
 SAMPLE_ROWS = 20_000
 _SAMPLE_SPLITS = 40
@@ -157,70 +158,78 @@ def dry_run_steps(job: Job, answer_tokens: dict[str, int]) -> Iterator[StepDryRu
     """
     whole, files = whole_job(job)
     source = whole.scan(files)
-    steps = steps_on(whole, source, [])
+    steps = steps_on(whole, source)
     sample = selection.select(source, None, SAMPLE_ROWS)
-    view = ColumnView(source.schema.names, [_with_known_conditions(step) for step in steps])
-    rows = tables.from_input(sample, keeps_lines=False)
-    times = source.rows / sample.rows
-    for step in (dataclasses.replace(each, view=view) for each in steps):
+    walker = _MadeUpAnswers([_with_known_conditions(step) for step in steps], answer_tokens)
+    rows_walked = 0
+    for rows in walked(walker, steps, inputs.rows_of(sample)):
+        rows_walked += len(rows)
+        if walker.is_full:
+            break
+    for step, kept, asked in zip(steps, walker.kept, walker.asked, strict=True):
         with in_step(step.name), tempfile.TemporaryDirectory(prefix="raybatch-") as folder:
-            kept, fraction = _head(step.select_rows(rows))
-            asked = step.input_of(kept)
             found = None
-            times = times / fraction
-            if len(asked):
-                pq.write_table(asked, path := f"{folder}/rows.parquet")
+            if kept:
+                pq.write_table(input_table(step, source, kept), path := f"{folder}/rows.parquet")
                 found = inputs.scan(inputs.files_of(path), ())
-            own = steps[step.index].job
+            own = step.job
             reads = " ".join(filter(None, (own.prompt, own.query, own.for_each, own.follows, own.when, own.where)))
             is_made_up = _names_results(step, reads) or (bool(step.index) and bool(step.resolved.preprocess))
+            times = source.rows / rows_walked * asked / max(1, len(kept))
             yield StepDryRun(step, source.rows, found, times, is_made_up)
-            results = found and _made_up_results(step, found, answer_tokens.get(step.name))
-        rows = iter([step.with_results(kept, results) if results else step.without_results(kept)])
 
 
 def _names_results(step: Step, text: str) -> bool:
     """Return whether a text mentions a column that the earlier steps add."""
-    names = step.view.added(step.index, has_item=step.index > 0)
+    names = step.added if step.index else ()
     return not {name.casefold() for name in names}.isdisjoint(re.findall(r"\w+", text.casefold()))
 
 
-def _with_known_conditions(step: Step) -> Job:
-    """Return a step's job without the conditions that depend on an answer. Those are taken to hold."""
+def _with_known_conditions(step: Step) -> Step:
+    """Return a step without the conditions that depend on an answer. Those are taken to hold."""
     unknown = (name for name in ("where", "when") if _names_results(step, getattr(step.job, name) or ""))
-    return step.job.model_copy(update=dict.fromkeys(unknown))
+    return dataclasses.replace(step, job=step.job.model_copy(update=dict.fromkeys(unknown)))
 
 
-def _head(everything: tables.Tables) -> tuple[pa.Table, float]:
-    """Return the first rows of some tables, and their share of all the rows."""
-    kept = next(everything)
-    total = 0
-    for rows in everything:
-        if len(kept) < SAMPLE_ROWS and kept.nbytes < _SAMPLE_BYTES:
-            kept = pa.concat_tables([kept, rows])
-        else:
-            total += len(rows)
-    head = kept[:SAMPLE_ROWS].combine_chunks()
-    return head, len(head) / (total + len(kept)) if len(head) else 1
+class _MadeUpAnswers(StepWalker):
+    """Answers each step with a placeholder of its type, and keeps the first rows that each is asked."""
+
+    elements_at_once = 256
+
+    def __init__(self, steps: list[Step], answer_tokens: dict[str, int]) -> None:
+        super().__init__(steps, first_own=0, retries_failed=False)
+        self._results = [_made_up_results(step, answer_tokens.get(step.name)) for step in steps]
+        self._kept_bytes = [0] * len(steps)
+        self.kept: list[list[Row]] = [[] for _ in steps]
+        self.asked = [0] * len(steps)
+
+    @property
+    def is_full(self) -> bool:
+        """True once every step has been asked more rows than are kept."""
+        return all(asked > len(kept) for asked, kept in zip(self.asked, self.kept, strict=True))
+
+    async def _ask(self, step: Step, row: OpenRow, branch: Branch) -> Outcome:
+        index = step.index
+        values = branch.values | branch.hidden_columns(step, row.item)
+        self.asked[index] += 1
+        if len(self.kept[index]) < SAMPLE_ROWS and self._kept_bytes[index] < _SAMPLE_BYTES:
+            self.kept[index].append(values)
+            self._kept_bytes[index] += row.item.size
+        output = self._results[index]
+        conversation = None
+        if step.is_followed:
+            item = prepare_row(step.resolved.task, step.resolved.preprocess, Item(row.item.position, dict(values)))
+            conversation = conversation_of(item.request, Answer(output["response"], "stop")) if item.request else None
+        return Outcome(ANSWERED, [Item(row.item.position, {}, output=output)], conversation)
 
 
-def _made_up_results(step: Step, source: inputs.Source, answer_tokens: int | None) -> pa.Table:
-    """Return a placeholder result of the step's type for each row."""
-    task = step.resolved.task
-    kind = step.expected_type(source.schema)
-    length = min(answer_tokens or task.sampling.get("max_tokens", 1), 32_000)
+def _made_up_results(step: Step, answer_tokens: int | None) -> Row:
+    """Return a placeholder result of the step's type."""
+    length = min(answer_tokens or step.resolved.task.sampling.get("max_tokens", 1), 32_000)
     text = step.job.choices[0] if step.job.choices else _words(length)
-    row = {each.name: _made_up(each) for each in kind} | {"response": text, "error": None}
-    one = table([row], pa.schema(sorted(kind, key=lambda each: each.name == "error")), {})
-    results = pa.concat_tables([one] * source.rows).combine_chunks().select(kind.names)
-
-    def conversation(item: Item) -> str | None:
-        request = prepare_row(task, step.resolved.preprocess, item).request
-        return conversation_of(request, Answer(text, "stop")) if request else None
-
-    if not (task.step_context and task.step_context.is_followed):
-        return results
-    return results.add_column(0, CONVERSATION, pa.array(map(conversation, inputs.rows_of(source)), pa.string()))
+    field = step.expected_field()
+    fields = {} if is_json(field) else {each.name: _made_up(each) for each in field.type}
+    return fields | {"response": text, "error": None}
 
 
 def _words(count: int) -> str:

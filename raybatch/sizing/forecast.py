@@ -194,7 +194,11 @@ def _forecast(
     job = resolved.job
     settings = resolved.job.engine_settings
     gpu_bytes = _gpu_bytes(assumed.gpu)
-    model = None if job.endpoint or job.predictor else resolved.resolve_model().with_defaults()
+    model = (
+        None
+        if job.endpoint or job.predictor or not resolved.needs_a_model
+        else resolved.resolve_model().with_defaults()
+    )
     context = prompts = None
     if model:
         resolved.adapter_of_the_job(model)  # which refuses a bad one
@@ -202,6 +206,8 @@ def _forecast(
         own = resolved.task.context_of(model, job.pooling)
         context = settings.get("max_model_len") or own or model.context or DEFAULT_CONTEXT
         prompts = dry_run.load_prompts(model, context, bool(settings.get("trust_remote_code")))
+    if resolved.program:
+        return _forecast_program(resolved, round(times * source.rows), model, context, assumed, earlier)
     counted = dry_run.count_tokens(source, resolved, prompts)
     scale = times * source.rows / counted.rows
     has_gpus = bool(model or gpu_bytes or assumed.cluster_gpus)  # for a model, _add_hardware asks the cluster
@@ -240,6 +246,41 @@ def _forecast(
     if job.agreement:
         _add_best_case(forecast, job, job.agreement)
     return forecast
+
+
+def _forecast_program(
+    resolved: ResolvedJob,
+    rows: int,
+    model: models.ResolvedModel | None,
+    context: int | None,
+    assumed: Assumptions,
+    earlier: Status | None,
+) -> Forecast:
+    """Return the forecast of a program. Its calls follow from its answers, so only an earlier run shows its tokens."""
+    job = resolved.job
+    gpu_bytes = _gpu_bytes(assumed.gpu)
+    gpus = gpu_demand(job, job.engine_settings, bool(model or gpu_bytes or assumed.cluster_gpus)).gpus_each
+    forecast = Forecast(rows, [], 0, 0, 0, None, 0, None, context, job.concurrency, gpus, job.concurrency * gpus)
+    if model:
+        _add_hardware(forecast, model, job.engine_settings, gpu_bytes, assumed.cluster_gpus)
+    if not resolved.needs_a_model:
+        forecast.notes.append("The program asks no model.")
+    elif earlier and earlier.rows_done and earlier.tokens_per_second:
+        forecast.prompt_tokens = round(earlier.prompt_tokens * rows / earlier.rows_done)
+        forecast.completion_tokens = round(earlier.completion_tokens * rows / earlier.rows_done)
+        forecast.estimates += ["prompt_tokens", "completion_tokens", "seconds", "cost"]
+        forecast.seconds = (forecast.prompt_tokens + forecast.completion_tokens) / (
+            (assumed.tokens_per_second or _speed_of_a_replica(earlier)) * job.concurrency
+        )
+        _add_cost(forecast, job, computed_share=1)
+    else:
+        forecast.notes.append("A program's tokens show only as it runs. Run it with --limit, and give that as --like.")
+    return forecast
+
+
+def _speed_of_a_replica(run: Status) -> float:
+    last = run.attempts[-1]
+    return float((run.tokens_per_second or 0) / (last.get("replicas") or last["job"]["concurrency"]))
 
 
 def _leave_out_the_cached(
@@ -343,8 +384,7 @@ def _add_time(
         answered = earlier.rows_done - earlier.rows_failed - earlier.rows_from_cache - earlier.rows_from_proxy
         if not (earlier.tokens_per_second and answered > 0):
             raise Refused(f"The run at {assumed.like} has no answers yet, so it shows no speed.")
-        last = earlier.attempts[-1]
-        speed = speed or earlier.tokens_per_second / (last.get("replicas") or last["job"]["concurrency"])
+        speed = speed or _speed_of_a_replica(earlier)
         asked = forecast.rows - (forecast.rows_from_cache or 0)
         likely = round(earlier.completion_tokens / max(1, _computed_rows(earlier)) * asked)
         forecast.completion_tokens = min(forecast.completion_tokens, likely)

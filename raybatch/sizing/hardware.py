@@ -10,7 +10,7 @@ from raybatch import models
 from raybatch.datatypes import Fields
 from raybatch.engines.vllm import startup
 from raybatch.errors import Refused, describe
-from raybatch.job.fields import Job
+from raybatch.job.fields import NO_MODEL, Job
 from raybatch.job.resources import dtype_in, gpu_demand, parallel_sizes
 from raybatch.models import ResolvedModel, weights
 from raybatch.models.weights import bytes_of, tensors_of
@@ -177,7 +177,7 @@ def needs_of(
     `on_volumes` names the caches that are not on that disk.
     """
     needs = WorkerNeeds({})
-    with_a_model = [step for step in steps if not step.endpoint]
+    with_a_model = [step for step in steps if not (step.endpoint or step.model == NO_MODEL)]
     # A script may well run vLLM on its GPUs.
     uses = [_vllm_usage(layout.gpus, cores=1) if layout.gpus and not steps else (0, 0)]
     copies: dict[str, int] = {}

@@ -1,6 +1,7 @@
-"""A job of steps. Start at driver.py.
+"""A job of steps. Start at driver.py, and then read program.py.
 
-    input -> table 0 -> step 0 -> table 1 -> step 1 -> ... -> last table -> output
+    input --> segment 0 --> journal --> segment 1 --> journal --> last segment --> output
 
-A table holds all the job's rows, in order, with the results so far. A step is an ordinary run on those that it asks.
+Consecutive steps that need at most one local model are a segment, which is one run of a built-in program. Every
+segment reads the job's input, and takes the answers of the earlier segments from the journal. Most jobs have one.
 """

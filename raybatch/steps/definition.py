@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from raybatch import tasks
 from raybatch.datatypes import Fields, without_nulls
 from raybatch.errors import Paused, RaybatchError, Refused, suggest
-from raybatch.job.fields import MODEL_PER_STEP, InputFields, Job, OutputFields, StepFields, validate_fields
+from raybatch.job.fields import MODEL_PER_STEP, NO_MODEL, InputFields, Job, OutputFields, StepFields, validate_fields
 from raybatch.pipeline.resolved_job import inapplicable_fields
 
 _ALSO_STEP_FIELDS = ("seed", "gpu_hour_price", "token_prices", "max_error_rate")
@@ -33,8 +33,8 @@ def steps_of(job: Job) -> list[Job]:
     defaults = {
         name: value for name, value in given.items() if name in _INHERITED_FIELDS or name not in WHOLE_JOB_FIELDS
     }
-    if job.model == MODEL_PER_STEP:
-        del defaults["model"]
+    if job.model in (MODEL_PER_STEP, NO_MODEL):
+        defaults.pop("model", None)
     if not job.steps:
         if job.follows:
             raise Refused("follows names an earlier step, and this job has no steps.")
@@ -61,7 +61,7 @@ def _step_job(own: Fields, defaults: Fields, job: Job) -> Job:
         raise Refused("It has no name, which its results' column needs.")
     fields = without_nulls(defaults | own) | {"input": job.input, "output": job.output}
     fields["cache"] = fields.get("cache", "") if "cache" in own else job.cache
-    if "model" not in fields:
+    if "model" not in fields and not (fields.get("program") or fields.get("hooks")):
         raise Refused("It has no model. Give one in the step, or beside steps.")
     # A default is for the steps that have a use for it. An image is in the conversation already.
     unused = {name for name, _ in inapplicable_fields(validate_fields(Job, fields))}

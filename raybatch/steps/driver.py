@@ -1,97 +1,149 @@
-"""Drives a job of steps: writes a table, runs its step, and so on up to the output. Each of these can resume."""
+"""Drives a job of steps: stores its plan, and runs its segments one after the other. Each of these can resume."""
 
 import dataclasses
+import itertools
 import logging
+import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
 
 from raybatch import storage
+from raybatch.datatypes import Fields
 from raybatch.engines.choose import check_room, choose
+from raybatch.engines.contract import EngineSettings
 from raybatch.errors import JobFailed, Paused, Refused, describe
 from raybatch.inputs import source as inputs
 from raybatch.output import overwriting
-from raybatch.output.folder import INPUT_FOLDER, StepsFolder
-from raybatch.output.metadata import SchemaRecord, StepsRecord, TableRecord
+from raybatch.output.finished_rows import FinishedRows
+from raybatch.output.folder import PROGRAM_FORMAT_VERSION, OutputFolder, StepsFolder
+from raybatch.output.journal import Journal
+from raybatch.output.metadata import RunRecord, StepRecord, StepsRecord, TableRecord
 from raybatch.output.part_log import PartLog
-from raybatch.output.reader import in_input_order
-from raybatch.output.status import Attempt, Status, build_status, shown_as_running, status
-from raybatch.pipeline.resolved_job import EarlierRun, ResolvedJob, Subset
+from raybatch.output.positions import Bitmap
+from raybatch.output.status import Attempt, Status, status_of
+from raybatch.pipeline.resolved_job import ResolvedJob
+from raybatch.runner import changes
 from raybatch.runner.changes import DifferentJob
-from raybatch.runner.finalizing import finalize, unfinished_if_damaged
-from raybatch.runner.plan import Plan, store_accepted_changes
+from raybatch.runner.finalizing import CopiedRows, finalize, unfinished_if_damaged
+from raybatch.runner.output_schema import OutputSchema
+from raybatch.runner.plan import Plan, store_accepted_changes, store_record
 from raybatch.runner.pool import SharedPool
 from raybatch.runner.run import Runner
 from raybatch.runtime.progress import Counts, ProgressReporter
-from raybatch.steps import dropped_columns, tables, writing
+from raybatch.steps import format_1, own_run
 from raybatch.steps.definition import in_step
-from raybatch.steps.plan import fields_in, sharing_models
-from raybatch.steps.step import Step, kept_inputs
-from raybatch.steps.tables import Tables
+from raybatch.steps.plan import engine_needs, has_a_local_model, lead_of, replica_fields
+from raybatch.steps.segment import SegmentPlan, segment_job, sharing_rate_limits
+from raybatch.steps.step import Step
+from raybatch.steps.walk import MISSING_ANSWER
 
 log = logging.getLogger(__name__)
+
+Segment = list[Step]
 
 
 @dataclass
 class StepsDriver:
-    """Runs a job of steps in rounds. The first round has every row, and each later one retries the failed rows."""
+    """Runs a job of steps. The last segment's run is that of the output."""
 
     runner: Runner
     plan: Plan
-    record: StepsRecord  # with the steps as they are now
     steps: list[Step]
-    rounds: list[list[TableRecord]]  # each round's committed tables: one before each step, and one after the last
-    edited: TableRecord | None  # to write again, since its step has changed
+    records: list[StepRecord]  # of the steps as they are now
+    unchanged: int  # how many of the first steps keep the answers that are stored
     shared_pool: SharedPool | None  # a session's
     _attempt: Attempt | None = None
     _has_run_a_step: bool = False
 
     def run(self) -> Status:
-        """Run the steps that are not done, write the output, and return the job's status."""
+        """Run what is not done, finalize the output, and return the job's status."""
         output = self.runner.folder
-        job = self.plan.resolved.job
-        if self.edited:
-            self.rounds[0].pop()
-        latest = self.rounds[-1] if self.rounds else []
-        # Rows that have failed in a step which is still under way are retried by its own run.
-        retries = job.retry_failed and bool(latest and latest[-1].may_be_retried)
-        if retries or len(latest) <= len(self.steps):
-            self._check_engines(self.steps if retries else self.steps[max(0, len(latest) - 1) :])
-            self._begin()
-        else:
-            log.info("Nothing to do: every step is done, so no model is loaded.")
+        with output.errors_as(Refused):
+            is_done = self._is_done()
+        if is_done:
             with output.errors_as(Refused):
                 store_accepted_changes(self.plan.record, output)
+        else:
+            self._check_engines()
+            self._begin()
         with self._recording_outcome():
-            self._finish_round(max(0, len(self.rounds) - 1))
-            if retries:
-                self._finish_round(len(self.rounds))
-            parts = self._write_output()
+            if self.plan.record.format_version < PROGRAM_FORMAT_VERSION:
+                record = self.plan.record
+                finalize(CopiedRows(PartLog(output, record.id, record.format), record.rows))
+            elif is_done:
+                self._run_segment([], None)
+            else:
+                self._run_segments()
         with output.errors_as():
-            summary = build_status(output, self.plan.record, parts, finished=True)
+            summary = status_of(output)
+        assert summary
         if self.runner.watch:
             self.runner.watch.report(Counts(summary.rows_total, summary.rows_done, summary.rows_failed))
         return summary
 
     @property
     def _folder(self) -> StepsFolder:
-        return StepsFolder(self.runner.folder, (self.plan.record.steps or self.record).id)
+        return StepsFolder(self.runner.folder, (self.plan.record.steps or self.plan.record).id)
 
-    def _check_engines(self, steps: list[Step]) -> None:
-        """Refuse the job now if any of these steps' engines could not start."""
+    @property
+    def _segments(self) -> list[Segment]:
+        groups = itertools.groupby(self.steps, lambda step: self.records[step.index].segment)
+        return [list(steps) for _, steps in groups]
+
+    @property
+    def _is_edited(self) -> bool:
+        stored = self.plan.record.steps
+        return stored is not None and not self.unchanged == len(self.steps) == len(stored.steps)
+
+    def _output_rows(self) -> tuple[Bitmap, Bitmap]:
+        """Return the input rows that the output has, and those of them that have failed."""
+        record = self.plan.record
+        with unfinished_if_damaged(self.runner.folder):
+            return PartLog(self.runner.folder, record.id, record.format).load().done_and_failed(record.rows)
+
+    def _is_done(self) -> bool:
+        """True if the output has every row, and none is to be retried."""
+        retries_failed = self.plan.resolved.job.retry_failed
+        if not self.plan.is_stored or self._is_edited:
+            return False
+        if self.plan.record.format_version < PROGRAM_FORMAT_VERSION:
+            with unfinished_if_damaged(self.runner.folder):
+                return format_1.is_written(self.runner.folder, self.plan.record, retries_failed)
+        done, failed = self._output_rows()
+        return not (done.missing or (retries_failed and len(failed.positions())))
+
+    def _check_engines(self) -> None:
+        """Refuse the job now if any step's engine could not start."""
         self.runner.connect()
-        for group in sharing_models(steps):
-            for step in group:
-                with in_step(step.name):
-                    resolved = (
-                        self.shared_pool.bind(step.resolved)
-                        if self.shared_pool
-                        else step.resolved_with(**fields_in(group))
-                    )
-                    demand = choose(resolved.settings(), checks_room=False).demand
-                    if not (self.shared_pool or step.job.cache):  # which may have every answer
-                        check_room(demand)
+        for step in self.steps:
+            with in_step(step.name):
+                demand = choose(self._settings_of(step), checks_room=False).demand
+                if not (self.shared_pool or step.job.cache):  # which may have every answer
+                    check_room(demand)
+
+    def _sharing_replicas(self, step: Step) -> list[Step]:
+        """Return the steps of this step's segment, and of any beside it that need the same local model."""
+
+        def model_of(segment: Segment) -> object:
+            return engine_needs(lead.job) if has_a_local_model(lead := lead_of(segment)) else segment[0].index
+
+        groups = ([step for each in some for step in each] for _, some in itertools.groupby(self._segments, model_of))
+        return next(group for group in groups if group[0].index <= step.index <= group[-1].index)
+
+    def _resolved(self, step: Step) -> ResolvedJob:
+        """Return a step's job on the replicas that serve it."""
+        if self.shared_pool and step.resolved.needs_a_model:
+            return self.shared_pool.bind(step.resolved_with())
+        return step.resolved_with(**replica_fields(step, self._sharing_replicas(step)))
+
+    def _settings_of(self, step: Step) -> EngineSettings:
+        resolved = self._resolved(step)
+        settings = resolved.settings()
+        if resolved.loaded or not (record := self.records[step.index]).adapters:
+            return settings
+        run = changes.as_a_run(self.plan.record, record)
+        return dataclasses.replace(settings, adapters=changes.recorded_adapters(run, resolved, settings.model))
 
     def _begin(self) -> None:
         """Store the job's plan, mark the output unfinished, and begin an attempt."""
@@ -99,27 +151,48 @@ class StepsDriver:
         plan = self.plan
         with output.errors_as(Refused):
             self.runner.probe()
-            if plan.is_stored and plan.record.steps != self.record:
-                stored = output.read_bytes("plan.json")
-                plan.record.steps = self.record
+            stored = plan.record.steps
+            now = StepsRecord(id=(stored or plan.record).id, steps=self.records)
+            if not stored:
+                plan.record.steps = now
+            elif self._is_edited or plan.record.format_version < PROGRAM_FORMAT_VERSION:
+                self._start_the_output_again(stored, now)
+            elif stored != now:
+                data = output.read_bytes("plan.json")
+                plan.record.steps = now
                 output.check_owned_by(plan.record.id)
-                output.swap("plan.json", stored or b"", plan.record.as_stored())
-            plan.record.steps = self.record
+                output.swap("plan.json", data or b"", plan.record.as_stored())
             self.runner.store(plan)
+            self._adopt_the_stored_steps()
             output.mark_unfinished()
-            self._folder.remove_obsolete_tables()
-            self._begin_attempt()
+            details = {"run": self._folder.id, "job": plan.resolved.job_record(), "billed_units": 0}
+            self._attempt = Attempt(output, plan.record.id, **details)
+            self.runner.stack.enter_context(self._attempt.heartbeat())
 
-    def _begin_attempt(self) -> None:
-        if self._attempt:
-            return
-        details = {
-            "run": (self.plan.record.steps or self.record).id,
-            "job": self.plan.resolved.job_record(),
-            "billed_units": 0,
-        }
-        self._attempt = Attempt(self.runner.folder, self.plan.record.id, **details)
-        self.runner.stack.enter_context(self._attempt.heartbeat())
+    def _start_the_output_again(self, stored: StepsRecord, now: StepsRecord) -> None:
+        """Store a plan without any committed rows. The journal has the answers from which they are made again."""
+        output = self.runner.folder
+        old = self.plan.record
+        if old.format_version < PROGRAM_FORMAT_VERSION:
+            Journal.of(output, old).write(format_1.answers(self._folder, stored, self.steps[: self.unchanged]))
+        fields = {"format_version": PROGRAM_FORMAT_VERSION, "rows": self.plan.source.rows, "steps": now}
+        record = old.model_copy(update=fields | {"id": uuid.uuid4().hex[:12]})
+        try:
+            overwriting.supersede_run(output, old, record, with_results=True)
+        except FileExistsError:
+            raise JobFailed(f"Another driver is writing to {output.url}, so this one has stopped.") from None
+        self.plan.record = record
+
+    def _adopt_the_stored_steps(self) -> None:
+        """Take the steps' ids from the stored plan, which may be that of another driver of the same job."""
+        assert self.plan.record.steps
+        stored = self.plan.record.steps.steps
+        if [each.fingerprint for each in stored] != [each.fingerprint for each in self.records]:
+            raise Refused(f"Another driver has just begun a different job in {self.runner.folder.url}.")
+        self.plan.is_stored = True
+        self.records = stored
+        for step, record in zip(self.steps, stored, strict=True):
+            step.id = record.id
 
     @contextmanager
     def _recording_outcome(self) -> Iterator[None]:
@@ -134,164 +207,119 @@ class StepsDriver:
                 state = "paused" if isinstance(error, Paused) or self.runner.pause.signal else "failed"
                 with suppress(Exception):  # the store may be the very thing that failed
                     self._attempt.update(state=state, message=describe(error, 1000))
+                    if MISSING_ANSWER in str(error):  # so that the earlier segments look at every row again
+                        self._folder.remove_segments()
             if isinstance(error, Refused) and self._has_run_a_step and not isinstance(error, DifferentJob):
                 # It is no refusal once there has been work.
                 raise JobFailed(str(error)) from None
             raise
 
-    def _finish_round(self, number: int) -> None:
-        """Run a round's remaining steps, with one loaded model for the steps that share it."""
-        if number == len(self.rounds):
-            self.rounds.append([])
-        if not self.rounds[number]:
-            self._add_table(number, self._failed_rows(number - 1) if number else self._input_rows())
-        for group in sharing_models(self.steps[len(self.rounds[number]) - 1 :]):
+    def _run_segments(self) -> None:
+        """Run each segment, with one loaded model for those that share it."""
+        groups = itertools.groupby(self._segments, lambda segment: self._sharing_replicas(segment[0])[0].index)
+        for segments in (list(some) for _, some in groups):
             with ExitStack() as stack:  # which frees the GPUs for the next
-                pool = self.shared_pool
-                for step in group:
-                    if self.rounds[number][-1].asked and not pool and len(group) > 1:
-                        pool = self._pool_for(group, stack)
-                    with in_step(step.name):
-                        answered = self._run_with_results(
-                            step, number, {} if self.shared_pool else fields_in(group), pool
-                        )
-                    if step is group[-1]:
-                        stack.close()
-                    self._add_table(number, answered)
+                lead = lead_of([step for segment in segments for step in segment])
+                pool = self.shared_pool if lead.resolved.needs_a_model else None
+                if not pool and len(segments) > 1:
+                    with in_step(lead.name):
+                        pool = SharedPool(self._resolved(lead), stack)
+                for segment in segments:
+                    if len(self._segments) > 1:
+                        names = ", ".join(step.name for step in segment)
+                        log.info("Step%s %s.", "s" * (len(segment) > 1), names)
+                    if segment[0].job.agreement:
+                        with in_step(segment[0].name):
+                            self._run_on_a_table(segment[0], pool)
+                    else:
+                        self._run_segment(segment, pool)
+                    self._has_run_a_step = True
+        if self.steps[-1].job.agreement:
+            self._run_segment([], None)
 
-    def _input_rows(self) -> Tables:
-        keeps_lines = self.plan.record.format == "jsonl" and self.plan.resolved.job.columns is None
-        return tables.from_input(self.plan.source, keeps_lines)
-
-    def _failed_rows(self, number: int) -> Tables:
-        """Return the rows that failed in this round, ready for the next."""
-        rows = tables.to_retry(tables.read(self._folder, self.rounds[number][-1]))
-        return dropped_columns.restored(rows, self._input_rows(), self._dropped) if self._dropped else rows
-
-    @cached_property
-    def _dropped(self) -> list[str]:
-        """The input's columns that the output leaves out."""
-        kept = set(kept_inputs(self.plan.resolved.job, self.steps))
-        return [name for name in self.plan.source.schema.names if name not in kept]
-
-    def _pool_for(self, group: list[Step], stack: ExitStack) -> SharedPool:
-        with_adapters = next((step for step in group if step.job.lora_column), group[0])
-        with in_step(with_adapters.name):
-            return SharedPool(with_adapters.resolved_with(**fields_in(group)), stack)
-
-    def _add_table(self, number: int, rows: Tables) -> None:
-        """Write and commit a round's next table, with the rows that its step selects."""
-        folder = self._folder
-        index = len(self.rounds[number])
-        step = self.steps[index] if index < len(self.steps) else None
-        if not step and self._dropped:
-            rows = (dropped_columns.blanked(each, self._dropped, self.steps) for each in rows)
-        with in_step(step and step.name):
-            name = folder.new_folder(number, index)
-            table = tables.write(folder, name, step.select_rows(rows) if step else rows, step)
-            if step and not (table.rows or number):
-                raise Refused(f"where ({step.job.where:.200}) matches none of its rows.")
-        folder.folder.check_owned_by(self.plan.record.id)
-        replaced = self.edited if number == 0 and self.edited and self.edited.folder.startswith(f"0-{index}-") else None
-        self.rounds[number].append(folder.commit(number, index, table, replaced))
-        folder.remove_obsolete_tables()
-
-    def _run_with_results(self, step: Step, number: int, fields: dict[str, object], pool: SharedPool | None) -> Tables:
-        """Run the step, and return its table with the results."""
-        folder = self._folder
-        table = self.rounds[number][-1]
-        if step.name:
-            again = " again" if number else ""
-            log.info(
-                "Step %d of %d, %s: %s rows to ask%s.",
-                step.index + 1,
-                len(self.steps),
-                step.name,
-                f"{table.asked:,}",
-                again,
-            )
-        if not table.asked:
-            return map(step.without_results, tables.read(folder, table))
-        run = folder.run_of(table)
-        fields = fields | {"input": folder.url(table.folder, INPUT_FOLDER), "output": run.url}
-        fields |= {"retry_failed": True, "max_error_rate": 1} if number else {}
-        resolved = self._with_subset(step.resolved_with(**fields), step, number, table)
-        resolved = dataclasses.replace(resolved, earlier_runs=self._runs_before(step, table))
-        self._has_run_a_step = True
-        self._run_step(step, resolved, table, pool)
-        plan = run.plan()
-        assert plan
-        results = in_input_order(PartLog(run, plan.id, plan.format).load(), table.asked)
-        return (step.with_results(*pair) for pair in tables.paired_with_results(tables.read(folder, table), results))
-
-    def _runs_before(self, step: Step, table: TableRecord) -> tuple[EarlierRun, ...]:
-        return tuple(
-            EarlierRun(self._folder.run_of(each).url, is_of_this_step=index == step.index)
-            for tables in self.rounds
-            for index, each in enumerate(tables)
-            if each.asked and each is not table
+    def _run_segment(self, own: Segment, pool: SharedPool | None) -> None:
+        """Run one segment. One without steps only makes the output's rows, from the journal."""
+        steps = self.steps[: own[-1].index + 1] if own else self.steps
+        is_last = len(steps) == len(self.steps)
+        settings = sharing_rate_limits({step.index: self._settings_of(step) for step in own})
+        fields: Fields = {}
+        if own:
+            job = settings[lead_of(own).index].job
+            fields = {name: getattr(job, name) for name in replica_fields(lead_of(own), own)}
+        plan = SegmentPlan(
+            self.plan.record,
+            segment_job(self.plan.resolved.job, steps, len(steps) - len(own), fields),
+            self.plan.source,
+            is_stored=True,
+            whole=self.plan.resolved.job,
+            output=self.runner.folder,
+            job_record=self.plan.record,
+            step_settings=settings,
+            is_last=is_last,
         )
+        folder = self.runner.folder if is_last else self._folder.segment([self.records[step.index] for step in own])
+        if not is_last:
+            plan.record = self._segment_record(folder, plan)
+        with self._runner_in(folder, own[-1].name if own else None, pool) as runner:
+            runner.execute(plan)
 
-    def _with_subset(self, resolved: ResolvedJob, step: Step, number: int, table: TableRecord) -> ResolvedJob:
-        """Mark a run that has only some of the step's rows, with the result columns that earlier rounds had."""
-        if table.asked == table.rows and not number:
-            return resolved
-        runs = (self._folder.run_of(each[step.index]) for each in reversed(self.rounds[:number]))
-        earlier = next(filter(overwriting.has_answers, runs), None)
-        plan = earlier and earlier.plan()
-        stored = earlier.read(plan.schema_name, SchemaRecord) if earlier and plan else None
-        return dataclasses.replace(resolved, subset=Subset(stored and stored.arrow))
+    def _segment_record(self, folder: OutputFolder, plan: SegmentPlan) -> RunRecord:
+        """Return the stored record of a segment's run, which begins with the rows that the output has already."""
+        job = self.plan.record
+        if not (record := folder.plan()):
+            kept = job.model_dump(include={"format_version", "rows", "model", "fingerprint"})
+            new = RunRecord(**kept, id=uuid.uuid4().hex[:12], format="parquet", input=job.input)
+            record = store_record(folder, new, takes_over=False, replaces=None, overwrite=False)
+        done, failed = self._output_rows()
+        positions = done.positions()
+        plan.has_all_rows = not len(positions)
+        if len(positions) and not (parts := PartLog(folder, record.id, record.format).load()).parts:
+            schema = OutputSchema(dataclasses.replace(plan, record=record))
+            schema.settle(folder)
+            parts.append(FinishedRows.without_rows(positions, failed.has(positions), schema.schema.empty_table()))
+        return record
 
-    def _run_step(self, step: Step, resolved: ResolvedJob, table: TableRecord, pool: SharedPool | None) -> None:
-        """Run one step's rows as an ordinary run in the table's folder."""
-        runner = self.runner
+    def _run_on_a_table(self, step: Step, pool: SharedPool | None) -> None:
+        """Ask a step in an ordinary run, go on with one that is under way, and add the results to the journal."""
+        folder = self._folder
+        journal = Journal.of(self.runner.folder, self.plan.record)
+        tables = folder.tables_of(step.id)
+        if tables and folder.has_rows(tables[-1]):
+            self._ask_a_table(step, tables[-1], len(tables) > 1, pool, journal)
+            if not step.job.retry_failed:
+                return
+        done, failed = self._output_rows()
+        skipped = ~(~done | failed) if step.job.retry_failed else done
+        steps = self.steps[: step.index + 1]
+        table = own_run.write_table(steps, self.plan.source, skipped, folder, journal, len(tables))
+        if table.asked:
+            self._ask_a_table(step, folder.commit(len(tables), step.id, table), bool(tables), pool, journal)
+
+    def _ask_a_table(
+        self, step: Step, table: TableRecord, is_retry: bool, pool: SharedPool | None, journal: Journal
+    ) -> None:
+        folder = self._folder
+        resolved = own_run.job_on(step, self._resolved(step), folder, table, is_retry)
+        with self._runner_in(folder.run_of(table), step.name, pool) as runner:
+            earlier = status_of(runner.folder)  # whose cost the run adds again
+            runner.other_steps_cost -= (earlier and earlier.cost) or 0
+            runner.execute(runner.plan(resolved, inputs.files_of(resolved.job.input)))
+        journal.write(own_run.results_of(step, folder, table))
+        folder.remove_tables(table)
+
+    @contextmanager
+    def _runner_in(self, folder: OutputFolder, step_name: str | None, pool: SharedPool | None) -> Iterator[Runner]:
+        """Yield the runner of one of the job's runs."""
+        outer = self.runner
         watch = None
-        if job_watch := runner.watch:
+        if job_watch := outer.watch:
             watch = ProgressReporter(
-                lambda counts: job_watch.report(counts._replace(step=step.name or None)), job_watch.seconds
+                lambda counts: job_watch.report(counts._replace(step=step_name or None)), job_watch.seconds
             )
         with ExitStack() as stack:
-            run = Runner(
-                self._folder.run_of(table), runner.pause, stack, runner.verbose, None, watch, pool, runner.is_temporary
-            )
-            run.other_steps_cost = self._cost_of_other_runs(table)
-            plan = run.plan(resolved, inputs.files_of(resolved.job.input))
-            if plan.source.rows != table.asked:
-                raise tables.not_as_written(resolved.job.input)
-            run.execute(plan)
-        runner.pause.stop_deferring()
-
-    def _cost_of_other_runs(self, table: TableRecord) -> float:
-        if not any(step.job.token_prices or step.job.gpu_hour_price for step in self.steps):
-            return 0
-        runs = (
-            self._folder.run_of(each) for tables in self.rounds for each in tables if each.asked and each is not table
-        )
-        return sum(status(run.url).cost or 0 for run in runs)
-
-    def _write_output(self) -> PartLog:
-        """Copy the rounds' last tables into the output's parts, and finalize it."""
-        output = self.runner.folder
-        last_tables = [each[-1] for each in self.rounds]
-        record = self.plan.record = writing.plan_for(output, self.plan.record, last_tables)
-        if self._attempt:
-            self._attempt.run_id = record.id
-        with unfinished_if_damaged(output):
-            parts = PartLog(output, record.id, record.format).load()
-        copier = writing.OutputCopier(self.plan.resolved.job, self.steps, parts, record.rows)
-        if parts.totals()["rows_done"] < record.rows:
-            output.mark_unfinished()
-            self._begin_attempt()
-            copier.copy(writing.merged(self._folder, last_tables))
-        images = [file for file in self.plan.source.files if self._has_run_a_step and file.kind.is_one_image]
-        with nullcontext() if self._attempt else shown_as_running(output, record):
-            if not output.is_finished():
-                self._remove_dropped_columns()
-            finalize(copier, images)
-        return parts
-
-    def _remove_dropped_columns(self) -> None:
-        """Remove what the steps' own files still hold of the columns that the output leaves out."""
-        self._folder.remove_obsolete_tables()
-        for run in self._folder.runs() if self._dropped else ():
-            dropped_columns.remove_prompts_and_conversations(run)
+            runner = Runner(folder, outer.pause, stack, outer.verbose, None, watch, pool, outer.is_temporary)
+            if any(step.job.token_prices or step.job.gpu_hour_price for step in self.steps):
+                so_far = status_of(outer.folder)
+                runner.other_steps_cost = (so_far and so_far.cost) or 0
+            yield runner
+        outer.pause.stop_deferring()

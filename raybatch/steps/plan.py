@@ -1,29 +1,28 @@
-"""Plans a job of steps. Its input is compared with the stored one as in any run, and each step on its own."""
+"""Plans a job of steps: resolves each step, pins its model, and divides the steps into segments."""
 
 import dataclasses
-from collections.abc import Collection
+import uuid
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Self
+from urllib.parse import urlsplit
 
 import pyarrow as pa
 
 from raybatch import models
 from raybatch.datatypes import Fields
-from raybatch.errors import Refused
 from raybatch.inputs.files import InputFile
 from raybatch.inputs.source import Source
 from raybatch.job.fields import MODEL_PER_STEP, Job
 from raybatch.job.fingerprint import VERSION_KEY
-from raybatch.output import overwriting
-from raybatch.output.folder import StepsFolder
-from raybatch.output.metadata import ModelRecord, RunRecord, StepRecord, TableRecord
+from raybatch.output.metadata import ModelRecord, StepRecord
 from raybatch.pipeline.resolved_job import ResolvedJob, with_format_hints
 from raybatch.runner import changes
-from raybatch.runner.plan import first_batch_lines, input_files, resolve_for_a_table
+from raybatch.runner.plan import adapters_named_by_rows, first_batch_lines, input_files, resolve_for_a_table
 from raybatch.runner.pool import FIXED, FIXED_FOR_A_PREDICTOR
+from raybatch.runtime.credentials import is_loopback
 from raybatch.steps.definition import WHOLE_JOB_FIELDS, in_step, steps_of
-from raybatch.steps.internal_columns import ColumnView
-from raybatch.steps.step import RUN_OVERRIDES, Step, check_steps, kept_inputs
+from raybatch.steps.step import RUN_OVERRIDES, Step, added_columns, checked_steps
 from raybatch.tasks import Task
 from raybatch.tasks.step_context import StepContext
 
@@ -48,11 +47,15 @@ class WholeJob(ResolvedJob):
         )
 
     @property
+    def runs_a_program(self) -> bool:
+        return True
+
+    @property
     def caches(self) -> list[str]:
         return [cache for resolved in self.resolved_steps for cache in resolved.caches]
 
     def wanted_columns(self) -> Collection[str]:
-        added = ColumnView([], self.jobs).added(len(self.jobs))
+        added = added_columns(self.jobs)
         lists = [job.for_each.partition(".")[0] for job in self.jobs if job.for_each]
         wanted = (name for resolved in self.resolved_steps for name in resolved.wanted_columns())
         return {*lists, *wanted} - added.keys()
@@ -96,88 +99,117 @@ def _request_fields(step: Job) -> tuple[object, ...]:
     return step.model, step.prompt, step.system, step.follows
 
 
-def steps_on(whole: WholeJob, source: Source, begun: list[TableRecord]) -> list[Step]:
+def steps_on(whole: WholeJob, source: Source, stored: Sequence[StepRecord] = ()) -> list[Step]:
     """Return the steps, checked against the input's columns.
 
-    Each has its model pinned to one commit: the one that it, or an earlier step, began with.
+    Each has its model pinned to one commit: the one that it, or another step on that model, began with.
     """
-    view = ColumnView(source.schema.names, whole.jobs)
-    steps = list[Step]()
-    known = [table.model for table in begun if table.model]
-    for index, resolved in enumerate(whole.resolved_steps):
-        job = resolved.job
-        with in_step(whole.jobs[index].name):
-            same = (each.commit for each in known if (each.source, each.revision) == (job.model, job.model_revision))
+    known = [step.pinned for step in stored if step.pinned]
+    pinned = []
+    for job, resolved in zip(whole.jobs, whole.resolved_steps, strict=True):
+        with in_step(job.name):
+            revision = resolved.job.model_revision
+            same = (each.commit for each in known if (each.source, each.revision) == (job.model, revision))
             model = resolved.resolve_model(next(same, None))
             resolved.task.set_reasoning(resolved.reasons(model))
             resolved.adapter_of_the_job(model)  # which refuses a bad one
-        record = ModelRecord(source=model.source, revision=job.model_revision, commit=model.commit, digest=model.digest)
-        known.append(record)
-        steps.append(Step(index, view, resolved, record, source.unmarked_texts))
+        known.append(ModelRecord(source=model.source, revision=revision, commit=model.commit, digest=model.digest))
+        pinned.append(known[-1])
     with with_format_hints(source):
-        check_steps(steps, source.schema)
-    kept_inputs(whole.job, steps)
+        steps = checked_steps(whole.job, whole.jobs, whole.resolved_steps, source.schema, source.unmarked_texts)
+    for step, record in zip(steps, pinned, strict=True):
+        step.model = record
     return steps
 
 
-def records_of(steps: list[Step]) -> list[StepRecord]:
-    return [StepRecord(name=step.name, model=step.model.source, fingerprint=step.fingerprint) for step in steps]
-
-
-def edited_table(
-    job: RunRecord, steps: list[Step], folder: StepsFolder, rounds: list[list[TableRecord]]
-) -> TableRecord | None:
-    """Return the table to make again, of a step that has changed before it gave any answer.
-
-    Any other change is refused, unless the job accepts it. It is then added to the job's record, in memory.
-    """
-    begun = rounds[0] if rounds else []
-    for index, table in enumerate(begun):
-        step = steps[index] if index < len(steps) else None
-        name = (table.fingerprint or {}).get("name")
-        accepting = job.model_copy()
-        if step and table.fingerprint:
-            plans = (folder.run_of(each[index]).plan() for each in rounds if index < len(each))
-            found = changes.step_changes(
-                accepting, table, step.fingerprint, step.resolved, next(filter(None, plans), None)
-            )
-            found += changes.promise_changes(folder.run_of(table), step.job)
-        elif step or table.fingerprint:
-            found = [changes.Change(f"the step {step.name} is new" if step else f"the step {name} is gone")]
+def records_of(steps: list[Step], unchanged: Sequence[StepRecord], source: Source) -> list[StepRecord]:
+    """Return the steps' records, and give each step its id. The first ones go on from their `unchanged` records."""
+    keeps_its_segments = len(unchanged) == len(steps) and all(each.id for each in unchanged)
+    segments = [each.segment for each in unchanged] if keeps_its_segments else _segment_numbers(steps)
+    records = []
+    for step, segment in zip(steps, segments, strict=True):
+        fields = {"name": step.name, "model": step.resolved.job.model, "fingerprint": step.fingerprint}
+        if step.index < len(unchanged):
+            record = unchanged[step.index]
         else:
-            found = []
-        if not found and accepting.accepted_changes == job.accepted_changes:
-            continue
-        if table.fingerprint and table is begun[-1] and not overwriting.has_answers(folder.run_of(table)):
-            return table
-        if found:
-            raise Refused(changes.refusal_message(folder.folder.url, found))
-        job.accepted_changes = accepting.accepted_changes
-    return None
+            with in_step(step.name):
+                record = _new_record(step, source, fields)
+        step.id = record.id or uuid.uuid4().hex[:8]
+        records.append(record.model_copy(update=fields | {"id": step.id, "segment": segment}))
+        if record.seeds_by_request:
+            step.resolved.task.seed = None
+    return records
 
 
-def sharing_models(steps: list[Step]) -> list[list[Step]]:
-    """Group the consecutive steps that one loaded model serves. An endpoint has none to load."""
+def _new_record(step: Step, source: Source, fields: Fields) -> StepRecord:
+    assert step.model
+    job = step.job
+    model = step.resolved.resolve_model(step.model.commit)
+    found = step.resolved.adapter_of_the_job(model) | adapters_named_by_rows(step.resolved, model, source)
+    return StepRecord(
+        **fields,
+        pinned=step.model,
+        lora=job.lora,
+        adapters=changes.adapter_records(found, job),
+        seeds_by_request=bool(job.cache) and job.seed is not None and not job.agreement,
+    )
 
-    def needs(job: Job) -> list[object]:
-        names = (*FIXED, *(FIXED_FOR_A_PREDICTOR if job.predictor else ()))
-        return [getattr(job, name) for name in names if name not in _MAY_DIFFER]
 
-    groups: list[list[Step]] = []
+def engine_needs(job: Job) -> list[object]:
+    """Return the fields in which steps must agree to share an engine."""
+    names = (*FIXED, *(FIXED_FOR_A_PREDICTOR if job.predictor else ()))
+    return [getattr(job, name) for name in names if name not in _MAY_DIFFER]
+
+
+def has_a_local_model(step: Step) -> bool:
+    return step.resolved.needs_a_model and not step.job.endpoint
+
+
+def _calls_this_machine(step: Step) -> bool:
+    """True if the step's endpoint can be reached only from the driver's node, which may have no GPU."""
+    return bool(step.job.endpoint) and is_loopback(urlsplit(str(step.job.endpoint)).hostname)
+
+
+def _segment_numbers(steps: list[Step]) -> list[int]:
+    """Number the runs of consecutive steps that one replica can serve."""
+
+    def go_together(first: Step, second: Step) -> bool:
+        if first.job.agreement or second.job.agreement:
+            return False
+        if has_a_local_model(first) and has_a_local_model(second):
+            return engine_needs(first.job) == engine_needs(second.job)
+        both = (first, second)
+        return not (any(map(has_a_local_model, both)) and any(map(_calls_this_machine, both)))
+
+    numbers = []
+    start = 0
     for step in steps:
-        if step.job.endpoint or not groups or needs(step.job) != needs(groups[-1][0].job):
-            groups.append([])
-        groups[-1].append(step)
-    return groups
+        if not all(go_together(earlier, step) for earlier in steps[start : step.index]):
+            start = step.index
+        numbers.append(start)
+    return numbers
 
 
-def fields_in(group: list[Step]) -> Fields:
-    """Return the fields that override each step's own, so that the group can share its replicas."""
-    fields: Fields = {name: max(getattr(step.job, name) or 0 for step in group) for name in _MAY_DIFFER}
+def lead_of(steps: Sequence[Step]) -> Step:
+    """Return the step of a segment whose engine the replicas are started for."""
+
+    def rank(step: Step) -> tuple[bool, ...]:
+        is_local = has_a_local_model(step)
+        return is_local, is_local and bool(step.job.lora_column), _calls_this_machine(step), step.resolved.needs_a_model
+
+    return max(steps, key=rank)
+
+
+def replica_fields(step: Step, among: Sequence[Step]) -> Fields:
+    """Return the fields that override a step's own, so that it can share its replicas with these steps."""
+    alike = [each for each in among if engine_needs(each.job) == engine_needs(step.job)]
+    placed = [each for each in among if has_a_local_model(each)] or among
+    fields: Fields = {name: max(getattr(each.job, name) or 0 for each in placed) for name in _MAY_DIFFER}
+    fields["batch_size"] = max(each.job.batch_size for each in alike)
     fields["max_concurrency"] = (
         max(fields["max_concurrency"], fields["concurrency"]) if fields["max_concurrency"] else None
     )
-    if commit := group[0].model.commit:
-        settings = {name: value for name, value in group[0].job.engine_kwargs.items() if name != "revision"}
+    if step.model and (commit := step.model.commit):
+        settings = {name: value for name, value in step.job.engine_kwargs.items() if name != "revision"}
         fields |= {"revision": commit, "engine_kwargs": settings}
     return fields

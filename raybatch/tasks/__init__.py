@@ -16,8 +16,9 @@ from raybatch.errors import MissingColumn, RowError, suggest
 from raybatch.models import ResolvedModel
 from raybatch.request import images, sampling
 from raybatch.request.images import ImagePathResolver
+from raybatch.request.repair import Ask
 from raybatch.request.template import WHOLE_ROW, Template, find_column, reference_to, suggest_column
-from raybatch.tasks.step_context import StepContext
+from raybatch.tasks.step_context import HIDDEN_COLUMNS, StepContext
 
 if TYPE_CHECKING:
     from raybatch.inputs.files import InputFile
@@ -52,6 +53,7 @@ class Task:
     # The others then stay in Arrow. A subclass does not inherit it.
     declares_input_columns = False
     adapter_column: str | None = None
+    repair = 0  # how often `repairing` asks again
     has_inferred_types = False  # True if the columns' types are known only from a first result
     writes_lines = False  # whether a result is a whole line of JSON, in the place of the row
 
@@ -105,6 +107,10 @@ class Task:
         An exception fails the row. So does a text under "error", which keeps the other values.
         """
         return dict.fromkeys(self.columns.names) | (result.prediction or {})
+
+    def repairing(self, ask: Ask) -> Ask:
+        """Return a way to ask that asks again for an answer which `results` would reject."""
+        return ask
 
     def result_with(self, label: str) -> Result:
         """Return the result of a row to which the proxy gives this label."""
@@ -182,9 +188,9 @@ class Task:
         """Return the casefolded columns that a job without hooks reads, or None if they may be any."""
         named = (*self.wanted_columns(False), *self.prompt_columns, *self.setting_columns)
         named += tuple(name for template in self.templates_with_single_braces for name in template.in_single_braces)
-        if self.needs_the_row_to_finish or self.step_context or WHOLE_ROW in named:
+        if self.needs_the_row_to_finish or WHOLE_ROW in named:
             return None
-        return frozenset(map(str.casefold, named))
+        return frozenset(map(str.casefold, (*named, *(HIDDEN_COLUMNS if self.step_context else ()))))
 
     def check_files(self, files: "list[InputFile]") -> None:
         """Refuse an input whose rows do not go together."""

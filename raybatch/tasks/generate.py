@@ -1,5 +1,6 @@
 """The task generate: a prompt or a conversation in, and text, a typed answer or a tool call out."""
 
+import copy
 import functools
 import json
 from collections.abc import Collection
@@ -13,8 +14,10 @@ from raybatch.datatypes import Answer, Fields, Item, Request, Result, Row, witho
 from raybatch.errors import Refused, RowError, describe
 from raybatch.request import constraints, messages, sampling, scores, tool_calls, truncation
 from raybatch.request.constraints import parsed_field
+from raybatch.request.repair import Ask, ask_and_repair
 from raybatch.request.template import Template
 from raybatch.tasks import AGREEMENT_FIELDS, Task
+from raybatch.tasks.step_context import SYSTEM_ROLES
 from raybatch.user_code import code_digest, pydantic_schema
 from raybatch.user_code.pickling import UserCode
 
@@ -64,7 +67,7 @@ class Generate(Task):
     )
     fields = (
         *("system", "image_column", "max_tokens", "temperature", "seed", "sampling_params", "chat_template_kwargs"),
-        *("json_schema", "choices", "scores", "tools", "truncate", "lora", "lora_column"),
+        *("json_schema", "repair", "choices", "scores", "tools", "truncate", "lora", "lora_column"),
         *("reasoning_parser", "tool_parser", *AGREEMENT_FIELDS),
     )
     routes = (openai_format.CHAT, openai_format.COMPLETIONS, openai_format.RESPONSES, "/generate", "/batch")
@@ -120,6 +123,17 @@ class Generate(Task):
         if job.agreement and (self.sampling.get("n", 1) > 1 or "tools" in self.template_kwargs):
             raise Refused("agreement needs one label for each row, and so cannot be honoured with n or tools.")
         self.has_confidence = bool(choices)
+        self.repair = job.repair
+        if job.repair and self.sampling.get("n", 1) > 1:
+            raise Refused("repair cannot be honoured with n, whose answers would each need a conversation.")
+
+    @property
+    def answer_class(self) -> Any:
+        """The Pydantic model that is the job's json_schema, if it has one."""
+        return self._answer_model and self._answer_model.load()
+
+    def repairing(self, ask: Ask) -> Ask:
+        return functools.partial(ask_and_repair, ask, self.checked, self.repair) if self.repair else ask
 
     def fingerprint(self) -> Fields:
         return super().fingerprint() | without_nulls({"hooks (class of json_schema)": self.answer_model_digest})
@@ -183,6 +197,25 @@ class Generate(Task):
             request.values = self._values_in(request, item, row)
         return request if self.seed is None else sampling.seeded(request, self.seed, item.position)
 
+    def request_of_a_call(self, item: Item, prompt: str | list[Row], **own: str | None) -> Request:
+        """Return the request for a call that a program makes on this row. Its `own` system message is no template."""
+        row = item.row
+        system = own["system"] if own else self._system and self._system_of(row)
+        if isinstance(prompt, str):
+            chat: list[Row] = [{"role": "user", "content": messages.text(prompt)}]
+            if self.image_column:
+                chat[0]["content"] = [messages.image_part(self.image_of(item, row)), *messages.parts_of(prompt)]
+        else:
+            chat = messages.conversation(copy.deepcopy(prompt))
+            for entry in messages.image_entries(chat):
+                is_of_the_row = any(
+                    entry["url"] in messages.images_within(_parse_if_json(each)) for each in row.values()
+                )
+                entry["url"] = self.resolve_image(entry["url"], item, is_confined=is_of_the_row)
+        if system and chat[0]["role"] not in SYSTEM_ROLES:
+            chat.insert(0, {"role": "system", "content": messages.text(system)})
+        return Request(chat, None, self.sampling, self.template_kwargs, adapter=self.adapter_of(row))
+
     def _values_in(self, request: Request, item: Item, row: Row) -> list[str] | None:
         """Return the row's values within the prompt, which are what truncate may cut."""
         if self.template:
@@ -205,7 +238,7 @@ class Generate(Task):
         if self.image_column:
             parts = messages.parts_of(chat[-1].get("content") or [])
             chat[-1]["content"] = [messages.image_part(self.image_of(item, row)), *parts]
-        if self._system and chat[0]["role"] not in ("system", "developer") and (system := self._system_of(row)):
+        if self._system and chat[0]["role"] not in SYSTEM_ROLES and (system := self._system_of(row)):
             chat.insert(0, {"role": "system", "content": system})
         return chat
 

@@ -36,7 +36,7 @@ class StepContext:
         if sort_key := taken.get(SORT_KEY):  # for a seed, since a position depends on which rows have failed before
             seeded_as = int(sort_key) if self.index == 0 and sort_key.isdecimal() else f"{self.index}:{sort_key}"
             item = dataclasses.replace(item, position=seeded_as)  # type: ignore[arg-type]
-        item.folder = taken.get(FOLDER, "")
+        item.folder = taken.get(FOLDER, item.folder)
         request = prepare(item)
         return _continued(json.loads(earlier), request) if (earlier := taken.get(CONVERSATION)) else request
 

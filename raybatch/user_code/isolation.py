@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 WARNING_SECONDS = 60
 _NAMESPACE = "RAYBATCH_RAY_NAMESPACE"
 _EXIT_CAUSE_MARK = b"Ended by: "
+_FIRST_FRAME = "line 1 in <module>"
 _CHILD = "import sys; sys.path[:] = sys.argv[3:]; from raybatch.user_code.isolation import serve; serve()"
 
 Start = Callable[[], Callable[[Any], Any]]  # called in the process, and gives the function to call for each value
@@ -50,7 +51,7 @@ class SubprocessCaller:
         self._name = name
         self._timeout = timeout
         self._max_crashes = self._crashes_left = max_crashes
-        self._process: _Process | None = None
+        self._process: ChildProcess | None = None
         self._started: Start | None = None
 
     def map(self, start: Start, values: Sequence[Any], label: Callable[[Any], str]) -> Iterator[Any]:
@@ -90,10 +91,10 @@ class SubprocessCaller:
             if left:  # its later results must not be taken for those of other values
                 self.close()
 
-    def ready(self, start: Start) -> "_Process":
+    def ready(self, start: Start) -> "ChildProcess":
         """Return a live process that has loaded this function."""
         if self._process is None or not self._process.is_alive:
-            self._process = _Process()
+            self._process = ChildProcess()
             self._started = None
         if self._started is not start:
             self._process.send(start)
@@ -109,7 +110,7 @@ class SubprocessCaller:
             self._started = start
         return self._process
 
-    def _receive(self, process: "_Process", value: Any, label: Callable[[Any], str]) -> Any:
+    def _receive(self, process: "ChildProcess", value: Any, label: Callable[[Any], str]) -> Any:
         """Wait for one value's result, with a warning from time to time. Raise CallLost at a crash or a timeout."""
         begun = time.monotonic()
         warning_at = WARNING_SECONDS
@@ -147,7 +148,7 @@ class InProcessCaller(SubprocessCaller):
         return map(self.ready(start), map(copy.deepcopy, values))
 
 
-class _Process:
+class ChildProcess:
     """The child process, with its connection and the file to which it dumps its stack."""
 
     def __init__(self) -> None:
@@ -165,6 +166,10 @@ class _Process:
     @property
     def is_alive(self) -> bool:
         return self._child.poll() is None
+
+    def fileno(self) -> int:
+        """Return the descriptor of this side of its socket."""
+        return self._connection.fileno()
 
     def send(self, value: Any) -> None:
         try:
@@ -219,7 +224,8 @@ class _Process:
     def _frames(self) -> str:
         lines = [line.strip() for line in self._dump().decode(errors="replace").splitlines() if "  File " in line]
         own = os.path.dirname(os.path.dirname(__file__))
-        frames = [line for line in lines if f'"{own}{os.sep}' not in line and not line.endswith("line 1 in <module>")]
+        hidden = (f'"{own}{os.sep}', f"{os.sep}asyncio{os.sep}")
+        frames = [line for line in lines if not (any(map(line.__contains__, hidden)) or line.endswith(_FIRST_FRAME))]
         shown = frames if len(frames) <= 6 else [*frames[:3], "...", *frames[-3:]]
         return "in " + " < ".join(shown) if shown else ""
 

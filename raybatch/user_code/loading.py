@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import inspect
 import linecache
 import os
 import pickle
@@ -74,13 +75,37 @@ def load_named(path: str, name: str) -> FileHook:
 
 
 def load_file(path: str) -> Fields:
-    """Return those of preprocess, postprocess and output_schema that the file defines."""
+    """Return those of preprocess, postprocess, program and output_schema that the file defines."""
     path, source, module = _load(path, "the hooks")
-    defined = [name for name in ("preprocess", "postprocess") if callable(getattr(module, name, None))]
+    defined = [name for name in ("preprocess", "postprocess", "program") if callable(getattr(module, name, None))]
     found: Fields = {name: FileHook(path, source, name) for name in defined}
     if not found:
-        raise Refused(f"{path} defines neither preprocess(row) nor postprocess(row).")
+        raise Refused(f"{path} defines neither preprocess(row) nor postprocess(row), and no program(row, llm).")
     return found | ({"output_schema": module.output_schema} if hasattr(module, "output_schema") else {})
+
+
+def takes_llm(program: Code) -> bool:
+    """Return whether a program asks a model. Refuses one that cannot be called as a program."""
+    function = program.load() if isinstance(program, FileHook) else program
+    try:
+        signature = inspect.signature(function)
+    except ValueError:  # a built-in, such as dict
+        return False
+
+    def binds(count: int) -> bool:
+        try:
+            signature.bind(*range(count))
+        except TypeError:
+            return False
+        return True
+
+    if binds(1) and not (binds(2) and list(signature.parameters)[1] == "llm"):
+        return False
+    if not binds(2):
+        raise Refused(f"program must take (row, llm), or only (row), and takes {signature}.")
+    if inspect.isfunction(function) and not inspect.iscoroutinefunction(inspect.unwrap(function)):
+        raise Refused("program(row, llm) must be an async def, in which each call is: await llm.chat(...)")
+    return True
 
 
 def load_predictor(predictor: "UserCode", path: str, pickled_settings: bytes) -> Callable[[list[Row]], Any]:

@@ -36,7 +36,7 @@ class UserCode:
             raise Refused(f"{name} cannot be sent to the workers: {describe(error)}") from None
         self.name = name
         self.id = uuid.uuid4().hex
-        self._timeout = timeout
+        self.timeout = timeout
         self._is_persistent = is_persistent
         self._code: Code | None = code
         names = names_in(code)
@@ -68,8 +68,12 @@ class UserCode:
 
     def process(self, title: str, max_crashes: int) -> SubprocessCaller:
         """Return what calls the code: a child process, unless the code asks Ray about its own worker."""
-        kind = InProcessCaller if self._asks_about_its_worker and not self._timeout else SubprocessCaller
-        return kind(title, self._timeout, math.inf if self._is_persistent else max_crashes)
+        kind = InProcessCaller if self._asks_about_its_worker and not self.timeout else SubprocessCaller
+        return kind(title, self.timeout, self.crashes_allowed(max_crashes))
+
+    def crashes_allowed(self, usually: int) -> float:
+        """Return at how many of its first rows the code may crash, before the job fails."""
+        return math.inf if self._is_persistent else usually
 
 
 @dataclass(frozen=True)

@@ -72,6 +72,8 @@ def _engine_spec(settings: EngineSettings) -> EngineSpec:
         else ReasoningFormat(job.reasoning_parser or "", bool(job.reasoning_parser))
     )
     rates = RateLimits(job.requests_per_minute, job.tokens_per_minute, is_shared=job.max_replicas > 1)
+    if settings.rate_limiter:
+        rates = dataclasses.replace(rates, is_shared=True, name=settings.rate_limiter)
     start = partial(
         EndpointEngine, url, settings.model.source, job.batch_size, reasoning=reasoning, rates=rates, **limits
     )

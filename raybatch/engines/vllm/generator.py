@@ -63,7 +63,11 @@ class VllmGenerator(VllmEngine):
         self._adapters: dict[str, asyncio.Task[Any]] = {}
         # In later versions of vLLM, xgrammar rules a request's stop tokens out until its constraint is complete.
         self._may_stop_early = self._engine.vllm_config.structured_outputs_config.backend == "guidance"
-        is_cached = self._engine.vllm_config.cache_config.enable_prefix_caching
+        cache_config = self._engine.vllm_config.cache_config
+        is_cached = cache_config.enable_prefix_caching
+        # Only later versions of vLLM give the size that also holds for a model with several kinds of layer.
+        in_blocks = (cache_config.num_gpu_blocks or 0) * (cache_config.block_size or 0)
+        self.kv_cache_tokens = is_cached and (getattr(cache_config, "kv_cache_size_tokens", None) or in_blocks)
         if not (is_cached or "enable_prefix_caching" in engine_kwargs or job.order == "input"):
             notice.warning(
                 "vLLM has prefix caching off for this model, so what rows share is computed for each. "

@@ -1,0 +1,252 @@
+"""Takes one input row through a job's steps: their for_each, where and when, and the answers that are stored.
+
+A subclass says how a step is asked. An element refers to the values of its row, and does not copy them.
+"""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from raybatch.cache.entries import decode_value, encode_value
+from raybatch.datatypes import CALL_COUNTS, Item, Row
+from raybatch.engines.micro_batching import MicroBatcher
+from raybatch.errors import JobFailed, RaybatchError, RowError
+from raybatch.inputs.row_filter import RowFilter
+from raybatch.job.fields import ITEM
+from raybatch.pipeline.programs.calls import DONE, FAILED, REACHED, OpenRow, counts_of
+from raybatch.pipeline.programs.runner import MAX_OUTPUT_ROWS, first_error
+from raybatch.steps.step import Step
+from raybatch.tasks.step_context import CONVERSATION, FOLDER, SORT_KEY
+
+MISSING_ANSWER = "The journal lacks its answer"
+# What a step does with a row. The journal stores these.
+DROPPED, SKIPPED, ANSWERED = "dropped", "skipped", "answered"
+_POSITION_DIGITS = 12
+_COUNTS = len(CALL_COUNTS)
+
+
+class Outcome(NamedTuple):
+    """What has become of a row in one step."""
+
+    kind: str
+    results: Sequence[Item] = ()  # each with an output, an error or both. Only a program gives other than one
+    conversation: str | None = None  # if a later step follows it
+    calls: Iterable[Item] = ()
+
+    def encoded(self) -> bytes:
+        """Return it as the journal holds it."""
+        results = [(each.output, each.error) for each in self.results]
+        return encode_value([self.kind, results, self.conversation, counts_of(self.calls)])
+
+
+def has_an_answer(encoded: bytes) -> bool:
+    """True if an outcome in the journal is a good answer."""
+    kind, results, _, _ = decode_value(encoded)
+    return kind == ANSWERED and not any(error for _, error in results)
+
+
+def split_sort_key(sort_key: str) -> tuple[int, str]:
+    """Return the position and the path in what `Branch.hidden_columns` gives as a sort key."""
+    return int(sort_key[:_POSITION_DIGITS]), sort_key[_POSITION_DIGITS:]
+
+
+@dataclass(slots=True)
+class Branch:
+    """An input row, or one of the rows that steps have made of it."""
+
+    values: Row  # what the next step sees
+    cells: dict[int, object]  # each step's result by its index, and its element by ~index, in a list of one
+    conversations: dict[int, str]
+    path: str = ""  # the index of each element that leads to it, as in .0002.0000
+    is_empty: bool = False  # whether it stands for a list that had no element
+
+    def child(self, number: int) -> "Branch":
+        path = f"{self.path}.{number:04d}"
+        return Branch(dict(self.values), dict(self.cells), dict(self.conversations), path, self.is_empty)
+
+    def hidden_columns(self, step: Step, root: Item) -> Row:
+        """Return what a step's request takes beside the values. Stored seeds depend on the sort key."""
+        hidden = {SORT_KEY: f"{root.position:0{_POSITION_DIGITS}d}{self.path}", FOLDER: root.folder}
+        return hidden if step.follows is None else hidden | {CONVERSATION: self.conversations[step.follows]}
+
+
+class StepWalker(ABC):
+    """Takes rows through `steps`. Those before `first_own` have been asked by an earlier run."""
+
+    elements_at_once = 1
+
+    def __init__(self, steps: Sequence[Step], first_own: int, retries_failed: bool) -> None:
+        self._steps = steps
+        self._first_own = first_own
+        self._retries_failed = retries_failed
+        thread = ThreadPoolExecutor(1)
+        self._filters = {
+            step.index: MicroBatcher(partial(_filtered, step.row_filter()), thread)
+            for step in steps
+            if step.has_conditions
+        }
+
+    @abstractmethod
+    async def _ask(self, step: Step, row: OpenRow, branch: Branch) -> Outcome:
+        """Return the outcome of a branch that one of the walker's own steps is to answer."""
+
+    async def outputs_of(self, row: OpenRow) -> list[Item]:
+        """Return the output rows of an input row. The `output` of each is the `cells` of its branch."""
+        root = row.item
+        branch = Branch(dict(root.row), {}, {})
+        if root.error:
+            return [_output_row(root, branch, root.error)]
+        try:
+            return await self._go_on(row, branch, 0)
+        except ExceptionGroup as errors:
+            raise first_error(errors) from None
+
+    async def _go_on(self, row: OpenRow, branch: Branch, start: int, has_its_item: bool = False) -> list[Item]:
+        """Take a branch through the steps from `start` on."""
+        counts = row.counts
+        for step in self._steps[start:]:
+            index = step.index
+            if step.for_each and not (has_its_item and index == start):
+                return await self._for_each(step, row, branch)
+            outcome = self._stored(step, row, branch) if row.stored else None
+            if outcome is None:
+                try:
+                    outcome = await self._new_outcome(step, row, branch)
+                except RaybatchError as error:
+                    raise JobFailed(step.with_name(str(error))) from None
+            kind, results, conversation, _ = outcome
+            if kind == DROPPED:
+                return []
+            counts[index * _COUNTS + REACHED] += 1
+            if kind == SKIPPED:
+                branch.values[step.name] = None
+                continue
+            counts[index * _COUNTS + DONE] += 1
+            if conversation:
+                branch.conversations[index] = conversation
+            if step.resolved.program:
+                counts[index * _COUNTS + FAILED] += any(each.error for each in results)
+                return await self._fan_out(step, row, branch, len(results), partial(_with_result, step, results))
+            if error_text := _with_result(step, results, branch, 0):
+                counts[index * _COUNTS + FAILED] += 1
+                return [_output_row(row.item, branch, error_text)]
+        return [_output_row(row.item, branch, None)]
+
+    def _stored(self, step: Step, row: OpenRow, branch: Branch) -> Outcome | None:
+        """Return the outcome that the journal has, unless it is a failure that is to be retried."""
+        if not (stored := row.stored.get(step.id + branch.path)):
+            return None
+        kind, pairs, conversation, counts = decode_value(stored)
+        if self._retries_failed and step.index >= self._first_own and any(error for _, error in pairs):
+            return None
+        for index, count in enumerate(counts, step.index * _COUNTS):
+            row.counts[index] += count
+        results = [Item(row.item.position, branch.values, output=output, error=error) for output, error in pairs]
+        return Outcome(kind, results, conversation)
+
+    async def _new_outcome(self, step: Step, row: OpenRow, branch: Branch) -> Outcome:
+        lacks_its_input = (step.follows is not None and step.follows not in branch.conversations) or (
+            branch.is_empty and _needs_an_element(step, branch)
+        )
+        if conditions := self._filters.get(step.index):
+            kind = await conditions((branch.values, lacks_its_input), 0)
+        else:
+            kind = SKIPPED if lacks_its_input else ANSWERED
+        if kind != ANSWERED:
+            outcome = Outcome(kind)
+        elif step.index >= self._first_own:
+            outcome = await self._ask(step, row, branch)
+        else:
+            raise JobFailed(f"{MISSING_ANSWER} for row {row.item.position + 1:,}. Run the job again to ask for it.")
+        if conditions or kind == ANSWERED:  # a condition may be random
+            row.unstored.append((step.id + branch.path, outcome))
+        return outcome
+
+    async def _for_each(self, step: Step, row: OpenRow, branch: Branch) -> list[Item]:
+        assert step.for_each
+        try:
+            elements = step.for_each.list_in(branch.values)
+        except RowError as error:
+            return [_output_row(row.item, branch, step.with_name(str(error)))]
+        if step.earlier_item:
+            branch.values[step.earlier_item] = branch.values[ITEM]
+
+        def give_element(child: Branch, number: int) -> None:
+            element = elements[number] if elements else None
+            child.values[ITEM] = element
+            child.cells[~step.index] = [element]
+            child.is_empty = not elements
+
+        return await self._fan_out(step, row, branch, len(elements) or 1, give_element, is_before_the_step=True)
+
+    async def _fan_out(
+        self,
+        step: Step,
+        row: OpenRow,
+        branch: Branch,
+        count: int,
+        complete: Callable[[Branch, int], str | None],
+        is_before_the_step: bool = False,
+    ) -> list[Item]:
+        """Go on with so many children of a branch. `complete` gives each its own values, and returns any error."""
+        if row.branches + count - 1 > MAX_OUTPUT_ROWS:
+            error = f"Its input row would have more than the limit of {MAX_OUTPUT_ROWS:,} output rows."
+            return [_output_row(row.item, branch, step.with_name(error))]
+        row.branches += count - 1
+        outputs: list[list[Item]] = [[]] * count
+        numbers = iter(range(count))
+
+        async def go_on_in_turn() -> None:
+            for number in numbers:
+                child = branch.child(number)
+                if error := complete(child, number):
+                    outputs[number] = [_output_row(row.item, child, error)]
+                else:
+                    start = step.index if is_before_the_step else step.index + 1
+                    outputs[number] = await self._go_on(row, child, start, is_before_the_step)
+
+        if (workers := min(count, self.elements_at_once)) <= 1:
+            await go_on_in_turn()
+        else:
+            async with asyncio.TaskGroup() as group:
+                for _ in range(workers):
+                    group.create_task(go_on_in_turn())
+        return [each for some in outputs for each in some]
+
+
+def _with_result(step: Step, results: Sequence[Item], branch: Branch, number: int) -> str | None:
+    """Give a branch one of a step's results, and return its error, if it has one."""
+    result = branch.cells[step.index] = results[number]
+    if result.error:
+        return step.with_name(result.error)
+    output = result.output
+    if output and step.resolved.task.has_inferred_types and step.index + 1 < len(step.step_names):
+        output = {name: value.tolist() if isinstance(value, np.ndarray) else value for name, value in output.items()}
+    branch.values[step.name] = output
+    return None
+
+
+def _output_row(root: Item, branch: Branch, error: str | None) -> Item:
+    output: Row = branch.cells  # type: ignore[assignment]
+    return Item(root.position, root.row, root.line, None, error, passthrough=root.passthrough, output=output)
+
+
+def _needs_an_element(step: Step, branch: Branch) -> bool:
+    """True if a step cannot ask a branch that stands for an empty list. The user's code is taken to need one."""
+    if step.for_each or step.resolved.preprocess or step.resolved.program:
+        return True
+    return any(branch.values.get(name) is None for name in step.needed)
+
+
+def _filtered(row_filter: RowFilter, rows: list[tuple[Row, bool]]) -> list[str | Exception]:
+    """Return what a step's conditions decide for each row, which comes with whether it has nothing to ask."""
+    values, are_empty = zip(*rows, strict=True)
+    are_kept, are_asked = row_filter.apply(values, np.zeros(len(rows), bool), np.array(are_empty))
+    pairs = zip(are_kept.tolist(), are_asked.tolist(), strict=True)
+    return [ANSWERED if is_asked else SKIPPED if is_kept else DROPPED for is_kept, is_asked in pairs]
