@@ -2,14 +2,17 @@
 
 With --store s3, the faults are those of a store and of several drivers instead. With --cache, two jobs on the same rows
 share a cache, and files of that cache are cut short or deleted at each kill. With --steps, a job has three steps
-on one model, the second with for_each. With --overwrite, on either store, jobs are killed and fail as they replace a
-finished output. With --agreement, a job must end with the rounds and the labels of one that nothing has disturbed.
+on one model, the second with for_each, and with --program a program makes the same calls. With --overwrite, on either
+store, jobs are killed and fail as they replace a finished output. With --agreement, a job must end with the rounds and
+the labels of one that nothing has disturbed.
 """
 
 import argparse
+import itertools
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 import tempfile
@@ -42,6 +45,18 @@ STEPS = [
     {"name": "each", "for_each": "parts", "prompt": "each question {{ item }}"},
     {"name": "last", "follows": "each", "prompt": "last question {{ item }}"},
 ]
+PROGRAM = """
+import asyncio
+
+async def program(row, llm):
+    async def about(item):
+        each = await llm.chat(f"each question {item}")
+        last = await llm.chat(f"last question {item}")
+        return {"id": row["id"], "item": item, "first": first.response, "each": each.response, "last": last.response}
+
+    first = await llm.chat(f"first question {row['id']}")
+    return await asyncio.gather(*map(about, row["parts"]))
+"""
 
 
 class Job:
@@ -53,15 +68,18 @@ class Job:
 
     def __init__(self, folder: Path, cluster: Cluster, rng: random.Random, cache: Path | None, seed: int) -> None:
         self.folder, self._cluster, self._rng, self._cache = folder, cluster, rng, cache
-        self.committed: dict[int, str] = {}
+        self.committed: dict = {}
         self.doubled = self.changed = self.lost = 0
+        write_jsonl(folder / "in.jsonl", self._input_rows(seed))
+        (folder / "journal").touch()
+        self.start()
+
+    def _input_rows(self, seed: int) -> list[dict]:
         # Shuffled questions on shared documents, so that ordering moves the rows.
         documents = random.Random(seed).choices(range(300), k=ROWS)
         rows = [{"id": index, "text": f"document {each:<150} question {index}"} for index, each in enumerate(documents)]
         self._texts = [row["text"] for row in rows]
-        write_jsonl(folder / "in.jsonl", rng.sample(rows, ROWS))
-        (folder / "journal").touch()
-        self.start()
+        return self._rng.sample(rows, ROWS)
 
     def start(self, seconds: float = 0.25) -> None:
         flags = ["--format=jsonl", "--part-rows=20", f"--concurrency={self._rng.randint(1, 3)}"]
@@ -92,7 +110,8 @@ class Job:
         self.committed = now
 
     def check_output(self) -> None:
-        """`check` has."""
+        """Check the finished output for what `check` cannot tell of an unfinished one."""
+        self.lost += ROWS - len(self.committed)
 
     def wait_for_a_commit(self) -> None:
         before = len(self.parts)
@@ -102,50 +121,62 @@ class Job:
         return (self.folder / "journal").read_text().count("question")
 
 
-class JobOfSteps(Job):
-    """Its rows are those that its steps have committed, under the step's name and the prompt."""
+class JobOfAProgram(Job):
+    """Each input row gives none to five output rows, which must be committed together. Each of those takes two calls.
 
-    def __init__(self, folder: Path, cluster: Cluster, rng: random.Random, cache: Path | None, seed: int) -> None:
-        self.folder, self._cluster, self._rng, self._cache = folder, cluster, rng, cache
-        self.committed: dict = {}
-        self.doubled = self.changed = self.lost = self.run_again = 0
+    An answer that the journal has stored must reach the output, and so is never asked for again.
+    """
+
+    def _input_rows(self, seed: int) -> list[dict]:
+        (self.folder / "program.py").write_text(PROGRAM)
+        self.flags = [f"--hooks={self.folder / 'program.py'}"]
+        return self._lists()
+
+    def _lists(self) -> list[dict]:
         self._rows = [{"id": n, "parts": [f"{n}.{k}" for k in range(n % 6)]} for n in range(ROWS // 6)]
-        self._asked_when_finished: dict[str, int] = {}
-        self.flags = [f"--steps={json.dumps(on_one_model(STEPS, folder))}"]
-        write_jsonl(folder / "in.jsonl", self._rows)
-        (folder / "journal").touch()
-        self.start()
+        self._stored: set[str] = set()
+        self.requests = len(self._rows) + 2 * sum(len(row["parts"]) for row in self._rows)
+        return self._rows
 
-    @property
-    def parts(self) -> list[Path]:
-        return [*self.folder.glob("out/_raybatch/steps/*/*/run/part-*"), *self.folder.glob("out/*/steps/*/*.json")]
+    def _items_of(self, row: dict) -> list:
+        return row["parts"]
+
+    def _answers_in(self, row: dict) -> list[str]:
+        return [row[name] for name in ("first", "each", "last")]
 
     def check(self) -> None:
-        with suppress(raybatch.Refused):  # it has not begun
-            for step in (each for each in raybatch.status(self.folder / "out").steps if each.state == "finished"):
-                self._asked_when_finished.setdefault(step.name, self._asked_by(step.name))
-        self.run_again = sum(self._asked_by(name) - asked for name, asked in self._asked_when_finished.items())
-        parts = (pq.read_table(part) for part in self.parts if part.suffix == ".parquet")
-        answers = [answer for part in parts for answer in part["response"].to_pylist()]
-        now = {answer.partition("|")[0]: answer for answer in answers}
-        self._compare(len(answers), now)
-
-    def _asked_by(self, name: str) -> int:
-        return (self.folder / "journal").read_text().count(f"{name} question")
+        rows = [json.loads(line) for part in self.parts for line in part.read_text().splitlines() if line.strip()]
+        self._compare(len(rows), {(row["id"], row["item"]): self._answers_in(row) for row in rows})
+        for number, items in itertools.groupby(sorted(self.committed, key=lambda key: key[0]), lambda key: key[0]):
+            self.lost += len(self._items_of(self._rows[number])) - len(list(items))
+        for path in self.folder.glob("out/_raybatch/journal/*/0*.parquet"):
+            with suppress(FileNotFoundError):
+                values = b"".join(pq.read_table(path)["value"].to_pylist()).decode(errors="replace")
+                self._stored.update(re.findall(r"\w+ question [\d.]+\|\d+\|\d+", values))
 
     def check_output(self) -> None:
-        expected = [(row["id"], item) for row in self._rows for item in row["parts"] or [None]]
-        rows = raybatch.results(self.folder / "out").to_pylist()
-        found = Counter((row["id"], row["item"]) for row in rows)
-        self.doubled, self.lost = self.doubled + len(rows) - len(found), self.lost + len(set(expected) - found.keys())
-        for row in rows:
-            subjects = {"first": row["id"], "each": row["item"], "last": row["item"]}
-            wanted = {name: self.committed.get(f"{name} question {subject}") for name, subject in subjects.items()}
-            self.changed += wanted != {name: row[name] and row[name]["response"] for name in subjects}
+        expected = {(row["id"], item) for row in self._rows for item in self._items_of(row)}
+        self.lost += len(expected - self.committed.keys())
+        self.changed += len(self.committed.keys() - expected)
+        final = {answer.partition("|")[0]: answer for answers in self.committed.values() for answer in answers}
+        for (number, item), answers in self.committed.items():
+            wanted = [f"first question {number}", f"each question {item}", f"last question {item}"]
+            self.changed += [answer.partition("|")[0] for answer in answers] != wanted[: 3 if item else 1]
+        self.run_again = sum(final.get(answer.partition("|")[0], answer) != answer for answer in self._stored)
 
-    @property
-    def requests(self) -> int:
-        return len(self._rows) + 2 * sum(len(row["parts"]) for row in self._rows)
+
+class JobOfSteps(JobOfAProgram):
+    """The same calls as three steps, in which an empty list keeps its row."""
+
+    def _input_rows(self, seed: int) -> list[dict]:
+        self.flags = [f"--steps={json.dumps(on_one_model(STEPS, self.folder))}"]
+        return self._lists()
+
+    def _items_of(self, row: dict) -> list:
+        return row["parts"] or [None]
+
+    def _answers_in(self, row: dict) -> list[str]:
+        return [each["response"] for each in super()._answers_in(row) if each]
 
 
 class JobWithAgreement(Job):
@@ -153,23 +184,19 @@ class JobWithAgreement(Job):
 
     dimensions = 16
 
-    def __init__(self, folder: Path, cluster: Cluster, rng: random.Random, cache: Path | None, seed: int) -> None:
-        self.folder, self._cluster, self._rng, self._cache = folder, cluster, rng, cache
-        self.committed: dict = {}
-        self.doubled = self.changed = self.lost = 0
+    def _input_rows(self, seed: int) -> list[dict]:
         self.flags = [f"--choices={','.join(LABELS)}", "--agreement=0.98", f"--proxy-model={EMBEDDING_MODEL}"]
         self.flags += [f"--seed={seed}", "--part-rows=100"]
         vectors = np.array([vector_of(number, self.dimensions) for number in range(ROWS)])
         self._undisturbed = simulate(vectors, list(map(label_of, range(ROWS))), 0.98, seed)
-        write_jsonl(folder / "in.jsonl", ({"id": n, "text": f"question {n}"} for n in range(ROWS)))
-        (folder / "journal").touch()
-        self.start()
+        return [{"id": n, "text": f"question {n}"} for n in range(ROWS)]
 
     def check(self) -> None:
         rows = [json.loads(line) for part in self.parts for line in part.read_text().splitlines()]
         self._compare(len(rows), {row["id"]: (row["response"], row["answered_by"]) for row in rows})
 
     def check_output(self) -> None:
+        super().check_output()
         expected = self._undisturbed
         sides = np.where(expected.is_asked, "model", "proxy")
         self.changed += sum(found != (expected.given[n], sides[n]) for n, found in self.committed.items())
@@ -253,6 +280,7 @@ def main() -> int:
     parser.add_argument("--overwrite", action="store_true")
     parser.add_argument("--cache", action="store_true")
     parser.add_argument("--steps", action="store_true")
+    parser.add_argument("--program", action="store_true")
     parser.add_argument("--agreement", action="store_true")
     arguments = parser.parse_args()
     if arguments.store == "s3" or arguments.overwrite:
@@ -263,7 +291,8 @@ def main() -> int:
     quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500, "health_check_failure_threshold": 6}
     head = {"num_cpus": 0, "include_dashboard": False, "object_store_memory": 200 << 20, "_system_config": quick}
     cluster = Cluster(initialize_head=True, head_node_args=head)
-    jobs, kind = [], JobOfSteps if arguments.steps else JobWithAgreement if arguments.agreement else Job
+    kinds = {"steps": JobOfSteps, "program": JobOfAProgram, "agreement": JobWithAgreement}
+    jobs, kind = [], next((kind for name, kind in kinds.items() if getattr(arguments, name)), Job)
     try:
         for _ in range(2):
             cluster.add_node(num_cpus=2, object_store_memory=200 << 20)
@@ -293,15 +322,15 @@ def main() -> int:
                 job.check_output()
                 from_cache = raybatch.status(job.folder / "out").rows_from_cache
                 totals.update(jobs=1, rows=job.requests, doubled=job.doubled, changed=job.changed)
-                totals.update({"lost": job.lost + job.requests - len(job.committed), "from the cache": from_cache})
+                totals.update({"lost": job.lost, "from the cache": from_cache})
                 totals.update({"computed again": job.computed() + from_cache - job.requests})
-                totals.update({"asked by a finished step": job.run_again} if arguments.steps else {})
+                totals.update({"stored and asked again": job.run_again} if issubclass(kind, JobOfAProgram) else {})
     finally:
         for job in jobs:
             kill_tree(job.driver)
         cluster.shutdown()
     print(json.dumps({"kills": kills, **totals, "seconds": round(time.monotonic() - started)}, indent=2))
-    return int(bool(totals["lost"] or totals["doubled"] or totals["changed"] or totals["asked by a finished step"]))
+    return int(bool(totals["lost"] or totals["doubled"] or totals["changed"] or totals["stored and asked again"]))
 
 
 if __name__ == "__main__":

@@ -19,6 +19,14 @@ import psutil
 
 Row = dict[str, Any]
 COMPARED_VECTORS = 3000  # more would take longer to write down than to compute
+_SUMMARISE = "\n\nSummarise this log."
+_GO_ON = "What is odd in it?"
+_CHECK = "\n\nIs this true of the log? "
+STEPS = [
+    {"name": "summary", "prompt": "{{ text }}" + _SUMMARISE},
+    {"name": "oddity", "follows": "summary", "prompt": _GO_ON},
+    {"name": "check", "prompt": "{{ text }}" + _CHECK + "{{ oddity.response }}"},
+]
 
 
 @dataclass
@@ -79,6 +87,36 @@ def plain_vllm(folder: Path, settings: Settings) -> Row:
     }
 
 
+def three_passes_with_vllm(folder: Path, settings: Settings) -> Row:
+    """What a user writes for STEPS: one call of LLM.chat for each."""
+    from vllm import LLM, SamplingParams
+
+    texts = [row["text"] for row in _rows_in(folder)]
+    llm = LLM(settings.model, revision=settings.commit, **settings.engine)
+    passes = []
+
+    def ask(chats: list[list[Row]]) -> list[str]:
+        passes.append(llm.chat(chats, SamplingParams(**settings.sampling), use_tqdm=False))
+        return [each.outputs[0].text for each in passes[-1]]
+
+    def three_passes() -> list[str]:
+        first = [[{"role": "user", "content": text + _SUMMARISE}] for text in texts]
+        summaries = ask(first)
+        turns = ([{"role": "assistant", "content": each}, {"role": "user", "content": _GO_ON}] for each in summaries)
+        oddities = ask([chat + more for chat, more in zip(first, turns, strict=True)])
+        pairs = zip(texts, oddities, strict=True)
+        return ask([[{"role": "user", "content": text + _CHECK + oddity}] for text, oddity in pairs])
+
+    answers, result = _timed(three_passes)
+    computed = sum(len(each.prompt_token_ids) - (each.num_cached_tokens or 0) for some in passes for each in some)
+    return result | {
+        "answers": answers,
+        "completion_tokens": sum(len(each.outputs[0].token_ids) for each in passes[-1]),
+        "computed_prompt_tokens": computed,
+        "times_computed": computed / sum(len(each.prompt_token_ids) for each in passes[0]),
+    }
+
+
 def embedding_with_vllm(folder: Path, settings: Settings) -> Row:
     from vllm import LLM
 
@@ -112,6 +150,16 @@ def with_raybatch(folder: Path, settings: Settings) -> Row:
     table, result = _run(folder, settings, sampling_params=settings.sampling)
     tokens = sum(table["completion_tokens"].to_pylist())
     return result | {"answers": table["response"].to_pylist(), "completion_tokens": tokens}
+
+
+def steps_with_raybatch(folder: Path, settings: Settings) -> Row:
+    table, result = _run(folder, settings, sampling_params=settings.sampling, steps=STEPS)
+    rows = table.to_pylist()
+    return result | {
+        "answers": [row["check"]["response"] for row in rows],
+        "completion_tokens": sum(row["check"]["completion_tokens"] for row in rows),
+        "times_computed": result["computed_prompt_tokens"] / sum(row["summary"]["prompt_tokens"] for row in rows),
+    }
 
 
 def embedding_with_raybatch(folder: Path, settings: Settings) -> Row:
@@ -170,7 +218,9 @@ EMBEDDERS = {"raybatch.embed": embedding_with_raybatch, "vllm.embed": embedding_
 CONTENDERS = EMBEDDERS | {
     "raybatch": with_raybatch,
     "raybatch.processor": raybatchs_processor,
+    "raybatch.steps": steps_with_raybatch,
     "vllm": plain_vllm,
+    "vllm.passes": three_passes_with_vllm,
     "ray-data-llm": ray_data_llm,
 }
 

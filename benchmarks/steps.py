@@ -13,7 +13,7 @@ from benchmarks.scale import measure, write_input
 from tests.support.helpers import write_jsonl
 from tests.support.stand_in import stand_in_command
 
-MOST = {"on an endpoint / separate runs": 1.1, "on one model / separate runs": 1.1, "largest process, MB": 1500}
+MOST = {"on an endpoint / separate runs": 0.8, "on one model / separate runs": 0.8, "largest process, MB": 1500}
 THREE = [
     {"name": "first", "prompt": "1 {{ text }}"},
     {"name": "second", "prompt": "2 {{ first.response }}"},
@@ -28,7 +28,7 @@ EXPLODING = [
 
 
 def on_one_model(steps: list[dict], folder: Path) -> list[dict]:
-    """A model that is no endpoint's stays loaded in actors of its own, which a request has to reach."""
+    """Return the steps on a model that is no endpoint's."""
     write_jsonl(folder / "model/config.json", [{}])
     (folder / "model/model.safetensors").touch()
     return [step | {"endpoint": None, "model": str(folder / "model")} for step in steps]

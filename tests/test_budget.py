@@ -60,7 +60,7 @@ def test_a_budget_pauses_the_job_and_counts_earlier_attempts(echo, tmp_path):
 def test_the_steps_of_a_job_share_its_budget(echo, tmp_path):
     server, run = echo
     steps = [{"name": "first"}, {"name": "second", "prompt": "{{ first.response }}", "token_prices": "400000,400000"}]
-    with pytest.raises(raybatch.Paused, match="Step second: Paused at 2 of 5 rows: the job has cost 9,") as pause:
+    with pytest.raises(raybatch.Paused, match="Paused at 2 of 5 rows: the job has cost 9,") as pause:
         run(5, steps=steps, max_cost=9)
     assert (pause.value.exit_status, raybatch.status(tmp_path / "out").state) == (3, "paused")
     assert run(5, steps=steps, max_cost=100).cost == pytest.approx(15) and len(server.bodies) == 10

@@ -73,6 +73,7 @@ CHANGES = {
     "sampling_params": {"sampling_params": {"stop": ["x"]}},
     "chat_template_kwargs": {"chat_template_kwargs": {"enable_thinking": False}},
     "json_schema": {"json_schema": WEATHER},
+    "repair": {"json_schema": WEATHER, "repair": 1},
     "choices": {"choices": "yes,no"},
     "scores": {"choices": "yes,no", "scores": True},
     "scores of other choices": {"choices": "yes,never", "scores": True},

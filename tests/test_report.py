@@ -112,7 +112,7 @@ def test_a_part_that_a_retry_replaces_meanwhile_is_not_called_damaged(report_of,
     assert reader.totals["rows_failed"] == 1
     echo.fault = lambda body: None
     report_of(rows, retry_failed=True)
-    assert not summarise_rows([reader], math.inf).causes
+    assert not summarise_rows(reader, math.inf).causes
 
 
 def test_batch_lines_and_vectors(report_of, echo, server, tmp_path):
@@ -129,7 +129,7 @@ def test_each_step_has_its_own_and_a_retry_leaves_no_old_error(report_of, echo, 
     echo.fault = lambda body: (400, {}, "No.") if text_of(body) in ("b", "On echo: c") else None
     words = report_of(rows, steps=steps)
     assert "1 row Step first: The server" in words and "1 row Step second2: The server" in words
-    assert "Step second2: finished, 2 of 2 rows" in words and "Prompt user: On echo: a response echo: On" in words
+    assert "Step second2: finished, 2 of 2 rows" in words and "user: On echo: a second2.response echo: On" in words
     echo.fault = lambda body: None
     words = report_of(rows, steps=steps, retry_failed=True)
     step = words_of(raybatch.status(tmp_path / "out").steps[0]._repr_html_())

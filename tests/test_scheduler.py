@@ -350,7 +350,7 @@ def test_a_shared_replica_closes_an_engine_that_has_failed_and_refuses_an_adapte
             job = actor._jobs[identity]
             await job._replica.engine()
             job._adapters = mock.Mock(**{"find.return_value": mock.Mock(source="folder", identity=identity)})
-            return await job._ask(request)
+            return await job._wrapped(0, job._replica.ask)(request)
 
         with pytest.raises(JobFailed, match="no store"):
             cluster.loop.run_until_complete(ask("a"))

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from benchmarks.contenders import Row
 from benchmarks.gpu import sizes
-from benchmarks.gpu.cases import CASES, Case, least_equal_share, summary_of
+from benchmarks.gpu.cases import CASES, MOST_TIMES_COMPUTED, Case, least_equal_share, summary_of
 from benchmarks.gpu.monitor import Monitor
 from benchmarks.gpu.random_models import model_folder
 from benchmarks.gpu.runs import Runner
@@ -26,6 +26,7 @@ from raybatch.runtime import gpu_info, packages
 from raybatch.sizing import hardware
 
 ON_CPU = vllm.is_cpu_build()
+_READ_A_TEXT = ("raybatch.steps", "vllm.passes")
 
 
 def parsed_arguments() -> argparse.Namespace:
@@ -118,7 +119,7 @@ class Benchmark:
         rows = [
             {"id": index}
             | ({"messages": [{"role": "user", "content": workload.question.format(text)}]} if is_chat else {})
-            | ({"text": text} if workload.is_labelled or not is_chat else {})
+            | ({"text": text} if workload.is_labelled or not is_chat or contender in _READ_A_TEXT else {})
             for index, text in enumerate(workload.texts)
         ]
         run = self._runner.run(contender, rows, settings, label)
@@ -136,6 +137,7 @@ def _described(run: Row) -> str:
         "gpu_percent": "GPU {:.0f}% busy",
         "replica_cores": "replica on {:.2f} cores",
         "computed_prompt_tokens": "{:,} prompt tokens computed",
+        "times_computed": "each document computed {:.2f} times",
         "late_compilations": "{} kernels compiled in steady time",
         "rows_kept": "{:,} rows kept at the kill",
         "rows_from_proxy": "{:,} rows from the proxy",
@@ -155,6 +157,9 @@ def judged(name: str, summary: Row, has_targets: bool) -> bool:
         answers = f"{found['equal_answers']:.1%} of the answers are equal{', TOO FEW' if is_wrong else ''}"
         print(f"{name}: {found['speed_up']:.3f}x {peer}{target}; {answers}")
         passes &= not (is_slow or is_wrong)
+    if has_targets and summary["contenders"][CASES[name].contender].get("times_computed", 0) > MOST_TIMES_COMPUTED:
+        print(f"{name}: a document was computed more than {MOST_TIMES_COMPUTED} times, MISSED")
+        passes = False
     print(f"  the replica's busiest functions, with their samples: {summary['busiest']}")
     return passes
 

@@ -10,6 +10,7 @@ from benchmarks.contenders import Row
 from benchmarks.gpu.runs import KILLED, ON_A_CLUSTER
 from benchmarks.gpu.sizes import AGREEMENT
 
+MOST_TIMES_COMPUTED = 1.15  # for a document that three steps read
 _SAME_VECTOR = 0.9999  # a cosine
 _MEDIANS = (
     "steady",
@@ -17,6 +18,7 @@ _MEDIANS = (
     "gpu_percent",
     "replica_cores",
     "computed_prompt_tokens",
+    "times_computed",
     "rows_kept",
     "rows_from_proxy",
     "late_compilations",
@@ -35,6 +37,7 @@ class Case:
 CASES = {
     "nothing-shared": Case("distinct", "raybatch", {"vllm": 0.97}),
     "documents": Case("documents", "raybatch", {"vllm": 4}),
+    "steps": Case("logs", "raybatch.steps", {"vllm.passes": 2}),
     "kill": Case("distinct", KILLED, {"vllm": None}),
     "embeddings": Case("texts", "raybatch.embed", {"vllm.embed": 0.97}),
     "repeats": Case("repeats", "raybatch", {"vllm": 1.9}),

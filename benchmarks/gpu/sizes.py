@@ -160,6 +160,9 @@ def workload(name: str, size: Size, scale: int, messages: Path | None) -> Worklo
             ]
             rng.shuffle(texts)
             return Workload("large", texts, size.answer_tokens // 8, size.cache_tokens)
+        case "logs":
+            logs = [f"Log {n}: {_events(rng, size.document_events)}" for n in range(4 * size.documents * scale)]
+            return Workload("large", logs, size.answer_tokens // 8, size.cache_tokens)
         case "repeats":
             texts = 2 * [f"Write story {number}, in which {event(rng)}." for number in range(rows * 2 // 3)]
             rng.shuffle(texts)

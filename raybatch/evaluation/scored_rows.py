@@ -177,7 +177,7 @@ class ScoredOutput:
         """Return the answers to score: with a vote the commonest alone, by what the metric takes to be equal."""
         if self._reduce != "vote":
             return answers
-        return [metrics.commonest(answers, metrics.BUILTIN_KEYS.get(self._metric_name or "", metrics.as_text))]
+        return [metrics.commonest(answers, metrics.BUILTIN_KEYS.get(str(self._metric_name), metrics.as_text))]
 
     def _reduced(self, scores: list[float | None]) -> float | None:
         if len(scores) == 1 or not (known := [each for each in scores if each is not None]):
@@ -213,7 +213,8 @@ class ScoredOutput:
         name = ".".join(path)
         return Refused(
             f"'{name}' in {self.url} holds lists or mappings, and the metric {self._metric_name} needs one value here. "
-            f"Name one, as in {name}.0 or {name}.KEY, give --reduce for a list of answers, or give a metric of your own."
+            f"Name one, as in {name}.0 or {name}.KEY, give --reduce for a list of answers, "
+            "or give a metric of your own."
         )
 
     def _score(self, answer: object, reference: object, error: object) -> float | None:

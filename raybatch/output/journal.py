@@ -98,7 +98,7 @@ class Journal:
             if self._next_number is None:
                 self._next_number = 1 + max((file.number for file in self.files()), default=0)
             # Those about the whole run would make every reader open the file.
-            for is_of_a_row in (False, True):
+            for is_of_a_row in (True, False):
                 if own := [entry for entry in some if (entry[0] != NO_POSITION) == is_of_a_row]:
                     self._write_file(self._next_number, own)
             self._next_number += 1
@@ -114,11 +114,11 @@ class Journal:
         """Yield the entries whose positions lie from `start` up to `stop`, oldest first."""
         return (entry for file in overlapping(self.files(), start, stop) for entry in file.read(start, stop))
 
-    def prune(self, is_kept: Callable[[int], bool] | None) -> None:
-        """Remove the entries of the positions that are not kept, or with None all of them."""
+    def prune(self, is_kept: Callable[[Entry], bool] | None) -> None:
+        """Remove the entries that are not kept, or with None all of them."""
         for file in self.files():
             entries = file.read() if is_kept else []
-            kept = [entry for entry in entries if is_kept and is_kept(entry[0])]
+            kept = [entry for entry in entries if is_kept and is_kept(entry)]
             if 0 < len(kept) < len(entries):
                 self._write_file(file.number, kept)
             if not kept or len(kept) < len(entries):

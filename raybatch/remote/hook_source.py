@@ -12,7 +12,8 @@ from raybatch.errors import Refused
 from raybatch.user_code.code_digest import referenced_variables
 from raybatch.user_code.loading import Code
 
-_Definition = ast.FunctionDef | ast.Lambda
+_Named = ast.FunctionDef | ast.AsyncFunctionDef
+_Definition = _Named | ast.Lambda
 
 
 def as_file(hooks: dict[str, Code]) -> str:
@@ -69,10 +70,10 @@ class _Writer:
         for argument in ast.walk(arguments):
             if isinstance(argument, ast.arg):
                 argument.annotation = None  # which may name what does not travel
-        if isinstance(node, ast.FunctionDef):
+        if isinstance(node, _Named):
             node.name = name
             node.returns = None
-        text = ast.unparse(node) if isinstance(node, ast.FunctionDef) else f"{name} = {ast.unparse(node)}"
+        text = ast.unparse(node) if isinstance(node, _Named) else f"{name} = {ast.unparse(node)}"
         try:
             compile(text, name, "exec")
         except SyntaxError as error:
@@ -103,7 +104,7 @@ def _node(name: str, function: types.FunctionType) -> _Definition:
     spans = [((a, c), (b, d)) for a, b, c, d in code.co_positions() if a and b and c is not None and d]
     found = []
     for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
+        if isinstance(node, _Named) and node.name == code.co_name:
             if node.decorator_list and node.decorator_list[0].lineno == code.co_firstlineno:
                 raise Refused(f"{name} has a decorator, and so cannot travel as source. Use a hooks file.")
             found += [node] if node.lineno == code.co_firstlineno else []

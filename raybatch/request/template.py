@@ -30,6 +30,7 @@ _SPACED_NAME = re.compile(r"\{\{\s*(\w+(?: \w+)+)\s*}}")
 _SINGLE_BRACES = re.compile(
     r"""(\\[a-zA-Z]{2,})?\{ *(?:row\[['"]?)?(\w[\w -]{0,200}?)(?:['"]?]|[.\[!][^{}\s]+|:[<>^.,\d][^{}\s]*)? *}"""
 )
+_Keys = dict[str, "_Keys"] | None  # the keys of a value that are read, or None for all of it
 _PRINTED: ContextVar[list[str] | None] = ContextVar("printed", default=None)
 
 
@@ -305,6 +306,38 @@ def _names_in_single_braces(source: str) -> dict[str, str]:
     return found
 
 
+def _keys_read(tree: nodes.Template) -> dict[str, _Keys]:
+    """Return for each variable the keys through which alone the template reads it, as in quiz.parsed.title."""
+    found: dict[str, _Keys] = {}
+
+    def add(keys: dict[str, _Keys], path: list[str]) -> None:
+        first, *rest = path
+        if not rest:
+            keys[first] = None
+        elif (inner := keys.setdefault(first, {})) is not None:
+            add(inner, rest)
+
+    def visit(node: nodes.Node, path: list[str]) -> None:
+        match node:
+            case nodes.Name(name=name):
+                add(found, [name, *path])
+            case nodes.Getattr(node=inner, attr=key) | nodes.Getitem(node=inner, arg=nodes.Const(value=str(key))):
+                visit(inner, [key, *path])
+            case _:
+                for child in node.iter_child_nodes():
+                    visit(child, [])
+
+    visit(tree, [])
+    return found
+
+
+def _only(keys: _Keys, value: object) -> object:
+    """Return a mapping without what is not read. Each of a row's elements would otherwise copy the list of them all."""
+    if keys and isinstance(value, dict) and keys.keys() <= value.keys():
+        return {key: _only(inner, value[key]) for key, inner in keys.items()}
+    return value
+
+
 def _printed_row_key(printed: nodes.Node) -> str | None:
     while isinstance(printed, nodes.Filter) and printed.node and printed.name in _TEXT_FILTERS:
         printed = printed.node
@@ -341,6 +374,7 @@ class Template:
             and node.name in ("default", "d", "defined", "undefined")
             and isinstance(node.node, nodes.Name)
         }
+        self._keys_read = _keys_read(tree)
         self.variables = set(self._names.values())
         self.required = self.variables - guarded - {WHOLE_ROW, *self._constants}
         is_own = any(each.name == WHOLE_ROW and each.ctx != "load" for each in tree.find_all(nodes.Name))
@@ -404,7 +438,7 @@ class Template:
         values = {}
         for name, wanted in self._names.items():
             if column := find_column(wanted, row):
-                values[name] = _template_value(row[column])
+                values[name] = _template_value(_only(self._keys_read.get(name), row[column]))
             elif wanted == WHOLE_ROW:
                 values[name] = _Row({column: _template_value(value, _InnerNull) for column, value in row.items()})
         constants: tuple[str, ...] = ()

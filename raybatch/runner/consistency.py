@@ -185,15 +185,18 @@ def stored_for(plan: Plan, folder: OutputFolder, done: Bitmap) -> RequestLogReco
 def check_requests(plan: Plan, folder: OutputFolder, seen: RequestLogRecord) -> None:
     """Refuse the job if the rows that it has asked would now be asked otherwise."""
     if found := changed_requests(plan, seen.requests):
-        _accept_or_refuse(found, plan, folder)
+        accept_or_refuse(found, plan, folder)
         seen.requests = {}
 
 
-def _accept_or_refuse(found: list[Change], plan: Plan, folder: OutputFolder) -> None:
-    if refused := changes.accept(found, plan.record, plan.resolved.job):
-        raise changes.DifferentJob(changes.refusal_message(folder.url, refused))
-    with folder.errors_as(Refused):
-        store_accepted_changes(plan.record, folder)
+def accept_or_refuse(found: list[Change], plan: Plan, folder: OutputFolder) -> None:
+    """Store the changes that the job accepts, and refuse it for any other."""
+    home, record = plan.home(folder)
+    if refused := changes.accept(found, record, plan.resolved.job):
+        raise changes.DifferentJob(changes.refusal_message(home.url, refused))
+    plan.record.accepted_changes = record.accepted_changes
+    with home.errors_as(Refused):
+        store_accepted_changes(record, home)
 
 
 class ConsistencyMonitor:
@@ -229,7 +232,7 @@ class ConsistencyMonitor:
             was = ", ".join(gone)
             now = ", ".join(sorted(self.models.given))
             change = Change(f"the endpoint's replies named the model {was} and now name {now}", "model")
-            _accept_or_refuse([change], self._plan, self._log.folder)
+            accept_or_refuse([change], self._plan, self._log.folder)
             for name in gone:
                 del earlier[name]
         self._is_checked = True

@@ -12,9 +12,10 @@ from raybatch.datatypes import Fields, Usage
 from raybatch.engines.no_model import NoModel
 from raybatch.output import journal
 from raybatch.output.journal import NO_POSITION, Entry, Journal, JournalFile
+from raybatch.output.metadata import RunRecord
 from raybatch.output.positions import Positions
 from raybatch.pipeline.programs.parts import ProgramParts
-from raybatch.pipeline.programs.runner import ProgramSpec
+from raybatch.pipeline.programs.runner import CLAIMS, ProgramSpec
 from raybatch.runner.worker_reports import Report
 
 Answers = dict[int, dict[str, bytes]]  # journal entries, by position and key
@@ -28,14 +29,15 @@ class _StoredClaims:
 
     def __iter__(self) -> Iterator[Claim]:
         for file in self.files:
-            for _, _, value in file.read(NO_POSITION, NO_POSITION + 1):
-                yield from np.frombuffer(value, "<i8").reshape(-1, 3).tolist()
+            for _, key, value in file.read(NO_POSITION, NO_POSITION + 1):
+                yield from np.frombuffer(value, "<i8").reshape(-1, 3).tolist() if key == CLAIMS else ()
 
 
 class ProgramRun:
     """Takes what the replicas report of a program's calls, and stores it before their rows are committed."""
 
-    def __init__(self, parts: ProgramParts, stored: Journal) -> None:
+    def __init__(self, parts: ProgramParts, stored: Journal, record: RunRecord) -> None:
+        self._record = record
         self.steps = parts.steps
         self.journal = stored
         self.usages = [Usage()] * len(parts.steps)  # of this attempt's calls, whether or not their rows have finished
@@ -51,6 +53,9 @@ class ProgramRun:
         if not self._spec:
             files = journal.overlapping(self.journal.files(), NO_POSITION, NO_POSITION + 1)
             self._spec = self._parts.spec(_StoredClaims(files))
+        # An accepted change outdates the sample so far.
+        key = f"requests {self.steps[-1].id} {len(self._record.accepted_changes)}"
+        self._spec = dataclasses.replace(self._spec, sample_key=key if self._parts.has_unseen_inputs else None)
         if has_engines:
             return self._spec
         none = partial(NoModel, 1)

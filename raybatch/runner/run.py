@@ -22,15 +22,16 @@ from raybatch.inputs.source import in_threads
 from raybatch.job.fields import NO_MODEL
 from raybatch.output import overwriting
 from raybatch.output.folder import Damaged, OutputFolder
-from raybatch.output.journal import NO_POSITION, Journal
+from raybatch.output.journal import Journal
 from raybatch.output.metadata import RequestLogRecord
 from raybatch.output.part_log import PartLog
 from raybatch.output.positions import Bitmap
 from raybatch.output.request_log import read_prompts
 from raybatch.output.status import Attempt, Status, build_status, shown_as_running, status_of
 from raybatch.pipeline.output_columns import observations_of
+from raybatch.pipeline.programs.runner import CLAIMS
 from raybatch.pipeline.resolved_job import ResolvedJob, kept_columns
-from raybatch.runner import consistency
+from raybatch.runner import consistency, replayed_requests
 from raybatch.runner.attempt_loop import AttemptLoop, facts_of
 from raybatch.runner.cached_rows import look_up_input
 from raybatch.runner.checkpoint import Checkpoint
@@ -152,10 +153,15 @@ class Runner:
         return summary
 
     def _program(self, plan: Plan) -> ProgramRun:
-        program = ProgramRun(plan.program(), Journal.of(*plan.home(self.folder)))
+        home, record = plan.home(self.folder)
+        program = ProgramRun(plan.program(), Journal.of(home, record), record)
         for cache in program.caches:
             assert cache.store
             cache.store.compact()  # after jobs that were killed
+        with home.errors_as(Refused):
+            found = replayed_requests.changes_in(plan, program.spec(), program.journal) if plan.is_stored else []
+        if found:
+            consistency.accept_or_refuse(found, plan, self.folder)
         return program
 
     @cached_property
@@ -303,8 +309,8 @@ class Runner:
         if plan.resolved.runs_a_program and home is self.folder:
             plan.remove_private_files(home)
             _, failed = checkpoint.parts.done_and_failed(checkpoint.rows)
-            kept = {NO_POSITION, *failed.positions().tolist()}
-            Journal.of(home, record).prune(kept.__contains__ if len(kept) > 1 else None)
+            kept = set(failed.positions().tolist())
+            Journal.of(home, record).prune((lambda entry: entry[0] in kept or entry[1] == CLAIMS) if kept else None)
 
     def connect(self) -> None:
         """Join or start Ray, once."""

@@ -270,6 +270,7 @@ class StepsDriver:
             kept = job.model_dump(include={"format_version", "rows", "model", "fingerprint"})
             new = RunRecord(**kept, id=uuid.uuid4().hex[:12], format="parquet", input=job.input)
             record = store_record(folder, new, takes_over=False, replaces=None, overwrite=False)
+        record.accepted_changes = job.accepted_changes
         done, failed = self._output_rows()
         positions = done.positions()
         plan.has_all_rows = not len(positions)

@@ -13,6 +13,7 @@ from raybatch.errors import RowError
 from raybatch.pipeline import row_processing
 from raybatch.pipeline.programs.calls import Caller, OpenRow
 from raybatch.pipeline.programs.user_program import ProgramProcesses, UserProgram, as_items, encode_answer
+from raybatch.pipeline.request_hashes import RequestHasher
 from raybatch.steps.step import Step
 from raybatch.steps.walk import ANSWERED, Branch, Outcome, StepWalker
 from raybatch.tasks.step_context import CONVERSATION
@@ -30,6 +31,7 @@ class SegmentProgram:
     retries_failed: bool
     user_programs: dict[int, UserProgram]
     on_the_main_engine: frozenset[int]  # the steps whose replies a resume compares by the name of their model
+    compared: frozenset[int]  # those whose requests it compares
 
     def start(self, callers: Sequence[Caller]) -> "_RunningSegment":
         return _RunningSegment(self, callers)
@@ -72,6 +74,10 @@ class _RunningSegment(StepWalker):
             self.keeps_all_answers = bool(self._without_an_answer) or not self._is_last
         return outcome
 
+    async def _make_requests_again(self, step: Step, row: OpenRow, branch: Branch) -> None:
+        if asker := self._askers.get(step.index):
+            await asker.make_requests_again(row, branch)
+
     def encode(self, value: Outcome | Item) -> bytes:
         return value.encoded() if isinstance(value, Outcome) else encode_answer(value)
 
@@ -99,6 +105,8 @@ class _StepAsker:
         self._preprocess = resolved.preprocess and _in_a_thread(
             partial(row_processing.prepare_rows, task, resolved.preprocess)
         )
+        self._hasher = RequestHasher(resolved) if step.index in segment.compared else None
+        self._prepare_afresh = _in_a_thread(partial(row_processing.prepared_afresh, task, resolved.preprocess))
         self._postprocess = resolved.postprocess and _in_a_thread(
             partial(row_processing.finish_rows, task, resolved.postprocess, self._names)
         )
@@ -108,18 +116,17 @@ class _StepAsker:
         if self._program:
             returned, calls = await self._program.run(row, branch.values, branch.path)
             return Outcome(ANSWERED, self._checked(as_items(root, branch.values, returned)), None, calls)
-        item = Item(root.position, branch.values, None, None, None, root.size, root.struct_columns, root.folder)
+        item = self._item_of(root, branch)
         if root.request and not self._step.index:  # a reader has made it, to order the rows by their prefixes
             item.request = copy.copy(root.request) if self._retries_failed else root.request
             item.hook_keys = root.hook_keys
+        elif self._preprocess:
+            item = await self._preprocess(item, item.size)
         else:
-            if self._has_hidden_columns:
-                item.row = branch.values | branch.hidden_columns(self._step, root)
-            if self._preprocess:
-                item = await self._preprocess(item, item.size)
-            else:
-                row_processing.prepare_row(self._task, None, item)
-            item.row = branch.values
+            row_processing.prepare_row(self._task, None, item)
+        item.row = branch.values
+        if self._hasher and row.request_digests is not None:
+            await self._add_digest(row, item, branch)
         calls = await self._answer(row, item, branch.path, is_fresh) if item.request else []
         if result := item.result:
             root.result = root.result or result
@@ -135,8 +142,26 @@ class _StepAsker:
         conversation = item.output.pop(CONVERSATION, None) if item.output else None
         results = self._checked([item])
         if item.error and self._retries_failed and calls and all(call.is_from_cache for call in calls):
+            row.request_digests = None
             return await self.ask(row, branch, is_fresh=True)  # or it would fail in every retry
         return Outcome(ANSWERED, results, conversation, calls)
+
+    def _item_of(self, root: Item, branch: Branch) -> Item:
+        values = branch.values | branch.hidden_columns(self._step, root) if self._has_hidden_columns else branch.values
+        return Item(root.position, values, None, None, None, root.size, root.struct_columns, root.folder)
+
+    async def make_requests_again(self, row: OpenRow, branch: Branch) -> None:
+        """Add the requests of a branch that has its answer to the row's digests."""
+        if self._hasher and self._program:
+            await self._program.run(row, branch.values, branch.path)
+        elif self._hasher:
+            await self._add_digest(row, await self._prepare_afresh(self._item_of(row.item, branch), 0), branch)
+
+    async def _add_digest(self, row: OpenRow, item: Item, branch: Branch) -> None:
+        assert self._hasher
+        found = await asyncio.to_thread(self._hasher.hash_of, item.request) if item.request else None
+        if row.request_digests is not None:
+            row.request_digests.append(f"{self._step.id}{branch.path}{found}")
 
     async def _answer(self, row: OpenRow, item: Item, path: str, is_fresh: bool) -> list[Item]:
         """Give an item its result or its error, and return the calls that this took."""

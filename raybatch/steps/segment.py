@@ -146,10 +146,18 @@ class SegmentPlan(Plan):
         if not self._own:  # so that its attempt counts as the last step's, at no cost
             calls[-1].job_record = {"concurrency": 1}
         on_the_main_engine = frozenset(index for index, each in enumerate(calls) if not each.engine)
+        # A reader's request is compared as that of any run is.
+        compared = frozenset(step.index for step in self._own[job.has_first_request :] if _has_unseen_inputs(step))
         program = SegmentProgram(
-            list(job.steps), job.first_own, self.is_last, job.job.retry_failed, user_programs, on_the_main_engine
+            list(job.steps),
+            job.first_own,
+            self.is_last,
+            job.job.retry_failed,
+            user_programs,
+            on_the_main_engine,
+            compared,
         )
-        return ProgramParts(program.start, calls)
+        return ProgramParts(program.start, calls, bool(compared))
 
     def output_columns(self) -> OutputColumns:
         return cast(OutputColumns, StepColumns(self._job.steps, self.source.schema))
@@ -200,6 +208,12 @@ class SegmentPlan(Plan):
                 own_run.remove_prompts_and_conversations(run)
         steps_folder.remove_tables()
         steps_folder.remove_segments()
+
+
+def _has_unseen_inputs(step: Step) -> bool:
+    """True if a step's requests depend on what the user's code reads, or on an image's bytes."""
+    resolved = step.resolved
+    return resolved.needs_a_model and bool(resolved.preprocess or resolved.program or resolved.task.image_column)
 
 
 def _why_a_step_stops(step: Step, progress: Progress, reached: int, asked: int, failed: int) -> str | None:

@@ -96,6 +96,9 @@ class StepWalker(ABC):
     async def _ask(self, step: Step, row: OpenRow, branch: Branch) -> Outcome:
         """Return the outcome of a branch that one of the walker's own steps is to answer."""
 
+    async def _make_requests_again(self, step: Step, row: OpenRow, branch: Branch) -> None:  # noqa: B027
+        """Add a step's requests to the row's digests, although its answer is stored."""
+
     async def outputs_of(self, row: OpenRow) -> list[Item]:
         """Return the output rows of an input row. The `output` of each is the `cells` of its branch."""
         root = row.item
@@ -120,6 +123,8 @@ class StepWalker(ABC):
                     outcome = await self._new_outcome(step, row, branch)
                 except RaybatchError as error:
                     raise JobFailed(step.with_name(str(error))) from None
+            elif row.is_replay and outcome.kind == ANSWERED:
+                await self._make_requests_again(step, row, branch)
             kind, results, conversation, _ = outcome
             if kind == DROPPED:
                 return []

@@ -52,6 +52,8 @@ class OpenRow:
     counts: list[int]  # the CALL_COUNTS of each step
     stored: dict[str, bytes]  # its entries in the journal
     unstored: list[tuple[str, Any]] = field(default_factory=list)  # new ones, whose values are not yet encoded
+    request_digests: list[str] | None = None  # for a row of the sample that a resume compares
+    is_replay: bool = False  # True while a resume does so
     is_starting: bool = True  # until its first call
     engine_calls: int = 0
     branches: int = 1  # that a job's steps have made of it
@@ -200,6 +202,8 @@ class Caller:
                 slots.free.release()
         except RowError as error:
             call.error = describe(error, 2000)
+            if not row.is_replay:  # no journal has this outcome
+                row.request_digests = None
             self._count(row, error.wasted or Usage())
             return
         finally:

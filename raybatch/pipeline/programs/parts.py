@@ -60,6 +60,7 @@ class ProgramParts:
 
     start: Callable[[Sequence[Caller]], RunningProgram]
     steps: list[StepCalls]
+    has_unseen_inputs: bool  # whether its requests may depend on more than the job, its input and its answers
 
     def spec(self, claims: Iterable[Claim] = (), has_positions: bool = True) -> ProgramSpec:
         """Return what the replicas need. With a cache, this starts an actor, which ends once nothing refers to it."""
@@ -90,4 +91,4 @@ def user_program(resolved: ResolvedJob, settings: EngineSettings, seeds_by_reque
 def parts_of_a_job(resolved: ResolvedJob, settings: EngineSettings, seeds_by_request: bool = False) -> ProgramParts:
     """Return the parts of a job that is one program of the user's."""
     step = StepCalls(settings, seeds_by_request=seeds_by_request)
-    return ProgramParts(user_program(resolved, settings, seeds_by_request).start, [step])
+    return ProgramParts(user_program(resolved, settings, seeds_by_request).start, [step], resolved.needs_a_model)

@@ -5,6 +5,8 @@ engine's KV cache.
 """
 
 import asyncio
+import hashlib
+import json
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -28,6 +30,7 @@ from raybatch.request.repair import Ask
 
 MAX_OUTPUT_ROWS = 100_000  # of one input row
 CLAIMS = "claims"  # the key of the journal's entries that hold sample numbers
+SAMPLE_ROWS = 8
 _CALLS_PER_SLOT = 1.25  # so that a call is waiting when a slot comes free
 _ROWS_PER_SLOT = 4  # most of which are then busy with something other than a call
 _HANDOVER_SECONDS = 0.02  # that a row may take from its start to its first call
@@ -56,6 +59,8 @@ class ProgramSpec:
     start: Callable[[Sequence[Caller]], RunningProgram]
     targets: Sequence[CallTarget]
     index: ActorHandle | None = None  # a CallIndex, if there is a cache
+    sample_key: str | None = None  # under which the journal gets a hash of a few rows' requests
+    is_replay: bool = False  # True to run such rows again (runner/replayed_requests.py)
 
 
 @dataclass
@@ -90,6 +95,8 @@ class ProgramRunner:
         self._open: set[OpenRow] = set()
         self._to_store: list[OpenRow] = []  # finished rows whose answers the journal needs
         self._starting = 0  # open rows that have not called an engine yet
+        self._samples_left = SAMPLE_ROWS if spec.sample_key else 0
+        self.request_hashes: dict[int, str] = {}  # of the sample's rows, by position, until they are reported
         self._capacity = 0
         self._kv_cache = _KvCacheUse(math.inf)
         self._finish_rate = _RecentCount(_HANDOVER_SECONDS)
@@ -162,6 +169,10 @@ class ProgramRunner:
 
     def _opened(self, item: Item) -> OpenRow:
         row = OpenRow(item, [0] * (len(CALL_COUNTS) * len(self._callers)), item.journal or {})
+        if self._spec.is_replay or (self._samples_left and not row.stored):
+            self._samples_left -= 1
+            row.request_digests = []
+            row.is_replay = self._spec.is_replay
         self._open.add(row)
         self._starting += 1
         self._kv_cache.add(item)
@@ -179,7 +190,10 @@ class ProgramRunner:
             self._on_call(row)
             self._kv_cache.remove(row, size)
             self._finish_rate.add()
-            if row.unstored and (item.error or program.keeps_all_answers):
+            if is_sampled := row.request_digests is not None and (row.is_replay or not item.error):
+                text = " ".join(sorted(row.request_digests or ()))
+                self.request_hashes[item.position] = hashlib.blake2b(text.encode(), digest_size=4).hexdigest()
+            if row.unstored and (item.error or program.keeps_all_answers or is_sampled):
                 self._to_store.append(row)
             item.counts = row.counts
             item.journal = None
@@ -205,6 +219,10 @@ class ProgramRunner:
                 news.journal += map(encode, row.unstored)
                 row.unstored = []
         self._to_store = []
+        # After their answers, so that no hash is stored without those.
+        for pair in self.request_hashes.items():
+            news.journal.append((NO_POSITION, str(self._spec.sample_key), json.dumps(pair).encode()))
+        self.request_hashes = {}
         return news
 
     async def close(self) -> None:

@@ -30,8 +30,10 @@ log = logging.getLogger(__name__)
 
 MAX_CALLS = 100_000  # of one input row
 _WATCH_SECONDS = 0.1
-_PAID = b"+"  # begins the journal's entry of an answer that an engine has given, and not an equal request
+# The first byte of an answer in the journal says where it came from.
+_PAID = b"+"
 _MERGED = b"="
+_CACHED = b"c"
 
 Outcome = list[Row] | str  # the output rows, or the error
 
@@ -53,7 +55,8 @@ class UserProgram:
 def encode_answer(call: Item) -> bytes:
     """Return an answered call as the journal holds it."""
     assert call.result
-    return (_MERGED if call.is_duplicate else _PAID) + entries.encode_result(call.result)
+    source = _MERGED if call.is_duplicate else _CACHED if call.is_from_cache else _PAID
+    return source + entries.encode_result(call.result)
 
 
 class _WholeJob:
@@ -115,8 +118,9 @@ class ProgramProcesses:
         """
         calls = _RowCalls(self, row, values, place)
         outcome = await self._outlasting_losses(calls)
-        if isinstance(outcome, str) and self.program.retries_failed and calls.were_all_stored:
+        if isinstance(outcome, str) and self.program.retries_failed and calls.were_all_stored and not row.is_replay:
             # The stored answers would make it fail in every retry.
+            row.request_digests = None
             calls = _RowCalls(self, row, values, place, is_fresh=True)
             outcome = await self._outlasting_losses(calls)
         return outcome, calls.calls.values()
@@ -195,6 +199,8 @@ class _RowCalls:
                 self._reply(key)
             return
         row = self._row
+        if row.request_digests is not None:
+            row.request_digests.append(key)
         row.program_calls += 1
         if row.program_calls > MAX_CALLS:
             self._channel.send(child.CANCEL, self._number, None)
@@ -204,6 +210,7 @@ class _RowCalls:
         if (stored := row.stored.get(key)) and not self._is_fresh:
             call.result = entries.decode_result(stored[1:])
             call.is_duplicate = stored.startswith(_MERGED)
+            call.is_from_cache = stored.startswith(_CACHED)
             self._owner.caller.count_again(row, counts_of([call]))
             self._reply(key)
         else:
@@ -225,7 +232,7 @@ class _RowCalls:
         if call.result:
             if not owner.key_prefix:
                 row.item.reply_model = call.result.model
-            if not call.is_from_cache:
+            if not call.is_from_cache or row.request_digests is not None:
                 row.unstored.append((key, call))
         self._reply(key)
 
@@ -237,6 +244,7 @@ class _RowCalls:
 
     def on_cancel(self, number: int) -> None:
         """Give up a call for which the program no longer waits, unless an engine has it already."""
+        self._row.request_digests = None  # its requests may depend on timing
         self._give_up(self._keys[number])
 
     def _give_up(self, key: str) -> None:
