@@ -7,4 +7,4 @@ dependencies:
   - python=3.11
   - pip
   - pip:
-      - .[agreement,embedded,server,codeflare]
+      - .[agreement,documents,embedded,server,codeflare]
