@@ -6,12 +6,13 @@ import shutil
 import sqlite3
 import sys
 from contextlib import closing
+from functools import partial
 
 import pytest
 import ray
 
 import raybatch
-from raybatch.output.folder import FORMAT_VERSION
+from raybatch.output.folder import FORMAT_VERSION, PROGRAM_FORMAT_VERSION
 from raybatch.server.batch_queue import BatchQueue
 from raybatch.server.options import ServeOptions
 from raybatch.server.store import SCHEMA_VERSION, ServerStore
@@ -31,6 +32,7 @@ def test_every_public_name_flag_and_route_is_still_there_and_a_new_one_is_pinned
 
 def test_todays_formats_have_their_fixtures():
     assert (STORED / f"runs-{FORMAT_VERSION}").is_dir() and (STORED / f"server-{SCHEMA_VERSION}").is_dir()
+    assert (STORED / f"programs-{PROGRAM_FORMAT_VERSION}").is_dir()
 
 
 @pytest.fixture(params=sorted(STORED.glob("runs-*")), ids=lambda path: path.name)
@@ -85,6 +87,35 @@ def test_a_job_of_steps_that_was_paused_in_its_second_resumes(server, local_ray,
     assert len(asked) == 3 and asked[:2] == [(3, 257898820), (1, 1951591764)]
     answers = [each and each["response"] for each in raybatch.results(folder / "paused")["then"].to_pylist()]
     assert answers == ["echo: Why a?", "echo: Why b?", None, "echo: Why c?"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("output", ["finished", "finished.jsonl"])
+def test_a_finished_job_of_steps_opens_and_its_failed_row_is_retried(echo_session, tmp_path, output):
+    server, session = echo_session
+    server.bodies = []
+    folder = shutil.copytree(STORED / "finished-steps-1", tmp_path / "job")
+    run = partial(session.run, folder / "job.yaml", folder / output)
+    before = raybatch.results(folder / output).to_pylist()
+    assert [(step.rows_done, step.rows_failed) for step in run().steps] == [(3, 0), (3, 1)] and not server.bodies
+    assert raybatch.results(folder / output).to_pylist() == before and before[1]["error"]
+    assert "Step then: finished" in raybatch.status(folder / output)._repr_html_()
+    assert run(retry_failed=True).rows_failed == 0 and server.texts == ["Why b?"]
+    after = raybatch.results(folder / output).to_pylist()
+    assert after.pop(1)["then"]["response"] == "echo: Why b?" and after == [before[0], *before[2:]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["steps", "program"])
+def test_a_job_that_was_paused_within_a_row_resumes_from_its_journal(echo_session, tmp_path, name):
+    server, session = echo_session
+    server.bodies = []
+    folder = shutil.copytree(STORED / "programs-2", tmp_path / "job")
+    shutil.copy(folder / "program.txt", folder / "program.py")
+    assert raybatch.status(folder / name).state == "paused"
+    assert session.run(folder / f"{name}.yaml", max_cost=100).cost == pytest.approx(6)
+    answers = [each and each["response"] for each in raybatch.results(folder / name)["then"].to_pylist()]
+    assert list(filter(None, answers)) == [f"echo: Why {part}?" for part in "abc"] and len(server.bodies) == 2
 
 
 def work_off(store, url, until):

@@ -250,6 +250,15 @@ def test_a_job_of_steps_travels_with_each_steps_files(client, server, tmp_path):
     assert [each and each["response"] for each in job.results()["last"].to_pylist()] == [None, "echo: ECHO: B"]
 
 
+def test_a_program_travels_as_a_function(client, server, tmp_path):
+    async def program(row, llm):
+        return [{"said": (await llm.chat(part)).response} for part in row["parts"]]
+
+    write_jsonl(tmp_path / "in.jsonl", [{"parts": ["a", "b"]}, {"parts": []}])
+    job = client.submit("in.jsonl", output="out", model="echo", endpoint=server.url, program=program)
+    assert job.wait(HANG_SECONDS).rows_done == 2 and job.results()["said"].to_pylist() == ["echo: a", "echo: b"]
+
+
 def test_a_delta_table_travels_and_a_job_at_its_budget_is_paused(client, server, tmp_path):
     formats.delta(tmp_path, [{"id": index, "text": f"row {index}"} for index in range(6)])
     job = {"output": tmp_path / "out", "model": "echo", "endpoint": server.url, "token_prices": "1e6,1e6"}
