@@ -88,6 +88,11 @@ def shape_of_all(values: Sequence[Any]) -> Shape:
     """Return the shape that covers all these values."""
     if len(values) == 1:
         return shape_of(values[0])
+    return merge_all(dict.fromkeys(map(shape_of, representatives(values))))
+
+
+def representatives(values: Sequence[Any]) -> Sequence[Any]:
+    """Return a few values that fit a type only if all of these do, or all of them if they are of several kinds."""
     kinds = set(map(type, values))
     if type(None) in kinds and len(kinds) == 2:
         kinds.remove(type(None))
@@ -96,9 +101,9 @@ def shape_of_all(values: Sequence[Any]) -> Shape:
         values = ["".join(values)]
     elif kinds == {int}:
         values = [min(values), max(values)]
-    elif kinds in ({float}, {bool}):
+    elif kinds in ({float}, {bool}, {type(None)}):
         values = values[:1]
-    return merge_all(dict.fromkeys(map(shape_of, values)))
+    return values
 
 
 def is_unicode(text: str) -> bool:
@@ -393,6 +398,8 @@ def to_plain_value(value: object, depth: int = 0) -> Any:
     """Return a hook's value as plain dicts, lists and scalars."""
     if hasattr(value, "tolist"):
         value = value.tolist()
+    elif type(value) is dict and depth + 1 < MAX_NESTING and _is_flat(value):
+        return value.copy()
     if depth >= MAX_NESTING:
         raise RowError(f"a value is nested deeper than the limit of {MAX_NESTING} levels")
     if isinstance(value, dict):
@@ -407,6 +414,13 @@ def to_plain_value(value: object, depth: int = 0) -> Any:
     raise RowError(f"a value of type {type(value).__name__} cannot be stored")
 
 
+def _is_flat(values: dict[Any, Any]) -> bool:
+    """True for the usual row, whose keys are texts and whose values are plain scalars."""
+    return _PLAIN.issuperset(map(type, values.values())) and _TEXT.issuperset(map(type, values))
+
+
+_TEXT = frozenset([str])
+_PLAIN = frozenset([str, int, float, bool, bytes, type(None)])
 _EXACT: dict[type, Any] = {str: str.__str__, int: int.__int__, float: float.__float__, bytes: bytes}
 _SCALARS = (str, int, float, bytes, datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, uuid.UUID)
 

@@ -16,6 +16,7 @@ from raybatch.column_types import (
     fits,
     is_json,
     merge,
+    representatives,
     schema_from_text,
     schema_to_text,
     shape_of_all,
@@ -203,10 +204,11 @@ class OutputColumns:
         length = -1
         if result := self._results.get(name):
             field = self._known[result]
-            lengths = {len(value) if isinstance(value, Sized) else 0 for value in values}
-            length = (lengths.pop() if len(lengths) == 1 and field.type == VECTOR else 0) or -1
+            if field.type == VECTOR:
+                lengths = {len(value) if isinstance(value, Sized) else 0 for value in values}
+                length = (lengths.pop() if len(lengths) == 1 else 0) or -1
             kind = self._field(result, [], length).type
-            fits_a_result = is_json(field) or all(fits(value, kind) for value in values)
+            fits_a_result = is_json(field) or all(fits(value, kind) for value in representatives(values))
         return Observed(first_seen, shape_of_all(values), is_passed_on, fits_a_result, length)
 
     def implied_by(self, schema: pa.Schema) -> Observations:
@@ -274,8 +276,9 @@ class OutputColumns:
             return name in kinds and (kinds[name] is None or fits(value, kinds[name]))
 
         rows = []
+        has_types_to_check = typed and (self._fixed or not self._infers_types)
         for item in items:
-            for name, value in item.output.items() if typed and item.output else ():
+            for name, value in item.output.items() if has_types_to_check and item.output else ():
                 if not ((self._infers_types and name not in self._fixed) or holds(name, value)):
                     problem = f"is not a {kinds[name]}" if name in kinds else "is not one of the output's columns"
                     returned = to_json(item.output).decode()
@@ -287,12 +290,15 @@ class OutputColumns:
                     break
             if item.output is None:
                 values = nulls | {name: value for name, value in item.row.items() if holds(name, value)}
+            elif not self._kept_with_postprocess:
+                values = padding | item.output
             else:
                 beside = ((name, item.row.get(name)) for name in self._kept_with_postprocess)
                 values = padding | {name: value for name, value in beside if holds(name, value)} | item.output
             for name in mixed:
                 values[name] = with_whole_numbers(values[name])
-            rows.append(values | {self.error: item.error})
+            values[self.error] = item.error
+            rows.append(values)
         return rows
 
     def _is_of_mixed_types(self, field: pa.Field) -> bool:

@@ -5,6 +5,7 @@ replica can tell which row has crashed it or is blocking it.
 """
 
 import asyncio
+import gc
 import inspect
 import itertools
 import mmap
@@ -95,6 +96,8 @@ def pack_result(result: Result) -> Message:
 def load(code: UserCode, settings: LlmSettings | None, mark_file: str, max_rows: int) -> Callable[[object], None]:
     """Load the program, and return the function that serves rows until the replica has gone."""
     function = code.load()
+    gc.freeze()  # so that the collections which the rows cause pass over the imported modules
+    gc.set_threshold(10_000)
     with open(mark_file, "r+b") as file:
         mark = memoryview(mmap.mmap(file.fileno(), MARK_BYTES)).cast("q")
     return lambda _: asyncio.run(_Server(function, settings, code.timeout, mark, max_rows).serve())
