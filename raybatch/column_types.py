@@ -101,7 +101,9 @@ def representatives(values: Sequence[Any]) -> Sequence[Any]:
         values = ["".join(values)]
     elif kinds == {int}:
         values = [min(values), max(values)]
-    elif kinds in ({float}, {bool}, {type(None)}):
+    elif kinds == {float}:
+        values = [next((value for value in values if not value.is_integer()), None) or max(values, key=abs)]
+    elif kinds in ({bool}, {type(None)}):
         values = values[:1]
     return values
 

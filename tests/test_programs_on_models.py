@@ -40,7 +40,9 @@ async def program(row, llm):
 """
 
 
-@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=[pytest.mark.vllm, pytest.mark.release])])
+@pytest.mark.parametrize(
+    "engine", ["transformers", pytest.param("vllm", marks=[pytest.mark.vllm, pytest.mark.release])]
+)
 def test_a_program_chats_scores_repairs_and_splits_by_the_models_tokens(tmp_path, engine):
     (tmp_path / "program.py").write_text(PROGRAM)
     flags = ["--model", CHAT_MODEL, "--engine", engine, "--hooks", tmp_path / "program.py"]

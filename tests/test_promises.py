@@ -113,7 +113,8 @@ def test_a_job_that_was_paused_within_a_row_resumes_from_its_journal(echo_sessio
     folder = shutil.copytree(STORED / "programs-2", tmp_path / "job")
     shutil.copy(folder / "program.txt", folder / "program.py")
     assert raybatch.status(folder / name).state == "paused"
-    assert session.run(folder / f"{name}.yaml", max_cost=100).cost == pytest.approx(6)
+    done = session.run(folder / f"{name}.yaml", max_cost=100, accept_changes=["endpoint"])  # whose port has changed
+    assert done.cost == pytest.approx(6)
     answers = [each and each["response"] for each in raybatch.results(folder / name)["then"].to_pylist()]
     assert list(filter(None, answers)) == [f"echo: Why {part}?" for part in "abc"] and len(server.bodies) == 2
 

@@ -276,9 +276,10 @@ class OutputColumns:
             return name in kinds and (kinds[name] is None or fits(value, kinds[name]))
 
         rows = []
-        has_types_to_check = typed and (self._fixed or not self._infers_types)
         for item in items:
-            for name, value in item.output.items() if has_types_to_check and item.output else ():
+            output = item.output or {}
+            is_all_inferred = self._infers_types and self._fixed.isdisjoint(output)
+            for name, value in output.items() if typed and not is_all_inferred else ():
                 if not ((self._infers_types and name not in self._fixed) or holds(name, value)):
                     problem = f"is not a {kinds[name]}" if name in kinds else "is not one of the output's columns"
                     returned = to_json(item.output).decode()
