@@ -1,4 +1,4 @@
-# Draws eight solutions to each question, and writes the correct ones as a fine-tuning file.
+# Draws eight solutions to each question, and writes the correct ones for fine-tuning, as `messages` beside `error`.
 # The input has the columns of GSM8K, so one of its files may take its place.
 input: word-problems.jsonl
 output: ../results/correct-solutions.jsonl

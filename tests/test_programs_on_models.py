@@ -68,7 +68,7 @@ def test_the_example_keeps_only_correct_solutions_in_a_fine_tuning_file(tmp_path
     last_number = runpy.run_path(ROOT / "jobs/correct_solutions.py")["last_number"]
     answers = {row["question"]: row["answer"] for row in read_rows(ROOT / "jobs/word-problems.jsonl")}
     rows = example("correct-solutions", tmp_path)
-    assert rows and all(list(row) == ["messages"] for row in rows)
+    assert rows and all(list(row) == ["messages", "error"] and not row["error"] for row in rows)
     for question, solution in (row["messages"] for row in rows):
         assert last_number(solution["content"]) == last_number(answers[question["content"]])
 
