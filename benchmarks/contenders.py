@@ -136,11 +136,12 @@ def _run(folder: Path, settings: Settings, **fields: object) -> tuple[Any, Row]:
     table = raybatch.results(output).sort_by("id")
     assert table["id"].to_pylist() == list(range(done.rows_total)), "a row was lost or doubled"
     assert not done.rows_failed, table["error"].drop_null()[0]
+    attempts = [each.attempts[-1] for each in done.steps or [done]]  # among which steps divide their time
     return table, {
-        "steady": done.attempts[-1]["working_seconds"],
+        "steady": sum(attempt["working_seconds"] for attempt in attempts),
         "ended": max(part.stat().st_mtime for part in output.glob("part-*")),
         "rows": len(table),
-        "rows_of_this_attempt": done.attempts[-1]["rows_done"],
+        "rows_of_this_attempt": attempts[-1]["rows_done"],
         "computed_prompt_tokens": done.prompt_tokens - done.cached_tokens,
         "rows_from_proxy": done.rows_from_proxy or None,
     }
