@@ -125,4 +125,4 @@ def test_a_replica_opens_as_many_rows_as_its_kv_cache_holds():
 
     counts = []
     asyncio.run(answer())
-    assert len(counts) == 120 and max(counts) == 4  # of 1,000 tokens each, with a fifth of the cache to spare
+    assert len(counts) == 120 and max(counts) == 4  # of 1,000 tokens each, with a tenth of the cache to spare

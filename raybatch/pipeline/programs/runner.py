@@ -34,7 +34,7 @@ SAMPLE_ROWS = 8
 _CALLS_PER_SLOT = 1.25  # so that a call is waiting when a slot comes free
 _ROWS_PER_SLOT = 4  # most of which are then busy with something other than a call
 _HANDOVER_SECONDS = 0.02  # that a row may take from its start to its first call
-_KV_CACHE_SHARE = 0.8
+_KV_CACHE_SHARE = 0.9
 _BYTES_PER_TOKEN = 3  # until finished rows tell more
 
 
