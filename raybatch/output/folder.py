@@ -313,13 +313,18 @@ class StepsFolder:
             self.folder.create(self._name(number, step), table.as_stored())
         return self.tables_of(step)[number]
 
+    def input_file(self, table_folder: str, number: int) -> str:
+        """Return the path of one file of a table's rows."""
+        return self.path(table_folder, INPUT_FOLDER, f"{number:09d}.parquet")
+
     def has_rows(self, table: TableRecord) -> bool:
-        """True until a table's rows are removed, which is once its results are in the journal."""
-        return bool(storage.list_files(self.folder.fs, self.path(table.folder, INPUT_FOLDER)))
+        """True until a table's rows begin to be removed, first file first, once its results are in the journal."""
+        names = storage.list_files(self.folder.fs, self.path(table.folder, INPUT_FOLDER))
+        return any(self.input_file(table.folder, 0).endswith(name) for name in names)
 
     def remove_tables(self, only: TableRecord | None = None) -> None:
         """Remove the rows of one table, or of all, also those that a driver did not commit. Records and runs stay."""
-        for name in storage.list_files(self.folder.fs, self.path()):
+        for name in sorted(storage.list_files(self.folder.fs, self.path())):
             folder, kind, *_ = f"{name}/".split("/")
             if kind in (INPUT_FOLDER, "rows") and (not only or folder == only.folder):
                 storage.remove(self.folder.fs, self.path(name))

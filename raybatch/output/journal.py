@@ -5,8 +5,8 @@ An entry is an input row's position, a key and a value. What the last two mean i
 
 import io
 import re
+import sqlite3
 import uuid
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -54,13 +54,20 @@ class JournalFile(NamedTuple):
         return list(zip(*(column.to_pylist() for column in rows.columns), strict=True))
 
 
-def by_position(files: Iterable[JournalFile], start: int, stop: int) -> dict[int, dict[str, bytes]]:
-    """Return the entries of the rows from `start` up to `stop`, by position and key."""
-    found = defaultdict[int, dict[str, bytes]](dict)
-    for file in overlapping(files, start, stop):
-        for position, key, value in file.read(start, stop):
-            found[position][key] = value
-    return found
+class EntriesByRow:
+    """The entries of the rows from `start` up to `stop`. They may be far larger than the rows, and spill to disk."""
+
+    def __init__(self, files: Iterable[JournalFile], start: int, stop: int) -> None:
+        self._entries = sqlite3.connect("", check_same_thread=False)
+        self._entries.execute("create table entries (position, key, value)")
+        for file in overlapping(files, start, stop):
+            self._entries.executemany("insert into entries values (?, ?, ?)", file.read(start, stop))
+        self._entries.execute("create index positions on entries (position)")
+
+    def of(self, position: int) -> dict[str, bytes]:
+        """Return one row's values, by key."""
+        query = "select key, value from entries where position = ? order by rowid"
+        return dict(self._entries.execute(query, (position,)))
 
 
 def overlapping(files: Iterable[JournalFile], start: int, stop: int) -> list[JournalFile]:

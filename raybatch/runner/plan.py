@@ -87,7 +87,8 @@ class Plan:
         return PROGRAM_COUNT_NAMES
 
     def program(self) -> ProgramParts:
-        return parts_of_a_job(self.resolved, self.settings(), self.record.seeds_by_request)
+        columns = self.output_columns() if self.resolved.declared else None
+        return parts_of_a_job(self.resolved, self.settings(), self.record.seeds_by_request, columns)
 
     def output_columns(self) -> OutputColumns:
         return OutputColumns(self.resolved, self.source.schema, repeats_prefix=migrations.repeats_prefix(self.record))

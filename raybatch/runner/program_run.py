@@ -1,7 +1,8 @@
 """The driver's side of a run with a program: it keeps the journal and the caches, and counts each step's tokens."""
 
 import dataclasses
-from collections.abc import Iterator
+import json
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,10 +15,13 @@ from raybatch.output import journal
 from raybatch.output.journal import NO_POSITION, Entry, Journal, JournalFile
 from raybatch.output.metadata import RunRecord
 from raybatch.output.positions import Positions
-from raybatch.pipeline.programs.parts import ProgramParts
+from raybatch.output.request_log import MAX_REPLY_MODELS
+from raybatch.pipeline.programs.parts import ProgramParts, StepCalls
 from raybatch.pipeline.programs.runner import CLAIMS, ProgramSpec
+from raybatch.runner.changes import Change
 from raybatch.runner.worker_reports import Report
 
+MODELS = "models"  # the key of the journal's entry that names the models behind each step's answers
 Answers = dict[int, dict[str, bytes]]  # journal entries, by position and key
 
 
@@ -34,9 +38,20 @@ class _StoredClaims:
 
 
 class ProgramRun:
-    """Takes what the replicas report of a program's calls, and stores it before their rows are committed."""
+    """Takes what the replicas report of a program's calls, and stores it before their rows are committed.
 
-    def __init__(self, parts: ProgramParts, stored: Journal, record: RunRecord) -> None:
+    `on_changes` raises an error unless the job accepts those changes.
+    """
+
+    def __init__(
+        self, parts: ProgramParts, stored: Journal, record: RunRecord, on_changes: Callable[[list[Change]], None]
+    ) -> None:
+        self._on_changes = on_changes
+        self._models: dict[str, list[str]] = {}  # by step id
+        for _, key, value in stored.entries(NO_POSITION, NO_POSITION + 1):
+            self._models = json.loads(value) if key == MODELS else self._models
+        self._earlier_models = {step.id: set(self._models.get(step.id, ())) for step in parts.steps}
+        self._reply_models = {step.id: set[str]() for step in parts.steps}  # of this attempt
         self._record = record
         self.steps = parts.steps
         self.journal = stored
@@ -75,6 +90,8 @@ class ProgramRun:
             for step, entries in zip(self.steps, news.cache_entries, strict=True):
                 if step.cache and entries is not None:
                     step.cache.add([entries])
+            for step, replied, cached in zip(self.steps, news.reply_models, news.cached_models, strict=True):
+                self._check_models(step, replied, cached)
             self._unwritten += news.journal
             for position, key, value in news.journal:
                 self._unwritten_bytes += len(value)
@@ -83,6 +100,22 @@ class ProgramRun:
         for rows in report.results if self._of_open_rows else ():
             for position in self._open_among(rows.positions):
                 del self._of_open_rows[position]
+
+    def _check_models(self, step: StepCalls, replied: set[str], cached: set[str]) -> None:
+        """Refuse new replies if the step's stored and cached answers all name one model, and these do not."""
+        earlier = self._earlier_models[step.id]
+        now = self._reply_models[step.id]
+        earlier |= cached
+        now |= replied
+        if len(earlier) == 1 and now and now.isdisjoint(earlier):
+            text = f"the endpoint's replies named the model {min(earlier)} and now name {', '.join(sorted(now))}"
+            text += ", so a cache's answers need another --cache to be asked again" if step.cache else ""
+            self._on_changes([Change(f"in the step {step.name}, {text}" if step.name else text, "model")])
+            earlier.clear()
+        names = sorted(earlier | now)[:MAX_REPLY_MODELS]
+        if len(now) <= MAX_REPLY_MODELS and names != self._models.get(step.id, []):
+            self._models[step.id] = names
+            self._unwritten.append((NO_POSITION, MODELS, json.dumps(self._models).encode()))
 
     def _open_among(self, positions: Positions) -> list[int]:
         return [position for position in positions.tolist() if position in self._of_open_rows]

@@ -156,14 +156,14 @@ def items_of(task: ReadTask, keeps_lines: bool = False, projection: Projection |
     # A window of small files on S3 would take minutes one by one.
     with storage.job_retries(), ThreadPoolExecutor(16) as pool:
         early = {url: pool.submit(file.fetched) for url, file in small.items() if not file.kind.is_one_image}
-        answers = journal.by_position(task.journal_files, *task.span)
+        answers = journal.EntriesByRow(task.journal_files, *task.span) if task.journal_files else None
         for file, split, done in task.splits:
             try:
                 items = inputs.read(early[file.url].result() if file.url in early else file, split, projection)
                 for item in items if done.missing == split.rows else _not_among(done, items):
                     if not keeps_lines:
                         item.line = None
-                    if answers and (own := answers.pop(item.position, None)):
+                    if answers and (own := answers.of(item.position)):
                         item.journal = own
                         item.size += sum(map(len, own.values()))
                     if key_prefixes:

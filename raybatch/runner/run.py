@@ -40,7 +40,7 @@ from raybatch.runner.output_replacement import check_overwrite
 from raybatch.runner.output_schema import OutputSchema
 from raybatch.runner.plan import Plan, make_plan, store_accepted_changes, store_plan
 from raybatch.runner.pool import ReplicaPool, SharedPool
-from raybatch.runner.program_run import ProgramRun
+from raybatch.runner.program_run import MODELS, ProgramRun
 from raybatch.runner.signals import PauseRequest
 from raybatch.runtime import cluster
 from raybatch.runtime.packages import require_for_agreement
@@ -154,14 +154,16 @@ class Runner:
 
     def _program(self, plan: Plan) -> ProgramRun:
         home, record = plan.home(self.folder)
-        program = ProgramRun(plan.program(), Journal.of(home, record), record)
+        on_changes = partial(consistency.accept_or_refuse, plan=plan, folder=self.folder)
+        with home.errors_as(Refused):
+            program = ProgramRun(plan.program(), Journal.of(home, record), record, on_changes)
         for cache in program.caches:
             assert cache.store
             cache.store.compact()  # after jobs that were killed
         with home.errors_as(Refused):
             found = replayed_requests.changes_in(plan, program.spec(), program.journal) if plan.is_stored else []
         if found:
-            consistency.accept_or_refuse(found, plan, self.folder)
+            on_changes(found)
         return program
 
     @cached_property
@@ -310,7 +312,9 @@ class Runner:
             plan.remove_private_files(home)
             _, failed = checkpoint.parts.done_and_failed(checkpoint.rows)
             kept = set(failed.positions().tolist())
-            Journal.of(home, record).prune((lambda entry: entry[0] in kept or entry[1] == CLAIMS) if kept else None)
+            Journal.of(home, record).prune(
+                (lambda entry: entry[0] in kept or entry[1] in (CLAIMS, MODELS)) if kept else None
+            )
 
     def connect(self) -> None:
         """Join or start Ray, once."""

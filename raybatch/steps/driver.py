@@ -174,7 +174,11 @@ class StepsDriver:
         output = self.runner.folder
         old = self.plan.record
         if old.format_version < PROGRAM_FORMAT_VERSION:
-            Journal.of(output, old).write(format_1.answers(self._folder, stored, self.steps[: self.unchanged]))
+            journal = Journal.of(output, old)
+            kept = self.steps[: self.unchanged]
+            journal.write(format_1.answers(self._folder, stored, kept))
+            if len(kept) == len(format_1.step_records(self._folder, stored)):  # or an edited `where` may keep more
+                journal.write(format_1.dropped_rows(self._folder, stored, kept, self.plan.source.rows))
         fields = {"format_version": PROGRAM_FORMAT_VERSION, "rows": self.plan.source.rows, "steps": now}
         record = old.model_copy(update=fields | {"id": uuid.uuid4().hex[:12]})
         try:

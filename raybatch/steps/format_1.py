@@ -4,12 +4,15 @@ To go on with such a job, its answers are copied into the journal. No new job us
 """
 
 import hashlib
+import heapq
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
 
 from raybatch import storage
+from raybatch.cache.entries import encode_value
 from raybatch.datatypes import Fields
 from raybatch.errors import JobFailed
 from raybatch.inputs.arrow_rows import RowConverter
@@ -19,9 +22,11 @@ from raybatch.output.metadata import RunRecord, StepRecord, StepsRecord, TableRe
 from raybatch.output.part_log import PartLog
 from raybatch.steps.own_run import committed_results, entry_of
 from raybatch.steps.step import RESERVED_PREFIX, Step
+from raybatch.steps.walk import DROPPED, KEPT_ELEMENTS, Outcome, split_sort_key
 from raybatch.tasks.step_context import CONVERSATION, SORT_KEY
 
 _IS_ASKED = f"{RESERVED_PREFIX}is asked"
+_FAILED_AT = f"{RESERVED_PREFIX}failed at"
 
 
 def _rounds(folder: StepsFolder, record: StepsRecord) -> list[list[TableRecord]]:
@@ -39,6 +44,7 @@ def step_records(folder: StepsFolder, record: StepsRecord) -> list[StepRecord]:
             if run := next(filter(None, (folder.run_of(table).plan() for table in tables)), None):
                 known |= {"adapters": run.adapters, "lora": run.job.get("lora")}
                 known |= {"seeds_by_request": run.seeds_by_request}
+                known |= {"first_sample": sum(table.asked for table in tables)}
             found.append(step.model_copy(update=known))
     return found
 
@@ -68,6 +74,37 @@ def answers(folder: StepsFolder, record: StepsRecord, steps: Sequence[Step]) -> 
             done, _ = PartLog(run, plan.id, plan.format).load().done_and_failed(plan.rows)
             for position, values in zip(done.positions().tolist(), committed_results(run), strict=True):
                 yield entry_of(steps[index], asked[position], values, values.pop(CONVERSATION, None))
+
+
+def dropped_rows(folder: StepsFolder, record: StepsRecord, steps: Sequence[Step], input_rows: int) -> Iterator[Entry]:
+    """Yield the journal's entries that keep out the rows which a `where` has dropped, and whose answers are gone."""
+    if not any(step.job.where for step in steps) or not (rounds := _rounds(folder, record)):
+        return
+    first, *retries = (tables[-1] for tables in rounds)
+    left = _sort_keys(folder, first)
+    for table in retries:  # each of which takes the place of the rows that had failed
+        left = heapq.merge((each for each in left if not each[1]), _sort_keys(folder, table))
+    groups = itertools.groupby((split_sort_key(key) for key, _ in left), lambda pair: pair[0])
+    following = 0
+    for position, own in itertools.chain(groups, [(input_rows, iter(()))]):
+        for gone in range(following, position):
+            if steps[0].for_each:
+                yield gone, KEPT_ELEMENTS, encode_value([])
+            else:
+                yield gone, steps[0].id, Outcome(DROPPED).encoded()
+        following = position + 1
+        kept = defaultdict[str, set[int]](set)
+        for _, path in own:
+            while path:
+                path, _, number = path.rpartition(".")
+                kept[path].add(int(number))
+        yield from ((position, KEPT_ELEMENTS + path, encode_value(sorted(each))) for path, each in kept.items())
+
+
+def _sort_keys(folder: StepsFolder, table: TableRecord) -> Iterator[tuple[str, bool]]:
+    """Yield the sort key of each row of a table, and whether a retry would take that row."""
+    for rows in _read(folder, table):
+        yield from zip(rows[SORT_KEY].to_pylist(), rows[_FAILED_AT].is_valid().to_pylist(), strict=True)
 
 
 def _results_in(rows: pa.Table, step: Step, steps: Sequence[Step]) -> Iterator[Entry]:

@@ -5,6 +5,7 @@ Its results then go into the journal, as those of a segment do. A retry adds a r
 
 import dataclasses
 import io
+import itertools
 import uuid
 from collections.abc import Iterator, Sequence
 
@@ -61,7 +62,8 @@ def write_table(
     asked = 0
     tasks = read_tasks(source, skipped, WINDOW_ROWS, 1, journal_files=journal.files())
     decisions: list[Entry] = []
-    for index, rows in enumerate(walked(collector, steps, (item for task in tasks for item in items_of(task)))):
+    numbers = itertools.count()
+    for rows in walked(collector, steps, (item for task in tasks for item in items_of(task))):
         unstored = ((row.item.position, *each) for row in rows for each in row.unstored)
         decisions += [(position, key, each.encoded()) for position, key, each in unstored if each is not _TO_BE_ASKED]
         if len(decisions) >= 10 * WINDOW_ROWS:
@@ -69,7 +71,7 @@ def write_table(
             decisions = []
         if found := sorted(collector.rows, key=lambda row: row[SORT_KEY]):
             pq.write_table(input_table(step, source, found), data := io.BytesIO(), row_group_size=WINDOW_ROWS)
-            storage.replace(folder.folder.fs, folder.path(name, INPUT_FOLDER, f"{index:09d}.parquet"), data.getvalue())
+            storage.replace(folder.folder.fs, folder.input_file(name, next(numbers)), data.getvalue())
         asked += len(found)
         collector.rows = []
     journal.write(decisions)

@@ -12,7 +12,7 @@ from raybatch.engines.micro_batching import MicroBatcher
 from raybatch.errors import RowError
 from raybatch.pipeline import row_processing
 from raybatch.pipeline.programs.calls import Caller, OpenRow
-from raybatch.pipeline.programs.user_program import ProgramProcesses, UserProgram, as_items, encode_answer
+from raybatch.pipeline.programs.user_program import ProgramProcesses, UserProgram, encode_answer
 from raybatch.pipeline.request_hashes import RequestHasher
 from raybatch.steps.step import Step
 from raybatch.steps.walk import ANSWERED, Branch, Outcome, StepWalker
@@ -30,8 +30,7 @@ class SegmentProgram:
     is_last: bool
     retries_failed: bool
     user_programs: dict[int, UserProgram]
-    on_the_main_engine: frozenset[int]  # the steps whose replies a resume compares by the name of their model
-    compared: frozenset[int]  # those whose requests it compares
+    compared: frozenset[int]  # the steps whose requests a resume compares
 
     def start(self, callers: Sequence[Caller]) -> "_RunningSegment":
         return _RunningSegment(self, callers)
@@ -96,7 +95,6 @@ class _StepAsker:
         self._task = task = resolved.task
         self._names = step.columns.names
         self._retries_failed = segment.retries_failed
-        self._names_its_model = step.index in segment.on_the_main_engine
         self._has_hidden_columns = task.seed is not None or step.follows is not None
         self._declared = step.columns.schema([]) if resolved.declared else None
         self.room_for_elements = asyncio.Semaphore(_REQUESTS_PER_SLOT * caller.slots.capacity)
@@ -114,8 +112,8 @@ class _StepAsker:
     async def ask(self, row: OpenRow, branch: Branch, is_fresh: bool = False) -> Outcome:
         root = row.item
         if self._program:
-            returned, calls = await self._program.run(row, branch.values, branch.path)
-            return Outcome(ANSWERED, self._checked(as_items(root, branch.values, returned)), None, calls)
+            results, calls = await self._program.run(row, branch.values, branch.path)
+            return Outcome(ANSWERED, results, None, calls)
         item = self._item_of(root, branch)
         if root.request and not self._step.index:  # a reader has made it, to order the rows by their prefixes
             item.request = copy.copy(root.request) if self._retries_failed else root.request
@@ -131,8 +129,6 @@ class _StepAsker:
         if result := item.result:
             root.result = root.result or result
             root.size += sum(len(answer.text) for answer in result.answers)
-            if self._names_its_model:
-                root.reply_model = result.model
             if self._postprocess:
                 item = await self._postprocess(item, item.size)
                 item.row = branch.values
@@ -140,11 +136,12 @@ class _StepAsker:
                 row_processing.finish_row(self._task, None, self._names, item)
         item.request = None
         conversation = item.output.pop(CONVERSATION, None) if item.output else None
-        results = self._checked([item])
+        if self._declared:  # before a later step reads it
+            self._step.columns.results([item], self._declared)
         if item.error and self._retries_failed and calls and all(call.is_from_cache for call in calls):
             row.request_digests = None
             return await self.ask(row, branch, is_fresh=True)  # or it would fail in every retry
-        return Outcome(ANSWERED, results, conversation, calls)
+        return Outcome(ANSWERED, [item], conversation, calls)
 
     def _item_of(self, root: Item, branch: Branch) -> Item:
         values = branch.values | branch.hidden_columns(self._step, root) if self._has_hidden_columns else branch.values
@@ -187,12 +184,6 @@ class _StepAsker:
         except RowError as error:
             item.error = str(error)
         return calls
-
-    def _checked(self, results: list[Item]) -> list[Item]:
-        """Fail the results that do not fit the step's output_schema, before a later step reads them."""
-        if self._declared:
-            self._step.columns.results(results, self._declared)
-        return results
 
     def close(self) -> None:
         if self._program:

@@ -141,21 +141,15 @@ class SegmentPlan(Plan):
             record = step.resolved.job_record() | {"gpu_hour_price": job.job.gpu_hour_price}
             number = engines.index(needs)
             calls.append(StepCalls(settings, step.name, step.id, record, number, own_engine, seeds_by_request))
+            calls[-1].first_sample = self._records[step.index].first_sample
             if step.resolved.program:
-                user_programs[step.index] = user_program(step.resolved, settings, seeds_by_request)
+                user_programs[step.index] = user_program(step.resolved, settings, seeds_by_request, step.columns)
         if not self._own:  # so that its attempt counts as the last step's, at no cost
             calls[-1].job_record = {"concurrency": 1}
-        on_the_main_engine = frozenset(index for index, each in enumerate(calls) if not each.engine)
         # A reader's request is compared as that of any run is.
         compared = frozenset(step.index for step in self._own[job.has_first_request :] if _has_unseen_inputs(step))
         program = SegmentProgram(
-            list(job.steps),
-            job.first_own,
-            self.is_last,
-            job.job.retry_failed,
-            user_programs,
-            on_the_main_engine,
-            compared,
+            list(job.steps), job.first_own, self.is_last, job.job.retry_failed, user_programs, compared
         )
         return ProgramParts(program.start, calls, bool(compared))
 

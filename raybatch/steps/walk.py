@@ -4,8 +4,10 @@ A subclass says how a step is asked. An element refers to the values of its row,
 """
 
 import asyncio
+import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -27,6 +29,7 @@ from raybatch.tasks.step_context import CONVERSATION, FOLDER, SORT_KEY
 MISSING_ANSWER = "The journal lacks its answer"
 # What a step does with a row. The journal stores these.
 DROPPED, SKIPPED, ANSWERED = "dropped", "skipped", "answered"
+KEPT_ELEMENTS = "kept"  # with a path, the key of the elements that format version 1 had not dropped
 _POSITION_DIGITS = 12
 _COUNTS = len(CALL_COUNTS)
 
@@ -63,11 +66,11 @@ class Branch:
     values: Row  # what the next step sees
     cells: dict[int, object]  # each step's result by its index, and its element by ~index, in a list of one
     conversations: dict[int, str]
-    path: str = ""  # the index of each element that leads to it, as in .0002.0000
+    path: str = ""  # the name of each element or program's row that leads to it, as in .0002.0000
     is_empty: bool = False  # whether it stands for a list that had no element
 
-    def child(self, number: int) -> "Branch":
-        path = f"{self.path}.{number:04d}"
+    def child(self, name: str) -> "Branch":
+        path = f"{self.path}.{name}"
         return Branch(dict(self.values), dict(self.cells), dict(self.conversations), path, self.is_empty)
 
     def hidden_columns(self, step: Step, root: Item) -> Row:
@@ -137,7 +140,8 @@ class StepWalker(ABC):
                 branch.conversations[index] = conversation
             if step.resolved.program:
                 counts[index * _COUNTS + FAILED] += any(each.error for each in results)
-                return await self._fan_out(step, row, branch, len(results), partial(_with_result, step, results))
+                names = dict(enumerate(_names_by_content(results)))
+                return await self._fan_out(step, row, branch, names, partial(_with_result, step, results))
             if error_text := _with_result(step, results, branch, 0):
                 counts[index * _COUNTS + FAILED] += 1
                 return [_output_row(row.item, branch, error_text)]
@@ -188,28 +192,33 @@ class StepWalker(ABC):
             child.cells[~step.index] = [element]
             child.is_empty = not elements
 
-        return await self._fan_out(step, row, branch, len(elements) or 1, give_element, is_before_the_step=True)
+        kept = row.stored.get(KEPT_ELEMENTS + branch.path)
+        names = {number: f"{number:04d}" for number in (decode_value(kept) if kept else range(len(elements) or 1))}
+        return await self._fan_out(step, row, branch, names, give_element, is_before_the_step=True)
 
     async def _fan_out(
         self,
         step: Step,
         row: OpenRow,
         branch: Branch,
-        count: int,
+        names: dict[int, str],
         complete: Callable[[Branch, int], str | None],
         is_before_the_step: bool = False,
     ) -> list[Item]:
-        """Go on with so many children of a branch. `complete` gives each its own values, and returns any error."""
+        """Go on with these children of a branch. `complete` gives each its own values, and returns any error."""
+        count = len(names)
         if row.branches + count - 1 > MAX_OUTPUT_ROWS:
             error = f"Its input row would have more than the limit of {MAX_OUTPUT_ROWS:,} output rows."
             return [_output_row(row.item, branch, step.with_name(error))]
         row.branches += count - 1
-        outputs: list[list[Item]] = [[]] * count
-        numbers = iter(range(count))
+        outputs: dict[int, list[Item]] = {number: [] for number in names}
+        waiting = iter(names.items())
+        if names and branch.path == row.first_path:
+            row.first_path += f".{next(iter(names.values()))}"
 
         async def go_on_in_turn() -> None:
-            for number in numbers:
-                child = branch.child(number)
+            for number, name in waiting:
+                child = branch.child(name)
                 if error := complete(child, number):
                     outputs[number] = [_output_row(row.item, child, error)]
                 else:
@@ -222,7 +231,16 @@ class StepWalker(ABC):
             async with asyncio.TaskGroup() as group:
                 for _ in range(workers):
                     group.create_task(go_on_in_turn())
-        return [each for some in outputs for each in some]
+        return [each for some in outputs.values() for each in some]
+
+
+def _names_by_content(results: Sequence[Item]) -> Iterator[str]:
+    """Name a program's rows by their values, since a retry may return one in another place, or another in its own."""
+    seen = Counter[str]()
+    for result in results:
+        digest = hashlib.blake2b(encode_value(result.output), digest_size=8).hexdigest()
+        yield f"{digest}-{seen[digest]}"
+        seen[digest] += 1
 
 
 def _with_result(step: Step, results: Sequence[Item], branch: Branch, number: int) -> str | None:

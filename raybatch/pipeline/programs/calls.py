@@ -42,6 +42,7 @@ class CallTarget:
     keys: KeyMaker | None = None
     store: CacheStore | None = None
     has_positions: bool = True  # False in a processor
+    first_sample: int = 0  # the lowest sample number that its calls may draw
 
 
 @dataclass(slots=True, eq=False)
@@ -57,6 +58,7 @@ class OpenRow:
     is_starting: bool = True  # until its first call
     engine_calls: int = 0
     branches: int = 1  # that a job's steps have made of it
+    first_path: str = ""  # of the one among those that leads to its first output row
     program_calls: int = 0  # of the user's programs, however they were answered
     shared_tokens: int = 0  # that its first call found in the engine's cache, and so has in common with other rows
     longest_call: int = 0  # in tokens
@@ -73,6 +75,8 @@ class CallLog:
     claims: list[Claim] = field(default_factory=list)
     owners: list[Claim] = field(default_factory=list)  # those of the claims that the cache is to record
     prompts: list[PromptRecord] = field(default_factory=list)
+    reply_models: set[str] = field(default_factory=set)  # the names that an endpoint has given
+    cached_models: set[str] = field(default_factory=set)
 
 
 class Slots:
@@ -109,6 +113,7 @@ class Caller:
         self.log = CallLog()
         self.slots = slots
         self.first_count = number * len(CALL_COUNTS)
+        self.numbers_samples = bool(target.keys)
         self._target = target
         self._ask = ask
         self._on_change = on_change
@@ -150,7 +155,7 @@ class Caller:
         request = call.request
         assert request
         # The report shows a prompt beside the first output row of its input row.
-        if self._prompts_left and not place.strip(".0") and row.counts[self.first_count + CALLS] == 1:
+        if self._prompts_left and row.first_path.startswith(place) and row.counts[self.first_count + CALLS] == 1:
             self._prompts_left -= 1
             request.is_shown = True
         own = None
@@ -216,6 +221,7 @@ class Caller:
             row.longest_call = tokens
         if result.model:
             self._reply_models.add(result.model)
+            self.log.reply_models.add(result.model)
 
     def _count(self, row: OpenRow, usage: Usage) -> None:
         prompt, completion, cached = usage
@@ -241,7 +247,7 @@ class Caller:
         if call.key:
             high, low = _HALVES.unpack(call.key)
             owner = self._owner(row, place, repeats) if keys.is_sampled(request) else None
-            query = Query(high, low, entries.limit_of(request), owner, repeats)
+            query = Query(high, low, entries.limit_of(request), owner, self._target.first_sample + repeats)
             call.number, stored = await self._look_up_in_a_batch(query, 0)
             if owner is not None:
                 self.log.claims.append((high, owner, call.number))
@@ -253,6 +259,7 @@ class Caller:
                 if not (result.model and self._reply_models) or result.model in self._reply_models:
                     call.result = result
                     call.is_from_cache = True
+                    self.log.cached_models.update(filter(None, [result.model]))
         list(keys.with_seeds([call]))
 
     def _owner(self, row: OpenRow, place: str, repeats: int) -> int:

@@ -15,6 +15,7 @@ import socket
 import struct
 import sys
 from collections.abc import Callable, Coroutine, Generator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -27,7 +28,7 @@ from raybatch.user_code.isolation import WARNING_SECONDS
 from raybatch.user_code.pickling import UserCode
 
 # The kinds of message. Each is a tuple that begins with its kind and the number of its row or call.
-OPEN, ANSWER, CALL, CANCEL, WAITING, DONE = range(6)
+OPEN, ANSWER, CALL, CANCEL, WAITING, HUNG, DONE = range(7)
 MARK_BYTES = 16  # two numbers: the row whose code is running, or 0, and a count of all the turns that rows have had
 _LENGTH = struct.Struct("<Q")
 _MAX_MESSAGES = 128  # in one write, so that the other side can begin while this one goes on
@@ -141,15 +142,31 @@ class _Marking(Coroutine[Any, Any, Any]):
 class _Row:
     """A row that the program is working on."""
 
-    __slots__ = ("calls", "idle_since", "number", "task", "timed_out_in", "warning_at")
+    __slots__ = ("calls", "idle_since", "number", "task", "threads", "timed_out_in", "warning_at")
 
     def __init__(self, number: int, now: float) -> None:
         self.number = number
-        self.calls = 0  # that wait for an answer
+        self.calls: set[int] = set()  # that wait for an answer
+        self.threads: set[Future[Any]] = set()  # its unfinished work in other threads
         self.idle_since = now  # when its last call was answered
         self.warning_at = WARNING_SECONDS
         self.timed_out_in = ""
         self.task: asyncio.Task[None]
+
+
+class _Threads(ThreadPoolExecutor):
+    """The executor of `asyncio.to_thread`, which notes each row's work."""
+
+    def __init__(self, rows: dict[int, _Row]) -> None:
+        super().__init__()
+        self._rows = rows
+
+    def submit(self, function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Future[Any]:
+        work = super().submit(function, *arguments, **named)
+        if row := self._rows.get(_row_number.get()):
+            row.threads.add(work)
+            work.add_done_callback(row.threads.discard)
+        return work
 
 
 class _Server:
@@ -177,6 +194,7 @@ class _Server:
         self._channel = Channel(self._on_message)
         await self._channel.connect(int(sys.argv[1]))
         loop.set_task_factory(self._new_task)
+        loop.set_default_executor(_Threads(self._rows))
         interval = min(1, (self._timeout or 4) / 4)
         while not self._channel.closed.done():
             await asyncio.wait([self._channel.closed], timeout=interval)
@@ -214,7 +232,12 @@ class _Server:
         if row.timed_out_in:
             outcome = f"program timed out after {self._timeout:g} s (--row-timeout), {row.timed_out_in}."
         if self._rows.pop(row.number, None):
+            if row.timed_out_in and row.threads:  # which only the end of the process can stop
+                self._channel.send(HUNG, row.number)
             self._channel.send(DONE, row.number, outcome)
+        for number in row.calls:  # as the others of a gather that has failed, which nothing will answer
+            if waiting := self._calls.pop(number, None):
+                waiting.cancel()
 
     def _as_rows(self, returned: object) -> list[Row] | str:
         """Return what the program has returned as plain rows, or else what is wrong with it."""
@@ -235,7 +258,7 @@ class _Server:
         number = next(self._call_numbers)
         answer = self._calls[number] = self._loop.create_future()
         self._channel.send(CALL, row.number, number, pack_request(request))
-        row.calls += 1
+        row.calls.add(number)
         try:
             outcome = await answer
         except asyncio.CancelledError:
@@ -243,7 +266,7 @@ class _Server:
             self._channel.send(CANCEL, row.number, number)
             raise
         finally:
-            row.calls -= 1
+            row.calls.remove(number)
             row.idle_since = self._loop.time()
         if isinstance(outcome, str):
             raise RowError(outcome)
@@ -254,6 +277,8 @@ class _Server:
         """Warn of the rows that have long awaited something other than a call, and end those past the timeout."""
         now = self._loop.time()
         for row in [row for row in self._rows.values() if not row.calls]:
+            if (work := list(row.threads)) and not any(each.running() for each in work):
+                row.idle_since = now  # it waits for other rows' threads
             idle = now - row.idle_since
             if idle > (self._timeout or float("inf")) and (location := _awaiting_in(row.task)):
                 row.timed_out_in = location

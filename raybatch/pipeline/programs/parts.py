@@ -9,6 +9,7 @@ from raybatch.cache.call_index import CallIndex, Claim
 from raybatch.cache.lookup import Cache
 from raybatch.datatypes import CALL_COUNTS, Fields
 from raybatch.engines.contract import EngineSettings, EngineSpec
+from raybatch.pipeline.output_columns import OutputColumns
 from raybatch.pipeline.programs.calls import Caller, CallTarget
 from raybatch.pipeline.programs.llm import LlmSettings
 from raybatch.pipeline.programs.runner import ProgramSpec, RunningProgram
@@ -32,6 +33,7 @@ class StepCalls:
     engine: int = 0  # as in CallTarget
     own_engine: EngineSpec | None = None
     seeds_by_request: bool = False
+    first_sample: int = 0
 
     def __post_init__(self) -> None:
         self.cache = None
@@ -51,6 +53,7 @@ class StepCalls:
             keys=self.cache.keys if self.cache else None,
             store=self.cache.store if self.cache else None,
             has_positions=has_positions,
+            first_sample=self.first_sample,
         )
 
 
@@ -74,7 +77,9 @@ class ProgramParts:
 PROGRAM_COUNT_NAMES = [None if name in ("rows_reached", "rows_done", "rows_failed") else name for name in CALL_COUNTS]
 
 
-def user_program(resolved: ResolvedJob, settings: EngineSettings, seeds_by_request: bool) -> UserProgram:
+def user_program(
+    resolved: ResolvedJob, settings: EngineSettings, seeds_by_request: bool, columns: OutputColumns | None
+) -> UserProgram:
     """Return the user's program of a job or a step."""
     job = resolved.job
     assert resolved.program
@@ -85,10 +90,17 @@ def user_program(resolved: ResolvedJob, settings: EngineSettings, seeds_by_reque
         engine_kwargs = {name: value for name, value in job.engine_kwargs.items() if name in _TOKENIZER_SETTINGS}
         without_objects = job.model_copy(update={"engine_kwargs": engine_kwargs})
         llm = LlmSettings(resolved.task, without_objects, None if job.endpoint else settings.model)
-    return UserProgram(resolved.program, llm, None if seeds_by_request else job.seed, job.retry_failed)
+    seed = None if seeds_by_request else job.seed
+    return UserProgram(resolved.program, llm, seed, job.retry_failed, columns if resolved.declared else None)
 
 
-def parts_of_a_job(resolved: ResolvedJob, settings: EngineSettings, seeds_by_request: bool = False) -> ProgramParts:
+def parts_of_a_job(
+    resolved: ResolvedJob,
+    settings: EngineSettings,
+    seeds_by_request: bool = False,
+    columns: OutputColumns | None = None,
+) -> ProgramParts:
     """Return the parts of a job that is one program of the user's."""
     step = StepCalls(settings, seeds_by_request=seeds_by_request)
-    return ProgramParts(user_program(resolved, settings, seeds_by_request).start, [step], resolved.needs_a_model)
+    program = user_program(resolved, settings, seeds_by_request, columns)
+    return ProgramParts(program.start, [step], resolved.needs_a_model)

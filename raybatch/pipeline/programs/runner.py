@@ -65,10 +65,12 @@ class ProgramSpec:
 
 @dataclass
 class ProgramNews:
-    """What a replica's calls have given since its last report. The first two have one entry for each step."""
+    """What a replica's calls have given since its last report. The first four have one entry for each step."""
 
     usages: list[Usage]
     cache_entries: list[pa.Table | None]
+    reply_models: list[set[str]]
+    cached_models: list[set[str]]
     journal: list[Entry] = field(default_factory=list)
     prompts: list[PromptRecord] = field(default_factory=list)
 
@@ -209,7 +211,12 @@ class ProgramRunner:
         logs = [caller.log for caller in self._callers]
         for caller in self._callers:
             caller.log = CallLog()
-        news = ProgramNews([Usage.within(vars(log)) for log in logs], list(map(_cache_entries, logs)))
+        news = ProgramNews(
+            usages=[Usage.within(vars(log)) for log in logs],
+            cache_entries=list(map(_cache_entries, logs)),
+            reply_models=[log.reply_models for log in logs],
+            cached_models=[log.cached_models for log in logs],
+        )
         news.prompts = [prompt for log in logs for prompt in log.prompts]
         if claims := [claim for log in logs for claim in log.claims]:
             news.journal.append((NO_POSITION, CLAIMS, np.array(claims, "<i8").tobytes()))

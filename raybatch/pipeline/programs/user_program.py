@@ -17,6 +17,7 @@ from functools import partial
 from raybatch.cache import entries
 from raybatch.datatypes import Item, Request, Row, estimate_bytes
 from raybatch.errors import JobFailed, RowError, describe
+from raybatch.pipeline.output_columns import OutputColumns
 from raybatch.pipeline.programs import child
 from raybatch.pipeline.programs.calls import Caller, OpenRow, counts_of
 from raybatch.pipeline.programs.llm import LlmSettings
@@ -46,6 +47,7 @@ class UserProgram:
     llm: LlmSettings | None
     seed: int | None
     retries_failed: bool
+    declared: OutputColumns | None = None  # with output_schema
 
     def start(self, callers: Sequence[Caller]) -> "_WholeJob":
         """Start it as the whole of a job."""
@@ -71,13 +73,18 @@ class _WholeJob:
 
     async def run(self, row: OpenRow) -> None:
         item = row.item
-        outcome = item.error or (await self._processes.run(row, item.row))[0]
-        item.outputs = as_items(item, item.row, outcome)
-        item.error = next((each.error for each in item.outputs if each.error), None)
-        item.size = item.size * max(1, len(item.outputs)) + estimate_bytes(outcome)
+        if item.error:
+            item.outputs = _as_items(item, item.row, item.error)
+            return
+        outputs, _ = await self._processes.run(row, item.row)
+        item.outputs = outputs
+        item.size *= max(1, len(outputs))
+        for each in outputs:
+            item.error = item.error or each.error
+            item.size += estimate_bytes(each.output or each.error)
 
 
-def as_items(parent: Item, values: Row, outcome: Outcome) -> list[Item]:
+def _as_items(parent: Item, values: Row, outcome: Outcome) -> list[Item]:
     """Return a program's outcome as finished items. A row that it returns with an error has failed."""
     item = partial(Item, parent.position, values, parent.line, passthrough=parent.passthrough)
     if isinstance(outcome, str):
@@ -108,22 +115,30 @@ class ProgramProcesses:
         self.key_prefix = key_prefix
         self._shared = _Process(program)
         self._alone = _Process(program)
+        self._declared = program.declared and program.declared.schema([])
         self._one_at_a_time = asyncio.Lock()
         self._crashes_left = program.code.crashes_allowed(MAX_LOSSES)
 
-    async def run(self, row: OpenRow, values: Row, place: str = "") -> tuple[Outcome, Collection[Item]]:
-        """Return what the program makes of these values of a row, and its calls.
+    async def run(self, row: OpenRow, values: Row, place: str = "") -> tuple[list[Item], Collection[Item]]:
+        """Return the rows that the program makes of these values of a row, and its calls.
 
         `place` tells the values from the row's others, as in a step with for_each.
         """
         calls = _RowCalls(self, row, values, place)
-        outcome = await self._outlasting_losses(calls)
-        if isinstance(outcome, str) and self.program.retries_failed and calls.were_all_stored and not row.is_replay:
+        made = self._checked(_as_items(row.item, values, await self._outlasting_losses(calls)))
+        is_retry = self.program.retries_failed and not row.is_replay
+        if is_retry and calls.were_all_stored and any(each.error for each in made):
             # The stored answers would make it fail in every retry.
             row.request_digests = None
             calls = _RowCalls(self, row, values, place, is_fresh=True)
-            outcome = await self._outlasting_losses(calls)
-        return outcome, calls.calls.values()
+            made = self._checked(_as_items(row.item, values, await self._outlasting_losses(calls)))
+        return made, calls.calls.values()
+
+    def _checked(self, made: list[Item]) -> list[Item]:
+        """Fail the rows that do not fit output_schema, while their answers can still be kept for a retry."""
+        if self.program.declared:
+            self.program.declared.results(made, self._declared)
+        return made
 
     async def _outlasting_losses(self, calls: "_RowCalls") -> Outcome:
         try:
@@ -189,10 +204,11 @@ class _RowCalls:
 
     def on_call(self, number: int, fields: child.Message) -> None:
         """Answer a call of the program, now or in a task."""
-        digest = hashlib.blake2b(repr(fields).encode(errors="surrogatepass"), digest_size=12).hexdigest()
-        repeats = self._repeats.get(digest, 0)
-        self._repeats[digest] = repeats + 1
+        digest, repeats = self._counted(fields)
         key = self._keys[number] = f"{self._owner.key_prefix}{self._place}/{digest}/{repeats}"
+        if self._owner.caller.numbers_samples:  # by a cache's key, which leaves max_tokens out
+            chat, prompt, params, *others = fields
+            _, repeats = self._counted((chat, prompt, params | {"max_tokens": "any"}, *others))
         self._waiting[key] = number
         if key in self.calls:
             if key not in self.tasks:
@@ -216,6 +232,13 @@ class _RowCalls:
         else:
             self.tasks[key] = asyncio.create_task(self._answer(key, call, digest, repeats))
 
+    def _counted(self, fields: child.Message) -> tuple[str, int]:
+        """Return a request's digest, and how many equal ones the row has made before it."""
+        digest = hashlib.blake2b(repr(fields).encode(errors="surrogatepass"), digest_size=12).hexdigest()
+        repeats = self._repeats.get(digest, 0)
+        self._repeats[digest] = repeats + 1
+        return digest, repeats
+
     async def _answer(self, key: str, call: Item, digest: str, repeats: int) -> None:
         row = self._row
         owner = self._owner
@@ -229,11 +252,8 @@ class _RowCalls:
             return
         del self.tasks[key]
         self._has_asked |= not call.is_from_cache
-        if call.result:
-            if not owner.key_prefix:
-                row.item.reply_model = call.result.model
-            if not call.is_from_cache or row.request_digests is not None:
-                row.unstored.append((key, call))
+        if call.result and (not call.is_from_cache or row.request_digests is not None):
+            row.unstored.append((key, call))
         self._reply(key)
 
     def _reply(self, key: str) -> None:
@@ -296,6 +316,7 @@ class _Process:
         channel = child.Channel(self._on_message)
         await channel.connect(process.fileno())
         self._channel = channel
+        self._has_a_hung_thread = False
         self._watching = asyncio.create_task(self._watch(process, channel, mark))
 
     def _on_message(self, message: child.Message) -> None:
@@ -306,6 +327,8 @@ class _Process:
             calls.on_call(*values)
         elif kind == child.DONE:
             calls.outcome.set_result(values[0])
+        elif kind == child.HUNG:
+            self._has_a_hung_thread = True
         elif kind == child.CANCEL:
             calls.on_cancel(*values)
         else:
@@ -326,6 +349,11 @@ class _Process:
                 turn = number, mark[1]
                 began_at = now
                 warning_at = WARNING_SECONDS
+            if self._has_a_hung_thread:  # whose row has ended, so that none of these is to blame
+                number = -1
+                is_crash = False
+                cause = ""
+                break
             if channel.closed.done() or not process.is_alive:
                 is_crash = True
                 cause = f"program crashed its process ({await asyncio.to_thread(process.exit_cause)})."
