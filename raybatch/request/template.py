@@ -338,6 +338,26 @@ def _only(keys: _Keys, value: object) -> object:
     return value
 
 
+def _plain_parts(tree: nodes.Template) -> list[str | tuple[str, ...]] | None:
+    """Return the texts and the paths of a template that only prints values, as in {{ quiz.response }}, or else None."""
+    parts: list[str | tuple[str, ...]] = []
+    for output in tree.body:
+        if not isinstance(output, nodes.Output):
+            return None
+        for node in output.nodes:
+            keys: tuple[str, ...] = ()
+            while isinstance(node, nodes.Getattr):
+                keys = node.attr, *keys
+                node = node.node
+            if isinstance(node, nodes.Name):
+                parts.append((node.name.removeprefix(_RESERVED_PREFIX), *keys))
+            elif isinstance(node, nodes.TemplateData):
+                parts.append(node.data)
+            else:
+                return None
+    return parts
+
+
 def _printed_row_key(printed: nodes.Node) -> str | None:
     while isinstance(printed, nodes.Filter) and printed.node and printed.name in _TEXT_FILTERS:
         printed = printed.node
@@ -375,6 +395,7 @@ class Template:
             and isinstance(node.node, nodes.Name)
         }
         self._keys_read = _keys_read(tree)
+        self._plain_parts = _plain_parts(tree)
         self.variables = set(self._names.values())
         self.required = self.variables - guarded - {WHOLE_ROW, *self._constants}
         is_own = any(each.name == WHOLE_ROW and each.ctx != "load" for each in tree.find_all(nodes.Name))
@@ -420,9 +441,25 @@ class Template:
 
     def render_not_blank(self, row: Row) -> str:
         """Render it, and raise RowError if all that it prints is blank. A default for every column allows that."""
+        if text := self._of_plain_texts(row):
+            return text
         text, printed = self._rendered_with_values(row)
         if printed and not any(map(str.strip, printed)) and (names := sorted(self.required | self.printed_keys)):
             raise RowError(f"The {self.name} is empty: every value that it prints is blank ({', '.join(names)}).")
+        return text
+
+    def _of_plain_texts(self, row: Row) -> str:
+        """Return the text if it only prints texts that are not blank, or else "". Jinja takes ten times as long."""
+        text = ""
+        for part in self._plain_parts or ():
+            value: object = part
+            if type(part) is tuple:
+                value = row
+                for key in part:
+                    value = value.get(key) if type(value) is dict else None
+                if type(value) is not str or not value or value.isspace():
+                    return ""
+            text += value  # type: ignore[operator]
         return text
 
     def _rendered_with_values(self, row: Row) -> tuple[str, list[str]]:
