@@ -57,12 +57,13 @@ def long_lists(folder: Path) -> dict:
     """Run one row with for_each at a size and at a quarter of it, and compare how the costs grow."""
     words = random.Random(0).choices([f"word{number}" for number in range(5000)], k=40_000)
     found = {}
-    for name, elements, characters, flags, growth in (
-        ("10,000 elements, columns id", 10_000, 10, ["--columns=id"], 4),
-        ("10,000 elements, each with the whole list", 10_000, 10, [], 16),
-        ("300 kB text, 400 elements", 400, 300_000, [], 4),
+    for name, elements, characters, flags in (
+        ("10,000 elements, columns id", 10_000, 10, ["--columns=id"]),
+        ("10,000 elements, each with the whole list", 10_000, 10, []),
+        ("300 kB text, 400 elements", 400, 300_000, []),
     ):
         sizes = []
+        written = []  # which grows with the square where each output row has the whole list
         for count in (elements // 4, elements):
             row = {"id": 0, "text": " ".join(words)[:characters], "parts": [f"part {n}" for n in range(count)]}
             output = folder / "lists"
@@ -72,12 +73,16 @@ def long_lists(folder: Path) -> dict:
             command = stand_in_command(write_jsonl(folder / "list.jsonl", [row]), "-o", output, *flags)
             measured = measure([*command, f"--steps={json.dumps(steps)}"])
             assert raybatch.status(output).rows_done == count
-            disk = sum(path.stat().st_size for path in output.rglob("*") if path.is_file())
+            parts = sum(path.stat().st_size for path in output.glob("part-*"))
+            disk = sum(path.stat().st_size for path in output.rglob("*") if path.is_file()) - parts
             largest = max(measured["driver"], measured["worker"])
-            sizes.append({"seconds": measured["seconds"], "disk, MB": round(disk / 1e6, 2), "memory, MB": largest})
+            sizes.append(
+                {"seconds": measured["seconds"], "other files, MB": round(disk / 1e6, 2), "memory, MB": largest}
+            )
+            written.append(round(parts / 1e6, 2))
         quarter, whole = sizes
-        passes = all(whole[cost] <= MOST_GROWTH * growth * quarter[cost] for cost in whole)
-        found[name] = {"a quarter": quarter, "whole": whole, "passes": passes}
+        passes = all(whole[cost] <= MOST_GROWTH * 4 * quarter[cost] for cost in whole)
+        found[name] = {"a quarter": quarter, "whole": whole, "output, MB": written, "passes": passes}
     return found | {"passes": all(each["passes"] for each in found.values())}
 
 

@@ -369,3 +369,26 @@ def test_a_steps_own_cache_may_not_lie_in_the_input_or_the_output(tmp_path, plac
     source, steps = numbered(tmp_path / "in/rows.jsonl", 1).parent, [{"name": "a", "cache": tmp_path / place}]
     with pytest.raises(raybatch.Refused, match="lies inside"):
         raybatch.run(source, tmp_path / "out", model="echo", endpoint="http://127.0.0.1:9/v1", steps=steps)
+
+
+@slow
+def test_steps_do_not_mix_cached_answers_with_those_of_another_model(jobs):
+    job = {"has_steps": True, "cache": jobs.cache, "temperature": 0}
+    jobs.name("old")
+    jobs.run(ROWS[:-1], **job)
+    jobs.name("new")
+    assert len(jobs.run(ROWS[:-1], "again", **job)) == 11 and not jobs.server.bodies
+    with pytest.raises(raybatch.Refused, match=r"named the model old and now name new.*another --cache"):
+        jobs.run(ROWS, "more", **job)
+
+
+@slow
+def test_a_resume_compares_the_model_of_each_steps_endpoint(local_ray, server, tmp_path):
+    steps = [{"name": "writer", "model": "a"}, {"name": "judge", "model": "b", "prompt": "{{ writer.response }}"}]
+    job = {"endpoint": server.url, "steps": steps, "token_prices": "200000,200000"}
+    server.model = lambda body: body["model"]
+    with pytest.raises(raybatch.Paused):
+        raybatch.run(ROWS, tmp_path / "out", max_cost=20, **job)
+    server.model = lambda body: body["model"].replace("b", "c")
+    with pytest.raises(raybatch.Refused, match=r"in the step judge, .* named the model b and now name c"):
+        raybatch.run(ROWS, tmp_path / "out", **job)

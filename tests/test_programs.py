@@ -190,6 +190,20 @@ def test_a_crash_or_a_hang_costs_its_row_and_repeats_no_call(run, server):
 
 
 @slow
+def test_a_thread_that_hangs_costs_only_its_row_and_a_wait_for_a_thread_is_no_hang(run, server):
+    threads = min(32, os.cpu_count() + 4)
+
+    async def program(row, llm):
+        reply = await llm.chat(row["text"])
+        await asyncio.to_thread(time.sleep, 600 if 0 < row["id"] <= threads else 0)
+        return {"id": row["id"], "said": reply.response}
+
+    rows = run(program, 3 * threads, row_timeout=1, max_error_rate=1)
+    assert [row["id"] for row in rows if row["error"]] == list(range(1, threads + 1))
+    assert len(server.bodies) == 3 * threads
+
+
+@slow
 def test_a_program_that_fails_on_every_row_stops_before_it_has_paid_for_many(run, server):
     async def program(row, llm):
         return {"said": (await llm.chat(row["text"])).respons}
@@ -245,6 +259,66 @@ def test_a_retry_asks_again_where_the_stored_answers_would_fail_again(run, serve
     server.answer = lambda body: "2"
     assert [row["number"] for row in run(program, 3, cache=tmp_path / "cache", retry_failed=True)] == [1, 2, 1]
     assert server.texts == ["row 1"]
+
+
+@slow
+@pytest.mark.parametrize("way", ["error", "misfit"])
+def test_a_retry_asks_again_for_a_row_that_was_returned_with_an_error_or_a_wrong_type(run, server, tmp_path, way):
+    async def program(row, llm):
+        text = (await llm.chat(row["text"], temperature=0)).response
+        return {"number": int(text)} if text.isdigit() else {"error": text} if way == "error" else {"number": text}
+
+    job = {"rows": 3, "cache": tmp_path / "cache", "output_schema": {"number": "int64"}}
+    server.answer = lambda body: "oops" if text_of(body) == "row 1" else "1"
+    assert [row["number"] for row in run(program, **job)] == [1, None, 1]
+    server.answer = lambda body: "2"
+    assert [row["number"] for row in run(program, retry_failed=True, **job)] == [1, 2, 1]
+
+
+@slow
+def test_a_row_that_did_not_fit_keeps_its_answers_for_a_corrected_program(run, server):
+    def program(kind):
+        async def program(row, llm):
+            reply = await llm.chat(row["text"])
+            return {"number": (kind if row["id"] == 19 else int)(reply.prompt_tokens)}
+
+        return program
+
+    job = {"rows": 20, "output_schema": {"number": "int64"}}
+    assert "does not fit" in run(program(str), **job)[19]["error"]
+    assert run(program(int), retry_failed=True, accept_changes="program", **job)[19]["number"] == 3
+    assert not server.bodies
+
+
+@slow
+def test_calls_that_differ_only_in_their_limit_keep_their_own_samples(run, server, tmp_path):
+    async def program(row, llm):
+        return {str(limit): (await llm.chat("same", max_tokens=limit)).response for limit in (200, 400)}
+
+    numbering(server)
+    [first] = run(program, 1, cache=tmp_path / "cache")
+    assert first["200"] != first["400"] and run(program, 1, "again", cache=tmp_path / "cache") == [first]
+
+
+@slow
+def test_later_answers_stay_with_their_rows_when_a_retried_program_returns_others(echo_session, server, tmp_path):
+    async def questions(row, llm):
+        if row["id"]:
+            return None
+        try:
+            words = (await llm.chat("a b")).response.split()[1:]
+        except raybatch.CallFailed as error:
+            return [{"error": str(error)}, {"word": "c"}]
+        return [{"word": word} for word in (*words, "c")]
+
+    steps = [{"name": "asked", "program": questions}, {"name": "said", "prompt": "{{ asked.word }}"}]
+    run = partial(echo_session[1].run, numbered(tmp_path / "in.jsonl", 2), tmp_path / "out.jsonl", steps=steps)
+    failing(server, "a b")
+    assert run().rows_failed == 1
+    server.bodies, server.fault = [], lambda body: None
+    run(retry_failed=True)
+    assert [row["said"]["response"] for row in read_rows(tmp_path / "out.jsonl")] == ["echo: a", "echo: b", "echo: c"]
+    assert sorted(server.texts) == ["a", "a b", "b"]
 
 
 @slow

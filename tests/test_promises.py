@@ -106,6 +106,15 @@ def test_a_finished_job_of_steps_opens_and_its_failed_row_is_retried(echo_sessio
 
 
 @pytest.mark.slow
+def test_the_rows_that_a_finished_job_has_dropped_are_not_asked_again(echo_session, tmp_path):
+    server, session = echo_session
+    server.bodies = []
+    folder = shutil.copytree(STORED / "finished-steps-1", tmp_path / "job")
+    assert session.run(folder / "dropping.yaml", folder / "dropping", retry_failed=True).rows_failed == 0
+    assert server.texts == ["Why b?"] and raybatch.results(folder / "dropping")["item"].to_pylist() == ["b", "c"]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["steps", "program"])
 def test_a_job_that_was_paused_within_a_row_resumes_from_its_journal(echo_session, tmp_path, name):
     server, session = echo_session

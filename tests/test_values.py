@@ -5,6 +5,7 @@ import datetime
 import io
 import json
 import math
+import random
 from decimal import Decimal
 
 import numpy as np
@@ -293,3 +294,21 @@ def test_an_image_reaches_any_engine_as_a_viewer_shows_it(data, colour):
 def test_a_row_cannot_name_another_model_among_its_settings(tmp_path):
     rows = [{"text": "a", "sampling_params": given} for given in ({"model": "other"}, {"messages": []}, {"top_k": 1})]
     assert [bool(each) for each in requests(write_jsonl(tmp_path / "in.jsonl", rows))] == [False, False, True]
+
+
+def test_a_plain_template_gives_the_same_text_as_through_jinja():
+    rng = random.Random(0)
+    values = ["a", " b\r\n", "", " ", None, 1, 2.5, b"c", ["d"], {"items": "e"}, {"items": None}, {"Items": "f"}]
+    names = ["a", "A", "row", "self", "range", "true", "choices"]
+
+    def outcome(source, row):
+        try:
+            return Template(source, constants={"choices": ["x"]}).render_not_blank(row)
+        except RowError as error:
+            return str(error)
+
+    for _ in range(300):
+        printed = [f"{{{{ {rng.choice(names)}{rng.choice(['', '', '.items', '.a'])} }}}}" for _ in range(2)]
+        source = "".join(rng.choices([*printed, "Say ", "\r\n", "{# note #}"], k=3))
+        row = {name: rng.choice(values[: rng.choice([2, 12])]) for name in rng.sample(names, 6)}
+        assert outcome(source, row) == outcome("{% if false %}{% endif %}" + source, row), (source, row)

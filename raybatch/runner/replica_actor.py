@@ -136,7 +136,9 @@ class _ReplicaJob:
         self.canary = Canary(self._has_passed_elsewhere) if config.needs_canary else None
         self._unstarted: dict[int, None] = {}  # positions, in the order of their submission
         self._answered: list[Item] = []
-        self._program = config.program and ProgramRunner(config.program, replica, self._answered.append, self._wrapped)
+        self._program = config.program and ProgramRunner(
+            config.program, replica, self._answered.append, self._wrapped, self._finish_answered
+        )
         ask = self._wrapped(0, replica.ask)
         ask = config.repairing(ask) if config.repairing else ask
         self._feeder = self._program or Feeder(replica, self._answered.append, partial(self._showing_prompts, ask))

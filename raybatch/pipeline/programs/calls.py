@@ -22,13 +22,14 @@ from raybatch.engines.micro_batching import MicroBatcher
 from raybatch.errors import RowError, describe
 from raybatch.output.metadata import PromptRecord
 from raybatch.output.request_log import KEPT_PROMPTS
-from raybatch.pipeline.ordering import WINDOW_BYTES, identity, prompt_text
+from raybatch.pipeline.ordering import WINDOW_BYTES, identity
 from raybatch.pipeline.shown_prompts import prompt_of
 from raybatch.request import sampling
 from raybatch.request.repair import Ask
 
 REACHED, DONE, FAILED, CALLS, CUT_OFF, MERGED, FROM_CACHE, PROMPT, COMPLETION, CACHED = range(len(CALL_COUNTS))
 _HALVES = struct.Struct("<qq")
+_Key = str | bytes
 
 
 @dataclass(frozen=True)
@@ -88,14 +89,46 @@ class Slots:
         self.free = asyncio.Semaphore(capacity)
 
 
-@dataclass(slots=True)
-class _Asked:
-    """A deterministic request that has been sent, with which equal ones are merged."""
+class _RecentAnswers:
+    """The results of the latest deterministic requests, with which equal ones are merged."""
 
-    request: Request
-    result: Result | None = None
-    has_ended: bool = False
-    ended: asyncio.Event | None = None  # only once another call waits for it
+    def __init__(self, limit: int) -> None:
+        self.under_way: dict[_Key, asyncio.Event | None] = {}  # with an event once another call waits for it
+        self._limit = limit
+        self._newer: dict[_Key, Result] = {}
+        self._older: dict[_Key, Result] = {}
+        self._newer_bytes = 0
+        self._usual_settings: tuple[object, ...] | None = None
+
+    def key_of(self, request: Request) -> _Key:
+        """Return what is equal for equal requests. For most that is their one message's text, which costs nothing."""
+        chat = request.messages
+        if chat and len(chat) == 1 and type(text := chat[0].get("content")) is str:
+            settings = chat[0]["role"], len(chat[0]), request.sampling, request.adapter
+            self._usual_settings = self._usual_settings or settings
+            if settings == self._usual_settings and not request.template_kwargs and "seed" not in request.sampling:
+                return text
+        return str(identity(request)).encode(errors="surrogatepass")
+
+    async def wait_for(self, key: _Key) -> None:
+        """Wait until a request that is under way has ended."""
+        ended = self.under_way[key] = self.under_way[key] or asyncio.Event()
+        await ended.wait()
+
+    def result_of(self, key: _Key) -> Result | None:
+        return self._newer.get(key) or self._older.get(key)
+
+    def end(self, key: _Key, result: Result | None) -> None:
+        """Note how a request has ended. The older half of the results is forgotten at once."""
+        if ended := self.under_way.pop(key, None):
+            ended.set()
+        if 2 * len(self._newer) >= self._limit or 4 * self._newer_bytes > WINDOW_BYTES:
+            self._older = self._newer
+            self._newer = {}
+            self._newer_bytes = 0
+        if result:
+            self._newer[key] = result
+            self._newer_bytes += len(key)
 
 
 class Caller:
@@ -121,9 +154,7 @@ class Caller:
         self._look_up_in_a_batch = MicroBatcher(self._look_up_batch, ThreadPoolExecutor(1))
         self._reply_models: set[str] = set()
         self._prompts_left = KEPT_PROMPTS
-        self._recent: dict[str, _Asked] = {}
-        self._older: dict[str, _Asked] = {}
-        self._recent_bytes = 0
+        self._recent = _RecentAnswers(target.merges_within)
 
     def count_again(self, row: OpenRow, counts: list[int]) -> None:
         """Add the counts of calls whose answers come from the journal to their row."""
@@ -158,38 +189,27 @@ class Caller:
         if self._prompts_left and row.first_path.startswith(place) and row.counts[self.first_count + CALLS] == 1:
             self._prompts_left -= 1
             request.is_shown = True
-        own = None
+        recent = self._recent
+        key = None
         if self._target.merges_within and sampling.is_deterministic(request):
-            text = prompt_text(request)
-            earlier = self._recent.get(text) or self._older.get(text)
-            if earlier and identity(earlier.request) == identity(request) and await _has_a_result(earlier):
-                call.result = earlier.result
+            key = recent.key_of(request)
+            if key in recent.under_way:
+                await recent.wait_for(key)
+            if result := recent.result_of(key):
+                call.result = result
                 call.is_duplicate = True
                 row.counts[self.first_count + MERGED] += 1
                 return
-            own = self._remember(text, request)
+            recent.under_way.setdefault(key)
         try:
             await self._ask_the_engine(row, call, request)
         finally:
-            if own:
-                own.result = call.result
-                own.has_ended = True
-                if own.ended:
-                    own.ended.set()
+            if key is not None:
+                recent.end(key, call.result)
         if call.key and call.result:
             self.log.to_cache.append(Item(0, {}, key=call.key, number=call.number, request=request, result=call.result))
         if request.is_shown and (prompt := prompt_of(call, row.item.position, self._target.name)):
             self.log.prompts.append(prompt)
-
-    def _remember(self, text: str, request: Request) -> _Asked:
-        """Note a request for later equal ones. The older half of those that are noted is forgotten at once."""
-        if 2 * len(self._recent) >= self._target.merges_within or 4 * self._recent_bytes > WINDOW_BYTES:
-            self._older = self._recent
-            self._recent = {}
-            self._recent_bytes = 0
-        self._recent_bytes += len(text)
-        asked = self._recent[text] = _Asked(request)
-        return asked
 
     async def _ask_the_engine(self, row: OpenRow, call: Item, request: Request) -> None:
         slots = self.slots
@@ -285,11 +305,3 @@ def counts_of(calls: Iterable[Item]) -> list[int]:
             if not (call.is_duplicate or call.is_from_cache):
                 counts[PROMPT:] = Usage(*counts[PROMPT:]) + result.usage
     return counts
-
-
-async def _has_a_result(asked: _Asked) -> bool:
-    """Wait for a request that has been sent, and return whether it was answered."""
-    if not asked.has_ended:
-        asked.ended = asked.ended or asyncio.Event()
-        await asked.ended.wait()
-    return asked.result is not None

@@ -9,7 +9,7 @@ import hashlib
 import json
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
@@ -34,6 +34,7 @@ SAMPLE_ROWS = 8
 _CALLS_PER_SLOT = 1.25  # so that a call is waiting when a slot comes free
 _ROWS_PER_SLOT = 4  # most of which are then busy with something other than a call
 _HANDOVER_SECONDS = 0.02  # that a row may take from its start to its first call
+_FINISHED_AT_ONCE = 512  # rows, which then are still in the CPU's cache when they are made into a table
 _KV_CACHE_SHARE = 0.9
 _BYTES_PER_TOKEN = 3  # until finished rows tell more
 
@@ -76,7 +77,10 @@ class ProgramNews:
 
 
 class ProgramRunner:
-    """Takes a Feeder's place in a job with a program. `wrap` gets each step's number and its way to ask an engine."""
+    """Takes a Feeder's place in a job with a program.
+
+    `wrap` gets each step's number and its way to ask an engine. `take_finished` is awaited after many rows.
+    """
 
     def __init__(
         self,
@@ -84,7 +88,9 @@ class ProgramRunner:
         replica: Replica,
         on_finished: Callable[[Item], None] = lambda item: None,
         wrap: Callable[[int, Ask], Ask] = lambda number, ask: ask,
+        take_finished: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
+        self._take_finished = take_finished
         self._spec = spec
         self._on_finished = on_finished
         self._wrap = wrap
@@ -100,6 +106,7 @@ class ProgramRunner:
         self._samples_left = SAMPLE_ROWS if spec.sample_key else 0
         self.request_hashes: dict[int, str] = {}  # of the sample's rows, by position, until they are reported
         self._capacity = 0
+        self._finished = 0
         self._kv_cache = _KvCacheUse(math.inf)
         self._finish_rate = _RecentCount(_HANDOVER_SECONDS)
 
@@ -200,6 +207,9 @@ class ProgramRunner:
             item.counts = row.counts
             item.journal = None
             self._on_finished(item)
+            self._finished += 1
+            if self._take_finished and not self._finished % _FINISHED_AT_ONCE:
+                await self._take_finished()
             if self._room() <= 0 or (following := next(waiting, None)) is None:
                 return
             row = self._opened(following)
