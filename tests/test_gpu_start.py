@@ -119,6 +119,17 @@ def test_only_a_memory_error_shrinks_the_next_starts_batches(machine, monkeypatc
     assert tries == [False, shrinks]
 
 
+@pytest.mark.parametrize("own", [{}, {"max_num_batched_tokens": 1024}])
+def test_a_cpu_restart_without_chunked_prefill_keeps_only_the_users_own_batch_size(machine, monkeypatch, own):
+    VllmEngine._past_errors.append("RuntimeError: CPU Generator does not use offset")
+    monkeypatch.setattr(startup, "start_async_engine", start := mock.Mock(side_effect=RuntimeError))
+    with pytest.raises(EngineFailed):
+        VllmEngine(settings_of(MODEL, engine_kwargs=own), vllm.CPU_DEFAULTS, cpu_workers=1)
+    _, _, given, defaults, _ = start.call_args.args
+    assert not defaults["enable_chunked_prefill"]
+    assert given["max_num_batched_tokens"] == own.get("max_num_batched_tokens")
+
+
 def test_an_engine_that_runs_out_of_memory_at_work_restarts_smaller_and_says_so(machine, monkeypatch, caplog):
     def start_engine(settings, source, given, defaults, with_small_batches):
         sizes = mock.Mock(max_num_seqs=128 if with_small_batches else 1024, max_num_batched_tokens=2048)

@@ -106,7 +106,11 @@ class VllmEngine:
             os.environ.update(
                 startup.cpu_environment(), OMP_NUM_THREADS=str(cores_for_one_of(cpu_workers))
             )  # Ray sets 1
-            defaults = {"enable_chunked_prefill": False} if self._has_failed_with(SPLIT_SEEDED_PROMPT) else {}
+            defaults = {}
+            if self._has_failed_with(SPLIT_SEEDED_PROMPT):
+                defaults = {"enable_chunked_prefill": False}
+                if "max_num_batched_tokens" not in settings.job.engine_settings:  # a batch must now hold any prompt
+                    engine_kwargs = engine_kwargs | {"max_num_batched_tokens": None}
         else:
             os.environ.update(startup.gpu_environment() | startup.loading_threads())
             defaults = startup.gpu_defaults(settings.model, engine_kwargs, self._has_failed_with(BACKEND_REFUSED))
