@@ -107,7 +107,15 @@ def test_a_replacement_of_steps_goes_on_where_it_stopped_and_can_be_retried(echo
     source, output = numbered(tmp_path / "in.jsonl", 3), tmp_path / "out.jsonl"
     session.run(source, output)
     before = output.read_bytes()
-    server.fault = expired_key("row 0", "row 1", "row 2")
+    expired = expired_key("row 0", "row 1", "row 2")
+    all_in_the_second_step = threading.Barrier(3)
+
+    def expired_once_the_first_step_is_answered(body):
+        if fault := expired(body):
+            all_in_the_second_step.wait(60)
+        return fault
+
+    server.fault = expired_once_the_first_step_is_answered
     with pytest.raises(raybatch.JobFailed, match=r"Step second.*expired"):
         session.run(source, output, steps=STEPS, overwrite=True)
     assert output.read_bytes() == before
