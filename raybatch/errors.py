@@ -90,6 +90,11 @@ class CallFailed(Exception):
         return describe(RowError(f"{self}{ANSWER_FOLLOWS}{answer}" if answer else self), 20_000)
 
 
+def first_error(error: BaseException) -> BaseException:
+    """Return the first error within any groups of errors."""
+    return first_error(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
 @contextmanager
 def as_row_error(what: str) -> Iterator[None]:
     """Turn any exception in the block into a RowError that begins with `what`.

@@ -89,11 +89,17 @@ def test_a_job_of_steps_that_was_paused_in_its_second_resumes(server, local_ray,
     assert answers == ["echo: Why a?", "echo: Why b?", None, "echo: Why c?"]
 
 
+@pytest.fixture
+def echo(echo_session):
+    """The shared server and session, with no request counted yet."""
+    echo_session[0].bodies = []
+    return echo_session
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("output", ["finished", "finished.jsonl"])
-def test_a_finished_job_of_steps_opens_and_its_failed_row_is_retried(echo_session, tmp_path, output):
-    server, session = echo_session
-    server.bodies = []
+def test_a_finished_job_of_steps_opens_and_its_failed_row_is_retried(echo, tmp_path, output):
+    server, session = echo
     folder = shutil.copytree(STORED / "finished-steps-1", tmp_path / "job")
     run = partial(session.run, folder / "job.yaml", folder / output)
     before = raybatch.results(folder / output).to_pylist()
@@ -106,9 +112,8 @@ def test_a_finished_job_of_steps_opens_and_its_failed_row_is_retried(echo_sessio
 
 
 @pytest.mark.slow
-def test_the_rows_that_a_finished_job_has_dropped_are_not_asked_again(echo_session, tmp_path):
-    server, session = echo_session
-    server.bodies = []
+def test_the_rows_that_a_finished_job_has_dropped_are_not_asked_again(echo, tmp_path):
+    server, session = echo
     folder = shutil.copytree(STORED / "finished-steps-1", tmp_path / "job")
     assert session.run(folder / "dropping.yaml", folder / "dropping", retry_failed=True).rows_failed == 0
     assert server.texts == ["Why b?"] and raybatch.results(folder / "dropping")["item"].to_pylist() == ["b", "c"]
@@ -116,9 +121,8 @@ def test_the_rows_that_a_finished_job_has_dropped_are_not_asked_again(echo_sessi
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["steps", "program"])
-def test_a_job_that_was_paused_within_a_row_resumes_from_its_journal(echo_session, tmp_path, name):
-    server, session = echo_session
-    server.bodies = []
+def test_a_job_that_was_paused_within_a_row_resumes_from_its_journal(echo, tmp_path, name):
+    server, session = echo
     folder = shutil.copytree(STORED / "programs-2", tmp_path / "job")
     shutil.copy(folder / "program.txt", folder / "program.py")
     assert raybatch.status(folder / name).state == "paused"

@@ -131,7 +131,7 @@ class OutputFolder:
 
     def replacement_of(self, plan: RunRecord | None) -> "OutputFolder":
         """Return the folder in which --overwrite builds the replacement of the output's run. It may not exist."""
-        return self._replacement((plan.steps or plan).id if plan else "unknown")
+        return self._replacement(plan.job_id if plan else "unknown")
 
     def built_in(self, plan: RunRecord | None) -> "OutputFolder | None":
         """Return the folder in which this run was built, if it is a replacement. It is removed once it is copied."""

@@ -85,7 +85,7 @@ class Journal:
 
     @classmethod
     def of(cls, folder: OutputFolder, plan: RunRecord) -> Self:
-        return cls(folder, (plan.steps or plan).id)
+        return cls(folder, plan.job_id)
 
     def _path(self, *names: str) -> str:
         return self.folder.path(RECORDS_FOLDER, JOURNAL_FOLDER, self.id, *names)

@@ -159,6 +159,11 @@ class RunRecord(Versioned):
         return "first_part" in self.model_fields_set
 
     @property
+    def job_id(self) -> str:
+        """The id of its attempts and its journal. That of a job of steps outlasts each writing of the output."""
+        return (self.steps or self).id
+
+    @property
     def has_postprocess(self) -> bool:
         """True if the user's code makes the output's rows."""
         return bool(self.fingerprint.get("hooks (postprocess)") or self.fingerprint.get("hooks (program)"))
@@ -234,7 +239,7 @@ class AttemptRecord(Record, extra="allow"):
 
     def is_of(self, run: RunRecord) -> bool:
         """True if this attempt belongs to that run, and not to one that it overwrote."""
-        return self.run == (run.steps or run).id if self.run else not run.is_a_successor
+        return self.run == run.job_id if self.run else not run.is_a_successor
 
 
 class PromptRecord(Record):

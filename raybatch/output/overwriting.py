@@ -104,7 +104,7 @@ def remove_superseded_files(folder: OutputFolder, plan: RunRecord | None) -> Non
             attempt = folder.read(name, AttemptRecord)
             records += [name] if attempt and not attempt.is_of(plan) else []
     records += files_of_others(folder, STEPS_FOLDER, plan.steps.id if plan.steps else "")
-    records += files_of_others(folder, JOURNAL_FOLDER, (plan.steps or plan).id)
+    records += files_of_others(folder, JOURNAL_FOLDER, plan.job_id)
     records += files_of_others(folder, CASCADE_FOLDER, plan.id)
     replacements = _obsolete_replacements(folder, plan)
     if parts or records or replacements:

@@ -106,7 +106,7 @@ def shown_as_running(folder: OutputFolder, plan: RunRecord) -> Iterator[None]:
     if folder.is_finished():
         yield
         return
-    attempt = Attempt(folder, plan.id, run=(plan.steps or plan).id, job={}, billed_units=0)
+    attempt = Attempt(folder, plan.id, run=plan.job_id, job={}, billed_units=0)
     try:
         with attempt.heartbeat():
             yield

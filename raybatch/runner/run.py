@@ -263,7 +263,7 @@ class Runner:
         home, record = plan.home(folder)
         if program:
             program.journal = Journal.of(home, record)  # whose plan may have become another driver's
-            details |= program.figures(program.usages) | {"run": (record.steps or record).id}
+            details |= program.figures(program.usages) | {"run": record.job_id}
         attempt = Attempt(home, record.id, **details)
         if checkpoint.rows_done:
             log.info("Resuming: %s of %s rows are already done.", f"{checkpoint.rows_done:,}", f"{checkpoint.rows:,}")

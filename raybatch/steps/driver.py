@@ -84,7 +84,7 @@ class StepsDriver:
 
     @property
     def _folder(self) -> StepsFolder:
-        return StepsFolder(self.runner.folder, (self.plan.record.steps or self.plan.record).id)
+        return StepsFolder(self.runner.folder, self.plan.record.job_id)
 
     @property
     def _segments(self) -> list[Segment]:
@@ -152,7 +152,7 @@ class StepsDriver:
         with output.errors_as(Refused):
             self.runner.probe()
             stored = plan.record.steps
-            now = StepsRecord(id=(stored or plan.record).id, steps=self.records)
+            now = StepsRecord(id=plan.record.job_id, steps=self.records)
             if not stored:
                 plan.record.steps = now
             elif self._is_edited or plan.record.format_version < PROGRAM_FORMAT_VERSION:

@@ -29,17 +29,19 @@ def count_unchanged(output: OutputFolder, plan: RunRecord, stored: list[StepReco
 
     Any other change is refused, unless the job accepts it. It is then added to the job's record, in memory.
     """
+    folder = StepsFolder(output, plan.job_id)
+    tables = folder.tables_by_step(plan.steps) if plan.steps else []
     for index, (was, step) in enumerate(itertools.zip_longest(stored, steps)):
         accepting = plan.model_copy()
         if was and step:
             found = changes.step_changes(accepting, was, step.fingerprint, step.resolved)
-            for table in _tables_of(output, plan)[index][:1]:
-                found += changes.promise_changes(StepsFolder(output, _id_of(plan)).run_of(table), step.job)
+            for table in tables[index][:1]:
+                found += changes.promise_changes(folder.run_of(table), step.job)
         else:
             found = [changes.Change(f"the step {step.name} is new" if step else f"the step {was.name} is gone")]
         if not found and accepting.accepted_changes == plan.accepted_changes:
             continue
-        if not stored or _may_be_edited(output, plan, index):
+        if not stored or _may_be_edited(output, plan, tables, index):
             return index
         if found:
             raise Refused(changes.refusal_message(output.url, found))
@@ -47,16 +49,7 @@ def count_unchanged(output: OutputFolder, plan: RunRecord, stored: list[StepReco
     return len(stored)
 
 
-def _id_of(plan: RunRecord) -> str:
-    return (plan.steps or plan).id
-
-
-def _tables_of(output: OutputFolder, plan: RunRecord) -> list[list[TableRecord]]:
-    assert plan.steps
-    return StepsFolder(output, plan.steps.id).tables_by_step(plan.steps)
-
-
-def _may_be_edited(output: OutputFolder, plan: RunRecord, index: int) -> bool:
+def _may_be_edited(output: OutputFolder, plan: RunRecord, tables_by_step: list[list[TableRecord]], index: int) -> bool:
     """True if no step from this one on has an answer, and the journal still has all those of the earlier steps."""
     assert plan.steps
     if output.is_finished() or any(each.state == "finished" and not each.steps for each in read_attempts(output, plan)):
@@ -64,7 +57,7 @@ def _may_be_edited(output: OutputFolder, plan: RunRecord, index: int) -> bool:
     folder = StepsFolder(output, plan.steps.id)
     totals = PartLog(output, plan.id, plan.format).load(verify_hashes=False).totals()
     answered = set()
-    for number, (step, tables) in enumerate(zip(plan.steps.steps, _tables_of(output, plan), strict=True)):
+    for number, (step, tables) in enumerate(zip(plan.steps.steps, tables_by_step, strict=True)):
         has_good_rows = totals[count_name(step, "rows_done")] > totals[count_name(step, "rows_failed")]
         if has_good_rows or any(overwriting.has_answers(folder.run_of(table)) for table in tables):
             answered.add(number)

@@ -47,8 +47,11 @@ class _RunningSegment(StepWalker):
             step.index: _StepAsker(step, callers[step.index], segment) for step in segment.steps[segment.first_own :]
         }
         self._without_an_answer = set(self._askers)
-        # A later segment needs every answer. So does an edit of a step that has none yet.
-        self.keeps_all_answers = bool(self._without_an_answer) or not segment.is_last
+
+    @property
+    def keeps_all_answers(self) -> bool:
+        """True if a later segment needs every answer, or the edit of a step that has none yet would."""
+        return bool(self._without_an_answer) or not self._is_last
 
     async def run(self, row: OpenRow) -> None:
         item = row.item
@@ -70,7 +73,6 @@ class _RunningSegment(StepWalker):
             outcome = await asker.ask(row, branch)
         if self._without_an_answer and not any(each.error for each in outcome.results):
             self._without_an_answer.discard(step.index)
-            self.keeps_all_answers = bool(self._without_an_answer) or not self._is_last
         return outcome
 
     async def _make_requests_again(self, step: Step, row: OpenRow, branch: Branch) -> None:

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pyarrow as pa
 
 from raybatch.column_types import contains_type, json_field, table
-from raybatch.datatypes import CALL_COUNTS, Item, Row, chunked, size_of_item
+from raybatch.datatypes import Item, Row, chunked, size_of_item
 from raybatch.inputs.source import Source
 from raybatch.pipeline.programs.calls import OpenRow
 from raybatch.steps.step import Step
@@ -26,7 +26,7 @@ def walked(walker: StepWalker, steps: Sequence[Step], items: Iterable[Item]) -> 
 
     with ThreadPoolExecutor(1) as thread:  # a notebook's own thread has an event loop already
         for some in chunked(items, size_of_item, _BYTES_AT_ONCE, _ROWS_AT_ONCE):
-            rows = [OpenRow(item, [0] * (len(CALL_COUNTS) * len(steps)), item.journal or {}) for item in some]
+            rows = [OpenRow.of(item, len(steps)) for item in some]
             thread.submit(asyncio.run, walk(rows)).result()
             yield rows
 

@@ -18,11 +18,11 @@ import numpy as np
 from raybatch.cache.entries import decode_value, encode_value
 from raybatch.datatypes import CALL_COUNTS, Item, Row
 from raybatch.engines.micro_batching import MicroBatcher
-from raybatch.errors import JobFailed, RaybatchError, RowError
+from raybatch.errors import JobFailed, RaybatchError, RowError, first_error
 from raybatch.inputs.row_filter import RowFilter
 from raybatch.job.fields import ITEM
 from raybatch.pipeline.programs.calls import DONE, FAILED, REACHED, OpenRow, counts_of
-from raybatch.pipeline.programs.runner import MAX_OUTPUT_ROWS, first_error
+from raybatch.pipeline.programs.runner import MAX_OUTPUT_ROWS
 from raybatch.steps.step import Step
 from raybatch.tasks.step_context import CONVERSATION, FOLDER, SORT_KEY
 
@@ -154,8 +154,7 @@ class StepWalker(ABC):
         kind, pairs, conversation, counts = decode_value(stored)
         if self._retries_failed and step.index >= self._first_own and any(error for _, error in pairs):
             return None
-        for index, count in enumerate(counts, step.index * _COUNTS):
-            row.counts[index] += count
+        row.count_again(step.index, counts)
         results = [Item(row.item.position, branch.values, output=output, error=error) for output, error in pairs]
         return Outcome(kind, results, conversation)
 

@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import ray
 from ray.actor import ActorHandle
@@ -63,6 +63,15 @@ class OpenRow:
     program_calls: int = 0  # of the user's programs, however they were answered
     shared_tokens: int = 0  # that its first call found in the engine's cache, and so has in common with other rows
     longest_call: int = 0  # in tokens
+
+    @classmethod
+    def of(cls, item: Item, steps: int) -> Self:
+        return cls(item, [0] * (len(CALL_COUNTS) * steps), item.journal or {})
+
+    def count_again(self, step: int, counts: list[int]) -> None:
+        """Add the counts of a step's calls whose answers come from the journal."""
+        for index, count in enumerate(counts, step * len(CALL_COUNTS)):
+            self.counts[index] += count
 
 
 @dataclass
@@ -145,6 +154,7 @@ class Caller:
     ) -> None:
         self.log = CallLog()
         self.slots = slots
+        self.step = number
         self.first_count = number * len(CALL_COUNTS)
         self.numbers_samples = bool(target.keys)
         self._target = target
@@ -155,11 +165,6 @@ class Caller:
         self._reply_models: set[str] = set()
         self._prompts_left = KEPT_PROMPTS
         self._recent = _RecentAnswers(target.merges_within)
-
-    def count_again(self, row: OpenRow, counts: list[int]) -> None:
-        """Add the counts of calls whose answers come from the journal to their row."""
-        for index, count in enumerate(counts, self.first_count):
-            row.counts[index] += count
 
     async def answer(self, row: OpenRow, call: Item, place: str, repeats: int = 0, is_fresh: bool = False) -> None:
         """Give a call its result or its error, and add it to the row's counts.

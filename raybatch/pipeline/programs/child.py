@@ -22,7 +22,7 @@ from typing import Any
 
 from raybatch.column_types import to_plain_value
 from raybatch.datatypes import Answer, Item, Request, Result, Row
-from raybatch.errors import CallFailed, RowError, describe, user_code_location
+from raybatch.errors import CallFailed, RowError, describe, first_error, user_code_location
 from raybatch.pipeline.programs.llm import Llm, LlmSettings
 from raybatch.user_code.isolation import WARNING_SECONDS
 from raybatch.user_code.pickling import UserCode
@@ -298,8 +298,7 @@ def _awaiting_in(task: asyncio.Task[None]) -> str:
 
 def _error_of(error: BaseException) -> str:
     """Return a row's error for an exception of its program. A failed call's is that of the call."""
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
+    error = first_error(error)
     if isinstance(error, CallFailed):
         return error.as_row_error()
     return f"program raised {describe(error)}{user_code_location(error)}"

@@ -20,8 +20,8 @@ from ray.actor import ActorHandle
 
 from raybatch import storage
 from raybatch.cache import entries
-from raybatch.datatypes import CALL_COUNTS, Item, Usage
-from raybatch.errors import JobFailed
+from raybatch.datatypes import Item, Usage
+from raybatch.errors import JobFailed, first_error
 from raybatch.output.journal import NO_POSITION, Entry
 from raybatch.output.metadata import PromptRecord
 from raybatch.pipeline.programs.calls import Caller, CallLog, CallTarget, OpenRow, Slots
@@ -42,7 +42,9 @@ _BYTES_PER_TOKEN = 3  # until finished rows tell more
 class RunningProgram(Protocol):
     """A program in one replica."""
 
-    keeps_all_answers: bool  # whether the journal also needs the answers of rows that have finished well
+    @property
+    def keeps_all_answers(self) -> bool:
+        """True if the journal also needs the answers of rows that have finished well."""
 
     async def run(self, row: OpenRow) -> None:
         """Give the row's item its `outputs`, and its `error` if any of those has failed."""
@@ -177,7 +179,7 @@ class ProgramRunner:
             raise first_error(errors) from None
 
     def _opened(self, item: Item) -> OpenRow:
-        row = OpenRow(item, [0] * (len(CALL_COUNTS) * len(self._callers)), item.journal or {})
+        row = OpenRow.of(item, len(self._callers))
         if self._spec.is_replay or (self._samples_left and not row.stored):
             self._samples_left -= 1
             row.request_digests = []
@@ -257,11 +259,6 @@ def _encoded(position: int, program: RunningProgram, unstored: tuple[str, Any]) 
 def _cache_entries(log: CallLog) -> pa.Table | None:
     tables = [each for each in (entries.entries_of(log.to_cache), entries.of_owners(log.owners)) if each is not None]
     return pa.concat_tables(tables) if tables else None
-
-
-def first_error(error: BaseException) -> BaseException:
-    """Return the first error within any groups of errors."""
-    return first_error(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
 @dataclass

@@ -227,7 +227,7 @@ class _RowCalls:
             call.result = entries.decode_result(stored[1:])
             call.is_duplicate = stored.startswith(_MERGED)
             call.is_from_cache = stored.startswith(_CACHED)
-            self._owner.caller.count_again(row, counts_of([call]))
+            row.count_again(self._owner.caller.step, counts_of([call]))
             self._reply(key)
         else:
             self.tasks[key] = asyncio.create_task(self._answer(key, call, digest, repeats))
