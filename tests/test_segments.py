@@ -3,16 +3,20 @@
 import asyncio
 import shutil
 import sys
+from collections import Counter
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import ray
 
 import raybatch
 from raybatch.datatypes import Answer, Item, Request, Result
+from raybatch.pipeline.failure_limits import Progress
 from raybatch.pipeline.programs.calls import CallTarget
 from raybatch.pipeline.programs.runner import ProgramRunner, ProgramSpec
 from raybatch.pipeline.replica import Replica
+from raybatch.steps.segment import _why_a_step_stops
 from tests.support.helpers import read_rows, write_jsonl
 from tests.support.stand_in import standing_in
 
@@ -126,3 +130,9 @@ def test_a_replica_opens_as_many_rows_as_its_kv_cache_holds():
     counts = []
     asyncio.run(answer())
     assert len(counts) == 120 and max(counts) == 4  # of 1,000 tokens each, with a tenth of the cache to spare
+
+
+def test_a_step_is_not_stopped_for_failures_that_the_rows_to_come_may_outweigh():
+    step = SimpleNamespace(job=SimpleNamespace(max_error_rate=None, where=None))
+    assert not _why_a_step_stops(step, Progress(80, 48, 48, 48, Counter()), reached=48, asked=24, failed=24)
+    assert "24 of 40" in _why_a_step_stops(step, Progress(80, 80, 80, 80, Counter()), reached=80, asked=40, failed=24)

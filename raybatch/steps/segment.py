@@ -226,7 +226,9 @@ def _why_a_step_stops(step: Step, progress: Progress, reached: int, asked: int, 
     begun = asked * progress.rows_begun // progress.rows_done
     if why := limit is not None and too_many_in_a_sample(failed, begun, limit):
         return why
-    return too_many_failures(failed, asked * progress.rows // progress.rows_done, limit)
+    # Each row that is still to come may reach the step, however few of the finished ones did.
+    expected = max(asked * progress.rows // progress.rows_done, asked + progress.rows - progress.rows_done)
+    return too_many_failures(failed, expected, limit)
 
 
 def segment_job(whole: Job, steps: Sequence[Step], first_own: int, replica_fields: Fields) -> SegmentJob:
