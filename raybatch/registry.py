@@ -37,6 +37,7 @@ FORMATS = {
     "xlsx": "raybatch.inputs.excel:FORMAT",
     "delta": "raybatch.inputs.table_formats:DELTA_FORMAT",
     "text": "raybatch.inputs.text_and_images:TEXT_FORMAT",
+    "documents": "raybatch.inputs.documents:FORMAT",
 }
 # The choices of --input-format, each with the format that reads it.
 INPUT_FORMATS = {name: name for name in FORMATS if name != "array"} | {"json": "jsonl", "tsv": "csv"}

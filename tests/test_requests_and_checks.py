@@ -21,7 +21,7 @@ from raybatch.job.fields import load_job
 from raybatch.pipeline.resolved_job import resolve_job
 from raybatch.pipeline.result_names import ResultNames
 from raybatch.pipeline.row_processing import finish_row, prepare_row
-from raybatch.user_code.isolation import InProcessCaller
+from raybatch.runtime.isolation import InProcessCaller
 from tests.support.helpers import WEATHER, batch_line, numbered, picture, read_rows, write_jsonl
 from tests.support.openai_server import text_of
 

@@ -133,7 +133,7 @@ def test_a_hook_that_hangs_is_named_with_its_row_and_stack_and_dies_with_the_job
     # A minute takes two seconds in every process of this job.
     (tmp_path / "sitecustomize.py").write_text(
         "import sys\nif 'default_worker' in ' '.join(sys.orig_argv):\n"
-        "    from raybatch.user_code import isolation\n    isolation.WARNING_SECONDS = 2\n"
+        "    from raybatch.runtime import isolation\n    isolation.WARNING_SECONDS = 2\n"
     )
     flags = ["--model", "echo", "--endpoint", server.url, "--hooks", tmp_path / "hooks.py"]
     words = command("run", numbered(tmp_path / "in.jsonl", 9), "-o", tmp_path / "out", *flags)

@@ -20,7 +20,7 @@ from raybatch.inputs import excel_cells, headers, legacy_cells
 from raybatch.inputs.files import InputFile
 from raybatch.inputs.formats import FileStats, InputFormat, Split
 from raybatch.inputs.headers import OddRowFinder
-from raybatch.runtime.packages import require_to_read
+from raybatch.runtime.packages import require_for_files
 
 MAX_ROWS = 1 << 20
 MAX_CELLS = 50_000_000
@@ -142,7 +142,7 @@ class _Sheet:
 @contextmanager
 def _open_workbook(file: InputFile, as_formatted: bool = False) -> Iterator[dict[str, _Sheet]]:
     """Open a workbook, and give its sheets by name. `as_formatted` is for runs of earlier releases."""
-    require_to_read("", "openpyxl")  # which a cluster's own image may lack
+    require_for_files("input", "", "openpyxl")  # which a cluster's own image may lack
     from openpyxl.reader.excel import ExcelReader
 
     warnings.filterwarnings("ignore", module="openpyxl")  # of styles and extensions that it would not save again

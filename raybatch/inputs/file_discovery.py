@@ -68,7 +68,7 @@ def _add_underscored_documents(listing: Listing, options: ReadOptions) -> None:
 
     if listing.hidden and not options.is_of_an_earlier_release:
         has_tables = any(format_advice.kind_named(name) and not is_a_document(name) for name in listing.entries)
-        if options.input_format in ("text", "image") or not has_tables:
+        if options.input_format in ("text", "documents", "image") or not has_tables:
             listing.add_underscored(is_a_document)
 
 
@@ -92,12 +92,15 @@ def _readable(listing: Listing, found: list[InputFile], options: ReadOptions) ->
     """Return the files that are of the input's format. Warn of the others, or refuse them if they may be data."""
     given = options.input_format
     for file in found:
+        # Under another format, a web page is a file of no known kind.
+        if file.format == "documents" and (options.is_of_an_earlier_release or given not in (None, "documents")):
+            file.format = ""
         # Without an extension it may stand for a folder, as on a share that is not mounted.
         is_lost = listing.entries[file.name]["type"] == "lost"
         if is_lost and ((file.format and not _is_readme_or_license(file)) or not posixpath.splitext(file.name)[1]):
             raise Refused(f"Cannot read the input {file.url}: it is a link to something that is not there.")
     found = [file for file in found if not posixpath.basename(file.name).startswith("~$")] or found  # Office's locks
-    is_meant = listing.is_one_file or given == "text"
+    is_meant = listing.is_one_file or given in ("text", "documents")
     data = [file for file in found if not _is_readme_or_license(file)] or (found if is_meant else [])
     if not any(file.size for file in data):
         raise NoRows(f"The input has no rows: {listing.source} is empty.")
@@ -112,7 +115,7 @@ def _readable(listing: Listing, found: list[InputFile], options: ReadOptions) ->
             else ""
         )
         log.warning("Skipping %d file(s) of another format, such as %s.%s", len(skipped), skipped[0].name, way)
-    if taken[0].format == "text":  # which READMEs are among
+    if given == "documents" or any(file.format == "text" for file in taken):  # which READMEs are among
         taken = [file for file in found if file.name in names or file.format == "text"]
     return taken
 
@@ -126,6 +129,8 @@ def _refuse_to_skip_data(
         data = [file for file in data if not (file.format and file.kind.is_one_image)]
     if data:
         kinds = dict.fromkeys(filter(None, (format_advice.format_named(file.name) for file in (*taken, *data))))
+        if "documents" in kinds:  # which takes the text files too
+            kinds.pop("text", None)
         flags = " or ".join(f"--input-format {kind}" for kind in kinds)
         raise Refused(
             f"{listing.source} holds files of several formats, such as {taken[0].name} and {data[0].name}. "
@@ -152,11 +157,11 @@ def _is_readme_or_license(file: InputFile) -> bool:
 def _of_the_format(files: list[InputFile], given: str) -> list[InputFile]:
     """Return the files whose names show this format, or else those whose names show none, or else all."""
     kind = registry.INPUT_FORMATS[given]
-    named = [file for file in files if file.format == kind]
+    named = [file for file in files if file.format == kind or (kind, file.format) == ("documents", "text")]
     unnamed = [file for file in files if not file.format or suffix_of(file.name)[0] == ".txt"]
     taken = named or (unnamed if any(file.size for file in unnamed) else files)
     for file in taken:
-        file.format = kind
+        file.format = file.format if named else kind
         file.dialect |= {"is_tsv": given == "tsv"} if kind == "csv" else {}
     return taken
 
@@ -171,7 +176,7 @@ def _of_the_likeliest_format(listing: Listing, files: list[InputFile]) -> list[I
     unknown = [file for file in files if not file.format and file.size]
     if unknown and not any(file.size for file in taken):
         taken = []
-    elif taken and taken[0].format == "text":
+    elif taken and all(file.format == "text" for file in taken):
         # Notes often lie beside data, and one .txt may well be a table.
         is_a_lone_txt = listing.is_one_file and ".txt" in taken[0].name.lower()
         taken = [] if is_a_lone_txt or len(unknown) >= len(taken) else taken

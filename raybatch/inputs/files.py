@@ -6,10 +6,11 @@ import io
 import posixpath
 import zlib
 from dataclasses import dataclass, field
-from typing import IO, ClassVar
+from typing import IO, Annotated, Any, ClassVar
 from urllib.parse import unquote
 
 import pyarrow as pa
+import pydantic
 
 from raybatch import storage
 from raybatch.datatypes import Fields
@@ -20,6 +21,14 @@ _CODECS = {".gz": "gzip", ".zst": "zstd"}
 
 _BLOCK_BYTES = 1 << 20
 _HASHED_AT_ONCE = 8 * _BLOCK_BYTES
+
+
+@dataclass(frozen=True)
+class ParserSettings:
+    """How one attempt at a run parses its documents."""
+
+    timeout: float | None = None  # in seconds, for each
+    store: Any = None  # the handle of a TextStore
 
 
 @dataclass
@@ -38,6 +47,7 @@ class InputFile:
     partition: dict[str, str | None] = field(default_factory=dict)
     dialect: Fields = field(default_factory=dict)  # how to read it: from the job, from its table, and from its scan
     max_rows: int | None = None  # that a scan needs to see
+    parser: Annotated[ParserSettings | None, pydantic.Field(exclude=True)] = field(default=None, compare=False)
 
     @property
     def kind(self) -> formats.InputFormat:

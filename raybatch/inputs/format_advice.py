@@ -23,9 +23,9 @@ _CERTAIN_SIGNATURES = (
     (rb"BZh\d1AY|\xfd7zXZ", "packed with bzip2 or xz", "Unpack it."),
     (rb"ORC[\0-\x1f]|Obj\x01", "ORC or Avro", _CONVERT),
     (rb"SQLite format 3", "an SQLite database", _CONVERT),
-    (rb"%PDF-", "a PDF", "Save it as text."),
+    (rb"%PDF-", "a PDF", "documents"),
     (rb"version https://git-lfs", "a Git LFS pointer", "Fetch the file with git lfs pull."),
-    (rb"(?i)\s*<(!doctype html|html)", "a web page", "A download may have failed."),
+    (rb"(?i)\s*<(!doctype html|html)", "a web page", "A download may have failed. If not, give --input-format documents."),
     (rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"', "JSON", "jsonl"),
 )
 _LIKELY_SIGNATURES = (

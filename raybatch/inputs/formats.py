@@ -123,9 +123,15 @@ class InputFormat:
     is_slow_to_scan: bool = True
     is_one_row: bool = False  # and so even an empty file counts
     is_one_image: bool = False  # which an engine opens by itself
+    is_parsed: bool = False  # whether its one row takes a parser, which documents.with_texts runs ahead
     may_be_compressed: bool = True  # as .gz or .zst
     rank: int = 0  # formats of one rank are read together. A folder with several ranks needs --input-format
     options: tuple[str, ...] = ()  # fields of the job, which it finds in a file's dialect
+
+    @property
+    def is_known_by_its_hash(self) -> bool:
+        """Whether the file's hash stands for its row, whose values would say too little or take too long."""
+        return self.is_one_image or self.is_parsed
 
 
 @cache

@@ -10,6 +10,7 @@ import os
 import random
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import closing
 from functools import partial
 from operator import attrgetter
 
@@ -21,6 +22,7 @@ from raybatch.datatypes import Item, chunked, size_of_item
 from raybatch.errors import NoRows
 from raybatch.inputs import source as inputs
 from raybatch.inputs.arrow_rows import RowConverter, is_always_readable, is_valid, without_dictionaries
+from raybatch.inputs.documents import with_texts, without_texts
 from raybatch.inputs.files import InputFile
 from raybatch.inputs.formats import Offsets, Split
 from raybatch.inputs.row_filter import Mask, RowFilter
@@ -73,9 +75,12 @@ def first_rows(files: list[InputFile], wanted: Collection[str], where: str | Non
     digest = hashlib.sha256()
     for split in source.splits:
         file = source.files[split.file]
+        if file.kind.is_known_by_its_hash:
+            digest.update(to_json([file.name, file.digest]))
+            continue
         with inputs.refusing_to_read(file):
             for item in inputs.read(file, split):
-                digest.update(to_json([file.name, file.digest] if file.kind.is_one_image else item.row))
+                digest.update(to_json(item.row))
     return dataclasses.replace(source, files=source.files[: source.splits[-1].file + 1], digest=digest.hexdigest())
 
 
@@ -114,6 +119,13 @@ class _SplitFilter:
             else:
                 convert = RowConverter(rows.schema, [name for name in json_names if name in rows.column_names])
                 yield from self._kept_items(convert.items(rows))
+
+    def kept_documents(self, files: list[InputFile], splits: list[Split]) -> list[_Selected]:
+        """Return which of these files stay, each of which is one row. Only a condition on the text needs them parsed."""
+        with closing(with_texts(files) if "text" in self._named.names else without_texts(files)) as ready:
+            items = (item for file, split in zip(ready, splits, strict=True) for item in inputs.read(file, split))
+            is_kept = np.concatenate(list(self._kept_items(items)))
+        return [(split, np.flatnonzero([stays])) for split, stays in zip(splits, is_kept, strict=True)]
 
     def _kept_items(self, items: Iterable[Item]) -> Iterator[Mask]:
         for chunk in chunked(items, size_of_item, _CHUNK_BYTES, _PYTHON_CHUNK_ROWS):
@@ -162,6 +174,8 @@ def _filter_task(
 ) -> list[_Selected]:
     """Return the offsets of the rows that stay in each of these splits."""
     split_filter = make_filter()
+    if any(file.kind.is_parsed for file in files.values()):
+        return split_filter.kept_documents([files[split.file] for split in splits], splits)
     selected = []
     for index, group in itertools.groupby(splits, attrgetter("file")):
         own = list(group)
@@ -183,6 +197,10 @@ def _parsing_filter_task(
 def _filter_lazily(source: Source, where: str, limit: int) -> Iterator[_Selected]:
     """Apply `where` to one split after the other, and leave a split once `limit` of its rows have stayed."""
     split_filter = _SplitFilter(source.schema, where, source.unmarked_texts)
+    if source.has_documents:
+        for group in _task_groups(source.splits):
+            yield from split_filter.kept_documents([source.files[split.file] for split in group], group)
+        return
     for split in source.splits:
         masks = []
         kept = 0

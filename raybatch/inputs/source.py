@@ -17,6 +17,7 @@ from raybatch.column_types import field_of, merge_fields, storable
 from raybatch.datatypes import Item, Row, chunked, estimate_bytes
 from raybatch.errors import NoRows, Refused, refusing
 from raybatch.inputs import format_advice
+from raybatch.inputs.documents import with_texts
 from raybatch.inputs.file_discovery import find_files
 from raybatch.inputs.files import InputChanged, InputFile
 from raybatch.inputs.formats import MAX_COLUMNS, SCAN_BYTES, FileStats, Split, too_many_columns
@@ -50,6 +51,11 @@ class Source:
     def is_local(self) -> bool:
         """Whether the files are local, and so perhaps on the driver's disk alone."""
         return "://" not in self.files[0].url
+
+    @property
+    def has_documents(self) -> bool:
+        """Whether some of its rows take a parser."""
+        return any(file.kind.is_parsed for file in self.files)
 
     @property
     def unmarked_texts(self) -> set[str]:
@@ -88,6 +94,8 @@ def scan(files: list[InputFile], wanted: Collection[str], run: ScanRunner = in_t
     for file, digest in zip(files, in_threads(partial(digest_of, file) for file in files), strict=True):
         file.digest = digest
     ranges = [(index, start) for index, file in enumerate(files) for start in _range_starts(file)]
+    if all(file.kind.is_one_row for file in files):  # whose scan reads nothing
+        return _merged_source(files, ranges, [file.kind.scan(file, wanted, 0) for file in files])
     stats = run([partial(_scan_range, files[index], start, wanted) for index, start in ranges])
     return _merged_source(files, ranges, stats)
 
@@ -105,7 +113,7 @@ def scan_head(files: list[InputFile], wanted: Collection[str], rows: int) -> Sou
 
 
 def _scan_start(file: InputFile, wanted: Collection[str], rows: int) -> FileStats:
-    is_hashed = file.size <= _QUICK_TO_HASH or file.kind.is_one_image or not file.etag
+    is_hashed = file.size <= _QUICK_TO_HASH or file.kind.is_known_by_its_hash or not file.etag
     file.digest = digest_of(file) if is_hashed else f"{file.url} at {file.etag}"
     file.max_rows = rows
     return _scan_range(file, 0, wanted)
@@ -200,7 +208,8 @@ def read_columns(
 
 def rows_of(source: Source) -> Iterator[Item]:
     """Yield all the rows of a source, in order."""
-    return (item for split in source.splits for item in read(source.files[split.file], split))
+    files = with_texts([source.files[split.file] for split in source.splits])
+    return (item for file, split in zip(files, source.splits, strict=True) for item in read(file, split))
 
 
 def digest_of(file: InputFile) -> str:

@@ -31,7 +31,7 @@ from raybatch.inputs.files import InputFile
 from raybatch.inputs.formats import FileStats, InputFormat, Split
 from raybatch.inputs.listing import Listing, ReadOptions, natural_sort_key
 from raybatch.inputs.passthrough import Projection
-from raybatch.runtime.packages import require_to_read
+from raybatch.runtime.packages import require_for_files
 
 log = logging.getLogger(__name__)
 
@@ -106,7 +106,7 @@ def _covering(listing: Listing, root: str) -> Callable[[str], bool]:
 
 def _open_delta_table(fs: storage.FileSystem, root: str, options: ReadOptions) -> tuple[Any, str]:
     """Return the table and its URL. A resumed run gets the version at which it began."""
-    require_to_read("delta", "deltalake")
+    require_for_files("input", "delta", "deltalake")
     from deltalake import DeltaTable
 
     url = storage.url_of(fs, root)

@@ -9,26 +9,32 @@ from raybatch.inputs.files import InputChanged, InputFile
 from raybatch.inputs.formats import MAX_LINE_BYTES, FileStats, InputFormat, Split
 
 
-def _scan_text(file: InputFile, wanted: Collection[str], start: int) -> FileStats:
+def scan_text(file: InputFile, wanted: Collection[str], start: int) -> FileStats:
     return FileStats([Split(0, 1, file.size)], shapes=dict.fromkeys(("name", "folder", "text"), "string"))
 
 
+def text_item(file: InputFile, split: Split, text: str | None, error: str | None = None) -> Item:
+    """Return the row of a file that is one text. `error` says why it has none, and follows the file's name."""
+    row = {"name": file.name, "folder": posixpath.dirname(file.name), "text": text}
+    return Item(split.position, row, error=error and f"{file.name} {error}")
+
+
 def _read_text(file: InputFile, split: Split) -> Iterator[Item]:
-    item = Item(split.position, {"name": file.name, "folder": posixpath.dirname(file.name), "text": None})
+    text = error = None
     with file.open() as stream:
         data = stream.read(MAX_LINE_BYTES + 1)
     if len(data) > MAX_LINE_BYTES:
-        item.error = f"{file.name} is larger than the limit of {MAX_LINE_BYTES >> 20} MiB."
+        error = f"is larger than the limit of {MAX_LINE_BYTES >> 20} MiB."
     else:
         try:
-            item.row["text"] = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
+            text = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
         except UnicodeDecodeError:
-            item.error = f"{file.name} is not UTF-8 text."
-    yield item
+            error = "is not UTF-8 text."
+    yield text_item(file, split, text, error)
 
 
 TEXT_FORMAT = InputFormat(
-    (".txt", ".md", ".markdown"), _scan_text, _read_text, is_slow_to_scan=False, is_one_row=True, rank=4
+    (".txt", ".md", ".markdown"), scan_text, _read_text, is_slow_to_scan=False, is_one_row=True, rank=4
 )
 
 

@@ -211,7 +211,7 @@ class CodeFields(FieldGroup):
         None, 'The types of the columns of postprocess or a program, such as {"id": "int64", "tags": "list<string>"}.'
     )
     row_timeout: Harmless[float | None] = flag(
-        None, "Seconds after which a hook, program or predictor that is stuck on a row makes it an error.", gt=0
+        None, "Seconds after which a hook, program, predictor or parser that is stuck on a row makes it an error.", gt=0
     )
 
     @model_validator(mode="before")

@@ -99,6 +99,12 @@ class ResolvedJob:
         return bool(self.postprocess or (self.program and self.needs_a_model)) and self.job.max_error_rate != 1
 
     @property
+    def reads_its_input_again(self) -> bool:
+        """True if a run may pass over the input more than once."""
+        job = self.job
+        return bool(job.where or job.cache or job.agreement or job.lora_column)
+
+    @property
     def prepares_requests(self) -> bool:
         """True if a row's request, or its first one, is known before a replica gets the row."""
         return not self.program

@@ -15,7 +15,7 @@ from raybatch.errors import ANSWER_FOLLOWS, RowError, describe, user_code_locati
 from raybatch.pipeline.result_names import ResultNames
 from raybatch.tasks import ANSWERED_BY, Task
 from raybatch.tasks.step_context import CONVERSATION, conversation_of
-from raybatch.user_code.isolation import CallLost, SubprocessCaller
+from raybatch.runtime.isolation import CallLost, SubprocessCaller
 from raybatch.user_code.pickling import UserCode
 
 _ROWS_AT_ONCE = 256

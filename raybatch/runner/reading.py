@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -14,6 +15,7 @@ from raybatch.cache.lookup import KEY_PREFIX_BYTES, Lookup
 from raybatch.datatypes import Fields, Item
 from raybatch.errors import JobFailed, describe
 from raybatch.inputs import source as inputs
+from raybatch.inputs.documents import with_texts
 from raybatch.inputs.files import InputFile
 from raybatch.inputs.formats import Split
 from raybatch.inputs.passthrough import Projection
@@ -154,10 +156,11 @@ def items_of(task: ReadTask, keeps_lines: bool = False, projection: Projection |
     first, _ = task.span
     small = {file.url: file for file, _, _ in task.splits if file.size < _SMALL_BYTES and "://" in file.url}
     # A window of small files on S3 would take minutes one by one.
-    with storage.job_retries(), ThreadPoolExecutor(16) as pool:
-        early = {url: pool.submit(file.fetched) for url, file in small.items() if not file.kind.is_one_image}
+    files = with_texts([file for file, _, _ in task.splits])
+    with storage.job_retries(), ThreadPoolExecutor(16) as pool, closing(files):
+        early = {url: pool.submit(file.fetched) for url, file in small.items() if not file.kind.is_known_by_its_hash}
         answers = journal.EntriesByRow(task.journal_files, *task.span) if task.journal_files else None
-        for file, split, done in task.splits:
+        for file, (_, split, done) in zip(files, task.splits, strict=True):
             try:
                 items = inputs.read(early[file.url].result() if file.url in early else file, split, projection)
                 for item in items if done.missing == split.rows else _not_among(done, items):

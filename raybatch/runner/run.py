@@ -16,8 +16,10 @@ from raybatch import storage
 from raybatch.cache.lookup import Cache, Lookup
 from raybatch.engines.contract import EngineSettings, EngineSpec
 from raybatch.errors import JobFailed, Paused, Refused, describe
-from raybatch.inputs.files import InputFile
+from raybatch.inputs.documents import TextStore
+from raybatch.inputs.files import InputFile, ParserSettings
 from raybatch.inputs.formats import SCAN_BYTES
+from raybatch.inputs.parsers import require_parsers
 from raybatch.inputs.source import in_threads
 from raybatch.job.fields import NO_MODEL
 from raybatch.output import overwriting
@@ -81,7 +83,24 @@ class Runner:
         if not resolved.needs_a_model:  # and so none of a session's replicas
             self.pool = None
         resolved = self.pool.bind(resolved) if self.pool else resolved
-        return make_plan(resolved, files, self.folder, partial(self._scan, files))
+        documents = [file for file in files if file.kind.is_parsed]
+        parser = self._parser_settings(resolved) if documents else None
+        for file in documents:
+            file.parser = parser
+        plan = make_plan(resolved, files, self.folder, partial(self._scan, files))
+        for file in plan.source.files:  # which may be those of a stored plan
+            file.parser = parser
+        return plan
+
+    def _parser_settings(self, resolved: ResolvedJob) -> ParserSettings:
+        """Return how the documents are parsed, with a store for their texts if they will be needed again."""
+        require_parsers()
+        store = None
+        if resolved.reads_its_input_again:
+            self.connect()
+            store = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1, **cluster.on_this_node())(TextStore).remote()
+            self.stack.callback(cluster.briefly, partial(ray.kill, store))
+        return ParserSettings(resolved.job.row_timeout, store)
 
     def execute(self, plan: Plan) -> Status:
         """Answer the rows that are not done, finalize the output, and return its status."""

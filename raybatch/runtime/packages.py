@@ -29,11 +29,12 @@ def require_for_agreement(has_embeddings: bool) -> None:
         require("agreement,embedded", "sklearn", "scipy", "sentence_transformers")
 
 
-def require_to_read(extra: str, module: str) -> None:
-    """Refuse unless an input's reader is installed. The advice covers a submitted job too."""
-    if importlib.util.find_spec(module) is None:
-        ways = f"For a submitted job, give --requirements {module}. Otherwise run: {_install_command(extra)}"
-        raise Refused(f"This input needs {module}, which is not installed. {ways}")
+def require_for_files(side: str, extra: str, *modules: str) -> None:
+    """Refuse unless what reads the input, or writes the output, is installed. The advice covers a submitted job too."""
+    if missing := [module for module in modules if importlib.util.find_spec(module) is None]:
+        flags = " ".join(f"--requirements {module}" for module in missing)
+        ways = f"For a submitted job, give {flags}. Otherwise run: {_install_command(extra)}"
+        raise Refused(f"This {side} needs {missing[0]}, which is not installed. {ways}")
 
 
 def _install_command(extra: str) -> str:

@@ -12,7 +12,7 @@ from raybatch.runtime.console import notice, past_notices
 from raybatch.runtime.credentials import scrub
 
 ADVICE = "advice"  # the topic of advice on the prompt. Any other topic is the name of a logger
-_FORWARDED_LOGGERS = ("raybatch.storage", "raybatch.user_code.isolation", notice.name)
+_FORWARDED_LOGGERS = ("raybatch.storage", "raybatch.runtime.isolation", notice.name)
 _POLL_SECONDS = 1
 
 

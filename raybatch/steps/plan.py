@@ -51,6 +51,11 @@ class WholeJob(ResolvedJob):
         return True
 
     @property
+    def reads_its_input_again(self) -> bool:
+        has_more_passes = any(job.agreement or job.lora_column for job in self.jobs)
+        return bool(self.job.where or has_more_passes or len(self.jobs) > 1)
+
+    @property
     def caches(self) -> list[str]:
         return [cache for resolved in self.resolved_steps for cache in resolved.caches]
 
@@ -84,7 +89,7 @@ def whole_job(job: Job) -> tuple[WholeJob, list[InputFile]]:
             index, any(each.follows == step.name for each in jobs[index + 1 :]), draw
         )
         resolved_steps.append(resolved)
-    kept = (*WHOLE_JOB_FIELDS, "where", "cache", "max_error_rate", "concurrency", "max_concurrency")
+    kept = (*WHOLE_JOB_FIELDS, "where", "cache", "max_error_rate", "concurrency", "max_concurrency", "row_timeout")
     fields: Fields = {name: getattr(job, name) for name in kept}
     whole = Job.model_construct(**fields, model=MODEL_PER_STEP).model_copy(update={"steps": None})
     return WholeJob(whole, Task(whole), None, None, None, None, jobs=jobs, resolved_steps=resolved_steps), files

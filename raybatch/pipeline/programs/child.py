@@ -24,7 +24,7 @@ from raybatch.column_types import to_plain_value
 from raybatch.datatypes import Answer, Item, Request, Result, Row
 from raybatch.errors import CallFailed, RowError, describe, first_error, user_code_location
 from raybatch.pipeline.programs.llm import Llm, LlmSettings
-from raybatch.user_code.isolation import WARNING_SECONDS
+from raybatch.runtime.isolation import WARNING_SECONDS
 from raybatch.user_code.pickling import UserCode
 
 # The kinds of message. Each is a tuple that begins with its kind and the number of its row or call.

@@ -24,7 +24,7 @@ from raybatch.pipeline.programs.llm import LlmSettings
 from raybatch.pipeline.programs.runner import MAX_OUTPUT_ROWS
 from raybatch.pipeline.row_processing import MAX_LOSSES, label_of
 from raybatch.request import sampling
-from raybatch.user_code.isolation import WARNING_SECONDS, ChildProcess, SubprocessCaller
+from raybatch.runtime.isolation import WARNING_SECONDS, ChildProcess, SubprocessCaller
 from raybatch.user_code.pickling import UserCode
 
 log = logging.getLogger(__name__)

@@ -1,4 +1,4 @@
-"""Running the user's code in a process of its own, so that a crash or a hang costs one row, and names it.
+"""Runs the user's code, or a parser, in a process of its own, so that a crash or a hang costs one row, and names it.
 
 The worker that starts the process keeps its engine, its rows and their answers.
 """
@@ -30,7 +30,7 @@ WARNING_SECONDS = 60
 _NAMESPACE = "RAYBATCH_RAY_NAMESPACE"
 _EXIT_CAUSE_MARK = b"Ended by: "
 _FIRST_FRAME = "line 1 in <module>"
-_CHILD = "import sys; sys.path[:] = sys.argv[3:]; from raybatch.user_code.isolation import serve; serve()"
+_CHILD = "import sys; sys.path[:] = sys.argv[3:]; from raybatch.runtime.isolation import serve; serve()"
 
 Start = Callable[[], Callable[[Any], Any]]  # called in the process, and gives the function to call for each value
 
@@ -53,6 +53,7 @@ class SubprocessCaller:
         self._max_crashes = self._crashes_left = max_crashes
         self._process: ChildProcess | None = None
         self._started: Start | None = None
+        self._is_aborted = False
 
     def map(self, start: Start, values: Sequence[Any], label: Callable[[Any], str]) -> Iterator[Any]:
         """Yield each value's result, or a CallLost. A crash may be chance, so that value gets a second try."""
@@ -93,6 +94,8 @@ class SubprocessCaller:
 
     def ready(self, start: Start) -> "ChildProcess":
         """Return a live process that has loaded this function."""
+        if self._is_aborted:
+            raise JobFailed(f"{self._name} has been stopped.")
         if self._process is None or not self._process.is_alive:
             self._process = ChildProcess()
             self._started = None
@@ -133,6 +136,11 @@ class SubprocessCaller:
         if self._process:
             self._process.end()
         self._process = None
+
+    def abort(self) -> None:
+        """End the process for good, from any thread. A `map` that is under way raises."""
+        self._is_aborted = True
+        self.close()
 
 
 class InProcessCaller(SubprocessCaller):
