@@ -12,12 +12,13 @@ from raybatch.datatypes import Location, without_nulls
 from raybatch.errors import JobFailed, NoRows, Paused, RaybatchError, Refused
 from raybatch.inputs.in_memory import Table, with_a_file_for_input
 from raybatch.job.fields import Job, load_job
-from raybatch.output import overwriting
+from raybatch.output import overwriting, workbook
 from raybatch.output.folder import FORMAT_VERSION, OVERWRITES_FOLDER, OutputFolder
 from raybatch.output.reader import first_input_digest
 from raybatch.output.status import Status, status
+from raybatch.pipeline.resolved_job import kept_columns
 from raybatch.runner import output_replacement
-from raybatch.runner.plan import finish_empty, recognise_input
+from raybatch.runner.plan import Plan, finish_empty, recognise_input
 from raybatch.runner.pool import SharedPool
 from raybatch.runner.run import Runner
 from raybatch.runner.signals import pause_on_signals
@@ -134,6 +135,11 @@ def _plan(runner: Runner, job: Job, pool: SharedPool | None, pending: OutputFold
         if job.has_steps:
             return _plan_steps(there, job, pool)
         plan = there.plan(*recognise_input(job))
+        resolved = plan.resolved
+        replaces_rows = (resolved.postprocess or resolved.program) and not job.name
+        by_default = [] if replaces_rows or job.columns is not None else plan.source.schema.names
+        kept = kept_columns(job.columns, plan.source.schema.names) or by_default
+        _check_for_a_workbook(plan, kept, may_drop_rows=bool(resolved.program))
         return _Planned(folder, plan.is_stored, partial(there.execute, plan))
 
     if job.overwrite:
@@ -157,6 +163,13 @@ def _plan(runner: Runner, job: Job, pool: SharedPool | None, pending: OutputFold
     return resumed if resumed.is_resumed else plan_in(output)
 
 
+def _check_for_a_workbook(plan: Plan, kept: list[str], may_drop_rows: bool) -> None:
+    """Refuse a new job whose workbook could not hold the input's rows, or its `kept` columns."""
+    if workbook.is_a_workbook(plan.resolved.job.output) and not plan.is_stored:
+        with storage.job_retries():
+            workbook.refuse_what_does_not_fit(plan.source, kept, may_drop_rows)
+
+
 def _plan_steps(runner: Runner, job: Job, pool: SharedPool | None) -> _Planned:
     """Plan a job of steps, and compare it with the stored one."""
     output = runner.folder
@@ -170,5 +183,7 @@ def _plan_steps(runner: Runner, job: Job, pool: SharedPool | None) -> _Planned:
         unchanged = edits.count_unchanged(output, plan.record, stored, steps)
         is_the_same = unchanged == len(stored) == len(steps)
         is_resumed = plan.is_stored and (is_the_same or overwriting.holds_results(output, plan.record))
+    may_drop_rows = any(step.job.where or step.resolved.program for step in steps)
+    _check_for_a_workbook(plan, steps[0].output_inputs or [], may_drop_rows)
     records = records_of(steps, stored[:unchanged], plan.source)
     return _Planned(output, is_resumed, StepsDriver(runner, plan, steps, records, unchanged, pool).run)

@@ -71,7 +71,7 @@ def apply_on(pool: SharedPool | None, table: Table, fields: Fields, defaults: Fi
 def _kept_inputs(job: Job, columns: list[str], present: list[str]) -> list[str]:
     """Return the input's columns that the returned table keeps."""
     if job.columns is None:
-        return columns
+        return [name for name in columns if name in present]  # a chunked column may not be
     return kept_columns([name for name in job.columns if name in columns or name not in present], columns) or []
 
 

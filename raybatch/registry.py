@@ -41,3 +41,5 @@ FORMATS = {
 }
 # The choices of --input-format, each with the format that reads it.
 INPUT_FORMATS = {name: name for name in FORMATS if name != "array"} | {"json": "jsonl", "tsv": "csv"}
+# An output with one of these is a single file.
+OUTPUT_SUFFIXES = (".jsonl", ".parquet", ".csv", ".xlsx")

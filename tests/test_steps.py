@@ -335,5 +335,5 @@ def test_a_plan_has_each_step_and_a_cluster_the_gpus_of_the_largest(tmp_path):
 def test_a_long_list_in_a_large_row_is_exploded_in_small_chunks():
     rows = pa.table({"text": ["a", "b" * (1 << 20), "c"], "list": [[1], list(range(200)), None]})
     chunks = list(explode.ForEach("list", rows.schema).explode(rows))
-    assert Counter(parent for chunk in chunks for parent in chunk.parents) == {0: 1, 1: 200, 2: 1}
-    assert max(rows.take(chunk.parents).nbytes for chunk in chunks) < 20 << 20
+    assert Counter(text[0] for chunk in chunks for text in chunk["text"].to_pylist()) == {"a": 1, "b": 200, "c": 1}
+    assert max(chunk.nbytes for chunk in chunks) < 20 << 20

@@ -48,6 +48,7 @@ _FORMATS_BY_SUFFIX = {
     **dict.fromkeys(("", ".jsonl", ".ndjson", ".txt"), "jsonl"),
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
     ".csv": "csv",
+    ".xlsx": "xlsx",
 }
 
 
@@ -121,7 +122,7 @@ def _results(job: "JobHandle", arguments: argparse.Namespace) -> None:
     else:
         kind = _FORMATS_BY_SUFFIX.get(Path(arguments.output or "").suffix.lower())
         if kind is None:
-            raise Refused(f"Cannot write {arguments.output}: results go to a .jsonl, .parquet or .csv file.")
+            raise Refused(f"Cannot write {arguments.output}: results go to a .jsonl, .parquet, .csv or .xlsx file.")
         data = formats.export(kind, job.results(partial=arguments.partial))
     if not arguments.output:
         sys.stdout.buffer.write(data)

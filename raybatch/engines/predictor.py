@@ -19,8 +19,8 @@ from raybatch.errors import RowError
 from raybatch.job.resources import gpu_demand
 from raybatch.request import images
 from raybatch.runtime import cluster
-from raybatch.tasks import VECTOR
 from raybatch.runtime.isolation import CallLost
+from raybatch.tasks import VECTOR
 from raybatch.user_code.loading import load_predictor
 
 _MAX_CRASHES = 5  # each of which loads the model twice

@@ -94,9 +94,8 @@ def _distinct_results(run: OutputReader, rows: Iterable[tuple[int, bool, Row]]) 
     """Yield the rows. For a step, leave out those that it has not asked, and those that a later step has multiplied."""
     steps = run.plan.steps.steps if run.plan.steps and run.step else []
     later = itertools.dropwhile(lambda step: step.name != run.step, steps)
-    is_multiplied = any(
-        step.fingerprint.get("for_each") or step.fingerprint.get("hooks (program)") for step in list(later)[1:]
-    )
+    multiplying = ("for_each", "chunk", "hooks (program)")
+    is_multiplied = any(step.fingerprint.get(name) for step in list(later)[1:] for name in multiplying)
     last = None
     for position, has_failed, row in rows:
         if not run.step or (row.get(run.step) and not (is_multiplied and last == (position, row[run.step]))):

@@ -241,7 +241,7 @@ def _open_run(url: str) -> OutputReader | None:
     """Return a reader of the run that wrote this output, or None for any other file or folder."""
     try:
         folder = OutputFolder(url)
-    except Refused:  # a name that no run writes, such as that of a workbook
+    except Refused:  # a name that no run writes, such as that of a TSV
         return None
     return OutputReader.open(folder)
 

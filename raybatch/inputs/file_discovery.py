@@ -29,7 +29,6 @@ _SUCCESS = "_SUCCESS"
 _RECORDS = re.compile(r"(.*?/(?:_raybatch|\.[^/]+\.raybatch))(?:/|$)")
 _PART = re.compile(r"part-\d{6,}\.(parquet|jsonl)")
 _FIRST_PARTS = ("part-000000.parquet", "part-000000.jsonl")
-_FILE_SUFFIXES = (".jsonl", ".parquet", ".csv")
 _READ_ONLY_PROTOCOLS = ("http://", "https://", "hf://")
 
 
@@ -219,7 +218,7 @@ def _outputs_in(listing: Listing) -> Iterator[tuple[str, str]]:
     """Yield the outputs that the input may take rows from, each with the folder of its records."""
     parent, name = posixpath.split(listing.path)
     if listing.is_one_file or not listing.entries:
-        if name.lower().endswith(_FILE_SUFFIXES):
+        if name.lower().endswith(registry.OUTPUT_SUFFIXES):
             yield listing.path, posixpath.join(parent, f".{name}.raybatch")
         if _PART.fullmatch(name):
             yield parent, parent

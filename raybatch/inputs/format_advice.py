@@ -25,7 +25,11 @@ _CERTAIN_SIGNATURES = (
     (rb"SQLite format 3", "an SQLite database", _CONVERT),
     (rb"%PDF-", "a PDF", "documents"),
     (rb"version https://git-lfs", "a Git LFS pointer", "Fetch the file with git lfs pull."),
-    (rb"(?i)\s*<(!doctype html|html)", "a web page", "A download may have failed. If not, give --input-format documents."),
+    (
+        rb"(?i)\s*<(!doctype html|html)",
+        "a web page",
+        "A download may have failed. If not, give --input-format documents.",
+    ),
     (rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"', "JSON", "jsonl"),
 )
 _LIKELY_SIGNATURES = (

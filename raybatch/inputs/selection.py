@@ -121,7 +121,7 @@ class _SplitFilter:
                 yield from self._kept_items(convert.items(rows))
 
     def kept_documents(self, files: list[InputFile], splits: list[Split]) -> list[_Selected]:
-        """Return which of these files stay, each of which is one row. Only a condition on the text needs them parsed."""
+        """Return which of these files of one row each stay. Only a condition on the text needs them parsed."""
         with closing(with_texts(files) if "text" in self._named.names else without_texts(files)) as ready:
             items = (item for file, split in zip(ready, splits, strict=True) for item in inputs.read(file, split))
             is_kept = np.concatenate(list(self._kept_items(items)))

@@ -61,7 +61,8 @@ DEFAULT_PROXY_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-
 MODEL_PER_STEP = "(of each step)"  # the model of a job whose steps name their own
 NO_MODEL = "(none)"  # that of a program which takes no llm
 MAX_REPAIRS = 10
-ITEM = "item"  # the column of for_each
+# The columns of for_each and chunk. Only a chunk has a start.
+ELEMENT_COLUMNS = ITEM, ITEM_INDEX, ITEM_START = "item", "item_index", "item_start"
 
 
 def flag(default: object, description: str, **limits: Any) -> Any:
@@ -256,6 +257,10 @@ class StepFields(FieldGroup):
 
     name: str | None = flag(None, "The results become the fields of one column of this name.")
     for_each: Text = flag(None, "A list, as in quiz.parsed.questions: one row for each element, in the column item.")
+    chunk: Text = flag(None, "A column of long texts: one row for each chunk, in the column item.")
+    chunk_tokens: int | None = flag(None, "The most tokens in a chunk; by default what fits the model.", ge=1)
+    chunk_overlap: int = flag(0, "The most tokens that neighbouring chunks share.", ge=0)
+    gather: Text = flag(None, "In a step, an earlier one with chunk or for_each, whose rows are joined again.")
     when: Text = flag(None, "Like where, but the other rows pass through with a null.", max_length=100_000)
     follows: Text = flag(None, "In a step, an earlier one whose conversation it goes on with.")
 
@@ -267,6 +272,18 @@ class StepFields(FieldGroup):
         if value and value.casefold() in (ITEM, "error", "row"):
             raise ValueError(f"{value} has a meaning of its own")
         return value
+
+    @field_validator("chunk")
+    @classmethod
+    def _not_beside_for_each(cls, value: str | None, known: ValidationInfo) -> str | None:
+        if value and known.data.get("for_each"):
+            raise ValueError("for_each fills the column item already, so give each a step of its own")
+        return value
+
+    @property
+    def splits(self) -> str | None:
+        """The path of the list or the text of which it makes several rows, if it does."""
+        return self.for_each or self.chunk
 
 
 class ErrorFields(FieldGroup):
@@ -336,7 +353,7 @@ class OutputFields(ErrorFields):
     """Where the results go, what they may cost, and what a rerun does with those that are there."""
 
     output: Harmless[UserPath[str]] = flag(
-        ..., "A .jsonl, .parquet or .csv file, in input order, or else a folder of parts.", min_length=1
+        ..., "A .jsonl, .parquet, .csv or .xlsx file, in input order, or else a folder of parts.", min_length=1
     )
     format: Indirect[Literal["parquet", "jsonl"] | None] = flag(None, "A folder's parts; parquet by default.")
     gpu_hour_price: Harmless[float | None] = flag(None, "The price of a GPU for an hour, to report cost.", ge=0)
@@ -403,7 +420,7 @@ class Job(AgreementFields, OutputFields, InputFields, ProcessorFields):
     @property
     def has_steps(self) -> bool:
         """True if the job runs as steps. One that explodes its rows, or lets some pass, has a single step."""
-        return bool(self.steps or self.for_each or self.when or self.follows)
+        return bool(self.steps or self.splits or self.when or self.follows or self.gather)
 
     @classmethod
     def without_files(cls, part: ModelFields) -> "Job":

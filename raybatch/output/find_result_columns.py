@@ -32,7 +32,7 @@ class ResultColumns:
             self._all = self.paths = {name: [struct_name, name] for name in nested}
         else:
             self.struct_name = None
-            from_the_input = _input_columns(plan) if plan else set()
+            from_the_input = input_columns(plan) if plan else set()
             self._all = {name: [name] for name in sample_row}
             self.paths = {name: [name] for name in sample_row if name.casefold() not in from_the_input}
 
@@ -47,7 +47,7 @@ class ResultColumns:
         return self._all[column] if column else []
 
 
-def _input_columns(plan: "RunRecord") -> set[str]:
+def input_columns(plan: "RunRecord") -> set[str]:
     """Return the case-folded names of the input's columns that may be in the output."""
     kept = None if plan.has_postprocess else plan.fingerprint.get("columns")
     return set(map(str.casefold, plan.input.arrow.names if kept is None else kept))

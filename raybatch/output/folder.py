@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
-from raybatch import storage
+from raybatch import registry, storage
 from raybatch.column_types import to_json
 from raybatch.datatypes import Row
 from raybatch.errors import JobFailed, RaybatchError, Refused, describe
@@ -23,7 +23,7 @@ OVERWRITES_FOLDER = "overwrites"  # a record for each submitted job whose --over
 REPLACEMENTS_FOLDER = "replacements"  # a folder for each complete run that --overwrite is replacing
 _PART = re.compile(r"part-(\d{6,})\.(parquet|jsonl)")
 _RECORD = re.compile(r"[\w.-]*[0-9a-f]{6}\.json")
-_MISLEADING_SUFFIXES = (".tsv", ".json", ".ndjson", ".xlsx", ".gz", ".zst")
+_MISLEADING_SUFFIXES = (".tsv", ".json", ".ndjson", ".gz", ".zst")
 _Record = TypeVar("_Record", bound=Record)
 
 
@@ -44,8 +44,8 @@ class OutputFolder:
         parent, name = posixpath.split(path)
         suffix = posixpath.splitext(name.lower())[1]
         if suffix in _MISLEADING_SUFFIXES:
-            raise Refused(f"Cannot write {url}: the output is a .jsonl, .parquet or .csv file, or a folder.")
-        self.file_format = suffix[1:] if suffix in (".jsonl", ".parquet", ".csv") else None
+            raise Refused(f"Cannot write {url}: the output is a .jsonl, .parquet, .csv or .xlsx file, or a folder.")
+        self.file_format = suffix[1:] if suffix in registry.OUTPUT_SUFFIXES else None
         self.file = path if self.file_format else None
         self.root = posixpath.join(parent, f".{name}.raybatch") if self.file else path
 
@@ -210,7 +210,7 @@ class OutputFolder:
                 raise Refused(f"{self.url} exists, and raybatch has no record of writing it. Choose another output.")
         elif found and found["type"] == "file":
             raise Refused(
-                f"The output {self.url} is a file. Name a folder, or a file ending in .jsonl, .parquet or .csv."
+                f"The output {self.url} is a file. Name a folder, or a file ending in .jsonl, .parquet, .csv or .xlsx."
             )
         elif others := storage.list_files(self.fs, self.root, hidden=False):
             raise Refused(

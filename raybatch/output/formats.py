@@ -1,16 +1,14 @@
-"""Writes rows as Parquet, JSONL or CSV, and reads parts back.
+"""Writes rows as Parquet, JSONL, CSV or a workbook, and reads parts back.
 
 In memory a part is always a table. That of a JSONL part has one column, which holds each line.
 """
 
-import base64
 import codecs
 import csv
 import io
-import itertools
 import logging
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from decimal import Decimal
 from typing import IO
 
@@ -20,7 +18,7 @@ import pyarrow.parquet as pq
 from raybatch.column_types import as_text, as_valid_json, to_json
 from raybatch.datatypes import Row, chunked
 from raybatch.inputs import arrow_rows, formula_guard, parquet
-from raybatch.inputs.arrow_rows import RowConverter
+from raybatch.output import plain_columns, workbook
 
 log = logging.getLogger(__name__)
 
@@ -40,10 +38,20 @@ def json_line(line: bytes | None, row: Row, results: Row, texts: Collection[str]
     return to_json(row | {name: as_text(row[name]) for name in texts if name in row})
 
 
-def write(kind: str, tables: Iterable[pa.Table], file: IO[bytes], salt: int = 0) -> None:
-    """Write tables as one file of this format. `salt` changes the bytes and not the rows."""
+def write_file(
+    kind: str, read: Callable[[], Iterable[pa.Table]], file: IO[bytes], inputs: Collection[str] = ()
+) -> None:
+    """Write the tables that `read` gives as one file of any format. `inputs` are as for `lines_of`."""
     if kind == "csv":
-        return write_csv(tables, file)
+        _write_csv(plain_columns.lines_of(read, inputs), file)
+    elif kind == "xlsx":
+        workbook.write(plain_columns.lines_of(read, inputs), file)
+    else:
+        write(kind, read(), file)
+
+
+def write(kind: str, tables: Iterable[pa.Table], file: IO[bytes], salt: int = 0) -> None:
+    """Write tables as one file of JSONL or Parquet. `salt` changes the bytes and not the rows."""
     writer = None
     for table in tables:
         if kind == "jsonl":
@@ -86,41 +94,28 @@ def export(kind: str, rows: pa.Table) -> bytes:
     if kind == "jsonl":
         rows = lines_table([to_json(item.row) for item in arrow_rows.items_of(rows)])
     buffer = io.BytesIO()
-    write(kind, [rows], buffer)
+    write_file(kind, lambda: [rows], buffer)
     return buffer.getvalue()
 
 
-_EXCEL_MAX_ROWS = 1 << 20
-_EXCEL_MAX_CHARACTERS = 32_767
-
-
-def write_csv(tables: Iterable[pa.Table], file: IO[bytes]) -> None:
+def _write_csv(lines: Iterator[Sequence[object]], file: IO[bytes]) -> None:
     """Write a CSV that a spreadsheet opens with its accents intact, and in which it runs no cell as a formula.
 
     Every text is quoted, since some spreadsheets also split at semicolons and tabs.
     """
     count = longest = 0
     file.write(codecs.BOM_UTF8)  # without which Excel assumes the system's own encoding
-    for table in tables:
-        rows = (row.values() for batch in table.to_batches(1024) for row in RowConverter(table.schema).rows(batch))
-        lines = csv.writer(text := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC)
-        for values in itertools.chain([] if count else [table.column_names], rows):
-            lines.writerow(cells := list(map(_csv_cell, values)))
-            count += 1
-            longest = max([longest, *(len(each) for each in cells if isinstance(each, str))])
-        file.write(text.getvalue().encode(errors="backslashreplace"))
-    if count > _EXCEL_MAX_ROWS or longest > _EXCEL_MAX_CHARACTERS:
-        limits = f"{_EXCEL_MAX_ROWS:,} rows, and {_EXCEL_MAX_CHARACTERS:,} characters in a cell"
+    writer = csv.writer(codecs.getwriter("utf-8")(file, "backslashreplace"), quoting=csv.QUOTE_NONNUMERIC)
+    for values in lines:
+        writer.writerow(cells := list(map(_csv_cell, values)))
+        count += 1
+        longest = max([longest, *(len(each) for each in cells if isinstance(each, str))])
+    if count - 1 > workbook.MAX_ROWS or longest > workbook.MAX_CHARACTERS:
+        limits = f"{workbook.MAX_ROWS + 1:,} rows, and {workbook.MAX_CHARACTERS:,} characters in a cell"
         log.warning("The CSV is whole, but Excel shows only %s.", limits)
 
 
 def _csv_cell(value: object) -> object:
-    value = as_text(value)
     if value is None or (isinstance(value, float) and not math.isfinite(value)):
         return ""
-    if isinstance(value, int | float | Decimal):
-        return value
-    if isinstance(value, bytes):
-        value = base64.b64encode(value).decode()
-    text = to_json(value).decode() if isinstance(value, dict | list | tuple) else str(value)
-    return formula_guard.add(text)
+    return value if isinstance(value, int | float | Decimal) else formula_guard.add(plain_columns.text_of(value))

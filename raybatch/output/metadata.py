@@ -97,6 +97,7 @@ class StepRecord(Record):
     lora: _Location | None = None
     adapters: dict[str, AdapterRecord] = {}
     seeds_by_request: bool = False
+    has_item_index: bool = False  # a job that began without that column goes on so
     first_sample: int = 0  # in a job that began in format version 1, above every sample number that it drew then
 
 

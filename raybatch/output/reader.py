@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from operator import attrgetter
 
 import numpy as np
@@ -26,7 +26,7 @@ from raybatch.inputs import source
 from raybatch.inputs.arrow_rows import RowConverter
 from raybatch.inputs.files import InputFile, describe_file
 from raybatch.output import formats, positions
-from raybatch.output.find_result_columns import ColumnPath, ResultColumns
+from raybatch.output.find_result_columns import ColumnPath, ResultColumns, input_columns
 from raybatch.output.finished_rows import OUTPUT_ROWS
 from raybatch.output.folder import Damaged, OutputFolder
 from raybatch.output.metadata import PartRecord, RunRecord, SchemaRecord
@@ -112,7 +112,7 @@ class OutputReader:
 
     @cached_property
     def _has_single_file(self) -> bool:
-        """True if the single output file is written. A CSV does not count: only its parts still have the types."""
+        """True if the single output file is written. Of a CSV or a workbook, only the parts still have the types."""
         return bool(self.folder.file) and self.folder.file_format == self.plan.format and self.folder.is_finished()
 
     def _refuse_if_empty(self) -> None:
@@ -141,11 +141,25 @@ class OutputReader:
         if self.plan.format == "jsonl":
             rows: Iterable[Row] = map(json.loads, data.rstrip().split(b"\n"))
         else:
-            columns = [".".join(path) for path in paths if path]
+            columns = [".".join(path[:1] if self._has_gathered_steps else path) for path in paths if path]
             batches = pq.ParquetFile(pa.BufferReader(data)).iter_batches(_READ_BATCH_ROWS, columns=columns)
             rows = (row for batch in batches for row in batch.to_pylist())
         held = part.row_positions
-        return zip(held.tolist(), np.isin(held, positions.decode(part.failed)).tolist(), rows, strict=True)
+        found = zip(held.tolist(), np.isin(held, positions.decode(part.failed)).tolist(), rows, strict=True)
+        if not self._has_gathered_steps:
+            return found
+        return ((position, has_failed, each) for position, has_failed, row in found for each in self._ungathered(row))
+
+    @cached_property
+    def _has_gathered_steps(self) -> bool:
+        steps = self.plan.steps.steps if self.plan.steps and self.step else []
+        return any(step.fingerprint.get("gather") for step in steps)
+
+    def _ungathered(self, row: Row) -> list[Row]:
+        """Return a row once for each result of the reader's step, where a later step has gathered those."""
+        if not (self.step and isinstance(results := row.get(self.step), list)):
+            return [row]
+        return [inner for each in results or [None] for inner in self._ungathered(row | {self.step: each})]
 
     def rows_at(self, wanted: Iterable[int], is_preferred: Callable[[Row], object] = bool) -> dict[int, Row]:
         """Return a whole output row for each of these positions that has any: the first that is preferred."""
@@ -161,7 +175,8 @@ class OutputReader:
                 for index in indices[(start <= indices) & (indices < start + len(rows))]:
                     if (position := int(held[index])) not in found or not is_preferred(found[position]):
                         [row] = RowConverter(rows.schema).rows(rows.slice(index - start, 1))
-                        found[position] = json.loads(row["line"]) if self.plan.format == "jsonl" else row
+                        several = self._ungathered(json.loads(row["line"]) if self.plan.format == "jsonl" else row)
+                        found[position] = next(filter(is_preferred, several), several[0])
                 if (start := start + len(rows)) > indices[-1]:
                     break
         return found
@@ -254,8 +269,10 @@ def write_single_file(parts: PartLog) -> None:
     folder = parts.folder
     assert folder.file
     spill_folder = folder.root if storage.is_local(folder.fs) else None
+    plan = folder.plan() if folder.file_format != parts.kind else None
+    inputs = input_columns(plan) if plan else ()
     with storage.replacing(folder.fs, folder.file, staging=folder.root) as file:
-        formats.write(str(folder.file_format), in_input_order(parts, spill_folder), file)
+        formats.write_file(str(folder.file_format), partial(in_input_order, parts, spill_folder), file, inputs)
         file.seek(0)
         digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
         folder.check_owned_by(parts.run_id)

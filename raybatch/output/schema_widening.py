@@ -13,6 +13,8 @@ def same_type(first: pa.Field, second: pa.Field) -> bool:
     """True if two fields have one type. Unlike Arrow's own comparison, this tells JSON text from other text."""
     if first.type != second.type or is_json(first) != is_json(second):
         return False
+    if pa.types.is_list(first.type):
+        return same_type(first.type.value_field, second.type.value_field)
     return not pa.types.is_struct(first.type) or all(map(same_type, first.type, second.type))
 
 
@@ -58,6 +60,13 @@ def convert_column(old: pa.Field, column: Any, new: pa.Field, misfits: dict[int,
         given = {field.name: (field, values) for field, values in zip(old.type, struct.flatten(), strict=True)}
         children = _converted_columns(given, list(new.type), len(struct), misfits)
         return pa.StructArray.from_arrays(children, fields=list(new.type), mask=struct.is_null())
+    if _is_gathered(old.type) and _is_gathered(new.type):
+        lists = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+        values = convert_column(old.type.value_field, lists.flatten(), new.type.value_field, inner := dict[int, str]())
+        parents = lists.value_parent_indices()
+        misfits.update((parents[index].as_py(), cause) for index, cause in inner.items())
+        offsets = np.cumsum([0, *lists.value_lengths().fill_null(0).to_numpy()])
+        return pa.ListArray.from_arrays(offsets, values, new.type, mask=lists.is_null())
     # Arrow's casts would change values, as from 10 to "10" or from 10.5 to 10.
     source = pa.table([column], schema=pa.schema([old.with_name(new.name)]))
     rows = with_whole_numbers(RowConverter(source.schema).rows(source))
@@ -65,3 +74,8 @@ def convert_column(old: pa.Field, column: Any, new: pa.Field, misfits: dict[int,
         if not (is_json(new) or fits(row[new.name], new.type)):
             misfits[index] = f"'{new.name}' is not a {new.type} ({row.pop(new.name)!r:.80})"
     return table(rows, pa.schema([new]))[0].combine_chunks()
+
+
+def _is_gathered(kind: pa.DataType) -> bool:
+    """True for a list of structs, or for lists of such lists, as a step's gathered results are."""
+    return pa.types.is_list(kind) and (pa.types.is_struct(kind.value_type) or _is_gathered(kind.value_type))

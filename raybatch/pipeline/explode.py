@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +12,7 @@ from raybatch.column_types import is_json, json_field, table
 from raybatch.datatypes import Row
 from raybatch.errors import Refused, RowError, suggest
 from raybatch.inputs.row_filter import EXPLODE_ERRORS, SKIPPED, Mask
-from raybatch.job.fields import ITEM
+from raybatch.job.fields import ITEM, ITEM_INDEX
 from raybatch.request.template import find_column
 
 MAX_ELEMENTS = 10_000
@@ -23,39 +22,46 @@ _NO_FIELDS = object()
 Indices = NDArray[np.int64]
 
 
-@dataclass(frozen=True)
-class Exploded:
-    """Some of the rows that for_each makes of a table."""
-
-    parents: Indices  # for each row, the index of the row that it was made from
-    indices: Indices  # the index of its element in that row's list, or -1 if it has none
-    elements: pa.Array
-    errors: pa.Array
+def path_text(given: str) -> str:
+    """Return a path without the braces that it would have in a template."""
+    return given.strip().removeprefix("{{").removesuffix("}}").strip()
 
 
-class ForEach:
+class ValuePath:
+    """The path to a value in each row, as in quiz.parsed.questions, which the field `user` names."""
+
+    def __init__(self, text: str, columns: pa.Schema, user: str) -> None:
+        self.text = text = path_text(text)
+        first, *self.keys = [text] if find_column(text, columns.names) else text.split(".")
+        if not (column := find_column(first, columns.names)):
+            known = f"{', '.join(columns.names[:20])}.{suggest(first, columns.names)}"
+            raise Refused(f"{user} uses '{first}', and the input's columns are {known}")
+        self.column = column
+        self.field = field_at(columns.field(column), self.keys, user)
+
+    def value_in(self, row: Row) -> object:
+        found = row.get(self.column)
+        for key in self.keys:
+            found = _value_at(found, key)
+        return found
+
+
+class ForEach(ValuePath):
     """A job's `for_each`: the path to a list in each row, checked against `columns` when it is made."""
 
     def __init__(self, text: str, columns: pa.Schema) -> None:
-        self._text = text = text.strip().removeprefix("{{").removesuffix("}}").strip()
-        first, *self._path = [text] if find_column(text, columns.names) else text.split(".")
-        if not (column := find_column(first, columns.names)):
-            known = f"{', '.join(columns.names[:20])}.{suggest(first, columns.names)}"
-            raise Refused(f"for_each uses '{first}', and the input's columns are {known}")
-        self.column = column
-        found = field_at(columns.field(column), self._path, "for_each")
+        super().__init__(text, columns, "for_each")
+        found = self.field
         if found is not None and not _is_list(found.type):
             advice = (
-                " For a list in an answer, give json_schema and use parsed." if self._path[-1:] == ["response"] else ""
+                " For a list in an answer, give json_schema and use parsed." if self.keys[-1:] == ["response"] else ""
             )
-            raise Refused(f"for_each needs a list, and {text} is a {found.type!s:.80}.{advice}")
+            raise Refused(f"for_each needs a list, and {self.text} is a {found.type!s:.80}.{advice}")
         self.item = json_field(ITEM) if found is None else pa.field(ITEM, found.type.value_type)
 
     def list_in(self, row: Row) -> Sequence[object]:
         """Return the list in one row. Raises RowError if it holds something else, or the list is too long."""
-        found = row.get(self.column)
-        for key in self._path:
-            found = _value_at(found, key)
+        found = self.value_in(row)
         if not isinstance(found, list | None):
             raise RowError(self._not_a_list)
         if found and len(found) > MAX_ELEMENTS:
@@ -64,16 +70,16 @@ class ForEach:
 
     @property
     def _not_a_list(self) -> str:
-        return f"for_each needs a list, and this row's {self._text} is none."
+        return f"for_each needs a list, and this row's {self.text} is none."
 
     def _too_long(self, length: int) -> str:
-        return f"{self._text} has {length:,} elements, and the limit of for_each is {MAX_ELEMENTS:,}."
+        return f"{self.text} has {length:,} elements, and the limit of for_each is {MAX_ELEMENTS:,}."
 
     def _lists_in(self, rows: pa.Table) -> tuple[pa.LargeListArray, Mask]:
         """Return each row's list, and a mask of the rows that hold something other than a list."""
         field = rows.schema.field(self.column)
         values = rows[self.column].combine_chunks()
-        path = list(self._path)
+        path = list(self.keys)
         while path and pa.types.is_struct(field.type):
             field = field.type.field(path[0])
             values = pc.struct_field(values, [path.pop(0)])
@@ -88,34 +94,44 @@ class ForEach:
         result = pa.LargeListArray.from_arrays(np.cumsum([0, *map(len, lists)]), elements[0].combine_chunks())
         return result, np.array([not isinstance(each, list | None) for each in found], bool)
 
-    def explode(self, rows: pa.Table) -> Iterator[Exploded]:
-        """Yield one row for each element, in chunks that are small enough to copy.
-
-        A row that has no element stays one row.
-        """
+    def explode(self, rows: pa.Table) -> Iterator[pa.Table]:
+        """Yield the rows, once for each element of their lists."""
         lists, is_other = self._lists_in(rows)
-        lengths = lists.value_lengths().fill_null(0).to_numpy().copy()
+        lengths = lists.value_lengths().fill_null(0).to_numpy()
         errors = np.full(len(rows), None, object)
         errors[is_other] = self._not_a_list
         for index in np.flatnonzero(lengths > MAX_ELEMENTS):
             errors[index] = self._too_long(lengths[index])
-            lengths[index] = 0
-        for parents, indices in _index_chunks(rows, lengths, 0):
-            elements = _elements_of(lists, parents, indices)
-            yield Exploded(parents, indices, elements, pa.array(errors[parents], pa.string()))
+        elements = pa.StructArray.from_arrays([lists.values], fields=[self.item])
+        return with_elements(rows, pa.LargeListArray.from_arrays(lists.offsets, elements), errors.tolist(), "for_each")
 
 
 def explode_block(block: pa.Table, for_each: str) -> Iterator[pa.Table]:
     """Yield a dataset's block with one row for each element, as `filter_block` takes it."""
-    if not block.column_names:  # Ray Data's empty block has no columns at all
-        return
-    if ITEM in map(str.casefold, block.column_names):
-        raise Refused(f"for_each needs the column '{ITEM}' for its elements, and that name is taken.")
-    lists = ForEach(for_each, block.schema)
-    for chunk in lists.explode(block):
-        skipped = pa.array(np.full(len(chunk.indices), SKIPPED, object), pa.string(), chunk.indices >= 0)
-        rows = block.take(chunk.parents).append_column(lists.item, chunk.elements)
-        yield rows.append_column(EXPLODE_ERRORS, pc.coalesce(chunk.errors, skipped))
+    if block.column_names:  # Ray Data's empty block has no columns at all
+        yield from ForEach(for_each, block.schema).explode(block)
+
+
+def with_elements(rows: pa.Table, lists: pa.LargeListArray, errors: list[str | None], user: str) -> Iterator[pa.Table]:
+    """Yield one row for each element, in tables that are small enough to copy. An element's fields become columns.
+
+    A row that has no element, or has an error, stays one row.
+    """
+    taken = set(map(str.casefold, rows.column_names))
+    if ITEM in taken:
+        raise Refused(f"{user} needs the column '{ITEM}' for its elements, and that name is taken.")
+    failures = pa.array(errors, pa.string())
+    lengths = lists.value_lengths().fill_null(0).to_numpy() * failures.is_null().to_numpy(zero_copy_only=False)
+    for parents, indices in _index_chunks(rows, lengths, 0):
+        elements = _elements_of(lists, parents, indices)
+        added = list(zip(elements.type, elements.flatten(), strict=True))
+        added.insert(1, (pa.field(ITEM_INDEX, pa.int64()), pa.array(indices, mask=indices < 0)))
+        exploded = rows.take(parents)
+        for field, values in added:
+            if field.name not in taken:
+                exploded = exploded.append_column(field, values)
+        skipped = pa.array(np.full(len(indices), SKIPPED, object), pa.string(), indices >= 0)
+        yield exploded.append_column(EXPLODE_ERRORS, pc.coalesce(failures.take(parents), skipped))
 
 
 def field_at(field: pa.Field, path: Sequence[str | int], user: str) -> pa.Field | None:

@@ -29,10 +29,12 @@ from raybatch.column_types import (
 from raybatch.datatypes import Item, Row
 from raybatch.errors import ANSWER_FOLLOWS
 from raybatch.inputs import passthrough
-from raybatch.job.fields import ITEM
+from raybatch.job.fields import ELEMENT_COLUMNS, Job
 from raybatch.output.schema_widening import same_type
+from raybatch.pipeline.explode import path_text
 from raybatch.pipeline.resolved_job import ResolvedJob, kept_columns
 from raybatch.pipeline.result_names import ResultNames, ResultStruct
+from raybatch.request.template import find_column
 from raybatch.runtime.console import notice
 from raybatch.tasks import VECTOR
 from raybatch.tasks.step_context import CONVERSATION
@@ -115,8 +117,8 @@ class OutputColumns:
         self._maker = "program" if resolved.program else "postprocess" if resolved.postprocess else "The model"
         self.declared = resolved.declared
         chosen = kept_columns(resolved.job.columns, inputs.names)
-        if chosen is not None and resolved.job.for_each and ITEM not in chosen:
-            chosen = [*chosen, ITEM]
+        if resolved.job.splits and not task.step_context:  # in a processor, the elements are among the input's columns
+            chosen = _with_the_elements(chosen, resolved.job, inputs.names)
         shown = inputs if chosen is None else pa.schema(map(inputs.field, chosen))
         # The input's columns that stand before the job's own. Beside postprocess, chosen ones count among its.
         replaces_rows = self.has_postprocess and not resolved.job.name
@@ -305,6 +307,13 @@ class OutputColumns:
     def _is_of_mixed_types(self, field: pa.Field) -> bool:
         """True for a column that is JSON only for its values, some of which may have been stored as floats before."""
         return self._infers_types and is_json(field) and not same_type(field, self._inferred(field.name, _PRESENT))
+
+
+def _with_the_elements(chosen: list[str] | None, job: Job, inputs: list[str]) -> list[str] | None:
+    """Return the columns that a processor keeps of rows that it has split. Each chunk would repeat its whole text."""
+    if chosen is None:
+        return [name for name in inputs if name != find_column(path_text(job.chunk), inputs)] if job.chunk else None
+    return [*chosen, *(name for name in ELEMENT_COLUMNS if name in inputs and name not in chosen)]
 
 
 def _same(first: object, second: object) -> bool:

@@ -14,12 +14,14 @@ from raybatch import private_apis, registry
 from raybatch.cache.lookup import Cache
 from raybatch.datatypes import Fields, Item, Request, without_nulls
 from raybatch.engines.choose import choose
+from raybatch.engines.contract import EngineSettings
 from raybatch.errors import JobFailed, Refused
 from raybatch.inputs.arrow_rows import RowConverter
 from raybatch.inputs.row_filter import SKIPPED, filter_block
 from raybatch.job.fields import Job, ProcessorFields, validate_fields
 from raybatch.pipeline import row_processing
 from raybatch.pipeline.batch import RowStream, unpack
+from raybatch.pipeline.chunking import Chunker
 from raybatch.pipeline.dataset_cache import DatasetCache
 from raybatch.pipeline.dataset_replicas import ReplicaStage, failing_without_room
 from raybatch.pipeline.explode import explode_block
@@ -38,6 +40,7 @@ if TYPE_CHECKING:
     from ray.data.llm import vLLMEngineProcessorConfig
 
 Processor = Callable[[Dataset], Dataset]
+_Splitter = Callable[[pa.Table], Iterator[pa.Table]]
 _MIN_BATCHES_IN_FLIGHT = 8
 _NEEDS_OF_A_HOOK = ("num_gpus", "resources", "accelerator_type", "runtime_env", "label_selector")  # of Ray's options
 
@@ -52,11 +55,13 @@ def build_processor(config: "vLLMEngineProcessorConfig | None" = None, *argument
         return build_llm_processor(config, *arguments, **fields)
     resolved = _resolve(without_nulls(fields))
     job = resolved.job
-    replicas = _replicas(resolved, {})
+    settings = resolved.settings()
+    replicas = _replicas(resolved, settings)
     # Of several replicas, the first to start could take the whole of a small dataset.
     most = 64 if job.max_replicas == 1 else BATCHES_PER_REPLICA
     max_batches = min(most, max(_MIN_BATCHES_IN_FLIGHT, 2 * replicas.engine.max_running // job.batch_size))
-    return partial(_process, resolved, dataclasses.replace(replicas, max_batches=max_batches), {}, {})
+    replicas = dataclasses.replace(replicas, max_batches=max_batches)
+    return partial(_process, resolved, _splitter(resolved, settings), replicas, {}, {})
 
 
 def build_llm_processor(
@@ -99,16 +104,20 @@ def build_llm_processor(
     ray_config = {name: getattr(config, name) for name in (*placement, "max_pending_requests")}
     ray_config |= config.model_dump(include={"log_engine_metrics"}, exclude_unset=True)  # Ray's default costs speed
     older_place = getattr(config, "chat_template", None)  # which Ray 2.61 no longer has
-    replicas = _replicas(resolved, ray_config, chat.get("chat_template") or older_place)
+    settings = resolved.settings(ray_config, chat.get("chat_template") or older_place)
+    replicas = _replicas(resolved, settings)
     in_flight = getattr(config, "experimental", {}) | without_nulls(dict(config))  # Ray 2.55 has it in the first
     max_batches = in_flight.get("max_tasks_in_flight_per_actor") or config.max_concurrent_batches
     replicas = dataclasses.replace(replicas, max_batches=max_batches)
-    return partial(_process, resolved, replicas, preprocess_map_kwargs or {}, postprocess_map_kwargs or {})
+    split = _splitter(resolved, settings)
+    return partial(_process, resolved, split, replicas, preprocess_map_kwargs or {}, postprocess_map_kwargs or {})
 
 
 def _resolve(fields: Fields) -> ResolvedJob:
     if fields.get("steps") or fields.get("follows"):
         raise Refused("A processor is one step, so it takes neither steps nor follows. Chain processors with names.")
+    if fields.get("gather"):
+        raise Refused("A processor is one step, so it has no rows to gather. Use the dataset's groupby.")
     resolved = resolve_job(Job.without_files(validate_fields(ProcessorFields, fields)))
     resolved.task.check_templates(columns=())
     return resolved
@@ -133,12 +142,19 @@ def _refuse_unsupported(config: "vLLMEngineProcessorConfig", builder_kwargs: Fie
             raise Refused(f"raybatch cannot honour {name}.")
 
 
-def _replicas(resolved: ResolvedJob, ray_config: Fields, chat_template: str | None = None) -> ReplicaStage:
+def _splitter(resolved: ResolvedJob, settings: EngineSettings) -> _Splitter | None:
+    """Return what makes a block's rows into one for each element or chunk, if the job has either."""
+    job = resolved.job
+    if job.chunk:
+        return partial(Chunker.of(job, resolved, settings.model, settings.chat_template).chunk_block, path=job.chunk)
+    return partial(explode_block, for_each=job.for_each) if job.for_each else None
+
+
+def _replicas(resolved: ResolvedJob, settings: EngineSettings) -> ReplicaStage:
     """Return the stage that answers a processor's rows."""
     job = resolved.job
-    settings = resolved.settings(ray_config, chat_template)
     if not ray.is_initialized():
-        cluster.starting(ray.init, runtime_env=ray_config.get("runtime_env"))
+        cluster.starting(ray.init, runtime_env=settings.ray_config.get("runtime_env"))
     return ReplicaStage(
         failing_without_room(choose(settings, checks_room=False)) if job.cache else choose(settings),
         job.concurrency,
@@ -150,17 +166,24 @@ def _replicas(resolved: ResolvedJob, ray_config: Fields, chat_template: str | No
     )
 
 
-def _process(resolved: ResolvedJob, replicas: ReplicaStage, before: Fields, after: Fields, dataset: Dataset) -> Dataset:
+def _process(
+    resolved: ResolvedJob,
+    split: _Splitter | None,
+    replicas: ReplicaStage,
+    before: Fields,
+    after: Fields,
+    dataset: Dataset,
+) -> Dataset:
     """Add the stages to a dataset. `before` and `after` are Ray's options for those of preprocess and postprocess."""
     job = resolved.job
     cache = None if resolved.program else replicas.cache  # whose replicas look each call up
     may_reorder = not dataset.context.execution_options.preserve_order
     if isinstance(known := getattr(dataset.schema(fetch_if_missing=False), "base_schema", None), pa.Schema):
-        for block in explode_block(known.empty_table(), job.for_each) if job.for_each else [known.empty_table()]:
+        for block in split(known.empty_table()) if split else [known.empty_table()]:
             _check_names(job, filter_block(block, job.where, job.when)[0].column_names)  # before a model loads
         resolved.task.check_templates(known.names)
-    if job.for_each:
-        dataset = dataset.map_batches(explode_block, fn_args=[job.for_each], **TASK_OPTIONS)
+    if split:
+        dataset = dataset.map_batches(_split_block, fn_args=[split], **TASK_OPTIONS)
     if cache and cache.cache.keys.is_sampled(Request(sampling=resolved.task.sampling)):
         dataset = private_apis.with_its_own_context(dataset)
         dataset.context.execution_options.preserve_order = True  # in which equal rows get their samples
@@ -177,6 +200,10 @@ def _process(resolved: ResolvedJob, replicas: ReplicaStage, before: Fields, afte
     batches = cache.look_up(batches) if cache else batches
     answered = replicas.answer(batches.repartition(target_num_rows_per_block=1))
     return answered.map_batches(pipeline.finish_block, **TASK_OPTIONS | after)
+
+
+def _split_block(block: pa.Table, split: _Splitter) -> Iterator[pa.Table]:
+    yield from split(block)
 
 
 def _check_names(job: Job, columns: list[str]) -> None:

@@ -18,13 +18,13 @@ from raybatch.errors import MissingColumn, Refused, refusing, suggest
 from raybatch.inputs import format_advice, headers, selection
 from raybatch.inputs import source as inputs
 from raybatch.inputs.files import InputFile
-from raybatch.job.fields import HOOK_FIELDS, MODEL_PER_STEP, NO_MODEL, RATE_FIELDS, CodeFields, Job, ModelFields
+from raybatch.job.fields import HOOK_FIELDS, ITEM, MODEL_PER_STEP, NO_MODEL, RATE_FIELDS, CodeFields, Job, ModelFields
 from raybatch.job.fingerprint import VERSION
 from raybatch.models import adapters, chat_templates
 from raybatch.pipeline import row_processing
 from raybatch.pipeline.result_names import check_free
 from raybatch.registry import DEFAULT_TASK_OF_A_PREDICTOR
-from raybatch.request.template import find_column
+from raybatch.request.template import find_column, reference_to
 from raybatch.runtime.credentials import redact
 from raybatch.tasks import AGREEMENT_FIELDS, Task
 from raybatch.user_code import loading
@@ -233,6 +233,11 @@ def resolve_job(job: Job, kind: type[Task] | None = None) -> ResolvedJob:
     elif job.model == NO_MODEL:
         raise Refused(HAS_NO_MODEL)
     _refuse_what_does_not_apply(job)
+    if job.prompt is None and given.keys().isdisjoint(("preprocess", "program", "predictor")):
+        if job.chunk:
+            job = job.model_copy(update={"prompt": reference_to(ITEM)})
+        elif job.gather:
+            raise Refused(f"gather needs a prompt or a program, which reads the list {job.gather}.")
     task = (kind or tasks.by_name()[job.task])(job)
     schema = job.output_schema or given.get("output_schema")
     if schema and not given.keys() & {"postprocess", "predictor", "program"}:
@@ -300,6 +305,8 @@ def inapplicable_fields(job: Job) -> Iterator[tuple[str, str]]:
             yield name, f"{name} cannot be honoured with a program, which makes its own requests and rows."
         if name == "repair" and not (job.json_schema or job.program or job.hooks or job.sampling_params):
             yield name, "repair asks again for an answer that fails json_schema, and the job has none."
+        if name in ("chunk_tokens", "chunk_overlap") and not job.chunk:
+            yield name, f"{name} has no effect without chunk. Give that too, as in --chunk text."
         if name in AGREEMENT_FIELDS and not job.agreement:
             yield name, f"{name} has no effect without agreement. Give that too, as in --agreement 0.95."
         if job.endpoint and name in _NOT_FOR_AN_ENDPOINT:

@@ -13,9 +13,9 @@ from raybatch.column_types import to_json, to_plain_value
 from raybatch.datatypes import Item, Result, Row, chunked, estimate_bytes, size_of_item
 from raybatch.errors import ANSWER_FOLLOWS, RowError, describe, user_code_location
 from raybatch.pipeline.result_names import ResultNames
+from raybatch.runtime.isolation import CallLost, SubprocessCaller
 from raybatch.tasks import ANSWERED_BY, Task
 from raybatch.tasks.step_context import CONVERSATION, conversation_of
-from raybatch.runtime.isolation import CallLost, SubprocessCaller
 from raybatch.user_code.pickling import UserCode
 
 _ROWS_AT_ONCE = 256

@@ -37,7 +37,7 @@ class OutputSchema:
         self.columns = plan.output_columns()
         self._count_names = plan.count_names if plan.resolved.runs_a_program else None
         self._kept = list(self.columns.kept)
-        self._keeps_all = plan.resolved.job.columns is None
+        self._keeps_all = plan.resolved.job.columns is None and len(self._kept) == len(self._inputs)
         self.schema: pa.Schema = None
         self._stored: pa.Schema = None
         self._may_be_declared_late = bool(self.columns.declared and not plan.record.fingerprint.get("output_schema"))

@@ -28,6 +28,7 @@ from raybatch.job.fields import HOOK_FIELDS, Job
 from raybatch.job.fingerprint import VERSION, VERSION_KEY
 from raybatch.models.adapters import AdapterResolver
 from raybatch.output import formats, overwriting
+from raybatch.output.find_result_columns import input_columns
 from raybatch.output.folder import FORMAT_VERSION, PROGRAM_FORMAT_VERSION, Damaged, OutputFolder
 from raybatch.output.metadata import InputRecord, ModelRecord, RunRecord, SchemaRecord
 from raybatch.output.part_log import PartLog
@@ -119,7 +120,7 @@ def first_batch_lines(job: Job, files: list[InputFile]) -> list[Row]:
     if first and (job.name or job.has_steps):
         raise Refused(
             "The input is an OpenAI batch file, whose output has a fixed format with no place for steps, name, "
-            "for_each or when. Give a prompt or hooks to read it as a table."
+            "for_each, chunk or when. Give a prompt or hooks to read it as a table."
         )
     return first
 
@@ -240,7 +241,7 @@ def adapters_named_by_rows(
 
 
 def part_format(job: Job, folder: OutputFolder) -> Literal["parquet", "jsonl"]:
-    """Return the format of the committed parts. A CSV is made from Parquet, which keeps the types."""
+    """Return the format of the committed parts. A CSV or a workbook is made from Parquet, which keeps the types."""
     if job.format and folder.file_format not in (None, job.format):
         raise Refused(f"The format is {job.format}, but the output's name ends in .{folder.file_format}.")
     return "jsonl" if "jsonl" in (job.format, folder.file_format) else "parquet"
@@ -356,9 +357,8 @@ def finish_empty(job: Job, folder: OutputFolder, input_schema: pa.Schema | None)
         marker = folder.stage_success_marker(record.id)
         if folder.file:
             with storage.replacing(folder.fs, folder.file, staging=folder.root) as file:
-                formats.write(
-                    str(folder.file_format), [] if record.format == "jsonl" else [columns.empty_table()], file
-                )
+                tables = [] if record.format == "jsonl" else [columns.empty_table()]
+                formats.write_file(str(folder.file_format), lambda: tables, file, input_columns(record))
         folder.check_owned_by(record.id)
         folder.mark_finished(marker)
         return build_status(folder, record, PartLog(folder, record.id, record.format), finished=True)

@@ -98,7 +98,9 @@ class Runner:
         store = None
         if resolved.reads_its_input_again:
             self.connect()
-            store = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1, **cluster.on_this_node())(TextStore).remote()
+            store = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1, **cluster.on_this_node())(
+                TextStore
+            ).remote()
             self.stack.callback(cluster.briefly, partial(ray.kill, store))
         return ParserSettings(resolved.job.row_timeout, store)
 

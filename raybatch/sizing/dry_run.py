@@ -4,7 +4,6 @@ A large input is sampled. In a job of steps, the answers of earlier steps are ma
 """
 
 import dataclasses
-import importlib.util
 import itertools
 import math
 import re
@@ -19,11 +18,11 @@ import pyarrow.parquet as pq
 from raybatch.column_types import is_json
 from raybatch.datatypes import Answer, Item, Request, Row
 from raybatch.engines.tokenization import PromptTokenizer
-from raybatch.errors import RowError, refusing
+from raybatch.errors import RowError
 from raybatch.inputs import selection
 from raybatch.inputs import source as inputs
+from raybatch.inputs.documents import with_texts
 from raybatch.job.fields import Job
-from raybatch.models import ResolvedModel
 from raybatch.pipeline import prompt_advice
 from raybatch.pipeline.ordering import identity
 from raybatch.pipeline.programs.calls import OpenRow
@@ -37,6 +36,7 @@ from raybatch.steps.walk import ANSWERED, Branch, Outcome, StepWalker
 from raybatch.tasks.step_context import conversation_of
 
 SAMPLE_ROWS = 20_000
+SAMPLE_DOCUMENTS = 200
 _SAMPLE_SPLITS = 40
 _CHARACTERS_PER_TOKEN = 4  # of English, for when there is no tokenizer
 
@@ -55,25 +55,14 @@ class TokenCount:
     examples: list[str] = field(default_factory=list)
 
 
-def load_prompts(model: ResolvedModel, context: int, trust_remote_code: bool) -> PromptTokenizer | None:
-    """Load the model's tokenizer. Returns None if transformers is not installed."""
-    if importlib.util.find_spec("transformers") is None:
-        return None
-    from transformers import AutoProcessor, AutoTokenizer
-
-    with refusing(f"Cannot load the tokenizer of {model.source}"):
-        source = model.local_source(weights=False)
-        kind = AutoProcessor if model.reads_images else AutoTokenizer
-        loaded = kind.from_pretrained(source, revision=model.commit, trust_remote_code=trust_remote_code)
-    return (
-        PromptTokenizer(loaded.tokenizer, context, None, loaded)
-        if model.reads_images
-        else PromptTokenizer(loaded, context, None)
-    )
+def _few_documents(source: inputs.Source) -> inputs.Source:
+    """Return the source or, if its rows take a parser, a sample that is quick to read."""
+    return selection.select(source, None, SAMPLE_DOCUMENTS) if source.has_documents else source
 
 
 def count_tokens(source: inputs.Source, resolved: ResolvedJob, prompts: PromptTokenizer | None) -> TokenCount:
     """Count the tokens in a sample of the rows. Identical requests within a window count as merged."""
+    source = _few_documents(source)
     splits = source.splits
     fraction = min(1, SAMPLE_ROWS / source.rows)
     if fraction < 1:
@@ -81,8 +70,8 @@ def count_tokens(source: inputs.Source, resolved: ResolvedJob, prompts: PromptTo
         fraction = min(1, SAMPLE_ROWS / sum(split.rows for split in splits))
     found = TokenCount()
     asked = set[tuple[int, int]]()
-    for split in splits:
-        for item in itertools.islice(inputs.read(source.files[split.file], split), math.ceil(split.rows * fraction)):
+    for split, file in zip(splits, with_texts([source.files[split.file] for split in splits]), strict=True):
+        for item in itertools.islice(inputs.read(file, split), math.ceil(split.rows * fraction)):
             found.rows += 1
             try:
                 if not (request := prepare_row(resolved.task, resolved.preprocess, item).request):
@@ -102,7 +91,9 @@ def prefix_advice(source: inputs.Source, resolved: ResolvedJob) -> str | None:
     """Return advice on sharing the prompts' prefixes, if there is any. As in a run, it is from the first window."""
     if not prompt_advice.is_possible(resolved.task):
         return None
-    prepared = (prepare_row(resolved.task, resolved.preprocess, item) for item in inputs.rows_of(source))
+    prepared = (
+        prepare_row(resolved.task, resolved.preprocess, item) for item in inputs.rows_of(_few_documents(source))
+    )
     return prompt_advice.on_the_order(resolved.task, prompt_advice.first_window(prepared, resolved.job.order_window))
 
 
@@ -159,7 +150,7 @@ def dry_run_steps(job: Job, answer_tokens: dict[str, int]) -> Iterator[StepDryRu
     whole, files = whole_job(job)
     source = whole.scan(files)
     steps = steps_on(whole, source)
-    sample = selection.select(source, None, SAMPLE_ROWS)
+    sample = selection.select(_few_documents(source), None, SAMPLE_ROWS)
     walker = _MadeUpAnswers([_with_known_conditions(step) for step in steps], answer_tokens)
     rows_walked = 0
     for rows in walked(walker, steps, inputs.rows_of(sample)):
@@ -173,7 +164,7 @@ def dry_run_steps(job: Job, answer_tokens: dict[str, int]) -> Iterator[StepDryRu
                 pq.write_table(input_table(step, source, kept), path := f"{folder}/rows.parquet")
                 found = inputs.scan(inputs.files_of(path), ())
             own = step.job
-            reads = " ".join(filter(None, (own.prompt, own.query, own.for_each, own.follows, own.when, own.where)))
+            reads = " ".join(filter(None, (own.prompt, own.query, own.splits, own.follows, own.when, own.where)))
             is_made_up = _names_results(step, reads) or (bool(step.index) and bool(step.resolved.preprocess))
             times = source.rows / rows_walked * asked / max(1, len(kept))
             yield StepDryRun(step, source.rows, found, times, is_made_up)

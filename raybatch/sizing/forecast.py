@@ -1,6 +1,7 @@
 """`raybatch plan`: forecasts a job's tokens, hardware, time and cost."""
 
 import dataclasses
+import importlib.util
 import os
 import tempfile
 import textwrap
@@ -12,6 +13,7 @@ from raybatch import models
 from raybatch.cache.lookup import Cache
 from raybatch.datatypes import Fields, Location, Usage, without_nulls
 from raybatch.engines.endpoint.rate_limiter import TARGET_UTILIZATION
+from raybatch.engines.token_counting import TokenCounter
 from raybatch.engines.tokenization import DEFAULT_CONTEXT, PromptTokenizer
 from raybatch.errors import NoRows, Refused
 from raybatch.inputs import selection
@@ -203,9 +205,11 @@ def _forecast(
     if model:
         resolved.adapter_of_the_job(model)  # which refuses a bad one
     if model and not model.is_a(IMAGE_CLASSIFIER):
-        own = resolved.task.context_of(model, job.pooling)
-        context = settings.get("max_model_len") or own or model.context or DEFAULT_CONTEXT
-        prompts = dry_run.load_prompts(model, context, bool(settings.get("trust_remote_code")))
+        pooling = resolved.task.pooling_of(model, job.pooling)
+        context = settings.get("max_model_len") or (pooling and pooling.max_tokens) or model.context or DEFAULT_CONTEXT
+        if importlib.util.find_spec("transformers"):
+            prompts = TokenCounter.of(job, model, pooling).prompts
+            context = prompts.context
     if resolved.program:
         return _forecast_program(resolved, round(times * source.rows), model, context, assumed, earlier)
     counted = dry_run.count_tokens(source, resolved, prompts)

@@ -1,7 +1,7 @@
 """The output columns of a job of steps: the input's, each step's elements and results, and one error."""
 
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,11 @@ from numpy.typing import NDArray
 from raybatch.column_types import field_of, shape_of_all, storable, table
 from raybatch.datatypes import Item, Row
 from raybatch.inputs import passthrough
+from raybatch.job.fields import ELEMENT_COLUMNS, ITEM
 from raybatch.pipeline.output_columns import Observations, Observed, merged
 from raybatch.pipeline.result_names import ERROR, ResultNames
-from raybatch.steps.step import Step, added_columns
+from raybatch.steps.added_columns import RESULTS
+from raybatch.steps.step import Step, in_lists
 from raybatch.tasks import VECTOR
 from raybatch.tasks.step_context import CONVERSATION
 
@@ -38,7 +40,7 @@ class StepColumns:
 
     def __init__(self, steps: Sequence[Step], inputs: pa.Schema) -> None:
         self._steps = steps
-        self._added = added_columns([step.job for step in steps])
+        self._added = steps[-1].output_columns
         self.kept = pa.schema(map(inputs.field, steps[0].output_inputs or ()))
         self.names = ResultNames(self.kept.names)
         self._error = self.names[ERROR]
@@ -58,13 +60,20 @@ class StepColumns:
         for step in self._steps:
             own: Observations = {}
             if step.columns.may_widen:
-                own |= step.columns.observe(_cells(items, step.index)[0])
-            if step.index in self._has_vectors and (length := _vector_length(step, _cells(items, step.index)[0])):
+                own |= step.columns.observe(self._results_in(items, step))
+            if step.index in self._has_vectors and (length := _vector_length(step, self._results_in(items, step))):
                 own[_VECTORS] = Observed((0, 0), "null", False, True, length)
             if step.index in self._infers_elements and (elements := _cells(items, ~step.index)[0]):
-                own[_ELEMENTS] = Observed((0, 0), shape_of_all([each for [each] in elements]), False, False, -1)
+                own[_ELEMENTS] = Observed((0, 0), shape_of_all([each for each, *_ in elements]), False, False, -1)
             found |= {f"{step.index} {name}": each for name, each in own.items()}
         return merged(found)
+
+    def _results_in(self, items: Sequence[Item], step: Step) -> list[Item]:
+        """Return the distinct results that these rows have of a step."""
+        cells, _ = _cells(items, step.index)
+        for _ in range(self._added[step.name].depth):
+            cells, _, _ = _flattened(cells)
+        return cells
 
     def implied_by(self, schema: pa.Schema) -> Observations:
         """Return nothing: the schema of a job of steps is always stored with its observations."""
@@ -73,15 +82,18 @@ class StepColumns:
     def widened(self, schema: pa.Schema, observations: Observations) -> pa.Schema:
         """Return the columns that these observations call for."""
         fields = []
-        for name, (index, is_item) in self._added.items():
+        for name, (index, kind, depth) in self._added.items():
             step = self._steps[index]
             prefix = f"{index} "
             own = {key.removeprefix(prefix): each for key, each in observations.items() if key.startswith(prefix)}
             elements = own.pop(_ELEMENTS, None)
             vectors = own.pop(_VECTORS, None)
-            if is_item:
-                assert step.for_each
-                field = field_of(name, elements.shape) if elements else step.for_each.item.with_name(name)
+            if kind != RESULTS:
+                field = (
+                    field_of(name, elements.shape)
+                    if elements and kind == ITEM
+                    else step.element_field(kind).with_name(name)
+                )
                 fields.append(field.with_type(storable(field.type)))
                 continue
             results = [
@@ -89,7 +101,7 @@ class StepColumns:
                 for each in step.columns.widened(step.columns.schema([]), own)
                 if each.name != CONVERSATION
             ]
-            fields += [pa.field(name, step.struct_of(pa.schema(results)))] if name else results
+            fields += [pa.field(name, in_lists(step.struct_of(pa.schema(results)), depth))] if name else results
         return pa.schema(fields if "" in self._added else [*fields, (self._error, pa.string())])
 
     def _fields_of(self, step: Step, schema: pa.Schema) -> pa.Schema:
@@ -97,6 +109,8 @@ class StepColumns:
         if not step.name:
             return pa.schema(each for each in schema if each.name not in self._added)
         struct = schema.field(step.name).type
+        while pa.types.is_list(struct):
+            struct = struct.value_type
         return pa.schema(each.with_name(step.columns.error) if each.name == ERROR else each for each in struct)
 
     def table(self, items: Sequence[Item], schema: pa.Schema) -> pa.Table:
@@ -106,27 +120,40 @@ class StepColumns:
         _fail(items, of_roots, misfits)
         columns = [_repeated(each.combine_chunks(), of_roots) for each in kept.columns]
         made: dict[str, Any] = {}
-        for name, (index, is_item) in self._added.items():
+        for name, (index, kind, _) in self._added.items():
             step = self._steps[index]
-            cells, indices = _cells(items, ~index if is_item else index)
+            cells, indices = _cells(items, index if kind == RESULTS else ~index)
             misfits = {}
-            if is_item:
-                values = table([{name: each} for [each] in cells], pa.schema([schema.field(name)]), misfits)
+            if kind != RESULTS:
+                slot = ELEMENT_COLUMNS.index(kind)
+                values = table([{name: each[slot]} for each in cells], pa.schema([schema.field(name)]), misfits)
+            elif name:
+                array = self._results_array(
+                    step, cells, schema.field(name).type, self._fields_of(step, schema), misfits
+                )
+                values = pa.table({name: array})
             else:
                 values = self._results_table(step, cells, self._fields_of(step, schema))
                 misfits = {number: cell.error for number, cell in enumerate(cells) if cell.error}
             _fail(items, indices, {number: step.with_name(error) for number, error in misfits.items()})
-            arrays = [each.combine_chunks() for each in values.columns]
-            if name and not is_item:
-                made[name] = _repeated(
-                    pa.StructArray.from_arrays(arrays, fields=list(schema.field(name).type)), indices
-                )
-            else:
-                made |= {
-                    column: _repeated(each, indices) for column, each in zip(values.column_names, arrays, strict=True)
-                }
+            for column, each in zip(values.column_names, values.columns, strict=True):
+                made[column] = _repeated(each.chunk(0) if each.num_chunks == 1 else each.combine_chunks(), indices)
         made[self._error] = pa.array([item.error for item in items], pa.string())
         return pa.table([*columns, *map(made.__getitem__, schema.names)], schema=pa.schema([*self.kept, *schema]))
+
+    def _results_array(
+        self, step: Step, cells: list[Any], kind: pa.DataType, fields: pa.Schema, errors: dict[int, str]
+    ) -> pa.Array:
+        """Return a named step's results, or gathered lists of them. `errors` gets those of the cells, by index."""
+        if not pa.types.is_list(kind):
+            columns = self._results_table(step, cells, fields).columns
+            errors.update((number, cell.error) for number, cell in enumerate(cells) if cell.error)
+            return pa.StructArray.from_arrays([each.combine_chunks() for each in columns], fields=list(kind))
+        inner, indices, offsets = _flattened(cells)
+        values = self._results_array(step, inner, kind.value_type, fields, inner_errors := dict[int, str]())
+        for place in np.flatnonzero(np.isin(indices, list(inner_errors))).tolist():
+            errors.setdefault(int(offsets.searchsorted(place, side="right")) - 1, inner_errors[int(indices[place])])
+        return pa.ListArray.from_arrays(offsets, values.take(pa.array(indices, mask=indices < 0)), kind)
 
     def _results_table(self, step: Step, cells: list[Item], fields: pa.Schema) -> pa.Table:
         results = step.columns.results(cells, fields)
@@ -139,24 +166,34 @@ class StepColumns:
     def results(self, items: Sequence[Item], schema: pa.Schema, typed: bool = True) -> list[Row]:
         """Return each output row's added columns, for a line of JSON."""
         rows: list[Row] = [{} for _ in items]
-        for name, (index, is_item) in self._added.items():
+        for name, (index, kind, depth) in self._added.items():
             step = self._steps[index]
-            cells, indices = _cells(items, ~index if is_item else index)
+            cells, indices = _cells(items, index if kind == RESULTS else ~index)
             values: list[Row]
-            if is_item:
-                values = [{name: each} for [each] in cells]
-                nothing = {name: None}
+            nothing = {name: None}
+            if kind != RESULTS:
+                values = [{name: each[ELEMENT_COLUMNS.index(kind)]} for each in cells]
+            elif name:
+                values = [{name: each} for each in _plain_results(step, cells, self._fields_of(step, schema), depth)]
             else:
                 fields = self._fields_of(step, schema)
                 values = step.columns.results(cells, fields, typed=False)
-                nothing = {name: None} if name else dict.fromkeys(fields.names)
-                values = [{name: _with_plain_error(step, each)} for each in values] if name else values
+                nothing = dict.fromkeys(fields.names)
             values.append(nothing)
             for row, number in zip(rows, indices.tolist(), strict=True):
                 row.update(values[number])
         for row, item in zip(rows, items, strict=True):
             row[self._error] = item.error
         return rows
+
+
+def _plain_results(step: Step, cells: list[Any], fields: pa.Schema, depth: int) -> list[Any]:
+    """Return a named step's results as Python values, or the lists of them that are nested so deeply."""
+    if not depth:
+        return [_with_plain_error(step, each) for each in step.columns.results(cells, fields, typed=False)]
+    inner, indices, offsets = _flattened(cells)
+    values = [*_plain_results(step, inner, fields, depth - 1), None]
+    return [[values[index] for index in indices[start:stop].tolist()] for start, stop in pairwise(offsets)]
 
 
 def _with_plain_error(step: Step, results: Row) -> Row:
@@ -175,7 +212,15 @@ def _vector_length(step: Step, cells: list[Item]) -> int:
 
 def _cells(items: Sequence[Item], key: int) -> tuple[list[Any], Indices]:
     """Return the distinct cells that these output rows have under a key, and each row's index among them, or -1."""
-    cells = [item.output.get(key) for item in items]  # type: ignore[union-attr,call-overload]
+    return _distinct_cells([item.output.get(key) for item in items])  # type: ignore[union-attr,call-overload]
+
+
+def _flattened(lists: list[list[Any]]) -> tuple[list[Any], Indices, Indices]:
+    """Return the distinct cells within gathered lists, each entry's index among them or -1, and the lists' offsets."""
+    return *_distinct_cells([cell for each in lists for cell in each]), np.cumsum([0, *map(len, lists)])
+
+
+def _distinct_cells(cells: list[Any]) -> tuple[list[Any], Indices]:
     identities = np.fromiter(map(id, cells), np.int64, len(cells))
     return _distinct(cells, np.where(identities == id(None), -1, identities))
 

@@ -6,8 +6,18 @@ from contextlib import contextmanager
 from raybatch import tasks
 from raybatch.datatypes import Fields, without_nulls
 from raybatch.errors import Paused, RaybatchError, Refused, suggest
-from raybatch.job.fields import MODEL_PER_STEP, NO_MODEL, InputFields, Job, OutputFields, StepFields, validate_fields
+from raybatch.job.fields import (
+    ITEM,
+    MODEL_PER_STEP,
+    NO_MODEL,
+    InputFields,
+    Job,
+    OutputFields,
+    StepFields,
+    validate_fields,
+)
 from raybatch.pipeline.resolved_job import inapplicable_fields
+from raybatch.steps.added_columns import added_columns
 
 _ALSO_STEP_FIELDS = ("seed", "gpu_hour_price", "token_prices", "max_error_rate")
 WHOLE_JOB_FIELDS = {*InputFields.model_fields, *OutputFields.model_fields, "columns", "steps"} - {*_ALSO_STEP_FIELDS}
@@ -36,8 +46,8 @@ def steps_of(job: Job) -> list[Job]:
     if job.model in (MODEL_PER_STEP, NO_MODEL):
         defaults.pop("model", None)
     if not job.steps:
-        if job.follows:
-            raise Refused("follows names an earlier step, and this job has no steps.")
+        for name in job.given().keys() & {"follows", "gather"}:
+            raise Refused(f"{name} names an earlier step, and this job has no steps.")
         return [validate_fields(Job, defaults | {"input": job.input, "output": job.output})]
     for name in without_nulls(defaults).keys() & StepFields.model_fields:
         raise Refused(f"{name} belongs to one step, and cannot be every step's default.")
@@ -50,6 +60,8 @@ def steps_of(job: Job) -> list[Job]:
             if step.follows:
                 _check_follows(step, own, {str(each.name): each for each in steps_by_name.values()})
             steps_by_name[key] = step
+            if step.gather or step.follows:
+                _check_gathered(list(steps_by_name.values()))
     return list(steps_by_name.values())
 
 
@@ -68,6 +80,17 @@ def _step_job(own: Fields, defaults: Fields, job: Job) -> Job:
     if own.get("follows"):
         unused.add("image_column")
     return validate_fields(Job, {name: value for name, value in fields.items() if name in own or name not in unused})
+
+
+def _check_gathered(steps: list[Job]) -> None:
+    """Refuse a last step that gathers what is not split, or that follows what has been gathered."""
+    *earlier, step = steps
+    split = [str(earlier[each.step].name) for each in added_columns(earlier).values() if each.kind == ITEM]
+    if step.gather and step.gather not in split:
+        cause = "no earlier step with chunk or for_each, or its rows are joined already"
+        raise Refused(f"gather names '{step.gather}', which is {cause}.{suggest(step.gather, split)}")
+    if step.follows and added_columns(steps)[step.follows].depth:
+        raise Refused(f"follows needs one conversation, and those of {step.follows} have been gathered.")
 
 
 def _check_follows(step: Job, own: Fields, earlier: dict[str, Job]) -> None:

@@ -21,8 +21,9 @@ from raybatch.runner import changes
 from raybatch.runner.plan import adapters_named_by_rows, first_batch_lines, input_files, resolve_for_a_table
 from raybatch.runner.pool import FIXED, FIXED_FOR_A_PREDICTOR
 from raybatch.runtime.credentials import is_loopback
+from raybatch.steps.added_columns import added_columns
 from raybatch.steps.definition import WHOLE_JOB_FIELDS, in_step, steps_of
-from raybatch.steps.step import RUN_OVERRIDES, Step, added_columns, checked_steps
+from raybatch.steps.step import RUN_OVERRIDES, Step, checked_steps
 from raybatch.tasks import Task
 from raybatch.tasks.step_context import StepContext
 
@@ -60,10 +61,10 @@ class WholeJob(ResolvedJob):
         return [cache for resolved in self.resolved_steps for cache in resolved.caches]
 
     def wanted_columns(self) -> Collection[str]:
-        added = added_columns(self.jobs)
-        lists = [job.for_each.partition(".")[0] for job in self.jobs if job.for_each]
+        added = {name for count in range(len(self.jobs)) for name in added_columns(self.jobs[: count + 1])}
+        lists = [job.splits.partition(".")[0] for job in self.jobs if job.splits]
         wanted = (name for resolved in self.resolved_steps for name in resolved.wanted_columns())
-        return {*lists, *wanted} - added.keys()
+        return {*lists, *wanted} - added
 
     def check_columns(self, columns: pa.Schema) -> None:
         """Do nothing: `steps_on` checks the columns, step by step."""
@@ -111,6 +112,7 @@ def steps_on(whole: WholeJob, source: Source, stored: Sequence[StepRecord] = ())
     """
     known = [step.pinned for step in stored if step.pinned]
     pinned = []
+    found = []
     for job, resolved in zip(whole.jobs, whole.resolved_steps, strict=True):
         with in_step(job.name):
             revision = resolved.job.model_revision
@@ -120,8 +122,10 @@ def steps_on(whole: WholeJob, source: Source, stored: Sequence[StepRecord] = ())
             resolved.adapter_of_the_job(model)  # which refuses a bad one
         known.append(ModelRecord(source=model.source, revision=revision, commit=model.commit, digest=model.digest))
         pinned.append(known[-1])
+        found.append(model)
+    has_item_index = all(each.has_item_index for each in stored if each.fingerprint.get("for_each"))
     with with_format_hints(source):
-        steps = checked_steps(whole.job, whole.jobs, whole.resolved_steps, source.schema, source.unmarked_texts)
+        steps = checked_steps(whole.job, whole.jobs, whole.resolved_steps, found, source, has_item_index)
     for step, record in zip(steps, pinned, strict=True):
         step.model = record
     return steps
@@ -154,6 +158,7 @@ def _new_record(step: Step, source: Source, fields: Fields) -> StepRecord:
     return StepRecord(
         **fields,
         pinned=step.model,
+        has_item_index=step.has_item_index,
         lora=job.lora,
         adapters=changes.adapter_records(found, job),
         seeds_by_request=bool(job.cache) and job.seed is not None and not job.agreement,

@@ -15,7 +15,7 @@ from raybatch.pipeline.programs.calls import Caller, OpenRow
 from raybatch.pipeline.programs.user_program import ProgramProcesses, UserProgram, encode_answer
 from raybatch.pipeline.request_hashes import RequestHasher
 from raybatch.steps.step import Step
-from raybatch.steps.walk import ANSWERED, Branch, Outcome, StepWalker
+from raybatch.steps.walk import ANSWERED, Branch, Chunks, Outcome, StepWalker
 from raybatch.tasks.step_context import CONVERSATION
 
 _REQUESTS_PER_SLOT = 2  # that are made ahead for a row's elements, each of which may quote the whole row
@@ -79,8 +79,8 @@ class _RunningSegment(StepWalker):
         if asker := self._askers.get(step.index):
             await asker.make_requests_again(row, branch)
 
-    def encode(self, value: Outcome | Item) -> bytes:
-        return value.encoded() if isinstance(value, Outcome) else encode_answer(value)
+    def encode(self, value: Outcome | Chunks | Item) -> bytes:
+        return encode_answer(value) if isinstance(value, Item) else value.encoded()
 
     def close(self) -> None:
         for asker in self._askers.values():

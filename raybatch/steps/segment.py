@@ -167,13 +167,16 @@ class SegmentPlan(Plan):
         if not (self.has_all_rows and progress.rows_done):
             return None
         failed_before = 0
+        failed_output_rows = 0
         most_rows = progress.totals[OUTPUT_ROWS]
         for step, record in zip(self._job.steps, self._records, strict=True):
             reached, asked, failed = (progress.totals[count_name(record, name)] for name in CALL_COUNTS[:3])
             is_own = step.index >= self._job.first_own
             if why := is_own and _why_a_step_stops(step, progress, reached + failed_before, asked, failed):
                 return step.with_name(why)
-            most_rows = max(most_rows, reached + failed_before)
+            if not self._job.steps[-1].output_columns[step.name].depth:  # or its rows are only parts of the output's
+                most_rows = max(most_rows, reached + failed_output_rows)
+                failed_output_rows += failed
             failed_before += failed
         return self._why_all_steps_stop(progress, most_rows) if self.is_last else None
 
@@ -239,7 +242,7 @@ def segment_job(whole: Job, steps: Sequence[Step], first_own: int, replica_field
         job = whole.model_copy(update={"model": NO_MODEL, "cache": None, "max_cost": None, "order": "input"})
         return SegmentJob(job, steps[0].resolved.task, None, None, None, None, steps=steps, first_own=first_own)
     lead = lead_of(own)
-    is_plain = not (lead.index or lead.for_each or lead.resolved.program)
+    is_plain = not (lead.index or lead.split or lead.resolved.program)
     # A hook must not see the rows that a condition keeps from it.
     has_first_request = is_plain and not (lead.resolved.preprocess and lead.has_conditions)
     prices = (step.job.gpu_hour_price for step in (lead, *own))

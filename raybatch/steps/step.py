@@ -8,17 +8,22 @@ from functools import cached_property
 
 import pyarrow as pa
 
-from raybatch.column_types import json_field
+from raybatch.column_types import is_json, json_field, json_within
 from raybatch.datatypes import Fields
 from raybatch.errors import Refused
 from raybatch.inputs.row_filter import RowFilter
-from raybatch.job.fields import ITEM, Job
+from raybatch.inputs.source import Source
+from raybatch.job.fields import ELEMENT_COLUMNS, ITEM, ITEM_INDEX, Job
+from raybatch.models import ResolvedModel
+from raybatch.output import workbook
 from raybatch.output.metadata import ModelRecord
-from raybatch.pipeline.explode import ForEach, field_at
+from raybatch.pipeline.chunking import ChunkedText, Chunker
+from raybatch.pipeline.explode import ForEach, ValuePath, field_at, path_text
 from raybatch.pipeline.output_columns import OutputColumns
 from raybatch.pipeline.resolved_job import ResolvedJob, kept_columns, proxy_path
 from raybatch.pipeline.result_names import ERROR, check_free
 from raybatch.request.template import find_column
+from raybatch.steps.added_columns import RESULTS, Added, added_columns, free_kinds
 from raybatch.steps.definition import in_step
 from raybatch.tasks.step_context import CONVERSATION
 
@@ -26,21 +31,6 @@ RESERVED_PREFIX = "_raybatch/"
 STEP_FIELDS = ("name", "for_each", "when", "follows", "where")
 # Overrides for a step's resolved job, which is only about its requests and their results.
 RUN_OVERRIDES: Fields = dict.fromkeys(STEP_FIELDS) | {"columns": []}
-
-
-def added_columns(jobs: Sequence[Job], has_results: bool = True) -> dict[str, tuple[int, bool]]:
-    """Map each column that these steps add to its step's index, and to whether it holds that step's elements.
-
-    An earlier `item` gives way to a later one. Without `has_results`, the last step has not been asked yet.
-    """
-    lists = [index for index, job in enumerate(jobs) if job.for_each]
-    found = {}
-    for index, job in enumerate(jobs):
-        if job.for_each:
-            found[ITEM if index == lists[-1] else f"{job.name}_{ITEM}"] = index, True
-        if has_results or index < len(jobs) - 1:
-            found[job.name or ""] = index, False
-    return found
 
 
 @dataclass
@@ -52,18 +42,28 @@ class Step:
     resolved: ResolvedJob
     visible: pa.Schema  # the columns that it sees. Results of no known type count as JSON
     added: list[str]  # those of them that steps have added
+    output_columns: dict[str, Added]  # that the steps have added once it is asked
     for_each: ForEach | None
-    earlier_item: str | None  # the name that `item` gives way to, where this step has a list of its own
+    chunked: ChunkedText | None
+    chunker: Chunker | None
+    renamed: dict[str, str]  # the names that `item` and its like give way to, where this step has its own
+    gathered_at: int | None  # the step that joins its elements or chunks again
     follows: int | None
     texts: Collection[str]  # the input's binary columns that hold text
     step_names: list[str]
     output_inputs: list[str] | None  # the job's `columns`
+    has_item_index: bool
     id: str = ""  # from its record
     model: ModelRecord | None = None
 
     @property
     def name(self) -> str:
         return self.job.name or ""
+
+    @property
+    def split(self) -> ValuePath | None:
+        """The list or the text of which it makes several rows."""
+        return self.for_each or self.chunked
 
     @property
     def fingerprint(self) -> Fields:
@@ -102,7 +102,7 @@ class Step:
         """Return the casefolded columns that it may read, or None if they may be any."""
         if (read := self.resolved.columns_read()) is None:
             return None
-        named = [*self.row_filter().columns.names, *([self.for_each.column] if self.for_each else ())]
+        named = [*self.row_filter().columns.names, *([self.split.column] if self.split else ())]
         return read | frozenset(map(str.casefold, named))
 
     def row_filter(self) -> RowFilter:
@@ -114,6 +114,10 @@ class Step:
         error = self.columns.error
         fields = (each for each in results if each.name == error or each.name not in (ERROR, CONVERSATION))
         return pa.struct([each.with_name(ERROR) if each.name == error else each for each in fields])
+
+    def element_field(self, kind: str) -> pa.Field:
+        """Return the field of one of its ELEMENT_COLUMNS."""
+        return _element_field(self.for_each, kind)
 
     def expected_field(self) -> pa.Field:
         """Return the step's column, as far as its type is known without any result."""
@@ -135,63 +139,104 @@ class Step:
 
 
 def checked_steps(
-    whole: Job, jobs: list[Job], resolved_steps: list[ResolvedJob], inputs: pa.Schema, texts: Collection[str]
+    whole: Job,
+    jobs: list[Job],
+    resolved_steps: list[ResolvedJob],
+    models: list[ResolvedModel],
+    source: Source,
+    has_item_index: bool,
 ) -> list[Step]:
     """Return the steps. Refuse those whose names, conditions or templates do not fit the columns that reach them."""
+    inputs = source.schema
     for name in filter(lambda name: name.startswith(RESERVED_PREFIX), inputs.names):
         raise Refused(f"The input's column '{name}' has a name that a job of steps keeps for itself.")
     names = [job.name or "" for job in jobs]
     for name in names:
         with in_step(name):
             check_free(name, inputs.names)
-    kept = kept_inputs(whole, jobs, inputs.names)
+    kinds = [kind for kind in free_kinds(jobs, inputs.names) if has_item_index or kind != ITEM_INDEX]
+    kept = _kept_inputs(whole, jobs, added_columns(jobs, kinds), inputs.names)
+    gathers = [job.gather for job in jobs]
     steps: list[Step] = []
-    fields: dict[tuple[int, bool], pa.Field] = {}
+    fields: dict[tuple[int, str], pa.Field] = {}
 
-    def schema_with(added: dict[str, tuple[int, bool]]) -> pa.Schema:
-        return pa.schema([*inputs, *(fields[source].with_name(name) for name, source in added.items())])
+    def schema_with(added: dict[str, Added]) -> pa.Schema:
+        own = (_gathered(fields[each.step, each.kind].with_name(name), each.depth) for name, each in added.items())
+        return pa.schema([*inputs, *own])
 
-    for index, (job, resolved) in enumerate(zip(jobs, resolved_steps, strict=True)):
+    for index, (job, resolved, model) in enumerate(zip(jobs, resolved_steps, models, strict=True)):
         with in_step(job.name):
-            added = added_columns(jobs[: index + 1], has_results=False)
-            for_each = None
-            if job.for_each:
-                _refuse_later_steps(names[index:], "for_each", job.for_each.partition(".")[0])
-                for_each = ForEach(job.for_each, schema_with(added_columns(jobs[:index])))
-                fields[index, True] = for_each.item
-                _check_items(added, [*inputs.names, *names])
-            item_names = [name for name, (_, is_item) in added.items() if is_item]
+            before = added_columns(jobs[: index + 1], kinds, of_the_last=())
+            added = added_columns(jobs[: index + 1], kinds, of_the_last=ELEMENT_COLUMNS)
+            if job.splits:
+                user = "chunk" if job.chunk else "for_each"
+                _refuse_later_steps(names[index:], user, job.splits.partition(".")[0])
+                _check_items(user, added, [*inputs.names, *names])
+            for_each = ForEach(job.for_each, schema_with(before)) if job.for_each else None
+            fields |= {(index, kind): _element_field(for_each, kind) for kind in ELEMENT_COLUMNS}
+            new_names = {each: name for name, each in added.items()}
+            own_job = resolved.job.model_copy(update={name: getattr(job, name) for name in STEP_FIELDS})
             step = Step(
                 index=index,
-                job=resolved.job.model_copy(update={name: getattr(job, name) for name in STEP_FIELDS}),
+                job=own_job,
                 resolved=resolved,
                 visible=schema_with(added),
                 added=list(added),
+                output_columns=added_columns(jobs[: index + 1], kinds),
                 for_each=for_each,
-                earlier_item=item_names[-2] if for_each and len(item_names) > 1 else None,
+                chunked=ChunkedText(job.chunk, schema_with(before)) if job.chunk else None,
+                chunker=Chunker.of(own_job, resolved, model) if job.chunk else None,
+                renamed={name: new_names[each] for name, each in before.items() if name != new_names[each]},
+                gathered_at=gathers.index(job.name) if job.name and job.name in gathers else None,
                 follows=names.index(job.follows) if job.follows else None,
-                texts=texts,
+                texts=source.unmarked_texts,
                 step_names=names,
                 output_inputs=kept,
+                has_item_index=has_item_index,
             )
             _check_column_uses(step, steps)
-            fields[index, False] = step.expected_field()
+            fields[index, RESULTS] = step.expected_field()
             steps.append(step)
     return steps
 
 
-def kept_inputs(whole: Job, jobs: Sequence[Job], inputs: list[str]) -> list[str]:
-    """Return the input columns that the field `columns` keeps. What the steps add is kept in any case."""
-    added = {name.casefold() for name in added_columns(jobs)}
-    asked = whole.columns and [name for name in whole.columns if name.casefold() not in added]
-    return inputs if (kept := kept_columns(asked, inputs)) is None else kept
+def _element_field(for_each: ForEach | None, kind: str) -> pa.Field:
+    if kind != ITEM:
+        return pa.field(kind, pa.int64())
+    return for_each.item if for_each else pa.field(ITEM, pa.string())
 
 
-def _check_items(added: dict[str, tuple[int, bool]], taken: list[str]) -> None:
-    """Refuse a for_each whose column of elements would take the name of an input column or a step."""
-    for name, (_, is_item) in added.items():
-        if is_item and name.casefold() in map(str.casefold, taken):
-            raise Refused(f"for_each needs the column '{name}' for its elements, and that name is taken.")
+def _gathered(field: pa.Field, depth: int) -> pa.Field:
+    """Return the field of lists of a step's results, nested so deeply. JSON is read only at the top of a column."""
+    if depth and (is_json(field) or json_within(field)):
+        return json_field(field.name)
+    return field.with_type(in_lists(field.type, depth))
+
+
+def in_lists(kind: pa.DataType, depth: int) -> pa.DataType:
+    return pa.list_(in_lists(kind, depth - 1)) if depth else kind
+
+
+def _kept_inputs(whole: Job, jobs: Sequence[Job], added: dict[str, Added], inputs: list[str]) -> list[str]:
+    """Return the input columns that the output keeps. What the steps add is kept in any case.
+
+    By default a chunked column is left out where each chunk would repeat it, and where it would not fit a cell.
+    """
+    taken = set(map(str.casefold, added))
+    asked = whole.columns and [name for name in whole.columns if name.casefold() not in taken]
+    if (kept := kept_columns(asked, inputs)) is not None:
+        return kept
+    still_split = [jobs[each.step] for each in added.values() if each.kind == ITEM]
+    chunked = (job.chunk for job in (jobs if workbook.is_a_workbook(whole.output) else still_split) if job.chunk)
+    left_out = {find_column(path_text(name), inputs) for name in chunked}
+    return [name for name in inputs if name not in left_out]
+
+
+def _check_items(user: str, added: dict[str, Added], taken: list[str]) -> None:
+    """Refuse a step whose column of elements would take the name of an input column or a step."""
+    for name, each in added.items():
+        if each.kind == ITEM and name.casefold() in map(str.casefold, taken):
+            raise Refused(f"{user} needs the column '{name}' for its elements, and that name is taken.")
 
 
 def _refuse_later_steps(from_here_on: list[str], user: str, name: str) -> None:
@@ -207,7 +252,7 @@ def _check_column_uses(step: Step, earlier: list[Step]) -> None:
     visible = step.visible
     step.row_filter()
     for hook in filter(None, () if step.name else (resolved.postprocess, resolved.program)):
-        raise Refused(f"With for_each or when, {hook.name} needs a name for the column of what it returns.")
+        raise Refused(f"With for_each, chunk or when, {hook.name} needs a name for the column of what it returns.")
     if step.follows is not None and (resolved.program or earlier[step.follows].resolved.program):
         raise Refused("follows needs a conversation, and a step with a program has none.")
     if resolved.program:

@@ -1,4 +1,4 @@
-"""Takes one input row through a job's steps: their for_each, where and when, and the answers that are stored.
+"""Takes one input row through a job's steps: their splits, gathers and conditions, and the stored answers.
 
 A subclass says how a step is asked. An element refers to the values of its row, and does not copy them.
 """
@@ -11,18 +11,20 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from raybatch.cache.entries import decode_value, encode_value
 from raybatch.datatypes import CALL_COUNTS, Item, Row
-from raybatch.engines.micro_batching import MicroBatcher
+from raybatch.engines.micro_batching import MicroBatcher, result_or_exception
 from raybatch.errors import JobFailed, RaybatchError, RowError, first_error
 from raybatch.inputs.row_filter import RowFilter
-from raybatch.job.fields import ITEM
+from raybatch.job.fields import ELEMENT_COLUMNS
+from raybatch.pipeline.chunking import Chunker
 from raybatch.pipeline.programs.calls import DONE, FAILED, REACHED, OpenRow, counts_of
 from raybatch.pipeline.programs.runner import MAX_OUTPUT_ROWS
+from raybatch.request.splitting import Span
 from raybatch.steps.step import Step
 from raybatch.tasks.step_context import CONVERSATION, FOLDER, SORT_KEY
 
@@ -32,6 +34,7 @@ DROPPED, SKIPPED, ANSWERED = "dropped", "skipped", "answered"
 KEPT_ELEMENTS = "kept"  # with a path, the key of the elements that format version 1 had not dropped
 _POSITION_DIGITS = 12
 _COUNTS = len(CALL_COUNTS)
+_Elements = tuple[dict[int, str], list[list[object]]]  # the names of a branch's children, and their ELEMENT_COLUMNS
 
 
 class Outcome(NamedTuple):
@@ -46,6 +49,19 @@ class Outcome(NamedTuple):
         """Return it as the journal holds it."""
         results = [(each.output, each.error) for each in self.results]
         return encode_value([self.kind, results, self.conversation, counts_of(self.calls)])
+
+
+class Chunks(NamedTuple):
+    """Where a text has been split. The journal keeps this, so that a retry finds the same chunks."""
+
+    spans: Sequence[Span]
+
+    def encoded(self) -> bytes:
+        return np.array(self.spans, "<i8").tobytes()
+
+    @classmethod
+    def decoded(cls, stored: bytes) -> "Chunks":
+        return cls(np.frombuffer(stored, "<i8").reshape(-1, 2).tolist())
 
 
 def has_an_answer(encoded: bytes) -> bool:
@@ -64,10 +80,16 @@ class Branch:
     """An input row, or one of the rows that steps have made of it."""
 
     values: Row  # what the next step sees
-    cells: dict[int, object]  # each step's result by its index, and its element by ~index, in a list of one
+    # By each step's index its result, or a list of them once gathered. By ~index, its values for the ELEMENT_COLUMNS.
+    cells: dict[int, Any]
     conversations: dict[int, str]
     path: str = ""  # the name of each element or program's row that leads to it, as in .0002.0000
     is_empty: bool = False  # whether it stands for a list that had no element
+    error: str | None = None  # with which it has ended
+
+    def failed(self, error: str) -> "list[Branch]":
+        self.error = error
+        return [self]
 
     def child(self, name: str) -> "Branch":
         path = f"{self.path}.{name}"
@@ -94,6 +116,7 @@ class StepWalker(ABC):
             for step in steps
             if step.has_conditions
         }
+        self._find_spans = MicroBatcher(_spans_in, ThreadPoolExecutor(1))
 
     @abstractmethod
     async def _ask(self, step: Step, row: OpenRow, branch: Branch) -> Outcome:
@@ -106,20 +129,21 @@ class StepWalker(ABC):
         """Return the output rows of an input row. The `output` of each is the `cells` of its branch."""
         root = row.item
         branch = Branch(dict(root.row), {}, {})
-        if root.error:
-            return [_output_row(root, branch, root.error)]
         try:
-            return await self._go_on(row, branch, 0)
+            ends = branch.failed(root.error) if root.error else await self._go_on(row, branch, 0, len(self._steps))
         except ExceptionGroup as errors:
             raise first_error(errors) from None
+        return [_output_row(root, each) for each in ends]
 
-    async def _go_on(self, row: OpenRow, branch: Branch, start: int, has_its_item: bool = False) -> list[Item]:
-        """Take a branch through the steps from `start` on."""
+    async def _go_on(
+        self, row: OpenRow, branch: Branch, start: int, stop: int, has_its_item: bool = False
+    ) -> list[Branch]:
+        """Take a branch through the steps from `start` up to `stop`, and return what it has become."""
         counts = row.counts
-        for step in self._steps[start:]:
+        for step in self._steps[start:stop]:
             index = step.index
-            if step.for_each and not (has_its_item and index == start):
-                return await self._for_each(step, row, branch)
+            if step.split and not (has_its_item and index == start):
+                return await self._split(step, row, branch, stop)
             outcome = self._stored(step, row, branch) if row.stored else None
             if outcome is None:
                 try:
@@ -141,11 +165,11 @@ class StepWalker(ABC):
             if step.resolved.program:
                 counts[index * _COUNTS + FAILED] += any(each.error for each in results)
                 names = dict(enumerate(_names_by_content(results)))
-                return await self._fan_out(step, row, branch, names, partial(_with_result, step, results))
+                return await self._fan_out(step, row, branch, stop, names, partial(_with_result, step, results))
             if error_text := _with_result(step, results, branch, 0):
                 counts[index * _COUNTS + FAILED] += 1
-                return [_output_row(row.item, branch, error_text)]
-        return [_output_row(row.item, branch, None)]
+                return branch.failed(error_text)
+        return [branch]
 
     def _stored(self, step: Step, row: OpenRow, branch: Branch) -> Outcome | None:
         """Return the outcome that the journal has, unless it is a failure that is to be retried."""
@@ -176,41 +200,72 @@ class StepWalker(ABC):
             row.unstored.append((step.id + branch.path, outcome))
         return outcome
 
-    async def _for_each(self, step: Step, row: OpenRow, branch: Branch) -> list[Item]:
-        assert step.for_each
+    async def _split(self, step: Step, row: OpenRow, branch: Branch, stop: int) -> list[Branch]:
+        """Go on with one branch for each element or chunk, and with one again from the step that gathers them."""
         try:
-            elements = step.for_each.list_in(branch.values)
+            names, elements = await self._chunks(step, row, branch) if step.chunked else _elements(step, row, branch)
         except RowError as error:
-            return [_output_row(row.item, branch, step.with_name(str(error)))]
-        if step.earlier_item:
-            branch.values[step.earlier_item] = branch.values[ITEM]
+            return branch.failed(step.with_name(str(error)))
+        shown = [(slot, name) for slot, name in enumerate(ELEMENT_COLUMNS) if name in step.added]
 
         def give_element(child: Branch, number: int) -> None:
-            element = elements[number] if elements else None
-            child.values[ITEM] = element
-            child.cells[~step.index] = [element]
+            for old, new in step.renamed.items():
+                child.values[new] = child.values.pop(old)
+            element = child.cells[~step.index] = elements[number] if elements else [None] * len(ELEMENT_COLUMNS)
+            for slot, name in shown:
+                child.values[name] = element[slot]
             child.is_empty = not elements
 
-        kept = row.stored.get(KEPT_ELEMENTS + branch.path)
-        names = {number: f"{number:04d}" for number in (decode_value(kept) if kept else range(len(elements) or 1))}
-        return await self._fan_out(step, row, branch, names, give_element, is_before_the_step=True)
+        if step.gathered_at is None or step.gathered_at >= stop:
+            return await self._fan_out(step, row, branch, stop, names, give_element, is_before_the_step=True)
+        is_first = branch.path == row.first_path
+        names = names if elements else {}
+        children = await self._fan_out(
+            step, row, branch, step.gathered_at, names, give_element, is_before_the_step=True
+        )
+        row.branches -= len(children) - 1
+        if is_first:
+            row.first_path = branch.path
+        _gather(self._steps[step.index : step.gathered_at], children, branch)
+        return [branch] if branch.error else await self._go_on(row, branch, step.gathered_at, stop)
+
+    async def _chunks(self, step: Step, row: OpenRow, branch: Branch) -> _Elements:
+        """Return a branch's chunks. Their names hold a hash, so that no answer is taken for that of another chunk."""
+        assert step.chunked and step.chunker
+        lacks_its_input = step.chunked.column in step.added and step.chunked.value_in(branch.values) is None
+        if lacks_its_input or (step.follows is not None and step.follows not in branch.conversations):
+            return {0: "0000"}, []
+        text = step.chunked.text_in(branch.values)
+        of_the_text = _digest(text.encode())
+        key = f"chunks {step.id}{branch.path} {of_the_text}"
+        if stored := row.stored.get(key):
+            chunks = Chunks.decoded(stored)
+        else:
+            values = {step.renamed.get(name, name): value for name, value in branch.values.items()}
+            values |= branch.hidden_columns(step, row.item)
+            chunks = Chunks(await self._find_spans((step.chunker, text, values), len(text)))
+            row.unstored.append((key, chunks))
+        version = _digest(of_the_text.encode() + chunks.encoded())
+        elements = [[text[start:end], number, start] for number, (start, end) in enumerate(chunks.spans)]
+        return {number: f"{number:04d}-{version}" for number in range(len(elements))}, elements
 
     async def _fan_out(
         self,
         step: Step,
         row: OpenRow,
         branch: Branch,
+        stop: int,
         names: dict[int, str],
         complete: Callable[[Branch, int], str | None],
         is_before_the_step: bool = False,
-    ) -> list[Item]:
+    ) -> list[Branch]:
         """Go on with these children of a branch. `complete` gives each its own values, and returns any error."""
         count = len(names)
         if row.branches + count - 1 > MAX_OUTPUT_ROWS:
             error = f"Its input row would have more than the limit of {MAX_OUTPUT_ROWS:,} output rows."
-            return [_output_row(row.item, branch, step.with_name(error))]
+            return branch.failed(step.with_name(error))
         row.branches += count - 1
-        outputs: dict[int, list[Item]] = {number: [] for number in names}
+        outputs: dict[int, list[Branch]] = {number: [] for number in names}
         waiting = iter(names.items())
         if names and branch.path == row.first_path:
             row.first_path += f".{next(iter(names.values()))}"
@@ -219,10 +274,10 @@ class StepWalker(ABC):
             for number, name in waiting:
                 child = branch.child(name)
                 if error := complete(child, number):
-                    outputs[number] = [_output_row(row.item, child, error)]
+                    outputs[number] = child.failed(error)
                 else:
                     start = step.index if is_before_the_step else step.index + 1
-                    outputs[number] = await self._go_on(row, child, start, is_before_the_step)
+                    outputs[number] = await self._go_on(row, child, start, stop, is_before_the_step)
 
         if (workers := min(count, self.elements_at_once)) <= 1:
             await go_on_in_turn()
@@ -233,11 +288,34 @@ class StepWalker(ABC):
         return [each for some in outputs.values() for each in some]
 
 
+def _elements(step: Step, row: OpenRow, branch: Branch) -> _Elements:
+    """Return the elements of a branch's list. A list with none has one child, which stands for it."""
+    assert step.for_each
+    elements = [[each, number, None] for number, each in enumerate(step.for_each.list_in(branch.values))]
+    kept = row.stored.get(KEPT_ELEMENTS + branch.path)
+    return {number: f"{number:04d}" for number in (decode_value(kept) if kept else range(len(elements) or 1))}, elements
+
+
+def _gather(steps: Sequence[Step], children: list[Branch], parent: Branch) -> None:
+    """Give a branch the lists of its children's results in these steps, and the error of the first that has failed."""
+    split = steps[0]
+    if parent.error:  # it had too many
+        return
+    for step in steps:
+        parent.cells[step.index] = [child.cells.get(step.index) for child in children]
+        parent.values[step.name] = [child.values.get(step.name) for child in children]
+    parent.is_empty = not children
+    if failed := next((child for child in children if child.error), None):
+        in_step, _, cause = str(failed.error).partition(": ")
+        _, number, _ = failed.cells[~split.index]
+        parent.error = f"{in_step}: At the {'chunk' if split.chunked else 'element'} with item_index {number}: {cause}"
+
+
 def _names_by_content(results: Sequence[Item]) -> Iterator[str]:
     """Name a program's rows by their values, since a retry may return one in another place, or another in its own."""
     seen = Counter[str]()
     for result in results:
-        digest = hashlib.blake2b(encode_value(result.output), digest_size=8).hexdigest()
+        digest = _digest(encode_value(result.output))
         yield f"{digest}-{seen[digest]}"
         seen[digest] += 1
 
@@ -254,16 +332,24 @@ def _with_result(step: Step, results: Sequence[Item], branch: Branch, number: in
     return None
 
 
-def _output_row(root: Item, branch: Branch, error: str | None) -> Item:
+def _output_row(root: Item, branch: Branch) -> Item:
     output: Row = branch.cells  # type: ignore[assignment]
-    return Item(root.position, root.row, root.line, None, error, passthrough=root.passthrough, output=output)
+    return Item(root.position, root.row, root.line, None, branch.error, passthrough=root.passthrough, output=output)
 
 
 def _needs_an_element(step: Step, branch: Branch) -> bool:
     """True if a step cannot ask a branch that stands for an empty list. The user's code is taken to need one."""
-    if step.for_each or step.resolved.preprocess or step.resolved.program:
+    if step.split or step.job.gather or step.resolved.preprocess or step.resolved.program:
         return True
     return any(branch.values.get(name) is None for name in step.needed)
+
+
+def _spans_in(texts: list[tuple[Chunker, str, Row]]) -> list[list[Span] | Exception]:
+    return [result_or_exception(chunker.spans_in, text, row) for chunker, text, row in texts]
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.blake2b(data, digest_size=8).hexdigest()
 
 
 def _filtered(row_filter: RowFilter, rows: list[tuple[Row, bool]]) -> list[str | Exception]:

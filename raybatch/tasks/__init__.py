@@ -14,6 +14,7 @@ from raybatch.column_types import as_text
 from raybatch.datatypes import Fields, Item, Request, Result, Row, without_nulls
 from raybatch.errors import MissingColumn, RowError, suggest
 from raybatch.models import ResolvedModel
+from raybatch.models.pooling_models import EmbeddingConfig
 from raybatch.request import images, sampling
 from raybatch.request.images import ImagePathResolver
 from raybatch.request.repair import Ask
@@ -143,9 +144,9 @@ class Task:
             raise RowError(f"{self.adapter_column} must name an adapter, and holds a {type(name).__name__}.")
         return name.strip()
 
-    def context_of(self, model: ResolvedModel, pooling: str | None) -> int | None:
-        """Return the most tokens that the model reads for this task, where that is not its whole context."""
-        return None
+    def pooling_of(self, model: ResolvedModel, pooling: str | None) -> EmbeddingConfig | None:
+        """Return how a model that generates nothing reads its texts, or None for one that generates."""
+        return None if self.model_kind == "generator" else EmbeddingConfig()
 
     def fingerprint(self) -> Fields:
         """Return the fingerprint's entries for the job's sampling and indirect request fields."""

@@ -39,7 +39,7 @@ class BatchLines(Task):
         self._model_names = openai_format.model_names(job.model, job.served_model_name)
         self.model_kind = self.inner.model_kind
         self.sampling = self.inner.sampling
-        self.context_of = self.inner.context_of  # type: ignore[method-assign]
+        self.pooling_of = self.inner.pooling_of  # type: ignore[method-assign]
 
     def request(self, item: Item, row: Row) -> Request:
         item.row = {"custom_id": row.get("custom_id")}  # the output repeats nothing else
@@ -121,7 +121,7 @@ def job_for(job: Job, first: list[Row]) -> Job:
     for name in ("system", "image_column", "lora_column", "columns"):
         if getattr(job, name):
             raise Refused(f"{name} cannot be honoured with an OpenAI batch file, whose lines are whole requests.")
-    if job.format == "parquet" or job.output.lower().endswith((".parquet", ".csv")):
+    if job.format == "parquet" or job.output.lower().endswith((".parquet", ".csv", ".xlsx")):
         raise Refused("An OpenAI batch file gives JSON lines. Name a .jsonl file or a folder as the output.")
     asked = [tasks.of_route(route) for route in map(_route_of, first) if route in openai_format.ROUTES]
     task = max(asked, key=asked.count) if asked and "task" not in job.model_fields_set else job.task

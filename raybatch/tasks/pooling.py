@@ -10,7 +10,7 @@ from raybatch.column_types import as_text
 from raybatch.datatypes import Item, Request, Result, Row
 from raybatch.errors import Refused, RowError
 from raybatch.models import ResolvedModel
-from raybatch.models.pooling_models import embedding_config
+from raybatch.models.pooling_models import EmbeddingConfig, embedding_config
 from raybatch.request import messages
 from raybatch.request.template import Template, find_column
 from raybatch.tasks import AGREEMENT_FIELDS, VECTOR, Task
@@ -47,8 +47,8 @@ class Embed(Task):
     def results_for_ray(self, values: Row, result: Result) -> Row:
         return {"embeddings": values["embedding"], "num_input_tokens": result.prompt_tokens}
 
-    def context_of(self, model: ResolvedModel, pooling: str | None) -> int | None:
-        return embedding_config(model, pooling).max_tokens
+    def pooling_of(self, model: ResolvedModel, pooling: str | None) -> EmbeddingConfig:
+        return embedding_config(model, pooling)
 
 
 class Classify(Task):

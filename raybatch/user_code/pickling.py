@@ -14,8 +14,8 @@ from typing import Any, cast
 
 from raybatch.datatypes import Fields
 from raybatch.errors import JobFailed, Refused, describe
-from raybatch.user_code.code_digest import digest, digest_with_state, modules_of, names_in
 from raybatch.runtime.isolation import InProcessCaller, SubprocessCaller, join_ray
+from raybatch.user_code.code_digest import digest, digest_with_state, modules_of, names_in
 from raybatch.user_code.loading import Code, FileHook
 
 _CACHED = type(functools.cache(len))

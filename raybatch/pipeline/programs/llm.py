@@ -2,21 +2,18 @@
 
 import copy
 import dataclasses
-import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from raybatch.datatypes import Fields, Item, Row
+from raybatch.engines.token_counting import TokenCounter, estimate_tokens
 from raybatch.errors import CallFailed, Refused, RowError, describe, suggest
-from raybatch.request import repair
-from raybatch.runtime.packages import require
+from raybatch.request import repair, splitting
 from raybatch.tasks.generate import Generate
 
 if TYPE_CHECKING:
     from raybatch.job.fields import Job
-    from raybatch.models import ResolvedModel
 
 _CALL_FIELDS = (
     *("system", "max_tokens", "temperature", "sampling_params", "chat_template_kwargs"),
@@ -26,7 +23,6 @@ _SAMPLING_SETTINGS = ("n", "top_p", "top_k", "min_p", "stop", "seed", "logprobs"
 _CONSTRAINT_FIELDS = ("json_schema", "choices", "scores", "repair")
 _OPTIONAL_RESULTS = ("responses", "logprobs", "tool_calls", "reasoning", "parsed", "scores", "confidence", "truncated")
 _MAX_TASKS = 256
-_BYTES_PER_TOKEN = 3  # without a tokenizer. Few texts, in any script, have more tokens than that makes
 
 
 class Reply(SimpleNamespace):
@@ -43,7 +39,7 @@ class LlmSettings:
 
     task: Generate
     job: "Job"
-    model: "ResolvedModel | None"  # None for an endpoint, whose tokenizer is unknown
+    counter: TokenCounter | None  # None for an endpoint, whose tokenizer is unknown
     _tasks: dict[str, tuple[Generate, Fields]] = dataclasses.field(default_factory=dict)
 
     def task_for(self, fields: Fields) -> Generate:
@@ -81,22 +77,6 @@ class LlmSettings:
         task.input_folder = self.task.input_folder
         task.set_reasoning(self.task.reasons)
         return task
-
-    @functools.cached_property
-    def count_tokens(self) -> Callable[[str], int]:
-        """The function that counts a text's tokens."""
-        if not self.model:
-            return lambda text: -(-len(text.encode(errors="replace")) // _BYTES_PER_TOKEN)
-        from transformers import AutoTokenizer
-
-        settings = self.job.engine_settings
-        own = settings.get("tokenizer")
-        tokenizer = AutoTokenizer.from_pretrained(
-            own or self.model.local_source(weights=False),
-            revision=settings.get("tokenizer_revision") if own else self.model.commit,
-            trust_remote_code=bool(settings.get("trust_remote_code")),
-        )
-        return lambda text: len(tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
 
 class Llm:
@@ -136,7 +116,6 @@ class Llm:
         """
         if not 0 <= overlap < tokens:
             raise Refused(f"llm.split needs an overlap from 0 up to its tokens, and got {overlap} and {tokens}.")
-        require("documents", "semantic_text_splitter")
-        from semantic_text_splitter import TextSplitter
-
-        return list(TextSplitter.from_callback(self._settings.count_tokens, tokens, overlap, trim=False).chunks(text))
+        counter = self._settings.counter
+        spans = splitting.split(text, counter.in_text if counter else estimate_tokens, tokens, overlap)
+        return [text[start:end] for start, end in spans]

@@ -9,6 +9,7 @@ from raybatch.cache.call_index import CallIndex, Claim
 from raybatch.cache.lookup import Cache
 from raybatch.datatypes import CALL_COUNTS, Fields
 from raybatch.engines.contract import EngineSettings, EngineSpec
+from raybatch.engines.token_counting import TokenCounter
 from raybatch.pipeline.output_columns import OutputColumns
 from raybatch.pipeline.programs.calls import Caller, CallTarget
 from raybatch.pipeline.programs.llm import LlmSettings
@@ -18,8 +19,6 @@ from raybatch.pipeline.resolved_job import ResolvedJob
 from raybatch.runtime import cluster
 from raybatch.runtime.credentials import Credentials
 from raybatch.tasks.generate import Generate
-
-_TOKENIZER_SETTINGS = ("tokenizer", "tokenizer_revision", "trust_remote_code")
 
 
 @dataclass
@@ -86,10 +85,10 @@ def user_program(
     llm = None
     if resolved.needs_a_model:
         assert isinstance(resolved.task, Generate)
-        # The others may be objects that only Ray can pickle, and only the engine needs them.
-        engine_kwargs = {name: value for name, value in job.engine_kwargs.items() if name in _TOKENIZER_SETTINGS}
-        without_objects = job.model_copy(update={"engine_kwargs": engine_kwargs})
-        llm = LlmSettings(resolved.task, without_objects, None if job.endpoint else settings.model)
+        without_objects = job.model_copy(update={"engine_kwargs": {}})  # which only Ray may be able to pickle
+        llm = LlmSettings(
+            resolved.task, without_objects, None if job.endpoint else TokenCounter.of(job, settings.model)
+        )
     seed = None if seeds_by_request else job.seed
     return UserProgram(resolved.program, llm, seed, job.retry_failed, columns if resolved.declared else None)
 
