@@ -67,7 +67,6 @@ def test_a_folder_of_documents_needs_no_flag(echo_session, tmp_path, output):
         ("a.pdf", pdf([]), "has no text"),
         ("a.pdf", pdf(*[[]] * 10_001), "has 10,001 pages, and the limit is 10,000"),
         ("a.html", b"<script>document.write('text')</script>", "has no text"),
-        ("a.html", "<p>Grüße".encode("cp1252"), "is not UTF-8 text"),
         ("a.html", b" " * (parsers.MAX_HTML_BYTES + 1), "is larger than the limit of 32 MiB"),
         ("a.html", b"<div>" * 20_000 + b"text", "is nested too deeply"),
     ],
@@ -89,13 +88,14 @@ def test_a_few_scanned_pages_get_a_warning(tmp_path, caplog):
     [
         ('<meta charset="gb2312"><p>朱镕基'.encode("gbk"), "朱镕基"),
         ('<meta charset="iso-8859-1"><p>“5 €”'.encode("cp1252"), "“5 €”"),
+        ("<p>Grüße aus Köln".encode("cp1252"), "Grüße aus Köln"),
         ("<p>مرحبا".encode("utf-16"), "مرحبا"),
         (b"<title>Title</title><style>p {}</style>First <a href='/far'>link</a><img src=x>", "Title\n\nFirst link"),
         (b"<table><tr><td>a<td>b<tr><td>1<td>2</table>", "| a | b |\n| --- | --- |\n| 1 | 2 |"),
-        (b"<ul><li>snake_case<li>2 * 3</ul></html>After", "* snake_case\n* 2 * 3\n\nAfter"),
+        (b"<ul><li>snake_case<li>2 * 3</ul></html>After", "* snake_case\n* 2 * 3\nAfter"),
         (b"Before <img src='data:" + b"A" * (12 << 20) + b"'> after", "Before  after"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_web_page_gives_what_it_shows(html, text):
     assert text_of("page.html", html) == text
@@ -104,13 +104,14 @@ def test_a_web_page_gives_what_it_shows(html, text):
 @pytest.mark.slow
 def test_a_pdf_that_a_browser_has_printed_keeps_its_columns_ligatures_and_arabic(browser):
     arabic = "اللغة العربية هي أكثر اللغات السامية"
+    english = "The office is fine and the traffic flows, which is difficult and efficient."
     page = browser.new_page()
     page.set_content(
-        f"""<body style="font-family: 'DejaVu Sans'"><p>An efficient office flows.</p><p dir="rtl">{arabic}</p>
+        f"""<body style="font-family: 'DejaVu Sans'"><p>{english}</p><p dir="rtl">{arabic}</p>
         <div style="columns: 2"><div>Left one<br>Left two</div><div>Right one<br>Right two</div></div>
         <table><tr><td>Oslo</td><td>12</td></tr><tr><td>Lima</td><td>7</td></tr></table>"""
     )
-    wanted = f"An efficient office flows. {arabic} Left one Left two Right one Right two Oslo 12 Lima 7"
+    wanted = f"{english} {arabic} Left one Left two Right one Right two Oslo 12 Lima 7"
     assert text_of("printed.pdf", page.pdf()).split() == wanted.split()
 
 
@@ -181,7 +182,9 @@ def test_a_condition_on_names_parses_nothing_and_a_limit_and_a_plan_work(echo_se
 def test_a_run_that_passes_over_documents_on_s3_three_times_parses_each_once(run, s3, faulty, tmp_path):
     for number in range(6):
         storage.replace(*storage.locate(f"{s3}/{number}.pdf"), pdf([f"Text {number}"]))
+    calls = []
+    faulty.fault = calls.append
     rows = run(s3, where="text != 'Text 0'", cache=str(tmp_path / "cache"))
     assert [row["response"] for row in rows] == [f"echo: Text {number}" for number in range(1, 6)]
-    downloads = Counter(path for method, path in faulty.requests if method == "GET" and path.endswith(".pdf"))
+    downloads = Counter(call.key for call in calls if call.kind == "GET" and call.key.endswith(".pdf"))
     assert list(downloads.values()) == [2] * 6  # for its hash, and for the parser

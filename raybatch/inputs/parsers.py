@@ -107,10 +107,7 @@ def _parse_html(data: bytes) -> Parsed:
 
     if len(data) > MAX_HTML_BYTES:
         raise RowError(f"is larger than the limit of {MAX_HTML_BYTES >> 20} MiB for a web page.")
-    try:
-        _, html = html_to_unicode(None, data, auto_detect_fun=lambda undeclared: undeclared.decode() and "utf-8")
-    except UnicodeDecodeError:
-        raise RowError("is not UTF-8 text, and names no other encoding.") from None
+    _, html = html_to_unicode(None, data)  # as a browser decodes it
     page = BeautifulSoup(html, "lxml", huge_tree=True)
     if page.title:
         page.title.name = "p"  # or it would run into the first words
