@@ -52,7 +52,7 @@ def refusal(tmp_path, monkeypatch, capsys):
         (["in.jsonl", "-o", "out", "--sampling-params", '{"top_p": 7}'], "top_p must be a number"),
         (["in.jsonl", "-o", "out", "--hooks", "nope.py"], "Cannot load the hooks"),
         (["in.jsonl", "-o", "out", "--revision", "v1"], "--revision cannot be honoured"),
-        (["in.jsonl", "-o", "out.xlsx"], "a .jsonl, .parquet or .csv file, or a folder"),
+        (["in.jsonl", "-o", "out.tsv"], "a .jsonl, .parquet, .csv or .xlsx file, or a folder"),
         (["in.jsonl", "-o", "out.jsonl", "--format", "parquet"], "ends in .jsonl"),
         (["in.jsonl", "-o", "in.jsonl/x/out"], "lies inside"),
         (["in.jsonl", "-o", "/proc/out"], "Cannot use the output /proc/out"),

@@ -77,7 +77,7 @@ def test_a_job_file_fans_out_follows_and_passes_rows_through(local_ray, server, 
     (tmp_path / "job.yaml").write_text(json.dumps(job | {"steps": steps}))
     assert main(["run", str(tmp_path / "job.yaml"), "--gpu-hour-price=3600", "--json"]) == 0
     rows, summary = raybatch.results(tmp_path / "out").to_pylist(), json.loads(capsys.readouterr().out)
-    assert list(rows[0]) == ["id", "text", "n", "quiz", "item", "answer", "check", "expert", "error"]
+    assert list(rows[0]) == ["id", "text", "n", "quiz", "item", "item_index", "answer", "check", "expert", "error"]
     assert [row["item"] for row in rows] == ["a0", "a1", None, "c0", "c1", "c2", "d0"]
     assert [row["id"] for row in rows if row["expert"]] == [0, 2] and not any(row["error"] for row in rows)
     assert rows[1]["expert"]["response"] == "echo: expert a1 echo: answer a1" and rows[1]["expert"]["error"] is None

@@ -272,7 +272,7 @@ def test_a_delta_table_travels_and_a_job_at_its_budget_is_paused(client, server,
 def test_results_are_never_written_under_the_name_of_another_format(client, server, tmp_path, capsys):
     job = client.submit(numbered(tmp_path / "in.jsonl", 1), output=tmp_path / "out", model="echo", endpoint=server.url)
     job.wait()
-    assert cli.main(["jobs", "results", job.id, "-o", "x.xlsx"]) == 2 and not (tmp_path / "x.xlsx").exists()
+    assert cli.main(["jobs", "results", job.id, "-o", "x.ods"]) == 2 and not (tmp_path / "x.ods").exists()
     assert "a .jsonl, .parquet or .csv file" in capsys.readouterr().err
     assert cli.main(["jobs", "results", job.id, "-o", "x.csv"]) == 0
     assert (tmp_path / "x.csv").read_text("utf-8-sig").splitlines()[1].startswith('0,"row 0","echo: row 0"')
