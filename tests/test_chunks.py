@@ -1,5 +1,6 @@
 """`chunk` and `gather`. An endpoint counts three bytes as a token."""
 
+import pyarrow as pa
 import pytest
 import ray
 from hypothesis import given, settings
@@ -27,6 +28,7 @@ WHOLE = [
     "join [note Apples are red.] [note Beans are green.] [note Corn is yellow.]",
     "join [note Dates are brown.]",
 ]
+HOSTED = {"model": "hosted", "endpoint": "http://127.0.0.1:9/v1"}
 BOTH_FORMATS = pytest.mark.parametrize("output", ["out.jsonl", "out.parquet"])
 
 
@@ -138,6 +140,33 @@ def test_a_program_joins_the_rows_of_a_program_whose_types_widen(run, tmp_path):
     ]
 
 
+def test_the_answers_for_a_chunked_response_do_not_take_its_name(echo_session, server):
+    [row] = echo_session[1].apply([{"response": "Long."}], chunk="response", prompt="Shorten {{ item }}")
+    assert row["raybatch_response"] == "Shorten Long." and "response" not in row
+
+
+def test_a_condition_may_pass_over_a_blank_text(run):
+    rows = run([{"text": None}, {"text": ""}, {"text": "a"}], chunk="text", when="text != ''")
+    assert [(row["response"], row["error"]) for row in rows] == [(None, None), (None, None), ("a", None)]
+
+
+def test_a_processor_copies_a_text_to_its_chunks_only_if_they_read_it():
+    block = pa.table({"text": ["A sentence. " * 5000]})
+    for prompt, copies in {"{{ item }}": 0, "{{ Text }} {{ item }}": 10}.items():
+        job = validate_fields(Job, {"input": "in", "output": "out", "chunk": "text", "prompt": prompt} | HOSTED)
+        rows = pa.concat_tables(chunker_of(**HOSTED).chunk_block(block, job))
+        assert (len(rows), len(rows["text"].drop_null())) == (10, copies)
+
+
+def test_a_job_that_stops_within_a_document_asks_no_chunk_again(run, server):
+    server.fault = lambda body: text_of(body).startswith("join") and (401, {}, "expired")
+    with pytest.raises(raybatch.JobFailed):
+        run(DOCUMENTS[:1], steps=[NOTES, SUMMARY])
+    server.fault = lambda body: None
+    assert run(DOCUMENTS[:1], steps=[NOTES, SUMMARY])[0]["summary"]["response"] == WHOLE[0]
+    assert server.texts == WHOLE[:1]
+
+
 def test_an_inputs_own_item_index_stays(run):
     rows = run([{"list": ["x", "y"], "item_index": "mine"}], for_each="list", prompt="{{ item }} {{ item_index }}")
     assert [row["response"] for row in rows] == ["x mine", "y mine"]
@@ -212,7 +241,7 @@ def test_the_splitter_covers_any_text_exactly(text, sizes):
 @pytest.mark.parametrize(
     "fields",
     [
-        {"model": "hosted", "endpoint": "http://127.0.0.1:9/v1"},
+        HOSTED,
         {"model": CHAT_MODEL, "prompt": "{{ item }}\nAgain: {{ item | tojson }}", "max_tokens": 20},
         {"model": EMBEDDING_MODEL, "task": "embed", "prompt": "About pumps: {{ item }}"},
     ],

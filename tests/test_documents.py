@@ -154,7 +154,11 @@ def test_which_files_of_a_folder_are_documents(tmp_path):
         names_in(folder)
     assert names_in(folder, input_format="documents") == ["notes.md", "page.html"]
     assert names_in(folder, input_format="text") == ["notes.md"]
-    assert names_in(folder_of(tmp_path / "b", {"_a.pdf": "a", "b.htm": "b", "README.md": "c"})) == ["_a.pdf", "b.htm"]
+    assert names_in(folder_of(tmp_path / "b", {"_a.pdf": "a", "b.pdf": "b", "README.md": "c"})) == ["_a.pdf", "b.pdf"]
+    assert names_in(folder_of(tmp_path / "site", {"a.md": "a", "b.pdf": "b", "_build/a.html": "a"})) == [
+        "a.md",
+        "b.pdf",
+    ]
 
     folder = folder_of(tmp_path / "unnamed", {"2401.00001": pdf(["Paper"]), "index": "<p>Page"})
     with pytest.raises(raybatch.Refused, match=r"It seems to be a PDF\. Give --input-format documents"):

@@ -66,6 +66,7 @@ def test_a_summary_of_a_long_text_has_its_steps_as_columns_and_can_be_scored(run
     ]
     [row] = run([{"city": "=Oslo", "text": "A sentence. " * 3000}], steps=steps)
     assert "text" not in row and row["summary.parsed.city"] == "=Oslo" and len(json.loads(row["notes"])) == 6
+    assert "summary.parsed.city" in run([{"text": "a"}], "named.csv", steps=steps, columns="summary")[0]
     (copy := tmp_path / "copy.xlsx").write_bytes((tmp_path / "out.xlsx").read_bytes())
     for output in (tmp_path / "out.xlsx", copy):
         assert raybatch.evaluate(output, "city", column="summary.parsed.city").correct == 1

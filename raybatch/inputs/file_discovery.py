@@ -65,10 +65,16 @@ def _add_underscored_documents(listing: Listing, options: ReadOptions) -> None:
     def is_a_document(name: str) -> bool:
         return bool((kind := format_advice.kind_named(name)) and kind.is_one_row)
 
+    def is_wanted(name: str) -> bool:
+        # Beside Markdown, the pages in `_build/` or `_layouts/` are a site's own output and templates.
+        is_parsed = (kind := format_advice.kind_named(name)) and kind.is_parsed
+        return is_a_document(name) and (not is_parsed or not suffixes or suffix_of(name)[0] in suffixes)
+
     if listing.hidden and not options.is_of_an_earlier_release:
         has_tables = any(format_advice.kind_named(name) and not is_a_document(name) for name in listing.entries)
         if options.input_format in ("text", "documents", "image") or not has_tables:
-            listing.add_underscored(is_a_document)
+            suffixes = {suffix_of(name)[0] for name in listing.entries if is_a_document(name)}
+            listing.add_underscored(is_wanted)
 
 
 def _refuse_nothing(listing: Listing) -> None:
@@ -114,7 +120,7 @@ def _readable(listing: Listing, found: list[InputFile], options: ReadOptions) ->
             else ""
         )
         log.warning("Skipping %d file(s) of another format, such as %s.%s", len(skipped), skipped[0].name, way)
-    if given == "documents" or any(file.format == "text" for file in taken):  # which READMEs are among
+    if given == "documents" or any(file.format == "text" for file in taken):  # then a README is one more row
         taken = [file for file in found if file.name in names or file.format == "text"]
     return taken
 

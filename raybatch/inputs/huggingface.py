@@ -168,7 +168,7 @@ def _saved_splits(listing: Listing, options: ReadOptions) -> _Splits:
 def _refuse_data_outside(listing: Listing, saved_folders: list[str]) -> None:
     inside = tuple(f"{folder}/" for folder in saved_folders)
     for file in listing.files(name for name in listing.entries if not name.startswith(inside)):
-        if file.format and not file.kind.is_one_image and posixpath.basename(file.name) not in _NO_DATA_FILES:
+        if file.format and not file.kind.is_known_by_its_hash and posixpath.basename(file.name) not in _NO_DATA_FILES:
             raise Refused(
                 f"{listing.source} holds a saved dataset and also {file.name}. "
                 "Give the dataset's own folder as the input, or choose the other files with a glob."

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import logging
 import posixpath
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -32,6 +33,8 @@ Scan = Callable[[], FileStats]
 ScanRunner = Callable[[list[Callable[[], Any]]], list[Any]]
 _QUICK_TO_HASH = 8 << 20
 _MAX_WARNINGS = 5
+_MANY_CALLS = 500
+_QUICK_CALL_SECONDS = 0.0003
 
 
 @dataclass
@@ -64,9 +67,20 @@ class Source:
 
 
 def in_threads(work: Iterable[Callable[[], _Result]], threads: int = 16) -> list[_Result]:
-    """Run the calls on a pool of threads, and return their results in order."""
+    """Run the calls on a pool of threads, and return their results in order.
+
+    Many calls run in this thread for as long as they are quick, as on small local files, where threads take four times
+    as long.
+    """
+    calls = list(work)
+    results: list[_Result] = []
+    begun = time.monotonic()
+    while len(calls) > _MANY_CALLS and len(results) < len(calls):
+        if time.monotonic() - begun > _QUICK_CALL_SECONDS * (len(results) + _MANY_CALLS):
+            break
+        results.append(calls[len(results)]())
     with ThreadPoolExecutor(threads) as pool:
-        return list(pool.map(lambda call: call(), work))
+        return results + list(pool.map(lambda call: call(), calls[len(results) :]))
 
 
 def files_of(source: str, for_its_head: bool = False, options: ReadOptions | None = None) -> list[InputFile]:

@@ -281,7 +281,7 @@ class StepFields(FieldGroup):
         return value
 
     @property
-    def splits(self) -> str | None:
+    def fan_out_path(self) -> str | None:
         """The path of the list or the text of which it makes several rows, if it does."""
         return self.for_each or self.chunk
 
@@ -420,7 +420,7 @@ class Job(AgreementFields, OutputFields, InputFields, ProcessorFields):
     @property
     def has_steps(self) -> bool:
         """True if the job runs as steps. One that explodes its rows, or lets some pass, has a single step."""
-        return bool(self.steps or self.splits or self.when or self.follows or self.gather)
+        return bool(self.steps or self.fan_out_path or self.when or self.follows or self.gather)
 
     @classmethod
     def without_files(cls, part: ModelFields) -> "Job":

@@ -27,7 +27,7 @@ def fingerprint(job: Job, indirect: Fields, code: Mapping[str, Code | None]) -> 
     `indirect` holds what the fields of that kind stand for, and `code` the hooks and the predictor.
     """
     settings = settings_that_change_answers(job, attrgetter("digest"))
-    if not (indirect.get("sampling truncate") or job.predictor):
+    if not (indirect.get("sampling truncate") or job.predictor or (job.chunk and not job.chunk_tokens)):
         # Then the context only decides which rows fail or are cut off, which is what --retry-failed is for.
         settings.pop("max_model_len", None)
     digests = {name: code_digest.digest(each) for name, each in code.items()}

@@ -50,7 +50,8 @@ class ResultColumns:
 def input_columns(plan: "RunRecord") -> set[str]:
     """Return the case-folded names of the input's columns that may be in the output."""
     kept = None if plan.has_postprocess else plan.fingerprint.get("columns")
-    return set(map(str.casefold, plan.input.arrow.names if kept is None else kept))
+    names = set(map(str.casefold, plan.input.arrow.names))
+    return names if kept is None else names.intersection(map(str.casefold, kept))
 
 
 def _latest(columns: Iterable[str], result: str) -> str | None:

@@ -25,6 +25,7 @@ _PART = re.compile(r"part-(\d{6,})\.(parquet|jsonl)")
 _RECORD = re.compile(r"[\w.-]*[0-9a-f]{6}\.json")
 _MISLEADING_SUFFIXES = (".tsv", ".json", ".ndjson", ".gz", ".zst")
 _Record = TypeVar("_Record", bound=Record)
+_last_plan: dict[bytes, RunRecord] = {}  # a run reads its plan many times, and one of 10,000 files takes 0.2 s
 
 
 class Damaged(Refused):
@@ -110,6 +111,13 @@ class OutputFolder:
         data = self.read_bytes("plan.json")
         if data is None:
             return None
+        if not (record := _last_plan.get(data)):
+            record = self._parse_plan(data)
+            _last_plan.clear()
+            _last_plan[data] = record
+        return copy.deepcopy(record, {id(record.input): record.input})  # whose files are what takes the time
+
+    def _parse_plan(self, data: bytes) -> RunRecord:
         if (version := self._parse("plan.json", data, Versioned).format_version) > PROGRAM_FORMAT_VERSION:
             raise Refused(
                 f"{self.url} was written in format version {version}, and this raybatch reads "

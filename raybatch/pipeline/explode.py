@@ -1,7 +1,7 @@
 """Explodes a list into one row for each of its elements, on Arrow tables. This is a job's `for_each`."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +12,7 @@ from raybatch.column_types import is_json, json_field, table
 from raybatch.datatypes import Row
 from raybatch.errors import Refused, RowError, suggest
 from raybatch.inputs.row_filter import EXPLODE_ERRORS, SKIPPED, Mask
-from raybatch.job.fields import ITEM, ITEM_INDEX
+from raybatch.job.fields import ITEM, ITEM_INDEX, Job
 from raybatch.request.template import find_column
 
 MAX_ELEMENTS = 10_000
@@ -22,16 +22,21 @@ _NO_FIELDS = object()
 Indices = NDArray[np.int64]
 
 
-def path_text(given: str) -> str:
+def _path_text(given: str) -> str:
     """Return a path without the braces that it would have in a template."""
     return given.strip().removeprefix("{{").removesuffix("}}").strip()
+
+
+def chunked_columns(jobs: Iterable[Job], columns: Collection[str]) -> list[str]:
+    """Return those of the columns that these jobs chunk. No result takes such a name, also where it is left out."""
+    return list(filter(None, (find_column(_path_text(job.chunk), columns) for job in jobs if job.chunk)))
 
 
 class ValuePath:
     """The path to a value in each row, as in quiz.parsed.questions, which the field `user` names."""
 
     def __init__(self, text: str, columns: pa.Schema, user: str) -> None:
-        self.text = text = path_text(text)
+        self.text = text = _path_text(text)
         first, *self.keys = [text] if find_column(text, columns.names) else text.split(".")
         if not (column := find_column(first, columns.names)):
             known = f"{', '.join(columns.names[:20])}.{suggest(first, columns.names)}"

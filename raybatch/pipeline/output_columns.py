@@ -29,12 +29,11 @@ from raybatch.column_types import (
 from raybatch.datatypes import Item, Row
 from raybatch.errors import ANSWER_FOLLOWS
 from raybatch.inputs import passthrough
-from raybatch.job.fields import ELEMENT_COLUMNS, Job
+from raybatch.job.fields import ELEMENT_COLUMNS
 from raybatch.output.schema_widening import same_type
-from raybatch.pipeline.explode import path_text
+from raybatch.pipeline.explode import chunked_columns
 from raybatch.pipeline.resolved_job import ResolvedJob, kept_columns
 from raybatch.pipeline.result_names import ResultNames, ResultStruct
-from raybatch.request.template import find_column
 from raybatch.runtime.console import notice
 from raybatch.tasks import VECTOR
 from raybatch.tasks.step_context import CONVERSATION
@@ -117,14 +116,17 @@ class OutputColumns:
         self._maker = "program" if resolved.program else "postprocess" if resolved.postprocess else "The model"
         self.declared = resolved.declared
         chosen = kept_columns(resolved.job.columns, inputs.names)
-        if resolved.job.splits and not task.step_context:  # in a processor, the elements are among the input's columns
-            chosen = _with_the_elements(chosen, resolved.job, inputs.names)
+        chunked = chunked_columns([resolved.job], inputs.names)
+        if resolved.job.fan_out_path and not task.step_context:  # a processor's rows have their elements already
+            elements = [name for name in ELEMENT_COLUMNS if name in inputs.names]
+            others = [name for name in inputs.names if name not in chunked] if chosen is None else chosen
+            chosen = list(dict.fromkeys([*others, *elements]))
         shown = inputs if chosen is None else pa.schema(map(inputs.field, chosen))
         # The input's columns that stand before the job's own. Beside postprocess, chosen ones count among its.
         replaces_rows = self.has_postprocess and not resolved.job.name
         self.kept, self._shown = (pa.schema([]), shown) if replaces_rows else (shown, pa.schema([]))
         self._kept_with_postprocess = chosen if chosen and replaces_rows else []
-        taken = inputs.names if self.has_postprocess else [] if resolved.job.name else shown.names
+        taken = inputs.names if self.has_postprocess else [] if resolved.job.name else [*shown.names, *chunked]
         self.names = ResultNames(() if task.writes_lines else taken, repeats_prefix)
         self.error = self.names["error"]
         self.struct = ResultStruct(resolved.job.name, self.error, shown.names) if resolved.job.name else None
@@ -307,13 +309,6 @@ class OutputColumns:
     def _is_of_mixed_types(self, field: pa.Field) -> bool:
         """True for a column that is JSON only for its values, some of which may have been stored as floats before."""
         return self._infers_types and is_json(field) and not same_type(field, self._inferred(field.name, _PRESENT))
-
-
-def _with_the_elements(chosen: list[str] | None, job: Job, inputs: list[str]) -> list[str] | None:
-    """Return the columns that a processor keeps of rows that it has split. Each chunk would repeat its whole text."""
-    if chosen is None:
-        return [name for name in inputs if name != find_column(path_text(job.chunk), inputs)] if job.chunk else None
-    return [*chosen, *(name for name in ELEMENT_COLUMNS if name in inputs and name not in chosen)]
 
 
 def _same(first: object, second: object) -> bool:

@@ -146,7 +146,7 @@ def _splitter(resolved: ResolvedJob, settings: EngineSettings) -> _Splitter | No
     """Return what makes a block's rows into one for each element or chunk, if the job has either."""
     job = resolved.job
     if job.chunk:
-        return partial(Chunker.of(job, resolved, settings.model, settings.chat_template).chunk_block, path=job.chunk)
+        return partial(Chunker.of(job, resolved, settings.model, settings.chat_template).chunk_block, job=job)
     return partial(explode_block, for_each=job.for_each) if job.for_each else None
 
 

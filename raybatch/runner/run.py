@@ -1,5 +1,6 @@
 """Runs one job without steps, or one step: plans it, drives it, and finalizes its output."""
 
+import dataclasses
 import logging
 import tempfile
 import time
@@ -88,8 +89,8 @@ class Runner:
         for file in documents:
             file.parser = parser
         plan = make_plan(resolved, files, self.folder, partial(self._scan, files))
-        for file in plan.source.files:  # which may be those of a stored plan
-            file.parser = parser
+        if documents and plan.is_stored:  # whose own files are read
+            plan.source.files = [dataclasses.replace(file, parser=parser) for file in plan.source.files]
         return plan
 
     def _parser_settings(self, resolved: ResolvedJob) -> ParserSettings:

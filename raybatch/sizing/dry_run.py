@@ -164,7 +164,7 @@ def dry_run_steps(job: Job, answer_tokens: dict[str, int]) -> Iterator[StepDryRu
                 pq.write_table(input_table(step, source, kept), path := f"{folder}/rows.parquet")
                 found = inputs.scan(inputs.files_of(path), ())
             own = step.job
-            reads = " ".join(filter(None, (own.prompt, own.query, own.splits, own.follows, own.when, own.where)))
+            reads = " ".join(filter(None, (own.prompt, own.query, own.fan_out_path, own.follows, own.when, own.where)))
             is_made_up = _names_results(step, reads) or (bool(step.index) and bool(step.resolved.preprocess))
             times = source.rows / rows_walked * asked / max(1, len(kept))
             yield StepDryRun(step, source.rows, found, times, is_made_up)

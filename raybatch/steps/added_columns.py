@@ -18,9 +18,9 @@ class Added(NamedTuple):
 
 
 def added_columns(
-    jobs: Sequence[Job], kinds: Collection[str] = ALL_KINDS, of_the_last: Collection[str] = ALL_KINDS
+    jobs: Sequence[Job], kinds: Collection[str] = ALL_KINDS, last_step_kinds: Collection[str] = ALL_KINDS
 ) -> dict[str, Added]:
-    """Return the columns that these steps add, of these kinds. The last step has added only `of_the_last` so far.
+    """Return the columns that these steps add, of these kinds. The last step has added only `last_step_kinds` so far.
 
     An earlier step's `item` gives way to a later one's, and is gone once its rows are gathered.
     """
@@ -33,7 +33,7 @@ def added_columns(
             found = [each for each in found if each.step < first] + [each for each in lists if each.kind == RESULTS]
         own = ALL_KINDS if job.chunk else [ITEM, ITEM_INDEX, RESULTS] if job.for_each else [RESULTS]
         is_last = index == len(jobs) - 1
-        found += [Added(index, kind) for kind in own if kind in kinds and (kind in of_the_last or not is_last)]
+        found += [Added(index, kind) for kind in own if kind in kinds and (kind in last_step_kinds or not is_last)]
     innermost = max((each.step for each in found if each.kind == ITEM), default=None)
 
     def name_of(column: Added) -> str:
@@ -44,8 +44,8 @@ def added_columns(
     return {name_of(each): each for each in found}
 
 
-def free_kinds(jobs: Sequence[Job], inputs: Collection[str]) -> list[str]:
+def kinds_with_free_names(jobs: Sequence[Job], inputs: Collection[str]) -> list[str]:
     """Return the kinds of column that the job adds. An input's or a step's own item_index or item_start wins."""
     taken = {name.casefold() for name in (*inputs, *(job.name or "" for job in jobs))}
-    prefixes = ["", *(f"{job.name}_".casefold() for job in jobs if job.splits)]
+    prefixes = ["", *(f"{job.name}_".casefold() for job in jobs if job.fan_out_path)]
     return [kind for kind in ALL_KINDS if kind in (ITEM, RESULTS) or taken.isdisjoint(each + kind for each in prefixes)]

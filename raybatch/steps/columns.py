@@ -12,6 +12,7 @@ from raybatch.column_types import field_of, shape_of_all, storable, table
 from raybatch.datatypes import Item, Row
 from raybatch.inputs import passthrough
 from raybatch.job.fields import ELEMENT_COLUMNS, ITEM
+from raybatch.pipeline.explode import chunked_columns
 from raybatch.pipeline.output_columns import Observations, Observed, merged
 from raybatch.pipeline.result_names import ERROR, ResultNames
 from raybatch.steps.added_columns import RESULTS
@@ -42,7 +43,7 @@ class StepColumns:
         self._steps = steps
         self._added = steps[-1].output_columns
         self.kept = pa.schema(map(inputs.field, steps[0].output_inputs or ()))
-        self.names = ResultNames(self.kept.names)
+        self.names = ResultNames([*self.kept.names, *chunked_columns((step.job for step in steps), inputs.names)])
         self._error = self.names[ERROR]
         if steps[0].name:
             self.names.announce([ERROR])

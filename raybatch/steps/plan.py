@@ -62,7 +62,7 @@ class WholeJob(ResolvedJob):
 
     def wanted_columns(self) -> Collection[str]:
         added = {name for count in range(len(self.jobs)) for name in added_columns(self.jobs[: count + 1])}
-        lists = [job.splits.partition(".")[0] for job in self.jobs if job.splits]
+        lists = [job.fan_out_path.partition(".")[0] for job in self.jobs if job.fan_out_path]
         wanted = (name for resolved in self.resolved_steps for name in resolved.wanted_columns())
         return {*lists, *wanted} - added
 

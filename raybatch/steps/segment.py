@@ -174,7 +174,8 @@ class SegmentPlan(Plan):
             is_own = step.index >= self._job.first_own
             if why := is_own and _why_a_step_stops(step, progress, reached + failed_before, asked, failed):
                 return step.with_name(why)
-            if not self._job.steps[-1].output_columns[step.name].depth:  # or its rows are only parts of the output's
+            is_gathered = self._job.steps[-1].output_columns[step.name].depth
+            if not is_gathered:  # a document fails with any one of its chunks, so their number says nothing
                 most_rows = max(most_rows, reached + failed_output_rows)
                 failed_output_rows += failed
             failed_before += failed
@@ -242,7 +243,7 @@ def segment_job(whole: Job, steps: Sequence[Step], first_own: int, replica_field
         job = whole.model_copy(update={"model": NO_MODEL, "cache": None, "max_cost": None, "order": "input"})
         return SegmentJob(job, steps[0].resolved.task, None, None, None, None, steps=steps, first_own=first_own)
     lead = lead_of(own)
-    is_plain = not (lead.index or lead.split or lead.resolved.program)
+    is_plain = not (lead.index or lead.fan_out_path or lead.resolved.program)
     # A hook must not see the rows that a condition keeps from it.
     has_first_request = is_plain and not (lead.resolved.preprocess and lead.has_conditions)
     prices = (step.job.gpu_hour_price for step in (lead, *own))

@@ -18,12 +18,12 @@ from raybatch.models import ResolvedModel
 from raybatch.output import workbook
 from raybatch.output.metadata import ModelRecord
 from raybatch.pipeline.chunking import ChunkedText, Chunker
-from raybatch.pipeline.explode import ForEach, ValuePath, field_at, path_text
+from raybatch.pipeline.explode import ForEach, ValuePath, chunked_columns, field_at
 from raybatch.pipeline.output_columns import OutputColumns
 from raybatch.pipeline.resolved_job import ResolvedJob, kept_columns, proxy_path
 from raybatch.pipeline.result_names import ERROR, check_free
 from raybatch.request.template import find_column
-from raybatch.steps.added_columns import RESULTS, Added, added_columns, free_kinds
+from raybatch.steps.added_columns import RESULTS, Added, added_columns, kinds_with_free_names
 from raybatch.steps.definition import in_step
 from raybatch.tasks.step_context import CONVERSATION
 
@@ -61,7 +61,7 @@ class Step:
         return self.job.name or ""
 
     @property
-    def split(self) -> ValuePath | None:
+    def fan_out_path(self) -> ValuePath | None:
         """The list or the text of which it makes several rows."""
         return self.for_each or self.chunked
 
@@ -102,7 +102,7 @@ class Step:
         """Return the casefolded columns that it may read, or None if they may be any."""
         if (read := self.resolved.columns_read()) is None:
             return None
-        named = [*self.row_filter().columns.names, *([self.split.column] if self.split else ())]
+        named = [*self.row_filter().columns.names, *([self.fan_out_path.column] if self.fan_out_path else ())]
         return read | frozenset(map(str.casefold, named))
 
     def row_filter(self) -> RowFilter:
@@ -154,7 +154,7 @@ def checked_steps(
     for name in names:
         with in_step(name):
             check_free(name, inputs.names)
-    kinds = [kind for kind in free_kinds(jobs, inputs.names) if has_item_index or kind != ITEM_INDEX]
+    kinds = [kind for kind in kinds_with_free_names(jobs, inputs.names) if has_item_index or kind != ITEM_INDEX]
     kept = _kept_inputs(whole, jobs, added_columns(jobs, kinds), inputs.names)
     gathers = [job.gather for job in jobs]
     steps: list[Step] = []
@@ -166,11 +166,11 @@ def checked_steps(
 
     for index, (job, resolved, model) in enumerate(zip(jobs, resolved_steps, models, strict=True)):
         with in_step(job.name):
-            before = added_columns(jobs[: index + 1], kinds, of_the_last=())
-            added = added_columns(jobs[: index + 1], kinds, of_the_last=ELEMENT_COLUMNS)
-            if job.splits:
+            before = added_columns(jobs[: index + 1], kinds, last_step_kinds=())
+            added = added_columns(jobs[: index + 1], kinds, last_step_kinds=ELEMENT_COLUMNS)
+            if job.fan_out_path:
                 user = "chunk" if job.chunk else "for_each"
-                _refuse_later_steps(names[index:], user, job.splits.partition(".")[0])
+                _refuse_later_steps(names[index:], user, job.fan_out_path.partition(".")[0])
                 _check_items(user, added, [*inputs.names, *names])
             for_each = ForEach(job.for_each, schema_with(before)) if job.for_each else None
             fields |= {(index, kind): _element_field(for_each, kind) for kind in ELEMENT_COLUMNS}
@@ -207,8 +207,8 @@ def _element_field(for_each: ForEach | None, kind: str) -> pa.Field:
 
 
 def _gathered(field: pa.Field, depth: int) -> pa.Field:
-    """Return the field of lists of a step's results, nested so deeply. JSON is read only at the top of a column."""
-    if depth and (is_json(field) or json_within(field)):
+    """Return the field of lists of a step's results, nested so deeply."""
+    if depth and (is_json(field) or json_within(field)):  # a condition cannot read JSON text within a list
         return json_field(field.name)
     return field.with_type(in_lists(field.type, depth))
 
@@ -227,8 +227,7 @@ def _kept_inputs(whole: Job, jobs: Sequence[Job], added: dict[str, Added], input
     if (kept := kept_columns(asked, inputs)) is not None:
         return kept
     still_split = [jobs[each.step] for each in added.values() if each.kind == ITEM]
-    chunked = (job.chunk for job in (jobs if workbook.is_a_workbook(whole.output) else still_split) if job.chunk)
-    left_out = {find_column(path_text(name), inputs) for name in chunked}
+    left_out = chunked_columns(jobs if workbook.is_a_workbook(whole.output) else still_split, inputs)
     return [name for name in inputs if name not in left_out]
 
 

@@ -95,6 +95,10 @@ class Branch:
         path = f"{self.path}.{name}"
         return Branch(dict(self.values), dict(self.cells), dict(self.conversations), path, self.is_empty)
 
+    def lacks_the_conversation_of(self, step: Step) -> bool:
+        """True if a step follows one that has passed this branch over."""
+        return step.follows is not None and step.follows not in self.conversations
+
     def hidden_columns(self, step: Step, root: Item) -> Row:
         """Return what a step's request takes beside the values. Stored seeds depend on the sort key."""
         hidden = {SORT_KEY: f"{root.position:0{_POSITION_DIGITS}d}{self.path}", FOLDER: root.folder}
@@ -142,7 +146,7 @@ class StepWalker(ABC):
         counts = row.counts
         for step in self._steps[start:stop]:
             index = step.index
-            if step.split and not (has_its_item and index == start):
+            if step.fan_out_path and not (has_its_item and index == start):
                 return await self._split(step, row, branch, stop)
             outcome = self._stored(step, row, branch) if row.stored else None
             if outcome is None:
@@ -183,7 +187,7 @@ class StepWalker(ABC):
         return Outcome(kind, results, conversation)
 
     async def _new_outcome(self, step: Step, row: OpenRow, branch: Branch) -> Outcome:
-        lacks_its_input = (step.follows is not None and step.follows not in branch.conversations) or (
+        lacks_its_input = branch.lacks_the_conversation_of(step) or (
             branch.is_empty and _needs_an_element(step, branch)
         )
         if conditions := self._filters.get(step.index):
@@ -232,12 +236,12 @@ class StepWalker(ABC):
     async def _chunks(self, step: Step, row: OpenRow, branch: Branch) -> _Elements:
         """Return a branch's chunks. Their names hold a hash, so that no answer is taken for that of another chunk."""
         assert step.chunked and step.chunker
-        lacks_its_input = step.chunked.column in step.added and step.chunked.value_in(branch.values) is None
-        if lacks_its_input or (step.follows is not None and step.follows not in branch.conversations):
+        was_skipped = step.chunked.column in step.added and step.chunked.value_in(branch.values) is None
+        text = step.chunked.text_in(branch.values, may_be_blank=was_skipped or step.has_conditions)
+        if not text or branch.lacks_the_conversation_of(step):
             return {0: "0000"}, []
-        text = step.chunked.text_in(branch.values)
         of_the_text = _digest(text.encode())
-        key = f"chunks {step.id}{branch.path} {of_the_text}"
+        key = f"chunks {step.id}{branch.path} {of_the_text} {step.job.engine_kwargs.get('max_model_len')}"
         if stored := row.stored.get(key):
             chunks = Chunks.decoded(stored)
         else:
@@ -245,9 +249,9 @@ class StepWalker(ABC):
             values |= branch.hidden_columns(step, row.item)
             chunks = Chunks(await self._find_spans((step.chunker, text, values), len(text)))
             row.unstored.append((key, chunks))
-        version = _digest(of_the_text.encode() + chunks.encoded())
+        of_the_chunks = _digest(of_the_text.encode() + chunks.encoded())
         elements = [[text[start:end], number, start] for number, (start, end) in enumerate(chunks.spans)]
-        return {number: f"{number:04d}-{version}" for number in range(len(elements))}, elements
+        return {number: f"{number:04d}-{of_the_chunks}" for number in range(len(elements))}, elements
 
     async def _fan_out(
         self,
@@ -299,7 +303,7 @@ def _elements(step: Step, row: OpenRow, branch: Branch) -> _Elements:
 def _gather(steps: Sequence[Step], children: list[Branch], parent: Branch) -> None:
     """Give a branch the lists of its children's results in these steps, and the error of the first that has failed."""
     split = steps[0]
-    if parent.error:  # it had too many
+    if parent.error:  # its children were past the limit, and were not made
         return
     for step in steps:
         parent.cells[step.index] = [child.cells.get(step.index) for child in children]
@@ -339,7 +343,7 @@ def _output_row(root: Item, branch: Branch) -> Item:
 
 def _needs_an_element(step: Step, branch: Branch) -> bool:
     """True if a step cannot ask a branch that stands for an empty list. The user's code is taken to need one."""
-    if step.split or step.job.gather or step.resolved.preprocess or step.resolved.program:
+    if step.fan_out_path or step.job.gather or step.resolved.preprocess or step.resolved.program:
         return True
     return any(branch.values.get(name) is None for name in step.needed)
 
