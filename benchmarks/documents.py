@@ -88,7 +88,7 @@ def memory(folder: Path) -> dict:
         done = raybatch.status(arguments[2])
         assert done.state == "finished" and not done.rows_failed
         found[name]["rows"] = done.rows_done
-    peaks = (each[process] for each in found.values() for process in ("driver", "worker"))
+    peaks = (each[process] for each in found.values() for process in ("driver", "worker", "other"))
     return found | {"passes": max(peaks) <= MOST_MEGABYTES}
 
 

@@ -37,18 +37,19 @@ def peak_megabytes(pid: int) -> float:
 
 
 def measure(words: list, **stand_in: object) -> dict[str, float]:
-    """Wall time, and the peak resident memory of the driver and of the largest Ray worker."""
-    begun, driver, worker = time.monotonic(), 0.0, 0.0
+    """Wall time, and the peak resident memory of the driver, of the largest Ray worker and of any other process."""
+    begun = time.monotonic()
+    peaks = {"driver": 0, "worker": 0, "other": 0}
     environment = os.environ | {"STAND_IN": json.dumps({"capacity": 256} | stand_in)}
     with started(words, env=environment, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL) as process:
         while True:
             with suppress(psutil.Error, OSError):
-                driver = max(driver, peak_megabytes(process.pid))
-                for child in process.children(recursive=True):
-                    worker = max(worker, peak_megabytes(child.pid) if child.name().startswith("ray::") else 0)
+                for each in [process, *process.children(recursive=True)]:
+                    kind = "driver" if each is process else "worker" if each.name().startswith("ray::") else "other"
+                    peaks[kind] = max(peaks[kind], round(peak_megabytes(each.pid)))
             with suppress(psutil.TimeoutExpired):
                 assert process.wait(0.5) == 0, words
-                return {"seconds": round(time.monotonic() - begun, 1), "driver": round(driver), "worker": round(worker)}
+                return {"seconds": round(time.monotonic() - begun, 1)} | peaks
 
 
 def write_input(path: Path, rows: int, files: int = 1) -> Path:
