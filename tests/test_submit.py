@@ -9,6 +9,7 @@ from contextlib import nullcontext
 
 import numpy
 import openai
+import pandas as pd
 import pytest
 import requests
 
@@ -399,3 +400,17 @@ def test_a_job_outlives_a_head_that_is_evicted_and_has_forgotten_it(client, head
     threading.Timer(1, head.start).start()
     done = job.wait(HANG_SECONDS)
     assert (done.state, done.resubmissions) == ("finished", 1)
+
+
+@pytest.mark.release
+def test_a_folder_of_documents_travels_and_comes_back_as_a_workbook(client, server, s3, tmp_path):
+    steps = [
+        {"name": "notes", "chunk": "text", "chunk_tokens": 100},
+        {"name": "summary", "gather": "notes", "prompt": "{{ notes | length }} notes"},
+    ]
+    fields = {"model": "echo", "endpoint": server.url, "steps": steps, "env": S3_VARIABLES}
+    job = client.submit(ROOT / "jobs/manuals", output=f"{s3}/out.xlsx", **fields)
+    assert job.wait(HANG_SECONDS).rows_done == 3
+    assert cli.main(["jobs", "results", job.id, "-o", "got.xlsx"]) == 0
+    assert pd.read_excel("got.xlsx")["summary.response"].tolist() == ["echo: 3 notes", "echo: 3 notes", "echo: 2 notes"]
+    assert raybatch.results(f"{s3}/out.xlsx")["name"].to_pylist() == ["bicycle.html", "kettle.md", "printer.pdf"]
