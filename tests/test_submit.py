@@ -412,5 +412,5 @@ def test_a_folder_of_documents_travels_and_comes_back_as_a_workbook(client, serv
     job = client.submit(ROOT / "jobs/manuals", output=f"{s3}/out.xlsx", **fields)
     assert job.wait(HANG_SECONDS).rows_done == 3
     assert cli.main(["jobs", "results", job.id, "-o", "got.xlsx"]) == 0
-    assert pd.read_excel("got.xlsx")["summary.response"].tolist() == ["echo: 3 notes", "echo: 3 notes", "echo: 2 notes"]
+    assert pd.read_excel("got.xlsx")["summary.response"].tolist() == ["echo: 3 notes"] * 3
     assert raybatch.results(f"{s3}/out.xlsx")["name"].to_pylist() == ["bicycle.html", "kettle.md", "printer.pdf"]

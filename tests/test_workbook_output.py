@@ -89,7 +89,18 @@ def test_an_empty_input_gives_a_header(run, tmp_path):
 
 
 def test_texts_stay_texts_also_as_the_next_jobs_input(tmp_path):
-    texts = ["007", "=1+1", "+49 30", "{=A1}", "1e5", "TRUE", "http://a.test", " two\nlines ", "<r>x</r>", "\0\x1b文😀"]
+    texts = [
+        "007",
+        "=1+1",
+        "+49 30",
+        "{=A1}",
+        "1e5",
+        "TRUE",
+        "http://a.test",
+        " two\nlines ",
+        "<r>x</r>",
+        "\0\x1b文😀 _x0001_",
+    ]
     (path := tmp_path / "out.xlsx").write_bytes(formats.export("xlsx", pa.table({"=text": texts})))
     assert [row[0] for row in sheets_of(path)["Results"]][:-1] == ["=text", *texts[:-1]]
     assert [item.row["=text"] for item in source.rows_of(source.scan(source.files_of(str(path)), ()))] == texts

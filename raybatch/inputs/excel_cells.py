@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any
 
-_CONTROL_CHARACTER = re.compile(r"_x(00[01][0-9A-Fa-f])_")
+_ESCAPED = re.compile(r"_x(00[01][0-9A-Fa-f]|005F)_")  # a control character, or an underscore that looks like one
 _LITERAL_OR_STYLE = re.compile(r'"[^"]*"|\\.|\[[^\]]*\]')
 _COLOUR_OR_LOCALE = re.compile(r"\[(?:[A-Za-z ]+\d*|\$-[^\]]*)\]")
 _DIGIT_PLACE = re.compile(r"#|(?<![.,0])0")  # other than in the fraction of a second
@@ -28,7 +28,7 @@ def value_of(cell: Any) -> object:
     """
     value = cell.value
     if isinstance(value, str):
-        text = _CONTROL_CHARACTER.sub(lambda found: chr(int(found[1], 16)), value)
+        text = _ESCAPED.sub(lambda found: chr(int(found[1], 16)), value)
         return text.replace("\r\n", "\n")
     if type(value) in (int, float) and (convert := _date_converter(cell.number_format, cell.style_array.numFmtId)):
         with suppress(OverflowError, ValueError):  # a number such as 20240301 is past the last date, and stays
