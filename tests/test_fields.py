@@ -48,7 +48,7 @@ BESIDE = {
     "output_schema": {"postprocess": dict, "output_schema": {"id": "string"}},
     "endpoint": {"endpoint": "http://127.0.0.1:9/v1"},
     "predictor": {"task": "classify"},
-    **{name: {"chunk": "text"} for name in ("chunk_tokens", "chunk_overlap")},
+    **{name: {"chunk": "text", "prompt": "{{ text }}"} for name in ("chunk_tokens", "chunk_overlap")},
     "gather": {"prompt": "{{ text }}"},
     "repair": {"json_schema": WEATHER},
     "max_cost": {"token_prices": "1,2"},

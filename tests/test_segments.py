@@ -42,7 +42,7 @@ def run(local_ray, tmp_path):
     ]
     source = write_jsonl(tmp_path / "in.jsonl", [{"parts": ["a", "b"]}, {"parts": []}, {"parts": ["c"]}])
 
-    def run(**fields):
+    def run(steps=steps, **fields):
         (asked := tmp_path / "asked").write_text("")
         with standing_in(journal=str(asked)), standing_in("raybatch.steps.driver"):
             raybatch.run(source, tmp_path / "out", steps=steps, part_rows=1, **fields)
@@ -136,3 +136,23 @@ def test_a_step_is_not_stopped_for_failures_that_the_rows_to_come_may_outweigh()
     step = SimpleNamespace(job=SimpleNamespace(max_error_rate=None, where=None))
     assert not _why_a_step_stops(step, Progress(80, 48, 48, 48, Counter()), reached=48, asked=24, failed=24)
     assert "24 of 40" in _why_a_step_stops(step, Progress(80, 80, 80, 80, Counter()), reached=80, asked=40, failed=24)
+
+
+@pytest.mark.release
+def test_another_model_gathers_the_elements_and_a_retry_asks_only_for_the_failed_one(run, tmp_path):
+    def check(row):
+        if (tmp_path / f"fail {row['item']}").exists():
+            raise ValueError("not yet")
+        return {"said": row["each"]["response"].split("|")[0]}
+
+    joining = "large {{ check | map(attribute='said') | join(', ') }}"
+    steps = [
+        {"name": "each", "model": str(tmp_path / "small"), "for_each": "parts", "prompt": "small {{ item }}"},
+        {"name": "check", "program": check},
+        {"name": "last", "model": str(tmp_path / "large"), "gather": "each", "prompt": joining},
+    ]
+    (fault := tmp_path / "fail b").touch()
+    assert sorted(run(steps)) == ["large small c", "small a", "small b", "small c"]
+    fault.unlink()
+    assert run(steps, retry_failed=True) == ["large small a, small b"]
+    assert answers(tmp_path / "out") == ["large small a, small b", None, "large small c"]

@@ -274,7 +274,7 @@ def test_results_are_never_written_under_the_name_of_another_format(client, serv
     job = client.submit(numbered(tmp_path / "in.jsonl", 1), output=tmp_path / "out", model="echo", endpoint=server.url)
     job.wait()
     assert cli.main(["jobs", "results", job.id, "-o", "x.ods"]) == 2 and not (tmp_path / "x.ods").exists()
-    assert "a .jsonl, .parquet or .csv file" in capsys.readouterr().err
+    assert "a .jsonl, .parquet, .csv or .xlsx file" in capsys.readouterr().err
     assert cli.main(["jobs", "results", job.id, "-o", "x.csv"]) == 0
     assert (tmp_path / "x.csv").read_text("utf-8-sig").splitlines()[1].startswith('0,"row 0","echo: row 0"')
     assert cli.main(["jobs", "results", job.id, "-o", "x.PARQUET"]) == 0

@@ -4,6 +4,7 @@ import logging
 import posixpath
 import re
 from collections.abc import Iterator
+from functools import partial
 
 from raybatch import registry, storage
 from raybatch.errors import NoRows, Refused, refusing
@@ -65,7 +66,7 @@ def _add_underscored_documents(listing: Listing, options: ReadOptions) -> None:
     def is_a_document(name: str) -> bool:
         return bool((kind := format_advice.kind_named(name)) and kind.is_one_row)
 
-    def is_wanted(name: str) -> bool:
+    def is_wanted(suffixes: set[str], name: str) -> bool:
         # Beside Markdown, the pages in `_build/` or `_layouts/` are a site's own output and templates.
         is_parsed = (kind := format_advice.kind_named(name)) and kind.is_parsed
         return is_a_document(name) and (not is_parsed or not suffixes or suffix_of(name)[0] in suffixes)
@@ -74,7 +75,7 @@ def _add_underscored_documents(listing: Listing, options: ReadOptions) -> None:
         has_tables = any(format_advice.kind_named(name) and not is_a_document(name) for name in listing.entries)
         if options.input_format in ("text", "documents", "image") or not has_tables:
             suffixes = {suffix_of(name)[0] for name in listing.entries if is_a_document(name)}
-            listing.add_underscored(is_wanted)
+            listing.add_underscored(partial(is_wanted, suffixes))
 
 
 def _refuse_nothing(listing: Listing) -> None:

@@ -99,9 +99,8 @@ class Runner:
         store = None
         if resolved.reads_its_input_again:
             self.connect()
-            store = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1, **cluster.on_this_node())(
-                TextStore
-            ).remote()
+            as_an_actor = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1, **cluster.on_this_node())
+            store = as_an_actor(TextStore).remote()
             self.stack.callback(cluster.briefly, partial(ray.kill, store))
         return ParserSettings(resolved.job.row_timeout, store)
 

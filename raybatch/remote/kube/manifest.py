@@ -16,6 +16,7 @@ from raybatch.datatypes import Row
 from raybatch.errors import Refused, refusing
 from raybatch.remote.kube import pods
 from raybatch.remote.kube.api import KUEUE
+from raybatch.remote.kube.pods import FILES_SECRETS
 from raybatch.remote.launch import ENTRYPOINT
 from raybatch.remote.options import ClusterSpec
 from raybatch.remote.submission import Package, environment_values
@@ -54,7 +55,7 @@ def rayjob_of(package: Package, spec: ClusterSpec, namespace: str, may_grow: boo
         pods.workers_of(rayjob)["maxReplicas"] = layout.max_workers
         if spec.queue:
             metadata["annotations"][f"{KUEUE}/elastic-job"] = "true"
-    add_unpack_container(rayjob, package)
+    add_unpack_containers(rayjob, package)
     secrets = [*spec.secrets, *([f"{submission.id}-{ENV_SECRET}"] if submission.env else [])]
     pods.complete_templates(rayjob, pods.load_template(spec.pod_template), secrets)
     return rayjob
@@ -100,20 +101,21 @@ def _codeflare_rayjob(package: Package, spec: ClusterSpec, namespace: str, worke
     return dict(client.ApiClient().sanitize_for_serialization(built))
 
 
-MAX_SECRET_BYTES = 1 << 20
-FILES_SECRET, MORE_FILES_SECRET, ENV_SECRET = "files", "more-files", "env"
+ENV_SECRET = "env"
+_MAX_ARCHIVE_BYTES = (1 << 20) * 3 // 4 - 64  # so that with its last record, and as base64, it fits into a Secret
+_HEADER_BYTES = 76
 
 
 def secret_names(job_id: str) -> list[str]:
     """Return the names of all Secrets that a job may own."""
-    return [f"{job_id}-{kind}" for kind in (FILES_SECRET, MORE_FILES_SECRET, ENV_SECRET)]
+    return [f"{job_id}-{kind}" for kind in (*FILES_SECRETS, ENV_SECRET)]
 
 
 def secrets_of(package: Package, namespace: str) -> list[Row]:
     """Return the Secrets that hold a job's files and the variables of --env."""
     submission = package.submission
-    archives = zip((FILES_SECRET, MORE_FILES_SECRET), _archives(package.archive), strict=False)
-    values = {kind: {"working_dir.zip": text} for kind, text in archives}
+    archives = enumerate(_archives(package.archive))
+    values = {FILES_SECRETS[number]: {"working_dir.zip": base64.b64encode(each).decode()} for number, each in archives}
     values |= {ENV_SECRET: environment_values(submission.env)} if submission.env else {}
     named = {kind: {"name": f"{submission.id}-{kind}", "namespace": namespace} for kind in values}
     return [
@@ -121,44 +123,47 @@ def secrets_of(package: Package, namespace: str) -> list[Row]:
     ]
 
 
-def add_unpack_container(rayjob: Row, package: Package) -> None:
-    """Add an init container for a second Secret of files, if there is one. CodeFlare's submitter unpacks one."""
-    if _fits_one_secret(package.archive):
-        return
+def add_unpack_containers(rayjob: Row, package: Package) -> None:
+    """Add an init container for each Secret of files but the first, which CodeFlare's submitter unpacks."""
     pod = rayjob["spec"]["submitterPodTemplate"]["spec"]
-    volume = copy.deepcopy(next(each for each in pod["volumes"] if "secret" in each))
-    container = copy.deepcopy(pod["initContainers"][0]) | {"name": f"unzip-{MORE_FILES_SECRET}"}
-    next(each for each in container["volumeMounts"] if each["name"] == volume["name"])["name"] = MORE_FILES_SECRET
-    volume["name"] = MORE_FILES_SECRET
-    volume["secret"]["secretName"] = f"{package.submission.id}-{MORE_FILES_SECRET}"
-    pod["volumes"].append(volume)
-    pod["initContainers"].append(container)
+    for kind in FILES_SECRETS[1 : len(_archives(package.archive))]:
+        volume = copy.deepcopy(next(each for each in pod["volumes"] if "secret" in each))
+        container = copy.deepcopy(pod["initContainers"][0]) | {"name": f"unzip-{kind}"}
+        next(each for each in container["volumeMounts"] if each["name"] == volume["name"])["name"] = kind
+        volume["name"] = kind
+        volume["secret"]["secretName"] = f"{package.submission.id}-{kind}"
+        pod["volumes"].append(volume)
+        pod["initContainers"].append(container)
 
 
-def _fits_one_secret(archive: bytes) -> bool:
-    return len(archive) <= MAX_SECRET_BYTES * 3 // 4  # as base64
+def _archives(archive: bytes) -> list[bytes]:
+    """Return the archive as several, each of which fits into a Secret. raybatch's own source takes more than one."""
+    if len(archive) <= _MAX_ARCHIVE_BYTES:
+        return [archive]
+    with zipfile.ZipFile(io.BytesIO(archive)) as whole:
+        theirs = [entry for entry in whole.infolist() if not entry.filename.startswith("raybatch/")]
+        if (size := sum(map(_bytes_of, theirs))) > _MAX_ARCHIVE_BYTES:
+            raise Refused(
+                f"A RayJob carries its files in a Secret of at most 1 MiB, and these take {size * 4 / 3 / 2**20:.2f}. "
+                "Put the input on S3, and use --exclude or a smaller --working-dir."
+            )
+        groups: list[list[zipfile.ZipInfo]] = [[]]
+        size = 0
+        for entry in whole.infolist():  # which has the user's files first
+            if (size := size + _bytes_of(entry)) > _MAX_ARCHIVE_BYTES:
+                groups.append([])
+                size = _bytes_of(entry)
+            groups[-1].append(entry)
+        return [_sub_archive(whole, entries) for entries in groups]
 
 
-def _archives(archive: bytes) -> list[str]:
-    """Return the archive in base64, split in two if it does not fit into one Secret.
-
-    raybatch's own source fills most of a Secret, so the user's files may need one to themselves.
-    """
-    if _fits_one_secret(archive):
-        return [base64.b64encode(archive).decode()]
-    own, theirs = (base64.b64encode(_sub_archive(archive, is_own)).decode() for is_own in (True, False))
-    if len(theirs) > MAX_SECRET_BYTES:
-        raise Refused(
-            f"A RayJob carries its files in a Secret of at most 1 MiB, and these take {len(theirs) / 2**20:.2f}. "
-            "Put the input on S3, and use --exclude or a smaller --working-dir."
-        )
-    return [own, theirs]
+def _bytes_of(entry: zipfile.ZipInfo) -> int:
+    """Return what a file takes in an archive, with its two headers."""
+    return entry.compress_size + 2 * len(entry.filename.encode()) + _HEADER_BYTES
 
 
-def _sub_archive(archive: bytes, is_own: bool) -> bytes:
-    """Return an archive of either raybatch's own source or all the other files."""
-    with zipfile.ZipFile(io.BytesIO(archive)) as whole, zipfile.ZipFile(buffer := io.BytesIO(), "w") as part:
-        for entry in whole.infolist():
-            if entry.filename.startswith("raybatch/") == is_own:
-                part.writestr(entry, whole.read(entry))
+def _sub_archive(whole: zipfile.ZipFile, entries: list[zipfile.ZipInfo]) -> bytes:
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as part:
+        for entry in entries:
+            part.writestr(entry, whole.read(entry))
     return buffer.getvalue()

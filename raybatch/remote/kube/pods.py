@@ -158,7 +158,9 @@ _MERGE_KEYS |= {"volumeMounts": "mountPath", "volumeDevices": "devicePath", "por
 _MERGE_KEYS |= {"hostAliases": "ip", "topologySpreadConstraints": "topologyKey"}
 _DIRECTIVE = "$patch"
 _WORKER_NAMES = {"machine-learning", "ray-worker"}  # by the version of CodeFlare
-_OWN_NAMES = {"ray-head", "ray-job-submitter", "unzip-working-dir", "unzip-more-files", *_WORKER_NAMES}
+FILES_SECRETS = ("files", "more-files", "more-files-2", "more-files-3")  # which follow a job's id in their names
+_UNZIP_NAMES = ("unzip-working-dir", *(f"unzip-{kind}" for kind in FILES_SECRETS[1:]))
+_OWN_NAMES = {"ray-head", "ray-job-submitter", *_UNZIP_NAMES, *_WORKER_NAMES}
 
 
 def load_template(given: Path | Row | None) -> Row:
