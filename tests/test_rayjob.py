@@ -265,8 +265,8 @@ def test_the_default_queue_is_found_by_its_annotation_or_its_name(project):
 def test_the_manifest_is_printed_without_a_login_and_can_be_applied(project, tmp_path):
     words = [sys.executable, "-m", "raybatch.submit", JOB_FILE, f"--namespace={project.name}", "--image=raybatch"]
     printed = subprocess.check_output([*words, "--manifest"], env=os.environ | {"KUBECONFIG": str(tmp_path / "none")})
-    secret, rayjob = map(project.user.apply, yaml.safe_load_all(printed))
-    assert secret["kind"] == "Secret" and list(rayjob["metadata"]["labels"]) == ["raybatch/job"]
+    *secrets, rayjob = map(project.user.apply, yaml.safe_load_all(printed))
+    assert {each["kind"] for each in secrets} == {"Secret"} and list(rayjob["metadata"]["labels"]) == ["raybatch/job"]
 
 
 def test_the_subcommand_submits_a_script_with_its_arguments_and_700_kib_of_files(project, tmp_path, capsys):

@@ -86,7 +86,7 @@ def test_an_ordinary_user_pauses_a_job_in_a_queue_and_it_comes_back_as_it_was(pr
     assert not again["spec"]["rayClusterSpec"]["workerGroupSpecs"][0]["template"]["metadata"].pop("annotations")
     assert (again["spec"], again["metadata"]["labels"]) == (submitted["spec"], submitted["metadata"]["labels"])
     owners = [each["metadata"]["ownerReferences"][0]["uid"] for each in project.user.all("Secret")]
-    assert owners == [again["metadata"]["uid"]] * 2 and not project.user.all("ConfigMap")
+    assert owners == [again["metadata"]["uid"]] * 3 and not project.user.all("ConfigMap")
 
     job.pause()  # before Kueue has seen it
     assert not project.rayjob(job)
@@ -107,18 +107,15 @@ def test_a_client_that_dies_at_any_step_of_a_pause_or_a_resume_loses_nothing(pro
         return reply
 
     monkeypatch.setattr(KubeApi, "_send", dying)
-    for writes in (1, 2, 3):
+    for writes in (1, 2, 3, 4):
         for act, state in ((job.pause, "paused"), (job.resume, "pending")):
             writes_left = writes
             with pytest.raises(KeyboardInterrupt):
                 act()
             act()
-            [files] = project.user.all("Secret")
-            [owner] = files["metadata"]["ownerReferences"]
-            assert (
-                job.status().state == state
-                and project.user.get(owner["kind"], job.id)["metadata"]["uid"] == owner["uid"]
-            )
+            [owner], [of_the_second] = (each["metadata"]["ownerReferences"] for each in project.user.all("Secret"))
+            assert job.status().state == state and owner == of_the_second
+            assert project.user.get(owner["kind"], job.id)["metadata"]["uid"] == owner["uid"]
 
 
 def test_delete_needs_no_other_right_and_frees_the_gpus(project, submit):
