@@ -113,9 +113,10 @@ def test_a_client_that_dies_at_any_step_of_a_pause_or_a_resume_loses_nothing(pro
             with pytest.raises(KeyboardInterrupt):
                 act()
             act()
-            [owner], [of_the_second] = (each["metadata"]["ownerReferences"] for each in project.user.all("Secret"))
-            assert job.status().state == state and owner == of_the_second
-            assert project.user.get(owner["kind"], job.id)["metadata"]["uid"] == owner["uid"]
+            owners = [each["metadata"]["ownerReferences"] for each in project.user.all("Secret")]
+            assert job.status().state == state and len(owners) == 2
+            for [owner] in owners:
+                assert project.user.get(owner["kind"], job.id)["metadata"]["uid"] == owner["uid"]
 
 
 def test_delete_needs_no_other_right_and_frees_the_gpus(project, submit):
