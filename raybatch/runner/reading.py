@@ -155,8 +155,8 @@ def items_of(task: ReadTask, keeps_lines: bool = False, projection: Projection |
     key_prefixes = task.key_prefixes
     first, _ = task.span
     small = {file.url: file for file, _, _ in task.splits if file.size < _SMALL_BYTES and "://" in file.url}
-    # A window of small files on S3 would take minutes one by one.
     files = with_texts([file for file, _, _ in task.splits])
+    # A window of small files on S3 would take minutes one by one.
     with storage.job_retries(), ThreadPoolExecutor(16) as pool, closing(files):
         early = {url: pool.submit(file.fetched) for url, file in small.items() if not file.kind.is_known_by_its_hash}
         answers = journal.EntriesByRow(task.journal_files, *task.span) if task.journal_files else None
